@@ -1,0 +1,1 @@
+"""A serving engine for DeepSeek V4."""

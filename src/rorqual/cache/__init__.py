@@ -1,0 +1,1 @@
+"""Where each record of a sequence lives: the layout, which is pure arithmetic, and the device arena."""

@@ -1,0 +1,115 @@
+"""The engine's options: one frozen record, from which `LLM` keywords and command-line flags derive."""
+
+import re
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from rorqual.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Bytes = Annotated[int, msgspec.Meta(ge=1, le=2**60)]
+Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
+def _option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+def _reserved(default: Any, feature: str) -> Any:
+    """An option whose feature does not exist yet. Its default is accepted so that vLLM commands carry over."""
+    return field(default=default, metadata={"help": f"only the default: {feature} is not available", "lacks": feature})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """`None` leaves a choice to the engine, which makes it from the model and the device and logs it."""
+
+    model: str = _option(DEFAULT_MODEL, "a Hugging Face model id or a folder")
+    revision: str | None = _option(None, "branch, tag or commit of a model id")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+        "auto", "type of activations; auto is the checkpoint's, but float32 for unquantised weights on a CPU"
+    )
+    device: str = _option("auto", "auto, cpu, cuda or cuda:N")
+    seed: Seed = _option(0, "seeds random weights, and requests that bring no seed")
+    load_format: Literal["auto", "safetensors", "dummy"] = _option(
+        "auto", "dummy makes random weights from config.json alone"
+    )
+    hf_overrides: dict[str, Any] | None = _option(None, "JSON object that replaces keys of config.json")
+    skip_tokenizer_init: bool = _option(False, "load no tokenizer: prompts and outputs are token ids")
+    max_model_len: Count | None = _option(
+        None, "most tokens in a prompt plus its output; default: the model's limit, or as many as fit"
+    )
+    max_num_seqs: Count | None = _option(None, "most sequences in one step; default: 256 on a GPU, 64 on a CPU")
+    max_num_batched_tokens: Count | None = _option(None, "most tokens in one step; default: 8192 on a GPU, 512 on a CPU")
+    max_logprobs: Count = _option(20, "most alternatives that a request may ask for at each position")
+    gpu_memory_utilization: Fraction = _option(0.92, "share of the GPU's memory that the engine may use")
+    kv_cache_memory_bytes: Bytes | None = _option(
+        None, "size of the cache, such as 8G; takes precedence over gpu_memory_utilization"
+    )
+    block_size: Count | None = _option(None, "tokens in a cache page; default: 256 for DeepSeek, 16 for Llama")
+    swa_block_size: Literal[32, 64, 128] | None = _option(
+        None, "DeepSeek's window rings hold a multiple of this many rows; default: 64"
+    )
+    prefix_match_unit: Count | None = _option(
+        None, "prefix hits are multiples of this many tokens; default: 32, or its common divisor with the block size"
+    )
+    enable_prefix_caching: bool = _option(True, "reuse the cache between requests that start alike")
+    async_scheduling: bool | None = _option(None, "schedule the next step while this one runs; default: on a GPU")
+    enforce_eager: bool = _option(False, "use no CUDA graphs")
+    cudagraph_capture_sizes: tuple[Count, ...] | None = _option(None, "further decode batch sizes to capture")
+    max_cudagraph_capture_size: Count | None = _option(
+        None, "capture no larger decode batch, except the largest, which always has a graph"
+    )
+    swa_bounded_replay: bool = _reserved(False, "bounded replay")
+    speculative_config: dict[str, Any] | None = _reserved(None, "speculative decoding")
+    tensor_parallel_size: Count = _reserved(1, "tensor parallelism")
+    enable_expert_parallel: bool = _reserved(False, "expert parallelism")
+    prefill_context_parallel_size: Count = _reserved(1, "context parallelism")
+    cp_strategy: Literal["interleave", "zigzag"] | None = _reserved(None, "context parallelism")
+    indexer_prefill: Literal["auto", "paged", "gathered"] = _reserved("auto", "a choice of indexer path")
+    expert_cache_bytes: Bytes | None = _reserved(None, "an expert cache")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            given = getattr(self, option.name)
+            try:
+                value = msgspec.convert(_plain(option.name, given), option.type)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"{option.name}={given!r} is invalid: {error}") from None
+            if "lacks" in option.metadata and value != option.default:
+                raise ConfigError(f"{option.name}={given!r}: {option.metadata['lacks']} is not available yet")
+            object.__setattr__(self, option.name, value)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise ConfigError(f"device={self.device!r} is invalid: expected auto, cpu, cuda or cuda:N")
+
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Accept what vLLM accepts: paths, torch's own objects, sizes with a suffix, and -1 for "as many as fit"."""
+    if name in ("model", "device") and value is not None:
+        return str(value)
+    if name == "dtype":
+        text = str(value).lower().removeprefix("torch.")
+        return _DTYPE_ALIASES.get(text, text)
+    if isinstance(value, str) and name in ("kv_cache_memory_bytes", "max_model_len", "max_num_batched_tokens"):
+        value = _parse_size(value)
+    return None if name == "max_model_len" and value == -1 else value
+
+
+def _parse_size(text: str) -> int | str:
+    """`8G` and `8GiB` are binary, `8g` and `8GB` decimal. Other text comes back as it is, to be refused by type."""
+    match = re.fullmatch(r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgtKMGT])(iB|B)?)?", text.strip())
+    if match is None:
+        return text
+    number, prefix, unit = match.groups()
+    if prefix is None:
+        return text if "." in number else int(number)
+    base = 1024 if unit == "iB" or (unit is None and prefix.isupper()) else 1000
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))

@@ -1,0 +1,25 @@
+"""Failures that a user can mend. Each message is one line that names the cause."""
+
+
+class RorqualError(Exception):
+    """The command line prints these without a traceback."""
+
+
+class ConfigError(RorqualError, ValueError):
+    """An engine option is invalid, or does not suit the model or the machine."""
+
+
+class CheckpointError(RorqualError, ValueError):
+    """The model's files are missing, damaged or of an unsupported kind."""
+
+
+class RequestError(RorqualError, ValueError):
+    """One request is invalid. The engine and all other requests go on."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class EngineError(RorqualError, RuntimeError):
+    """The engine is closed or has died."""

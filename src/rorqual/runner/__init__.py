@@ -1,0 +1,1 @@
+"""Device state, one step, CUDA graphs and the memory plan."""

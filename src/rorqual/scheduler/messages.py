@@ -1,0 +1,72 @@
+"""What enters and leaves the step loop. All of it can cross a process boundary through msgspec."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """How one sequence draws tokens and when it ends. The sender has checked every value."""
+
+    max_tokens: int  # at least 1; prompt plus max_tokens is within max_model_len
+    seed: int = 0  # in [0, 2**63). A token's noise depends on this and its position alone
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; at most the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # holds the end-of-sequence ids too, unless they are ignored
+    min_tokens: int = 0  # stop tokens cannot be drawn until this many others have been
+    logprobs: int | None = None  # alternatives to report at each position
+    prompt_logprobs: int | None = None
+
+
+class NewSequence(msgspec.Struct, frozen=True):
+    id: int  # never reused
+    prompt: list[int]  # not empty; every id is in the vocabulary
+    sampling: Sampling
+    cache_salt: str | None = None
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own distribution at one position, before penalties, bias and temperature."""
+
+    token: int
+    logprob: float
+    rank: int  # 1 is the likeliest
+    top_tokens: list[int]  # likeliest first
+    top_logprobs: list[float]
+
+
+class Update(msgspec.Struct, frozen=True, array_like=True):
+    """What one step added to one sequence. The first update comes with the first token."""
+
+    id: int
+    tokens: list[int]  # one or more; a stop token is included
+    finish_reason: FinishReason | None = None
+    num_cached_tokens: int = 0
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
+    prompt_logprobs: list[TokenLogprobs] | None = None  # first update only; for prompt[1:]
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """What a sender needs in order to check requests."""
+
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int
+    eos_token_ids: tuple[int, ...]
+
+
+class Load(msgspec.Struct, frozen=True):
+    running: int
+    waiting: int
+    used_pages: int  # neither free nor evictable
+    total_pages: int
+    preemptions: int  # since start-up
+    steps: int  # since start-up
