@@ -23,3 +23,8 @@ class RequestError(RorqualError, ValueError):
 
 class EngineError(RorqualError, RuntimeError):
     """The engine is closed or has died."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to quote in one of ours."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

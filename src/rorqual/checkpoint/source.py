@@ -1,0 +1,109 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub, and reads the ones that people edit."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from rorqual.config import EngineConfig
+from rorqual.errors import CheckpointError, one_line
+
+logger = logging.getLogger(__name__)
+
+_INDEX = "model.safetensors.index.json"
+_CONFIG_FILES = ["config.json", "generation_config.json"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_WEIGHT_FILES = [_INDEX, "*.safetensors"]
+_OTHER_COPIES = ["*/*", "consolidated*"]  # the same weights again, in other layouts
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 or UTF-32 as Windows tools save them. Line ends become `\\n`."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not Unicode text (byte {error.start}): save it as UTF-8") from None
+    if text.startswith("version https://git-lfs"):
+        raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull` in that folder")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value
+
+
+def resolve_model(config: EngineConfig) -> Path:
+    """The folder that holds the model, downloaded first if need be. A complete cached copy needs no network."""
+    path = Path(config.model).expanduser()
+    if config.model and path.is_dir():
+        folder = path
+    elif path.is_file():
+        raise CheckpointError(f"{path} is a file: give the folder that holds config.json and the safetensors files")
+    else:
+        folder = _from_hub(config)
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{config.model} has no config.json")
+    return folder
+
+
+def _from_hub(config: EngineConfig) -> Path:
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
+
+    def snapshot(patterns: list[str], cached: bool = False) -> Path:
+        folder = snapshot_download(
+            config.model,
+            revision=config.revision,
+            allow_patterns=patterns,
+            ignore_patterns=_OTHER_COPIES,
+            local_files_only=cached,
+        )
+        return Path(folder)
+
+    small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
+    weights = [] if config.load_format == "dummy" else _WEIGHT_FILES
+    try:
+        folder = snapshot(small + weights, cached=True)
+        if _is_complete(folder, config):
+            return folder
+    except errors.HFValidationError:
+        raise CheckpointError(f"{config.model!r} is neither a folder nor a Hugging Face model id") from None
+    except OSError:
+        pass  # not in the cache, or only in part
+
+    logger.info("Downloading %s", config.model)
+    try:
+        # Weights come last, so a copy that has them all has everything else too.
+        folder = snapshot(small)
+        return snapshot(weights) if weights and (folder / "config.json").is_file() else folder
+    except errors.GatedRepoError:
+        reason = "it is gated: accept its licence on the Hub, then run `hf auth login` or set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {config.revision!r}"
+    except errors.RepositoryNotFoundError:
+        reason = "the Hub has no such model, or it is private and needs HF_TOKEN"
+    except Exception as error:  # the Hub's client changes its HTTP library, and so its errors, between versions
+        reason = one_line(error.__cause__ or error)
+    raise CheckpointError(f"{config.model} is not a folder here, and cannot be downloaded: {reason}")
+
+
+def _is_complete(folder: Path, config: EngineConfig) -> bool:
+    """The cache may hold what another tool or an interrupted download left, and the Hub's client cannot always tell."""
+    needed = {"config.json"}
+    if not config.skip_tokenizer_init:
+        needed.add("tokenizer.json")
+    if config.load_format != "dummy":
+        shards = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).is_file() else None
+        needed.update(map(str, shards.values()) if isinstance(shards, dict) else ["model.safetensors"])
+    return all((folder / name).is_file() for name in needed)
