@@ -1,1 +1,30 @@
-"""A serving engine for DeepSeek V4."""
+"""A serving engine for DeepSeek V4 and Llama-family models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rorqual.engine.llm import LLM
+    from rorqual.engine.outputs import CompletionOutput, Logprob, RequestOutput
+    from rorqual.engine.sampling_params import SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+
+# Imported on first use: `LLM` brings torch, which the command line and the HTTP process do without.
+_HOMES = {
+    "LLM": "llm",
+    "CompletionOutput": "outputs",
+    "Logprob": "outputs",
+    "RequestOutput": "outputs",
+    "SamplingParams": "sampling_params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rorqual' has no attribute {name!r}")
+    return getattr(import_module(f"rorqual.engine.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -45,7 +45,9 @@ class EngineConfig:
         None, "most tokens in a prompt plus its output; default: the model's limit, or as many as fit"
     )
     max_num_seqs: Count | None = _option(None, "most sequences in one step; default: 256 on a GPU, 64 on a CPU")
-    max_num_batched_tokens: Count | None = _option(None, "most tokens in one step; default: 8192 on a GPU, 512 on a CPU")
+    max_num_batched_tokens: Count | None = _option(
+        None, "most tokens in one step; default: 8192 on a GPU, 512 on a CPU"
+    )
     max_logprobs: Count = _option(20, "most alternatives that a request may ask for at each position")
     gpu_memory_utilization: Fraction = _option(0.92, "share of the GPU's memory that the engine may use")
     kv_cache_memory_bytes: Bytes | None = _option(

@@ -28,3 +28,8 @@ class EngineError(RorqualError, RuntimeError):
 def one_line(error: BaseException) -> str:
     """Another library's message, fit to quote in one of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def describe(error: Exception) -> str:
+    """One line for any failure. An unforeseen one keeps the name of its type."""
+    return str(error) if isinstance(error, RorqualError) else f"{type(error).__name__}: {one_line(error)}"

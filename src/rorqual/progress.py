@@ -15,3 +15,8 @@ def progress_bar(description: str, total: int, enabled: bool = True) -> Iterator
     with Progress(console=console, disable=not visible, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def restore_cursor() -> None:
+    """For a process that must exit at once, perhaps while a bar hides the cursor."""
+    Console(stderr=True).show_cursor()

@@ -13,8 +13,6 @@ logger = logging.getLogger(__name__)
 _INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-_WEIGHT_FILES = [_INDEX, "*.safetensors"]
-_OTHER_COPIES = ["*/*", "consolidated*"]  # the same weights again, in other layouts
 
 
 def read_text(path: Path) -> str:
@@ -59,51 +57,46 @@ def resolve_model(config: EngineConfig) -> Path:
 
 
 def _from_hub(config: EngineConfig) -> Path:
-    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
+    from huggingface_hub import errors, hf_hub_download, snapshot_download  # a folder does without this slow import
 
-    def snapshot(patterns: list[str], cached: bool = False) -> Path:
-        folder = snapshot_download(
-            config.model,
-            revision=config.revision,
-            allow_patterns=patterns,
-            ignore_patterns=_OTHER_COPIES,
-            local_files_only=cached,
-        )
-        return Path(folder)
-
+    model, revision = config.model, config.revision
     small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
-    weights = [] if config.load_format == "dummy" else _WEIGHT_FILES
+    small += [] if config.load_format == "dummy" else [_INDEX]
     try:
-        folder = snapshot(small + weights, cached=True)
-        if _is_complete(folder, config):
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=small, local_files_only=True))
+        # The cache may hold what another tool left, and the Hub's client cannot always tell that it is partial.
+        needed = ["config.json", *([] if config.skip_tokenizer_init else ["tokenizer.json"]), *_weights(folder, config)]
+        if all((folder / name).is_file() for name in needed):
             return folder
     except errors.HFValidationError:
-        raise CheckpointError(f"{config.model!r} is neither a folder nor a Hugging Face model id") from None
+        raise CheckpointError(f"{model!r} is neither a folder nor a Hugging Face model id") from None
     except OSError:
         pass  # not in the cache, or only in part
 
-    logger.info("Downloading %s", config.model)
+    logger.info("Downloading %s", model)
     try:
-        # Weights come last, so a copy that has them all has everything else too.
-        folder = snapshot(small)
-        return snapshot(weights) if weights and (folder / "config.json").is_file() else folder
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
+        # One by one and on this thread, so that Ctrl-C acts at once and the finished shards are kept.
+        for name in _weights(folder, config) if (folder / "config.json").is_file() else ():
+            hf_hub_download(model, name, revision=folder.name)
+        return folder
     except errors.GatedRepoError:
         reason = "it is gated: accept its licence on the Hub, then run `hf auth login` or set HF_TOKEN"
     except errors.RevisionNotFoundError:
-        reason = f"it has no revision {config.revision!r}"
+        reason = f"it has no revision {revision!r}"
     except errors.RepositoryNotFoundError:
         reason = "the Hub has no such model, or it is private and needs HF_TOKEN"
+    except errors.RemoteEntryNotFoundError:
+        reason = "its safetensors weights are missing, and other formats are not loaded"
     except Exception as error:  # the Hub's client changes its HTTP library, and so its errors, between versions
         reason = one_line(error.__cause__ or error)
-    raise CheckpointError(f"{config.model} is not a folder here, and cannot be downloaded: {reason}")
+    raise CheckpointError(f"{model} is not a folder here, and cannot be downloaded: {reason}")
 
 
-def _is_complete(folder: Path, config: EngineConfig) -> bool:
-    """The cache may hold what another tool or an interrupted download left, and the Hub's client cannot always tell."""
-    needed = {"config.json"}
-    if not config.skip_tokenizer_init:
-        needed.add("tokenizer.json")
-    if config.load_format != "dummy":
-        shards = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).is_file() else None
-        needed.update(map(str, shards.values()) if isinstance(shards, dict) else ["model.safetensors"])
-    return all((folder / name).is_file() for name in needed)
+def _weights(folder: Path, config: EngineConfig) -> list[str]:
+    """The files to fetch. An index cannot ask for anything but top-level safetensors files."""
+    if config.load_format == "dummy":
+        return []
+    shards = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).is_file() else None
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
+    return sorted(name for name in names if name.endswith(".safetensors") and Path(name).name == name)

@@ -1,0 +1,3 @@
+from rorqual.cli.main import main
+
+raise SystemExit(main())

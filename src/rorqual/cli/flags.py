@@ -1,0 +1,87 @@
+"""Argument parsing, and the flags that derive from `EngineConfig`."""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from msgspec import inspect
+
+from rorqual.config import EngineConfig
+from rorqual.errors import ConfigError
+
+
+class Parser(argparse.ArgumentParser):
+    """A mistake is one line, like every other failure."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message} (see `{self.prog} --help`)")
+
+
+def with_hyphens(arguments: Sequence[str]) -> list[str]:
+    """`--max_model_len` means `--max-model-len`."""
+    parts = [argument.partition("=") for argument in arguments]
+    return [(name.replace("_", "-") if name.startswith("--") else name) + sign + rest for name, sign, rest in parts]
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="the same as --model")
+    group = parser.add_argument_group("engine options")
+    for option in fields(EngineConfig):
+        default = "" if option.default in (None, False) else f"; default: {option.default}"
+        group.add_argument(
+            "--" + option.name.replace("_", "-"),
+            default=argparse.SUPPRESS,
+            help=(option.metadata["help"] + default).replace("%", "%%"),
+            **_how_to_read(inspect.type_info(option.type)),
+        )
+
+
+def engine_config(arguments: argparse.Namespace) -> EngineConfig:
+    options = {
+        option.name: getattr(arguments, option.name) for option in fields(EngineConfig) if option.name in arguments
+    }
+    if arguments.model_name is not None and options.setdefault("model", arguments.model_name) != arguments.model_name:
+        raise ConfigError(f"two models are named: {arguments.model_name} and {options['model']}")
+    return EngineConfig(**options)
+
+
+def _how_to_read(kind: inspect.Type) -> dict[str, Any]:
+    """Only turns text into values. `EngineConfig` checks them."""
+    match kind:
+        case inspect.UnionType():
+            return _how_to_read(kind.types[0])
+        case inspect.BoolType():
+            return {"action": argparse.BooleanOptionalAction}
+        case inspect.LiteralType():
+            return {"type": _or_text(int), "metavar": "{" + ",".join(map(str, kind.values)) + "}"}
+        case inspect.IntType():
+            return {"type": _or_text(int), "metavar": "N"}
+        case inspect.FloatType():
+            return {"type": _or_text(float), "metavar": "X"}
+        case inspect.VarTupleType():
+            return _how_to_read(kind.item_type) | {"nargs": "+"}
+        case inspect.DictType():
+            return {"type": _json, "metavar": "JSON"}
+    return {}
+
+
+def _or_text(number: Callable[[str], float]) -> Callable[[str], float | str]:
+    def read(text: str) -> float | str:
+        try:
+            return number(text)
+        except ValueError:
+            return text  # perhaps a name, or a size such as 8G
+
+    return read
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None

@@ -1,0 +1,75 @@
+"""What the server and its worker say to each other: MessagePack, each message after its length."""
+
+import asyncio
+import socket
+from typing import Any
+
+import msgspec
+
+from rorqual.scheduler.messages import Limits, Load, Sampling, Update
+
+_LENGTH_BYTES = 8
+
+
+class Start(msgspec.Struct, tag=True):
+    config: dict[str, Any]
+    folder: bytes  # a path need not be valid Unicode
+    log_level: int
+
+
+class Add(msgspec.Struct, tag=True):
+    """The sequences of one request, which share a prompt."""
+
+    prompt: list[int]
+    cache_salt: str | None
+    samplings: dict[int, Sampling]  # by sequence id
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[int]
+
+
+class Ready(msgspec.Struct, tag=True):
+    limits: Limits
+    load: Load
+
+
+class Stepped(msgspec.Struct, tag=True):
+    updates: list[Update]
+    load: Load
+
+
+class Failed(msgspec.Struct, tag=True):
+    """The worker's last words."""
+
+    reason: str
+
+
+Command = Start | Add | Abort
+Report = Ready | Stepped | Failed
+
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
+
+
+def frame(message: Command | Report) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def receive(channel: socket.socket) -> bytearray:
+    """Reads no further than the end of one frame. Raises `EOFError` or `OSError` once the other side has gone."""
+    return _exactly(channel, int.from_bytes(_exactly(channel, _LENGTH_BYTES)))
+
+
+async def receive_async(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readexactly(int.from_bytes(await reader.readexactly(_LENGTH_BYTES)))
+
+
+def _exactly(channel: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (part := channel.recv(size - len(data), socket.MSG_WAITALL)):
+            raise EOFError
+        data += part
+    return data

@@ -1,0 +1,193 @@
+"""The engine as a Python object, in the caller's process."""
+
+import difflib
+import gc
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from numbers import Integral
+from os import PathLike
+from types import FrameType
+from typing import Any, Self
+
+from rorqual.checkpoint.source import resolve_model
+from rorqual.config import DEFAULT_MODEL, EngineConfig
+from rorqual.engine.choice import Reply
+from rorqual.engine.core import EngineCore
+from rorqual.engine.outputs import CompletionOutput, RequestOutput, ranked
+from rorqual.engine.prompts import Prompt, PromptEncoder
+from rorqual.engine.requests import Request, RequestFactory, sampling_defaults
+from rorqual.engine.sampling_params import SamplingParams
+from rorqual.errors import ConfigError, EngineError, RequestError
+from rorqual.logs import show_log
+from rorqual.progress import progress_bar
+from rorqual.text.chat_template import Message
+from rorqual.text.tokenizer import Tokenizer
+
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Loads a model and generates from it. `options` are the fields of `EngineConfig`.
+
+    Its memory is released by `close`, at the end of a `with` block, or when the last reference to it goes.
+    """
+
+    def __init__(
+        self, model: str | PathLike[str] = DEFAULT_MODEL, *, chat_template: str | None = None, **options: Any
+    ) -> None:
+        known = [option.name for option in fields(EngineConfig)]
+        if unknown := next((name for name in options if name not in known), None):
+            hint = "".join(f": did you mean {name}?" for name in difflib.get_close_matches(unknown, known, n=1))
+            raise ConfigError(f"rorqual has no option {unknown}{hint}")
+        self.config = EngineConfig(model=str(model), **options)
+        show_log()
+        folder = resolve_model(self.config)
+        self._encoder = PromptEncoder(self.config, folder, chat_template)
+        self._defaults = sampling_defaults(folder)
+        core = EngineCore(self.config, folder)
+        self._core: EngineCore | None = core
+        self._release = weakref.finalize(self, core.close)
+        self._factory = RequestFactory(core.limits, self._encoder.tokenizer, self.config.seed)
+        self._lock = threading.RLock()  # calls from several threads take turns
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. Outputs keep their order."""
+        batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if batch and isinstance(batch[0], Integral):
+            batch = [batch]
+        return self._complete([self._read(prompt) for prompt in batch], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if several else [messages]
+        options = (add_generation_prompt, continue_final_message, chat_template_kwargs, chat_template)
+        prompts = [(self._encoder.encode_chat(conversation, *options), None) for conversation in conversations]
+        return self._complete(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._encoder.tokenizer is None:
+            raise ConfigError("no tokenizer is loaded")
+        return self._encoder.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._defaults)
+
+    def close(self) -> None:
+        with self._lock:
+            self._core = None
+            self._release()
+        gc.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read(self, prompt: PromptInput) -> tuple[Prompt, str | None]:
+        """The prompt and its cache salt."""
+        if not isinstance(prompt, Mapping):
+            return self._encoder.encode(prompt), None
+        content = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if content is None or prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            expected = "prompt or prompt_token_ids, and perhaps cache_salt"
+            raise RequestError(f"a prompt's dict must hold {expected}; this one holds {list(prompt)}", "prompt")
+        return self._encoder.encode(content), prompt.get("cache_salt")
+
+    def _complete(self, prompts: Sequence[tuple[Prompt, str | None]], params: Params, bar: bool) -> list[RequestOutput]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(item, SamplingParams) for item in each):
+            expected = f"one SamplingParams, or a list with one for each of the {len(prompts)} prompts"
+            raise RequestError(f"sampling_params must be {expected}", "sampling_params")
+        # All are checked before any runs.
+        requests = [self._factory.create(prompt, own, salt) for (prompt, salt), own in zip(prompts, each, strict=True)]
+        total = sum(len(request.choices) for request in requests)
+        with self._lock, _deferred_interrupt() as interrupted, progress_bar("Generating", total, bar) as advance:
+            if self._core is None:
+                raise EngineError("this LLM is closed")
+            try:
+                _run(self._core, requests, interrupted, advance)
+            except BaseException:
+                self.close()  # a step that stopped half-way leaves the cache in an unknown state
+                raise
+        return [self._output(request) for request in requests]
+
+    def _output(self, request: Request) -> RequestOutput:
+        tokenizer = self._encoder.tokenizer if request.params.detokenize else None
+        first, scored = request.choices[0], request.params.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=str(first.sequence.id),
+            prompt=request.prompt.text,
+            prompt_token_ids=request.prompt.token_ids,
+            prompt_logprobs=[None, *(ranked(at, tokenizer) for at in first.prompt_logprobs or ())] if scored else None,
+            outputs=[_completion(index, choice.reply, tokenizer) for index, choice in enumerate(request.choices)],
+            num_cached_tokens=first.num_cached_tokens,
+        )
+
+
+def _run(core: EngineCore, requests: list[Request], interrupted: threading.Event, done: Callable[[int], None]) -> None:
+    live = {choice.sequence.id: choice for request in requests for choice in request.choices}
+    for choice in live.values():
+        core.add(choice.sequence)
+    while live and not interrupted.is_set():
+        for update in core.step():
+            if update.id in live and live[update.id].advance(update).finish_reason:
+                del live[update.id]
+                core.abort(update.id)  # the core knows nothing of stop strings
+                done(1)
+    for id in live:
+        core.abort(id)
+
+
+def _completion(index: int, reply: Reply, tokenizer: Tokenizer | None) -> CompletionOutput:
+    return CompletionOutput(
+        index=index,
+        text=reply.text,
+        token_ids=reply.token_ids,
+        cumulative_logprob=sum(at.logprob for at in reply.logprobs) if reply.logprobs else None,
+        logprobs=[ranked(at, tokenizer) for at in reply.logprobs] or None,
+        finish_reason=reply.finish_reason,
+        stop_reason=reply.stop_reason,
+    )
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event and is raised when the block ends. A second is raised at once."""
+    interrupted = threading.Event()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        interrupted.set()
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

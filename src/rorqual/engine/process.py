@@ -1,0 +1,69 @@
+"""Starts and stops the worker process."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from rorqual.config import EngineConfig
+from rorqual.engine import frames
+from rorqual.errors import EngineError
+
+
+class WorkerProcess:
+    """The model starts loading at once, so the caller can do its own start-up before `wait_until_ready`."""
+
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        level = logging.getLogger("rorqual").getEffectiveLevel()
+        start = frames.frame(frames.Start(asdict(config), os.fsencode(folder), level))
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the current folder, which may be a model's, off the import path. In a session of its own, the
+            # worker does not get the terminal's Ctrl-C, and can finish the requests in flight.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rorqual.engine.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.channel.sendall(start)
+
+    def wait_until_ready(self) -> frames.Ready:
+        try:
+            report = frames.REPORTS.decode(frames.receive(self.channel))
+        except (EOFError, OSError):
+            raise EngineError(f"the engine died while loading: {self.cause_of_death()}") from None
+        if isinstance(report, frames.Failed):
+            raise EngineError(report.reason)
+        assert isinstance(report, frames.Ready)
+        return report
+
+    def cause_of_death(self) -> str:
+        """For a worker whose socket has closed."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=2)
+        match self._process.returncode:
+            case None:
+                return "its process closed the connection"
+            case status if status >= 0:
+                return f"its process exited with status {status}"
+            case status if status == -signal.SIGKILL:
+                return "its process was killed, perhaps because the machine ran out of memory"
+            case status:
+                return f"its process got signal {-status} ({signal.strsignal(-status)})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=2)
+        self._process.kill()
+        self._process.wait()

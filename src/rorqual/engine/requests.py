@@ -1,0 +1,128 @@
+"""Checks a request against the model and turns it into sequences. `LLM` and the server both start here."""
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rorqual.checkpoint.source import read_json
+from rorqual.engine.choice import Choice
+from rorqual.engine.prompts import Prompt
+from rorqual.engine.sampling_params import SamplingParams
+from rorqual.errors import CheckpointError, RequestError
+from rorqual.scheduler.messages import Limits, NewSequence, Sampling
+from rorqual.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5  # a lower temperature could overflow the logits
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    params: SamplingParams
+    choices: list[Choice]
+
+
+class RequestFactory:
+    """Safe to share between threads."""
+
+    def __init__(self, limits: Limits, tokenizer: Tokenizer | None, seed: int) -> None:
+        self.limits = limits
+        self._tokenizer = tokenizer
+        self._seed = seed
+        self._ids = itertools.count()
+        eos = [*limits.eos_token_ids, tokenizer.eos_token_id if tokenizer else None]
+        self._eos = {token for token in eos if token is not None and token < limits.vocab_size}
+
+    def create(
+        self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None, prompt_only: bool = False
+    ) -> Request:
+        """`max_tokens` shrinks to what the context has room for. A `prompt_only` request has empty replies."""
+        params = replace(params)  # a private copy, checked again in case the caller has changed it
+        tokenizer = self._tokenizer if params.detokenize else None
+        if params.stop and tokenizer is None:
+            raise RequestError("stop strings need a tokenizer and detokenize=True: use stop_token_ids", "stop")
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt and cache_salt.isprintable()):
+            raise RequestError("cache_salt must be printable text, and not empty", "cache_salt")
+        sampling = self._sampling(params, self._room_after(prompt))
+
+        choices = []
+        for index in range(params.n):
+            id = next(self._ids)
+            source = ("engine", self._seed, id) if params.seed in (None, -1) else ("request", params.seed, index)
+            seeded = msgspec.structs.replace(sampling, seed=_derive_seed(source))
+            sequence = NewSequence(id, prompt.token_ids, seeded, cache_salt)
+            choices.append(Choice(sequence, params, tokenizer, 0 if prompt_only else sampling.max_tokens))
+        return Request(prompt, params, choices)
+
+    def _room_after(self, prompt: Prompt) -> int:
+        length, most = len(prompt.token_ids), self.limits.max_model_len
+        if length == 0:
+            raise RequestError("the prompt is empty: it must have at least one token", prompt.field)
+        if length >= most:
+            raise RequestError(
+                f"the prompt has {length} tokens, but the maximum context length is {most} tokens, output included",
+                prompt.field,
+            )
+        self._check_ids(prompt.token_ids, prompt.field)
+        return most - length
+
+    def _sampling(self, params: SamplingParams, room: int) -> Sampling:
+        for field in ("logprobs", "prompt_logprobs"):
+            most = min(self.limits.max_logprobs, self.limits.vocab_size)
+            if (asked := getattr(params, field) or 0) > most:
+                raise RequestError(f"{field}={asked} is more than max_logprobs, which is {most}", field)
+        self._check_ids(params.logit_bias or (), "logit_bias")
+        self._check_ids(params.stop_token_ids or (), "stop_token_ids")
+        stop_token_ids = set(params.stop_token_ids or ()) | (set() if params.ignore_eos else self._eos)
+        if params.min_tokens and len(stop_token_ids) == self.limits.vocab_size:
+            raise RequestError("min_tokens cannot be met when every token is in stop_token_ids", "min_tokens")
+        max_tokens = min(params.max_tokens or room, room)
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            top_k=params.top_k if 0 < params.top_k < self.limits.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias or {},
+            stop_token_ids=tuple(sorted(stop_token_ids)),
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+        )
+
+    def _check_ids(self, ids: Collection[int], field: str) -> None:
+        size = self.limits.vocab_size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise RequestError(f"{field} holds token id {token}, but the vocabulary is 0 to {size - 1}", field)
+
+
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """What the model's authors recommend. As in vLLM, it applies wherever the caller says nothing."""
+    path = folder / "generation_config.json"
+    settings = read_json(path) if path.is_file() else {}
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: settings[name] for name in names if settings.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    if defaults:
+        logger.info("Default sampling, from %s: %s", path.name, defaults)
+    return defaults
+
+
+def _derive_seed(source: tuple[str, int | None, int]) -> int:
+    """Hashed, so that the second choice of seed 0 is not the first choice of seed 1."""
+    return int.from_bytes(hashlib.blake2b(repr(source).encode(), digest_size=8).digest()) >> 1

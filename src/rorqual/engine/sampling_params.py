@@ -1,0 +1,64 @@
+"""What a caller may ask of one request."""
+
+import reprlib
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from rorqual.errors import RequestError
+
+# Every range is closed at both ends, so that no value overflows on the device. NaN is in none of them.
+_Size = Annotated[int, Meta(ge=0, lt=2**31)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Names and defaults are vLLM's. An invalid value raises `RequestError`, which is a `ValueError`."""
+
+    n: Annotated[int, Meta(ge=1, le=16384)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0  # 0 is greedy
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 and -1 are off
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: dict[_Size, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None  # None and -1 leave it to the engine
+    max_tokens: Annotated[int, Meta(ge=1)] | None = 16  # None: until the context is full
+    min_tokens: _Size = 0
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
+    stop_token_ids: list[_Size] | None = None
+    ignore_eos: bool = False
+    logprobs: _Size | None = None
+    prompt_logprobs: _Size | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            given = getattr(self, field.name)
+            try:
+                setattr(self, field.name, msgspec.convert(_plain(given), field.type))
+            except msgspec.ValidationError as error:
+                raise RequestError(f"{field.name}={reprlib.repr(given)} is invalid: {error}", field.name) from None
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}", "min_tokens")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers become Python's."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,72 @@
+"""The step loop's process. It sees token ids only, and lives exactly as long as its socket to the server."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NoReturn
+
+from rorqual.config import EngineConfig
+from rorqual.engine import frames
+from rorqual.errors import describe
+from rorqual.logs import show_log
+from rorqual.progress import restore_cursor
+from rorqual.scheduler.messages import NewSequence
+
+logger = logging.getLogger("rorqual.engine.worker")  # __name__ is __main__
+
+
+def main(channel: socket.socket) -> NoReturn:
+    commands: SimpleQueue[frames.Command] = SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, commands), daemon=True).start()
+    start = commands.get()
+    assert isinstance(start, frames.Start)
+    show_log(start.log_level)
+    ready = False
+    try:
+        from rorqual.engine.core import EngineCore  # takes seconds, in which the server may go
+
+        core = EngineCore(EngineConfig(**start.config), Path(os.fsdecode(start.folder)))
+        _send(channel, frames.Ready(core.limits, core.load()))
+        ready = True
+        while True:
+            idle = not core.has_work()
+            for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
+                match commands.get():
+                    case frames.Add(prompt, cache_salt, samplings):
+                        for id, sampling in samplings.items():
+                            core.add(NewSequence(id, prompt, sampling, cache_salt))
+                    case frames.Abort(ids):
+                        for id in ids:
+                            core.abort(id)
+            updates = core.step() if core.has_work() else []
+            _send(channel, frames.Stepped(updates, core.load()))
+    except Exception as error:
+        logger.log(logging.ERROR if ready else logging.DEBUG, "The engine failed", exc_info=True)
+        _send(channel, frames.Failed(describe(error)))
+        os._exit(1)
+
+
+def _listen(channel: socket.socket, commands: SimpleQueue[frames.Command]) -> NoReturn:
+    """Ends the process when the server goes, however it went and whatever the main thread is doing."""
+    try:
+        with suppress(EOFError, OSError):
+            while True:
+                commands.put(frames.COMMANDS.decode(frames.receive(channel)))
+        restore_cursor()
+    except Exception:
+        logger.exception("The engine cannot read the server's command")
+    os._exit(1)
+
+
+def _send(channel: socket.socket, report: frames.Report) -> None:
+    with suppress(ConnectionError):  # the server has gone, which `_listen` acts on
+        channel.sendall(frames.frame(report))
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))

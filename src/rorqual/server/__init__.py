@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP server. No torch: the engine runs in a process of its own."""

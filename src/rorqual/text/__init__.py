@@ -1,0 +1,1 @@
+"""Text to tokens and back: the tokenizer, chat templates, streamed text and stop strings. No torch."""

@@ -1,0 +1,52 @@
+"""Turns a stream of tokens into a stream of valid text."""
+
+from rorqual.text.tokenizer import Tokenizer
+
+_UNFINISHED = "\ufffd"  # what a decoder makes of bytes that are not, or not yet, a character
+_CHARACTER_TOKENS = 4  # the most that one character can span
+_WINDOW_TOKENS = 32
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so this decodes a short window and returns what is new in it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._restart([])
+        # The prompt's last character decides whether the reply's first word keeps its leading space.
+        tail = [token for token in prompt[-_WINDOW_TOKENS:] if self._shows(token)]
+        for length in range(1, _CHARACTER_TOKENS + 1):
+            if _UNFINISHED not in tokenizer.decode(tail[-length:]):
+                self._restart(tail[-length:])
+                break
+
+    def push(self, token: int) -> str:
+        if not self._shows(token):
+            return ""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        settled = text.rstrip(_UNFINISHED)
+        new = settled[self._sent :]
+        if settled == text:
+            self._restart(self._window[self._context :])
+        elif len(self._window) > _WINDOW_TOKENS:
+            # A long run of stray bytes must not grow the window. Only its last mark can still become a character.
+            new = text[self._sent : -1]
+            self._restart(self._window[-_CHARACTER_TOKENS:])
+            self._sent -= 1
+        else:
+            self._sent += len(new)
+        return new
+
+    def flush(self) -> str:
+        """What is left when the stream ends inside a character."""
+        return self._tokenizer.decode(self._window)[self._sent :]
+
+    def _shows(self, token: int) -> bool:
+        return token not in self._skipped and self._tokenizer.knows(token)
+
+    def _restart(self, context: list[int]) -> None:
+        self._window = context
+        self._context = len(context)
+        self._sent = len(self._tokenizer.decode(context))  # characters of the window's text

@@ -1,0 +1,132 @@
+"""A checkpoint's `tokenizer.json`, with the special tokens that its other files name."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from rorqual.checkpoint.source import read_json, read_text
+from rorqual.errors import CheckpointError, RequestError, one_line
+
+# Runs of digits that no user can guess, and that survive a template's filters and a tokenizer's normaliser.
+_QUOTE = str(secrets.randbits(128))
+_ALIAS = str(secrets.randbits(128))
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the interpreter lock."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing: add it, or set skip_tokenizer_init and send token ids")
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self.settings: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (folder / name).is_file():
+                self.settings |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+        spellings = {k: v.get("content") if isinstance(v, dict) else v for k, v in self.settings.items()}
+        self.named_tokens = {k: v for k, v in spellings.items() if k.endswith("_token") and isinstance(v, str)}
+        eos = self.named_tokens.get("eos_token")
+        self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
+
+        self.added_tokens: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in self.added_tokens.items() if token.special)
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return _encode(self._backend, text, add_special_tokens)
+
+    def encode_quoted(self, text: str) -> list[int]:
+        """Encodes a rendered chat, in which the markers that a `Quoter` has touched are ordinary text."""
+        if _QUOTE not in text:
+            return self.encode(text, add_special_tokens=False)
+        twin, markers, real_ids = self._twin
+        aliased = markers.sub(rf"{_ALIAS}\g<0>{_ALIAS}", text).replace(_QUOTE, "")
+        return [real_ids.get(id, id) for id in _encode(twin, aliased, add_special_tokens=False)]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def knows(self, id: int) -> bool:
+        """Models often have more rows than their tokenizer has tokens."""
+        return self._backend.id_to_token(id) is not None
+
+    def token_bytes(self, id: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        piece: str = self._backend.id_to_token(id) or ""
+        if id in self.added_tokens:
+            return self.added_tokens[id].content.encode()
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
+
+    @cached_property
+    def _twin(self) -> tuple[tokenizers.Tokenizer, re.Pattern[str], dict[int | None, int]]:
+        """The same tokenizer, but knowing its added tokens only by aliases, so that their usual spelling is text."""
+        twin = tokenizers.Tokenizer(self._backend.model)
+        twin.normalizer = self._backend.normalizer
+        twin.pre_tokenizer = self._backend.pre_tokenizer
+        aliases = {
+            id: tokenizers.AddedToken(
+                _ALIAS + token.content + _ALIAS, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+            )
+            for id, token in self.added_tokens.items()
+        }
+        twin.add_tokens(list(aliases.values()))
+        spellings = sorted((token.content for token in self.added_tokens.values()), key=len, reverse=True)
+        real_ids = {twin.token_to_id(alias.content): id for id, alias in aliases.items()}
+        return twin, re.compile("|".join(map(re.escape, spellings))), real_ids
+
+
+class Quoter:
+    """Defuses markers in text that a user wrote. `Tokenizer.encode_quoted` restores their spelling."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        tails: dict[str, list[str]] = {}
+        for marker in markers:
+            tails.setdefault(re.escape(marker[0]), []).append(re.escape(marker[1:]))
+        # Only a marker's first character is consumed, so overlapping markers are all found.
+        self._starts = re.compile("|".join(f"{head}(?={'|'.join(rest)})" for head, rest in tails.items()) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """A copy of JSON-like data, with every string quoted."""
+        if isinstance(value, str):
+            return self._starts.sub(rf"\g<0>{_QUOTE}", value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        return value
+
+
+def unquote(text: str) -> str:
+    return text.replace(_QUOTE, "")
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("the prompt holds half of a surrogate pair, which is not valid Unicode", "prompt") from None
+    [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    return list(encoding.ids)
