@@ -112,7 +112,7 @@ def _cut(text: str) -> str:
     before, found, after = text.rpartition(_CUT.strip())
     if not found:
         raise RequestError("the chat template leaves out the message to continue", "continue_final_message")
-    return before if after.startswith(" ") else before.rstrip()
+    return (before if after.startswith(" ") else before.rstrip()).replace(_CUT, "")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

@@ -1,0 +1,48 @@
+import pytest
+
+from rorqual.cli.flags import engine_config, with_hyphens
+from rorqual.cli.main import build_parser
+from rorqual.config import EngineConfig
+from rorqual.errors import ConfigError
+
+
+def parse(line):
+    return engine_config(build_parser().parse_args(with_hyphens(["serve", *line.split()])))
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("", {}),
+        ("my_org/my_model --max_model_len 64", {"model": "my_org/my_model", "max_model_len": 64}),
+        ("--model=a_b --max-model-len=8K --dtype half", {"model": "a_b", "max_model_len": 8192, "dtype": "float16"}),
+        ("--no-enable-prefix-caching --enforce_eager", {"enable_prefix_caching": False, "enforce_eager": True}),
+        ("--no_async_scheduling --max-model-len -1", {"async_scheduling": False}),
+        ('--hf_overrides={"num_hidden_layers":12}', {"hf_overrides": {"num_hidden_layers": 12}}),
+        (
+            "--cudagraph-capture-sizes 1 2 --swa-block-size 32",
+            {"cudagraph_capture_sizes": (1, 2), "swa_block_size": 32},
+        ),
+        ("--gpu-memory-utilization .5 --tensor-parallel-size 1", {"gpu_memory_utilization": 0.5}),
+    ],
+)
+def test_flags_become_options(line, options):
+    assert parse(line) == EngineConfig(**options)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--max-num-seqs many", "max_num_seqs"),
+        ("--gpu-memory-utilization nan", "gpu_memory_utilization"),
+        ("--dtype int8", "dtype"),
+        ("--hf-overrides {a}", "hf-overrides.*not valid JSON"),
+        ("--hf-overrides [1]", "hf_overrides"),
+        ("--tensor-parallel-size 2", "not available"),
+        ("--quantization awq", "--quantization"),
+        ("a --model b", "two models"),
+    ],
+)
+def test_a_bad_flag_is_named(line, reason):
+    with pytest.raises(ConfigError, match=reason):
+        parse(line)

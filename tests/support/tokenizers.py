@@ -1,0 +1,40 @@
+"""Tiny tokenizers of the two kinds that models use. Both split anything outside ASCII into bytes."""
+
+import json
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+VOCAB_SIZE = 320  # more rows than either has tokens, as in real models
+BOS, EOS, TURN = 0, 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n<think>{% endif %}"
+)
+_SPECIAL = ["<s>", "</s>", "<|turn|>"]
+
+
+def write_tokenizer(folder, kind="byte_level", **settings):
+    space = "Ġ" if kind == "byte_level" else "▁"
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o"), (space, "w"), ("E", "N"), ("EN", "D"), ("END", "!")]
+    if kind == "byte_level":
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        merges.append(("Ń", "æ"))  # the last byte of 中 and the first of 文
+    else:
+        alphabet = [f"<0x{byte:02X}>" for byte in range(256)] + list("▁helowEND!")
+    vocabulary = {piece: id for id, piece in enumerate(_SPECIAL + alphabet + [a + b for a, b in merges])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=kind != "byte_level"))
+    if kind == "byte_level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        tokenizer.decoder = decoders.Sequence(steps)
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
