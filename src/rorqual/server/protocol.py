@@ -1,9 +1,9 @@
 """Request bodies. Types are checked here, and ranges by `SamplingParams`."""
 
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import RequestError
@@ -30,7 +30,8 @@ _OFF: dict[str, list[Any]] = {
     "spaces_between_special_tokens": [True],
 }
 
-TokenIds = Annotated[list[int], FailFast()]
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]  # a long list of the wrong type costs one error, not one an item
 
 
 class _Object(BaseModel):
@@ -56,7 +57,7 @@ class ChatMessage(_Object):
     """Other keys, such as `name`, go to the chat template."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FailFast()] | None = None
+    content: str | _List[TextPart] | None = None
 
 
 class GenerationBody(_Object):
@@ -81,8 +82,8 @@ class GenerationBody(_Object):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: str | Annotated[list[str], FailFast()] | None = None
-    stop_token_ids: TokenIds | None = None
+    stop: str | _List[str] | None = None
+    stop_token_ids: _List[int] | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
@@ -104,7 +105,7 @@ class GenerationBody(_Object):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | TokenIds | Annotated[list[str], FailFast()] | Annotated[list[TokenIds], FailFast()]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -125,7 +126,7 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[ChatMessage], FailFast()]
+    messages: _List[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

@@ -31,6 +31,7 @@ class Service:
     def chat(self, body: ChatBody) -> Answer:
         try:
             params = self._params(body, 1)
+            # A full dump would fail on unknown keys that are deeply nested.
             messages = [dict(message) | message.model_dump(include={"content"}) for message in body.messages]
             prompt = self.encoder.encode_chat(
                 messages, body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs

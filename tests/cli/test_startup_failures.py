@@ -1,0 +1,66 @@
+"""Each way that start-up can fail ends in one line, with no traceback."""
+
+import json
+import socket
+import subprocess
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.servers import COMMAND, write_chat_model
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_chat_model(tmp_path)
+
+
+def failure(*arguments):
+    command = [*COMMAND, *map(str, arguments), "--log-level", "warning"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (1, "")
+    [line] = result.stderr.splitlines()
+    assert line.startswith("rorqual: error: ")
+    return line
+
+
+def test_missing_shard(folder):
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    weight_map = dict.fromkeys(load_file(folder / "model-1.safetensors"), "model-1.safetensors")
+    weight_map["model.norm.weight"] = "model-2.safetensors"
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert "model-2.safetensors" in failure(folder)
+
+
+def test_truncated_file(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    assert "model.safetensors" in failure(folder)
+
+
+def test_wrong_shape(folder):
+    line = failure(folder, "--hf-overrides", '{"intermediate_size": 424}')
+    assert "mlp" in line and "424" in line
+
+
+def test_unknown_architecture(folder):
+    assert "mamba" in failure(folder, "--hf-overrides", '{"model_type": "mamba", "architectures": ["Mamba"]}').lower()
+
+
+def test_too_little_memory(folder):
+    assert "memory" in failure(folder, "--kv-cache-memory-bytes", "900T")
+
+
+def test_a_taken_port_is_found_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is already in use" in failure(tmp_path / "absent", "--port", port)
+
+
+def test_damaged_tokenizer(folder):
+    (folder / "tokenizer.json").write_text('{"model":')
+    assert "tokenizer.json is not a valid tokenizer" in failure(folder)
+
+
+def test_an_empty_key_does_not_leave_the_server_open(folder):
+    assert "--api-key is empty" in failure(folder, "--api-key", "")

@@ -1,0 +1,64 @@
+"""A client that leaves stops its work, whether that is queued, in prefill or in decode."""
+
+import http.client
+import itertools
+import json
+
+import pytest
+
+from tests.support.servers import eventually
+
+LONG = 40_000  # tokens: 1,250 steps of prefill, or 40,000 of decode
+SALTS = itertools.count()
+
+
+def open_request(server, prompt_tokens=1, **options):
+    body = {"prompt": [5] * prompt_tokens, "max_tokens": LONG, "ignore_eos": True, "cache_salt": str(next(SALTS))}
+    connection = http.client.HTTPConnection(server.http.base_url.host, server.http.base_url.port)
+    headers = {"content-type": "application/json", "authorization": server.http.headers["authorization"]}
+    connection.request("POST", "/v1/completions", json.dumps(body | options), headers)
+    return connection
+
+
+def wait_for(server, running, waiting=0):
+    def load():
+        now = server.load()
+        return (now["running"], now["waiting"]) == (running, waiting) and (running or not now["used_pages"]) and now
+
+    return eventually(load)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("n", [1, 3])
+def test_closed_requests_stop(server, stream, n):
+    for _ in range(25):
+        first_step = wait_for(server, running=0)["steps"]
+        decoding = open_request(server, stream=stream)
+        wait_for(server, running=1)
+        prefilling = open_request(server, LONG, stream=stream)
+        wait_for(server, running=2)
+        queued = open_request(server, stream=stream, n=n)
+        wait_for(server, running=2, waiting=n)
+
+        queued.close()
+        wait_for(server, running=2)
+        prefilling.close()
+        wait_for(server, running=1)
+        several = open_request(server, stream=stream, n=n)
+        wait_for(server, running=2, waiting=n - 1)
+        decoding.close()
+        several.close()
+        assert wait_for(server, running=0)["steps"] - first_step < LONG  # so none ran to its end
+
+    steps = server.load()["steps"]
+    assert server.post("completions", prompt="next", max_tokens=1).json()["usage"]["completion_tokens"] == 1
+    assert server.load()["steps"] - steps <= 2
+
+
+def test_a_stop_string_ends_the_work_of_a_client_that_reads_nothing(server):
+    steps = wait_for(server, running=0)["steps"]
+    [x] = server.post("completions", prompt="x", return_token_ids=True).json()["choices"][0]["prompt_token_ids"]
+    connection = open_request(server, stream=True, logit_bias={x: 100}, stop="x" * 50)
+    eventually(lambda: server.load()["steps"] >= steps + 50)
+    assert wait_for(server, running=0)["steps"] - steps < LONG
+    connection.close()

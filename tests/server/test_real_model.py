@@ -1,0 +1,74 @@
+"""Real weights, over HTTP, through the `openai` client, against `transformers`."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rorqual.checkpoint.source import resolve_model
+from rorqual.config import DEFAULT_MODEL, EngineConfig
+from rorqual.errors import CheckpointError
+from tests.support.servers import serving
+
+NEW_TOKENS = 20
+QUESTIONS = ["What is the capital of France?", "Translate into Chinese, with an emoji: 你好, café 🐋"]
+TEXTS = ["def fibonacci(n):", "Rorquals are the largest group of baleen whales. " * 7 + "They feed by"]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return resolve_model(EngineConfig())
+    except CheckpointError as error:
+        if os.environ.get("RORQUAL_REQUIRE_GOLDEN"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    """For each prompt: its tokens, the reply's tokens, the reply's text, and each reply token's log-probability."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    results = {}
+    for prompt in QUESTIONS + TEXTS:
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        ids = (chat if prompt in QUESTIONS else tokenizer(prompt))["input_ids"]
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        inputs = torch.tensor([ids])
+        output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=NEW_TOKENS, **options)
+        reply = output.sequences[0, len(ids) :].tolist()
+        logprobs = torch.cat(output.logits).log_softmax(-1).amax(-1).tolist()
+        text = tokenizer.decode(reply, skip_special_tokens=True)
+        results[prompt] = (ids, reply, text, pytest.approx(logprobs, abs=1e-3))
+    return results
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    options = ["--dtype", "float32", "--max-num-batched-tokens", 48, "--kv-cache-memory-bytes", "512M"]
+    with serving(*options, "--no-enable-prefix-caching") as server:
+        yield server.openai
+
+
+def ask(client, prompt):
+    options = {"model": DEFAULT_MODEL, "temperature": 0, "max_tokens": NEW_TOKENS}
+    options["extra_body"] = {"return_token_ids": True}
+    if prompt in TEXTS:
+        [choice] = client.completions.create(prompt=prompt, logprobs=0, **options).choices
+        return choice.prompt_token_ids, choice.token_ids, choice.text, choice.logprobs.token_logprobs
+    messages = [{"role": "user", "content": prompt}]
+    chunks = list(client.chat.completions.create(messages=messages, logprobs=True, stream=True, **options))
+    parts = [chunk.choices[0] for chunk in chunks]
+    tokens = [token for part in parts for token in part.token_ids]
+    logprobs = [at.logprob for part in parts for at in part.logprobs.content]
+    return chunks[0].prompt_token_ids, tokens, "".join(part.delta.content for part in parts), logprobs
+
+
+@pytest.mark.parametrize("at_once", [1, 4], ids=["alone", "batched"])
+def test_greedy_tokens_are_those_of_transformers(expected, client, at_once):
+    with ThreadPoolExecutor(at_once) as pool:
+        answers = list(pool.map(lambda prompt: ask(client, prompt), expected))
+    assert answers == list(expected.values())

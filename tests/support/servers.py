@@ -1,0 +1,94 @@
+"""Real `rorqual serve` processes, on free loopback ports."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+from tests.support.checkpoints import write_llama
+from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, write_tokenizer
+
+CONTEXT = 140_000
+COMMAND = [sys.executable, "-m", "rorqual", "serve", "--port", "0", "--device", "cpu"]
+
+
+def write_chat_model(folder):
+    """A tiny random Llama with a tokenizer and a chat template."""
+    settings = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "max_position_embeddings": CONTEXT}
+    return write_tokenizer(write_llama(folder, **settings))
+
+
+def eventually(condition):
+    """Waits for a true value. The deadline only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return value
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def events(response):
+    """A stream's JSON events, which must be followed by [DONE]."""
+    *payloads, last = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
+    assert last == "[DONE]"
+    return [json.loads(payload) for payload in payloads]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log: Path
+    http: httpx.Client
+    openai: openai.OpenAI
+
+    @property
+    def worker(self):
+        [child] = psutil.Process(self.process.pid).children()
+        return child
+
+    def load(self):
+        return self.http.get("/health").json()
+
+    def post(self, route, **body):
+        """Unlike httpx's own JSON, this can send NaN and half a surrogate pair."""
+        return self.http.post(f"/v1/{route}", content=json.dumps(body), headers={"content-type": "application/json"})
+
+
+@contextmanager
+def serving(*arguments, key="none"):
+    with tempfile.NamedTemporaryFile() as output:
+        log = Path(output.name)
+        process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=output, stderr=output)
+
+        def address():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Ready on (\S+)\n", log.read_text())
+
+        try:
+            url = eventually(address)[1]
+            headers = {"authorization": f"Bearer {key}"}
+            with (
+                httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http,
+                openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client,
+            ):
+                yield Server(process, log, http, client)
+            assert "Traceback" not in log.read_text(), log.read_text()
+        finally:
+            process.kill()
+            process.wait()
