@@ -1,0 +1,20 @@
+"""The cache's device memory. It is allocated once and never moves, so that CUDA graphs can name it."""
+
+import torch
+
+from rorqual.cache.layout import Layout
+from rorqual.ops.region import round_up
+
+
+class Arena:
+    def __init__(
+        self, layout: Layout, pages: int, rows: int, max_length: int, workspace_floats: int, device: torch.device
+    ) -> None:
+        self.pages = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
+        self.page_table = torch.zeros(rows, table_width(layout, max_length), dtype=torch.int32, device=device)
+        self.workspace = torch.empty(workspace_floats, dtype=torch.float32, device=device)
+
+
+def table_width(layout: Layout, max_length: int) -> int:
+    """A multiple of 16, so that one compiled kernel serves every context length."""
+    return round_up(layout.pages_for(max_length), 16)

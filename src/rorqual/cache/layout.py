@@ -1,0 +1,81 @@
+"""Turns the state that a model declares into pages of one size. Arithmetic only."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rorqual.ops.region import Region, round_up
+
+ALIGNMENT = 16
+
+
+class Record(NamedTuple):
+    data_bytes: int  # a multiple of ALIGNMENT
+    scale_bytes: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.data_bytes + self.scale_bytes
+
+
+class Growing(NamedTuple):
+    """One record for every `tokens` tokens, kept for the life of the sequence and shared between sequences."""
+
+    record: Record
+    tokens: int
+
+
+class Recent(NamedTuple):
+    """One record per token, of which the next token reads at most the last `tokens`."""
+
+    record: Record
+    tokens: int
+    multiple: int = 1  # of the ring's length
+
+
+State = Mapping[str, Growing | Recent]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A sequence's page table holds `state_pages` pages of rings, then one page for every `block_size` tokens."""
+
+    regions: Mapping[str, Region]
+    page_bytes: int
+    state_pages: int
+    block_size: int
+
+    def pages_for(self, tokens: int) -> int:
+        return self.state_pages + -(-tokens // self.block_size)
+
+
+def lay_out(state: State, block_size: int, rewind: int) -> Layout:
+    """`rewind` lengthens every ring, so that a sequence can go on from that many tokens before its end."""
+    growing = {name: need for name, need in state.items() if isinstance(need, Growing)}
+    recent = {name: need for name, need in state.items() if isinstance(need, Recent)}
+    token_bytes = sum(block_size // need.tokens * need.record.size for need in growing.values())
+    page_bytes = round_up(max([token_bytes, *(need.record.size for need in recent.values())]), ALIGNMENT)
+
+    # Rings of equal records lie end to end and run across pages, so only the last page of each kind has a gap.
+    regions = {}
+    state_pages = 0
+    for record in dict.fromkeys(need.record for need in recent.values()):
+        per_page = page_bytes // record.size
+        start = state_pages * per_page
+        for name, need in recent.items():
+            if need.record == record:
+                ring = round_up(need.tokens + rewind, need.multiple)
+                scale_offset = per_page * record.data_bytes
+                regions[name] = Region(start, ring, per_page, 0, record.data_bytes, scale_offset, record.scale_bytes)
+                start += ring
+        state_pages = -(-start // per_page)
+
+    data_offset = 0
+    scale_offset = sum(block_size // need.tokens * need.record.data_bytes for need in growing.values())
+    for name, (record, tokens) in growing.items():
+        per_page = block_size // tokens
+        start = state_pages * per_page
+        regions[name] = Region(start, 0, per_page, data_offset, record.data_bytes, scale_offset, record.scale_bytes)
+        data_offset += per_page * record.data_bytes
+        scale_offset += per_page * record.scale_bytes
+    return Layout(regions, page_bytes, state_pages, block_size)

@@ -1,0 +1,78 @@
+"""Hands a checkpoint's tensors to a model, on its device and in the forms that the operations take."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rorqual.checkpoint.manifest import FP4, FP8, Manifest
+from rorqual.errors import CheckpointError
+from rorqual.ops.matrix import FP4_MAX_EXPONENT, HalfMatrix, Matrix, fp4_matrix, half_matrix
+from rorqual.ops.norm import Norm
+
+
+class Weights:
+    """Nothing that it returns is a view of a file, which might change under a running server."""
+
+    def __init__(
+        self, manifest: Manifest, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.manifest = manifest
+        self.read = read
+        self.device = device
+        self.dtype = dtype
+
+    def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.read(name).to(self.device, dtype, copy=True)
+
+    def norm(self, name: str, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight"), eps)
+
+    def indices(self, name: str) -> Tensor:
+        table, bound = self.read(name), self.manifest[name].bound
+        if not table.is_meta and not 0 <= int(table.min()) <= int(table.max()) < bound:
+            raise CheckpointError(f"{name} holds values outside 0 to {bound - 1}")
+        return table.to(self.device, torch.int32, copy=True)
+
+    def matrix(self, *names: str) -> Matrix:
+        """The rows of several matrices that take the same input, so that one product serves them all."""
+        stored = self._format(names)
+        values = [self.read(f"{name}.weight").to(self.device) for name in names]
+        if stored not in (FP8, FP4):
+            return Matrix(torch.cat([part.to(self.dtype) for part in values]))
+        packed = torch.cat([part.view(torch.uint8) for part in values])
+        scales = [self.read(f"{name}.scale").to(self.device) for name in names]
+        if stored == FP8:
+            return Matrix(packed.view(torch.float8_e4m3fn), torch.cat([part.float() for part in scales]))
+        return fp4_matrix(packed, torch.cat([part.view(torch.uint8) for part in scales]))
+
+    def fastest_matrix(self, *names: str) -> Matrix | HalfMatrix:
+        """For weights that only `linear` will see."""
+        if self.dtype == torch.float32 and self.device.type == "cpu" and self._format(names) not in (FP8, FP4):
+            half = half_matrix(torch.cat([self.read(f"{name}.weight") for name in names]))
+            if half is not None:
+                return half
+        return self.matrix(*names)
+
+    def stack(self, members: Sequence[Sequence[str]]) -> Matrix:
+        """One `matrix` for each member, filled in place so that loading needs no second copy."""
+        self._format([name for names in members for name in names])
+        for index, names in enumerate(members):
+            matrix = self.matrix(*names)
+            if not index:
+                values = matrix.values.new_empty(len(members), *matrix.values.shape)
+                scales = None if matrix.scales is None else matrix.scales.new_empty(len(members), *matrix.scales.shape)
+            values[index] = matrix.values
+            if scales is not None and matrix.scales is not None:
+                scales[index] = matrix.scales
+        checkable = scales is not None and matrix.is_fp4 and not scales.is_meta
+        if checkable and scales is not None and int(scales.view(torch.uint8).max()) > FP4_MAX_EXPONENT:
+            raise CheckpointError(f"{members[0][0]} or one of its peers has a scale above 2^{FP4_MAX_EXPONENT - 127}")
+        return Matrix(values, scales)
+
+    def _format(self, names: Sequence[str]) -> str:
+        first, *others = (self.manifest[f"{name}.weight"].dtype for name in names)
+        for name, other in zip(names[1:], others, strict=True):
+            if other != first:
+                raise CheckpointError(f"{names[0]} is {first} but {name} is {other}; they must have one format")
+        return first

@@ -1,0 +1,72 @@
+"""What the engine asks of a model family."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Protocol, TypeVar
+
+import msgspec
+from torch import Tensor
+
+from rorqual.cache.layout import Layout, State
+from rorqual.checkpoint.manifest import Header, Manifest
+from rorqual.checkpoint.weights import Weights
+from rorqual.errors import CheckpointError
+from rorqual.ops.batch import Batch
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
+Layers = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+
+T = TypeVar("T")
+
+
+class Model(Protocol):
+    def forward(self, batch: Batch) -> Tensor:
+        """Updates the cache and returns each token's final state. It never waits for a GPU."""
+
+    def logits(self, states: Tensor) -> Tensor:
+        """float32 [n, vocabulary], for some rows of what `forward` returned."""
+
+
+class Architecture(Protocol):
+    """A checked config.json. All but `build` is arithmetic."""
+
+    default_block_size: ClassVar[int]
+    has_window_rings: ClassVar[bool]
+    vocab_size: int
+    num_hidden_layers: int
+    max_position_embeddings: int
+
+    @property
+    def quantized(self) -> bool: ...
+
+    @property
+    def block_multiple(self) -> int:
+        """Pages span a multiple of this many tokens."""
+
+    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+        """Where there are headers, each weight is taken in the format in which it is stored."""
+
+    def state(self, float_bytes: int, window_multiple: int) -> State: ...
+
+    def scratch_per_token(self, float_bytes: int) -> int:
+        """An upper bound on the bytes of activations that are alive at once."""
+
+    def workspace_floats(self, max_tokens: int, max_length: int) -> int: ...
+
+    def check_kernels(self) -> None:
+        """Raises ConfigError if only the CPU path can run these shapes."""
+
+    def build(self, weights: Weights, layout: Layout) -> Model: ...
+
+
+def parse(raw: Mapping[str, Any], kind: type[T]) -> T:
+    """A null counts as absent. Lax typing lets 4096.0 be a size."""
+    try:
+        return msgspec.convert({key: value for key, value in raw.items() if value is not None}, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"config.json is invalid: {error}") from None
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise CheckpointError(f"config.json is not supported: {complaint}")

@@ -1,0 +1,85 @@
+"""What a Llama stores: its tensors and its cache."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from rorqual.cache.layout import Growing, Layout, Record, State
+from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
+from rorqual.checkpoint.weights import Weights
+from rorqual.errors import ConfigError
+from rorqual.models.interface import Model, parse, require
+from rorqual.models.llama.config import LlamaConfig
+from rorqual.models.llama.model import LlamaModel
+
+
+class Llama(LlamaConfig):
+    default_block_size: ClassVar[int] = 16
+    has_window_rings: ClassVar[bool] = False
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> "Llama":
+        """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
+        given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+        require(isinstance(given, dict), "rope_scaling and rope_parameters must be objects")
+        rope = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": raw.get("rope_theta") or 10000.0,
+            "original_max_position_embeddings": raw.get("max_position_embeddings") or 2048,
+            "partial_rotary_factor": raw.get("partial_rotary_factor") or 1.0,
+        }
+        return parse({**raw, "rope": rope | {key: value for key, value in given.items() if value is not None}}, cls)
+
+    @property
+    def quantized(self) -> bool:
+        return False
+
+    @property
+    def block_multiple(self) -> int:
+        return 1
+
+    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        input_bias = self.attention_bias or self.model_type == "qwen2"
+        projections = {
+            "self_attn.q_proj": (queries, hidden, input_bias),
+            "self_attn.k_proj": (keys, hidden, input_bias),
+            "self_attn.v_proj": (keys, hidden, input_bias),
+            "self_attn.o_proj": (hidden, queries, self.attention_bias),
+            "mlp.gate_proj": (inner, hidden, self.mlp_bias),
+            "mlp.up_proj": (inner, hidden, self.mlp_bias),
+            "mlp.down_proj": (hidden, inner, self.mlp_bias),
+        }
+        table = Spec("BF16", (self.vocab_size, hidden), spread=hidden**-0.5)
+        specs = {
+            "model.embed_tokens.weight": table,
+            "model.norm.weight": norm_spec(hidden),
+            "lm_head.weight": table._replace(loaded=not self.tie_word_embeddings),
+        }
+        for layer in range(self.num_hidden_layers):
+            prefix = f"model.layers.{layer}"
+            for name in "input_layernorm", "post_attention_layernorm":
+                specs[f"{prefix}.{name}.weight"] = norm_spec(hidden)
+            for name, (rows, columns, biased) in projections.items():
+                specs |= matrix_specs(f"{prefix}.{name}", rows, columns)
+                if biased:
+                    specs[f"{prefix}.{name}.bias"] = Spec("BF16", (rows,), spread=0.1)
+        return specs
+
+    def state(self, float_bytes: int, window_multiple: int) -> State:
+        record = Record(2 * self.num_key_value_heads * self.head_dim * float_bytes)
+        return {f"{layer}.kv": Growing(record, 1) for layer in range(self.num_hidden_layers)}
+
+    def scratch_per_token(self, float_bytes: int) -> int:
+        attention = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
+        return float_bytes * (4 * self.hidden_size + attention + 3 * self.intermediate_size) + 8 * self.head_dim + 64
+
+    def workspace_floats(self, max_tokens: int, max_length: int) -> int:
+        return 0
+
+    def check_kernels(self) -> None:
+        if self.head_dim > 256:
+            raise ConfigError(f"the GPU kernels take a head_dim of at most 256, not {self.head_dim}; use the CPU")
+
+    def build(self, weights: Weights, layout: Layout) -> Model:
+        return LlamaModel(self, weights, layout)

@@ -1,0 +1,68 @@
+"""Llama's forward pass."""
+
+import torch
+from torch import Tensor
+
+from rorqual.cache.layout import Layout
+from rorqual.checkpoint.weights import Weights
+from rorqual.models.llama.config import LlamaConfig
+from rorqual.ops.batch import Batch
+from rorqual.ops.experts import swiglu
+from rorqual.ops.linear import linear
+from rorqual.ops.matrix import Matrix
+from rorqual.ops.norm import rms_norm
+from rorqual.ops.paged_attention import paged_attention, rotate_and_cache
+from rorqual.ops.rope import turns
+
+
+class Projection:
+    def __init__(self, weights: Weights, *names: str) -> None:
+        self.weight = weights.fastest_matrix(*names)
+        biased = f"{names[0]}.bias" in weights.manifest
+        self.bias = torch.cat([weights.tensor(f"{name}.bias", weights.dtype) for name in names]) if biased else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = linear(x, self.weight)
+        return y if self.bias is None else y.add_(self.bias)
+
+
+class Layer:
+    def __init__(self, config: LlamaConfig, weights: Weights, layout: Layout, index: int) -> None:
+        prefix = f"model.layers.{index}"
+        self.heads, self.head_dim, self.window = config.num_attention_heads, config.head_dim, config.window
+        self.cache = layout.regions[f"{index}.kv"]
+        self.attention_norm = weights.norm(f"{prefix}.input_layernorm", config.rms_norm_eps)
+        self.qkv = Projection(weights, *(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))
+        self.output = Projection(weights, f"{prefix}.self_attn.o_proj")
+        self.mlp_norm = weights.norm(f"{prefix}.post_attention_layernorm", config.rms_norm_eps)
+        self.gate_up = Projection(weights, f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj")
+        self.down = Projection(weights, f"{prefix}.mlp.down_proj")
+
+    def __call__(self, x: Tensor, turn: Tensor, batch: Batch) -> Tensor:
+        qkv = self.qkv(rms_norm(x, self.attention_norm)).view(len(x), -1, self.head_dim)
+        rotate_and_cache(qkv, self.heads, turn, self.cache, batch)
+        x = x.add_(self.output(paged_attention(qkv[:, : self.heads], self.window, self.cache, batch).flatten(1)))
+        return x.add_(self.down(swiglu(self.gate_up(rms_norm(x, self.mlp_norm)))))
+
+
+class LlamaModel:
+    def __init__(self, config: LlamaConfig, weights: Weights, layout: Layout) -> None:
+        self.embedding = weights.tensor("model.embed_tokens.weight", weights.dtype)
+        self.frequencies = config.rope.frequencies(config.head_dim).to(weights.device)
+        self.magnitude = torch.full((), config.rope.magnitude, device=weights.device)
+        self.layers = [Layer(config, weights, layout, index) for index in range(config.num_hidden_layers)]
+        self.norm = weights.norm("model.norm", config.rms_norm_eps)
+        tied = config.tie_word_embeddings
+        shared = tied and weights.device.type != "cpu"  # on a CPU, a second copy in the faster layout pays
+        name = "model.embed_tokens" if tied else "lm_head"
+        self.head = Matrix(self.embedding) if shared else weights.fastest_matrix(name)
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.embedding.index_select(0, batch.token_ids)
+        turn = turns(batch.positions, self.frequencies, self.magnitude)
+        for layer in self.layers:
+            x = layer(x, turn, batch)
+        return x
+
+    def logits(self, states: Tensor) -> Tensor:
+        return linear(rms_norm(states, self.norm), self.head, torch.float32)

@@ -1,0 +1,96 @@
+"""From a folder to a model: config.json, then the headers, then the weights."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rorqual.cache.layout import Layout
+from rorqual.checkpoint.manifest import Header, check_headers
+from rorqual.checkpoint.random import random_tensor
+from rorqual.checkpoint.shards import Shards
+from rorqual.checkpoint.source import read_json
+from rorqual.checkpoint.weights import Weights
+from rorqual.config import EngineConfig
+from rorqual.errors import CheckpointError, ConfigError
+from rorqual.models.deepseek_v4 import DeepseekV4
+from rorqual.models.interface import Architecture, Model
+from rorqual.models.llama import Llama
+from rorqual.progress import progress_bar
+
+_FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Architecture]]] = {
+    "DeepseekV4ForCausalLM": ("deepseek_v4", DeepseekV4.from_json),
+    "LlamaForCausalLM": ("llama", Llama.from_json),
+    "MistralForCausalLM": ("mistral", Llama.from_json),
+    "Qwen2ForCausalLM": ("qwen2", Llama.from_json),
+}
+
+
+class Loader:
+    """Making one checks everything that can be checked without reading a weight."""
+
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        stored = read_json(folder / "config.json")
+        raw = stored | (config.hf_overrides or {})
+        self.architecture = read_architecture(raw)
+        self.stored_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
+        self.eos_token_ids = _eos_token_ids(raw, folder, self.architecture.vocab_size)
+        self._seed = config.seed
+        self._shards = None
+        headers: Mapping[str, Header] = {}
+        if config.load_format != "dummy":
+            self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored))
+            headers = self._shards.headers
+        self.manifest = self.architecture.manifest(headers)
+        if self._shards is not None:
+            check_headers(self.manifest, headers)
+
+    def load(self, device: torch.device, dtype: torch.dtype, layout: Layout) -> Model:
+        total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded)
+        with progress_bar("Loading weights", total) as advance:
+
+            def read(name: str) -> Tensor:
+                advance(self.manifest[name].bytes)
+                if self._shards is None:
+                    return random_tensor(name, self.manifest[name], self._seed, device)
+                return self._shards.read(name)
+
+            return self.architecture.build(Weights(self.manifest, read, device, dtype), layout)
+
+
+def read_architecture(raw: Mapping[str, Any]) -> Architecture:
+    names = raw.get("architectures") or [name for name, (kind, _) in _FAMILIES.items() if kind == raw.get("model_type")]
+    name = str(names[0] if isinstance(names, list) and names else names or raw.get("model_type"))
+    if name not in _FAMILIES:
+        raise CheckpointError(f"unknown architecture {name!r} in config.json; supported: {', '.join(_FAMILIES)}")
+    model_type, from_json = _FAMILIES[name]
+    return from_json({**raw, "model_type": model_type})
+
+
+def _wanted(layers: int, stored: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Leaves out the layers that an override dropped, and the tables that old checkpoints saved with the weights."""
+    stored_layers = stored.get("num_hidden_layers")
+    stored_layers = stored_layers if isinstance(stored_layers, int) else layers
+    if layers > stored_layers:
+        raise ConfigError(f"hf_overrides asks for {layers} layers, but the checkpoint has {stored_layers}")
+
+    def wanted(name: str) -> bool:
+        layer = re.match(r"(?:model\.)?layers\.(\d{1,9})\.", name)
+        return not (layer and layers <= int(layer[1]) < stored_layers) and not name.endswith("rotary_emb.inv_freq")
+
+    return wanted
+
+
+def _eos_token_ids(raw: Mapping[str, Any], folder: Path, vocab_size: int) -> tuple[int, ...]:
+    generation = folder / "generation_config.json"
+    ids: set[int] = set()
+    for file, values in ("config.json", raw), (generation.name, read_json(generation) if generation.exists() else {}):
+        given = values.get("eos_token_id")
+        listed = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(type(token) is int for token in listed):
+            raise CheckpointError(f"eos_token_id in {file} must be a token id or a list of them, not {given!r}")
+        ids.update(token for token in listed if 0 <= token < vocab_size)
+    return tuple(sorted(ids))

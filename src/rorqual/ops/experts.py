@@ -1,0 +1,75 @@
+"""A mixture of experts. An assignment is one of a token's k choices; assignment `a` belongs to token `a // k`."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from rorqual.ops.batch import Batch
+from rorqual.ops.dispatch import operation
+from rorqual.ops.formats import FP8_BLOCK, decode_fp8, encode_fp8
+from rorqual.ops.matrix import Matrix
+
+
+class Router(NamedTuple):
+    choices: int
+    scale: float
+    bias: Tensor | None  # float32 [experts]; steers the choice but not the weights
+    table: Tensor | None  # int32 [vocabulary, choices]; replaces the choice
+
+
+class Groups(NamedTuple):
+    order: Tensor  # int32 [assignments], by expert; those of padding are left out, so the end is arbitrary
+    starts: Tensor  # int32 [experts + 1], into `order`
+
+
+@operation
+def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+    """float32 [T, experts] -> int32 experts and float32 weights, each [T, k]. Padding goes to expert -1."""
+    scores = softplus(logits).sqrt()
+    if router.table is None:
+        assert router.bias is not None
+        experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.choices]
+    else:
+        experts = router.table[batch.token_ids].long()
+    weights = scores.gather(1, experts)
+    weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30) * router.scale
+    return experts.int().where(batch.positions[:, None] >= 0, -1), weights
+
+
+@operation
+def group_by_expert(experts: Tensor, count: int) -> Groups:
+    keys, order = experts.flatten().where(experts.flatten() >= 0, count).sort(stable=True)
+    return Groups(order.int(), torch.searchsorted(keys, torch.arange(count + 1, device=keys.device)).int())
+
+
+@operation
+def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
+    """x has a row per token or per assignment; the result has one per assignment, arbitrary for padding."""
+    out = x.new_zeros(len(groups.order), weights.values.shape[1])
+    for expert, (start, stop) in enumerate(pairwise(groups.starts.tolist())):
+        if stop > start:
+            assignments = groups.order[start:stop]
+            rows = x[assignments // (len(out) // len(x))].float()
+            out[assignments] = (rows @ weights.select(expert).expand().T).to(x.dtype)
+    return out
+
+
+@operation
+def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, to_fp8: bool = False) -> Tensor:
+    """[rows, 2 I] -> [rows, I]. A limit of 0 is none. Each row is scaled by its weight before it is rounded."""
+    gate, up = gate_up.float().chunk(2, 1)
+    if limit:
+        gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
+    hidden = silu(gate).mul_(up)
+    hidden = (hidden if weights is None else hidden.mul_(weights.view(-1, 1))).to(gate_up.dtype)
+    return decode_fp8(*encode_fp8(hidden, FP8_BLOCK)).to(hidden.dtype) if to_fp8 else hidden
+
+
+@operation
+def sum_experts(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
+    """[assignments, D] and [T, D] -> [T, D]."""
+    outputs = routed.view(*experts.shape, -1).float().where(experts[..., None] >= 0, 0)
+    return (outputs.sum(1) + shared).to(shared.dtype)

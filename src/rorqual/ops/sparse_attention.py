@@ -1,0 +1,67 @@
+"""DeepSeek V4's attention: one softmax over a sliding window, compressed entries and a sink."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rorqual.ops.batch import Batch
+from rorqual.ops.dispatch import operation
+from rorqual.ops.latents import decode_latents
+from rorqual.ops.norm import inverse_rms
+from rorqual.ops.pages import read_records
+from rorqual.ops.region import Region
+from rorqual.ops.rope import rotate_tail
+
+
+class SparseAttention(NamedTuple):
+    sinks: Tensor  # float32 [heads]: a logit with no value
+    eps: float
+    window_size: int
+    window: Region
+    ratio: int  # tokens per entry; 0 if there are none
+    entries: Region | None
+
+
+@operation
+def sparse_attention(
+    queries: Tensor, fresh: Tensor, picks: Tensor | None, turn: Tensor, layer: SparseAttention, batch: Batch
+) -> Tensor:
+    """Normalises and rotates raw queries [T, heads, width], attends, and rotates the result back.
+
+    `fresh` holds this step's window records, which are not in the ring yet. Without `picks` a query takes every
+    entry that it can see.
+    """
+    dtype, device, rotary = queries.dtype, queries.device, 2 * turn.shape[1]
+    out = torch.zeros(queries.shape, dtype=dtype, device=device)
+    for tile in batch.tiles:
+        positions = batch.positions[tile.tokens, None]
+        first, chunk_start = max(tile.position - layer.window_size + 1, 0), tile.position - tile.before
+        window = torch.arange(first, tile.end, device=device)
+        in_ring = max(chunk_start - first, 0)
+        records = [
+            read_records(batch, layer.window, tile.row, window[:in_ring]),
+            fresh[tile.tokens.stop - (len(window) - in_ring) : tile.tokens.stop],
+        ]
+        seen = (window <= positions) & (window > positions - layer.window_size)
+        if layer.entries is not None:
+            if picks is None:
+                entries = torch.arange(tile.end // layer.ratio, device=device)
+                chosen = entries < (positions + 1) // layer.ratio
+            else:
+                entries, columns = picks[tile.tokens].unique(return_inverse=True)
+                chosen = torch.zeros(len(positions), len(entries), dtype=torch.bool, device=device)
+                chosen, entries = chosen.scatter_(1, columns, True)[:, entries >= 0], entries[entries >= 0]
+            records.append(read_records(batch, layer.entries, tile.row, entries))
+            seen = torch.cat((seen, chosen), 1)
+        keys = torch.cat([decode_latents(part, rotary, layer.window, dtype) for part in records if len(part)])
+
+        raw = queries[tile.tokens]
+        rotated = rotate_tail((raw * inverse_rms(raw, layer.eps)).to(dtype), turn[tile.tokens]).float()
+        logits = (rotated @ keys.T * keys.shape[1] ** -0.5).where(seen[:, None], -torch.inf)
+        peak = logits.amax(-1, keepdim=True)
+        weights = (logits - peak).exp()
+        total = weights.sum(-1, keepdim=True) + (layer.sinks[:, None] - peak).exp()
+        attended = (weights.to(dtype).float() @ keys / total).to(dtype)
+        out[tile.tokens] = rotate_tail(attended, turn[tile.tokens], backwards=True)
+    return out

@@ -1,0 +1,137 @@
+"""Gives pages to sequences, and starts them from the longest prefix that the cache can restore exactly.
+
+Steps run in the order in which they were planned. So a page may be indexed, or given away, as soon as the step that
+writes it, or the last step that reads it, has been planned.
+"""
+
+from typing import NamedTuple
+
+from rorqual.cache.layout import Layout
+from rorqual.scheduler.plan import Plan
+from rorqual.scheduler.pool import PagePool
+from rorqual.scheduler.sequence import Sequence
+
+
+class Hit(NamedTuple):
+    length: int  # tokens that can be restored
+    matched: int  # tokens whose pages are cached; more than `length` where a snapshot is lacking
+
+
+class Allocator:
+    """`unit` is the granularity of hits, and the layout's rings can rewind by one. With 0, nothing is reused."""
+
+    def __init__(self, layout: Layout, pages: int, unit: int) -> None:
+        self.layout = layout
+        self.pool = PagePool(pages)
+        self.unit = unit
+        self._sources: list[int] = []  # held until the plan that copies them is sealed
+        self._new_snapshots: list[tuple[bytes, list[int]]] = []
+
+    def reusable_prefix(self, sequence: Sequence) -> bytes | None:
+        """The hash of the most that a hit could cover: the last token must run, for its logits."""
+        if not self.unit or len(sequence.tokens) <= self.unit:
+            return None
+        sequence.hash_units(self.unit)
+        return sequence.hashes[(len(sequence.tokens) - 1) // self.unit - 1]
+
+    def find(self, sequence: Sequence) -> Hit:
+        if self.reusable_prefix(sequence) is None or sequence.scores_prompt:
+            return Hit(0, 0)
+        length = matched = 0
+        for prefix in sequence.hashes[: (len(sequence.tokens) - 1) // self.unit]:
+            if prefix not in self.pool.token_pages:
+                break
+            matched += self.unit
+            if not self.layout.state_pages or prefix in self.pool.snapshots:
+                length = matched
+        return Hit(length, matched)
+
+    def admit(self, sequence: Sequence, row: int, plan: Plan) -> bool:
+        """Gives it pages for all its known tokens, or changes nothing and returns False."""
+        pool, block, state_pages = self.pool, self.layout.block_size, self.layout.state_pages
+        length, matched = self.find(sequence)
+        shared = [self._page_reaching(sequence, end) for end in range(block, length + 1, block)]
+        # It will write to its rings and to a page that the hit ends in, so it needs its own copies of those.
+        sources = list(pool.snapshots[self._prefix(sequence, length)]) if length and state_pages else []
+        if length % block:
+            sources.append(self._page_reaching(sequence, length))
+        needed = self.layout.pages_for(len(sequence.tokens)) - len(shared)
+        room = pool.available - sum(page not in pool.holders for page in shared)
+        if needed > room:
+            return False
+        pool.hold(shared)
+        idle_sources = [page for page in sources if page not in pool.holders]
+        pool.hold(sources)
+        adopted = idle_sources if needed > pool.available else []  # with no room for both, it takes the originals
+        own = []
+        for source in sources:
+            if source in adopted:
+                pool.forget(source)
+                own.append(source)
+            else:
+                own += pool.take(1)
+                plan.copies_before.append((source, own[-1]))
+                self._sources.append(source)
+        own += pool.take(needed - len(own))
+
+        sequence.row, sequence.pages = row, own[:state_pages] + shared + own[state_pages:]
+        sequence.scheduled, sequence.prefill_end = length, len(sequence.tokens)
+        sequence.published = len(shared) * block // self.unit if shared else 0
+        sequence.branch = matched if matched > length else 0
+        plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
+        return True
+
+    def grow(self, sequence: Sequence, plan: Plan) -> bool:
+        """Makes room for one more token."""
+        if self.layout.pages_for(sequence.scheduled + 1) > len(sequence.pages):
+            if not self.pool.available:
+                return False
+            sequence.pages += self.pool.take(1)
+            plan.mappings.append((sequence.row, len(sequence.pages) - 1, sequence.pages[-1]))
+        return True
+
+    def snapshot(self, sequence: Sequence, length: int, plan: Plan) -> None:
+        """Saves its rings after this step, if there is room, so that others can go on from `length`."""
+        count = self.layout.state_pages
+        if not (count and self.unit and length >= self.unit and count <= self.pool.available):
+            return
+        prefix = self._prefix(sequence, length)
+        if prefix not in self.pool.snapshots:
+            pages = self.pool.take(count)
+            plan.copies_after.extend(zip(sequence.pages[:count], pages, strict=True))
+            self._new_snapshots.append((prefix, pages))
+
+    def seal(self, stepped: list[Sequence]) -> None:
+        """Ends a plan. Later plans may read what it writes."""
+        for sequence in stepped:
+            self._publish(sequence)
+        for prefix, pages in self._new_snapshots:
+            self.pool.index_snapshot(prefix, pages)
+            self.pool.release(pages)
+        self.pool.release(self._sources)
+        self._sources, self._new_snapshots = [], []
+
+    def release(self, sequence: Sequence) -> None:
+        """Its rings become a snapshot as they are. Its tail is evicted before its head, which more prompts share."""
+        self._publish(sequence)
+        rings, token_pages = sequence.pages[: self.layout.state_pages], sequence.pages[self.layout.state_pages :]
+        if rings and sequence.published and sequence.scheduled - sequence.published * self.unit <= self.unit:
+            self.pool.index_snapshot(sequence.hashes[sequence.published - 1], rings)
+        self.pool.release([*rings, *reversed(token_pages)])
+        sequence.pages = []
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Indexes the units that are both committed and computed."""
+        if not self.unit:
+            return
+        sequence.hash_units(self.unit)
+        while sequence.published < min(sequence.scheduled // self.unit, len(sequence.hashes)):
+            page = sequence.pages[self.layout.pages_for((sequence.published + 1) * self.unit) - 1]
+            self.pool.index_page(sequence.hashes[sequence.published], page)
+            sequence.published += 1
+
+    def _prefix(self, sequence: Sequence, length: int) -> bytes:
+        return sequence.hashes[length // self.unit - 1]
+
+    def _page_reaching(self, sequence: Sequence, length: int) -> int:
+        return self.pool.token_pages[self._prefix(sequence, length)][0]

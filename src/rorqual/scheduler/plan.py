@@ -1,0 +1,49 @@
+"""One step, as the scheduler orders it and as the runner reports it."""
+
+import msgspec
+
+from rorqual.scheduler.messages import Sampling, TokenLogprobs
+
+
+class Admission(msgspec.Struct, frozen=True, array_like=True):
+    """Gives a row of device state to a sequence."""
+
+    row: int
+    length: int  # tokens that are in the cache already
+    tokens: list[int]  # the prompt, then what was generated before a preemption
+    prompt_length: int
+    sampling: Sampling
+
+
+class Chunk(msgspec.Struct, frozen=True, array_like=True):
+    """The next tokens of one row."""
+
+    row: int
+    end: int  # an upper bound on the row's length after this step
+    tokens: list[int] | None = None  # None: the one token that the row sampled last, which only the device may know
+    samples: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    prompt_targets: list[int] = []  # with prompt_logprobs, the prompt token that follows each of the first tokens
+
+    @property
+    def size(self) -> int:
+        return 1 if self.tokens is None else len(self.tokens)
+
+
+class Plan(msgspec.Struct, frozen=True, array_like=True):
+    """The runner carries out the fields in order. No page is both read and written by one list of copies."""
+
+    admissions: list[Admission] = []
+    mappings: list[tuple[int, int, int]] = []  # row, entry of its page table, page
+    copies_before: list[tuple[int, int]] = []  # source page, target page
+    chunks: list[Chunk] = []
+    copies_after: list[tuple[int, int]] = []
+
+
+class Result(msgspec.Struct, frozen=True, array_like=True):
+    """What became of one chunk."""
+
+    tokens: list[int]  # empty if the chunk does not sample
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] = []

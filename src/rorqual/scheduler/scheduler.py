@@ -1,0 +1,180 @@
+"""Decides which tokens each step runs. It counts tokens and pages, and never waits for the device."""
+
+from bisect import insort
+from collections import deque
+from itertools import count
+from operator import attrgetter
+
+from rorqual.scheduler.allocator import Allocator
+from rorqual.scheduler.messages import FinishReason, Load, NewSequence, Update
+from rorqual.scheduler.plan import Admission, Chunk, Plan, Result
+from rorqual.scheduler.sequence import Sequence
+
+LOOKAHEAD = 256  # waiting sequences that may overtake one another; bounds the cost of a step under a long queue
+
+_arrival = attrgetter("arrival")
+
+
+class Scheduler:
+    """Every `schedule` that returns a plan is followed, in the same order, by one `commit`."""
+
+    def __init__(self, allocator: Allocator, max_sequences: int, max_tokens: int) -> None:
+        assert max_sequences <= max_tokens  # every decode fits in every step
+        self.allocator = allocator
+        self.max_tokens = max_tokens
+        self.sequences: dict[int, Sequence] = {}
+        self.running: list[Sequence] = []  # both by arrival
+        self.waiting: list[Sequence] = []
+        self._free_rows = list(reversed(range(max_sequences)))
+        self._in_flight: deque[list[tuple[Sequence, int]]] = deque()  # each chunk's sequence, and its epoch then
+        self._arrivals = count()
+        self._preemptions = self._steps = 0
+
+    def add(self, new: NewSequence) -> None:
+        sequence = self.sequences[new.id] = Sequence.start(new, next(self._arrivals))
+        sequence.cached_tokens = self.allocator.find(sequence).length
+        self.waiting.append(sequence)
+
+    def abort(self, sequence_id: int) -> None:
+        sequence = self.sequences.pop(sequence_id, None)
+        if sequence is not None and sequence.row < 0:
+            self.waiting.remove(sequence)
+        elif sequence is not None:
+            self._vacate(sequence)
+
+    def load(self) -> Load:
+        pool = self.allocator.pool
+        return Load(len(self.running), len(self.waiting), len(pool.holders), pool.size, self._preemptions, self._steps)
+
+    def schedule(self) -> Plan | None:
+        plan = Plan()
+        preemptions = self._preemptions
+        stepped = self._schedule_decodes(plan)
+        stepped += self._schedule_prefills(plan, admit=preemptions == self._preemptions)
+        self.allocator.seal(stepped)
+        if not stepped:
+            return None
+        self._in_flight.append([(sequence, sequence.epoch) for sequence in stepped])
+        self._steps += 1
+        return plan
+
+    def commit(self, results: list[Result]) -> list[Update]:
+        updates = []
+        for (sequence, epoch), result in zip(self._in_flight.popleft(), results, strict=True):
+            if epoch == sequence.epoch:
+                sequence.prompt_logprobs += result.prompt_logprobs
+                if result.tokens:
+                    updates.append(self._extend(sequence, result))
+        return updates
+
+    def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
+        """Oldest first. Only the youngest is ever preempted, so the oldest always finishes."""
+        stepped = []
+        for sequence in list(self.running):
+            sampled_all = sequence.scheduled + 1 >= sequence.prompt_length + sequence.sampling.max_tokens
+            if sequence.prefill_left or sampled_all:
+                continue
+            while sequence.row >= 0 and not self.allocator.grow(sequence, plan):
+                self._preempt(self.running[-1])
+            if sequence.row >= 0:
+                sequence.scheduled += 1
+                plan.chunks.append(Chunk(sequence.row, sequence.scheduled, logprobs=sequence.sampling.logprobs))
+                stepped.append(sequence)
+        return stepped
+
+    def _schedule_prefills(self, plan: Plan, admit: bool) -> list[Sequence]:
+        """Half the budget goes to the oldest prompt, so none starves, and the rest to those nearest their end."""
+        budget = self.max_tokens - len(plan.chunks)
+        candidates = [sequence for sequence in self.running if sequence.prefill_left]
+        if admit and self._free_rows:
+            candidates += self.waiting[:LOOKAHEAD]
+        if not candidates or not budget:
+            return []
+        oldest = min(candidates, key=_arrival)
+        shares: dict[Sequence, int] = {}
+        for turn, sequence in enumerate([oldest, *sorted(candidates, key=attrgetter("prefill_left"))]):
+            if not budget:
+                break
+            if sequence.row < 0:
+                if not admit or not self._free_rows or self._awaits_twin(sequence):
+                    continue
+                admit = self._admit(sequence, plan)  # once one does not fit, no other takes the pages that it awaits
+                if not admit:
+                    continue
+            stop = sequence.branch if sequence.scheduled < sequence.branch else sequence.prefill_end
+            share = min(stop - sequence.scheduled - shares.get(sequence, 0), budget if turn else -(-budget // 2))
+            shares[sequence] = shares.get(sequence, 0) + share
+            budget -= share
+        for sequence, share in shares.items():
+            self._prefill(sequence, share, plan)
+        return list(shares)
+
+    def _awaits_twin(self, sequence: Sequence) -> bool:
+        """Another is prefilling the same prompt, as with n > 1. Waiting for it turns this prefill into a hit."""
+        prefix = self.allocator.reusable_prefix(sequence)
+        if prefix is None or sequence.scores_prompt:
+            return False
+        if not any(other.prefill_left and self.allocator.reusable_prefix(other) == prefix for other in self.running):
+            return False
+        return self.allocator.find(sequence).length + self.allocator.unit < len(sequence.tokens)
+
+    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+        if not self.allocator.admit(sequence, self._free_rows[-1], plan):
+            return False
+        self._free_rows.pop()
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_arrival)
+        if not sequence.generated:
+            sequence.cached_tokens = sequence.scheduled
+        plan.admissions.append(
+            Admission(sequence.row, sequence.scheduled, sequence.tokens[:], sequence.prompt_length, sequence.sampling)
+        )
+        return True
+
+    def _prefill(self, sequence: Sequence, size: int, plan: Plan) -> None:
+        start, end = sequence.scheduled, sequence.scheduled + size
+        sequence.scheduled = end
+        sampling, last = sequence.sampling, end == sequence.prefill_end
+        plan.chunks.append(
+            Chunk(
+                sequence.row,
+                end,
+                sequence.tokens[start:end],
+                samples=last,
+                logprobs=sampling.logprobs if last else None,
+                prompt_logprobs=sampling.prompt_logprobs,
+                prompt_targets=sequence.tokens[start + 1 : end + 1] if sequence.scores_prompt else [],
+            )
+        )
+        if last or end == sequence.branch:
+            self.allocator.snapshot(sequence, end - 1 if last else end, plan)
+
+    def _extend(self, sequence: Sequence, result: Result) -> Update:
+        prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
+        reason: FinishReason | None = None
+        tokens = []
+        for token in result.tokens:
+            tokens.append(token)
+            sequence.tokens.append(token)
+            if token in sequence.sampling.stop_token_ids and sequence.generated > sequence.sampling.min_tokens:
+                reason = "stop"
+            elif sequence.generated == sequence.sampling.max_tokens:
+                reason = "length"
+            if reason:
+                self.abort(sequence.id)
+                break
+        logprobs = result.logprobs and result.logprobs[: len(tokens)]
+        return Update(sequence.id, tokens, reason, sequence.cached_tokens, logprobs, prompt_logprobs)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        sequence.prompt_logprobs = []
+        insort(self.waiting, sequence, key=_arrival)
+        self._preemptions += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.allocator.release(sequence)
+        self.running.remove(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.row = -1
+        sequence.epoch += 1

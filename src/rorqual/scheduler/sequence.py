@@ -1,0 +1,51 @@
+"""The scheduler's record of one sequence."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from rorqual.scheduler.messages import NewSequence, Sampling, TokenLogprobs
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    arrival: int
+    tokens: list[int]  # the prompt and all committed output
+    prompt_length: int
+    sampling: Sampling
+    salt: bytes
+    hashes: list[bytes] = field(default_factory=list)  # hashes[i] names the salt and the first i + 1 units
+    cached_tokens: int = 0  # its prefix hit: an estimate until it is admitted
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    epoch: int = 0  # grows when it loses its row, which voids the results still in flight
+
+    # While it has a row:
+    row: int = -1
+    pages: list[int] = field(default_factory=list)  # its page table
+    scheduled: int = 0  # tokens that the steps planned so far will have put in the cache
+    prefill_end: int = 0  # tokens that were known at admission
+    published: int = 0  # units that other sequences can find
+    branch: int = 0  # a length at which it leaves a cached prefix that has no snapshot
+
+    @classmethod
+    def start(cls, new: NewSequence, arrival: int) -> "Sequence":
+        salt = sha256(b"" if new.cache_salt is None else b"+" + new.cache_salt.encode(errors="surrogatepass")).digest()
+        return cls(new.id, arrival, list(new.prompt), len(new.prompt), new.sampling, salt)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def prefill_left(self) -> int:
+        return len(self.tokens) - self.cached_tokens if self.row < 0 else max(self.prefill_end - self.scheduled, 0)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.prompt_logprobs is not None and not self.generated
+
+    def hash_units(self, unit: int) -> None:
+        for start in range(len(self.hashes) * unit, len(self.tokens) - unit + 1, unit):
+            parent = self.hashes[-1] if self.hashes else self.salt
+            self.hashes.append(sha256(parent + array("i", self.tokens[start : start + unit]).tobytes()).digest())

@@ -1,0 +1,111 @@
+"""Small checkpoints with random weights."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from rorqual.checkpoint.random import random_tensor
+from rorqual.models.loader import read_architecture
+
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "eos_token_id": 1,
+    "torch_dtype": "float32",
+}
+
+# Every kind of layer, with a window and a top-k that short prompts outgrow. Enough indexer heads that scores, which
+# are sums of ReLUs, do not tie at zero.
+DEEPSEEK = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "max_position_embeddings": 16384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 24,
+    "index_n_heads": 24,
+    "index_head_dim": 32,
+    "index_topk": 12,
+    "n_routed_experts": 6,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "num_hash_layers": 1,
+    "moe_intermediate_size": 48,
+    "routed_scaling_factor": 1.5,
+    "scoring_func": "sqrtsoftplus",
+    "swiglu_limit": 2.0,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 1024,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "num_nextn_predict_layers": 0,
+    "tie_word_embeddings": False,
+    "eos_token_id": 1,
+    "torch_dtype": "float32",
+}
+
+# The released number formats and record sizes.
+QUANTIZED = {
+    "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+    "torch_dtype": "bfloat16",
+    "hidden_size": 256,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 128,
+    "o_lora_rank": 128,
+    "index_head_dim": 128,
+    "moe_intermediate_size": 128,
+}
+
+
+def write_config(folder, config):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_checkpoint(folder, config):
+    folder = write_config(folder, config)
+    specs = {name: spec for name, spec in read_architecture(config).manifest({}).items() if spec.loaded}
+    tensors = {name: random_tensor(name, spec, 0, torch.device("cpu")) for name, spec in specs.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_llama(folder, **overrides):
+    return write_checkpoint(folder, LLAMA | overrides)
+
+
+def write_deepseek(folder, **overrides):
+    return write_checkpoint(folder, DEEPSEEK | overrides)

@@ -1,0 +1,85 @@
+"""Drives an EngineCore with token ids, and records every position's whole distribution."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from rorqual.config import EngineConfig
+from rorqual.engine.core import EngineCore
+from rorqual.scheduler.messages import NewSequence, Sampling
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCAB = 256
+_ids = count()
+
+
+def start(folder, **options):
+    defaults = {"max_logprobs": VOCAB, "kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_seqs": 8}
+    defaults |= {"device": DEVICE, "max_num_batched_tokens": 512}
+    return EngineCore(EngineConfig(model=str(folder), **defaults | options), folder)
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(2, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@dataclass
+class Run:
+    id: int
+    tokens: list = field(default_factory=list)
+    entries: list = field(default_factory=list)  # the prompt's, if asked for, then the output's
+    cached: int = 0
+    finish_reason: str | None = None
+
+    @property
+    def logprobs(self):
+        """[positions, vocabulary]."""
+        order = torch.tensor([entry.top_tokens for entry in self.entries]).argsort(1)
+        return torch.tensor([entry.top_logprobs for entry in self.entries]).gather(1, order)
+
+
+class Driver:
+    def __init__(self, core):
+        self.core, self.runs = core, {}
+
+    def add(self, prompt, max_tokens=1, score_prompt=False, cache_salt=None, **sampling):
+        sampling = {"logprobs": VOCAB, "prompt_logprobs": VOCAB if score_prompt else None} | sampling
+        run = Run(next(_ids))
+        self.runs[run.id] = run
+        self.core.add(NewSequence(run.id, list(prompt), Sampling(max_tokens=max_tokens, **sampling), cache_salt))
+        return run
+
+    def step(self):
+        for update in self.core.step():
+            run = self.runs[update.id]
+            assert run.finish_reason is None
+            run.tokens += update.tokens
+            run.entries += (update.prompt_logprobs or []) + (update.logprobs or [])
+            run.cached, run.finish_reason = update.num_cached_tokens, update.finish_reason
+
+    def finish(self):
+        while self.core.has_work():
+            self.step()
+
+
+def generate(core, prompts, max_tokens=1, **options):
+    driver = Driver(core)
+    runs = [driver.add(prompt, max_tokens, **options) for prompt in prompts]
+    driver.finish()
+    return runs
+
+
+def plain_logprobs(folder, tokens, **options):
+    """One request alone, in one pass, with no prefix cache and no graphs. Row t has seen tokens 0 to t."""
+    options = {"enable_prefix_caching": False, "enforce_eager": True, "max_num_seqs": 1} | options
+    core = start(folder, max_num_batched_tokens=1024, **options)
+    [run] = generate(core, [tokens], score_prompt=True)
+    core.close()
+    return run.logprobs
+
+
+def assert_matches_plain_run(folder, prompt, run, tolerance=1e-3, **options):
+    expected = plain_logprobs(folder, prompt + run.tokens[:-1], **options)
+    torch.testing.assert_close(run.logprobs, expected[-len(run.entries) :], atol=tolerance, rtol=0)
+    assert run.tokens == expected[-len(run.tokens) :].argmax(1).tolist()
