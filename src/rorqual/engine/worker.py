@@ -26,6 +26,9 @@ def main(channel: socket.socket) -> NoReturn:
     start = commands.get()
     assert isinstance(start, frames.Start)
     show_log(start.log_level)
+    # With OpenMP's long default spin, a CPU step stalls for as long as the HTTP process needs one of its cores.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     ready = False
     try:
         from rorqual.engine.core import EngineCore  # takes seconds, in which the server may go
