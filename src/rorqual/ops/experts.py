@@ -23,6 +23,7 @@ class Router(NamedTuple):
 class Groups(NamedTuple):
     order: Tensor  # int32 [assignments], by expert; those of padding are left out, so the end is arbitrary
     starts: Tensor  # int32 [experts + 1], into `order`
+    tokens: int
 
 
 @operation
@@ -42,13 +43,14 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
 @operation
 def group_by_expert(experts: Tensor, count: int) -> Groups:
     keys, order = experts.flatten().where(experts.flatten() >= 0, count).sort(stable=True)
-    return Groups(order.int(), torch.searchsorted(keys, torch.arange(count + 1, device=keys.device)).int())
+    starts = torch.searchsorted(keys, torch.arange(count + 1, device=keys.device))
+    return Groups(order.int(), starts.int(), len(experts))
 
 
 @operation
 def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
     """x has a row per token or per assignment; the result has one per assignment, arbitrary for padding."""
-    out = x.new_zeros(len(groups.order), weights.values.shape[1])
+    out = x.new_zeros(len(groups.order), weights.rows)
     for expert, (start, stop) in enumerate(pairwise(groups.starts.tolist())):
         if stop > start:
             assignments = groups.order[start:stop]

@@ -17,8 +17,9 @@ class Matrix(NamedTuple):
 
     float   no scales.
     e4m3    float32 scales [out / 128, in / 128].
-    int16   FP4. Of each 128 channels, word w holds channel 32 g + w in nibble g. So one nibble of 32 words is one
-            group, which a kernel unpacks with no shuffle. int32 scales [in / 128, out] hold group g's in byte g.
+    int16   FP4, as [in / 128, out, 32]. Word w holds channel 32 g + w of its 128 in nibble g, so one nibble of 32
+            words is one group, and a kernel unpacks it with no shuffle. int32 scales [in / 128, out] hold the scale
+            of group g in byte g.
     """
 
     values: Tensor
@@ -27,6 +28,10 @@ class Matrix(NamedTuple):
     @property
     def is_fp4(self) -> bool:
         return self.values.dtype == torch.int16
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[-2]
 
     def select(self, index: int) -> "Matrix":
         return Matrix(self.values[index], None if self.scales is None else self.scales[index])
@@ -41,16 +46,16 @@ class Matrix(NamedTuple):
         if self.scales is None:
             return self.values.float()
         if self.is_fp4:
-            codes = unpack_nibbles(self.values.view(torch.uint8)).unflatten(1, (-1, FP4_GROUP, 4)).transpose(2, 3)
-            return decode_fp4(codes.flatten(1), self.scales.T.flatten().view(torch.uint8).view(len(codes), -1))
+            codes = unpack_nibbles(self.values.view(torch.uint8)).unflatten(2, (FP4_GROUP, 4)).permute(1, 0, 3, 2)
+            return decode_fp4(codes.flatten(1), self.scales.T.flatten().view(torch.uint8).view(self.rows, -1))
         blocks = self.values.float().view(len(self.scales), FP8_BLOCK, -1, FP8_BLOCK)
         return blocks.mul_(self.scales[:, None, :, None]).view(self.values.shape)
 
 
 def fp4_matrix(packed: Tensor, exponents: Tensor) -> Matrix:
-    """From a checkpoint's uint8 [..., out, in / 2] and [..., out, in / 32]."""
-    codes = unpack_nibbles(packed).unflatten(-1, (-1, 4, FP4_GROUP)).transpose(-1, -2).flatten(-3)
-    return Matrix(pack_nibbles(codes).view(torch.int16), exponents.view(torch.int32).transpose(-1, -2).contiguous())
+    """From a checkpoint's uint8 [out, in / 2] and [out, in / 32]."""
+    codes = unpack_nibbles(packed).unflatten(1, (-1, 4, FP4_GROUP)).permute(1, 0, 3, 2).contiguous().flatten(2)
+    return Matrix(pack_nibbles(codes).view(torch.int16), exponents.view(torch.int32).T.contiguous())
 
 
 class HalfMatrix(NamedTuple):

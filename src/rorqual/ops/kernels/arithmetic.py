@@ -1,0 +1,74 @@
+"""Device functions that several kernels share. Values are float32 throughout, rounded where the twins round."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
+    """Float32 operands would otherwise be cut to TF32."""
+    return tl.dot(a, b, accumulator, input_precision="ieee")
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    near = 1 + x
+    return tl.where(near == 1, x, tl.log(near) * (x / tl.where(near == 1, 1.0, near - 1)))
+
+
+@triton.jit
+def scale_of(exponent: tl.tensor) -> tl.tensor:
+    return (exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scaled_groups(groups: tl.tensor, largest: tl.constexpr, floor: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    bound = tl.maximum(tl.max(tl.abs(groups), -1, keep_dims=True), floor) * (1 / largest)
+    exponents = (bound.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+    return groups * scale_of(254 - exponents), exponents
+
+
+@triton.jit
+def encode_fp8(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The last axis is one group. Returns e4m3 values, and int32 exponents with that axis kept."""
+    values, exponents = _scaled_groups(groups, 448.0, 1e-4)
+    return values.to(tl.float8e4nv), exponents
+
+
+@triton.jit
+def encode_fp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Likewise, with int32 codes."""
+    values, exponents = _scaled_groups(groups, 6.0, 6 * 2.0**-126)
+    size = tl.abs(values)
+    codes = (values < 0).to(tl.int32) * 8 + (size > 0.25) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    return codes + (size > 2.5) + (size >= 3.5) + (size > 5.0), exponents
+
+
+@triton.jit
+def fp4_in_fp8(codes: tl.tensor, exponents: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """e4m3 values in units of 2^-6 of the scale `largest`; see `indexer.FP4_IN_FP8`."""
+    small = (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.int16).to(tl.float16, bitcast=True)  # 2^-14 of the value
+    return (small.to(tl.float32) * scale_of(tl.maximum(exponents - largest + (127 + 14 + 6), 0))).to(tl.float8e4nv)
+
+
+@triton.jit
+def rotate_tail(x: tl.tensor, turn: tl.tensor, rotary: tl.constexpr, sign: tl.constexpr = 1) -> tl.tensor:
+    """x is [rows, width], and `turn` points at one token's cosines and sines."""
+    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (x.shape[1] - rotary) // 2
+    cos = tl.load(turn + 2 * pair, pair >= 0, 1.0)
+    sin = tl.load(turn + 2 * pair + 1, pair >= 0, 0.0) * sign
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), x.shape)
+
+
+@triton.jit
+def hadamard_signs(width: tl.constexpr) -> tl.tensor:
+    """Entry (a, b) is -1 where a AND b has an odd number of bits. For widths up to 256."""
+    bits = tl.arange(0, width)[:, None] & tl.arange(0, width)[None, :]
+    bits ^= bits >> 4
+    return 1.0 - 2.0 * ((0x6996 >> (bits & 15)) & 1).to(tl.float32)

@@ -1,0 +1,224 @@
+"""The kernels of `ops.indexer`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rorqual.ops.batch import Batch
+from rorqual.ops.indexer import Indexer
+from rorqual.ops.kernels.arithmetic import dot, encode_fp4, fp4_in_fp8, hadamard_signs, rotate_tail, rounded, scale_of
+from rorqual.ops.kernels.launch import MULTIPROCESSORS, blocks, launch, power_of_two
+from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
+
+_LOWEST = tl.constexpr(-(2**31))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _prepare_queries(
+    queries: tl.tensor,
+    stride: int,
+    weights: tl.tensor,
+    weights_stride: int,
+    turn: tl.tensor,
+    out: tl.tensor,
+    out_weights: tl.tensor,
+    tokens: int,
+    heads: tl.constexpr,
+    block: tl.constexpr,
+    width: tl.constexpr,
+    rotary: tl.constexpr,
+    packed: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = queries.dtype.element_ty
+    head, channel = tl.program_id(1) * block + tl.arange(0, block)[:, None], tl.arange(0, width)[None, :]
+    if packed:
+        signs = hadamard_signs(width).to(dtype)
+    for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        token = tl.cast(index, tl.int64)
+        weight = rounded(tl.load(weights + token * weights_stride + head, head < heads, 0.0), dtype)
+        weight = rounded(weight * (heads * width) ** -0.5, dtype)
+        query = tl.load(queries + token * stride + head * width + channel, head < heads, 0.0).to(tl.float32)
+        query = rotate_tail(query, turn + token * rotary, rotary).to(dtype)
+        if packed:
+            spread = rounded(dot(query, signs) * width**-0.5, dtype)
+            codes, exponents = encode_fp4(tl.reshape(spread, (block, width // 32, 32)))
+            largest = tl.max(exponents, 1)
+            query = tl.reshape(fp4_in_fp8(codes, exponents, largest[:, None, :]), (block, width))
+            weight *= scale_of(largest) * 2.0**-6
+        tl.store(out + (token * heads + head) * width + channel, query, head < heads)
+        tl.store(out_weights + token * heads + head, weight, head < heads)
+
+
+def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, packed: bool) -> tuple[Tensor, Tensor]:
+    tokens, heads, width = queries.shape
+    out = queries.new_empty(queries.shape, dtype=torch.float8_e4m3fn if packed else queries.dtype)
+    out_weights = weights.new_empty(weights.shape)
+    block = power_of_two(heads, 16, 64 if queries.itemsize == 2 else 16)
+    grid = min(tokens, 4 * MULTIPROCESSORS), blocks(heads, block)  # a program builds the signs once for many tokens
+    inputs = queries, queries.stride(0), weights, weights.stride(0), turn
+    launch(_prepare_queries, grid, *inputs, out, out_weights, tokens, heads, block, width, 2 * turn.shape[1], packed)
+    return out, out_weights
+
+
+@triton.jit
+def _load_keys(
+    keys: View, row: tl.tensor, entry: tl.tensor, width: tl.constexpr, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[n, width] and their scales [n, 1]."""
+    data, scales = locate(keys, row, entry, entry >= 0)
+    if keys.scale_bytes:
+        group = tl.arange(0, width // 32)[None, :, None]
+        pairs = tl.load(data[:, None, None] + group * 16 + tl.arange(0, 16)[None, None, :]).to(tl.int32)
+        exponents = tl.load(scales[:, None, None] + group).to(tl.int32)
+        largest = tl.max(exponents, 1)
+        values = fp4_in_fp8(tl.interleave(pairs & 15, pairs >> 4), exponents, largest[:, None, :])
+        return tl.reshape(values, (entry.shape[0], width)), scale_of(largest) * 2.0**-6
+    else:
+        values = tl.load(as_pointer(data, dtype)[:, None] + tl.arange(0, width)[None, :])
+        return values, tl.full((entry.shape[0], 1), 1.0, tl.float32)
+
+
+@triton.jit(do_not_specialize=["first_tile"])
+def _score_entries(
+    scores: tl.tensor,
+    stride: int,
+    queries: tl.tensor,
+    weights: tl.tensor,
+    keys: View,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    tile_starts: tl.tensor,
+    first_tile: int,
+    ratio: tl.constexpr,
+    picks: tl.constexpr,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    head_block: tl.constexpr,
+    query_block: tl.constexpr,
+    key_block: tl.constexpr,
+) -> None:
+    """Unpacked keys stay put while a tile's queries stream past. Keys are the product's rows: heads sum in a thread."""
+    first = tl.load(tile_starts + first_tile + tl.program_id(0))
+    stop = tl.load(tile_starts + first_tile + tl.program_id(0) + 1)
+    visible = (tl.load(positions + stop - 1) + 1) // ratio
+    if visible <= picks:
+        return
+    row = tl.load(rows + first)
+    scores += (first - tl.load(tile_starts + first_tile)).to(tl.int64) * stride
+    queries += first.to(tl.int64) * heads * width
+    weights += first.to(tl.int64) * heads
+    lane, channel = tl.arange(0, query_block * head_block), tl.arange(0, width)
+    for start in range(tl.program_id(1) * key_block, visible, tl.num_programs(1) * key_block):
+        entry = start + tl.arange(0, key_block)
+        key, key_scale = _load_keys(keys, row, tl.minimum(entry, visible - 1), width, queries.dtype.element_ty)
+        for offset in range(0, stop - first, query_block):
+            pair = tl.minimum(offset + lane // head_block, stop - first - 1) * heads
+            pair += tl.minimum(lane % head_block, heads - 1)
+            weight = tl.where(lane % head_block < heads, tl.load(weights + pair), 0.0)
+            by_head = tl.maximum(dot(key, tl.load(queries + pair[:, None] * width + channel[None, :]).T), 0.0)
+            total = tl.sum(tl.reshape(by_head * weight[None, :], (key_block, query_block, head_block)), 2)
+            query = offset + tl.arange(0, query_block)[None, :]
+            wanted = (entry[:, None] < visible) & (query < stop - first)
+            tl.store(scores + query * stride + entry[:, None], total * key_scale, wanted)
+
+
+def score_tiles(heads: int, item_bytes: int, decoding: bool) -> tuple[int, int, int, int]:
+    """Queries, keys, warps and stages."""
+    columns = 16 if decoding or item_bytes == 4 else 128
+    return max(columns // power_of_two(heads), 1), 32 if item_bytes == 4 else 64, 4, 1 if decoding else 3
+
+
+def score_entries(
+    scores: Tensor, queries: Tensor, weights: Tensor, indexer: Indexer, batch: Batch, tiles: range
+) -> None:
+    _, heads, width = queries.shape
+    query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, batch.tile_count == len(queries))
+    # A graph is sized for the longest context, so programs stride over the keys rather than take one block each.
+    wanted = blocks((16 if batch.tile_count == len(queries) else 64) * MULTIPROCESSORS, len(tiles))
+    launch(
+        _score_entries,
+        (len(tiles), min(blocks(scores.shape[1], key_block), wanted)),
+        *(scores, scores.stride(0), queries, weights, view_of(indexer.keys, batch)),
+        *(batch.rows, batch.positions, batch.tile_starts, tiles.start, indexer.ratio, indexer.picks),
+        *(heads, width, power_of_two(heads), query_block, key_block),
+        num_warps=warps,
+        num_stages=stages,
+    )
+
+
+@triton.jit
+def _load_ranks(scores: tl.tensor, entry: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """Integers in the order of the scores. Both zeros are equal."""
+    score = tl.load(scores + entry, valid, 0.0)
+    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
+    return tl.where(valid, bits ^ ((bits >> 31) & 0x7FFFFFFF), _LOWEST)
+
+
+@triton.jit
+def _kth_highest(ranks: tl.tensor, k: tl.constexpr) -> tl.tensor:
+    bound = tl.where(tl.sum((ranks >= 0).to(tl.int32)) >= k, 0, _LOWEST)
+    for bit in range(31):
+        higher = bound | (0x40000000 >> bit)
+        bound = tl.where(tl.sum((ranks >= higher).to(tl.int32)) >= k, higher, bound)
+    return bound
+
+
+@triton.jit
+def _compact(
+    ranks: tl.tensor, valid: tl.tensor, bound: tl.tensor, ties: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Keeps all above `bound` and the first `ties` on it: which, their places, how many, and the ties left."""
+    above, tied = valid & (ranks > bound), valid & (ranks == bound)
+    marks = above.to(tl.int32) + (tied.to(tl.int32) << 16)  # one scan counts both
+    counts, totals = tl.cumsum(marks, 0), tl.sum(marks)
+    places = (counts & 0xFFFF) + tl.minimum(counts >> 16, ties) - 1
+    taken = tl.minimum(totals >> 16, ties)
+    return above | (tied & ((counts >> 16) <= ties)), places, (totals & 0xFFFF) + taken, ties - taken
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "picks"])
+def _top_entries(
+    scores: tl.tensor,
+    stride: int,
+    positions: tl.tensor,
+    picks: tl.tensor,
+    candidates: tl.tensor,
+    ratio: tl.constexpr,
+    k: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """The k-th highest of any `block` scores is a lower bound on the row's. Taken over the maxima of interleaved
+    runs, it leaves little more than k candidates, which are then ranked exactly in registers."""
+    token = tl.program_id(0).to(tl.int64)
+    scores, picks, candidates = scores + token * stride, picks + token * k, candidates + token * block
+    visible = (tl.load(positions + token) + 1) // ratio
+    lane = tl.arange(0, block)
+    if visible <= k:
+        tl.store(picks + lane, tl.where(lane < visible, lane, -1), lane < k)
+        return
+    ranks = tl.full((block,), _LOWEST, tl.int32)
+    for start in range(0, visible, block):
+        ranks = tl.maximum(ranks, _load_ranks(scores, start + lane, start + lane < visible))
+    entries, count = lane, visible
+    while count > block:  # repeats only if the high scores fall in few runs; the bound rises each time
+        bound, count, ties = _kth_highest(ranks, k), 0, tl.full((), k, tl.int32)
+        for start in range(0, visible, block):
+            valid = start + lane < visible
+            kept, places, added, ties = _compact(_load_ranks(scores, start + lane, valid), valid, bound, ties)
+            tl.store(candidates + count + places, start + lane, kept & (count + places < block))
+            count += added
+        tl.debug_barrier()
+        entries = tl.load(candidates + lane, lane < count, 0)
+        ranks = _load_ranks(scores, entries, lane < count)
+        tl.debug_barrier()
+    bound = _kth_highest(ranks, k)
+    kept, places, _, _ = _compact(ranks, lane < count, bound, k - tl.sum((ranks > bound).to(tl.int32)))
+    tl.store(picks + places, entries, kept)
+
+
+def top_entries(scores: Tensor, positions: Tensor, ratio: int, picks: Tensor) -> None:
+    tokens, count = picks.shape
+    block = 4 * power_of_two(count, 16)
+    arguments = scores, scores.stride(0), positions, picks, picks.new_empty(tokens, block), ratio, count, block
+    launch(_top_entries, (tokens,), *arguments, num_warps=power_of_two(block // 512 or 1, highest=16))

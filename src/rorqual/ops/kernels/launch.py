@@ -1,0 +1,48 @@
+"""Launches kernels, or only compiles them."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+# Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
+MULTIPROCESSORS = 132
+
+TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    compiling = _compiling.get()
+    compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, **options)
+    if compiling is not None:
+        compiling.append(compiled)
+
+
+@contextmanager
+def compile_only() -> Iterator[list[Any]]:
+    """Inside, launches write nothing, and their kernels compile on all cores. On exit the list holds the kernels."""
+    kernels: list[Any] = []
+    token = _compiling.set(kernels)
+    try:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+            yield kernels
+    finally:
+        _compiling.reset(token)
+    kernels[:] = dict.fromkeys(kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels)
+
+
+def power_of_two(size: int, lowest: int = 1, highest: int = 1 << 30) -> int:
+    """Tiles are chosen from sizes rounded up like this, so that a few rehearsed steps compile every variant."""
+    return min(max(1 << (size - 1).bit_length(), lowest), highest)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)

@@ -1,0 +1,66 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+GOLDEN = Path(os.environ.get("RORQUAL_GOLDEN") or Path(__file__).resolve().parents[2] / "shared" / "golden")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Outputs of DeepSeek's reference code, which are not part of the repository."""
+    folder = GOLDEN / "deepseek-v4"
+    if not folder.is_dir():
+        end = pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip
+        end(f"no reference data in {folder}; set RORQUAL_GOLDEN to its parent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.support.checkpoints import write_llama
+
+    return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def deepseek(tmp_path_factory):
+    from tests.support.checkpoints import write_deepseek
+
+    return write_deepseek(tmp_path_factory.mktemp("deepseek"))
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    from tests.support.checkpoints import QUANTIZED, write_deepseek
+
+    return write_deepseek(tmp_path_factory.mktemp("quantized"), **QUANTIZED)
+
+
+@pytest.fixture(params=["llama", "deepseek"])
+def either(request):
+    """A float32 checkpoint of each family."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def kernels():
+    """Lets a test launch kernels: on the GPU if there is one, or else in Triton's interpreter."""
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        from tests.support.interpreter import mend_interpreter
+
+        mend_interpreter()

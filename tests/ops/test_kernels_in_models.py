@@ -1,0 +1,76 @@
+"""Every kernel against its twin, on the tensors that real steps give it."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
+from tests.support.driving import DEVICE, Driver, random_prompt, start
+from tests.support.shadow import Shadow
+
+LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu", "sample"}
+DEEPSEEK_OPERATIONS = {
+    *("rms_norm", "window_records", "compress", "save_recent", "prepare_queries", "score_entries", "top_entries"),
+    *("sparse_attention", "grouped_linear", "gate_streams", "write_streams", "route", "group_by_expert"),
+    *("expert_linear", "swiglu", "sum_experts", "sample", "copy_pages"),
+}
+QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "round_to_fp8"}
+TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
+CASES = {
+    "llama-float32": (LLAMA, "float32", LLAMA_OPERATIONS),
+    "llama-bfloat16-odd-heads": (
+        LLAMA | {"num_attention_heads": 6, "head_dim": 24},
+        "bfloat16",
+        LLAMA_OPERATIONS,
+    ),
+    "mistral-float16": (
+        LLAMA | {"architectures": ["MistralForCausalLM"], "sliding_window": 20},
+        "float16",
+        LLAMA_OPERATIONS,
+    ),
+    "deepseek-float32": (DEEPSEEK, "float32", DEEPSEEK_OPERATIONS),
+    "deepseek-fp4": (DEEPSEEK | QUANTIZED | TWO_LAYERS, "bfloat16", QUANTIZED_OPERATIONS),
+    "deepseek-fp8-experts": (
+        DEEPSEEK | QUANTIZED | {"expert_dtype": "fp8", "num_hidden_layers": 1},
+        "bfloat16",
+        {"expert_linear", "sparse_attention"},
+    ),
+}
+
+
+def mixed_traffic(core, monkeypatch, long, short):
+    """Most of a long prompt runs unchecked. Then its end, a short prompt, a hit inside a page, and decodes."""
+    driver = Driver(core)
+    core.runner.step.arena.pages.fill_(255)  # NaN in every float format
+    core.runner.step.arena.workspace.fill_(torch.nan)
+    prompt = random_prompt(long)
+    driver.add(prompt, logprobs=None)
+    driver.finish()
+    shadow = Shadow(monkeypatch)
+    driver.add(prompt + random_prompt(short, 1), 3, logprobs=None)
+    driver.add(random_prompt(short, 2), 4, logprobs=None, temperature=0.8, top_p=0.9, frequency_penalty=0.5)
+    driver.finish()
+    return shadow
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_small_models(kernels, monkeypatch, tmp_path, case):
+    config, dtype, operations = CASES[case]
+    options = {"load_format": "dummy", "enforce_eager": True, "prefix_match_unit": 4, "max_num_seqs": 2}
+    core = start(write_config(tmp_path, config), dtype=dtype, **options)
+    shadow = mixed_traffic(core, monkeypatch, 254, 150 if DEVICE == "cuda" else 5)
+    assert set(shadow.calls) >= operations
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("config", "short"), [("config.json", 1100), ("config.json", 20), ("config-pro.json", 300)])
+def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short):
+    """Also failure kind 10: the pool passes 4 GiB and hands out its last pages first, and Pro's experts pass 8 GiB."""
+    (tmp_path / "config.json").write_bytes((golden / "real" / config).read_bytes())
+    overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
+    if "pro" in config:
+        overrides |= {"num_hidden_layers": 1, "num_hash_layers": 0}
+    options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 4400 << 20}
+    core = start(tmp_path, load_format="dummy", hf_overrides=overrides, enforce_eager=True, max_num_seqs=2, **options)
+    shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
+    assert set(shadow.calls) >= QUANTIZED_OPERATIONS
+    core.close()

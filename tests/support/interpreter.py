@@ -1,0 +1,42 @@
+"""Corrects what Triton's interpreter gets wrong: narrowing casts, bfloat16 products and run-time loop bounds."""
+
+from functools import cache
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+FLOATS = {
+    "fp32": (torch.float32, torch.uint32),
+    "fp16": (torch.float16, torch.uint16),
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+}
+
+
+def cast_with_torch(data, source, target, rounding_mode):
+    values = torch.from_numpy(np.ascontiguousarray(data).copy()).view(FLOATS[source.name][0])
+    dtype, bits = FLOATS[target.name]
+    return values.to(dtype).view(bits).numpy().reshape(np.shape(data))
+
+
+def widened(handle):
+    data = cast_with_torch(handle.data, handle.dtype.scalar, tl.float32, None).view(np.float32)
+    return interpreter.TensorHandle(data, tl.float32)
+
+
+@cache
+def mend_interpreter():
+    original_dot, original_patch = interpreter.InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+
+    def create_dot(builder, a, b, *rest):
+        return original_dot(builder, widened(a), widened(b), *rest)
+
+    def patch_tensor(tensor, scope):
+        original_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+
+    interpreter._convert_float = cast_with_torch
+    interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter._patch_lang_tensor = patch_tensor

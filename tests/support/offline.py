@@ -1,0 +1,76 @@
+"""Compiles, with no GPU, every kernel variant that an engine would: `python -m tests.support.offline FOLDER`.
+
+The model is built on torch's meta device and rehearsed. One JSON line is printed for each kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rorqual.cache.arena import Arena
+from rorqual.checkpoint.weights import Weights
+from rorqual.config import EngineConfig
+from rorqual.models.loader import Loader
+from rorqual.ops.kernels.launch import compile_only
+from rorqual.runner.runner import Runner
+from rorqual.runner.settings import settle
+
+META = torch.device("meta")
+TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "I64": torch.int64, "I8": torch.int8}
+TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+
+
+class AbsentGPU:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)).groups()
+    constants = [value for value in kernel.src.constants.values() if isinstance(value, int)]
+    usage = {"registers": int(registers), "stack": int(stack), "shared": kernel.metadata.shared}
+    return {"name": kernel.name, "warps": kernel.metadata.num_warps, **usage, "constants": constants}
+
+
+def meta_runner(folder, dtype, capability=90, **options):
+    triton.runtime.driver.set_active(AbsentGPU(capability))
+    config = EngineConfig(model=str(folder), load_format="dummy", device="cpu", dtype=dtype, **options)
+    loader = Loader(config, folder)
+    architecture, specs = loader.architecture, loader.manifest
+    settings = replace(settle(config, architecture, loader.stored_dtype), device=META)
+
+    def read(name):
+        return torch.empty(specs[name].shape, dtype=TYPES[specs[name].dtype], device=META)
+
+    model = architecture.build(Weights(specs, read, META, settings.dtype), settings.layout)
+    workspace = architecture.workspace_floats(settings.max_tokens, settings.max_length)
+    arena = Arena(settings.layout, 64, settings.max_sequences + 1, settings.max_length, workspace, META)
+    return Runner(model, arena, architecture.vocab_size, settings)
+
+
+if __name__ == "__main__":
+    runner = meta_runner(Path(sys.argv[1]), **json.loads(sys.argv[2]))
+    with compile_only() as kernels:
+        runner.rehearse()
+    for kernel in kernels:
+        print(json.dumps(resources(kernel)))
