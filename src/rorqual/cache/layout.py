@@ -72,7 +72,8 @@ def lay_out(state: State, block_size: int, rewind: int) -> Layout:
 
     data_offset = 0
     scale_offset = sum(block_size // need.tokens * need.record.data_bytes for need in growing.values())
-    for name, (record, tokens) in growing.items():
+    # The widest scales go first, so that a kernel can read each record's as one aligned word.
+    for name, (record, tokens) in sorted(growing.items(), key=lambda item: -item[1].record.scale_bytes):
         per_page = block_size // tokens
         start = state_pages * per_page
         regions[name] = Region(start, 0, per_page, data_offset, record.data_bytes, scale_offset, record.scale_bytes)

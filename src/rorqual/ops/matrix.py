@@ -8,7 +8,6 @@ from torch import Tensor
 
 from rorqual.ops.formats import FP4_GROUP, FP8_BLOCK, decode_fp4, pack_nibbles, unpack_nibbles
 
-
 FP4_MAX_EXPONENT = 160  # of an FP4 weight's scale: the kernels shift scales to unpack with one multiplication
 
 

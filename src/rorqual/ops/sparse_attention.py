@@ -56,9 +56,10 @@ def sparse_attention(
             seen = torch.cat((seen, chosen), 1)
         keys = torch.cat([decode_latents(part, rotary, layer.window, dtype) for part in records if len(part)])
 
+        # The query's norm has no weight, so it can scale the logits instead, which saves a rounding.
         raw = queries[tile.tokens]
-        rotated = rotate_tail((raw * inverse_rms(raw, layer.eps)).to(dtype), turn[tile.tokens]).float()
-        logits = (rotated @ keys.T * keys.shape[1] ** -0.5).where(seen[:, None], -torch.inf)
+        factor = inverse_rms(raw, layer.eps) * keys.shape[1] ** -0.5
+        logits = (rotate_tail(raw, turn[tile.tokens]).float() @ keys.T * factor).where(seen[:, None], -torch.inf)
         peak = logits.amax(-1, keepdim=True)
         weights = (logits - peak).exp()
         total = weights.sum(-1, keepdim=True) + (layer.sinks[:, None] - peak).exp()

@@ -56,7 +56,8 @@ def load_latents(
         group = tl.arange(0, block // 64)[None, :, None]
         channel = group * 64 + tl.arange(0, 64)[None, None, :]
         values = tl.load(data[:, None, None] + channel, channel < still, 0).to(tl.float8e4nv, bitcast=True)
-        body = (values.to(tl.float32) * scale_of(tl.load(scales[:, None, None] + group))).to(dtype)
+        exponents = (tl.load(as_pointer(scales, tl.int64))[:, None, None] >> (8 * group)) & 255
+        body = (values.to(tl.float32) * scale_of(exponents)).to(dtype)
         rotated = tl.load(as_pointer(data + still, tl.bfloat16)[:, None] + tail).to(dtype)
         return tl.reshape(body, (data.shape[0], block)), rotated
     else:

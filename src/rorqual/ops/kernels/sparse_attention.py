@@ -54,11 +54,12 @@ def _attend(
     turn += token * rotary
 
     queries += token * stride + head * width
-    raw_body = tl.load(queries + body, (head < heads) & (body < still), 0.0).to(tl.float32)
+    query_body = tl.load(queries + body, (head < heads) & (body < still), 0.0)
+    raw_body = query_body.to(tl.float32)
     raw_tail = tl.load(queries + tail, head < heads, 0.0).to(tl.float32)
-    inverse = tl.rsqrt((tl.sum(raw_body * raw_body, 1) + tl.sum(raw_tail * raw_tail, 1)) / width + eps)[:, None]
-    query_body = (raw_body * inverse).to(dtype)
-    query_tail = rotate_tail(rounded(raw_tail * inverse, dtype), turn, rotary).to(dtype)
+    squares = tl.sum(raw_body * raw_body, 1) + tl.sum(raw_tail * raw_tail, 1)
+    factor = tl.rsqrt(squares / width + eps)[:, None] * (width**-0.5 * _LOG2_E)
+    query_tail = rotate_tail(raw_tail, turn, rotary).to(dtype)
 
     in_window = tl.minimum(position + 1, window_size)
     count = in_window
@@ -84,7 +85,7 @@ def _attend(
             data, scales = tl.where(back < 0, entry_data, data), tl.where(back < 0, entry_scales, scales)
         key_body, key_tail = load_latents(data, scales, still, body_block, rotary, window.scale_bytes > 0, dtype)
 
-        logits = dot(query_tail, key_tail.T, dot(query_body, key_body.T)) * (width**-0.5 * _LOG2_E)
+        logits = dot(query_tail, key_tail.T, dot(query_body, key_body.T)) * factor
         logits = tl.where(lane[None, :] < count, logits, -float("inf"))
         higher = tl.maximum(peak, tl.max(logits, 1))
         decay, weights = tl.exp2(peak - higher), tl.exp2(logits - higher[:, None])
