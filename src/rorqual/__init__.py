@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rorqual.version import __version__
+
 if TYPE_CHECKING:
     from rorqual.engine.llm import LLM
     from rorqual.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from rorqual.engine.sampling_params import SamplingParams
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "__version__"]
 
 # Imported on first use: `LLM` brings torch, which the command line and the HTTP process do without.
 _HOMES = {

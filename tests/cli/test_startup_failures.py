@@ -62,5 +62,10 @@ def test_damaged_tokenizer(folder):
     assert "tokenizer.json is not a valid tokenizer" in failure(folder)
 
 
+def test_an_empty_template_is_not_replaced_by_the_models(folder):
+    (folder / "mine.jinja").touch()
+    assert "mine.jinja is empty" in failure(folder, "--chat-template", folder / "mine.jinja")
+
+
 def test_an_empty_key_does_not_leave_the_server_open(folder):
     assert "--api-key is empty" in failure(folder, "--api-key", "")

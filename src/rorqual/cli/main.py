@@ -4,12 +4,12 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from rorqual.cli import serve
 from rorqual.cli.flags import Parser, with_hyphens
 from rorqual.errors import describe
 from rorqual.logs import show_log
+from rorqual.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _COMMANDS = {"serve": serve}
 
 def build_parser() -> Parser:
     parser = Parser(prog="rorqual", description="A serving engine for DeepSeek V4 and Llama-family models.")
-    parser.add_argument("--version", action="version", version=f"rorqual {version('rorqual')}")
+    parser.add_argument("--version", action="version", version=f"rorqual {__version__}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -18,11 +17,12 @@ from rorqual.server.delivery import Delivery
 from rorqual.server.errors import error_response
 from rorqual.server.protocol import ChatBody, CompletionBody
 from rorqual.server.service import Service
+from rorqual.version import __version__
 
 
 def create_app(service: Service, engine: EngineClient, api_keys: Sequence[str]) -> FastAPI:
     # The interactive pages are off because they load scripts from other sites.
-    app = FastAPI(title="rorqual", version=version("rorqual"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="rorqual", version=__version__, docs_url=None, redoc_url=None)
     created = int(time.time())
     if api_keys:
         app.add_middleware(RequireKey, keys=api_keys)

@@ -33,6 +33,8 @@ def serve(
         if not api_keys and not ipaddress.ip_address(address).is_loopback:
             logger.warning("Anyone who can reach %s can use this server: set --api-key", address)
         template = read_text(chat_template) if chat_template else None
+        if template is not None and not template.strip():
+            raise ConfigError(f"the chat template {chat_template} is empty")
         folder = resolve_model(config)
         with WorkerProcess(config, folder) as worker:
             from rorqual.server.app import create_app
