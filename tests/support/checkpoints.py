@@ -88,6 +88,14 @@ QUANTIZED = {
 }
 
 
+TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "I64": torch.int64, "I8": torch.int8}
+TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+
+
+def meta_tensor(spec):
+    return torch.empty(spec.shape, dtype=TYPES[spec.dtype], device="meta")
+
+
 def write_config(folder, config):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

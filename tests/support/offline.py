@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, every kernel variant that an engine would: `python -m tests.support.offline FOLDER`.
+"""Compiles, with no GPU, every kernel variant that an engine would: `python -m tests.support.offline FOLDER OPTIONS`.
 
 The model is built on torch's meta device and rehearsed. One JSON line is printed for each kernel.
 """
@@ -22,10 +22,9 @@ from rorqual.models.loader import Loader
 from rorqual.ops.kernels.launch import compile_only
 from rorqual.runner.runner import Runner
 from rorqual.runner.settings import settle
+from tests.support.checkpoints import meta_tensor
 
 META = torch.device("meta")
-TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "I64": torch.int64, "I8": torch.int8}
-TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
 
 class AbsentGPU:
@@ -58,11 +57,8 @@ def meta_runner(folder, dtype, capability=90, **options):
     loader = Loader(config, folder)
     architecture, specs = loader.architecture, loader.manifest
     settings = replace(settle(config, architecture, loader.stored_dtype), device=META)
-
-    def read(name):
-        return torch.empty(specs[name].shape, dtype=TYPES[specs[name].dtype], device=META)
-
-    model = architecture.build(Weights(specs, read, META, settings.dtype), settings.layout)
+    weights = Weights(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype)
+    model = architecture.build(weights, settings.layout)
     workspace = architecture.workspace_floats(settings.max_tokens, settings.max_length)
     arena = Arena(settings.layout, 64, settings.max_sequences + 1, settings.max_length, workspace, META)
     return Runner(model, arena, architecture.vocab_size, settings)

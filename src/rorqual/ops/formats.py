@@ -21,7 +21,8 @@ def _scaled_groups(x: Tensor, group: int, largest: float, floor: float) -> tuple
 
 
 def _rescale(values: Tensor, exponents: Tensor) -> Tensor:
-    return (values.unflatten(-1, (exponents.shape[-1], -1)) * decode_scales(exponents)[..., None]).flatten(-2)
+    groups: Tensor = values.unflatten(-1, (exponents.shape[-1], -1))
+    return (groups * decode_scales(exponents)[..., None]).flatten(-2)
 
 
 def encode_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:

@@ -50,4 +50,4 @@ def hadamard(x: Tensor) -> Tensor:
     signs = torch.ones(1, 1, device=x.device)
     while len(signs) < x.shape[-1]:
         signs = torch.cat((torch.cat((signs, signs), 1), torch.cat((signs, -signs), 1)))
-    return (x.float() @ signs * x.shape[-1] ** -0.5).to(x.dtype)
+    return (x.float() @ signs).mul_(x.shape[-1] ** -0.5).to(x.dtype)

@@ -21,7 +21,7 @@ class DecodeGraphs:
         self.logits = torch.empty_like(step.rows.sampler.bias[: sizes[-1]])
         self.tokens = torch.empty_like(step.rows.last_tokens[: sizes[-1]])
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for size in reversed(sizes):  # the largest first, so that the others fit in the memory that it frees

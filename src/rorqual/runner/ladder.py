@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def graph_ladder(max_sequences: int, extra: Iterable[int] = (), cap: int | None = None) -> tuple[int, ...]:
-    """Four rungs to an octave, so padding stays under a quarter. The top rung is always there: no batch runs eagerly."""
+    """Four rungs to an octave keep padding under a quarter. The top rung is always there, so no batch lacks one."""
     sizes, size = set(extra), 1
     while size < max_sequences:
         sizes.add(size)

@@ -31,6 +31,7 @@ class Scheduler:
         self._preemptions = self._steps = 0
 
     def add(self, new: NewSequence) -> None:
+        assert new.prompt and new.sampling.max_tokens > 0  # it could never finish
         sequence = self.sequences[new.id] = Sequence.start(new, next(self._arrivals))
         sequence.cached_tokens = self.allocator.find(sequence).length
         self.waiting.append(sequence)

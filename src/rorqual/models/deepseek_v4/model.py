@@ -66,7 +66,8 @@ class Attention:
 
         # One float32 product feeds both compressors and the indexer's head weights.
         self.carry = regions[f"{index}.carry"]
-        self.compressors, names, column = [], [], 0
+        names: list[str] = []
+        self.compressors, column = [], 0
         for name, target in [("compressor", "entries"), ("indexer.compressor", "keys")][: 1 + indexed]:
             norm = weights.norm(f"{prefix}.{name}.norm", eps)
             bias = weights.tensor(f"{prefix}.{name}.ape").view(self.ratio, -1, len(norm.weight))

@@ -1,0 +1,68 @@
+"""The loader against the names, types and shapes of DeepSeek's released checkpoints."""
+
+import json
+
+import pytest
+import torch
+
+from rorqual.cache.layout import lay_out
+from rorqual.checkpoint.manifest import Header, check_headers
+from rorqual.checkpoint.weights import Weights
+from rorqual.models.loader import read_architecture
+from tests.support.checkpoints import meta_tensor
+
+DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 128799}
+
+
+def released(golden, size, dspark):
+    """The config, and the headers that tensors.json describes."""
+    config = json.loads((golden / "real" / {"flash": "config.json", "pro": "config-pro.json"}[size]).read_text())
+    groups, layers = json.loads((golden / "real" / "tensors.json").read_text())["groups"], config["num_hidden_layers"]
+    places = [("", "top")]
+    for layer in range(layers):
+        kinds = "block", "hash_routed" if layer < config["num_hash_layers"] else "score_routed"
+        ratio = config["compress_ratios"][layer]
+        places += [(f"layers.{layer}.", kind) for kind in (*kinds, *[f"ratio_{ratio}"] * bool(ratio))]
+    places += [(f"mtp.{stage}.", kind) for stage in range(3 if dspark else 1) for kind in ("block", "score_routed")]
+    places += [("mtp.0.", "dspark_first"), ("mtp.2.", "dspark_last")] if dspark else [("mtp.0.", "mtp")]
+    if dspark:
+        config |= DSPARK | {"compress_ratios": config["compress_ratios"] + [0, 0]}
+        config["dspark_target_layer_ids"] = list(range(layers - 3, layers))
+        config["dspark_markov_rank"] = {"flash": 256, "pro": 512}[size]
+    return config, {
+        prefix + name.replace("{E}", str(expert)): Header(tensor["dtype"], tuple(tensor[size]), "shard")
+        for prefix, group in places
+        for name, tensor in groups[group].items()
+        for expert in range(config["n_routed_experts"] if "{E}" in name else 1)
+    }
+
+
+@pytest.mark.parametrize("dspark", [False, True])
+@pytest.mark.parametrize("size", ["flash", "pro"])
+def test_every_tensor_is_accounted_for(golden, size, dspark):
+    config, headers = released(golden, size, dspark)
+    architecture = read_architecture(config)
+    manifest = architecture.manifest({})
+    assert {name: spec[:2] for name, spec in manifest.items()} == {name: header[:2] for name, header in headers.items()}
+    assert {name for name, spec in manifest.items() if not spec.loaded} == {n for n in headers if n.startswith("mtp.")}
+    check_headers(architecture.manifest(headers), headers)
+    totals = json.loads((golden / "real" / "tensors.json").read_text())["totals"].get(size + "_0731" * dspark)
+    assert totals in (None, {"tensors": len(manifest), "bytes": sum(spec.bytes for spec in manifest.values())})
+
+
+@pytest.mark.parametrize(("size", "bytes_per_token"), [("flash", 3514), ("pro", 5031)])
+def test_the_model_reads_each_tensor_once_and_keeps_it_packed(golden, size, bytes_per_token):
+    config, _ = released(golden, size, dspark=False)
+    assert lay_out(read_architecture(config).state(2, 64), 256, 32).page_bytes // 256 == bytes_per_token
+    architecture = read_architecture(config | {"num_hidden_layers": 4, "n_routed_experts": 8})
+    manifest, names = architecture.manifest({}), []
+
+    def read(name):
+        names.append(name)
+        return meta_tensor(manifest[name])
+
+    weights = Weights(manifest, read, torch.device("meta"), torch.bfloat16)
+    layer = architecture.build(weights, lay_out(architecture.state(2, 64), 256, 32)).layers[2]
+    assert sorted(names) == sorted(name for name, spec in manifest.items() if spec.loaded)
+    assert layer.moe.down.values.nbytes == 8 * manifest["layers.2.ffn.experts.0.w2.weight"].bytes
+    assert layer.attention.output_groups.values.nbytes == manifest["layers.2.attn.wo_a.weight"].bytes

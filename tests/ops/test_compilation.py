@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
+
+H100_SHARED_BYTES = 227 << 10
+FLASH_HEADS = {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512, "sliding_window": 128}
+
+
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        (DEEPSEEK | QUANTIZED | FLASH_HEADS | {"num_hidden_layers": 1, "compress_ratios": [4]}, 19),
+        (LLAMA | {"head_dim": 128}, 6),
+    ],
+    ids=["deepseek", "llama"],
+)
+def test_every_kernel_compiles_for_an_h100(kernels, tmp_path, config, names):
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
+    command = [sys.executable, "-m", "tests.support.offline", write_config(tmp_path, config), json.dumps(options)]
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
+    compiled = [json.loads(line) for line in output.splitlines()]
+    assert len({kernel["name"] for kernel in compiled}) >= names
+    assert [kernel for kernel in compiled if kernel["shared"] > H100_SHARED_BYTES] == []

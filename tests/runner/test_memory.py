@@ -1,0 +1,84 @@
+import re
+
+import pytest
+import torch
+
+from rorqual.errors import ConfigError
+from rorqual.runner import memory
+from tests.support.driving import Driver, generate, random_prompt, start
+
+
+def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(either):
+    with pytest.raises(ConfigError, match=r"too little memory.*max_model_len=\d+ would fit") as refusal:
+        start(either, kv_cache_memory_bytes=400_000, max_model_len=2048)
+    fits = int(re.search(r"max_model_len=(\d+)", str(refusal.value))[1])
+    core = start(either, kv_cache_memory_bytes=400_000, max_model_len=None)
+    assert core.limits.max_model_len == fits
+    assert len(generate(core, [random_prompt(fits - 3)], 3)[0].tokens) == 3
+
+
+def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, golden):
+    (tmp_path / "config.json").write_bytes((golden / "real" / "config-pro.json").read_bytes())
+    with pytest.raises(ConfigError, match=r"too little memory on \S+ the engine needs 79\d\.\d\d GiB for weights"):
+        start(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"block_size": 96}, "multiple of 128"),
+        ({"prefix_match_unit": 48}, "must divide block_size=256"),
+        ({"max_model_len": 20_000}, "max_position_embeddings of 16384"),
+        ({"dtype": "float16"}, "use bfloat16 or float32"),
+        ({"device": "cuda:99"}, "CUDA devices"),
+    ],
+)
+def test_options_that_do_not_suit_the_model(deepseek, options, message):
+    with pytest.raises(ConfigError, match=message):
+        start(deepseek, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["llama", "deepseek", "quantized"])
+def test_pages_beyond_4_gib(request, model):
+    """Failure kind 10: the same bits as in a small pool, and no other page touched."""
+
+    def serve(size):
+        core = start(request.getfixturevalue(model), kv_cache_memory_bytes=size)
+        pages, prompt = core.runner.step.arena.pages.fill_(255), random_prompt(300)
+        runs = generate(core, [prompt], 6) + generate(core, [prompt + random_prompt(130, 1)], 6)
+        used = len(pages) - core.scheduler.allocator.pool._untouched
+        assert runs[1].cached and pages[:-used].min() == 255
+        return torch.stack([run.logprobs for run in runs]), pages[-used:].clone(), pages[:-used].nbytes
+
+    small, large = serve(64 << 20), serve(4300 << 20)
+    assert large[2] > 2**32 and torch.equal(large[0], small[0]) and torch.equal(large[1], small[1])
+
+
+@pytest.mark.gpu
+def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, golden, monkeypatch):
+    import triton
+
+    (tmp_path / "config.json").write_bytes((golden / "real" / "config.json").read_bytes())
+    overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
+    options = {"max_model_len": None, "max_num_seqs": None, "max_num_batched_tokens": None, "max_logprobs": 20}
+    budget = int(torch.cuda.mem_get_info()[1] * 0.3)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    options |= {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
+    driver, compiled = Driver(start(tmp_path, load_format="dummy", hf_overrides=overrides, **options)), []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
+    heavy = {"logprobs": 20, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1}
+    runs = [driver.add(random_prompt(1 + seed % 37, seed), 12, **heavy) for seed in range(254)]
+    runs += [driver.add(random_prompt(9000), 2, prompt_logprobs=20, **heavy)]
+    runs += [driver.add(random_prompt(150_000), 2, **heavy)]
+    driver.finish()
+    for length in (*range(1, 70), 100, 129, 255, 300, 513, 1000, 2049, 5000):
+        runs += generate(driver.core, [random_prompt(length, length)], 2, **heavy)
+    peak = torch.cuda.max_memory_reserved() - before
+    print(f"peak {memory.in_units(peak)} of {memory.in_units(budget)}")
+    assert all(run.finish_reason == "length" for run in runs) and not compiled
+    assert peak <= budget - memory._DRIVER_BYTES
+    driver.core.close()
+    assert torch.cuda.memory_reserved() - before < 256 << 20  # cuBLAS keeps a workspace for each stream
