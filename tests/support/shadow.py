@@ -74,8 +74,9 @@ class Shadow:
     def round_to_fp8(self, kernel, twin, x):
         return self._pure(kernel, twin, x, limits=(0, 0))
 
-    def fp8_linear(self, kernel, twin, x, weight):
-        return self._pure(kernel, twin, x, weight, limits=max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS))
+    def fp8_linear(self, kernel, twin, x, weight, precise):
+        limits = (LIMITS[x.dtype][0], 1e-4) if precise else max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS)
+        return self._pure(kernel, twin, x, weight, precise, limits=limits)
 
     def swiglu(self, kernel, twin, *args, to_fp8=False):
         return self._pure(kernel, twin, *args, to_fp8=to_fp8, limits=FP8_LIMITS if to_fp8 else None)

@@ -1,4 +1,4 @@
-"""Products of activations and weights. All accumulate in float32."""
+"""Products of activations and weights."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,17 @@ from rorqual.ops.matrix import HalfMatrix, Matrix
 _EXPANDED_ROWS = 4096  # of a weight that a twin converts to float32 at a time
 
 
-def linear(x: Tensor, weight: Matrix | HalfMatrix, dtype: torch.dtype | None = None) -> Tensor:
-    """[T, in] -> [T, out], in x's type or in float32. FP8 weights take FP8 activations."""
+def linear(x: Tensor, weight: Matrix | HalfMatrix, dtype: torch.dtype | None = None, precise: bool = False) -> Tensor:
+    """[T, in] -> [T, out], in x's type or in float32. FP8 weights take FP8 activations.
+
+    Hopper's FP8 tensor cores add with about 14 bits. `precise` sends FP8 values through the 16-bit ones instead, for
+    results that are rounded into the cache or that decide the indexer's picks, where a flipped rounding spreads.
+    """
     if isinstance(weight, HalfMatrix):
         product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
         return product.mul_(weight.scale)
     if weight.scales is not None:
-        return fp8_linear(x, weight)
+        return fp8_linear(x, weight, precise)
     if dtype in (None, x.dtype):
         return torch.mm(x, weight.values.T)
     if x.is_cpu:
@@ -31,7 +35,7 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 
 @operation
-def fp8_linear(x: Tensor, weight: Matrix) -> Tensor:
+def fp8_linear(x: Tensor, weight: Matrix, precise: bool) -> Tensor:
     assert weight.scales is not None
     rounded = decode_fp8(*encode_fp8(x, FP8_BLOCK))
     parts = map(Matrix, weight.values.split(_EXPANDED_ROWS), weight.scales.split(_EXPANDED_ROWS // FP8_BLOCK))

@@ -53,14 +53,16 @@ class Attention:
         self.down = weights.matrix(f"{prefix}.wq_a", f"{prefix}.wkv")
         self.query_norm = weights.norm(f"{prefix}.q_norm", eps)
         self.latent_norm = weights.norm(f"{prefix}.kv_norm", eps)
-        self.up = weights.matrix(f"{prefix}.wq_b", *[f"{prefix}.indexer.wq_b"] * indexed)
+        self.up = weights.matrix(f"{prefix}.wq_b")
         self.output_groups = weights.matrix(f"{prefix}.wo_a").split(config.o_groups)
         self.output = weights.matrix(f"{prefix}.wo_b")
         sinks, entries = weights.tensor(f"{prefix}.attn_sink"), regions.get(f"{index}.entries")
         self.sparse = SparseAttention(
             sinks, eps, config.sliding_window, regions[f"{index}.window"], self.ratio, entries
         )
-        self.indexer = Indexer(regions[f"{index}.keys"], self.ratio, config.index_topk) if indexed else None
+        if indexed:
+            self.indexer = Indexer(regions[f"{index}.keys"], self.ratio, config.index_topk)
+            self.indexer_up = weights.matrix(f"{prefix}.indexer.wq_b")
         if not self.ratio:
             return
 
@@ -78,20 +80,19 @@ class Attention:
         self.side = weights.matrix(*names, *[f"{prefix}.indexer.weights_proj"] * indexed)
 
     def __call__(self, x: Tensor, turn: Turns, batch: Batch) -> Tensor:
-        config, picks = self.config, None
-        heads, rank = config.num_attention_heads * config.head_dim, config.q_lora_rank
-        down = linear(x, self.down)
-        up = linear(rms_norm(down[:, :rank], self.query_norm), self.up)
+        config, rank, picks = self.config, self.config.q_lora_rank, None
+        down = linear(x, self.down, precise=True)
+        low_rank = rms_norm(down[:, :rank], self.query_norm)
         fresh = window_records(down[:, rank:], self.latent_norm, turn.own, self.sparse.window)
         if self.ratio:
             side = linear(x, self.side, torch.float32)
             for compressor in self.compressors:
                 compress(side, self.carry, compressor, turn.run, batch)
             save_recent(side.view(torch.uint8), self.carry, batch)
-        if self.indexer is not None:
-            queries = up[:, heads:].unflatten(1, (config.index_n_heads, -1))
+        if self.ratio == INDEXED_RATIO:
+            queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), config.index_n_heads, -1)
             picks = pick_entries(queries, side[:, -config.index_n_heads :], turn.own, self.indexer, batch)
-        queries = up[:, :heads].unflatten(1, (config.num_attention_heads, -1))
+        queries = linear(low_rank, self.up).view(len(x), config.num_attention_heads, -1)
         attended = sparse_attention(queries, fresh, picks, turn.own, self.sparse, batch)
         save_recent(fresh, self.sparse.window, batch)
         return linear(grouped_linear(attended.view(len(x), config.o_groups, -1), self.output_groups), self.output)

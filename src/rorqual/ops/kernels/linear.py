@@ -65,18 +65,19 @@ def _fp8_matmul(
     x_scales += token * steps
     weight_scales += row_tile * row_block // 128 * steps
 
-    # Tensor cores want at least 64 rows, so a small batch is the product's columns.
-    narrow: tl.constexpr = token_block < 64
-    total = tl.zeros((row_block, token_block) if narrow else (token_block, row_block), tl.float32)
+    # Weights are the product's rows when the batch is under the 64 that tensor cores want, or when they must be
+    # widened, which only that operand allows in registers.
+    weights_first: tl.constexpr = token_block < 64 or x.dtype.element_ty == tl.float16
+    total = tl.zeros((row_block, token_block) if weights_first else (token_block, row_block), tl.float32)
     share = tl.cdiv(steps, tl.num_programs(1))
     for step in range(tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, steps)):
         inputs, block = tl.load(x + step * 128), tl.load(weights + step * 128)
         scale = tl.load(x_scales + step) * tl.load(weight_scales + step)
-        if narrow:
-            total += tl.dot(block, inputs.T) * scale[None, :]
+        if weights_first:
+            total += tl.dot(block.to(inputs.dtype), inputs.T) * scale[None, :]
         else:
             total += tl.dot(inputs, block.T) * scale[:, None]
-    if narrow:
+    if weights_first:
         total = total.T
     out += (tl.program_id(1) * tokens + token[:, None]) * rows + row[None, :]
     tl.store(out, total, lane[:, None] < tokens)
@@ -93,22 +94,22 @@ def _sum_splits(
     tl.store(out + place, total, place < size)
 
 
-def fp8_tiles(tokens: int, rows: int, columns: int) -> tuple[int, int, int, int, int]:
+def fp8_tiles(tokens: int, rows: int, columns: int, precise: bool) -> tuple[int, int, int, int, int]:
     """Tokens, rows, splits, warps and stages. A small batch fills the GPU by splitting the columns."""
     bucket = power_of_two(tokens, 16)
     if bucket > 256:
-        return 64, 128, 1, 4, 4
+        return (64, 128, 1, 8, 4) if precise else (64, 128, 1, 4, 4)
     token_block = min(bucket, 64)
     wanted = 2 * MULTIPROCESSORS // (bucket // token_block * rows // 64)
     return token_block, 64, max(min(wanted, columns // 512, _MOST_SPLITS), 1), 4, 5
 
 
-def fp8_linear(x: Tensor, weight: Matrix) -> Tensor:
+def fp8_linear(x: Tensor, weight: Matrix, precise: bool) -> Tensor:
     (tokens, columns), rows = x.shape, weight.rows
-    values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    values = torch.empty_like(x, dtype=torch.float16 if precise else torch.float8_e4m3fn)
     scales = x.new_empty(tokens, columns // FP8_BLOCK, dtype=torch.float32)
     _launch_quantize(x, values, scales)
-    token_block, row_block, splits, warps, stages = fp8_tiles(tokens, rows, columns)
+    token_block, row_block, splits, warps, stages = fp8_tiles(tokens, rows, columns, precise)
     out = x.new_empty(tokens, rows)
     parts = out if splits == 1 else x.new_empty(splits, tokens, rows, dtype=torch.float32)
     grid = blocks(tokens, token_block) * (rows // row_block), splits
