@@ -18,7 +18,7 @@ def rewrite(folder, change):
     return folder
 
 
-def test_dummy_weights_need_only_the_config(tmp_path, quantized):
+def test_dummy_weights_need_only_the_config(tmp_path):
     folder = write_config(tmp_path, DEEPSEEK | QUANTIZED)
     first, again, other = (plain_logprobs(folder, PROMPT, load_format="dummy", seed=seed) for seed in (0, 0, 1))
     assert first.isfinite().all() and 0.5 < first.std() < 2
@@ -36,6 +36,11 @@ def test_an_override_keeps_the_first_layers_and_needs_only_their_shards(tmp_path
         start(folder)
     with pytest.raises(ConfigError, match="asks for 4 layers"):
         start(folder, hf_overrides={"num_hidden_layers": 4, "compress_ratios": [0] * 4})
+
+
+def test_a_stored_head_is_used_even_if_the_config_ties_it(llama):
+    tied = plain_logprobs(llama, PROMPT, hf_overrides={"tie_word_embeddings": True})
+    assert torch.equal(tied, plain_logprobs(llama, PROMPT))
 
 
 def test_base_releases_go_by_their_tensors(tmp_path):
@@ -77,6 +82,7 @@ def test_bad_tensors_are_named(tmp_path, change, message):
     [
         (DEEPSEEK | {"compress_ratios": [0, 8, 4]}, "compress_ratios"),
         (DEEPSEEK | {"compress_ratios": [0]}, "shorter than the 3 layers"),
+        ({"model_type": "deepseek_v4", "rope_parameters": {}}, "released layout"),
         (DEEPSEEK | {"hidden_size": None}, "hidden_size"),
         (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func"),
         (DEEPSEEK | QUANTIZED | {"quantization_config": {"quant_method": "awq"}}, "quant_method"),

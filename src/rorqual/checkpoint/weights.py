@@ -21,6 +21,7 @@ class Weights:
         self.read = read
         self.device = device
         self.dtype = dtype
+        self.half_matrices = 0
 
     def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.read(name).to(self.device, dtype, copy=True)
@@ -51,6 +52,7 @@ class Weights:
         if self.dtype == torch.float32 and self.device.type == "cpu" and self._format(names) not in (FP8, FP4):
             half = half_matrix(torch.cat([self.read(f"{name}.weight") for name in names]))
             if half is not None:
+                self.half_matrices += 1
                 return half
         return self.matrix(*names)
 

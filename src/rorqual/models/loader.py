@@ -1,5 +1,6 @@
 """From a folder to a model: config.json, then the headers, then the weights."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ from rorqual.models.deepseek_v4 import DeepseekV4
 from rorqual.models.interface import Architecture, Model
 from rorqual.models.llama import Llama
 from rorqual.progress import progress_bar
+
+logger = logging.getLogger(__name__)
 
 _FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Architecture]]] = {
     "DeepseekV4ForCausalLM": ("deepseek_v4", DeepseekV4.from_json),
@@ -58,7 +61,11 @@ class Loader:
                     return random_tensor(name, self.manifest[name], self._seed, device)
                 return self._shards.read(name)
 
-            return self.architecture.build(Weights(self.manifest, read, device, dtype), layout)
+            weights = Weights(self.manifest, read, device, dtype)
+            model = self.architecture.build(weights, layout)
+        if weights.half_matrices:
+            logger.info("%d matrices are held in float16, and multiplied in float32 by FBGEMM", weights.half_matrices)
+        return model
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:

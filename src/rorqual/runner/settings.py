@@ -1,8 +1,10 @@
 """Settles the options that depend on the model or the machine."""
 
 import math
+import os
 from dataclasses import dataclass
 from importlib.util import find_spec
+from shutil import which
 
 import torch
 
@@ -69,6 +71,8 @@ def _device(name: str, architecture: Architecture) -> torch.device:
         raise ConfigError(f"{torch.cuda.get_device_name(index)} is too old: {needs}; device='cpu' works")
     if find_spec("triton") is None:
         raise ConfigError("the GPU path needs the triton package; device='cpu' works without it")
+    if not (os.environ.get("CC") or which("gcc") or which("clang")):
+        raise ConfigError("Triton needs a C compiler to launch kernels: install gcc, or set CC")
     architecture.check_kernels()
     return torch.device("cuda", index)
 

@@ -10,7 +10,7 @@ from rorqual.errors import ConfigError
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.deepseek_v4.model import DeepseekV4Model
 from rorqual.models.deepseek_v4.tensors import Tensors
-from rorqual.models.interface import Model, parse
+from rorqual.models.interface import Model, parse, require
 from rorqual.ops import indexer
 from rorqual.ops.formats import FP4_GROUP, FP8_CACHE_GROUP
 from rorqual.ops.region import round_up
@@ -22,6 +22,8 @@ class DeepseekV4(DeepseekV4Config):
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "DeepseekV4":
+        resaved = "rope_parameters" in raw and "rope_scaling" not in raw
+        require(not resaved, "transformers saved this in its own layout; DeepSeek's released layout is needed")
         return parse(raw, cls)
 
     @property

@@ -54,8 +54,9 @@ class Llama(LlamaConfig):
         specs = {
             "model.embed_tokens.weight": table,
             "model.norm.weight": norm_spec(hidden),
-            "lm_head.weight": table._replace(loaded=not self.tie_word_embeddings),
         }
+        if not self.tie_word_embeddings or "lm_head.weight" in headers:  # a fine-tune may have untied it
+            specs["lm_head.weight"] = table
         for layer in range(self.num_hidden_layers):
             prefix = f"model.layers.{layer}"
             for name in "input_layernorm", "post_attention_layernorm":

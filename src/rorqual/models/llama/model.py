@@ -52,7 +52,7 @@ class LlamaModel:
         self.magnitude = torch.full((), config.rope.magnitude, device=weights.device)
         self.layers = [Layer(config, weights, layout, index) for index in range(config.num_hidden_layers)]
         self.norm = weights.norm("model.norm", config.rms_norm_eps)
-        tied = config.tie_word_embeddings
+        tied = "lm_head.weight" not in weights.manifest
         shared = tied and weights.device.type != "cpu"  # on a CPU, a second copy in the faster layout pays
         name = "model.embed_tokens" if tied else "lm_head"
         self.head = Matrix(self.embedding) if shared else weights.fastest_matrix(name)

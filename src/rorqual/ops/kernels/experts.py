@@ -119,8 +119,9 @@ def _expert_matmul(
 
 def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
     assignments, count, rows = len(groups.order), len(weights.values), weights.rows
-    typical = power_of_two(blocks(power_of_two(groups.tokens) * (assignments // groups.tokens), count))
-    row_block, input_block, warps, stages = product_tiles(typical, x.itemsize)
+    bucket = power_of_two(groups.tokens) * (assignments // groups.tokens)
+    typical = power_of_two(blocks(bucket, count))
+    row_block, input_block, warps, stages = product_tiles(weights, typical, min(bucket, count), x.itemsize)
     out = x.new_empty(assignments, rows)
     launch(
         _expert_matmul,

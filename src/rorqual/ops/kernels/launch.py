@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from rorqual.errors import ConfigError
+
 # Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
 MULTIPROCESSORS = 132
 
@@ -21,7 +23,11 @@ _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     compiling = _compiling.get()
-    compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, **options)
+    try:
+        compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, **options)
+    except triton.OutOfResources as error:
+        lack = f"{error.name}: {error.required} needed, {error.limit} available"
+        raise ConfigError(f"this GPU cannot run this model's kernels, which are sized for an H100 ({lack})") from None
     if compiling is not None:
         compiling.append(compiled)
 

@@ -13,6 +13,7 @@ from rorqual.ops.matrix import Matrix
 
 _GROUPS_AT_ONCE = 16
 _MOST_SPLITS = 8
+_SMALL_BATCH = 256
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -94,22 +95,24 @@ def _sum_splits(
     tl.store(out + place, total, place < size)
 
 
-def fp8_tiles(tokens: int, rows: int, columns: int, precise: bool) -> tuple[int, int, int, int, int]:
+def fp8_tiles(tokens: int, rows: int, columns: int) -> tuple[int, int, int, int, int]:
     """Tokens, rows, splits, warps and stages. A small batch fills the GPU by splitting the columns."""
     bucket = power_of_two(tokens, 16)
-    if bucket > 256:
-        return (64, 128, 1, 8, 4) if precise else (64, 128, 1, 4, 4)
+    if bucket > _SMALL_BATCH:
+        return 64, 128, 1, 4, 3 if columns > 2048 else 4
     token_block = min(bucket, 64)
-    wanted = 2 * MULTIPROCESSORS // (bucket // token_block * rows // 64)
-    return token_block, 64, max(min(wanted, columns // 512, _MOST_SPLITS), 1), 4, 5
+    wanted = 2 * MULTIPROCESSORS // (bucket // token_block * rows // 64) if columns > 2048 else 1
+    return token_block, 64, max(min(wanted, columns // 512, _MOST_SPLITS), 1), 4, 4
 
 
 def fp8_linear(x: Tensor, weight: Matrix, precise: bool) -> Tensor:
     (tokens, columns), rows = x.shape, weight.rows
+    if precise and tokens > _SMALL_BATCH:  # twice as fast here, since it never rescales its sums
+        return grouped_linear(round_to_fp8(x)[:, None], weight.split(1))
     values = torch.empty_like(x, dtype=torch.float16 if precise else torch.float8_e4m3fn)
     scales = x.new_empty(tokens, columns // FP8_BLOCK, dtype=torch.float32)
     _launch_quantize(x, values, scales)
-    token_block, row_block, splits, warps, stages = fp8_tiles(tokens, rows, columns, precise)
+    token_block, row_block, splits, warps, stages = fp8_tiles(tokens, rows, columns)
     out = x.new_empty(tokens, rows)
     parts = out if splits == 1 else x.new_empty(splits, tokens, rows, dtype=torch.float32)
     grid = blocks(tokens, token_block) * (rows // row_block), splits
@@ -142,7 +145,7 @@ def _grouped_matmul(
 
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:
     (tokens, groups, columns), rows = x.shape, weights.rows
-    row_block, token_block, warps, stages = product_tiles(power_of_two(tokens), x.itemsize)
+    row_block, token_block, warps, stages = product_tiles(weights, power_of_two(tokens), groups, x.itemsize)
     out = x.new_empty(tokens, groups * rows)
     grid = blocks(rows, row_block), blocks(tokens, token_block), groups
     arguments = x, *weights, out, tokens, rows, columns, row_block, token_block

@@ -1,14 +1,14 @@
 """The inner loop of products in which only the weights are packed.
 
 Weights are the rows of the tensor cores' product. So they are unpacked in registers, and a batch can be as narrow as
-16 columns.
+8 columns.
 """
 
 import triton
 import triton.language as tl
 
 from rorqual.ops.kernels.arithmetic import dot
-from rorqual.ops.matrix import FP4_MAX_EXPONENT
+from rorqual.ops.matrix import FP4_MAX_EXPONENT, Matrix
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter cannot run assembly
 _RAISED = tl.constexpr(254 - FP4_MAX_EXPONENT)  # added to FP4 scales, to undo most of the 2^-126 below
@@ -82,10 +82,12 @@ def weight_product(
     return total
 
 
-def product_tiles(inputs: int, item_bytes: int) -> tuple[int, int, int, int]:
-    """Rows, inputs, warps and stages, for about this many inputs to each matrix. `inputs` is a power of two."""
+def product_tiles(weights: Matrix, inputs: int, members: int, item_bytes: int) -> tuple[int, int, int, int]:
+    """Rows, inputs, warps and stages, when about `members` matrices each get about `inputs`, a power of two."""
     if item_bytes == 4:
         return 32, 16, 4, 1
-    if inputs <= 64:
-        return 64, max(inputs, 16), 4, 5 if inputs <= 32 else 4
-    return 128, 128, 8, 3
+    if not weights.is_fp4:
+        return (128, 128, 8, 3) if inputs > 128 else (64, min(max(inputs, 16), 64), 4, 5 if inputs <= 32 else 3)
+    if inputs >= 128 and weights.rows % 256 == 0:
+        return 256, 128, 8, 3
+    return 64 if members <= 16 else 128, min(max(inputs, 8), 64), 4, 4 if inputs <= 8 else 3

@@ -137,7 +137,7 @@ def attention_tiles(tokens: int, heads: int, item_bytes: int) -> tuple[int, int,
         return 16, 16, power_of_two(64 // bucket or 1, highest=4), 8, 1
     head_block = power_of_two(heads, 16, 16 if bucket <= 8 else 64)
     splits = min(max(MULTIPROCESSORS // (bucket * blocks(heads, head_block)), 1), _MOST_SPLITS)
-    return head_block, 32, splits, 8 if head_block == 64 else 4, 2
+    return head_block, 64, splits, 8, 2 if 8 < bucket <= 256 else 1
 
 
 def sparse_attention(
