@@ -17,7 +17,7 @@ import torch
 
 from rorqual.config import EngineConfig
 from rorqual.engine.core import EngineCore
-from rorqual.models.deepseek_v4 import model as v4
+from rorqual.models.deepseek import layers
 from rorqual.scheduler.messages import NewSequence, Sampling
 
 CONTEXT = 8192
@@ -62,13 +62,13 @@ def print_profile(run: Callable[[], object]) -> None:
 
 def experts_touched(core: EngineCore) -> float:
     """Per layer, in one decode step. It runs eagerly, so that the host can look."""
-    counts, group = [], v4.group_by_expert
+    counts, group = [], layers.group_by_expert
 
     def counting(experts: torch.Tensor, total: int) -> object:
         counts.append(len(experts.unique()))
         return group(experts, total)
 
-    with patch.object(core.runner, "graphs", None), patch.object(v4, "group_by_expert", counting):
+    with patch.object(core.runner, "graphs", None), patch.object(layers, "group_by_expert", counting):
         core.step()
     return statistics.mean(counts)
 
@@ -85,9 +85,9 @@ def measure_prefill(core: EngineCore, length: int, repeats: int, profile: bool) 
         print_profile(lambda: drain(core))
 
 
-def measure_decode(core: EngineCore, batches: list[int], profile: bool) -> None:
+def measure_decode(core: EngineCore, batches: list[int], profile: bool, context: int = CONTEXT) -> None:
     """The largest batch is prefilled once; the others are what is left as sequences are aborted."""
-    running = [add(core, CONTEXT, 4096) for _ in range(max(batches))]
+    running = [add(core, context, 4096) for _ in range(max(batches))]
     started: set[int] = set()
     while len(started) < len(running):
         started.update(update.id for update in core.step())

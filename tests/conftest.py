@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -19,14 +22,22 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def reference_data(name):
+    """Outputs of DeepSeek's reference code, which are not part of the repository."""
+    if not (GOLDEN / name).is_dir():
+        end = pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip
+        end(f"no reference data in {GOLDEN / name}; set RORQUAL_GOLDEN to its parent")
+    return GOLDEN / name
+
+
 @pytest.fixture(scope="session")
 def golden():
-    """Outputs of DeepSeek's reference code, which are not part of the repository."""
-    folder = GOLDEN / "deepseek-v4"
-    if not folder.is_dir():
-        end = pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip
-        end(f"no reference data in {folder}; set RORQUAL_GOLDEN to its parent")
-    return folder
+    return reference_data("deepseek-v4")
+
+
+@pytest.fixture(scope="session")
+def golden_v41():
+    return reference_data("deepseek-v4.1")
 
 
 @pytest.fixture(scope="session")
@@ -50,8 +61,22 @@ def quantized(tmp_path_factory):
     return write_deepseek(tmp_path_factory.mktemp("quantized"), **QUANTIZED)
 
 
-@pytest.fixture(params=["llama", "deepseek"])
-def either(request):
+@pytest.fixture(scope="session")
+def v41(tmp_path_factory):
+    from tests.support.checkpoints import V41, write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("v41"), V41)
+
+
+@pytest.fixture(scope="session")
+def quantized_v41(tmp_path_factory):
+    from tests.support.checkpoints import QUANTIZED_V41, write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("quantized_v41"), QUANTIZED_V41)
+
+
+@pytest.fixture(params=["llama", "deepseek", "v41"])
+def family(request):
     """A float32 checkpoint of each family."""
     return request.getfixturevalue(request.param)
 

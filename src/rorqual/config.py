@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal
+from numbers import Integral
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
 from rorqual.errors import ConfigError
+from rorqual.sizes import parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,6 +25,11 @@ def _option(default: Any, description: str) -> Any:
 def _reserved(default: Any, feature: str) -> Any:
     """An option whose feature does not exist yet. Its default is accepted so that vLLM commands carry over."""
     return field(default=default, metadata={"help": f"only the default: {feature} is not available", "lacks": feature})
+
+
+class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    method: Literal["mtp", "dspark", "ngram"]
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
 @dataclass(frozen=True)
@@ -48,14 +55,16 @@ class EngineConfig:
     max_num_batched_tokens: Count | None = _option(
         None, "most tokens in one step; default: 8192 on a GPU, 512 on a CPU"
     )
-    max_logprobs: Count = _option(20, "most alternatives that a request may ask for at each position")
+    max_logprobs: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = _option(
+        20, "most alternatives that a request may ask for at each position; -1 is all"
+    )
     gpu_memory_utilization: Fraction = _option(0.92, "share of the GPU's memory that the engine may use")
     kv_cache_memory_bytes: Bytes | None = _option(
         None, "size of the cache, such as 8G; takes precedence over gpu_memory_utilization"
     )
     block_size: Count | None = _option(None, "tokens in a cache page; default: 256 for DeepSeek, 16 for Llama")
-    swa_block_size: Literal[32, 64, 128] | None = _option(
-        None, "DeepSeek's window rings hold a multiple of this many rows; default: 64"
+    swa_block_size: int | None = _option(
+        None, "DeepSeek's window rings hold a multiple of this many rows: 32, 64 (the default) or 128"
     )
     prefix_match_unit: Count | None = _option(
         None, "prefix hits are multiples of this many tokens; default: 32, or its common divisor with the block size"
@@ -67,8 +76,10 @@ class EngineConfig:
     max_cudagraph_capture_size: Count | None = _option(
         None, "capture no larger decode batch, except the largest, which always has a graph"
     )
-    swa_bounded_replay: bool = _reserved(False, "bounded replay")
-    speculative_config: dict[str, Any] | None = _reserved(None, "speculative decoding")
+    swa_bounded_replay: bool = _option(False, "V4.1 only: DeepSeek's approximate, faster prefill and prefix hits")
+    speculative_config: dict[str, Any] | None = _option(
+        None, "method and num_speculative_tokens, as JSON; only `plan` takes it so far"
+    )
     tensor_parallel_size: Count = _reserved(1, "tensor parallelism")
     enable_expert_parallel: bool = _reserved(False, "expert parallelism")
     prefill_context_parallel_size: Count = _reserved(1, "context parallelism")
@@ -79,15 +90,29 @@ class EngineConfig:
     def __post_init__(self) -> None:
         for option in fields(self):
             given = getattr(self, option.name)
+            if given is None and option.name != "model":
+                given = option.default
             try:
                 value = msgspec.convert(_plain(option.name, given), option.type)
             except msgspec.ValidationError as error:
-                raise ConfigError(f"{option.name}={given!r} is invalid: {error}") from None
+                choices = [str(choice) for choice in get_args(option.type) if get_origin(option.type) is Literal]
+                choices = ["32", "64", "128", "None"] if option.name == "swa_block_size" else choices
+                reason = f"expected {', '.join(choices[:-1])} or {choices[-1]}" if choices else error
+                raise ConfigError(f"{option.name}={given!r} is invalid: {reason}") from None
             if "lacks" in option.metadata and value != option.default:
                 raise ConfigError(f"{option.name}={given!r}: {option.metadata['lacks']} is not available yet")
             object.__setattr__(self, option.name, value)
+        if self.swa_block_size not in (None, 32, 64, 128):
+            raise ConfigError(f"swa_block_size={self.swa_block_size} is invalid: expected 32, 64, 128 or None")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(f"device={self.device!r} is invalid: expected auto, cpu, cuda or cuda:N")
+
+    @property
+    def speculation(self) -> Speculation | None:
+        try:
+            return msgspec.convert(self.speculative_config, Speculation) if self.speculative_config else None
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"speculative_config is invalid: {error}") from None
 
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -95,23 +120,19 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 def _plain(name: str, value: Any) -> Any:
     """Accept what vLLM accepts: paths, torch's own objects, sizes with a suffix, and -1 for "as many as fit"."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        value = int(value)  # NumPy's too
+    elif isinstance(value, float) and name == "kv_cache_memory_bytes" and value.is_integer():
+        value = int(value)
+    if name == "swa_block_size" and str(value).lower() == "none":
+        return None
+    if name == "max_logprobs" and value == -1:
+        return 2**31 - 1
     if name in ("model", "device") and value is not None:
         return str(value)
     if name == "dtype":
         text = str(value).lower().removeprefix("torch.")
         return _DTYPE_ALIASES.get(text, text)
     if isinstance(value, str) and name in ("kv_cache_memory_bytes", "max_model_len", "max_num_batched_tokens"):
-        value = _parse_size(value)
-    return None if name == "max_model_len" and value == -1 else value
-
-
-def _parse_size(text: str) -> int | str:
-    """`8G` and `8GiB` are binary, `8g` and `8GB` decimal. Other text comes back as it is, to be refused by type."""
-    match = re.fullmatch(r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgtKMGT])(iB|B)?)?", text.strip())
-    if match is None:
-        return text
-    number, prefix, unit = match.groups()
-    if prefix is None:
-        return text if "." in number else int(number)
-    base = 1024 if unit == "iB" or (unit is None and prefix.isupper()) else 1000
-    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+        value = parse_size(value)
+    return None if name == "max_model_len" and value in (-1, "auto") else value

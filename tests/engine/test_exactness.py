@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from rorqual.ops import dispatch
-from tests.support.driving import Driver, assert_matches_plain_run, generate, plain_logprobs, random_prompt, start
+from tests.support.driving import (
+    Driver,
+    assert_matches_plain_run,
+    generate,
+    plain_logprobs,
+    poison,
+    random_prompt,
+    start,
+)
 
 LENGTHS = (*range(1, 10), 127, 128, 129, 255, 256, 257)
-
-
-def poison(core):
-    """All ones are NaN in every float format."""
-    arena = core.runner.step.arena
-    arena.pages.fill_(255)
-    arena.workspace.fill_(torch.nan)
-    return core
 
 
 def pages_for(folder, tokens, count=1, **options):
@@ -23,14 +23,14 @@ def pages_for(folder, tokens, count=1, **options):
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 127, 128, 129, 300])
-def test_state_survives_chunk_and_group_edges(either, chunk):
+def test_state_survives_chunk_and_group_edges(family, chunk):
     """Failure kind 4. Decoding passes the next edge of a group of 4, and from 127 and 255 that of a group of 128."""
-    core = poison(start(either, max_num_batched_tokens=chunk, max_num_seqs=1, enable_prefix_caching=False))
+    core = poison(start(family, max_num_batched_tokens=chunk, max_num_seqs=1, enable_prefix_caching=False))
     for length in LENGTHS:
         prompt = random_prompt(length, length)
         [run] = generate(core, [prompt], 6, score_prompt=True)
         assert len(run.entries) == length + 5
-        assert_matches_plain_run(either, prompt, run)
+        assert_matches_plain_run(family, prompt, run)
 
 
 def test_a_group_of_128_that_is_mostly_decoded(deepseek):
@@ -69,11 +69,11 @@ def test_uneven_hits_in_a_small_poisoned_workspace(deepseek, monkeypatch):
 
 
 @pytest.mark.parametrize("enforce_eager", [True, pytest.param(False, marks=pytest.mark.gpu)])
-def test_nan_in_free_memory_stays_there(either, quantized, enforce_eager):
+def test_nan_in_free_memory_stays_there(family, quantized, enforce_eager):
     """Failure kind 8."""
     prompt = random_prompt(5)
-    [run] = generate(poison(start(either, enforce_eager=enforce_eager)), [prompt], 8)
-    assert_matches_plain_run(either, prompt, run)
+    [run] = generate(poison(start(family, enforce_eager=enforce_eager)), [prompt], 8)
+    assert_matches_plain_run(family, prompt, run)
     clean = start(quantized, enforce_eager=enforce_eager)
     clean.runner.step.arena.pages.zero_()
     [expected], [run] = generate(clean, [prompt], 8), generate(poison(clean), [prompt], 8)
@@ -81,68 +81,43 @@ def test_nan_in_free_memory_stays_there(either, quantized, enforce_eager):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_prefix_hits_restore_all_state(either, overlap):
-    core = poison(start(either, max_num_seqs=2, async_scheduling=overlap))
-    unit, prompt = core.settings.prefix_unit, random_prompt(300)
-    [first] = generate(core, [prompt], 45)
-    generate(core, [random_prompt(70, seed) for seed in range(1, 5)], 3)  # through every row
-    for follower, shared in (prompt, 299), (prompt + random_prompt(40, 9), 300), (prompt + first.tokens + [7], 344):
-        [run] = generate(core, [follower], 6)
-        assert run.cached == shared // unit * unit
-        assert_matches_plain_run(either, follower, run)
-    for shared in 127, 128, 129, 255, 256, 257:  # the first branch leaves a snapshot for the second
-        for seed in 1, 2:
-            [run] = generate(core, [branch := prompt[:shared] + random_prompt(20, shared * seed + 1)], 6)
-            assert_matches_plain_run(either, branch, run)
-        assert run.cached == shared // unit * unit
-    assert generate(core, [prompt], cache_salt="another tenant")[0].cached == 0
-
-
-def test_equal_prompts_are_prefilled_once(either):
-    core, prompt = start(either, max_num_batched_tokens=100), random_prompt(230)
-    runs = generate(core, [prompt] * 4, 3)
-    assert [run.cached for run in runs] == [0, 224, 224, 224]
-    assert_matches_plain_run(either, prompt, runs[-1])
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_pool_barely_big_enough_for_one(either, overlap):
+def test_a_pool_barely_big_enough_for_one(family, overlap):
     """Failure kind 13: it resumes from its own prefix, with others queued behind it."""
     options = {"max_model_len": 256, "async_scheduling": overlap, "max_num_batched_tokens": 90}
-    core = poison(start(either, kv_cache_memory_bytes=pages_for(either, 256), **options))
+    core = poison(start(family, kv_cache_memory_bytes=pages_for(family, 256), **options))
     [first] = generate(core, [prompt := random_prompt(200)], 10)
     prompts = [prompt + first.tokens, *(random_prompt(40 * seed, seed) for seed in range(1, 6))]
     runs = generate(core, prompts, 46)
     assert runs[0].cached >= 192 and core.load().used_pages == 0
     for prompt, run in zip(prompts, runs, strict=True):
-        assert_matches_plain_run(either, prompt, run)
+        assert_matches_plain_run(family, prompt, run)
 
 
 @pytest.mark.parametrize("caching", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
-def test_preemption_changes_nothing(either, overlap, caching):
+def test_preemption_changes_nothing(family, overlap, caching):
     """Failure kind 13. Sampled and penalised output too, since a resumed row rebuilds its history."""
     options = {"block_size": 128, "max_model_len": 256, "enable_prefix_caching": caching, "async_scheduling": overlap}
     prompts = [random_prompt(110 + seed, seed) for seed in range(4)]
 
     def serve(**memory):
-        driver = Driver(poison(start(either, max_num_batched_tokens=150, **options, **memory)))
+        driver = Driver(poison(start(family, max_num_batched_tokens=150, **options, **memory)))
         sampled = {"temperature": 0.9, "seed": 5, "presence_penalty": 1.0, "frequency_penalty": 0.5, "min_tokens": 30}
         runs = [driver.add(prompt, 40, score_prompt=True) for prompt in prompts[:2]]
         runs += [driver.add(prompt, 40, stop_token_ids=tuple(range(128)), **sampled) for prompt in prompts[2:]]
         driver.finish()
         return runs, driver.core.load().preemptions
 
-    (roomy, none), (tight, some) = serve(), serve(kv_cache_memory_bytes=pages_for(either, 128, 4, **options))
+    (roomy, none), (tight, some) = serve(), serve(kv_cache_memory_bytes=pages_for(family, 128, 4, **options))
     assert none == 0 < some
     assert [run.tokens for run in tight] == [run.tokens for run in roomy]
     for prompt, run in zip(prompts, tight, strict=True):
-        expected = plain_logprobs(either, prompt + run.tokens[:-1])[-len(run.entries) :]
+        expected = plain_logprobs(family, prompt + run.tokens[:-1])[-len(run.entries) :]
         torch.testing.assert_close(run.logprobs, expected, atol=1e-3, rtol=0)
 
 
-def test_an_abort_in_flight_leaves_the_others_alone(either):
-    driver = Driver(poison(start(either, async_scheduling=True, max_num_seqs=2, max_num_batched_tokens=40)))
+def test_an_abort_in_flight_leaves_the_others_alone(family):
+    driver = Driver(poison(start(family, async_scheduling=True, max_num_seqs=2, max_num_batched_tokens=40)))
     prompts = [random_prompt(length, length) for length in (10, 150, 30, 150)]
     runs = [driver.add(prompt, 12) for prompt in prompts]
     for victim in runs[:2]:
@@ -152,11 +127,13 @@ def test_an_abort_in_flight_leaves_the_others_alone(either):
     driver.finish()
     assert [run.finish_reason for run in runs] == [None, None, "length", "length"]
     for prompt, run in zip(prompts[2:], runs[2:], strict=True):
-        assert_matches_plain_run(either, prompt, run)
+        assert_matches_plain_run(family, prompt, run)
 
 
-@pytest.mark.parametrize("geometry", [(128, 32, 32), (128, 64, 2), (256, 128, 32), (384, 64, 128)])
-def test_page_geometry_changes_no_bit(quantized, geometry):
+@pytest.mark.parametrize("geometry", [(128, 32, 32), (128, 64, 2), (256, 128, 32), (384, 64, 64)])
+@pytest.mark.parametrize("model", ["quantized", "quantized_v41"])
+def test_page_geometry_changes_no_bit(request, model, geometry):
+    quantized = request.getfixturevalue(model)
     options = dict(zip(("block_size", "swa_block_size", "prefix_match_unit"), geometry, strict=True))
     prompt = random_prompt(390)
     [expected], [run] = (generate(poison(start(quantized, **o)), [prompt], 3) for o in ({}, options))

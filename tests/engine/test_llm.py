@@ -11,6 +11,7 @@ import torch
 from rorqual import LLM, SamplingParams
 from rorqual.engine.core import EngineCore
 from rorqual.errors import ConfigError, EngineError, RequestError
+from tests.support.checkpoints import write_llama
 from tests.support.servers import write_chat_model
 from tests.support.tokenizers import TEMPLATE, write_tokenizer
 
@@ -174,6 +175,21 @@ def test_memory_is_released(folder, how):
         assert tensor_bytes() < before + 2**14
     finally:
         gc.enable()
+
+
+def test_the_process_shrinks_again(tmp_path):
+    """Many small weights, which the C library would keep for reuse."""
+    folder = write_llama(tmp_path, hidden_size=512, intermediate_size=1024, num_hidden_layers=30)
+    script = f"""
+import psutil, rorqual.engine.llm
+sizes = [psutil.Process().memory_info().rss]
+llm = rorqual.LLM({str(folder)!r}, device="cpu", skip_tokenizer_init=True)
+llm.generate([5, 6, 7])
+sizes.append(psutil.Process().memory_info().rss)
+del llm
+print((psutil.Process().memory_info().rss - sizes[0]) / (sizes[1] - sizes[0]))
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], text=True)) < 0.3
 
 
 def test_importing_rorqual_does_not_import_torch():

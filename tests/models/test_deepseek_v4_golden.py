@@ -3,114 +3,28 @@
 On a GPU these run the kernels, with graphs for decode wherever nothing is recorded.
 """
 
-from collections import defaultdict
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from rorqual.models.deepseek import layers
 from rorqual.models.deepseek_v4 import model as v4
-from tests.support.driving import Driver, random_prompt, start
-
-CHUNKS = {"one pass": 512, "chunks of 37": 37, "chunks of 129": 129, "decode": 512, "mixed": 61}
+from tests.support.driving import start
+from tests.support.recording import CHUNKS, Recorder, errors, feed
 
 
 def expected(golden, name):
     return load_file(golden / name / "expected.safetensors")
 
 
-def errors(actual, reference):
-    return (actual.float() - reference.float()).norm(dim=-1) / reference.float().norm(dim=-1)
-
-
-def feed(core, ids, mode, on_start=lambda row: None):
-    """Runs the golden tokens and returns their logits. In decode, each sampled token is replaced by the golden one."""
-    driver, logits = Driver(core), {}
-    if mode == "mixed":
-        for seed, length in enumerate((3, 150, 70)):
-            driver.add(random_prompt(length, seed), 25, logprobs=None)
-        driver.step()
-    given = {"decode": 1, "mixed": len(ids) - 30}.get(mode, len(ids))
-    run = driver.add(ids[:given], len(ids) - given + 1, logprobs=None)
-    sequence, runner = core.scheduler.sequences[run.id], core.runner
-    launch, eager, graphs = runner.launch, runner._run_eagerly, runner.graphs
-
-    def keep(chunks, outputs):
-        offset = 0
-        for index, chunk in enumerate(chunks):
-            if chunk.row == sequence.row:
-                states = None if outputs.states is None else outputs.states[offset : offset + chunk.size]
-                rows = outputs.logits[index : index + 1] if states is None else runner.step.model.logits(states)
-                logits.update(zip(range(chunk.end - chunk.size, chunk.end), rows.cpu(), strict=True))
-            offset += chunk.size
-        return outputs
-
-    def forced(plan):
-        on_start(sequence.row)
-        for chunk in plan.chunks:
-            if chunk.row == sequence.row and chunk.tokens is None:
-                runner.step.rows.last_tokens[chunk.row] = ids[chunk.end - 1]
-        return launch(plan)
-
-    runner.launch, runner._run_eagerly = forced, lambda chunks: keep(chunks, eager(chunks))
-    if graphs:
-        replay = graphs.replay
-        graphs.replay = lambda chunks: keep(chunks, replay(chunks))
-    driver.finish()
-    return torch.stack([logits[position] for position in range(len(ids))])
-
-
-class Recorder:
-    """Collects one row's activations under the golden keys. `replacements` are fed to sublayers as their inputs."""
-
-    def __init__(self, core, monkeypatch, replacements=None):
-        self.row, self.seen, self.replacements = -1, defaultdict(dict), replacements or {}
-        model = core.runner.step.model
-        for index, layer in enumerate(model.layers):
-            layer.attention = self.sublayer(layer.attention, f"layers.{index}", "attn")
-            layer.moe = self.sublayer(layer.moe, f"layers.{index}", "ffn")
-            model.layers[index] = self.output_of(layer, lambda out: ("hidden", out))
-        monkeypatch.setattr(v4, "pick_entries", self.output_of(v4.pick_entries, lambda out: ("index_topk", out)))
-        monkeypatch.setattr(v4, "route", self.output_of(v4.route, lambda out: ("expert_ids", out[0].sort().values)))
-
-    def __getitem__(self, key):
-        return torch.stack([self.seen[key][position] for position in sorted(self.seen[key])])
-
-    def own(self, batch):
-        tokens = (batch.rows == self.row).nonzero()[:, 0]
-        return tokens, batch.positions[tokens].tolist()
-
-    def keep(self, key, values, batch):
-        tokens, positions = self.own(batch)
-        self.seen[f"{self.layer}.{key}"].update(zip(positions, values[tokens].cpu(), strict=True))
-
-    def output_of(self, function, select):
-        def recorded(*args):
-            out = function(*args)
-            self.keep(*select(out), args[-1])
-            return out
-
-        return recorded
-
-    def sublayer(self, function, layer, kind):
-        def recorded(x, *args):
-            self.layer, batch = layer, args[-1]
-            if f"{layer}.{kind}_in" in self.replacements:
-                tokens, positions = self.own(batch)
-                x[tokens] = self.replacements[f"{layer}.{kind}_in"][positions].to(x)
-            out = function(x, *args)
-            self.keep(f"{kind}_in", x, batch)
-            self.keep(f"{kind}_out", out, batch)
-            return out
-
-        return recorded
-
-
 def record(golden, name, mode, monkeypatch, replacements=None, **options):
     core = start(golden / name, max_num_batched_tokens=CHUNKS[mode], enforce_eager=True, **options)
-    recorder = Recorder(core, monkeypatch, replacements)
-    ids = expected(golden, name)["input_ids"].tolist()
-    return recorder, feed(core, ids, mode, lambda row: setattr(recorder, "row", row))
+    recorder, model = Recorder(replacements), core.runner.step.model
+    recorder.watch(model.layers)
+    model.layers = [recorder.output(layer, "hidden") for layer in model.layers]
+    monkeypatch.setattr(v4, "pick_entries", recorder.output(v4.pick_entries, "index_topk"))
+    monkeypatch.setattr(layers, "route", recorder.router(layers.route))
+    return recorder, feed(core, expected(golden, name)["input_ids"].tolist(), mode, recorder)
 
 
 def logits_of(golden, name, mode, **options):

@@ -43,6 +43,18 @@ def test_a_stored_head_is_used_even_if_the_config_ties_it(llama):
     assert torch.equal(tied, plain_logprobs(llama, PROMPT))
 
 
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    folder = write_checkpoint(tmp_path, LLAMA | {"tie_word_embeddings": True})
+    expected = plain_logprobs(folder, PROMPT)
+    rewrite(folder, lambda tensors: tensors.update({"lm_head.weight": tensors.pop("model.embed_tokens.weight")}))
+    assert torch.equal(plain_logprobs(folder, PROMPT), expected)
+
+
+def test_an_override_may_drop_the_draft_blocks(golden):
+    overrides = {"num_hidden_layers": 2, "compress_ratios": [0, 4]}
+    assert plain_logprobs(golden / "tiny-dspark", PROMPT, hf_overrides=overrides).isfinite().all()
+
+
 def test_base_releases_go_by_their_tensors(tmp_path):
     """FP8 experts and float32 scales, under a config that does not say so."""
     folder = write_deepseek(tmp_path, **QUANTIZED, expert_dtype="fp8")

@@ -1,6 +1,7 @@
 """The loader against the names, types and shapes of DeepSeek's released checkpoints."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -65,4 +66,22 @@ def test_the_model_reads_each_tensor_once_and_keeps_it_packed(golden, size, byte
     layer = architecture.build(weights, lay_out(architecture.state(2, 64), 256, 32)).layers[2]
     assert sorted(names) == sorted(name for name, spec in manifest.items() if spec.loaded)
     assert layer.moe.down.values.nbytes == 8 * manifest["layers.2.ffn.experts.0.w2.weight"].bytes
-    assert layer.attention.output_groups.values.nbytes == manifest["layers.2.attn.wo_a.weight"].bytes
+    assert layer.attention.attend.output_groups.values.nbytes == manifest["layers.2.attn.wo_a.weight"].bytes
+
+
+def test_every_tensor_of_v41_is_accounted_for(golden_v41):
+    listing = json.loads((golden_v41 / "real" / "tensors.json").read_text())
+    headers = {
+        name.format(i=layer, e=expert): Header(tensor["dtype"], tuple(tensor["shape"]), "shard")
+        for name, tensor in listing["tensors"].items()
+        for layer in tensor.get("i", range(tensor.get("i_count", 1)))
+        for expert in range(tensor.get("e_count", 1))
+    }
+    architecture = read_architecture(json.loads((golden_v41 / "real" / "config.json").read_text()))
+    manifest = architecture.manifest(headers)
+    check_headers(manifest, headers)
+    assert (len(manifest), sum(s.bytes for s in manifest.values())) == (listing["tensor_count"], listing["total_bytes"])
+    text = {name: header[:2] for name, header in headers.items() if not re.search("vision|aligner|image|_vl", name)}
+    assert {name: spec[:2] for name, spec in architecture.manifest({}).items()} == text
+    assert {name for name, spec in manifest.items() if spec.loaded} == {n for n in text if not n.startswith("mtp.")}
+    assert sum(spec.bytes for spec in manifest.values() if spec.mapped) == (384006168 + 384016682) * 264

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
+from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, QUANTIZED_V41, write_config
 
 H100_SHARED_BYTES = 227 << 10
 FLASH_HEADS = {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512, "sliding_window": 128}
@@ -16,9 +16,10 @@ FLASH_HEADS = {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512
     ("config", "names"),
     [
         (DEEPSEEK | QUANTIZED | FLASH_HEADS | {"num_hidden_layers": 1, "compress_ratios": [4]}, 19),
+        (QUANTIZED_V41 | FLASH_HEADS | {"candidate_topk_blocks": 2048}, 20),
         (LLAMA | {"head_dim": 128}, 6),
     ],
-    ids=["deepseek", "llama"],
+    ids=["v4", "v4.1", "llama"],
 )
 def test_every_kernel_compiles_for_an_h100(kernels, tmp_path, config, names):
     options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
+from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, QUANTIZED_V41, V41, write_config
 from tests.support.driving import DEVICE, Driver, random_prompt, start
 from tests.support.shadow import Shadow
 
@@ -14,6 +14,9 @@ DEEPSEEK_OPERATIONS = {
     *("expert_linear", "swiglu", "sum_experts", "sample", "copy_pages"),
 }
 QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "round_to_fp8"}
+V41_OPERATIONS = {"add_memory", "score_blocks"}
+THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
+THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
 TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
 CASES = {
     "llama-float32": (LLAMA, "float32", LLAMA_OPERATIONS),
@@ -29,6 +32,8 @@ CASES = {
     ),
     "deepseek-float32": (DEEPSEEK, "float32", DEEPSEEK_OPERATIONS),
     "deepseek-fp4": (DEEPSEEK | QUANTIZED | TWO_LAYERS, "bfloat16", QUANTIZED_OPERATIONS),
+    "v4.1-float32": (V41 | THREE_LAYERS, "float32", DEEPSEEK_OPERATIONS | V41_OPERATIONS),
+    "v4.1-fp4": (QUANTIZED_V41 | THREE_LAYERS, "bfloat16", QUANTIZED_OPERATIONS | V41_OPERATIONS),
     "deepseek-fp8-experts": (
         DEEPSEEK | QUANTIZED | {"expert_dtype": "fp8", "num_hidden_layers": 1},
         "bfloat16",
@@ -73,4 +78,18 @@ def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short):
     core = start(tmp_path, load_format="dummy", hf_overrides=overrides, enforce_eager=True, max_num_seqs=2, **options)
     shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
     assert set(shadow.calls) >= QUANTIZED_OPERATIONS
+    core.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("short", [300, 20])
+def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short):
+    """Past the 16,384 tokens at which the candidate pool starts to leave entries out."""
+    options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "enforce_eager": True}
+    overrides = THREE_LAYERS | {"n_routed_experts": 48}
+    core = start(
+        golden_v41 / "real", load_format="dummy", hf_overrides=overrides, kv_cache_memory_bytes="4400M", **options
+    )
+    shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
+    assert set(shadow.calls) >= QUANTIZED_OPERATIONS | V41_OPERATIONS
     core.close()

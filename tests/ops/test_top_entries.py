@@ -22,8 +22,8 @@ def test_picks_are_exact_and_ties_go_to_the_earliest(kernels, picks, length):
         scores = hard_rows(length, period).to(DEVICE)
         expected = [sorted(sorted(range(visible), key=lambda e, row=row: -row[e])[:picks]) for row in scores.tolist()]
         scores[:, visible:] = torch.nan
-        positions = torch.full((len(scores),), 4 * visible + 2, dtype=torch.int32, device=DEVICE)
+        counts = torch.full((len(scores),), visible, dtype=torch.int32, device=DEVICE)
         for function in twin, launcher(twin):
             out = torch.empty(len(scores), picks, dtype=torch.int32, device=DEVICE)
-            function(scores, positions, 4, out)
+            function(scores, counts, out)
             assert out.tolist() == [row + [-1] * (picks - len(row)) for row in expected]

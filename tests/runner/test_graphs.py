@@ -37,19 +37,19 @@ def rise_and_fall(core, most):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cap", [None, 2])
-def test_graphs_match_eager_steps(either, cap):
+def test_graphs_match_eager_steps(family, cap):
     """Failure kind 9."""
-    core = start(either, max_num_seqs=13, max_cudagraph_capture_size=cap)
+    core = start(family, max_num_seqs=13, max_cudagraph_capture_size=cap)
     sizes, replay = set(), core.runner.graphs.replay
-    core.runner.graphs.replay = lambda chunks: sizes.add(len(chunks)) or replay(chunks)
-    runs, expected = rise_and_fall(core, 13), rise_and_fall(start(either, max_num_seqs=13, enforce_eager=True), 13)
+    core.runner.graphs.replay = lambda chunks, fetch: sizes.add(len(chunks)) or replay(chunks, fetch)
+    runs, expected = rise_and_fall(core, 13), rise_and_fall(start(family, max_num_seqs=13, enforce_eager=True), 13)
     assert sizes == set(range(1, 14))
     for run, eager in zip(runs, expected, strict=True):
         assert run.tokens == eager.tokens
         torch.testing.assert_close(run.logprobs, eager.logprobs, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("model", ["llama", "deepseek", "quantized"])
+@pytest.mark.parametrize("model", ["llama", "deepseek", "quantized", "quantized_v41"])
 def test_padding_spoils_no_row_and_writes_no_page(request, model):
     """Failure kind 9 again, on any device: the same steps, with NaN and with zeros in the padding."""
 
@@ -57,8 +57,13 @@ def test_padding_spoils_no_row_and_writes_no_page(request, model):
         core = spoil_padding(start(request.getfixturevalue(model), enforce_eager=True))
         runner, eager = core.runner, core.runner._run_eagerly
         runner.step.model.embedding[0] = embedding
-        padding = [Chunk(runner.step.rows.spare, 0, [0])] * 3
-        runner._run_eagerly = lambda chunks: eager(chunks + padding)
+        padding = [Chunk(runner.step.rows.spare, 1, [0])] * 3
+
+        def padded(chunks):
+            outputs = eager(chunks + padding)
+            return outputs._replace(tokens=outputs.tokens[: -len(padding)])
+
+        runner._run_eagerly = padded
         runs = generate(core, [random_prompt(5), random_prompt(126, 1)], 6, logit_bias={0: -100.0})
         pages = runner.step.arena.pages.clone()
         with torch.inference_mode():

@@ -5,14 +5,17 @@ import torch
 
 from rorqual.errors import ConfigError
 from rorqual.runner import memory
+from rorqual.sizes import in_units
 from tests.support.driving import Driver, generate, random_prompt, start
 
 
-def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(either):
+def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(family):
+    layout = start(family).settings.layout
+    size = layout.pages_for(500) * layout.page_bytes
     with pytest.raises(ConfigError, match=r"too little memory.*max_model_len=\d+ would fit") as refusal:
-        start(either, kv_cache_memory_bytes=400_000, max_model_len=2048)
+        start(family, kv_cache_memory_bytes=size, max_model_len=2048)
     fits = int(re.search(r"max_model_len=(\d+)", str(refusal.value))[1])
-    core = start(either, kv_cache_memory_bytes=400_000, max_model_len=None)
+    core = start(family, kv_cache_memory_bytes=size, max_model_len=None)
     assert core.limits.max_model_len == fits
     assert len(generate(core, [random_prompt(fits - 3)], 3)[0].tokens) == 3
 
@@ -27,7 +30,10 @@ def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, golden):
     ("options", "message"),
     [
         ({"block_size": 96}, "multiple of 128"),
-        ({"prefix_match_unit": 48}, "must divide block_size=256"),
+        (
+            {"prefix_match_unit": 48},
+            "does not fit block_size=256 and swa_block_size=64; these would: 2, 4, 8, 16, 32, 64",
+        ),
         ({"max_model_len": 20_000}, "max_position_embeddings of 16384"),
         ({"dtype": "float16"}, "use bfloat16 or float32"),
         ({"device": "cuda:99"}, "CUDA devices"),
@@ -39,7 +45,7 @@ def test_options_that_do_not_suit_the_model(deepseek, options, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["llama", "deepseek", "quantized"])
+@pytest.mark.parametrize("model", ["llama", "deepseek", "quantized", "quantized_v41"])
 def test_pages_beyond_4_gib(request, model):
     """Failure kind 10: the same bits as in a small pool, and no other page touched."""
 
@@ -77,7 +83,7 @@ def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, g
     for length in (*range(1, 70), 100, 129, 255, 300, 513, 1000, 2049, 5000):
         runs += generate(driver.core, [random_prompt(length, length)], 2, **heavy)
     peak = torch.cuda.max_memory_reserved() - before
-    print(f"peak {memory.in_units(peak)} of {memory.in_units(budget)}")
+    print(f"peak {in_units(peak)} of {in_units(budget)}")
     assert all(run.finish_reason == "length" for run in runs) and not compiled
     assert peak <= budget - memory._DRIVER_BYTES
     driver.core.close()

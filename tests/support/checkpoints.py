@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
 
+from rorqual.checkpoint.manifest import TYPES
 from rorqual.checkpoint.random import random_tensor
 from rorqual.models.loader import read_architecture
 
@@ -88,8 +90,28 @@ QUANTIZED = {
 }
 
 
-TYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "I64": torch.int64, "I8": torch.int8}
-TYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+# Sources of both ratios, reuse and reindex layers, a pool that short prompts outgrow, and Engram in both halves.
+V41 = DEEPSEEK | {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "num_hidden_layers": 5,
+    "compress_ratios": [0, 2, 1, 1, 1],
+    "kv_source_layer_ids": [1, 2],
+    "index_source_layer_ids": [1, 2, 4],
+    "candidate_source_layer_id": 2,
+    "candidate_topk_blocks": 5,
+    "candidate_block_size": 4,
+    "sliding_window": 12,
+    "rms_norm_eps": 1e-20,
+    "engram_layer_ids": [1, 3],
+    "engram_num_embeddings": [660, 864],
+    "engram_vocab_size": 100,
+    "engram_n_heads": 2,
+    "engram_head_dim": 32,
+    "engram_compressed_vocab_size": 256,
+}
+QUANTIZED_V41 = V41 | QUANTIZED | {"quantization_config": {"quant_method": "fp8"}, "hidden_size": 96, "o_lora_rank": 32}
+QUANTIZED_V41 |= {"q_lora_rank": 160, "moe_intermediate_size": 96}
 
 
 def meta_tensor(spec):
@@ -108,6 +130,9 @@ def write_checkpoint(folder, config):
     specs = {name: spec for name, spec in read_architecture(config).manifest({}).items() if spec.loaded}
     tensors = {name: random_tensor(name, spec, 0, torch.device("cpu")) for name, spec in specs.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    if "engram_layer_ids" in config:
+        words = models.WordLevel({f"t{token}": token for token in range(config["vocab_size"])}, "t0")
+        Tokenizer(words).save(str(folder / "tokenizer.json"))
     return folder
 
 

@@ -20,6 +20,14 @@ def start(folder, **options):
     return EngineCore(EngineConfig(model=str(folder), **defaults | options), folder)
 
 
+def poison(core):
+    """All ones are NaN in every float format."""
+    arena = core.runner.step.arena
+    arena.pages.fill_(255)
+    arena.workspace.fill_(torch.nan)
+    return core
+
+
 def random_prompt(length, seed=0):
     return torch.randint(2, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 

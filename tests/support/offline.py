@@ -56,7 +56,7 @@ def meta_runner(folder, dtype, capability=90, **options):
     config = EngineConfig(model=str(folder), load_format="dummy", device="cpu", dtype=dtype, **options)
     loader = Loader(config, folder)
     architecture, specs = loader.architecture, loader.manifest
-    settings = replace(settle(config, architecture, loader.stored_dtype), device=META)
+    settings = replace(settle(config, architecture, loader.stored_dtype, torch.device("cpu")), device=META)
     weights = Weights(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype)
     model = architecture.build(weights, settings.layout)
     workspace = architecture.workspace_floats(settings.max_tokens, settings.max_length)

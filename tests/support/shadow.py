@@ -5,20 +5,26 @@ Errors are taken row by row, so that one bad token cannot hide among good ones.
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from rorqual.ops import dispatch
-from rorqual.ops.batch import Batch
-from rorqual.ops.formats import decode_fp4, unpack_nibbles
-from rorqual.ops.latents import decode_latents
+from rorqual.ops.latents import decode_records
 from rorqual.ops.pages import read_records, write_records
+from rorqual.ops.region import Format
 
 # Worst row, and mean over rows. Kernel and twin sum in different orders, so a rounding may fall the other way: one
 # bfloat16 step is 0.4% of a value, one FP8 step 6% and one FP4 step 33%.
 LIMITS = {torch.float32: (1e-4, 1e-5), torch.float16: (2e-3, 1e-3), torch.bfloat16: (1e-2, 4e-3)}
 FP8_LIMITS, FP4_LIMITS = (4e-2, 4e-3), (0.15, 2e-2)
 FP8_TENSOR_CORE_LIMITS = (2e-3, 1e-3)  # Hopper adds FP8 products with about 14 bits
+
+
+def record_limits(region, dtype):
+    return {Format.PLAIN: LIMITS[dtype], Format.NVFP4: FP4_LIMITS, Format.MXFP4: FP4_LIMITS}.get(
+        region.format, FP8_LIMITS
+    )
 
 
 def assert_rows_close(actual, expected, limits=None):
@@ -53,15 +59,6 @@ class Shadow:
             assert_rows_close(*pair, limits)
         return actual
 
-    def _on_copies(self, kernel, twin, *args):
-        """Returns the batch as the twin leaves it."""
-        *rest, batch = args
-        assert isinstance(batch, Batch)
-        copy = replace(batch, pages=batch.pages.clone())
-        twin(*rest, copy)
-        kernel(*args)
-        return copy
-
     def _assert_same_records(self, batch, copy, region, tokens, ratio, decode, limits):
         """The records of these tokens are close, and no other byte differs."""
         place = region, batch.rows[tokens], batch.positions[tokens] // ratio
@@ -71,24 +68,27 @@ class Shadow:
             write_records(copy, *place, records)
         assert torch.equal(batch.pages, copy.pages)
 
-    def round_to_fp8(self, kernel, twin, x):
-        return self._pure(kernel, twin, x, limits=(0, 0))
+    def round_to_fp8(self, kernel, twin, x, group):
+        return self._pure(kernel, twin, x, group, limits=(0, 0))
 
     def fp8_linear(self, kernel, twin, x, weight, precise):
         limits = (LIMITS[x.dtype][0], 1e-4) if precise else max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS)
         return self._pure(kernel, twin, x, weight, precise, limits=limits)
 
-    def swiglu(self, kernel, twin, *args, to_fp8=False):
-        return self._pure(kernel, twin, *args, to_fp8=to_fp8, limits=FP8_LIMITS if to_fp8 else None)
+    def swiglu(self, kernel, twin, *args, fp8_group=0):
+        return self._pure(kernel, twin, *args, fp8_group=fp8_group, limits=FP8_LIMITS if fp8_group else None)
 
     def window_records(self, kernel, twin, x, norm, turn, window):
         records = [function(x, norm, turn, window) for function in (kernel, twin)]
-        latents = (decode_latents(part, 2 * turn.shape[1], window, x.dtype) for part in records)
-        assert_rows_close(*latents, FP8_LIMITS if window.scale_bytes else LIMITS[x.dtype])
+        latents = (decode_records(part, 2 * turn.shape[1], window, x.dtype) for part in records)
+        assert_rows_close(*latents, record_limits(window, x.dtype))
         return records[0]
 
-    def save_recent(self, kernel, twin, *args):
-        assert torch.equal(self._on_copies(kernel, twin, *args).pages, args[-1].pages)
+    def save_recent(self, kernel, twin, records, ring, batch):
+        copy = replace(batch, pages=batch.pages.clone())
+        twin(records, ring, copy)
+        kernel(records, ring, batch)
+        assert torch.equal(copy.pages, batch.pages)
 
     def copy_pages(self, kernel, twin, pages, pairs):
         expected = pages.clone()
@@ -96,19 +96,15 @@ class Shadow:
         kernel(pages, pairs)
         assert torch.equal(pages, expected)
 
-    def compress(self, kernel, twin, projected, carry, compressor, turn, batch):
-        region, ratio = compressor.entries, len(compressor.bias)
-        fp4 = compressor.makes_keys and region.scale_bytes
-
-        def decode(records):
-            if fp4:
-                return decode_fp4(unpack_nibbles(records[:, : region.data_bytes]), records[:, region.data_bytes :])
-            return decode_latents(records, 2 * turn.shape[1], region, compressor.dtype)
-
-        copy = self._on_copies(kernel, twin, projected, carry, compressor, turn, batch)
+    def compress(self, kernel, twin, projected, compressor, turn, batch):
+        region, ratio, dtype = compressor.entries, compressor.ratio, compressor.dtype
+        copy = replace(batch, pages=batch.pages.clone())
+        expected, latents = twin(projected, compressor, turn, copy), kernel(projected, compressor, turn, batch)
+        assert_rows_close(latents, expected)
         ends = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
-        limits = FP4_LIMITS if fp4 else FP8_LIMITS if region.scale_bytes else LIMITS[compressor.dtype]
-        self._assert_same_records(batch, copy, region, ends, ratio, decode, limits)
+        decode = partial(decode_records, rotary=2 * turn.shape[1], region=region, dtype=dtype)
+        self._assert_same_records(batch, copy, region, ends, ratio, decode, record_limits(region, dtype))
+        return latents
 
     def rotate_and_cache(self, kernel, twin, projected, heads, turn, region, batch):
         expected, copy = projected.clone(), replace(batch, pages=batch.pages.clone())
@@ -117,26 +113,31 @@ class Shadow:
         assert_rows_close(projected, expected)
         self._assert_same_records(batch, copy, region, batch.positions >= 0, 1, lambda r: r.view(expected.dtype), None)
 
-    def prepare_queries(self, kernel, twin, queries, weights, turn, packed):
-        results = [function(queries, weights, turn, packed) for function in (kernel, twin)]
+    def prepare_queries(self, kernel, twin, queries, weights, turn, indexer):
+        results = [function(queries, weights, turn, indexer) for function in (kernel, twin)]
         weighted = ((values.float() * scales[..., None]).flatten(1) for values, scales in results)
-        assert_rows_close(*weighted, FP4_LIMITS if packed else LIMITS[queries.dtype])
+        assert_rows_close(*weighted, record_limits(indexer.keys, queries.dtype))
         return results[0]
 
-    def score_entries(self, kernel, twin, scores, queries, weights, indexer, batch, tiles):
+    def score_entries(self, kernel, twin, scores, queries, weights, counts, pool, indexer, batch, tiles):
         expected = torch.zeros_like(scores)
-        twin(expected, queries, weights, indexer, batch, tiles)
-        kernel(scores, queries, weights, indexer, batch, tiles)
-        start = batch.host_tile_starts[tiles.start]
-        visible = (batch.positions[start : start + len(scores), None] + 1) // indexer.ratio
-        read = (torch.arange(scores.shape[1], device=scores.device) < visible) & (visible > indexer.picks)
+        twin(expected, queries, weights, counts, pool, indexer, batch, tiles)
+        kernel(scores, queries, weights, counts, pool, indexer, batch, tiles)
+        counts = counts[batch.host_tile_starts[tiles.start] :][: len(scores), None]
+        read = (torch.arange(scores.shape[1], device=scores.device) < counts) & (counts > indexer.picks)
         limits = FP8_TENSOR_CORE_LIMITS if indexer.keys.scale_bytes else None
         assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
 
-    def top_entries(self, kernel, twin, scores, positions, ratio, picks):
+    def score_blocks(self, kernel, twin, scores, counts, size):
+        (best, blocks), (expected, expected_blocks) = kernel(scores, counts, size), twin(scores, counts, size)
+        read = (torch.arange(best.shape[1], device=best.device) < blocks[:, None]) & ~expected.isnan()  # not scored
+        assert torch.equal(blocks, expected_blocks) and torch.equal(best[read], expected[read])
+        return best, blocks
+
+    def top_entries(self, kernel, twin, scores, counts, picks):
         expected = torch.empty_like(picks)
-        twin(scores, positions, ratio, expected)
-        kernel(scores, positions, ratio, picks)
+        twin(scores, counts, expected)
+        kernel(scores, counts, picks)
         assert torch.equal(picks, expected)
 
     def route(self, kernel, twin, logits, router, batch):

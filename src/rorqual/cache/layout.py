@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rorqual.ops.region import Region, round_up
+from rorqual.ops.region import Format, Region, round_up
 
 ALIGNMENT = 16
 
@@ -12,10 +12,25 @@ ALIGNMENT = 16
 class Record(NamedTuple):
     data_bytes: int  # a multiple of ALIGNMENT
     scale_bytes: int = 0
+    format: Format = Format.PLAIN
 
     @property
     def size(self) -> int:
         return self.data_bytes + self.scale_bytes
+
+
+def vector_record(format: Format, width: int, rotary: int, float_bytes: int) -> Record:
+    match format:
+        case Format.PLAIN:
+            return Record(width * float_bytes)
+        case Format.FP8_WITH_TAIL:
+            return Record(width + rotary, round_up((width - rotary) // 64, 8), format)
+        case Format.FP8:
+            return Record(width, width // 32, format)
+        case Format.NVFP4:
+            return Record(width // 2, width // 16, format)
+        case Format.MXFP4:
+            return Record(width // 2, width // 32, format)
 
 
 class Growing(NamedTuple):
@@ -44,6 +59,16 @@ class Layout:
     page_bytes: int
     state_pages: int
     block_size: int
+    rewind: int
+
+    @property
+    def token_bytes(self) -> float:
+        growing = (region for region in self.regions.values() if not region.ring)
+        return sum(region.per_page * (region.data_bytes + region.scale_bytes) for region in growing) / self.block_size
+
+    @property
+    def ring_bytes(self) -> int:
+        return sum(region.ring * (region.data_bytes + region.scale_bytes) for region in self.regions.values())
 
     def pages_for(self, tokens: int) -> int:
         return self.state_pages + -(-tokens // self.block_size)
@@ -66,7 +91,7 @@ def lay_out(state: State, block_size: int, rewind: int) -> Layout:
             if need.record == record:
                 ring = round_up(need.tokens + rewind, need.multiple)
                 scale_offset = per_page * record.data_bytes
-                regions[name] = Region(start, ring, per_page, 0, record.data_bytes, scale_offset, record.scale_bytes)
+                regions[name] = Region(start, ring, per_page, 0, record.data_bytes, scale_offset, *record[1:])
                 start += ring
         state_pages = -(-start // per_page)
 
@@ -76,7 +101,7 @@ def lay_out(state: State, block_size: int, rewind: int) -> Layout:
     for name, (record, tokens) in sorted(growing.items(), key=lambda item: -item[1].record.scale_bytes):
         per_page = block_size // tokens
         start = state_pages * per_page
-        regions[name] = Region(start, 0, per_page, data_offset, record.data_bytes, scale_offset, record.scale_bytes)
+        regions[name] = Region(start, 0, per_page, data_offset, record.data_bytes, scale_offset, *record[1:])
         data_offset += per_page * record.data_bytes
         scale_offset += per_page * record.scale_bytes
-    return Layout(regions, page_bytes, state_pages, block_size)
+    return Layout(regions, page_bytes, state_pages, block_size, rewind)

@@ -4,12 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
+
 from rorqual.errors import CheckpointError
-from rorqual.ops.formats import FP4_GROUP, FP8_BLOCK
+from rorqual.ops.formats import FP4_GROUP
 
 FLOATS = ("BF16", "F16", "F32")
 FP8, FP4, SCALE = "F8_E4M3", "I8", "F8_E8M0"  # safetensors' names; FP4 is stored two to a byte
-ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, FP8: 1, FP4: 1, "U8": 1, SCALE: 1, "I32": 4, "I64": 8}
+TYPES = {
+    **dict(zip(FLOATS, (torch.bfloat16, torch.float16, torch.float32), strict=True)),
+    FP8: torch.float8_e4m3fn,
+    FP4: torch.int8,
+    SCALE: torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 RANDOM_FP8_SPREAD = 64.0
 _RANDOM_FP4_SPREAD = 2.93  # of uniformly drawn codes
 
@@ -21,16 +31,18 @@ class Spec(NamedTuple):
     spread: float = 0.0
     bound: int = 0  # an integer tensor holds indices below this
     loaded: bool = True  # otherwise it stays on disk, and may be absent
+    mapped: bool = False  # it is read from its file while serving, a few rows at a time
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * TYPES[self.dtype].itemsize
 
 
 class Header(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     file: str
+    offset: int = 0  # of its first byte in the file
 
 
 Manifest = dict[str, Spec]
@@ -40,15 +52,15 @@ def norm_spec(width: int) -> Spec:
     return Spec("BF16", (width,), mean=1.0, spread=0.05)
 
 
-def matrix_specs(name: str, rows: int, columns: int, dtype: str = "BF16") -> Manifest:
+def matrix_specs(name: str, rows: int, columns: int, dtype: str = "BF16", block: int = 0) -> Manifest:
     """Random values keep the size of the activations that pass through."""
     spread = columns**-0.5
     if dtype not in (FP8, FP4):
         return {f"{name}.weight": Spec("BF16", (rows, columns), spread=spread)}
-    if rows % FP8_BLOCK or columns % FP8_BLOCK:
-        raise CheckpointError(f"{name} is quantised, so its shape [{rows}, {columns}] must be multiples of {FP8_BLOCK}")
+    if rows % block or columns % block:
+        raise CheckpointError(f"{name} is quantised, so its shape [{rows}, {columns}] must be multiples of {block}")
     if dtype == FP8:
-        shape, scales, unit = (rows, columns), (rows // FP8_BLOCK, columns // FP8_BLOCK), RANDOM_FP8_SPREAD
+        shape, scales, unit = (rows, columns), (rows // block, columns // block), RANDOM_FP8_SPREAD
     else:
         shape, scales, unit = (rows, columns // 2), (rows, columns // FP4_GROUP), _RANDOM_FP4_SPREAD
     scale = 2.0 ** round(math.log2(spread / unit))
@@ -57,7 +69,7 @@ def matrix_specs(name: str, rows: int, columns: int, dtype: str = "BF16") -> Man
 
 def resident_bytes(manifest: Manifest, float_bytes: int) -> int:
     """Of the loaded tensors, when plain weights take `float_bytes` a value."""
-    loaded = (spec for spec in manifest.values() if spec.loaded)
+    loaded = (spec for spec in manifest.values() if spec.loaded and not spec.mapped)
     return sum(spec.bytes * float_bytes // 2 if spec.dtype == "BF16" else spec.bytes for spec in loaded)
 
 
@@ -80,7 +92,8 @@ def check_headers(manifest: Manifest, headers: Mapping[str, Header]) -> None:
 
 def _accepted(name: str, spec: Spec, manifest: Manifest) -> tuple[str, ...]:
     if spec.dtype == SCALE:
-        return (SCALE, "U8") if manifest[name.removesuffix("scale") + "weight"].dtype == FP4 else (SCALE, "F32")
+        weight = manifest.get(name.removesuffix("scale") + "weight", spec)
+        return (SCALE, "U8") if weight.dtype == FP4 or spec.mapped else (SCALE, "F32")
     return FLOATS if spec.dtype in FLOATS else {FP4: (FP4, "U8"), "I64": ("I64", "I32")}.get(spec.dtype, (spec.dtype,))
 
 

@@ -1,13 +1,18 @@
 """Reads a folder of safetensors files."""
 
+import json
+import math
+import mmap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rorqual.checkpoint.manifest import Header
+from rorqual.checkpoint.manifest import TYPES, Header
 from rorqual.checkpoint.source import read_json
 from rorqual.errors import CheckpointError
 
@@ -18,20 +23,35 @@ class Shards:
     """Reads every header at once, so that a damaged file is found before anything is loaded."""
 
     def __init__(self, folder: Path, wanted: Callable[[str], bool]) -> None:
+        self.folder = folder
         self.headers: dict[str, Header] = {}
-        self._files: dict[str, Any] = {}
         for path in _shard_paths(folder, wanted):
-            file = self._files[path.name] = _open(path)
-            for name in filter(wanted, file.keys()):
+            entries, start = _read_header(path)
+            for name in filter(wanted, entries):
                 if name in self.headers:
                     raise CheckpointError(f"{name} is in both {self.headers[name].file} and {path.name}")
-                stored = file.get_slice(name)
-                self.headers[name] = Header(stored.get_dtype(), tuple(stored.get_shape()), path.name)
+                entry = entries[name]
+                self.headers[name] = Header(
+                    entry["dtype"], tuple(entry["shape"]), path.name, start + entry["data_offsets"][0]
+                )
 
     def read(self, name: str) -> Tensor:
-        """May be a view of the mapped file."""
-        tensor: Tensor = self._files[self.headers[name].file].get_tensor(name)
+        header = self.headers[name]
+        tensor = torch.empty(header.shape, dtype=TYPES[header.dtype])
+        with (self.folder / header.file).open("rb") as file:
+            file.seek(header.offset)
+            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise CheckpointError(f"{header.file} was truncated while it was being read")
         return tensor
+
+    def map(self, name: str) -> np.ndarray:
+        """A matrix as read-only uint8 [rows, bytes]. Its pages are read when they are touched, with no read-ahead."""
+        header = self.headers[name]
+        with (self.folder / header.file).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)
+        size = math.prod(header.shape) * TYPES[header.dtype].itemsize
+        return np.frombuffer(mapped, np.uint8, size, header.offset).reshape(header.shape[0], -1)
 
 
 def _shard_paths(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
@@ -49,15 +69,24 @@ def _shard_paths(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
     return [path for path in paths if path.stem.lower().startswith("model")] or paths
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The tensors, and where their data starts.
+
+    The library checks the file, but does not read it for us: for torch it maps the whole file writable, which Linux
+    refuses for a shard larger than memory, and it does not tell offsets.
+    """
     if not path.exists():
         raise CheckpointError(f"the shard {path} is missing")
     try:
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull` in that folder")
-        return safe_open(path, framework="pt")
+            safe_open(path, framework="np")
+            file.seek(0)
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            entries.pop("__metadata__", None)
+            return entries, file.tell()
     except SafetensorError as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}): download it again") from None
-    except (OSError, RuntimeError) as error:
+    except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error}") from None

@@ -61,7 +61,7 @@ def _from_hub(config: EngineConfig) -> Path:
 
     model, revision = config.model, config.revision
     small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
-    small += [] if config.load_format == "dummy" else [_INDEX]
+    small += [] if config.load_format == "dummy" else [_INDEX, "tokenizer.json"]  # V4.1's weights depend on it
     try:
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small, local_files_only=True))
         # The cache may hold what another tool left, and the Hub's client cannot always tell that it is partial.

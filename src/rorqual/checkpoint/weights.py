@@ -2,29 +2,48 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.checkpoint.manifest import FP4, FP8, Manifest
+from rorqual.checkpoint.manifest import FP4, FP8, TYPES, Manifest
+from rorqual.checkpoint.random import random_tensor
+from rorqual.checkpoint.shards import Shards
 from rorqual.errors import CheckpointError
 from rorqual.ops.matrix import FP4_MAX_EXPONENT, HalfMatrix, Matrix, fp4_matrix, half_matrix
 from rorqual.ops.norm import Norm
 
+_RANDOM_TABLE_ROWS = 4093
+
 
 class Weights:
-    """Nothing that it returns is a view of a file, which might change under a running server."""
+    """`shards` is None if `read` makes up the values."""
 
     def __init__(
-        self, manifest: Manifest, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype
+        self,
+        manifest: Manifest,
+        read: Callable[[str], Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        shards: Shards | None = None,
     ) -> None:
         self.manifest = manifest
         self.read = read
         self.device = device
         self.dtype = dtype
+        self.shards = shards
         self.half_matrices = 0
 
+    def table(self, name: str) -> tuple[np.ndarray, torch.dtype]:
+        """A matrix that stays in its file, as uint8 [rows, bytes], and its type. A random one has only a few rows."""
+        spec = self.manifest[name]
+        if self.shards is not None:
+            return self.shards.map(name), TYPES[self.shards.headers[name].dtype]
+        few = spec._replace(shape=(min(spec.shape[0], _RANDOM_TABLE_ROWS), spec.shape[1]))
+        return random_tensor(name, few, 0, torch.device("cpu")).view(torch.uint8).numpy(), TYPES[spec.dtype]
+
     def tensor(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.read(name).to(self.device, dtype, copy=True)
+        return self.read(name).to(self.device, dtype)
 
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.tensor(f"{name}.weight"), eps)
@@ -33,24 +52,24 @@ class Weights:
         table, bound = self.read(name), self.manifest[name].bound
         if not table.is_meta and not 0 <= int(table.min()) <= int(table.max()) < bound:
             raise CheckpointError(f"{name} holds values outside 0 to {bound - 1}")
-        return table.to(self.device, torch.int32, copy=True)
+        return table.to(self.device, torch.int32)
 
     def matrix(self, *names: str) -> Matrix:
         """The rows of several matrices that take the same input, so that one product serves them all."""
         stored = self._format(names)
         values = [self.read(f"{name}.weight").to(self.device) for name in names]
         if stored not in (FP8, FP4):
-            return Matrix(torch.cat([part.to(self.dtype) for part in values]))
-        packed = torch.cat([part.view(torch.uint8) for part in values])
+            return Matrix(_joined([part.to(self.dtype) for part in values]))
+        packed = _joined([part.view(torch.uint8) for part in values])
         scales = [self.read(f"{name}.scale").to(self.device) for name in names]
         if stored == FP8:
-            return Matrix(packed.view(torch.float8_e4m3fn), torch.cat([part.float() for part in scales]))
-        return fp4_matrix(packed, torch.cat([part.view(torch.uint8) for part in scales]))
+            return Matrix(packed.view(torch.float8_e4m3fn), _joined([part.float() for part in scales]))
+        return fp4_matrix(packed, _joined([part.view(torch.uint8) for part in scales]))
 
     def fastest_matrix(self, *names: str) -> Matrix | HalfMatrix:
         """For weights that only `linear` will see."""
         if self.dtype == torch.float32 and self.device.type == "cpu" and self._format(names) not in (FP8, FP4):
-            half = half_matrix(torch.cat([self.read(f"{name}.weight") for name in names]))
+            half = half_matrix(_joined([self.read(f"{name}.weight") for name in names]))
             if half is not None:
                 self.half_matrices += 1
                 return half
@@ -78,3 +97,7 @@ class Weights:
             if other != first:
                 raise CheckpointError(f"{names[0]} is {first} but {name} is {other}; they must have one format")
         return first
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

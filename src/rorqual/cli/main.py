@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from rorqual.cli import serve
+from rorqual.cli import plan, serve
 from rorqual.cli.flags import Parser, with_hyphens
 from rorqual.errors import describe
 from rorqual.logs import show_log
@@ -13,11 +13,11 @@ from rorqual.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_COMMANDS = {"serve": serve}
+_COMMANDS = {"serve": serve, "plan": plan}
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="rorqual", description="A serving engine for DeepSeek V4 and Llama-family models.")
+    parser = Parser(prog="rorqual", description="A serving engine for DeepSeek V4, V4.1 and Llama-family models.")
     parser.add_argument("--version", action="version", version=f"rorqual {__version__}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, module in _COMMANDS.items():

@@ -13,6 +13,8 @@ from os import PathLike
 from types import FrameType
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import DEFAULT_MODEL, EngineConfig
 from rorqual.engine.choice import Reply
@@ -21,14 +23,23 @@ from rorqual.engine.outputs import CompletionOutput, RequestOutput, ranked
 from rorqual.engine.prompts import Prompt, PromptEncoder
 from rorqual.engine.requests import Request, RequestFactory, sampling_defaults
 from rorqual.engine.sampling_params import SamplingParams
-from rorqual.errors import ConfigError, EngineError, RequestError
+from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestError
 from rorqual.logs import show_log
+from rorqual.models.loader import Loader
 from rorqual.progress import progress_bar
 from rorqual.text.chat_template import Message
 from rorqual.text.tokenizer import Tokenizer
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+# vLLM's options, with the values that ask for what rorqual does anyway.
+_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
+    "trust_remote_code": (False,),
+    "disable_log_stats": (False, True),
+    "enable_chunked_prefill": (None, True),
+    "kv_cache_dtype": ("auto",),
+}
 
 
 class LLM:
@@ -40,6 +51,7 @@ class LLM:
     def __init__(
         self, model: str | PathLike[str] = DEFAULT_MODEL, *, chat_template: str | None = None, **options: Any
     ) -> None:
+        options = {name: value for name, value in options.items() if value not in _WITHOUT_EFFECT.get(name, ())}
         known = [option.name for option in fields(EngineConfig)]
         if unknown := next((name for name in options if name not in known), None):
             hint = "".join(f": did you mean {name}?" for name in difflib.get_close_matches(unknown, known, n=1))
@@ -47,7 +59,11 @@ class LLM:
         self.config = EngineConfig(model=str(model), **options)
         show_log()
         folder = resolve_model(self.config)
-        self._encoder = PromptEncoder(self.config, folder, chat_template)
+        try:
+            self._encoder = PromptEncoder(self.config, folder, chat_template)
+        except CheckpointError:
+            Loader(self.config, folder)  # a fault in the model itself matters more
+            raise
         self._defaults = sampling_defaults(folder)
         core = EngineCore(self.config, folder)
         self._core: EngineCore | None = core
@@ -106,6 +122,8 @@ class LLM:
         """The prompt and its cache salt."""
         if not isinstance(prompt, Mapping):
             return self._encoder.encode(prompt), None
+        if "multi_modal_data" in prompt:
+            raise RequestError("images and other media are not supported: rorqual runs text models", "multi_modal_data")
         content = prompt.get("prompt_token_ids", prompt.get("prompt"))
         if content is None or prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
             expected = "prompt or prompt_token_ids, and perhaps cache_salt"
@@ -147,8 +165,10 @@ class LLM:
 
 def _run(core: EngineCore, requests: list[Request], interrupted: threading.Event, done: Callable[[int], None]) -> None:
     live = {choice.sequence.id: choice for request in requests for choice in request.choices}
-    for choice in live.values():
-        core.add(choice.sequence)
+    for request in requests:
+        core.add(request.choices[0].sequence)
+        for sequence in (choice.sequence for choice in request.choices[1:]):  # the first has scored their prompt
+            core.add(replace(sequence, sampling=replace(sequence.sampling, prompt_logprobs=None)))
     while live and not interrupted.is_set():
         for update in core.step():
             if update.id in live and live[update.id].advance(update).finish_reason:

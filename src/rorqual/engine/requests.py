@@ -75,9 +75,11 @@ class RequestFactory:
         return most - length
 
     def _sampling(self, params: SamplingParams, room: int) -> Sampling:
+        alternatives, most = {}, min(self.limits.max_logprobs, self.limits.vocab_size)
         for field in ("logprobs", "prompt_logprobs"):
-            most = min(self.limits.max_logprobs, self.limits.vocab_size)
-            if (asked := getattr(params, field) or 0) > most:
+            asked = getattr(params, field)
+            alternatives[field] = self.limits.vocab_size if asked == -1 else asked
+            if (alternatives[field] or 0) > most:
                 raise RequestError(f"{field}={asked} is more than max_logprobs, which is {most}", field)
         self._check_ids(params.logit_bias or (), "logit_bias")
         self._check_ids(params.stop_token_ids or (), "stop_token_ids")
@@ -88,7 +90,7 @@ class RequestFactory:
         return Sampling(
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
-            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW and params.top_k != 1 else 0.0,
             top_k=params.top_k if 0 < params.top_k < self.limits.vocab_size else 0,
             top_p=params.top_p,
             min_p=params.min_p,
@@ -97,8 +99,8 @@ class RequestFactory:
             frequency_penalty=params.frequency_penalty,
             logit_bias=params.logit_bias or {},
             stop_token_ids=tuple(sorted(stop_token_ids)),
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
+            logprobs=alternatives["logprobs"],
+            prompt_logprobs=alternatives["prompt_logprobs"],
         )
 
     def _check_ids(self, ids: Collection[int], field: str) -> None:

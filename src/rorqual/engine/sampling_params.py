@@ -11,6 +11,7 @@ from rorqual.errors import RequestError
 
 # Every range is closed at both ends, so that no value overflows on the device. NaN is in none of them.
 _Size = Annotated[int, Meta(ge=0, lt=2**31)]
+_SizeOrAll = Annotated[int, Meta(ge=-1, lt=2**31)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
 
@@ -34,8 +35,8 @@ class SamplingParams:
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
     stop_token_ids: list[_Size] | None = None
     ignore_eos: bool = False
-    logprobs: _Size | None = None
-    prompt_logprobs: _Size | None = None
+    logprobs: _SizeOrAll | None = None  # -1 is the whole vocabulary
+    prompt_logprobs: _SizeOrAll | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -44,7 +45,7 @@ class SamplingParams:
         for field in fields(self):
             given = getattr(self, field.name)
             try:
-                setattr(self, field.name, msgspec.convert(_plain(given), field.type))
+                setattr(self, field.name, msgspec.convert(_plain(given), field.type, str_keys=_has_text_keys(given)))
             except msgspec.ValidationError as error:
                 raise RequestError(f"{field.name}={reprlib.repr(given)} is invalid: {error}", field.name) from None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -62,3 +63,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _has_text_keys(value: Any) -> bool:
+    """As a logit_bias has when it comes from JSON."""
+    return isinstance(value, dict) and all(isinstance(key, str) for key in value)

@@ -18,6 +18,7 @@ from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.models.deepseek_v4 import DeepseekV4
+from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.interface import Architecture, Model
 from rorqual.models.llama import Llama
 from rorqual.progress import progress_bar
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Architecture]]] = {
     "DeepseekV4ForCausalLM": ("deepseek_v4", DeepseekV4.from_json),
+    "DeepseekV41ForCausalLM": ("deepseek_v41", DeepseekV41.from_json),
     "LlamaForCausalLM": ("llama", Llama.from_json),
     "MistralForCausalLM": ("mistral", Llama.from_json),
     "Qwen2ForCausalLM": ("qwen2", Llama.from_json),
@@ -36,8 +38,8 @@ class Loader:
     """Making one checks everything that can be checked without reading a weight."""
 
     def __init__(self, config: EngineConfig, folder: Path) -> None:
-        stored = read_json(folder / "config.json")
-        raw = stored | (config.hf_overrides or {})
+        stored = _flattened(read_json(folder / "config.json"))
+        raw = stored | _flattened(config.hf_overrides or {})
         self.architecture = read_architecture(raw)
         self.stored_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
         self.eos_token_ids = _eos_token_ids(raw, folder, self.architecture.vocab_size)
@@ -45,14 +47,14 @@ class Loader:
         self._shards = None
         headers: Mapping[str, Header] = {}
         if config.load_format != "dummy":
-            self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored))
+            self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored, raw != stored))
             headers = self._shards.headers
         self.manifest = self.architecture.manifest(headers)
         if self._shards is not None:
             check_headers(self.manifest, headers)
 
-    def load(self, device: torch.device, dtype: torch.dtype, layout: Layout) -> Model:
-        total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded)
+    def load(self, device: torch.device, dtype: torch.dtype, layout: Layout, bounded_replay: bool) -> Model:
+        total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded and not spec.mapped)
         with progress_bar("Loading weights", total) as advance:
 
             def read(name: str) -> Tensor:
@@ -61,8 +63,8 @@ class Loader:
                     return random_tensor(name, self.manifest[name], self._seed, device)
                 return self._shards.read(name)
 
-            weights = Weights(self.manifest, read, device, dtype)
-            model = self.architecture.build(weights, layout)
+            weights = Weights(self.manifest, read, device, dtype, self._shards)
+            model = self.architecture.build(weights, layout, bounded_replay)
         if weights.half_matrices:
             logger.info("%d matrices are held in float16, and multiplied in float32 by FBGEMM", weights.half_matrices)
         return model
@@ -74,17 +76,26 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     if name not in _FAMILIES:
         raise CheckpointError(f"unknown architecture {name!r} in config.json; supported: {', '.join(_FAMILIES)}")
     model_type, from_json = _FAMILIES[name]
-    return from_json({**raw, "model_type": model_type})
+    return from_json({**_flattened(raw), "model_type": model_type})
 
 
-def _wanted(layers: int, stored: Mapping[str, Any]) -> Callable[[str], bool]:
-    """Leaves out the layers that an override dropped, and the tables that old checkpoints saved with the weights."""
+def _flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A model with vision keeps its text keys in `text_config`. An override may name them with or without it."""
+    text = raw.get("text_config")
+    inner = {key: value for key, value in text.items() if key != "model_type"} if isinstance(text, dict) else {}
+    return {key: value for key, value in raw.items() if key != "text_config"} | inner
+
+
+def _wanted(layers: int, stored: Mapping[str, Any], overridden: bool) -> Callable[[str], bool]:
+    """Leaves out what an override may have dropped, and the tables that old checkpoints saved with the weights."""
     stored_layers = stored.get("num_hidden_layers")
     stored_layers = stored_layers if isinstance(stored_layers, int) else layers
     if layers > stored_layers:
         raise ConfigError(f"hf_overrides asks for {layers} layers, but the checkpoint has {stored_layers}")
 
     def wanted(name: str) -> bool:
+        if overridden and name.startswith("mtp."):
+            return False
         layer = re.match(r"(?:model\.)?layers\.(\d{1,9})\.", name)
         return not (layer and layers <= int(layer[1]) < stored_layers) and not name.endswith("rotary_emb.inv_freq")
 

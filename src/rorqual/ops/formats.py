@@ -1,11 +1,10 @@
-"""DeepSeek's number formats: e4m3 (FP8) and e2m1 (FP4) values, with one power-of-two scale (E8M0) for each group."""
+"""DeepSeek's number formats: e4m3 (FP8) and e2m1 (FP4) values, with a scale for each group of channels."""
 
 import torch
 from torch import Tensor
 
-FP8_BLOCK = 128  # channels that share a scale in an FP8 matmul
-FP8_CACHE_GROUP = 64  # and in a cached latent
 FP4_GROUP = 32
+NVFP4_GROUP = 16
 
 
 def decode_scales(exponents: Tensor) -> Tensor:
@@ -20,9 +19,9 @@ def _scaled_groups(x: Tensor, group: int, largest: float, floor: float) -> tuple
     return (groups / decode_scales(exponents)[..., None]).clamp(-largest, largest).flatten(-2), exponents
 
 
-def _rescale(values: Tensor, exponents: Tensor) -> Tensor:
-    groups: Tensor = values.unflatten(-1, (exponents.shape[-1], -1))
-    return (groups * decode_scales(exponents)[..., None]).flatten(-2)
+def _rescale(values: Tensor, scales: Tensor) -> Tensor:
+    groups: Tensor = values.unflatten(-1, (scales.shape[-1], -1))
+    return (groups * scales[..., None]).flatten(-2)
 
 
 def encode_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -32,23 +31,43 @@ def encode_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
 
 
 def decode_fp8(values: Tensor, exponents: Tensor) -> Tensor:
-    return _rescale(values.view(torch.float8_e4m3fn).float(), exponents)
+    return _rescale(values.view(torch.float8_e4m3fn).float(), decode_scales(exponents))
+
+
+def _fp4_codes(values: Tensor) -> Tensor:
+    size = values.abs()
+    codes = (values < 0).to(torch.uint8) * 8
+    for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+        codes += size >= midpoint if below % 2 else size > midpoint  # a tie goes to the even code
+    return codes
+
+
+def _fp4_values(codes: Tensor) -> Tensor:
+    # In a float16, the same sign, exponent and mantissa bits mean 2^-14 times as much.
+    bits = codes.to(torch.int16)
+    return (((bits & 7) << 9) | ((bits & 8) << 12)).view(torch.float16).float() * 2.0**14
 
 
 def encode_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns one uint8 code per value, and uint8 scales."""
     values, exponents = _scaled_groups(x, FP4_GROUP, 6.0, 6 * 2.0**-126)
-    size = values.abs()
-    codes = (values < 0).to(torch.uint8) * 8
-    for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
-        codes += size >= midpoint if below % 2 else size > midpoint  # a tie goes to the even code
-    return codes, exponents
+    return _fp4_codes(values), exponents
 
 
 def decode_fp4(codes: Tensor, exponents: Tensor) -> Tensor:
-    # In a float16, the same sign, exponent and mantissa bits mean 2^-14 times as much.
-    bits = codes.to(torch.int16)
-    return _rescale((((bits & 7) << 9) | ((bits & 8) << 12)).view(torch.float16).float() * 2.0**14, exponents)
+    return _rescale(_fp4_values(codes), decode_scales(exponents))
+
+
+def encode_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Likewise, but the scales are the bytes of e4m3 values."""
+    groups = x.float().unflatten(-1, (-1, NVFP4_GROUP))
+    largest = groups.abs().amax(-1).clamp(6 * 2.0**-9, 6 * 448.0)
+    scales = (largest / torch.full_like(largest, 6)).to(torch.float8_e4m3fn)  # a GPU multiplies by a scalar's inverse
+    return _fp4_codes(groups / scales.float()[..., None]).flatten(-2), scales.view(torch.uint8)
+
+
+def decode_nvfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    return _rescale(_fp4_values(codes), scales.view(torch.float8_e4m3fn).float())
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rorqual.ops.batch import TILE_TOKENS, Batch
 from rorqual.ops.dispatch import operation
-from rorqual.ops.formats import decode_fp4, decode_scales, encode_fp4, unpack_nibbles
-from rorqual.ops.latents import hadamard
+from rorqual.ops.formats import decode_fp4, decode_scales, encode_fp4
+from rorqual.ops.latents import decode_records, hadamard
 from rorqual.ops.pages import read_records
-from rorqual.ops.region import Region, round_up
+from rorqual.ops.region import Format, Region, round_up
 from rorqual.ops.rope import rotate_tail
 
 # e4m3 holds 2^6 times any e2m1 value, and holds it exactly for scales down to 2^-14 of the largest. So a vector of
@@ -25,6 +26,23 @@ class Indexer(NamedTuple):
     keys: Region
     ratio: int  # tokens per key
     picks: int
+    spread: bool  # keys and queries pass through the Hadamard transform
+
+
+class Pool(NamedTuple):
+    """For each token, the blocks of entries to which later indexers are confined."""
+
+    blocks: Tensor  # int32 [T, count], ascending, then -1. The last is that of the newest entry
+    size: int  # entries in a block
+
+    def candidates(self, visible: Tensor) -> Tensor:
+        """How many entries the blocks hold. Only the newest can be part full."""
+        return visible.minimum((self.blocks.shape[1] - 1) * self.size + (visible - 1) % self.size + 1)
+
+    def entries(self, candidates: Tensor) -> Tensor:
+        """[T, n] places among the candidates, or -1."""
+        blocks = self.blocks.gather(1, (candidates.clamp_min(0) // self.size).long())
+        return (blocks * self.size + candidates % self.size).where(candidates >= 0, -1)
 
 
 def workspace_floats(max_tokens: int, max_length: int, ratio: int) -> int:
@@ -37,32 +55,49 @@ def _score_width(max_length: int, ratio: int) -> int:
     return round_up(max_length // ratio + 1, 16)
 
 
-def pick_entries(queries: Tensor, weights: Tensor, turn: Tensor, indexer: Indexer, batch: Batch) -> Tensor:
-    """Queries [T, heads, width] and float32 head weights [T, heads] -> int32 [T, picks], ascending, then -1."""
-    queries, weights = prepare_queries(queries, weights, turn, bool(indexer.keys.scale_bytes))
+def pick_entries(
+    queries: Tensor,
+    weights: Tensor,
+    turn: Tensor,
+    indexer: Indexer,
+    batch: Batch,
+    within: Pool | None = None,
+    fill: Pool | None = None,
+) -> Tensor:
+    """Queries [T, heads, width] and head weights [T, heads] -> int32 [T, picks], ascending, then -1.
+
+    It scores only the entries `within` one pool, or all of them, and can then `fill` another.
+    """
+    queries, weights = prepare_queries(queries, weights, turn, indexer)
     picks = torch.empty(len(queries), indexer.picks, dtype=torch.int32, device=queries.device)
-    width, starts = _score_width(batch.max_length, indexer.ratio), batch.host_tile_starts
-    first = 0
+    counts, width = batch.visible(indexer.ratio), _score_width(batch.max_length, indexer.ratio)
+    if within is not None and within.blocks.shape[1] * within.size >= batch.max_length // indexer.ratio:
+        within = None  # it holds every entry, and a tile's tokens can then share their keys
+    if within is not None:
+        counts, width = within.candidates(counts), round_up(within.blocks.shape[1] * within.size, 16)
+    first, starts = 0, batch.host_tile_starts
     while first < batch.tile_count:  # as many tiles at a time as the workspace holds
         stop = bisect_right(starts, starts[first] + len(batch.workspace) // width) - 1
         assert stop > first
         tokens = slice(starts[first], starts[stop])
         scores = batch.workspace[: (tokens.stop - tokens.start) * width].view(-1, width)
-        score_entries(scores, queries, weights, indexer, batch, range(first, stop))
-        top_entries(scores, batch.positions[tokens], indexer.ratio, picks[tokens])
+        score_entries(scores, queries, weights, counts, within, indexer, batch, range(first, stop))
+        top_entries(scores, counts[tokens], picks[tokens])
+        if fill is not None:
+            top_entries(*score_blocks(scores, counts[tokens], fill.size), fill.blocks[tokens])
         first = stop
-    return picks
+    return picks if within is None else within.entries(picks)
 
 
 @operation
-def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, packed: bool) -> tuple[Tensor, Tensor]:
+def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, indexer: Indexer) -> tuple[Tensor, Tensor]:
     """Rotates the queries. For packed keys it also rounds them to FP4, held in e4m3 with the scale in the weight."""
     dtype, (_, heads, width) = queries.dtype, queries.shape
     weights = (weights.to(dtype).float() * (heads * width) ** -0.5).to(dtype).float()
     queries = rotate_tail(queries, turn)
-    if not packed:
+    if indexer.keys.format == Format.PLAIN:
         return queries, weights
-    codes, exponents = encode_fp4(hadamard(queries))
+    codes, exponents = encode_fp4(hadamard(queries) if indexer.spread else queries)
     largest = decode_scales(exponents.amax(-1))
     values = decode_fp4(codes, exponents) / largest[..., None] * 2.0**FP4_IN_FP8
     return values.to(torch.float8_e4m3fn), weights * (largest * 2.0**-FP4_IN_FP8)
@@ -70,35 +105,47 @@ def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, packed: bool
 
 @operation
 def score_entries(
-    scores: Tensor, queries: Tensor, weights: Tensor, indexer: Indexer, batch: Batch, tiles: range
+    scores: Tensor,
+    queries: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    pool: Pool | None,
+    indexer: Indexer,
+    batch: Batch,
+    tiles: range,
 ) -> None:
-    """Fills one row of `scores` for each token of `tiles`, but only what `top_entries` will read."""
+    """Fills a row of `scores` for each token of `tiles`: its first `counts` columns, if they outnumber the picks."""
     region, offset = indexer.keys, batch.host_tile_starts[tiles.start]
     for tile in batch.tiles[tiles.start : tiles.stop]:
-        visible = tile.end // indexer.ratio
-        if visible <= indexer.picks:
-            continue
-        rows = scores[tile.tokens.start - offset : tile.tokens.stop - offset]
-        for start in range(0, visible, _KEYS_AT_ONCE):
-            stop = min(start + _KEYS_AT_ONCE, visible)
-            records = read_records(batch, region, tile.row, torch.arange(start, stop, device=scores.device))
-            if region.scale_bytes:
-                keys = decode_fp4(unpack_nibbles(records[:, : region.data_bytes]), records[:, region.data_bytes :])
-            else:
-                keys = records.view(queries.dtype).float()
-            by_head = (queries[tile.tokens].float() @ keys.T).relu_()
-            rows[:, start:stop] = by_head.mul_(weights[tile.tokens, :, None]).sum(1)
+        singles = (slice(token, token + 1) for token in range(tile.tokens.start, tile.tokens.stop))
+        for tokens in [tile.tokens] if pool is None else singles:
+            count = int(counts[tokens.stop - 1])
+            for start in range(0, count if count > indexer.picks else 0, _KEYS_AT_ONCE):
+                entries = torch.arange(start, min(start + _KEYS_AT_ONCE, count), device=scores.device)
+                if pool is not None:
+                    entries = Pool(pool.blocks[tokens], pool.size).entries(entries[None])[0]
+                keys = decode_records(read_records(batch, region, tile.row, entries), 0, region, queries.dtype)
+                by_head = (queries[tokens].float() @ keys.T).relu_().mul_(weights[tokens, :, None])
+                scores[tokens.start - offset : tokens.stop - offset, start : start + len(entries)] = by_head.sum(1)
 
 
 @operation
-def top_entries(scores: Tensor, positions: Tensor, ratio: int, picks: Tensor) -> None:
-    """Fills `picks`. Among equal scores the earliest entry wins."""
-    count = picks.shape[1]
-    visible = (positions[:, None] + 1) // ratio
-    entries = torch.arange(max(int(visible.max()), count), device=scores.device)
-    chosen = entries[:count].repeat(len(scores), 1)
-    crowded = visible[:, 0] > count
+def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """A block scores as its best entry, and the newest always wins. Returns the scores and how many are set."""
+    width = round_up(-(-scores.shape[1] // size), 16)
+    best = pad(scores, (0, width * size - scores.shape[1])).view(-1, width, size).amax(2)
+    counts = (counts + size - 1) // size
+    return best.where(torch.arange(width, device=scores.device) != counts[:, None] - 1, torch.inf), counts
+
+
+@operation
+def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
+    """Fills `picks` from the first `counts` scores of each row. Among equal scores the earliest wins."""
+    wanted, counts = picks.shape[1], counts[:, None]
+    entries = torch.arange(max(int(counts.max()), wanted), device=scores.device)
+    chosen = entries[:wanted].repeat(len(scores), 1)
+    crowded = counts[:, 0] > wanted
     if crowded.any():
-        seen = scores[crowded, : len(entries)].where(entries < visible[crowded], -torch.inf)
-        chosen[crowded] = seen.argsort(dim=1, descending=True, stable=True)[:, :count].sort(1).values
-    picks.copy_(chosen.where(chosen < visible, -1))
+        seen = scores[crowded, : len(entries)].where(entries < counts[crowded], -torch.inf)
+        chosen[crowded] = seen.argsort(dim=1, descending=True, stable=True)[:, :wanted].sort(1).values
+    picks.copy_(chosen.where(chosen < counts, -1))

@@ -1,37 +1,44 @@
-"""DeepSeek V4's cached vectors. A latent is both key and value: a window row, or a compressed entry.
-
-A packed latent is its unrotated channels in e4m3, then the rotated ones in bfloat16, then a scale for every 64 of the
-former. A packed indexer key is e2m1 codes, then a scale for every 32. Unpacked, both are plain floats.
-"""
+"""DeepSeek's cached vectors: latents, each both key and value, and the indexer's keys."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rorqual.ops import formats
 from rorqual.ops.dispatch import operation
-from rorqual.ops.formats import FP8_CACHE_GROUP, decode_fp8, encode_fp8
 from rorqual.ops.norm import Norm, normalized
-from rorqual.ops.region import Region, round_up
+from rorqual.ops.region import Format, Region, round_up
 from rorqual.ops.rope import rotate_tail
 
 
-def encode_latents(latents: Tensor, rotary: int, region: Region) -> Tensor:
-    if not region.scale_bytes:
-        return latents.contiguous().view(torch.uint8)
-    values, exponents = encode_fp8(latents[:, :-rotary], FP8_CACHE_GROUP)
-    tail = latents[:, -rotary:].bfloat16().contiguous()
-    scales = pad(exponents, (0, region.scale_bytes - exponents.shape[1]))
-    return torch.cat((values.view(torch.uint8), tail.view(torch.uint8), scales), 1)
+def encode_records(x: Tensor, rotary: int, region: Region) -> Tensor:
+    """[n, width] -> uint8 [n, data bytes + scale bytes]."""
+    if region.format == Format.PLAIN:
+        return x.contiguous().view(torch.uint8)
+    if region.format == Format.FP8_WITH_TAIL:
+        values, scales = formats.encode_fp8(x[:, :-rotary], 64)
+        parts = [values, x[:, -rotary:].bfloat16().contiguous(), pad(scales, (0, region.scale_bytes - scales.shape[1]))]
+    elif region.format == Format.FP8:
+        parts = list(formats.encode_fp8(x, 32))
+    else:
+        codes, scales = formats.encode_nvfp4(x) if region.format == Format.NVFP4 else formats.encode_fp4(x)
+        parts = [formats.pack_nibbles(codes), scales]
+    return torch.cat([part.view(torch.uint8) for part in parts], 1)
 
 
-def decode_latents(records: Tensor, rotary: int, region: Region, dtype: torch.dtype) -> Tensor:
-    """Returns float32."""
-    if not region.scale_bytes:
-        return records[:, : region.data_bytes].view(dtype).float()
-    still = region.data_bytes - 2 * rotary
-    exponents = records[:, region.data_bytes : region.data_bytes + still // FP8_CACHE_GROUP]
-    tail = records[:, still : region.data_bytes].view(torch.bfloat16)
-    return torch.cat((decode_fp8(records[:, :still], exponents), tail.float()), 1)
+def decode_records(records: Tensor, rotary: int, region: Region, dtype: torch.dtype) -> Tensor:
+    """Returns float32. `dtype` is that of plain records."""
+    data, scales = records[:, : region.data_bytes], records[:, region.data_bytes :][:, : region.scale_bytes]
+    if region.format == Format.PLAIN:
+        return data.view(dtype).float()
+    if region.format == Format.FP8_WITH_TAIL:
+        still = region.data_bytes - 2 * rotary
+        body = formats.decode_fp8(data[:, :still], scales[:, : still // 64])
+        return torch.cat((body, data[:, still:].view(torch.bfloat16).float()), 1)
+    if region.format == Format.FP8:
+        return formats.decode_fp8(data, scales)
+    decode = formats.decode_nvfp4 if region.format == Format.NVFP4 else formats.decode_fp4
+    return decode(formats.unpack_nibbles(data), scales)
 
 
 def record_stride(region: Region) -> int:
@@ -41,13 +48,13 @@ def record_stride(region: Region) -> int:
 @operation
 def window_records(x: Tensor, norm: Norm, turn: Tensor, window: Region) -> Tensor:
     """Normalises, rotates and packs x [T, width] into uint8 [T, record stride]."""
-    records = encode_latents(rotate_tail(normalized(x, norm), turn), 2 * turn.shape[1], window)
+    records = encode_records(rotate_tail(normalized(x, norm), turn), 2 * turn.shape[1], window)
     return pad(records, (0, record_stride(window) - records.shape[1]))
 
 
 def hadamard(x: Tensor) -> Tensor:
     """Sylvester's orthonormal transform of the last axis. It spreads outliers before FP4 rounding."""
-    signs = torch.ones(1, 1, device=x.device)
+    signs = torch.ones(1, 1, dtype=torch.float32, device=x.device)
     while len(signs) < x.shape[-1]:
         signs = torch.cat((torch.cat((signs, signs), 1), torch.cat((signs, -signs), 1)))
     return (x.float() @ signs).mul_(x.shape[-1] ** -0.5).to(x.dtype)

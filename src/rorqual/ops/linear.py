@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from rorqual.ops.dispatch import operation
-from rorqual.ops.formats import FP8_BLOCK, decode_fp8, encode_fp8
+from rorqual.ops.formats import decode_fp8, encode_fp8
 from rorqual.ops.matrix import HalfMatrix, Matrix
-
-_EXPANDED_ROWS = 4096  # of a weight that a twin converts to float32 at a time
 
 
 def linear(x: Tensor, weight: Matrix | HalfMatrix, dtype: torch.dtype | None = None, precise: bool = False) -> Tensor:
@@ -24,26 +22,23 @@ def linear(x: Tensor, weight: Matrix | HalfMatrix, dtype: torch.dtype | None = N
     if dtype in (None, x.dtype):
         return torch.mm(x, weight.values.T)
     if x.is_cpu:
-        return torch.cat([x.float() @ rows.float().T for rows in weight.values.split(_EXPANDED_ROWS)], 1)
+        return weight.times(x)
     return torch.mm(x, weight.values.T, out_dtype=torch.float32)
 
 
 @operation
-def round_to_fp8(x: Tensor) -> Tensor:
+def round_to_fp8(x: Tensor, group: int) -> Tensor:
     """The values that an FP8 matmul sees. They are exact in bfloat16."""
-    return decode_fp8(*encode_fp8(x, FP8_BLOCK)).to(x.dtype)
+    return decode_fp8(*encode_fp8(x, group)).to(x.dtype)
 
 
 @operation
 def fp8_linear(x: Tensor, weight: Matrix, precise: bool) -> Tensor:
-    assert weight.scales is not None
-    rounded = decode_fp8(*encode_fp8(x, FP8_BLOCK))
-    parts = map(Matrix, weight.values.split(_EXPANDED_ROWS), weight.scales.split(_EXPANDED_ROWS // FP8_BLOCK))
-    return torch.cat([(rounded @ part.expand().T).to(x.dtype) for part in parts], 1)
+    return weight.times(decode_fp8(*encode_fp8(x, weight.block))).to(x.dtype)
 
 
 @operation
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:
     """[T, groups, in] by [groups, out, in] -> [T, groups * out]. Activations are not quantised."""
     groups = range(x.shape[1])
-    return torch.cat([x[:, group].float() @ weights.select(group).expand().T for group in groups], 1).to(x.dtype)
+    return torch.cat([weights.select(group).times(x[:, group]) for group in groups], 1).to(x.dtype)

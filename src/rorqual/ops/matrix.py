@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from rorqual.ops.formats import FP4_GROUP, FP8_BLOCK, decode_fp4, pack_nibbles, unpack_nibbles
+from rorqual.ops.formats import FP4_GROUP, decode_fp4, pack_nibbles, unpack_nibbles
 
+_CPU_SLAB_ROWS = 128
 FP4_MAX_EXPONENT = 160  # of an FP4 weight's scale: the kernels shift scales to unpack with one multiplication
 
 
@@ -15,10 +17,10 @@ class Matrix(NamedTuple):
     """[out, in], or a stack of such. The type of `values` tells the format:
 
     float   no scales.
-    e4m3    float32 scales [out / 128, in / 128].
+    e4m3    float32 scales [out / block, in / block].
     int16   FP4, as [in / 128, out, 32]. Word w holds channel 32 g + w of its 128 in nibble g, so one nibble of 32
             words is one group, and a kernel unpacks it with no shuffle. int32 scales [in / 128, out] hold the scale
-            of group g in byte g.
+            of group g in byte g. Zeros pad `in` to a multiple of 128.
     """
 
     values: Tensor
@@ -31,6 +33,11 @@ class Matrix(NamedTuple):
     @property
     def rows(self) -> int:
         return self.values.shape[-2]
+
+    @property
+    def block(self) -> int:
+        """Of an FP8 matrix; otherwise 0."""
+        return 0 if self.scales is None or self.is_fp4 else self.values.shape[-1] // self.scales.shape[-1]
 
     def select(self, index: int) -> "Matrix":
         return Matrix(self.values[index], None if self.scales is None else self.scales[index])
@@ -47,12 +54,30 @@ class Matrix(NamedTuple):
         if self.is_fp4:
             codes = unpack_nibbles(self.values.view(torch.uint8)).unflatten(2, (FP4_GROUP, 4)).permute(1, 0, 3, 2)
             return decode_fp4(codes.flatten(1), self.scales.T.flatten().view(torch.uint8).view(self.rows, -1))
-        blocks = self.values.float().view(len(self.scales), FP8_BLOCK, -1, FP8_BLOCK)
-        return blocks.mul_(self.scales[:, None, :, None]).view(self.values.shape)
+        # In a float16, the same bits mean 2^-8 times as much. A CPU does this several times faster than a cast.
+        small = (self.values.view(torch.int8).to(torch.int16) << 7).bitwise_and_(~0x4000).view(torch.float16)
+        blocks = small.float().view(len(self.scales), self.block, -1, self.block)
+        return blocks.mul_(self.scales[:, None, :, None] * 2.0**8).view(self.values.shape)
+
+    def times(self, x: Tensor) -> Tensor:
+        """x [T, in] by one matrix, in float32. It is expanded a slab at a time, small enough for a CPU's cache."""
+        step, x, products = _CPU_SLAB_ROWS if x.is_cpu else self.rows, x.float(), []
+        for start in range(0, self.rows, step):
+            rows = slice(start, start + step)
+            if self.scales is None:
+                slab = Matrix(self.values[rows])
+            elif self.is_fp4:
+                slab = Matrix(self.values[:, rows], self.scales[:, rows])
+            else:
+                slab = Matrix(self.values[rows], self.scales[start // self.block : rows.stop // self.block])
+            products.append(x @ slab.expand()[:, : x.shape[1]].T)
+        return torch.cat(products, 1)
 
 
 def fp4_matrix(packed: Tensor, exponents: Tensor) -> Matrix:
     """From a checkpoint's uint8 [out, in / 2] and [out, in / 32]."""
+    if missing := -exponents.shape[1] % 4:
+        packed, exponents = pad(packed, (0, missing * FP4_GROUP // 2)), pad(exponents, (0, missing))
     codes = unpack_nibbles(packed).unflatten(1, (-1, 4, FP4_GROUP)).permute(1, 0, 3, 2).contiguous().flatten(2)
     return Matrix(pack_nibbles(codes).view(torch.int16), exponents.view(torch.int32).T.contiguous())
 

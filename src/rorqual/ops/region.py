@@ -1,6 +1,17 @@
 """Where one kind of record lives in the cache. No torch, so that layouts can be planned without it."""
 
+from enum import IntEnum
 from typing import NamedTuple
+
+
+class Format(IntEnum):
+    """How a record holds its vector."""
+
+    PLAIN = 0  # floats
+    FP8_WITH_TAIL = 1  # e4m3, with a power-of-two scale for every 64; the rotated channels follow in bfloat16
+    FP8 = 2  # e4m3, with a power-of-two scale for every 32
+    NVFP4 = 3  # e2m1, with an e4m3 scale for every 16
+    MXFP4 = 4  # e2m1, with a power-of-two scale for every 32
 
 
 class Region(NamedTuple):
@@ -16,7 +27,8 @@ class Region(NamedTuple):
     data_offset: int
     data_bytes: int
     scale_offset: int
-    scale_bytes: int  # 0: the records are plain floats
+    scale_bytes: int
+    format: Format
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -1,4 +1,4 @@
-"""DeepSeek V4's attention: one softmax over a sliding window, compressed entries and a sink."""
+"""DeepSeek's attention: one softmax over a sliding window, compressed entries and a sink."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
-from rorqual.ops.latents import decode_latents
+from rorqual.ops.latents import decode_records
 from rorqual.ops.norm import inverse_rms
 from rorqual.ops.pages import read_records
 from rorqual.ops.region import Region
@@ -16,7 +16,7 @@ from rorqual.ops.rope import rotate_tail
 
 class SparseAttention(NamedTuple):
     sinks: Tensor  # float32 [heads]: a logit with no value
-    eps: float
+    eps: float | None  # of the queries' norm, if they have one
     window_size: int
     window: Region
     ratio: int  # tokens per entry; 0 if there are none
@@ -36,13 +36,12 @@ def sparse_attention(
     out = torch.zeros(queries.shape, dtype=dtype, device=device)
     for tile in batch.tiles:
         positions = batch.positions[tile.tokens, None]
-        first, chunk_start = max(tile.position - layer.window_size + 1, 0), tile.position - tile.before
+        first, chunk_start = max(tile.position - layer.window_size + 1, tile.floor), tile.position - tile.before
         window = torch.arange(first, tile.end, device=device)
         in_ring = max(chunk_start - first, 0)
-        records = [
-            read_records(batch, layer.window, tile.row, window[:in_ring]),
-            fresh[tile.tokens.stop - (len(window) - in_ring) : tile.tokens.stop],
-        ]
+        earlier = read_records(batch, layer.window, tile.row, window[:in_ring])
+        own = fresh[tile.tokens.stop - (len(window) - in_ring) : tile.tokens.stop]
+        parts = [(earlier, layer.window), (own, layer.window)]
         seen = (window <= positions) & (window > positions - layer.window_size)
         if layer.entries is not None:
             if picks is None:
@@ -52,13 +51,13 @@ def sparse_attention(
                 entries, columns = picks[tile.tokens].unique(return_inverse=True)
                 chosen = torch.zeros(len(positions), len(entries), dtype=torch.bool, device=device)
                 chosen, entries = chosen.scatter_(1, columns, True)[:, entries >= 0], entries[entries >= 0]
-            records.append(read_records(batch, layer.entries, tile.row, entries))
+            parts.append((read_records(batch, layer.entries, tile.row, entries), layer.entries))
             seen = torch.cat((seen, chosen), 1)
-        keys = torch.cat([decode_latents(part, rotary, layer.window, dtype) for part in records if len(part)])
+        keys = torch.cat([decode_records(part, rotary, region, dtype) for part, region in parts if len(part)])
 
         # The query's norm has no weight, so it can scale the logits instead, which saves a rounding.
         raw = queries[tile.tokens]
-        factor = inverse_rms(raw, layer.eps) * keys.shape[1] ** -0.5
+        factor = (1 if layer.eps is None else inverse_rms(raw, layer.eps)) * keys.shape[1] ** -0.5
         logits = (rotate_tail(raw, turn[tile.tokens]).float() @ keys.T * factor).where(seen[:, None], -torch.inf)
         peak = logits.amax(-1, keepdim=True)
         weights = (logits - peak).exp()

@@ -19,7 +19,6 @@ class Mixer(NamedTuple):
     scale: Tensor  # float32, one for each kind of gate
     eps: float
     iterations: int
-    norm: Norm
 
 
 def in_pieces(weight: Tensor, dtype: torch.dtype) -> Matrix:
@@ -31,31 +30,55 @@ def in_pieces(weight: Tensor, dtype: torch.dtype) -> Matrix:
     return Matrix(torch.cat(pieces))
 
 
-def read_streams(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor]:
-    """[T, n, D] -> a sublayer's normalised input [T, D], and the float32 gates for `write_streams`."""
-    return gate_streams(streams, linear(streams.flatten(1), mixer.projection, torch.float32), mixer)
+def read_streams(
+    streams: Tensor, mixer: Mixer | None, norm: Norm, earlier: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """[T, n, D] -> a sublayer's normalised input [T, D], and the mixer's float32 gates.
+
+    Given an `earlier` sublayer's gates, it reads with those, as V4.1 does.
+    """
+    projected = None if mixer is None else linear(streams.flatten(1), mixer.projection, torch.float32)
+    return gate_streams(streams, projected, mixer, norm, earlier)
 
 
 @operation
-def gate_streams(streams: Tensor, projected: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor]:
-    count, eps = streams.shape[1], mixer.eps
-    logits = projected.unflatten(1, (-1, len(mixer.base))).sum(1) * inverse_rms(streams.flatten(1), mixer.norm.eps)
+def gate_streams(
+    streams: Tensor, projected: Tensor | None, mixer: Mixer | None, norm: Norm, earlier: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    count, gates = streams.shape[1], streams.new_empty(len(streams), 0, dtype=torch.float32)
+    if mixer is not None and projected is not None:
+        logits = projected.unflatten(1, (-1, len(mixer.base))).sum(1) * inverse_rms(streams.flatten(1), norm.eps)
+        gates = _gates(logits, mixer, count)
+    read = (gates if earlier is None else earlier)[:, :count, None]
+    return normalized((read * streams).sum(1).to(streams.dtype), norm), gates
+
+
+def _gates(logits: Tensor, mixer: Mixer, count: int) -> Tensor:
+    eps = mixer.eps
     read = torch.sigmoid(logits[:, :count] * mixer.scale[0] + mixer.base[:count]) + eps
-    x = normalized((read[..., None] * streams).sum(1).to(streams.dtype), mixer.norm)
     if len(mixer.base) == count:
-        return x, logits[:, :0]
+        return read
     write = 2 * torch.sigmoid(logits[:, count : 2 * count] * mixer.scale[1] + mixer.base[count : 2 * count])
     mix = (logits[:, 2 * count :] * mixer.scale[2] + mixer.base[2 * count :]).view(-1, count, count).softmax(2) + eps
     mix /= mix.sum(1, keepdim=True) + eps
     for _ in range(mixer.iterations - 1):  # Sinkhorn
         mix /= mix.sum(2, keepdim=True) + eps
         mix /= mix.sum(1, keepdim=True) + eps
-    return x, torch.cat((write, mix.flatten(1)), 1)
+    return torch.cat((read, write, mix.flatten(1)), 1)
 
 
 @operation
 def write_streams(streams: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     """Adds a sublayer's output [T, D] to the mixed streams. The mix's row is the source stream."""
     count = streams.shape[1]
-    mixed = gates[:, count:].view(-1, count, count).transpose(1, 2) @ streams.float()
-    return (gates[:, :count, None] * y[:, None] + mixed).to(streams.dtype)
+    mixed = gates[:, 2 * count :].view(-1, count, count).transpose(1, 2) @ streams.float()
+    return (gates[:, count : 2 * count, None] * y[:, None] + mixed).to(streams.dtype)
+
+
+@operation
+def add_memory(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Engram. `memory` [T, n + 1, D] is a key for each stream, then a value, which each takes as it matches."""
+    keys, value = memory[:, :-1], memory[:, -1:]
+    match = (streams * weight * keys).sum(2, keepdim=True) * inverse_rms(streams, eps) * inverse_rms(keys, eps)
+    match *= streams.shape[2] ** -0.5
+    return (streams + torch.sigmoid(match.abs().clamp_min(1e-6).sqrt().copysign(match)) * value).to(streams.dtype)

@@ -1,14 +1,13 @@
 """Packs a step's chunks into one array, so that one copy takes them to the device."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from rorqual.ops.batch import TILE_TOKENS
+from rorqual.ops.batch import Span, chunk_offsets
+from rorqual.ops.transfer import joined
 from rorqual.scheduler.plan import Chunk
 
 LAST_SAMPLED = -1
@@ -21,6 +20,8 @@ class Inputs(NamedTuple):
     rows: Tensor
     before: Tensor
     after: Tensor
+    floors: Tensor
+    replayed: Tensor
     tile_starts: Tensor
     chunk_rows: Tensor  # by chunk
     chunk_sizes: Tensor
@@ -32,6 +33,7 @@ class Packed(NamedTuple):
     array: np.ndarray
     sections: list[slice]
     tile_starts: list[int]
+    spans: list[Span]
 
     def views(self, buffer: Tensor) -> Inputs:
         return Inputs(*(buffer[section] for section in self.sections))
@@ -39,36 +41,22 @@ class Packed(NamedTuple):
 
 def pack(chunks: Sequence[Chunk], spare_row: int) -> Packed:
     """Chunks of the spare row are padding. Its length stays -1, and so does each of their positions."""
-    sizes, rows = np.array([chunk.size for chunk in chunks]), np.array([chunk.row for chunk in chunks])
-    ends, real = sizes.cumsum(), rows != spare_row
-    samples = np.array([chunk.samples for chunk in chunks])
-    before = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
-    tile_starts = np.append(np.flatnonzero(before % TILE_TOKENS == 0), ends[-1])
+    spans = [Span(chunk.end - chunk.size, chunk.size, chunk.needed_from) for chunk in chunks]
+    starts, sizes, _ = np.array(spans).T
+    rows, samples, floors, replay_ends = np.array([(chunk.row, chunk.samples, *chunk.replay) for chunk in chunks]).T
+    real, sampling = rows != spare_row, samples.astype(bool)
+    before, tile_starts = chunk_offsets(sizes)
     parts = (
         [token for chunk in chunks for token in chunk.tokens or (LAST_SAMPLED,)],
         rows.repeat(sizes),
         before * real.repeat(sizes),
         sizes.repeat(sizes) - 1 - before,
+        floors.repeat(sizes),
+        before < (replay_ends - starts).repeat(sizes),
         tile_starts,
         rows,
         sizes * real,
-        ends[samples] - 1,
-        rows[samples],
+        sizes.cumsum()[sampling] - 1,
+        rows[sampling],
     )
-    # Each section starts on 16 bytes, since Triton compiles anew for a pointer that does not.
-    starts = [0, *accumulate(-(-len(part) // 4) * 4 for part in parts)]
-    array = np.zeros(starts[-1], np.int32)
-    sections = [slice(start, start + len(part)) for start, part in zip(starts, parts, strict=False)]
-    for section, part in zip(sections, parts, strict=True):
-        array[section] = part
-    return Packed(array, sections, tile_starts.tolist())
-
-
-def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory a copy does not wait for the GPU. torch keeps the block until the copy has run."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
+    return Packed(*joined(parts), tile_starts.tolist(), spans)

@@ -1,5 +1,7 @@
 """Divides memory between weights, scratch and cache at start-up, so that a running engine cannot run out."""
 
+import ctypes
+import gc
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from rorqual.errors import ConfigError
 from rorqual.models.interface import Architecture
 from rorqual.runner.logprobs import SLAB_ROWS
 from rorqual.runner.settings import Settings
+from rorqual.sizes import in_units
 
 _CPU_CACHE_BYTES = 4 << 30  # by default; a CPU shares its memory with everything else
 _TWIN_BYTES = 256 << 20  # what the torch twins expand or gather, a slab at a time
@@ -32,10 +35,19 @@ def free_bytes(device: torch.device) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # no container, or one with no limit
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
+    for name in "memory.max", "memory/memory.limit_in_bytes":  # a container's limit, in either version of cgroups
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Both torch's GPU allocator and glibc keep what is freed, for reuse."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def memory_budget(config: EngineConfig, device: torch.device) -> int:
@@ -56,7 +68,7 @@ def scratch_bytes(architecture: Architecture, settings: Settings, max_length: in
     """Everything but weights and pages."""
     rows = settings.max_sequences + 1
     tables = rows * (8 * architecture.vocab_size + 4 * table_width(settings.layout, max_length))
-    fixed = tables + 4 * architecture.workspace_floats(settings.max_tokens, max_length)
+    fixed = tables + 5 * architecture.workspace_floats(settings.max_tokens, max_length)  # scores, and their blocks'
     step = step_bytes(architecture, settings, settings.max_tokens)
     if settings.device.type == "cpu":
         return fixed + step + _TWIN_BYTES
@@ -94,10 +106,3 @@ def plan_memory(
             f"too little memory for the cache: it has {has}, and {max_length} tokens need {needs}{advice}"
         )
     return MemoryPlan(min(max_length, fits), pages, scratch)
-
-
-def in_units(count: int) -> str:
-    for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
-        if count >> shift > 0:
-            return f"{count / (1 << shift):.2f} {unit}"
-    return f"{max(count, 0)} bytes"

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rorqual.ops.sampling import GENERATED, IN_PROMPT, STOPS, SamplerState, log_floor
-from rorqual.runner.inputs import staged, upload
+from rorqual.ops.transfer import staged, upload
 from rorqual.scheduler.plan import Admission
 
 

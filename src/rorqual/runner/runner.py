@@ -12,9 +12,11 @@ from torch import Tensor
 from rorqual.cache.arena import Arena
 from rorqual.models.interface import Model
 from rorqual.ops.pages import copy_pages
+from rorqual.ops.transfer import upload
 from rorqual.runner.graphs import DecodeGraphs, is_decode
-from rorqual.runner.inputs import pack, upload
+from rorqual.runner.inputs import pack
 from rorqual.runner.logprobs import SLAB_ROWS, Scored, score, trimmed
+from rorqual.runner.prefetch import Prefetcher
 from rorqual.runner.rows import Rows
 from rorqual.runner.settings import Settings
 from rorqual.runner.step import Outputs, Step
@@ -49,6 +51,9 @@ class Runner:
     def __init__(self, model: Model, arena: Arena, vocab_size: int, settings: Settings) -> None:
         self.settings, self.device = settings, settings.device
         self.step = Step(model, arena, Rows(settings.max_sequences, vocab_size, self.device))
+        self.prefetcher = model.lookup and Prefetcher(
+            model.lookup, settings.max_sequences + 1, self.device.type == "cuda"
+        )
         self.graphs: DecodeGraphs | None = None
         self.steps: Counter[str] = Counter()  # by mode: graph or eager
 
@@ -68,9 +73,10 @@ class Runner:
         settings, spare = self.settings, self.step.rows.spare
         for power in range((settings.max_tokens - 1).bit_length(), -1, -1):
             tokens = min(1 << power, settings.max_tokens)
-            self._run_eagerly([Chunk(spare, settings.max_length, [0] * tokens)])
-            if tokens < 2 * settings.max_sequences:
-                self._run_eagerly([Chunk(spare, settings.max_length, [0])] * min(tokens, settings.max_sequences))
+            for length in {1, settings.max_length}:  # a model may take another path while the context is short
+                self._run_eagerly([Chunk(spare, length, [0] * tokens)])
+                if tokens < 2 * settings.max_sequences:
+                    self._run_eagerly([Chunk(spare, length, [0])] * min(tokens, settings.max_sequences))
         self._copy([(0, 0)])
 
     def launch(self, plan: Plan) -> Launched:
@@ -78,17 +84,25 @@ class Runner:
         with self._on_device():
             if plan.admissions:
                 self.step.rows.admit(plan.admissions)
+                if self.prefetcher:
+                    self.prefetcher.admit(plan.admissions)
             if plan.mappings:
                 rows, entries, pages = upload(np.array(plan.mappings, np.int32), self.device).T
                 self.step.arena.page_table[rows, entries] = pages
             self._copy(plan.copies_before)
             graphs = self.graphs if is_decode(plan.chunks) else None
-            outputs = graphs.replay(plan.chunks) if graphs else self._run_eagerly(plan.chunks)
+            outputs = (
+                graphs.replay(plan.chunks, lambda: self._fetch(plan.chunks))
+                if graphs
+                else self._run_eagerly(plan.chunks)
+            )
             self.steps["graph" if graphs else "eager"] += 1
             self._copy(plan.copies_after)
             tokens = outputs.tokens.to("cpu", non_blocking=True)
             logprobs = self._score_samples(plan.chunks, outputs), self._score_prompts(plan.chunks, outputs)
             done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        if self.prefetcher:
+            self.prefetcher.expect(plan.chunks, tokens, done)
         return Launched(plan.chunks, tokens, *logprobs, done)
 
     @contextmanager
@@ -98,8 +112,12 @@ class Runner:
 
     def _run_eagerly(self, chunks: list[Chunk]) -> Outputs:
         packed = pack(chunks, self.step.rows.spare)
-        inputs = packed.views(upload(packed.array, self.device))
-        return self.step(inputs, packed.tile_starts, max(chunk.end for chunk in chunks))
+        buffer, fetched = upload(packed.array, self.device), self._fetch(chunks)
+        fetched = None if fetched is None else fetched.to(self.device, non_blocking=True)
+        return self.step(packed, buffer, fetched, max(chunk.end for chunk in chunks))
+
+    def _fetch(self, chunks: list[Chunk]) -> Tensor | None:
+        return self.prefetcher.fetch(chunks) if self.prefetcher else None
 
     def _copy(self, pairs: list[tuple[int, int]]) -> None:
         if pairs:

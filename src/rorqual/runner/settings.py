@@ -1,11 +1,13 @@
 """Settles the options that depend on the model or the machine."""
 
+import hashlib
 import math
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from shutil import which
 
+import msgspec
 import torch
 
 from rorqual.cache.layout import Layout, lay_out
@@ -16,6 +18,8 @@ from rorqual.runner.ladder import graph_ladder
 
 _OLDEST_GPU = (8, 9)  # the first with FP8 tensor cores
 _OLDEST_GPU_UNQUANTISED = (8, 0)  # and with bfloat16 ones
+# A chat's next turn often lacks the last few tokens of this turn's prompt, such as the marker that opens its thinking.
+_PROMPT_TAIL = 8
 
 
 @dataclass(frozen=True)
@@ -23,17 +27,20 @@ class Settings:
     device: torch.device
     dtype: torch.dtype
     layout: Layout
+    window_block: int  # 0: the model has no window rings
     prefix_unit: int  # 0: no prefix caching
+    replay: int  # tokens that a hit runs again; 0: hits are exact
     max_length: int  # the memory plan lowers it, unless the user chose it
     max_sequences: int
     max_tokens: int
     max_logprobs: int
     overlap: bool
     graph_sizes: tuple[int, ...]  # in sequences, ascending
+    config_hash: str  # of what decides the bytes in the cache: the model, the float type and the geometry
 
 
-def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str) -> Settings:
-    device = _device(config.device, architecture)
+def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, device: torch.device) -> Settings:
+    """Arithmetic alone: the device need not be present."""
     on_gpu = device.type == "cuda"
     dtype = _dtype(config.dtype, architecture, stored_dtype, on_gpu)
     max_length = config.max_model_len or architecture.max_position_embeddings
@@ -42,24 +49,33 @@ def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str) 
         raise ConfigError(f"max_model_len={max_length} exceeds the model's max_position_embeddings of {limit}")
     max_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     max_sequences = min(config.max_num_seqs or (256 if on_gpu else 64), max_tokens)
-    block_size, unit = _geometry(config, architecture)
-    layout = lay_out(architecture.state(dtype.itemsize, config.swa_block_size or 64), block_size, rewind=unit)
+    if config.swa_bounded_replay and not architecture.replay_window:
+        raise ConfigError("swa_bounded_replay is for DeepSeek V4.1; leave it out")
+    replay = architecture.replay_window if config.swa_bounded_replay else 0
+    block_size, window_block, unit = _geometry(config, architecture)
+    drafts, draft_windows = _drafts(config, architecture)
+    rewind = drafts + (unit + _PROMPT_TAIL if unit and not replay else 0)
+    layout = lay_out(architecture.state(dtype.itemsize, window_block, draft_windows), block_size, rewind)
+    identity = msgspec.json.encode((architecture, str(dtype), block_size, window_block), order="sorted")
     sizes = graph_ladder(max_sequences, config.cudagraph_capture_sizes or (), config.max_cudagraph_capture_size)
     return Settings(
         device,
         dtype,
         layout,
+        window_block,
         unit,
+        replay,
         max_length,
         max_sequences,
         min(max_tokens, max_sequences * max_length),
         min(config.max_logprobs, architecture.vocab_size),
         on_gpu if config.async_scheduling is None else config.async_scheduling,
         sizes if on_gpu and not config.enforce_eager else (),
+        hashlib.sha256(identity).hexdigest()[:16],
     )
 
 
-def _device(name: str, architecture: Architecture) -> torch.device:
+def find_device(name: str, architecture: Architecture) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
@@ -89,14 +105,37 @@ def _dtype(name: str, architecture: Architecture, stored: str, on_gpu: bool) -> 
     return dtype
 
 
-def _geometry(config: EngineConfig, architecture: Architecture) -> tuple[int, int]:
-    block_size, multiple = config.block_size or architecture.default_block_size, architecture.block_multiple
-    if block_size % multiple:
-        raise ConfigError(f"block_size={block_size} must be a multiple of {multiple}, this model's compression ratio")
+def _geometry(config: EngineConfig, architecture: Architecture) -> tuple[int, int, int]:
+    """Tokens in a page, rows in a block of a window ring, and tokens in a unit of a prefix hit."""
+    block, multiple = config.block_size or architecture.default_block_size, architecture.block_multiple
+    if block % multiple:
+        examples = ", ".join(str(size) for size in (64, 128, 256) if size % multiple == 0)
+        raise ConfigError(
+            f"block_size={block} must be a multiple of {multiple}, the compression ratio, such as {examples}"
+        )
     if config.swa_block_size and not architecture.has_window_rings:
-        raise ConfigError("swa_block_size is for DeepSeek models; leave it out")
-    unit = config.prefix_match_unit or math.gcd(32, block_size)
-    if block_size % unit:
-        example = math.gcd(32, block_size)
-        raise ConfigError(f"prefix_match_unit={unit} must divide block_size={block_size}, as {example} does")
-    return block_size, unit if config.enable_prefix_caching else 0
+        raise ConfigError(
+            f"swa_block_size={config.swa_block_size} is for DeepSeek V4 and V4.1; leave it out, or use None"
+        )
+    window_block = (config.swa_block_size or 64) if architecture.has_window_rings else 0
+    # Without prefix caching only the block matters. A hit must not split a run that bounded replay cannot restore.
+    span = math.gcd(block, window_block if config.enable_prefix_caching else 0)
+    step = min(multiple, 4 if architecture.replay_window else 2)
+    unit = config.prefix_match_unit or math.gcd(32, span)
+    if span % unit or unit % step:
+        sizes = f"block_size={block}" + (f" and swa_block_size={window_block}" if window_block else "")
+        fitting = ", ".join(str(size) for size in range(step, min(span, 1024) + 1, step) if span % size == 0)
+        raise ConfigError(f"prefix_match_unit={unit} does not fit {sizes}; these would: {fitting}")
+    return block, window_block, unit if config.enable_prefix_caching else 0
+
+
+def _drafts(config: EngineConfig, architecture: Architecture) -> tuple[int, int]:
+    """Draft tokens in a step, and the drafter's own windows."""
+    speculation = config.speculation
+    if speculation is None:
+        return 0, 0
+    windows = 0 if speculation.method == "ngram" else architecture.draft_windows(speculation.method)
+    if windows is None:
+        methods = " or ".join(["ngram", *(name for name in ("mtp", "dspark") if architecture.draft_windows(name))])
+        raise ConfigError(f"speculative_config: this checkpoint has no {speculation.method} drafter; use {methods}")
+    return speculation.num_speculative_tokens, windows

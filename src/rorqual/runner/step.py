@@ -10,7 +10,7 @@ from rorqual.cache.arena import Arena
 from rorqual.models.interface import Model
 from rorqual.ops.batch import Batch
 from rorqual.ops.sampling import sample
-from rorqual.runner.inputs import LAST_SAMPLED, Inputs
+from rorqual.runner.inputs import LAST_SAMPLED, Packed
 from rorqual.runner.rows import Rows
 
 
@@ -26,7 +26,9 @@ class Step:
     arena: Arena
     rows: Rows
 
-    def __call__(self, inputs: Inputs, tile_starts: list[int], max_length: int) -> Outputs:
+    def __call__(self, packed: Packed, buffer: Tensor, fetched: Tensor | None, max_length: int) -> Outputs:
+        """`buffer` is the device's copy of the packed array."""
+        inputs = packed.views(buffer)
         lengths, last_tokens = self.rows.lengths, self.rows.last_tokens
         given = inputs.token_ids
         batch = Batch(
@@ -35,8 +37,12 @@ class Step:
             rows=inputs.rows,
             before=inputs.before,
             after=inputs.after,
+            floors=inputs.floors,
+            replayed=inputs.replayed,
+            fetched=fetched,
             tile_starts=inputs.tile_starts,
-            host_tile_starts=tile_starts,
+            host_tile_starts=packed.tile_starts,
+            spans=packed.spans,
             max_length=max_length,
             pages=self.arena.pages,
             page_table=self.arena.page_table,

@@ -4,12 +4,16 @@ Steps run in the order in which they were planned. So a page may be indexed, or 
 writes it, or the last step that reads it, has been planned.
 """
 
+import sys
+from itertools import pairwise
 from typing import NamedTuple
 
 from rorqual.cache.layout import Layout
 from rorqual.scheduler.plan import Plan
 from rorqual.scheduler.pool import PagePool
 from rorqual.scheduler.sequence import Sequence
+
+SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
 
 
 class Hit(NamedTuple):
@@ -18,14 +22,22 @@ class Hit(NamedTuple):
 
 
 class Allocator:
-    """`unit` is the granularity of hits, and the layout's rings can rewind by one. With 0, nothing is reused."""
+    """`unit` is the granularity of hits; with 0, nothing is reused.
 
-    def __init__(self, layout: Layout, pages: int, unit: int) -> None:
+    With `replay`, no snapshots are kept, and a hit runs its last `replay` tokens again to fill its rings.
+    """
+
+    def __init__(
+        self, layout: Layout, pages: int, unit: int, replay: int = 0, interval: int = SNAPSHOT_INTERVAL
+    ) -> None:
         self.layout = layout
         self.pool = PagePool(pages)
         self.unit = unit
+        self.replay = replay
+        self.keeps_snapshots = bool(unit and layout.state_pages and not replay)
+        self.interval = max(interval // unit, 1) * unit if unit else 0
         self._sources: list[int] = []  # held until the plan that copies them is sealed
-        self._new_snapshots: list[tuple[bytes, list[int]]] = []
+        self._new_snapshots: list[tuple[list[bytes], list[int]]] = []
 
     def reusable_prefix(self, sequence: Sequence) -> bytes | None:
         """The hash of the most that a hit could cover: the last token must run, for its logits."""
@@ -42,9 +54,9 @@ class Allocator:
             if prefix not in self.pool.token_pages:
                 break
             matched += self.unit
-            if not self.layout.state_pages or prefix in self.pool.snapshots:
+            if not self.keeps_snapshots or prefix in self.pool.snapshots:
                 length = matched
-        return Hit(length, matched)
+        return Hit(length, matched) if length > self.replay or self.keeps_snapshots else Hit(0, 0)
 
     def admit(self, sequence: Sequence, row: int, plan: Plan) -> bool:
         """Gives it pages for all its known tokens, or changes nothing and returns False."""
@@ -52,7 +64,7 @@ class Allocator:
         length, matched = self.find(sequence)
         shared = [self._page_reaching(sequence, end) for end in range(block, length + 1, block)]
         # It will write to its rings and to a page that the hit ends in, so it needs its own copies of those.
-        sources = list(pool.snapshots[self._prefix(sequence, length)]) if length and state_pages else []
+        sources = list(pool.snapshots[self._prefix(sequence, length)]) if length and self.keeps_snapshots else []
         if length % block:
             sources.append(self._page_reaching(sequence, length))
         needed = self.layout.pages_for(len(sequence.tokens)) - len(shared)
@@ -72,10 +84,13 @@ class Allocator:
                 own += pool.take(1)
                 plan.copies_before.append((source, own[-1]))
                 self._sources.append(source)
+        if not (length and self.keeps_snapshots):
+            own = pool.take(state_pages) + own
         own += pool.take(needed - len(own))
 
         sequence.row, sequence.pages = row, own[:state_pages] + shared + own[state_pages:]
-        sequence.scheduled, sequence.prefill_end = length, len(sequence.tokens)
+        sequence.scheduled, sequence.prefill_end = max(length - self.replay, 0), len(sequence.tokens)
+        sequence.hit, sequence.saved, sequence.whole = length, length, True
         sequence.published = len(shared) * block // self.unit if shared else 0
         sequence.branch = matched if matched > length else 0
         plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
@@ -90,23 +105,27 @@ class Allocator:
             plan.mappings.append((sequence.row, len(sequence.pages) - 1, sequence.pages[-1]))
         return True
 
-    def snapshot(self, sequence: Sequence, length: int, plan: Plan) -> None:
-        """Saves its rings after this step, if there is room, so that others can go on from `length`."""
-        count = self.layout.state_pages
-        if not (count and self.unit and length >= self.unit and count <= self.pool.available):
+    def next_snapshot(self, sequence: Sequence) -> int:
+        """The furthest that it may run without one."""
+        return sequence.saved + self.interval + self.unit - 1 if self.keeps_snapshots else sys.maxsize
+
+    def snapshot(self, sequence: Sequence, plan: Plan) -> None:
+        """Saves its rings after this step, if there is room, so that others can go on from there."""
+        if not self.keeps_snapshots:
             return
-        prefix = self._prefix(sequence, length)
-        if prefix not in self.pool.snapshots:
+        prefixes, count = self._restorable(sequence), self.layout.state_pages
+        sequence.saved = min(sequence.scheduled // self.unit, len(sequence.hashes)) * self.unit
+        if count <= self.pool.available and any(prefix not in self.pool.snapshots for prefix in prefixes):
             pages = self.pool.take(count)
             plan.copies_after.extend(zip(sequence.pages[:count], pages, strict=True))
-            self._new_snapshots.append((prefix, pages))
+            self._new_snapshots.append((prefixes, pages))
 
     def seal(self, stepped: list[Sequence]) -> None:
         """Ends a plan. Later plans may read what it writes."""
         for sequence in stepped:
             self._publish(sequence)
-        for prefix, pages in self._new_snapshots:
-            self.pool.index_snapshot(prefix, pages)
+        for prefixes, pages in self._new_snapshots:
+            self.pool.index_snapshot(prefixes, pages)
             self.pool.release(pages)
         self.pool.release(self._sources)
         self._sources, self._new_snapshots = [], []
@@ -115,10 +134,35 @@ class Allocator:
         """Its rings become a snapshot as they are. Its tail is evicted before its head, which more prompts share."""
         self._publish(sequence)
         rings, token_pages = sequence.pages[: self.layout.state_pages], sequence.pages[self.layout.state_pages :]
-        if rings and sequence.published and sequence.scheduled - sequence.published * self.unit <= self.unit:
-            self.pool.index_snapshot(sequence.hashes[sequence.published - 1], rings)
-        self.pool.release([*rings, *reversed(token_pages)])
+        by_position = [(index * self.layout.block_size, [page]) for index, page in enumerate(token_pages)]
+        if self.keeps_snapshots:
+            for length, pages in self._milestones(sequence):
+                self.pool.hold(pages)
+                by_position.append((length, pages))
+            self.pool.index_snapshot(self._restorable(sequence) if sequence.whole else (), rings)
+        self.pool.release(rings)
+        self.pool.release(page for _, pages in sorted(by_position, reverse=True) for page in pages)
         sequence.pages = []
+
+    def _restorable(self, sequence: Sequence) -> list[bytes]:
+        """The committed prefixes to which its rings can rewind."""
+        sequence.hash_units(self.unit)
+        shortest = max(sequence.scheduled - self.layout.rewind, sequence.hit, 1)
+        return sequence.hashes[(shortest - 1) // self.unit : sequence.scheduled // self.unit]
+
+    def _milestones(self, sequence: Sequence) -> list[tuple[int, list[int]]]:
+        """The snapshots along it that should last as long as its pages: one per interval, and its prompt's.
+
+        The others, such as those of a conversation's earlier turns, age from their last use.
+        """
+        units = enumerate(sequence.hashes[: sequence.published], 1)
+        found = [(count * self.unit, pages) for count, prefix in units if (pages := self.pool.snapshots.get(prefix))]
+        kept: list[tuple[int, list[int]]] = []
+        for (length, pages), (following, _) in pairwise([*found, (sys.maxsize, [])]):
+            bridges = following - (kept[-1][0] if kept else 0) > self.interval
+            if bridges or length >= sequence.prompt_length - self.layout.rewind:
+                kept.append((length, pages))
+        return kept
 
     def _publish(self, sequence: Sequence) -> None:
         """Indexes the units that are both committed and computed."""

@@ -22,6 +22,8 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
     end: int  # an upper bound on the row's length after this step
     tokens: list[int] | None = None  # None: the one token that the row sampled last, which only the device may know
     samples: bool = True
+    needed_from: int = 0  # no earlier position will be sampled, scored or resumed from
+    replay: tuple[int, int] = (0, 0)  # positions whose entries are cached; no window row exists before the first
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_targets: list[int] = []  # with prompt_logprobs, the prompt token that follows each of the first tokens

@@ -17,7 +17,7 @@ class PagePool:
         self.token_pages: dict[bytes, list[int]] = {}
         self.snapshots: dict[bytes, list[int]] = {}
         self._hashes: dict[int, list[bytes]] = {}
-        self._snapshot_of: dict[int, bytes] = {}
+        self._snapshot_of: dict[int, list[bytes]] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._freed: list[int] = []
         self._untouched = size  # pages below this were never used. The highest go first: overflows show at once
@@ -59,10 +59,11 @@ class PagePool:
         self.token_pages.setdefault(prefix, []).append(page)
         self._hashes.setdefault(page, []).append(prefix)
 
-    def index_snapshot(self, prefix: bytes, pages: list[int]) -> None:
-        if prefix not in self.snapshots:
-            self.snapshots[prefix] = pages
-            self._snapshot_of.update(dict.fromkeys(pages, prefix))
+    def index_snapshot(self, prefixes: Iterable[bytes], pages: list[int]) -> None:
+        """Rings that can rewind may serve several prefixes."""
+        if new := [prefix for prefix in prefixes if prefix not in self.snapshots]:
+            self.snapshots.update(dict.fromkeys(new, pages))
+            self._snapshot_of.update(dict.fromkeys(pages, new))
 
     def forget(self, page: int) -> None:
         """Takes a page out of the index, with the rest of its snapshot if it is part of one."""
@@ -70,7 +71,10 @@ class PagePool:
             self.token_pages[prefix].remove(page)
             if not self.token_pages[prefix]:
                 del self.token_pages[prefix]
-        for member in self.snapshots.pop(self._snapshot_of[page]) if page in self._snapshot_of else [page]:
+        members = [page]
+        for prefix in self._snapshot_of.get(page, ()):
+            members = self.snapshots.pop(prefix)
+        for member in members:
             self._snapshot_of.pop(member, None)
             if member in self._evictable:
                 del self._evictable[member]

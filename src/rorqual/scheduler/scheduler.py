@@ -16,12 +16,17 @@ _arrival = attrgetter("arrival")
 
 
 class Scheduler:
-    """Every `schedule` that returns a plan is followed, in the same order, by one `commit`."""
+    """Every `schedule` that returns a plan is followed, in the same order, by one `commit`.
 
-    def __init__(self, allocator: Allocator, max_sequences: int, max_tokens: int) -> None:
+    `decoder_reach` is for a model whose last layers skip all but that many tokens before each place where their state
+    is needed: a prompt's end, or a snapshot.
+    """
+
+    def __init__(self, allocator: Allocator, max_sequences: int, max_tokens: int, decoder_reach: int = 0) -> None:
         assert max_sequences <= max_tokens  # every decode fits in every step
         self.allocator = allocator
         self.max_tokens = max_tokens
+        self.decoder_reach = decoder_reach
         self.sequences: dict[int, Sequence] = {}
         self.running: list[Sequence] = []  # both by arrival
         self.waiting: list[Sequence] = []
@@ -81,6 +86,9 @@ class Scheduler:
                 sequence.scheduled += 1
                 plan.chunks.append(Chunk(sequence.row, sequence.scheduled, logprobs=sequence.sampling.logprobs))
                 stepped.append(sequence)
+        for sequence in stepped:  # only now, so that no snapshot takes a page that a decode needs
+            if sequence.scheduled > self.allocator.next_snapshot(sequence):
+                self.allocator.snapshot(sequence, plan)
         return stepped
 
     def _schedule_prefills(self, plan: Plan, admit: bool) -> list[Sequence]:
@@ -102,13 +110,18 @@ class Scheduler:
                 admit = self._admit(sequence, plan)  # once one does not fit, no other takes the pages that it awaits
                 if not admit:
                     continue
-            stop = sequence.branch if sequence.scheduled < sequence.branch else sequence.prefill_end
-            share = min(stop - sequence.scheduled - shares.get(sequence, 0), budget if turn else -(-budget // 2))
+            left = self._next_stop(sequence) - sequence.scheduled - shares.get(sequence, 0)
+            share = min(left, budget if turn else -(-budget // 2))
             shares[sequence] = shares.get(sequence, 0) + share
             budget -= share
         for sequence, share in shares.items():
             self._prefill(sequence, share, plan)
         return list(shares)
+
+    def _next_stop(self, sequence: Sequence) -> int:
+        """A length at which a chunk must end, because a token is sampled or a snapshot taken there."""
+        stop = sequence.branch if sequence.scheduled < sequence.branch else sequence.prefill_end
+        return min(stop, self.allocator.next_snapshot(sequence))
 
     def _awaits_twin(self, sequence: Sequence) -> bool:
         """Another is prefilling the same prompt, as with n > 1. Waiting for it turns this prefill into a hit."""
@@ -126,7 +139,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_arrival)
         if not sequence.generated:
-            sequence.cached_tokens = sequence.scheduled
+            sequence.cached_tokens = sequence.hit
         plan.admissions.append(
             Admission(sequence.row, sequence.scheduled, sequence.tokens[:], sequence.prompt_length, sequence.sampling)
         )
@@ -134,7 +147,13 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence, size: int, plan: Plan) -> None:
         start, end = sequence.scheduled, sequence.scheduled + size
-        sequence.scheduled = end
+        allocator, stop = self.allocator, self._next_stop(sequence)
+        rewind = max(allocator.layout.rewind if allocator.keeps_snapshots else 0, 1)
+        # Where a periodic snapshot would cut the next chunk short, it is taken now, if this chunk can stand alone.
+        stands_alone = not self.decoder_reach or size >= self.decoder_reach + rewind
+        if stop == allocator.next_snapshot(sequence) < min(end + size, sequence.prefill_end) and stands_alone:
+            stop = end
+        sequence.scheduled, sequence.whole = end, end == stop or not self.decoder_reach or sequence.scores_prompt
         sampling, last = sequence.sampling, end == sequence.prefill_end
         plan.chunks.append(
             Chunk(
@@ -142,13 +161,15 @@ class Scheduler:
                 end,
                 sequence.tokens[start:end],
                 samples=last,
+                needed_from=max(stop - rewind, 0) if self.decoder_reach and not sequence.scores_prompt else 0,
+                replay=(max(sequence.hit - allocator.replay, 0), sequence.hit) if allocator.replay else (0, 0),
                 logprobs=sampling.logprobs if last else None,
                 prompt_logprobs=sampling.prompt_logprobs,
                 prompt_targets=sequence.tokens[start + 1 : end + 1] if sequence.scores_prompt else [],
             )
         )
-        if last or end == sequence.branch:
-            self.allocator.snapshot(sequence, end - 1 if last else end, plan)
+        if end == stop:
+            allocator.snapshot(sequence, plan)
 
     def _extend(self, sequence: Sequence, result: Result) -> Update:
         prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None

@@ -26,6 +26,9 @@ class Sequence:
     scheduled: int = 0  # tokens that the steps planned so far will have put in the cache
     prefill_end: int = 0  # tokens that were known at admission
     published: int = 0  # units that other sequences can find
+    hit: int = 0  # the length that was restored
+    saved: int = 0  # the last length at which it left a snapshot, or tried to
+    whole: bool = True  # its rings are complete: no layer has skipped their tokens
     branch: int = 0  # a length at which it leaves a cached prefix that has no snapshot
 
     @classmethod

@@ -14,7 +14,7 @@ from rorqual.engine.client import EngineClient
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.prompts import PromptEncoder
 from rorqual.engine.requests import RequestFactory, sampling_defaults
-from rorqual.errors import ConfigError, one_line
+from rorqual.errors import CheckpointError, ConfigError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,13 @@ def serve(
             from rorqual.server.http import HttpServer
             from rorqual.server.service import Service
 
-            encoder = PromptEncoder(config, folder, template)
+            try:
+                encoder = PromptEncoder(config, folder, template)
+            except CheckpointError:
+                from rorqual.models.loader import Loader
+
+                Loader(config, folder)  # a fault in the model itself matters more
+                raise
             defaults = sampling_defaults(folder)
             ready = worker.wait_until_ready()
             factory = RequestFactory(ready.limits, encoder.tokenizer, config.seed)

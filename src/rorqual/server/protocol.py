@@ -52,6 +52,13 @@ class TextPart(_Object):
     type: Literal["text"]
     text: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, part: Any) -> Any:
+        if isinstance(part, dict) and part.get("type", "text") != "text":
+            raise ValueError(f"only text parts are supported, not images or other media ({part['type']!r:.40})")
+        return part
+
 
 class ChatMessage(_Object):
     """Other keys, such as `name`, go to the chat template."""

@@ -104,7 +104,9 @@ def _text_of(content: Any, where: str) -> str:
         for part in content
     ):
         return "\n".join(part["text"] for part in content)
-    raise RequestError(f"{where}.content must be a string or a list of text parts: only text is supported", "messages")
+    raise RequestError(
+        f"{where}.content must be a string or text parts: images and other media are not supported", "messages"
+    )
 
 
 def _cut(text: str) -> str:

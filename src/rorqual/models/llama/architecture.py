@@ -15,6 +15,10 @@ from rorqual.models.llama.model import LlamaModel
 class Llama(LlamaConfig):
     default_block_size: ClassVar[int] = 16
     has_window_rings: ClassVar[bool] = False
+    quantized: ClassVar[bool] = False
+    block_multiple: ClassVar[int] = 1
+    decoder_reach: ClassVar[int] = 0
+    replay_window: ClassVar[int] = 0
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "Llama":
@@ -29,13 +33,8 @@ class Llama(LlamaConfig):
         }
         return parse({**raw, "rope": rope | {key: value for key, value in given.items() if value is not None}}, cls)
 
-    @property
-    def quantized(self) -> bool:
-        return False
-
-    @property
-    def block_multiple(self) -> int:
-        return 1
+    def draft_windows(self, method: str) -> int | None:
+        return None
 
     def manifest(self, headers: Mapping[str, Header]) -> Manifest:
         hidden, inner = self.hidden_size, self.intermediate_size
@@ -51,12 +50,10 @@ class Llama(LlamaConfig):
             "mlp.down_proj": (hidden, inner, self.mlp_bias),
         }
         table = Spec("BF16", (self.vocab_size, hidden), spread=hidden**-0.5)
-        specs = {
-            "model.embed_tokens.weight": table,
-            "model.norm.weight": norm_spec(hidden),
-        }
-        if not self.tie_word_embeddings or "lm_head.weight" in headers:  # a fine-tune may have untied it
-            specs["lm_head.weight"] = table
+        tables = ["model.embed_tokens.weight", "lm_head.weight"]
+        if self.tie_word_embeddings:  # either may stand for both, and a fine-tune may have untied them
+            tables = [name for name in tables if name in headers] or tables[:1]
+        specs = dict.fromkeys(tables, table) | {"model.norm.weight": norm_spec(hidden)}
         for layer in range(self.num_hidden_layers):
             prefix = f"model.layers.{layer}"
             for name in "input_layernorm", "post_attention_layernorm":
@@ -67,7 +64,7 @@ class Llama(LlamaConfig):
                     specs[f"{prefix}.{name}.bias"] = Spec("BF16", (rows,), spread=0.1)
         return specs
 
-    def state(self, float_bytes: int, window_multiple: int) -> State:
+    def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
         record = Record(2 * self.num_key_value_heads * self.head_dim * float_bytes)
         return {f"{layer}.kv": Growing(record, 1) for layer in range(self.num_hidden_layers)}
 
@@ -82,5 +79,5 @@ class Llama(LlamaConfig):
         if self.head_dim > 256:
             raise ConfigError(f"the GPU kernels take a head_dim of at most 256, not {self.head_dim}; use the CPU")
 
-    def build(self, weights: Weights, layout: Layout) -> Model:
+    def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
         return LlamaModel(self, weights, layout)

@@ -46,16 +46,17 @@ class Layer:
 
 
 class LlamaModel:
+    lookup = None
+
     def __init__(self, config: LlamaConfig, weights: Weights, layout: Layout) -> None:
-        self.embedding = weights.tensor("model.embed_tokens.weight", weights.dtype)
+        tables = [name for name in ("model.embed_tokens", "lm_head") if f"{name}.weight" in weights.manifest]
+        self.embedding = weights.tensor(f"{tables[0]}.weight", weights.dtype)
         self.frequencies = config.rope.frequencies(config.head_dim).to(weights.device)
-        self.magnitude = torch.full((), config.rope.magnitude, device=weights.device)
+        self.magnitude = torch.full((), config.rope.magnitude, dtype=torch.float32, device=weights.device)
         self.layers = [Layer(config, weights, layout, index) for index in range(config.num_hidden_layers)]
         self.norm = weights.norm("model.norm", config.rms_norm_eps)
-        tied = "lm_head.weight" not in weights.manifest
-        shared = tied and weights.device.type != "cpu"  # on a CPU, a second copy in the faster layout pays
-        name = "model.embed_tokens" if tied else "lm_head"
-        self.head = Matrix(self.embedding) if shared else weights.fastest_matrix(name)
+        shared = len(tables) == 1 and weights.device.type != "cpu"  # on a CPU, a copy in the faster layout pays
+        self.head = Matrix(self.embedding) if shared else weights.fastest_matrix(tables[-1])
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.embedding.index_select(0, batch.token_ids)

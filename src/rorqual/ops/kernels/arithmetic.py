@@ -41,19 +41,37 @@ def encode_fp8(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _fp4_codes(values: tl.tensor) -> tl.tensor:
+    size = tl.abs(values)
+    codes = (values < 0).to(tl.int32) * 8 + (size > 0.25) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    return codes + (size > 2.5) + (size >= 3.5) + (size > 5.0)
+
+
+@triton.jit
 def encode_fp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Likewise, with int32 codes."""
     values, exponents = _scaled_groups(groups, 6.0, 6 * 2.0**-126)
-    size = tl.abs(values)
-    codes = (values < 0).to(tl.int32) * 8 + (size > 0.25) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
-    return codes + (size > 2.5) + (size >= 3.5) + (size > 5.0), exponents
+    return _fp4_codes(values), exponents
+
+
+@triton.jit
+def encode_nvfp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Likewise, with the bytes of e4m3 scales. The divisions must be exact, since ties are common."""
+    largest = tl.minimum(tl.maximum(tl.max(tl.abs(groups), -1, keep_dims=True), 6 * 2.0**-9), 6 * 448.0)
+    scales = tl.div_rn(largest, 6.0).to(tl.float8e4nv)
+    return _fp4_codes(tl.div_rn(groups, scales.to(tl.float32))), scales.to(tl.uint8, bitcast=True)
+
+
+@triton.jit
+def small_fp4(codes: tl.tensor) -> tl.tensor:
+    """2^-14 times the values: what their bits mean in a float16."""
+    return (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def fp4_in_fp8(codes: tl.tensor, exponents: tl.tensor, largest: tl.tensor) -> tl.tensor:
     """e4m3 values in units of 2^-6 of the scale `largest`; see `indexer.FP4_IN_FP8`."""
-    small = (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.int16).to(tl.float16, bitcast=True)  # 2^-14 of the value
-    return (small.to(tl.float32) * scale_of(tl.maximum(exponents - largest + (127 + 14 + 6), 0))).to(tl.float8e4nv)
+    return (small_fp4(codes) * scale_of(tl.maximum(exponents - largest + (127 + 14 + 6), 0))).to(tl.float8e4nv)
 
 
 @triton.jit

@@ -95,6 +95,7 @@ def _expert_matmul(
     count: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
+    block: tl.constexpr,
     expert_block: tl.constexpr,
     row_block: tl.constexpr,
     input_block: tl.constexpr,
@@ -112,7 +113,9 @@ def _expert_matmul(
     place += tl.arange(0, input_block)
     assignment = tl.load(order + tl.minimum(place, end - 1))
     inputs, first_row = x + (assignment // per_input).to(tl.int64) * columns, tl.program_id(0) * row_block
-    total = weight_product(inputs, values, scales, expert, first_row, rows, columns, row_block)
+    total = weight_product(
+        inputs, values, scales, expert, first_row, 0, (columns + 127) // 128, rows, columns, block, row_block
+    )
     row = first_row + tl.arange(0, row_block)[:, None]
     tl.store(out + assignment[None, :].to(tl.int64) * rows + row, total, (place[None, :] < end) & (row < rows))
 
@@ -127,7 +130,7 @@ def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
         _expert_matmul,
         (blocks(rows, row_block), min(assignments, assignments // input_block + count)),
         *(x, *weights, groups.order, groups.starts, out, assignments // len(x), count, rows, x.shape[1]),
-        *(power_of_two(count), row_block, input_block),
+        *(weights.block, power_of_two(count), row_block, input_block),
         num_warps=warps,
         num_stages=stages,
     )
@@ -142,10 +145,11 @@ def _swiglu(
     limit: tl.constexpr,
     to_fp8: tl.constexpr,
     width: tl.constexpr,
+    group: tl.constexpr,
     groups: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    channel = (tl.program_id(1) * groups + tl.arange(0, groups)[:, None]) * 128 + tl.arange(0, 128)[None, :]
+    channel = (tl.program_id(1) * groups + tl.arange(0, groups)[:, None]) * group + tl.arange(0, group)[None, :]
     gate = tl.load(gate_up + 2 * row * width + channel, channel < width, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * width + channel, channel < width, 0.0).to(tl.float32)
     if limit > 0:
@@ -159,10 +163,12 @@ def _swiglu(
     tl.store(out + row * width + channel, hidden, channel < width)
 
 
-def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, to_fp8: bool = False) -> Tensor:
+def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    out, groups = gate_up.new_empty(rows, width), power_of_two(blocks(width, 128), highest=16)
-    launch(_swiglu, (rows, blocks(width, 128 * groups)), gate_up, weights, out, limit, to_fp8, width, groups)
+    out, group = gate_up.new_empty(rows, width), fp8_group or 128
+    groups = power_of_two(blocks(width, group), highest=2048 // group)
+    arguments = gate_up, weights, out, limit, bool(fp8_group), width, group, groups
+    launch(_swiglu, (rows, blocks(width, group * groups)), *arguments)
     return out
 
 

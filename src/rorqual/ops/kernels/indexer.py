@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.batch import Batch
-from rorqual.ops.indexer import Indexer
+from rorqual.ops.indexer import Indexer, Pool
 from rorqual.ops.kernels.arithmetic import dot, encode_fp4, fp4_in_fp8, hadamard_signs, rotate_tail, rounded, scale_of
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
+from rorqual.ops.region import Format, round_up
 
 _LOWEST = tl.constexpr(-(2**31))
 
@@ -29,20 +30,22 @@ def _prepare_queries(
     width: tl.constexpr,
     rotary: tl.constexpr,
     packed: tl.constexpr,
+    spread: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = queries.dtype.element_ty
     head, channel = tl.program_id(1) * block + tl.arange(0, block)[:, None], tl.arange(0, width)[None, :]
-    if packed:
+    if spread:
         signs = hadamard_signs(width).to(dtype)
     for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
         token = tl.cast(index, tl.int64)
-        weight = rounded(tl.load(weights + token * weights_stride + head, head < heads, 0.0), dtype)
+        weight = rounded(tl.load(weights + token * weights_stride + head, head < heads, 0.0).to(tl.float32), dtype)
         weight = rounded(weight * (heads * width) ** -0.5, dtype)
         query = tl.load(queries + token * stride + head * width + channel, head < heads, 0.0).to(tl.float32)
         query = rotate_tail(query, turn + token * rotary, rotary).to(dtype)
+        if spread:
+            query = (dot(query, signs) * width**-0.5).to(dtype)
         if packed:
-            spread = rounded(dot(query, signs) * width**-0.5, dtype)
-            codes, exponents = encode_fp4(tl.reshape(spread, (block, width // 32, 32)))
+            codes, exponents = encode_fp4(tl.reshape(query.to(tl.float32), (block, width // 32, 32)))
             largest = tl.max(exponents, 1)
             query = tl.reshape(fp4_in_fp8(codes, exponents, largest[:, None, :]), (block, width))
             weight *= scale_of(largest) * 2.0**-6
@@ -50,14 +53,15 @@ def _prepare_queries(
         tl.store(out_weights + token * heads + head, weight, head < heads)
 
 
-def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, packed: bool) -> tuple[Tensor, Tensor]:
-    tokens, heads, width = queries.shape
+def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, indexer: Indexer) -> tuple[Tensor, Tensor]:
+    (tokens, heads, width), packed = queries.shape, indexer.keys.format != Format.PLAIN
     out = queries.new_empty(queries.shape, dtype=torch.float8_e4m3fn if packed else queries.dtype)
-    out_weights = weights.new_empty(weights.shape)
+    out_weights = weights.new_empty(weights.shape, dtype=torch.float32)
     block = power_of_two(heads, 16, 64 if queries.itemsize == 2 else 16)
     grid = min(tokens, 4 * MULTIPROCESSORS), blocks(heads, block)  # a program builds the signs once for many tokens
     inputs = queries, queries.stride(0), weights, weights.stride(0), turn
-    launch(_prepare_queries, grid, *inputs, out, out_weights, tokens, heads, block, width, 2 * turn.shape[1], packed)
+    shape = heads, block, width, 2 * turn.shape[1], packed, indexer.spread
+    launch(_prepare_queries, grid, *inputs, out, out_weights, tokens, *shape)
     return out, out_weights
 
 
@@ -79,7 +83,7 @@ def _load_keys(
         return values, tl.full((entry.shape[0], 1), 1.0, tl.float32)
 
 
-@triton.jit(do_not_specialize=["first_tile"])
+@triton.jit(do_not_specialize=["first_tile", "first_token"])
 def _score_entries(
     scores: tl.tensor,
     stride: int,
@@ -87,10 +91,13 @@ def _score_entries(
     weights: tl.tensor,
     keys: View,
     rows: tl.tensor,
-    positions: tl.tensor,
+    counts: tl.tensor,
     tile_starts: tl.tensor,
     first_tile: int,
-    ratio: tl.constexpr,
+    first_token: int,
+    pool: tl.tensor | None,
+    pool_blocks: tl.constexpr,
+    pool_size: tl.constexpr,
     picks: tl.constexpr,
     heads: tl.constexpr,
     width: tl.constexpr,
@@ -99,19 +106,25 @@ def _score_entries(
     key_block: tl.constexpr,
 ) -> None:
     """Unpacked keys stay put while a tile's queries stream past. Keys are the product's rows: heads sum in a thread."""
-    first = tl.load(tile_starts + first_tile + tl.program_id(0))
-    stop = tl.load(tile_starts + first_tile + tl.program_id(0) + 1)
-    visible = (tl.load(positions + stop - 1) + 1) // ratio
+    if pool is None:
+        first = tl.load(tile_starts + first_tile + tl.program_id(0))
+        stop = tl.load(tile_starts + first_tile + tl.program_id(0) + 1)
+    else:  # each token has its own keys
+        first, stop = first_token + tl.program_id(0), first_token + tl.program_id(0) + 1
+    visible = tl.load(counts + stop - 1)
     if visible <= picks:
         return
     row = tl.load(rows + first)
-    scores += (first - tl.load(tile_starts + first_tile)).to(tl.int64) * stride
+    scores += (first - first_token).to(tl.int64) * stride
     queries += first.to(tl.int64) * heads * width
     weights += first.to(tl.int64) * heads
     lane, channel = tl.arange(0, query_block * head_block), tl.arange(0, width)
     for start in range(tl.program_id(1) * key_block, visible, tl.num_programs(1) * key_block):
         entry = start + tl.arange(0, key_block)
-        key, key_scale = _load_keys(keys, row, tl.minimum(entry, visible - 1), width, queries.dtype.element_ty)
+        live = tl.minimum(entry, visible - 1)
+        if pool is not None:
+            live = tl.load(pool + first.to(tl.int64) * pool_blocks + live // pool_size) * pool_size + live % pool_size
+        key, key_scale = _load_keys(keys, row, live, width, queries.dtype.element_ty)
         for offset in range(0, stop - first, query_block):
             pair = tl.minimum(offset + lane // head_block, stop - first - 1) * heads
             pair += tl.minimum(lane % head_block, heads - 1)
@@ -130,21 +143,59 @@ def score_tiles(heads: int, item_bytes: int, decoding: bool) -> tuple[int, int, 
 
 
 def score_entries(
-    scores: Tensor, queries: Tensor, weights: Tensor, indexer: Indexer, batch: Batch, tiles: range
+    scores: Tensor,
+    queries: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    pool: Pool | None,
+    indexer: Indexer,
+    batch: Batch,
+    tiles: range,
 ) -> None:
     _, heads, width = queries.shape
-    query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, batch.tile_count == len(queries))
+    singly = pool is not None or batch.tile_count == len(queries)
+    query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, singly)
     # A graph is sized for the longest context, so programs stride over the keys rather than take one block each.
-    wanted = blocks((16 if batch.tile_count == len(queries) else 64) * MULTIPROCESSORS, len(tiles))
+    programs = len(scores) if singly else len(tiles)
     launch(
         _score_entries,
-        (len(tiles), min(blocks(scores.shape[1], key_block), wanted)),
-        *(scores, scores.stride(0), queries, weights, view_of(indexer.keys, batch)),
-        *(batch.rows, batch.positions, batch.tile_starts, tiles.start, indexer.ratio, indexer.picks),
-        *(heads, width, power_of_two(heads), query_block, key_block),
+        (programs, min(blocks(scores.shape[1], key_block), blocks((16 if singly else 64) * MULTIPROCESSORS, programs))),
+        *(scores, scores.stride(0), queries, weights, view_of(indexer.keys, batch), batch.rows, counts),
+        *(batch.tile_starts, tiles.start, batch.host_tile_starts[tiles.start]),
+        *((None, 0, 0) if pool is None else (pool.blocks, pool.blocks.shape[1], pool.size)),
+        *(indexer.picks, heads, width, power_of_two(heads), query_block, key_block),
         num_warps=warps,
         num_stages=stages,
     )
+
+
+@triton.jit(do_not_specialize_on_alignment=["counts"])
+def _score_blocks(
+    scores: tl.tensor,
+    stride: int,
+    counts: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    out_counts: tl.tensor,
+    size: tl.constexpr,
+    step: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    count = tl.cdiv(tl.load(counts + token), size)
+    tl.store(out_counts + token, count)
+    for start in range(tl.program_id(1) * step, count, tl.num_programs(1) * step):
+        block = start + tl.arange(0, step)[:, None]
+        values = tl.load(scores + token * stride + block * size + tl.arange(0, size)[None, :], block < count - 1)
+        best = tl.where(block < count - 1, tl.max(values, 1, keep_dims=True), float("inf"))
+        tl.store(out + token * out_stride + block, best, block < count)
+
+
+def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    out = scores.new_empty(len(scores), round_up(blocks(scores.shape[1], size), 16))
+    out_counts, step = counts.new_empty(len(counts)), 4096 // size
+    grid = len(scores), min(blocks(out.shape[1], step), 8)
+    launch(_score_blocks, grid, scores, scores.stride(0), counts, out, out.stride(0), out_counts, size, step)
+    return out, out_counts
 
 
 @triton.jit
@@ -177,14 +228,13 @@ def _compact(
     return above | (tied & ((counts >> 16) <= ties)), places, (totals & 0xFFFF) + taken, ties - taken
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "picks"])
+@triton.jit(do_not_specialize_on_alignment=["counts", "picks"])
 def _top_entries(
     scores: tl.tensor,
     stride: int,
-    positions: tl.tensor,
+    counts: tl.tensor,
     picks: tl.tensor,
     candidates: tl.tensor,
-    ratio: tl.constexpr,
     k: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -192,7 +242,7 @@ def _top_entries(
     runs, it leaves little more than k candidates, which are then ranked exactly in registers."""
     token = tl.program_id(0).to(tl.int64)
     scores, picks, candidates = scores + token * stride, picks + token * k, candidates + token * block
-    visible = (tl.load(positions + token) + 1) // ratio
+    visible = tl.load(counts + token)
     lane = tl.arange(0, block)
     if visible <= k:
         tl.store(picks + lane, tl.where(lane < visible, lane, -1), lane < k)
@@ -217,8 +267,8 @@ def _top_entries(
     tl.store(picks + places, entries, kept)
 
 
-def top_entries(scores: Tensor, positions: Tensor, ratio: int, picks: Tensor) -> None:
+def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
     tokens, count = picks.shape
     block = 4 * power_of_two(count, 16)
-    arguments = scores, scores.stride(0), positions, picks, picks.new_empty(tokens, block), ratio, count, block
+    arguments = scores, scores.stride(0), counts, picks, picks.new_empty(tokens, block), count, block
     launch(_top_entries, (tokens,), *arguments, num_warps=power_of_two(block // 512 or 1, highest=16))

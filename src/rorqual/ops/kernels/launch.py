@@ -7,16 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 import triton
-import triton.language as tl
 
 from rorqual.errors import ConfigError
 
 # Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
 MULTIPROCESSORS = 132
-
-TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 

@@ -25,11 +25,14 @@ class View(NamedTuple):
     per_page: tl.constexpr
     data_bytes: tl.constexpr
     scale_bytes: tl.constexpr
+    format: tl.constexpr
 
 
 def view_of(region: Region, batch: Batch) -> View:
     memory = batch.pages, batch.pages.stride(0), batch.page_table, batch.page_table.stride(0)
-    constants = map(tl.constexpr, (region.ring, region.per_page, region.data_bytes, region.scale_bytes))
+    constants = map(
+        tl.constexpr, (region.ring, region.per_page, region.data_bytes, region.scale_bytes, int(region.format))
+    )
     return View(*memory, region.start, region.data_offset, region.scale_offset, *constants)
 
 

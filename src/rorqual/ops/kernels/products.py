@@ -41,44 +41,64 @@ def _unpack_fp4(words: tl.tensor, exponents: tl.tensor, group: tl.constexpr) -> 
 
 
 @triton.jit
+def _load_columns(rows: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+    if columns % 128 == 0:
+        return tl.load(rows + column)
+    else:
+        return tl.load(rows + column, column < columns, 0.0)
+
+
+@triton.jit
 def weight_product(
     inputs: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor | None,
     member: tl.tensor,
     first_row: tl.tensor,
+    first_step: tl.tensor,
+    last_step: tl.tensor,
     rows: tl.constexpr,
     columns: tl.constexpr,
+    block: tl.constexpr,
     row_block: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [row_block, n]: some rows of one member of a stacked Matrix, times the vectors at the n `inputs`."""
+    """float32 [row_block, n]: some rows of one member of a stacked Matrix, times the vectors at the n `inputs`.
+
+    A step is 128 columns.
+    """
     dtype: tl.constexpr = inputs.dtype.element_ty
-    row, member = first_row + tl.arange(0, row_block)[:, None], member.to(tl.int64)
+    row, member, inputs = first_row + tl.arange(0, row_block)[:, None], member.to(tl.int64), inputs[:, None]
+    if rows % row_block != 0:
+        row = tl.minimum(row, rows - 1)
     total = tl.zeros((row_block, inputs.shape[0]), tl.float32)
     if scales is None:
-        step: tl.constexpr = 32 if dtype == tl.float32 else 64
-        values += (member * rows + tl.minimum(row, rows - 1)) * columns
-        for start in range(0, columns, step):
-            column = start + tl.arange(0, step)[None, :]
-            x = tl.load(inputs[:, None] + column, column < columns, 0.0)
-            total = dot(tl.load(values + column, column < columns, 0.0), x.T, total)
+        width: tl.constexpr = 32 if dtype == tl.float32 else 64
+        values += (member * rows + row) * columns
+        for start in range(first_step * 128, tl.minimum(last_step * 128, columns), width):
+            column = start + tl.arange(0, width)[None, :]
+            total = dot(_load_columns(values, column, columns), _load_columns(inputs, column, columns).T, total)
     elif values.dtype.element_ty == tl.int16:
         word = tl.arange(0, 32)[None, :]
-        values += member * (rows * columns // 4)
-        scales += member * (rows * columns // 128)
-        for block in range(columns // 128):
-            words, exponents = tl.load(values + (block * rows + row) * 32 + word), tl.load(scales + block * rows + row)
+        values += member * (rows * ((columns + 127) // 128) * 32)
+        scales += member * (rows * ((columns + 127) // 128))
+        for step in range(first_step, last_step):
+            words, exponents = tl.load(values + (step * rows + row) * 32 + word), tl.load(scales + step * rows + row)
             for group in tl.static_range(4):
-                x = tl.load(inputs[:, None] + block * 128 + group * 32 + word)
+                x = _load_columns(inputs, step * 128 + group * 32 + word, columns)
                 total = dot(_unpack_fp4(words, exponents, group).to(dtype), x.T, total)
         total *= _REMAINDER
     else:
+        lane = tl.arange(0, 128)[None, :]
         values += (member * rows + row) * columns
-        scales += (member * (rows // 128) + first_row // 128) * (columns // 128)
-        for block in range(columns // 128):
-            column = block * 128 + tl.arange(0, 128)[None, :]
-            weights = tl.load(values + column).to(tl.float32) * tl.load(scales + block)
-            total = dot(weights.to(dtype), tl.load(inputs[:, None] + column).T, total)
+        scales += (member * (rows // block) + (first_row if block >= row_block else row) // block) * (columns // block)
+        for step in range(first_step, last_step):
+            # Each register's column is known when this compiles, so choosing its scale costs nothing.
+            scale = tl.load(scales + step * (128 // block))
+            for part in tl.static_range(1, 128 // block):
+                later = tl.load(scales + tl.minimum(step * (128 // block) + part, columns // block - 1))
+                scale = tl.where(lane >= part * block, later, scale)
+            weights = _load_columns(values, step * 128 + lane, columns).to(tl.float32) * scale
+            total = dot(weights.to(dtype), _load_columns(inputs, step * 128 + lane, columns).T, total)
     return total
 
 

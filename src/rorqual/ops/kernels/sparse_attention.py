@@ -7,13 +7,38 @@ from torch import Tensor
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.kernels.arithmetic import dot, rotate_tail, rounded
-from rorqual.ops.kernels.latents import load_latents
+from rorqual.ops.kernels.latents import load_channels
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, locate, view_of
 from rorqual.ops.sparse_attention import SparseAttention
 
 _LOG2_E = tl.constexpr(1.4426950408889634)  # logits are kept in base 2
 _MOST_SPLITS = 16
+
+
+@triton.jit
+def _absorb(
+    sums: tuple[tl.tensor, ...],
+    query: tuple[tl.tensor, ...],
+    data: tl.tensor,
+    scales: tl.tensor,
+    live: tl.tensor,
+    still: tl.constexpr,
+    format: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Adds a block of records to a running softmax. Unrotated (body) and rotated (tail) channels are kept apart."""
+    peak, total, sum_body, sum_tail = sums
+    query_body, query_tail, factor = query
+    dtype: tl.constexpr = query_body.dtype
+    key_body = load_channels(data, scales, 0, still, query_body.shape[1], format, dtype)
+    key_tail = load_channels(data, scales, still, query_tail.shape[1], query_tail.shape[1], format, dtype)
+    logits = dot(query_tail, key_tail.T, dot(query_body, key_body.T)) * factor
+    logits = tl.where(live[None, :], logits, -float("inf"))
+    higher = tl.maximum(peak, tl.max(logits, 1))
+    decay, weights = tl.exp2(peak - higher), tl.exp2(logits - higher[:, None])
+    sum_body = dot(weights.to(dtype), key_body, sum_body * decay[:, None])
+    sum_tail = dot(weights.to(dtype), key_tail, sum_tail * decay[:, None])
+    return higher, total * decay + tl.sum(weights, 1), sum_body, sum_tail
 
 
 @triton.jit
@@ -25,12 +50,13 @@ def _attend(
     picks: tl.tensor | None,
     turn: tl.tensor,
     sinks: tl.tensor,
-    eps: float,
+    eps: float | None,
     window: View,
     entries: View | None,
     rows: tl.tensor,
     positions: tl.tensor,
     before: tl.tensor,
+    floors: tl.tensor,
     out: tl.tensor,
     statistics: tl.tensor | None,
     heads: tl.constexpr,
@@ -55,43 +81,40 @@ def _attend(
 
     queries += token * stride + head * width
     query_body = tl.load(queries + body, (head < heads) & (body < still), 0.0)
-    raw_body = query_body.to(tl.float32)
     raw_tail = tl.load(queries + tail, head < heads, 0.0).to(tl.float32)
-    squares = tl.sum(raw_body * raw_body, 1) + tl.sum(raw_tail * raw_tail, 1)
-    factor = tl.rsqrt(squares / width + eps)[:, None] * (width**-0.5 * _LOG2_E)
-    query_tail = rotate_tail(raw_tail, turn, rotary).to(dtype)
+    factor = tl.full((head_block, 1), width**-0.5 * _LOG2_E, tl.float32)
+    if eps is not None:
+        raw_body = query_body.to(tl.float32)
+        factor *= tl.rsqrt((tl.sum(raw_body * raw_body, 1) + tl.sum(raw_tail * raw_tail, 1)) / width + eps)[:, None]
+    query = query_body, rotate_tail(raw_tail, turn, rotary).to(dtype), factor
 
-    in_window = tl.minimum(position + 1, window_size)
-    count = in_window
+    in_window, picked = tl.minimum(position + 1 - tl.load(floors + token), window_size), 0
     if entries is not None:
-        count += (position + 1) // ratio if picks is None else tl.minimum((position + 1) // ratio, pick_count)
-    share = tl.cdiv(tl.cdiv(count, key_block), tl.num_programs(1)) * key_block
-    first = tl.program_id(1) * share
+        picked = (position + 1) // ratio if picks is None else tl.minimum((position + 1) // ratio, pick_count)
+    window_blocks = tl.cdiv(in_window, key_block)
+    all_blocks = window_blocks + tl.cdiv(picked, key_block)
+    share = tl.cdiv(all_blocks, tl.num_programs(1))
+    first, last = tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, all_blocks)
 
     peak, total = tl.full((head_block,), -1e30, tl.float32), tl.zeros((head_block,), tl.float32)
-    sum_body, sum_tail = tl.zeros((head_block, body_block), tl.float32), tl.zeros((head_block, rotary), tl.float32)
-    for start in range(first, tl.minimum(first + share, count), key_block):
-        lane = start + tl.arange(0, key_block)
-        key = tl.minimum(lane, count - 1)  # spare lanes read a live record again, never stale bytes
-        back = in_window - 1 - key
+    sums = peak, total, tl.zeros((head_block, body_block), tl.float32), tl.zeros((head_block, rotary), tl.float32)
+    # Spare lanes read a live record again, never stale bytes.
+    for block in range(first, tl.minimum(last, window_blocks)):
+        lane = block * key_block + tl.arange(0, key_block)
+        back = tl.maximum(in_window - 1 - lane, 0)
         data, scales = locate(window, row, position - back, back > in_chunk)
         own = fresh + (token - back) * fresh_stride
         data, scales = tl.where(back > in_chunk, data, own), tl.where(back > in_chunk, scales, own + window.data_bytes)
-        if entries is not None:
-            entry = key - in_window
+        sums = _absorb(sums, query, data, scales, lane < in_window, still, window.format)
+    if entries is not None:
+        for block in range(tl.maximum(first - window_blocks, 0), last - window_blocks):
+            lane = block * key_block + tl.arange(0, key_block)
+            entry = tl.minimum(lane, picked - 1)
             if picks is not None:
-                entry = tl.load(picks + token * pick_count + entry, back < 0, 0)
-            entry_data, entry_scales = locate(entries, row, entry, back < 0)
-            data, scales = tl.where(back < 0, entry_data, data), tl.where(back < 0, entry_scales, scales)
-        key_body, key_tail = load_latents(data, scales, still, body_block, rotary, window.scale_bytes > 0, dtype)
-
-        logits = dot(query_tail, key_tail.T, dot(query_body, key_body.T)) * factor
-        logits = tl.where(lane[None, :] < count, logits, -float("inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        decay, weights = tl.exp2(peak - higher), tl.exp2(logits - higher[:, None])
-        peak, total = higher, total * decay + tl.sum(weights, 1)
-        sum_body = dot(weights.to(dtype), key_body, sum_body * decay[:, None])
-        sum_tail = dot(weights.to(dtype), key_tail, sum_tail * decay[:, None])
+                entry = tl.load(picks + token * pick_count + entry)
+            data, scales = locate(entries, row, entry, entry >= 0)
+            sums = _absorb(sums, query, data, scales, lane < picked, still, entries.format)
+    peak, total, sum_body, sum_tail = sums
 
     place = (token * heads + head) * tl.num_programs(1) + tl.program_id(1)
     if statistics is None:
@@ -154,7 +177,7 @@ def sparse_attention(
         (tokens * blocks(heads, head_block), splits),
         *(queries, queries.stride(0), fresh, fresh.stride(0), picks, turn, layer.sinks, layer.eps),
         *(view_of(layer.window, batch), layer.entries and view_of(layer.entries, batch)),
-        *(batch.rows, batch.positions, batch.before, sums, statistics),
+        *(batch.rows, batch.positions, batch.before, batch.floors, sums, statistics),
         *(heads, width, rotary, layer.window_size, layer.ratio, 0 if picks is None else picks.shape[1]),
         *(power_of_two(width - rotary, 16), head_block, key_block),
         num_warps=warps,

@@ -8,6 +8,7 @@ from torch import Tensor
 from rorqual.ops.kernels.arithmetic import rounded
 from rorqual.ops.kernels.launch import blocks, launch, power_of_two
 from rorqual.ops.kernels.norm import normalized
+from rorqual.ops.norm import Norm
 from rorqual.ops.streams import Mixer
 
 
@@ -24,10 +25,11 @@ def _logits(
 @triton.jit
 def _gate_streams(
     streams: tl.tensor,
-    projected: tl.tensor,
+    projected: tl.tensor | None,
     base: tl.tensor,
     scale: tl.tensor,
-    eps: float,
+    eps: float | None,
+    earlier: tl.tensor | None,
     weight: tl.tensor,
     norm_eps: float,
     out: tl.tensor,
@@ -43,15 +45,19 @@ def _gate_streams(
     stream, channel = tl.arange(0, count), tl.arange(0, block)
     source = streams + (token * count + stream[:, None]) * width + channel[None, :]
     values = tl.load(source, channel[None, :] < width, 0.0).to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / (count * width) + norm_eps)
-    projected += token * pieces * gates
-    read = tl.sigmoid(_logits(projected, stream[:, None], inverse * tl.load(scale), base, gates, pieces)) + eps
+    out_gates += token * gates
+    if projected is not None:
+        inverse = tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / (count * width) + norm_eps)
+        projected += token * pieces * gates
+        read = tl.sigmoid(_logits(projected, stream[:, None], inverse * tl.load(scale), base, gates, pieces)) + eps
+        tl.store(out_gates + stream[:, None], read)
+    if earlier is not None:
+        read = tl.load(earlier + token * count * (count + 2) + stream[:, None])
     mixed = rounded(tl.sum(read * values, 0), out.dtype.element_ty)
     tl.store(out + token * width + channel, normalized(mixed, weight, norm_eps, width), channel < width)
     if gates > count:
-        out_gates += token * (gates - count)
         write = _logits(projected, count + stream, inverse * tl.load(scale + 1), base, gates, pieces)
-        tl.store(out_gates + stream, 2 * tl.sigmoid(write))
+        tl.store(out_gates + count + stream, 2 * tl.sigmoid(write))
         cell = count * stream[:, None] + stream[None, :]
         mix = _logits(projected, 2 * count + cell, inverse * tl.load(scale + 2), base, gates, pieces)
         mix = tl.exp(mix - tl.max(mix, 1, keep_dims=True))
@@ -60,18 +66,21 @@ def _gate_streams(
         for _ in range(iterations - 1):
             mix /= tl.sum(mix, 1, keep_dims=True) + eps
             mix /= tl.sum(mix, 0, keep_dims=True) + eps
-        tl.store(out_gates + count + cell, mix)
+        tl.store(out_gates + 2 * count + cell, mix)
 
 
-def gate_streams(streams: Tensor, projected: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor]:
-    (tokens, count, width), gates = streams.shape, len(mixer.base)
-    out, out_gates = streams.new_empty(tokens, width), streams.new_empty(tokens, gates - count, dtype=torch.float32)
+def gate_streams(
+    streams: Tensor, projected: Tensor | None, mixer: Mixer | None, norm: Norm, earlier: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    (tokens, count, width), gates = streams.shape, 0 if mixer is None else len(mixer.base)
+    out, out_gates = streams.new_empty(tokens, width), streams.new_empty(tokens, gates, dtype=torch.float32)
+    base, scale, eps, iterations = (None, None, None, 0) if mixer is None else mixer[1:]
     block = power_of_two(width)
     launch(
         _gate_streams,
         (tokens,),
-        *(streams, projected, mixer.base, mixer.scale, mixer.eps, *mixer.norm, out, out_gates),
-        *(count, width, block, gates, projected.shape[1] // gates, mixer.iterations),
+        *(streams, projected, base, scale, eps, earlier, *norm, out, out_gates),
+        *(count, width, block, gates, 0 if projected is None else projected.shape[1] // gates, iterations),
         num_warps=power_of_two(block // 512 or 1, highest=16),
     )
     return out, out_gates
@@ -89,7 +98,7 @@ def _write_streams(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     stream, channel = tl.arange(0, count)[:, None], tl.program_id(1) * block + tl.arange(0, block)[None, :]
-    gates += token * count * (count + 1)
+    gates += token * count * (count + 2) + count
     total = tl.load(gates + stream) * tl.load(y + token * width + channel, channel < width).to(tl.float32)
     for source in tl.static_range(count):
         values = tl.load(streams + (token * count + source) * width + channel, channel < width).to(tl.float32)
@@ -101,4 +110,35 @@ def write_streams(streams: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     tokens, count, width = streams.shape
     out, block = torch.empty_like(streams), power_of_two(width, highest=1024)
     launch(_write_streams, (tokens, blocks(width, block)), streams, y, gates, out, count, width, block)
+    return out
+
+
+@triton.jit
+def _add_memory(
+    streams: tl.tensor,
+    memory: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    out: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token, stream, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    channel = tl.arange(0, block)
+    place, inside = (token * count + stream) * width + channel, channel < width
+    memory += token * (count + 1) * width + channel
+    own, key = (
+        tl.load(streams + place, inside, 0.0).to(tl.float32),
+        tl.load(memory + stream * width, inside, 0.0).to(tl.float32),
+    )
+    match = tl.sum(own * tl.load(weight + stream * width + channel, inside, 0.0) * key) * width**-0.5
+    match *= tl.rsqrt(tl.sum(own * own) / width + eps) * tl.rsqrt(tl.sum(key * key) / width + eps)
+    size = tl.sqrt_rn(tl.maximum(tl.abs(match), 1e-6))
+    gate = 1 / (1 + tl.exp(tl.where(match < 0, size, -size)))
+    tl.store(out + place, own + gate * tl.load(memory + count * width, inside).to(tl.float32), inside)
+
+
+def add_memory(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
+    (tokens, count, width), out = streams.shape, torch.empty_like(streams)
+    launch(_add_memory, (tokens, count), streams, memory, weight, eps, out, width, power_of_two(width), num_warps=8)
     return out

@@ -1,0 +1,50 @@
+"""`rorqual plan`."""
+
+import argparse
+
+import msgspec
+
+from rorqual.cli.flags import add_engine_flags, engine_config
+from rorqual.sizes import in_units, parse_size
+
+SUMMARY = "show memory and cache capacity from config.json alone; needs no GPU"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpu-memory", type=_size, metavar="SIZE", help="plan for a GPU of this size, such as 80G")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_engine_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = engine_config(arguments)
+    from rorqual.engine.planning import plan_capacity  # it imports torch, which --help does without
+
+    plan = plan_capacity(config, arguments.gpu_memory)
+    if arguments.json:
+        print(msgspec.json.format(msgspec.json.encode(plan)).decode())
+        return
+    geometry = (
+        f"block size {plan.block_size}, SWA block size {plan.swa_block_size}, match unit {plan.prefix_match_unit}"
+    )
+    rows = {
+        "model": f"{plan.architecture}, {plan.dtype} on {plan.device}; configuration {plan.config_hash}",
+        "weights": in_units(plan.weights_bytes),
+        "mapped from files": in_units(plan.mapped_bytes) if plan.mapped_bytes else None,
+        "scratch": in_units(plan.scratch_bytes),
+        "cache": f"{in_units(plan.kv_cache_bytes)}, in {plan.pages:,} pages of {plan.page_bytes:,} bytes",
+        "geometry": geometry,
+        "bytes per token": f"{plan.bytes_per_token:,.10g}",
+        "bytes per sequence": f"{plan.bytes_per_sequence:,}",
+        "waste": f"{plan.waste_fraction:.2%}",
+        "capacity": f"{plan.kv_capacity_tokens:,} tokens, or {plan.max_concurrency:,.2f} x {plan.max_model_len:,}",
+        "would not start": plan.missing,
+    }
+    print("\n".join(f"{name:20}{value}" for name, value in rows.items() if value))
+
+
+def _size(text: str) -> int:
+    size = parse_size(text)
+    if not isinstance(size, int) or size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 80G")
+    return size

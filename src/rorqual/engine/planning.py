@@ -1,0 +1,103 @@
+"""What an engine would do with memory, from config.json alone and by the engine's own arithmetic."""
+
+import sys
+from dataclasses import replace
+
+import msgspec
+import torch
+
+from rorqual.checkpoint.manifest import resident_bytes
+from rorqual.checkpoint.source import resolve_model
+from rorqual.config import EngineConfig
+from rorqual.errors import ConfigError
+from rorqual.models.loader import Loader
+from rorqual.runner.memory import memory_budget, plan_memory
+from rorqual.runner.settings import settle
+
+
+class Capacity(msgspec.Struct, kw_only=True):
+    model: str
+    architecture: str
+    device: str
+    dtype: str
+    config_hash: str
+    weights_bytes: int
+    mapped_bytes: int  # tables that stay in their files
+    scratch_bytes: int
+    kv_cache_bytes: int
+    missing: str | None  # why it would not start, although the size of its cache is known
+    block_size: int
+    swa_block_size: int | None
+    prefix_match_unit: int | None
+    page_bytes: int
+    pages: int
+    bytes_per_token: float
+    bytes_per_sequence: int  # whatever its length
+    waste_fraction: float  # of the cache, which holds no record when it is full of the longest sequences
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_concurrency: float  # sequences of max_model_len that fit
+    kv_capacity_tokens: int
+
+
+def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
+    """With `gpu_bytes` it plans for a GPU of that size; otherwise for the device that the engine would take here."""
+    config = replace(config, load_format="dummy", skip_tokenizer_init=True)
+    loader, asked = Loader(config, resolve_model(config)), config.kv_cache_memory_bytes
+    architecture, has_gpu = loader.architecture, torch.cuda.is_available()
+    if gpu_bytes and config.device == "cpu":
+        raise ConfigError("--gpu-memory and --device cpu contradict each other")
+    on_gpu = bool(gpu_bytes) or config.device.startswith("cuda") or (config.device == "auto" and has_gpu)
+    device = torch.device(config.device if config.device != "auto" else "cuda" if on_gpu else "cpu")
+    settings = settle(config, architecture, loader.stored_dtype, device)
+    manifest, layout = loader.manifest, settings.layout
+    if config.speculation and config.speculation.method != "ngram":
+        manifest = {
+            name: spec._replace(loaded=spec.loaded or name.startswith("mtp.")) for name, spec in manifest.items()
+        }
+    weights = resident_bytes(manifest, settings.dtype.itemsize)
+
+    if gpu_bytes:
+        budget = gpu_bytes if asked else int(gpu_bytes * config.gpu_memory_utilization)
+    elif has_gpu if on_gpu else config.device == "cpu" or not asked:
+        budget = memory_budget(config, device)
+    elif asked:
+        budget = sys.maxsize  # the cache of some other machine
+    else:
+        raise ConfigError("there is no GPU here: give its size with --gpu-memory, or --kv-cache-memory-bytes")
+    missing = None
+    try:
+        plan = plan_memory(config, architecture, settings, budget, weights)
+    except ConfigError as error:
+        if not asked:
+            raise ConfigError(f"{error}; --gpu-memory or --kv-cache-memory-bytes plans for another machine") from None
+        plan, missing = plan_memory(config, architecture, settings, sys.maxsize, weights), str(error)
+
+    longest, cache = layout.pages_for(plan.max_length), asked or plan.pages * layout.page_bytes
+    useful = (plan.max_length * layout.token_bytes + layout.ring_bytes) * plan.pages / longest
+    return Capacity(
+        model=config.model,
+        architecture=type(architecture).__name__,
+        device=device.type,
+        dtype=str(settings.dtype).removeprefix("torch."),
+        config_hash=settings.config_hash,
+        weights_bytes=weights,
+        mapped_bytes=sum(spec.bytes for spec in manifest.values() if spec.mapped),
+        scratch_bytes=plan.scratch_bytes,
+        kv_cache_bytes=cache,
+        missing=missing,
+        block_size=layout.block_size,
+        swa_block_size=settings.window_block or None,
+        prefix_match_unit=settings.prefix_unit or None,
+        page_bytes=layout.page_bytes,
+        pages=plan.pages,
+        bytes_per_token=layout.token_bytes,
+        bytes_per_sequence=layout.state_pages * layout.page_bytes,
+        waste_fraction=1 - useful / cache,
+        max_model_len=plan.max_length,
+        max_num_seqs=settings.max_sequences,
+        max_num_batched_tokens=settings.max_tokens,
+        max_concurrency=plan.pages / longest,
+        kv_capacity_tokens=plan.pages * plan.max_length // longest,
+    )

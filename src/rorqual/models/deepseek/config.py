@@ -1,0 +1,131 @@
+"""The keys of config.json that both generations have."""
+
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+
+from rorqual.cache.layout import Record, vector_record
+from rorqual.errors import ConfigError
+from rorqual.models.interface import Layers, Positive, Size, require
+from rorqual.ops.formats import FP4_GROUP
+from rorqual.ops.region import Format
+
+
+class Yarn(msgspec.Struct, kw_only=True):
+    factor: Positive
+    original_max_position_embeddings: Size
+    type: Literal["yarn"] = "yarn"
+    rope_type: Literal["yarn"] = "yarn"
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+
+
+class Quantization(msgspec.Struct, kw_only=True):
+    quant_method: Literal["fp8"]
+    fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: Literal["dynamic"] = "dynamic"
+    weight_block_size: tuple[int, int] | None = None
+    expert_dtype: Literal["fp4", "fp8"] | None = None
+
+
+class DeepseekConfig(msgspec.Struct, kw_only=True):
+    fp8_block: ClassVar[int]  # the side of a block of FP8 weights, and the length of a group of FP8 activations
+    allowed_ratios: ClassVar[tuple[int, ...]]
+    has_window_rings: ClassVar[bool] = True
+
+    vocab_size: Size
+    hidden_size: Size
+    num_hidden_layers: Layers
+    max_position_embeddings: Size
+    rms_norm_eps: Positive = 1e-6
+    quantization_config: Quantization | None = None  # None: activations, cache and indexer are not quantised either
+    tie_word_embeddings: bool = False
+
+    num_attention_heads: Size
+    num_key_value_heads: Literal[1] = 1
+    head_dim: Size
+    qk_rope_head_dim: Size
+    q_lora_rank: Size
+    o_groups: Size
+    o_lora_rank: Size
+    sliding_window: Size
+    compress_ratios: list[int]  # the trunk's layers, then the draft blocks
+    index_n_heads: Size
+    index_head_dim: Size
+    index_topk: Size
+    rope_theta: Positive = 10000.0
+    compress_rope_theta: Positive = 160000.0
+    rope_scaling: Yarn | None = None
+
+    n_routed_experts: Annotated[int, msgspec.Meta(ge=1, le=4096)]
+    n_shared_experts: Literal[1] = 1
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    routed_scaling_factor: Positive
+    swiglu_limit: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
+    hidden_act: Literal["silu"] = "silu"
+    expert_dtype: Literal["fp4", "fp8"] = "fp4"
+
+    hc_mult: Size = 4
+    hc_sinkhorn_iters: Size = 20
+    hc_eps: Positive = 1e-6
+
+    num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=16)] = 0
+    dspark_block_size: int = 0  # not 0: the draft blocks are DSpark's stages
+    dspark_target_layer_ids: list[int] = []
+    dspark_markov_rank: int = 0
+
+    def __post_init__(self) -> None:
+        layers, rotary, keys = self.num_hidden_layers, self.qk_rope_head_dim, self.index_head_dim
+        require(len(self.compress_ratios) >= layers, f"compress_ratios is shorter than the {layers} layers")
+        require({*self.compress_ratios} <= {*self.allowed_ratios}, f"compress_ratios must be in {self.allowed_ratios}")
+        require(not self.tie_word_embeddings, "DeepSeek's head is never tied")
+        require(self.num_attention_heads % self.o_groups == 0, "o_groups must divide num_attention_heads")
+        require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
+        require(self.head_dim % 8 == keys % 8 == 0, "head_dim and index_head_dim must be multiples of 8")
+        require(rotary % 2 == 0 and rotary <= min(self.head_dim, keys), "qk_rope_head_dim must be even and fit a head")
+        if self.quantization_config is not None:
+            block = self.fp8_block
+            self.expert_dtype = self.quantization_config.expert_dtype or self.expert_dtype
+            given = self.quantization_config.weight_block_size
+            require(given in (None, (block, block)), f"weight_block_size must be [{block}, {block}]")
+            require(keys % FP4_GROUP == 0 and keys.bit_count() == 1, "index_head_dim must be 32, 64, 128, ...")
+            for key in "hidden_size", "o_lora_rank":
+                require(getattr(self, key) % block == 0, f"a quantised {key} must be a multiple of {block}")
+
+    @property
+    def quantized(self) -> bool:
+        return self.quantization_config is not None
+
+    @property
+    def ratios(self) -> list[int]:
+        return self.compress_ratios[: self.num_hidden_layers]
+
+    @property
+    def block_multiple(self) -> int:
+        return max(*self.ratios, 1)
+
+    def record(self, format: Format, width: int, float_bytes: int) -> Record:
+        return vector_record(format if self.quantized else Format.PLAIN, width, self.qk_rope_head_dim, float_bytes)
+
+    def scratch_per_token(self, float_bytes: int) -> int:
+        hidden, choices, inner = self.hidden_size, self.num_experts_per_tok, self.moe_intermediate_size
+        heads, index = self.num_attention_heads * self.head_dim, self.index_n_heads * self.index_head_dim
+        streams = (3 * self.hc_mult + 3) * hidden
+        attention = 2 * (heads + index + self.q_lora_rank + self.head_dim + self.o_groups * self.o_lora_rank) + hidden
+        moe = (choices + 1) * (3 * inner + 2 * hidden)
+        floats = 6 * (self.head_dim + self.index_head_dim) + 9 * self.index_topk + self.n_routed_experts + 1024
+        return float_bytes * (streams + max(attention, moe)) + 4 * floats
+
+    def check_kernels(self) -> None:
+        for key, lowest, highest in (
+            ("hc_mult", 2, 8),
+            ("head_dim", 16, 512),
+            ("qk_rope_head_dim", 32 if self.quantized else 16, 128),
+            ("index_head_dim", 32, 128),
+        ):
+            size = getattr(self, key)
+            if size.bit_count() != 1 or not lowest <= size <= highest:
+                allowed = f"a power of two from {lowest} to {highest}"
+                raise ConfigError(f"the GPU kernels need {key} to be {allowed}, not {size}; use the CPU")

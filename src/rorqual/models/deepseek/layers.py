@@ -1,0 +1,127 @@
+"""The parts of a layer that both generations have."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rorqual.checkpoint.weights import Weights
+from rorqual.models.deepseek.config import DeepseekConfig
+from rorqual.ops.batch import Batch
+from rorqual.ops.experts import Router, expert_linear, group_by_expert, route, sum_experts, swiglu
+from rorqual.ops.latents import window_records
+from rorqual.ops.linear import grouped_linear, linear, round_to_fp8
+from rorqual.ops.norm import rms_norm
+from rorqual.ops.pages import save_recent
+from rorqual.ops.region import Region
+from rorqual.ops.rope import base_frequencies, turns, yarn_frequencies
+from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
+from rorqual.ops.streams import Mixer, in_pieces
+
+
+class Turns(NamedTuple):
+    own: Tensor  # of each token's position
+    run: Tensor  # of the first position of the run that it would end
+
+
+class Rope:
+    """Layers with compressed entries use YaRN and a larger base for everything; the others use neither."""
+
+    def __init__(self, config: DeepseekConfig, device: torch.device) -> None:
+        width, theta, yarn = config.qk_rope_head_dim, config.compress_rope_theta, config.rope_scaling
+        plain, stretched = base_frequencies(width, config.rope_theta), base_frequencies(width, theta)
+        if yarn is not None:
+            original = yarn.original_max_position_embeddings
+            stretched = yarn_frequencies(width, theta, yarn.factor, original, yarn.beta_fast, yarn.beta_slow)
+        self.ratios = sorted({1, *config.ratios} - {0})
+        self.frequencies = torch.stack([plain, *[stretched] * len(self.ratios)])[:, None].to(device)
+        self.offsets = torch.tensor([[0], *([ratio - 1] for ratio in self.ratios)], dtype=torch.int32).to(device)
+        self.magnitude = torch.ones((), dtype=torch.float32, device=device)
+
+    def __call__(self, positions: Tensor) -> dict[int, Turns]:
+        """By a layer's ratio."""
+        plain, *runs = turns(positions - self.offsets, self.frequencies, self.magnitude)
+        return {0: Turns(plain, plain)} | {
+            ratio: Turns(runs[0], run) for ratio, run in zip(self.ratios, runs, strict=True)
+        }
+
+
+class LatentAttention:
+    """All of attention but the making and picking of compressed entries."""
+
+    def __init__(
+        self,
+        config: DeepseekConfig,
+        weights: Weights,
+        index: int,
+        window: Region,
+        entries: Region | None,
+        norms_heads: bool,
+        rounds_output: bool,
+    ) -> None:
+        prefix, eps, self.config = f"layers.{index}.attn", config.rms_norm_eps, config
+        self.down = weights.matrix(f"{prefix}.wq_a", f"{prefix}.wkv")
+        self.query_norm = weights.norm(f"{prefix}.q_norm", eps)
+        self.latent_norm = weights.norm(f"{prefix}.kv_norm", eps)
+        self.up = weights.matrix(f"{prefix}.wq_b")
+        self.output_groups = weights.matrix(f"{prefix}.wo_a").split(config.o_groups)
+        self.output = weights.matrix(f"{prefix}.wo_b")
+        self.rounds_output = rounds_output and config.quantized
+        sinks, head_eps = weights.tensor(f"{prefix}.attn_sink"), eps if norms_heads else None
+        self.sparse = SparseAttention(sinks, head_eps, config.sliding_window, window, config.ratios[index], entries)
+
+    def __call__(self, x: Tensor, pick: Callable[[Tensor], Tensor | None], turn: Tensor, batch: Batch) -> Tensor:
+        """`pick` takes the queries' low-rank form, which the indexer shares."""
+        config, rank = self.config, self.config.q_lora_rank
+        down = linear(x, self.down, precise=True)
+        low_rank = rms_norm(down[:, :rank], self.query_norm)
+        fresh, picks = window_records(down[:, rank:], self.latent_norm, turn, self.sparse.window), pick(low_rank)
+        heads = linear(low_rank, self.up).view(len(x), config.num_attention_heads, -1)
+        heads = sparse_attention(heads, fresh, picks, turn, self.sparse, batch)
+        save_recent(fresh, self.sparse.window, batch)
+        if self.rounds_output:
+            heads = round_to_fp8(heads, config.fp8_block)
+        return linear(grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups), self.output)
+
+
+class MoE:
+    def __init__(self, config: DeepseekConfig, weights: Weights, index: int) -> None:
+        prefix = f"layers.{index}.ffn"
+        self.limit, self.count, self.group = config.swiglu_limit, config.n_routed_experts, config.fp8_block
+        self.gate = weights.matrix(f"{prefix}.gate")
+        hashed = f"{prefix}.gate.tid2eid" in weights.manifest
+        bias = None if hashed else weights.tensor(f"{prefix}.gate.bias")
+        table = weights.indices(f"{prefix}.gate.tid2eid") if hashed else None
+        self.router = Router(config.num_experts_per_tok, config.routed_scaling_factor, bias, table)
+        experts = [f"{prefix}.experts.{expert}" for expert in range(self.count)]
+        self.gate_up = weights.stack([(f"{expert}.w1", f"{expert}.w3") for expert in experts])
+        self.down = weights.stack([(f"{expert}.w2",) for expert in experts])
+        self.shared_gate_up = weights.matrix(f"{prefix}.shared_experts.w1", f"{prefix}.shared_experts.w3")
+        self.shared_down = weights.matrix(f"{prefix}.shared_experts.w2")
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        experts, weights = route(linear(x, self.gate, torch.float32), self.router, batch)
+        groups = group_by_expert(experts, self.count)
+        gate_up = expert_linear(x if self.gate_up.scales is None else round_to_fp8(x, self.group), self.gate_up, groups)
+        hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
+        shared = linear(swiglu(linear(x, self.shared_gate_up), self.limit), self.shared_down)
+        return sum_experts(expert_linear(hidden, self.down, groups), shared, experts)
+
+
+def mixer(config: DeepseekConfig, weights: Weights, prefix: str) -> Mixer:
+    base, scale = weights.tensor(f"{prefix}_base"), weights.tensor(f"{prefix}_scale")
+    projection = in_pieces(weights.tensor(f"{prefix}_fn"), weights.dtype)
+    return Mixer(projection, base, scale, config.hc_eps, config.hc_sinkhorn_iters)
+
+
+class Block:
+    """A layer's mixers, norms and experts."""
+
+    def __init__(self, config: DeepseekConfig, weights: Weights, index: int) -> None:
+        self.ratio, prefix = config.ratios[index], f"layers.{index}"
+        self.attention_mixer = mixer(config, weights, f"{prefix}.hc_attn")
+        self.attention_norm = weights.norm(f"{prefix}.attn_norm", config.rms_norm_eps)
+        self.moe_mixer = mixer(config, weights, f"{prefix}.hc_ffn")
+        self.moe_norm = weights.norm(f"{prefix}.ffn_norm", config.rms_norm_eps)
+        self.moe = MoE(config, weights, index)

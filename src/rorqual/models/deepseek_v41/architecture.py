@@ -1,0 +1,70 @@
+"""What DeepSeek V4.1 stores: its tensors, its cache and its scratch."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from rorqual.cache.layout import Growing, Layout, Recent, Record, State
+from rorqual.checkpoint.manifest import Header, Manifest
+from rorqual.checkpoint.weights import Weights
+from rorqual.errors import ConfigError
+from rorqual.models.deepseek.tensors import left_on_disk
+from rorqual.models.deepseek_v41.config import DeepseekV41Config
+from rorqual.models.deepseek_v41.model import DeepseekV41Model
+from rorqual.models.deepseek_v41.tensors import Tensors
+from rorqual.models.interface import Model, parse
+from rorqual.ops import indexer
+from rorqual.ops.region import Format
+
+
+class DeepseekV41(DeepseekV41Config):
+    default_block_size: ClassVar[int] = 256
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> "DeepseekV41":
+        return parse(raw, cls)
+
+    @property
+    def decoder_reach(self) -> int:
+        return (self.num_hidden_layers - self.decoder_start) * (self.sliding_window - 1)
+
+    @property
+    def replay_window(self) -> int:
+        return self.sliding_window
+
+    def draft_windows(self, method: str) -> int | None:
+        return self.num_nextn_predict_layers or None if method == "dspark" else None
+
+    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+        tensors = Tensors(self, headers)
+        return tensors.trunk() | left_on_disk(tensors.drafter() | tensors.vision())
+
+    def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
+        window = Recent(self.record(Format.FP8, self.head_dim, float_bytes), self.sliding_window, window_multiple)
+        state: dict[str, Growing | Recent] = {}
+        for layer, ratio in enumerate(self.ratios + [0] * draft_windows):
+            state[f"{layer}.window"] = window
+            if ratio and layer in self.kv_source_layer_ids:
+                state[f"{layer}.entries"] = Growing(self.record(Format.NVFP4, self.head_dim, float_bytes), ratio)
+                state[f"{layer}.keys"] = Growing(self.record(Format.MXFP4, self.index_head_dim, float_bytes), ratio)
+                if ratio > 1:
+                    state[f"{layer}.carry"] = Recent(Record(8 * self.head_dim), ratio)  # float32 values and gates
+        return state
+
+    def scratch_per_token(self, float_bytes: int) -> int:
+        """Engram's rows are held as bytes, then decoded. A pool is ranked in four times its size."""
+        engram = self.engram_columns * self.engram_head_dim * (10 + 2 * len(self.engram_layers) * float_bytes)
+        pool = 4 * (10 * self.candidate_topk_blocks + 8 * self.index_topk) if self.candidate_source_layer_id >= 0 else 0
+        return super().scratch_per_token(float_bytes) + engram + pool
+
+    def workspace_floats(self, max_tokens: int, max_length: int) -> int:
+        ratios = {*self.ratios} - {0}
+        return indexer.workspace_floats(max_tokens, max_length, min(ratios)) if ratios else 0
+
+    def check_kernels(self) -> None:
+        super().check_kernels()
+        if self.candidate_block_size.bit_count() != 1 or self.candidate_topk_blocks > 4096:
+            needs = "a power of two for candidate_block_size, and at most 4096 candidate_topk_blocks"
+            raise ConfigError(f"the GPU kernels need {needs}; use the CPU")
+
+    def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
+        return DeepseekV41Model(self, weights, layout, bounded_replay)

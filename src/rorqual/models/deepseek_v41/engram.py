@@ -1,0 +1,89 @@
+"""Engram: n-gram tables, far larger than any GPU, whose rows are added to the residual streams."""
+
+import resource
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rorqual.checkpoint.weights import Weights
+from rorqual.models.deepseek_v41.config import DeepseekV41Config
+from rorqual.models.deepseek_v41.hashing import NgramHash, read_token_map
+from rorqual.ops.formats import decode_fp8
+from rorqual.ops.linear import linear
+from rorqual.ops.streams import add_memory
+
+_THREADS = 32  # each waits for one page at a time, and an SSD wants many reads in flight
+_MANY_ROWS = 16384
+
+
+class Tables:
+    """The host's half. The tables stay in their files; the operating system keeps what it has room for."""
+
+    def __init__(self, config: DeepseekV41Config, weights: Weights) -> None:
+        if weights.shards is None:
+            token_map = np.arange(config.vocab_size) % config.engram_compressed_vocab_size
+        else:
+            token_map = read_token_map(weights.shards.folder / "tokenizer.json", config)
+        self.hash = NgramHash(config, token_map)
+        self.history, self.token_bytes = config.engram_max_ngram_size - 1, 0
+        self.sections: dict[str, tuple[slice, torch.dtype]] = {}  # of a token's bytes, by tensor
+        self._sources: list[tuple[int, np.ndarray, slice]] = []
+        for rank, layer in enumerate(config.engram_layers):
+            for name in (f"layers.{layer}.engram.embed.{part}" for part in ("weight", "scale")):
+                if name in weights.manifest:
+                    table, dtype = weights.table(name)
+                    section = slice(self.token_bytes, self.token_bytes + config.engram_columns * table.shape[1])
+                    self.sections[name], self.token_bytes = (section, dtype), section.stop
+                    self._sources.append((rank, table, section))
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._cold = False
+
+    def __call__(self, grams: np.ndarray, out: np.ndarray) -> None:
+        """Threads cost more than a few rows in memory, so a decode uses them only after one that read the disk."""
+        rows, faults = self.hash(grams), _disk_reads()
+        if not self._cold and rows.size < _MANY_ROWS:
+            for rank, table, section in self._sources:
+                _gather(table, rows[:, rank], out[:, section])
+        else:
+            token_step, column_step = -(-len(rows) // _THREADS), -(-rows.shape[2] * len(rows) // _THREADS)
+            jobs = []
+            for rank, table, section in self._sources:
+                for first in range(0, len(rows), token_step):
+                    for column in range(0, rows.shape[2], column_step):
+                        tokens, width = slice(first, first + token_step), table.shape[1]
+                        target = out[tokens, section][:, column * width : (column + column_step) * width]
+                        part = rows[tokens, rank, column : column + column_step]
+                        jobs.append(self._threads.submit(_gather, table, part, target))
+            for job in jobs:
+                job.result()
+        self._cold = _disk_reads() > faults
+
+
+def _gather(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    out[:] = table.take(rows % len(table), 0).reshape(out.shape)  # only a random table is shorter than its hash
+
+
+def _disk_reads() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+class Engram:
+    """The device's half, for one layer."""
+
+    def __init__(self, config: DeepseekV41Config, weights: Weights, tables: Tables, layer: int) -> None:
+        prefix, self.eps = f"layers.{layer}.engram", config.rms_norm_eps
+        self.values, self.scales = (
+            tables.sections[f"{prefix}.embed.weight"],
+            tables.sections.get(f"{prefix}.embed.scale"),
+        )
+        self.projection = weights.matrix(f"{prefix}.wkv")
+        self.match = weights.tensor(f"{prefix}.q_weight") * weights.tensor(f"{prefix}.k_weight")
+
+    def __call__(self, streams: Tensor, fetched: Tensor) -> Tensor:
+        rows = fetched[:, self.values[0]].contiguous().view(self.values[1])
+        if self.scales is not None:
+            rows = decode_fp8(rows, fetched[:, self.scales[0]])
+        memory = linear(rows.to(streams.dtype), self.projection).view(len(streams), -1, streams.shape[2])
+        return add_memory(streams, memory, self.match, self.eps)

@@ -1,0 +1,71 @@
+"""Which rows of Engram's tables a token reads. None of these constants is in the checkpoint."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from math import isqrt
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, normalizers
+
+from rorqual.checkpoint.source import read_text
+from rorqual.errors import CheckpointError, one_line
+from rorqual.models.deepseek_v41.config import DeepseekV41Config
+
+
+def read_token_map(path: Path, config: DeepseekV41Config) -> np.ndarray:
+    """Gives one number to all the tokens that differ only in case, accents or surrounding space."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing: V4.1 needs it even for token ids, since Engram hashes tokens' text")
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
+    steps = normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()
+    fold = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")]).normalize_str
+    trim = normalizers.Strip().normalize_str
+    numbers: dict[str, int] = {}
+    mapped = []
+    for token in range(tokenizer.get_vocab_size()):
+        text = tokenizer.decode([token], skip_special_tokens=False)
+        if "\ufffd" in text:  # part of a character
+            key = tokenizer.id_to_token(token) or text
+        else:
+            folded = fold(text)
+            key = folded if folded == " " else trim(folded) or text
+        mapped.append(numbers.setdefault(key, len(numbers)))
+    if len(numbers) != config.engram_compressed_vocab_size or len(mapped) < config.vocab_size:
+        found, wanted = (len(mapped), len(numbers)), (config.vocab_size, config.engram_compressed_vocab_size)
+        sizes = "{} tokens, which Engram folds into {}; config.json calls for {} and {}".format(*found, *wanted)
+        raise CheckpointError(f"{path} is not this model's tokenizer: it has {sizes}")
+    return np.array(mapped)
+
+
+def _primes_from(start: int) -> Iterator[int]:
+    return (n for n in count(max(start, 2)) if (n % np.arange(2, isqrt(n) + 1)).all())
+
+
+class NgramHash:
+    def __init__(self, config: DeepseekV41Config, token_map: np.ndarray) -> None:
+        self.heads = config.engram_n_heads
+        self.token_map = np.append(token_map, token_map[config.engram_pad_token_id])  # so id -1 reads as padding
+        bound, size = (2**63 - 1) // config.engram_compressed_vocab_size // 2, config.engram_max_ngram_size
+        draws = [np.random.default_rng(10007 * layer).integers(0, bound, size) for layer in config.engram_layers]
+        self.multipliers = 2 * np.array(draws) + 1  # [layers, n]
+
+        # Each column has a stretch of its table to itself, whose length is the next unused prime.
+        unused = _primes_from(config.engram_vocab_size)
+        primes = {layer: list(islice(unused, config.engram_columns)) for layer in config.engram_layer_ids}
+        for (layer, own), rows in zip(primes.items(), config.engram_num_embeddings, strict=False):
+            if sum(own) != rows:
+                raise CheckpointError(
+                    f"engram_num_embeddings has {rows} for layer {layer}, but its hash needs {sum(own)}"
+                )
+        self.primes = np.array([primes[layer] for layer in config.engram_layers])  # [layers, columns]
+        self.offsets = self.primes.cumsum(1) - self.primes
+
+    def __call__(self, grams: np.ndarray) -> np.ndarray:
+        """Token ids [T, n], newest first -> rows [T, layers, columns]."""
+        hashes = np.bitwise_xor.accumulate(self.token_map[grams][:, None] * self.multipliers, axis=2)
+        return np.asarray(hashes[:, :, 1:].repeat(self.heads, 2) % self.primes + self.offsets)

@@ -1,0 +1,145 @@
+"""DeepSeek V4.1's forward pass."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rorqual.cache.layout import Layout
+from rorqual.checkpoint.weights import Weights
+from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, Turns
+from rorqual.models.deepseek_v41.config import DeepseekV41Config
+from rorqual.models.deepseek_v41.engram import Engram, Tables
+from rorqual.ops.batch import Batch
+from rorqual.ops.compressor import Compressor, Pooling, compress
+from rorqual.ops.indexer import Indexer, Pool, pick_entries
+from rorqual.ops.linear import linear
+from rorqual.ops.pages import save_recent
+from rorqual.ops.streams import read_streams, write_streams
+
+
+@dataclass
+class Selection:
+    """What the latest index source leaves for the layers after it."""
+
+    picks: Tensor | None = None
+    pool: Pool | None = None
+
+    def narrow(self, kept: Tensor) -> None:
+        self.picks = None if self.picks is None else self.picks.index_select(0, kept)
+        self.pool = self.pool and self.pool._replace(blocks=self.pool.blocks.index_select(0, kept))
+
+
+class Source:
+    """Makes the entries and index keys that the layers up to the next source share."""
+
+    def __init__(self, config: DeepseekV41Config, weights: Weights, layout: Layout, index: int) -> None:
+        prefix, ratio, eps, regions = f"layers.{index}.attn", config.ratios[index], config.rms_norm_eps, layout.regions
+        self.projection = weights.matrix(f"{prefix}.compressor.wkv", *[f"{prefix}.compressor.wgate"] * (ratio > 1))
+        self.key_projection = weights.matrix(f"{prefix}.indexer.wk")
+        norm, key_norm = weights.norm(f"{prefix}.compressor.norm", eps), weights.norm(f"{prefix}.indexer.k_norm", eps)
+        no_bias = norm.weight.new_zeros(ratio, 1, config.head_dim)
+        pooling = Pooling(regions[f"{index}.carry"], 0, no_bias) if ratio > 1 else None
+        self.entries = Compressor(ratio, pooling, norm, regions[f"{index}.entries"], False, weights.dtype)
+        self.keys = Compressor(ratio, None, key_norm, regions[f"{index}.keys"], False, weights.dtype)
+
+    def __call__(self, x: Tensor, turn: Turns, batch: Batch) -> None:
+        projected = linear(x, self.projection, torch.float32)
+        latents = compress(projected, self.entries, turn.run, batch)
+        compress(linear(latents, self.key_projection, torch.float32), self.keys, turn.run, batch)
+        if self.entries.pooling is not None:
+            save_recent(projected.view(torch.uint8), self.entries.pooling.carry, batch)
+
+
+class Attention:
+    def __init__(self, config: DeepseekV41Config, weights: Weights, layout: Layout, index: int) -> None:
+        prefix, regions, source = f"layers.{index}.attn.indexer", layout.regions, config.source_of(index)
+        self.config, self.ratio, self.fills_pool = (
+            config,
+            config.ratios[index],
+            index == config.candidate_source_layer_id,
+        )
+        window, entries = regions[f"{index}.window"], regions[f"{source}.entries"] if self.ratio else None
+        self.attend = LatentAttention(config, weights, index, window, entries, norms_heads=False, rounds_output=True)
+        self.indexer = None
+        if index in config.index_source_layer_ids:
+            self.indexer = Indexer(regions[f"{source}.keys"], self.ratio, config.index_topk, spread=False)
+            self.indexer_up, self.head_weights = (
+                weights.matrix(f"{prefix}.wq_b"),
+                weights.matrix(f"{prefix}.weights_proj"),
+            )
+
+    def __call__(self, x: Tensor, selection: Selection, turn: Turns, batch: Batch) -> Tensor:
+        def pick(low_rank: Tensor) -> Tensor | None:
+            if self.indexer is not None:
+                config, within, fill = self.config, selection.pool, None
+                if self.fills_pool:
+                    blocks = batch.rows.new_empty(len(x), config.candidate_topk_blocks)
+                    selection.pool = fill = Pool(blocks, config.candidate_block_size)
+                queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), config.index_n_heads, -1)
+                weights = linear(x, self.head_weights, torch.float32)
+                selection.picks = pick_entries(queries, weights, turn.own, self.indexer, batch, within, fill)
+            return selection.picks if self.ratio else None
+
+        return self.attend(x, pick, turn.own, batch)
+
+
+class Layer(Block):
+    def __init__(
+        self, config: DeepseekV41Config, weights: Weights, layout: Layout, tables: Tables | None, index: int
+    ) -> None:
+        super().__init__(config, weights, index)
+        self.engram = Engram(config, weights, tables, index) if tables and index in config.engram_layers else None
+        self.source = Source(config, weights, layout, index) if index in config.kv_source_layer_ids else None
+        self.attention = Attention(config, weights, layout, index)
+
+
+class DeepseekV41Model:
+    def __init__(self, config: DeepseekV41Config, weights: Weights, layout: Layout, bounded_replay: bool) -> None:
+        self.config, self.bounded_replay = config, bounded_replay
+        self.lookup = Tables(config, weights) if config.engram_layers else None
+        self.embedding = weights.tensor("embed.weight", weights.dtype)
+        self.rope = Rope(config, weights.device)
+        self.layers = [Layer(config, weights, layout, self.lookup, index) for index in range(config.num_hidden_layers)]
+        self.norm = weights.norm("norm", config.rms_norm_eps)
+        self.head = weights.fastest_matrix("head")
+        self.first_gates = torch.eye(1, (config.hc_mult + 2) * config.hc_mult, dtype=torch.float32).to(weights.device)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Returns the normalised input of the head; zeros for the tokens that the decoder skipped."""
+        config, count = self.config, len(batch.token_ids)
+        streams = self.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, config.hc_mult, 1)
+        gates, turn, selection = self.first_gates.repeat(count, 1), self.rope(batch.positions), Selection()
+        remaining = None  # the tokens that are still there, once some are not
+        for index, layer in enumerate(self.layers):
+            if layer.engram is not None and batch.fetched is not None:
+                streams = layer.engram(streams, batch.fetched)
+            x, gates = read_streams(streams, layer.attention_mixer, layer.attention_norm, gates)
+            if layer.source is not None:
+                layer.source(x, turn[layer.ratio], self._without_replayed(batch))
+            if index >= config.decoder_start and (narrowed := batch.narrowed(self._lookback(index))):
+                batch, kept = narrowed
+                if not len(kept):
+                    return x.new_zeros(count, x.shape[1])
+                streams, x, gates = (tensor.index_select(0, kept) for tensor in (streams, x, gates))
+                turn, remaining = self.rope(batch.positions), kept if remaining is None else remaining[kept]
+                selection.narrow(kept)
+            streams = write_streams(streams, layer.attention(x, selection, turn[layer.ratio], batch), gates)
+            x, gates = read_streams(streams, layer.moe_mixer, layer.moe_norm, gates)
+            streams = write_streams(streams, layer.moe(x, batch), gates)
+        states = read_streams(streams, None, self.norm, gates)[0]
+        return (
+            states if remaining is None else states.new_zeros(count, states.shape[1]).index_put_((remaining,), states)
+        )
+
+    def logits(self, states: Tensor) -> Tensor:
+        return linear(states, self.head, torch.float32)
+
+    def _lookback(self, index: int) -> int:
+        """Each decoder layer reads one window further back than the next. Bounded replay pretends that none does."""
+        return (1 if self.bounded_replay else len(self.layers) - index) * (self.config.sliding_window - 1)
+
+    def _without_replayed(self, batch: Batch) -> Batch:
+        if not self.bounded_replay:
+            return batch
+        return replace(batch, positions=batch.positions.where(batch.replayed == 0, -1))

@@ -1,0 +1,22 @@
+"""Counts of bytes or tokens, as people write and read them."""
+
+import re
+
+
+def parse_size(text: str) -> int | str:
+    """`8G` and `8GiB` are binary, `8g` and `8GB` decimal. Other text comes back as it is, to be refused by type."""
+    match = re.fullmatch(r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgtKMGT])(iB|B)?)?", text.strip())
+    if match is None:
+        return text
+    number, prefix, unit = match.groups()
+    if prefix is None:
+        return text if "." in number else int(number)
+    base = 1024 if unit == "iB" or (unit is None and prefix.isupper()) else 1000
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def in_units(count: int) -> str:
+    for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
+        if count >> shift > 0:
+            return f"{count / (1 << shift):.2f} {unit}"
+    return f"{max(count, 0)} bytes"

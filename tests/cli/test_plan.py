@@ -1,0 +1,114 @@
+import json
+from itertools import product
+
+import pytest
+import torch
+
+from rorqual.cli.main import main
+from rorqual.config import EngineConfig
+from rorqual.models.loader import Loader
+from rorqual.runner.settings import settle
+from rorqual.scheduler.allocator import Allocator
+from rorqual.scheduler.messages import NewSequence, Sampling
+from rorqual.scheduler.plan import Plan
+from rorqual.scheduler.sequence import Sequence
+from tests.support.driving import start
+
+CONTEXT = 1 << 20
+TARGET = {"kv_cache_memory_bytes": "8G", "max_model_len": CONTEXT, "max_num_seqs": 8, "max_num_batched_tokens": 8192}
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(folder, *flags, **options):
+        values = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
+        status = main(["plan", str(folder), *flags, *(f"--{name}={value}" for name, value in values.items())])
+        out, error = capsys.readouterr()
+        return error if status else json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def admit_until_full(folder, pages, **options):
+    """Tokens that the real allocator takes: whole contexts, and then the longest that still fits."""
+    config = EngineConfig(model=str(folder), load_format="dummy", **options)
+    settings = settle(config, Loader(config, folder).architecture, "bfloat16", torch.device("cuda"))
+    allocator, total, length = Allocator(settings.layout, pages, 0), 0, CONTEXT
+    while length > 0:
+        sequence = Sequence.start(NewSequence(0, [0] * length, Sampling(max_tokens=1)), 0)
+        if allocator.admit(sequence, 0, Plan()):
+            total += length
+        else:
+            rest = allocator.pool.available - settings.layout.state_pages
+            length = min(length - 1, rest * settings.layout.block_size)
+    return total
+
+
+@pytest.mark.parametrize(("block_size", "swa_block_size"), product((64, 128, 256), (32, 64, 128)))
+def test_v41_holds_nine_and_a_half_million_tokens_in_8_gib(run, golden_v41, block_size, swa_block_size):
+    options = TARGET | {"block_size": block_size, "swa_block_size": swa_block_size, "prefix_match_unit": 32}
+    options["speculative_config"] = {"method": "dspark", "num_speculative_tokens": 3}
+    plan = run(golden_v41 / "real", "--json", **options)
+    admitted = admit_until_full(golden_v41 / "real", plan["pages"], **options)
+    print(plan["kv_capacity_tokens"], admitted)
+    assert plan["bytes_per_token"] == 890 and plan["bytes_per_sequence"] > 43 * 528 * (128 + 3)
+    assert 9_500_000 <= admitted <= plan["kv_capacity_tokens"] < 9_651_611
+
+
+@pytest.mark.parametrize(("block_size", "swa_block_size"), product((128, 256), (32, 128)))
+def test_v4_holds_2_3_million(run, golden, block_size, swa_block_size):
+    options = TARGET | {"block_size": block_size, "swa_block_size": swa_block_size}
+    options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3}
+    plan = run(golden / "real", "--json", **options)
+    admitted = admit_until_full(golden / "real", plan["pages"], **options)
+    print(plan["kv_capacity_tokens"], admitted)
+    assert 2_300_000 <= admitted <= plan["kv_capacity_tokens"]
+
+
+def test_it_agrees_with_the_engine(run, family):
+    options = {"kv_cache_memory_bytes": 3_000_000, "max_model_len": 1000, "device": "cpu"}
+    plan, core = run(family, "--json", **options), start(family, **options)
+    assert (plan["pages"], plan["page_bytes"]) == core.runner.step.arena.pages.shape
+    assert plan["config_hash"] == core.settings.config_hash
+    assert f"{plan['kv_capacity_tokens']:,} tokens" in run(family, **options)
+
+
+def test_a_gpu_of_a_given_size(run, golden):
+    plan = run(golden / "real", "--json", gpu_memory="80G", hf_overrides={"num_hidden_layers": 12})
+    used = plan["weights_bytes"] + plan["scratch_bytes"] + plan["kv_cache_bytes"]
+    assert 0 <= 0.92 * 80 * 2**30 - used < plan["page_bytes"] and plan["max_num_batched_tokens"] == 8192
+    assert "145.30 GiB for weights" in run(golden / "real", gpu_memory="80G")
+    assert "145.30 GiB for weights" in run(golden / "real", "--json", gpu_memory="80G", **TARGET)["missing"]
+
+
+def test_the_hash_has_the_resolved_geometry_and_not_the_memory(run, v41):
+    def digest(**options):
+        return run(v41, "--json", **{"kv_cache_memory_bytes": "1G"} | options)["config_hash"]
+
+    same = {digest(), digest(swa_block_size=None), digest(swa_block_size=64, block_size=256)}
+    same |= {digest(kv_cache_memory_bytes="2G", prefix_match_unit=16)}
+    assert len(same) == 1 and len(same | {digest(swa_block_size=32), digest(block_size=128)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("v41", {"swa_block_size": 48}, "expected 32, 64, 128 or None"),
+        ("v41", {"swa_block_size": "big"}, "expected 32, 64, 128 or None"),
+        ("v41", {"block_size": 63}, "multiple of 2, the compression ratio, such as 64, 128, 256"),
+        ("v41", {"prefix_match_unit": 1}, "these would: 2, 4, 8, 16, 32, 64"),
+        ("v41", {"prefix_match_unit": 64, "swa_block_size": 32}, "these would: 2, 4, 8, 16, 32\n"),
+        ("v41", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "no mtp drafter"),
+        ("v41", {"speculative_config": {"method": "dspark"}}, "num_speculative_tokens"),
+        ("v41", {"gpu_memory": "lots"}, "not a size"),
+        ("deepseek", {"block_size": 64}, "such as 128, 256"),
+        ("deepseek", {"swa_bounded_replay": None}, "is for DeepSeek V4.1"),
+        ("llama", {"swa_block_size": 64}, "is for DeepSeek V4 and V4.1"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_what_would(run, request, model, options, message):
+    flags = ["--swa-bounded-replay"] * ("swa_bounded_replay" in options)
+    error = run(request.getfixturevalue(model), *flags, **{} if flags else options)
+    assert message in error and error.count("\n") == 1
