@@ -18,14 +18,14 @@ _MOST_SPLITS = 16
 
 @triton.jit
 def _absorb(
-    sums: tuple[tl.tensor, ...],
-    query: tuple[tl.tensor, ...],
+    sums: tl.tuple,
+    query: tl.tuple,
     data: tl.tensor,
     scales: tl.tensor,
     live: tl.tensor,
     still: tl.constexpr,
     format: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """Adds a block of records to a running softmax. Unrotated (body) and rotated (tail) channels are kept apart."""
     peak, total, sum_body, sum_tail = sums
     query_body, query_tail, factor = query
