@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from rorqual.ops import dispatch
 from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, QUANTIZED_V41, write_config
+from tests.support.driving import start
 
 H100_SHARED_BYTES = 227 << 10
 FLASH_HEADS = {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512, "sliding_window": 128}
@@ -29,3 +32,18 @@ def test_every_kernel_compiles_for_an_h100(kernels, tmp_path, config, names):
     compiled = [json.loads(line) for line in output.splitlines()]
     assert len({kernel["name"] for kernel in compiled}) >= names
     assert [kernel for kernel in compiled if kernel["shared"] > H100_SHARED_BYTES] == []
+
+
+def test_a_rehearsal_survives_kernels_that_write_nothing(kernels, monkeypatch, family):
+    """While kernels only compile, torch's own operations get uninitialised tensors: here, the largest integers."""
+    from rorqual.ops.kernels.launch import compile_only
+
+    runner = start(family, enforce_eager=True).runner
+    monkeypatch.setattr(dispatch, "implementation", lambda twin, first: dispatch.launcher(twin))
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.inference_mode(), compile_only():
+            runner.rehearse()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert runner.step.rows.lengths.tolist() == [-1] * 9

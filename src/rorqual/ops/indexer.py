@@ -41,7 +41,7 @@ class Pool(NamedTuple):
 
     def entries(self, candidates: Tensor) -> Tensor:
         """[T, n] places among the candidates, or -1."""
-        blocks = self.blocks.gather(1, (candidates.clamp_min(0) // self.size).long())
+        blocks = self.blocks.gather(1, (candidates // self.size).clamp(0, self.blocks.shape[1] - 1).long())
         return (blocks * self.size + candidates % self.size).where(candidates >= 0, -1)
 
 
