@@ -135,6 +135,7 @@ def test_an_abort_in_flight_leaves_the_others_alone(family):
 def test_page_geometry_changes_no_bit(request, model, geometry):
     quantized = request.getfixturevalue(model)
     options = dict(zip(("block_size", "swa_block_size", "prefix_match_unit"), geometry, strict=True))
-    prompt = random_prompt(390)
-    [expected], [run] = (generate(poison(start(quantized, **o)), [prompt], 3) for o in ({}, options))
+    # The unit decides how many tokens V4.1's decoder runs, and on a GPU a batch's size decides the order of its sums.
+    prompt, defaults = random_prompt(390), {"prefix_match_unit": options["prefix_match_unit"]}
+    [expected], [run] = (generate(poison(start(quantized, **o)), [prompt], 3) for o in (defaults, options))
     assert torch.equal(run.logprobs, expected.logprobs)
