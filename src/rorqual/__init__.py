@@ -1,4 +1,4 @@
-"""A serving engine for DeepSeek V4 and Llama-family models."""
+"""A serving engine for DeepSeek V4, V4.1 and Llama-family models."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

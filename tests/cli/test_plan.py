@@ -79,7 +79,10 @@ def test_a_gpu_of_a_given_size(run, golden):
     plan = run(golden / "real", "--json", gpu_memory="80G", hf_overrides={"num_hidden_layers": 12})
     used = plan["weights_bytes"] + plan["scratch_bytes"] + plan["kv_cache_bytes"]
     assert 0 <= 0.92 * 80 * 2**30 - used < plan["page_bytes"] and plan["max_num_batched_tokens"] == 8192
-    assert "145.30 GiB for weights" in run(golden / "real", gpu_memory="80G")
+    whole = run(golden / "real", "--json", gpu_memory="80G")
+    assert "145.30 GiB for weights" in whole["missing"] and whole["kv_capacity_tokens"] == 0
+    dspark = {"method": "dspark", "num_speculative_tokens": 3}
+    assert "has no dspark drafter; its mtp" in run(golden / "real", speculative_config=dspark, **TARGET)
     assert "145.30 GiB for weights" in run(golden / "real", "--json", gpu_memory="80G", **TARGET)["missing"]
 
 
@@ -100,7 +103,8 @@ def test_the_hash_has_the_resolved_geometry_and_not_the_memory(run, v41):
         ("v41", {"block_size": 63}, "multiple of 2, the compression ratio, such as 64, 128, 256"),
         ("v41", {"prefix_match_unit": 1}, "these would: 2, 4, 8, 16, 32, 64"),
         ("v41", {"prefix_match_unit": 64, "swa_block_size": 32}, "these would: 2, 4, 8, 16, 32\n"),
-        ("v41", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "no mtp drafter"),
+        ("llama", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "no mtp drafter"),
+        ("v41", {"kv_cache_memory_bytes": "1M", "max_model_len": 16384}, "would fit"),
         ("v41", {"speculative_config": {"method": "dspark"}}, "num_speculative_tokens"),
         ("v41", {"gpu_memory": "lots"}, "not a size"),
         ("deepseek", {"block_size": 64}, "such as 128, 256"),

@@ -156,7 +156,7 @@ def test_bounded_replay(exact, geometry):
     generate(core, [ids[: hit + 5]], logprobs=None)
     pages, cached = core.runner.step.arena.pages, list(core.scheduler.allocator.pool._evictable)
     before = pages[cached].clone()
-    logits = feed(core, ids[: hit + 16], given=hit + 9)  # the reference runs every layer on every replayed token
+    logits = feed(core, ids[: hit + 16], given=hit + 9, skip=True)
     assert logits[: hit - 32].isnan().all() and torch.equal(pages[cached], before)
     assert_close(logits[hit:], reference["replay.encoder.logits"])
 

@@ -73,7 +73,7 @@ def test_dummy_tables_take_no_memory_and_need_no_tokenizer(tmp_path, real):
     ("overrides", "message"),
     [
         ({"engram_compressed_vocab_size": 255}, "not this model's tokenizer"),
-        ({"engram_vocab_size": 102}, "engram_num_embeddings has 660 for layer 1"),
+        ({"engram_vocab_size": 102}, "has 660 rows, but engram_vocab_size calls for 690"),
         ({"kv_source_layer_ids": [2]}, "layer 1 needs a KV source"),
         ({"text_config": {"candidate_topk_blocks": 2}}, "cannot fill index_topk"),
     ],

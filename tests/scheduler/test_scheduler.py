@@ -95,6 +95,20 @@ def test_a_first_branch_recomputes_at_most_an_interval_and_a_second_one_unit(mod
             assert shared - simulation.cached[branch] <= most
 
 
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("budget", [5, 16, 200])
+@pytest.mark.parametrize("model", list(RINGS))
+def test_prompts_that_arrive_together_prefill_their_common_part_once(model, budget, warm):
+    simulation = Simulation(budget=budget, unit=4, model=model, interval=1000)
+    prompt = random.Random(0).choices(range(3), k=60)
+    if warm:
+        simulation.add(prompt, 1)
+        simulation.drain()
+    numbers = [simulation.add(prompt[:33] + [token] * 12, 2) for token in range(5, 9)]
+    simulation.drain()
+    assert [simulation.cached[number] for number in numbers[1:]] == [32] * 3
+
+
 def test_a_live_prefix_keeps_its_snapshots_while_other_traffic_is_evicted():
     simulation, rng = Simulation(pages=160, unit=4, interval=16), random.Random(0)
     prompt = rng.choices(range(3), k=70)

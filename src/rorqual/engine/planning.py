@@ -25,7 +25,7 @@ class Capacity(msgspec.Struct, kw_only=True):
     mapped_bytes: int  # tables that stay in their files
     scratch_bytes: int
     kv_cache_bytes: int
-    missing: str | None  # why it would not start, although the size of its cache is known
+    missing: str | None  # why the engine would not start
     block_size: int
     swa_block_size: int | None
     prefix_match_unit: int | None
@@ -50,6 +50,13 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         raise ConfigError("--gpu-memory and --device cpu contradict each other")
     on_gpu = bool(gpu_bytes) or config.device.startswith("cuda") or (config.device == "auto" and has_gpu)
     device = torch.device(config.device if config.device != "auto" else "cuda" if on_gpu else "cpu")
+    faults = []
+    if config.speculation and config.speculation.method != "ngram":
+        wanted = config.speculation.method
+        own = next((method for method in ("mtp", "dspark") if architecture.draft_windows(method)), wanted)
+        if own != wanted:  # one config.json often stands in for both of V4's releases
+            faults.append(f"this checkpoint has no {wanted} drafter; its {own} drafter is counted instead")
+            config = replace(config, speculative_config={**(config.speculative_config or {}), "method": own})
     settings = settle(config, architecture, loader.stored_dtype, device)
     manifest, layout = loader.manifest, settings.layout
     if config.speculation and config.speculation.method != "ngram":
@@ -66,13 +73,13 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         budget = sys.maxsize  # the cache of some other machine
     else:
         raise ConfigError("there is no GPU here: give its size with --gpu-memory, or --kv-cache-memory-bytes")
-    missing = None
     try:
         plan = plan_memory(config, architecture, settings, budget, weights)
     except ConfigError as error:
-        if not asked:
-            raise ConfigError(f"{error}; --gpu-memory or --kv-cache-memory-bytes plans for another machine") from None
-        plan, missing = plan_memory(config, architecture, settings, sys.maxsize, weights), str(error)
+        hint = "" if gpu_bytes else "; --gpu-memory or --kv-cache-memory-bytes plans for another machine"
+        faults.append(f"{error}{hint}")
+        plan = plan_memory(config, architecture, settings, sys.maxsize, weights)
+        plan = plan if asked else plan._replace(pages=0)
 
     longest, cache = layout.pages_for(plan.max_length), asked or plan.pages * layout.page_bytes
     useful = (plan.max_length * layout.token_bytes + layout.ring_bytes) * plan.pages / longest
@@ -86,7 +93,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         mapped_bytes=sum(spec.bytes for spec in manifest.values() if spec.mapped),
         scratch_bytes=plan.scratch_bytes,
         kv_cache_bytes=cache,
-        missing=missing,
+        missing="; ".join(faults) or None,
         block_size=layout.block_size,
         swa_block_size=settings.window_block or None,
         prefix_match_unit=settings.prefix_unit or None,
@@ -94,7 +101,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         pages=plan.pages,
         bytes_per_token=layout.token_bytes,
         bytes_per_sequence=layout.state_pages * layout.page_bytes,
-        waste_fraction=1 - useful / cache,
+        waste_fraction=1 - useful / cache if cache else 0.0,
         max_model_len=plan.max_length,
         max_num_seqs=settings.max_sequences,
         max_num_batched_tokens=settings.max_tokens,

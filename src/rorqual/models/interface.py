@@ -89,6 +89,8 @@ def parse(raw: Mapping[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert({key: value for key, value in raw.items() if value is not None}, kind, strict=False)
     except msgspec.ValidationError as error:
+        if isinstance(error.__cause__, CheckpointError):
+            raise error.__cause__ from None
         raise CheckpointError(f"config.json is invalid: {error}") from None
 
 

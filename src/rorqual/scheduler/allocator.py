@@ -5,7 +5,7 @@ writes it, or the last step that reads it, has been planned.
 """
 
 import sys
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from rorqual.cache.layout import Layout
@@ -39,18 +39,16 @@ class Allocator:
         self._sources: list[int] = []  # held until the plan that copies them is sealed
         self._new_snapshots: list[tuple[list[bytes], list[int]]] = []
 
-    def reusable_prefix(self, sequence: Sequence) -> bytes | None:
-        """The hash of the most that a hit could cover: the last token must run, for its logits."""
-        if not self.unit or len(sequence.tokens) <= self.unit:
-            return None
+    def reusable_units(self, sequence: Sequence) -> int:
+        """The most that a hit could cover: the last token must run, for its logits."""
+        if not self.unit:
+            return 0
         sequence.hash_units(self.unit)
-        return sequence.hashes[(len(sequence.tokens) - 1) // self.unit - 1]
+        return 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // self.unit
 
     def find(self, sequence: Sequence) -> Hit:
-        if self.reusable_prefix(sequence) is None or sequence.scores_prompt:
-            return Hit(0, 0)
         length = matched = 0
-        for prefix in sequence.hashes[: (len(sequence.tokens) - 1) // self.unit]:
+        for prefix in islice(sequence.hashes, self.reusable_units(sequence)):
             if prefix not in self.pool.token_pages:
                 break
             matched += self.unit
@@ -92,7 +90,7 @@ class Allocator:
         sequence.scheduled, sequence.prefill_end = max(length - self.replay, 0), len(sequence.tokens)
         sequence.hit, sequence.saved, sequence.whole = length, length, True
         sequence.published = len(shared) * block // self.unit if shared else 0
-        sequence.branch = matched if matched > length else 0
+        sequence.branches = {matched}
         plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
         return True
 
@@ -127,7 +125,7 @@ class Allocator:
         for prefixes, pages in self._new_snapshots:
             self.pool.index_snapshot(prefixes, pages)
             self.pool.release(pages)
-        self.pool.release(self._sources)
+        self.pool.release(reversed(self._sources))
         self._sources, self._new_snapshots = [], []
 
     def release(self, sequence: Sequence) -> None:

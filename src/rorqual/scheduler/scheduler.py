@@ -94,43 +94,61 @@ class Scheduler:
     def _schedule_prefills(self, plan: Plan, admit: bool) -> list[Sequence]:
         """Half the budget goes to the oldest prompt, so none starves, and the rest to those nearest their end."""
         budget = self.max_tokens - len(plan.chunks)
-        candidates = [sequence for sequence in self.running if sequence.prefill_left]
-        if admit and self._free_rows:
-            candidates += self.waiting[:LOOKAHEAD]
+        prefilling = [sequence for sequence in self.running if sequence.prefill_left]
+        candidates = prefilling + (self.waiting[:LOOKAHEAD] if admit and self._free_rows else [])
         if not candidates or not budget:
             return []
         oldest = min(candidates, key=_arrival)
+        if oldest.row < 0:
+            oldest = self._leader_of(oldest, prefilling) or oldest
         shares: dict[Sequence, int] = {}
         for turn, sequence in enumerate([oldest, *sorted(candidates, key=attrgetter("prefill_left"))]):
-            if not budget:
-                break
             if sequence.row < 0:
-                if not admit or not self._free_rows or self._awaits_twin(sequence):
+                if self._leader_of(sequence, prefilling) or not (budget and admit and self._free_rows):
                     continue
                 admit = self._admit(sequence, plan)  # once one does not fit, no other takes the pages that it awaits
                 if not admit:
                     continue
+                prefilling.append(sequence)
+            if not budget:
+                continue
             left = self._next_stop(sequence) - sequence.scheduled - shares.get(sequence, 0)
             share = min(left, budget if turn else -(-budget // 2))
             shares[sequence] = shares.get(sequence, 0) + share
             budget -= share
         for sequence, share in shares.items():
-            self._prefill(sequence, share, plan)
+            self._prefill(sequence, min(share, self._next_stop(sequence) - sequence.scheduled), plan)
         return list(shares)
 
     def _next_stop(self, sequence: Sequence) -> int:
         """A length at which a chunk must end, because a token is sampled or a snapshot taken there."""
-        stop = sequence.branch if sequence.scheduled < sequence.branch else sequence.prefill_end
-        return min(stop, self.allocator.next_snapshot(sequence))
+        branches = (length for length in sequence.branches if length > sequence.scheduled)
+        return min(sequence.prefill_end, self.allocator.next_snapshot(sequence), *branches)
 
-    def _awaits_twin(self, sequence: Sequence) -> bool:
-        """Another is prefilling the same prompt, as with n > 1. Waiting for it turns this prefill into a hit."""
-        prefix = self.allocator.reusable_prefix(sequence)
-        if prefix is None or sequence.scores_prompt:
-            return False
-        if not any(other.prefill_left and self.allocator.reusable_prefix(other) == prefix for other in self.running):
-            return False
-        return self.allocator.find(sequence).length + self.allocator.unit < len(sequence.tokens)
+    def _leader_of(self, sequence: Sequence, prefilling: list[Sequence]) -> Sequence | None:
+        """Another that is prefilling what this one starts with, as with n > 1 or a shared system prompt.
+
+        Waiting turns that part into a hit. The leader is told to leave a snapshot where they part.
+        """
+        allocator, units, hit = self.allocator, self.allocator.reusable_units(sequence), None
+        for leader in prefilling if units else ():
+            if leader.hashes[:1] != sequence.hashes[:1]:
+                continue
+            common = sequence.common_units(leader, units) * allocator.unit
+            hit = allocator.find(sequence).length if hit is None else hit
+            if common <= max(hit, allocator.replay, leader.hit):
+                continue
+            if not allocator.keeps_snapshots:
+                if leader.scheduled < common:
+                    return leader
+            elif common in leader.branches and leader.scheduled < common:
+                return leader
+            elif common >= leader.prefill_end - allocator.layout.rewind:
+                return leader  # the snapshot at its prompt's end will do
+            elif common > leader.scheduled + (0 if leader.whole else self.decoder_reach + allocator.layout.rewind):
+                leader.branches.add(common)  # its decoder has skipped nothing that this needs
+                return leader
+        return None
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         if not self.allocator.admit(sequence, self._free_rows[-1], plan):
@@ -153,7 +171,10 @@ class Scheduler:
         stands_alone = not self.decoder_reach or size >= self.decoder_reach + rewind
         if stop == allocator.next_snapshot(sequence) < min(end + size, sequence.prefill_end) and stands_alone:
             stop = end
-        sequence.scheduled, sequence.whole = end, end == stop or not self.decoder_reach or sequence.scores_prompt
+        # After a replayed hit, a short tail runs whole: that costs little, and one approximation is better than two.
+        short_tail = sequence.hit and sequence.prefill_end - sequence.hit <= allocator.replay
+        skips = self.decoder_reach and not sequence.scores_prompt and not short_tail
+        sequence.scheduled, sequence.whole = end, end == stop or not skips
         sampling, last = sequence.sampling, end == sequence.prefill_end
         plan.chunks.append(
             Chunk(
@@ -161,7 +182,7 @@ class Scheduler:
                 end,
                 sequence.tokens[start:end],
                 samples=last,
-                needed_from=max(stop - rewind, 0) if self.decoder_reach and not sequence.scores_prompt else 0,
+                needed_from=max(stop - rewind, 0) if skips else 0,
                 replay=(max(sequence.hit - allocator.replay, 0), sequence.hit) if allocator.replay else (0, 0),
                 logprobs=sampling.logprobs if last else None,
                 prompt_logprobs=sampling.prompt_logprobs,

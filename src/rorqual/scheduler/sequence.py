@@ -1,6 +1,7 @@
 """The scheduler's record of one sequence."""
 
 from array import array
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -29,7 +30,7 @@ class Sequence:
     hit: int = 0  # the length that was restored
     saved: int = 0  # the last length at which it left a snapshot, or tried to
     whole: bool = True  # its rings are complete: no layer has skipped their tokens
-    branch: int = 0  # a length at which it leaves a cached prefix that has no snapshot
+    branches: set[int] = field(default_factory=set)  # lengths at which others part from it, and want a snapshot
 
     @classmethod
     def start(cls, new: NewSequence, arrival: int) -> "Sequence":
@@ -47,6 +48,11 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.sampling.prompt_logprobs is not None and not self.generated
+
+    def common_units(self, other: "Sequence", most: int) -> int:
+        """Hashes are chained, so they agree up to some unit and never after."""
+        units = range(min(most, len(self.hashes), len(other.hashes)))
+        return bisect_left(units, True, key=lambda unit: self.hashes[unit] != other.hashes[unit])
 
     def hash_units(self, unit: int) -> None:
         for start in range(len(self.hashes) * unit, len(self.tokens) - unit + 1, unit):

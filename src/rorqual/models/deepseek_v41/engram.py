@@ -34,6 +34,8 @@ class Tables:
             for name in (f"layers.{layer}.engram.embed.{part}" for part in ("weight", "scale")):
                 if name in weights.manifest:
                     table, dtype = weights.table(name)
+                    if weights.shards is not None:
+                        self.hash.check_table(rank, name, len(table))
                     section = slice(self.token_bytes, self.token_bytes + config.engram_columns * table.shape[1])
                     self.sections[name], self.token_bytes = (section, dtype), section.stop
                     self._sources.append((rank, table, section))

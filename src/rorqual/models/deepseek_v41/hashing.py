@@ -57,13 +57,12 @@ class NgramHash:
         # Each column has a stretch of its table to itself, whose length is the next unused prime.
         unused = _primes_from(config.engram_vocab_size)
         primes = {layer: list(islice(unused, config.engram_columns)) for layer in config.engram_layer_ids}
-        for (layer, own), rows in zip(primes.items(), config.engram_num_embeddings, strict=False):
-            if sum(own) != rows:
-                raise CheckpointError(
-                    f"engram_num_embeddings has {rows} for layer {layer}, but its hash needs {sum(own)}"
-                )
         self.primes = np.array([primes[layer] for layer in config.engram_layers])  # [layers, columns]
         self.offsets = self.primes.cumsum(1) - self.primes
+
+    def check_table(self, rank: int, name: str, rows: int) -> None:
+        if rows != (needed := int(self.primes[rank].sum())):
+            raise CheckpointError(f"{name} has {rows} rows, but engram_vocab_size calls for {needed}")
 
     def __call__(self, grams: np.ndarray) -> np.ndarray:
         """Token ids [T, n], newest first -> rows [T, layers, columns]."""
