@@ -46,7 +46,7 @@ def admit_until_full(folder, pages, **options):
     return total
 
 
-@pytest.mark.parametrize(("block_size", "swa_block_size"), product((64, 128, 256), (32, 64, 128)))
+@pytest.mark.parametrize(("block_size", "swa_block_size"), list(product((64, 128, 256), (32, 64, 128))))
 def test_v41_holds_nine_and_a_half_million_tokens_in_8_gib(run, golden_v41, block_size, swa_block_size):
     options = TARGET | {"block_size": block_size, "swa_block_size": swa_block_size, "prefix_match_unit": 32}
     options["speculative_config"] = {"method": "dspark", "num_speculative_tokens": 3}
@@ -57,7 +57,7 @@ def test_v41_holds_nine_and_a_half_million_tokens_in_8_gib(run, golden_v41, bloc
     assert 9_500_000 <= admitted <= plan["kv_capacity_tokens"] < 9_651_611
 
 
-@pytest.mark.parametrize(("block_size", "swa_block_size"), product((128, 256), (32, 128)))
+@pytest.mark.parametrize(("block_size", "swa_block_size"), list(product((128, 256), (32, 128))))
 def test_v4_holds_2_3_million(run, golden, block_size, swa_block_size):
     options = TARGET | {"block_size": block_size, "swa_block_size": swa_block_size}
     options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3}

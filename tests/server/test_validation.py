@@ -120,4 +120,7 @@ def test_a_body_that_is_not_a_json_object(server, content, kind, reason):
 def test_an_error_points_inside_its_field(server):
     messages = [{"role": "user", "content": "a"}, {"role": "user", "content": [{"type": "image_url"}]}]
     message = server.post("chat/completions", messages=messages).json()["error"]["message"]
-    assert message.startswith("messages[1].content[0].type is invalid")
+    assert message.startswith("messages[1].content[0] is invalid") and "not images" in message
+    messages[1]["content"] = [{"type": "text", "text": 5}]
+    message = server.post("chat/completions", messages=messages).json()["error"]["message"]
+    assert message.startswith("messages[1].content[0].text is invalid")

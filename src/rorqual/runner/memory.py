@@ -43,8 +43,8 @@ def free_bytes(device: torch.device) -> int:
 
 def return_freed_memory(device: torch.device) -> None:
     """Both torch's GPU allocator and glibc keep what is freed, for reuse."""
-    gc.collect()
     if device.type == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
