@@ -63,7 +63,7 @@ class EngineConfig:
         None, "size of the cache, such as 8G; takes precedence over gpu_memory_utilization"
     )
     block_size: Count | None = _option(None, "tokens in a cache page; default: 256 for DeepSeek, 16 for Llama")
-    swa_block_size: int | None = _option(
+    swa_block_size: Literal[32, 64, 128, None] = _option(
         None, "DeepSeek's window rings hold a multiple of this many rows: 32, 64 (the default) or 128"
     )
     prefix_match_unit: Count | None = _option(
@@ -96,14 +96,11 @@ class EngineConfig:
                 value = msgspec.convert(_plain(option.name, given), option.type)
             except msgspec.ValidationError as error:
                 choices = [str(choice) for choice in get_args(option.type) if get_origin(option.type) is Literal]
-                choices = ["32", "64", "128", "None"] if option.name == "swa_block_size" else choices
                 reason = f"expected {', '.join(choices[:-1])} or {choices[-1]}" if choices else error
                 raise ConfigError(f"{option.name}={given!r} is invalid: {reason}") from None
             if "lacks" in option.metadata and value != option.default:
                 raise ConfigError(f"{option.name}={given!r}: {option.metadata['lacks']} is not available yet")
             object.__setattr__(self, option.name, value)
-        if self.swa_block_size not in (None, 32, 64, 128):
-            raise ConfigError(f"swa_block_size={self.swa_block_size} is invalid: expected 32, 64, 128 or None")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(f"device={self.device!r} is invalid: expected auto, cpu, cuda or cuda:N")
 

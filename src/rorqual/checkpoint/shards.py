@@ -13,10 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rorqual.checkpoint.manifest import TYPES, Header
-from rorqual.checkpoint.source import read_json
+from rorqual.checkpoint.source import SHARD_INDEX, read_json
 from rorqual.errors import CheckpointError
-
-_INDEX = "model.safetensors.index.json"
 
 
 class Shards:
@@ -55,10 +53,10 @@ class Shards:
 
 
 def _shard_paths(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
-    if (folder / _INDEX).exists():
-        files = read_json(folder / _INDEX).get("weight_map")
+    if (folder / SHARD_INDEX).exists():
+        files = read_json(folder / SHARD_INDEX).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-            raise CheckpointError(f"{folder / _INDEX} needs a weight_map from tensor names to files beside it")
+            raise CheckpointError(f"{folder / SHARD_INDEX} needs a weight_map from tensor names to files beside it")
         return [folder / file for file in sorted({file for name, file in files.items() if wanted(name)})]
     # A dot starts the files of metadata that macOS leaves beside copies.
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors" and path.name[0] != ".")

@@ -10,7 +10,7 @@ from rorqual.errors import CheckpointError, one_line
 
 logger = logging.getLogger(__name__)
 
-_INDEX = "model.safetensors.index.json"
+SHARD_INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
@@ -61,7 +61,7 @@ def _from_hub(config: EngineConfig) -> Path:
 
     model, revision = config.model, config.revision
     small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
-    small += [] if config.load_format == "dummy" else [_INDEX, "tokenizer.json"]  # V4.1's weights depend on it
+    small += [] if config.load_format == "dummy" else [SHARD_INDEX, "tokenizer.json"]  # V4.1's weights depend on it
     try:
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small, local_files_only=True))
         # The cache may hold what another tool left, and the Hub's client cannot always tell that it is partial.
@@ -97,6 +97,6 @@ def _weights(folder: Path, config: EngineConfig) -> list[str]:
     """The files to fetch. An index cannot ask for anything but top-level safetensors files."""
     if config.load_format == "dummy":
         return []
-    shards = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).is_file() else None
+    shards = read_json(folder / SHARD_INDEX).get("weight_map") if (folder / SHARD_INDEX).is_file() else None
     names = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
     return sorted(name for name in names if name.endswith(".safetensors") and Path(name).name == name)
