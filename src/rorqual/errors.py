@@ -21,6 +21,10 @@ class RequestError(RorqualError, ValueError):
         self.field = field
 
 
+class BenchError(RorqualError, ValueError):
+    """A benchmark's case, file or flag is invalid."""
+
+
 class EngineError(RorqualError, RuntimeError):
     """The engine is closed or has died."""
 

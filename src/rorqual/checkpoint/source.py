@@ -1,10 +1,10 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, and reads the ones that people edit."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
+from rorqual import files
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError, one_line
 
@@ -16,27 +16,11 @@ _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_m
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 as Windows tools save them. Line ends become `\\n`."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing") from None
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not Unicode text (byte {error.start}): save it as UTF-8") from None
-    if text.startswith("version https://git-lfs"):
-        raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull` in that folder")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return files.read_text(path, CheckpointError)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    value = files.read_json(path, CheckpointError)
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return value

@@ -3,9 +3,10 @@
 import logging
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 
-from rorqual.cli import plan, serve
+from rorqual.cli import bench, plan, serve
 from rorqual.cli.flags import Parser, with_hyphens
 from rorqual.errors import describe
 from rorqual.logs import show_log
@@ -13,16 +14,26 @@ from rorqual.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_COMMANDS = {"serve": serve, "plan": plan}
+_COMMANDS = {"serve": serve, "plan": plan, "bench": bench}
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="rorqual", description="A serving engine for DeepSeek V4, V4.1 and Llama-family models.")
     parser.add_argument("--version", action="version", version=f"rorqual {__version__}")
-    commands = parser.add_subparsers(required=True, dest="command")
-    for name, module in _COMMANDS.items():
+    _add_commands(parser, _COMMANDS)
+    return parser
+
+
+def _add_commands(parser: Parser, modules: Mapping[str, ModuleType]) -> None:
+    """A module has a SUMMARY, and either further COMMANDS or `add_flags` and `run`, which may return an exit status."""
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        if hasattr(module, "COMMANDS"):
+            _add_commands(command, module.COMMANDS)
+            continue
         module.add_flags(command)
+        command.set_defaults(run=module.run)
         command.add_argument(
             "--log-level",
             type=str.lower,
@@ -30,7 +41,6 @@ def build_parser() -> Parser:
             default="info",
             help="debug adds a traceback to a failure; default: %(default)s",
         )
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,11 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = build_parser().parse_args(with_hyphens(sys.argv[1:] if argv is None else argv))
         show_log(logging.getLevelNamesMapping()[arguments.log_level.upper()])
-        _COMMANDS[arguments.command].run(arguments)
+        return int(arguments.run(arguments) or 0)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
         logger.debug("The command failed", exc_info=True)
         print(f"rorqual: error: {describe(error)}", file=sys.stderr)
         return 1
-    return 0

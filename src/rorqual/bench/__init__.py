@@ -1,0 +1,1 @@
+"""Benchmarks, with vLLM's case grammar, flags and result files."""
