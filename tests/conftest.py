@@ -24,10 +24,15 @@ def pytest_runtest_setup(item):
 
 def reference_data(name):
     """Outputs of DeepSeek's reference code, which are not part of the repository."""
-    if not (GOLDEN / name).is_dir():
+    if not (GOLDEN / name).exists():
         end = pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip
         end(f"no reference data in {GOLDEN / name}; set RORQUAL_GOLDEN to its parent")
     return GOLDEN / name
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return reference_data
 
 
 @pytest.fixture(scope="session")
