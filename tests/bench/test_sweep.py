@@ -1,0 +1,104 @@
+import sys
+
+import pytest
+
+from rorqual.bench.plot import check_plot, draw_sweeps, plot_sweeps
+from rorqual.bench.shapes import parse_case
+from rorqual.bench.sweep import is_cliff, parse_sweep
+from rorqual.errors import BenchError
+
+
+@pytest.mark.parametrize(
+    ("form", "group", "quantity", "values"),
+    [
+        ("%s*1@8192", "{1..100}", "requests", list(range(1, 101))),
+        ("64, %s*1@99", "{2..9..3}", "requests", [2, 5, 8]),
+        ("%s", "{512, 0128,256}", "query length", [128, 256, 512]),
+        ("2*%s@99c,8", "{2..2}", "query length", [2]),
+        ("8*1@%s", "{100,200}", "KV length", [100, 200]),
+        ("4@99:%s", "{0,3}", "draft tokens", [0, 3]),
+    ],
+)
+def test_a_sweep_is_a_case_for_each_value(form, group, quantity, values):
+    sweep = parse_sweep("s=" + form % group)
+    assert (sweep.name, sweep.quantity, sweep.values) == ("s", quantity, values)
+    assert sweep.cases == [parse_case(f"s-{value}=" + form % value) for value in values]
+
+
+@pytest.mark.parametrize(
+    ("items", "words"),
+    [
+        ("4*1@9", "exactly one of"),
+        ("{1,2}*1@{8,9}", "exactly one of"),
+        ("{1..4", "exactly one of"),
+        ("{}", "in digits"),
+        ("{1..2..3..4}", "in digits"),
+        ("{1..4,8}", "in digits"),
+        ("{-1..4}", "in digits"),
+        ("{1..4..0}", "the step"),
+        ("{4..1}", "write 1..4"),
+        ("{1,2,1}", "repeats a value"),
+        ("1@1{0..9}", "whole number"),
+        ("{0..4}*1", "value 0: item '0*1': count"),
+        ("8@{4..9}", "value 4: item '8@4': kv_len"),
+        ("{1..999999999}*1", "999,999,999 values"),
+        ("{60000..61000}*1", "more than 4,194,304 requests"),
+        pytest.param("{1.." + "9" * 5000 + "}", "a number in braces", id="5000 digits"),
+    ],
+)
+def test_a_bad_sweep_names_its_fault(items, words):
+    with pytest.raises(BenchError, match=r"^sweep 's': .{,200}$") as caught:
+        parse_sweep("s=" + items)
+    assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "cliff"),
+    [
+        ((96, 100), (97, 250), True),
+        ((96, 100), (97, 106), False),
+        ((96, 100), (97, 106.2), True),
+        ((1, 100), (2, 210), False),
+        ((1, 100), (2, 210.01), True),
+        ((1, 100), (2, 50), False),
+        ((0, 100), (3, 900), False),
+    ],
+)
+def test_a_cliff_is_time_outgrowing_the_value(low, high, cliff):
+    assert is_cliff(*low, *high) is is_cliff(*high, *low) is cliff
+
+
+def entries(name="decode", floor_us=500.0):
+    run = {"model": "org/model", "gpu": "H100", "served": True, "floor_us": floor_us}
+    sweep = {"name": name, "quantity": "requests"}
+    return [
+        run | {"median_us": time, "num_tokens": value, "sweep": sweep | {"value": value, "cliff": value == 3}}
+        for value, time in [(1, 1000.0), (2, 1000.0), (3, 3000.0)]
+    ]
+
+
+def test_the_plot_shows_times_floors_rates_and_cliffs():
+    figure = draw_sweeps([{"case": "in no sweep"}, *entries(), *entries(floor_us=None)])
+    curves = [{line.get_label().split()[0]: list(line.get_ydata()) for line in axes.lines} for axes in figure.axes]
+    rates = {"measured": [1000, 2000, 1000], "cliff": [1000]}
+    times = {"measured": [1, 1, 3], "cliff": [3]}
+    assert curves == [times | {"floor": [0.5] * 3}, rates, times, rates]
+    assert figure.get_suptitle() == "org/model on H100, as served, with host time"
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.PNG", b"\x89PNG"), ("new/a.svg", b"<?xml"), ("a.pdf", b"%PDF")])
+def test_a_plot_is_written_whatever_its_sweeps_are_named(tmp_path, name, start):
+    plot_sweeps(tmp_path / name, entries("$\\nonsense{$ \x00"))
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_a_plot_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "folder.png").mkdir()
+    for name, words in ("a.txt", "must end in"), ("a", "must end in"), ("folder.png", "is a folder"):
+        with pytest.raises(BenchError, match=words):
+            check_plot(tmp_path / name)
+    with pytest.raises(BenchError, match="no case belongs to a sweep"):
+        plot_sweeps(tmp_path / "a.png", [{"case": "a"}])
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(BenchError, match=r"rorqual\[plot\]"):
+        check_plot(tmp_path / "a.png")
