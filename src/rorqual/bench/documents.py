@@ -28,7 +28,9 @@ def read_document(path: Path) -> Any:
         if error.problem_mark:
             reason += f": line {error.problem_mark.line + 1} column {error.problem_mark.column + 1}"
     except Exception as error:  # on a bad date or tag, PyYAML lets through whatever its constructors raise
-        reason = one_line(error) + ("" if is_yaml else " (a YAML file's name must end in .yaml or .yml)")
+        reason = one_line(error)
+        if not is_yaml and "cases:" in text:
+            reason += " (a YAML file's name must end in .yaml or .yml)"
     raise BenchError(f"{path} is not valid {'YAML' if is_yaml else 'JSON'}: {reason}")
 
 
