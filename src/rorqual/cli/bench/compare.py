@@ -1,13 +1,48 @@
 """`rorqual bench compare`."""
 
 import argparse
+import sys
+from contextlib import suppress
+from pathlib import Path
 
-SUMMARY = "compare"
+from rorqual.bench.compare.changes import compare
+from rorqual.bench.compare.report import report
+from rorqual.bench.quoting import printable, quote
+
+SUMMARY = "compare two result files, ours or vLLM's; exits with 2 if the second is too much slower"
+REGRESSION = 2  # an error exits with 1
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("a", type=Path, metavar="A", help="the baseline: a result file, or a *.kernels.json profile")
+    parser.add_argument("b", type=Path, metavar="B", help="the new result, of the same kind")
+    for name, default, what in ("mean", 5, "the geometric mean of speed (1 / time)"), ("case", 10, "any case's speed"):
+        text = f"fail if {what} falls by this many percent or more; default: %(default)s"
+        parser.add_argument(f"--max-{name}-drop", type=_percent, default=default, metavar="PERCENT", help=text)
+    parser.add_argument(
+        "--top", type=_count, default=10, metavar="N", help="kernels to show for each profile; default: %(default)s"
+    )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    raise NotImplementedError
+def run(arguments: argparse.Namespace) -> int:
+    comparison = compare(arguments.a, arguments.b)
+    regressions = comparison.regressions(arguments.max_mean_drop, arguments.max_case_drop)
+    text = f"A: {printable(str(arguments.a))}\nB: {printable(str(arguments.b))}\n\n"
+    text += report(comparison, regressions, arguments.top)
+    encoding = sys.stdout.encoding or "utf-8"  # a name that the terminal cannot show must not cost the verdict
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return REGRESSION if regressions else 0
+
+
+def _percent(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (percent := float(text.removesuffix("%"))) <= 100:
+            return percent
+    raise argparse.ArgumentTypeError(f"{quote(text)} is not a percentage from 0 to 100")
+
+
+def _count(text: str) -> int:
+    with suppress(ValueError):
+        if (count := int(text)) >= 0:
+            return count
+    raise argparse.ArgumentTypeError(f"{quote(text)} is not a count, such as 10")

@@ -1,0 +1,1 @@
+"""Compares two result files, ours or vLLM's."""

@@ -1,0 +1,104 @@
+"""Matches the cases of two files, measures each change in speed, and judges them."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, geometric_mean
+
+from rorqual.bench.compare.reading import Case, read_results
+from rorqual.bench.quoting import printable, quote
+from rorqual.errors import BenchError
+
+_ROUNDING = 1e-9  # in percent: a fall from 100 to 90 is one of 10%, whatever floating point makes of it
+
+
+@dataclass(frozen=True)
+class Change:
+    ratio: float  # B's speed over A's, where speed is a rate or 1 / time
+    noise: float | None  # as a fraction of the ratio
+
+    @property
+    def percent(self) -> float:
+        return 100 * (self.ratio - 1)
+
+    @property
+    def within_noise(self) -> bool:
+        return self.noise is not None and abs(self.ratio - 1) <= self.noise * self.ratio
+
+    def falls_by(self, percent: float) -> bool:
+        """By that much or more. No change is no fall, even at a limit of 0."""
+        return -self.percent >= max(percent - _ROUNDING, _ROUNDING)
+
+
+@dataclass(frozen=True)
+class Pair:
+    name: str  # fit to print
+    a: Case
+    b: Case
+
+    @property
+    def changes(self) -> dict[str, Change]:
+        """For each figure that both sides have. The first is the case's own."""
+        changes = {}
+        for name, a in self.a.figures.items():
+            if b := self.b.figures.get(name):
+                ratio = b.value / a.value if a.unit.endswith("/s") else a.value / b.value
+                noise = None if a.noise is None or b.noise is None else math.hypot(a.noise, b.noise)
+                changes[name] = Change(ratio, noise)
+        return changes
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pairs: list[Pair]
+    only_a: list[str]
+    only_b: list[str]
+
+    @property
+    def mean(self) -> Change:
+        """The cases of a run drift together, so their noise is averaged: more cases do not shrink it."""
+        changes = [next(iter(pair.changes.values())) for pair in self.pairs]
+        noises = [change.noise for change in changes if change.noise is not None]
+        noise = fmean(noises) if len(noises) == len(changes) else None
+        return Change(geometric_mean(change.ratio for change in changes), noise)
+
+    def regressions(self, max_mean_drop: float, max_case_drop: float) -> list[str]:
+        """The limits are in percent of speed. Noise excuses nothing, or a noisy run would always pass."""
+        found, limited = [], []
+        for pair in self.pairs:
+            if pair.b.failed_share > pair.a.failed_share:
+                found.append(f"{pair.name}: more requests failed in B")
+            judged = {name: change for name, change in pair.changes.items() if pair.a.figures[name].judged}
+            limited += [(f"{pair.name}, {name}", change, max_case_drop) for name, change in judged.items()]
+        for name, change, limit in [*limited, ("geometric mean", self.mean, max_mean_drop)]:
+            if change.falls_by(limit):
+                found.append(f"{name}: speed fell by {-change.percent:.2f}%, and the limit is {limit:g}%")
+        return found
+
+
+def compare(path_a: Path, path_b: Path) -> Comparison:
+    (kind_a, cases_a), (kind_b, cases_b) = read_results(path_a), read_results(path_b)
+    files = f"{printable(str(path_a))} and {printable(str(path_b))}"
+    if kind_a != kind_b:
+        raise BenchError(f"{files} cannot be compared: one is a {kind_a} result and the other a {kind_b} result")
+    if kind_a == "serve" and len(cases_a) == len(cases_b) == 1:  # their labels name the sides, not a case
+        return Comparison([Pair("serve", cases_a[0], cases_b[0])], [], [])
+    a, b = _by_name(cases_a), _by_name(cases_b)
+    if not (pairs := [Pair(_shown(*key), a[key], b[key]) for key in a if key in b]):
+        firsts = f"{quote(cases_a[0].name)} and {quote(cases_b[0].name)}"
+        raise BenchError(f"{files} have no case in common: they begin with {firsts}")
+    return Comparison(pairs, [_shown(*key) for key in a if key not in b], [_shown(*key) for key in b if key not in a])
+
+
+def _by_name(cases: list[Case]) -> dict[tuple[str, int], Case]:
+    seen: Counter[str] = Counter()
+    named = {}
+    for case in cases:
+        seen[case.name] += 1
+        named[case.name, seen[case.name]] = case
+    return named
+
+
+def _shown(name: str, occurrence: int) -> str:
+    return printable(name, 60) + (f" #{occurrence}" if occurrence > 1 else "")

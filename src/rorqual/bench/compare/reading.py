@@ -1,0 +1,194 @@
+"""Turns a result file of any kind into cases: figures, the facts of their run, and kernels."""
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from msgspec import ValidationError, convert
+
+from rorqual.bench.compare import formats
+from rorqual.bench.compare.noise import noise
+from rorqual.bench.quoting import printable, quote
+from rorqual.bench.results import FORMAT_VERSION
+from rorqual.errors import BenchError
+from rorqual.files import read_json, read_text
+
+_TOP_KERNELS = 10  # a forward result lists no more
+_FACTS = (
+    *("gpu", "sampling_params", "backend", "num_prompts", "request_rate", "burstiness", "max_concurrency"),
+    *("total_input_tokens", "total_output_tokens", "num_requests", "total_num_tokens"),
+)
+# These say where results go, or repeat another fact.
+_UNCOMPARED_OPTIONS = {
+    *("output_json", "profile_dir", "plot", "result_dir", "result_filename", "save_result", "append_result"),
+    *("label", "log_level", "case", "shapes", "sweep", "model", "served", *_FACTS),
+}
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    unit: str  # a time, or a rate ending in "/s"
+    noise: float | None = None
+    judged: bool = True  # the limit on a single case applies
+
+
+@dataclass(frozen=True)
+class Kernels:
+    rows: list[formats.Kernel]
+    complete: bool  # a kernel that is absent did not run
+
+
+@dataclass
+class Case:
+    name: str
+    figures: dict[str, Figure]  # the first is the case's speed
+    facts: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[int, Kernels] = field(default_factory=dict)  # by rank
+    failed_share: float = 0
+    warning: str | None = None
+
+
+def read_results(path: Path) -> tuple[str, list[Case]]:
+    """The file's kind, and its cases."""
+    try:
+        results = [_read(result, number, path) for number, result in enumerate(_objects(path), 1)]
+        if len(kinds := sorted({kind for kind, _ in results})) != 1:
+            raise BenchError(f"{path} mixes {' and '.join(kinds)} results" if kinds else f"{path} holds no results")
+    except BenchError as error:
+        raise BenchError(printable(str(error), 500)) from None
+    return kinds[0], [case for _, case in results]
+
+
+def _objects(path: Path) -> list[Any]:
+    """A list, or objects one after another, as `--append-result` writes them."""
+    text, objects, end = read_text(path, BenchError), [], 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, space.end())
+        except (ValueError, RecursionError) as error:
+            raise BenchError(f"{path} is not valid JSON: {error}") from None
+        objects += value if isinstance(value, list) else [value]
+    return objects
+
+
+def _read(result: Any, number: int, path: Path) -> tuple[str, Case]:
+    try:
+        run = convert(result, formats.Provenance)
+        if (run.format_version or 0) > FORMAT_VERSION:
+            raise BenchError(f"format_version {quote(run.format_version)} is above {FORMAT_VERSION}: upgrade rorqual")
+        if "case" in result or "median_us" in result:
+            kind, case = "forward", _forward(convert(result, formats.Forward), path, run.options.get("profile_dir"))
+        elif "output_throughput" in result:
+            kind, case = "serve", _serve(result)
+        elif "tokens_per_second" in result:
+            kind, case = "throughput", _throughput(convert(result, formats.Throughput))
+        elif "avg_latency" in result:
+            kind, case = "latency", _latency(convert(result, formats.Latency))
+        elif "kernels" in result:
+            kind, case = "profile", _profile(convert(result, formats.Profile))
+        else:
+            raise BenchError("it has none of median_us, output_throughput, tokens_per_second, avg_latency and kernels")
+    except (ValidationError, BenchError) as error:
+        name = result.get("case") if isinstance(result, dict) else None
+        place = f"case {quote(name)}" if isinstance(name, str) else f"result {number}"
+        raise BenchError(f"{path}: {place}: {error}") from None
+    if model := result.get("model") or result.get("model_id"):
+        case.facts["model"] = model
+    case.facts |= {key: result[key] for key in _FACTS if key in result}
+    if run.format_version:
+        options = {key: value for key, value in run.options.items() if key not in _UNCOMPARED_OPTIONS}
+        case.facts |= {"options": options, "versions": run.versions}
+    return kind, case
+
+
+def _forward(result: formats.Forward, path: Path, profile_dir: object) -> Case:
+    first = result.ranks[0] if result.ranks else formats.Rank()  # each replay's time is already the slowest rank's
+    doubt = noise(first.latency_us.samples_us, median)
+    if doubt is not None:  # the run's own samples may be shorter than our blocks, and show drift that those hide
+        doubt = max(doubt, first.latency_us.sample_spread_pct / 100 / 2)
+    case = Case(result.case, {"step": Figure(result.median_us, "us", doubt)})
+    case.facts = {
+        "requests": ",".join(_item(request, len(list(run))) for request, run in groupby(result.requests)),
+        "served": result.served,
+        "ranks": len(result.ranks),
+        "timer": first.latency_us.timer,
+        "timing_scope": first.timing_scope,
+        "routing": first.routing,
+    }
+    folders = [path.parent]
+    if isinstance(profile_dir, str):  # relative to where the run started, which is not recorded
+        folders += [Path(profile_dir), path.parent / profile_dir, path.parent / Path(profile_dir).name]
+    case.kernels = {index: _kernels(rank.profile, folders) for index, rank in enumerate(result.ranks) if rank.profile}
+    if not all(rank.finite for rank in result.ranks):
+        case.warning = "its outputs hold NaN or infinity"
+    return case
+
+
+def _item(request: formats.Request, count: int) -> str:
+    drafts = f":{request.num_draft_tokens}" if request.num_draft_tokens else ""
+    return f"{count}*{request.query_len}@{request.kv_len}{'c' * request.chunked}{drafts}"
+
+
+def _kernels(summary: formats.ProfileSummary, folders: list[Path]) -> Kernels:
+    for path in filter(os.path.isfile, (folder / Path(summary.summary).name for folder in folders)):
+        try:
+            profile = convert(read_json(path, BenchError), formats.Profile)
+        except ValidationError as error:
+            raise BenchError(f"{path}: {error}") from None
+        # A later run of the same case writes to the same name.
+        if summary.span_us is None or math.isclose(profile.span_us, summary.span_us, abs_tol=0.05):
+            return Kernels(profile.kernels, complete=True)
+    return Kernels(summary.top_kernels, complete=len(summary.top_kernels) < _TOP_KERNELS)
+
+
+def _serve(raw: dict[str, Any]) -> Case:
+    if raw.get("completed") == 0:
+        raise BenchError("no request completed")
+    result = convert(raw, formats.Serve)
+    case = Case(result.label or "serve", {"output": Figure(result.output_throughput, "tok/s")})
+    samples = {"median_ttft": result.ttfts, "median_e2el": result.latencies}
+    for name in (
+        f"{kind}_{metric}" for metric in ("ttft", "tpot", "itl", "e2el") for kind in ("median", "mean", "p99")
+    ):
+        if (value := raw.get(f"{name}_ms")) in (None, 0):  # an output of one token has no TPOT or ITL
+            continue
+        try:
+            value = convert(value, formats.Positive)
+        except ValidationError as error:
+            raise BenchError(f"{name}_ms: {error}") from None
+        doubt = noise([time for time in samples.get(name) or () if time], median)  # a failed request's is 0
+        # Below saturation the load sets the throughput, and a slower server shows only in these.
+        case.figures[name] = Figure(value, "ms", doubt, judged=name in ("median_ttft", "median_tpot"))
+    completed = result.completed or result.num_prompts
+    unfinished = max(0, result.num_prompts - completed)
+    if failed := unfinished if result.failed is None or result.interrupted else result.failed:
+        fate = "failed or were interrupted" if result.interrupted else "failed"
+        case.failed_share = failed / (failed + completed)
+        case.warning = f"{failed:,} of {failed + completed:,} requests {fate}, and its figures cover only the rest"
+    return case
+
+
+def _throughput(result: formats.Throughput) -> Case:
+    case = Case("throughput", {"tokens": Figure(result.tokens_per_second, "tok/s")})
+    if result.requests_per_second:
+        case.figures["requests"] = Figure(result.requests_per_second, "req/s", judged=False)
+    return case
+
+
+def _latency(result: formats.Latency) -> Case:
+    return Case("latency", {"mean": Figure(result.avg_latency * 1e3, "ms", noise(result.latencies, fmean))})
+
+
+def _profile(result: formats.Profile) -> Case:
+    case = Case("profile", {"span": Figure(result.span_us, "us")}, kernels={0: Kernels(result.kernels, complete=True)})
+    if result.busy_us:
+        case.figures["busy"] = Figure(result.busy_us, "us", judged=False)
+    return case
