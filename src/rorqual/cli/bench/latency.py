@@ -2,12 +2,45 @@
 
 import argparse
 
-SUMMARY = "latency"
+from rorqual.bench import results
+from rorqual.cli.bench.load_flags import COUNT, COUNT_OR_0, LENGTH, add_offline_flags, user_path
+from rorqual.cli.flags import engine_config
+from rorqual.errors import BenchError
+from rorqual.files import check_writable
+
+SUMMARY = "time one batch from start to finish, with no server; prefix caching is off unless asked for"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    pass
+    for flag, read, default, meaning in (
+        ("--input-len", LENGTH, 32, "tokens in each prompt"),
+        ("--output-len", LENGTH, 128, "tokens in each reply"),
+        ("--batch-size", COUNT, 8, "prompts"),
+        ("--num-iters-warmup", COUNT_OR_0, 10, "untimed runs"),
+        ("--num-iters", COUNT, 30, "timed runs"),
+    ):
+        parser.add_argument(flag, type=read, default=default, metavar="N", help=f"{meaning}; default: {default}")
+    parser.add_argument("--profile", action="store_true", help="trace one more run into latency.trace.json.gz")
+    parser.add_argument("--profile-dir", type=user_path, metavar="FOLDER", help="put the trace here; implies --profile")
+    add_offline_flags(parser)
+    parser.set_defaults(enable_prefix_caching=False)  # every run sends the same prompts
 
 
 def run(arguments: argparse.Namespace) -> None:
-    raise NotImplementedError
+    config = engine_config(arguments)
+    folder = arguments.profile_dir or (user_path(".") if arguments.profile else None)
+    trace = folder and folder / "latency.trace.json.gz"
+    for path in filter(None, (arguments.output_json, trace)):
+        check_writable(path, BenchError)
+    from rorqual.bench.offline import OfflineBench  # it imports torch, which --help does without
+    from rorqual.bench.workloads import Workload
+
+    lengths = {"input_len": arguments.input_len, "output_len": arguments.output_len}
+    load = Workload(num_prompts=arguments.batch_size, seed=config.seed, **lengths)
+    bench = OfflineBench(config, load, arguments.n, not arguments.disable_detokenize, not arguments.disable_tqdm)
+    result = bench.latency(arguments.num_iters_warmup, arguments.num_iters, trace)
+    print(f"Avg latency: {result['avg_latency']:.6f} seconds")
+    for rank, seconds in result["percentiles"].items():
+        print(f"{rank}% percentile latency: {seconds:.6f} seconds")
+    if arguments.output_json:
+        results.save(arguments.output_json, result)

@@ -1,0 +1,1 @@
+"""A load test of any OpenAI-compatible server. It needs no torch."""
