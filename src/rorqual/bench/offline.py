@@ -54,8 +54,7 @@ class OfflineBench:
         self._batch, self._warmups = batch(measured), batch(warmups)
         self._longest = max(turn.prompt_len + turn.output_len for [turn] in measured + warmups)
         self._check_fit(config.max_model_len or self._longest)
-        self._options = asdict(config) | asdict(workload) | {"path": workload.path and str(workload.path)}
-        self._options |= {"n": n, "detokenize": detokenize and tokenized}
+        self._options = asdict(config) | workload.as_options() | {"n": n, "detokenize": detokenize and tokenized}
 
     def throughput(self, in_worker: bool) -> dict[str, Any]:
         with self._worker() if in_worker else self._llm() as generate:
@@ -123,7 +122,7 @@ class OfflineBench:
             encoder, ready = PromptEncoder(self._config, self._folder), worker.wait_until_ready()
             self._check_fit(ready.limits.max_model_len)
             factory = RequestFactory(ready.limits, encoder.tokenizer, self._config.seed)
-            engine = EngineClient(worker, ready.load)
+            engine = EngineClient(worker, ready.stats)
             runner.run(engine.connect())
             listener = runner.get_loop().create_task(engine.listen())
             yield lambda batch, bar: runner.run(generate(batch, bar))

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,10 @@ class Workload:
     shuffle: bool = True
     oversample: bool = True
     chat_template: bool = True
+
+    def as_options(self) -> dict[str, Any]:
+        options = {key: value for key, value in asdict(self).items() if key not in ("name", "path")}
+        return {"dataset_name": self.name, "dataset_path": self.path and str(self.path)} | options
 
     def sample(self, vocabulary: Vocabulary) -> tuple[list[Conversation], list[Conversation]]:
         """The measured conversations, then the warm-ups, which do not put the measured prompts in the cache."""

@@ -8,7 +8,6 @@ import signal
 import time
 from argparse import Namespace
 from collections.abc import Coroutine
-from dataclasses import asdict
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -61,25 +60,23 @@ def load_test(
     conversations, warmups = workload.sample(vocabulary)
     logger.info("Sending %d requests for %s to %s", workload.num_prompts, name, address.url)
     figures = asyncio.run(measure())
-    print(report.table(figures))
 
     metadata = dict(flags.metadata)
-    options = asdict(workload) | {"path": workload.path and str(workload.path), "url": address.url} | sampling
+    options = workload.as_options() | {"url": address.url} | sampling
     options |= {"turn_pause_sec": flags.turn_pause_sec, "goodput": dict(flags.goodput), "metadata": metadata}
     options |= {"header_names": sorted(headers), "extra_body_keys": sorted(flags.extra_body)}  # values may be secret
     result = {"date": date, "backend": backend, "endpoint_type": backend, "label": flags.label, "model_id": model}
     result |= {"tokenizer_id": (flags.tokenizer or model) if vocabulary.tokenizer else None}
-    for key in (
-        "num_prompts",
-        "request_rate",
-        "burstiness",
-        "max_concurrency",
-        *_RAMP_KEYS * bool(flags.ramp_up_strategy),
-    ):
+    ramp_keys = _RAMP_KEYS if flags.ramp_up_strategy else ()
+    for key in "num_prompts", "request_rate", "burstiness", "max_concurrency", *ramp_keys:
         result[key] = "inf" if getattr(flags, key) == math.inf else getattr(flags, key)
     result |= figures | provenance("serve", model, metadata.get("gpu"), options)
-    if path:
-        _save(path, result | {key: value for key, value in metadata.items() if key not in result}, flags.append_result)
+    result |= {key: value for key, value in metadata.items() if key not in result}
+    try:
+        if path:
+            _save(path, result, flags.append_result)
+    finally:  # neither a full disk nor a closed pipe loses both copies
+        print(report.table(figures))
     if figures["interrupted"]:
         raise KeyboardInterrupt
 
