@@ -86,6 +86,18 @@ def family(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(scope="session")
+def drafted(tmp_path_factory):
+    """Float32 checkpoints that have a drafter, and its method, by name."""
+    from tests.support import checkpoints as c
+
+    configs = {"v4-mtp": c.DEEPSEEK | c.MTP, "v4-dspark": c.DEEPSEEK | c.DSPARK_V4, "v41-dspark": c.V41 | c.DSPARK_V41}
+    return {
+        name: (c.write_checkpoint(tmp_path_factory.mktemp(name), config), name.partition("-")[2])
+        for name, config in (configs | {"llama-ngram": c.LLAMA, "v41-ngram": c.V41}).items()
+    }
+
+
 @pytest.fixture
 def kernels():
     """Lets a test launch kernels: on the GPU if there is one, or else in Triton's interpreter."""

@@ -28,8 +28,35 @@ def _reserved(default: Any, feature: str) -> Any:
 
 
 class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of `speculative_config`."""
+
     method: Literal["mtp", "dspark", "ngram"]
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=64)]
+    prompt_lookup_min: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+    prompt_lookup_max: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+    draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
+    min_confidence: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
+
+    def __post_init__(self) -> None:
+        for key, method in ("prompt_lookup_min", "ngram"), ("prompt_lookup_max", "ngram"), ("min_confidence", "dspark"):
+            if getattr(self, key) and self.method != method:
+                raise ValueError(f"{key} is for the method {method}")
+        if self.lookup[0] > self.lookup[1]:
+            raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
+
+    @property
+    def lookup(self) -> tuple[int, int]:
+        """The shortest and the longest n-gram."""
+        longest = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
+        return self.prompt_lookup_min or min(longest, 2), longest
+
+    @property
+    def uses_weights(self) -> bool:
+        return self.method != "ngram"
+
+    @property
+    def samples_drafts(self) -> bool:
+        return self.uses_weights and self.draft_sample_method == "probabilistic"
 
 
 @dataclass(frozen=True)
@@ -72,13 +99,13 @@ class EngineConfig:
     enable_prefix_caching: bool = _option(True, "reuse the cache between requests that start alike")
     async_scheduling: bool | None = _option(None, "schedule the next step while this one runs; default: on a GPU")
     enforce_eager: bool = _option(False, "use no CUDA graphs")
-    cudagraph_capture_sizes: tuple[Count, ...] | None = _option(None, "further decode batch sizes to capture")
+    cudagraph_capture_sizes: tuple[Count, ...] | None = _option(None, "further sizes of step to capture, in tokens")
     max_cudagraph_capture_size: Count | None = _option(
-        None, "capture no larger decode batch, except the largest, which always has a graph"
+        None, "capture no step of more tokens, except the largest of each kind, which covers the rest"
     )
     swa_bounded_replay: bool = _option(False, "V4.1 only: DeepSeek's approximate, faster prefill and prefix hits")
     speculative_config: dict[str, Any] | None = _option(
-        None, "method and num_speculative_tokens, as JSON; only `plan` takes it so far"
+        None, "method (dspark, mtp or ngram) and num_speculative_tokens, as JSON"
     )
     tensor_parallel_size: Count = _reserved(1, "tensor parallelism")
     enable_expert_parallel: bool = _reserved(False, "expert parallelism")
@@ -103,13 +130,20 @@ class EngineConfig:
             object.__setattr__(self, option.name, value)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(f"device={self.device!r} is invalid: expected auto, cpu, cuda or cuda:N")
+        _ = self.speculation
 
     @property
     def speculation(self) -> Speculation | None:
+        if not self.speculative_config:
+            return None
+        given = {key: value for key, value in self.speculative_config.items() if value is not None}
+        if given.get("method") == "deepseek_mtp":  # vLLM's older name
+            given["method"] = "mtp"
         try:
-            return msgspec.convert(self.speculative_config, Speculation) if self.speculative_config else None
+            return msgspec.convert(given, Speculation)
         except msgspec.ValidationError as error:
-            raise ConfigError(f"speculative_config is invalid: {error}") from None
+            methods = "; the methods are dspark, mtp and ngram" if "method`" in str(error) else ""
+            raise ConfigError(f"speculative_config is invalid: {error}{methods}") from None
 
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}

@@ -82,7 +82,7 @@ def test_a_gpu_of_a_given_size(run, golden):
     whole = run(golden / "real", "--json", gpu_memory="80G")
     assert "145.30 GiB for weights" in whole["missing"] and whole["kv_capacity_tokens"] == 0
     dspark = {"method": "dspark", "num_speculative_tokens": 3}
-    assert "has no dspark drafter; its mtp" in run(golden / "real", speculative_config=dspark, **TARGET)
+    assert "no dspark drafter; use mtp or ngram; its mtp" in run(golden / "real", speculative_config=dspark, **TARGET)
     assert "145.30 GiB for weights" in run(golden / "real", "--json", gpu_memory="80G", **TARGET)["missing"]
 
 

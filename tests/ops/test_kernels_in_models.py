@@ -3,11 +3,21 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, QUANTIZED_V41, V41, write_config
-from tests.support.driving import DEVICE, Driver, random_prompt, start
+from tests.support.checkpoints import (
+    DEEPSEEK,
+    DSPARK,
+    LLAMA,
+    MTP,
+    QUANTIZED,
+    QUANTIZED_V41,
+    V41,
+    drafting,
+    write_config,
+)
+from tests.support.driving import DEVICE, Driver, random_prompt, start, start_with_graphs
 from tests.support.shadow import Shadow
 
-LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu", "sample"}
+LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu", "sample", "commit"}
 DEEPSEEK_OPERATIONS = {
     *("rms_norm", "window_records", "compress", "save_recent", "prepare_queries", "score_entries", "top_entries"),
     *("sparse_attention", "grouped_linear", "gate_streams", "write_streams", "route", "group_by_expert"),
@@ -66,6 +76,23 @@ def test_small_models(kernels, monkeypatch, tmp_path, case):
     assert set(shadow.calls) >= operations
 
 
+ONE_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
+DRAFTING = {
+    "ngram": (LLAMA, "continue_repeats"),
+    "mtp": (DEEPSEEK | MTP | ONE_LAYER, "sample_drafts"),
+    "dspark": (DEEPSEEK | DSPARK | ONE_LAYER, "sample_drafts"),
+}
+
+
+@pytest.mark.parametrize("method", DRAFTING)
+def test_drafters_in_padded_steps(kernels, monkeypatch, tmp_path, method):
+    """The last steps reach the requests' limits, so some drafts are padding."""
+    config, operation = DRAFTING[method]
+    options = {"load_format": "dummy", "prefix_match_unit": 4, "max_num_seqs": 2, "enforce_eager": DEVICE == "cuda"}
+    core = start_with_graphs(write_config(tmp_path, config), dtype="float32", **drafting(method, 2), **options)
+    assert operation in mixed_traffic(core, monkeypatch, 62, 4).calls
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("config", "short"), [("config.json", 1100), ("config.json", 20), ("config-pro.json", 300)])
 def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short):
@@ -87,9 +114,9 @@ def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short):
     """Past the 16,384 tokens at which the candidate pool starts to leave entries out."""
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "enforce_eager": True}
     overrides = THREE_LAYERS | {"n_routed_experts": 48}
-    core = start(
-        golden_v41 / "real", load_format="dummy", hf_overrides=overrides, kv_cache_memory_bytes="4400M", **options
-    )
+    overrides |= {"num_nextn_predict_layers": 1, "dspark_n_routed_experts": 16, "dspark_target_layer_ids": [0, 1, 2]}
+    options |= {"kv_cache_memory_bytes": "4400M"} | (drafting("dspark", 3) if short == 20 else {})
+    core = start(golden_v41 / "real", load_format="dummy", hf_overrides=overrides, **options)
     shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
     assert set(shadow.calls) >= QUANTIZED_OPERATIONS | V41_OPERATIONS
     core.close()

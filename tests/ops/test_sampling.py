@@ -29,7 +29,9 @@ def draw(sampler, logits, settings, prompt=(0,), generated=(), lengths=None):
     how = [Sampling(max_tokens=99, **options) for options in settings]
     rows.admit([Admission(row, lengths[row], tokens, len(prompt), how[row]) for row in range(len(settings))])
     indices = torch.arange(len(settings), dtype=torch.int32, device=DEVICE)
-    return sampler(logits.to(DEVICE).repeat(len(settings), 1), indices, rows.lengths, rows.sampler).tolist()
+    return sampler(
+        logits.to(DEVICE).repeat(len(settings), 1), indices, torch.zeros_like(indices), rows.sampler
+    ).tolist()
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

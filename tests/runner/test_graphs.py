@@ -1,20 +1,62 @@
+"""Without a GPU, graphs are emulated: that checks their padding and what they freeze, but not their capture."""
+
+import json
+import random
+from bisect import bisect_left
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rorqual.runner.ladder import graph_ladder
+from rorqual.config import EngineConfig
+from rorqual.models.loader import read_architecture
+from rorqual.runner.settings import settle
 from rorqual.scheduler.plan import Chunk
-from tests.support.driving import Driver, generate, random_prompt, start
+from tests.support.checkpoints import LLAMA, drafting
+from tests.support.driving import DEVICE, Driver, generate, random_prompt, start, start_with_graphs
 
 
-@settings(derandomize=True)
-@given(st.integers(1, 2000), st.lists(st.integers(1, 3000), max_size=4), st.none() | st.integers(1, 3000))
-def test_every_batch_has_a_rung(sequences, extra, cap):
-    ladder = graph_ladder(sequences, extra, cap)
-    assert ladder[-1] == sequences and list(ladder) == sorted(set(ladder))
-    if cap is None:
-        assert all(size <= 1.25 * (below + 1) for below, size in zip((0, *ladder), ladder, strict=False))
+def assert_covered(sequences, tokens, drafts, extra=None, cap=None):
+    options = {"cudagraph_capture_sizes": extra, "max_cudagraph_capture_size": cap}
+    options |= drafting("ngram", drafts) if drafts else {}
+    config = EngineConfig(max_num_seqs=sequences, max_num_batched_tokens=tokens, **options)
+    settled = settle(config, read_architecture(LLAMA), "bfloat16", torch.device("cuda"))
+    (decode, mixed), width = settled.ladders, 1 + drafts
+    assert decode[-1] == settled.max_sequences == min(sequences, tokens // width)
+    assert mixed[-1] >= min(settled.max_tokens, 512)
+    assert {-(-size // width) for size in extra or () if size <= decode[-1] * width} <= {*decode}
+    for ladder in decode, mixed:
+        assert all(below < size for below, size in pairwise((0, *ladder)))
+        assert cap or all(ladder[bisect_left(ladder, size)] <= 1.25 * size for size in range(1, ladder[-1] + 1))
+    assert not cap or extra or all(size * width <= cap for size in decode[:-1])
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.integers(1, 2000),
+    st.integers(17, 20_000),
+    st.integers(0, 16),
+    st.lists(st.integers(1, 3000), max_size=4),
+    st.none() | st.integers(1, 3000),
+)
+def test_every_batch_has_a_rung(sequences, tokens, drafts, extra, cap):
+    assert_covered(sequences, tokens, drafts, extra, cap)
+
+
+def test_every_configuration_on_record_for_vllm_is_covered(reference):
+    """Also the source of the documented count of those that vLLM does not cover."""
+    data = json.loads(reference("capture-sizes.json").read_text())
+    rows = data["defaults"] + data["explicit"]
+    for row in rows:
+        given = row.get("settings", {})
+        limits = row["max_num_seqs"], row["max_num_batched_tokens"], row["num_draft_tokens"]
+        assert_covered(*limits, given.get("cudagraph_capture_sizes"), given.get("max_cudagraph_capture_size"))
+    accepted = [row["expected"]["decode_dispatch"] for row in rows if row["expected"] != "error"]
+    missed = [runs for runs in accepted if any(mode != "FULL" for *_, mode in runs)]
+    print(len(rows), len(accepted), len(missed), sum(any(mode == "NONE" for *_, mode in runs) for runs in missed))
+    assert (len(rows), len(accepted), len(missed)) == (183, 179, 0)
 
 
 def spoil_padding(core):
@@ -35,18 +77,54 @@ def rise_and_fall(core, most):
     return runs
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("cap", [None, 2])
-def test_graphs_match_eager_steps(family, cap):
-    """Failure kind 9."""
-    core = start(family, max_num_seqs=13, max_cudagraph_capture_size=cap)
-    sizes, replay = set(), core.runner.graphs.replay
-    core.runner.graphs.replay = lambda chunks, fetch: sizes.add(len(chunks)) or replay(chunks, fetch)
-    runs, expected = rise_and_fall(core, 13), rise_and_fall(start(family, max_num_seqs=13, enforce_eager=True), 13)
-    assert sizes == set(range(1, 14))
+def assert_same(runs, expected):
     for run, eager in zip(runs, expected, strict=True):
         assert run.tokens == eager.tokens
         torch.testing.assert_close(run.logprobs, eager.logprobs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("cap", [None, 2] if DEVICE == "cuda" else [2])
+def test_graphs_match_eager_steps(family, cap):
+    """Failure kind 9."""
+    most = 13 if DEVICE == "cuda" else 5
+    core = start_with_graphs(family, max_num_seqs=most, max_cudagraph_capture_size=cap)
+    sizes, replay = set(), core.runner.graphs.replay
+    core.runner.graphs.replay = lambda chunks, fetch: sizes.add(len(chunks)) or replay(chunks, fetch)
+    assert_same(rise_and_fall(core, most), rise_and_fall(start(family, max_num_seqs=most, enforce_eager=True), most))
+    assert sizes == set(range(1, most + 1)) and set(core.runner.steps) == {"full", "piecewise"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama-ngram", drafting("ngram", 2)),
+        ("v4-mtp", drafting("mtp", 2)),
+        ("v4-dspark", {}),
+        ("v41-dspark", drafting("dspark", 3)),
+        ("v41-dspark", {"swa_bounded_replay": True}),
+    ],
+)
+def test_graphs_of_every_kind_replay_in_any_order(drafted, name, options):
+    """A tool loop's traffic: hits with short tails, a prompt too long for a graph, and requests that come and go.
+
+    The graphs share a pool, and eager steps allocate between their replays.
+    """
+
+    def serve(core):
+        driver, rng, runs, history = Driver(spoil_padding(core)), random.Random(0), [], random_prompt(70)
+        for turn in range(40 if DEVICE == "cuda" else 9):
+            prompt = history + random_prompt(600 if turn == 4 else rng.choice([1, 2, 9, 65, 140]), turn)
+            sampling = {"score_prompt": turn == 2, "logit_bias": {0: -100.0}}
+            runs.append(driver.add(prompt if turn % 3 else prompt[-5:], rng.choice([1, 2, 7]), **sampling))
+            for _ in range(rng.choice([0, 1, 4]) + 8 * (turn == 4)):
+                driver.step()
+        driver.finish()
+        return runs
+
+    options = options | {"max_num_batched_tokens": 640, "max_num_seqs": 5, "async_scheduling": True}
+    core = start_with_graphs(drafted[name][0], **options)
+    assert_same(serve(core), serve(start(drafted[name][0], enforce_eager=True, **options)))
+    assert set(core.runner.steps) == {"full", "piecewise", "eager"}
 
 
 @pytest.mark.parametrize("model", ["llama", "deepseek", "quantized", "quantized_v41"])

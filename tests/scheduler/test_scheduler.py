@@ -17,6 +17,7 @@ OPTIONS = {
     "model": st.sampled_from(list(RINGS)),
     "overlap": st.booleans(),
     "interval": st.sampled_from([4, 12, 1000]),
+    "drafts": st.sampled_from([0, 0, 1, 3, 6]),
 }
 
 
@@ -93,6 +94,20 @@ def test_a_first_branch_recomputes_at_most_an_interval_and_a_second_one_unit(mod
             branch = simulation.add(text[:shared] + [token] * 9, 2)
             simulation.drain()
             assert shared - simulation.cached[branch] <= most
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("drafts", [1, 4, 9])
+def test_drafts_shrink_no_hit(drafts, overlap):
+    for seed in range(60):
+        simulation = Simulation(unit=4, overlap=overlap, interval=1000, drafts=drafts, budget=40)
+        prompt = random.Random(seed).choices(range(3), k=10 + seed % 7)
+        first = simulation.add(prompt, 3 + seed // 2, stop_token_ids=(0,) * (seed % 2), min_tokens=seed // 4)
+        simulation.drain()
+        for text in prompt, (prompt + simulation.outputs[first])[:-1]:
+            turn = simulation.add([*text, 7], 1)
+            simulation.drain()
+            assert simulation.cached[turn] == len(text) // 4 * 4
 
 
 @pytest.mark.parametrize("warm", [False, True])

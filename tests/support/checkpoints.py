@@ -114,6 +114,17 @@ QUANTIZED_V41 = V41 | QUANTIZED | {"quantization_config": {"quant_method": "fp8"
 QUANTIZED_V41 |= {"q_lora_rank": 160, "moe_intermediate_size": 96}
 
 
+MTP = {"num_nextn_predict_layers": 1}
+DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 255, "dspark_markov_rank": 16}
+DSPARK_V4 = DSPARK | {"dspark_target_layer_ids": [1, 2], "compress_ratios": [0, 4, 128, 0, 0]}
+DSPARK_V41 = DSPARK | {"dspark_target_layer_ids": [3, 4], "num_nextn_predict_layers": 2}
+DSPARK_V41 |= {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 1}
+
+
+def drafting(method, drafts, **more):
+    return {"speculative_config": {"method": method, "num_speculative_tokens": drafts, **more}}
+
+
 def meta_tensor(spec):
     return torch.empty(spec.shape, dtype=TYPES[spec.dtype], device="meta")
 
@@ -127,7 +138,7 @@ def write_config(folder, config):
 
 def write_checkpoint(folder, config):
     folder = write_config(folder, config)
-    specs = {name: spec for name, spec in read_architecture(config).manifest({}).items() if spec.loaded}
+    specs = {name: spec for name, spec in read_architecture(config).manifest({}, drafter=True).items() if spec.loaded}
     tensors = {name: random_tensor(name, spec, 0, torch.device("cpu")) for name, spec in specs.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if "engram_layer_ids" in config:

@@ -1,12 +1,15 @@
 """Drives an EngineCore with token ids, and records every position's whole distribution."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import count
+from unittest.mock import patch
 
 import torch
 
 from rorqual.config import EngineConfig
 from rorqual.engine.core import EngineCore
+from rorqual.runner import graphs
 from rorqual.scheduler.messages import NewSequence, Sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -18,6 +21,15 @@ def start(folder, **options):
     defaults = {"max_logprobs": VOCAB, "kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_seqs": 8}
     defaults |= {"device": DEVICE, "max_num_batched_tokens": 512}
     return EngineCore(EngineConfig(model=str(folder), **defaults | options), folder)
+
+
+def start_with_graphs(folder, **options):
+    """On a CPU, a graph's replay runs its work again on the same buffers, with every host decision as it was."""
+    core = start(folder, **options)
+    if DEVICE == "cpu":
+        with patch.object(graphs, "capturing", lambda: nullcontext(lambda work: work)), core.runner.on_device():
+            core.runner.graphs = graphs.Graphs(core.runner.step, core.settings.ladders)
+    return core
 
 
 def poison(core):

@@ -59,9 +59,10 @@ def meta_runner(folder, dtype, capability=90, **options):
     settings = replace(settle(config, architecture, loader.stored_dtype, torch.device("cpu")), device=META)
     weights = Weights(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype)
     model = architecture.build(weights, settings.layout)
+    drafter = loader.build_drafter(model, weights, settings.layout)
     workspace = architecture.workspace_floats(settings.max_tokens, settings.max_length)
     arena = Arena(settings.layout, 64, settings.max_sequences + 1, settings.max_length, workspace, META)
-    return Runner(model, arena, architecture.vocab_size, settings)
+    return Runner(model, drafter, arena, architecture.vocab_size, settings)
 
 
 if __name__ == "__main__":

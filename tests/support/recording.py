@@ -29,7 +29,7 @@ def feed(core, ids, mode="one pass", recorder=None, given=None, skip=False):
     given = given or {"decode": 1, "mixed": len(ids) - 30}.get(mode, len(ids))
     run = driver.add(ids[:given], len(ids) - given + 1, logprobs=None)
     sequence, runner = core.scheduler.sequences[run.id], core.runner
-    launch, eager, graphs = runner.launch, runner._run_eagerly, runner.graphs
+    launch, step = runner.launch, runner.run
 
     def keep(chunks, outputs):
         offset = 0
@@ -46,16 +46,13 @@ def feed(core, ids, mode="one pass", recorder=None, given=None, skip=False):
             recorder.row = sequence.row
         for chunk in plan.chunks:
             if chunk.row == sequence.row and chunk.tokens is None:
-                runner.step.rows.last_tokens[chunk.row] = ids[chunk.end - 1]
+                runner.step.rows.sampler.upcoming[chunk.row, 0] = ids[chunk.end - 1]
                 if runner.prefetcher:
-                    runner.prefetcher._read_sampled(leave=0)
-                    runner.prefetcher.sampled[chunk.row] = ids[chunk.end - 1]
+                    runner.prefetcher.catch_up()
+                    runner.prefetcher.upcoming[chunk.row, 0] = ids[chunk.end - 1]
         return launch(plan)
 
-    runner.launch, runner._run_eagerly = forced, lambda chunks: keep(chunks, eager(chunks))
-    if graphs:
-        replay = graphs.replay
-        graphs.replay = lambda chunks, fetch: keep(chunks, replay(chunks, fetch))
+    runner.launch, runner.run = forced, lambda chunks, mode: keep(chunks, step(chunks, mode))
     driver.finish()
     unseen = torch.full_like(logits[len(ids) - 1], torch.nan)
     return torch.stack([logits.get(position, unseen) for position in range(len(ids))])

@@ -119,11 +119,11 @@ class Shadow:
         assert_rows_close(*weighted, record_limits(indexer.keys, queries.dtype))
         return results[0]
 
-    def score_entries(self, kernel, twin, scores, queries, weights, counts, pool, indexer, batch, tiles):
+    def score_entries(self, kernel, twin, scores, queries, weights, counts, pool, indexer, batch, offset):
         expected = torch.zeros_like(scores)
-        twin(expected, queries, weights, counts, pool, indexer, batch, tiles)
-        kernel(scores, queries, weights, counts, pool, indexer, batch, tiles)
-        counts = counts[batch.host_tile_starts[tiles.start] :][: len(scores), None]
+        twin(expected, queries, weights, counts, pool, indexer, batch, offset)
+        kernel(scores, queries, weights, counts, pool, indexer, batch, offset)
+        counts = counts[offset:][: len(scores), None]
         read = (torch.arange(scores.shape[1], device=scores.device) < counts) & (counts > indexer.picks)
         limits = FP8_TENSOR_CORE_LIMITS if indexer.keys.scale_bytes else None
         assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
@@ -155,8 +155,22 @@ class Shadow:
         assert torch.equal(actual.starts, expected.starts) and torch.equal(actual.order[:used], expected.order[:used])
         return actual
 
-    def sample(self, kernel, twin, logits, rows, lengths, state):
-        copy = state._replace(history=state.history.clone())
-        expected, tokens = twin(logits, rows, lengths, copy), kernel(logits, rows, lengths, state)
-        assert torch.equal(tokens, expected) and torch.equal(state.history, copy.history)
-        return tokens
+    def _assert_same_state(self, kernel, twin, first, *arguments):
+        """For the sampler's operations, which may change their first argument and the state, their last."""
+        *middle, state = arguments
+        copy, changed = type(state)(*(None if table is None else table.clone() for table in state)), first.clone()
+        expected, actual = twin(changed, *middle, copy), kernel(first, *middle, state)
+        real = state.lengths[middle[0]] >= 0  # padding's logits are arbitrary, and its rows are one and the same
+        assert torch.equal(actual[real], expected[real])
+        for table, reference in zip(state, copy, strict=True):
+            if table is not None:  # a division may round a guess the other way
+                torch.testing.assert_close(
+                    table[:-1], reference[:-1], equal_nan=True, atol=0, rtol=1e-3 * (table.dtype == torch.half)
+                )
+        torch.testing.assert_close(first, changed, equal_nan=True, atol=0, rtol=0)
+        return actual
+
+    sample = sample_drafts = commit = _assert_same_state
+
+    def continue_repeats(self, kernel, twin, *arguments):
+        return self._pure(kernel, twin, *arguments, limits=(0, 0))

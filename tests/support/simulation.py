@@ -1,5 +1,6 @@
 """The scheduler, against a runner that stores whole prefixes where a model would store their vectors."""
 
+import random
 from collections import deque
 
 from rorqual.cache.layout import Growing, Recent, Record, lay_out
@@ -22,11 +23,15 @@ class Simulation:
     A `skip` model has two decoder layers, which run only where the plan needs them.
     """
 
-    def __init__(self, pages=10_000, rows=8, budget=16, block=4, unit=2, model="rings", overlap=False, interval=8):
+    def __init__(
+        self, pages=10_000, rows=8, budget=16, block=4, unit=2, model="rings", overlap=False, interval=8, drafts=0
+    ):
         state = {"all": Growing(Record(16), 1)} | dict.fromkeys(RINGS[model], Recent(Record(16), WINDOW))
-        self.layout, self.overlap, self.budget = lay_out(state, block, unit + 1), overlap, budget
+        budget, self.drafts, self.random, self.limits = max(budget, 1 + drafts), drafts, random.Random(0), {}
+        self.layout = lay_out(state, block, unit + max(1, 2 * drafts), drafts)
+        self.overlap, self.budget, rows = overlap, budget, min(rows, budget // (1 + drafts))
         allocator = Allocator(self.layout, pages, unit, WINDOW + 1 if model == "replay" else 0, interval)
-        self.scheduler = Scheduler(allocator, min(rows, budget), budget, 2 * WINDOW if model == "skip" else 0)
+        self.scheduler = Scheduler(allocator, rows, budget, 2 * WINDOW if model == "skip" else 0, drafts)
         self.memory, self.tables, self.fed, self.last = {}, {}, {}, {}
         self.in_flight, self.outputs, self.cached, self.finished, self.steps = deque(), {}, {}, {}, 0
 
@@ -100,14 +105,39 @@ class Simulation:
         assert 0 < sum(chunk.size for chunk in plan.chunks) <= self.budget
         for admission in plan.admissions:
             self.fed[admission.row], self.tables[admission.row] = admission.tokens[: admission.length], {}
+            self.limits[admission.row] = admission.prompt_length + admission.sampling.max_tokens - 1
         for row, entry, page in plan.mappings:
             self.tables[row][entry] = page
         self.copy(plan.copies_before)
-        results = []
-        for chunk in plan.chunks:
-            *_, valid = [self.forward(chunk, token) for token in chunk.tokens or [self.last[chunk.row]]]
-            assert len(self.fed[chunk.row]) == chunk.end and (valid or not chunk.samples)
-            self.last[chunk.row] = next_token(self.fed[chunk.row])
-            results.append(Result([self.last[chunk.row]] * chunk.samples))
+        results = [self.decode(chunk) if chunk.tokens is None else self.prefill(chunk) for chunk in plan.chunks]
         self.copy(plan.copies_after)
         return results
+
+    def prefill(self, chunk):
+        *_, valid = [self.forward(chunk, token) for token in chunk.tokens]
+        assert len(self.fed[chunk.row]) == chunk.end and (valid or not chunk.samples)
+        return Result([self.sample(chunk.row)] if chunk.samples else [])
+
+    def decode(self, chunk):
+        """Some drafts are right. The wrong ones that follow are written too."""
+        fed, tokens = self.fed[chunk.row], []
+        start, size = len(fed), min(chunk.size, self.limits[chunk.row] - len(fed))
+        for _ in range(min(1 + self.random.randint(0, chunk.drafts), size)):
+            assert self.forward(chunk, tokens[-1] if tokens else self.last[chunk.row])
+            tokens.append(next_token(fed))
+        for _ in range(size - len(tokens)):
+            self.forward(chunk, "wrong")
+        assert len(fed) <= chunk.end
+        del fed[start + len(tokens) :]
+        self.sample(chunk.row)
+        return Result(tokens or ["finished"], drafted=max(size - 1, 0))
+
+    def sample(self, row):
+        """Like MTP, a drafter then writes ahead in a ring."""
+        fed = self.fed[row]
+        for _ in range(self.drafts * ("encoder" in self.layout.regions)):
+            self.write("encoder", row, "draft")
+            fed.append("draft")
+        self.fed[row] = [token for token in fed if token != "draft"]
+        self.last[row] = next_token(self.fed[row])
+        return self.last[row]

@@ -101,7 +101,7 @@ class OfflineBench:
             return sum(len(output.prompt_token_ids) for output in outputs), sum(len(r.token_ids) for r in replies)
 
         with LLM(**asdict(self._config)) as llm:
-            self._check_fit(llm._factory.limits.max_model_len)
+            self._check_fit(llm.max_model_len)
             yield generate
 
     @contextmanager

@@ -10,6 +10,7 @@ class Arena:
     def __init__(
         self, layout: Layout, pages: int, rows: int, max_length: int, workspace_floats: int, device: torch.device
     ) -> None:
+        self.max_length = max_length
         self.pages = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
         self.page_table = torch.zeros(rows, table_width(layout, max_length), dtype=torch.int32, device=device)
         self.workspace = torch.empty(workspace_floats, dtype=torch.float32, device=device)

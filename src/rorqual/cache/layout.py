@@ -10,7 +10,7 @@ ALIGNMENT = 16
 
 
 class Record(NamedTuple):
-    data_bytes: int  # a multiple of ALIGNMENT
+    data_bytes: int  # a multiple of ALIGNMENT, in all but the last of a state
     scale_bytes: int = 0
     format: Format = Format.PLAIN
 
@@ -31,6 +31,8 @@ def vector_record(format: Format, width: int, rotary: int, float_bytes: int) -> 
             return Record(width // 2, width // 16, format)
         case Format.MXFP4:
             return Record(width // 2, width // 32, format)
+        case Format.TOKEN:
+            return Record(4, 0, format)
 
 
 class Growing(NamedTuple):
@@ -74,11 +76,17 @@ class Layout:
         return self.state_pages + -(-tokens // self.block_size)
 
 
-def lay_out(state: State, block_size: int, rewind: int) -> Layout:
-    """`rewind` lengthens every ring, so that a sequence can go on from that many tokens before its end."""
+def lay_out(state: State, block_size: int, rewind: int, drafts: int = 0) -> Layout:
+    """Rings are longer than they need be, so that a sequence can go on from `rewind` tokens before its end.
+
+    That holds even if `drafts` more positions have been written.
+    """
     growing = {name: need for name, need in state.items() if isinstance(need, Growing)}
     recent = {name: need for name, need in state.items() if isinstance(need, Recent)}
-    token_bytes = sum(block_size // need.tokens * need.record.size for need in growing.values())
+    token_data = round_up(
+        sum(block_size // tokens * record.data_bytes for record, tokens in growing.values()), ALIGNMENT
+    )
+    token_bytes = token_data + sum(block_size // tokens * record.scale_bytes for record, tokens in growing.values())
     page_bytes = round_up(max([token_bytes, *(need.record.size for need in recent.values())]), ALIGNMENT)
 
     # Rings of equal records lie end to end and run across pages, so only the last page of each kind has a gap.
@@ -89,14 +97,13 @@ def lay_out(state: State, block_size: int, rewind: int) -> Layout:
         start = state_pages * per_page
         for name, need in recent.items():
             if need.record == record:
-                ring = round_up(need.tokens + rewind, need.multiple)
+                ring = round_up(need.tokens + rewind + drafts, need.multiple)
                 scale_offset = per_page * record.data_bytes
                 regions[name] = Region(start, ring, per_page, 0, record.data_bytes, scale_offset, *record[1:])
                 start += ring
         state_pages = -(-start // per_page)
 
-    data_offset = 0
-    scale_offset = sum(block_size // need.tokens * need.record.data_bytes for need in growing.values())
+    data_offset, scale_offset = 0, token_data
     # The widest scales go first, so that a kernel can read each record's as one aligned word.
     for name, (record, tokens) in sorted(growing.items(), key=lambda item: -item[1].record.scale_bytes):
         per_page = block_size // tokens

@@ -32,12 +32,14 @@ def run(arguments: argparse.Namespace) -> None:
         "weights": in_units(plan.weights_bytes),
         "mapped from files": in_units(plan.mapped_bytes) if plan.mapped_bytes else None,
         "scratch": in_units(plan.scratch_bytes),
+        "of which graphs": in_units(plan.graph_bytes) if plan.graph_bytes else None,
         "cache": f"{in_units(plan.kv_cache_bytes)}, in {plan.pages:,} pages of {plan.page_bytes:,} bytes",
         "geometry": geometry,
         "bytes per token": f"{plan.bytes_per_token:,.10g}",
         "bytes per sequence": f"{plan.bytes_per_sequence:,}",
         "waste": f"{plan.waste_fraction:.2%}",
         "capacity": f"{plan.kv_capacity_tokens:,} tokens, or {plan.max_concurrency:,.2f} x {plan.max_model_len:,}",
+        "decode graphs": " ".join(map(str, plan.decode_graph_sizes)) if plan.graph_bytes else None,
         "would not start": plan.missing,
     }
     print("\n".join(f"{name:20}{value}" for name, value in rows.items() if value))

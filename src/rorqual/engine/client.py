@@ -9,7 +9,7 @@ from rorqual.engine.choice import Choice, Reply
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.requests import Request
 from rorqual.errors import EngineError, one_line
-from rorqual.scheduler.messages import Load, Update
+from rorqual.scheduler.messages import Stats, Update
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +19,8 @@ Inbox = asyncio.Queue[tuple[Choice, Reply] | None]  # None: the engine has stopp
 class EngineClient:
     """Belongs to one event loop."""
 
-    def __init__(self, worker: WorkerProcess, load: Load) -> None:
-        self.load = load  # after the latest step
+    def __init__(self, worker: WorkerProcess, stats: Stats) -> None:
+        self.stats = stats  # after the latest step
         self._worker = worker
         self._live: dict[int, tuple[Choice, Inbox]] = {}
         self._stopped: str | None = None
@@ -32,7 +32,7 @@ class EngineClient:
         """Routes updates until the worker dies, then returns the reason."""
         try:
             while isinstance(report := frames.REPORTS.decode(await frames.receive_async(self._reader)), frames.Stepped):
-                self.load = report.load
+                self.stats = report.stats
                 for update in report.updates:
                     self._route(update)
             assert isinstance(report, frames.Failed)

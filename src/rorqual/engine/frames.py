@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rorqual.scheduler.messages import Limits, Load, Sampling, Update
+from rorqual.scheduler.messages import Limits, Sampling, Stats, Update
 
 _LENGTH_BYTES = 8
 
@@ -31,12 +31,12 @@ class Abort(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     limits: Limits
-    load: Load
+    stats: Stats
 
 
 class Stepped(msgspec.Struct, tag=True):
     updates: list[Update]
-    load: Load
+    stats: Stats
 
 
 class Failed(msgspec.Struct, tag=True):

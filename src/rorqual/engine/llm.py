@@ -98,6 +98,10 @@ class LLM:
         prompts = [(self._encoder.encode_chat(conversation, *options), None) for conversation in conversations]
         return self._complete(prompts, sampling_params, use_tqdm)
 
+    @property
+    def max_model_len(self) -> int:
+        return self._factory.limits.max_model_len
+
     def get_tokenizer(self) -> Tokenizer:
         if self._encoder.tokenizer is None:
             raise ConfigError("no tokenizer is loaded")

@@ -10,8 +10,8 @@ from rorqual.checkpoint.manifest import resident_bytes
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
-from rorqual.models.loader import Loader
-from rorqual.runner.memory import memory_budget, plan_memory
+from rorqual.models.loader import Loader, check_speculation
+from rorqual.runner.memory import graph_bytes, memory_budget, plan_memory
 from rorqual.runner.settings import settle
 
 
@@ -24,6 +24,7 @@ class Capacity(msgspec.Struct, kw_only=True):
     weights_bytes: int
     mapped_bytes: int  # tables that stay in their files
     scratch_bytes: int
+    graph_bytes: int  # the part of the scratch that CUDA graphs take
     kv_cache_bytes: int
     missing: str | None  # why the engine would not start
     block_size: int
@@ -39,30 +40,32 @@ class Capacity(msgspec.Struct, kw_only=True):
     max_num_batched_tokens: int
     max_concurrency: float  # sequences of max_model_len that fit
     kv_capacity_tokens: int
+    decode_graph_sizes: tuple[int, ...]  # in sequences; what a GPU captures, also in a plan for a CPU
+    mixed_graph_sizes: tuple[int, ...]  # in tokens
 
 
 def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
     """With `gpu_bytes` it plans for a GPU of that size; otherwise for the device that the engine would take here."""
-    config = replace(config, load_format="dummy", skip_tokenizer_init=True)
-    loader, asked = Loader(config, resolve_model(config)), config.kv_cache_memory_bytes
+    config, speculation = replace(config, load_format="dummy", skip_tokenizer_init=True), config.speculation
+    loader, asked = (
+        Loader(replace(config, speculative_config=None), resolve_model(config)),
+        config.kv_cache_memory_bytes,
+    )
     architecture, has_gpu = loader.architecture, torch.cuda.is_available()
     if gpu_bytes and config.device == "cpu":
         raise ConfigError("--gpu-memory and --device cpu contradict each other")
     on_gpu = bool(gpu_bytes) or config.device.startswith("cuda") or (config.device == "auto" and has_gpu)
     device = torch.device(config.device if config.device != "auto" else "cuda" if on_gpu else "cpu")
     faults = []
-    if config.speculation and config.speculation.method != "ngram":
-        wanted = config.speculation.method
-        own = next((method for method in ("mtp", "dspark") if architecture.draft_windows(method)), wanted)
-        if own != wanted:  # one config.json often stands in for both of V4's releases
-            faults.append(f"this checkpoint has no {wanted} drafter; its {own} drafter is counted instead")
-            config = replace(config, speculative_config={**(config.speculative_config or {}), "method": own})
+    try:
+        check_speculation(speculation, architecture)
+    except ConfigError as error:
+        if architecture.drafter_shape is None:
+            raise
+        # One config.json often stands in for both of V4's releases.
+        faults.append(f"{error}; its {architecture.drafter_shape.method} drafter is counted")
     settings = settle(config, architecture, loader.stored_dtype, device)
-    manifest, layout = loader.manifest, settings.layout
-    if config.speculation and config.speculation.method != "ngram":
-        manifest = {
-            name: spec._replace(loaded=spec.loaded or name.startswith("mtp.")) for name, spec in manifest.items()
-        }
+    manifest, layout = architecture.manifest({}, settings.drafter is not None), settings.layout
     weights = resident_bytes(manifest, settings.dtype.itemsize)
 
     if gpu_bytes:
@@ -92,6 +95,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         weights_bytes=weights,
         mapped_bytes=sum(spec.bytes for spec in manifest.values() if spec.mapped),
         scratch_bytes=plan.scratch_bytes,
+        graph_bytes=graph_bytes(architecture, settings),
         kv_cache_bytes=cache,
         missing="; ".join(faults) or None,
         block_size=layout.block_size,
@@ -107,4 +111,6 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         max_num_batched_tokens=settings.max_tokens,
         max_concurrency=plan.pages / longest,
         kv_capacity_tokens=plan.pages * plan.max_length // longest,
+        decode_graph_sizes=settings.ladders.decode,
+        mixed_graph_sizes=settings.ladders.mixed,
     )

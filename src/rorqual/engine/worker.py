@@ -34,7 +34,7 @@ def main(channel: socket.socket) -> NoReturn:
         from rorqual.engine.core import EngineCore  # takes seconds, in which the server may go
 
         core = EngineCore(EngineConfig(**start.config), Path(os.fsdecode(start.folder)))
-        _send(channel, frames.Ready(core.limits, core.load()))
+        _send(channel, frames.Ready(core.limits, core.stats()))
         ready = True
         while True:
             idle = not core.has_work()
@@ -47,7 +47,7 @@ def main(channel: socket.socket) -> NoReturn:
                         for id in ids:
                             core.abort(id)
             updates = core.step() if core.has_work() else []
-            _send(channel, frames.Stepped(updates, core.load()))
+            _send(channel, frames.Stepped(updates, core.stats()))
     except Exception as error:
         logger.log(logging.ERROR if ready else logging.DEBUG, "The engine failed", exc_info=True)
         _send(channel, frames.Failed(describe(error)))

@@ -1,7 +1,7 @@
 """What the engine asks of a model family."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from rorqual.cache.layout import Layout, State
 from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
+from rorqual.config import Speculation
 from rorqual.errors import CheckpointError
 from rorqual.ops.batch import Batch
 
@@ -18,6 +19,7 @@ Layers = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 T = TypeVar("T")
+Draw = Callable[[Tensor, int], Tensor]  # logits [n, vocabulary] and the depth of the draft -> int32 [n]
 
 
 class Lookup(Protocol):
@@ -30,15 +32,49 @@ class Lookup(Protocol):
         """[T, 1 + history] ids, newest first, -1 before the start -> uint8 [T, token_bytes], for `Batch.fetched`."""
 
 
+class Hidden(NamedTuple):
+    """By token."""
+
+    states: Tensor
+    taps: Sequence[Tensor] = ()  # the mean of the residual streams at some layers
+
+
 class Model(Protocol):
     @property
     def lookup(self) -> Lookup | None: ...
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
         """Updates the cache and returns each token's final state, where it is needed. It never waits for a GPU."""
 
     def logits(self, states: Tensor) -> Tensor:
-        """float32 [n, vocabulary], for some rows of what `forward` returned."""
+        """float32 [n, vocabulary], for some rows of the states that `forward` returned."""
+
+
+class Drafter(Protocol):
+    """Its state is addressed by position, like the model's, so a rejected draft needs no undoing."""
+
+    @property
+    def taps(self) -> Sequence[int]:
+        """The layers whose streams it wants."""
+
+    def observe(self, hidden: Hidden, batch: Batch) -> None:
+        """Caches what it needs of the tokens that the model has just run."""
+
+    def propose(self, states: Tensor, batch: Batch, draw: Draw) -> Tensor:
+        """int32 [n, drafts], which may end in NO_TOKEN.
+
+        The batch holds the token that each sequence has just sampled, from `states`.
+        """
+
+
+class DrafterShape(NamedTuple):
+    """Of the drafter that comes with a checkpoint."""
+
+    method: str
+    blocks: int  # layers, each with a window of its own
+    most_drafts: int
+    rows: int  # that it runs at once for a sequence
+    tap_width: int
 
 
 class Architecture(Protocol):
@@ -65,10 +101,10 @@ class Architecture(Protocol):
     def replay_window(self) -> int:
         """Tokens that bounded replay runs again. 0 if the model has no such mode."""
 
-    def draft_windows(self, method: str) -> int | None:
-        """How many blocks the checkpoint's drafter of this kind has, if there is one."""
+    @property
+    def drafter_shape(self) -> DrafterShape | None: ...
 
-    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+    def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         """Where there are headers, each weight is taken in the format in which it is stored."""
 
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State: ...
@@ -82,6 +118,9 @@ class Architecture(Protocol):
         """Raises ConfigError if only the CPU path can run these shapes."""
 
     def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model: ...
+
+    def build_drafter(self, model: Any, weights: Weights, layout: Layout, speculation: Speculation) -> Drafter:
+        """The checkpoint's own, for what `build` returned."""
 
 
 def parse(raw: Mapping[str, Any], kind: type[T]) -> T:

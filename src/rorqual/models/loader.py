@@ -15,12 +15,13 @@ from rorqual.checkpoint.random import random_tensor
 from rorqual.checkpoint.shards import Shards
 from rorqual.checkpoint.source import read_json
 from rorqual.checkpoint.weights import Weights
-from rorqual.config import EngineConfig
+from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.models.deepseek_v4 import DeepseekV4
 from rorqual.models.deepseek_v41 import DeepseekV41
-from rorqual.models.interface import Architecture, Model
+from rorqual.models.interface import Architecture, Drafter, Model
 from rorqual.models.llama import Llama
+from rorqual.models.ngram import NgramDrafter
 from rorqual.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -43,17 +44,22 @@ class Loader:
         self.architecture = read_architecture(raw)
         self.stored_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
         self.eos_token_ids = _eos_token_ids(raw, folder, self.architecture.vocab_size)
-        self._seed = config.seed
+        self._seed, self._speculation = config.seed, config.speculation
+        check_speculation(self._speculation, self.architecture)
+        drafts = bool(self._speculation and self._speculation.uses_weights)
         self._shards = None
         headers: Mapping[str, Header] = {}
         if config.load_format != "dummy":
-            self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored, raw != stored))
+            skips_drafter = raw != stored and not drafts  # an override may have changed its shapes
+            self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored, skips_drafter))
             headers = self._shards.headers
-        self.manifest = self.architecture.manifest(headers)
+        self.manifest = self.architecture.manifest(headers, drafts)
         if self._shards is not None:
             check_headers(self.manifest, headers)
 
-    def load(self, device: torch.device, dtype: torch.dtype, layout: Layout, bounded_replay: bool) -> Model:
+    def load(
+        self, device: torch.device, dtype: torch.dtype, layout: Layout, bounded_replay: bool
+    ) -> tuple[Model, Drafter | None]:
         total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded and not spec.mapped)
         with progress_bar("Loading weights", total) as advance:
 
@@ -65,9 +71,31 @@ class Loader:
 
             weights = Weights(self.manifest, read, device, dtype, self._shards)
             model = self.architecture.build(weights, layout, bounded_replay)
+            drafter = self.build_drafter(model, weights, layout)
         if weights.half_matrices:
             logger.info("%d matrices are held in float16, and multiplied in float32 by FBGEMM", weights.half_matrices)
-        return model
+        return model, drafter
+
+    def build_drafter(self, model: Model, weights: Weights, layout: Layout) -> Drafter | None:
+        if self._speculation is None:
+            return None
+        if self._speculation.uses_weights:
+            return self.architecture.build_drafter(model, weights, layout, self._speculation)
+        return NgramDrafter(layout, self._speculation)
+
+
+def check_speculation(speculation: Speculation | None, architecture: Architecture) -> None:
+    if speculation is None or not speculation.uses_weights:
+        return
+    own, method, drafts = architecture.drafter_shape, speculation.method, speculation.num_speculative_tokens
+    if own is None or own.method != method:
+        methods = f"{own.method} or ngram" if own else "ngram"
+        raise ConfigError(f"speculative_config: this checkpoint has no {method} drafter; use {methods}")
+    if drafts > own.most_drafts:
+        limit = f"its {method} drafter gives at most {own.most_drafts}"
+        raise ConfigError(
+            f"speculative_config: num_speculative_tokens={drafts} is too many for this checkpoint: {limit}"
+        )
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:
@@ -86,7 +114,7 @@ def _flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in raw.items() if key != "text_config"} | inner
 
 
-def _wanted(layers: int, stored: Mapping[str, Any], overridden: bool) -> Callable[[str], bool]:
+def _wanted(layers: int, stored: Mapping[str, Any], skips_drafter: bool) -> Callable[[str], bool]:
     """Leaves out what an override may have dropped, and the tables that old checkpoints saved with the weights."""
     stored_layers = stored.get("num_hidden_layers")
     stored_layers = stored_layers if isinstance(stored_layers, int) else layers
@@ -94,7 +122,7 @@ def _wanted(layers: int, stored: Mapping[str, Any], overridden: bool) -> Callabl
         raise ConfigError(f"hf_overrides asks for {layers} layers, but the checkpoint has {stored_layers}")
 
     def wanted(name: str) -> bool:
-        if overridden and name.startswith("mtp."):
+        if skips_drafter and name.startswith("mtp."):
             return False
         layer = re.match(r"(?:model\.)?layers\.(\d{1,9})\.", name)
         return not (layer and layers <= int(layer[1]) < stored_layers) and not name.endswith("rotary_emb.inv_freq")

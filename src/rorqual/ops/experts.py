@@ -18,6 +18,7 @@ class Router(NamedTuple):
     scale: float
     bias: Tensor | None  # float32 [experts]; steers the choice but not the weights
     table: Tensor | None  # int32 [vocabulary, choices]; replaces the choice
+    forced: Tensor | None = None  # int32 [at least T, choices]; overrules the choice, for benchmarks
 
 
 class Groups(NamedTuple):
@@ -35,6 +36,8 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
         experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.choices]
     else:
         experts = router.table[batch.token_ids].long()
+    if router.forced is not None:
+        experts = router.forced[: len(logits)].long()
     weights = scores.gather(1, experts)
     weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30) * router.scale
     return experts.int().where(batch.positions[:, None] >= 0, -1), weights

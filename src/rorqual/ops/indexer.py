@@ -1,6 +1,5 @@
 """Scores the compressed entries that each query can see, and picks the best."""
 
-from bisect import bisect_right
 from typing import NamedTuple
 
 import torch
@@ -52,7 +51,7 @@ def workspace_floats(max_tokens: int, max_length: int, ratio: int) -> int:
 
 
 def _score_width(max_length: int, ratio: int) -> int:
-    return round_up(max_length // ratio + 1, 16)
+    return round_up(max_length // ratio or 1, 16)
 
 
 def pick_entries(
@@ -70,22 +69,21 @@ def pick_entries(
     """
     queries, weights = prepare_queries(queries, weights, turn, indexer)
     picks = torch.empty(len(queries), indexer.picks, dtype=torch.int32, device=queries.device)
-    counts, width = batch.visible(indexer.ratio), _score_width(batch.max_length, indexer.ratio)
-    if within is not None and within.blocks.shape[1] * within.size >= batch.max_length // indexer.ratio:
+    max_length = batch.outline.max_length
+    counts, width = batch.visible(indexer.ratio), _score_width(max_length, indexer.ratio)
+    if within is not None and within.blocks.shape[1] * within.size >= max_length // indexer.ratio:
         within = None  # it holds every entry, and a tile's tokens can then share their keys
     if within is not None:
         counts, width = within.candidates(counts), round_up(within.blocks.shape[1] * within.size, 16)
-    first, starts = 0, batch.host_tile_starts
-    while first < batch.tile_count:  # as many tiles at a time as the workspace holds
-        stop = bisect_right(starts, starts[first] + len(batch.workspace) // width) - 1
-        assert stop > first
-        tokens = slice(starts[first], starts[stop])
-        scores = batch.workspace[: (tokens.stop - tokens.start) * width].view(-1, width)
-        score_entries(scores, queries, weights, counts, within, indexer, batch, range(first, stop))
+    slab = len(batch.workspace) // width  # as many tokens at a time as the workspace holds
+    slab -= slab % TILE_TOKENS if TILE_TOKENS < slab < len(queries) else 0
+    for first in range(0, len(queries), slab):
+        tokens = slice(first, min(first + slab, len(queries)))
+        scores = batch.workspace[: (tokens.stop - first) * width].view(-1, width)
+        score_entries(scores, queries, weights, counts, within, indexer, batch, first)
         top_entries(scores, counts[tokens], picks[tokens])
         if fill is not None:
             top_entries(*score_blocks(scores, counts[tokens], fill.size), fill.blocks[tokens])
-        first = stop
     return picks if within is None else within.entries(picks)
 
 
@@ -112,13 +110,14 @@ def score_entries(
     pool: Pool | None,
     indexer: Indexer,
     batch: Batch,
-    tiles: range,
+    offset: int,
 ) -> None:
-    """Fills a row of `scores` for each token of `tiles`: its first `counts` columns, if they outnumber the picks."""
-    region, offset = indexer.keys, batch.host_tile_starts[tiles.start]
-    for tile in batch.tiles[tiles.start : tiles.stop]:
-        singles = (slice(token, token + 1) for token in range(tile.tokens.start, tile.tokens.stop))
-        for tokens in [tile.tokens] if pool is None else singles:
+    """Fills a row of `scores` for each token from `offset`: its first `counts` columns, if they outnumber the picks."""
+    region = indexer.keys
+    for tile in batch.tiles:
+        own = range(max(tile.tokens.start, offset), min(tile.tokens.stop, offset + len(scores)))
+        step = TILE_TOKENS if pool is None else 1  # in a pool, each token has its own keys
+        for tokens in (slice(first, min(first + step, own.stop)) for first in own[::step]):
             count = int(counts[tokens.stop - 1])
             for start in range(0, count if count > indexer.picks else 0, _KEYS_AT_ONCE):
                 entries = torch.arange(start, min(start + _KEYS_AT_ONCE, count), device=scores.device)

@@ -42,6 +42,10 @@ class Matrix(NamedTuple):
     def select(self, index: int) -> "Matrix":
         return Matrix(self.values[index], None if self.scales is None else self.scales[index])
 
+    def rows_from(self, first: int) -> "Matrix":
+        """Not for FP4."""
+        return Matrix(self.values[first:], None if self.scales is None else self.scales[first // self.block :])
+
     def split(self, parts: int) -> "Matrix":
         """A stack of equal runs of rows. Not for FP4."""
         scales = None if self.scales is None else self.scales.unflatten(0, (parts, -1))

@@ -17,11 +17,10 @@ def rotate_and_cache(projected: Tensor, heads: int, turn: Tensor, region: Region
     cos, sin = turn[:, None].unbind(-1)
     first, second = turning.float().chunk(2, -1)
     turning.copy_(torch.cat((first * cos - second * sin, first * sin + second * cos), -1))
-    real = batch.tiles[-1].tokens.stop if batch.tiles else 0  # padding comes last
-    numbers = batch.positions[:real] + region.start
-    pages = batch.page_table[batch.rows[:real], numbers // region.per_page]
+    numbers = batch.positions[batch.real] + region.start
+    pages = batch.page_table[batch.rows[batch.real], numbers // region.per_page]
     cache = planes(batch.pages, region)[0].view(projected.dtype)
-    cache[pages, numbers % region.per_page] = projected[:real, heads:].flatten(1)
+    cache[pages, numbers % region.per_page] = projected[batch.real, heads:].flatten(1)
 
 
 @operation

@@ -39,9 +39,9 @@ def write_records(batch: Batch, region: Region, rows: Tensor | int, indices: Ten
 def save_recent(records: Tensor, ring: Region, batch: Batch) -> None:
     """Keeps the end of each chunk. Call it after the ring's readers: a chunk may overwrite what its start needs.
 
-    `records` is uint8 [T, at least one record], with rows 16-byte aligned.
+    `records` is uint8 [T, at least one record]. A region that grows keeps them all.
     """
-    kept = (batch.positions >= 0) & (batch.after < ring.ring)
+    kept = (batch.positions >= 0) & (batch.after < (ring.ring or len(records)))
     write_records(batch, ring, batch.rows[kept], batch.positions[kept], records[kept])
 
 

@@ -12,6 +12,7 @@ class Format(IntEnum):
     FP8 = 2  # e4m3, with a power-of-two scale for every 32
     NVFP4 = 3  # e2m1, with an e4m3 scale for every 16
     MXFP4 = 4  # e2m1, with a power-of-two scale for every 32
+    TOKEN = 5  # no vector, but the token's own id, in int32
 
 
 class Region(NamedTuple):

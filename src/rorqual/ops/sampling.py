@@ -1,10 +1,15 @@
-"""Draws one token for each row of logits.
+"""Draws tokens from logits, judges drafts, and commits what is accepted.
 
 The order is vLLM's: bias, penalties, temperature, min-p, top-k, top-p. The draw is a Gumbel maximum whose noise is a
 hash of (seed, position, token), so it depends on neither the batch, nor preemption, nor the device.
+
+A draft is judged by rejection sampling: with the target's distribution p and the drafter's q, it stays with probability
+p / q, and is otherwise replaced by a draw from max(p - q, 0). So every draw is distributed as p. Where the draft was
+chosen outright, that is the same as drawing from p and comparing.
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,43 +20,108 @@ from rorqual.ops.dispatch import operation
 
 # The parts of an entry of `SamplerState.history`.
 IN_PROMPT, STOPS, GENERATED = 1, 2, 4
+NO_TOKEN, REJECTED = -1, -2
 LOWEST = -64.0  # a scaled logit this far under the largest cannot win: the noise spans less
 MIN_TEMPERATURE = 1e-30
+LEAST_RESIDUAL = 1e-9  # of p, for when rounding leaves nothing of p - q
+TARGET_NOISE, DRAFT_NOISE, JUDGE_NOISE = 0, 0x3C6EF372, 0x5BE0CD19  # keys of independent streams
 
 
 class SamplerState(NamedTuple):
     """By row. `history` and `bias` hold nothing for a row that is not `adjusted`."""
 
+    lengths: Tensor  # int32 [rows]: the position of the next token to be drawn
+    upcoming: Tensor  # int32 [rows, 1 + drafts]: the token sampled last, then its drafts, then NO_TOKEN
     reals: Tensor  # float32 [rows, 6]: temperature, top_p, log(min_p), repetition, presence and frequency penalty
     integers: Tensor  # int64 [rows, 4]: seed, top_k, first position that may stop, adjusted
     history: Tensor  # int32 [rows, vocabulary]: IN_PROMPT + STOPS + GENERATED * times
     bias: Tensor  # float32 [rows, vocabulary]
+    guesses: Tensor | None  # float16 [rows, drafts, vocabulary]: log q plus a constant. None if drafts are not sampled
 
 
 @operation
-def sample(logits: Tensor, rows: Tensor, lengths: Tensor, state: SamplerState) -> Tensor:
-    """float32 [n, vocabulary] -> int32 [n], always in the vocabulary. A row's length is its new token's position."""
+def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) -> Tensor:
+    """float32 [n, vocabulary] -> int32 [n], always in the vocabulary.
+
+    A draw assumes that `depth` drafts were accepted. It equals the next draft if that is accepted too.
+    """
     tokens = []
-    settings = (table.tolist() for table in (rows, lengths[rows], state.reals[rows], state.integers[rows]))
-    for values, row, position, reals, (seed, top_k, may_stop, adjusted) in zip(logits, *settings, strict=True):
-        temperature, top_p, log_min_p, repetition, presence, frequency = reals
+    by_row = (table[rows].tolist() for table in (state.lengths, state.upcoming, state.reals, state.integers))
+    for values, row, depth, length, upcoming, reals, integers in zip(
+        logits, rows.tolist(), depths.tolist(), *by_row, strict=True
+    ):
+        (temperature, top_p, log_min_p, *penalties), (seed, top_k, may_stop, adjusted) = reals, integers
+        position, draft = length + depth, [*upcoming, NO_TOKEN][depth + 1]
         if adjusted:
-            history = state.history[row]
-            times = history // GENERATED
-            values = values + state.bias[row]
-            repeated = torch.where(values > 0, values / repetition, values * repetition)
-            values = torch.where(history & ~STOPS != 0, repeated, values) - frequency * times - presence * (times > 0)
-            values = values.nan_to_num(-torch.inf)
-            if position < may_stop:
-                values = values.where(history & STOPS == 0, -torch.inf)
+            history = state.history[row].clone()
+            for token in upcoming[1 : depth + 1]:
+                history[token] += GENERATED * (token >= 0)
+            values = _adjusted(values + state.bias[row], history, penalties, position < may_stop)
         if temperature:
             scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
-            kept = scaled >= _cutoff(scaled, max(log_min_p, LOWEST), top_k, top_p)
-            values = (scaled + _gumbel(seed, position, len(values)).to(values.device)).where(kept, -torch.inf)
-        tokens.append(int(values.cpu().numpy().argmax()))  # several times faster than torch's
-        if adjusted:
-            state.history[row, tokens[-1]] += GENERATED
+            values = scaled.where(scaled >= _cutoff(scaled, max(log_min_p, LOWEST), top_k, top_p), -torch.inf)
+            if state.guesses is not None and draft >= 0:
+                values = _judged(values, state.guesses[row, depth].float(), draft, seed, position)
+            values = values + _gumbel(seed, TARGET_NOISE, position, len(values)).to(values.device)
+        tokens.append(_argmax(values))
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+@operation
+def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: SamplerState) -> Tensor:
+    """Each row's draft at `depth`, at its temperature alone. The distribution is kept in `guesses`."""
+    tokens = []
+    for values, row in zip(logits, rows.tolist(), strict=True):
+        values, temperature = values.nan_to_num(-torch.inf), float(state.reals[row, 0])
+        if state.guesses is not None and temperature:
+            scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
+            state.guesses[row, depth] = scaled.nan_to_num(LOWEST).clamp_min(LOWEST)
+            noise = _gumbel(int(state.integers[row, 0]), DRAFT_NOISE, int(state.lengths[row]) + 1 + depth, len(values))
+            values = state.guesses[row, depth].float() + noise.to(values.device)
+        tokens.append(_argmax(values))
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+@operation
+def commit(drawn: Tensor, rows: Tensor, starts: Tensor, state: SamplerState) -> Tensor:
+    """Each row's draws, `starts[i]` up to the next, count as far as the first that differs from its draft.
+
+    In `drawn`, later ones become REJECTED, or NO_TOKEN if no draft led there. Returns the index of each row's last.
+    """
+    last, draws = [], drawn.tolist()
+    by_row = rows.tolist(), state.upcoming[rows].tolist(), state.integers[rows, 3].tolist(), pairwise(starts.tolist())
+    for row, (_, *drafts), adjusted, (start, stop) in zip(*by_row, strict=True):
+        own = draws[start:stop]
+        accepted = next((depth for depth, token in enumerate(own[:-1]) if token != drafts[depth]), len(own) - 1)
+        for depth in range(accepted + 1, len(own)):
+            draws[start + depth] = REJECTED if drafts[depth - 1] >= 0 else NO_TOKEN
+        for token in own[: accepted + 1] if adjusted else ():
+            state.history[row, token] += GENERATED
+        state.upcoming[row, 0] = own[accepted]
+        state.lengths[row] += accepted
+        last.append(start + accepted)
+    drawn.copy_(drawn.new_tensor(draws))
+    return drawn.new_tensor(last)
+
+
+def _argmax(values: Tensor) -> int:
+    return int(values.cpu().numpy().argmax())  # several times faster than torch's
+
+
+def _adjusted(values: Tensor, history: Tensor, penalties: list[float], may_not_stop: bool) -> Tensor:
+    (repetition, presence, frequency), times = penalties, history // GENERATED
+    repeated = torch.where(values > 0, values / repetition, values * repetition)
+    values = torch.where(history & ~STOPS != 0, repeated, values) - frequency * times - presence * (times > 0)
+    values = values.nan_to_num(-torch.inf)
+    return values.where(history & STOPS == 0, -torch.inf) if may_not_stop else values
+
+
+def _judged(target: Tensor, guess: Tensor, draft: int, seed: int, position: int) -> Tensor:
+    """The log-weights to draw from: the draft's alone, or what q leaves of p."""
+    ratio = (guess.log_softmax(0) - target.log_softmax(0)).exp()  # q / p
+    if _uniform(seed, JUDGE_NOISE, position, 1).item() * ratio[draft] < 1:
+        return target.where(torch.arange(len(target), device=target.device) == draft, -torch.inf)
+    return target + (1 - ratio).clamp_min(LEAST_RESIDUAL).log()
 
 
 def _cutoff(scaled: Tensor, floor: float, top_k: int, top_p: float) -> float:
@@ -76,14 +146,17 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return np.asarray(x ^ (x >> 16))
 
 
-def _gumbel(seed: int, position: int, count: int) -> Tensor:
+def _uniform(seed: int, key: int, position: int, count: int) -> Tensor:
     low, high, place = np.array([[seed & 0xFFFFFFFF], [seed >> 32], [position & 0xFFFFFFFF]], dtype=np.uint32)
-    inner = _mix(_mix(low + np.uint32(0x9E3779B9)) ^ place)
+    inner = _mix(_mix(low + np.uint32(0x9E3779B9)) ^ place) ^ np.uint32(key)
     outer = _mix(_mix(high + np.uint32(0x7F4A7C15)) + inner)
     bits = _mix(_mix(np.arange(count, dtype=np.uint32) ^ inner) + outer)
+    return torch.from_numpy(bits.astype(np.float32)).add_(0.5).mul_(2.0**-32).clamp_max_(1 - 2.0**-24)
+
+
+def _gumbel(seed: int, key: int, position: int, count: int) -> Tensor:
     # Small draws win, and floats are dense near 0, so the tail of the noise is resolved down to 2^-33.
-    uniform = torch.from_numpy(bits.astype(np.float32)).add_(0.5).mul_(2.0**-32).clamp_max_(1 - 2.0**-24)
-    return -torch.log(-torch.log1p(-uniform))
+    return -torch.log(-torch.log1p(-_uniform(seed, key, position, count)))
 
 
 def log_floor(min_p: float) -> float:

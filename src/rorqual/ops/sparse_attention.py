@@ -21,6 +21,7 @@ class SparseAttention(NamedTuple):
     window: Region
     ratio: int  # tokens per entry; 0 if there are none
     entries: Region | None
+    causal: bool = True  # otherwise every token of a chunk sees what its last one sees
 
 
 @operation
@@ -35,12 +36,14 @@ def sparse_attention(
     dtype, device, rotary = queries.dtype, queries.device, 2 * turn.shape[1]
     out = torch.zeros(queries.shape, dtype=dtype, device=device)
     for tile in batch.tiles:
-        positions = batch.positions[tile.tokens, None]
-        first, chunk_start = max(tile.position - layer.window_size + 1, tile.floor), tile.position - tile.before
-        window = torch.arange(first, tile.end, device=device)
+        positions, ahead = batch.positions[tile.tokens, None], 0
+        if not layer.causal:
+            positions, ahead = positions + batch.after[tile.tokens, None], int(batch.after[tile.tokens.stop - 1])
+        first, chunk_start = max(int(positions[0]) - layer.window_size + 1, tile.floor), tile.position - tile.before
+        window = torch.arange(first, tile.end + ahead, device=device)
         in_ring = max(chunk_start - first, 0)
         earlier = read_records(batch, layer.window, tile.row, window[:in_ring])
-        own = fresh[tile.tokens.stop - (len(window) - in_ring) : tile.tokens.stop]
+        own = fresh[: tile.tokens.stop + ahead][in_ring - len(window) :]
         parts = [(earlier, layer.window), (own, layer.window)]
         seen = (window <= positions) & (window > positions - layer.window_size)
         if layer.entries is not None:

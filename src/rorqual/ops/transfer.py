@@ -9,8 +9,10 @@ from torch import Tensor
 
 from rorqual.ops.region import round_up
 
+Parts = Sequence[Sequence[int] | np.ndarray]
 
-def joined(parts: Sequence[Sequence[int] | np.ndarray]) -> tuple[np.ndarray, list[slice]]:
+
+def joined(parts: Parts) -> tuple[np.ndarray, list[slice]]:
     """One int32 array, and each part's section of it.
 
     Sections start on 16 bytes, since Triton compiles anew for a pointer that does not.
@@ -31,3 +33,10 @@ def staged(array: np.ndarray, device: torch.device) -> Tensor:
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
+
+
+def upload_parts(parts: Parts, device: torch.device) -> list[Tensor]:
+    """In one copy."""
+    array, sections = joined(parts)
+    buffer = upload(array, device)
+    return [buffer[section] for section in sections]

@@ -1,62 +1,149 @@
-"""CUDA graphs of the decode step, sampling included."""
+"""CUDA graphs of the step.
+
+A decode replays one graph, chosen by its number of sequences. A small step that holds a prompt replays two: the forward
+pass, chosen by its tokens, then sampling and drafting, chosen by the sequences that sample.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from rorqual.ops.transfer import staged, upload
-from rorqual.runner.inputs import pack
+from rorqual.ops.batch import TILE_TOKENS, Outline
+from rorqual.ops.transfer import Parts, joined, staged, upload
+from rorqual.runner.inputs import Draws, Feed, is_decode, pack_draws, pack_feed
+from rorqual.runner.ladder import Ladders
 from rorqual.runner.step import Outputs, Step
 from rorqual.scheduler.plan import Chunk
 
+Work = Callable[[], None]
+Fetch = Callable[[], Tensor | None]
 
-class DecodeGraphs:
-    """They share one memory pool and one set of outputs, which is valid until the next replay."""
 
-    def __init__(self, step: Step, sizes: Sequence[int], max_length: int) -> None:
-        self.sizes = sizes
-        self.spare_row, self.device = step.rows.spare, step.rows.device
-        self.padding = Chunk(self.spare_row, 1, [0])
-        self.logits = torch.empty_like(step.rows.sampler.bias[: sizes[-1]])
-        self.tokens = torch.empty_like(step.rows.last_tokens[: sizes[-1]])
-        lookup = step.model.lookup
-        self.fetched = self.tokens.new_zeros(sizes[-1], lookup.token_bytes, dtype=torch.uint8) if lookup else None
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for size in reversed(sizes):  # the largest first, so that the others fit in the memory that it frees
-                packed = pack([self.padding] * size, self.spare_row)
-                buffer = upload(packed.array, self.device)
-                arguments = packed, buffer, None if self.fetched is None else self.fetched[:size], max_length
-                step(*arguments)  # libraries set themselves up on first use, which a capture forbids
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    self._keep(step(*arguments))
-                finally:
-                    graph.capture_end()
-                self.graphs[size] = graph, buffer
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to any other
+@contextmanager
+def capturing() -> Iterator[Callable[[Work], Work]]:
+    """Yields a function that runs some work once, and returns its replay. All these graphs share one memory pool."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(work: Work) -> Work:
+        work()  # libraries set themselves up on first use, which a capture forbids
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield capture
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to any other
+
+
+class Graph:
+    """Of some work on int32 arrays whose sizes never change."""
+
+    def __init__(self, work: Callable[..., None], parts: Parts, capture: Callable[[Work], Work], device: torch.device):
+        array, sections = joined(parts)
+        self.buffer = upload(array, device)
+        self.replay = capture(partial(work, *(self.buffer[section] for section in sections)))
+
+    def load(self, parts: Parts) -> "Graph":
+        self.buffer.copy_(staged(joined(parts)[0], self.buffer.device), non_blocking=True)
+        return self
+
+
+class Graphs:
+    """They share one set of outputs, which is valid until the next replay."""
+
+    def __init__(self, step: Step, ladders: Ladders) -> None:
+        self.step, self.ladders = step, ladders
+        rows, lookup = step.rows, step.model.lookup
+        self.spare, self.width = rows.spare, 1 + rows.drafts
+        draws, vocab_size = ladders.decode[-1] * self.width, rows.sampler.bias.shape[1]
+        self.logits, self.tokens = rows.sampler.bias.new_empty(draws, vocab_size), rows.limits.new_empty(draws)
+        most_tokens = max(draws, ladders.mixed[-1])
+        self.fetched = self.tokens.new_zeros(most_tokens, lookup.token_bytes, dtype=torch.uint8) if lookup else None
+        self.states: Tensor | None = None
+        with capturing() as capture:
+
+            def climb(sizes: Sequence[int], work: Callable[..., None], parts: Callable[..., Parts]) -> dict[int, Graph]:
+                """The largest first, so that the others fit in the memory that it frees."""
+                return {size: Graph(work, parts([], size), capture, rows.device) for size in reversed(sizes)}
+
+            self.decodes = climb(ladders.decode, self._decode, self._decode_parts)
+            self.forwards = climb(ladders.mixed, self._forward, self._forward_parts)
+            self.samples = tuple(ladders.decode[: bisect_left(ladders.decode, ladders.mixed[-1]) + 1])
+            self.conclusions = climb(self.samples, self._conclude, self._conclusion_parts)
+
+    def mode(self, chunks: list[Chunk]) -> str:
+        if is_decode(chunks):
+            return "full"
+        return "piecewise" if sum(chunk.size for chunk in chunks) <= self.ladders.mixed[-1] else "eager"
+
+    def padded_tokens(self, chunks: list[Chunk]) -> int:
+        tokens = sum(chunk.size for chunk in chunks)
+        if is_decode(chunks):
+            return _rung(self.ladders.decode, len(chunks)) * self.width
+        return _rung(self.ladders.mixed, tokens) if tokens <= self.ladders.mixed[-1] else tokens
+
+    def replay(self, chunks: list[Chunk], fetch: Fetch) -> Outputs:
+        decodes, size = is_decode(chunks), self.padded_tokens(chunks)
+        if decodes:
+            graphs = [self.decodes[size // self.width].load(self._decode_parts(chunks, size // self.width))]
+        else:
+            graphs = [self.forwards[size].load(self._forward_parts(chunks, size))]
+            if sampling := sum(chunk.samples for chunk in chunks):
+                count = _rung(self.samples, sampling)
+                graphs.append(self.conclusions[count].load(self._conclusion_parts(chunks, count)))
+        if self.fetched is not None and (fetched := fetch()) is not None:  # last, since it may wait for the step before
+            self.fetched[: len(fetched)].copy_(fetched, non_blocking=True)
+        for graph in graphs:
+            graph.replay()
+        draws = sum(chunk.draws for chunk in chunks)
+        return Outputs(None if decodes else self.states, self.logits[:draws], self.tokens[:draws])
+
+    def _decode_parts(self, chunks: list[Chunk], size: int) -> Parts:
+        chunks = chunks + [Chunk(self.spare, self.width, drafts=self.width - 1)] * (size - len(chunks))
+        return *pack_draws(chunks, self.spare), *pack_feed(chunks, self.spare, self.width)
+
+    def _forward_parts(self, chunks: list[Chunk], size: int) -> Parts:
+        missing = size - sum(chunk.size for chunk in chunks)
+        padding = [Chunk(self.spare, missing, [0] * missing)] if missing else []
+        most_tiles = min(size, self.spare + 1 + size // TILE_TOKENS)  # the spare row's number is that of the others
+        return pack_feed(chunks + padding, self.spare, self.width, most_tiles)
+
+    def _conclusion_parts(self, chunks: list[Chunk], count: int) -> Parts:
+        return pack_draws(chunks or [Chunk(self.spare, 1)], self.spare, count, count * self.width)
+
+    def _decode(self, *parts: Tensor) -> None:
+        draws, feed = Draws(*parts[: len(Draws._fields)]), Feed(*parts[len(Draws._fields) :])
+        outline = Outline(self.step.arena.max_length, self.width, decoding=True)
+        self._keep(self.step(feed, draws, outline, self._fetched_for(feed)))
+
+    def _forward(self, *parts: Tensor) -> None:
+        feed = Feed(*parts)
+        states = self.step.forward(feed, Outline(self.step.arena.max_length, len(feed.rows)), self._fetched_for(feed))
+        if self.states is None:  # in the first run, which is the largest and is not captured
+            self.states = torch.empty_like(states)
+        self.states[: len(states)] = states
+
+    def _conclude(self, *parts: Tensor) -> None:
+        assert self.states is not None
+        self._keep(self.step.conclude(self.states, Draws(*parts)))
+
+    def _fetched_for(self, feed: Feed[Tensor]) -> Tensor | None:
+        return None if self.fetched is None else self.fetched[: len(feed.rows)]
 
     def _keep(self, outputs: Outputs) -> None:
         self.logits[: len(outputs.logits)] = outputs.logits
         self.tokens[: len(outputs.tokens)] = outputs.tokens
 
-    def replay(self, chunks: list[Chunk], fetch: Callable[[], Tensor | None]) -> Outputs:
-        count = len(chunks)
-        size = self.sizes[bisect_left(self.sizes, count)]
-        graph, buffer = self.graphs[size]
-        packed = pack(chunks + [self.padding] * (size - count), self.spare_row)
-        buffer.copy_(staged(packed.array, self.device), non_blocking=True)
-        if self.fetched is not None and (fetched := fetch()) is not None:  # last, since it may wait for the step before
-            self.fetched[:count].copy_(fetched, non_blocking=True)
-        graph.replay()
-        return Outputs(None, self.logits[:count], self.tokens[:count])
 
-
-def is_decode(chunks: Sequence[Chunk]) -> bool:
-    return all(chunk.size == 1 and chunk.samples and not chunk.prompt_targets for chunk in chunks)
+def _rung(ladder: Sequence[int], size: int) -> int:
+    return ladder[bisect_left(ladder, size)]

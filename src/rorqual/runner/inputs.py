@@ -1,62 +1,83 @@
-"""Packs a step's chunks into one array, so that one copy takes them to the device."""
+"""Turns a step's chunks into arrays. Padding uses the spare row, whose length stays -1."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from rorqual.ops.batch import Span, chunk_offsets
-from rorqual.ops.transfer import joined
+from rorqual.ops.batch import Outline, Spans, offsets
+from rorqual.ops.sampling import NO_TOKEN
 from rorqual.scheduler.plan import Chunk
 
-LAST_SAMPLED = -1
+UPCOMING = -2  # stands for a token that only the device knows
+
+A = TypeVar("A")  # an int32 array, on the host or on the device
 
 
-class Inputs(NamedTuple):
-    """int32 views of one buffer."""
+class Feed(NamedTuple, Generic[A]):
+    """What the forward pass takes, by token. All but the first three are as in `Batch`."""
 
-    token_ids: Tensor  # by token; LAST_SAMPLED stands for what only the device knows
-    rows: Tensor
-    before: Tensor
-    after: Tensor
-    floors: Tensor
-    replayed: Tensor
-    tile_starts: Tensor
-    chunk_rows: Tensor  # by chunk
-    chunk_sizes: Tensor
-    sampled_tokens: Tensor  # by chunk that samples: the index of its last token
-    sampled_rows: Tensor
-
-
-class Packed(NamedTuple):
-    array: np.ndarray
-    sections: list[slice]
-    tile_starts: list[int]
-    spans: list[Span]
-
-    def views(self, buffer: Tensor) -> Inputs:
-        return Inputs(*(buffer[section] for section in self.sections))
+    token_ids: A  # or UPCOMING, or NO_TOKEN for padding
+    slots: A  # where an UPCOMING token is, in the table of them
+    advances: A  # 1 if it lengthens its sequence whatever is accepted
+    rows: A
+    before: A
+    after: A
+    floors: A
+    needed: A
+    replayed: A
+    next_ids: A
+    tile_of: A
+    tile_starts: A
 
 
-def pack(chunks: Sequence[Chunk], spare_row: int) -> Packed:
-    """Chunks of the spare row are padding. Its length stays -1, and so does each of their positions."""
-    spans = [Span(chunk.end - chunk.size, chunk.size, chunk.needed_from) for chunk in chunks]
-    starts, sizes, _ = np.array(spans).T
-    rows, samples, floors, replay_ends = np.array([(chunk.row, chunk.samples, *chunk.replay) for chunk in chunks]).T
-    real, sampling = rows != spare_row, samples.astype(bool)
-    before, tile_starts = chunk_offsets(sizes)
-    parts = (
-        [token for chunk in chunks for token in chunk.tokens or (LAST_SAMPLED,)],
-        rows.repeat(sizes),
-        before * real.repeat(sizes),
-        sizes.repeat(sizes) - 1 - before,
-        floors.repeat(sizes),
-        before < (replay_ends - starts).repeat(sizes),
-        tile_starts,
-        rows,
-        sizes * real,
-        sizes.cumsum()[sampling] - 1,
-        rows[sampling],
-    )
-    return Packed(*joined(parts), tile_starts.tolist(), spans)
+class Draws(NamedTuple, Generic[A]):
+    """What sampling takes. A chunk that samples draws at its last token, and a decode at each of its drafts too."""
+
+    tokens: A  # by draw: its token's index in the batch
+    rows: A
+    depths: A
+    chunk_rows: A  # by chunk that samples
+    starts: A  # its first draw; then the end of the last
+
+
+def pack_feed(chunks: Sequence[Chunk], spare_row: int, width: int, tiles: int = 0) -> Feed[np.ndarray]:
+    """A row has `width` upcoming tokens. Empty tiles make up the number of `tiles`."""
+    columns = [(c.row, c.size, c.end, c.needed_from, *c.replay, c.next_token, c.tokens is None) for c in chunks]
+    table = np.array(columns, np.int32)
+    before, tile_of, tile_starts = offsets(table[:, 1])
+    rows, sizes, ends, needed, floors, replay_ends, next_ids, decodes = table.repeat(table[:, 1], 0).T
+    token_ids = np.full(len(rows), UPCOMING, np.int32)
+    token_ids[decodes == 0] = [token for chunk in chunks for token in chunk.tokens or ()]
+    token_ids[rows == spare_row] = NO_TOKEN
+    slots, advances = rows * width + decodes * before, (rows != spare_row) & (decodes * before == 0)
+    replayed = (ends - sizes + before < replay_ends) & (decodes == 0)
+    tile_starts = np.append(tile_starts, [len(rows)] * (tiles + 1 - len(tile_starts)))
+    places = rows, before, sizes - 1 - before, floors, needed
+    return Feed(token_ids, slots, advances, *places, replayed, next_ids, tile_of, tile_starts)
+
+
+def pack_draws(chunks: Sequence[Chunk], spare_row: int, count: int = 0, draws: int = 0) -> Draws[np.ndarray]:
+    """Padding makes up `count` chunks and so many `draws`."""
+    table = np.array([(chunk.row, chunk.size, 1 + chunk.drafts, chunk.samples) for chunk in chunks])
+    table[:, 1] = table[:, 1].cumsum() - table[:, 2]  # the token of its first draw
+    table = table[table[:, 3] != 0]
+    if count > len(table):
+        table = np.vstack((table, [(spare_row, 0, 1, 1)] * (count - len(table))))
+    starts = np.append(0, table[:, 2].cumsum())
+    rows, firsts = table[:, :2].repeat(table[:, 2], 0).T
+    depths = np.arange(starts[-1]) - starts[:-1].repeat(table[:, 2])
+    tokens = firsts + depths
+    if (missing := draws - len(depths)) > 0:
+        tokens, rows, depths = (np.append(a, [b] * missing) for a, b in ((tokens, 0), (rows, spare_row), (depths, 0)))
+    return Draws(tokens, rows, depths, table[:, 0], starts)
+
+
+def is_decode(chunks: Sequence[Chunk]) -> bool:
+    return all(chunk.tokens is None for chunk in chunks)
+
+
+def exact_outline(chunks: Sequence[Chunk]) -> Outline:
+    """For a step that runs these chunks and no others."""
+    ends, sizes, needed = np.array([(chunk.end, chunk.size, chunk.needed_from) for chunk in chunks]).T
+    return Outline(int(ends.max()), int(sizes.max()), is_decode(chunks), Spans((ends - sizes).clip(0), sizes, needed))

@@ -20,7 +20,8 @@ from rorqual.sizes import in_units
 _CPU_CACHE_BYTES = 4 << 30  # by default; a CPU shares its memory with everything else
 _TWIN_BYTES = 256 << 20  # what the torch twins expand or gather, a slab at a time
 _SPLIT_BYTES = 128 << 20  # partial sums, where a kernel splits a small batch's reduction
-_DRIVER_BYTES = 768 << 20  # outside torch's allocator: kernel code, cuBLAS and graph executables
+_DRIVER_BYTES = 768 << 20  # outside torch's allocator: kernel code and cuBLAS
+_GRAPH_LAYER_BYTES = 512 << 10  # also outside it: one layer of one graph
 _USEFUL_CONTEXTS = 16  # a default cache holds no more than this many times what the running sequences can fill
 
 
@@ -57,23 +58,45 @@ def memory_budget(config: EngineConfig, device: torch.device) -> int:
     return free
 
 
-def step_bytes(architecture: Architecture, settings: Settings, tokens: int) -> int:
-    """An upper bound on what a step of `tokens` allocates."""
-    logits = 4 * architecture.vocab_size * (2 * min(tokens, settings.max_sequences) + 5 * min(tokens, SLAB_ROWS))
-    reported = 16 * (settings.max_logprobs + 2) * tokens
-    return tokens * architecture.scratch_per_token(settings.dtype.itemsize) + logits + reported + _SPLIT_BYTES
+def step_bytes(architecture: Architecture, settings: Settings, tokens: int, sequences: int) -> int:
+    """An upper bound on what a step allocates. Drafting begins when sampling has freed its copy of the logits."""
+    drafter, float_bytes = settings.drafter, settings.dtype.itemsize
+    draws = min(tokens, sequences * (1 + settings.drafts))
+    second = max(draws, sequences * (settings.drafts + 2) if drafter else 0)
+    activations = tokens * architecture.scratch_per_token(float_bytes)
+    if drafter:
+        activations += 3 * tokens * drafter.tap_width * float_bytes
+        activations = max(activations, 2 * sequences * drafter.rows * architecture.scratch_per_token(float_bytes))
+    return activations + 4 * architecture.vocab_size * (draws + second) + _SPLIT_BYTES
+
+
+def graph_bytes(architecture: Architecture, settings: Settings) -> int:
+    """The graphs' shared pool, their outputs, and what the driver keeps of each."""
+    decode, mixed = settings.ladders
+    if settings.device.type != "cuda" or not decode:
+        return 0
+    draws = decode[-1] * (1 + settings.drafts)
+    pool = step_bytes(architecture, settings, max(draws, mixed[-1]), decode[-1]) * 5 // 4
+    outputs = (
+        4 * architecture.vocab_size * draws + mixed[-1] * architecture.scratch_per_token(settings.dtype.itemsize) // 8
+    )
+    passes = 0 if settings.drafter is None else settings.drafter.blocks * -(-settings.drafts // settings.drafter.rows)
+    layers = (len(decode) + len(mixed)) * (architecture.num_hidden_layers + 1) + 2 * len(decode) * (passes + 1)
+    return pool + outputs + layers * _GRAPH_LAYER_BYTES
 
 
 def scratch_bytes(architecture: Architecture, settings: Settings, max_length: int) -> int:
     """Everything but weights and pages."""
-    rows = settings.max_sequences + 1
-    tables = rows * (8 * architecture.vocab_size + 4 * table_width(settings.layout, max_length))
-    fixed = tables + 5 * architecture.workspace_floats(settings.max_tokens, max_length)  # scores, and their blocks'
-    step = step_bytes(architecture, settings, settings.max_tokens)
+    vocab_size, tokens = architecture.vocab_size, settings.max_tokens
+    by_token = 8 + 2 * settings.drafts * settings.samples_drafts  # of the vocabulary, in the sampler's tables
+    tables = (settings.max_sequences + 1) * (by_token * vocab_size + 4 * table_width(settings.layout, max_length))
+    fixed = tables + 5 * architecture.workspace_floats(tokens, max_length)  # scores, and their blocks'
+    logprobs = 20 * vocab_size * min(tokens, SLAB_ROWS) + 16 * (settings.max_logprobs + 2) * tokens
+    step = step_bytes(architecture, settings, tokens, settings.max_sequences) + logprobs
     if settings.device.type == "cpu":
         return fixed + step + _TWIN_BYTES
-    graphs = step_bytes(architecture, settings, settings.max_sequences) if settings.graph_sizes else 0
-    return fixed + (step + graphs) * 5 // 4 + _DRIVER_BYTES  # the allocator's blocks do not pack perfectly
+    # The allocator's blocks do not pack perfectly.
+    return fixed + step * 5 // 4 + graph_bytes(architecture, settings) + _DRIVER_BYTES
 
 
 def plan_memory(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from rorqual.ops.sampling import GENERATED, IN_PROMPT, STOPS, SamplerState, log_floor
+from rorqual.ops.sampling import GENERATED, IN_PROMPT, NO_TOKEN, STOPS, SamplerState, log_floor
 from rorqual.ops.transfer import staged, upload
 from rorqual.scheduler.plan import Admission
 
@@ -13,15 +13,20 @@ from rorqual.scheduler.plan import Admission
 class Rows:
     """One more row than there are sequences: the last is the spare, which padding uses."""
 
-    def __init__(self, sequences: int, vocab_size: int, device: torch.device) -> None:
-        count, self.spare, self.device = sequences + 1, sequences, device
-        self.lengths = torch.full((count,), -1, dtype=torch.int32, device=device)
-        self.last_tokens = torch.zeros(count, dtype=torch.int32, device=device)
+    def __init__(
+        self, sequences: int, vocab_size: int, device: torch.device, drafts: int = 0, samples_drafts: bool = False
+    ) -> None:
+        count, self.spare, self.drafts, self.device = sequences + 1, sequences, drafts, device
+        self.limits = torch.full((count,), -1, dtype=torch.int32, device=device)  # the most tokens that a row may feed
+        self.counting = torch.arange(max(count, 1 + drafts), dtype=torch.int32, device=device)
         self.sampler = SamplerState(
+            torch.full_like(self.limits, -1),
+            torch.full((count, 1 + drafts), NO_TOKEN, dtype=torch.int32, device=device),
             torch.zeros(count, 6, dtype=torch.float32, device=device),
             torch.zeros(count, 4, dtype=torch.int64, device=device),
             torch.empty(count, vocab_size, dtype=torch.int32, device=device),
             torch.empty(count, vocab_size, dtype=torch.float32, device=device),
+            torch.empty(count, drafts, vocab_size, dtype=torch.float16, device=device) if samples_drafts else None,
         )
 
     def admit(self, admissions: Sequence[Admission]) -> None:
@@ -31,14 +36,16 @@ class Rows:
             penalties = how.repetition_penalty, how.presence_penalty, how.frequency_penalty
             adjusted = bool(penalties != (1, 0, 0) or how.logit_bias or how.min_tokens)
             reals.append((how.temperature, how.top_p, log_floor(how.min_p), *penalties))
-            may_stop = admission.prompt_length + how.min_tokens
-            integers.append((admission.row, admission.length, how.seed, how.top_k, may_stop, adjusted))
+            may_stop, limit = admission.prompt_length + how.min_tokens, admission.prompt_length + how.max_tokens - 1
+            integers.append((admission.row, admission.length, limit, how.seed, how.top_k, may_stop, adjusted))
             if adjusted:
                 self._fill_tables(admission)
         table = upload(np.array(integers, np.int64), self.device)
-        self.lengths[table[:, 0]] = table[:, 1].int()
-        self.sampler.integers[table[:, 0]] = table[:, 2:]
-        self.sampler.reals[table[:, 0]] = upload(np.clip(reals, -1e30, 1e30).astype(np.float32), self.device)
+        rows = table[:, 0]
+        self.sampler.lengths[rows], self.limits[rows] = table[:, 1:3].int().T
+        self.sampler.upcoming.index_fill_(0, rows, NO_TOKEN)
+        self.sampler.integers[rows] = table[:, 3:]
+        self.sampler.reals[rows] = upload(np.clip(reals, -1e30, 1e30).astype(np.float32), self.device)
 
     def _fill_tables(self, admission: Admission) -> None:
         vocab_size, how = self.sampler.history.shape[1], admission.sampling

@@ -4,19 +4,23 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from rorqual.cache.arena import Arena
-from rorqual.models.interface import Model
+from rorqual.models.interface import Drafter, Model
+from rorqual.ops.batch import Outline
 from rorqual.ops.pages import copy_pages
-from rorqual.ops.transfer import upload
-from rorqual.runner.graphs import DecodeGraphs, is_decode
-from rorqual.runner.inputs import pack
+from rorqual.ops.sampling import NO_TOKEN
+from rorqual.ops.transfer import upload, upload_parts
+from rorqual.runner.graphs import Graphs
+from rorqual.runner.inputs import Draws, Feed, exact_outline, pack_draws, pack_feed
 from rorqual.runner.logprobs import SLAB_ROWS, Scored, score, trimmed
-from rorqual.runner.prefetch import Prefetcher
+from rorqual.runner.prefetch import Prefetcher, Sampled
 from rorqual.runner.rows import Rows
 from rorqual.runner.settings import Settings
 from rorqual.runner.step import Outputs, Step
@@ -27,94 +31,116 @@ from rorqual.scheduler.plan import Chunk, Plan, Result
 class Launched:
     """A step that may still be running."""
 
-    chunks: list[Chunk]
-    tokens: Tensor
-    logprobs: list[Scored]  # slabs, over the chunks that ask
+    sampled: Sampled
+    logprobs: list[Scored]  # slabs, over the draws that ask
     prompt_logprobs: list[list[Scored]]  # slabs, for each chunk
-    done: torch.cuda.Event | None
 
     def results(self) -> list[Result]:
-        if self.done is not None:
-            self.done.synchronize()
-        tokens, logprobs = iter(self.tokens.tolist()), (entry for slab in self.logprobs for entry in slab.unpack())
-        return [
-            Result(
-                [next(tokens)] if chunk.samples else [],
-                None if chunk.logprobs is None else [trimmed(next(logprobs), chunk.logprobs)],
-                [entry for slab in slabs for entry in slab.unpack()],
-            )
-            for chunk, slabs in zip(self.chunks, self.prompt_logprobs, strict=True)
-        ]
+        chunks, tokens, _, done = self.sampled
+        if done is not None:
+            done.synchronize()
+        draws, logprobs = iter(tokens.tolist()), (entry for slab in self.logprobs for entry in slab.unpack())
+        results = []
+        for chunk, slabs in zip(chunks, self.prompt_logprobs, strict=True):
+            drawn = list(islice(draws, chunk.draws))
+            accepted, scored = [token for token in drawn if token >= 0], None
+            if chunk.logprobs is not None:
+                scored = [trimmed(entry, chunk.logprobs) for entry in islice(logprobs, chunk.draws)][: len(accepted)]
+            prompt_logprobs = [entry for slab in slabs for entry in slab.unpack()]
+            results.append(Result(accepted, scored, prompt_logprobs, chunk.drafts - drawn.count(NO_TOKEN)))
+        return results
 
 
 class Runner:
-    def __init__(self, model: Model, arena: Arena, vocab_size: int, settings: Settings) -> None:
+    def __init__(self, model: Model, drafter: Drafter | None, arena: Arena, vocab_size: int, settings: Settings):
         self.settings, self.device = settings, settings.device
-        self.step = Step(model, arena, Rows(settings.max_sequences, vocab_size, self.device))
-        self.prefetcher = model.lookup and Prefetcher(
-            model.lookup, settings.max_sequences + 1, self.device.type == "cuda"
-        )
-        self.graphs: DecodeGraphs | None = None
-        self.steps: Counter[str] = Counter()  # by mode: graph or eager
+        sequences, drafts = settings.max_sequences, settings.drafts
+        rows = Rows(sequences, vocab_size, self.device, drafts, settings.samples_drafts)
+        self.step = Step(model, drafter, arena, rows)
+        self.prefetcher = model.lookup and Prefetcher(model.lookup, sequences + 1, drafts, self.device.type == "cuda")
+        self.graphs: Graphs | None = None
+        self.steps: Counter[str] = Counter()  # by mode: full, piecewise or eager
 
     def prepare_gpu(self) -> None:
         """Compiles every kernel that a step can need, then captures the graphs."""
         from rorqual.ops.kernels.launch import compile_only
 
-        with self._on_device():
+        with self.on_device():
             with compile_only():
                 self.rehearse()
             self.rehearse()
-            if self.settings.graph_sizes:
-                self.graphs = DecodeGraphs(self.step, self.settings.graph_sizes, self.settings.max_length)
+            if self.settings.ladders.decode:
+                self.graphs = Graphs(self.step, self.settings.ladders)
 
     def rehearse(self) -> None:
         """Steps of padding alone. Kernel variants change only at powers of two, so these reach them all."""
         settings, spare = self.settings, self.step.rows.spare
         for power in range((settings.max_tokens - 1).bit_length(), -1, -1):
             tokens = min(1 << power, settings.max_tokens)
-            for length in {1, settings.max_length}:  # a model may take another path while the context is short
-                self._run_eagerly([Chunk(spare, length, [0] * tokens)])
-                if tokens < 2 * settings.max_sequences:
-                    self._run_eagerly([Chunk(spare, length, [0])] * min(tokens, settings.max_sequences))
+            # A model may take another path while the context is short.
+            self._run_eagerly([Chunk(spare, 1, [0] * tokens)])
+            self._run_eagerly([Chunk(spare, settings.max_length, [0] * tokens)])
+            if tokens < 2 * settings.max_sequences:
+                self._run_eagerly([Chunk(spare, settings.max_length, [0])] * min(tokens, settings.max_sequences))
         self._copy([(0, 0)])
 
     def launch(self, plan: Plan) -> Launched:
         """Returns as soon as the work is queued."""
-        with self._on_device():
-            if plan.admissions:
-                self.step.rows.admit(plan.admissions)
-                if self.prefetcher:
-                    self.prefetcher.admit(plan.admissions)
-            if plan.mappings:
-                rows, entries, pages = upload(np.array(plan.mappings, np.int32), self.device).T
-                self.step.arena.page_table[rows, entries] = pages
-            self._copy(plan.copies_before)
-            graphs = self.graphs if is_decode(plan.chunks) else None
-            outputs = (
-                graphs.replay(plan.chunks, lambda: self._fetch(plan.chunks))
-                if graphs
-                else self._run_eagerly(plan.chunks)
-            )
-            self.steps["graph" if graphs else "eager"] += 1
+        with self.on_device():
+            self.admit(plan)
+            mode = self.graphs.mode(plan.chunks) if self.graphs else "eager"
+            chunks = self._without_absent_drafts(plan.chunks) if mode == "eager" else plan.chunks
+            outputs = self.run(chunks, mode)
+            self.steps[mode] += 1
             self._copy(plan.copies_after)
-            tokens = outputs.tokens.to("cpu", non_blocking=True)
-            logprobs = self._score_samples(plan.chunks, outputs), self._score_prompts(plan.chunks, outputs)
+            tokens, upcoming = outputs.tokens.to("cpu", non_blocking=True, copy=True), None
+            if self.prefetcher and self.settings.drafts:
+                upcoming = self.step.rows.sampler.upcoming.to("cpu", non_blocking=True, copy=True)
+            logprobs = self._score_samples(chunks, outputs), self._score_prompts(chunks, outputs)
             done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        sampled = Sampled(chunks, tokens, upcoming, done)
         if self.prefetcher:
-            self.prefetcher.expect(plan.chunks, tokens, done)
-        return Launched(plan.chunks, tokens, *logprobs, done)
+            self.prefetcher.expect(sampled)
+        return Launched(sampled, *logprobs)
+
+    def admit(self, plan: Plan) -> None:
+        """All that comes before the plan's chunks."""
+        if plan.admissions:
+            self.step.rows.admit(plan.admissions)
+            if self.prefetcher:
+                self.prefetcher.admit(plan.admissions)
+        if plan.mappings:
+            rows, entries, pages = upload(np.array(plan.mappings, np.int32), self.device).T
+            self.step.arena.page_table[rows, entries] = pages
+        self._copy(plan.copies_before)
+
+    def run(self, chunks: list[Chunk], mode: str) -> Outputs:
+        if self.graphs and mode != "eager":
+            return self.graphs.replay(chunks, lambda: self._fetch(chunks))
+        return self._run_eagerly(chunks)
+
+    def inputs(self, chunks: list[Chunk]) -> tuple[Feed[Tensor], Draws[Tensor], Outline, Tensor | None]:
+        """The step function's arguments, with no padding."""
+        rows = self.step.rows
+        feed, draws = pack_feed(chunks, rows.spare, 1 + rows.drafts), pack_draws(chunks, rows.spare)
+        parts, fetched = upload_parts((*feed, *draws), self.device), self._fetch(chunks)
+        fetched = None if fetched is None else fetched.to(self.device, non_blocking=True)
+        return Feed(*parts[: len(feed)]), Draws(*parts[len(feed) :]), exact_outline(chunks), fetched
 
     @contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def on_device(self) -> Iterator[None]:
         with torch.inference_mode(), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             yield
 
     def _run_eagerly(self, chunks: list[Chunk]) -> Outputs:
-        packed = pack(chunks, self.step.rows.spare)
-        buffer, fetched = upload(packed.array, self.device), self._fetch(chunks)
-        fetched = None if fetched is None else fetched.to(self.device, non_blocking=True)
-        return self.step(packed, buffer, fetched, max(chunk.end for chunk in chunks))
+        return self.step(*self.inputs(chunks))
+
+    def _without_absent_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """On a CPU padding costs as much as a token, and looking at the drafts costs nothing."""
+        if self.device.type != "cpu" or not self.settings.drafts:
+            return chunks
+        counts = (self.step.rows.sampler.upcoming[:, 1:] >= 0).sum(1).tolist()
+        return [replace(chunk, drafts=min(chunk.drafts, counts[chunk.row])) for chunk in chunks]
 
     def _fetch(self, chunks: list[Chunk]) -> Tensor | None:
         return self.prefetcher.fetch(chunks) if self.prefetcher else None
@@ -124,13 +150,13 @@ class Runner:
             copy_pages(self.step.arena.pages, upload(np.array(pairs, np.int32), self.device))
 
     def _score_samples(self, chunks: list[Chunk], outputs: Outputs) -> list[Scored]:
-        asked = [chunk.logprobs for chunk in chunks if chunk.samples]
+        asked = [chunk.logprobs for chunk in chunks for _ in range(chunk.draws)]
         asking = [index for index, alternatives in enumerate(asked) if alternatives is not None]
         if not asking:
             return []
         most = max(alternatives or 0 for alternatives in asked)
         slabs = upload(np.array(asking), self.device).split(SLAB_ROWS)
-        return [score(outputs.logits[slab], outputs.tokens[slab], most) for slab in slabs]
+        return [score(outputs.logits[slab], outputs.tokens[slab].clamp_min_(0), most) for slab in slabs]
 
     def _score_prompts(self, chunks: list[Chunk], outputs: Outputs) -> list[list[Scored]]:
         scored: list[list[Scored]] = [[] for _ in chunks]

@@ -13,8 +13,9 @@ import torch
 from rorqual.cache.layout import Layout, lay_out
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
-from rorqual.models.interface import Architecture
-from rorqual.runner.ladder import graph_ladder
+from rorqual.models import ngram
+from rorqual.models.interface import Architecture, DrafterShape
+from rorqual.runner.ladder import Ladders, graph_ladders
 
 _OLDEST_GPU = (8, 9)  # the first with FP8 tensor cores
 _OLDEST_GPU_UNQUANTISED = (8, 0)  # and with bfloat16 ones
@@ -35,7 +36,10 @@ class Settings:
     max_tokens: int
     max_logprobs: int
     overlap: bool
-    graph_sizes: tuple[int, ...]  # in sequences, ascending
+    drafts: int
+    drafter: DrafterShape | None  # the checkpoint's, if that is used
+    samples_drafts: bool
+    ladders: Ladders  # what a GPU captures
     config_hash: str  # of what decides the bytes in the cache: the model, the float type and the geometry
 
 
@@ -47,17 +51,20 @@ def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, 
     if max_length > architecture.max_position_embeddings:
         limit = architecture.max_position_embeddings
         raise ConfigError(f"max_model_len={max_length} exceeds the model's max_position_embeddings of {limit}")
-    max_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
-    max_sequences = min(config.max_num_seqs or (256 if on_gpu else 64), max_tokens)
+    speculation = config.speculation
+    drafts = speculation.num_speculative_tokens if speculation else 0
+    drafter = architecture.drafter_shape if speculation and speculation.uses_weights else None
+    max_sequences, max_tokens = batch_limits(config, on_gpu, drafts)
+    max_tokens = min(max_tokens, max_sequences * max(max_length, 1 + drafts))
     if config.swa_bounded_replay and not architecture.replay_window:
         raise ConfigError("swa_bounded_replay is for DeepSeek V4.1; leave it out")
     replay = architecture.replay_window if config.swa_bounded_replay else 0
     block_size, window_block, unit = _geometry(config, architecture)
-    drafts, draft_windows = _drafts(config, architecture)
-    rewind = drafts + (unit + _PROMPT_TAIL if unit and not replay else 0)
-    layout = lay_out(architecture.state(dtype.itemsize, window_block, draft_windows), block_size, rewind)
+    # When a sequence stops, up to two steps' drafts lie beyond its last token.
+    rewind = unit + max(_PROMPT_TAIL, 2 * drafts) if unit and not replay else 0
+    state = architecture.state(dtype.itemsize, window_block, drafter.blocks if drafter else 0)
+    layout = lay_out({**state, **ngram.STATE} if drafts and not drafter else state, block_size, rewind, drafts)
     identity = msgspec.json.encode((architecture, str(dtype), block_size, window_block), order="sorted")
-    sizes = graph_ladder(max_sequences, config.cudagraph_capture_sizes or (), config.max_cudagraph_capture_size)
     return Settings(
         device,
         dtype,
@@ -67,12 +74,24 @@ def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, 
         replay,
         max_length,
         max_sequences,
-        min(max_tokens, max_sequences * max_length),
+        max_tokens,
         min(config.max_logprobs, architecture.vocab_size),
         on_gpu if config.async_scheduling is None else config.async_scheduling,
-        sizes if on_gpu and not config.enforce_eager else (),
+        drafts,
+        drafter,
+        bool(speculation and speculation.samples_drafts),
+        graph_ladders(config, max_sequences, max_tokens, drafts),
         hashlib.sha256(identity).hexdigest()[:16],
     )
+
+
+def batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, int]:
+    """Sequences and tokens in a step. Every sequence must be able to decode in every step."""
+    sequences, width = config.max_num_seqs or (256 if on_gpu else 64), 1 + drafts
+    tokens = config.max_num_batched_tokens or max(8192 if on_gpu else 512, sequences * width)
+    if tokens < width:
+        raise ConfigError(f"max_num_batched_tokens={tokens} cannot hold one token and its {drafts} drafts")
+    return min(sequences, tokens // width), tokens
 
 
 def find_device(name: str, architecture: Architecture) -> torch.device:
@@ -127,15 +146,3 @@ def _geometry(config: EngineConfig, architecture: Architecture) -> tuple[int, in
         fitting = ", ".join(str(size) for size in range(step, min(span, 1024) + 1, step) if span % size == 0)
         raise ConfigError(f"prefix_match_unit={unit} does not fit {sizes}; these would: {fitting}")
     return block, window_block, unit if config.enable_prefix_caching else 0
-
-
-def _drafts(config: EngineConfig, architecture: Architecture) -> tuple[int, int]:
-    """Draft tokens in a step, and the drafter's own windows."""
-    speculation = config.speculation
-    if speculation is None:
-        return 0, 0
-    windows = 0 if speculation.method == "ngram" else architecture.draft_windows(speculation.method)
-    if windows is None:
-        methods = " or ".join(["ngram", *(name for name in ("mtp", "dspark") if architecture.draft_windows(name))])
-        raise ConfigError(f"speculative_config: this checkpoint has no {speculation.method} drafter; use {methods}")
-    return speculation.num_speculative_tokens, windows

@@ -1,58 +1,76 @@
-"""The step function: prepare, forward, sample, commit. It never waits for a GPU, so a CUDA graph can wrap it."""
+"""The step function: prepare, forward, verify, commit, draft. It never waits for a GPU, so a CUDA graph can wrap it.
+
+Plain decoding is the case of no drafts.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rorqual.cache.arena import Arena
-from rorqual.models.interface import Model
-from rorqual.ops.batch import Batch
-from rorqual.ops.sampling import sample
-from rorqual.runner.inputs import LAST_SAMPLED, Packed
+from rorqual.models.interface import Drafter, Model
+from rorqual.ops.batch import Batch, Outline
+from rorqual.ops.sampling import NO_TOKEN, commit, sample, sample_drafts
+from rorqual.runner.inputs import UPCOMING, Draws, Feed
 from rorqual.runner.rows import Rows
 
 
 class Outputs(NamedTuple):
-    states: Tensor | None  # by token; a graph does not keep them
-    logits: Tensor  # by chunk that samples
-    tokens: Tensor
+    states: Tensor | None  # by token; a decode's graph does not keep them
+    logits: Tensor  # by draw
+    tokens: Tensor  # by draw; negative unless accepted
 
 
 @dataclass(frozen=True)
 class Step:
     model: Model
+    drafter: Drafter | None
     arena: Arena
     rows: Rows
 
-    def __call__(self, packed: Packed, buffer: Tensor, fetched: Tensor | None, max_length: int) -> Outputs:
-        """`buffer` is the device's copy of the packed array."""
-        inputs = packed.views(buffer)
-        lengths, last_tokens = self.rows.lengths, self.rows.last_tokens
-        given = inputs.token_ids
-        batch = Batch(
-            token_ids=torch.where(given == LAST_SAMPLED, last_tokens.index_select(0, inputs.rows), given),
-            positions=lengths.index_select(0, inputs.rows) + inputs.before,
-            rows=inputs.rows,
-            before=inputs.before,
-            after=inputs.after,
-            floors=inputs.floors,
-            replayed=inputs.replayed,
-            fetched=fetched,
-            tile_starts=inputs.tile_starts,
-            host_tile_starts=packed.tile_starts,
-            spans=packed.spans,
-            max_length=max_length,
-            pages=self.arena.pages,
-            page_table=self.arena.page_table,
-            workspace=self.arena.workspace,
-        )
-        states = self.model.forward(batch)
-        lengths.index_add_(0, inputs.chunk_rows, inputs.chunk_sizes)
-        if not len(inputs.sampled_rows):
-            return Outputs(states, states[:0], inputs.sampled_rows)
-        logits = self.model.logits(states.index_select(0, inputs.sampled_tokens))
-        tokens = sample(logits, inputs.sampled_rows, lengths, self.rows.sampler)
-        last_tokens[inputs.sampled_rows] = tokens
+    def __call__(self, feed: Feed[Tensor], draws: Draws[Tensor], outline: Outline, fetched: Tensor | None) -> Outputs:
+        return self.conclude(self.forward(feed, outline, fetched), draws)
+
+    def forward(self, feed: Feed[Tensor], outline: Outline, fetched: Tensor | None) -> Tensor:
+        """Returns the states."""
+        lengths, upcoming = self.rows.sampler.lengths, self.rows.sampler.upcoming
+        token_ids = upcoming.flatten().index_select(0, feed.slots).where(feed.token_ids == UPCOMING, feed.token_ids)
+        positions = (lengths.index_select(0, feed.rows) + feed.before).masked_fill_(token_ids < 0, -1)
+        batch = self._batch(token_ids.clamp_min_(0), positions, *feed[3:], fetched, outline)
+        hidden = self.model.forward(batch, self.drafter.taps if self.drafter else ())
+        if self.drafter:
+            self.drafter.observe(hidden, batch)
+        lengths.index_add_(0, feed.rows, feed.advances)
+        return hidden.states
+
+    def conclude(self, states: Tensor, draws: Draws[Tensor]) -> Outputs:
+        if not len(draws.rows):
+            return Outputs(states, states[:0], draws.rows)
+        drawing = states.index_select(0, draws.tokens)
+        logits = self.model.logits(drawing)
+        tokens = sample(logits, draws.rows, draws.depths, self.rows.sampler)
+        last = commit(tokens, draws.chunk_rows, draws.starts, self.rows.sampler)
+        if self.drafter:
+            self.draft(drawing.index_select(0, last), draws.chunk_rows)
         return Outputs(states, logits, tokens)
+
+    def draft(self, states: Tensor, rows: Tensor) -> None:
+        """Sets the tokens that these rows feed next. Beyond a row's limit they are padding.
+
+        So a row that has finished, unknown to the host, needs no page for its next step.
+        """
+        assert self.drafter is not None
+        sampler, counting = self.rows.sampler, self.rows.counting
+        lengths, limits = sampler.lengths.index_select(0, rows), self.rows.limits.index_select(0, rows)
+        sampled, zeros = sampler.upcoming[:, 0].index_select(0, rows), torch.zeros_like(rows)
+        by_token = sampled, lengths.where(lengths <= limits, -1), rows, *[zeros] * 6, counting[: len(rows)]
+        batch = self._batch(*by_token, counting[: len(rows) + 1], None, Outline(self.arena.max_length, 1, True))
+        drafts = self.drafter.propose(states, batch, lambda logits, depth: sample_drafts(logits, rows, depth, sampler))
+        within = counting[: 1 + self.rows.drafts] < (limits - lengths)[:, None]
+        sampler.upcoming[rows] = torch.cat((sampled[:, None], drafts), 1).where(within, NO_TOKEN)
+
+    def _batch(self, *fields: Any) -> Batch:
+        fields += self.arena.pages, self.arena.page_table, self.arena.workspace
+        return Batch(*fields)

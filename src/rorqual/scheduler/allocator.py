@@ -94,13 +94,14 @@ class Allocator:
         plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
         return True
 
-    def grow(self, sequence: Sequence, plan: Plan) -> bool:
-        """Makes room for one more token."""
-        if self.layout.pages_for(sequence.scheduled + 1) > len(sequence.pages):
-            if not self.pool.available:
-                return False
-            sequence.pages += self.pool.take(1)
-            plan.mappings.append((sequence.row, len(sequence.pages) - 1, sequence.pages[-1]))
+    def grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
+        """Makes room for `length` tokens, or changes nothing and returns False."""
+        missing = self.layout.pages_for(length) - len(sequence.pages)
+        if missing > self.pool.available:
+            return False
+        for page in self.pool.take(missing) if missing > 0 else ():
+            plan.mappings.append((sequence.row, len(sequence.pages), page))
+            sequence.pages.append(page)
         return True
 
     def next_snapshot(self, sequence: Sequence) -> int:

@@ -70,3 +70,23 @@ class Load(msgspec.Struct, frozen=True):
     total_pages: int
     preemptions: int  # since start-up
     steps: int  # since start-up
+
+
+class Acceptance(msgspec.Struct):
+    """Of drafts, since start-up."""
+
+    verifications: int = 0  # of one sequence's drafts in one step
+    drafted: int = 0
+    accepted: list[int] = []  # by position among the drafts
+
+    def count(self, drafted: int, accepted: int) -> None:
+        self.verifications += drafted > 0
+        self.drafted += drafted
+        for position in range(accepted):
+            self.accepted[position] += 1
+
+
+class Stats(msgspec.Struct, frozen=True):
+    load: Load
+    steps: dict[str, int]  # by mode, since start-up
+    speculation: Acceptance

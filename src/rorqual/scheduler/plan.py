@@ -20,17 +20,23 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
 
     row: int
     end: int  # an upper bound on the row's length after this step
-    tokens: list[int] | None = None  # None: the one token that the row sampled last, which only the device may know
+    tokens: list[int] | None = None  # None: the row's last sample and its drafts, which only the device may know
     samples: bool = True
     needed_from: int = 0  # no earlier position will be sampled, scored or resumed from
     replay: tuple[int, int] = (0, 0)  # positions whose entries are cached; no window row exists before the first
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_targets: list[int] = []  # with prompt_logprobs, the prompt token that follows each of the first tokens
+    drafts: int = 0  # the most that a decode verifies
+    next_token: int = 0  # of the prompt, unless the chunk samples
 
     @property
     def size(self) -> int:
-        return 1 if self.tokens is None else len(self.tokens)
+        return 1 + self.drafts if self.tokens is None else len(self.tokens)
+
+    @property
+    def draws(self) -> int:
+        return 1 + self.drafts if self.samples else 0
 
 
 class Plan(msgspec.Struct, frozen=True, array_like=True):
@@ -49,3 +55,4 @@ class Result(msgspec.Struct, frozen=True, array_like=True):
     tokens: list[int]  # empty if the chunk does not sample
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] = []
+    drafted: int = 0  # drafts that were verified; all but the last of `tokens` are accepted ones

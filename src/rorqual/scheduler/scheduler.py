@@ -6,7 +6,7 @@ from itertools import count
 from operator import attrgetter
 
 from rorqual.scheduler.allocator import Allocator
-from rorqual.scheduler.messages import FinishReason, Load, NewSequence, Update
+from rorqual.scheduler.messages import Acceptance, FinishReason, Load, NewSequence, Update
 from rorqual.scheduler.plan import Admission, Chunk, Plan, Result
 from rorqual.scheduler.sequence import Sequence
 
@@ -22,8 +22,12 @@ class Scheduler:
     is needed: a prompt's end, or a snapshot.
     """
 
-    def __init__(self, allocator: Allocator, max_sequences: int, max_tokens: int, decoder_reach: int = 0) -> None:
-        assert max_sequences <= max_tokens  # every decode fits in every step
+    def __init__(
+        self, allocator: Allocator, max_sequences: int, max_tokens: int, decoder_reach: int = 0, drafts: int = 0
+    ) -> None:
+        assert max_sequences * (1 + drafts) <= max_tokens  # every decode fits in every step
+        self.drafts = drafts
+        self.speculation = Acceptance(accepted=[0] * drafts)
         self.allocator = allocator
         self.max_tokens = max_tokens
         self.decoder_reach = decoder_reach
@@ -70,6 +74,7 @@ class Scheduler:
             if epoch == sequence.epoch:
                 sequence.prompt_logprobs += result.prompt_logprobs
                 if result.tokens:
+                    self.speculation.count(result.drafted, len(result.tokens) - 1)
                     updates.append(self._extend(sequence, result))
         return updates
 
@@ -77,14 +82,14 @@ class Scheduler:
         """Oldest first. Only the youngest is ever preempted, so the oldest always finishes."""
         stepped = []
         for sequence in list(self.running):
-            sampled_all = sequence.scheduled + 1 >= sequence.prompt_length + sequence.sampling.max_tokens
-            if sequence.prefill_left or sampled_all:
+            if sequence.prefill_left or sequence.generated + sequence.pending >= sequence.sampling.max_tokens:
                 continue
-            while sequence.row >= 0 and not self.allocator.grow(sequence, plan):
+            end = min(sequence.scheduled + 1 + self.drafts, sequence.limit)
+            while sequence.row >= 0 and not self.allocator.grow(sequence, end, plan):
                 self._preempt(self.running[-1])
             if sequence.row >= 0:
-                sequence.scheduled += 1
-                plan.chunks.append(Chunk(sequence.row, sequence.scheduled, logprobs=sequence.sampling.logprobs))
+                sequence.scheduled, sequence.pending = end, sequence.pending + 1
+                plan.chunks.append(Chunk(sequence.row, end, logprobs=sequence.sampling.logprobs, drafts=self.drafts))
                 stepped.append(sequence)
         for sequence in stepped:  # only now, so that no snapshot takes a page that a decode needs
             if sequence.scheduled > self.allocator.next_snapshot(sequence):
@@ -93,7 +98,7 @@ class Scheduler:
 
     def _schedule_prefills(self, plan: Plan, admit: bool) -> list[Sequence]:
         """Half the budget goes to the oldest prompt, so none starves, and the rest to those nearest their end."""
-        budget = self.max_tokens - len(plan.chunks)
+        budget = self.max_tokens - len(plan.chunks) * (1 + self.drafts)
         prefilling = [sequence for sequence in self.running if sequence.prefill_left]
         candidates = prefilling + (self.waiting[:LOOKAHEAD] if admit and self._free_rows else [])
         if not candidates or not budget:
@@ -176,6 +181,7 @@ class Scheduler:
         skips = self.decoder_reach and not sequence.scores_prompt and not short_tail
         sequence.scheduled, sequence.whole = end, end == stop or not skips
         sampling, last = sequence.sampling, end == sequence.prefill_end
+        sequence.pending += last
         plan.chunks.append(
             Chunk(
                 sequence.row,
@@ -187,6 +193,7 @@ class Scheduler:
                 logprobs=sampling.logprobs if last else None,
                 prompt_logprobs=sampling.prompt_logprobs,
                 prompt_targets=sequence.tokens[start + 1 : end + 1] if sequence.scores_prompt else [],
+                next_token=0 if last else sequence.tokens[end],
             )
         )
         if end == stop:
@@ -195,6 +202,9 @@ class Scheduler:
     def _extend(self, sequence: Sequence, result: Result) -> Update:
         prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
         reason: FinishReason | None = None
+        sequence.pending -= 1
+        fed = len(sequence.tokens) + len(result.tokens) - 1
+        sequence.scheduled = min(fed + sequence.pending * (1 + self.drafts), sequence.limit)
         tokens = []
         for token in result.tokens:
             tokens.append(token)
@@ -219,5 +229,5 @@ class Scheduler:
         self.allocator.release(sequence)
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
-        sequence.row = -1
+        sequence.row, sequence.pending = -1, 0
         sequence.epoch += 1

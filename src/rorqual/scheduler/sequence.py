@@ -24,7 +24,8 @@ class Sequence:
     # While it has a row:
     row: int = -1
     pages: list[int] = field(default_factory=list)  # its page table
-    scheduled: int = 0  # tokens that the steps planned so far will have put in the cache
+    scheduled: int = 0  # tokens that the steps planned so far will have put in the cache, if all drafts are accepted
+    pending: int = 0  # steps in flight that sample for it
     prefill_end: int = 0  # tokens that were known at admission
     published: int = 0  # units that other sequences can find
     hit: int = 0  # the length that was restored
@@ -40,6 +41,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that it can ever feed: all but its last."""
+        return self.prompt_length + self.sampling.max_tokens - 1
 
     @property
     def prefill_left(self) -> int:

@@ -15,6 +15,7 @@ from rorqual.errors import RorqualError
 from rorqual.server.auth import RequireKey
 from rorqual.server.delivery import Delivery
 from rorqual.server.errors import error_response
+from rorqual.server.metrics import CONTENT_TYPE, exposition
 from rorqual.server.protocol import ChatBody, CompletionBody
 from rorqual.server.service import Service
 from rorqual.version import __version__
@@ -36,7 +37,11 @@ def create_app(service: Service, engine: EngineClient, api_keys: Sequence[str]) 
     @app.get("/health")
     async def health() -> dict[str, int]:
         engine.check()
-        return msgspec.structs.asdict(engine.load)
+        return msgspec.structs.asdict(engine.stats.load)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(exposition(engine.stats, service.names[0]), media_type=CONTENT_TYPE)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rorqual.server.errors import ErrorResponse
 
-_OPEN_PATHS = {"/health"}
+_OPEN_PATHS = {"/health", "/metrics"}
 
 
 class RequireKey:

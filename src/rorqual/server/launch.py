@@ -51,7 +51,7 @@ def serve(
             defaults = sampling_defaults(folder)
             ready = worker.wait_until_ready()
             factory = RequestFactory(ready.limits, encoder.tokenizer, config.seed)
-            engine = EngineClient(worker, ready.load)
+            engine = EngineClient(worker, ready.stats)
             app = create_app(Service(names or [config.model], encoder, factory, defaults), engine, api_keys)
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
             asyncio.run(HttpServer(app, engine).run_until_stopped(listener, url))

@@ -6,7 +6,7 @@ import msgspec
 
 from rorqual.cache.layout import Record, vector_record
 from rorqual.errors import ConfigError
-from rorqual.models.interface import Layers, Positive, Size, require
+from rorqual.models.interface import DrafterShape, Layers, Positive, Size, require
 from rorqual.ops.formats import FP4_GROUP
 from rorqual.ops.region import Format
 
@@ -31,6 +31,8 @@ class Quantization(msgspec.Struct, kw_only=True):
 class DeepseekConfig(msgspec.Struct, kw_only=True):
     fp8_block: ClassVar[int]  # the side of a block of FP8 weights, and the length of a group of FP8 activations
     allowed_ratios: ClassVar[tuple[int, ...]]
+    norms_heads: ClassVar[bool]  # each query head is normalised
+    rounds_output: ClassVar[bool]  # attention's output is rounded to FP8
     has_window_rings: ClassVar[bool] = True
 
     vocab_size: Size
@@ -72,9 +74,10 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     hc_eps: Positive = 1e-6
 
     num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=16)] = 0
-    dspark_block_size: int = 0  # not 0: the draft blocks are DSpark's stages
+    dspark_block_size: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0  # not 0: the draft blocks are DSpark's stages
     dspark_target_layer_ids: list[int] = []
     dspark_markov_rank: int = 0
+    dspark_noise_token_id: Annotated[int, msgspec.Meta(ge=0)] = 128799
 
     def __post_init__(self) -> None:
         layers, rotary, keys = self.num_hidden_layers, self.qk_rope_head_dim, self.index_head_dim
@@ -105,6 +108,21 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     @property
     def block_multiple(self) -> int:
         return max(*self.ratios, 1)
+
+    def prefix(self, block: int) -> str:
+        """The drafter's blocks are numbered on from the trunk's layers."""
+        return f"layers.{block}" if block < self.num_hidden_layers else f"mtp.{block - self.num_hidden_layers}"
+
+    def ratio(self, block: int) -> int:
+        return self.compress_ratios[block] if block < self.num_hidden_layers else 0
+
+    def experts(self, block: int) -> tuple[int, int]:
+        """How many it has, and how many a token takes."""
+        return self.n_routed_experts, self.num_experts_per_tok
+
+    def dspark_shape(self, stages: int) -> DrafterShape | None:
+        size, taps = self.dspark_block_size, len(self.dspark_target_layer_ids)
+        return DrafterShape("dspark", stages, size, size, taps * self.hidden_size) if stages and size else None
 
     def record(self, format: Format, width: int, float_bytes: int) -> Record:
         return vector_record(format if self.quantized else Format.PLAIN, width, self.qk_rope_head_dim, float_bytes)

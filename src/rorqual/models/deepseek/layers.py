@@ -39,6 +39,9 @@ class Rope:
         self.offsets = torch.tensor([[0], *([ratio - 1] for ratio in self.ratios)], dtype=torch.int32).to(device)
         self.magnitude = torch.ones((), dtype=torch.float32, device=device)
 
+    def plain(self, positions: Tensor) -> Tensor:
+        return turns(positions, self.frequencies[0], self.magnitude)
+
     def __call__(self, positions: Tensor) -> dict[int, Turns]:
         """By a layer's ratio."""
         plain, *runs = turns(positions - self.offsets, self.frequencies, self.magnitude)
@@ -51,49 +54,52 @@ class LatentAttention:
     """All of attention but the making and picking of compressed entries."""
 
     def __init__(
-        self,
-        config: DeepseekConfig,
-        weights: Weights,
-        index: int,
-        window: Region,
-        entries: Region | None,
-        norms_heads: bool,
-        rounds_output: bool,
+        self, config: DeepseekConfig, weights: Weights, index: int, window: Region, entries: Region | None = None
     ) -> None:
-        prefix, eps, self.config = f"layers.{index}.attn", config.rms_norm_eps, config
+        prefix, eps, self.config = f"{config.prefix(index)}.attn", config.rms_norm_eps, config
         self.down = weights.matrix(f"{prefix}.wq_a", f"{prefix}.wkv")
         self.query_norm = weights.norm(f"{prefix}.q_norm", eps)
         self.latent_norm = weights.norm(f"{prefix}.kv_norm", eps)
         self.up = weights.matrix(f"{prefix}.wq_b")
         self.output_groups = weights.matrix(f"{prefix}.wo_a").split(config.o_groups)
         self.output = weights.matrix(f"{prefix}.wo_b")
-        self.rounds_output = rounds_output and config.quantized
-        sinks, head_eps = weights.tensor(f"{prefix}.attn_sink"), eps if norms_heads else None
-        self.sparse = SparseAttention(sinks, head_eps, config.sliding_window, window, config.ratios[index], entries)
+        self.rounds_output = config.rounds_output and config.quantized
+        sinks, head_eps = weights.tensor(f"{prefix}.attn_sink"), eps if config.norms_heads else None
+        self.sparse = SparseAttention(sinks, head_eps, config.sliding_window, window, config.ratio(index), entries)
 
-    def __call__(self, x: Tensor, pick: Callable[[Tensor], Tensor | None], turn: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, pick: Callable[[Tensor], Tensor | None] | None, turn: Tensor, batch: Batch) -> Tensor:
         """`pick` takes the queries' low-rank form, which the indexer shares."""
         config, rank = self.config, self.config.q_lora_rank
         down = linear(x, self.down, precise=True)
         low_rank = rms_norm(down[:, :rank], self.query_norm)
-        fresh, picks = window_records(down[:, rank:], self.latent_norm, turn, self.sparse.window), pick(low_rank)
+        fresh, picks = (
+            window_records(down[:, rank:], self.latent_norm, turn, self.sparse.window),
+            pick(low_rank) if pick else None,
+        )
         heads = linear(low_rank, self.up).view(len(x), config.num_attention_heads, -1)
         heads = sparse_attention(heads, fresh, picks, turn, self.sparse, batch)
-        save_recent(fresh, self.sparse.window, batch)
+        if self.sparse.causal:  # otherwise they are drafts' rows, which nothing reads again
+            save_recent(fresh, self.sparse.window, batch)
         if self.rounds_output:
             heads = round_to_fp8(heads, config.fp8_block)
         return linear(grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups), self.output)
 
+    def remember(self, x: Tensor, turn: Tensor, batch: Batch) -> None:
+        """Writes the tokens' window rows, and attends to nothing."""
+        latents = linear(x, self.down.rows_from(self.config.q_lora_rank), precise=True)
+        save_recent(window_records(latents, self.latent_norm, turn, self.sparse.window), self.sparse.window, batch)
+
 
 class MoE:
     def __init__(self, config: DeepseekConfig, weights: Weights, index: int) -> None:
-        prefix = f"layers.{index}.ffn"
-        self.limit, self.count, self.group = config.swiglu_limit, config.n_routed_experts, config.fp8_block
+        prefix, (self.count, choices) = f"{config.prefix(index)}.ffn", config.experts(index)
+        self.limit, self.group = config.swiglu_limit, config.fp8_block
         self.gate = weights.matrix(f"{prefix}.gate")
         hashed = f"{prefix}.gate.tid2eid" in weights.manifest
         bias = None if hashed else weights.tensor(f"{prefix}.gate.bias")
         table = weights.indices(f"{prefix}.gate.tid2eid") if hashed else None
-        self.router = Router(config.num_experts_per_tok, config.routed_scaling_factor, bias, table)
+        self.router = Router(choices, config.routed_scaling_factor, bias, table)
+        self.spy: Callable[[Tensor], None] | None = None  # sees each step's choices, for benchmarks
         experts = [f"{prefix}.experts.{expert}" for expert in range(self.count)]
         self.gate_up = weights.stack([(f"{expert}.w1", f"{expert}.w3") for expert in experts])
         self.down = weights.stack([(f"{expert}.w2",) for expert in experts])
@@ -102,6 +108,8 @@ class MoE:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         experts, weights = route(linear(x, self.gate, torch.float32), self.router, batch)
+        if self.spy:
+            self.spy(experts)
         groups = group_by_expert(experts, self.count)
         gate_up = expert_linear(x if self.gate_up.scales is None else round_to_fp8(x, self.group), self.gate_up, groups)
         hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
@@ -119,7 +127,7 @@ class Block:
     """A layer's mixers, norms and experts."""
 
     def __init__(self, config: DeepseekConfig, weights: Weights, index: int) -> None:
-        self.ratio, prefix = config.ratios[index], f"layers.{index}"
+        self.ratio, prefix = config.ratio(index), config.prefix(index)
         self.attention_mixer = mixer(config, weights, f"{prefix}.hc_attn")
         self.attention_norm = weights.norm(f"{prefix}.attn_norm", config.rms_norm_eps)
         self.moe_mixer = mixer(config, weights, f"{prefix}.hc_ffn")

@@ -6,13 +6,17 @@ from typing import Any, ClassVar
 from rorqual.cache.layout import Growing, Layout, Recent, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
+from rorqual.config import Speculation
+from rorqual.models.deepseek.drafters import DSpark, Mtp
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.deepseek_v4.model import DeepseekV4Model
 from rorqual.models.deepseek_v4.tensors import Tensors
-from rorqual.models.interface import Model, parse, require
+from rorqual.models.interface import Drafter, DrafterShape, Model, parse, require
 from rorqual.ops import indexer
 from rorqual.ops.region import Format
+
+_MOST_MTP_DRAFTS = 16  # each takes a pass of its own
 
 
 class DeepseekV4(DeepseekV4Config):
@@ -26,12 +30,15 @@ class DeepseekV4(DeepseekV4Config):
         require(not resaved, "transformers saved this in its own layout; DeepSeek's released layout is needed")
         return parse(raw, cls)
 
-    def draft_windows(self, method: str) -> int | None:
-        return self.draft_blocks or None if method == ("dspark" if self.dspark_block_size else "mtp") else None
+    @property
+    def drafter_shape(self) -> DrafterShape | None:
+        if self.dspark_block_size:
+            return self.dspark_shape(self.draft_blocks)
+        return DrafterShape("mtp", 1, _MOST_MTP_DRAFTS, 1, 0) if self.draft_blocks == 1 else None
 
-    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+    def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         tensors = Tensors(self, headers)
-        return tensors.trunk() | left_on_disk(tensors.drafter())
+        return tensors.trunk() | (tensors.drafter() if drafter else left_on_disk(tensors.drafter()))
 
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
         latent = self.record(Format.FP8_WITH_TAIL, self.head_dim, float_bytes)
@@ -52,3 +59,8 @@ class DeepseekV4(DeepseekV4Config):
 
     def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
         return DeepseekV4Model(self, weights, layout)
+
+    def build_drafter(self, model: Any, weights: Weights, layout: Layout, speculation: Speculation) -> Drafter:
+        if speculation.method == "mtp":
+            return Mtp(self, model, weights, layout, speculation.num_speculative_tokens)
+        return DSpark(self, model, weights, layout, speculation, self.draft_blocks, ("markov_w1", "markov_w2"))

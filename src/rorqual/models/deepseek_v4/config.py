@@ -13,6 +13,8 @@ INDEXED_RATIO = 4  # layers of this ratio pool overlapping runs, and have an ind
 
 class DeepseekV4Config(DeepseekConfig, kw_only=True):
     fp8_block: ClassVar[int] = 128
+    norms_heads: ClassVar[bool] = True
+    rounds_output: ClassVar[bool] = False
     allowed_ratios: ClassVar[tuple[int, ...]] = (0, INDEXED_RATIO, 128)
 
     num_hash_layers: Annotated[int, msgspec.Meta(ge=0)]

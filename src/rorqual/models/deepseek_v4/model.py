@@ -1,5 +1,7 @@
 """DeepSeek V4's forward pass."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from rorqual.cache.layout import Layout
 from rorqual.checkpoint.weights import Weights
 from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, Turns, mixer
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
+from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
 from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, pick_entries
@@ -20,7 +23,7 @@ class Attention:
         prefix, regions = f"layers.{index}.attn", layout.regions
         self.ratio, self.index_heads = config.ratios[index], config.index_n_heads
         window, entries = regions[f"{index}.window"], regions.get(f"{index}.entries")
-        self.attend = LatentAttention(config, weights, index, window, entries, norms_heads=True, rounds_output=False)
+        self.attend = LatentAttention(config, weights, index, window, entries)
         if not self.ratio:
             return
         indexed = self.ratio == INDEXED_RATIO
@@ -82,13 +85,14 @@ class DeepseekV4Model:
         self.fold, self.norm = mixer(config, weights, "hc_head"), weights.norm("norm", config.rms_norm_eps)
         self.head = weights.fastest_matrix("head")
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Returns the streams before they are folded, which is what a drafter reads."""
+    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
+        """The states are the streams before they are folded, which is what MTP reads. A tap is a layer's output."""
         streams = self.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, self.streams, 1)
-        turn = self.rope(batch.positions)
-        for layer in self.layers:
+        turn, means = self.rope(batch.positions), []
+        for index, layer in enumerate(self.layers):
             streams = layer(streams, turn, batch)
-        return streams
+            means += [streams.mean(1) for tap in taps if tap == index]
+        return Hidden(streams, means)
 
     def logits(self, states: Tensor) -> Tensor:
         return linear(read_streams(states, self.fold, self.norm)[0], self.head, torch.float32)

@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 from rorqual.cache.layout import Growing, Layout, Recent, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
+from rorqual.config import Speculation
 from rorqual.errors import ConfigError
+from rorqual.models.deepseek.drafters import DSpark
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.model import DeepseekV41Model
 from rorqual.models.deepseek_v41.tensors import Tensors
-from rorqual.models.interface import Model, parse
+from rorqual.models.interface import Drafter, DrafterShape, Model, parse
 from rorqual.ops import indexer
 from rorqual.ops.region import Format
 
@@ -25,18 +27,20 @@ class DeepseekV41(DeepseekV41Config):
 
     @property
     def decoder_reach(self) -> int:
-        return (self.num_hidden_layers - self.decoder_start) * (self.sliding_window - 1)
+        return self.lookback(self.decoder_start, bounded_replay=False)
 
     @property
     def replay_window(self) -> int:
         return self.sliding_window
 
-    def draft_windows(self, method: str) -> int | None:
-        return self.num_nextn_predict_layers or None if method == "dspark" else None
+    @property
+    def drafter_shape(self) -> DrafterShape | None:
+        return self.dspark_shape(self.num_nextn_predict_layers)
 
-    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+    def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         tensors = Tensors(self, headers)
-        return tensors.trunk() | left_on_disk(tensors.drafter() | tensors.vision())
+        stages = tensors.drafter() if drafter else left_on_disk(tensors.drafter())
+        return tensors.trunk() | stages | left_on_disk(tensors.vision())
 
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
         window = Recent(self.record(Format.FP8, self.head_dim, float_bytes), self.sliding_window, window_multiple)
@@ -68,3 +72,7 @@ class DeepseekV41(DeepseekV41Config):
 
     def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
         return DeepseekV41Model(self, weights, layout, bounded_replay)
+
+    def build_drafter(self, model: Any, weights: Weights, layout: Layout, speculation: Speculation) -> Drafter:
+        stages = self.num_nextn_predict_layers
+        return DSpark(self, model, weights, layout, speculation, stages, ("embed", "head"), model.first_gates)

@@ -12,6 +12,8 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
     """The lists of layers may name layers that an override has dropped."""
 
     fp8_block: ClassVar[int] = 32
+    norms_heads: ClassVar[bool] = False
+    rounds_output: ClassVar[bool] = True
     allowed_ratios: ClassVar[tuple[int, ...]] = (0, 1, 2, 4)
 
     kv_source_layer_ids: list[int]
@@ -30,6 +32,7 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
     engram_pad_token_id: Annotated[int, msgspec.Meta(ge=0)] = 2
 
     dspark_n_routed_experts: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 128
+    dspark_num_experts_per_tok: Size = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,6 +54,10 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
                 require(fits, f"layer {layer} needs a KV source of its own ratio, at or before it")
             require(not makes or not 0 <= self.candidate_source_layer_id < layer, "a KV source follows the candidates")
 
+    def experts(self, block: int) -> tuple[int, int]:
+        drafts = block >= self.num_hidden_layers
+        return (self.dspark_n_routed_experts, self.dspark_num_experts_per_tok) if drafts else super().experts(block)
+
     def source_of(self, layer: int) -> int | None:
         """The layer whose entries and keys this one reads."""
         return max((source for source in self.kv_source_layer_ids if 0 <= source <= layer), default=None)
@@ -60,6 +67,10 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
         """From the last KV source on, layers keep nothing of a token but its window rows."""
         source = self.source_of(self.num_hidden_layers - 1)
         return self.num_hidden_layers if source is None else source
+
+    def lookback(self, layer: int, bounded_replay: bool) -> int:
+        """Each decoder layer reads one window further back than the next. Bounded replay pretends that none does."""
+        return (1 if bounded_replay else self.num_hidden_layers - layer) * (self.sliding_window - 1)
 
     @property
     def engram_layers(self) -> list[int]:

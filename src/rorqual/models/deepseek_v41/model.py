@@ -1,5 +1,6 @@
 """DeepSeek V4.1's forward pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +11,7 @@ from rorqual.checkpoint.weights import Weights
 from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, Turns
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, Tables
+from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
 from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, Pool, pick_entries
@@ -60,7 +62,7 @@ class Attention:
             index == config.candidate_source_layer_id,
         )
         window, entries = regions[f"{index}.window"], regions[f"{source}.entries"] if self.ratio else None
-        self.attend = LatentAttention(config, weights, index, window, entries, norms_heads=False, rounds_output=True)
+        self.attend = LatentAttention(config, weights, index, window, entries)
         self.indexer = None
         if index in config.index_source_layer_ids:
             self.indexer = Indexer(regions[f"{source}.keys"], self.ratio, config.index_topk, spread=False)
@@ -105,39 +107,41 @@ class DeepseekV41Model:
         self.head = weights.fastest_matrix("head")
         self.first_gates = torch.eye(1, (config.hc_mult + 2) * config.hc_mult, dtype=torch.float32).to(weights.device)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Returns the normalised input of the head; zeros for the tokens that the decoder skipped."""
+    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
+        """The states are the head's normalised input, and a tap is a layer's input. Skipped tokens' are arbitrary."""
         config, count = self.config, len(batch.token_ids)
         streams = self.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, config.hc_mult, 1)
         gates, turn, selection = self.first_gates.repeat(count, 1), self.rope(batch.positions), Selection()
-        remaining = None  # the tokens that are still there, once some are not
+        remaining: Tensor | None = None  # the tokens that are still there, once some are not
+        means: list[Tensor] = []
+
+        def by_token(x: Tensor) -> Tensor:
+            return x if remaining is None else x.new_zeros(count, x.shape[1]).index_put_((remaining,), x)
+
         for index, layer in enumerate(self.layers):
             if layer.engram is not None and batch.fetched is not None:
                 streams = layer.engram(streams, batch.fetched)
+            means += [by_token(streams.mean(1)) for tap in taps if tap == index]
             x, gates = read_streams(streams, layer.attention_mixer, layer.attention_norm, gates)
             if layer.source is not None:
                 layer.source(x, turn[layer.ratio], self._without_replayed(batch))
-            if index >= config.decoder_start and (narrowed := batch.narrowed(self._lookback(index))):
-                batch, kept = narrowed
+            kept = None
+            if index >= config.decoder_start:
+                batch, kept = batch.narrowed(config.lookback(index, self.bounded_replay))
+            if kept is not None:
                 if not len(kept):
-                    return x.new_zeros(count, x.shape[1])
+                    nothing = x.new_zeros(count, x.shape[1])
+                    return Hidden(nothing, [nothing] * len(taps))
                 streams, x, gates = (tensor.index_select(0, kept) for tensor in (streams, x, gates))
                 turn, remaining = self.rope(batch.positions), kept if remaining is None else remaining[kept]
                 selection.narrow(kept)
             streams = write_streams(streams, layer.attention(x, selection, turn[layer.ratio], batch), gates)
             x, gates = read_streams(streams, layer.moe_mixer, layer.moe_norm, gates)
             streams = write_streams(streams, layer.moe(x, batch), gates)
-        states = read_streams(streams, None, self.norm, gates)[0]
-        return (
-            states if remaining is None else states.new_zeros(count, states.shape[1]).index_put_((remaining,), states)
-        )
+        return Hidden(by_token(read_streams(streams, None, self.norm, gates)[0]), means)
 
     def logits(self, states: Tensor) -> Tensor:
         return linear(states, self.head, torch.float32)
-
-    def _lookback(self, index: int) -> int:
-        """Each decoder layer reads one window further back than the next. Bounded replay pretends that none does."""
-        return (1 if self.bounded_replay else len(self.layers) - index) * (self.config.sliding_window - 1)
 
     def _without_replayed(self, batch: Batch) -> Batch:
         if not self.bounded_replay:

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from rorqual.cache.layout import Growing, Layout, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
 from rorqual.checkpoint.weights import Weights
+from rorqual.config import Speculation
 from rorqual.errors import ConfigError
-from rorqual.models.interface import Model, parse, require
+from rorqual.models.interface import Drafter, Model, parse, require
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.models.llama.model import LlamaModel
 
@@ -19,6 +20,7 @@ class Llama(LlamaConfig):
     block_multiple: ClassVar[int] = 1
     decoder_reach: ClassVar[int] = 0
     replay_window: ClassVar[int] = 0
+    drafter_shape: ClassVar[None] = None
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "Llama":
@@ -33,10 +35,7 @@ class Llama(LlamaConfig):
         }
         return parse({**raw, "rope": rope | {key: value for key, value in given.items() if value is not None}}, cls)
 
-    def draft_windows(self, method: str) -> int | None:
-        return None
-
-    def manifest(self, headers: Mapping[str, Header]) -> Manifest:
+    def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         input_bias = self.attention_bias or self.model_type == "qwen2"
@@ -81,3 +80,6 @@ class Llama(LlamaConfig):
 
     def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
         return LlamaModel(self, weights, layout)
+
+    def build_drafter(self, model: Any, weights: Weights, layout: Layout, speculation: Speculation) -> Drafter:
+        raise ConfigError("a Llama-family checkpoint has no drafter; use ngram")

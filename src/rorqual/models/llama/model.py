@@ -1,10 +1,13 @@
 """Llama's forward pass."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from rorqual.cache.layout import Layout
 from rorqual.checkpoint.weights import Weights
+from rorqual.models.interface import Hidden
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.ops.batch import Batch
 from rorqual.ops.experts import swiglu
@@ -58,12 +61,12 @@ class LlamaModel:
         shared = len(tables) == 1 and weights.device.type != "cpu"  # on a CPU, a copy in the faster layout pays
         self.head = Matrix(self.embedding) if shared else weights.fastest_matrix(tables[-1])
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
         x = self.embedding.index_select(0, batch.token_ids)
         turn = turns(batch.positions, self.frequencies, self.magnitude)
         for layer in self.layers:
             x = layer(x, turn, batch)
-        return x
+        return Hidden(x)
 
     def logits(self, states: Tensor) -> Tensor:
         return linear(rms_norm(states, self.norm), self.head, torch.float32)

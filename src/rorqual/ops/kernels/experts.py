@@ -23,6 +23,7 @@ def _route(
     logits: tl.tensor,
     bias: tl.tensor | None,
     table: tl.tensor | None,
+    forced: tl.tensor | None,
     scale: float,
     token_ids: tl.tensor,
     positions: tl.tensor,
@@ -45,8 +46,10 @@ def _route(
             chosen, scores = tl.where(choice == index, best, chosen), tl.where(expert == best, -float("inf"), scores)
     else:
         chosen = tl.load(table + tl.load(token_ids + token) * choices + choice, choice < choices, 0)
-    weights = tl.where(choice < choices, _affinity(tl.load(logits + chosen)), 0.0)
     place = token * choices + choice
+    if forced is not None:  # written so that the compiler keeps the real choice, whose time a benchmark must count
+        chosen = tl.minimum(chosen, 0) + tl.load(forced + place, choice < choices, 0)
+    weights = tl.where(choice < choices, _affinity(tl.load(logits + chosen)), 0.0)
     tl.store(out_weights + place, weights / tl.maximum(tl.sum(weights), 1e-30) * scale, choice < choices)
     tl.store(out_experts + place, tl.where(tl.load(positions + token) >= 0, chosen, -1), choice < choices)
 
@@ -54,7 +57,7 @@ def _route(
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
     (tokens, count), choices = logits.shape, router.choices
     experts, weights = logits.new_empty(tokens, choices, dtype=torch.int32), logits.new_empty(tokens, choices)
-    inputs = logits, router.bias, router.table, router.scale, batch.token_ids, batch.positions
+    inputs = logits, router.bias, router.table, router.forced, router.scale, batch.token_ids, batch.positions
     shape = count, choices, power_of_two(count), power_of_two(choices)
     launch(_route, (tokens,), *inputs, experts, weights, *shape, num_warps=1)
     return experts, weights

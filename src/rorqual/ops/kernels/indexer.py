@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.batch import Batch
+from rorqual.ops.batch import TILE_TOKENS, Batch
 from rorqual.ops.indexer import Indexer, Pool
 from rorqual.ops.kernels.arithmetic import dot, encode_fp4, fp4_in_fp8, hadamard_signs, rotate_tail, rounded, scale_of
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
 from rorqual.ops.region import Format, round_up
 
-_LOWEST = tl.constexpr(-(2**31))
+_LOWEST, _TILE_TOKENS = tl.constexpr(-(2**31)), tl.constexpr(TILE_TOKENS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -83,7 +83,7 @@ def _load_keys(
         return values, tl.full((entry.shape[0], 1), 1.0, tl.float32)
 
 
-@triton.jit(do_not_specialize=["first_tile", "first_token"])
+@triton.jit(do_not_specialize=["first_token", "tokens"])
 def _score_entries(
     scores: tl.tensor,
     stride: int,
@@ -92,9 +92,10 @@ def _score_entries(
     keys: View,
     rows: tl.tensor,
     counts: tl.tensor,
-    tile_starts: tl.tensor,
-    first_tile: int,
+    tile_of: tl.tensor,
+    tile_starts: tl.tensor | None,
     first_token: int,
+    tokens: int,
     pool: tl.tensor | None,
     pool_blocks: tl.constexpr,
     pool_size: tl.constexpr,
@@ -105,21 +106,30 @@ def _score_entries(
     query_block: tl.constexpr,
     key_block: tl.constexpr,
 ) -> None:
-    """Unpacked keys stay put while a tile's queries stream past. Keys are the product's rows: heads sum in a thread."""
-    if pool is None:
-        first = tl.load(tile_starts + first_tile + tl.program_id(0))
-        stop = tl.load(tile_starts + first_tile + tl.program_id(0) + 1)
-    else:  # each token has its own keys
-        first, stop = first_token + tl.program_id(0), first_token + tl.program_id(0) + 1
-    visible = tl.load(counts + stop - 1)
-    if visible <= picks:
+    """Unpacked keys stay put while a tile's queries stream past. Keys are the product's rows: heads sum in a thread.
+
+    Only the device knows how many tiles there are, so it deals the programs out to them.
+    """
+    if tile_starts is None:  # each token is a tile
+        tiles, first = tokens, first_token + tl.program_id(0) % tokens
+        stop, visible = first + 1, tl.load(counts + first)
+    else:
+        first_tile = tl.load(tile_of + first_token)
+        tiles = tl.load(tile_of + first_token + tokens - 1) + 1 - first_tile
+        tile_starts += first_tile + tl.program_id(0) % tiles
+        first = tl.maximum(tl.load(tile_starts), first_token)
+        stop = tl.minimum(tl.load(tile_starts + 1), first_token + tokens)
+        token = first + tl.arange(0, _TILE_TOKENS)
+        visible = tl.max(tl.load(counts + token, token < stop, 0))
+    turn, turns = tl.program_id(0) // tiles, tl.cdiv(tl.num_programs(0) - tl.program_id(0) % tiles, tiles)
+    if visible <= picks or turn * key_block >= visible:
         return
     row = tl.load(rows + first)
     scores += (first - first_token).to(tl.int64) * stride
     queries += first.to(tl.int64) * heads * width
     weights += first.to(tl.int64) * heads
     lane, channel = tl.arange(0, query_block * head_block), tl.arange(0, width)
-    for start in range(tl.program_id(1) * key_block, visible, tl.num_programs(1) * key_block):
+    for start in range(turn * key_block, visible, turns * key_block):
         entry = start + tl.arange(0, key_block)
         live = tl.minimum(entry, visible - 1)
         if pool is not None:
@@ -150,18 +160,19 @@ def score_entries(
     pool: Pool | None,
     indexer: Indexer,
     batch: Batch,
-    tiles: range,
+    offset: int,
 ) -> None:
     _, heads, width = queries.shape
-    singly = pool is not None or batch.tile_count == len(queries)
+    singly = pool is not None or batch.outline.longest == 1
     query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, singly)
     # A graph is sized for the longest context, so programs stride over the keys rather than take one block each.
-    programs = len(scores) if singly else len(tiles)
+    tiles = len(scores) if singly else min(len(scores), len(batch.tile_starts) - 1)
+    programs = (16 if singly or len(queries) <= 512 else 64) * MULTIPROCESSORS
     launch(
         _score_entries,
-        (programs, min(blocks(scores.shape[1], key_block), blocks((16 if singly else 64) * MULTIPROCESSORS, programs))),
+        (tiles * min(blocks(scores.shape[1], key_block), blocks(programs, tiles)),),
         *(scores, scores.stride(0), queries, weights, view_of(indexer.keys, batch), batch.rows, counts),
-        *(batch.tile_starts, tiles.start, batch.host_tile_starts[tiles.start]),
+        *(batch.tile_of, None if singly else batch.tile_starts, offset, len(scores)),
         *((None, 0, 0) if pool is None else (pool.blocks, pool.blocks.shape[1], pool.size)),
         *(indexer.picks, heads, width, power_of_two(heads), query_block, key_block),
         num_warps=warps,

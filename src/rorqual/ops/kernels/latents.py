@@ -21,7 +21,7 @@ from rorqual.ops.latents import record_stride
 from rorqual.ops.norm import Norm
 from rorqual.ops.region import Format, Region
 
-PLAIN, FP8_WITH_TAIL, FP8, NVFP4, MXFP4 = (tl.constexpr(int(format)) for format in Format)
+PLAIN, FP8_WITH_TAIL, FP8, NVFP4, MXFP4, _ = (tl.constexpr(int(format)) for format in Format)
 
 
 @triton.jit

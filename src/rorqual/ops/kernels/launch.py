@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import triton
+from torch import Tensor
 
 from rorqual.errors import ConfigError
 
@@ -39,6 +41,11 @@ def compile_only() -> Iterator[list[Any]]:
     finally:
         _compiling.reset(token)
     kernels[:] = dict.fromkeys(kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels)
+
+
+def new_indices(like: Tensor) -> Tensor:
+    """For a kernel's result that torch will index with. While kernels only compile, it must be valid unwritten."""
+    return torch.empty_like(like) if _compiling.get() is None else torch.zeros_like(like)
 
 
 def power_of_two(size: int, lowest: int = 1, highest: int = 1 << 30) -> int:

@@ -82,7 +82,8 @@ def _paged_attention(
 
     peak, total = tl.full((query_block,), -1e30, tl.float32), tl.zeros((query_block,), tl.float32)
     weighted = tl.zeros((query_block, width_block), tl.float32)
-    for start in range(tl.maximum(tl.min(position) - window + 1, 0), last + 1, key_block):
+    oldest = tl.min(tl.where(position >= 0, position, last)) - window + 1
+    for start in range(tl.maximum(oldest, 0), last + 1, key_block):
         key = start + tl.arange(0, key_block)
         records = as_pointer(locate(cache, row, tl.minimum(key, last), key >= 0)[0], dtype)
         source = records[:, None] + tl.program_id(1) * width + channel
@@ -98,14 +99,14 @@ def _paged_attention(
 
 
 def paged_attention(queries: Tensor, window: int, region: Region, batch: Batch) -> Tensor:
-    tokens, heads, width = queries.shape
+    _, heads, width = queries.shape
     kv_heads = region.data_bytes // (2 * width * queries.itemsize)
-    decoding, small = batch.tile_count == tokens, queries.itemsize == 4 or width > 128
-    query_block = 16 if decoding or small else 64
+    longest, small = min(batch.outline.longest, TILE_TOKENS), queries.itemsize == 4 or width > 128
+    query_block = 16 if longest == 1 or small else 64
     out = queries.new_empty(queries.shape)
     launch(
         _paged_attention,
-        (batch.tile_count, kv_heads, blocks((1 if decoding else TILE_TOKENS) * heads // kv_heads, query_block)),
+        (len(batch.tile_starts) - 1, kv_heads, blocks(longest * heads // kv_heads, query_block)),
         *(queries, queries.stride(0), view_of(region, batch), batch.rows, batch.positions, batch.tile_starts, out),
         *(window, heads // kv_heads, kv_heads, width, power_of_two(width, 16), query_block, 32 if small else 64),
         num_stages=2 if small else 3,

@@ -64,7 +64,7 @@ def _save_recent(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
-    if position >= 0 and tl.load(after + token) < ring.ring:
+    if (position >= 0) & (tl.load(after + token) < (ring.ring if ring.ring else 2**31 - 1)):
         data, scales = locate(ring, tl.load(rows + token), position, True)
         records += token * stride
         byte = tl.arange(0, block)

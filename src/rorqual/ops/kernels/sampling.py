@@ -1,4 +1,4 @@
-"""The kernel of `ops.sampling`. One program draws one token, without sorting."""
+"""The kernels of `ops.sampling`. One program draws one token, without sorting."""
 
 import torch
 import triton
@@ -7,10 +7,13 @@ from torch import Tensor
 
 from rorqual.ops import sampling
 from rorqual.ops.kernels.arithmetic import log1p
-from rorqual.ops.kernels.launch import launch, power_of_two
+from rorqual.ops.kernels.launch import launch, new_indices, power_of_two
 
 _STOPS, _GENERATED = tl.constexpr(sampling.STOPS), tl.constexpr(sampling.GENERATED)
 _LOWEST, _MIN_TEMPERATURE = tl.constexpr(sampling.LOWEST), tl.constexpr(sampling.MIN_TEMPERATURE)
+_NO_TOKEN, _REJECTED = tl.constexpr(sampling.NO_TOKEN), tl.constexpr(sampling.REJECTED)
+_LEAST_RESIDUAL, _TARGET_NOISE = tl.constexpr(sampling.LEAST_RESIDUAL), tl.constexpr(sampling.TARGET_NOISE)
+_DRAFT_NOISE, _JUDGE_NOISE = tl.constexpr(sampling.DRAFT_NOISE), tl.constexpr(sampling.JUDGE_NOISE)
 _HUGE = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -19,6 +22,19 @@ def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
+
+
+@triton.jit
+def _uniform(seed: tl.tensor, key: tl.constexpr, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    inner = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ position.to(tl.uint32)) ^ key
+    outer = _mix(_mix((seed >> 32).to(tl.uint32) + 0x7F4A7C15) + inner)
+    bits = _mix(_mix(token.to(tl.uint32) ^ inner) + outer)
+    return tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+@triton.jit
+def _gumbel(seed: tl.tensor, key: tl.constexpr, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return -tl.log(-log1p(-_uniform(seed, key, position, token)))
 
 
 @triton.jit
@@ -48,7 +64,7 @@ def _tally(
     above, below = tl.zeros((block,), tl.float32), tl.full((block,), -float("inf"), tl.float32)
     for start in range(0, vocab, block):
         token = start + tl.arange(0, block)
-        values = tl.load(scaled + token, token < vocab, -float("inf"))
+        values = tl.load(scaled + token, token < vocab, -float("inf")).to(tl.float32)
         weight += tl.where(values >= bound, tl.exp(values) if by_mass else 1.0, 0.0)
         above = tl.where(values >= bound, tl.minimum(above, values), above)
         below = tl.where(values < bound, tl.maximum(below, values), below)
@@ -77,21 +93,25 @@ def _cutoff(
 def _sample(
     logits: tl.tensor,
     rows: tl.tensor,
+    depths: tl.tensor,
     lengths: tl.tensor,
+    upcoming: tl.tensor,
     reals: tl.tensor,
     integers: tl.tensor,
     history: tl.tensor,
     bias: tl.tensor,
+    guesses: tl.tensor | None,
     scaled: tl.tensor,
     out: tl.tensor,
+    drafts: tl.constexpr,
     vocab: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    row = tl.load(rows + index).to(tl.int64)
-    logits, scaled = logits + index * vocab, scaled + index * vocab
+    row, depth = tl.load(rows + index).to(tl.int64), tl.load(depths + index)
+    logits, scaled, upcoming = logits + index * vocab, scaled + index * vocab, upcoming + row * (1 + drafts)
     reals, integers, history, bias = reals + 6 * row, integers + 4 * row, history + row * vocab, bias + row * vocab
-    position, temperature, adjusted = tl.load(lengths + row), tl.load(reals), tl.load(integers + 3) != 0
+    position, temperature, adjusted = tl.load(lengths + row) + depth, tl.load(reals), tl.load(integers + 3) != 0
 
     best, best_tokens = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
     for start in range(0, vocab, block):
@@ -99,6 +119,8 @@ def _sample(
         values = tl.load(logits + token, token < vocab, -float("inf"))
         if adjusted:
             seen, added = tl.load(history + token, token < vocab, 0), tl.load(bias + token, token < vocab, 0.0)
+            for earlier in range(depth):
+                seen += tl.where(token == tl.load(upcoming + 1 + earlier), _GENERATED, 0)
             values = _adjust(values, seen, added, reals, position < tl.load(integers + 2))
             values = tl.where(token < vocab, values, -float("inf"))
         if temperature > 0:
@@ -118,26 +140,126 @@ def _sample(
         if top_p < 1:
             floor = _cutoff(scaled, floor, top_p * _tally(scaled, floor, True, vocab, block)[0], True, vocab, block)
 
-        seed = tl.load(integers)
-        inner = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ position.to(tl.uint32))
-        outer = _mix(_mix((seed >> 32).to(tl.uint32) + 0x7F4A7C15) + inner)
+        seed, end = tl.load(integers), tl.full((), vocab, tl.int32)
         best = tl.full((block,), -float("inf"), tl.float32)
-        for start in range(0, vocab, block):
+        if guesses is not None:
+            guesses += (row * drafts + depth) * vocab
+            draft, shift = tl.load(upcoming + 1 + depth, depth < drafts, _NO_TOKEN), tl.zeros((), tl.float32)
+            if draft >= 0:  # then log(q / p) is guess - scaled + shift
+                target_mass = _tally(scaled, floor, True, vocab, block)[0]
+                shift = tl.log(target_mass / _tally(guesses, _LOWEST, True, vocab, block)[0])
+                own = tl.load(scaled + draft)
+                ratio = tl.exp(tl.load(guesses + draft).to(tl.float32) - own + shift)
+                if (own >= floor) & (_uniform(seed, _JUDGE_NOISE, position, tl.zeros((), tl.int32)) * ratio < 1):
+                    best_tokens, end = tl.zeros((block,), tl.int32) + draft, tl.zeros((), tl.int32)
+        for start in range(0, end, block):
             token = start + lane
             values = tl.load(scaled + token, token < vocab, -float("inf"))
-            bits = _mix(_mix(token.to(tl.uint32) ^ inner) + outer)
-            uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-            values = tl.where(values >= floor, values - tl.log(-log1p(-uniform)), -float("inf"))
+            kept = values >= floor
+            if guesses is not None:  # noqa: SIM102 (one is decided when compiling)
+                if draft >= 0:
+                    ratios = tl.exp(tl.load(guesses + token, token < vocab, 0.0).to(tl.float32) - values + shift)
+                    values += tl.log(tl.maximum(1 - ratios, _LEAST_RESIDUAL))
+            values = tl.where(kept, values + _gumbel(seed, _TARGET_NOISE, position, token), -float("inf"))
             best, best_tokens = tl.where(values > best, values, best), tl.where(values > best, token, best_tokens)
-
-    drawn = _first_best(best, best_tokens, vocab)
-    tl.store(out + index, drawn)
-    if adjusted:
-        tl.atomic_add(history + drawn, _GENERATED)  # one thread's, where a load and a store would be every thread's
+    tl.store(out + index, _first_best(best, best_tokens, vocab))
 
 
-def sample(logits: Tensor, rows: Tensor, lengths: Tensor, state: sampling.SamplerState) -> Tensor:
-    out, block = rows.new_empty(len(logits)), power_of_two(logits.shape[1], highest=8192)
-    arguments = logits, rows, lengths, *state, torch.empty_like(logits), out, logits.shape[1], block
-    launch(_sample, (len(logits),), *arguments, num_warps=power_of_two(block // 512 or 1))
+def _launch_by_row(kernel: object, logits: Tensor, *arguments: object) -> None:
+    block = power_of_two(logits.shape[1], highest=8192)
+    shape = logits.shape[1], block
+    launch(kernel, (len(logits),), logits, *arguments, *shape, num_warps=power_of_two(block // 512 or 1))
+
+
+def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: sampling.SamplerState) -> Tensor:
+    out = rows.new_empty(len(logits))
+    _launch_by_row(_sample, logits, rows, depths, *state, torch.empty_like(logits), out, state.upcoming.shape[1] - 1)
     return out
+
+
+@triton.jit
+def _load_finite(logits: tl.tensor, token: tl.tensor, vocab: tl.constexpr) -> tl.tensor:
+    values = tl.load(logits + token, token < vocab, float("nan"))
+    return tl.where(values == values, tl.minimum(tl.maximum(values, -_HUGE), _HUGE), -float("inf"))
+
+
+@triton.jit(do_not_specialize=["depth"])
+def _sample_drafts(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    depth: int,
+    lengths: tl.tensor,
+    reals: tl.tensor,
+    integers: tl.tensor,
+    guesses: tl.tensor | None,
+    out: tl.tensor,
+    drafts: tl.constexpr,
+    vocab: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    logits += index * vocab
+    best, best_tokens = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
+    for start in range(0, vocab, block):
+        values = _load_finite(logits, start + lane, vocab)
+        best, best_tokens = tl.where(values > best, values, best), tl.where(values > best, start + lane, best_tokens)
+    if guesses is not None:
+        row = tl.load(rows + index).to(tl.int64)
+        temperature = tl.load(reals + 6 * row)
+        if temperature > 0:
+            peak, divisor = tl.max(best), tl.maximum(temperature, _MIN_TEMPERATURE)
+            seed, position = tl.load(integers + 4 * row), tl.load(lengths + row) + 1 + depth
+            best = tl.full((block,), -float("inf"), tl.float32)
+            for start in range(0, vocab, block):
+                token = start + lane
+                values = (_load_finite(logits, token, vocab) - peak) / divisor
+                guess = tl.where(values > _LOWEST, values, _LOWEST).to(tl.float16)
+                tl.store(guesses + (row * drafts + depth) * vocab + token, guess, token < vocab)
+                values = guess.to(tl.float32) + _gumbel(seed, _DRAFT_NOISE, position, token)
+                better = (token < vocab) & (values > best)
+                best, best_tokens = tl.where(better, values, best), tl.where(better, token, best_tokens)
+    tl.store(out + index, _first_best(best, best_tokens, vocab))
+
+
+def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: sampling.SamplerState) -> Tensor:
+    out, tables = new_indices(rows), (state.lengths, state.reals, state.integers, state.guesses)
+    _launch_by_row(_sample_drafts, logits, rows, depth, *tables, out, state.upcoming.shape[1] - 1)
+    return out
+
+
+@triton.jit
+def _commit(
+    drawn: tl.tensor,
+    rows: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    upcoming: tl.tensor,
+    integers: tl.tensor,
+    history: tl.tensor,
+    last: tl.tensor,
+    width: tl.constexpr,
+    vocab: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    index, depth = tl.program_id(0), tl.arange(0, block)
+    row, start = tl.load(rows + index).to(tl.int64), tl.load(starts + index)
+    count, upcoming = tl.load(starts + index + 1) - start, upcoming + row * width
+    own = tl.load(drawn + start + depth, depth < count, 0)
+    accepted = tl.min(tl.where(own != tl.load(upcoming + depth + 1, depth + 1 < count, _NO_TOKEN), depth, block))
+    dropped = (depth > accepted) & (depth < count)
+    marks = tl.where(tl.load(upcoming + depth, dropped, 0) >= 0, _REJECTED, _NO_TOKEN)
+    tl.debug_barrier()
+    tl.store(drawn + start + depth, marks, dropped)
+    tl.store(upcoming, tl.sum(tl.where(depth == accepted, own, 0)))
+    tl.store(last + index, start + accepted)
+    # An atomic is one thread's, where a load and a store would be every thread's.
+    tl.atomic_add(lengths + row, accepted)
+    if tl.load(integers + 4 * row + 3) != 0:
+        tl.atomic_add(history + row * vocab + own, _GENERATED, depth <= accepted)
+
+
+def commit(drawn: Tensor, rows: Tensor, starts: Tensor, state: sampling.SamplerState) -> Tensor:
+    last, width = new_indices(rows), state.upcoming.shape[1]
+    tables, shape = (state.lengths, state.upcoming, state.integers, state.history), (width, state.history.shape[1])
+    launch(_commit, (len(rows),), drawn, rows, starts, *tables, last, *shape, power_of_two(width, 32), num_warps=1)
+    return last

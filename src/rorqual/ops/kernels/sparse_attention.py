@@ -56,6 +56,7 @@ def _attend(
     rows: tl.tensor,
     positions: tl.tensor,
     before: tl.tensor,
+    after: tl.tensor | None,
     floors: tl.tensor,
     out: tl.tensor,
     statistics: tl.tensor | None,
@@ -78,6 +79,10 @@ def _attend(
     body, tail = tl.arange(0, body_block)[None, :], still + tl.arange(0, rotary)[None, :]
     position, row, in_chunk = tl.load(positions + token), tl.load(rows + token), tl.load(before + token)
     turn += token * rotary
+    newest = token  # of the keys
+    if after is not None:
+        ahead = tl.where(position >= 0, tl.load(after + token), 0)
+        newest, position, in_chunk = token + ahead, position + ahead, in_chunk + ahead
 
     queries += token * stride + head * width
     query_body = tl.load(queries + body, (head < heads) & (body < still), 0.0)
@@ -88,7 +93,7 @@ def _attend(
         factor *= tl.rsqrt((tl.sum(raw_body * raw_body, 1) + tl.sum(raw_tail * raw_tail, 1)) / width + eps)[:, None]
     query = query_body, rotate_tail(raw_tail, turn, rotary).to(dtype), factor
 
-    in_window, picked = tl.minimum(position + 1 - tl.load(floors + token), window_size), 0
+    in_window, picked = tl.minimum(tl.maximum(position + 1 - tl.load(floors + token), 0), window_size), 0
     if entries is not None:
         picked = (position + 1) // ratio if picks is None else tl.minimum((position + 1) // ratio, pick_count)
     window_blocks = tl.cdiv(in_window, key_block)
@@ -103,7 +108,7 @@ def _attend(
         lane = block * key_block + tl.arange(0, key_block)
         back = tl.maximum(in_window - 1 - lane, 0)
         data, scales = locate(window, row, position - back, back > in_chunk)
-        own = fresh + (token - back) * fresh_stride
+        own = fresh + (newest - back) * fresh_stride
         data, scales = tl.where(back > in_chunk, data, own), tl.where(back > in_chunk, scales, own + window.data_bytes)
         sums = _absorb(sums, query, data, scales, lane < in_window, still, window.format)
     if entries is not None:
@@ -177,7 +182,15 @@ def sparse_attention(
         (tokens * blocks(heads, head_block), splits),
         *(queries, queries.stride(0), fresh, fresh.stride(0), picks, turn, layer.sinks, layer.eps),
         *(view_of(layer.window, batch), layer.entries and view_of(layer.entries, batch)),
-        *(batch.rows, batch.positions, batch.before, batch.floors, sums, statistics),
+        *(
+            batch.rows,
+            batch.positions,
+            batch.before,
+            None if layer.causal else batch.after,
+            batch.floors,
+            sums,
+            statistics,
+        ),
         *(heads, width, rotary, layer.window_size, layer.ratio, 0 if picks is None else picks.shape[1]),
         *(power_of_two(width - rotary, 16), head_block, key_block),
         num_warps=warps,

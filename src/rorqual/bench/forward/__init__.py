@@ -1,0 +1,1 @@
+"""`bench forward`: one step of the real runner, on an exactly specified batch."""

@@ -1,0 +1,190 @@
+"""Measures one case after another on one runner."""
+
+import logging
+import time
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from rorqual.bench.forward.cache import FilledCache
+from rorqual.bench.forward.floor import Floor, Span, measure_ceilings
+from rorqual.bench.forward.options import Options, Sizing
+from rorqual.bench.forward.profiles import Profiler
+from rorqual.bench.forward.ranks import Ranks
+from rorqual.bench.forward.routing import Routing, mixtures
+from rorqual.bench.forward.scene import Scene
+from rorqual.bench.forward.timing import ExactStep, ServedStep, Subject
+from rorqual.bench.quoting import quote
+from rorqual.bench.shapes import BenchCase, jitter_kv_lens, within
+from rorqual.config import EngineConfig
+from rorqual.engine.requests import sampling_defaults
+from rorqual.engine.sampling_params import SamplingParams
+from rorqual.models.loader import Loader
+from rorqual.runner.startup import start_runner
+from rorqual.scheduler.messages import Sampling
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING_KEYS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+_GPU_WARM_UP_S = 1.0  # for its clocks; later cases find it warm
+_DRAWS_AT_ONCE = 1 << 18  # in tokens: the routing for a run of replays is drawn ahead of it
+_COUNTED_DRAWS = 3
+
+
+class Bench:
+    def __init__(
+        self, config: EngineConfig, folder: Path, loader: Loader, sizing: Sizing, options: Options, ranks: Ranks
+    ) -> None:
+        self.config, self.sizing, self.options, self.ranks = config, sizing, options, ranks
+        params = SamplingParams(**sampling_defaults(folder))
+        self.sampling_params = {key: getattr(params, key) for key in _SAMPLING_KEYS}
+        self.sampling = replace(Sampling(max_tokens=1, seed=config.seed), **self.sampling_params)
+        self.runner = runner = start_runner(config, loader, prepare=False)
+        self.architecture, settings, self.on_gpu = loader.architecture, runner.settings, runner.device.type == "cuda"
+        self.gpu = torch.cuda.get_device_name(runner.device) if self.on_gpu else None
+        self.routing = Routing(runner, options.routing, config.load_format == "dummy", config.seed)
+        with runner.on_device():
+            self.ceilings = measure_ceilings(runner.device, settings.dtype)
+        if self.on_gpu and options.served:
+            runner.prepare_gpu()
+        shape = settings.dtype, getattr(self.architecture, "qk_rope_head_dim", 0), self.architecture.vocab_size
+        self.cache = FilledCache(
+            runner.step.arena.pages, settings.layout, *shape, config.seed, options.kv_init == "zeros"
+        )
+        self.floor = Floor(self.architecture, loader.manifest, settings)
+        self.profiler = Profiler(options.profile_dir, ranks.own, self.on_gpu)
+        self._warm_until = None if self.on_gpu else 0.0
+
+    def measure(self, case: BenchCase) -> dict[str, Any]:
+        """vLLM's keys, and ours."""
+        settings, options = self.runner.settings, self.options
+        self.sizing.check(case, settings.max_length, settings.max_sequences, settings.max_tokens)
+        case = jitter_kv_lens(case, options.kv_len_jitter, settings.max_length, self.config.seed)
+        self.sizing.check(case, settings.max_length, settings.max_sequences, settings.max_tokens)
+        with within(f"case {quote(case.name)}"), self.runner.on_device():
+            parts = self.sizing, self.sampling, self.cache, self.routing, self.architecture.decoder_reach
+            scene = Scene(case, self.runner, *parts)
+            subject = ServedStep(scene) if options.served else ExactStep(scene, options)
+            own = self._facts(scene, subject) | self._checks(scene, subject)
+            floor = self._floor(scene)
+            own["latency_us"] = latency = self._latency(scene, subject)
+            if profile := self.profiler(case.name, scene.restore, subject.run):
+                own["profile"] = profile
+        if not own["finite"]:
+            logger.warning("Case %s gave NaN or infinity, so its time may not be typical", quote(case.name))
+        return {
+            "case": case.name,
+            "requests": [asdict(request) for request in case.requests],
+            "median_us": latency["median"],
+            "sampling_params": self.sampling_params,
+            "ranks": self.ranks.gather(own),
+            "served": options.served,
+            "num_tokens": case.num_tokens,
+            "floor_us": floor["us"],
+            "over_floor": latency["median"] / floor["us"],
+            "floor": floor,
+        }
+
+    @property
+    def _drafts(self) -> bool:
+        return self.runner.step.drafter is not None and not self.options.exclude_drafter
+
+    def _facts(self, scene: Scene, subject: Subject) -> dict[str, Any]:
+        scopes = ("target_only", "target_and_drafter"), ("target_and_sampler", "target_sampler_and_drafter")
+        tokens = sum(span.end - span.start for span in _spans(scene))
+        return {
+            "num_tokens": tokens,
+            "num_local_tokens": tokens,
+            "num_tokens_after_padding": subject.padded_tokens,
+            "graph_mode": subject.mode,
+            "kv_blocks": scene.pages,
+            "routing": self.routing.mode,
+            "batch_order": [f"bench-{index}" for index in scene.order],
+            "timing_scope": scopes[not self.options.exclude_sampler][self._drafts],
+            "state_reset_bytes": scene.restored_bytes,
+        }
+
+    def _checks(self, scene: Scene, subject: Subject) -> dict[str, Any]:
+        """Reported, but they never fail a run."""
+        eager, again, first, second = (subject.observe(eagerly) for eagerly in (True, True, False, False))
+        vocab_size = self.architecture.vocab_size
+        checks: dict[str, Any] = {
+            "eager_repeat": _difference(again.values, eager.values),
+            "graph_vs_eager": _difference(first.values, eager.values),
+            "graph_deterministic": torch.equal(first.values, second.values),
+            "finite": bool(first.values.isfinite().all()),
+        }
+        if first.tokens is not None and second.tokens is not None:
+            valid = bool(first.tokens.max() < vocab_size and (first.tokens >= 0).sum() >= len(scene.chunks))
+            checks["sampler"] = {"valid_token_ids": valid, "graph_deterministic": first.tokens.equal(second.tokens)}
+        if first.drafts is not None and eager.drafts is not None and (speculation := self.config.speculation):
+            checks["drafter"] = {
+                "method": speculation.method,
+                "acceptance": "all" if self.options.exclude_sampler else "sampled",
+                "num_draft_tokens": speculation.num_speculative_tokens,
+                "output_shape": list(first.drafts.shape),
+                "graph_matches_eager": first.drafts.equal(eager.drafts),
+                "valid_token_ids": bool(first.drafts.max() < vocab_size),
+            }
+        return checks
+
+    def _floor(self, scene: Scene) -> dict[str, Any]:
+        """Eager steps count the experts that this routing touches."""
+        layers = mixtures(self.runner)
+        chosen: list[list[Tensor]] = [[] for _ in layers]
+        try:
+            for moe, own in zip(layers, chosen, strict=True):
+                moe.spy = own.append
+            for _ in range(_COUNTED_DRAWS if self.on_gpu else 1) if layers else ():
+                scene.rewind(scene.draw())
+                self.runner.run(scene.chunks, "eager")
+        finally:
+            for moe in layers:
+                moe.spy = None
+        experts = {index: fmean(len(ids[ids >= 0].unique()) for ids in own) for index, own in enumerate(chosen)}
+        draws = 0 if self.options.exclude_sampler else int(scene.fed.clip(1).sum())
+        report = self.floor.work(_spans(scene), draws, self._drafts, experts).report(self.ceilings)
+        return report | {"experts_per_layer": fmean(experts.values()) if experts else None}
+
+    def _latency(self, scene: Scene, subject: Subject) -> dict[str, Any]:
+        """Every replay has new routing."""
+        iters, at_once = self.options.iters, max(_DRAWS_AT_ONCE // scene.tokens, 1)
+
+        def sample(count: int) -> list[float]:
+            runs = (min(at_once, count - done) for done in range(0, count, at_once))
+            return [micros for run in runs for micros in subject.times([scene.draw() for _ in range(run)])]
+
+        self._warm_until = time.perf_counter() + _GPU_WARM_UP_S if self._warm_until is None else self._warm_until
+        sample(iters if self.on_gpu else 1)
+        while time.perf_counter() < self._warm_until:
+            sample(iters)
+        self.ranks.gather(None)
+        times = np.max(self.ranks.gather([sample(iters) for _ in range(self.options.samples)]), 0)
+        medians = np.median(times, 1)
+        figures = {"median": np.median(times), "mean": times.mean(), "std": times.std(), "min": times.min()}
+        return {
+            "timer": subject.timer + "_rank_max" * (self.ranks.size > 1),
+            **{name: float(figure) for name, figure in figures.items()},
+            "p90": float(np.percentile(times, 90)),
+            "count": times.size,
+            "samples_us": times.round(2).flatten().tolist(),
+            "sample_spread_pct": float(100 * np.ptp(medians) / np.median(times)),
+        }
+
+
+def _spans(scene: Scene) -> list[Span]:
+    sizes = (int(fed) or chunk.size for chunk, fed in zip(scene.chunks, scene.fed, strict=True))
+    return [Span(c.end - size, c.end, c.needed_from) for c, size in zip(scene.chunks, sizes, strict=True)]
+
+
+def _difference(actual: Tensor, reference: Tensor) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    error = actual.float() - reference.float()
+    figures = {"max_abs": error.abs().max(), "relative_rms": error.norm() / reference.float().norm().clamp_min(1e-30)}
+    return {name: float(figure) if figure.isfinite() else None for name, figure in figures.items()}

@@ -1,0 +1,69 @@
+"""Overrules the routers' choices, since random gates say nothing of real traffic."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from rorqual.errors import BenchError
+from rorqual.models.deepseek.layers import MoE
+from rorqual.runner.runner import Runner
+
+_ZIPF_EXPONENT = 1.25
+
+
+def mixtures(runner: Runner) -> list[MoE]:
+    """The trunk's, then the drafter's."""
+    blocks = [*getattr(runner.step.model, "layers", ()), *getattr(runner.step.drafter, "stages", ())]
+    return [block.moe for block in blocks if hasattr(block, "moe")]
+
+
+class Routing:
+    """The gates still run. Hash-routed layers keep their tables, which random token ids spread evenly.
+
+    Make it before any graph is captured: graphs read `table`, whose entries may then change.
+    """
+
+    def __init__(self, runner: Runner, mode: str, random_weights: bool, seed: int) -> None:
+        self.layers = [moe for moe in mixtures(runner) if moe.router.table is None]
+        if mode in ("balanced", "zipf") and not mixtures(runner):
+            raise BenchError(f"--routing {mode} needs a model with experts")
+        self.mode = mode if mode != "auto" else "zipf" if random_weights and self.layers else "real"
+        self.layers = [] if self.mode == "real" else self.layers
+        settings, self.seed = runner.settings, seed
+        self.rows = settings.drafter.rows if settings.drafter else 1
+        tokens = max(settings.max_tokens, settings.max_sequences * self.rows)
+        self.choices = max((moe.router.choices for moe in self.layers), default=0)
+        # A layer's row is its flat [tokens, choices], on 16 bytes.
+        self.table = torch.zeros(
+            len(self.layers), 4 * -(-tokens // 4) * self.choices, dtype=torch.int32, device=runner.device
+        )
+        self.generator = torch.Generator(runner.device).manual_seed(seed)
+        self.rarity: list[Tensor] = []
+        for moe, row in zip(self.layers, self.table, strict=True):
+            moe.router = moe.router._replace(forced=row[: tokens * moe.router.choices].view(tokens, -1))
+            self.rarity.append((self._random(moe.count).argsort() + 1) ** _ZIPF_EXPONENT)
+
+    def start_case(self, name: str) -> None:
+        """So that a case's draws do not depend on the cases before it."""
+        self.generator.manual_seed(self.seed ^ zlib.crc32(name.encode()))
+
+    def draw(self, tokens: int, sequences: int) -> Tensor:
+        """For `apply`."""
+        tokens = max(tokens, sequences * self.rows)
+        drawn = self.table.new_zeros(len(self.layers), tokens * self.choices)
+        for moe, rarity, row in zip(self.layers, self.rarity, drawn, strict=True):
+            choices = moe.router.choices
+            if self.mode == "zipf":  # the first arrivals in an exponential race are a draw without replacement
+                experts = (-self._random(tokens, moe.count).log() * rarity).topk(choices, largest=False).indices
+            else:
+                first = (self._random(tokens, 1) * moe.count).long()
+                experts = (first + torch.arange(choices, device=row.device)) % moe.count
+            row[: tokens * choices] = experts.flatten()
+        return drawn
+
+    def apply(self, drawn: Tensor) -> None:
+        self.table[:, : drawn.shape[1]] = drawn
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.table.device)

@@ -1,0 +1,144 @@
+"""The two ways to run a scene, and their clocks."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from rorqual.bench.forward.options import Options
+from rorqual.bench.forward.scene import Draw, Scene
+from rorqual.runner.graphs import capturing
+from rorqual.runner.inputs import is_decode
+from rorqual.runner.runner import Launched
+
+
+class Observed(NamedTuple):
+    """What a run left, copied."""
+
+    values: Tensor  # the states or the logits of the tokens that sample
+    tokens: Tensor | None
+    drafts: Tensor | None
+
+
+class Subject(Protocol):
+    timer: str
+    mode: str
+    padded_tokens: int
+
+    def run(self) -> None:
+        """One step, from the present state."""
+
+    def observe(self, eagerly: bool) -> Observed:
+        """One step, from the scene's first state."""
+
+    def times(self, draws: Sequence[Draw]) -> list[float]:
+        """A step for each, in microseconds."""
+
+
+class ExactStep:
+    """The step function on this batch alone: one graph of it on a GPU, with no host time. Eager on a CPU."""
+
+    def __init__(self, scene: Scene, options: Options) -> None:
+        runner = scene.runner
+        self.scene, self.samples = scene, not options.exclude_sampler
+        self.step = replace(runner.step, drafter=None) if options.exclude_drafter else runner.step
+        self.feed, self.draws, self.outline, self.fetched = runner.inputs(scene.chunks)
+        self.on_gpu, self.padded_tokens = scene.device.type == "cuda", scene.tokens
+        self.timer, self.mode = ("graph_events", "full") if self.on_gpu else ("wall_clock", "eager")
+        self.run = self._work
+        if not self.on_gpu:
+            return
+        from rorqual.ops.kernels.launch import compile_only
+
+        if is_decode(scene.chunks):  # a server's graph serves every context length
+            self.outline = self.outline._replace(max_length=runner.settings.max_length)
+        with compile_only():
+            self._work()
+        scene.restore()
+        with capturing() as capture:
+            self.run = capture(self._work)
+        self._captured = self._outputs
+
+    def _work(self) -> None:
+        self._outputs: tuple[Tensor, Tensor | None] = self.feed.rows, None  # frees the last run's
+        states, tokens = self.step.forward(self.feed, self.outline, self.fetched), None
+        if self.samples:
+            tokens = self.step.conclude(states, self.draws).tokens
+        elif self.step.drafter:
+            last = self.draws.tokens.index_select(0, self.draws.starts[1:] - 1)
+            self.step.rows.sampler.upcoming[:, 0].clamp_min_(0)  # a prompt's row has sampled nothing
+            self.step.draft(states.index_select(0, last), self.draws.chunk_rows)
+        self._outputs = states, tokens
+
+    def observe(self, eagerly: bool) -> Observed:
+        self.scene.restore()
+        self._work() if eagerly else self.run()
+        states, tokens = self._captured if self.on_gpu and not eagerly else self._outputs
+        drafts = _drafts(self.scene) if self.step.drafter else None
+        return Observed(states.index_select(0, self.draws.tokens), None if tokens is None else tokens.clone(), drafts)
+
+    def times(self, draws: Sequence[Draw]) -> list[float]:
+        if not self.on_gpu:
+            return [self._wall_clock(draw) for draw in draws]
+        # The first replay is not counted. It keeps the GPU busy while the host gets ahead.
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(len(draws) + 1)]
+        for draw, (start, end) in zip([self.scene.first, *draws], events, strict=True):
+            self.scene.rewind(draw)
+            start.record()
+            self.run()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in events[1:]]
+
+    def _wall_clock(self, draw: Draw) -> float:
+        self.scene.rewind(draw)
+        start = time.perf_counter()
+        self.run()
+        return (time.perf_counter() - start) * 1e6
+
+
+class ServedStep:
+    """Launches and reads back as the engine's loop does. A step's time is that from one result to the next."""
+
+    timer = "wall_clock"
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene, self.runner, graphs = scene, scene.runner, scene.runner.graphs
+        self.mode = graphs.mode(scene.chunks) if graphs else "eager"
+        self.padded_tokens = graphs.padded_tokens(scene.chunks) if graphs else scene.tokens
+        # Draws at absent drafts are padding.
+        fed = zip(scene.chunks, scene.fed, strict=True)
+        self._real = torch.tensor([depth < max(count, 1) for chunk, count in fed for depth in range(chunk.draws)])
+
+    def run(self) -> None:
+        self.runner.launch(self.scene.plan).results()
+
+    def observe(self, eagerly: bool) -> Observed:
+        self.scene.restore()
+        outputs = self.runner.run(self.scene.chunks, "eager" if eagerly else self.mode)
+        drafts = _drafts(self.scene) if self.runner.step.drafter else None
+        return Observed(outputs.logits[self._real], outputs.tokens[self._real], drafts)
+
+    def times(self, draws: Sequence[Draw]) -> list[float]:
+        """With overlap, a step before and one after keep the queue as full as it is in service."""
+        depth, first = int(self.runner.settings.overlap), [self.scene.first]
+        launched: deque[Launched] = deque()
+        stamps = []
+        for draw in [*first, *draws, *first * depth]:
+            self.scene.rewind(draw)
+            launched.append(self.runner.launch(self.scene.plan))
+            if len(launched) > depth:
+                launched.popleft().results()
+                stamps.append(time.perf_counter())
+        for last in launched:
+            last.results()
+        return [(end - start) * 1e6 for start, end in pairwise(stamps)]
+
+
+def _drafts(scene: Scene) -> Tensor:
+    return scene.runner.step.rows.sampler.upcoming[: len(scene.chunks), 1:].clone()

@@ -1,0 +1,157 @@
+"""The drafters that come with DeepSeek's checkpoints. Their blocks are layers that have only a window."""
+
+import logging
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rorqual.cache.layout import Layout
+from rorqual.checkpoint.weights import Weights
+from rorqual.config import Speculation
+from rorqual.models.deepseek.config import DeepseekConfig
+from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, mixer
+from rorqual.models.interface import Draw, Hidden, require
+from rorqual.ops.batch import Batch
+from rorqual.ops.linear import linear
+from rorqual.ops.matrix import HalfMatrix, Matrix
+from rorqual.ops.norm import rms_norm
+from rorqual.ops.sampling import NO_TOKEN
+from rorqual.ops.streams import read_streams, write_streams
+
+logger = logging.getLogger(__name__)
+
+
+class Trunk(Protocol):
+    """What a drafter borrows."""
+
+    embedding: Tensor
+    rope: Rope
+    head: Matrix | HalfMatrix
+
+
+class Stage(Block):
+    def __init__(self, config: DeepseekConfig, weights: Weights, layout: Layout, number: int) -> None:
+        index = config.num_hidden_layers + number
+        super().__init__(config, weights, index)
+        self.attention = LatentAttention(config, weights, index, layout.regions[f"{index}.window"])
+
+    def __call__(self, streams: Tensor, earlier: Tensor | None, turn: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Given `earlier` gates, each sublayer reads with those of the one before, as in V4.1."""
+        x, gates = read_streams(streams, self.attention_mixer, self.attention_norm, earlier)
+        streams = write_streams(streams, self.attention(x, None, turn, batch), gates)
+        x, gates = read_streams(streams, self.moe_mixer, self.moe_norm, None if earlier is None else gates)
+        return write_streams(streams, self.moe(x, batch), gates), gates
+
+
+class Mtp:
+    """Row t takes the trunk's streams at t and token t + 1, and predicts the token after that."""
+
+    taps = ()
+
+    def __init__(self, config: DeepseekConfig, trunk: Trunk, weights: Weights, layout: Layout, drafts: int) -> None:
+        self.trunk, self.drafts, self.stages = trunk, drafts, [Stage(config, weights, layout, 0)]
+        self.token_norm, self.stream_norm, self.norm = (
+            weights.norm(f"mtp.0.{name}", config.rms_norm_eps) for name in ("enorm", "hnorm", "norm")
+        )
+        self.token_projection, self.stream_projection = weights.matrix("mtp.0.e_proj"), weights.matrix("mtp.0.h_proj")
+        self.fold = mixer(config, weights, "mtp.0.hc_head")
+
+    def observe(self, hidden: Hidden, batch: Batch) -> None:
+        """With one block, a window row needs no attention. `propose` writes the row before a sampled token again."""
+        [stage], following = self.stages, batch.token_ids.roll(-1).where(batch.after > 0, batch.next_ids)
+        x, _ = read_streams(self._joined(hidden.states, following), stage.attention_mixer, stage.attention_norm)
+        stage.attention.remember(x, self.trunk.rope.plain(batch.positions), batch)
+
+    def propose(self, states: Tensor, batch: Batch, draw: Draw) -> Tensor:
+        tokens = [batch.token_ids]
+        for depth in range(self.drafts):
+            rows = replace(batch, positions=(batch.positions + (depth - 1)).where(batch.positions >= 0, -1))
+            turn = self.trunk.rope.plain(rows.positions)
+            states, _ = self.stages[0](self._joined(states, tokens[-1]), None, turn, rows)
+            logits = linear(read_streams(states, self.fold, self.norm)[0], self.trunk.head, torch.float32)
+            tokens.append(draw(logits, depth))
+        return torch.stack(tokens[1:], 1)
+
+    def _joined(self, streams: Tensor, token_ids: Tensor) -> Tensor:
+        token = linear(
+            rms_norm(self.trunk.embedding.index_select(0, token_ids), self.token_norm), self.token_projection
+        )
+        projected = linear(rms_norm(streams.flatten(0, 1), self.stream_norm), self.stream_projection)
+        return projected.view_as(streams).add_(token[:, None])
+
+
+class DSpark:
+    """One pass over the sampled token and some noise tokens gives every draft's logits, but for a Markov term.
+
+    `first_gates` is for V4.1, whose streams are folded by the last sublayer's gates rather than by a mixer.
+    """
+
+    def __init__(
+        self,
+        config: DeepseekConfig,
+        trunk: Trunk,
+        weights: Weights,
+        layout: Layout,
+        speculation: Speculation,
+        stages: int,
+        markov_names: tuple[str, str],
+        first_gates: Tensor | None = None,
+    ) -> None:
+        require(config.dspark_noise_token_id < config.vocab_size, "dspark_noise_token_id is not in the vocabulary")
+        require(min(config.dspark_target_layer_ids, default=-1) >= 0, "dspark_target_layer_ids must name layers")
+        count, choices = config.experts(config.num_hidden_layers)
+        require(choices <= count, "dspark_num_experts_per_tok exceeds dspark_n_routed_experts")
+        self.config, self.trunk, self.first_gates = config, trunk, first_gates
+        self.drafts, self.min_confidence = speculation.num_speculative_tokens, speculation.min_confidence
+        self.taps = [min(layer, config.num_hidden_layers - 1) for layer in config.dspark_target_layer_ids]
+        if self.taps != config.dspark_target_layer_ids:
+            logger.warning("DSpark reads layers that this model lacks. It gets the last one, so its drafts are poor")
+        self.context = weights.matrix("mtp.0.main_proj")
+        self.context_norm = weights.norm("mtp.0.main_norm", config.rms_norm_eps)
+        self.stages = [Stage(config, weights, layout, number) for number in range(stages)]
+        for attention in (stage.attention for stage in self.stages):
+            window_size = config.sliding_window + config.dspark_block_size
+            attention.sparse = attention.sparse._replace(window_size=window_size, causal=False)
+        last = f"mtp.{stages - 1}"
+        self.fold = mixer(config, weights, f"{last}.hc_head") if first_gates is None else None
+        self.norm = weights.norm(f"{last}.norm", config.rms_norm_eps)
+        self.markov_embedding = weights.tensor(f"{last}.markov_head.{markov_names[0]}.weight", weights.dtype)
+        self.markov_head = weights.matrix(f"{last}.markov_head.{markov_names[1]}")
+        self.confidence_head = weights.tensor(f"{last}.confidence_head.proj.weight")[0]
+
+    def observe(self, hidden: Hidden, batch: Batch) -> None:
+        context = rms_norm(linear(torch.cat(list(hidden.taps), 1), self.context), self.context_norm)
+        turn = self.trunk.rope.plain(batch.positions)
+        for stage in self.stages:
+            stage.attention.remember(context, turn, batch)
+
+    def propose(self, states: Tensor, batch: Batch, draw: Draw) -> Tensor:
+        config, count, tokens = self.config, len(states), [batch.token_ids]
+        ids = batch.token_ids.new_full((count, config.dspark_block_size), config.dspark_noise_token_id)
+        ids[:, 0] = batch.token_ids
+        batch = batch.widened(ids)
+        streams = self.trunk.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, config.hc_mult, 1)
+        earlier = None if self.first_gates is None else self.first_gates.repeat(len(streams), 1)
+        turn = self.trunk.rope.plain(batch.positions)
+        for stage in self.stages:
+            streams, gates = stage(streams, earlier, turn, batch)
+            earlier = None if earlier is None else gates
+        x, gates = read_streams(streams, self.fold, self.norm, earlier)
+        by_depth = x.view(count, -1, x.shape[1])[:, : self.drafts].transpose(0, 1).flatten(0, 1).contiguous()
+        for depth, base in enumerate(linear(by_depth, self.trunk.head, torch.float32).split(count)):
+            markov = linear(self.markov_embedding.index_select(0, tokens[-1]), self.markov_head, torch.float32)
+            tokens.append(draw(markov.add_(base), depth))
+        chain = torch.stack(tokens, 1)
+        if not self.min_confidence:
+            return chain[:, 1:]
+        # A draft's confidence depends on earlier tokens alone, so dropping by it leaves sampling exact.
+        survival = self.confidence(streams, gates if earlier is None else earlier, chain[:, :-1]).sigmoid().cumprod(1)
+        return chain[:, 1:].where(survival >= self.min_confidence, NO_TOKEN)
+
+    def confidence(self, streams: Tensor, gates: Tensor, previous: Tensor) -> Tensor:
+        """float32 [n, drafts]: the logit of the chance that a draft is accepted, if those before it are."""
+        folded = (gates[:, : streams.shape[1], None] * streams).sum(1).to(streams.dtype)
+        folded = folded.view(len(previous), -1, folded.shape[1])[:, : self.drafts]
+        return (torch.cat((folded, self.markov_embedding[previous]), 2).float() * self.confidence_head).sum(2)

@@ -1,0 +1,201 @@
+"""Speculation changes nothing but the number of steps. Random weights accept almost nothing, so drafts are scripted."""
+
+import pytest
+import torch
+
+from rorqual.errors import ConfigError
+from rorqual.ops.pages import planes
+from rorqual.runner import step
+from tests.support.checkpoints import drafting
+from tests.support.driving import DEVICE, VOCAB, Driver, generate, poison, random_prompt, start, start_with_graphs
+
+LONGEST = 400
+ON_GPU = DEVICE == "cuda"
+
+
+class Script:
+    """Replaces what the real drafter proposes; that still runs, and writes its own state.
+
+    `right(position)` says how many drafts are right when the token at `position` has just been sampled. A text is
+    found by its seed.
+    """
+
+    def __init__(self, monkeypatch, drafts):
+        self.table = torch.zeros(16, LONGEST + 1, drafts, dtype=torch.int32, device=DEVICE)
+        draft = step.Step.draft
+
+        def scripted(own, states, rows):
+            draft(own, states, rows)
+            state = own.rows.sampler
+            positions = state.lengths[rows].clamp(0, LONGEST)
+            allowed = own.rows.counting[1 : 1 + drafts] < (own.rows.limits[rows] - positions)[:, None]
+            state.upcoming[rows, 1:] = self.table[state.integers[rows, 0], positions].where(allowed, -1)
+
+        monkeypatch.setattr(step.Step, "draft", scripted)
+
+    def write(self, seed, text, right):
+        drafts, text = self.table.shape[2], text + [0] * (LONGEST + 70)
+        rows = [[(text[at + 1 + j] + (j == right(at))) % VOCAB for j in range(drafts)] for at in range(LONGEST + 1)]
+        self.table[seed] = torch.tensor(rows)
+
+
+def keep_final_state(core):
+    """By seed: every record that a sequence could still read, when it ends. A drafter's come last."""
+    states, release = {}, core.scheduler.allocator.release
+
+    def recording(sequence):
+        length, table, state = len(sequence.tokens) - 1, torch.tensor(sequence.pages), {}
+        for name, region in core.settings.layout.regions.items():
+            if region.ring:
+                numbers = (
+                    region.start
+                    + torch.arange(max(length - 8 if "carry" in name else length - 11, 0), length) % region.ring
+                )
+            else:
+                numbers = region.start + torch.arange(length * region.per_page // core.settings.layout.block_size)
+            data = planes(core.runner.step.arena.pages, region)[0]
+            state[name] = data[table[numbers // region.per_page], numbers % region.per_page].view(torch.float32)
+        states[sequence.sampling.seed] = state
+        release(sequence)
+
+    core.scheduler.allocator.release = recording
+    return states
+
+
+def serve(core, requests):
+    driver = Driver(core)
+    runs = [driver.add(prompt, seed=seed, **options) for seed, (prompt, options) in enumerate(requests)]
+    driver.finish()
+    return runs
+
+
+def assert_same(runs, expected):
+    for run, plain in zip(runs, expected, strict=True):
+        assert (run.tokens, run.finish_reason) == (plain.tokens, plain.finish_reason)
+        torch.testing.assert_close(run.logprobs, plain.logprobs, atol=1e-3, rtol=0)
+
+
+def with_script(monkeypatch, folder, method, drafts, requests, expected, rules, **options):
+    script = Script(monkeypatch, drafts)
+    for seed, ((prompt, _), run, right) in enumerate(zip(requests, expected, rules, strict=True)):
+        script.write(seed, prompt + run.tokens, right)
+    greedy = {} if method == "ngram" else {"draft_sample_method": "greedy"}
+    return poison(start_with_graphs(folder, **drafting(method, drafts, **greedy), **options))
+
+
+CASES = [("llama-ngram", 3), ("v4-mtp", 1), ("v4-dspark", 5), ("v41-dspark", 3), ("v41-ngram", 9)]
+
+
+@pytest.mark.parametrize(("name", "drafts"), CASES)
+def test_every_acceptance_count_at_every_offset(monkeypatch, drafted, name, drafts):
+    """Failure kinds 6 and 7. Replies cross the end of a 128-token run, and each ring wraps."""
+    (folder, method), length = drafted[name], 230 if ON_GPU else 75
+    geometry = {} if name == "llama-ngram" else {"swa_block_size": 32, "prefix_match_unit": 4}
+    options = geometry | {"max_num_seqs": 16, "async_scheduling": True}
+    requests = [(random_prompt(90 + seed, seed), {"max_tokens": length}) for seed in range(12)]
+    plain = start(folder, **options)
+    plain_states, expected = keep_final_state(plain), serve(plain, requests)
+
+    seen = {(offset, count): 0 for offset in range(4) for count in range(drafts + 1)}
+
+    def rarest(at):
+        return min(range(drafts + 1), key=lambda count: seen[at % 4, count])
+
+    counts = [{} for _ in range(9)]
+    for (prompt, _), own in zip(requests[3:], counts, strict=True):
+        at = len(prompt)
+        while at + drafts < len(prompt) + length - 1:
+            own[at] = count = rarest(at)
+            seen[at % 4, count] += 1
+            at += 1 + count
+    assert min(seen.values()) > 0
+    rules = [lambda at: drafts, lambda at: 0, lambda at: 1, *(lambda at, own=own: own.get(at, 2) for own in counts)]
+    core = with_script(monkeypatch, folder, method, drafts, requests, expected, rules, **options)
+    states = keep_final_state(core)
+    assert_same(serve(core, requests), expected)
+    for seed, state in plain_states.items():
+        torch.testing.assert_close({key: states[seed][key] for key in state}, state, atol=1e-3, rtol=1e-3)
+    accepted = core.stats().speculation.accepted
+    assert accepted == sorted(accepted, reverse=True) and accepted[-1] >= length // (1 + drafts) - 1
+    assert core.stats().speculation.verifications + sum(accepted) >= 12 * (length - 2)
+
+    turns = [
+        (prompt + run.tokens + [7], {"max_tokens": 2}) for (prompt, _), run in zip(requests, expected, strict=True)
+    ]
+    runs, expected = serve(core, turns), serve(plain, turns)
+    assert_same(runs, expected)
+    assert [run.cached for run in runs] == [run.cached for run in expected] and runs[0].cached > 90
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", ["llama-ngram", "v41-dspark"])
+def test_stops_limits_penalties_and_preemption(monkeypatch, drafted, name, overlap):
+    """A pool for two sequences, small chunks, and one request that ends on the last position of the context."""
+    (folder, method), prompt = drafted[name], random_prompt(40)
+    options = {"max_model_len": 64, "max_num_batched_tokens": 30, "async_scheduling": overlap, "block_size": 4}
+    options |= {"max_num_seqs": 5}
+    plain = start(folder, **options)
+    [first] = generate(plain, [prompt], 24)
+    stops = {"max_tokens": 24, "stop_token_ids": (first.tokens[6],)}
+    penalised = {"frequency_penalty": 1.5, "repetition_penalty": 1.3, "logit_bias": {5: 3.0}, "max_tokens": 30}
+    requests = [(prompt, {"max_tokens": 24}), (prompt, stops), (prompt, stops | {"min_tokens": 9})]
+    requests += [(random_prompt(1 + count, count), {"max_tokens": count}) for count in (1, 2, 3, 6)]
+    requests += [(random_prompt(20, 8), penalised), (random_prompt(9, 9), {"max_tokens": 50, "score_prompt": True})]
+    requests += [(random_prompt(7, 7), penalised | {"temperature": 0.9, "top_k": 30, "top_p": 0.9})]
+    expected = serve(plain, requests)
+    assert expected[1].finish_reason == "stop" and len(expected[2].tokens) > 9
+    rules = [lambda at, seed=seed: 4 if seed < 3 else (at + seed) % 5 for seed in range(len(requests))]
+    layout = start(folder, enforce_eager=True, **drafting(method, 4), **options).settings.layout
+    options["kv_cache_memory_bytes"] = (layout.pages_for(64) + layout.pages_for(8)) * layout.page_bytes
+    core = with_script(monkeypatch, folder, method, 4, requests, expected, rules, **options)
+    assert_same(serve(core, requests), expected)
+    assert core.load().preemptions and not core.load().used_pages and core.stats().speculation.accepted[-1]
+
+
+@pytest.mark.parametrize("block_size", [64, 128, 256])
+@pytest.mark.parametrize("swa_block_size", [32, 64, 128])
+def test_every_geometry(monkeypatch, drafted, block_size, swa_block_size):
+    folder, method = drafted["v41-dspark"]
+    options = {"block_size": block_size, "swa_block_size": swa_block_size, "max_num_seqs": 1}
+    requests = [(random_prompt(247), {"max_tokens": 14})]
+    expected = serve(start(folder, enforce_eager=True, **options), requests)
+    core = with_script(monkeypatch, folder, method, 5, requests, expected, [lambda at: 1 + at % 5], **options)
+    assert_same(serve(core, requests), expected)
+
+
+@pytest.mark.parametrize("name", ["llama-ngram", "v4-mtp", "v4-dspark", "v41-dspark"])
+def test_the_real_drafters_leave_greedy_output_alone_and_repeat_themselves(drafted, name):
+    folder, method = drafted[name]
+    prompts = [random_prompt(6, seed) * (3 + 9 * seed) for seed in range(3)]
+    core = poison(start(folder, max_num_batched_tokens=50, **drafting(method, 3)))
+    assert_same(generate(core, prompts, 12), generate(start(folder), prompts, 12))
+    sampled = [generate(core, prompts, 12, temperature=1.0, seed=5, cache_salt=salt) for salt in "ab"]
+    assert_same(*sampled)
+    assert method == "ngram" or core.stats().speculation.accepted[0]
+
+
+def test_ngram_drafts_from_a_cached_prefix(llama):
+    """With only two tokens to choose from, whatever is said has been said in the prompt."""
+    prompt, core = [3, 4] * 20 + random_prompt(200), start(llama, **drafting("ngram", 2))
+    generate(core, [prompt])
+    [run] = generate(core, [[*prompt, 3]], 3, logit_bias={4: 100.0})
+    assert run.cached == 240 and run.tokens == [4] * 3 and core.stats().speculation.drafted == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "message"),
+    [
+        ("llama-ngram", drafting("mtp", 1), "no mtp drafter; use ngram"),
+        ("v4-mtp", drafting("dspark", 1), "no dspark drafter; use mtp or ngram"),
+        ("v41-dspark", drafting("mtp", 1), "no mtp drafter; use dspark or ngram"),
+        ("v4-dspark", drafting("dspark", 6), "num_speculative_tokens=6 is too many.*at most 5"),
+        ("v4-mtp", drafting("eagle", 1), "the methods are dspark, mtp and ngram"),
+        ("v4-mtp", drafting("mtp", 0), "num_speculative_tokens"),
+        ("v4-mtp", drafting("mtp", 1, prompt_lookup_max=3), "prompt_lookup_max is for the method ngram"),
+        ("v4-mtp", drafting("ngram", 1, prompt_lookup_min=4, prompt_lookup_max=3), "exceeds"),
+        ("v4-mtp", drafting("ngram", 4) | {"max_num_batched_tokens": 4}, "cannot hold one token and its 4 drafts"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(drafted, name, config, message):
+    with pytest.raises(ConfigError, match=message):
+        start(drafted[name][0], **config)
