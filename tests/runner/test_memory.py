@@ -6,7 +6,8 @@ import torch
 from rorqual.errors import ConfigError
 from rorqual.runner import memory
 from rorqual.sizes import in_units
-from tests.support.driving import Driver, generate, random_prompt, start
+from tests.support.checkpoints import drafting
+from tests.support.driving import DEVICE, Driver, generate, random_prompt, start
 
 
 def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(family):
@@ -61,29 +62,54 @@ def test_pages_beyond_4_gib(request, model):
     assert large[2] > 2**32 and torch.equal(large[0], small[0]) and torch.equal(large[1], small[1])
 
 
+@pytest.mark.parametrize("model", ["deepseek", "v41"])
+def test_the_size_of_the_workspace_changes_no_bit(request, model):
+    """Failure kind 11: slabs of scores may cut through tiles and chunks."""
+
+    def serve(floats):
+        core = start(request.getfixturevalue(model), enforce_eager=True)
+        core.runner.step.arena.workspace = core.runner.step.arena.workspace[:floats].fill_(torch.nan)
+        runs = generate(core, [random_prompt(length, length) for length in (70, 230, 3)], 2, score_prompt=True)
+        return torch.cat([run.logprobs for run in runs])
+
+    whole = serve(None)
+    for floats in 1_000, 17_000:
+        # A CPU's matrix product rounds by its shape, but a changed pick moves logits by far more.
+        torch.testing.assert_close(serve(floats), whole, atol=0 if DEVICE == "cuda" else 1e-5, rtol=0)
+
+
 @pytest.mark.gpu
-def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, golden, monkeypatch):
+@pytest.mark.parametrize("speculation", [{}, drafting("dspark", 5)], ids=["plain", "dspark"])
+def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, golden, monkeypatch, speculation):
+    """Failure kind 11: default limits, and a prompt that fills the context while all other sequences decode."""
     import triton
 
     (tmp_path / "config.json").write_bytes((golden / "real" / "config.json").read_bytes())
-    overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
+    overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1}
+    overrides |= {"dspark_block_size": 5, "dspark_markov_rank": 256, "dspark_target_layer_ids": [0, 1, 1]}
     options = {"max_model_len": None, "max_num_seqs": None, "max_num_batched_tokens": None, "max_logprobs": 20}
-    budget = int(torch.cuda.mem_get_info()[1] * 0.3)
+    budget = int(torch.cuda.mem_get_info()[1] * 0.45)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()
-    options |= {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
+    options |= {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.45} | speculation
     driver, compiled = Driver(start(tmp_path, load_format="dummy", hf_overrides=overrides, **options)), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
     heavy = {"logprobs": 20, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1}
-    runs = [driver.add(random_prompt(1 + seed % 37, seed), 12, **heavy) for seed in range(254)]
+    runs = [driver.add(random_prompt(1 + seed % 37, seed), 170, **heavy) for seed in range(254)]
     runs += [driver.add(random_prompt(9000), 2, prompt_logprobs=20, **heavy)]
-    runs += [driver.add(random_prompt(150_000), 2, **heavy)]
+    idle, peaks = torch.cuda.memory_allocated(), {}
+    for length in 4096, 65536, driver.core.limits.max_model_len - 2:
+        runs.append(driver.add(random_prompt(length, length), 2, **heavy))
+        while runs[-1].finish_reason is None:
+            driver.step()
+        peaks[length + 2] = in_units(torch.cuda.max_memory_allocated() - idle)
     driver.finish()
+    assert max(peaks) == 1 << 20
     for length in (*range(1, 70), 100, 129, 255, 300, 513, 1000, 2049, 5000):
         runs += generate(driver.core, [random_prompt(length, length)], 2, **heavy)
     peak = torch.cuda.max_memory_reserved() - before
-    print(f"peak {in_units(peak)} of {in_units(budget)}")
+    print(f"peak {in_units(peak)} of {in_units(budget)}; scratch of a step, by context: {peaks}")
     assert all(run.finish_reason == "length" for run in runs) and not compiled
     assert peak <= budget - memory._DRIVER_BYTES
     driver.core.close()

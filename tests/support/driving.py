@@ -27,7 +27,10 @@ def start_with_graphs(folder, **options):
     """On a CPU, a graph's replay runs its work again on the same buffers, with every host decision as it was."""
     core = start(folder, **options)
     if DEVICE == "cpu":
-        with patch.object(graphs, "capturing", lambda: nullcontext(lambda work: work)), core.runner.on_device():
+        with (
+            patch.object(graphs, "capturing", lambda: nullcontext(lambda work: work() or work)),
+            core.runner.on_device(),
+        ):
             core.runner.graphs = graphs.Graphs(core.runner.step, core.settings.ladders)
     return core
 

@@ -155,6 +155,12 @@ class Shadow:
         assert torch.equal(actual.starts, expected.starts) and torch.equal(actual.order[:used], expected.order[:used])
         return actual
 
+    def expert_linear(self, kernel, twin, x, weights, groups):
+        actual, expected = kernel(x, weights, groups), twin(x, weights, groups)
+        real = groups.order[: int(groups.starts[-1])]
+        assert_rows_close(actual[real], expected[real])
+        return expected.index_put((real,), actual[real])  # padding's rows are arbitrary
+
     def _assert_same_state(self, kernel, twin, first, *arguments):
         """For the sampler's operations, which may change their first argument and the state, their last."""
         *middle, state = arguments

@@ -64,7 +64,7 @@ class Step:
         assert self.drafter is not None
         sampler, counting = self.rows.sampler, self.rows.counting
         lengths, limits = sampler.lengths.index_select(0, rows), self.rows.limits.index_select(0, rows)
-        sampled, zeros = sampler.upcoming[:, 0].index_select(0, rows), torch.zeros_like(rows)
+        sampled, zeros = sampler.upcoming[:, 0].index_select(0, rows).clamp_min_(0), torch.zeros_like(rows)
         by_token = sampled, lengths.where(lengths <= limits, -1), rows, *[zeros] * 6, counting[: len(rows)]
         batch = self._batch(*by_token, counting[: len(rows) + 1], None, Outline(self.arena.max_length, 1, True))
         drafts = self.drafter.propose(states, batch, lambda logits, depth: sample_drafts(logits, rows, depth, sampler))

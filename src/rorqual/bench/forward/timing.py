@@ -71,7 +71,6 @@ class ExactStep:
             tokens = self.step.conclude(states, self.draws).tokens
         elif self.step.drafter:
             last = self.draws.tokens.index_select(0, self.draws.starts[1:] - 1)
-            self.step.rows.sampler.upcoming[:, 0].clamp_min_(0)  # a prompt's row has sampled nothing
             self.step.draft(states.index_select(0, last), self.draws.chunk_rows)
         self._outputs = states, tokens
 
