@@ -54,7 +54,7 @@ def test_every_kind_of_case_runs(bench, drafted, name, served):
         [rank], latency = entry["ranks"], entry["ranks"][0]["latency_us"]
         assert rank["num_tokens"] == tokens <= rank["num_tokens_after_padding"] and entry["case"] in out
         assert rank["finite"] and rank["graph_deterministic"] and rank["eager_repeat"]["max_abs"] == 0
-        assert rank["graph_vs_eager"]["max_abs"] <= (1e-3 if served else 0)
+        assert rank["graph_vs_eager"]["max_abs"] == 0 and rank["drafter"]["graph_matches_eager"]
         assert all(rank["sampler"].values()) and rank["drafter"]["valid_token_ids"]
         assert rank["timing_scope"] == "target_sampler_and_drafter" and len(latency["samples_us"]) == 4
         assert entry["over_floor"] == entry["median_us"] / entry["floor_us"] and entry["served"] == served

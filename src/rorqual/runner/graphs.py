@@ -51,7 +51,8 @@ class Graph:
     def __init__(self, work: Callable[..., None], parts: Parts, capture: Callable[[Work], Work], device: torch.device):
         array, sections = joined(parts)
         self.buffer = upload(array, device)
-        self.replay = capture(partial(work, *(self.buffer[section] for section in sections)))
+        self.work = partial(work, *(self.buffer[section] for section in sections))
+        self.replay = capture(self.work)
 
     def load(self, parts: Parts) -> "Graph":
         self.buffer.copy_(staged(joined(parts)[0], self.buffer.device), non_blocking=True)
@@ -92,7 +93,8 @@ class Graphs:
             return _rung(self.ladders.decode, len(chunks)) * self.width
         return _rung(self.ladders.mixed, tokens) if tokens <= self.ladders.mixed[-1] else tokens
 
-    def replay(self, chunks: list[Chunk], fetch: Fetch) -> Outputs:
+    def replay(self, chunks: list[Chunk], fetch: Fetch, eagerly: bool = False) -> Outputs:
+        """`eagerly` runs the same padded step without its graphs, as a check on them."""
         decodes, size = is_decode(chunks), self.padded_tokens(chunks)
         if decodes:
             graphs = [self.decodes[size // self.width].load(self._decode_parts(chunks, size // self.width))]
@@ -104,7 +106,7 @@ class Graphs:
         if self.fetched is not None and (fetched := fetch()) is not None:  # last, since it may wait for the step before
             self.fetched[: len(fetched)].copy_(fetched, non_blocking=True)
         for graph in graphs:
-            graph.replay()
+            graph.work() if eagerly else graph.replay()
         draws = sum(chunk.draws for chunk in chunks)
         return Outputs(None if decodes else self.states, self.logits[:draws], self.tokens[:draws])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rorqual.config import EngineConfig
 
-MIXED_TOKENS = 512  # beyond this a step takes the GPU longer than the host needs to launch it
+MIXED_TOKENS = 512  # from about here, the GPU takes as long over a step as the host does to launch it
 
 
 class Ladders(NamedTuple):

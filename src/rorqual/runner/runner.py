@@ -116,14 +116,14 @@ class Runner:
 
     def run(self, chunks: list[Chunk], mode: str) -> Outputs:
         if self.graphs and mode != "eager":
-            return self.graphs.replay(chunks, lambda: self._fetch(chunks))
+            return self.graphs.replay(chunks, lambda: self.fetch(chunks))
         return self._run_eagerly(chunks)
 
     def inputs(self, chunks: list[Chunk]) -> tuple[Feed[Tensor], Draws[Tensor], Outline, Tensor | None]:
         """The step function's arguments, with no padding."""
         rows = self.step.rows
         feed, draws = pack_feed(chunks, rows.spare, 1 + rows.drafts), pack_draws(chunks, rows.spare)
-        parts, fetched = upload_parts((*feed, *draws), self.device), self._fetch(chunks)
+        parts, fetched = upload_parts((*feed, *draws), self.device), self.fetch(chunks)
         fetched = None if fetched is None else fetched.to(self.device, non_blocking=True)
         return Feed(*parts[: len(feed)]), Draws(*parts[len(feed) :]), exact_outline(chunks), fetched
 
@@ -142,7 +142,7 @@ class Runner:
         counts = (self.step.rows.sampler.upcoming[:, 1:] >= 0).sum(1).tolist()
         return [replace(chunk, drafts=min(chunk.drafts, counts[chunk.row])) for chunk in chunks]
 
-    def _fetch(self, chunks: list[Chunk]) -> Tensor | None:
+    def fetch(self, chunks: list[Chunk]) -> Tensor | None:
         return self.prefetcher.fetch(chunks) if self.prefetcher else None
 
     def _copy(self, pairs: list[tuple[int, int]]) -> None:

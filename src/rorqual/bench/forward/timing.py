@@ -119,7 +119,11 @@ class ServedStep:
 
     def observe(self, eagerly: bool) -> Observed:
         self.scene.restore()
-        outputs = self.runner.run(self.scene.chunks, "eager" if eagerly else self.mode)
+        runner, chunks = self.runner, self.scene.chunks
+        if runner.graphs and self.mode != "eager":
+            outputs = runner.graphs.replay(chunks, lambda: runner.fetch(chunks), eagerly)
+        else:
+            outputs = runner.run(chunks, self.mode)
         drafts = _drafts(self.scene) if self.runner.step.drafter else None
         return Observed(outputs.logits[self._real], outputs.tokens[self._real], drafts)
 
