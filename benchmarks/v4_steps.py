@@ -94,13 +94,28 @@ def measure_decode(core: EngineCore, batches: list[int], profile: bool, context:
     for batch in sorted(batches, reverse=True):
         while len(running) > batch:
             core.abort(running.pop())
-        experts, graph_steps = experts_touched(core), core.runner.steps["graph"]
+        experts, graph_steps = experts_touched(core), core.runner.steps["full"]
         times = [timed(lambda: [core.step() for _ in range(DECODE_STEPS)]) / DECODE_STEPS for _ in range(3)]
-        assert core.runner.steps["graph"] == graph_steps + 3 * DECODE_STEPS and core.load().running == batch
+        assert core.runner.steps["full"] == graph_steps + 3 * DECODE_STEPS and core.load().running == batch
         median = statistics.median(times)
         print(f"decode of {batch}: {median:.2f} ms, {batch / median * 1e3:.0f} tokens/s, {experts:.0f} experts a layer")
         if profile:
             print_profile(core.step)
+    for number in running:
+        core.abort(number)
+    drain(core)
+
+
+def measure_hold(core: EngineCore, batch: int, tokens: int) -> None:
+    """A full server, for long enough to show a drift."""
+    running = [add(core, CONTEXT, tokens + 2 * batch) for _ in range(batch)]
+    started: set[int] = set()
+    while len(started) < batch:
+        started.update(update.id for update in core.step())
+    steps, tenth = Counter(core.runner.steps), tokens // 10
+    times = [timed(lambda: [core.step() for _ in range(tenth)]) / tenth for _ in range(10)]
+    print(f"{core.load().running} running; steps: {dict(core.runner.steps - steps)}")
+    print(f"ms a step, by {tenth} tokens: {' '.join(f'{time:.2f}' for time in times)}")
     for number in running:
         core.abort(number)
     drain(core)
@@ -113,11 +128,14 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 128])
     parser.add_argument("--long", type=int, default=131072, help="length of one long prefill; 0 for none")
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take longest")
+    parser.add_argument("--hold", type=int, metavar="N", help="only decode 2,000 tokens with max_num_seqs=N, all in use")
     args = parser.parse_args()
     options = {"load_format": "dummy", "device": "cuda", "hf_overrides": {"num_hidden_layers": args.layers}}
     start = time.perf_counter()
-    core = EngineCore(EngineConfig(model=str(args.folder), **options), args.folder)
+    core = EngineCore(EngineConfig(model=str(args.folder), max_num_seqs=args.hold, **options), args.folder)
     print(f"{torch.cuda.get_device_name()}, {args.layers} layers, started in {time.perf_counter() - start:.0f} s")
+    if args.hold:
+        return measure_hold(core, args.hold, 2000)
     measure_prefill(core, CONTEXT, 5, args.profile)
     if args.long:
         measure_prefill(core, args.long, 1, args.profile)

@@ -8,10 +8,10 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
 
 from tests.support.checkpoints import write_llama
@@ -55,7 +55,13 @@ class Server:
     process: subprocess.Popen
     log: Path
     http: httpx.Client
-    openai: openai.OpenAI
+    key: str
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.http.base_url}/v1", api_key=self.key, max_retries=0)
 
     @property
     def worker(self):
@@ -83,11 +89,8 @@ def serving(*arguments, key="none"):
         try:
             url = eventually(address)[1]
             headers = {"authorization": f"Bearer {key}"}
-            with (
-                httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http,
-                openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client,
-            ):
-                yield Server(process, log, http, client)
+            with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
+                yield Server(process, log, http, key)
             assert "Traceback" not in log.read_text(), log.read_text()
         finally:
             process.kill()

@@ -114,10 +114,21 @@ def _expert_matmul(
     end = tl.load(starts + expert + 1)
     place = tl.load(starts + expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * input_block
     place += tl.arange(0, input_block)
-    assignment = tl.load(order + tl.minimum(place, end - 1))
+    assignment = tl.load(order + place, place < end, 0)
     inputs, first_row = x + (assignment // per_input).to(tl.int64) * columns, tl.program_id(0) * row_block
     total = weight_product(
-        inputs, values, scales, expert, first_row, 0, (columns + 127) // 128, rows, columns, block, row_block
+        inputs,
+        place < end,
+        values,
+        scales,
+        expert,
+        first_row,
+        0,
+        (columns + 127) // 128,
+        rows,
+        columns,
+        block,
+        row_block,
     )
     row = first_row + tl.arange(0, row_block)[:, None]
     tl.store(out + assignment[None, :].to(tl.int64) * rows + row, total, (place[None, :] < end) & (row < rows))

@@ -61,7 +61,7 @@ def _fp8_matmul(
     tile = tl.program_id(0)
     token_tile, row_tile = tl.swizzle2d(tile // row_tiles, tile % row_tiles, token_tiles, row_tiles, 16)
     lane, row = token_tile * token_block + tl.arange(0, token_block), row_tile * row_block + tl.arange(0, row_block)
-    token, column, steps = tl.minimum(lane, tokens - 1).to(tl.int64), tl.arange(0, 128)[None, :], columns // 128
+    token, column, steps = lane.to(tl.int64), tl.arange(0, 128)[None, :], columns // 128
     x += token[:, None] * columns + column
     weights += row[:, None].to(tl.int64) * columns + column
     x_scales += token * steps
@@ -71,8 +71,8 @@ def _fp8_matmul(
     total = tl.zeros((row_block, token_block) if weights_first else (token_block, row_block), tl.float32)
     share = tl.cdiv(steps, tl.num_programs(1))
     for step in range(tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, steps)):
-        inputs, block = tl.load(x + step * 128), tl.load(weights + step * 128)
-        scale = tl.load(x_scales + step) * tl.load(weight_scales + step)
+        inputs, block = tl.load(x + step * 128, lane[:, None] < tokens, 0.0), tl.load(weights + step * 128)
+        scale = tl.load(x_scales + step, lane < tokens, 0.0) * tl.load(weight_scales + step)
         if weights_first:
             total += tl.dot(block, inputs.T) * scale[None, :]
         else:
@@ -151,12 +151,12 @@ def _grouped_matmul(
     token_tile, row_tile = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
     first_row, group, split = row_tile * row_block, tl.program_id(2) % groups, tl.program_id(2) // groups
     lane = token_tile * token_block + tl.arange(0, token_block)
-    pair = tl.minimum(lane, tokens - 1).to(tl.int64) * groups + group
+    pair = lane.to(tl.int64) * groups + group
     steps: tl.constexpr = (columns + 127) // 128
     share = tl.cdiv(steps, tl.num_programs(2) // groups)
     first, last = split * share, tl.minimum((split + 1) * share, steps)
-    inputs = x + pair * columns
-    total = weight_product(inputs, values, scales, group, first_row, first, last, rows, columns, block, row_block)
+    inputs, live = x + pair * columns, lane < tokens
+    total = weight_product(inputs, live, values, scales, group, first_row, first, last, rows, columns, block, row_block)
     row = first_row + tl.arange(0, row_block)[:, None]
     out += (split * tokens * groups + pair[None, :]) * rows + row
     tl.store(out, total, (lane[None, :] < tokens) & (row < rows))

@@ -49,8 +49,15 @@ def _load_columns(rows: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> 
 
 
 @triton.jit
+def _load_inputs(inputs: tl.tensor, live: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+    """Spare lanes are masked. If they read a live row again, every program would queue for the same lines of L2."""
+    return tl.load(inputs + column, live if columns % 128 == 0 else live & (column < columns), 0.0).T
+
+
+@triton.jit
 def weight_product(
     inputs: tl.tensor,
+    live: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor | None,
     member: tl.tensor,
@@ -64,10 +71,11 @@ def weight_product(
 ) -> tl.tensor:
     """float32 [row_block, n]: some rows of one member of a stacked Matrix, times the vectors at the n `inputs`.
 
-    A step is 128 columns.
+    Only the `live` inputs are read. A step is 128 columns.
     """
     dtype: tl.constexpr = inputs.dtype.element_ty
     row, member, inputs = first_row + tl.arange(0, row_block)[:, None], member.to(tl.int64), inputs[:, None]
+    live = live[:, None]
     if rows % row_block != 0:
         row = tl.minimum(row, rows - 1)
     total = tl.zeros((row_block, inputs.shape[0]), tl.float32)
@@ -76,7 +84,7 @@ def weight_product(
         values += (member * rows + row) * columns
         for start in range(first_step * 128, tl.minimum(last_step * 128, columns), width):
             column = start + tl.arange(0, width)[None, :]
-            total = dot(_load_columns(values, column, columns), _load_columns(inputs, column, columns).T, total)
+            total = dot(_load_columns(values, column, columns), _load_inputs(inputs, live, column, columns), total)
     elif values.dtype.element_ty == tl.int16:
         word = tl.arange(0, 32)[None, :]
         values += member * (rows * ((columns + 127) // 128) * 32)
@@ -84,8 +92,8 @@ def weight_product(
         for step in range(first_step, last_step):
             words, exponents = tl.load(values + (step * rows + row) * 32 + word), tl.load(scales + step * rows + row)
             for group in tl.static_range(4):
-                x = _load_columns(inputs, step * 128 + group * 32 + word, columns)
-                total = dot(_unpack_fp4(words, exponents, group).to(dtype), x.T, total)
+                x = _load_inputs(inputs, live, step * 128 + group * 32 + word, columns)
+                total = dot(_unpack_fp4(words, exponents, group).to(dtype), x, total)
         total *= _REMAINDER
     else:
         lane = tl.arange(0, 128)[None, :]
@@ -98,7 +106,7 @@ def weight_product(
                 later = tl.load(scales + tl.minimum(step * (128 // block) + part, columns // block - 1))
                 scale = tl.where(lane >= part * block, later, scale)
             weights = _load_columns(values, step * 128 + lane, columns).to(tl.float32) * scale
-            total = dot(weights.to(dtype), _load_columns(inputs, step * 128 + lane, columns).T, total)
+            total = dot(weights.to(dtype), _load_inputs(inputs, live, step * 128 + lane, columns), total)
     return total
 
 
@@ -107,7 +115,9 @@ def product_tiles(weights: Matrix, inputs: int, members: int, item_bytes: int) -
     if item_bytes == 4:
         return 32, 16, 4, 1
     if not weights.is_fp4:
-        return (128, 128, 8, 3) if inputs > 128 else (64, min(max(inputs, 16), 64), 4, 5 if inputs <= 32 else 3)
+        if inputs >= 128:
+            return 128, 128 if inputs > 128 else 64, 8, 3
+        return 64, max(inputs, 16), 4, 5 if inputs <= 32 else 3
     if inputs >= 128 and weights.rows % 256 == 0:
         return 256, 128, 8, 3
     return 64 if members <= 16 else 128, min(max(inputs, 8), 64), 4, 4 if inputs <= 8 else 3
