@@ -24,7 +24,7 @@ def metrics(server):
 def test_steps_are_counted_by_mode_and_drafts_by_position(llama):
     speculation = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
     flags = "--skip-tokenizer-init", "--kv-cache-memory-bytes", "8M", "--speculative-config", speculation
-    with serving(llama, *flags, "--api-key", "k", key="k") as server:
+    with serving(llama, *flags, "--device", DEVICE, "--api-key", "k", key="k") as server:
         assert server.post("completions", prompt=[9] * 8, max_tokens=11, logit_bias={9: 100}, temperature=0).is_success
         counts = metrics(server)
     assert [counts["spec_decode_num_accepted_tokens_per_pos_total", position] for position in "012"] == [3, 2, 2]
@@ -42,7 +42,7 @@ def test_nothing_compiles_once_the_server_is_ready(tmp_path, monkeypatch):
     folder, rng = write_config(tmp_path / "model", DEEPSEEK | QUANTIZED | DSPARK_V4), random.Random(0)
     flags = "--load-format", "dummy", "--skip-tokenizer-init", "--kv-cache-memory-bytes", "2G", "--max-num-seqs", 50
     speculation = json.dumps({"method": "dspark", "num_speculative_tokens": 3})
-    with serving(folder, *flags, "--speculative-config", speculation) as server, ThreadPoolExecutor(3) as pool:
+    with serving(folder, *flags, "--device", DEVICE, "--speculative-config", speculation) as server, ThreadPoolExecutor(3) as pool:
         compiled = {*cache.iterdir()}
 
         def request(length, count):

@@ -4,6 +4,7 @@ from collections import deque
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from rorqual.config import EngineConfig
 from rorqual.models.loader import Loader
@@ -51,7 +52,8 @@ class EngineCore:
         return self.scheduler.load()
 
     def stats(self) -> Stats:
-        return Stats(self.load(), dict(self.runner.steps), self.scheduler.speculation)
+        drafts = self.scheduler.speculation
+        return Stats(self.load(), dict(self.runner.steps), replace(drafts, accepted=drafts.accepted[:]))
 
     def close(self) -> None:
         if not hasattr(self, "runner"):

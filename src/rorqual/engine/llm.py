@@ -27,6 +27,7 @@ from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestErr
 from rorqual.logs import show_log
 from rorqual.models.loader import Loader
 from rorqual.progress import progress_bar
+from rorqual.scheduler.messages import Stats
 from rorqual.text.chat_template import Message
 from rorqual.text.tokenizer import Tokenizer
 
@@ -110,6 +111,10 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._defaults)
 
+    def stats(self) -> Stats:
+        with self._lock:
+            return self._open_core().stats()
+
     def close(self) -> None:
         with self._lock:
             self._core = None
@@ -121,6 +126,11 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _open_core(self) -> EngineCore:
+        if self._core is None:
+            raise EngineError("this LLM is closed")
+        return self._core
 
     def _read(self, prompt: PromptInput) -> tuple[Prompt, str | None]:
         """The prompt and its cache salt."""
@@ -145,10 +155,9 @@ class LLM:
         requests = [self._factory.create(prompt, own, salt) for (prompt, salt), own in zip(prompts, each, strict=True)]
         total = sum(len(request.choices) for request in requests)
         with self._lock, _deferred_interrupt() as interrupted, progress_bar("Generating", total, bar) as advance:
-            if self._core is None:
-                raise EngineError("this LLM is closed")
+            core = self._open_core()
             try:
-                _run(self._core, requests, interrupted, advance)
+                _run(core, requests, interrupted, advance)
             except BaseException:
                 self.close()  # a step that stopped half-way leaves the cache in an unknown state
                 raise
