@@ -128,7 +128,9 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 128])
     parser.add_argument("--long", type=int, default=131072, help="length of one long prefill; 0 for none")
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take longest")
-    parser.add_argument("--hold", type=int, metavar="N", help="only decode 2,000 tokens with max_num_seqs=N, all in use")
+    parser.add_argument(
+        "--hold", type=int, metavar="N", help="only decode 2,000 tokens with max_num_seqs=N, all in use"
+    )
     args = parser.parse_args()
     options = {"load_format": "dummy", "device": "cuda", "hf_overrides": {"num_hidden_layers": args.layers}}
     start = time.perf_counter()

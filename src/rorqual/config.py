@@ -137,15 +137,21 @@ class EngineConfig:
         if not self.speculative_config:
             return None
         given = {key: value for key, value in self.speculative_config.items() if value is not None}
-        if given.get("method") == "deepseek_mtp":  # vLLM's older name
-            given["method"] = "mtp"
+        if given.get("model") in ("ngram", "[ngram]"):
+            given.setdefault("method", given.pop("model").strip("[]"))
+        if isinstance(method := given.get("method"), str):
+            given["method"] = method = _METHOD_ALIASES.get(method.lower(), method.lower())
+            if method in _USUAL_DRAFTS:
+                given.setdefault("num_speculative_tokens", _USUAL_DRAFTS[method])
         try:
             return msgspec.convert(given, Speculation)
         except msgspec.ValidationError as error:
-            methods = "; the methods are dspark, mtp and ngram" if "method`" in str(error) else ""
+            methods = "; the methods are dspark, mtp and ngram" if re.search(r"[`.]method`", str(error)) else ""
             raise ConfigError(f"speculative_config is invalid: {error}{methods}") from None
 
 
+_METHOD_ALIASES = {"deepseek_mtp": "mtp", "ngram_gpu": "ngram"}
+_USUAL_DRAFTS = {"mtp": 1, "dspark": 5}  # what DeepSeek trained them for
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 

@@ -87,10 +87,19 @@ def test_a_bounded_hit_replays_its_window(bench, quantized_v41):
     ]
 
 
-def test_cases_that_cannot_run_lose_no_others(bench, llama):
+def test_cases_that_cannot_run_lose_no_others(bench, llama, tmp_path):
     status, entries, _, error = bench(llama, ["a=4", "big=900*1@1000", "long=1@5000", "v=3@9:2", "b=1@9"])
     assert status == 1 and [entry["case"] for entry in entries] == ["a", "b"]
     assert error.splitlines()[-1].endswith("case 'long': kv_len 5000 exceeds max_model_len 1024; 2 more failed")
+    assert entries[-1]["unfinished_cases"] == ["big", "long", "v"]
+    (baseline := tmp_path / "a.json").write_text(json.dumps([entries[0], entries[0] | {"case": "big"}]))
+    assert main(["bench", "compare", str(baseline), str(tmp_path / "out" / "results.json")]) == 2
+
+
+def test_a_sweep_varies_only_what_is_swept(bench, llama):
+    entries = bench(llama, [], "--sweep=n={2,3}*1@200", "--sweep=k=1@{100,300}")[1]
+    two, three, *lengths = ([request["kv_len"] for request in entry["requests"]] for entry in entries)
+    assert two == three[:2] != [200, 200] and lengths == [[100], [300]]
 
 
 @pytest.mark.parametrize(

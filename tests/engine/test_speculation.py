@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rorqual import LLM, SamplingParams
 from rorqual.errors import ConfigError
 from rorqual.ops.pages import planes
 from rorqual.runner import step
@@ -171,7 +172,23 @@ def test_the_real_drafters_leave_greedy_output_alone_and_repeat_themselves(draft
     assert_same(generate(core, prompts, 12), generate(start(folder), prompts, 12))
     sampled = [generate(core, prompts, 12, temperature=1.0, seed=5, cache_salt=salt) for salt in "ab"]
     assert_same(*sampled)
-    assert method == "ngram" or core.stats().speculation.accepted[0]
+    assert method == "ngram" or (accepted := core.stats().speculation.accepted[0])
+    seeded = {"temperature": 1.0, "seed": 5, "repeatable": True}
+    assert_same(generate(core, prompts, 12, **seeded), generate(start(folder), prompts, 12, **seeded))
+    assert method == "ngram" or core.stats().speculation.accepted[0] > accepted
+
+
+def test_a_requests_own_seed_gives_what_it_gives_without_speculation(drafted):
+    folder, params = drafted["v4-mtp"][0], SamplingParams(seed=3, n=2, max_tokens=15, ignore_eos=True)
+    options = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": "16M", "max_num_seqs": 2, "max_model_len": 64}
+    replies = [
+        [
+            reply.token_ids
+            for reply in LLM(folder, **options, speculative_config=config).generate([5, 6], params)[0].outputs
+        ]
+        for config in (None, {"method": "deepseek_mtp"})
+    ]
+    assert replies[0] == replies[1]
 
 
 def test_ngram_drafts_from_a_cached_prefix(llama):

@@ -96,15 +96,16 @@ def test_a_wrong_rule_would_be_caught(monkeypatch, rule):
     assert deviations(speculate(1200, OPTIONS[0])[0], OPTIONS[0]) > 4
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, {"presence_penalty": 0.9}])
+@pytest.mark.parametrize("options", [*OPTIONS, {"presence_penalty": 0.9}, OPTIONS[0] | {"repeatable": True}])
 def test_the_kernels_draw_the_twins_tokens(kernels, options):
     twins = [operation.__wrapped__ for operation in OPERATIONS]
     runs = 200 if DEVICE == "cuda" else 5
     assert speculate(runs, options, True, [*map(launcher, twins)]) == speculate(runs, options, True, twins)
 
 
-def test_a_drafter_that_equals_the_target_is_always_accepted():
-    assert speculate(40, OPTIONS[0], drafter=TARGET)[1] == 40 * LENGTH * DRAFTS
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_drafter_that_equals_the_target_is_always_accepted(repeatable):
+    assert speculate(40, OPTIONS[0] | {"repeatable": repeatable}, drafter=TARGET)[1] == 40 * LENGTH * DRAFTS
 
 
 def test_a_broken_drafter_costs_only_speed():

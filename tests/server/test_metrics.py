@@ -42,7 +42,10 @@ def test_nothing_compiles_once_the_server_is_ready(tmp_path, monkeypatch):
     folder, rng = write_config(tmp_path / "model", DEEPSEEK | QUANTIZED | DSPARK_V4), random.Random(0)
     flags = "--load-format", "dummy", "--skip-tokenizer-init", "--kv-cache-memory-bytes", "2G", "--max-num-seqs", 50
     speculation = json.dumps({"method": "dspark", "num_speculative_tokens": 3})
-    with serving(folder, *flags, "--device", DEVICE, "--speculative-config", speculation) as server, ThreadPoolExecutor(3) as pool:
+    with (
+        serving(folder, *flags, "--device", DEVICE, "--speculative-config", speculation) as server,
+        ThreadPoolExecutor(3) as pool,
+    ):
         compiled = {*cache.iterdir()}
 
         def request(length, count):

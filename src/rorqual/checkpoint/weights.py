@@ -32,7 +32,7 @@ class Weights:
         self.device = device
         self.dtype = dtype
         self.shards = shards
-        self.half_matrices = 0
+        self.halved: set[str] = set()  # weights held in float16
 
     def table(self, name: str) -> tuple[np.ndarray, torch.dtype]:
         """A matrix that stays in its file, as uint8 [rows, bytes], and its type. A random one has only a few rows."""
@@ -71,7 +71,7 @@ class Weights:
         if self.dtype == torch.float32 and self.device.type == "cpu" and self._format(names) not in (FP8, FP4):
             half = half_matrix(_joined([self.read(f"{name}.weight") for name in names]))
             if half is not None:
-                self.half_matrices += 1
+                self.halved.update(f"{name}.weight" for name in names)
                 return half
         return self.matrix(*names)
 

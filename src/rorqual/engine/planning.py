@@ -63,7 +63,10 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         if architecture.drafter_shape is None:
             raise
         # One config.json often stands in for both of V4's releases.
-        faults.append(f"{error}; its {architecture.drafter_shape.method} drafter is counted")
+        own = architecture.drafter_shape.method
+        faults.append(
+            f"{error}; its {own} drafter is counted" if speculation and speculation.method != own else str(error)
+        )
     settings = settle(config, architecture, loader.stored_dtype, device)
     manifest, layout = architecture.manifest({}, settings.drafter is not None), settings.layout
     weights = resident_bytes(manifest, settings.dtype.itemsize)

@@ -53,11 +53,11 @@ class RequestFactory:
             raise RequestError("cache_salt must be printable text, and not empty", "cache_salt")
         sampling = self._sampling(params, self._room_after(prompt))
 
-        choices = []
+        choices, own_seed = [], params.seed not in (None, -1)
         for index in range(params.n):
             id = next(self._ids)
-            source = ("engine", self._seed, id) if params.seed in (None, -1) else ("request", params.seed, index)
-            seeded = msgspec.structs.replace(sampling, seed=_derive_seed(source))
+            source = ("request", params.seed, index) if own_seed else ("engine", self._seed, id)
+            seeded = msgspec.structs.replace(sampling, seed=_derive_seed(source), repeatable=own_seed)
             sequence = NewSequence(id, prompt.token_ids, seeded, cache_salt)
             choices.append(Choice(sequence, params, tokenizer, 0 if prompt_only else sampling.max_tokens))
         return Request(prompt, params, choices)

@@ -47,6 +47,7 @@ class Loader:
         self._seed, self._speculation = config.seed, config.speculation
         check_speculation(self._speculation, self.architecture)
         drafts = bool(self._speculation and self._speculation.uses_weights)
+        self.halved: set[str] = set()  # by `load`
         self._shards = None
         headers: Mapping[str, Header] = {}
         if config.load_format != "dummy":
@@ -72,8 +73,9 @@ class Loader:
             weights = Weights(self.manifest, read, device, dtype, self._shards)
             model = self.architecture.build(weights, layout, bounded_replay)
             drafter = self.build_drafter(model, weights, layout)
-        if weights.half_matrices:
-            logger.info("%d matrices are held in float16, and multiplied in float32 by FBGEMM", weights.half_matrices)
+        self.halved = weights.halved
+        if self.halved:
+            logger.info("%d matrices are held in float16, and multiplied in float32 by FBGEMM", len(self.halved))
         return model, drafter
 
     def build_drafter(self, model: Model, weights: Weights, layout: Layout) -> Drafter | None:

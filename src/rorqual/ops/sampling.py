@@ -6,6 +6,9 @@ hash of (seed, position, token), so it depends on neither the batch, nor preempt
 A draft is judged by rejection sampling: with the target's distribution p and the drafter's q, it stays with probability
 p / q, and is otherwise replaced by a draw from max(p - q, 0). So every draw is distributed as p. Where the draft was
 chosen outright, that is the same as drawing from p and comparing.
+
+Which token that gives depends on the drafts. So a `repeatable` row always draws from p and compares, and its drafter
+uses the target's noise, which makes the two agree nearly as often.
 """
 
 import math
@@ -33,7 +36,7 @@ class SamplerState(NamedTuple):
     lengths: Tensor  # int32 [rows]: the position of the next token to be drawn
     upcoming: Tensor  # int32 [rows, 1 + drafts]: the token sampled last, then its drafts, then NO_TOKEN
     reals: Tensor  # float32 [rows, 6]: temperature, top_p, log(min_p), repetition, presence and frequency penalty
-    integers: Tensor  # int64 [rows, 4]: seed, top_k, first position that may stop, adjusted
+    integers: Tensor  # int64 [rows, 5]: seed, top_k, first position that may stop, adjusted, repeatable
     history: Tensor  # int32 [rows, vocabulary]: IN_PROMPT + STOPS + GENERATED * times
     bias: Tensor  # float32 [rows, vocabulary]
     guesses: Tensor | None  # float16 [rows, drafts, vocabulary]: log q plus a constant. None if drafts are not sampled
@@ -50,7 +53,7 @@ def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) ->
     for values, row, depth, length, upcoming, reals, integers in zip(
         logits, rows.tolist(), depths.tolist(), *by_row, strict=True
     ):
-        (temperature, top_p, log_min_p, *penalties), (seed, top_k, may_stop, adjusted) = reals, integers
+        (temperature, top_p, log_min_p, *penalties), (seed, top_k, may_stop, adjusted, repeatable) = reals, integers
         position, draft = length + depth, [*upcoming, NO_TOKEN][depth + 1]
         if adjusted:
             history = state.history[row].clone()
@@ -60,7 +63,7 @@ def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) ->
         if temperature:
             scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
             values = scaled.where(scaled >= _cutoff(scaled, max(log_min_p, LOWEST), top_k, top_p), -torch.inf)
-            if state.guesses is not None and draft >= 0:
+            if state.guesses is not None and draft >= 0 and not repeatable:
                 values = _judged(values, state.guesses[row, depth].float(), draft, seed, position)
             values = values + _gumbel(seed, TARGET_NOISE, position, len(values)).to(values.device)
         tokens.append(_argmax(values))
@@ -76,7 +79,9 @@ def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: SamplerState)
         if state.guesses is not None and temperature:
             scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
             state.guesses[row, depth] = scaled.nan_to_num(LOWEST).clamp_min(LOWEST)
-            noise = _gumbel(int(state.integers[row, 0]), DRAFT_NOISE, int(state.lengths[row]) + 1 + depth, len(values))
+            seed, *_, repeatable = state.integers[row].tolist()
+            position = int(state.lengths[row]) + 1 + depth
+            noise = _gumbel(seed, TARGET_NOISE if repeatable else DRAFT_NOISE, position, len(values))
             values = state.guesses[row, depth].float() + noise.to(values.device)
         tokens.append(_argmax(values))
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)

@@ -27,10 +27,13 @@ Fetch = Callable[[], Tensor | None]
 def capturing() -> Iterator[Callable[[Work], Work]]:
     """Yields a function that runs some work once, and returns its replay. All these graphs share one memory pool."""
     pool = torch.cuda.graph_pool_handle()
+    captured: list[torch.cuda.CUDAGraph] = []
 
     def capture(work: Work) -> Work:
         work()  # libraries set themselves up on first use, which a capture forbids
-        graph = torch.cuda.CUDAGraph()
+        if not captured:  # the first is the largest, and a capture cannot take back what the allocator has cached
+            torch.cuda.empty_cache()
+        captured.append(graph := torch.cuda.CUDAGraph())
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             work()
@@ -117,11 +120,12 @@ class Graphs:
     def _forward_parts(self, chunks: list[Chunk], size: int) -> Parts:
         missing = size - sum(chunk.size for chunk in chunks)
         padding = [Chunk(self.spare, missing, [0] * missing)] if missing else []
-        most_tiles = min(size, self.spare + 1 + size // TILE_TOKENS)  # the spare row's number is that of the others
+        most_chunks = self.ladders.decode[-1] + 1  # with the padding
+        most_tiles = min(size, most_chunks + size // TILE_TOKENS)
         return pack_feed(chunks + padding, self.spare, self.width, most_tiles)
 
     def _conclusion_parts(self, chunks: list[Chunk], count: int) -> Parts:
-        return pack_draws(chunks or [Chunk(self.spare, 1)], self.spare, count, count * self.width)
+        return pack_draws(chunks, self.spare, count, count * self.width)
 
     def _decode(self, *parts: Tensor) -> None:
         draws, feed = Draws(*parts[: len(Draws._fields)]), Feed(*parts[len(Draws._fields) :])

@@ -1,6 +1,7 @@
 """Turns a step's chunks into arrays. Padding uses the spare row, whose length stays -1."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,9 +45,9 @@ class Draws(NamedTuple, Generic[A]):
 def pack_feed(chunks: Sequence[Chunk], spare_row: int, width: int, tiles: int = 0) -> Feed[np.ndarray]:
     """A row has `width` upcoming tokens. Empty tiles make up the number of `tiles`."""
     columns = [(c.row, c.size, c.end, c.needed_from, *c.replay, c.next_token, c.tokens is None) for c in chunks]
-    table = np.array(columns, np.int32)
-    before, tile_of, tile_starts = offsets(table[:, 1])
-    rows, sizes, ends, needed, floors, replay_ends, next_ids, decodes = table.repeat(table[:, 1], 0).T
+    table, chunk_sizes = np.array(columns, np.int32), np.array([chunk.size for chunk in chunks])
+    before, tile_of, tile_starts = offsets(chunk_sizes)
+    rows, sizes, ends, needed, floors, replay_ends, next_ids, decodes = table.repeat(chunk_sizes, 0).T
     token_ids = np.full(len(rows), UPCOMING, np.int32)
     token_ids[decodes == 0] = [token for chunk in chunks for token in chunk.tokens or ()]
     token_ids[rows == spare_row] = NO_TOKEN
@@ -59,18 +60,18 @@ def pack_feed(chunks: Sequence[Chunk], spare_row: int, width: int, tiles: int = 
 
 def pack_draws(chunks: Sequence[Chunk], spare_row: int, count: int = 0, draws: int = 0) -> Draws[np.ndarray]:
     """Padding makes up `count` chunks and so many `draws`."""
-    table = np.array([(chunk.row, chunk.size, 1 + chunk.drafts, chunk.samples) for chunk in chunks])
-    table[:, 1] = table[:, 1].cumsum() - table[:, 2]  # the token of its first draw
-    table = table[table[:, 3] != 0]
-    if count > len(table):
-        table = np.vstack((table, [(spare_row, 0, 1, 1)] * (count - len(table))))
-    starts = np.append(0, table[:, 2].cumsum())
-    rows, firsts = table[:, :2].repeat(table[:, 2], 0).T
-    depths = np.arange(starts[-1]) - starts[:-1].repeat(table[:, 2])
-    tokens = firsts + depths
+    ends = accumulate(chunk.size for chunk in chunks)
+    table = [
+        (chunk.row, end - chunk.draws, chunk.draws) for chunk, end in zip(chunks, ends, strict=True) if chunk.samples
+    ]
+    table += [(spare_row, 0, 1)] * (count - len(table))
+    chunk_rows, first_tokens, counts = np.array(table, np.int32).reshape(-1, 3).T
+    starts = np.append(0, counts.cumsum())
+    depths = np.arange(starts[-1]) - starts[:-1].repeat(counts)
+    tokens, rows = first_tokens.repeat(counts) + depths, chunk_rows.repeat(counts)
     if (missing := draws - len(depths)) > 0:
         tokens, rows, depths = (np.append(a, [b] * missing) for a, b in ((tokens, 0), (rows, spare_row), (depths, 0)))
-    return Draws(tokens, rows, depths, table[:, 0], starts)
+    return Draws(tokens, rows, depths, chunk_rows, starts)
 
 
 def is_decode(chunks: Sequence[Chunk]) -> bool:

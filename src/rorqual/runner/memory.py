@@ -113,6 +113,8 @@ def plan_memory(
         )
         limited = f" within gpu_memory_utilization={config.gpu_memory_utilization}"
         available = f"{in_units(budget)} is available{limited if device.type == 'cuda' and not asked else ''}"
+        if weight_bytes + cache < budget:
+            available += "; scratch shrinks with max_num_seqs, max_num_batched_tokens and the number of drafts"
         raise ConfigError(f"too little memory on {device}: the engine needs {needs}, but {available}")
 
     longest = layout.pages_for(max_length)

@@ -23,7 +23,7 @@ class Rows:
             torch.full_like(self.limits, -1),
             torch.full((count, 1 + drafts), NO_TOKEN, dtype=torch.int32, device=device),
             torch.zeros(count, 6, dtype=torch.float32, device=device),
-            torch.zeros(count, 4, dtype=torch.int64, device=device),
+            torch.zeros(count, 5, dtype=torch.int64, device=device),
             torch.empty(count, vocab_size, dtype=torch.int32, device=device),
             torch.empty(count, vocab_size, dtype=torch.float32, device=device),
             torch.empty(count, drafts, vocab_size, dtype=torch.float16, device=device) if samples_drafts else None,
@@ -37,7 +37,9 @@ class Rows:
             adjusted = bool(penalties != (1, 0, 0) or how.logit_bias or how.min_tokens)
             reals.append((how.temperature, how.top_p, log_floor(how.min_p), *penalties))
             may_stop, limit = admission.prompt_length + how.min_tokens, admission.prompt_length + how.max_tokens - 1
-            integers.append((admission.row, admission.length, limit, how.seed, how.top_k, may_stop, adjusted))
+            integers.append(
+                (admission.row, admission.length, limit, how.seed, how.top_k, may_stop, adjusted, how.repeatable)
+            )
             if adjusted:
                 self._fill_tables(admission)
         table = upload(np.array(integers, np.int64), self.device)

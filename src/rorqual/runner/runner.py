@@ -89,7 +89,7 @@ class Runner:
         with self.on_device():
             self.admit(plan)
             mode = self.graphs.mode(plan.chunks) if self.graphs else "eager"
-            chunks = self._without_absent_drafts(plan.chunks) if mode == "eager" else plan.chunks
+            chunks = self.without_absent_drafts(plan.chunks) if mode == "eager" else plan.chunks
             outputs = self.run(chunks, mode)
             self.steps[mode] += 1
             self._copy(plan.copies_after)
@@ -135,7 +135,7 @@ class Runner:
     def _run_eagerly(self, chunks: list[Chunk]) -> Outputs:
         return self.step(*self.inputs(chunks))
 
-    def _without_absent_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+    def without_absent_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """On a CPU padding costs as much as a token, and looking at the drafts costs nothing."""
         if self.device.type != "cpu" or not self.settings.drafts:
             return chunks

@@ -40,7 +40,7 @@ class Settings:
     drafter: DrafterShape | None  # the checkpoint's, if that is used
     samples_drafts: bool
     ladders: Ladders  # what a GPU captures
-    config_hash: str  # of what decides the bytes in the cache: the model, the float type and the geometry
+    config_hash: str  # of what decides the bytes in the cache: the model, the float type, geometry and drafter
 
 
 def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, device: torch.device) -> Settings:
@@ -64,7 +64,8 @@ def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, 
     rewind = unit + max(_PROMPT_TAIL, 2 * drafts) if unit and not replay else 0
     state = architecture.state(dtype.itemsize, window_block, drafter.blocks if drafter else 0)
     layout = lay_out({**state, **ngram.STATE} if drafts and not drafter else state, block_size, rewind, drafts)
-    identity = msgspec.json.encode((architecture, str(dtype), block_size, window_block), order="sorted")
+    drafting = (speculation.method, drafts) if speculation else ()
+    identity = msgspec.json.encode((architecture, str(dtype), block_size, window_block, *drafting), order="sorted")
     return Settings(
         device,
         dtype,
@@ -88,7 +89,8 @@ def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, 
 def batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, int]:
     """Sequences and tokens in a step. Every sequence must be able to decode in every step."""
     sequences, width = config.max_num_seqs or (256 if on_gpu else 64), 1 + drafts
-    tokens = config.max_num_batched_tokens or max(8192 if on_gpu else 512, sequences * width)
+    usual = 8192 if on_gpu else 512
+    tokens = config.max_num_batched_tokens or max(usual, sequences * width + usual // 2)  # prompts keep a share
     if tokens < width:
         raise ConfigError(f"max_num_batched_tokens={tokens} cannot hold one token and its {drafts} drafts")
     return min(sequences, tokens // width), tokens

@@ -1,6 +1,7 @@
 """From options to a runner that is ready: memory is planned, weights loaded, kernels compiled, graphs captured."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -18,11 +19,11 @@ from rorqual.sizes import in_units
 logger = logging.getLogger(__name__)
 
 
-def start_runner(config: EngineConfig, loader: Loader, prepare: bool = True) -> Runner:
-    """Without `prepare`, nothing is compiled or captured yet."""
+def start_runner(config: EngineConfig, loader: Loader, adapt: Callable[[Runner], bool] = lambda _: True) -> Runner:
+    """`adapt` may change the loaded model before graphs freeze it. It returns whether to compile and capture."""
     try:
         runner = _load_runner(config, loader)
-        if prepare and runner.device.type == "cuda":
+        if adapt(runner) and runner.device.type == "cuda":
             logger.info("Compiling kernels; later starts find them in Triton's cache")
             runner.prepare_gpu()
     except torch.OutOfMemoryError:

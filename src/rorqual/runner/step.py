@@ -4,7 +4,7 @@ Plain decoding is the case of no drafts.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,8 @@ class Step:
         lengths, upcoming = self.rows.sampler.lengths, self.rows.sampler.upcoming
         token_ids = upcoming.flatten().index_select(0, feed.slots).where(feed.token_ids == UPCOMING, feed.token_ids)
         positions = (lengths.index_select(0, feed.rows) + feed.before).masked_fill_(token_ids < 0, -1)
-        batch = self._batch(token_ids.clamp_min_(0), positions, *feed[3:], fetched, outline)
+        shared = {name: getattr(feed, name) for name in Feed._fields[3:]}
+        batch = self._batch(outline, fetched, token_ids=token_ids.clamp_min_(0), positions=positions, **shared)
         hidden = self.model.forward(batch, self.drafter.taps if self.drafter else ())
         if self.drafter:
             self.drafter.observe(hidden, batch)
@@ -65,12 +66,20 @@ class Step:
         sampler, counting = self.rows.sampler, self.rows.counting
         lengths, limits = sampler.lengths.index_select(0, rows), self.rows.limits.index_select(0, rows)
         sampled, zeros = sampler.upcoming[:, 0].index_select(0, rows).clamp_min_(0), torch.zeros_like(rows)
-        by_token = sampled, lengths.where(lengths <= limits, -1), rows, *[zeros] * 6, counting[: len(rows)]
-        batch = self._batch(*by_token, counting[: len(rows) + 1], None, Outline(self.arena.max_length, 1, True))
+        batch = self._batch(
+            Outline(self.arena.max_length, 1, decoding=True),
+            None,
+            token_ids=sampled,
+            positions=lengths.where(lengths <= limits, -1),
+            rows=rows,
+            tile_of=counting[: len(rows)],
+            tile_starts=counting[: len(rows) + 1],
+            **dict.fromkeys(("before", "after", "floors", "needed", "replayed", "next_ids"), zeros),
+        )
         drafts = self.drafter.propose(states, batch, lambda logits, depth: sample_drafts(logits, rows, depth, sampler))
         within = counting[: 1 + self.rows.drafts] < (limits - lengths)[:, None]
         sampler.upcoming[rows] = torch.cat((sampled[:, None], drafts), 1).where(within, NO_TOKEN)
 
-    def _batch(self, *fields: Any) -> Batch:
-        fields += self.arena.pages, self.arena.page_table, self.arena.workspace
-        return Batch(*fields)
+    def _batch(self, outline: Outline, fetched: Tensor | None, **by_token: Tensor) -> Batch:
+        pages, table, workspace = self.arena.pages, self.arena.page_table, self.arena.workspace
+        return Batch(**by_token, fetched=fetched, outline=outline, pages=pages, page_table=table, workspace=workspace)

@@ -12,6 +12,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 
     max_tokens: int  # at least 1; prompt plus max_tokens is within max_model_len
     seed: int = 0  # in [0, 2**63). A token's noise depends on this and its position alone
+    repeatable: bool = False  # its tokens must not depend on drafts, at the cost of accepting fewer
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off; at most the vocabulary's size
     top_p: float = 1.0

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
@@ -54,6 +54,7 @@ class Comparison:
     pairs: list[Pair]
     only_a: list[str]
     only_b: list[str]
+    lost: list[str] = field(default_factory=list)  # of those only in A, the ones that B's run did not finish
 
     @property
     def mean(self) -> Change:
@@ -65,7 +66,7 @@ class Comparison:
 
     def regressions(self, max_mean_drop: float, max_case_drop: float) -> list[str]:
         """The limits are in percent of speed. Noise excuses nothing, or a noisy run would always pass."""
-        found, limited = [], []
+        found, limited = [f"{name}: it failed in B, or B stopped before it" for name in self.lost], []
         for pair in self.pairs:
             if pair.b.failed_share > pair.a.failed_share:
                 found.append(f"{pair.name}: more requests failed in B")
@@ -88,7 +89,9 @@ def compare(path_a: Path, path_b: Path) -> Comparison:
     if not (pairs := [Pair(_shown(*key), a[key], b[key]) for key in a if key in b]):
         firsts = f"{quote(cases_a[0].name)} and {quote(cases_b[0].name)}"
         raise BenchError(f"{files} have no case in common: they begin with {firsts}")
-    return Comparison(pairs, [_shown(*key) for key in a if key not in b], [_shown(*key) for key in b if key not in a])
+    only_a, only_b = [key for key in a if key not in b], [key for key in b if key not in a]
+    lost = [key for key in only_a if key[0] in cases_b[-1].unfinished]
+    return Comparison(pairs, *([_shown(*key) for key in keys] for keys in (only_a, only_b, lost)))
 
 
 def _by_name(cases: list[Case]) -> dict[tuple[str, int], Case]:

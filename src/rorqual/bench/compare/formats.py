@@ -63,6 +63,7 @@ class Forward(Struct):
     requests: list[Request] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
     served: bool = False
+    unfinished_cases: list[str] = []
 
 
 class Serve(Struct):

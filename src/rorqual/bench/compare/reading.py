@@ -54,6 +54,7 @@ class Case:
     kernels: dict[int, Kernels] = field(default_factory=dict)  # by rank
     failed_share: float = 0
     warning: str | None = None
+    unfinished: list[str] = field(default_factory=list)  # the cases of its run that failed or were never reached
 
 
 def read_results(path: Path) -> tuple[str, list[Case]]:
@@ -114,7 +115,7 @@ def _forward(result: formats.Forward, path: Path, profile_dir: object) -> Case:
     doubt = noise(first.latency_us.samples_us, median)
     if doubt is not None:  # the run's own samples may be shorter than our blocks, and show drift that those hide
         doubt = max(doubt, first.latency_us.sample_spread_pct / 100 / 2)
-    case = Case(result.case, {"step": Figure(result.median_us, "us", doubt)})
+    case = Case(result.case, {"step": Figure(result.median_us, "us", doubt)}, unfinished=result.unfinished_cases)
     case.facts = {
         "requests": ",".join(_item(request, len(list(run))) for request, run in groupby(result.requests)),
         "served": result.served,

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -84,6 +84,7 @@ class Floor:
     architecture: Architecture
     manifest: Manifest
     settings: Settings
+    halved: Container[str] = ()  # weights held in float16 whatever the float type
 
     def work(self, spans: Sequence[Span], draws: int, drafts: bool, experts: dict[int, float]) -> Work:
         """`experts` has, by block, how many distinct ones a pass reads. Of a drafter only the weights count."""
@@ -107,7 +108,8 @@ class Floor:
                 index = int(block[2]) + layers * (block[1] == "mtp")
                 count, choices = self.architecture.experts(index)
                 reads, rows = reads * experts.get(index, 0) / count, rows * choices / count
-            work.bytes += reads * spec.bytes
+            widened = spec.dtype == "BF16" and name not in self.halved
+            work.bytes += reads * spec.bytes * (settings.dtype.itemsize // 2 if widened else 1)
             if len(spec.shape) == 2 and name.endswith((".weight", "_fn")):
                 values = math.prod(spec.shape) * (2 if spec.dtype == FP4 else 1)
                 work.flops[spec.dtype in (FP4, FP8)] += round(2 * rows * values)

@@ -22,10 +22,13 @@ from rorqual.bench.forward.scene import Scene
 from rorqual.bench.forward.timing import ExactStep, ServedStep, Subject
 from rorqual.bench.quoting import quote
 from rorqual.bench.shapes import BenchCase, jitter_kv_lens, within
+from rorqual.bench.sweep import Sweep
 from rorqual.config import EngineConfig
 from rorqual.engine.requests import sampling_defaults
 from rorqual.engine.sampling_params import SamplingParams
+from rorqual.errors import BenchError
 from rorqual.models.loader import Loader
+from rorqual.runner.runner import Runner
 from rorqual.runner.startup import start_runner
 from rorqual.scheduler.messages import Sampling
 
@@ -35,6 +38,7 @@ _SAMPLING_KEYS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
 _GPU_WARM_UP_S = 1.0  # for its clocks; later cases find it warm
 _DRAWS_AT_ONCE = 1 << 18  # in tokens: the routing for a run of replays is drawn ahead of it
 _COUNTED_DRAWS = 3
+_NOISY_PERCENT = 2  # new routing alone moves a sample by about 1%
 
 
 class Bench:
@@ -45,27 +49,31 @@ class Bench:
         params = SamplingParams(**sampling_defaults(folder))
         self.sampling_params = {key: getattr(params, key) for key in _SAMPLING_KEYS}
         self.sampling = replace(Sampling(max_tokens=1, seed=config.seed), **self.sampling_params)
-        self.runner = runner = start_runner(config, loader, prepare=False)
+
+        def adapt(runner: Runner) -> bool:
+            self.routing = Routing(runner, options.routing, config.load_format == "dummy", config.seed)
+            return options.served
+
+        self.runner = runner = start_runner(config, loader, adapt)
         self.architecture, settings, self.on_gpu = loader.architecture, runner.settings, runner.device.type == "cuda"
         self.gpu = torch.cuda.get_device_name(runner.device) if self.on_gpu else None
-        self.routing = Routing(runner, options.routing, config.load_format == "dummy", config.seed)
         with runner.on_device():
             self.ceilings = measure_ceilings(runner.device, settings.dtype)
-        if self.on_gpu and options.served:
-            runner.prepare_gpu()
         shape = settings.dtype, getattr(self.architecture, "qk_rope_head_dim", 0), self.architecture.vocab_size
         self.cache = FilledCache(
             runner.step.arena.pages, settings.layout, *shape, config.seed, options.kv_init == "zeros"
         )
-        self.floor = Floor(self.architecture, loader.manifest, settings)
+        self.floor = Floor(self.architecture, loader.manifest, settings, loader.halved)
         self.profiler = Profiler(options.profile_dir, ranks.own, self.on_gpu)
         self._warm_until = None if self.on_gpu else 0.0
 
-    def measure(self, case: BenchCase) -> dict[str, Any]:
-        """vLLM's keys, and ours."""
+    def measure(self, case: BenchCase, sweep: Sweep | None = None) -> dict[str, Any]:
+        """vLLM's keys, and ours. A sweep's cases share their jitter, so that they differ only in what is swept."""
         settings, options = self.runner.settings, self.options
         self.sizing.check(case, settings.max_length, settings.max_sequences, settings.max_tokens)
-        case = jitter_kv_lens(case, options.kv_len_jitter, settings.max_length, self.config.seed)
+        jitter = 0 if sweep and sweep.quantity == "KV length" else options.kv_len_jitter
+        keyed = BenchCase(sweep.name if sweep else case.name, case.requests)
+        case = BenchCase(case.name, jitter_kv_lens(keyed, jitter, settings.max_length, self.config.seed).requests)
         self.sizing.check(case, settings.max_length, settings.max_sequences, settings.max_tokens)
         with within(f"case {quote(case.name)}"), self.runner.on_device():
             parts = self.sizing, self.sampling, self.cache, self.routing, self.architecture.decoder_reach
@@ -74,8 +82,13 @@ class Bench:
             own = self._facts(scene, subject) | self._checks(scene, subject)
             floor = self._floor(scene)
             own["latency_us"] = latency = self._latency(scene, subject)
-            if profile := self.profiler(case.name, scene.restore, subject.run):
-                own["profile"] = profile
+            try:
+                if profile := self.profiler(case.name, scene.restore, subject.run):
+                    own["profile"] = profile
+            except BenchError as error:  # the times still hold
+                own["profile_error"] = str(error)
+        if self.on_gpu and (spread := latency["sample_spread_pct"]) > _NOISY_PERCENT:
+            logger.warning("The samples of case %s differ by %.1f%%: is the machine busy?", quote(case.name), spread)
         if not own["finite"]:
             logger.warning("Case %s gave NaN or infinity, so its time may not be typical", quote(case.name))
         return {

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import os
 import re
 import tempfile
 import time
@@ -58,6 +59,7 @@ class Profiler:
                 torch.cuda.profiler.stop()
             return None
         stem = self._stem(name)
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces itself in the middle of the table
         with torch.profiler.profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.on_gpu]) as trace:
             self._replay(lambda: torch.profiler.record_function(label), prepare, run)
         trace_name, summary_name = (f"{stem}.rank{self.rank}.{end}" for end in ("trace.json.gz", "kernels.json"))

@@ -102,14 +102,15 @@ class ExactStep:
 
 
 class ServedStep:
-    """Launches and reads back as the engine's loop does. A step's time is that from one result to the next."""
+    """Launches and reads back as the engine's loop does, less its scheduler. A step's time is from result to result."""
 
     timer = "wall_clock"
 
     def __init__(self, scene: Scene) -> None:
         self.scene, self.runner, graphs = scene, scene.runner, scene.runner.graphs
         self.mode = graphs.mode(scene.chunks) if graphs else "eager"
-        self.padded_tokens = graphs.padded_tokens(scene.chunks) if graphs else scene.tokens
+        fed_tokens = sum(chunk.size for chunk in self.runner.without_absent_drafts(scene.chunks))
+        self.padded_tokens = graphs.padded_tokens(scene.chunks) if graphs else fed_tokens
         # Draws at absent drafts are padding.
         fed = zip(scene.chunks, scene.fed, strict=True)
         self._real = torch.tensor([depth < max(count, 1) for chunk, count in fed for depth in range(chunk.draws)])

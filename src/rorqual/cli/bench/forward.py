@@ -13,10 +13,14 @@ SUMMARY = "time one step on an exactly specified batch; weights are random unles
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--case", action="append", default=[], help="NAME=[N*]Q[@K][c][:D],... such as decode=32*1@8192; repeatable")
+    add("--case", action="append", default=[], help="NAME=[N*]Q[@K][c][:D],... such as decode=8*1@1024; repeatable")
     add("--shapes", action="append", default=[], type=user_path, metavar="FILE", help="cases, as JSON or YAML")
     add("--sweep", action="append", default=[], help="a case with a range in it, such as 'decode={1..100}*1@8192'")
-    add("--served", action="store_true", help="run it as a server would: padded graph or eager, host time included")
+    add(
+        "--served",
+        action="store_true",
+        help="run it as a server would: padded graph or eager, with the runner's host time",
+    )
     jitter = "scale each prefix by up to this much either way; default: %(default)s"
     add("--kv-len-jitter", type=number(float, 0, 1), default=0.5, metavar="X", help=jitter)
     add("--kv-init", choices=["random", "zeros"], default="random", help="what the cache holds; default: %(default)s")

@@ -25,15 +25,15 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _uniform(seed: tl.tensor, key: tl.constexpr, position: tl.tensor, token: tl.tensor) -> tl.tensor:
-    inner = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ position.to(tl.uint32)) ^ key
+def _uniform(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    inner = _mix(_mix(seed.to(tl.uint32) + 0x9E3779B9) ^ position.to(tl.uint32)) ^ tl.cast(key, tl.uint32)
     outer = _mix(_mix((seed >> 32).to(tl.uint32) + 0x7F4A7C15) + inner)
     bits = _mix(_mix(token.to(tl.uint32) ^ inner) + outer)
     return tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
 
 @triton.jit
-def _gumbel(seed: tl.tensor, key: tl.constexpr, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+def _gumbel(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     return -tl.log(-log1p(-_uniform(seed, key, position, token)))
 
 
@@ -110,7 +110,7 @@ def _sample(
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     row, depth = tl.load(rows + index).to(tl.int64), tl.load(depths + index)
     logits, scaled, upcoming = logits + index * vocab, scaled + index * vocab, upcoming + row * (1 + drafts)
-    reals, integers, history, bias = reals + 6 * row, integers + 4 * row, history + row * vocab, bias + row * vocab
+    reals, integers, history, bias = reals + 6 * row, integers + 5 * row, history + row * vocab, bias + row * vocab
     position, temperature, adjusted = tl.load(lengths + row) + depth, tl.load(reals), tl.load(integers + 3) != 0
 
     best, best_tokens = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
@@ -144,7 +144,8 @@ def _sample(
         best = tl.full((block,), -float("inf"), tl.float32)
         if guesses is not None:
             guesses += (row * drafts + depth) * vocab
-            draft, shift = tl.load(upcoming + 1 + depth, depth < drafts, _NO_TOKEN), tl.zeros((), tl.float32)
+            judges = (depth < drafts) & (tl.load(integers + 4) == 0)
+            draft, shift = tl.load(upcoming + 1 + depth, judges, _NO_TOKEN), tl.zeros((), tl.float32)
             if draft >= 0:  # then log(q / p) is guess - scaled + shift
                 target_mass = _tally(scaled, floor, True, vocab, block)[0]
                 shift = tl.log(target_mass / _tally(guesses, _LOWEST, True, vocab, block)[0])
@@ -208,14 +209,15 @@ def _sample_drafts(
         temperature = tl.load(reals + 6 * row)
         if temperature > 0:
             peak, divisor = tl.max(best), tl.maximum(temperature, _MIN_TEMPERATURE)
-            seed, position = tl.load(integers + 4 * row), tl.load(lengths + row) + 1 + depth
+            seed, position = tl.load(integers + 5 * row), tl.load(lengths + row) + 1 + depth
+            key = tl.where(tl.load(integers + 5 * row + 4) != 0, _TARGET_NOISE, _DRAFT_NOISE)
             best = tl.full((block,), -float("inf"), tl.float32)
             for start in range(0, vocab, block):
                 token = start + lane
                 values = (_load_finite(logits, token, vocab) - peak) / divisor
                 guess = tl.where(values > _LOWEST, values, _LOWEST).to(tl.float16)
                 tl.store(guesses + (row * drafts + depth) * vocab + token, guess, token < vocab)
-                values = guess.to(tl.float32) + _gumbel(seed, _DRAFT_NOISE, position, token)
+                values = guess.to(tl.float32) + _gumbel(seed, key, position, token)
                 better = (token < vocab) & (values > best)
                 best, best_tokens = tl.where(better, values, best), tl.where(better, token, best_tokens)
     tl.store(out + index, _first_best(best, best_tokens, vocab))
@@ -254,7 +256,7 @@ def _commit(
     tl.store(last + index, start + accepted)
     # An atomic is one thread's, where a load and a store would be every thread's.
     tl.atomic_add(lengths + row, accepted)
-    if tl.load(integers + 4 * row + 3) != 0:
+    if tl.load(integers + 5 * row + 3) != 0:
         tl.atomic_add(history + row * vocab + own, _GENERATED, depth <= accepted)
 
 
