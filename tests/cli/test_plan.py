@@ -105,7 +105,7 @@ def test_the_hash_has_the_resolved_geometry_and_not_the_memory(run, v41):
         ("v41", {"prefix_match_unit": 64, "swa_block_size": 32}, "these would: 2, 4, 8, 16, 32\n"),
         ("llama", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "no mtp drafter"),
         ("v41", {"kv_cache_memory_bytes": "1M", "max_model_len": 16384}, "would fit"),
-        ("v41", {"speculative_config": {"method": "dspark"}}, "num_speculative_tokens"),
+        ("v41", {"speculative_config": {"method": "ngram"}}, "num_speculative_tokens"),
         ("v41", {"gpu_memory": "lots"}, "not a size"),
         ("deepseek", {"block_size": 64}, "such as 128, 256"),
         ("deepseek", {"swa_bounded_replay": None}, "is for DeepSeek V4.1"),
