@@ -14,6 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Bytes = Annotated[int, msgspec.Meta(ge=1, le=2**60)]
+Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
@@ -107,11 +108,15 @@ class EngineConfig:
     speculative_config: dict[str, Any] | None = _option(
         None, "method (dspark, mtp or ngram) and num_speculative_tokens, as JSON"
     )
-    tensor_parallel_size: Count = _reserved(1, "tensor parallelism")
-    enable_expert_parallel: bool = _reserved(False, "expert parallelism")
-    prefill_context_parallel_size: Count = _reserved(1, "context parallelism")
-    cp_strategy: Literal["interleave", "zigzag"] | None = _reserved(None, "context parallelism")
-    indexer_prefill: Literal["auto", "paged", "gathered"] = _reserved("auto", "a choice of indexer path")
+    tensor_parallel_size: Ranks = _option(1, "ranks that share each token's heads")
+    enable_expert_parallel: bool = _option(False, "give each rank whole experts, rather than a slice of each")
+    prefill_context_parallel_size: Ranks = _option(1, "groups of ranks that share a prefill's tokens")
+    cp_strategy: Literal["interleave", "zigzag"] = _option("interleave", "how those tokens are dealt out")
+    indexer_prefill: Literal["auto", "paged", "gathered"] = _option(
+        "auto", "whether the indexer reads a prompt's keys through the page table, or gathers them first"
+    )
+    indexer_gather_work: Bytes = _option(1 << 22, "auto gathers from this many rows times keys on a rank")
+    indexer_scratch_bytes: Bytes = _option(512 << 20, "most memory for the indexer's scores")
     expert_cache_bytes: Bytes | None = _reserved(None, "an expert cache")
 
     def __post_init__(self) -> None:
@@ -131,6 +136,10 @@ class EngineConfig:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(f"device={self.device!r} is invalid: expected auto, cpu, cuda or cuda:N")
         _ = self.speculation
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.prefill_context_parallel_size
 
     @property
     def speculation(self) -> Speculation | None:
@@ -170,6 +179,6 @@ def _plain(name: str, value: Any) -> Any:
     if name == "dtype":
         text = str(value).lower().removeprefix("torch.")
         return _DTYPE_ALIASES.get(text, text)
-    if isinstance(value, str) and name in ("kv_cache_memory_bytes", "max_model_len", "max_num_batched_tokens"):
+    if isinstance(value, str) and (name.endswith("_bytes") or name in ("max_model_len", "max_num_batched_tokens")):
         value = parse_size(value)
     return None if name == "max_model_len" and value in (-1, "auto") else value

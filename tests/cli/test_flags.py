@@ -24,6 +24,14 @@ def parse(line):
             {"cudagraph_capture_sizes": (1, 2), "swa_block_size": 32},
         ),
         ("--gpu-memory-utilization .5 --tensor-parallel-size 1", {"gpu_memory_utilization": 0.5}),
+        (
+            "--tp-size 4 --ep-size 4 --enable-prefill-cp --cp-strategy interleave",
+            {"prefill_context_parallel_size": 4, "enable_expert_parallel": True},
+        ),
+        (
+            "-tp 2 -pcp 2 -ep",
+            {"tensor_parallel_size": 2, "prefill_context_parallel_size": 2, "enable_expert_parallel": True},
+        ),
     ],
 )
 def test_flags_become_options(line, options):
@@ -38,7 +46,9 @@ def test_flags_become_options(line, options):
         ("--dtype int8", "dtype"),
         ("--hf-overrides {a}", "hf-overrides.*not valid JSON"),
         ("--hf-overrides [1]", "hf_overrides"),
-        ("--tensor-parallel-size 2", "not available"),
+        ("--expert-cache-bytes 2", "not available"),
+        ("--tp-size 4 --ep-size 2", "must be 1 or the number of ranks, 4"),
+        ("--tp-size 4 --attn-cp-size 3", "must divide"),
         ("--quantization awq", "--quantization"),
         ("a --model b", "two models"),
     ],

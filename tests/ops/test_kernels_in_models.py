@@ -21,7 +21,7 @@ LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu",
 DEEPSEEK_OPERATIONS = {
     *("rms_norm", "window_records", "compress", "save_recent", "prepare_queries", "score_entries", "top_entries"),
     *("sparse_attention", "grouped_linear", "gate_streams", "write_streams", "route", "group_by_expert"),
-    *("expert_linear", "swiglu", "sum_experts", "sample", "copy_pages"),
+    *("expert_linear", "swiglu", "sum_experts", "sample", "copy_pages", "gather_keys", "score_gathered"),
 }
 QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "round_to_fp8"}
 V41_OPERATIONS = {"add_memory", "score_blocks"}
@@ -71,7 +71,7 @@ def mixed_traffic(core, monkeypatch, long, short):
 def test_small_models(kernels, monkeypatch, tmp_path, case):
     config, dtype, operations = CASES[case]
     options = {"load_format": "dummy", "enforce_eager": True, "prefix_match_unit": 4, "max_num_seqs": 2}
-    core = start(write_config(tmp_path, config), dtype=dtype, **options)
+    core = start(write_config(tmp_path, config), dtype=dtype, indexer_prefill="gathered", **options)
     shadow = mixed_traffic(core, monkeypatch, 254, 150 if DEVICE == "cuda" else 5)
     assert set(shadow.calls) >= operations
 
@@ -102,6 +102,7 @@ def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short):
     if "pro" in config:
         overrides |= {"num_hidden_layers": 1, "num_hash_layers": 0}
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 4400 << 20}
+    options |= {"indexer_prefill": "gathered"}
     core = start(tmp_path, load_format="dummy", hf_overrides=overrides, enforce_eager=True, max_num_seqs=2, **options)
     shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
     assert set(shadow.calls) >= QUANTIZED_OPERATIONS
@@ -115,7 +116,9 @@ def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short):
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "enforce_eager": True}
     overrides = THREE_LAYERS | {"n_routed_experts": 48}
     overrides |= {"num_nextn_predict_layers": 1, "dspark_n_routed_experts": 16, "dspark_target_layer_ids": [0, 1, 2]}
-    options |= {"kv_cache_memory_bytes": "4400M"} | (drafting("dspark", 3) if short == 20 else {})
+    options |= {"kv_cache_memory_bytes": "4400M", "indexer_prefill": "gathered"} | (
+        drafting("dspark", 3) if short == 20 else {}
+    )
     core = start(golden_v41 / "real", load_format="dummy", hf_overrides=overrides, **options)
     shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
     assert set(shadow.calls) >= QUANTIZED_OPERATIONS | V41_OPERATIONS

@@ -33,7 +33,14 @@ def test_the_latest_of_the_longest_matches_is_continued(request, path, sizes):
         pages[table[row, at // PER_PAGE], at % PER_PAGE] = torch.tensor(text[:-1], dtype=torch.int32)
     newest, positions = torch.tensor([[(text or [0])[-1], len(text) - 1] for text in texts], device=DEVICE).int().T
     newest, counting = newest.contiguous(), torch.arange(len(texts) + 1, dtype=torch.int32, device=DEVICE)
-    by_token = newest, positions.contiguous(), counting[:-1], *[torch.zeros_like(newest)] * 6, counting[:-1]
+    by_token = (
+        newest,
+        positions.contiguous(),
+        counting[:-1],
+        *[torch.zeros_like(newest)] * 6,
+        counting[:-1],
+        counting[:-1],
+    )
     batch = Batch(
         *by_token, counting, None, Outline(1, 1), pages.view(torch.uint8).to(DEVICE), table.to(DEVICE), newest
     )

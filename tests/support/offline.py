@@ -20,6 +20,8 @@ from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig
 from rorqual.models.loader import Loader
 from rorqual.ops.kernels.launch import compile_only
+from rorqual.parallel.mesh import Mesh
+from rorqual.runner.memory import workspace_floats
 from rorqual.runner.runner import Runner
 from rorqual.runner.settings import settle
 from tests.support.checkpoints import meta_tensor
@@ -60,9 +62,9 @@ def meta_runner(folder, dtype, capability=90, **options):
     weights = Weights(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype)
     model = architecture.build(weights, settings.layout)
     drafter = loader.build_drafter(model, weights, settings.layout)
-    workspace = architecture.workspace_floats(settings.max_tokens, settings.max_length)
+    workspace = workspace_floats(settings, settings.max_length)
     arena = Arena(settings.layout, 64, settings.max_sequences + 1, settings.max_length, workspace, META)
-    return Runner(model, drafter, arena, architecture.vocab_size, settings)
+    return Runner(model, drafter, arena, architecture.vocab_size, settings, Mesh())
 
 
 if __name__ == "__main__":

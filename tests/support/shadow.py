@@ -128,6 +128,21 @@ class Shadow:
         limits = FP8_TENSOR_CORE_LIMITS if indexer.keys.scale_bytes else None
         assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
 
+    def gather_keys(self, kernel, twin, queries, run, indexer, batch):
+        actual, expected = kernel(queries, run, indexer, batch), twin(queries, run, indexer, batch)
+        assert all(
+            torch.equal(a[: run.total].float(), b[: run.total].float()) for a, b in zip(actual, expected, strict=True)
+        )
+        return actual
+
+    def score_gathered(self, kernel, twin, scores, queries, weights, starts, counts, keys, picks):
+        expected = torch.zeros_like(scores)
+        twin(expected, queries, weights, starts, counts, keys, picks)
+        kernel(scores, queries, weights, starts, counts, keys, picks)
+        read = (torch.arange(scores.shape[1], device=scores.device) < counts[:, None]) & (counts[:, None] > picks)
+        limits = FP8_TENSOR_CORE_LIMITS if queries.itemsize == 1 else None
+        assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
+
     def score_blocks(self, kernel, twin, scores, counts, size):
         (best, blocks), (expected, expected_blocks) = kernel(scores, counts, size), twin(scores, counts, size)
         read = (torch.arange(best.shape[1], device=best.device) < blocks[:, None]) & ~expected.isnan()  # not scored

@@ -8,6 +8,7 @@ import torch
 
 from rorqual.errors import CheckpointError
 from rorqual.ops.formats import FP4_GROUP
+from rorqual.parallel.place import Part
 
 FLOATS = ("BF16", "F16", "F32")
 FP8, FP4, SCALE = "F8_E4M3", "I8", "F8_E8M0"  # safetensors' names; FP4 is stored two to a byte
@@ -32,10 +33,16 @@ class Spec(NamedTuple):
     bound: int = 0  # an integer tensor holds indices below this
     loaded: bool = True  # otherwise it stays on disk, and may be absent
     mapped: bool = False  # it is read from its file while serving, a few rows at a time
+    cut: tuple[int, Part] = 0, Part()  # along this axis, a rank holds this part
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        axis, part = self.cut
+        return tuple(size // part.of if at == axis else size for at, size in enumerate(self.shape))
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * TYPES[self.dtype].itemsize
+        return math.prod(self.held_shape) * TYPES[self.dtype].itemsize
 
 
 class Header(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rorqual.checkpoint.manifest import TYPES, Header
+from rorqual.checkpoint.manifest import TYPES, Header, Spec
 from rorqual.checkpoint.source import SHARD_INDEX, read_json
 from rorqual.errors import CheckpointError
 
@@ -33,21 +33,26 @@ class Shards:
                     entry["dtype"], tuple(entry["shape"]), path.name, start + entry["data_offsets"][0]
                 )
 
-    def read(self, name: str) -> Tensor:
-        header = self.headers[name]
-        tensor = torch.empty(header.shape, dtype=TYPES[header.dtype])
+    def read(self, name: str, spec: Spec) -> Tensor:
+        """Only the part that the spec holds."""
+        header, (axis, part) = self.headers[name], spec.cut
+        tensor = torch.empty(spec.held_shape, dtype=TYPES[header.dtype])
+        target = tensor.view(-1).view(torch.uint8).numpy()
+        if axis and part.of > 1:
+            target[:] = np.split(self.map(name, mmap.MADV_NORMAL), part.of, 1)[part.number].flatten()
+            return tensor
         with (self.folder / header.file).open("rb") as file:
-            file.seek(header.offset)
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+            file.seek(header.offset + part.number * tensor.nbytes)
+            if file.readinto(target.data) != tensor.nbytes:
                 raise CheckpointError(f"{header.file} was truncated while it was being read")
         return tensor
 
-    def map(self, name: str) -> np.ndarray:
-        """A matrix as read-only uint8 [rows, bytes]. Its pages are read when they are touched, with no read-ahead."""
+    def map(self, name: str, advice: int = mmap.MADV_RANDOM) -> np.ndarray:
+        """A matrix as read-only uint8 [rows, bytes]. Its pages are read when touched, by default with no read-ahead."""
         header = self.headers[name]
         with (self.folder / header.file).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)
+        mapped.madvise(advice)
         size = math.prod(header.shape) * TYPES[header.dtype].itemsize
         return np.frombuffer(mapped, np.uint8, size, header.offset).reshape(header.shape[0], -1)
 

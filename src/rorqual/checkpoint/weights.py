@@ -12,12 +12,13 @@ from rorqual.checkpoint.shards import Shards
 from rorqual.errors import CheckpointError
 from rorqual.ops.matrix import FP4_MAX_EXPONENT, HalfMatrix, Matrix, fp4_matrix, half_matrix
 from rorqual.ops.norm import Norm
+from rorqual.parallel.mesh import Mesh
 
 _RANDOM_TABLE_ROWS = 4093
 
 
 class Weights:
-    """`shards` is None if `read` makes up the values."""
+    """`shards` is None if `read` makes up the values. Either way it returns only this rank's part."""
 
     def __init__(
         self,
@@ -26,12 +27,14 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         shards: Shards | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         self.manifest = manifest
         self.read = read
         self.device = device
         self.dtype = dtype
         self.shards = shards
+        self.mesh = mesh or Mesh()
         self.halved: set[str] = set()  # weights held in float16
 
     def table(self, name: str) -> tuple[np.ndarray, torch.dtype]:

@@ -3,13 +3,20 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NoReturn
 
 from msgspec import inspect
 
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
+
+_ALIASES = {
+    "tensor_parallel_size": ("-tp", "--tp", "--tp-size"),
+    "prefill_context_parallel_size": ("-pcp",),
+    "enable_expert_parallel": ("-ep",),
+    "speculative_config": ("-sc",),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,10 +42,15 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         default = "" if option.default in (None, False) else f"; default: {option.default}"
         group.add_argument(
             "--" + option.name.replace("_", "-"),
+            *_ALIASES.get(option.name, ()),
             default=argparse.SUPPRESS,
             help=(option.metadata["help"] + default).replace("%", "%%"),
             **_how_to_read(inspect.type_info(option.type)),
         )
+    sglang = parser.add_argument_group("SGLang's spelling, in which --tp-size counts all ranks")
+    sglang.add_argument("--ep-size", type=int, metavar="N", help="1, or all ranks: --enable-expert-parallel")
+    sglang.add_argument("--enable-prefill-cp", action="store_true", help="make the ranks context ranks")
+    sglang.add_argument("--attn-cp-size", type=int, metavar="N", help="make only so many groups of them")
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
@@ -47,7 +59,21 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     }
     if arguments.model_name is not None and options.setdefault("model", arguments.model_name) != arguments.model_name:
         raise ConfigError(f"two models are named: {arguments.model_name} and {options['model']}")
-    return EngineConfig(**options)
+    return _with_sglang_flags(EngineConfig(**options), arguments)
+
+
+def _with_sglang_flags(config: EngineConfig, arguments: argparse.Namespace) -> EngineConfig:
+    ranks = config.ranks
+    if arguments.enable_prefill_cp or arguments.attn_cp_size is not None:
+        if config.prefill_context_parallel_size > 1:
+            raise ConfigError("give either --prefill-context-parallel-size, or SGLang's --enable-prefill-cp")
+        context = ranks if arguments.attn_cp_size is None else arguments.attn_cp_size
+        if context < 1 or ranks % context:
+            raise ConfigError(f"--attn-cp-size {context} must divide --tp-size {ranks}")
+        config = replace(config, tensor_parallel_size=ranks // context, prefill_context_parallel_size=context)
+    if arguments.ep_size not in (None, 1, ranks):
+        raise ConfigError(f"--ep-size {arguments.ep_size} must be 1 or the number of ranks, {ranks}")
+    return replace(config, enable_expert_parallel=True) if (arguments.ep_size or 1) > 1 else config
 
 
 def _how_to_read(kind: inspect.Type) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def _add_commands(parser: Parser, modules: Mapping[str, ModuleType]) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments = build_parser().parse_args(with_hyphens(sys.argv[1:] if argv is None else argv))
+        command = with_hyphens(sys.argv[1:] if argv is None else argv)
+        arguments = build_parser().parse_args(command)
+        arguments.command = command
         show_log(logging.getLevelNamesMapping()[arguments.log_level.upper()])
         return int(arguments.run(arguments) or 0)
     except KeyboardInterrupt:

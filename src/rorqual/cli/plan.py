@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     rows = {
         "model": f"{plan.architecture}, {plan.dtype} on {plan.device}; configuration {plan.config_hash}",
+        "ranks": f"{plan.ranks}; these are the figures of each" if plan.ranks > 1 else None,
         "weights": in_units(plan.weights_bytes),
         "mapped from files": in_units(plan.mapped_bytes) if plan.mapped_bytes else None,
         "scratch": in_units(plan.scratch_bytes),

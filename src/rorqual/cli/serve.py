@@ -35,4 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not all(keys):
         raise ConfigError("--api-key is empty")
     config = engine_config(arguments)
+    if config.ranks > 1:
+        from rorqual.engine.follower import follow_if_not_first
+
+        follow_if_not_first(config)
     serve(config, arguments.host, arguments.port, arguments.served_model_name, keys, arguments.chat_template)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from rorqual.engine import frames
 from rorqual.engine.choice import Choice, Reply
+from rorqual.engine.link import SILENCE_S
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.requests import Request
 from rorqual.errors import EngineError, one_line
@@ -24,26 +25,41 @@ class EngineClient:
         self._worker = worker
         self._live: dict[int, tuple[Choice, Inbox]] = {}
         self._stopped: str | None = None
+        self._silent_ticks = 0
 
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._worker.channel)
 
     async def listen(self) -> str:
         """Routes updates until the worker dies, then returns the reason."""
+        watch = asyncio.create_task(self._watch()) if self._worker.has_ranks else None
         try:
-            while isinstance(report := frames.REPORTS.decode(await frames.receive_async(self._reader)), frames.Stepped):
-                self.stats = report.stats
-                for update in report.updates:
-                    self._route(update)
-            assert isinstance(report, frames.Failed)
+            while not isinstance(
+                report := frames.REPORTS.decode(await frames.receive_async(self._reader)), frames.Failed
+            ):
+                self._silent_ticks = 0
+                if isinstance(report, frames.Stepped):
+                    self.stats = report.stats
+                    for update in report.updates:
+                        self._route(update)
             cause = report.reason
         except (EOFError, OSError):
-            cause = await asyncio.to_thread(self._worker.cause_of_death)
+            hung = self._silent_ticks > SILENCE_S
+            cause = "rank 0 has hung" if hung else await asyncio.to_thread(self._worker.cause_of_death)
         except Exception as error:
             logger.exception("The engine's report cannot be handled")
             cause = one_line(error)
+        finally:
+            if watch:
+                watch.cancel()
         self.stop(reason := f"the engine has died: {cause}")
         return reason
+
+    async def _watch(self) -> None:
+        while self._silent_ticks <= SILENCE_S:
+            await asyncio.sleep(1)
+            self._silent_ticks += 1
+        self._worker.kill()
 
     def stop(self, reason: str) -> None:
         """Fails every request in flight, and all later ones."""

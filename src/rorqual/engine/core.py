@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from rorqual.config import EngineConfig
+from rorqual.engine.crew import Crew
 from rorqual.models.loader import Loader
 from rorqual.runner.memory import return_freed_memory
 from rorqual.runner.runner import Launched
@@ -21,7 +22,16 @@ class EngineCore:
 
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         loader = Loader(config, folder)
-        self.runner = start_runner(config, loader)
+        self.crew = Crew()
+        try:
+            with self.crew.guard():
+                if config.ranks > 1:
+                    self.crew.assemble(config, folder, loader)
+                self.runner = start_runner(config, loader, self.crew.mesh)
+        except BaseException:
+            self.crew.close()
+            raise
+        self.crew.watch()
         self.settings = settings = self.runner.settings
         allocator = Allocator(settings.layout, len(self.runner.step.arena.pages), settings.prefix_unit, settings.replay)
         limits = settings.max_sequences, settings.max_tokens
@@ -42,24 +52,34 @@ class EngineCore:
     def step(self) -> list[Update]:
         """With overlap, it launches one step and returns the results of the step before."""
         plan = self.scheduler.schedule()
-        if plan is not None:
-            self._launched.append(self.runner.launch(plan))
-        if len(self._launched) > (self.settings.overlap and plan is not None):
-            return self.scheduler.commit(self._launched.popleft().results())
-        return []
+        with self.crew.guard():
+            if plan is not None:
+                self.crew.send(plan)
+                self._launched.append(self.runner.launch(plan))
+            if len(self._launched) <= (self.settings.overlap and plan is not None):
+                return []
+            self.crew.wait(self._launched[0].sampled.done)
+            results = self._launched.popleft().results()
+        return self.scheduler.commit(results)
 
     def load(self) -> Load:
         return self.scheduler.load()
 
     def stats(self) -> Stats:
         drafts = self.scheduler.speculation
-        return Stats(self.load(), dict(self.runner.steps), replace(drafts, accepted=drafts.accepted[:]))
+        return Stats(
+            self.load(),
+            dict(self.runner.steps),
+            dict(self.runner.indexed),
+            replace(drafts, accepted=drafts.accepted[:]),
+        )
 
     def close(self) -> None:
         if not hasattr(self, "runner"):
             return
-        if self.settings.device.type == "cuda":
+        if self.settings.device.type == "cuda" and not self.crew.failure:
             torch.cuda.synchronize(self.settings.device)
         self._launched.clear()
         del self.runner
         return_freed_memory(self.settings.device)
+        self.crew.close()

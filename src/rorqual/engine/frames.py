@@ -1,4 +1,4 @@
-"""What the server and its worker say to each other: MessagePack, each message after its length."""
+"""What the server, its worker and the other ranks say to each other: MessagePack, each message after its length."""
 
 import asyncio
 import socket
@@ -6,7 +6,9 @@ from typing import Any
 
 import msgspec
 
+from rorqual.parallel.place import Venue
 from rorqual.scheduler.messages import Limits, Sampling, Stats, Update
+from rorqual.scheduler.plan import Plan
 
 _LENGTH_BYTES = 8
 
@@ -15,6 +17,7 @@ class Start(msgspec.Struct, tag=True):
     config: dict[str, Any]
     folder: bytes  # a path need not be valid Unicode
     log_level: int
+    threads: int = 0  # for ranks
 
 
 class Add(msgspec.Struct, tag=True):
@@ -45,14 +48,37 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
 
 
+class Alive(msgspec.Struct, tag=True):
+    """Sent every second where there are several ranks."""
+
+
+class Join(msgspec.Struct, tag=True):
+    start: Start
+    venue: Venue
+
+
+class Joining(msgspec.Struct, tag=True):
+    """A rank has found nothing wrong with its share, and is about to connect."""
+
+
+class Run(msgspec.Struct, tag=True):
+    plan: Plan
+
+
+class Stop(msgspec.Struct, tag=True):
+    pass
+
+
 Command = Start | Add | Abort
-Report = Ready | Stepped | Failed
+Report = Ready | Stepped | Failed | Alive
+Order = Join | Joining | Run | Stop | Failed | Alive  # between ranks
 
 COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
+ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: Command | Report | Order) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 

@@ -19,6 +19,7 @@ from rorqual.checkpoint.source import resolve_model
 from rorqual.config import DEFAULT_MODEL, EngineConfig
 from rorqual.engine.choice import Reply
 from rorqual.engine.core import EngineCore
+from rorqual.engine.follower import follow_if_not_first
 from rorqual.engine.outputs import CompletionOutput, RequestOutput, ranked
 from rorqual.engine.prompts import Prompt, PromptEncoder
 from rorqual.engine.requests import Request, RequestFactory, sampling_defaults
@@ -59,6 +60,7 @@ class LLM:
             raise ConfigError(f"rorqual has no option {unknown}{hint}")
         self.config = EngineConfig(model=str(model), **options)
         show_log()
+        follow_if_not_first(self.config)
         folder = resolve_model(self.config)
         try:
             self._encoder = PromptEncoder(self.config, folder, chat_template)

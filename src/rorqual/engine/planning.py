@@ -19,6 +19,7 @@ class Capacity(msgspec.Struct, kw_only=True):
     model: str
     architecture: str
     device: str
+    ranks: int  # all figures are those of one
     dtype: str
     config_hash: str
     weights_bytes: int
@@ -68,7 +69,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
             f"{error}; its {own} drafter is counted" if speculation and speculation.method != own else str(error)
         )
     settings = settle(config, architecture, loader.stored_dtype, device)
-    manifest, layout = architecture.manifest({}, settings.drafter is not None), settings.layout
+    manifest, layout = loader.own_manifest({}, settings.drafter is not None), settings.layout
     weights = resident_bytes(manifest, settings.dtype.itemsize)
 
     if gpu_bytes:
@@ -93,6 +94,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
         model=config.model,
         architecture=type(architecture).__name__,
         device=device.type,
+        ranks=config.ranks,
         dtype=str(settings.dtype).removeprefix("torch."),
         config_hash=settings.config_hash,
         weights_bytes=weights,

@@ -22,6 +22,7 @@ class WorkerProcess:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         level = logging.getLogger("rorqual").getEffectiveLevel()
         start = frames.frame(frames.Start(asdict(config), os.fsencode(folder), level))
+        self.has_ranks = config.ranks > 1
         self.channel, theirs = socket.socketpair()
         with theirs:
             # -P keeps the current folder, which may be a model's, off the import path. In a session of its own, the
@@ -65,5 +66,10 @@ class WorkerProcess:
         self.channel.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=2)
-        self._process.kill()
+        self.kill()
         self._process.wait()
+
+    def kill(self) -> None:
+        """Its ranks too, even stopped ones."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)

@@ -5,6 +5,8 @@ import os
 import socket
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,12 +14,13 @@ from typing import NoReturn
 
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
-from rorqual.errors import describe
+from rorqual.errors import EngineError, describe
 from rorqual.logs import show_log
 from rorqual.progress import restore_cursor
 from rorqual.scheduler.messages import NewSequence
 
 logger = logging.getLogger("rorqual.engine.worker")  # __name__ is __main__
+_sending = threading.Lock()
 
 
 def main(channel: socket.socket) -> NoReturn:
@@ -36,6 +39,8 @@ def main(channel: socket.socket) -> NoReturn:
         core = EngineCore(EngineConfig(**start.config), Path(os.fsdecode(start.folder)))
         _send(channel, frames.Ready(core.limits, core.stats()))
         ready = True
+        if core.crew.mesh.venue.size > 1:
+            threading.Thread(target=_pulse, args=(channel, lambda: core.crew.failure), daemon=True).start()
         while True:
             idle = not core.has_work()
             for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
@@ -49,7 +54,8 @@ def main(channel: socket.socket) -> NoReturn:
             updates = core.step() if core.has_work() else []
             _send(channel, frames.Stepped(updates, core.stats()))
     except Exception as error:
-        logger.log(logging.ERROR if ready else logging.DEBUG, "The engine failed", exc_info=True)
+        unforeseen = ready and not isinstance(error, EngineError)
+        logger.log(logging.ERROR if unforeseen else logging.DEBUG, "The engine failed", exc_info=True)
         _send(channel, frames.Failed(describe(error)))
         os._exit(1)
 
@@ -66,8 +72,17 @@ def _listen(channel: socket.socket, commands: SimpleQueue[frames.Command]) -> No
     os._exit(1)
 
 
+def _pulse(channel: socket.socket, failure: Callable[[], str | None]) -> NoReturn:
+    """Shows the server that this rank lives, and tells it of another's failure, even while the loop sleeps or hangs."""
+    while not (reason := failure()):
+        _send(channel, frames.Alive())
+        time.sleep(1)
+    _send(channel, frames.Failed(reason))
+    os._exit(1)
+
+
 def _send(channel: socket.socket, report: frames.Report) -> None:
-    with suppress(ConnectionError):  # the server has gone, which `_listen` acts on
+    with _sending, suppress(ConnectionError):  # the server has gone, which `_listen` acts on
         channel.sendall(frames.frame(report))
 
 

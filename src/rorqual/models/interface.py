@@ -1,18 +1,19 @@
 """What the engine asks of a model family."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 import numpy as np
 from torch import Tensor
 
 from rorqual.cache.layout import Layout, State
-from rorqual.checkpoint.manifest import Header, Manifest
+from rorqual.checkpoint.manifest import Header, Manifest, Spec
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
-from rorqual.errors import CheckpointError
+from rorqual.errors import CheckpointError, ConfigError
 from rorqual.ops.batch import Batch
+from rorqual.parallel.place import Place
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 Layers = Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -44,7 +45,7 @@ class Model(Protocol):
     def lookup(self) -> Lookup | None: ...
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
-        """Updates the cache and returns each token's final state, where it is needed. It never waits for a GPU."""
+        """Updates the cache and returns the whole batch's final states, where needed. It never waits for a GPU."""
 
     def logits(self, states: Tensor) -> Tensor:
         """float32 [n, vocabulary], for some rows of the states that `forward` returned."""
@@ -112,7 +113,15 @@ class Architecture(Protocol):
     def scratch_per_token(self, float_bytes: int) -> int:
         """An upper bound on the bytes of activations that are alive at once."""
 
-    def workspace_floats(self, max_tokens: int, max_length: int) -> int: ...
+    @property
+    def indexer_shape(self) -> tuple[int, int] | None:
+        """The fewest tokens to a key, and a key's width."""
+
+    def divided(self, place: Place) -> Self:
+        """With one rank's heads. Raises ConfigError if the ranks do not divide the model."""
+
+    def share(self, name: str, spec: Spec, place: Place) -> Spec:
+        """What a rank loads of a tensor of the undivided model."""
 
     def check_kernels(self) -> None:
         """Raises ConfigError if only the CPU path can run these shapes."""
@@ -136,3 +145,9 @@ def parse(raw: Mapping[str, Any], kind: type[T]) -> T:
 def require(condition: object, complaint: str) -> None:
     if not condition:
         raise CheckpointError(f"config.json is not supported: {complaint}")
+
+
+def require_division(ranks: str, count: int, **sizes: int) -> None:
+    for key, size in sizes.items():
+        if size % count:
+            raise ConfigError(f"{ranks} is {count}, which does not divide the model's {key} of {size}")

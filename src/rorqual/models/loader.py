@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rorqual.cache.layout import Layout
-from rorqual.checkpoint.manifest import Header, check_headers
+from rorqual.checkpoint.manifest import Header, Manifest, check_headers
 from rorqual.checkpoint.random import random_tensor
 from rorqual.checkpoint.shards import Shards
 from rorqual.checkpoint.source import read_json
@@ -22,6 +22,8 @@ from rorqual.models.deepseek_v41 import DeepseekV41
 from rorqual.models.interface import Architecture, Drafter, Model
 from rorqual.models.llama import Llama
 from rorqual.models.ngram import NgramDrafter
+from rorqual.parallel.mesh import Mesh
+from rorqual.parallel.place import Place
 from rorqual.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -36,9 +38,12 @@ _FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Architecture]]] = 
 
 
 class Loader:
-    """Making one checks everything that can be checked without reading a weight."""
+    """Making one checks everything that can be checked without reading a weight.
 
-    def __init__(self, config: EngineConfig, folder: Path) -> None:
+    Its architecture and manifest are those of one rank.
+    """
+
+    def __init__(self, config: EngineConfig, folder: Path, rank: int = 0) -> None:
         stored = _flattened(read_json(folder / "config.json"))
         raw = stored | _flattened(config.hf_overrides or {})
         self.architecture = read_architecture(raw)
@@ -54,23 +59,32 @@ class Loader:
             skips_drafter = raw != stored and not drafts  # an override may have changed its shapes
             self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored, skips_drafter))
             headers = self._shards.headers
-        self.manifest = self.architecture.manifest(headers, drafts)
+        self.whole, self.place = self.architecture, Place.of(config, rank)
+        self.architecture = self.whole.divided(self.place)
         if self._shards is not None:
-            check_headers(self.manifest, headers)
+            check_headers(self.whole.manifest(headers, drafts), headers)
+        self.manifest = self.own_manifest(headers, drafts)
+
+    def own_manifest(self, headers: Mapping[str, Header], drafter: bool) -> Manifest:
+        specs = self.whole.manifest(headers, drafter)
+        if self.place.world.of == 1:
+            return specs
+        return {name: self.whole.share(name, spec, self.place) for name, spec in specs.items()}
 
     def load(
-        self, device: torch.device, dtype: torch.dtype, layout: Layout, bounded_replay: bool
+        self, device: torch.device, dtype: torch.dtype, layout: Layout, bounded_replay: bool, mesh: Mesh
     ) -> tuple[Model, Drafter | None]:
         total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded and not spec.mapped)
-        with progress_bar("Loading weights", total) as advance:
+        with progress_bar("Loading weights", total, not mesh.venue.rank) as advance:
 
             def read(name: str) -> Tensor:
-                advance(self.manifest[name].bytes)
-                if self._shards is None:
-                    return random_tensor(name, self.manifest[name], self._seed, device)
-                return self._shards.read(name)
+                advance((spec := self.manifest[name]).bytes)
+                if self._shards is not None:
+                    return self._shards.read(name, spec)
+                whole, (axis, part) = random_tensor(name, spec, self._seed, device), spec.cut
+                return whole if part.of == 1 else whole.chunk(part.of, axis)[part.number].clone()
 
-            weights = Weights(self.manifest, read, device, dtype, self._shards)
+            weights = Weights(self.manifest, read, device, dtype, self._shards, mesh)
             model = self.architecture.build(weights, layout, bounded_replay)
             drafter = self.build_drafter(model, weights, layout)
         self.halved = weights.halved

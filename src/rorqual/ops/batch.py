@@ -5,34 +5,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.ops.transfer import upload_parts
+from rorqual.ops.spans import Spans
+from rorqual.parallel.group import Group
 
-TILE_TOKENS = 64
-_BY_TOKEN = "token_ids", "positions", "rows", "after", "needed", "replayed", "next_ids"
-
-
-@dataclass(frozen=True)
-class Spans:
-    """What the host knows of each chunk."""
-
-    starts: np.ndarray  # first positions; for a decode, only roughly
-    sizes: np.ndarray
-    needed_from: np.ndarray
-    # A step that runs again uploads nothing, so a graph of it can be captured.
-    _narrowed: dict[int, tuple["Spans", list[Tensor]]] = field(default_factory=dict, init=False)
-
-    def narrowed(self, lookback: int, device: torch.device) -> tuple["Spans", list[Tensor]]:
-        """Also the kept tokens' indices, then their `offsets`."""
-        if lookback not in self._narrowed:
-            kept = self.sizes - (self.needed_from - lookback - self.starts).clip(0, self.sizes)
-            before, *tiling = offsets(kept)
-            parts = upload_parts(((self.sizes.cumsum() - kept).repeat(kept) + before, before, *tiling), device)
-            self._narrowed[lookback] = Spans(self.starts + self.sizes - kept, kept, self.needed_from), parts
-        return self._narrowed[lookback]
+_BY_TOKEN = "token_ids", "positions", "rows", "before", "after", "floors", "needed", "replayed", "next_ids"
 
 
 class Outline(NamedTuple):
@@ -42,18 +21,28 @@ class Outline(NamedTuple):
     longest: int  # no chunk has more tokens
     decoding: bool = False  # every token is needed
     spans: Spans | None = None  # None in a graph for many batches
+    gathers: bool = False  # the indexer gathers the prompts' keys
 
 
 class Tile(NamedTuple):
+    """Its positions ascend, but under context parallelism they have gaps."""
+
     tokens: slice  # of the batch
     row: int
     position: int  # of its first token
     before: int  # tokens of the same chunk in front of it
     floor: int
+    end: int  # its last position, plus one
+    origin: int  # of its last token
 
-    @property
-    def end(self) -> int:
-        return int(self.position + self.tokens.stop - self.tokens.start)
+
+class Split(NamedTuple):
+    """How a batch is one context rank's part of another."""
+
+    whole: "Batch"
+    group: Group
+    order: Tensor  # by token of the whole: its place among all parts, end to end
+    dealt: Tensor  # by such place: its token
 
 
 @dataclass(frozen=True)
@@ -63,7 +52,7 @@ class Batch:
     A padding token has position -1: it reads and writes no page. It may stand at either end of any chunk.
     """
 
-    token_ids: Tensor  # [T] int32, as are the next nine
+    token_ids: Tensor  # [T] int32, as are the next ten
     positions: Tensor
     rows: Tensor  # of the page table
     before: Tensor  # tokens of the same chunk in front of this one
@@ -72,6 +61,7 @@ class Batch:
     needed: Tensor  # nothing will ask for the last layer's output at an earlier position
     replayed: Tensor  # 1 if its entries are cached already, and must not be written
     next_ids: Tensor  # the token that follows its chunk, if that is known
+    origins: Tensor  # its index in the whole batch
     tile_of: Tensor  # a tile is a run of at most TILE_TOKENS tokens of one chunk
     tile_starts: Tensor  # [tiles + 1] int32; the last tiles may be empty
     fetched: Tensor | None  # [T, bytes] uint8, from tables that stay on the host
@@ -79,14 +69,20 @@ class Batch:
     pages: Tensor  # [pages, page bytes] uint8. Bytes that no live record covers are arbitrary, NaN included
     page_table: Tensor  # [rows, entries] int32
     workspace: Tensor  # float32, for scratch that grows with the context
+    split: Split | None = None
+    survivors: tuple[Tensor, int] | None = None  # once narrowed: the tokens' first indices, and their number then
     _visible: dict[int, Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def tiles(self) -> list[Tile]:
         """Less their padding. This waits for the device, so it is for the torch twins alone."""
-        columns = [column.tolist() for column in (self.rows, self.positions, self.before, self.floors)]
-        real = ([t for t in range(*tile) if columns[1][t] >= 0] for tile in pairwise(self.tile_starts.tolist()))
-        return [Tile(slice(run[0], run[-1] + 1), *(column[run[0]] for column in columns)) for run in real if run]
+        tensors = self.rows, self.positions, self.before, self.floors, self.origins
+        rows, positions, before, floors, origins = (tensor.tolist() for tensor in tensors)
+        real = ([t for t in range(*tile) if positions[t] >= 0] for tile in pairwise(self.tile_starts.tolist()))
+        return [
+            Tile(slice(a, z + 1), rows[a], positions[a], before[a], floors[a], positions[z] + 1, origins[z])
+            for a, z in ((run[0], run[-1]) for run in real if run)
+        ]
 
     @cached_property
     def real(self) -> Tensor | slice:
@@ -100,6 +96,33 @@ class Batch:
             self._visible[ratio] = (self.positions + 1) // ratio
         return self._visible[ratio]
 
+    def part(self, group: Group) -> "Batch":
+        """This context rank's tokens. Every rank keeps the whole cache, so what writes to it runs on the `whole`."""
+        spans = self.outline.spans
+        if spans is None or spans.owners is None:
+            return self
+        spans, (order, dealt, own, tile_of, tile_starts) = spans.part(group.rank, group.size, self.rows.device)
+        part = self._select(own.clamp_min(0), spans, tile_of, tile_starts)
+        split = Split(self, group, order, dealt)
+        return replace(part, positions=part.positions.where(own >= 0, -1), split=split, survivors=None)
+
+    @property
+    def whole(self) -> "Batch":
+        return self if self.split is None else self.split.whole
+
+    def gather(self, x: Tensor) -> Tensor:
+        """From a row for each of these tokens to one for each of the whole's."""
+        return x if self.split is None else self.split.group.gather(x).index_select(0, self.split.order)
+
+    def own(self, x: Tensor) -> Tensor:
+        """The reverse."""
+        return x if self.split is None else x.index_select(0, self.origins)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """A row for each token that the step began with. Those that were dropped get zeros."""
+        x, survivors = self.gather(x), self.whole.survivors
+        return x if survivors is None else x.new_zeros(survivors[1], *x.shape[1:]).index_put_(survivors[:1], x)
+
     def narrowed(self, lookback: int) -> tuple["Batch", Tensor | None]:
         """The tokens from `lookback` before what is needed, as if there were no earlier ones.
 
@@ -108,21 +131,25 @@ class Batch:
         spans = self.outline.spans
         if self.outline.decoding or (spans is not None and spans.needed_from.max() <= lookback):
             return self, None
+        if self.split is not None:  # each token stays on its rank
+            whole, kept = self.whole.narrowed(lookback)
+            if kept is None or not len(kept):
+                return whole, kept
+            part = whole.part(self.split.group)
+            return part, self.split.order[kept[part.origins]] % len(self.rows)
         floors = self.floors.maximum(self.needed - lookback)
         if spans is None:
             return replace(self, floors=floors, positions=self.positions.where(self.positions >= floors, -1)), None
-        spans, (kept, before, tile_of, tile_starts) = spans.narrowed(lookback, floors.device)
+        spans, (kept, origins, before, *tiling) = spans.narrowed(lookback, floors.device)
+        survivors = (self.survivors[0][kept], self.survivors[1]) if self.survivors else (kept, len(floors))
+        batch = replace(self, floors=floors)._select(kept, spans, *tiling)
+        return replace(batch, before=before, origins=origins, survivors=survivors), kept
+
+    def _select(self, index: Tensor, spans: Spans, tile_of: Tensor, tile_starts: Tensor) -> "Batch":
         names = *_BY_TOKEN, *["fetched"] * (self.fetched is not None)
-        batch = replace(
-            self,
-            **{name: getattr(self, name).index_select(0, kept) for name in names},
-            before=before,
-            floors=floors.index_select(0, kept),
-            tile_of=tile_of,
-            tile_starts=tile_starts,
-            outline=self.outline._replace(spans=spans),
-        )
-        return batch, kept
+        selected = {name: getattr(self, name).index_select(0, index) for name in names}
+        outline = self.outline._replace(spans=spans)
+        return replace(self, **selected, origins=index, tile_of=tile_of, tile_starts=tile_starts, outline=outline)
 
     def widened(self, token_ids: Tensor) -> "Batch":
         """Of a batch of single tokens: each becomes a chunk, [chunks, size]."""
@@ -141,15 +168,8 @@ class Batch:
             needed=zeros,
             replayed=zeros,
             next_ids=zeros,
+            origins=index[:-1],
             tile_of=chunk,
             tile_starts=index[: count + 1] * size,
             outline=self.outline._replace(longest=size),
         )
-
-
-def offsets(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each token's place in its chunk, its tile, and where the tiles start."""
-    ends = sizes.cumsum()
-    before = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
-    opens = before % TILE_TOKENS == 0
-    return before, opens.cumsum() - 1, np.append(np.flatnonzero(opens), ends[-1])

@@ -15,6 +15,7 @@ from rorqual.ops.matrix import Matrix
 
 class Router(NamedTuple):
     choices: int
+    held: range  # the experts on this rank, which it numbers from 0
     scale: float
     bias: Tensor | None  # float32 [experts]; steers the choice but not the weights
     table: Tensor | None  # int32 [vocabulary, choices]; replaces the choice
@@ -25,11 +26,13 @@ class Groups(NamedTuple):
     order: Tensor  # int32 [assignments], by expert; those of padding are left out, so the end is arbitrary
     starts: Tensor  # int32 [experts + 1], into `order`
     tokens: int
+    ranks: int = 1  # that the assignments are spread over
 
 
 @operation
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-    """float32 [T, experts] -> int32 experts and float32 weights, each [T, k]. Padding goes to expert -1."""
+    """float32 [T, experts] -> int32 experts and float32 weights, each [T, k]. Padding, and a choice of
+    another rank's expert, goes to expert -1."""
     scores = softplus(logits).sqrt()
     if router.table is None:
         assert router.bias is not None
@@ -40,7 +43,8 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
         experts = router.forced[: len(logits)].long()
     weights = scores.gather(1, experts)
     weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30) * router.scale
-    return experts.int().where(batch.positions[:, None] >= 0, -1), weights
+    own = experts.int() - router.held.start
+    return own.where((batch.positions[:, None] >= 0) & (own >= 0) & (own < len(router.held)), -1), weights
 
 
 @operation

@@ -1,23 +1,26 @@
 """Scores the compressed entries that each query can see, and picks the best."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rorqual.ops.batch import TILE_TOKENS, Batch
+from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
 from rorqual.ops.formats import decode_fp4, decode_scales, encode_fp4
 from rorqual.ops.latents import decode_records, hadamard
 from rorqual.ops.pages import read_records
 from rorqual.ops.region import Format, Region, round_up
 from rorqual.ops.rope import rotate_tail
+from rorqual.ops.spans import TILE_TOKENS, KeyRun
 
 # e4m3 holds 2^6 times any e2m1 value, and holds it exactly for scales down to 2^-14 of the largest. So a vector of
 # FP4 groups fits one FP8 vector with one scale, and scoring can use FP8 tensor cores.
 FP4_IN_FP8 = 6
-_WORKSPACE_FLOATS = 2**27
+_GATHERED_KEYS = 2**18  # at once, or as many as one sequence has
 _KEYS_AT_ONCE = 4096
 
 
@@ -44,14 +47,12 @@ class Pool(NamedTuple):
         return (blocks * self.size + candidates % self.size).where(candidates >= 0, -1)
 
 
-def workspace_floats(max_tokens: int, max_length: int, ratio: int) -> int:
-    """Enough for one tile at the longest context. More only saves launches."""
-    width = _score_width(max_length, ratio)
-    return max(min(max_tokens * width, _WORKSPACE_FLOATS), min(max_tokens, TILE_TOKENS) * width)
-
-
-def _score_width(max_length: int, ratio: int) -> int:
+def score_width(max_length: int, ratio: int) -> int:
     return round_up(max_length // ratio or 1, 16)
+
+
+def gathered_keys(max_length: int, ratio: int) -> int:
+    return max(max_length // ratio, _GATHERED_KEYS)
 
 
 def pick_entries(
@@ -69,21 +70,38 @@ def pick_entries(
     """
     queries, weights = prepare_queries(queries, weights, turn, indexer)
     picks = torch.empty(len(queries), indexer.picks, dtype=torch.int32, device=queries.device)
-    max_length = batch.outline.max_length
-    counts, width = batch.visible(indexer.ratio), _score_width(max_length, indexer.ratio)
+    counts, (max_length, _, _, spans, gathers) = batch.visible(indexer.ratio), batch.outline
+    width = score_width(max_length, indexer.ratio)
     if within is not None and within.blocks.shape[1] * within.size >= max_length // indexer.ratio:
         within = None  # it holds every entry, and a tile's tokens can then share their keys
     if within is not None:
         counts, width = within.candidates(counts), round_up(within.blocks.shape[1] * within.size, 16)
-    slab = len(batch.workspace) // width  # as many tokens at a time as the workspace holds
-    slab -= slab % TILE_TOKENS if TILE_TOKENS < slab < len(queries) else 0
-    for first in range(0, len(queries), slab):
-        tokens = slice(first, min(first + slab, len(queries)))
-        scores = batch.workspace[: (tokens.stop - first) * width].view(-1, width)
+
+    def slabs(tokens: slice, width: int) -> Iterator[tuple[Tensor, int]]:
+        """Yields room for as many tokens' scores as the workspace holds, and then selects from them."""
+        step = len(batch.workspace) // width
+        step -= step % TILE_TOKENS if TILE_TOKENS < step < tokens.stop - tokens.start else 0
+        for first in range(tokens.start, tokens.stop, step):
+            slab = slice(first, min(first + step, tokens.stop))
+            yield (scores := batch.workspace[: (slab.stop - first) * width].view(-1, width)), first
+            top_entries(scores, counts[slab], picks[slab])
+            if fill is not None:
+                top_entries(*score_blocks(scores, counts[slab], fill.size), fill.blocks[slab])
+
+    real = len(queries) if spans is None else int(spans.sizes.sum())  # a context rank's padding follows
+    if real < len(queries):
+        picks[real:] = -1
+    runs = []
+    if gathers and spans is not None and within is None:  # in a pool each token has its own keys, as a decode does
+        runs = spans.key_runs(indexer.ratio, indexer.picks, gathered_keys(max_length, indexer.ratio), queries.device)
+    for scores, first in slabs(slice(0, runs[0].tokens.start if runs else real), width):
         score_entries(scores, queries, weights, counts, within, indexer, batch, first)
-        top_entries(scores, counts[tokens], picks[tokens])
-        if fill is not None:
-            top_entries(*score_blocks(scores, counts[tokens], fill.size), fill.blocks[tokens])
+    for run in runs:
+        keys = gather_keys(queries, run, indexer, batch)
+        for scores, first in slabs(run.tokens, score_width(run.longest, 1)):
+            own = slice(first, first + len(scores))
+            starts = run.starts[first - run.tokens.start :]
+            score_gathered(scores, queries[own], weights[own], starts, counts[own], keys, indexer.picks)
     return picks if within is None else within.entries(picks)
 
 
@@ -124,8 +142,49 @@ def score_entries(
                 if pool is not None:
                     entries = Pool(pool.blocks[tokens], pool.size).entries(entries[None])[0]
                 keys = decode_records(read_records(batch, region, tile.row, entries), 0, region, queries.dtype)
-                by_head = (queries[tokens].float() @ keys.T).relu_().mul_(weights[tokens, :, None])
-                scores[tokens.start - offset : tokens.stop - offset, start : start + len(entries)] = by_head.sum(1)
+                target = scores[tokens.start - offset : tokens.stop - offset, start : start + len(entries)]
+                target.copy_(_scored(queries[tokens], weights[tokens], keys))
+
+
+def _scored(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    return (queries.float() @ keys.T).relu_().mul_(weights[..., None]).sum(1)
+
+
+@operation
+def gather_keys(queries: Tensor, run: KeyRun, indexer: Indexer, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The run's keys end to end, in the queries' type, and a float32 scale for each. Some arbitrary ones follow."""
+    keys = queries.new_zeros(run.total + TILE_TOKENS, queries.shape[2], dtype=torch.float32)
+    scales, region = keys.new_ones(len(keys)), indexer.keys
+    for row, (start, stop) in zip(run.rows.tolist(), pairwise(run.offsets.tolist()), strict=True):
+        if stop > start:
+            records = read_records(batch, region, row, torch.arange(stop - start, device=keys.device))
+            keys[start:stop] = decode_records(records, 0, region, queries.dtype)
+            if region.scale_bytes:
+                scales[start:stop] = decode_scales(records[:, region.data_bytes :].amax(1)) * 2.0**-FP4_IN_FP8
+    return (keys / scales[:, None]).to(queries.dtype), scales
+
+
+@operation
+def score_gathered(
+    scores: Tensor,
+    queries: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    counts: Tensor,
+    keys: tuple[Tensor, Tensor],
+    picks: int,
+) -> None:
+    """As `score_entries`, where a token's keys are the `counts` from its `starts`."""
+    scored = (counts > picks).nonzero()[:, 0]
+    for start in starts[scored].unique().tolist():
+        for tokens in scored[starts[scored] == start].split(TILE_TOKENS):
+            count = int(counts[tokens].max())
+            for first in range(0, count, _KEYS_AT_ONCE):
+                entries = slice(start + first, start + min(first + _KEYS_AT_ONCE, count))
+                values = keys[0][entries].float() * keys[1][entries, None]
+                scores[tokens, first : first + len(values)] = _scored(
+                    queries.view(torch.uint8)[tokens].view(queries.dtype), weights[tokens], values
+                )
 
 
 @operation

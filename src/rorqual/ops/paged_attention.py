@@ -44,5 +44,5 @@ def paged_attention(queries: Tensor, window: int, region: Region, batch: Batch) 
             back = own[:, None] - torch.arange(first, end, device=out.device)
             seen = (back >= 0) & (back < window)
         attended = scaled_dot_product_attention(grouped[:, :, tile.tokens].flatten(2, 3), keys, values, seen)
-        grouped_out[:, :, tile.tokens] = attended.unflatten(2, (end - tile.position, -1))
+        grouped_out[:, :, tile.tokens] = attended.unflatten(2, (-1, heads // kv_heads))
     return out

@@ -30,7 +30,7 @@ def sparse_attention(
 ) -> Tensor:
     """Normalises and rotates raw queries [T, heads, width], attends, and rotates the result back.
 
-    `fresh` holds this step's window records, which are not in the ring yet. Without `picks` a query takes every
+    `fresh` holds the whole batch's window records, not yet in the ring. Without `picks` a query takes every
     entry that it can see.
     """
     dtype, device, rotary = queries.dtype, queries.device, 2 * turn.shape[1]
@@ -43,7 +43,7 @@ def sparse_attention(
         window = torch.arange(first, tile.end + ahead, device=device)
         in_ring = max(chunk_start - first, 0)
         earlier = read_records(batch, layer.window, tile.row, window[:in_ring])
-        own = fresh[: tile.tokens.stop + ahead][in_ring - len(window) :]
+        own = fresh[: tile.origin + 1 + ahead][in_ring - len(window) :]
         parts = [(earlier, layer.window), (own, layer.window)]
         seen = (window <= positions) & (window > positions - layer.window_size)
         if layer.entries is not None:

@@ -12,7 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rorqual.ops.batch import TILE_TOKENS, Outline
+from rorqual.ops.batch import Outline
+from rorqual.ops.spans import TILE_TOKENS
 from rorqual.ops.transfer import Parts, joined, staged, upload
 from rorqual.runner.inputs import Draws, Feed, is_decode, pack_draws, pack_feed
 from rorqual.runner.ladder import Ladders

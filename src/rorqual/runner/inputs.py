@@ -6,8 +6,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from rorqual.ops.batch import Outline, Spans, offsets
+from rorqual.ops.batch import Outline
 from rorqual.ops.sampling import NO_TOKEN
+from rorqual.ops.spans import Spans, offsets
+from rorqual.parallel.place import deal
+from rorqual.runner.settings import Settings
 from rorqual.scheduler.plan import Chunk
 
 UPCOMING = -2  # stands for a token that only the device knows
@@ -28,6 +31,7 @@ class Feed(NamedTuple, Generic[A]):
     needed: A
     replayed: A
     next_ids: A
+    origins: A
     tile_of: A
     tile_starts: A
 
@@ -55,7 +59,7 @@ def pack_feed(chunks: Sequence[Chunk], spare_row: int, width: int, tiles: int = 
     replayed = (ends - sizes + before < replay_ends) & (decodes == 0)
     tile_starts = np.append(tile_starts, [len(rows)] * (tiles + 1 - len(tile_starts)))
     places = rows, before, sizes - 1 - before, floors, needed
-    return Feed(token_ids, slots, advances, *places, replayed, next_ids, tile_of, tile_starts)
+    return Feed(token_ids, slots, advances, *places, replayed, next_ids, np.arange(len(rows)), tile_of, tile_starts)
 
 
 def pack_draws(chunks: Sequence[Chunk], spare_row: int, count: int = 0, draws: int = 0) -> Draws[np.ndarray]:
@@ -78,7 +82,12 @@ def is_decode(chunks: Sequence[Chunk]) -> bool:
     return all(chunk.tokens is None for chunk in chunks)
 
 
-def exact_outline(chunks: Sequence[Chunk]) -> Outline:
-    """For a step that runs these chunks and no others."""
-    ends, sizes, needed = np.array([(chunk.end, chunk.size, chunk.needed_from) for chunk in chunks]).T
-    return Outline(int(ends.max()), int(sizes.max()), is_decode(chunks), Spans((ends - sizes).clip(0), sizes, needed))
+def exact_outline(chunks: Sequence[Chunk], settings: Settings) -> Outline:
+    """For a step that runs these chunks and no others. It depends on the plan alone, so all ranks agree on it."""
+    rows, ends, sizes, needed = np.array([(chunk.row, chunk.end, chunk.size, chunk.needed_from) for chunk in chunks]).T
+    decodes, ranks = sum(chunk.tokens is None for chunk in chunks), settings.place.context.of
+    owners = deal(sizes, ranks, settings.cp_strategy) if ranks > 1 and decodes < len(chunks) else None
+    spans, gathers = Spans(rows, ends, sizes, needed, decodes, owners), False
+    if settings.indexer and decodes < len(chunks):
+        gathers = settings.indexer.gathers(sizes[decodes:] / ranks, ends[decodes:])
+    return Outline(int(ends.max()), int(sizes.max()), decodes == len(chunks), spans, gathers)

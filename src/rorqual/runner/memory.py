@@ -67,6 +67,8 @@ def step_bytes(architecture: Architecture, settings: Settings, tokens: int, sequ
     if drafter:
         activations += 3 * tokens * drafter.tap_width * float_bytes
         activations = max(activations, 2 * sequences * drafter.rows * architecture.scratch_per_token(float_bytes))
+    if settings.place.tensor.of > 1:  # logits are gathered, and then put in order
+        second *= 3
     return activations + 4 * architecture.vocab_size * (draws + second) + _SPLIT_BYTES
 
 
@@ -85,12 +87,18 @@ def graph_bytes(architecture: Architecture, settings: Settings) -> int:
     return pool + outputs + layers * _GRAPH_LAYER_BYTES
 
 
+def workspace_floats(settings: Settings, max_length: int) -> int:
+    return settings.indexer.workspace_floats(settings.max_tokens, max_length) if settings.indexer else 0
+
+
 def scratch_bytes(architecture: Architecture, settings: Settings, max_length: int) -> int:
     """Everything but weights and pages."""
     vocab_size, tokens = architecture.vocab_size, settings.max_tokens
     by_token = 8 + 2 * settings.drafts * settings.samples_drafts  # of the vocabulary, in the sampler's tables
     tables = (settings.max_sequences + 1) * (by_token * vocab_size + 4 * table_width(settings.layout, max_length))
-    fixed = tables + 5 * architecture.workspace_floats(tokens, max_length)  # scores, and their blocks'
+    fixed = tables + 5 * workspace_floats(settings, max_length)  # scores, and their blocks'
+    if settings.indexer:
+        fixed += settings.indexer.key_bytes(max_length, 1 if architecture.quantized else settings.dtype.itemsize)
     logprobs = 20 * vocab_size * min(tokens, SLAB_ROWS) + 16 * (settings.max_logprobs + 2) * tokens
     step = step_bytes(architecture, settings, tokens, settings.max_sequences) + logprobs
     if settings.device.type == "cpu":

@@ -1,5 +1,6 @@
 """Carries out plans on the device."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +18,9 @@ from rorqual.ops.batch import Outline
 from rorqual.ops.pages import copy_pages
 from rorqual.ops.sampling import NO_TOKEN
 from rorqual.ops.transfer import upload, upload_parts
+from rorqual.parallel.mesh import Mesh
 from rorqual.runner.graphs import Graphs
-from rorqual.runner.inputs import Draws, Feed, exact_outline, pack_draws, pack_feed
+from rorqual.runner.inputs import Draws, Feed, exact_outline, is_decode, pack_draws, pack_feed
 from rorqual.runner.logprobs import SLAB_ROWS, Scored, score, trimmed
 from rorqual.runner.prefetch import Prefetcher, Sampled
 from rorqual.runner.rows import Rows
@@ -52,14 +54,17 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Model, drafter: Drafter | None, arena: Arena, vocab_size: int, settings: Settings):
-        self.settings, self.device = settings, settings.device
+    def __init__(
+        self, model: Model, drafter: Drafter | None, arena: Arena, vocab_size: int, settings: Settings, mesh: Mesh
+    ) -> None:
+        self.settings, self.device, self.mesh = settings, settings.device, mesh
         sequences, drafts = settings.max_sequences, settings.drafts
         rows = Rows(sequences, vocab_size, self.device, drafts, settings.samples_drafts)
-        self.step = Step(model, drafter, arena, rows)
+        self.step = Step(model, drafter, arena, rows, mesh.context)
         self.prefetcher = model.lookup and Prefetcher(model.lookup, sequences + 1, drafts, self.device.type == "cuda")
         self.graphs: Graphs | None = None
         self.steps: Counter[str] = Counter()  # by mode: full, piecewise or eager
+        self.indexed: Counter[str] = Counter()  # steps that hold a prompt, by the indexer's path
 
     def prepare_gpu(self) -> None:
         """Compiles every kernel that a step can need, then captures the graphs."""
@@ -68,6 +73,7 @@ class Runner:
         with self.on_device():
             with compile_only():
                 self.rehearse()
+            self.mesh.exchange()  # ranks compile at their own pace
             self.rehearse()
             if self.settings.ladders.decode:
                 self.graphs = Graphs(self.step, self.settings.ladders)
@@ -75,13 +81,20 @@ class Runner:
     def rehearse(self) -> None:
         """Steps of padding alone. Kernel variants change only at powers of two, so these reach them all."""
         settings, spare = self.settings, self.step.rows.spare
+
+        def run(chunks: list[Chunk], gathers: bool = False) -> None:
+            feed, draws, outline, fetched = self.inputs(chunks)
+            assert outline.spans is not None
+            unsplit = dataclasses.replace(outline.spans, owners=None)  # a rank's part may have any size
+            self.step(feed, draws, outline._replace(spans=unsplit, gathers=gathers), fetched)
+
         for power in range((settings.max_tokens - 1).bit_length(), -1, -1):
             tokens = min(1 << power, settings.max_tokens)
             # A model may take another path while the context is short.
-            self._run_eagerly([Chunk(spare, 1, [0] * tokens)])
-            self._run_eagerly([Chunk(spare, settings.max_length, [0] * tokens)])
+            run([Chunk(spare, 1, [0] * tokens)], gathers=power == 0)
+            run([Chunk(spare, settings.max_length, [0] * tokens)])
             if tokens < 2 * settings.max_sequences:
-                self._run_eagerly([Chunk(spare, settings.max_length, [0])] * min(tokens, settings.max_sequences))
+                run([Chunk(spare, settings.max_length, [0])] * min(tokens, settings.max_sequences))
         self._copy([(0, 0)])
 
     def launch(self, plan: Plan) -> Launched:
@@ -92,6 +105,9 @@ class Runner:
             chunks = self.without_absent_drafts(plan.chunks) if mode == "eager" else plan.chunks
             outputs = self.run(chunks, mode)
             self.steps[mode] += 1
+            if self.settings.indexer and not is_decode(chunks):
+                gathers = mode == "eager" and exact_outline(chunks, self.settings).gathers
+                self.indexed["gathered" if gathers else "paged"] += 1
             self._copy(plan.copies_after)
             tokens, upcoming = outputs.tokens.to("cpu", non_blocking=True, copy=True), None
             if self.prefetcher and self.settings.drafts:
@@ -125,7 +141,7 @@ class Runner:
         feed, draws = pack_feed(chunks, rows.spare, 1 + rows.drafts), pack_draws(chunks, rows.spare)
         parts, fetched = upload_parts((*feed, *draws), self.device), self.fetch(chunks)
         fetched = None if fetched is None else fetched.to(self.device, non_blocking=True)
-        return Feed(*parts[: len(feed)]), Draws(*parts[len(feed) :]), exact_outline(chunks), fetched
+        return Feed(*parts[: len(feed)]), Draws(*parts[len(feed) :]), exact_outline(chunks, self.settings), fetched
 
     @contextmanager
     def on_device(self) -> Iterator[None]:

@@ -15,6 +15,8 @@ from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.models import ngram
 from rorqual.models.interface import Architecture, DrafterShape
+from rorqual.parallel.place import Place, Venue
+from rorqual.runner.indexing import Indexing
 from rorqual.runner.ladder import Ladders, graph_ladders
 
 _OLDEST_GPU = (8, 9)  # the first with FP8 tensor cores
@@ -40,10 +42,15 @@ class Settings:
     drafter: DrafterShape | None  # the checkpoint's, if that is used
     samples_drafts: bool
     ladders: Ladders  # what a GPU captures
+    place: Place
+    cp_strategy: str
+    indexer: Indexing | None
     config_hash: str  # of what decides the bytes in the cache: the model, the float type, geometry and drafter
 
 
-def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, device: torch.device) -> Settings:
+def settle(
+    config: EngineConfig, architecture: Architecture, stored_dtype: str, device: torch.device, rank: int = 0
+) -> Settings:
     """Arithmetic alone: the device need not be present."""
     on_gpu = device.type == "cuda"
     dtype = _dtype(config.dtype, architecture, stored_dtype, on_gpu)
@@ -82,6 +89,9 @@ def settle(config: EngineConfig, architecture: Architecture, stored_dtype: str, 
         drafter,
         bool(speculation and speculation.samples_drafts),
         graph_ladders(config, max_sequences, max_tokens, drafts),
+        Place.of(config, rank),
+        config.cp_strategy,
+        Indexing.of(config, *architecture.indexer_shape) if architecture.indexer_shape else None,
         hashlib.sha256(identity).hexdigest()[:16],
     )
 
@@ -96,10 +106,16 @@ def batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, 
     return min(sequences, tokens // width), tokens
 
 
-def find_device(name: str, architecture: Architecture) -> torch.device:
+def find_device(name: str, architecture: Architecture, venue: Venue | None = None) -> torch.device:
+    """The ranks of a machine take a GPU each, unless the name has an index."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    venue, count = venue or Venue(), torch.cuda.device_count()
+    if ":" not in name and 0 < count < venue.local_size:
+        raise ConfigError(
+            f"{venue.local_size} ranks need a GPU each, and there are {count}; with cuda:0 they share one"
+        )
+    index = int(name.partition(":")[2] or venue.local_rank)
     if index >= count:
         raise ConfigError(f"device={name!r}: torch {torch.__version__} sees {count} CUDA devices")
     oldest = _OLDEST_GPU if architecture.quantized else _OLDEST_GPU_UNQUANTISED

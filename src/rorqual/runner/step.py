@@ -4,7 +4,7 @@ Plain decoding is the case of no drafts.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from rorqual.cache.arena import Arena
 from rorqual.models.interface import Drafter, Model
 from rorqual.ops.batch import Batch, Outline
 from rorqual.ops.sampling import NO_TOKEN, commit, sample, sample_drafts
+from rorqual.parallel.group import Group
 from rorqual.runner.inputs import UPCOMING, Draws, Feed
 from rorqual.runner.rows import Rows
 
@@ -29,6 +30,7 @@ class Step:
     drafter: Drafter | None
     arena: Arena
     rows: Rows
+    context: Group
 
     def __call__(self, feed: Feed[Tensor], draws: Draws[Tensor], outline: Outline, fetched: Tensor | None) -> Outputs:
         return self.conclude(self.forward(feed, outline, fetched), draws)
@@ -40,7 +42,7 @@ class Step:
         positions = (lengths.index_select(0, feed.rows) + feed.before).masked_fill_(token_ids < 0, -1)
         shared = {name: getattr(feed, name) for name in Feed._fields[3:]}
         batch = self._batch(outline, fetched, token_ids=token_ids.clamp_min_(0), positions=positions, **shared)
-        hidden = self.model.forward(batch, self.drafter.taps if self.drafter else ())
+        hidden = self.model.forward(batch.part(self.context), self.drafter.taps if self.drafter else ())
         if self.drafter:
             self.drafter.observe(hidden, batch)
         lengths.index_add_(0, feed.rows, feed.advances)
@@ -72,6 +74,7 @@ class Step:
             token_ids=sampled,
             positions=lengths.where(lengths <= limits, -1),
             rows=rows,
+            origins=counting[: len(rows)],
             tile_of=counting[: len(rows)],
             tile_starts=counting[: len(rows) + 1],
             **dict.fromkeys(("before", "after", "floors", "needed", "replayed", "next_ids"), zeros),
@@ -80,6 +83,6 @@ class Step:
         within = counting[: 1 + self.rows.drafts] < (limits - lengths)[:, None]
         sampler.upcoming[rows] = torch.cat((sampled[:, None], drafts), 1).where(within, NO_TOKEN)
 
-    def _batch(self, outline: Outline, fetched: Tensor | None, **by_token: Tensor) -> Batch:
+    def _batch(self, outline: Outline, fetched: Tensor | None, **by_token: Any) -> Batch:
         pages, table, workspace = self.arena.pages, self.arena.page_table, self.arena.workspace
         return Batch(**by_token, fetched=fetched, outline=outline, pages=pages, page_table=table, workspace=workspace)

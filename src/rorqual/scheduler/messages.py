@@ -90,4 +90,5 @@ class Acceptance(msgspec.Struct):
 class Stats(msgspec.Struct, frozen=True):
     load: Load
     steps: dict[str, int]  # by mode, since start-up
+    indexed: dict[str, int]  # steps that held a prompt, by the indexer's path
     speculation: Acceptance

@@ -33,6 +33,8 @@ class _Snapshot(NamedTuple):
         yield self._counter("num_preemptions", "Sequences that gave up their pages", load.preemptions)
         steps = {mode: self.stats.steps.get(mode, 0) for mode in _MODES}
         yield self._counter("steps", "Steps, by how they used CUDA graphs", steps, "mode")
+        paths = {path: self.stats.indexed.get(path, 0) for path in ("paged", "gathered")}
+        yield self._counter("indexer_prefill_steps", "Steps that held a prompt, by the indexer's path", paths, "path")
         if drafts.accepted:
             by_position = {str(position): count for position, count in enumerate(drafts.accepted)}
             yield self._counter("spec_decode_num_drafts", "Verifications of a sequence's drafts", drafts.verifications)

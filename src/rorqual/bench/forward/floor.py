@@ -86,8 +86,13 @@ class Floor:
     settings: Settings
     halved: Container[str] = ()  # weights held in float16 whatever the float type
 
-    def work(self, spans: Sequence[Span], draws: int, drafts: bool, experts: dict[int, float]) -> Work:
-        """`experts` has, by block, how many distinct ones a pass reads. Of a drafter only the weights count."""
+    def work(
+        self, spans: Sequence[Span], draws: int, drafts: bool, experts: dict[int, float], context: int = 1
+    ) -> Work:
+        """One rank's, if `context` ranks share the tokens.
+
+        `experts` has, by block, how many distinct ones a pass reads. Of a drafter only the weights count.
+        """
         work, layers, settings = Work(), self.architecture.num_hidden_layers, self.settings
         by_layer = [list(self._running(spans, layer)) for layer in range(layers)]
         tokens = [sum(end - start for start, end in ranges) for ranges in by_layer]
@@ -103,19 +108,20 @@ class Floor:
                 reads = settings.drafts * bool(drafter) if "markov" in name else passes
                 rows = reads * len(spans) * (drafter.rows if drafter and "markov" not in name else 1)
             elif block:
-                rows = tokens[int(block[2])]
+                rows = tokens[int(block[2])] / (1 if ".ffn." in name else context)
             if block and ".experts." in name and isinstance(self.architecture, DeepseekConfig):
                 index = int(block[2]) + layers * (block[1] == "mtp")
                 count, choices = self.architecture.experts(index)
-                reads, rows = reads * experts.get(index, 0) / count, rows * choices / count
+                held = len(self.architecture.held_experts(index, settings.place))
+                reads, rows = reads * experts.get(index, 0) / held, rows * choices / count
             widened = spec.dtype == "BF16" and name not in self.halved
             work.bytes += reads * spec.bytes * (settings.dtype.itemsize // 2 if widened else 1)
             if len(spec.shape) == 2 and name.endswith((".weight", "_fn")):
-                values = math.prod(spec.shape) * (2 if spec.dtype == FP4 else 1)
+                values = math.prod(spec.held_shape) * (2 if spec.dtype == FP4 else 1)
                 work.flops[spec.dtype in (FP4, FP8)] += round(2 * rows * values)
         for layer, ranges in enumerate(by_layer):
             for start, end in ranges:
-                self._attend(work, layer, start, np.arange(start, end) + 1)
+                self._attend(work, layer, start, np.arange(end, start, -context))
         return work
 
     def _is_head(self, name: str) -> bool:

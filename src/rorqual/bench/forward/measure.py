@@ -16,7 +16,6 @@ from rorqual.bench.forward.cache import FilledCache
 from rorqual.bench.forward.floor import Floor, Span, measure_ceilings
 from rorqual.bench.forward.options import Options, Sizing
 from rorqual.bench.forward.profiles import Profiler
-from rorqual.bench.forward.ranks import Ranks
 from rorqual.bench.forward.routing import Routing, mixtures
 from rorqual.bench.forward.scene import Scene
 from rorqual.bench.forward.timing import ExactStep, ServedStep, Subject
@@ -28,6 +27,8 @@ from rorqual.engine.requests import sampling_defaults
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import BenchError
 from rorqual.models.loader import Loader
+from rorqual.parallel.mesh import Mesh
+from rorqual.runner.inputs import exact_outline
 from rorqual.runner.runner import Runner
 from rorqual.runner.startup import start_runner
 from rorqual.scheduler.messages import Sampling
@@ -43,9 +44,9 @@ _NOISY_PERCENT = 2  # new routing alone moves a sample by about 1%
 
 class Bench:
     def __init__(
-        self, config: EngineConfig, folder: Path, loader: Loader, sizing: Sizing, options: Options, ranks: Ranks
+        self, config: EngineConfig, folder: Path, loader: Loader, sizing: Sizing, options: Options, mesh: Mesh
     ) -> None:
-        self.config, self.sizing, self.options, self.ranks = config, sizing, options, ranks
+        self.config, self.sizing, self.options, self.mesh = config, sizing, options, mesh
         params = SamplingParams(**sampling_defaults(folder))
         self.sampling_params = {key: getattr(params, key) for key in _SAMPLING_KEYS}
         self.sampling = replace(Sampling(max_tokens=1, seed=config.seed), **self.sampling_params)
@@ -54,7 +55,7 @@ class Bench:
             self.routing = Routing(runner, options.routing, config.load_format == "dummy", config.seed)
             return options.served
 
-        self.runner = runner = start_runner(config, loader, adapt)
+        self.runner = runner = start_runner(config, loader, mesh, adapt)
         self.architecture, settings, self.on_gpu = loader.architecture, runner.settings, runner.device.type == "cuda"
         self.gpu = torch.cuda.get_device_name(runner.device) if self.on_gpu else None
         with runner.on_device():
@@ -64,7 +65,7 @@ class Bench:
             runner.step.arena.pages, settings.layout, *shape, config.seed, options.kv_init == "zeros"
         )
         self.floor = Floor(self.architecture, loader.manifest, settings, loader.halved)
-        self.profiler = Profiler(options.profile_dir, ranks.own, self.on_gpu)
+        self.profiler = Profiler(options.profile_dir, mesh.venue.rank, self.on_gpu)
         self._warm_until = None if self.on_gpu else 0.0
 
     def measure(self, case: BenchCase, sweep: Sweep | None = None) -> dict[str, Any]:
@@ -78,9 +79,10 @@ class Bench:
         with within(f"case {quote(case.name)}"), self.runner.on_device():
             parts = self.sizing, self.sampling, self.cache, self.routing, self.architecture.decoder_reach
             scene = Scene(case, self.runner, *parts)
+            self.mesh.exchange()
             subject = ServedStep(scene) if options.served else ExactStep(scene, options)
             own = self._facts(scene, subject) | self._checks(scene, subject)
-            floor = self._floor(scene)
+            floor = self._floor(scene, split=own["num_local_tokens"] < own["num_tokens"])
             own["latency_us"] = latency = self._latency(scene, subject)
             try:
                 if profile := self.profiler(case.name, scene.restore, subject.run):
@@ -96,7 +98,7 @@ class Bench:
             "requests": [asdict(request) for request in case.requests],
             "median_us": latency["median"],
             "sampling_params": self.sampling_params,
-            "ranks": self.ranks.gather(own),
+            "ranks": self.mesh.exchange(own),
             "served": options.served,
             "num_tokens": case.num_tokens,
             "floor_us": floor["us"],
@@ -111,11 +113,15 @@ class Bench:
     def _facts(self, scene: Scene, subject: Subject) -> dict[str, Any]:
         scopes = ("target_only", "target_and_drafter"), ("target_and_sampler", "target_sampler_and_drafter")
         tokens = sum(span.end - span.start for span in _spans(scene))
+        settings = self.runner.settings
+        outline, whole = exact_outline(scene.chunks, settings), not self.options.served or subject.mode == "eager"
+        owners = outline.spans.owners if outline.spans and whole else None  # a server's graphs split nothing
         return {
             "num_tokens": tokens,
-            "num_local_tokens": tokens,
+            "num_local_tokens": tokens if owners is None else int((owners == settings.place.context.number).sum()),
             "num_tokens_after_padding": subject.padded_tokens,
             "graph_mode": subject.mode,
+            "indexer_prefill": ("gathered" if outline.gathers and whole else "paged") if settings.indexer else None,
             "kv_blocks": scene.pages,
             "routing": self.routing.mode,
             "batch_order": [f"bench-{index}" for index in scene.order],
@@ -147,7 +153,7 @@ class Bench:
             }
         return checks
 
-    def _floor(self, scene: Scene) -> dict[str, Any]:
+    def _floor(self, scene: Scene, split: bool) -> dict[str, Any]:
         """Eager steps count the experts that this routing touches."""
         layers = mixtures(self.runner)
         chosen: list[list[Tensor]] = [[] for _ in layers]
@@ -162,7 +168,8 @@ class Bench:
                 moe.spy = None
         experts = {index: fmean(len(ids[ids >= 0].unique()) for ids in own) for index, own in enumerate(chosen)}
         draws = 0 if self.options.exclude_sampler else int(scene.fed.clip(1).sum())
-        report = self.floor.work(_spans(scene), draws, self._drafts, experts).report(self.ceilings)
+        context = self.mesh.context.size if split else 1
+        report = self.floor.work(_spans(scene), draws, self._drafts, experts, context).report(self.ceilings)
         return report | {"experts_per_layer": fmean(experts.values()) if experts else None}
 
     def _latency(self, scene: Scene, subject: Subject) -> dict[str, Any]:
@@ -175,14 +182,14 @@ class Bench:
 
         self._warm_until = time.perf_counter() + _GPU_WARM_UP_S if self._warm_until is None else self._warm_until
         sample(iters if self.on_gpu else 1)
-        while time.perf_counter() < self._warm_until:
+        while any(self.mesh.exchange(time.perf_counter() < self._warm_until)):
             sample(iters)
-        self.ranks.gather(None)
-        times = np.max(self.ranks.gather([sample(iters) for _ in range(self.options.samples)]), 0)
+        self.mesh.exchange()
+        times = np.max(self.mesh.exchange([sample(iters) for _ in range(self.options.samples)]), 0)
         medians = np.median(times, 1)
         figures = {"median": np.median(times), "mean": times.mean(), "std": times.std(), "min": times.min()}
         return {
-            "timer": subject.timer + "_rank_max" * (self.ranks.size > 1),
+            "timer": subject.timer + "_rank_max" * (self.mesh.venue.size > 1),
             **{name: float(figure) for name, figure in figures.items()},
             "p90": float(np.percentile(times, 90)),
             "count": times.size,

@@ -1,40 +1,47 @@
-"""Under torchrun, every rank runs each case, and a replay takes as long as it does on the slowest."""
+"""Every rank runs the benchmark itself, and a replay takes as long as it does on the slowest."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from tempfile import TemporaryDirectory
 
 import msgspec
 import torch
-from torch import distributed
+
+from rorqual.config import EngineConfig
+from rorqual.models.loader import Loader
+from rorqual.parallel.mesh import Mesh, open_store
+from rorqual.parallel.place import Venue
+from rorqual.runner.startup import join_ranks
+
+_VENUE = "RORQUAL_BENCH_VENUE"  # tells a copy of the command which rank it is
 
 
-class Ranks(NamedTuple):
-    own: int = 0
-    local: int = 0  # on this machine
-    size: int = 1
-
-    def gather(self, value: Any) -> list[Any]:
-        """Everyone's JSON value, by rank. It also lines the ranks up."""
-        if self.size == 1:
-            return [value]
-        data = msgspec.json.encode(value)
-        longest = torch.tensor(len(data))
-        distributed.all_reduce(longest, distributed.ReduceOp.MAX)
-        own = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        distributed.all_gather(parts, own)
-        return [msgspec.json.decode(part.numpy().tobytes()) for part in parts]
+def given_venue(config: EngineConfig) -> Venue | None:
+    if _VENUE in os.environ:
+        return msgspec.json.decode(os.environ[_VENUE], type=Venue)
+    return Venue.from_torchrun(config)
 
 
 @contextmanager
-def joined_ranks() -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Ranks()
+def joined_ranks(config: EngineConfig, loader: Loader, venue: Venue | None, command: Sequence[str]) -> Iterator[Mesh]:
+    """Without a `venue`, this is rank 0, and starts the others as copies of the `command`."""
+    if venue is None and config.ranks == 1:
+        yield Mesh()
         return
-    distributed.init_process_group("gloo")
-    try:
-        yield Ranks(distributed.get_rank(), int(os.environ.get("LOCAL_RANK", 0)), distributed.get_world_size())
-    finally:
-        distributed.destroy_process_group()
+    with ExitStack() as cleanup:
+        if venue is None:
+            venue = Venue(0, config.ranks, 0, config.ranks, f"{cleanup.enter_context(TemporaryDirectory())}/store")
+            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(torch.get_num_threads() // config.ranks, 1))
+            for rank in range(1, config.ranks):
+                own = msgspec.json.encode(venue._replace(rank=rank, local_rank=rank)).decode()
+                environment = os.environ | {_VENUE: own, "OMP_NUM_THREADS": str(torch.get_num_threads())}
+                copy = [sys.executable, "-P", "-m", "rorqual", *command, "--log-level=error"]
+                cleanup.callback(cleanup.enter_context(subprocess.Popen(copy, env=environment)).kill)
+        mesh = join_ranks(config, loader, venue, open_store(venue))
+        cleanup.callback(mesh.abort)
+        yield mesh
+        mesh.exchange()

@@ -57,8 +57,10 @@ class Routing:
             if self.mode == "zipf":  # the first arrivals in an exponential race are a draw without replacement
                 experts = (-self._random(tokens, moe.count).log() * rarity).topk(choices, largest=False).indices
             else:
-                first = (self._random(tokens, 1) * moe.count).long()
-                experts = (first + torch.arange(choices, device=row.device)) % moe.count
+                held = len(moe.router.held)  # slots take turns among the ranks, and are consecutive within one
+                ranks, slots = moe.count // held, torch.arange(tokens * choices, device=row.device).view(tokens, -1)
+                first = (self._random(tokens, ranks) * held).long().gather(1, slots % ranks)
+                experts = slots % ranks * held + (first + slots % choices // ranks) % held
             row[: tokens * choices] = experts.flatten()
         return drawn
 

@@ -1,14 +1,14 @@
 """Runs cases and sweeps. A case that cannot run is reported, and the others go on."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from rorqual.bench.forward.measure import Bench
 from rorqual.bench.forward.options import Options, Sizing
-from rorqual.bench.forward.ranks import Ranks, joined_ranks
+from rorqual.bench.forward.ranks import given_venue, joined_ranks
 from rorqual.bench.forward.report import Entry, Report
 from rorqual.bench.quoting import quote
 from rorqual.bench.results import provenance
@@ -30,13 +30,17 @@ def run_forward(
     options: Options,
     output: Path | None = None,
     plot: Path | None = None,
+    command: Sequence[str] = (),
 ) -> list[Entry]:
-    """Returns the entries of the result file, which is saved after every case."""
+    """Returns the entries of the result file, which is saved after every case. Other ranks run the `command`."""
     jobs: list[Job] = [(case, None, 0) for case in cases]
     jobs += [(case, sweep, value) for sweep in sweeps for case, value in zip(sweep.cases, sweep.values, strict=True)]
-    with joined_ranks() as ranks:
-        report = Report([case.name for case, *_ in jobs], output, quiet=ranks.own > 0)
-        bench, jobs = _start(config, jobs, options, ranks, report)
+    venue, folder = given_venue(config), resolve_model(config)
+    loader = Loader(config, folder, venue.rank if venue else 0)
+    report = Report([case.name for case, *_ in jobs], output, quiet=bool(venue and venue.rank))
+    sized, sizing, jobs = _fit(config, loader, jobs, options, report)
+    with joined_ranks(config, loader, venue, command) as mesh:
+        bench = Bench(sized, folder, loader, sizing, options, mesh)
         settings = asdict(bench.config) | asdict(options) | {"enforce_eager": config.enforce_eager}
         settings["profile_dir"] = options.profile_dir and str(options.profile_dir)
         about = provenance("forward", config.model, bench.gpu, settings)
@@ -45,7 +49,9 @@ def run_forward(
                 try:
                     entry = bench.measure(case, sweep) | about
                 except (BenchError, torch.OutOfMemoryError) as error:
-                    if ranks.size > 1:  # the others may be waiting for this one
+                    if mesh.venue.size > 1 and isinstance(
+                        error, torch.OutOfMemoryError
+                    ):  # the others may be waiting for this one
                         raise
                     report.fail(
                         str(error) if isinstance(error, BenchError) else f"case {quote(case.name)}: out of memory"
@@ -54,20 +60,17 @@ def run_forward(
                     report.add(entry, sweep, value)
         finally:
             report.conclude(plot)
-    report.raise_failures()
+    if not report.quiet:
+        report.raise_failures()
     return report.entries
 
 
-def _start(
-    config: EngineConfig, jobs: list[Job], options: Options, ranks: Ranks, report: Report
-) -> tuple[Bench, list[Job]]:
-    """Leaves out the cases that can be refused before any weight is loaded."""
-    folder = resolve_model(config)
-    loader = Loader(config, folder)
+def _fit(
+    config: EngineConfig, loader: Loader, jobs: list[Job], options: Options, report: Report
+) -> tuple[EngineConfig, Sizing, list[Job]]:
+    """Leaves out the cases that can be refused before any weight is loaded, and sizes the engine for the others."""
     architecture, speculation = loader.architecture, config.speculation
     on_gpu = find_device(config.device, architecture).type == "cuda"
-    if on_gpu and ranks.size > 1 and ":" not in config.device:
-        config = replace(config, device=f"cuda:{ranks.local}")
     drafts = speculation.num_speculative_tokens if speculation else 0
     sizing = Sizing(drafts, architecture.replay_window if config.swa_bounded_replay else 0, options.served)
     max_length, fitting = config.max_model_len or architecture.max_position_embeddings, []
@@ -80,4 +83,4 @@ def _start(
     if not fitting:
         report.raise_failures()
     config = sizing.engine_for([case for case, *_ in fitting], config, batch_limits(config, on_gpu, drafts))
-    return Bench(config, folder, loader, sizing, options, ranks), fitting
+    return config, sizing, fitting

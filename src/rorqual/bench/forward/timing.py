@@ -48,10 +48,11 @@ class ExactStep:
         self.scene, self.samples = scene, not options.exclude_sampler
         self.step = replace(runner.step, drafter=None) if options.exclude_drafter else runner.step
         self.feed, self.draws, self.outline, self.fetched = runner.inputs(scene.chunks)
-        self.on_gpu, self.padded_tokens = scene.device.type == "cuda", scene.tokens
-        self.timer, self.mode = ("graph_events", "full") if self.on_gpu else ("wall_clock", "eager")
+        backend, self.padded_tokens = runner.mesh.world.backend, scene.tokens
+        self.graphed = scene.device.type == "cuda" and (backend is None or backend.name() == "nccl")  # gloo waits
+        self.timer, self.mode = ("graph_events", "full") if self.graphed else ("wall_clock", "eager")
         self.run = self._work
-        if not self.on_gpu:
+        if scene.device.type != "cuda":
             return
         from rorqual.ops.kernels.launch import compile_only
 
@@ -59,10 +60,12 @@ class ExactStep:
             self.outline = self.outline._replace(max_length=runner.settings.max_length)
         with compile_only():
             self._work()
-        scene.restore()
-        with capturing() as capture:
-            self.run = capture(self._work)
-        self._captured = self._outputs
+        runner.mesh.exchange()
+        if self.graphed:
+            scene.restore()
+            with capturing() as capture:
+                self.run = capture(self._work)
+            self._captured = self._outputs
 
     def _work(self) -> None:
         self._outputs: tuple[Tensor, Tensor | None] = self.feed.rows, None  # frees the last run's
@@ -77,12 +80,12 @@ class ExactStep:
     def observe(self, eagerly: bool) -> Observed:
         self.scene.restore()
         self._work() if eagerly else self.run()
-        states, tokens = self._captured if self.on_gpu and not eagerly else self._outputs
+        states, tokens = self._captured if self.graphed and not eagerly else self._outputs
         drafts = _drafts(self.scene) if self.step.drafter else None
         return Observed(states.index_select(0, self.draws.tokens), None if tokens is None else tokens.clone(), drafts)
 
     def times(self, draws: Sequence[Draw]) -> list[float]:
-        if not self.on_gpu:
+        if not self.graphed:
             return [self._wall_clock(draw) for draw in draws]
         # The first replay is not counted. It keeps the GPU busy while the host gets ahead.
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(len(draws) + 1)]
@@ -98,6 +101,8 @@ class ExactStep:
         self.scene.rewind(draw)
         start = time.perf_counter()
         self.run()
+        if self.scene.device.type == "cuda":
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
 

@@ -57,4 +57,4 @@ def run(arguments: argparse.Namespace) -> None:
         check_writable(path, BenchError)
     from rorqual.bench.forward.run import run_forward  # it imports torch, so only now
 
-    run_forward(config, cases, sweeps, options, arguments.output_json, arguments.plot)
+    run_forward(config, cases, sweeps, options, arguments.output_json, arguments.plot, arguments.command)

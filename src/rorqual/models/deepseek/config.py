@@ -1,14 +1,23 @@
 """The keys of config.json that both generations have."""
 
-from typing import Annotated, ClassVar, Literal
+import re
+from typing import Annotated, ClassVar, Literal, Self
 
 import msgspec
 
 from rorqual.cache.layout import Record, vector_record
+from rorqual.checkpoint.manifest import Spec
 from rorqual.errors import ConfigError
-from rorqual.models.interface import DrafterShape, Layers, Positive, Size, require
+from rorqual.models.interface import DrafterShape, Layers, Positive, Size, require, require_division
 from rorqual.ops.formats import FP4_GROUP
 from rorqual.ops.region import Format
+from rorqual.parallel.place import Place
+
+_BY_ROWS = re.compile(r"^(embed|head)\.|\.attn\.(wq_b\.|wo_a\.|attn_sink)")
+_BY_COLUMNS = re.compile(r"\.attn\.wo_b\.")
+_EXPERT = re.compile(
+    r"(?P<kind>\w+)\.(?P<block>\d+)\.ffn\.(?:shared_experts|experts\.(?P<number>\d+))\.(?P<matrix>w\d)"
+)
 
 
 class Yarn(msgspec.Struct, kw_only=True):
@@ -123,6 +132,42 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     def dspark_shape(self, stages: int) -> DrafterShape | None:
         size, taps = self.dspark_block_size, len(self.dspark_target_layer_ids)
         return DrafterShape("dspark", stages, size, size, taps * self.hidden_size) if stages and size else None
+
+    def divided(self, place: Place) -> Self:
+        tensor, world = place.tensor.of, place.world.of
+        require_division("tensor_parallel_size", tensor, o_groups=self.o_groups, vocab_size=self.vocab_size)
+        if place.whole_experts:
+            require_division("the number of ranks", world, n_routed_experts=self.n_routed_experts)
+        elif not self.slices_experts(world):
+            into = f" into multiples of {self.fp8_block}" if self.quantized else ""
+            size = f"the model's moe_intermediate_size of {self.moe_intermediate_size}"
+            raise ConfigError(f"{world} ranks do not divide {size}{into}; try enable_expert_parallel")
+        heads, groups = self.num_attention_heads // tensor, self.o_groups // tensor
+        return msgspec.structs.replace(self, num_attention_heads=heads, o_groups=groups)
+
+    def slices_experts(self, ranks: int) -> bool:
+        return self.moe_intermediate_size % (ranks * (self.fp8_block if self.quantized else 1)) == 0
+
+    def held_experts(self, block: int, place: Place) -> range:
+        count, (number, ranks) = self.experts(block)[0], place.world if place.whole_experts else (0, 1)
+        if count % ranks:
+            raise ConfigError(f"{ranks} ranks do not divide the drafter's {count} experts")
+        return range(number * count // ranks, (number + 1) * count // ranks)
+
+    def share(self, name: str, spec: Spec, place: Place) -> Spec:
+        """Experts are spread over all ranks. A shared one that cannot be sliced lies on the first."""
+        if not spec.loaded:
+            return spec
+        if _BY_ROWS.search(name) or _BY_COLUMNS.search(name):
+            return spec._replace(cut=(int(bool(_BY_COLUMNS.search(name))), place.tensor))
+        if not (expert := _EXPERT.match(name)):
+            return spec
+        if expert["number"] and place.whole_experts:
+            block = int(expert["block"]) + self.num_hidden_layers * (expert["kind"] == "mtp")
+            return spec._replace(loaded=int(expert["number"]) in self.held_experts(block, place))
+        if not self.slices_experts(place.world.of):
+            return spec._replace(loaded=place.world.number == 0)
+        return spec._replace(cut=(int(expert["matrix"] == "w2"), place.world))
 
     def record(self, format: Format, width: int, float_bytes: int) -> Record:
         return vector_record(format if self.quantized else Format.PLAIN, width, self.qk_rope_head_dim, float_bytes)

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,24 +10,15 @@ from rorqual.cache.layout import Layout
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
 from rorqual.models.deepseek.config import DeepseekConfig
-from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, mixer
+from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, mixer
 from rorqual.models.interface import Draw, Hidden, require
 from rorqual.ops.batch import Batch
 from rorqual.ops.linear import linear
-from rorqual.ops.matrix import HalfMatrix, Matrix
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.sampling import NO_TOKEN
 from rorqual.ops.streams import read_streams, write_streams
 
 logger = logging.getLogger(__name__)
-
-
-class Trunk(Protocol):
-    """What a drafter borrows."""
-
-    embedding: Tensor
-    rope: Rope
-    head: Matrix | HalfMatrix
 
 
 class Stage(Block):
@@ -70,14 +60,12 @@ class Mtp:
             rows = replace(batch, positions=(batch.positions + (depth - 1)).where(batch.positions >= 0, -1))
             turn = self.trunk.rope.plain(rows.positions)
             states, _ = self.stages[0](self._joined(states, tokens[-1]), None, turn, rows)
-            logits = linear(read_streams(states, self.fold, self.norm)[0], self.trunk.head, torch.float32)
+            logits = self.trunk.project(read_streams(states, self.fold, self.norm)[0])
             tokens.append(draw(logits, depth))
         return torch.stack(tokens[1:], 1)
 
     def _joined(self, streams: Tensor, token_ids: Tensor) -> Tensor:
-        token = linear(
-            rms_norm(self.trunk.embedding.index_select(0, token_ids), self.token_norm), self.token_projection
-        )
+        token = linear(rms_norm(self.trunk.embed(token_ids), self.token_norm), self.token_projection)
         projected = linear(rms_norm(streams.flatten(0, 1), self.stream_norm), self.stream_projection)
         return projected.view_as(streams).add_(token[:, None])
 
@@ -132,7 +120,7 @@ class DSpark:
         ids = batch.token_ids.new_full((count, config.dspark_block_size), config.dspark_noise_token_id)
         ids[:, 0] = batch.token_ids
         batch = batch.widened(ids)
-        streams = self.trunk.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, config.hc_mult, 1)
+        streams = self.trunk.first_streams(batch.token_ids)
         earlier = None if self.first_gates is None else self.first_gates.repeat(len(streams), 1)
         turn = self.trunk.rope.plain(batch.positions)
         for stage in self.stages:
@@ -140,7 +128,7 @@ class DSpark:
             earlier = None if earlier is None else gates
         x, gates = read_streams(streams, self.fold, self.norm, earlier)
         by_depth = x.view(count, -1, x.shape[1])[:, : self.drafts].transpose(0, 1).flatten(0, 1).contiguous()
-        for depth, base in enumerate(linear(by_depth, self.trunk.head, torch.float32).split(count)):
+        for depth, base in enumerate(self.trunk.project(by_depth).split(count)):
             markov = linear(self.markov_embedding.index_select(0, tokens[-1]), self.markov_head, torch.float32)
             tokens.append(draw(markov.add_(base), depth))
         chain = torch.stack(tokens, 1)

@@ -18,11 +18,12 @@ from rorqual.ops.region import Region
 from rorqual.ops.rope import base_frequencies, turns, yarn_frequencies
 from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
 from rorqual.ops.streams import Mixer, in_pieces
+from rorqual.ops.vocabulary import embed, head_logits
 
 
 class Turns(NamedTuple):
     own: Tensor  # of each token's position
-    run: Tensor  # of the first position of the run that it would end
+    run: Tensor  # by token of the whole batch: of the first position of the run that it would end
 
 
 class Rope:
@@ -42,12 +43,11 @@ class Rope:
     def plain(self, positions: Tensor) -> Tensor:
         return turns(positions, self.frequencies[0], self.magnitude)
 
-    def __call__(self, positions: Tensor) -> dict[int, Turns]:
+    def __call__(self, batch: Batch) -> dict[int, Turns]:
         """By a layer's ratio."""
-        plain, *runs = turns(positions - self.offsets, self.frequencies, self.magnitude)
-        return {0: Turns(plain, plain)} | {
-            ratio: Turns(runs[0], run) for ratio, run in zip(self.ratios, runs, strict=True)
-        }
+        plain, *runs = turns(batch.whole.positions - self.offsets, self.frequencies, self.magnitude)
+        plain, own = batch.own(plain), batch.own(runs[0])
+        return {0: Turns(plain, plain)} | {ratio: Turns(own, run) for ratio, run in zip(self.ratios, runs, strict=True)}
 
 
 class LatentAttention:
@@ -62,6 +62,7 @@ class LatentAttention:
         self.latent_norm = weights.norm(f"{prefix}.kv_norm", eps)
         self.up = weights.matrix(f"{prefix}.wq_b")
         self.output_groups = weights.matrix(f"{prefix}.wo_a").split(config.o_groups)
+        self.group = weights.mesh.tensor
         self.output = weights.matrix(f"{prefix}.wo_b")
         self.rounds_output = config.rounds_output and config.quantized
         sinks, head_eps = weights.tensor(f"{prefix}.attn_sink"), eps if config.norms_heads else None
@@ -72,17 +73,16 @@ class LatentAttention:
         config, rank = self.config, self.config.q_lora_rank
         down = linear(x, self.down, precise=True)
         low_rank = rms_norm(down[:, :rank], self.query_norm)
-        fresh, picks = (
-            window_records(down[:, rank:], self.latent_norm, turn, self.sparse.window),
-            pick(low_rank) if pick else None,
-        )
+        fresh = batch.gather(window_records(down[:, rank:], self.latent_norm, turn, self.sparse.window))
+        picks = pick(low_rank) if pick else None
         heads = linear(low_rank, self.up).view(len(x), config.num_attention_heads, -1)
         heads = sparse_attention(heads, fresh, picks, turn, self.sparse, batch)
         if self.sparse.causal:  # otherwise they are drafts' rows, which nothing reads again
-            save_recent(fresh, self.sparse.window, batch)
+            save_recent(fresh, self.sparse.window, batch.whole)
         if self.rounds_output:
             heads = round_to_fp8(heads, config.fp8_block)
-        return linear(grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups), self.output)
+        low_rank = grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups)
+        return self.group.sum(linear(low_rank, self.output))
 
     def remember(self, x: Tensor, turn: Tensor, batch: Batch) -> None:
         """Writes the tokens' window rows, and attends to nothing."""
@@ -91,30 +91,63 @@ class LatentAttention:
 
 
 class MoE:
+    """Every rank runs all the tokens through its share of the experts."""
+
     def __init__(self, config: DeepseekConfig, weights: Weights, index: int) -> None:
         prefix, (self.count, choices) = f"{config.prefix(index)}.ffn", config.experts(index)
-        self.limit, self.group = config.swiglu_limit, config.fp8_block
+        self.limit, self.group, self.mesh = config.swiglu_limit, config.fp8_block, weights.mesh
         self.gate = weights.matrix(f"{prefix}.gate")
         hashed = f"{prefix}.gate.tid2eid" in weights.manifest
         bias = None if hashed else weights.tensor(f"{prefix}.gate.bias")
         table = weights.indices(f"{prefix}.gate.tid2eid") if hashed else None
-        self.router = Router(choices, config.routed_scaling_factor, bias, table)
+        self.router = Router(
+            choices, config.held_experts(index, self.mesh.place), config.routed_scaling_factor, bias, table
+        )
         self.spy: Callable[[Tensor], None] | None = None  # sees each step's choices, for benchmarks
-        experts = [f"{prefix}.experts.{expert}" for expert in range(self.count)]
+        experts = [f"{prefix}.experts.{expert}" for expert in self.router.held]
         self.gate_up = weights.stack([(f"{expert}.w1", f"{expert}.w3") for expert in experts])
         self.down = weights.stack([(f"{expert}.w2",) for expert in experts])
-        self.shared_gate_up = weights.matrix(f"{prefix}.shared_experts.w1", f"{prefix}.shared_experts.w3")
-        self.shared_down = weights.matrix(f"{prefix}.shared_experts.w2")
+        self.shared, shared = None, f"{prefix}.shared_experts"
+        if weights.manifest[f"{shared}.w1.weight"].loaded:
+            self.shared = weights.matrix(f"{shared}.w1", f"{shared}.w3"), weights.matrix(f"{shared}.w2")
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        share = self._share(batch.gather(x), batch.whole)
+        if batch.split is None:
+            return self.mesh.world.sum(share)
+        return self.mesh.tensor.sum(self.mesh.context.sum_own(share.index_select(0, batch.split.dealt)))
+
+    def _share(self, x: Tensor, batch: Batch) -> Tensor:
         experts, weights = route(linear(x, self.gate, torch.float32), self.router, batch)
         if self.spy:
             self.spy(experts)
-        groups = group_by_expert(experts, self.count)
+        held = len(self.router.held)
+        groups = group_by_expert(experts, held)._replace(ranks=self.count // held)
         gate_up = expert_linear(x if self.gate_up.scales is None else round_to_fp8(x, self.group), self.gate_up, groups)
         hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
-        shared = linear(swiglu(linear(x, self.shared_gate_up), self.limit), self.shared_down)
+        if self.shared is None:
+            shared = torch.zeros_like(x)
+        else:
+            shared = linear(swiglu(linear(x, self.shared[0]), self.limit), self.shared[1])
         return sum_experts(expert_linear(hidden, self.down, groups), shared, experts)
+
+
+class Trunk:
+    """The ends of a model, which its drafter borrows."""
+
+    def __init__(self, config: DeepseekConfig, weights: Weights) -> None:
+        self.config, self.group, self.rope = config, weights.mesh.tensor, Rope(config, weights.device)
+        self.embedding, self.head = weights.tensor("embed.weight", weights.dtype), weights.fastest_matrix("head")
+        self.norm = weights.norm("norm", config.rms_norm_eps)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return embed(self.embedding, token_ids, self.group)
+
+    def first_streams(self, token_ids: Tensor) -> Tensor:
+        return self.embed(token_ids)[:, None].repeat(1, self.config.hc_mult, 1)
+
+    def project(self, x: Tensor) -> Tensor:
+        return head_logits(x, self.head, self.group)
 
 
 def mixer(config: DeepseekConfig, weights: Weights, prefix: str) -> Mixer:

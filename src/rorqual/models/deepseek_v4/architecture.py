@@ -13,7 +13,6 @@ from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.deepseek_v4.model import DeepseekV4Model
 from rorqual.models.deepseek_v4.tensors import Tensors
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse, require
-from rorqual.ops import indexer
 from rorqual.ops.region import Format
 
 _MOST_MTP_DRAFTS = 16  # each takes a pass of its own
@@ -54,8 +53,9 @@ class DeepseekV4(DeepseekV4Config):
                 state[f"{layer}.keys"] = Growing(self.record(Format.MXFP4, self.index_head_dim, float_bytes), ratio)
         return state
 
-    def workspace_floats(self, max_tokens: int, max_length: int) -> int:
-        return indexer.workspace_floats(max_tokens, max_length, INDEXED_RATIO) if INDEXED_RATIO in self.ratios else 0
+    @property
+    def indexer_shape(self) -> tuple[int, int] | None:
+        return (INDEXED_RATIO, self.index_head_dim) if INDEXED_RATIO in self.ratios else None
 
     def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
         return DeepseekV4Model(self, weights, layout)

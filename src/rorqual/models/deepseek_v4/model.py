@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rorqual.cache.layout import Layout
 from rorqual.checkpoint.weights import Weights
-from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, Turns, mixer
+from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, Turns, mixer
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
@@ -49,9 +49,10 @@ class Attention:
     def __call__(self, x: Tensor, turn: Turns, batch: Batch) -> Tensor:
         if self.ratio:
             side = linear(x, self.side, torch.float32)
+            projected = batch.gather(side)
             for compressor in self.compressors:
-                compress(side, compressor, turn.run, batch)
-            save_recent(side.view(torch.uint8), self.carry, batch)
+                compress(projected, compressor, turn.run, batch.whole)
+            save_recent(projected.view(torch.uint8), self.carry, batch.whole)
 
         def pick(low_rank: Tensor) -> Tensor | None:
             if self.ratio != INDEXED_RATIO:
@@ -74,25 +75,21 @@ class Layer(Block):
         return write_streams(streams, self.moe(x, batch), gates)
 
 
-class DeepseekV4Model:
+class DeepseekV4Model(Trunk):
     lookup = None
 
     def __init__(self, config: DeepseekV4Config, weights: Weights, layout: Layout) -> None:
-        self.streams = config.hc_mult
-        self.embedding = weights.tensor("embed.weight", weights.dtype)
-        self.rope = Rope(config, weights.device)
+        super().__init__(config, weights)
         self.layers = [Layer(config, weights, layout, index) for index in range(config.num_hidden_layers)]
-        self.fold, self.norm = mixer(config, weights, "hc_head"), weights.norm("norm", config.rms_norm_eps)
-        self.head = weights.fastest_matrix("head")
+        self.fold = mixer(config, weights, "hc_head")
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
         """The states are the streams before they are folded, which is what MTP reads. A tap is a layer's output."""
-        streams = self.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, self.streams, 1)
-        turn, means = self.rope(batch.positions), []
+        streams, turn, means = self.first_streams(batch.token_ids), self.rope(batch), []
         for index, layer in enumerate(self.layers):
             streams = layer(streams, turn, batch)
-            means += [streams.mean(1) for tap in taps if tap == index]
-        return Hidden(streams, means)
+            means += [batch.restore(streams.mean(1)) for tap in taps if tap == index]
+        return Hidden(batch.restore(streams), means)
 
     def logits(self, states: Tensor) -> Tensor:
-        return linear(read_streams(states, self.fold, self.norm)[0], self.head, torch.float32)
+        return self.project(read_streams(states, self.fold, self.norm)[0])

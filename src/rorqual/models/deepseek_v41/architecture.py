@@ -14,7 +14,6 @@ from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.model import DeepseekV41Model
 from rorqual.models.deepseek_v41.tensors import Tensors
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse
-from rorqual.ops import indexer
 from rorqual.ops.region import Format
 
 
@@ -60,9 +59,10 @@ class DeepseekV41(DeepseekV41Config):
         pool = 4 * (10 * self.candidate_topk_blocks + 8 * self.index_topk) if self.candidate_source_layer_id >= 0 else 0
         return super().scratch_per_token(float_bytes) + engram + pool
 
-    def workspace_floats(self, max_tokens: int, max_length: int) -> int:
+    @property
+    def indexer_shape(self) -> tuple[int, int] | None:
         ratios = {*self.ratios} - {0}
-        return indexer.workspace_floats(max_tokens, max_length, min(ratios)) if ratios else 0
+        return (min(ratios), self.index_head_dim) if ratios else None
 
     def check_kernels(self) -> None:
         super().check_kernels()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rorqual.cache.layout import Layout
 from rorqual.checkpoint.weights import Weights
-from rorqual.models.deepseek.layers import Block, LatentAttention, Rope, Turns
+from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, Turns
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, Tables
 from rorqual.models.interface import Hidden
@@ -45,8 +45,10 @@ class Source:
         self.entries = Compressor(ratio, pooling, norm, regions[f"{index}.entries"], False, weights.dtype)
         self.keys = Compressor(ratio, None, key_norm, regions[f"{index}.keys"], False, weights.dtype)
 
-    def __call__(self, x: Tensor, turn: Turns, batch: Batch) -> None:
-        projected = linear(x, self.projection, torch.float32)
+    def __call__(self, x: Tensor, turn: Turns, batch: Batch, replays: bool) -> None:
+        projected, batch = batch.gather(linear(x, self.projection, torch.float32)), batch.whole
+        if replays:
+            batch = replace(batch, positions=batch.positions.where(batch.replayed == 0, -1))
         latents = compress(projected, self.entries, turn.run, batch)
         compress(linear(latents, self.key_projection, torch.float32), self.keys, turn.run, batch)
         if self.entries.pooling is not None:
@@ -96,35 +98,26 @@ class Layer(Block):
         self.attention = Attention(config, weights, layout, index)
 
 
-class DeepseekV41Model:
+class DeepseekV41Model(Trunk):
+    config: DeepseekV41Config
+
     def __init__(self, config: DeepseekV41Config, weights: Weights, layout: Layout, bounded_replay: bool) -> None:
-        self.config, self.bounded_replay = config, bounded_replay
-        self.lookup = Tables(config, weights) if config.engram_layers else None
-        self.embedding = weights.tensor("embed.weight", weights.dtype)
-        self.rope = Rope(config, weights.device)
+        super().__init__(config, weights)
+        self.bounded_replay, self.lookup = bounded_replay, Tables(config, weights) if config.engram_layers else None
         self.layers = [Layer(config, weights, layout, self.lookup, index) for index in range(config.num_hidden_layers)]
-        self.norm = weights.norm("norm", config.rms_norm_eps)
-        self.head = weights.fastest_matrix("head")
         self.first_gates = torch.eye(1, (config.hc_mult + 2) * config.hc_mult, dtype=torch.float32).to(weights.device)
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Hidden:
         """The states are the head's normalised input, and a tap is a layer's input. Skipped tokens' are arbitrary."""
-        config, count = self.config, len(batch.token_ids)
-        streams = self.embedding.index_select(0, batch.token_ids)[:, None].repeat(1, config.hc_mult, 1)
-        gates, turn, selection = self.first_gates.repeat(count, 1), self.rope(batch.positions), Selection()
-        remaining: Tensor | None = None  # the tokens that are still there, once some are not
-        means: list[Tensor] = []
-
-        def by_token(x: Tensor) -> Tensor:
-            return x if remaining is None else x.new_zeros(count, x.shape[1]).index_put_((remaining,), x)
-
+        config, count, streams = self.config, len(batch.whole.rows), self.first_streams(batch.token_ids)
+        gates, turn, selection, means = self.first_gates.repeat(len(streams), 1), self.rope(batch), Selection(), []
         for index, layer in enumerate(self.layers):
             if layer.engram is not None and batch.fetched is not None:
                 streams = layer.engram(streams, batch.fetched)
-            means += [by_token(streams.mean(1)) for tap in taps if tap == index]
+            means += [batch.restore(streams.mean(1)) for tap in taps if tap == index]
             x, gates = read_streams(streams, layer.attention_mixer, layer.attention_norm, gates)
             if layer.source is not None:
-                layer.source(x, turn[layer.ratio], self._without_replayed(batch))
+                layer.source(x, turn[layer.ratio], batch, self.bounded_replay)
             kept = None
             if index >= config.decoder_start:
                 batch, kept = batch.narrowed(config.lookback(index, self.bounded_replay))
@@ -133,17 +126,12 @@ class DeepseekV41Model:
                     nothing = x.new_zeros(count, x.shape[1])
                     return Hidden(nothing, [nothing] * len(taps))
                 streams, x, gates = (tensor.index_select(0, kept) for tensor in (streams, x, gates))
-                turn, remaining = self.rope(batch.positions), kept if remaining is None else remaining[kept]
+                turn = self.rope(batch)
                 selection.narrow(kept)
             streams = write_streams(streams, layer.attention(x, selection, turn[layer.ratio], batch), gates)
             x, gates = read_streams(streams, layer.moe_mixer, layer.moe_norm, gates)
             streams = write_streams(streams, layer.moe(x, batch), gates)
-        return Hidden(by_token(read_streams(streams, None, self.norm, gates)[0]), means)
+        return Hidden(batch.restore(read_streams(streams, None, self.norm, gates)[0]), means)
 
     def logits(self, states: Tensor) -> Tensor:
-        return linear(states, self.head, torch.float32)
-
-    def _without_replayed(self, batch: Batch) -> Batch:
-        if not self.bounded_replay:
-            return batch
-        return replace(batch, positions=batch.positions.where(batch.replayed == 0, -1))
+        return self.project(states)

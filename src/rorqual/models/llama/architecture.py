@@ -1,16 +1,19 @@
 """What a Llama stores: its tensors and its cache."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from msgspec.structs import replace
 
 from rorqual.cache.layout import Growing, Layout, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
 from rorqual.errors import ConfigError
-from rorqual.models.interface import Drafter, Model, parse, require
+from rorqual.models.interface import Drafter, Model, parse, require, require_division
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.models.llama.model import LlamaModel
+from rorqual.parallel.place import Part, Place
 
 
 class Llama(LlamaConfig):
@@ -20,6 +23,7 @@ class Llama(LlamaConfig):
     block_multiple: ClassVar[int] = 1
     decoder_reach: ClassVar[int] = 0
     replay_window: ClassVar[int] = 0
+    indexer_shape: ClassVar[None] = None
     drafter_shape: ClassVar[None] = None
 
     @classmethod
@@ -71,8 +75,24 @@ class Llama(LlamaConfig):
         attention = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
         return float_bytes * (4 * self.hidden_size + attention + 3 * self.intermediate_size) + 8 * self.head_dim + 64
 
-    def workspace_floats(self, max_tokens: int, max_length: int) -> int:
-        return 0
+    def divided(self, place: Place) -> Self:
+        """If there are more ranks than KV heads, several hold the same one."""
+        ranks, kv_heads = place.tensor.of, self.num_key_value_heads
+        if place.whole_experts and place.world.of > 1:
+            raise ConfigError("enable_expert_parallel needs a model with experts")
+        sizes = {"num_attention_heads": self.num_attention_heads, "intermediate_size": self.intermediate_size}
+        shared = {"num_key_value_heads": kv_heads} if ranks % kv_heads else {}
+        require_division("tensor_parallel_size", ranks, **sizes, **shared, vocab_size=self.vocab_size)
+        divided = {key: size // ranks for key, size in sizes.items()}
+        return replace(self, **divided, num_key_value_heads=max(kv_heads // ranks, 1))
+
+    def share(self, name: str, spec: Spec, place: Place) -> Spec:
+        (*_, module, kind), part = name.split("."), place.tensor
+        if module in ("o_proj", "down_proj"):  # the ranks' outputs are summed, so only one adds the bias
+            return spec._replace(cut=(1, part)) if kind == "weight" else spec._replace(loaded=part.number == 0)
+        if module in ("k_proj", "v_proj") and part.of > self.num_key_value_heads:
+            part = Part(part.number * self.num_key_value_heads // part.of, self.num_key_value_heads)
+        return spec if module.endswith("norm") else spec._replace(cut=(0, part))
 
     def check_kernels(self) -> None:
         if self.head_dim > 256:

@@ -29,6 +29,8 @@ def _route(
     positions: tl.tensor,
     out_experts: tl.tensor,
     out_weights: tl.tensor,
+    first_held: tl.constexpr,
+    held: tl.constexpr,
     count: tl.constexpr,
     choices: tl.constexpr,
     expert_block: tl.constexpr,
@@ -51,14 +53,16 @@ def _route(
         chosen = tl.minimum(chosen, 0) + tl.load(forced + place, choice < choices, 0)
     weights = tl.where(choice < choices, _affinity(tl.load(logits + chosen)), 0.0)
     tl.store(out_weights + place, weights / tl.maximum(tl.sum(weights), 1e-30) * scale, choice < choices)
-    tl.store(out_experts + place, tl.where(tl.load(positions + token) >= 0, chosen, -1), choice < choices)
+    chosen -= first_held
+    here = (tl.load(positions + token) >= 0) & (chosen >= 0) & (chosen < held)
+    tl.store(out_experts + place, tl.where(here, chosen, -1), choice < choices)
 
 
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
     (tokens, count), choices = logits.shape, router.choices
     experts, weights = logits.new_empty(tokens, choices, dtype=torch.int32), logits.new_empty(tokens, choices)
     inputs = logits, router.bias, router.table, router.forced, router.scale, batch.token_ids, batch.positions
-    shape = count, choices, power_of_two(count), power_of_two(choices)
+    shape = router.held.start, len(router.held), count, choices, power_of_two(count), power_of_two(choices)
     launch(_route, (tokens,), *inputs, experts, weights, *shape, num_warps=1)
     return experts, weights
 
@@ -136,7 +140,7 @@ def _expert_matmul(
 
 def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
     assignments, count, rows = len(groups.order), len(weights.values), weights.rows
-    bucket = power_of_two(groups.tokens) * (assignments // groups.tokens)
+    bucket = blocks(power_of_two(groups.tokens) * (assignments // groups.tokens), groups.ranks)
     typical = power_of_two(blocks(bucket, count))
     row_block, input_block, warps, stages = product_tiles(weights, typical, min(bucket, count), x.itemsize)
     out = x.new_empty(assignments, rows)

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.batch import TILE_TOKENS, Batch
+from rorqual.ops.batch import Batch
 from rorqual.ops.indexer import Indexer, Pool
 from rorqual.ops.kernels.arithmetic import dot, encode_fp4, fp4_in_fp8, hadamard_signs, rotate_tail, rounded, scale_of
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
 from rorqual.ops.region import Format, round_up
+from rorqual.ops.spans import TILE_TOKENS, KeyRun
 
 _LOWEST, _TILE_TOKENS = tl.constexpr(-(2**31)), tl.constexpr(TILE_TOKENS)
 
@@ -83,6 +84,13 @@ def _load_keys(
         return values, tl.full((entry.shape[0], 1), 1.0, tl.float32)
 
 
+@triton.jit
+def _scored(key: tl.tensor, query: tl.tensor, weight: tl.tensor, head_block: tl.constexpr) -> tl.tensor:
+    """[keys, queries]. Both paths sum with this, in tiles of one shape, so they give the same bits."""
+    by_head = tl.maximum(dot(key, query.T), 0.0) * weight[None, :]
+    return tl.sum(tl.reshape(by_head, (key.shape[0], query.shape[0] // head_block, head_block)), 2)
+
+
 @triton.jit(do_not_specialize=["first_token", "tokens"])
 def _score_entries(
     scores: tl.tensor,
@@ -139,8 +147,7 @@ def _score_entries(
             pair = tl.minimum(offset + lane // head_block, stop - first - 1) * heads
             pair += tl.minimum(lane % head_block, heads - 1)
             weight = tl.where(lane % head_block < heads, tl.load(weights + pair), 0.0)
-            by_head = tl.maximum(dot(key, tl.load(queries + pair[:, None] * width + channel[None, :]).T), 0.0)
-            total = tl.sum(tl.reshape(by_head * weight[None, :], (key_block, query_block, head_block)), 2)
+            total = _scored(key, tl.load(queries + pair[:, None] * width + channel[None, :]), weight, head_block)
             query = offset + tl.arange(0, query_block)[None, :]
             wanted = (entry[:, None] < visible) & (query < stop - first)
             tl.store(scores + query * stride + entry[:, None], total * key_scale, wanted)
@@ -178,6 +185,88 @@ def score_entries(
         num_warps=warps,
         num_stages=stages,
     )
+
+
+@triton.jit
+def _gather_keys(
+    keys: View,
+    rows: tl.tensor,
+    offsets: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    start, entry = tl.load(offsets + tl.program_id(1)), tl.program_id(0) * block + tl.arange(0, block)
+    count = tl.load(offsets + tl.program_id(1) + 1) - start
+    if tl.program_id(0) * block < count:
+        row, place = tl.load(rows + tl.program_id(1)), (start + entry).to(tl.int64)[:, None]
+        key, scale = _load_keys(keys, row, tl.minimum(entry, count - 1), width, out.dtype.element_ty)
+        tl.store(out + place * width + tl.arange(0, width)[None, :], key, entry[:, None] < count)
+        tl.store(scales + place, scale, entry[:, None] < count)
+
+
+def gather_keys(queries: Tensor, run: KeyRun, indexer: Indexer, batch: Batch) -> tuple[Tensor, Tensor]:
+    keys = queries.new_empty(run.total + TILE_TOKENS, queries.shape[2])
+    scales, grid = keys.new_empty(len(keys), dtype=torch.float32), (blocks(run.longest or 1, 64), len(run.rows))
+    launch(_gather_keys, grid, view_of(indexer.keys, batch), run.rows, run.offsets, keys, scales, keys.shape[1], 64)
+    return keys, scales
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["weights", "starts", "counts"])
+def _score_gathered(
+    scores: tl.tensor,
+    stride: int,
+    queries: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    keys: tl.tensor,
+    scales: tl.tensor,
+    tokens: int,
+    picks: tl.constexpr,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    head_block: tl.constexpr,
+    query_block: tl.constexpr,
+    key_block: tl.constexpr,
+) -> None:
+    """A few queries stay put while a share of their keys streams past. The last, which see the most, start first."""
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * query_block
+    token, lane = first + tl.arange(0, query_block), tl.arange(0, query_block * head_block)
+    own_starts, pending = tl.load(starts + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
+    pending, channel = tl.where(pending > picks, pending, 0), tl.arange(0, width)[None, :]
+    pair = tl.minimum(first + lane // head_block, tokens - 1) * heads + tl.minimum(lane % head_block, heads - 1)
+    weight = tl.where(lane % head_block < heads, tl.load(weights + pair), 0.0)
+    query = tl.load(queries + pair[:, None].to(tl.int64) * width + channel)
+    scores += token[None, :].to(tl.int64) * stride
+    while tl.max(pending) > 0:  # once for each prompt among them
+        start = tl.max(tl.where(pending > 0, own_starts, 0))
+        lengths = tl.where(own_starts == start, pending, 0)
+        visible, pending = tl.max(lengths), pending - lengths
+        share = tl.cdiv(tl.cdiv(visible, key_block), tl.num_programs(1)) * key_block
+        for block in range(tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, visible), key_block):
+            entry = block + tl.arange(0, key_block)[:, None]
+            total = _scored(tl.load(keys + (start + entry).to(tl.int64) * width + channel), query, weight, head_block)
+            tl.store(scores + entry, total * tl.load(scales + start + entry), entry < lengths[None, :])
+
+
+def score_gathered(
+    scores: Tensor,
+    queries: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    counts: Tensor,
+    keys: tuple[Tensor, Tensor],
+    picks: int,
+) -> None:
+    tokens, heads, width = queries.shape
+    query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, decoding=False)
+    programs = blocks(tokens, query_block)
+    splits = min(blocks(16 * MULTIPROCESSORS, programs), blocks(scores.shape[1], 16 * key_block))
+    arguments = scores, scores.stride(0), queries, weights, starts, counts, *keys, tokens, picks
+    shape = heads, width, power_of_two(heads), query_block, key_block
+    launch(_score_gathered, (programs, splits), *arguments, *shape, num_warps=warps, num_stages=stages)
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts"])

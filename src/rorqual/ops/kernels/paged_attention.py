@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.batch import TILE_TOKENS, Batch
+from rorqual.ops.batch import Batch
 from rorqual.ops.kernels.arithmetic import dot
 from rorqual.ops.kernels.launch import blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
 from rorqual.ops.region import Region
+from rorqual.ops.spans import TILE_TOKENS
 
 
 @triton.jit

@@ -53,6 +53,7 @@ def _attend(
     eps: float | None,
     window: View,
     entries: View | None,
+    origins: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     before: tl.tensor,
@@ -79,10 +80,10 @@ def _attend(
     body, tail = tl.arange(0, body_block)[None, :], still + tl.arange(0, rotary)[None, :]
     position, row, in_chunk = tl.load(positions + token), tl.load(rows + token), tl.load(before + token)
     turn += token * rotary
-    newest = token  # of the keys
+    newest = tl.load(origins + token).to(tl.int64)  # of the keys in `fresh`
     if after is not None:
         ahead = tl.where(position >= 0, tl.load(after + token), 0)
-        newest, position, in_chunk = token + ahead, position + ahead, in_chunk + ahead
+        newest, position, in_chunk = newest + ahead, position + ahead, in_chunk + ahead
 
     queries += token * stride + head * width
     query_body = tl.load(queries + body, (head < heads) & (body < still), 0.0)
@@ -182,15 +183,8 @@ def sparse_attention(
         (tokens * blocks(heads, head_block), splits),
         *(queries, queries.stride(0), fresh, fresh.stride(0), picks, turn, layer.sinks, layer.eps),
         *(view_of(layer.window, batch), layer.entries and view_of(layer.entries, batch)),
-        *(
-            batch.rows,
-            batch.positions,
-            batch.before,
-            None if layer.causal else batch.after,
-            batch.floors,
-            sums,
-            statistics,
-        ),
+        *(batch.origins, batch.rows, batch.positions, batch.before, None if layer.causal else batch.after),
+        *(batch.floors, sums, statistics),
         *(heads, width, rotary, layer.window_size, layer.ratio, 0 if picks is None else picks.shape[1]),
         *(power_of_two(width - rotary, 16), head_block, key_block),
         num_warps=warps,

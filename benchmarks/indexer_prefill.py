@@ -1,0 +1,99 @@
+"""One indexer layer's prefill on a GPU, scores and top-k: paged, gathered, and whichever `auto` takes.
+
+Keys and queries are random, at the real widths. Each time is the median of replays of a CUDA graph.
+"""
+
+import argparse
+import json
+import statistics
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rorqual.config import EngineConfig
+from rorqual.ops.batch import Batch, Outline
+from rorqual.ops.indexer import Indexer, pick_entries
+from rorqual.ops.region import Format, Region
+from rorqual.ops.spans import Spans
+from rorqual.ops.transfer import upload_parts
+from rorqual.parallel.group import Group
+from rorqual.parallel.place import deal
+from rorqual.runner.graphs import capturing
+from rorqual.runner.indexing import Indexing
+from rorqual.runner.inputs import Feed, pack_feed
+from rorqual.scheduler.plan import Chunk
+
+MODELS = {"V4": (4, 64), "V4.1": (1, 32)}  # tokens to a key, and heads
+REQUESTS, ROWS, CONTEXTS, RANKS = (1, 4, 16), (512, 2048, 8192), (8 << 10, 32 << 10, 128 << 10, 1 << 20), (1, 4)
+BLOCK, WIDTH, PICKS = 256, 128, 512
+DEVICE = torch.device("cuda")
+
+
+def random_cache(ratio: int) -> tuple[Region, torch.Tensor, torch.Tensor]:
+    """Every FP4 code is valid, and scales are near 1."""
+    keys, count = BLOCK // ratio, max(REQUESTS) * max(CONTEXTS) // BLOCK
+    pages = torch.randint(256, (count, keys * 68), dtype=torch.uint8, device=DEVICE)
+    pages[:, keys * 64 :] = pages[:, keys * 64 :] % 2 + 126
+    table = torch.randperm(count, device=DEVICE).int().view(max(REQUESTS), -1)
+    return Region(0, 0, keys, 0, 64, keys * 64, 4, Format.MXFP4), pages, table
+
+
+def first_rank(cache: list[torch.Tensor], requests: int, rows: int, context: int, ranks: int, gathers: bool) -> Batch:
+    """The requests share `rows`, which end at `context`."""
+    size = rows // requests
+    sizes, ends = np.full(requests, size), np.full(requests, context)
+    spans = Spans(
+        np.arange(requests), ends, sizes, 0 * ends, 0, deal(sizes, ranks, "interleave") if ranks > 1 else None
+    )
+    feed = Feed(*upload_parts(pack_feed([Chunk(row, context, [0] * size) for row in range(requests)], -1, 1), DEVICE))
+    outline = Outline(context, size, False, spans, gathers)
+    return Batch(feed.token_ids, context - 1 - feed.after, *feed[3:], None, outline, *cache).part(Group(0, ranks))
+
+
+def measure(indexer: Indexer, heads: int, batch: Batch) -> tuple[float, torch.Tensor]:
+    """Microseconds, and the picks."""
+    torch.manual_seed(0)
+    count, picks = len(batch.rows), []
+    queries, weights = (
+        torch.randn(count, heads, WIDTH, device=DEVICE).bfloat16(),
+        torch.randn(count, heads, device=DEVICE),
+    )
+    turn = torch.randn(count, 32, 2, device=DEVICE)
+    with capturing() as capture:
+        replay = capture(lambda: picks.append(pick_entries(queries, weights, turn, indexer, batch)))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
+    for event in events:
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in zip(events[1:], events[2:], strict=False)) * 1e3, picks[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output-json", type=Path)
+    output, results = parser.parse_args().output_json, []
+    print("model requests rows context ranks | paged us, gathered us, auto takes, auto over the better")
+    for model, (ratio, heads) in MODELS.items():
+        (region, *cache), indexing = random_cache(ratio), Indexing.of(EngineConfig(), ratio, WIDTH)
+        cache.append(torch.empty(indexing.workspace_floats(max(ROWS), max(CONTEXTS)), device=DEVICE))
+        indexer = Indexer(region, ratio, PICKS, spread=model == "V4")
+        for shape in product(REQUESTS, ROWS, CONTEXTS, RANKS):
+            requests, rows, context, ranks = shape
+            (paged, picks), (gathered, others) = (
+                measure(indexer, heads, first_rank(cache, *shape, gathers)) for gathers in (False, True)
+            )
+            assert torch.equal(picks, others), shape
+            gathers = indexing.gathers(np.full(requests, rows / requests / ranks), np.full(requests, context))
+            loss = (gathered if gathers else paged) / min(paged, gathered)
+            results.append({"model": model, "shape": shape, "paged": paged, "gathered": gathered, "auto": loss})
+            print(model, *shape, f"| {paged:.0f} {gathered:.0f} {'gathered' if gathers else 'paged'} {loss:.3f}")
+            if output:
+                output.write_text(json.dumps(results))
+    print(f"{torch.cuda.get_device_name()}: auto takes at most {max(row['auto'] for row in results):.3f} of the better")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""What the host knows of a step's chunks, and the index arrays that it derives for the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rorqual.ops.transfer import upload_parts
+
+TILE_TOKENS = 64
+
+T = TypeVar("T")
+
+
+class KeyRun(NamedTuple):
+    """Some neighbouring prompts, whose keys are gathered end to end."""
+
+    tokens: slice  # of the batch
+    longest: int  # the most keys of one
+    total: int
+    rows: Tensor  # int32, by prompt: of the page table
+    offsets: Tensor  # and where its keys start; then `total`
+    starts: Tensor  # by token: its prompt's offset
+
+
+@dataclass(frozen=True)
+class Spans:
+    """By chunk. Decodes come first, and their ends are only upper bounds.
+
+    Each method remembers its result. So a step that runs again uploads nothing, and a graph of it can be captured.
+    """
+
+    rows: np.ndarray
+    ends: np.ndarray
+    sizes: np.ndarray  # of a context rank's part, just the tokens that it has
+    needed_from: np.ndarray
+    decodes: int
+    owners: np.ndarray | None = None  # by token: its context rank
+    _memory: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def narrowed(self, lookback: int, device: torch.device) -> tuple["Spans", list[Tensor]]:
+        """Also the kept tokens' indices, their count from 0, and their `offsets`."""
+
+        def derive() -> tuple[Spans, list[Tensor]]:
+            sizes = self.sizes - (self.needed_from - lookback - (self.ends - self.sizes).clip(0)).clip(0, self.sizes)
+            before, *tiling = offsets(sizes)
+            kept = (self.sizes.cumsum() - sizes).repeat(sizes) + before
+            spans = replace(self, sizes=sizes, owners=None if self.owners is None else self.owners[kept])
+            return spans, upload_parts((kept, np.arange(len(kept)), before, *tiling), device)
+
+        return self._remembered(("narrowed", lookback), derive)
+
+    def part(self, rank: int, ranks: int, device: torch.device) -> tuple["Spans", list[Tensor]]:
+        """One context rank's tokens, padded to the number that the busiest has.
+
+        Also: where each token is once all parts are gathered; the token at each such place, or -1; and the tiling.
+        """
+
+        def derive() -> tuple[Spans, list[Tensor]]:
+            assert self.owners is not None
+            counts = np.bincount(self.owners, minlength=ranks)
+            width, order = counts.max(), np.empty_like(self.owners)
+            order[self.owners.argsort(kind="stable")] = np.flatnonzero(np.arange(width) < counts[:, None])
+            dealt = np.full(ranks * width, -1)
+            dealt[order] = np.arange(len(order))
+            chunks = np.arange(len(self.sizes)).repeat(self.sizes)
+            sizes = np.bincount(chunks[self.owners == rank], minlength=len(self.sizes))
+            tiling = offsets(np.append(sizes, width - counts[rank]))[1:]
+            parts = order, dealt.clip(0), dealt[rank * width : (rank + 1) * width], *tiling
+            return replace(self, sizes=sizes, owners=None), upload_parts(parts, device)
+
+        return self._remembered("part", derive)
+
+    def key_runs(self, ratio: int, picks: int, capacity: int, device: torch.device) -> list[KeyRun]:
+        """For the prompts that have tokens here. One whose every key will be picked needs none gathered."""
+
+        def derive() -> list[KeyRun]:
+            chunks = np.flatnonzero(self.sizes[self.decodes :]) + self.decodes
+            counts = self.ends[chunks] // ratio
+            counts, first, runs = counts * (counts > picks), int(self.sizes[: self.decodes].sum()), []
+            while len(chunks):
+                taken = max(int(counts.cumsum().searchsorted(capacity, "right")), 1)
+                places, sizes = np.append(0, counts[:taken].cumsum()), self.sizes[chunks[:taken]]
+                parts = upload_parts((self.rows[chunks[:taken]], places, places[:-1].repeat(sizes)), device)
+                tokens = slice(first, first + int(sizes.sum()))
+                runs.append(KeyRun(tokens, int(counts[:taken].max()), int(places[-1]), *parts))
+                chunks, counts, first = chunks[taken:], counts[taken:], tokens.stop
+            return runs
+
+        return self._remembered(("keys", ratio), derive)
+
+    def _remembered(self, key: object, derive: Callable[[], T]) -> T:
+        if key not in self._memory:
+            self._memory[key] = derive()
+        result: T = self._memory[key]
+        return result
+
+
+def offsets(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each token's place in its chunk, its tile, and where the tiles start."""
+    ends = sizes.cumsum()
+    before = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
+    opens = before % TILE_TOKENS == 0
+    return before, opens.cumsum() - 1, np.append(np.flatnonzero(opens), ends[-1])

@@ -1,0 +1,83 @@
+"""Joins the ranks into groups. They are private: a program's own torch.distributed set-up is left alone."""
+
+import os
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from rorqual.parallel.group import Group
+from rorqual.parallel.place import Place, Venue
+
+distributed: Any = torch.distributed  # its classes depend on how torch was built
+
+STEP_PATIENCE_S = 20  # a rank that keeps another waiting for longer within a step counts as hung
+_START_PATIENCE = timedelta(hours=2)  # ranks load and compile at their own pace
+
+
+class Mesh(NamedTuple):
+    place: Place = Place()
+    venue: Venue = Venue()
+    tensor: Group = Group()
+    context: Group = Group()
+    world: Group = Group()
+    control: Group = Group()  # on CPUs, and patient
+
+    def exchange(self, value: Any = None) -> list[Any]:
+        """Every process's JSON value, by rank. It also lines them up."""
+        if self.control.size == 1:
+            return [value]
+        data = msgspec.json.encode(value)
+        longest = int(self.control.gather(torch.tensor([len(data)])).max())
+        parts = self.control.gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)[None])
+        return [msgspec.json.decode(part.numpy().tobytes()) for part in parts]
+
+    def abort(self) -> None:
+        """Frees a GPU that waits for a rank which has gone. gloo notices by itself."""
+        for backend in {id(group.backend): group.backend for group in (self.tensor, self.context, self.world)}.values():
+            if backend is not None and backend.name() == "nccl":
+                backend.abort()
+
+
+def open_store(venue: Venue) -> Any:
+    if venue.store is not None:
+        return distributed.FileStore(venue.store, venue.size)
+    store, *_ = next(distributed.rendezvous("env://", timeout=_START_PATIENCE))
+    return distributed.PrefixStore(f"rorqual/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def connect(place: Place, venue: Venue, store: Any, device: torch.device, nccl: bool) -> Mesh:
+    """Every process calls this. If there are more of them than the model has ranks, each is a replica."""
+
+    def group(name: str, rank: int, size: int, patience: timedelta, on_gpus: bool) -> Group:
+        if size == 1:
+            return Group()
+        own = distributed.PrefixStore(name, store)
+        if on_gpus:
+            return nccl_group(own, rank, size, device, venue.on_one_machine)
+        gloo = distributed.ProcessGroupGloo
+        if not venue.on_one_machine:
+            return Group(rank, size, gloo(own, rank, size, patience))
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], patience
+        return Group(rank, size, gloo(own, rank, size, options))
+
+    control = group("control", venue.rank, venue.size, _START_PATIENCE, False)
+    Mesh(control=control).exchange()
+    patience, (tensor, context, _) = timedelta(seconds=STEP_PATIENCE_S), place
+    world = group("world", *place.world, patience, nccl)
+    along_tensor = world if context.of == 1 else group(f"tensor{context.number}", *tensor, patience, nccl)
+    along_context = world if tensor.of == 1 else group(f"context{tensor.number}", *context, patience, nccl)
+    return Mesh(place, venue, along_tensor, along_context, world, control)
+
+
+def nccl_group(store: Any, rank: int, size: int, device: torch.device, on_one_machine: bool) -> Group:
+    if on_one_machine:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    nccl = distributed.ProcessGroupNCCL
+    with torch.cuda.device(device):
+        group = Group(rank, size, nccl(store, rank, size, nccl.Options()))
+        group.sum(torch.zeros(1, device=device))  # it connects on first use, which must not be in a step
+        torch.cuda.synchronize()
+    return group
