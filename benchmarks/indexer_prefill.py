@@ -6,7 +6,7 @@ Keys and queries are random, at the real widths. Each time is the median of repl
 import argparse
 import json
 import statistics
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +68,7 @@ def measure(indexer: Indexer, heads: int, batch: Batch) -> tuple[float, torch.Te
         replay()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(events[1:], events[2:], strict=False)) * 1e3, picks[-1]
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events[1:])) * 1e3, picks[-1]
 
 
 def main() -> None:
