@@ -115,7 +115,7 @@ class EngineConfig:
     indexer_prefill: Literal["auto", "paged", "gathered"] = _option(
         "auto", "whether the indexer reads a prompt's keys through the page table, or gathers them first"
     )
-    indexer_gather_work: Bytes = _option(1 << 22, "auto gathers from this many rows times keys on a rank")
+    indexer_gather_work: Bytes = _option(1 << 18, "auto gathers from this many rows times keys on a rank")
     indexer_scratch_bytes: Bytes = _option(512 << 20, "most memory for the indexer's scores")
     expert_cache_bytes: Bytes | None = _reserved(None, "an expert cache")
 

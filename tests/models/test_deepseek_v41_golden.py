@@ -183,9 +183,9 @@ def test_quantised_piece_by_piece(packed, monkeypatch, mode, geometry):
     for index, layer in enumerate(core.runner.step.model.layers):
         if layer.source:
 
-            def source(x, turn, batch, index=index, original=layer.source):
+            def source(x, turn, batch, replays, index=index, original=layer.source):
                 seen.layer, seen.batch = index, batch
-                original(seen.exchange("attn_in", x), turn, batch)
+                original(seen.exchange("attn_in", x), turn, batch, replays)
 
             layer.source = source
     feed(core, reference["input_ids"].tolist(), mode, seen)

@@ -5,6 +5,7 @@ import torch
 from rorqual.errors import ConfigError
 from rorqual.models.deepseek_v4 import model as v4
 from rorqual.models.deepseek_v41 import model as v41
+from rorqual.ops import indexer
 from rorqual.ops.spans import Spans
 from rorqual.parallel.place import deal
 from tests.support.driving import DEVICE, Driver, generate, poison, random_prompt, start
@@ -67,8 +68,10 @@ def test_both_paths_pick_the_same_entries_at_every_slab_size(request, monkeypatc
         return torch.cat(picked)
 
     expected = serve("paged", "1M")
-    for scratch in (1024, 7000, 70_000, "1M") if DEVICE == "cuda" else (1024, 70_000):
+    for scratch in (1024, 7000, 70_000, "1M") if DEVICE == "cuda" else (1024, 7000):
         assert torch.equal(serve("gathered", scratch), expected)
+    monkeypatch.setattr(indexer, "_GATHERED_KEYS", 1)  # a run for each prompt
+    assert torch.equal(serve("gathered", 70_000), expected)
     assert torch.equal(serve("paged", 3000), expected)
 
 

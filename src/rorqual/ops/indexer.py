@@ -1,6 +1,5 @@
 """Scores the compressed entries that each query can see, and picks the best."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -76,32 +75,30 @@ def pick_entries(
         within = None  # it holds every entry, and a tile's tokens can then share their keys
     if within is not None:
         counts, width = within.candidates(counts), round_up(within.blocks.shape[1] * within.size, 16)
-
-    def slabs(tokens: slice, width: int) -> Iterator[tuple[Tensor, int]]:
-        """Yields room for as many tokens' scores as the workspace holds, and then selects from them."""
-        step = len(batch.workspace) // width
-        step -= step % TILE_TOKENS if TILE_TOKENS < step < tokens.stop - tokens.start else 0
-        for first in range(tokens.start, tokens.stop, step):
-            slab = slice(first, min(first + step, tokens.stop))
-            yield (scores := batch.workspace[: (slab.stop - first) * width].view(-1, width)), first
-            top_entries(scores, counts[slab], picks[slab])
-            if fill is not None:
-                top_entries(*score_blocks(scores, counts[slab], fill.size), fill.blocks[slab])
-
     real = len(queries) if spans is None else int(spans.sizes.sum())  # a context rank's padding follows
     if real < len(queries):
         picks[real:] = -1
     runs = []
     if gathers and spans is not None and within is None:  # in a pool each token has its own keys, as a decode does
         runs = spans.key_runs(indexer.ratio, indexer.picks, gathered_keys(max_length, indexer.ratio), queries.device)
-    for scores, first in slabs(slice(0, runs[0].tokens.start if runs else real), width):
-        score_entries(scores, queries, weights, counts, within, indexer, batch, first)
-    for run in runs:
-        keys = gather_keys(queries, run, indexer, batch)
-        for scores, first in slabs(run.tokens, score_width(run.longest, 1)):
-            own = slice(first, first + len(scores))
-            starts = run.starts[first - run.tokens.start :]
-            score_gathered(scores, queries[own], weights[own], starts, counts[own], keys, indexer.picks)
+    paged = runs[0].tokens.start if runs else real  # the tokens before the first run
+
+    step = len(batch.workspace) // width  # as many tokens at a time as the workspace holds
+    step -= step % TILE_TOKENS if TILE_TOKENS < step < real else 0
+    for first in range(0, real, step):
+        slab = slice(first, min(first + step, real))
+        scores = batch.workspace[: (slab.stop - first) * width].view(-1, width)
+        if first < paged:
+            score_entries(scores[: paged - first], queries, weights, counts, within, indexer, batch, first)
+        for run in (run for run in runs if run.tokens.start < slab.stop and run.tokens.stop > first):
+            if run.tokens.start >= first:  # otherwise the slab before has gathered them
+                keys = gather_keys(queries, run, indexer, batch)
+            own = slice(max(first, run.tokens.start), min(slab.stop, run.tokens.stop))
+            rows, starts = scores[own.start - first : own.stop - first], run.starts[own.start - run.tokens.start :]
+            score_gathered(rows, queries[own], weights[own], starts, counts[own], keys, indexer.picks)
+        top_entries(scores, counts[slab], picks[slab])
+        if fill is not None:
+            top_entries(*score_blocks(scores, counts[slab], fill.size), fill.blocks[slab])
     return picks if within is None else within.entries(picks)
 
 
