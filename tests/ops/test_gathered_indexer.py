@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -28,7 +30,7 @@ def test_the_worked_example():
     by_rank = [(5, [0, 0, 0, 2, 2], [0, 1, 2, 4, 5])] * 2
     by_rank += [(9, [0, 0, 2, 6, 6], [0, 1, 6, 8, 9]), (9, [0, 0, 2, 6], [1, 2, 6, 9])]
     for rank, expected in enumerate(by_rank):
-        part, (_, _, own, *_) = Spans(*list(vars(spans).values())[:6]).part(rank, 4, CPU)
+        part, (_, _, own, *_) = replace(spans).part(rank, 4, CPU)
         assert ranges(part, POSITIONS[own[own >= 0]]) == expected and len(own) == 5
 
 
@@ -39,7 +41,7 @@ def test_runs_hold_what_fits_and_leave_out_decodes_and_short_prompts():
 
 
 def test_zigzag_deals_each_request_in_mirrored_pieces():
-    assert deal(np.array([10, 1, 4]), 2, "zigzag").tolist() == [0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 0]
+    assert deal(np.array([10, 1, 4]), 2, "zigzag").tolist() == [0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 1, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize("model", ["deepseek", "quantized", "v41", "quantized_v41"])

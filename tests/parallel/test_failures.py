@@ -1,25 +1,24 @@
 """Servers of several ranks: how they start, and how they end."""
 
 import json
-import os
 import re
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import psutil
 import pytest
 
 from rorqual.cli.main import main
-from tests.support.driving import generate, start
+from tests.support.driving import EXHAUSTIVE, generate, start
 from tests.support.servers import eventually, has_ended, serving
 
 FLAGS = "--skip-tokenizer-init", "--kv-cache-memory-bytes", "32M", "--tensor-parallel-size", "2"
-SLOW = pytest.mark.skipif(not os.environ.get("RORQUAL_ALL_LAYOUTS"), reason="it waits; set RORQUAL_ALL_LAYOUTS=1")
+SLOW = pytest.mark.skipif(not EXHAUSTIVE, reason="it waits; set RORQUAL_EXHAUSTIVE=1")
 
 
 @pytest.mark.parametrize(
@@ -45,29 +44,26 @@ def test_when_a_rank_dies_or_hangs_everything_ends(deepseek, rank, number, busy,
         assert server.process.wait() == 1 and eventually(lambda: all(map(has_ended, ranks)))
 
 
-def test_two_torchrun_nodes_on_loopback(deepseek, tmp_path):
+@contextmanager
+def torchrun_nodes(log, *models):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    command = [
-        "-m",
-        "rorqual",
-        "serve",
-        deepseek,
-        "--port=0",
-        "--device=cpu",
-        *FLAGS,
-        "--ep-size=2",
-        "--enable-prefill-cp",
-    ]
-    log = tmp_path / "log"
+    command = ["-m", "rorqual", "serve", "--port=0", "--device=cpu", *FLAGS, "--ep-size=2", "--enable-prefill-cp"]
     with log.open("w") as output, ExitStack() as cleanup:
         nodes = [
-            subprocess.Popen([*launcher, f"--master-port={port}", f"--node-rank={node}", *command], stderr=output)
-            for node in range(2)
+            subprocess.Popen(
+                [*launcher, f"--master-port={port}", f"--node-rank={node}", *command, "--model", model], stderr=output
+            )
+            for node, model in enumerate(models)
         ]
         for node in nodes:
             cleanup.callback(node.terminate)
+        yield nodes
+
+
+def test_two_torchrun_nodes_on_loopback(deepseek, tmp_path):
+    with torchrun_nodes(log := tmp_path / "log", deepseek, deepseek) as nodes:
         url = eventually(lambda: re.search(r"Ready on (\S+)\n", log.read_text()))[1]
         body = {"prompt": list(range(2, 60)), "max_tokens": 6, "temperature": 0, "ignore_eos": True}
         answer = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False).json()
@@ -76,6 +72,13 @@ def test_two_torchrun_nodes_on_loopback(deepseek, tmp_path):
         processes = [child for node in nodes for child in psutil.Process(node.pid).children(recursive=True)]
         psutil.Process(nodes[0].pid).children()[0].terminate()
         assert eventually(lambda: all(map(has_ended, processes)))
+
+
+@SLOW
+def test_a_node_that_lacks_the_model_ends_the_other(deepseek, tmp_path):
+    with torchrun_nodes(log := tmp_path / "log", deepseek, tmp_path) as nodes:
+        assert all(node.wait(timeout=120) for node in nodes)
+    assert f"rank 1 failed: {tmp_path} has no config.json" in log.read_text()
 
 
 def test_bench_forward_starts_its_own_ranks(deepseek, tmp_path, monkeypatch):

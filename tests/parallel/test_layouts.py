@@ -1,9 +1,8 @@
 """Ranks as real processes, against DeepSeek's reference outputs. With a GPU they share it, through gloo.
 
-RORQUAL_ALL_LAYOUTS=1 runs every layout on both models; by default each runs on one.
+RORQUAL_EXHAUSTIVE=1 runs every layout on both models; by default each runs on one.
 """
 
-import os
 from itertools import product
 
 import psutil
@@ -17,7 +16,7 @@ from rorqual.models.loader import Loader
 from rorqual.parallel.mesh import Mesh, nccl_group
 from rorqual.runner import startup
 from tests.support.checkpoints import drafting, write_llama
-from tests.support.driving import DEVICE, Driver, generate, random_prompt, start
+from tests.support.driving import DEVICE, EXHAUSTIVE, Driver, generate, random_prompt, start
 
 SHARED = "cuda:0" if DEVICE == "cuda" else "cpu"
 
@@ -35,7 +34,7 @@ CASES = [
     ("v4.1", (1, 2, False)),
     ("v4.1", (2, 2, True, "zigzag")),
 ]
-if os.environ.get("RORQUAL_ALL_LAYOUTS"):
+if EXHAUSTIVE:
     LAYOUTS = [(tensor, 1, experts) for tensor in (2, 4) for experts in (False, True)]
     LAYOUTS += [
         (*sizes, *rest)

@@ -1,5 +1,6 @@
 """Drives an EngineCore with token ids, and records every position's whole distribution."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,6 +14,7 @@ from rorqual.runner import graphs
 from rorqual.scheduler.messages import NewSequence, Sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EXHAUSTIVE = bool(os.environ.get("RORQUAL_EXHAUSTIVE"))  # every combination, where a few usually stand for all
 VOCAB = 256
 _ids = count()
 

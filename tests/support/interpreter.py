@@ -1,5 +1,6 @@
 """Corrects what Triton's interpreter gets wrong: narrowing casts, bfloat16 products and run-time loop bounds."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -26,6 +27,20 @@ def widened(handle):
     return interpreter.TensorHandle(data, tl.float32)
 
 
+def _hasten():
+    """Half its time goes on patching the language for each call, and on overflow checks that nothing reads."""
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return interpreter._LangPatchScope()
+
+    builder, interpreter._patch_lang = interpreter.interpreter_builder, patch_once
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
 @cache
 def mend_interpreter():
     original_dot, original_patch = interpreter.InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
@@ -37,6 +52,7 @@ def mend_interpreter():
         original_patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 
+    _hasten()
     interpreter._convert_float = cast_with_torch
     interpreter.InterpreterBuilder.create_dot = create_dot
     interpreter._patch_lang_tensor = patch_tensor

@@ -1,6 +1,7 @@
 """The step loop: schedule, launch, commit."""
 
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from rorqual.config import EngineConfig
 from rorqual.engine.crew import Crew
+from rorqual.errors import EngineError
 from rorqual.models.loader import Loader
 from rorqual.runner.memory import return_freed_memory
 from rorqual.runner.runner import Launched
@@ -24,9 +26,9 @@ class EngineCore:
         loader = Loader(config, folder)
         self.crew = Crew()
         try:
+            if config.ranks > 1:
+                self.crew.assemble(config, folder, loader)
             with self.crew.guard():
-                if config.ranks > 1:
-                    self.crew.assemble(config, folder, loader)
                 self.runner = start_runner(config, loader, self.crew.mesh)
         except BaseException:
             self.crew.close()
@@ -58,7 +60,6 @@ class EngineCore:
                 self._launched.append(self.runner.launch(plan))
             if len(self._launched) <= (self.settings.overlap and plan is not None):
                 return []
-            self.crew.wait(self._launched[0].sampled.done)
             results = self._launched.popleft().results()
         return self.scheduler.commit(results)
 
@@ -78,7 +79,8 @@ class EngineCore:
         if not hasattr(self, "runner"):
             return
         if self.settings.device.type == "cuda" and not self.crew.failure:
-            torch.cuda.synchronize(self.settings.device)
+            with suppress(EngineError), self.crew.guard():
+                torch.cuda.synchronize(self.settings.device)
         self._launched.clear()
         del self.runner
         return_freed_memory(self.settings.device)

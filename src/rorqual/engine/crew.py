@@ -20,13 +20,16 @@ import torch
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
 from rorqual.engine.link import Link
-from rorqual.errors import EngineError, RorqualError, one_line
+from rorqual.errors import ConfigError, EngineError, RorqualError, describe
 from rorqual.models.loader import Loader
-from rorqual.parallel.mesh import STEP_PATIENCE_S, Mesh, open_store
+from rorqual.parallel.mesh import STEP_PATIENCE_S, Mesh, connect, open_store
 from rorqual.parallel.place import Venue
-from rorqual.runner.startup import join_ranks
+from rorqual.runner.settings import find_device
 from rorqual.scheduler.plan import Plan
 
+logger = logging.getLogger(__name__)
+
+_ARRIVAL_S = 300  # torchrun starts the ranks together, so this covers only their imports
 # Ctrl-C reaches every process of the terminal, and only rank 0 may act on it.
 _FOLLOWER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); from rorqual.engine.follower import main; main()"
@@ -39,31 +42,33 @@ class Crew:
     def __init__(self) -> None:
         self.mesh = Mesh()
         self.failure: str | None = None
-        self._failed, self._cleanup = threading.Event(), ExitStack()
+        self._ended, self._cleanup = threading.Event(), ExitStack()
+        self._threads = 0  # that each rank computes with
+        self._step: object | None = None  # a new one for each step, while it runs
         self._links: list[Link] = []
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def assemble(self, config: EngineConfig, folder: Path, loader: Loader) -> None:
         """Starts the other ranks, unless torchrun has."""
         venue, count = Venue.from_torchrun(config), config.ranks
-        if venue is None:
-            venue = Venue(0, count, 0, count, f"{self._cleanup.enter_context(TemporaryDirectory())}/store")
-            # Ranks must compute the same bits, and a CPU's products round by their number of threads.
-            self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(max(torch.get_num_threads() // count, 1))
-        store, level = open_store(venue), logging.getLogger("rorqual").getEffectiveLevel()
-        start = frames.Start(asdict(config), os.fsencode(folder), level, torch.get_num_threads())
+        self._threads = torch.get_num_threads() if venue else max(torch.get_num_threads() // count, 1)
+        venue = venue or Venue(0, count, 0, count, f"{self._cleanup.enter_context(TemporaryDirectory())}/store")
+        device, store = find_device(config.device, loader.architecture, venue), open_store(venue)
+        level = logging.getLogger("rorqual").getEffectiveLevel()
+        start = frames.Start(asdict(config), os.fsencode(folder), level, self._threads)
         for rank, channel in self._spawn(count) if venue.store else _accept(store, venue):
             self._links.append(link := Link(channel, partial(self._lose, rank)))
             link.send(frames.frame(frames.Join(start, venue._replace(rank=rank, local_rank=rank))))
         for link in self._links:  # a rank that fails before it joins would otherwise be waited for
             link.inbox.get()
             self.check()
-        self.mesh = join_ranks(config, loader, venue, store)
+        self.mesh = connect(loader.place, venue, store, device)
 
     def watch(self) -> None:
         for link in self._links:
             link.watched = True
+        if self.mesh.uses_nccl:
+            threading.Thread(target=self._time_steps, daemon=True).start()
 
     def send(self, plan: Plan) -> None:
         self.check()
@@ -77,29 +82,28 @@ class Crew:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """A collective fails when a rank does, but does not say why. Its link does, a moment later."""
+        """Around all work with the ranks. A collective fails when one does, but only its link says why."""
+        if not self._links:
+            yield
+            return
+        threads, self._step = torch.get_num_threads(), object()
+        torch.set_num_threads(self._threads)  # ranks must get the same bits, and a CPU's products round by this
         try:
             yield
-        except Exception as error:
-            if self._links and not isinstance(error, RorqualError):
-                self._failed.wait(1)
-                self._fail(f"a rank failed or hung: {one_line(error)}")
-                raise EngineError(self.failure) from error
+        except RorqualError:
             raise
+        except Exception as error:
+            if not self._ended.wait(1):
+                logger.exception("Rank 0 failed")
+            self._fail(f"rank 0 failed, or waited in vain for another: {describe(error)}")
+            raise EngineError(self.failure) from error
+        finally:
+            self._step = None
+            torch.set_num_threads(threads)
         self.check()
 
-    def wait(self, done: torch.cuda.Event | None) -> None:
-        """A GPU would wait for a hung rank for ever."""
-        if done is None or not self._links or done.query():
-            return
-        timer = threading.Timer(STEP_PATIENCE_S, self._fail, [f"a step took over {STEP_PATIENCE_S} s: a rank has hung"])
-        timer.start()
-        try:
-            done.synchronize()
-        finally:
-            timer.cancel()
-
     def close(self) -> None:
+        self._ended.set()
         for link in self._links:
             if not self.failure:
                 link.send(frames.frame(frames.Stop()))
@@ -109,8 +113,7 @@ class Crew:
                 process.wait(timeout=2)
             process.kill()
             process.wait()
-        self.mesh.abort()
-        self.mesh = Mesh()
+        self.mesh.close()
         self._cleanup.close()
 
     def _spawn(self, count: int) -> Iterator[tuple[int, socket.socket]]:
@@ -121,6 +124,14 @@ class Crew:
                 self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]))
             yield rank, ours
 
+    def _time_steps(self) -> None:
+        """A GPU would wait for a hung rank for ever."""
+        seen, ticks = None, 0
+        while not self._ended.wait(1):
+            seen, ticks = self._step, ticks + 1 if seen is self._step is not None else 0
+            if ticks >= STEP_PATIENCE_S:
+                self._fail(f"a step took over {STEP_PATIENCE_S} s: a rank has hung")
+
     def _lose(self, rank: int, cause: str) -> None:
         self._fail(f"rank {rank} {cause}")
 
@@ -128,7 +139,7 @@ class Crew:
         if self.failure:
             return
         self.failure = reason
-        self._failed.set()
+        self._ended.set()
         for process in self._processes:
             process.kill()
         for link in self._links:
@@ -138,11 +149,17 @@ class Crew:
 
 def _accept(store: Any, venue: Venue) -> Iterator[tuple[int, socket.socket]]:
     """It listens only until every rank has shown the secret that torchrun's store holds."""
+    if store.add("engines", 1) > 1:
+        raise ConfigError("under torchrun, the ranks serve one engine and end with it")
     secret, awaited = secrets.token_hex(16), set(range(1, venue.size))
     with socket.create_server(("127.0.0.1" if venue.on_one_machine else "", 0)) as listener:
         store.set("leader", f"{listener.getsockname()[1]} {secret}")
+        listener.settimeout(_ARRIVAL_S)
         while awaited:
-            channel, _ = listener.accept()
+            try:
+                channel, _ = listener.accept()
+            except TimeoutError:
+                raise EngineError(f"rank {min(awaited)} did not connect within {_ARRIVAL_S} s") from None
             channel.settimeout(5)
             with suppress(OSError, ValueError):
                 shown, rank = channel.recv(len(secret) + 9, socket.MSG_WAITALL).split()

@@ -6,7 +6,7 @@ import socket
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
@@ -19,9 +19,17 @@ from rorqual.parallel.place import Venue
 logger = logging.getLogger(__name__)
 
 
+class _Launched(NamedTuple):
+    """What a rank that torchrun started knows better than rank 0."""
+
+    config: EngineConfig  # for its model's folder, and its device
+    venue: Venue
+    store: Any
+
+
 def main() -> NoReturn:
     """For a process that rank 0 has started."""
-    _follow(socket.socket(fileno=int(sys.argv[1])))
+    _follow(socket.socket(fileno=int(sys.argv[1])), None)
 
 
 def follow_if_not_first(config: EngineConfig) -> None:
@@ -31,45 +39,52 @@ def follow_if_not_first(config: EngineConfig) -> None:
         return
     from rorqual.parallel.mesh import open_store
 
-    folder, store = resolve_model(config), open_store(venue)
+    store = open_store(venue)
     port, secret = store.get("leader").decode().split()
     channel = socket.create_connection(("127.0.0.1" if venue.on_one_machine else os.environ["MASTER_ADDR"], int(port)))
     channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     channel.sendall(f"{secret} {venue.rank:08}".encode())
-    _follow(channel, (config.device, folder, venue, store))
+    _follow(channel, _Launched(config, venue, store))
 
 
-def _follow(channel: socket.socket, own: tuple[str, Path, Venue, Any] | None = None) -> NoReturn:
-    """The options are rank 0's. A rank that torchrun started has its `own` device, folder, venue and store."""
-
-    def leave(cause: str) -> NoReturn:
-        if own:  # otherwise rank 0 speaks for it
-            print(f"rorqual: error: rank 0 {cause}", file=sys.stderr, flush=True)
+def _follow(channel: socket.socket, launched: _Launched | None) -> NoReturn:
+    def leave(reason: str, link: Link | None = None) -> NoReturn:
+        if launched:  # otherwise rank 0 speaks for it
+            print(f"rorqual: error: {reason}", file=sys.stderr, flush=True)
+        if link:
+            link.send(frames.frame(frames.Failed(reason)))
         os._exit(1)
 
-    link = Link(channel, leave)
+    link = Link(channel, lambda cause: leave(f"rank 0 {cause}"))
     try:
-        if not isinstance(join := link.inbox.get(), frames.Join):
-            os._exit(0)
-        show_log(join.start.log_level if join.start.log_level < logging.INFO else logging.ERROR)
-        import torch
-
-        from rorqual.models.loader import Loader
-        from rorqual.parallel.mesh import open_store
-        from rorqual.runner.startup import join_ranks, start_runner
-
-        torch.set_num_threads(join.start.threads)
-        config, folder = EngineConfig(**join.start.config), Path(os.fsdecode(join.start.folder))
-        device, folder, venue, store = own or (config.device, folder, join.venue, open_store(join.venue))
-        config = replace(config, device=device)
-        loader = Loader(config, folder, venue.rank)
-        link.send(frames.frame(frames.Joining()))
-        runner = start_runner(config, loader, join_ranks(config, loader, venue, store))
-        link.watched = True
-        while isinstance(order := link.inbox.get(), frames.Run):
-            runner.launch(order.plan)
+        if isinstance(join := link.inbox.get(), frames.Join):
+            _serve(link, join, launched)
     except Exception as error:
         logger.debug("A rank failed", exc_info=True)
-        link.send(frames.frame(frames.Failed(describe(error))))
-        os._exit(1)
+        leave(describe(error), link)
     os._exit(0)
+
+
+def _serve(link: Link, join: frames.Join, launched: _Launched | None) -> None:
+    show_log(join.start.log_level if join.start.log_level < logging.INFO else logging.ERROR)
+    import torch
+
+    from rorqual.models.loader import Loader
+    from rorqual.parallel.mesh import connect, open_store
+    from rorqual.runner.settings import find_device
+    from rorqual.runner.startup import start_runner
+
+    torch.set_num_threads(join.start.threads)
+    config, folder, venue = EngineConfig(**join.start.config), Path(os.fsdecode(join.start.folder)), join.venue
+    if launched:
+        config = replace(config, device=launched.config.device)
+        folder, venue = resolve_model(launched.config), launched.venue
+    loader = Loader(config, folder, venue.rank)
+    device = find_device(config.device, loader.architecture, venue)
+    link.send(frames.frame(frames.Joining()))
+    mesh = connect(loader.place, venue, launched.store if launched else open_store(venue), device)
+    runner = start_runner(config, loader, mesh)
+    # On one machine the socket closes with rank 0, whose program may be silent for any time between its calls.
+    link.watched = launched is not None
+    while isinstance(order := link.inbox.get(), frames.Run):
+        runner.launch(order.plan)

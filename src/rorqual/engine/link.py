@@ -58,6 +58,7 @@ class Link:
                 return self.close(f"has not answered for {SILENCE_S} s")
             if self._sending.acquire(blocking=False):
                 with suppress(OSError, ValueError):
-                    if select.select([], [self._channel], [], 0)[1]:
+                    (room := select.poll()).register(self._channel, select.POLLOUT)
+                    if room.poll(0):
                         self._channel.sendall(frames.frame(frames.Alive()))
                 self._sending.release()

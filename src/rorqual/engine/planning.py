@@ -75,7 +75,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
     if gpu_bytes:
         budget = gpu_bytes if asked else int(gpu_bytes * config.gpu_memory_utilization)
     elif has_gpu if on_gpu else config.device == "cpu" or not asked:
-        budget = memory_budget(config, device)
+        budget = memory_budget(config, device) // (1 if on_gpu and ":" not in config.device else config.ranks)
     elif asked:
         budget = sys.maxsize  # the cache of some other machine
     else:

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 from rorqual.config import EngineConfig
@@ -23,6 +24,7 @@ class WorkerProcess:
         level = logging.getLogger("rorqual").getEffectiveLevel()
         start = frames.frame(frames.Start(asdict(config), os.fsencode(folder), level))
         self.has_ranks = config.ranks > 1
+        self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)  # the worker leaves without tidying up
         self.channel, theirs = socket.socketpair()
         with theirs:
             # -P keeps the current folder, which may be a model's, off the import path. In a session of its own, the
@@ -32,6 +34,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
+                env=os.environ | {"TMPDIR": self._scratch.name},
             )
         self.channel.sendall(start)
 
@@ -68,6 +71,7 @@ class WorkerProcess:
             self._process.wait(timeout=2)
         self.kill()
         self._process.wait()
+        self._scratch.cleanup()
 
     def kill(self) -> None:
         """Its ranks too, even stopped ones."""

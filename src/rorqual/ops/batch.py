@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rorqual.ops.spans import Spans
+from rorqual.ops.spans import Dealing, Spans
 from rorqual.parallel.group import Group
 
 _BY_TOKEN = "token_ids", "positions", "rows", "before", "after", "floors", "needed", "replayed", "next_ids"
@@ -41,8 +41,7 @@ class Split(NamedTuple):
 
     whole: "Batch"
     group: Group
-    order: Tensor  # by token of the whole: its place among all parts, end to end
-    dealt: Tensor  # by such place: its token
+    dealing: Dealing
 
 
 @dataclass(frozen=True)
@@ -101,10 +100,10 @@ class Batch:
         spans = self.outline.spans
         if spans is None or spans.owners is None:
             return self
-        spans, (order, dealt, own, tile_of, tile_starts) = spans.part(group.rank, group.size, self.rows.device)
-        part = self._select(own.clamp_min(0), spans, tile_of, tile_starts)
-        split = Split(self, group, order, dealt)
-        return replace(part, positions=part.positions.where(own >= 0, -1), split=split, survivors=None)
+        spans, dealing = spans.part(group.rank, group.size, self.rows.device)
+        part = self._select(dealing.own.clamp_min(0), spans, dealing.tile_of, dealing.tile_starts)
+        positions = part.positions.where(dealing.own >= 0, -1)
+        return replace(part, positions=positions, split=Split(self, group, dealing), survivors=None)
 
     @property
     def whole(self) -> "Batch":
@@ -112,7 +111,7 @@ class Batch:
 
     def gather(self, x: Tensor) -> Tensor:
         """From a row for each of these tokens to one for each of the whole's."""
-        return x if self.split is None else self.split.group.gather(x).index_select(0, self.split.order)
+        return x if self.split is None else self.split.group.gather(x).index_select(0, self.split.dealing.order)
 
     def own(self, x: Tensor) -> Tensor:
         """The reverse."""
@@ -136,7 +135,8 @@ class Batch:
             if kept is None or not len(kept):
                 return whole, kept
             part = whole.part(self.split.group)
-            return part, self.split.order[kept[part.origins]] % len(self.rows)
+            old_places = self.split.dealing.order[kept[part.origins]]
+            return part, old_places % len(self.rows)  # each rank's part had this many
         floors = self.floors.maximum(self.needed - lookback)
         if spans is None:
             return replace(self, floors=floors, positions=self.positions.where(self.positions >= floors, -1)), None

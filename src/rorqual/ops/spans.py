@@ -26,6 +26,16 @@ class KeyRun(NamedTuple):
     starts: Tensor  # by token: its prompt's offset
 
 
+class Dealing(NamedTuple):
+    """How the context ranks' parts, end to end, relate to the whole batch."""
+
+    order: Tensor  # by token of the whole: its place among the parts
+    dealt: Tensor  # by place: its token, or any token for padding
+    own: Tensor  # by place of this rank: its token, or -1
+    tile_of: Tensor  # of this rank's part
+    tile_starts: Tensor
+
+
 @dataclass(frozen=True)
 class Spans:
     """By chunk. Decodes come first, and their ends are only upper bounds.
@@ -53,13 +63,10 @@ class Spans:
 
         return self._remembered(("narrowed", lookback), derive)
 
-    def part(self, rank: int, ranks: int, device: torch.device) -> tuple["Spans", list[Tensor]]:
-        """One context rank's tokens, padded to the number that the busiest has.
+    def part(self, rank: int, ranks: int, device: torch.device) -> tuple["Spans", Dealing]:
+        """One context rank's tokens, padded to the number that the busiest has."""
 
-        Also: where each token is once all parts are gathered; the token at each such place, or -1; and the tiling.
-        """
-
-        def derive() -> tuple[Spans, list[Tensor]]:
+        def derive() -> tuple[Spans, Dealing]:
             assert self.owners is not None
             counts = np.bincount(self.owners, minlength=ranks)
             width, order = counts.max(), np.empty_like(self.owners)
@@ -70,7 +77,7 @@ class Spans:
             sizes = np.bincount(chunks[self.owners == rank], minlength=len(self.sizes))
             tiling = offsets(np.append(sizes, width - counts[rank]))[1:]
             parts = order, dealt.clip(0), dealt[rank * width : (rank + 1) * width], *tiling
-            return replace(self, sizes=sizes, owners=None), upload_parts(parts, device)
+            return replace(self, sizes=sizes, owners=None), Dealing(*upload_parts(parts, device))
 
         return self._remembered("part", derive)
 

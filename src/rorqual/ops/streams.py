@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,11 +61,10 @@ def _gates(logits: Tensor, mixer: Mixer, count: int) -> Tensor:
         return read
     write = 2 * torch.sigmoid(logits[:, count : 2 * count] * mixer.scale[1] + mixer.base[count : 2 * count])
     mix = (logits[:, 2 * count :] * mixer.scale[2] + mixer.base[2 * count :]).view(-1, count, count).softmax(2) + eps
-    mix /= mix.sum(1, keepdim=True) + eps
-    for _ in range(mixer.iterations - 1):  # Sinkhorn
-        mix /= mix.sum(2, keepdim=True) + eps
-        mix /= mix.sum(1, keepdim=True) + eps
-    return torch.cat((read, write, mix.flatten(1)), 1)
+    cells = mix.cpu().numpy()  # on so few values, NumPy is several times faster
+    for axis in [1, 2] * (mixer.iterations - 1) + [1]:  # Sinkhorn
+        cells /= np.add.reduce(cells, axis, keepdims=True) + eps
+    return torch.cat((read, write, torch.from_numpy(cells).to(mix.device).flatten(1)), 1)
 
 
 @operation

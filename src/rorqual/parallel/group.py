@@ -1,12 +1,14 @@
 """Collectives. Every rank of a group gets the same bits, so what ranks compute for themselves never drifts apart."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Group(NamedTuple):
+@dataclass
+class Group:
     rank: int = 0
     size: int = 1
     backend: Any = None  # torch.distributed's, for gloo or NCCL; None for a rank alone

@@ -1,6 +1,8 @@
 """Joins the ranks into groups. They are private: a program's own torch.distributed set-up is left alone."""
 
 import os
+import socket
+from collections import Counter
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -23,6 +25,11 @@ class Mesh(NamedTuple):
     context: Group = Group()
     world: Group = Group()
     control: Group = Group()  # on CPUs, and patient
+    sharers: int = 1  # the most processes that use one device
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.world.backend is not None and self.world.backend.name() == "nccl"
 
     def exchange(self, value: Any = None) -> list[Any]:
         """Every process's JSON value, by rank. It also lines them up."""
@@ -39,6 +46,12 @@ class Mesh(NamedTuple):
             if backend is not None and backend.name() == "nccl":
                 backend.abort()
 
+    def close(self) -> None:
+        """gloo's threads end with the last reference. If they outlive the interpreter, the process aborts."""
+        self.abort()
+        for group in self.tensor, self.context, self.world, self.control:
+            group.backend = None
+
 
 def open_store(venue: Venue) -> Any:
     if venue.store is not None:
@@ -47,7 +60,7 @@ def open_store(venue: Venue) -> Any:
     return distributed.PrefixStore(f"rorqual/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def connect(place: Place, venue: Venue, store: Any, device: torch.device, nccl: bool) -> Mesh:
+def connect(place: Place, venue: Venue, store: Any, device: torch.device) -> Mesh:
     """Every process calls this. If there are more of them than the model has ranks, each is a replica."""
 
     def group(name: str, rank: int, size: int, patience: timedelta, on_gpus: bool) -> Group:
@@ -64,20 +77,27 @@ def connect(place: Place, venue: Venue, store: Any, device: torch.device, nccl: 
         return Group(rank, size, gloo(own, rank, size, options))
 
     control = group("control", venue.rank, venue.size, _START_PATIENCE, False)
-    Mesh(control=control).exchange()
+    on_gpu = device.type == "cuda"
+    identity = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else socket.gethostname()
+    sharers = max(Counter(Mesh(control=control).exchange(identity)).values())
+    nccl = on_gpu and sharers == 1  # it refuses two ranks on one GPU
     patience, (tensor, context, _) = timedelta(seconds=STEP_PATIENCE_S), place
     world = group("world", *place.world, patience, nccl)
     along_tensor = world if context.of == 1 else group(f"tensor{context.number}", *tensor, patience, nccl)
     along_context = world if tensor.of == 1 else group(f"context{tensor.number}", *context, patience, nccl)
-    return Mesh(place, venue, along_tensor, along_context, world, control)
+    return Mesh(place, venue, along_tensor, along_context, world, control, sharers)
 
 
 def nccl_group(store: Any, rank: int, size: int, device: torch.device, on_one_machine: bool) -> Group:
-    if on_one_machine:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    nccl = distributed.ProcessGroupNCCL
-    with torch.cuda.device(device):
-        group = Group(rank, size, nccl(store, rank, size, nccl.Options()))
-        group.sum(torch.zeros(1, device=device))  # it connects on first use, which must not be in a step
-        torch.cuda.synchronize()
+    nccl, confines = distributed.ProcessGroupNCCL, on_one_machine and "NCCL_SOCKET_IFNAME" not in os.environ
+    if confines:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    try:
+        with torch.cuda.device(device):
+            group = Group(rank, size, nccl(store, rank, size, nccl.Options()))
+            group.sum(torch.zeros(1, device=device))  # it connects on first use, which must not be in a step
+            torch.cuda.synchronize()
+    finally:
+        if confines:
+            del os.environ["NCCL_SOCKET_IFNAME"]
     return group

@@ -65,4 +65,5 @@ def deal(sizes: np.ndarray, ranks: int, strategy: str) -> np.ndarray:
         return np.arange(sizes.sum()) % ranks
     pieces = np.arange(2 * ranks)  # of each chunk; the first ones take the remainder
     lengths = (sizes[:, None] + pieces[::-1]) // (2 * ranks)
-    return np.tile(np.minimum(pieces, pieces[::-1]), len(sizes)).repeat(lengths.flatten())
+    turns = np.arange(len(sizes)) * (sizes < len(pieces))  # or every decode would go to the first rank
+    return ((np.minimum(pieces, pieces[::-1]) + turns[:, None]) % ranks).flatten().repeat(lengths.flatten())

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -12,25 +11,13 @@ from rorqual.checkpoint.manifest import resident_bytes
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.models.loader import Loader
-from rorqual.parallel.mesh import Mesh, connect
-from rorqual.parallel.place import Venue
+from rorqual.parallel.mesh import Mesh
 from rorqual.runner.memory import memory_budget, plan_memory, return_freed_memory, workspace_floats
 from rorqual.runner.runner import Runner
 from rorqual.runner.settings import find_device, settle
 from rorqual.sizes import in_units
 
 logger = logging.getLogger(__name__)
-
-
-def join_ranks(config: EngineConfig, loader: Loader, venue: Venue, store: Any) -> Mesh:
-    device = find_device(config.device, loader.architecture, venue)
-    return connect(
-        loader.place, venue, store, device, nccl=not _shares_device(config, device, venue) and device.type == "cuda"
-    )
-
-
-def _shares_device(config: EngineConfig, device: torch.device, venue: Venue) -> bool:
-    return venue.local_size > 1 and (device.type == "cpu" or ":" in config.device)
 
 
 def start_runner(
@@ -51,12 +38,12 @@ def start_runner(
 def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> Runner:
     architecture = loader.architecture
     device, venue = find_device(config.device, architecture, mesh.venue), mesh.venue
-    on_gpu, sharing = device.type == "cuda", venue.local_size if _shares_device(config, device, venue) else 1
-    if on_gpu and sharing > 1 and config.ranks > 1:
+    on_gpu = device.type == "cuda"
+    if on_gpu and mesh.sharers > 1 and config.ranks > 1:
         logger.warning("The ranks share %s, so they talk through gloo and use no CUDA graphs", device)
         config = replace(config, enforce_eager=True)
     settings = settle(config, architecture, loader.stored_dtype, device, venue.rank)
-    layout, budget = settings.layout, min(mesh.exchange(memory_budget(config, device) // sharing))
+    layout, budget = settings.layout, min(mesh.exchange(memory_budget(config, device) // mesh.sharers))
     weight_bytes = max(mesh.exchange(resident_bytes(loader.manifest, settings.dtype.itemsize)))
     plan = plan_memory(config, architecture, settings, budget, weight_bytes)  # fails now rather than after loading
 

@@ -12,9 +12,9 @@ import torch
 
 from rorqual.config import EngineConfig
 from rorqual.models.loader import Loader
-from rorqual.parallel.mesh import Mesh, open_store
+from rorqual.parallel.mesh import Mesh, connect, open_store
 from rorqual.parallel.place import Venue
-from rorqual.runner.startup import join_ranks
+from rorqual.runner.settings import find_device
 
 _VENUE = "RORQUAL_BENCH_VENUE"  # tells a copy of the command which rank it is
 
@@ -32,6 +32,8 @@ def joined_ranks(config: EngineConfig, loader: Loader, venue: Venue | None, comm
         yield Mesh()
         return
     with ExitStack() as cleanup:
+        alone = Venue(local_size=config.ranks)
+        device = find_device(config.device, loader.architecture, venue or alone)
         if venue is None:
             venue = Venue(0, config.ranks, 0, config.ranks, f"{cleanup.enter_context(TemporaryDirectory())}/store")
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -40,8 +42,9 @@ def joined_ranks(config: EngineConfig, loader: Loader, venue: Venue | None, comm
                 own = msgspec.json.encode(venue._replace(rank=rank, local_rank=rank)).decode()
                 environment = os.environ | {_VENUE: own, "OMP_NUM_THREADS": str(torch.get_num_threads())}
                 copy = [sys.executable, "-P", "-m", "rorqual", *command, "--log-level=error"]
-                cleanup.callback(cleanup.enter_context(subprocess.Popen(copy, env=environment)).kill)
-        mesh = join_ranks(config, loader, venue, open_store(venue))
-        cleanup.callback(mesh.abort)
+                process = cleanup.enter_context(subprocess.Popen(copy, env=environment))
+                cleanup.callback(process.kill)
+        mesh = connect(loader.place, venue, open_store(venue), device)
+        cleanup.callback(mesh.close)
         yield mesh
         mesh.exchange()

@@ -49,10 +49,8 @@ def run_forward(
                 try:
                     entry = bench.measure(case, sweep) | about
                 except (BenchError, torch.OutOfMemoryError) as error:
-                    if mesh.venue.size > 1 and isinstance(
-                        error, torch.OutOfMemoryError
-                    ):  # the others may be waiting for this one
-                        raise
+                    if mesh.venue.size > 1 and not isinstance(error, BenchError):
+                        raise  # the other ranks may be waiting for this one
                     report.fail(
                         str(error) if isinstance(error, BenchError) else f"case {quote(case.name)}: out of memory"
                     )

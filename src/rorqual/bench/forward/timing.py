@@ -48,8 +48,8 @@ class ExactStep:
         self.scene, self.samples = scene, not options.exclude_sampler
         self.step = replace(runner.step, drafter=None) if options.exclude_drafter else runner.step
         self.feed, self.draws, self.outline, self.fetched = runner.inputs(scene.chunks)
-        backend, self.padded_tokens = runner.mesh.world.backend, scene.tokens
-        self.graphed = scene.device.type == "cuda" and (backend is None or backend.name() == "nccl")  # gloo waits
+        self.padded_tokens = scene.tokens
+        self.graphed = scene.device.type == "cuda" and (runner.mesh.world.size == 1 or runner.mesh.uses_nccl)
         self.timer, self.mode = ("graph_events", "full") if self.graphed else ("wall_clock", "eager")
         self.run = self._work
         if scene.device.type != "cuda":

@@ -115,7 +115,7 @@ class MoE:
         share = self._share(batch.gather(x), batch.whole)
         if batch.split is None:
             return self.mesh.world.sum(share)
-        return self.mesh.tensor.sum(self.mesh.context.sum_own(share.index_select(0, batch.split.dealt)))
+        return self.mesh.tensor.sum(self.mesh.context.sum_own(share.index_select(0, batch.split.dealing.dealt)))
 
     def _share(self, x: Tensor, batch: Batch) -> Tensor:
         experts, weights = route(linear(x, self.gate, torch.float32), self.router, batch)
