@@ -8,7 +8,17 @@ from rorqual.errors import ConfigError
 from rorqual.ops.pages import planes
 from rorqual.runner import step
 from tests.support.checkpoints import drafting
-from tests.support.driving import DEVICE, VOCAB, Driver, generate, poison, random_prompt, start, start_with_graphs
+from tests.support.driving import (
+    DEVICE,
+    GEOMETRIES,
+    VOCAB,
+    Driver,
+    generate,
+    poison,
+    random_prompt,
+    start,
+    start_with_graphs,
+)
 
 LONGEST = 400
 ON_GPU = DEVICE == "cuda"
@@ -153,8 +163,7 @@ def test_stops_limits_penalties_and_preemption(monkeypatch, drafted, name, overl
     assert core.load().preemptions and not core.load().used_pages and core.stats().speculation.accepted[-1]
 
 
-@pytest.mark.parametrize("block_size", [64, 128, 256])
-@pytest.mark.parametrize("swa_block_size", [32, 64, 128])
+@pytest.mark.parametrize(("block_size", "swa_block_size"), GEOMETRIES)
 def test_every_geometry(monkeypatch, drafted, block_size, swa_block_size):
     folder, method = drafted["v41-dspark"]
     options = {"block_size": block_size, "swa_block_size": swa_block_size, "max_num_seqs": 1}

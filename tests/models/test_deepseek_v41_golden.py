@@ -16,12 +16,12 @@ from rorqual.models.deepseek_v41 import model as v41
 from rorqual.ops import formats
 from rorqual.ops.latents import decode_records
 from rorqual.ops.pages import read_records
-from tests.support.driving import EXHAUSTIVE, generate, poison, start
+from tests.support import driving
+from tests.support.driving import generate, poison, start
 from tests.support.recording import CHUNKS, Recorder, feed
 
 TINY = Path(__file__).parent / "tiny-v4.1"
-GEOMETRIES = [{"block_size": b, "swa_block_size": s} for b, s in product((64, 128, 256), (32, 64, 128))]
-GEOMETRIES = GEOMETRIES if EXHAUSTIVE else GEOMETRIES[::4]  # each size once
+GEOMETRIES = [{"block_size": block, "swa_block_size": window} for block, window in driving.GEOMETRIES]
 INDEX_SOURCES, KV_SOURCES = (2, 4, 6, 8, 10), {2: 2, 4: 2, 6: 1}
 
 geometries = pytest.mark.parametrize("geometry", GEOMETRIES, ids=lambda g: "/".join(map(str, g.values())))

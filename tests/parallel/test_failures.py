@@ -25,7 +25,7 @@ SLOW = pytest.mark.skipif(not EXHAUSTIVE, reason="it waits; set RORQUAL_EXHAUSTI
     ("rank", "number", "busy", "cause"),
     [
         (1, signal.SIGKILL, True, "rank 1 has died"),
-        (1, signal.SIGSTOP, True, "rank 1 has not answered"),
+        pytest.param(1, signal.SIGSTOP, True, "rank 1 has not answered", marks=SLOW),
         pytest.param(1, signal.SIGKILL, False, "rank 1 has died", marks=SLOW),
         pytest.param(0, signal.SIGKILL, True, "killed", marks=SLOW),
         pytest.param(0, signal.SIGSTOP, False, "rank 0 has hung", marks=SLOW),

@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, product
 from unittest.mock import patch
 
 import torch
@@ -15,6 +15,7 @@ from rorqual.scheduler.messages import NewSequence, Sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXHAUSTIVE = bool(os.environ.get("RORQUAL_EXHAUSTIVE"))  # every combination, where a few usually stand for all
+GEOMETRIES = [*product((64, 128, 256), (32, 64, 128))][:: 1 if EXHAUSTIVE else 4]  # block and SWA block sizes
 VOCAB = 256
 _ids = count()
 
