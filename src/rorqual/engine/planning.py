@@ -69,7 +69,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None) -> Capacity:
             f"{error}; its {own} drafter is counted" if speculation and speculation.method != own else str(error)
         )
     settings = settle(config, architecture, loader.stored_dtype, device)
-    manifest, layout = loader.own_manifest({}, settings.drafter is not None), settings.layout
+    manifest, layout = loader.own_share(loader.whole.manifest({}, settings.drafter is not None)), settings.layout
     weights = resident_bytes(manifest, settings.dtype.itemsize)
 
     if gpu_bytes:

@@ -61,12 +61,12 @@ class Loader:
             headers = self._shards.headers
         self.whole, self.place = self.architecture, Place.of(config, rank)
         self.architecture = self.whole.divided(self.place)
+        specs = self.whole.manifest(headers, drafts)
         if self._shards is not None:
-            check_headers(self.whole.manifest(headers, drafts), headers)
-        self.manifest = self.own_manifest(headers, drafts)
+            check_headers(specs, headers)
+        self.manifest = self.own_share(specs)
 
-    def own_manifest(self, headers: Mapping[str, Header], drafter: bool) -> Manifest:
-        specs = self.whole.manifest(headers, drafter)
+    def own_share(self, specs: Manifest) -> Manifest:
         if self.place.world.of == 1:
             return specs
         return {name: self.whole.share(name, spec, self.place) for name, spec in specs.items()}
