@@ -14,7 +14,7 @@ import torch
 
 from rorqual.config import EngineConfig
 from rorqual.ops.batch import Batch, Outline
-from rorqual.ops.indexer import Indexer, pick_entries
+from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
 from rorqual.ops.region import Format, Region
 from rorqual.ops.spans import Spans
 from rorqual.ops.transfer import upload_parts
@@ -60,9 +60,9 @@ def measure(indexer: Indexer, heads: int, batch: Batch) -> tuple[float, torch.Te
         torch.randn(count, heads, WIDTH, device=DEVICE).bfloat16(),
         torch.randn(count, heads, device=DEVICE),
     )
-    turn = torch.randn(count, 32, 2, device=DEVICE)
+    prepared = prepare_queries(queries, weights, torch.randn(count, 32, 2, device=DEVICE), indexer)
     with capturing() as capture:
-        replay = capture(lambda: picks.append(pick_entries(queries, weights, turn, indexer, batch)))
+        replay = capture(lambda: picks.append(pick_entries(*prepared, indexer, batch)))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
     for event in events:
         replay()

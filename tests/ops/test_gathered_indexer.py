@@ -50,7 +50,7 @@ def test_both_paths_pick_the_same_entries_at_every_slab_size(request, monkeypatc
     picked, pick = [], v4.pick_entries
 
     def recording(queries, weights, *others):
-        picked.append(pick(queries, weights * (others[2].positions[:, None] % 3 > 0), *others))
+        picked.append(pick(queries, weights * (others[1].positions[:, None] % 3 > 0), *others))
         return picked[-1]
 
     for module in v4, v41:

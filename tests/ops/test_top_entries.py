@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rorqual.ops.dispatch import launcher
-from rorqual.ops.indexer import top_entries
+from rorqual.ops.selection import top_entries
 from tests.support.driving import DEVICE
 
 twin = top_entries.__wrapped__
@@ -15,7 +15,7 @@ def hard_rows(length, period):
     return torch.stack([noise, noise.round(), entry, -entry, zeros, -noise.abs(), few_runs * entry + noise, few_runs])
 
 
-@pytest.mark.parametrize(("picks", "length"), [(12, 900), pytest.param(512, 70_000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("picks", "length"), [(12, 912), pytest.param(512, 70_000, marks=pytest.mark.gpu)])
 def test_picks_are_exact_and_ties_go_to_the_earliest(kernels, picks, length):
     period = 4 * max(1 << (picks - 1).bit_length(), 16)
     for visible in 0, 1, picks, picks + 1, period, period + 1, length - 3:

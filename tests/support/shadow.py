@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from rorqual.ops import dispatch
+from rorqual.ops.formats import Fp8
 from rorqual.ops.latents import decode_records
 from rorqual.ops.pages import read_records, write_records
 from rorqual.ops.region import Format
@@ -18,6 +19,7 @@ from rorqual.ops.region import Format
 # bfloat16 step is 0.4% of a value, one FP8 step 6% and one FP4 step 33%.
 LIMITS = {torch.float32: (1e-4, 1e-5), torch.float16: (2e-3, 1e-3), torch.bfloat16: (1e-2, 4e-3)}
 FP8_LIMITS, FP4_LIMITS = (4e-2, 4e-3), (0.15, 2e-2)
+WIDER_GROUP_LIMITS = 2**-16, 2**-18  # only values under 2^-14 of the largest round differently
 FP8_TENSOR_CORE_LIMITS = (2e-3, 1e-3)  # Hopper adds FP8 products with about 14 bits
 
 
@@ -29,6 +31,7 @@ def record_limits(region, dtype):
 
 def assert_rows_close(actual, expected, limits=None):
     assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    actual, expected = (x.float() if isinstance(x, Fp8) else x for x in (actual, expected))
     if expected.numel():
         worst, mean = limits or LIMITS[expected.dtype]
         actual, expected = (x.float().reshape(-1, x.shape[-1]) for x in (actual, expected))
@@ -70,6 +73,9 @@ class Shadow:
 
     def round_to_fp8(self, kernel, twin, x, group):
         return self._pure(kernel, twin, x, group, limits=(0, 0))
+
+    def quantize(self, kernel, twin, x, group):
+        return self._pure(kernel, twin, x, group, limits=(0, 0) if group == 128 else WIDER_GROUP_LIMITS)
 
     def fp8_linear(self, kernel, twin, x, weight, precise):
         limits = (LIMITS[x.dtype][0], 1e-4) if precise else max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS)

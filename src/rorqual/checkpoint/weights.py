@@ -1,5 +1,6 @@
 """Hands a checkpoint's tensors to a model, on its device and in the forms that the operations take."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,11 +11,14 @@ from rorqual.checkpoint.manifest import FP4, FP8, TYPES, Manifest
 from rorqual.checkpoint.random import random_tensor
 from rorqual.checkpoint.shards import Shards
 from rorqual.errors import CheckpointError
-from rorqual.ops.matrix import FP4_MAX_EXPONENT, HalfMatrix, Matrix, fp4_matrix, half_matrix
+from rorqual.ops.matrix import FP4_DEEPEST, HalfMatrix, Matrix, fp4_matrix, half_matrix, stacked
 from rorqual.ops.norm import Norm
 from rorqual.parallel.mesh import Mesh
 
+logger = logging.getLogger(__name__)
+
 _RANDOM_TABLE_ROWS = 4093
+_HIGHEST_FP4_EXPONENT = 160  # only a damaged file has more
 
 
 class Weights:
@@ -79,20 +83,15 @@ class Weights:
         return self.matrix(*names)
 
     def stack(self, members: Sequence[Sequence[str]]) -> Matrix:
-        """One `matrix` for each member, filled in place so that loading needs no second copy."""
+        """One `matrix` for each member."""
         self._format([name for names in members for name in names])
-        for index, names in enumerate(members):
-            matrix = self.matrix(*names)
-            if not index:
-                values = matrix.values.new_empty(len(members), *matrix.values.shape)
-                scales = None if matrix.scales is None else matrix.scales.new_empty(len(members), *matrix.scales.shape)
-            values[index] = matrix.values
-            if scales is not None and matrix.scales is not None:
-                scales[index] = matrix.scales
-        checkable = scales is not None and matrix.is_fp4 and not scales.is_meta
-        if checkable and scales is not None and int(scales.view(torch.uint8).max()) > FP4_MAX_EXPONENT:
-            raise CheckpointError(f"{members[0][0]} or one of its peers has a scale above 2^{FP4_MAX_EXPONENT - 127}")
-        return Matrix(values, scales)
+        stack, where = stacked((self.matrix(*names) for names in members), len(members)), members[0][0]
+        if stack.peaks is not None and not stack.peaks.is_meta and int(stack.peaks.max()) > _HIGHEST_FP4_EXPONENT:
+            raise CheckpointError(f"{where} or one of its peers has a scale above 2^{_HIGHEST_FP4_EXPONENT - 127}")
+        if stack.wide and self.device.type == "cuda":
+            spread = f"a row of {where} or of one of its peers has scales over 2^{FP4_DEEPEST} apart"
+            logger.warning("Slower experts: %s, so they use 16-bit tensor cores", spread)
+        return stack
 
     def _format(self, names: Sequence[str]) -> str:
         first, *others = (self.manifest[f"{name}.weight"].dtype for name in names)

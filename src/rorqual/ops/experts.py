@@ -9,7 +9,7 @@ from torch.nn.functional import silu, softplus
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
-from rorqual.ops.formats import decode_fp8, encode_fp8
+from rorqual.ops.formats import Fp8
 from rorqual.ops.matrix import Matrix
 
 
@@ -55,25 +55,26 @@ def group_by_expert(experts: Tensor, count: int) -> Groups:
 
 
 @operation
-def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
+def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups) -> Tensor:
     """x has a row per token or per assignment; the result has one per assignment, arbitrary for padding."""
-    out = x.new_zeros(len(groups.order), weights.rows)
+    inputs = x.float()
+    out = inputs.new_zeros(len(groups.order), weights.rows, dtype=x.dtype)
     for expert, (start, stop) in enumerate(pairwise(groups.starts.tolist())):
         if stop > start:
             assignments = groups.order[start:stop]
-            out[assignments] = weights.select(expert).times(x[assignments // (len(out) // len(x))]).to(x.dtype)
+            out[assignments] = weights.select(expert).times(inputs[assignments // (len(out) // len(inputs))]).to(x.dtype)
     return out
 
 
 @operation
-def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor:
+def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor | Fp8:
     """[rows, 2 I] -> [rows, I]. A limit of 0 is none. Each row is scaled by its weight before it is rounded."""
     gate, up = gate_up.float().chunk(2, 1)
     if limit:
         gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
     hidden = silu(gate).mul_(up)
     hidden = (hidden if weights is None else hidden.mul_(weights.view(-1, 1))).to(gate_up.dtype)
-    return decode_fp8(*encode_fp8(hidden, fp8_group)).to(hidden.dtype) if fp8_group else hidden
+    return Fp8.of(hidden, fp8_group) if fp8_group else hidden
 
 
 @operation

@@ -1,5 +1,7 @@
 """DeepSeek's number formats: e4m3 (FP8) and e2m1 (FP4) values, with a scale for each group of channels."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,36 @@ def encode_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
 
 def decode_fp8(values: Tensor, exponents: Tensor) -> Tensor:
     return _rescale(values.view(torch.float8_e4m3fn).float(), decode_scales(exponents))
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """Activations as a product with packed weights takes them.
+
+    Kernels always make groups of 128. Scales are powers of two, so a value rounds as it would in a smaller group, unless
+    it is under 2^-14 of the largest. That is less than the tensor cores' sums resolve.
+    """
+
+    values: Tensor  # e4m3 [T, width]
+    scales: Tensor  # float32 [groups, T]
+    group: int
+    dtype: torch.dtype  # that they had, and that the product will have
+
+    @classmethod
+    def of(cls, x: Tensor, group: int) -> "Fp8":
+        values, exponents = encode_fp8(x, group)
+        return cls(values, decode_scales(exponents).T, group, x.dtype)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.values.is_cpu
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def float(self) -> Tensor:
+        return self.values.float() * self.scales.T.repeat_interleave(self.group, 1)[:, : self.shape[1]]
 
 
 def _fp4_codes(values: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
@@ -14,6 +13,7 @@ from rorqual.ops.latents import decode_records, hadamard
 from rorqual.ops.pages import read_records
 from rorqual.ops.region import Format, Region, round_up
 from rorqual.ops.rope import rotate_tail
+from rorqual.ops.selection import score_blocks, top_entries
 from rorqual.ops.spans import TILE_TOKENS, KeyRun
 
 # e4m3 holds 2^6 times any e2m1 value, and holds it exactly for scales down to 2^-14 of the largest. So a vector of
@@ -57,17 +57,15 @@ def gathered_keys(max_length: int, ratio: int) -> int:
 def pick_entries(
     queries: Tensor,
     weights: Tensor,
-    turn: Tensor,
     indexer: Indexer,
     batch: Batch,
     within: Pool | None = None,
     fill: Pool | None = None,
 ) -> Tensor:
-    """Queries [T, heads, width] and head weights [T, heads] -> int32 [T, picks], ascending, then -1.
+    """What `prepare_queries` gives -> int32 [T, picks], ascending, then -1.
 
     It scores only the entries `within` one pool, or all of them, and can then `fill` another.
     """
-    queries, weights = prepare_queries(queries, weights, turn, indexer)
     picks = torch.empty(len(queries), indexer.picks, dtype=torch.int32, device=queries.device)
     counts, (max_length, _, _, spans, gathers) = batch.visible(indexer.ratio), batch.outline
     width = score_width(max_length, indexer.ratio)
@@ -104,7 +102,8 @@ def pick_entries(
 
 @operation
 def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, indexer: Indexer) -> tuple[Tensor, Tensor]:
-    """Rotates the queries. For packed keys it also rounds them to FP4, held in e4m3 with the scale in the weight."""
+    """Rotates queries [T, heads, width]. For packed keys it also rounds them to FP4, held in e4m3 with the scale in
+    the head's weight [T, heads]."""
     dtype, (_, heads, width) = queries.dtype, queries.shape
     weights = (weights.to(dtype).float() * (heads * width) ** -0.5).to(dtype).float()
     queries = rotate_tail(queries, turn)
@@ -182,25 +181,3 @@ def score_gathered(
                 scores[tokens, first : first + len(values)] = _scored(
                     queries.view(torch.uint8)[tokens].view(queries.dtype), weights[tokens], values
                 )
-
-
-@operation
-def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """A block scores as its best entry, and the newest always wins. Returns the scores and how many are set."""
-    width = round_up(-(-scores.shape[1] // size), 16)
-    best = pad(scores, (0, width * size - scores.shape[1])).view(-1, width, size).amax(2)
-    counts = (counts + size - 1) // size
-    return best.where(torch.arange(width, device=scores.device) != counts[:, None] - 1, torch.inf), counts
-
-
-@operation
-def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
-    """Fills `picks` from the first `counts` scores of each row. Among equal scores the earliest wins."""
-    wanted, counts = picks.shape[1], counts[:, None]
-    entries = torch.arange(max(int(counts.max()), wanted), device=scores.device)
-    chosen = entries[:wanted].repeat(len(scores), 1)
-    crowded = counts[:, 0] > wanted
-    if crowded.any():
-        seen = scores[crowded, : len(entries)].where(entries < counts[crowded], -torch.inf)
-        chosen[crowded] = seen.argsort(dim=1, descending=True, stable=True)[:, :wanted].sort(1).values
-    picks.copy_(chosen.where(chosen < counts, -1))

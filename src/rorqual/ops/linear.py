@@ -4,26 +4,34 @@ import torch
 from torch import Tensor
 
 from rorqual.ops.dispatch import operation
-from rorqual.ops.formats import decode_fp8, encode_fp8
+from rorqual.ops.formats import Fp8, decode_fp8, encode_fp8
 from rorqual.ops.matrix import HalfMatrix, Matrix
 
 
-def linear(x: Tensor, weight: Matrix | HalfMatrix, dtype: torch.dtype | None = None, precise: bool = False) -> Tensor:
+def linear(
+    x: Tensor | Fp8, weight: Matrix | HalfMatrix, dtype: torch.dtype | None = None, precise: bool = False
+) -> Tensor:
     """[T, in] -> [T, out], in x's type or in float32. FP8 weights take FP8 activations.
 
     Hopper's FP8 tensor cores add with about 14 bits. `precise` sends FP8 values through the 16-bit ones instead, for
     results that are rounded into the cache or that decide the indexer's picks, where a flipped rounding spreads.
     """
+    if isinstance(weight, Matrix) and weight.scales is not None:
+        return fp8_linear(x, weight, precise)
+    assert isinstance(x, Tensor)
     if isinstance(weight, HalfMatrix):
         product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
         return product.mul_(weight.scale)
-    if weight.scales is not None:
-        return fp8_linear(x, weight, precise)
     if dtype in (None, x.dtype):
         return torch.mm(x, weight.values.T)
     if x.is_cpu:
         return weight.times(x)
     return torch.mm(x, weight.values.T, out_dtype=torch.float32)
+
+
+@operation
+def quantize(x: Tensor, group: int) -> Fp8:
+    return Fp8.of(x, group)
 
 
 @operation
@@ -33,8 +41,8 @@ def round_to_fp8(x: Tensor, group: int) -> Tensor:
 
 
 @operation
-def fp8_linear(x: Tensor, weight: Matrix, precise: bool) -> Tensor:
-    return weight.times(decode_fp8(*encode_fp8(x, weight.block))).to(x.dtype)
+def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
+    return weight.times((x if isinstance(x, Fp8) else Fp8.of(x, weight.block)).float()).to(x.dtype)
 
 
 @operation

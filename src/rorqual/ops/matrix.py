@@ -1,16 +1,17 @@
 """Weight matrices as they lie in memory."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rorqual.ops.formats import FP4_GROUP, decode_fp4, pack_nibbles, unpack_nibbles
+from rorqual.ops.formats import FP4_GROUP, decode_fp4, unpack_nibbles
 
 _CPU_SLAB_ROWS = 128
-FP4_MAX_EXPONENT = 160  # of an FP4 weight's scale: the kernels shift scales to unpack with one multiplication
+FP4_DEEPEST = 11  # e4m3 holds any e2m1 value as a normal number, at this many halvings from 2^6 times it
 
 
 class Matrix(NamedTuple):
@@ -18,17 +19,19 @@ class Matrix(NamedTuple):
 
     float   no scales.
     e4m3    float32 scales [out / block, in / block].
-    int16   FP4, as [in / 128, out, 32]. Word w holds channel 32 g + w of its 128 in nibble g, so one nibble of 32
-            words is one group, and a kernel unpacks it with no shuffle. int32 scales [in / 128, out] hold the scale
-            of group g in byte g. Zeros pad `in` to a multiple of 128.
+    uint8   FP4, as [in / 128, out, 64]. Word w holds channels 4 w to 4 w + 3 of its 128, then those 64 further on, so a
+            kernel unpacks it with no shuffle. A group's scale is its row's peak, halved as often as byte g of the
+            int32 scales [in / 128, out] says. Zeros pad `in` to a multiple of 128.
     """
 
     values: Tensor
     scales: Tensor | None = None
+    peaks: Tensor | None = None  # uint8 [out]: the exponent of each FP4 row's largest scale
+    wide: bool = False  # some group lies deeper than FP4_DEEPEST, so FP8 tensor cores cannot take the values
 
     @property
     def is_fp4(self) -> bool:
-        return self.values.dtype == torch.int16
+        return self.values.dtype == torch.uint8
 
     @property
     def rows(self) -> int:
@@ -40,7 +43,8 @@ class Matrix(NamedTuple):
         return 0 if self.scales is None or self.is_fp4 else self.values.shape[-1] // self.scales.shape[-1]
 
     def select(self, index: int) -> "Matrix":
-        return Matrix(self.values[index], None if self.scales is None else self.scales[index])
+        scales, peaks = (None if part is None else part[index] for part in (self.scales, self.peaks))
+        return Matrix(self.values[index], scales, peaks, self.wide)
 
     def rows_from(self, first: int) -> "Matrix":
         """Not for FP4."""
@@ -55,9 +59,10 @@ class Matrix(NamedTuple):
         """One matrix in float32."""
         if self.scales is None:
             return self.values.float()
-        if self.is_fp4:
-            codes = unpack_nibbles(self.values.view(torch.uint8)).unflatten(2, (FP4_GROUP, 4)).permute(1, 0, 3, 2)
-            return decode_fp4(codes.flatten(1), self.scales.T.flatten().view(torch.uint8).view(self.rows, -1))
+        if self.peaks is not None:
+            fours = self.values.view(torch.int16).unflatten(2, (-1, 2)).permute(1, 0, 3, 2).flatten(1)
+            exponents = self.peaks[:, None] - self.scales.T.flatten().view(torch.uint8).view(self.rows, -1)
+            return decode_fp4(unpack_nibbles(fours.view(torch.uint8)), exponents)
         # In a float16, the same bits mean 2^-8 times as much. A CPU does this several times faster than a cast.
         small = (self.values.view(torch.int8).to(torch.int16) << 7).bitwise_and_(~0x4000).view(torch.float16)
         blocks = small.float().view(len(self.scales), self.block, -1, self.block)
@@ -70,8 +75,8 @@ class Matrix(NamedTuple):
             rows = slice(start, start + step)
             if self.scales is None:
                 slab = Matrix(self.values[rows])
-            elif self.is_fp4:
-                slab = Matrix(self.values[:, rows], self.scales[:, rows])
+            elif self.peaks is not None:
+                slab = Matrix(self.values[:, rows], self.scales[:, rows], self.peaks[rows])
             else:
                 slab = Matrix(self.values[rows], self.scales[start // self.block : rows.stop // self.block])
             products.append(x @ slab.expand()[:, : x.shape[1]].T)
@@ -79,11 +84,28 @@ class Matrix(NamedTuple):
 
 
 def fp4_matrix(packed: Tensor, exponents: Tensor) -> Matrix:
-    """From a checkpoint's uint8 [out, in / 2] and [out, in / 32]."""
+    """From a checkpoint's uint8 [out, in / 2] and [out, in / 32]. `stacked` finds out whether it is wide."""
     if missing := -exponents.shape[1] % 4:
         packed, exponents = pad(packed, (0, missing * FP4_GROUP // 2)), pad(exponents, (0, missing))
-    codes = unpack_nibbles(packed).unflatten(1, (-1, 4, FP4_GROUP)).permute(1, 0, 3, 2).contiguous().flatten(2)
-    return Matrix(pack_nibbles(codes).view(torch.int16), exponents.view(torch.int32).T.contiguous())
+    used = (packed & 0x77).view(len(packed), -1, FP4_GROUP // 2).any(2).bool()  # a group of zeros may have any scale
+    peaks = (exponents * used).amax(1)
+    depths = (peaks[:, None] - exponents) * used
+    fours = packed.view(torch.int16).view(len(packed), -1, 2, 16).permute(1, 0, 3, 2).contiguous()
+    return Matrix(fours.flatten(2).view(torch.uint8), depths.view(torch.int32).T.contiguous(), peaks)
+
+
+def stacked(matrices: Iterable[Matrix], count: int) -> Matrix:
+    """Filled in place, so that loading needs no second copy."""
+    stacks: list[Tensor] = []
+    for index, matrix in enumerate(matrices):
+        parts = [part for part in matrix[:3] if isinstance(part, Tensor)]
+        stacks = stacks or [part.new_empty(count, *part.shape) for part in parts]
+        for stack, part in zip(stacks, parts, strict=True):
+            stack[index] = part
+    values, scales, peaks = [*stacks, None, None][:3]
+    assert values is not None
+    checkable = scales is not None and peaks is not None and not scales.is_meta
+    return Matrix(values, scales, peaks, checkable and int(stacks[1].view(torch.uint8).max()) > FP4_DEEPEST)
 
 
 class HalfMatrix(NamedTuple):

@@ -11,7 +11,7 @@ from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.ops.batch import Batch
 from rorqual.ops.experts import Router, expert_linear, group_by_expert, route, sum_experts, swiglu
 from rorqual.ops.latents import window_records
-from rorqual.ops.linear import grouped_linear, linear, round_to_fp8
+from rorqual.ops.linear import grouped_linear, linear, quantize, round_to_fp8
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.pages import save_recent
 from rorqual.ops.region import Region
@@ -123,12 +123,14 @@ class MoE:
             self.spy(experts)
         held = len(self.router.held)
         groups = group_by_expert(experts, held)._replace(ranks=self.count // held)
-        gate_up = expert_linear(x if self.gate_up.scales is None else round_to_fp8(x, self.group), self.gate_up, groups)
+        packed = x if self.gate_up.scales is None else quantize(x, self.group)
+        gate_up = expert_linear(packed, self.gate_up, groups)
         hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
         if self.shared is None:
             shared = torch.zeros_like(x)
         else:
-            shared = linear(swiglu(linear(x, self.shared[0]), self.limit), self.shared[1])
+            up, down = self.shared
+            shared = linear(swiglu(linear(x if up.scales is None else packed, up), self.limit, fp8_group=down.block), down)
         return sum_experts(expert_linear(hidden, self.down, groups), shared, experts)
 
 

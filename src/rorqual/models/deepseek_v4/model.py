@@ -12,7 +12,7 @@ from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
 from rorqual.ops.compressor import Compressor, Pooling, compress
-from rorqual.ops.indexer import Indexer, pick_entries
+from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
 from rorqual.ops.linear import linear
 from rorqual.ops.pages import save_recent
 from rorqual.ops.streams import read_streams, write_streams
@@ -58,7 +58,8 @@ class Attention:
             if self.ratio != INDEXED_RATIO:
                 return None
             queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), self.index_heads, -1)
-            return pick_entries(queries, side[:, -self.index_heads :], turn.own, self.indexer, batch)
+            prepared = prepare_queries(queries, side[:, -self.index_heads :], turn.own, self.indexer)
+            return pick_entries(*prepared, self.indexer, batch)
 
         return self.attend(x, pick, turn.own, batch)
 

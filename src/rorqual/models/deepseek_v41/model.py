@@ -14,7 +14,7 @@ from rorqual.models.deepseek_v41.engram import Engram, Tables
 from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
 from rorqual.ops.compressor import Compressor, Pooling, compress
-from rorqual.ops.indexer import Indexer, Pool, pick_entries
+from rorqual.ops.indexer import Indexer, Pool, pick_entries, prepare_queries
 from rorqual.ops.linear import linear
 from rorqual.ops.pages import save_recent
 from rorqual.ops.streams import read_streams, write_streams
@@ -82,7 +82,8 @@ class Attention:
                     selection.pool = fill = Pool(blocks, config.candidate_block_size)
                 queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), config.index_n_heads, -1)
                 weights = linear(x, self.head_weights, torch.float32)
-                selection.picks = pick_entries(queries, weights, turn.own, self.indexer, batch, within, fill)
+                prepared = prepare_queries(queries, weights, turn.own, self.indexer)
+                selection.picks = pick_entries(*prepared, self.indexer, batch, within, fill)
             return selection.picks if self.ratio else None
 
         return self.attend(x, pick, turn.own, batch)

@@ -3,6 +3,15 @@
 import triton
 import triton.language as tl
 
+_LOOK_UP = """{{
+    .reg .b32 sizes, signs;
+    and.b32 sizes, $1, 0x77777777; shr.b32 sizes, sizes, {shift}; prmt.b32 sizes, $2, $6, sizes;
+    shl.b32 signs, $1, 4; prmt.b32 signs, signs, $1, {order};
+    lop3.b32 $0, sizes, signs, 0x80808080, 0xF8;
+}}"""
+_LOOK_UP_FIRST = tl.constexpr(_LOOK_UP.format(shift=0, order=0x5140))
+_LOOK_UP_LAST = tl.constexpr(_LOOK_UP.format(shift=16, order=0x7362))
+
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
@@ -66,6 +75,24 @@ def encode_nvfp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def small_fp4(codes: tl.tensor) -> tl.tensor:
     """2^-14 times the values: what their bits mean in a float16."""
     return (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def split_fours(codes: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    """uint8 [n, bytes] -> int32 [n, bytes]: the first or the last four nibbles of every four bytes."""
+    rows: tl.constexpr = codes.shape[0]
+    pairs = tl.split(tl.permute(tl.reshape(codes.to(tl.int32), (rows, codes.shape[1] // 4, 2, 2)), (0, 1, 3, 2)))[half]
+    return tl.reshape(tl.join(pairs & 15, pairs >> 4), codes.shape)
+
+
+@triton.jit
+def look_up_fp4(codes: tl.tensor, low: tl.tensor, high: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    """The same nibbles as e4m3 values, in three instructions to four values. A thread must hold whole words.
+
+    The bytes of the int32 tables are the results for magnitudes 0 to 3, and 4 to 7.
+    """
+    assembly: tl.constexpr = _LOOK_UP_LAST if half else _LOOK_UP_FIRST
+    return tl.inline_asm_elementwise(assembly, "=r" + ",r" * 9, [codes, low, high], tl.float8e4nv, True, pack=4)
 
 
 @triton.jit

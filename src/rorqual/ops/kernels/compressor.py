@@ -8,7 +8,7 @@ from rorqual.ops.batch import Batch
 from rorqual.ops.compressor import Compressor
 from rorqual.ops.kernels.arithmetic import hadamard_signs, rounded
 from rorqual.ops.kernels.latents import rotated, store_record
-from rorqual.ops.kernels.launch import launch
+from rorqual.ops.kernels.launch import await_inputs, launch
 from rorqual.ops.kernels.norm import normalized
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
 
@@ -71,6 +71,7 @@ def _compress(
     spread: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     dtype: tl.constexpr = out.dtype.element_ty
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, width)
     position, row, own = tl.load(positions + token), tl.load(rows + token), projected + token * stride

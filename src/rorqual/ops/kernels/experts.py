@@ -7,10 +7,14 @@ from torch import Tensor
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.experts import Groups, Router
-from rorqual.ops.kernels.arithmetic import encode_fp8, log1p, rounded, scale_of
-from rorqual.ops.kernels.launch import blocks, launch, power_of_two
-from rorqual.ops.kernels.products import product_tiles, weight_product
+from rorqual.ops.formats import Fp8
+from rorqual.ops.kernels.arithmetic import log1p, rounded
+from rorqual.ops.kernels.launch import await_inputs, blocks, launch, on_hopper, power_of_two
+from rorqual.ops.kernels.linear import store_fp8
+from rorqual.ops.kernels.products import Inputs, Stack, inputs_of, new_fp8, product_tiles, stack_of, weight_product
 from rorqual.ops.matrix import Matrix
+
+_FEWEST_ON_HOPPER = 32  # assignments to an expert
 
 
 @triton.jit
@@ -36,6 +40,7 @@ def _route(
     expert_block: tl.constexpr,
     choice_block: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, choice_block)
     logits += token * count
     if table is None:
@@ -70,6 +75,7 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
 @triton.jit(do_not_specialize=["size"])
 def _group_by_expert(experts: tl.tensor, size: int, order: tl.tensor, starts: tl.tensor, block: tl.constexpr) -> None:
     """Each program finds its own expert's assignments, so the order needs no atomics and always repeats."""
+    await_inputs()
     own, lane = tl.program_id(0), tl.arange(0, block)
     earlier = tl.zeros((block,), tl.int32)
     for start in range(0, size, block):
@@ -91,67 +97,75 @@ def group_by_expert(experts: Tensor, count: int) -> Groups:
 
 
 @triton.jit
+def _find_tile(
+    starts: tl.tensor, tile: tl.tensor, count: tl.constexpr, expert_block: tl.constexpr, size: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile is up to `size` assignments of one expert. Returns that expert, and its part of `order`, or an empty one."""
+    experts = tl.arange(0, expert_block)
+    begins, ends = tl.load(starts + experts, experts < count, 0), tl.load(starts + experts + 1, experts < count, 0)
+    tiles = tl.cdiv(ends - begins, size)
+    before = tl.cumsum(tiles, 0) - tiles
+    own, begins = (before <= tile) & (tile < before + tiles), begins + (tile - before) * size
+    place = (begins.to(tl.int64) << 32) | (experts << 16) | tl.minimum(ends - begins, size)
+    place = tl.max(tl.where(own, place, 0))  # one reduction for all three
+    return place.to(tl.int32) >> 16, (place >> 32).to(tl.int32), place.to(tl.int32) & 0xFFFF
+
+
+@triton.jit
+def _list_tiles(
+    starts: tl.tensor, out: tl.tensor, count: tl.constexpr, expert_block: tl.constexpr, size: tl.constexpr
+) -> None:
+    await_inputs()
+    found = _find_tile(starts, tl.program_id(0), count, expert_block, size)
+    for field in tl.static_range(3):
+        tl.store(out + 3 * tl.program_id(0) + field, found[field])
+
+
+@triton.jit
 def _expert_matmul(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor | None,
+    x: Inputs,
+    weights: Stack,
     order: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
     per_input: tl.constexpr,
     count: tl.constexpr,
-    rows: tl.constexpr,
-    columns: tl.constexpr,
-    block: tl.constexpr,
     expert_block: tl.constexpr,
     row_block: tl.constexpr,
     input_block: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
-    """The grid's second axis counts blocks of assignments, expert after expert, and is sized for the worst routing."""
-    experts, tile = tl.arange(0, expert_block), tl.program_id(1)
-    begins, ends = tl.load(starts + experts, experts < count, 0), tl.load(starts + experts + 1, experts < count, 0)
-    tiles = tl.cdiv(ends - begins, input_block)
-    passed = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(passed.to(tl.int32))
-    if expert >= count:
+    """The grid's second axis counts tiles, and is sized for the worst routing."""
+    await_inputs()
+    expert, first, size = _find_tile(starts, tl.program_id(1), count, expert_block, input_block)
+    if size == 0:
         return
-    end = tl.load(starts + expert + 1)
-    place = tl.load(starts + expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * input_block
-    place += tl.arange(0, input_block)
-    assignment = tl.load(order + place, place < end, 0)
-    inputs, first_row = x + (assignment // per_input).to(tl.int64) * columns, tl.program_id(0) * row_block
-    total = weight_product(
-        inputs,
-        place < end,
-        values,
-        scales,
-        expert,
-        first_row,
-        0,
-        (columns + 127) // 128,
-        rows,
-        columns,
-        block,
-        row_block,
-    )
+    lane, first_row = tl.arange(0, input_block), tl.program_id(0) * row_block
+    assignment = tl.load(order + first + lane, lane < size, 0)
+    steps: tl.constexpr = (weights.columns + 127) // 128
+    total = weight_product(x, assignment // per_input, lane < size, weights, expert, first_row, 0, steps, row_block, stages)
     row = first_row + tl.arange(0, row_block)[:, None]
-    tl.store(out + assignment[None, :].to(tl.int64) * rows + row, total, (place[None, :] < end) & (row < rows))
+    out += assignment[None, :].to(tl.int64) * weights.rows + row
+    tl.store(out, total, (lane[None, :] < size) & (row < weights.rows))
 
 
-def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
-    assignments, count, rows = len(groups.order), len(weights.values), weights.rows
+def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups) -> Tensor:
+    assignments, count, rows, columns = len(groups.order), len(weights.values), weights.rows, x.shape[1]
     bucket = blocks(power_of_two(groups.tokens) * (assignments // groups.tokens), groups.ranks)
-    typical = power_of_two(blocks(bucket, count))
-    row_block, input_block, warps, stages = product_tiles(weights, typical, min(bucket, count), x.itemsize)
-    out = x.new_empty(assignments, rows)
-    launch(
-        _expert_matmul,
-        (blocks(rows, row_block), min(assignments, assignments // input_block + count)),
-        *(x, *weights, groups.order, groups.starts, out, assignments // len(x), count, rows, x.shape[1]),
-        *(weights.block, power_of_two(count), row_block, input_block),
-        num_warps=warps,
-        num_stages=stages,
-    )
+    typical, out = power_of_two(blocks(bucket, count)), groups.order.new_empty(assignments, rows, dtype=x.dtype)
+    inputs, stack, per_input = inputs_of(x), stack_of(weights, columns), assignments // x.shape[0]
+    whole_blocks = weights.is_fp4 and not weights.wide and rows % 128 == 0 and columns % 128 == 0
+    if on_hopper() and whole_blocks and x.dtype == torch.bfloat16 and typical >= _FEWEST_ON_HOPPER:
+        from rorqual.ops.kernels.hopper.experts import TILE, multiply
+
+        listed = groups.order.new_empty(assignments // TILE + count + 1, 3)  # the last is always empty
+        launch(_list_tiles, (len(listed),), groups.starts, listed, count, power_of_two(count), TILE, num_warps=1)
+        multiply(inputs, stack, groups.order, listed, out, per_input)
+        return out
+    tiles = product_tiles(x, weights, typical, min(bucket, count))
+    grid = blocks(rows, tiles.rows), min(assignments, assignments // tiles.inputs + count)
+    shape = per_input, count, power_of_two(count), tiles.rows, tiles.inputs, tiles.stages
+    launch(_expert_matmul, grid, inputs, stack, groups.order, groups.starts, out, *shape, num_warps=tiles.warps)
     return out
 
 
@@ -159,15 +173,14 @@ def expert_linear(x: Tensor, weights: Matrix, groups: Groups) -> Tensor:
 def _swiglu(
     gate_up: tl.tensor,
     weights: tl.tensor | None,
-    out: tl.tensor,
+    out: Inputs,
     limit: tl.constexpr,
-    to_fp8: tl.constexpr,
     width: tl.constexpr,
-    group: tl.constexpr,
     groups: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    channel = (tl.program_id(1) * groups + tl.arange(0, groups)[:, None]) * group + tl.arange(0, group)[None, :]
+    await_inputs()
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * groups
+    channel = (first + tl.arange(0, groups)[:, None]) * 128 + tl.arange(0, 128)[None, :]
     gate = tl.load(gate_up + 2 * row * width + channel, channel < width, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * width + channel, channel < width, 0.0).to(tl.float32)
     if limit > 0:
@@ -175,18 +188,17 @@ def _swiglu(
     hidden = gate * tl.sigmoid(gate) * up
     if weights is not None:
         hidden *= tl.load(weights + row)
-    if to_fp8:
-        values, exponents = encode_fp8(rounded(hidden, out.dtype.element_ty))
-        hidden = values.to(tl.float32) * scale_of(exponents)
-    tl.store(out + row * width + channel, hidden, channel < width)
+    if out.data.dtype.element_ty == tl.float8e4nv:
+        store_fp8(rounded(hidden, gate_up.dtype.element_ty), out, row, first, width)
+    else:
+        tl.store(out.data + row * width + channel, hidden, channel < width)
 
 
-def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor:
+def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor | Fp8:
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    out, group = gate_up.new_empty(rows, width), fp8_group or 128
-    groups = power_of_two(blocks(width, group), highest=2048 // group)
-    arguments = gate_up, weights, out, limit, bool(fp8_group), width, group, groups
-    launch(_swiglu, (rows, blocks(width, group * groups)), *arguments)
+    out = new_fp8(gate_up, width) if fp8_group else gate_up.new_empty(rows, width)
+    groups = power_of_two(blocks(width, 128), highest=16)
+    launch(_swiglu, (rows, blocks(width, 128 * groups)), gate_up, weights, inputs_of(out), limit, width, groups)
     return out
 
 
@@ -200,6 +212,7 @@ def _sum_experts(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
     for choice in tl.static_range(choices):

@@ -1,5 +1,7 @@
 """The kernels of `ops.indexer`."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,13 +9,42 @@ from torch import Tensor
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.indexer import Indexer, Pool
-from rorqual.ops.kernels.arithmetic import dot, encode_fp4, fp4_in_fp8, hadamard_signs, rotate_tail, rounded, scale_of
-from rorqual.ops.kernels.launch import MULTIPROCESSORS, blocks, launch, power_of_two
+from rorqual.ops.kernels.arithmetic import (
+    dot,
+    encode_fp4,
+    fp4_in_fp8,
+    hadamard_signs,
+    look_up_fp4,
+    rotate_tail,
+    rounded,
+    scale_of,
+    split_fours,
+)
+from rorqual.ops.kernels.launch import INTERPRETED, MULTIPROCESSORS, await_inputs, blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
-from rorqual.ops.region import Format, round_up
+from rorqual.ops.region import Format
 from rorqual.ops.spans import TILE_TOKENS, KeyRun
 
-_LOWEST, _TILE_TOKENS = tl.constexpr(-(2**31)), tl.constexpr(TILE_TOKENS)
+_TILE_TOKENS = tl.constexpr(TILE_TOKENS)
+# The e4m3 bytes of FP4's eight magnitudes times a scale.
+_MAGNITUDES = tl.constexpr("""{
+    .reg .b32 scale, a, b, c, d, zero; .reg .b16 w, x, y, z;
+    cvt.rn.f16x2.f32 scale, $2, $2;
+    mov.b32 a, 0x38000000; mov.b32 b, 0x3E003C00; mov.b32 c, 0x42004000; mov.b32 d, 0x46004400;
+    mul.f16x2 a, a, scale; mul.f16x2 b, b, scale; mul.f16x2 c, c, scale; mul.f16x2 d, d, scale;
+    cvt.rn.satfinite.e4m3x2.f16x2 w, a; cvt.rn.satfinite.e4m3x2.f16x2 x, b;
+    cvt.rn.satfinite.e4m3x2.f16x2 y, c; cvt.rn.satfinite.e4m3x2.f16x2 z, d;
+    mov.b32 $0, {w, x}; mov.b32 $1, {y, z};
+}""")
+
+
+class Shape(NamedTuple):
+    heads: tl.constexpr
+    width: tl.constexpr
+    picks: tl.constexpr
+    head_block: tl.constexpr
+    queries: tl.constexpr  # in one product
+    keys: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -33,6 +64,7 @@ def _prepare_queries(
     packed: tl.constexpr,
     spread: tl.constexpr,
 ) -> None:
+    await_inputs()
     dtype: tl.constexpr = queries.dtype.element_ty
     head, channel = tl.program_id(1) * block + tl.arange(0, block)[:, None], tl.arange(0, width)[None, :]
     if spread:
@@ -67,32 +99,69 @@ def prepare_queries(queries: Tensor, weights: Tensor, turn: Tensor, indexer: Ind
 
 
 @triton.jit
+def _load_codes(keys: View, row: tl.tensor, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """FP4 keys' bytes [n, width / 2], the exponent of each, and the largest of those [n, 1]."""
+    data, scales = locate(keys, row, entry, entry >= 0)
+    byte = tl.arange(0, keys.data_bytes)[None, :]
+    word_type: tl.constexpr = tl.int32 if keys.scale_bytes == 4 else tl.int16 if keys.scale_bytes == 2 else tl.int8
+    word = tl.load(as_pointer(scales, word_type)[:, None]).to(tl.int32)
+    largest = word & 255
+    for group in tl.static_range(1, keys.scale_bytes):
+        largest = tl.maximum(largest, word >> 8 * group & 255)
+    return tl.load(data[:, None] + byte), word >> 8 * (byte // 16) & 255, largest
+
+
+@triton.jit
 def _load_keys(
     keys: View, row: tl.tensor, entry: tl.tensor, width: tl.constexpr, dtype: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """[n, width] and their scales [n, 1]."""
-    data, scales = locate(keys, row, entry, entry >= 0)
     if keys.scale_bytes:
-        group = tl.arange(0, width // 32)[None, :, None]
-        pairs = tl.load(data[:, None, None] + group * 16 + tl.arange(0, 16)[None, None, :]).to(tl.int32)
-        exponents = tl.load(scales[:, None, None] + group).to(tl.int32)
-        largest = tl.max(exponents, 1)
-        values = fp4_in_fp8(tl.interleave(pairs & 15, pairs >> 4), exponents, largest[:, None, :])
-        return tl.reshape(values, (entry.shape[0], width)), scale_of(largest) * 2.0**-6
+        codes, exponents, largest = _load_codes(keys, row, entry)
+        even, odd = fp4_in_fp8(codes.to(tl.int32) & 15, exponents, largest), fp4_in_fp8(codes.to(tl.int32) >> 4, exponents, largest)
+        return tl.interleave(even, odd), scale_of(largest) * 2.0**-6
     else:
-        values = tl.load(as_pointer(data, dtype)[:, None] + tl.arange(0, width)[None, :])
-        return values, tl.full((entry.shape[0], 1), 1.0, tl.float32)
+        data = as_pointer(locate(keys, row, entry, entry >= 0)[0], dtype)
+        return tl.load(data[:, None] + tl.arange(0, width)[None, :]), tl.full((entry.shape[0], 1), 1.0, tl.float32)
 
 
 @triton.jit
-def _scored(key: tl.tensor, query: tl.tensor, weight: tl.tensor, head_block: tl.constexpr) -> tl.tensor:
-    """[keys, queries]. Both paths sum with this, in tiles of one shape, so they give the same bits."""
-    by_head = tl.maximum(dot(key, query.T), 0.0) * weight[None, :]
-    return tl.sum(tl.reshape(by_head, (key.shape[0], query.shape[0] // head_block, head_block)), 2)
+def _fours_in_fp8(codes: tl.tensor, exponents: tl.tensor, largest: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    """`fp4_in_fp8` of `split_fours`. Each group rounds only a table of its eight magnitudes."""
+    if INTERPRETED:
+        return fp4_in_fp8(split_fours(codes, half), exponents, largest)
+    else:
+        scale = scale_of(tl.maximum(exponents - largest + (127 + 6), 0))
+        low, high = tl.inline_asm_elementwise(_MAGNITUDES, "=r,=r,f", [scale], (tl.int32, tl.int32), True, pack=1)
+        return look_up_fp4(codes, low, high, half)
 
 
-@triton.jit(do_not_specialize=["first_token", "tokens"])
-def _score_entries(
+@triton.jit
+def _load_queries(
+    queries: tl.tensor, weights: tl.tensor, last: tl.tensor, channel: tl.tensor, shape: Shape
+) -> tuple[tl.tensor, tl.tensor]:
+    """The heads of a few tokens, and their weights. Tokens after the `last` repeat it.
+
+    In the product, four threads share each eight columns. So tokens alternate within those, and a thread sums its own.
+    """
+    run: tl.constexpr = 8 // shape.queries
+    lane = tl.arange(0, shape.queries * shape.head_block)
+    head = lane // 8 * run + lane % run
+    pair = tl.minimum(lane % 8 // run, last) * shape.heads + tl.minimum(head, shape.heads - 1)
+    query = tl.load(queries + pair[:, None] * shape.width + channel[None, :])
+    return query, tl.where(head < shape.heads, tl.load(weights + pair), 0.0)
+
+
+@triton.jit
+def _scored(products: tl.tensor, weight: tl.tensor, shape: Shape) -> tl.tensor:
+    """[keys, queries]. Both of a prompt's paths sum with this, in tiles of one shape, so they give the same bits."""
+    by_head = tl.maximum(products, 0.0) * weight[None, :]
+    by_head = tl.reshape(by_head, (shape.keys, weight.shape[0] // 8, shape.queries, 8 // shape.queries))
+    return tl.sum(tl.sum(by_head, 1), 2)
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def _score_singly(
     scores: tl.tensor,
     stride: int,
     queries: tl.tensor,
@@ -100,63 +169,96 @@ def _score_entries(
     keys: View,
     rows: tl.tensor,
     counts: tl.tensor,
-    tile_of: tl.tensor,
-    tile_starts: tl.tensor | None,
     first_token: int,
-    tokens: int,
     pool: tl.tensor | None,
     pool_blocks: tl.constexpr,
     pool_size: tl.constexpr,
-    picks: tl.constexpr,
-    heads: tl.constexpr,
-    width: tl.constexpr,
-    head_block: tl.constexpr,
-    query_block: tl.constexpr,
-    key_block: tl.constexpr,
+    shape: Shape,
+    stages: tl.constexpr,
 ) -> None:
-    """Unpacked keys stay put while a tile's queries stream past. Keys are the product's rows: heads sum in a thread.
+    """One token against a share of keys that are its alone."""
+    await_inputs()
+    token = first_token + tl.program_id(0).to(tl.int64)
+    visible, row = tl.load(counts + token), tl.load(rows + token)
+    if visible <= shape.picks or tl.program_id(1) * shape.keys >= visible:
+        return
+    queries, weights = queries + token * shape.heads * shape.width, weights + token * shape.heads
+    in_fours: tl.constexpr = keys.scale_bytes > 1  # unpacking is the limit, and is fastest in that order
+    if in_fours:
+        channel = tl.arange(0, shape.width // 2)
+        first, weight = _load_queries(queries, weights, 0, channel + channel // 4 * 4, shape)
+        second, _ = _load_queries(queries, weights, 0, channel + channel // 4 * 4 + 4, shape)
+    else:
+        query, weight = _load_queries(queries, weights, 0, tl.arange(0, shape.width), shape)
+    scores += tl.program_id(0).to(tl.int64) * stride
+    for start in tl.range(tl.program_id(1) * shape.keys, visible, tl.num_programs(1) * shape.keys, num_stages=stages):
+        entry = start + tl.arange(0, shape.keys)
+        live = tl.minimum(entry, visible - 1)
+        if pool is not None:
+            live = tl.load(pool + token * pool_blocks + live // pool_size) * pool_size + live % pool_size
+        if in_fours:
+            codes, exponents, largest = _load_codes(keys, row, live)
+            products, key_scale = dot(_fours_in_fp8(codes, exponents, largest, 0), first.T), scale_of(largest) * 2.0**-6
+            products = dot(_fours_in_fp8(codes, exponents, largest, 1), second.T, products)
+        else:
+            key, key_scale = _load_keys(keys, row, live, shape.width, queries.dtype.element_ty)
+            products = dot(key, query.T)
+        tl.store(scores + entry[:, None], _scored(products, weight, shape) * key_scale, entry[:, None] < visible)
+
+
+@triton.jit(do_not_specialize=["first_token", "tokens"])
+def _score_tiles(
+    scores: tl.tensor,
+    stride: int,
+    queries: tl.tensor,
+    weights: tl.tensor,
+    keys: View,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    first_token: int,
+    tokens: int,
+    tile_of: tl.tensor,
+    tile_starts: tl.tensor,
+    shape: Shape,
+) -> None:
+    """Unpacked keys stay put while a tile's queries stream past.
 
     Only the device knows how many tiles there are, so it deals the programs out to them.
     """
-    if tile_starts is None:  # each token is a tile
-        tiles, first = tokens, first_token + tl.program_id(0) % tokens
-        stop, visible = first + 1, tl.load(counts + first)
-    else:
-        first_tile = tl.load(tile_of + first_token)
-        tiles = tl.load(tile_of + first_token + tokens - 1) + 1 - first_tile
-        tile_starts += first_tile + tl.program_id(0) % tiles
-        first = tl.maximum(tl.load(tile_starts), first_token)
-        stop = tl.minimum(tl.load(tile_starts + 1), first_token + tokens)
-        token = first + tl.arange(0, _TILE_TOKENS)
-        visible = tl.max(tl.load(counts + token, token < stop, 0))
+    await_inputs()
+    first_tile = tl.load(tile_of + first_token)
+    tiles = tl.load(tile_of + first_token + tokens - 1) + 1 - first_tile
+    tile_starts += first_tile + tl.program_id(0) % tiles
+    first = tl.maximum(tl.load(tile_starts), first_token)
+    size = tl.minimum(tl.load(tile_starts + 1), first_token + tokens) - first
+    visible = tl.max(tl.load(counts + first + tl.arange(0, _TILE_TOKENS), tl.arange(0, _TILE_TOKENS) < size, 0))
     turn, turns = tl.program_id(0) // tiles, tl.cdiv(tl.num_programs(0) - tl.program_id(0) % tiles, tiles)
-    if visible <= picks or turn * key_block >= visible:
+    if visible <= shape.picks or turn * shape.keys >= visible:
         return
-    row = tl.load(rows + first)
+    row, channel = tl.load(rows + first), tl.arange(0, shape.width)
     scores += (first - first_token).to(tl.int64) * stride
-    queries += first.to(tl.int64) * heads * width
-    weights += first.to(tl.int64) * heads
-    lane, channel = tl.arange(0, query_block * head_block), tl.arange(0, width)
-    for start in range(turn * key_block, visible, turns * key_block):
-        entry = start + tl.arange(0, key_block)
-        live = tl.minimum(entry, visible - 1)
-        if pool is not None:
-            live = tl.load(pool + first.to(tl.int64) * pool_blocks + live // pool_size) * pool_size + live % pool_size
-        key, key_scale = _load_keys(keys, row, live, width, queries.dtype.element_ty)
-        for offset in range(0, stop - first, query_block):
-            pair = tl.minimum(offset + lane // head_block, stop - first - 1) * heads
-            pair += tl.minimum(lane % head_block, heads - 1)
-            weight = tl.where(lane % head_block < heads, tl.load(weights + pair), 0.0)
-            total = _scored(key, tl.load(queries + pair[:, None] * width + channel[None, :]), weight, head_block)
-            query = offset + tl.arange(0, query_block)[None, :]
-            wanted = (entry[:, None] < visible) & (query < stop - first)
-            tl.store(scores + query * stride + entry[:, None], total * key_scale, wanted)
+    queries += first.to(tl.int64) * shape.heads * shape.width
+    weights += first.to(tl.int64) * shape.heads
+    for start in range(turn * shape.keys, visible, turns * shape.keys):
+        entry = start + tl.arange(0, shape.keys)
+        key, key_scale = _load_keys(keys, row, tl.minimum(entry, visible - 1), shape.width, queries.dtype.element_ty)
+        for offset in range(0, size, shape.queries):
+            pair = offset * shape.heads
+            query, weight = _load_queries(queries + pair * shape.width, weights + pair, size - 1 - offset, channel, shape)
+            token = offset + tl.arange(0, shape.queries)[None, :]
+            wanted = (entry[:, None] < visible) & (token < size)
+            tl.store(scores + token * stride + entry[:, None], _scored(dot(key, query.T), weight, shape) * key_scale, wanted)
 
 
-def score_tiles(heads: int, item_bytes: int, decoding: bool) -> tuple[int, int, int, int]:
-    """Queries, keys, warps and stages."""
-    columns = 16 if decoding or item_bytes == 4 else 128
-    return max(columns // power_of_two(heads), 1), 32 if item_bytes == 4 else 64, 4, 1 if decoding else 3
+def score_shape(queries: Tensor, picks: int, singly: bool) -> Shape:
+    (_, heads, width), floats = queries.shape, queries.itemsize == 4
+    head_block = power_of_two(heads, 16)
+    tokens = 1 if singly or floats else min(max(128 // head_block, 1), 4)
+    return Shape(*map(tl.constexpr, (heads, width, picks, head_block, tokens, 32 if floats else 64)))
+
+
+_SINGLY = 8, 3
+_GATHERED = 4, 3
 
 
 def score_entries(
@@ -169,22 +271,19 @@ def score_entries(
     batch: Batch,
     offset: int,
 ) -> None:
-    _, heads, width = queries.shape
+    """A graph is sized for the longest context, so programs stride over the keys rather than take one block each."""
     singly = pool is not None or batch.outline.longest == 1
-    query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, singly)
-    # A graph is sized for the longest context, so programs stride over the keys rather than take one block each.
-    tiles = len(scores) if singly else min(len(scores), len(batch.tile_starts) - 1)
-    programs = (16 if singly or len(queries) <= 512 else 64) * MULTIPROCESSORS
-    launch(
-        _score_entries,
-        (tiles * min(blocks(scores.shape[1], key_block), blocks(programs, tiles)),),
-        *(scores, scores.stride(0), queries, weights, view_of(indexer.keys, batch), batch.rows, counts),
-        *(batch.tile_of, None if singly else batch.tile_starts, offset, len(scores)),
-        *((None, 0, 0) if pool is None else (pool.blocks, pool.blocks.shape[1], pool.size)),
-        *(indexer.picks, heads, width, power_of_two(heads), query_block, key_block),
-        num_warps=warps,
-        num_stages=stages,
-    )
+    shape = score_shape(queries, indexer.picks, singly)
+    inputs = scores, scores.stride(0), queries, weights, view_of(indexer.keys, batch), batch.rows, counts, offset
+    most = blocks(scores.shape[1], shape.keys.value)
+    if singly:
+        within = (None, 0, 0) if pool is None else (pool.blocks, pool.blocks.shape[1], pool.size)
+        grid = len(scores), min(most, max(_SINGLY[0] * MULTIPROCESSORS // len(scores), 1))
+        launch(_score_singly, grid, *inputs, *within, shape, _SINGLY[1])
+    else:
+        tiles, programs = min(len(scores), len(batch.tile_starts) - 1), 16 if len(queries) <= 512 else 64
+        programs = tiles * min(most, blocks(programs * MULTIPROCESSORS, tiles))
+        launch(_score_tiles, (programs,), *inputs, len(scores), batch.tile_of, batch.tile_starts, shape)
 
 
 @triton.jit
@@ -197,6 +296,7 @@ def _gather_keys(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     start, entry = tl.load(offsets + tl.program_id(1)), tl.program_id(0) * block + tl.arange(0, block)
     count = tl.load(offsets + tl.program_id(1) + 1) - start
     if tl.program_id(0) * block < count:
@@ -224,31 +324,28 @@ def _score_gathered(
     keys: tl.tensor,
     scales: tl.tensor,
     tokens: int,
-    picks: tl.constexpr,
-    heads: tl.constexpr,
-    width: tl.constexpr,
-    head_block: tl.constexpr,
-    query_block: tl.constexpr,
-    key_block: tl.constexpr,
+    shape: Shape,
+    stages: tl.constexpr,
 ) -> None:
     """A few queries stay put while a share of their keys streams past. The last, which see the most, start first."""
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * query_block
-    token, lane = first + tl.arange(0, query_block), tl.arange(0, query_block * head_block)
+    await_inputs()
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * shape.queries
+    token, channel = first + tl.arange(0, shape.queries), tl.arange(0, shape.width)
     own_starts, pending = tl.load(starts + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
-    pending, channel = tl.where(pending > picks, pending, 0), tl.arange(0, width)[None, :]
-    pair = tl.minimum(first + lane // head_block, tokens - 1) * heads + tl.minimum(lane % head_block, heads - 1)
-    weight = tl.where(lane % head_block < heads, tl.load(weights + pair), 0.0)
-    query = tl.load(queries + pair[:, None].to(tl.int64) * width + channel)
+    pending, pair = tl.where(pending > shape.picks, pending, 0), first.to(tl.int64) * shape.heads
+    query, weight = _load_queries(queries + pair * shape.width, weights + pair, tokens - 1 - first, channel, shape)
     scores += token[None, :].to(tl.int64) * stride
     while tl.max(pending) > 0:  # once for each prompt among them
         start = tl.max(tl.where(pending > 0, own_starts, 0))
         lengths = tl.where(own_starts == start, pending, 0)
         visible, pending = tl.max(lengths), pending - lengths
-        share = tl.cdiv(tl.cdiv(visible, key_block), tl.num_programs(1)) * key_block
-        for block in range(tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, visible), key_block):
-            entry = block + tl.arange(0, key_block)[:, None]
-            total = _scored(tl.load(keys + (start + entry).to(tl.int64) * width + channel), query, weight, head_block)
-            tl.store(scores + entry, total * tl.load(scales + start + entry), entry < lengths[None, :])
+        share = tl.cdiv(tl.cdiv(visible, shape.keys), tl.num_programs(1)) * shape.keys
+        stop = tl.minimum((tl.program_id(1) + 1) * share, visible)
+        for block in tl.range(tl.program_id(1) * share, stop, shape.keys, num_stages=stages):
+            lane = tl.arange(0, shape.keys)[:, None]
+            key = tl.load(keys + (start + block).to(tl.int64) * shape.width + (lane * shape.width + channel[None, :]))
+            total = _scored(dot(key, query.T), weight, shape) * tl.load(scales + (start + block) + lane)
+            tl.store(scores + block + lane, total, lane < lengths[None, :] - block)
 
 
 def score_gathered(
@@ -260,115 +357,8 @@ def score_gathered(
     keys: tuple[Tensor, Tensor],
     picks: int,
 ) -> None:
-    tokens, heads, width = queries.shape
-    query_block, key_block, warps, stages = score_tiles(heads, queries.itemsize, decoding=False)
-    programs = blocks(tokens, query_block)
-    splits = min(blocks(16 * MULTIPROCESSORS, programs), blocks(scores.shape[1], 16 * key_block))
-    arguments = scores, scores.stride(0), queries, weights, starts, counts, *keys, tokens, picks
-    shape = heads, width, power_of_two(heads), query_block, key_block
-    launch(_score_gathered, (programs, splits), *arguments, *shape, num_warps=warps, num_stages=stages)
-
-
-@triton.jit(do_not_specialize_on_alignment=["counts"])
-def _score_blocks(
-    scores: tl.tensor,
-    stride: int,
-    counts: tl.tensor,
-    out: tl.tensor,
-    out_stride: int,
-    out_counts: tl.tensor,
-    size: tl.constexpr,
-    step: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    count = tl.cdiv(tl.load(counts + token), size)
-    tl.store(out_counts + token, count)
-    for start in range(tl.program_id(1) * step, count, tl.num_programs(1) * step):
-        block = start + tl.arange(0, step)[:, None]
-        values = tl.load(scores + token * stride + block * size + tl.arange(0, size)[None, :], block < count - 1)
-        best = tl.where(block < count - 1, tl.max(values, 1, keep_dims=True), float("inf"))
-        tl.store(out + token * out_stride + block, best, block < count)
-
-
-def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    out = scores.new_empty(len(scores), round_up(blocks(scores.shape[1], size), 16))
-    out_counts, step = counts.new_empty(len(counts)), 4096 // size
-    grid = len(scores), min(blocks(out.shape[1], step), 8)
-    launch(_score_blocks, grid, scores, scores.stride(0), counts, out, out.stride(0), out_counts, size, step)
-    return out, out_counts
-
-
-@triton.jit
-def _load_ranks(scores: tl.tensor, entry: tl.tensor, valid: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. Both zeros are equal."""
-    score = tl.load(scores + entry, valid, 0.0)
-    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
-    return tl.where(valid, bits ^ ((bits >> 31) & 0x7FFFFFFF), _LOWEST)
-
-
-@triton.jit
-def _kth_highest(ranks: tl.tensor, k: tl.constexpr) -> tl.tensor:
-    bound = tl.where(tl.sum((ranks >= 0).to(tl.int32)) >= k, 0, _LOWEST)
-    for bit in range(31):
-        higher = bound | (0x40000000 >> bit)
-        bound = tl.where(tl.sum((ranks >= higher).to(tl.int32)) >= k, higher, bound)
-    return bound
-
-
-@triton.jit
-def _compact(
-    ranks: tl.tensor, valid: tl.tensor, bound: tl.tensor, ties: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Keeps all above `bound` and the first `ties` on it: which, their places, how many, and the ties left."""
-    above, tied = valid & (ranks > bound), valid & (ranks == bound)
-    marks = above.to(tl.int32) + (tied.to(tl.int32) << 16)  # one scan counts both
-    counts, totals = tl.cumsum(marks, 0), tl.sum(marks)
-    places = (counts & 0xFFFF) + tl.minimum(counts >> 16, ties) - 1
-    taken = tl.minimum(totals >> 16, ties)
-    return above | (tied & ((counts >> 16) <= ties)), places, (totals & 0xFFFF) + taken, ties - taken
-
-
-@triton.jit(do_not_specialize_on_alignment=["counts", "picks"])
-def _top_entries(
-    scores: tl.tensor,
-    stride: int,
-    counts: tl.tensor,
-    picks: tl.tensor,
-    candidates: tl.tensor,
-    k: tl.constexpr,
-    block: tl.constexpr,
-) -> None:
-    """The k-th highest of any `block` scores is a lower bound on the row's. Taken over the maxima of interleaved
-    runs, it leaves little more than k candidates, which are then ranked exactly in registers."""
-    token = tl.program_id(0).to(tl.int64)
-    scores, picks, candidates = scores + token * stride, picks + token * k, candidates + token * block
-    visible = tl.load(counts + token)
-    lane = tl.arange(0, block)
-    if visible <= k:
-        tl.store(picks + lane, tl.where(lane < visible, lane, -1), lane < k)
-        return
-    ranks = tl.full((block,), _LOWEST, tl.int32)
-    for start in range(0, visible, block):
-        ranks = tl.maximum(ranks, _load_ranks(scores, start + lane, start + lane < visible))
-    entries, count = lane, visible
-    while count > block:  # repeats only if the high scores fall in few runs; the bound rises each time
-        bound, count, ties = _kth_highest(ranks, k), 0, tl.full((), k, tl.int32)
-        for start in range(0, visible, block):
-            valid = start + lane < visible
-            kept, places, added, ties = _compact(_load_ranks(scores, start + lane, valid), valid, bound, ties)
-            tl.store(candidates + count + places, start + lane, kept & (count + places < block))
-            count += added
-        tl.debug_barrier()
-        entries = tl.load(candidates + lane, lane < count, 0)
-        ranks = _load_ranks(scores, entries, lane < count)
-        tl.debug_barrier()
-    bound = _kth_highest(ranks, k)
-    kept, places, _, _ = _compact(ranks, lane < count, bound, k - tl.sum((ranks > bound).to(tl.int32)))
-    tl.store(picks + places, entries, kept)
-
-
-def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
-    tokens, count = picks.shape
-    block = 4 * power_of_two(count, 16)
-    arguments = scores, scores.stride(0), counts, picks, picks.new_empty(tokens, block), count, block
-    launch(_top_entries, (tokens,), *arguments, num_warps=power_of_two(block // 512 or 1, highest=16))
+    shape = score_shape(queries, picks, singly=False)
+    programs = blocks(len(queries), shape.queries.value)
+    splits = min(blocks(16 * MULTIPROCESSORS, programs), blocks(scores.shape[1], 16 * shape.keys.value))
+    arguments = scores, scores.stride(0), queries, weights, starts, counts, *keys, len(queries), shape, _GATHERED[1]
+    launch(_score_gathered, (programs, splits), *arguments, num_warps=_GATHERED[0])

@@ -14,7 +14,7 @@ from rorqual.ops.kernels.arithmetic import (
     scale_of,
     small_fp4,
 )
-from rorqual.ops.kernels.launch import launch
+from rorqual.ops.kernels.launch import await_inputs, launch
 from rorqual.ops.kernels.norm import normalized
 from rorqual.ops.kernels.pages import as_pointer
 from rorqual.ops.latents import record_stride
@@ -105,6 +105,7 @@ def _window_records(
     data_bytes: tl.constexpr,
     format: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     dtype: tl.constexpr = x.dtype.element_ty
     values = tl.load(x + token * stride + tl.arange(0, width)).to(tl.float32)

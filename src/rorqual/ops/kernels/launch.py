@@ -5,29 +5,52 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rorqual.errors import ConfigError
 
 # Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
 MULTIPROCESSORS = 132
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs neither assembly nor Gluon
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 
+@cache
+def capability() -> int:
+    """Such as 90. It decides between Hopper's own kernels and tiles, and those that fit every supported GPU."""
+    return 0 if INTERPRETED else int(triton.runtime.driver.active.get_current_target().arch)
+
+
+def on_hopper() -> bool:
+    return capability() == 90
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """The kernel may start before the one in front of it has ended, so it must call `await_inputs`."""
     compiling = _compiling.get()
     try:
-        compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, **options)
+        compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, launch_pdl=capability() >= 90, **options)
     except triton.OutOfResources as error:
         lack = f"{error.name}: {error.required} needed, {error.limit} available"
-        raise ConfigError(f"this GPU cannot run this model's kernels, which are sized for an H100 ({lack})") from None
+        raise ConfigError(f"this GPU cannot run this model's kernels ({lack}); device='cpu' works") from None
     if compiling is not None:
         compiling.append(compiled)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Before this, a program may read only weights. After it, the next kernel may start and do the same."""
+    if not INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @contextmanager

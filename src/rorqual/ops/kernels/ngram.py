@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.batch import Batch
-from rorqual.ops.kernels.launch import launch, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
 from rorqual.ops.ngram import Ngram
 from rorqual.ops.sampling import NO_TOKEN
@@ -32,6 +32,7 @@ def _continue_repeats(
     block: tl.constexpr,
 ) -> None:
     """It searches backwards, and stops at the first block with a match of full length."""
+    await_inputs()
     index = tl.program_id(0)
     newest, row, position = tl.load(token_ids + index), tl.load(rows + index), tl.load(positions + index)
     best, best_end, stop = tl.zeros((), tl.int32), position - 1, position

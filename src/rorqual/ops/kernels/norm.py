@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.kernels.launch import launch, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, launch, power_of_two
 from rorqual.ops.norm import Norm
 
 
@@ -19,6 +19,7 @@ def normalized(x: tl.tensor, weight: tl.tensor, eps: float, width: tl.constexpr)
 def _rms_norm(
     x: tl.tensor, stride: int, weight: tl.tensor, eps: float, out: tl.tensor, width: tl.constexpr, block: tl.constexpr
 ) -> None:
+    await_inputs()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     values = tl.load(x + token * stride + channel, channel < width, 0.0).to(tl.float32)
     tl.store(out + token * width + channel, normalized(values, weight, eps, width), channel < width)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.kernels.arithmetic import dot
-from rorqual.ops.kernels.launch import blocks, launch, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, blocks, launch, power_of_two
 from rorqual.ops.kernels.pages import View, as_pointer, locate, view_of
 from rorqual.ops.region import Region
 from rorqual.ops.spans import TILE_TOKENS
@@ -25,6 +25,7 @@ def _rotate_and_cache(
     head_block: tl.constexpr,
     pair_block: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     head, pair = tl.program_id(1) * head_block + tl.arange(0, head_block)[:, None], tl.arange(0, pair_block)[None, :]
     exists, turning = (head < heads + 2 * kv_heads) & (pair < width // 2), head < heads + kv_heads
@@ -69,6 +70,7 @@ def _paged_attention(
     key_block: tl.constexpr,
 ) -> None:
     """A block of one tile's (token, head) pairs that share a KV head."""
+    await_inputs()
     dtype: tl.constexpr = queries.dtype.element_ty
     first = tl.load(tile_starts + tl.program_id(0))
     pairs = (tl.load(tile_starts + tl.program_id(0) + 1) - first) * group

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.batch import Batch
-from rorqual.ops.kernels.launch import blocks, launch, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, blocks, launch, power_of_two
 from rorqual.ops.region import Region
 
 
@@ -62,6 +62,7 @@ def _save_recent(
     after: tl.tensor,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     if (position >= 0) & (tl.load(after + token) < (ring.ring if ring.ring else 2**31 - 1)):
@@ -81,6 +82,7 @@ def save_recent(records: Tensor, ring: Region, batch: Batch) -> None:
 
 @triton.jit
 def _copy_pages(pages: tl.tensor, page_bytes: int, pairs: tl.tensor, block: tl.constexpr) -> None:
+    await_inputs()
     pairs += 2 * tl.program_id(0)
     byte = tl.program_id(1) * block + tl.arange(0, block)
     source, target = tl.load(pairs).to(tl.int64) * page_bytes, tl.load(pairs + 1).to(tl.int64) * page_bytes

@@ -1,43 +1,93 @@
-"""The inner loop of products in which only the weights are packed.
+"""The inner loops of products with packed weights.
 
 Weights are the rows of the tensor cores' product. So they are unpacked in registers, and a batch can be as narrow as
-8 columns.
+8 columns. A step is 128 channels.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from rorqual.ops.kernels.arithmetic import dot
-from rorqual.ops.matrix import FP4_MAX_EXPONENT, Matrix
+from rorqual.ops.formats import Fp8
+from rorqual.ops.kernels.arithmetic import dot, look_up_fp4, scale_of, small_fp4, split_fours
+from rorqual.ops.kernels.launch import INTERPRETED, blocks, on_hopper
+from rorqual.ops.matrix import Matrix
+from rorqual.ops.region import round_up
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter cannot run assembly
-_RAISED = tl.constexpr(254 - FP4_MAX_EXPONENT)  # added to FP4 scales, to undo most of the 2^-126 below
-_REMAINDER = tl.constexpr(2.0 ** (FP4_MAX_EXPONENT - 128))
-
-# Two words at a time. The multiplication copies a nibble to bits 15-12 and 9-6; the mask keeps the sign of one copy
-# and the rest of the other. Read as a bfloat16, that is 2^-126 times the FP4 value.
-_UNPACK = tl.constexpr("""{
-    .reg .b32 bits, zero;
-    shr.b32 bits, $1, $3;
-    and.b32 bits, bits, 0x000F000F;
-    mul.lo.u32 bits, bits, 0x1040;
-    and.b32 bits, bits, 0x81C081C0;
-    mov.b32 zero, 0x80008000;
-    fma.rn.bf16x2 $0, bits, $2, zero;
+# Four e4m3 values. Shifted into a bfloat16 they mean 2^-120 times as much. This takes half as long as a conversion.
+_TO_BFLOAT16 = tl.constexpr("""{
+    .reg .b32 a, b, factor, zero;
+    mov.b32 factor, 0x7B807B80; mov.b32 zero, 0x80008000;
+    prmt.b32 a, $2, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
+    prmt.b32 b, $2, 0, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
+    fma.rn.bf16x2 $0, a, factor, zero; fma.rn.bf16x2 $1, b, factor, zero;
 }""")
 
 
+class Stack(NamedTuple):
+    """A stacked Matrix as a kernel sees it. The data stand in for parts that it lacks."""
+
+    data: tl.tensor
+    scales: tl.tensor
+    peaks: tl.tensor
+    rows: tl.constexpr
+    columns: tl.constexpr
+    block: tl.constexpr
+    precise: tl.constexpr  # FP8 inputs go through the 16-bit tensor cores
+
+
+class Inputs(NamedTuple):
+    """Rows of floats, or an Fp8."""
+
+    data: tl.tensor
+    scales: tl.tensor
+    scale_stride: int
+
+
+class Tiles(NamedTuple):
+    rows: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+def stack_of(weights: Matrix, columns: int, precise: bool = False) -> Stack:
+    parts = (weights.values if part is None else part for part in weights[:3])
+    return Stack(*parts, *map(tl.constexpr, (weights.rows, columns, weights.block, precise or weights.wide)))
+
+
+def inputs_of(x: Tensor | Fp8) -> Inputs:
+    return Inputs(x.values, x.scales, x.scales.stride(0)) if isinstance(x, Fp8) else Inputs(x, x, 0)
+
+
+def new_fp8(like: Tensor, width: int) -> Fp8:
+    """Both parts are views of a multiple of 16 rows, which cuBLAS needs, and which keeps the stride's alignment."""
+    rows = round_up(len(like), 16)
+    values = like.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    scales = like.new_empty(blocks(width, 128), rows, dtype=torch.float32)
+    return Fp8(values[: len(like)], scales[:, : len(like)], 128, like.dtype)
+
+
 @triton.jit
-def _unpack_fp4(words: tl.tensor, exponents: tl.tensor, group: tl.constexpr) -> tl.tensor:
-    """int16 [rows, 32] and int32 [rows, 1] -> one group's weights in bfloat16, over _REMAINDER."""
-    scale = ((((exponents >> (8 * group)) & 255) + _RAISED) << 7).to(tl.int16)
-    if _INTERPRETED:
-        bits = ((((words.to(tl.int32) >> (4 * group)) & 15) * 0x1040) & 0x81C0) << 16
-        factor = (scale.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        return (bits.to(tl.float32, bitcast=True) * factor).to(tl.bfloat16)
+def expand_fp4(codes: tl.tensor, depths: tl.tensor, byte: tl.tensor, half: tl.constexpr, wide: tl.constexpr) -> tl.tensor:
+    """From these bytes of a step, the weights in one half of it, in units of 2^-6 of their row's peak."""
+    depth = depths >> 8 * (2 * half + byte // 32) & 255
+    if wide or INTERPRETED:
+        values = small_fp4(split_fours(codes, half)) * scale_of(tl.maximum(127 + 14 + 6 - depth, 0))
+        return values.to(tl.bfloat16 if wide else tl.float8e4nv)
     else:
-        shift = tl.full(words.shape, 4 * group, tl.int32)
-        return tl.inline_asm_elementwise(_UNPACK, "=r,r,r,r,r", [words, scale, shift], tl.bfloat16, True, pack=2)
+        return look_up_fp4(codes, 0x6C686000 - depth * 0x08080800, 0x7C787470 - depth * 0x08080808, half)
+
+
+@triton.jit
+def _widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.bfloat16 and not INTERPRETED:
+        return tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [x], dtype, True, pack=4)
+    else:
+        return x.to(dtype)
 
 
 @triton.jit
@@ -55,69 +105,75 @@ def _load_inputs(inputs: tl.tensor, live: tl.tensor, column: tl.tensor, columns:
 
 
 @triton.jit
+def _block_scale(weights: Stack, scales: tl.tensor, step: tl.tensor, part: tl.constexpr) -> tl.tensor:
+    index = step * (128 // weights.block) + part
+    return tl.load(scales + (index if weights.columns % 128 == 0 else tl.minimum(index, weights.columns // weights.block - 1)))
+
+
+@triton.jit
 def weight_product(
-    inputs: tl.tensor,
+    x: Inputs,
+    index: tl.tensor,
     live: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor | None,
+    weights: Stack,
     member: tl.tensor,
     first_row: tl.tensor,
     first_step: tl.tensor,
     last_step: tl.tensor,
-    rows: tl.constexpr,
-    columns: tl.constexpr,
-    block: tl.constexpr,
     row_block: tl.constexpr,
+    stages: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [row_block, n]: some rows of one member of a stacked Matrix, times the vectors at the n `inputs`.
-
-    Only the `live` inputs are read. A step is 128 columns.
-    """
-    dtype: tl.constexpr = inputs.dtype.element_ty
-    row, member, inputs = first_row + tl.arange(0, row_block)[:, None], member.to(tl.int64), inputs[:, None]
-    live = live[:, None]
+    """float32 [row_block, n]: some rows of one member, times the n rows of x at `index`. Only `live` ones are read."""
+    dtype: tl.constexpr = x.data.dtype.element_ty
+    rows: tl.constexpr = weights.rows
+    columns: tl.constexpr = weights.columns
+    block: tl.constexpr = weights.block
+    row, member = first_row + tl.arange(0, row_block)[:, None], member.to(tl.int64)
+    inputs, live_rows = x.data + index.to(tl.int64)[:, None] * columns, live[:, None]
     if rows % row_block != 0:
         row = tl.minimum(row, rows - 1)
-    total = tl.zeros((row_block, inputs.shape[0]), tl.float32)
-    if scales is None:
+    total = tl.zeros((row_block, index.shape[0]), tl.float32)
+    if weights.data.dtype.element_ty == tl.uint8:
+        byte, first = tl.arange(0, 32)[None, :], member * (rows * ((columns + 127) // 128))
+        for step in tl.range(first_step, last_step, num_stages=stages):
+            depths, part = tl.load(weights.scales + first + (step * rows + row)), None
+            for start in tl.static_range(0, 64, 32):  # one group to a product, or Triton would expand in shared memory
+                codes = tl.load(weights.data + first * 64 + ((step * rows + row) * 64 + start + byte))
+                for half in tl.static_range(2):
+                    expanded = expand_fp4(codes, depths, start, half, weights.precise)
+                    values = _load_inputs(inputs, live_rows, step * 128 + half * 64 + start + byte, columns)
+                    part = dot(expanded, values.to(expanded.dtype), part)
+            total += part * tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
+        return total * (scale_of(tl.load(weights.peaks + member * rows + row)) * 2.0**-6)
+    elif block == 0:
         width: tl.constexpr = 32 if dtype == tl.float32 else 64
-        values += (member * rows + row) * columns
-        for start in range(first_step * 128, tl.minimum(last_step * 128, columns), width):
+        values = weights.data + (member * rows + row) * columns
+        for start in tl.range(first_step * 128, tl.minimum(last_step * 128, columns), width, num_stages=stages):
             column = start + tl.arange(0, width)[None, :]
-            total = dot(_load_columns(values, column, columns), _load_inputs(inputs, live, column, columns), total)
-    elif values.dtype.element_ty == tl.int16:
-        word = tl.arange(0, 32)[None, :]
-        values += member * (rows * ((columns + 127) // 128) * 32)
-        scales += member * (rows * ((columns + 127) // 128))
-        for step in range(first_step, last_step):
-            words, exponents = tl.load(values + (step * rows + row) * 32 + word), tl.load(scales + step * rows + row)
-            for group in tl.static_range(4):
-                x = _load_inputs(inputs, live, step * 128 + group * 32 + word, columns)
-                total = dot(_unpack_fp4(words, exponents, group).to(dtype), x, total)
-        total *= _REMAINDER
+            total = dot(_load_columns(values, column, columns), _load_inputs(inputs, live_rows, column, columns), total)
+        return total
     else:
-        lane = tl.arange(0, 128)[None, :]
-        values += (member * rows + row) * columns
-        scales += (member * (rows // block) + (first_row if block >= row_block else row) // block) * (columns // block)
-        for step in range(first_step, last_step):
-            # Each register's column is known when this compiles, so choosing its scale costs nothing.
-            scale = tl.load(scales + step * (128 // block))
-            for part in tl.static_range(1, 128 // block):
-                later = tl.load(scales + tl.minimum(step * (128 // block) + part, columns // block - 1))
-                scale = tl.where(lane >= part * block, later, scale)
-            weights = _load_columns(values, step * 128 + lane, columns).to(tl.float32) * scale
-            total = dot(weights.to(dtype), _load_inputs(inputs, live, step * 128 + lane, columns), total)
-    return total
+        values = weights.data + (member * rows + row) * columns
+        scales = weights.scales + (member * rows + (first_row if block >= row_block else row)) // block * (columns // block)
+        for step in tl.range(first_step, last_step, num_stages=stages):
+            input_scale = 1.0
+            if dtype == tl.float8e4nv:
+                input_scale = tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
+            for part in tl.static_range(128 // block):
+                column = step * 128 + part * block + tl.arange(0, block)[None, :]
+                a, b = _load_columns(values, column, columns), _load_inputs(inputs, live_rows, column, columns)
+                if weights.precise:
+                    b = b.to(tl.float16)
+                total += dot(_widened(a, b.dtype), b) * (_block_scale(weights, scales, step, part) * input_scale)
+        return total
 
 
-def product_tiles(weights: Matrix, inputs: int, members: int, item_bytes: int) -> tuple[int, int, int, int]:
-    """Rows, inputs, warps and stages, when about `members` matrices each get about `inputs`, a power of two."""
-    if item_bytes == 4:
-        return 32, 16, 4, 1
-    if not weights.is_fp4:
-        if inputs >= 128:
-            return 128, 128 if inputs > 128 else 64, 8, 3
-        return 64, max(inputs, 16), 4, 5 if inputs <= 32 else 3
-    if inputs >= 128 and weights.rows % 256 == 0:
-        return 256, 128, 8, 3
-    return 64 if members <= 16 else 128, min(max(inputs, 8), 64), 4, 4 if inputs <= 8 else 3
+def product_tiles(x: Tensor | Fp8, weights: Matrix, inputs: int, members: int) -> Tiles:
+    """When about `members` matrices each get about `inputs`, a power of two."""
+    if isinstance(x, Tensor) and x.itemsize == 4:
+        return Tiles(32, 16, 4, 1)
+    if weights.is_fp4:
+        return Tiles(64 if members <= 16 else 128, min(max(inputs, 16), 64), 4, 4 if inputs <= 16 else 3)
+    if inputs >= 128:
+        return Tiles(128, 128 if inputs > 128 and on_hopper() else 64, 8, 3)
+    return Tiles(64, max(inputs, 16), 4, 5 if inputs <= 32 else 3)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rorqual.ops import sampling
 from rorqual.ops.kernels.arithmetic import log1p
-from rorqual.ops.kernels.launch import launch, new_indices, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, launch, new_indices, power_of_two
 
 _STOPS, _GENERATED = tl.constexpr(sampling.STOPS), tl.constexpr(sampling.GENERATED)
 _LOWEST, _MIN_TEMPERATURE = tl.constexpr(sampling.LOWEST), tl.constexpr(sampling.MIN_TEMPERATURE)
@@ -107,6 +107,7 @@ def _sample(
     vocab: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     row, depth = tl.load(rows + index).to(tl.int64), tl.load(depths + index)
     logits, scaled, upcoming = logits + index * vocab, scaled + index * vocab, upcoming + row * (1 + drafts)
@@ -198,6 +199,7 @@ def _sample_drafts(
     vocab: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     logits += index * vocab
     best, best_tokens = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
@@ -243,6 +245,7 @@ def _commit(
     vocab: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     index, depth = tl.program_id(0), tl.arange(0, block)
     row, start = tl.load(rows + index).to(tl.int64), tl.load(starts + index)
     count, upcoming = tl.load(starts + index + 1) - start, upcoming + row * width

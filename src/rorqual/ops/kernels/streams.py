@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.kernels.arithmetic import rounded
-from rorqual.ops.kernels.launch import blocks, launch, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, blocks, launch, power_of_two
 from rorqual.ops.kernels.norm import normalized
 from rorqual.ops.norm import Norm
 from rorqual.ops.streams import Mixer
@@ -41,6 +41,7 @@ def _gate_streams(
     pieces: tl.constexpr,
     iterations: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     stream, channel = tl.arange(0, count), tl.arange(0, block)
     source = streams + (token * count + stream[:, None]) * width + channel[None, :]
@@ -96,6 +97,7 @@ def _write_streams(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     stream, channel = tl.arange(0, count)[:, None], tl.program_id(1) * block + tl.arange(0, block)[None, :]
     gates += token * count * (count + 2) + count
@@ -123,6 +125,7 @@ def _add_memory(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, stream, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     channel = tl.arange(0, block)
     place, inside = (token * count + stream) * width + channel, channel < width

@@ -1,0 +1,44 @@
+"""Batches and caches as the engine would hand them to an operation."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rorqual.ops.batch import Batch, Outline
+from rorqual.ops.region import Format, Region
+from rorqual.ops.spans import Spans
+from rorqual.ops.transfer import upload_parts
+from rorqual.runner.inputs import Feed, pack_feed
+from rorqual.scheduler.plan import Chunk
+
+PROMPT, PICKS, WINDOW, PAGE = 8192, 512, 128, 64
+SETS = 8  # a small kernel runs this often in one graph, each time on other data
+WORKSPACE_FLOATS = 128 << 20  # the engine's default
+
+
+def step(requests: int, size: int, end: int, pages: Tensor, table: Tensor, workspace: Tensor | None = None) -> Batch:
+    """Each request's last `size` tokens before position `end`."""
+    ends, decoding = np.full(requests, end), size == 1
+    spans = None if decoding else Spans(np.arange(requests), ends, np.full(requests, size), 0 * ends, 0)
+    chunks = [Chunk(row, end, [0] * size) for row in range(requests)]
+    feed = Feed(*upload_parts(pack_feed(chunks, -1, 1), pages.device))
+    outline = Outline(end, size, decoding, spans, gathers=not decoding)
+    return Batch(feed.token_ids, end - 1 - feed.after, *feed[3:], None, outline, pages, table, workspace)
+
+
+def paged(records: Tensor, data_bytes: int, format: Format) -> tuple[Region, Tensor, Tensor]:
+    """uint8 [requests, count, bytes] -> a region, its pages in random order, and their table."""
+    by_page = records.view(-1, PAGE, records.shape[2])
+    pages = torch.cat((by_page[..., :data_bytes].flatten(1), by_page[..., data_bytes:].flatten(1)), 1)
+    table = torch.randperm(len(pages))
+    region = Region(0, 0, PAGE, 0, data_bytes, PAGE * data_bytes, records.shape[2] - data_bytes, format)
+    return region, pages[table.argsort()], table.int().view(len(records), -1)
+
+
+def checked_rows(count: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, 24)).long()
+
+
+def worst_row(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())

@@ -1,0 +1,1 @@
+"""Gluon kernels for Hopper alone. Each has a portable sibling in the module of the same name above."""

@@ -1,0 +1,96 @@
+"""Unpacks 64 records of 512 channels into shared memory, in bfloat16. Four threads share a record.
+
+Moved into a bfloat16, an e4m3's bits mean 2^-120 times as much, and an e2m1's 2^-126. One multiplication undoes that
+and applies the scale. So that its factor stays finite, every value comes out 2^SHRINK times too small.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rorqual.ops.kernels.latents import FP8_WITH_TAIL, NVFP4
+from rorqual.ops.kernels.pages import View, as_pointer
+
+SHRINK = gl.constexpr(32)
+
+
+def _from_fp8(pair: int) -> str:
+    """Two bytes, each extended by its sign, then shifted into place."""
+    spread = f"prmt.b32 bits, $4, 0, {0x9180 + 0x2222 * pair}; shl.b32 bits, bits, 4; and.b32 bits, bits, 0x87F087F0;"
+    return f"{spread} mul.rn.bf16x2 bits, bits, $5; mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, bits;"
+
+
+def _from_fp4(pair: int) -> str:
+    """The product copies a nibble to bits 15-12 and 9-6. The mask keeps the sign of one and the rest of the other."""
+    spread = f"prmt.b32 bits, even, odd, {0x8480 + 0x101 * pair}; mul.lo.u32 bits, bits, 0x1040;"
+    scaled = "and.b32 bits, bits, 0x81C081C0; mul.rn.bf16x2 bits, bits, $9;"
+    return f"{spread} {scaled} mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, bits;"
+
+
+_NIBBLES = "and.b32 even, $8, 0x0F0F0F0F; shr.b32 odd, $8, 4; and.b32 odd, odd, 0x0F0F0F0F;"
+_FROM_FP8 = gl.constexpr(f"{{ .reg .b32 bits; {' '.join(map(_from_fp8, range(2)))} }}")
+_FROM_FP4 = gl.constexpr(f"{{ .reg .b32 bits, even, odd; {_NIBBLES} {' '.join(map(_from_fp4, range(4)))} }}")
+
+
+@gluon.constexpr_function
+def _layout(run: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, run], [8, 4], [4, 1], [1, 0])
+
+
+BY_RECORD = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])))
+
+
+@gluon.jit
+def _load_words(pointers: gl.tensor, count: gl.constexpr, run: gl.constexpr) -> gl.tensor:
+    """int32 [64, count], of which a thread holds `run` neighbours."""
+    aligned = gl.multiple_of(as_pointer(pointers, gl.int32), min(4 * run, 16))
+    aligned = gl.convert_layout(aligned, gl.SliceLayout(1, _layout(run)), assert_trivial=True)
+    return gl.load(aligned[:, None] + gl.arange(0, count, gl.SliceLayout(0, _layout(run)))[None, :])
+
+
+@gluon.jit
+def load_records(data: gl.tensor, scales: gl.tensor, view: View) -> gl.tuple:
+    """The words of each 64 channels, and then those of the scales. Nothing here waits for them."""
+    size: gl.constexpr = 8 if view.format == NVFP4 else 16
+    words = ()
+    for chunk in gl.static_range(7):
+        words += (_load_words(data + 4 * size * chunk, size, size // 4),)
+    last: gl.constexpr = 32 if view.format == FP8_WITH_TAIL else size
+    scale_words = _load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4)
+    return words + (_load_words(data + 28 * size, last, last // 4), scale_words)  # noqa: RUF005
+
+
+@gluon.jit
+def _scale_bytes(scales: gl.tensor, chunk: gl.constexpr, size: gl.constexpr) -> gl.tensor:
+    """For each of a chunk's `size` words."""
+    groups: gl.constexpr = scales.shape[1] // 2  # in a chunk
+    index = gl.arange(0, scales.shape[1], gl.SliceLayout(0, scales.type.layout))
+    word = gl.sum(gl.where(index[None, :] == chunk * groups // 4, scales, 0), 1)  # a choice among registers
+    word = gl.convert_layout(word, gl.SliceLayout(1, _layout(size // 4)), assert_trivial=True)
+    group = chunk * groups % 4 + gl.arange(0, size, gl.SliceLayout(0, _layout(size // 4))) // (size // groups)
+    return word[:, None] >> 8 * group[None, :] & 255
+
+
+@gluon.jit
+def _interleave(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> gl.tensor:
+    return gl.join(gl.join(a, c), gl.join(b, d))
+
+
+@gluon.jit
+def store_records(target: gl.shared_memory_descriptor, words: gl.tuple, view: View) -> None:
+    for chunk in gl.static_range(8):
+        packed = words[chunk]
+        if view.format == NVFP4:
+            scale = (_scale_bytes(words[8], chunk, 8) << 20).to(gl.float32, bitcast=True) * 2.0**120
+            factor = ((scale * 2.0 ** (126 - SHRINK)).to(gl.int32, bitcast=True) >> 16) * 0x10001
+            x = gl.inline_asm_elementwise(_FROM_FP4, "=h," * 8 + "r,r", [packed, factor], (gl.bfloat16,) * 8, True, 1)
+            values = gl.join(_interleave(x[0], x[2], x[4], x[6]), _interleave(x[1], x[3], x[5], x[7]))
+        elif view.format == FP8_WITH_TAIL and chunk == 7:
+            scaled: gl.constexpr = "{ .reg .b32 bits; mul.rn.bf16x2 bits, $2, $3; mov.b32 {$0, $1}, bits; }"
+            factor = gl.full_like(packed, (127 - SHRINK) * 0x800080)
+            x = gl.inline_asm_elementwise(scaled, "=h,=h,r,r", [packed, factor], (gl.bfloat16,) * 2, True, 1)
+            values = gl.join(x[0], x[1])
+        else:
+            factor = (_scale_bytes(words[8], chunk, 16) + (120 - SHRINK)) * 0x800080
+            x = gl.inline_asm_elementwise(_FROM_FP8, "=h," * 4 + "r,r", [packed, factor], (gl.bfloat16,) * 4, True, 1)
+            values = _interleave(x[0], x[1], x[2], x[3])
+        target.slice(64 * chunk, 64, dim=1).store(gl.reshape(values, (64, 64)))
