@@ -38,7 +38,9 @@ class Scene:
         self.indices = (torch.cat((self.picks, window), 1) + token // size * self.records.shape[1]).int()
 
         entries, pages, table = paged(self.records[:, : pool + WINDOW].contiguous(), RECORD.data_bytes, RECORD.format)
-        self.layer = SparseAttention(self.sinks, 1e-6, WINDOW, entries._replace(start=pool, ring=WINDOW), RATIO, entries)
+        self.layer = SparseAttention(
+            self.sinks, 1e-6, WINDOW, entries._replace(start=pool, ring=WINDOW), RATIO, entries
+        )
         self.batch = step(requests, size, RATIO * pool + size, pages, table)
         self.fresh = pad(self.records[:, -size:].flatten(0, 1), (0, record_stride(RECORD) - records.shape[1]))
         self.turn = torch.tensor([1.0, 0.0]).repeat(tokens, ROTARY // 2, 1)
@@ -54,7 +56,9 @@ class Scene:
         return worst_row(out[rows], weights[..., :-1] @ keys)
 
     def floor_s(self, key_bytes: int) -> float:
-        return max(4 * self.indices.numel() * HEADS * WIDTH / BF16_FLOPS, (key_bytes + 2 * self.queries.nbytes) / BYTES_PER_S)
+        return max(
+            4 * self.indices.numel() * HEADS * WIDTH / BF16_FLOPS, (key_bytes + 2 * self.queries.nbytes) / BYTES_PER_S
+        )
 
 
 def prefill(peers: SimpleNamespace) -> Iterator[Case]:
@@ -71,7 +75,9 @@ def _flashmla_decode(peers: SimpleNamespace, scene: Scene) -> partial:
     def cache(records: Tensor) -> Tensor:
         by_page = records.reshape(-1, PAGE, records.shape[2])
         pages = torch.cat((by_page[..., :576].flatten(1), by_page[..., 576:].flatten(1)), 1)
-        return pad(pages, (0, round_up(pages.shape[1], 576) - pages.shape[1]))[:, : pages.shape[1]].view(-1, PAGE, 1, 584)
+        return pad(pages, (0, round_up(pages.shape[1], 576) - pages.shape[1]))[:, : pages.shape[1]].view(
+            -1, PAGE, 1, 584
+        )
 
     request = torch.arange(len(scene.picks), dtype=torch.int32)[:, None, None]
     window = cache(scene.records[:, -WINDOW:]), request * WINDOW + torch.arange(WINDOW, dtype=torch.int32), None

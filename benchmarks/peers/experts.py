@@ -48,7 +48,9 @@ def _mix(outputs: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.const
     token, channel = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)
     total = tl.zeros((1024,), tl.float32)
     for choice in tl.static_range(choices):
-        total += tl.load(outputs + (token * choices + choice) * width + channel) * tl.load(weights + token * choices + choice)
+        total += tl.load(outputs + (token * choices + choice) * width + channel) * tl.load(
+            weights + token * choices + choice
+        )
     tl.store(out + token * width + channel, total)
 
 
@@ -86,7 +88,12 @@ class Humming:
             orders[block] = [experts.new_empty(length) for length in (padded, -(-padded // block), 1)]
             self.align(experts, self.count, block, *orders[block], None)
         values, by_group, by_token = may_process_input(layer.humming_config, x, **activation)
-        options = {"top_k": fan, "valid_shape_m": size, "compute_config": {"gemm_type": "indexed"}, "tuning_config": tuning}
+        options = {
+            "top_k": fan,
+            "valid_shape_m": size,
+            "compute_config": {"gemm_type": "indexed"},
+            "tuning_config": tuning,
+        }
         scales = by_token if by_group is None else by_group
         return layer(values, x.new_empty(size, layer.shape_n), scales, None, *orders[block], **options)
 
@@ -111,13 +118,19 @@ def _cases(peers: SimpleNamespace, model: str, sizes: tuple[int, ...], rivals: l
     others = {name: Humming(peers, *stored, HUMMING_INPUTS[name]) for name in rivals}
     for tokens in sizes:
         sets = [
-            (torch.randn(tokens, hidden).bfloat16(), torch.rand(tokens, count).topk(CHOICES).indices.int(), torch.rand(tokens, CHOICES))
+            (
+                torch.randn(tokens, hidden).bfloat16(),
+                torch.rand(tokens, count).topk(CHOICES).indices.int(),
+                torch.rand(tokens, CHOICES),
+            )
             for _ in range(1 if tokens == PROMPT else SETS)
         ]
         error, touched = checker(*stored, *sets[0]), mean(len(experts.unique()) for _, experts, _ in sets)
         floor = 3 * hidden * inner * max(2 * CHOICES * tokens / FP8_FLOPS, touched * 17 / 32 / BYTES_PER_S)
         entrants = {
-            name: Entrant([partial(other, *inputs) for inputs in sets], error, FP8_LIMIT if "FP8" in name else BF16_LIMIT)
+            name: Entrant(
+                [partial(other, *inputs) for inputs in sets], error, FP8_LIMIT if "FP8" in name else BF16_LIMIT
+            )
             for name, other in others.items()
         }
         calls, added = [partial(run, *inputs) for inputs in sets], sets[0][0].float()

@@ -29,7 +29,9 @@ class Scene:
         region, pages, table = paged(torch.cat((pack_nibbles(codes), exponents), 2), WIDTH // 2, Format.MXFP4)
         self.indexer = Indexer(region, ratio, PICKS, spread=False)
         workspace = torch.empty(min(tokens * self.width, WORKSPACE_FLOATS))
-        self.batches = [step(requests, size, context, pages.clone(), table, workspace) for _ in range(1 if size > 1 else SETS)]
+        self.batches = [
+            step(requests, size, context, pages.clone(), table, workspace) for _ in range(1 if size > 1 else SETS)
+        ]
         self.counts, *_ = (batch.visible(ratio) for batch in self.batches)  # a step derives them once for all layers
 
     def ours(self) -> Entrant:
@@ -50,7 +52,9 @@ class Scene:
         errors = []
         for row, own in self._expected():
             best, picked = own.topk(min(PICKS, len(own))).values, own[picks[row][picks[row] >= 0].unique()]
-            errors.append((picked.sort(descending=True).values - best).norm() / best.norm() if len(picked) == len(best) else 1)
+            errors.append(
+                (picked.sort(descending=True).values - best).norm() / best.norm() if len(picked) == len(best) else 1
+            )
         return float(max(errors))
 
     def floor_s(self) -> float:
@@ -67,13 +71,21 @@ def _paged_scores(peers: SimpleNamespace, scene: Scene, together: int, copies: i
     queries = scene.queries.unflatten(0, (-1, together)), None
     rest = scene.weights, counts, tables, plan, scene.width
     caches = (pages.clone().view(-1, PAGE, 1, WIDTH + 4) for _ in range(copies))
-    return Entrant([partial(library.fp8_fp4_paged_mqa_logits, queries, cache, *rest) for cache in caches], scene.scores_error, LIMIT)
+    return Entrant(
+        [partial(library.fp8_fp4_paged_mqa_logits, queries, cache, *rest) for cache in caches],
+        scene.scores_error,
+        LIMIT,
+    )
 
 
 def _selectors(peers: SimpleNamespace, scene: Scene, scores: Tensor) -> dict[str, Entrant]:
     (rows, width), counts, zeros = scores.shape, scene.counts, torch.zeros_like(scene.counts)
     out, size = counts.new_empty(rows, PICKS), scores.untyped_storage().nbytes()
-    calls = {"DeepSelect": partial(peers.deep_select.topk, scores, None, out, None, counts, None, None, 0, PICKS, size, -1, -torch.inf, False)}
+    calls = {
+        "DeepSelect": partial(
+            peers.deep_select.topk, scores, None, out, None, counts, None, None, 0, PICKS, size, -1, -torch.inf, False
+        )
+    }
     if scene.size == 1:
         plan, scratch = counts.new_zeros(rows + 1, 2), torch.zeros(1 << 20, dtype=torch.uint8)
         peers.sglang_topk.plan(counts, plan, -1)
@@ -81,7 +93,9 @@ def _selectors(peers: SimpleNamespace, scene: Scene, scores: Tensor) -> dict[str
         calls["vLLM"] = partial(peers.vllm.persistent_topk, scores, counts, out, scratch, PICKS, width)
     else:
         calls["SGLang"] = partial(peers.sglang_topk.ragged, scores, counts, None, zeros, out)
-        calls["vLLM"] = partial(peers.vllm.top_k_per_row_prefill, scores, zeros, counts, out, rows, *scores.stride(), PICKS)
+        calls["vLLM"] = partial(
+            peers.vllm.top_k_per_row_prefill, scores, zeros, counts, out, rows, *scores.stride(), PICKS
+        )
 
     def error(_: object) -> float:
         picks = out.clone()
@@ -95,9 +109,22 @@ def prefill(peers: SimpleNamespace, model: str) -> Iterator[Case]:
     for context in 8 << 10, 32 << 10, 128 << 10:
         scene = Scene(model, 1, PROMPT, context)
         keys, starts = (scene.keys[0], torch.ones(scene.width)), torch.zeros_like(scene.counts)
-        flat = partial(peers.deep_gemm.fp8_fp4_mqa_logits, (scene.queries, None), keys, scene.weights, starts, scene.counts, scene.width)
-        scorers = {"DeepGEMM": Entrant([flat], scene.scores_error, LIMIT), "DeepGEMM, paged": _paged_scores(peers, scene, 2, 1)}
-        yield Case(f"{model}, {context >> 10}K", scene.floor_s(), [scorers, _selectors(peers, scene, flat())], scene.ours())
+        flat = partial(
+            peers.deep_gemm.fp8_fp4_mqa_logits,
+            (scene.queries, None),
+            keys,
+            scene.weights,
+            starts,
+            scene.counts,
+            scene.width,
+        )
+        scorers = {
+            "DeepGEMM": Entrant([flat], scene.scores_error, LIMIT),
+            "DeepGEMM, paged": _paged_scores(peers, scene, 2, 1),
+        }
+        yield Case(
+            f"{model}, {context >> 10}K", scene.floor_s(), [scorers, _selectors(peers, scene, flat())], scene.ours()
+        )
 
 
 def decode(peers: SimpleNamespace, model: str) -> Iterator[Case]:

@@ -24,7 +24,10 @@ def products(peers: SimpleNamespace) -> Iterator[Case]:
     for rows, columns in (32768, 1024), (4096, 8192):
         for tokens in 1, 32, PROMPT:
             weights = [random_matrix(rows, columns) for _ in range(1 if tokens == PROMPT else SETS)]
-            x, out = quantize(torch.randn(tokens, columns).bfloat16(), 128), torch.empty(tokens, rows, dtype=torch.bfloat16)
+            x, out = (
+                quantize(torch.randn(tokens, columns).bfloat16(), 128),
+                torch.empty(tokens, rows, dtype=torch.bfloat16),
+            )
             checked = checked_rows(tokens)
             expected = weights[0].times(x.float()[checked])
 
@@ -32,7 +35,9 @@ def products(peers: SimpleNamespace) -> Iterator[Case]:
                 return worst_row((out if result is None else result)[checked], expected)
 
             inputs = x.values, peers.deep_gemm.get_mn_major_tma_aligned_tensor(x.scales.T.contiguous())
-            peer = Entrant([partial(peers.deep_gemm.fp8_gemm_nt, inputs, weight[:2], out) for weight in weights], error, LIMIT)
+            peer = Entrant(
+                [partial(peers.deep_gemm.fp8_gemm_nt, inputs, weight[:2], out) for weight in weights], error, LIMIT
+            )
             ours = Entrant([partial(linear, x, weight) for weight in weights], error, LIMIT)
             floor = rows * columns * max(2 * tokens / FP8_FLOPS, 1 / BYTES_PER_S)
             yield Case(f"{rows} x {columns}, {tokens} tokens", floor, [{"DeepGEMM": peer}], ours)

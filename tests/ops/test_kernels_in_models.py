@@ -20,10 +20,10 @@ from tests.support.shadow import Shadow
 LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu", "sample", "commit"}
 DEEPSEEK_OPERATIONS = {
     *("rms_norm", "window_records", "compress", "save_recent", "prepare_queries", "score_entries", "top_entries"),
-    *("sparse_attention", "grouped_linear", "gate_streams", "write_streams", "route", "group_by_expert"),
+    *("sparse_attention", "grouped_linear", "mix_streams", "stream_gates", "write_streams", "route", "group_by_expert"),
     *("expert_linear", "swiglu", "sum_experts", "sample", "copy_pages", "gather_keys", "score_gathered"),
 }
-QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "round_to_fp8"}
+QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "quantize", "unrounded_linear"}
 V41_OPERATIONS = {"add_memory", "score_blocks"}
 THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
 THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
@@ -43,7 +43,7 @@ CASES = {
     "deepseek-float32": (DEEPSEEK, "float32", DEEPSEEK_OPERATIONS),
     "deepseek-fp4": (DEEPSEEK | QUANTIZED | TWO_LAYERS, "bfloat16", QUANTIZED_OPERATIONS),
     "v4.1-float32": (V41 | THREE_LAYERS, "float32", DEEPSEEK_OPERATIONS | V41_OPERATIONS),
-    "v4.1-fp4": (QUANTIZED_V41 | THREE_LAYERS, "bfloat16", QUANTIZED_OPERATIONS | V41_OPERATIONS),
+    "v4.1-fp4": (QUANTIZED_V41 | THREE_LAYERS, "bfloat16", QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"}),
     "deepseek-fp8-experts": (
         DEEPSEEK | QUANTIZED | {"expert_dtype": "fp8", "num_hidden_layers": 1},
         "bfloat16",
@@ -121,5 +121,5 @@ def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short):
     )
     core = start(golden_v41 / "real", load_format="dummy", hf_overrides=overrides, **options)
     shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
-    assert set(shadow.calls) >= QUANTIZED_OPERATIONS | V41_OPERATIONS
+    assert set(shadow.calls) >= QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"}
     core.close()

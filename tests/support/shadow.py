@@ -77,6 +77,9 @@ class Shadow:
     def quantize(self, kernel, twin, x, group):
         return self._pure(kernel, twin, x, group, limits=(0, 0) if group == 128 else WIDER_GROUP_LIMITS)
 
+    def unrounded_linear(self, kernel, twin, x, weight):
+        return self._pure(twin if x.is_cpu else kernel, twin, x, weight)  # it needs cuBLAS or Gluon
+
     def fp8_linear(self, kernel, twin, x, weight, precise):
         limits = (LIMITS[x.dtype][0], 1e-4) if precise else max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS)
         return self._pure(kernel, twin, x, weight, precise, limits=limits)

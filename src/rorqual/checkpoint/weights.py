@@ -11,7 +11,7 @@ from rorqual.checkpoint.manifest import FP4, FP8, TYPES, Manifest
 from rorqual.checkpoint.random import random_tensor
 from rorqual.checkpoint.shards import Shards
 from rorqual.errors import CheckpointError
-from rorqual.ops.matrix import FP4_DEEPEST, HalfMatrix, Matrix, fp4_matrix, half_matrix, stacked
+from rorqual.ops.matrix import FP4_DEEPEST, HalfMatrix, Matrix, fp4_matrix, half_matrix, in_large_blocks, stacked
 from rorqual.ops.norm import Norm
 from rorqual.parallel.mesh import Mesh
 
@@ -63,6 +63,10 @@ class Weights:
 
     def matrix(self, *names: str) -> Matrix:
         """The rows of several matrices that take the same input, so that one product serves them all."""
+        matrix = self._stored_matrix(names)
+        return matrix if self.device.type == "cpu" else in_large_blocks(matrix)
+
+    def _stored_matrix(self, names: Sequence[str]) -> Matrix:
         stored = self._format(names)
         values = [self.read(f"{name}.weight").to(self.device) for name in names]
         if stored not in (FP8, FP4):
@@ -85,7 +89,7 @@ class Weights:
     def stack(self, members: Sequence[Sequence[str]]) -> Matrix:
         """One `matrix` for each member."""
         self._format([name for names in members for name in names])
-        stack, where = stacked((self.matrix(*names) for names in members), len(members)), members[0][0]
+        stack, where = stacked(map(self._stored_matrix, members), len(members)), members[0][0]
         if stack.peaks is not None and not stack.peaks.is_meta and int(stack.peaks.max()) > _HIGHEST_FP4_EXPONENT:
             raise CheckpointError(f"{where} or one of its peers has a scale above 2^{_HIGHEST_FP4_EXPONENT - 127}")
         if stack.wide and self.device.type == "cuda":

@@ -62,7 +62,9 @@ def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups) -> Tensor:
     for expert, (start, stop) in enumerate(pairwise(groups.starts.tolist())):
         if stop > start:
             assignments = groups.order[start:stop]
-            out[assignments] = weights.select(expert).times(inputs[assignments // (len(out) // len(inputs))]).to(x.dtype)
+            out[assignments] = (
+                weights.select(expert).times(inputs[assignments // (len(out) // len(inputs))]).to(x.dtype)
+            )
     return out
 
 

@@ -24,9 +24,12 @@ def linear(
         return product.mul_(weight.scale)
     if dtype in (None, x.dtype):
         return torch.mm(x, weight.values.T)
-    if x.is_cpu:
-        return weight.times(x)
-    return torch.mm(x, weight.values.T, out_dtype=torch.float32)
+    return unrounded_linear(x, weight)
+
+
+@operation
+def unrounded_linear(x: Tensor, weight: Matrix) -> Tensor:
+    return weight.times(x)
 
 
 @operation

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from rorqual.ops.formats import FP4_GROUP, decode_fp4, unpack_nibbles
 
 _CPU_SLAB_ROWS = 128
+_MERGED_ROWS = 4096
 FP4_DEEPEST = 11  # e4m3 holds any e2m1 value as a normal number, at this many halvings from 2^6 times it
 
 
@@ -92,6 +93,25 @@ def fp4_matrix(packed: Tensor, exponents: Tensor) -> Matrix:
     depths = (peaks[:, None] - exponents) * used
     fours = packed.view(torch.int16).view(len(packed), -1, 2, 16).permute(1, 0, 3, 2).contiguous()
     return Matrix(fours.flatten(2).view(torch.uint8), depths.view(torch.int32).T.contiguous(), peaks)
+
+
+def in_large_blocks(matrix: Matrix) -> Matrix:
+    """FP8 blocks merged to 128 x 128, which tensor cores can sum without stopping, if no row changes by over 2^-16.
+
+    Scales are powers of two, so only weights under 2^-14 of their block's largest lose bits.
+    """
+    (rows, columns), merged = matrix.values.shape, 128 // (matrix.block or 128)
+    if matrix.scales is None or merged == 1 or rows % 128 or columns % 128:
+        return matrix
+    scales = matrix.scales.view(rows // 128, merged, -1, merged).amax((1, 3))
+    values, worst = torch.empty_like(matrix.values), scales.new_zeros(())
+    for start in range(0, rows, _MERGED_ROWS):
+        own, blocks = slice(start, start + _MERGED_ROWS), scales[start // 128 : (start + _MERGED_ROWS) // 128]
+        exact = Matrix(matrix.values[own], matrix.scales[start // matrix.block : own.stop // matrix.block]).expand()
+        values[own] = (exact.view(len(blocks), 128, -1, 128) / blocks[:, None, :, None]).view_as(exact)
+        change = (Matrix(values[own], blocks).expand() - exact).norm(dim=1) - 2.0**-16 * exact.norm(dim=1)
+        worst = worst.maximum(change.max())
+    return Matrix(values, scales) if worst.is_meta or float(worst) <= 0 else matrix
 
 
 def stacked(matrices: Iterable[Matrix], count: int) -> Matrix:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rorqual.ops.branches import Branch
 from rorqual.ops.dispatch import operation
 from rorqual.ops.linear import linear
 from rorqual.ops.matrix import Matrix
@@ -32,31 +33,57 @@ def in_pieces(weight: Tensor, dtype: torch.dtype) -> Matrix:
 
 
 def read_streams(
-    streams: Tensor, mixer: Mixer | None, norm: Norm, earlier: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """[T, n, D] -> a sublayer's normalised input [T, D], and the mixer's float32 gates.
+    streams: Tensor, mixer: Mixer, norm: Norm, earlier: Tensor | None = None
+) -> tuple[Tensor, Branch[Tensor]]:
+    """[T, n, D] -> a sublayer's normalised input [T, D], and the mixer's float32 gates, which only its end needs.
 
     Given an `earlier` sublayer's gates, it reads with those, as V4.1 does.
     """
-    projected = None if mixer is None else linear(streams.flatten(1), mixer.projection, torch.float32)
-    return gate_streams(streams, projected, mixer, norm, earlier)
+    projected = _projected(streams, mixer) if earlier is None else None
+    x, inverses = mix_streams(streams, projected, mixer, norm, earlier)
+
+    def gates() -> Tensor:
+        own = _projected(streams, mixer) if projected is None else projected
+        return stream_gates(own, inverses, mixer, streams.shape[1])
+
+    return x, Branch(gates, len(streams))
+
+
+def fold_streams(streams: Tensor, by: Mixer | Tensor, norm: Norm) -> Tensor:
+    """Reads them, with a mixer or with earlier gates, where nothing will be written back."""
+    if isinstance(by, Tensor):
+        return mix_streams(streams, None, None, norm, by)[0]
+    return mix_streams(streams, _projected(streams, by), by, norm, None)[0]
+
+
+def _projected(streams: Tensor, mixer: Mixer) -> Tensor:
+    return linear(streams.flatten(1), mixer.projection, torch.float32)
 
 
 @operation
-def gate_streams(
+def mix_streams(
     streams: Tensor, projected: Tensor | None, mixer: Mixer | None, norm: Norm, earlier: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    count, gates = streams.shape[1], streams.new_empty(len(streams), 0, dtype=torch.float32)
-    if mixer is not None and projected is not None:
-        logits = projected.unflatten(1, (-1, len(mixer.base))).sum(1) * inverse_rms(streams.flatten(1), norm.eps)
-        gates = _gates(logits, mixer, count)
-    read = (gates if earlier is None else earlier)[:, :count, None]
-    return normalized((read * streams).sum(1).to(streams.dtype), norm), gates
+    """Also returns the inverse RMS of each token's streams, [T, 1]."""
+    count, inverses = streams.shape[1], inverse_rms(streams.flatten(1), norm.eps)
+    if earlier is None:
+        assert projected is not None and mixer is not None
+        earlier = _read_gates(_logits(projected, inverses, mixer), mixer, count)
+    return normalized((earlier[:, :count, None] * streams).sum(1).to(streams.dtype), norm), inverses
 
 
-def _gates(logits: Tensor, mixer: Mixer, count: int) -> Tensor:
-    eps = mixer.eps
-    read = torch.sigmoid(logits[:, :count] * mixer.scale[0] + mixer.base[:count]) + eps
+def _logits(projected: Tensor, inverses: Tensor, mixer: Mixer) -> Tensor:
+    return projected.unflatten(1, (-1, len(mixer.base))).sum(1) * inverses
+
+
+def _read_gates(logits: Tensor, mixer: Mixer, count: int) -> Tensor:
+    return torch.sigmoid(logits[:, :count] * mixer.scale[0] + mixer.base[:count]) + mixer.eps
+
+
+@operation
+def stream_gates(projected: Tensor, inverses: Tensor, mixer: Mixer, count: int) -> Tensor:
+    logits, eps = _logits(projected, inverses, mixer), mixer.eps
+    read = _read_gates(logits, mixer, count)
     if len(mixer.base) == count:
         return read
     write = 2 * torch.sigmoid(logits[:, count : 2 * count] * mixer.scale[1] + mixer.base[count : 2 * count])

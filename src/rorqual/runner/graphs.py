@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rorqual.ops.batch import Outline
+from rorqual.ops.branches import branching
 from rorqual.ops.spans import TILE_TOKENS
 from rorqual.ops.transfer import Parts, joined, staged, upload
 from rorqual.runner.inputs import Draws, Feed, is_decode, pack_draws, pack_feed
@@ -43,7 +44,7 @@ def capturing() -> Iterator[Callable[[Work], Work]]:
         return graph.replay
 
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream()), branching():
         yield capture
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to any other

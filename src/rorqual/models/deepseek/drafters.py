@@ -16,7 +16,7 @@ from rorqual.ops.batch import Batch
 from rorqual.ops.linear import linear
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.sampling import NO_TOKEN
-from rorqual.ops.streams import read_streams, write_streams
+from rorqual.ops.streams import fold_streams, read_streams, write_streams
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ class Stage(Block):
     def __call__(self, streams: Tensor, earlier: Tensor | None, turn: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Given `earlier` gates, each sublayer reads with those of the one before, as in V4.1."""
         x, gates = read_streams(streams, self.attention_mixer, self.attention_norm, earlier)
-        streams = write_streams(streams, self.attention(x, None, turn, batch), gates)
-        x, gates = read_streams(streams, self.moe_mixer, self.moe_norm, None if earlier is None else gates)
-        return write_streams(streams, self.moe(x, batch), gates), gates
+        streams = write_streams(streams, self.attention(x, None, turn, batch), gates.join())
+        x, gates = read_streams(streams, self.moe_mixer, self.moe_norm, None if earlier is None else gates.join())
+        return write_streams(streams, self.moe(x, batch), gates.join()), gates.join()
 
 
 class Mtp:
@@ -51,7 +51,7 @@ class Mtp:
     def observe(self, hidden: Hidden, batch: Batch) -> None:
         """With one block, a window row needs no attention. `propose` writes the row before a sampled token again."""
         [stage], following = self.stages, batch.token_ids.roll(-1).where(batch.after > 0, batch.next_ids)
-        x, _ = read_streams(self._joined(hidden.states, following), stage.attention_mixer, stage.attention_norm)
+        x = fold_streams(self._joined(hidden.states, following), stage.attention_mixer, stage.attention_norm)
         stage.attention.remember(x, self.trunk.rope.plain(batch.positions), batch)
 
     def propose(self, states: Tensor, batch: Batch, draw: Draw) -> Tensor:
@@ -60,7 +60,7 @@ class Mtp:
             rows = replace(batch, positions=(batch.positions + (depth - 1)).where(batch.positions >= 0, -1))
             turn = self.trunk.rope.plain(rows.positions)
             states, _ = self.stages[0](self._joined(states, tokens[-1]), None, turn, rows)
-            logits = self.trunk.project(read_streams(states, self.fold, self.norm)[0])
+            logits = self.trunk.project(fold_streams(states, self.fold, self.norm))
             tokens.append(draw(logits, depth))
         return torch.stack(tokens[1:], 1)
 
@@ -126,7 +126,11 @@ class DSpark:
         for stage in self.stages:
             streams, gates = stage(streams, earlier, turn, batch)
             earlier = None if earlier is None else gates
-        x, gates = read_streams(streams, self.fold, self.norm, earlier)
+        if self.fold is None:
+            x = fold_streams(streams, gates, self.norm)
+        else:
+            x, folding = read_streams(streams, self.fold, self.norm)
+            gates = folding.join()
         by_depth = x.view(count, -1, x.shape[1])[:, : self.drafts].transpose(0, 1).flatten(0, 1).contiguous()
         for depth, base in enumerate(self.trunk.project(by_depth).split(count)):
             markov = linear(self.markov_embedding.index_select(0, tokens[-1]), self.markov_head, torch.float32)
@@ -135,7 +139,7 @@ class DSpark:
         if not self.min_confidence:
             return chain[:, 1:]
         # A draft's confidence depends on earlier tokens alone, so dropping by it leaves sampling exact.
-        survival = self.confidence(streams, gates if earlier is None else earlier, chain[:, :-1]).sigmoid().cumprod(1)
+        survival = self.confidence(streams, gates, chain[:, :-1]).sigmoid().cumprod(1)
         return chain[:, 1:].where(survival >= self.min_confidence, NO_TOKEN)
 
     def confidence(self, streams: Tensor, gates: Tensor, previous: Tensor) -> Tensor:

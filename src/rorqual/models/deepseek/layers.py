@@ -9,7 +9,9 @@ from torch import Tensor
 from rorqual.checkpoint.weights import Weights
 from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.ops.batch import Batch
+from rorqual.ops.branches import Branch
 from rorqual.ops.experts import Router, expert_linear, group_by_expert, route, sum_experts, swiglu
+from rorqual.ops.formats import Fp8
 from rorqual.ops.latents import window_records
 from rorqual.ops.linear import grouped_linear, linear, quantize, round_to_fp8
 from rorqual.ops.norm import rms_norm
@@ -72,17 +74,21 @@ class LatentAttention:
         """`pick` takes the queries' low-rank form, which the indexer shares."""
         config, rank = self.config, self.config.q_lora_rank
         down = linear(x, self.down, precise=True)
+        window, split = self.sparse.window, batch.split is not None
+        fresh = Branch(
+            lambda: batch.gather(window_records(down[:, rank:], self.latent_norm, turn, window)), len(x), split
+        )
         low_rank = rms_norm(down[:, :rank], self.query_norm)
-        fresh = batch.gather(window_records(down[:, rank:], self.latent_norm, turn, self.sparse.window))
-        picks = pick(low_rank) if pick else None
+        picks = Branch(lambda: pick(low_rank) if pick else None, len(x))
         heads = linear(low_rank, self.up).view(len(x), config.num_attention_heads, -1)
-        heads = sparse_attention(heads, fresh, picks, turn, self.sparse, batch)
-        if self.sparse.causal:  # otherwise they are drafts' rows, which nothing reads again
-            save_recent(fresh, self.sparse.window, batch.whole)
+        heads = sparse_attention(heads, fresh.join(), picks.join(), turn, self.sparse, batch)
+        # Without a causal mask they are drafts' rows, which nothing reads again.
+        saved = Branch(lambda: save_recent(fresh.join(), window, batch.whole) if self.sparse.causal else None, len(x))
         if self.rounds_output:
             heads = round_to_fp8(heads, config.fp8_block)
-        low_rank = grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups)
-        return self.group.sum(linear(low_rank, self.output))
+        out = linear(grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups), self.output)
+        saved.join()
+        return self.group.sum(out)
 
     def remember(self, x: Tensor, turn: Tensor, batch: Batch) -> None:
         """Writes the tokens' window rows, and attends to nothing."""
@@ -118,20 +124,22 @@ class MoE:
         return self.mesh.tensor.sum(self.mesh.context.sum_own(share.index_select(0, batch.split.dealing.dealt)))
 
     def _share(self, x: Tensor, batch: Batch) -> Tensor:
+        packed = x if self.gate_up.scales is None else quantize(x, self.group)
+        shared = Branch(lambda: self._shared(x, packed), len(x))
         experts, weights = route(linear(x, self.gate, torch.float32), self.router, batch)
         if self.spy:
             self.spy(experts)
         held = len(self.router.held)
         groups = group_by_expert(experts, held)._replace(ranks=self.count // held)
-        packed = x if self.gate_up.scales is None else quantize(x, self.group)
         gate_up = expert_linear(packed, self.gate_up, groups)
         hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
+        return sum_experts(expert_linear(hidden, self.down, groups), shared.join(), experts)
+
+    def _shared(self, x: Tensor, packed: Tensor | Fp8) -> Tensor:
         if self.shared is None:
-            shared = torch.zeros_like(x)
-        else:
-            up, down = self.shared
-            shared = linear(swiglu(linear(x if up.scales is None else packed, up), self.limit, fp8_group=down.block), down)
-        return sum_experts(expert_linear(hidden, self.down, groups), shared, experts)
+            return torch.zeros_like(x)
+        up, down = self.shared
+        return linear(swiglu(linear(x if up.scales is None else packed, up), self.limit, fp8_group=down.block), down)
 
 
 class Trunk:

@@ -1,6 +1,7 @@
 """DeepSeek V4's forward pass."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,11 +12,12 @@ from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, Turns,
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
+from rorqual.ops.branches import Branch
 from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
 from rorqual.ops.linear import linear
 from rorqual.ops.pages import save_recent
-from rorqual.ops.streams import read_streams, write_streams
+from rorqual.ops.streams import fold_streams, read_streams, write_streams
 
 
 class Attention:
@@ -47,21 +49,30 @@ class Attention:
         self.side = weights.matrix(*names, *[f"{prefix}.indexer.weights_proj"] * indexed)
 
     def __call__(self, x: Tensor, turn: Turns, batch: Batch) -> Tensor:
-        if self.ratio:
-            side = linear(x, self.side, torch.float32)
-            projected = batch.gather(side)
-            for compressor in self.compressors:
-                compress(projected, compressor, turn.run, batch.whole)
-            save_recent(projected.view(torch.uint8), self.carry, batch.whole)
+        if not self.ratio:
+            return self.attend(x, None, turn.own, batch)
+        compressed = Branch(lambda: self._compress(x, turn, batch), len(x), in_line=batch.split is not None)
 
         def pick(low_rank: Tensor) -> Tensor | None:
             if self.ratio != INDEXED_RATIO:
+                compressed.join()
                 return None
             queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), self.index_heads, -1)
-            prepared = prepare_queries(queries, side[:, -self.index_heads :], turn.own, self.indexer)
+            prepared = prepare_queries(queries, compressed.join()[:, -self.index_heads :], turn.own, self.indexer)
             return pick_entries(*prepared, self.indexer, batch)
 
         return self.attend(x, pick, turn.own, batch)
+
+    def _compress(self, x: Tensor, turn: Turns, batch: Batch) -> Tensor:
+        """Returns the product, which ends with the indexer's head weights."""
+        side = linear(x, self.side, torch.float32)
+        projected, whole = batch.gather(side), batch.whole
+        for branch in [
+            Branch(partial(compress, projected, each, turn.run, whole), len(x)) for each in self.compressors
+        ]:
+            branch.join()
+        save_recent(projected.view(torch.uint8), self.carry, whole)
+        return side
 
 
 class Layer(Block):
@@ -71,9 +82,9 @@ class Layer(Block):
 
     def __call__(self, streams: Tensor, turn: dict[int, Turns], batch: Batch) -> Tensor:
         x, gates = read_streams(streams, self.attention_mixer, self.attention_norm)
-        streams = write_streams(streams, self.attention(x, turn[self.ratio], batch), gates)
+        streams = write_streams(streams, self.attention(x, turn[self.ratio], batch), gates.join())
         x, gates = read_streams(streams, self.moe_mixer, self.moe_norm)
-        return write_streams(streams, self.moe(x, batch), gates)
+        return write_streams(streams, self.moe(x, batch), gates.join())
 
 
 class DeepseekV4Model(Trunk):
@@ -93,4 +104,4 @@ class DeepseekV4Model(Trunk):
         return Hidden(batch.restore(streams), means)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.project(read_streams(states, self.fold, self.norm)[0])
+        return self.project(fold_streams(states, self.fold, self.norm))

@@ -17,7 +17,7 @@ from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, Pool, pick_entries, prepare_queries
 from rorqual.ops.linear import linear
 from rorqual.ops.pages import save_recent
-from rorqual.ops.streams import read_streams, write_streams
+from rorqual.ops.streams import fold_streams, read_streams, write_streams
 
 
 @dataclass
@@ -116,23 +116,25 @@ class DeepseekV41Model(Trunk):
             if layer.engram is not None and batch.fetched is not None:
                 streams = layer.engram(streams, batch.fetched)
             means += [batch.restore(streams.mean(1)) for tap in taps if tap == index]
-            x, gates = read_streams(streams, layer.attention_mixer, layer.attention_norm, gates)
+            x, later = read_streams(streams, layer.attention_mixer, layer.attention_norm, gates)
             if layer.source is not None:
                 layer.source(x, turn[layer.ratio], batch, self.bounded_replay)
             kept = None
             if index >= config.decoder_start:
                 batch, kept = batch.narrowed(config.lookback(index, self.bounded_replay))
             if kept is not None:
+                gates = later.join()
                 if not len(kept):
                     nothing = x.new_zeros(count, x.shape[1])
                     return Hidden(nothing, [nothing] * len(taps))
                 streams, x, gates = (tensor.index_select(0, kept) for tensor in (streams, x, gates))
                 turn = self.rope(batch)
                 selection.narrow(kept)
-            streams = write_streams(streams, layer.attention(x, selection, turn[layer.ratio], batch), gates)
-            x, gates = read_streams(streams, layer.moe_mixer, layer.moe_norm, gates)
-            streams = write_streams(streams, layer.moe(x, batch), gates)
-        return Hidden(batch.restore(read_streams(streams, None, self.norm, gates)[0]), means)
+            y = layer.attention(x, selection, turn[layer.ratio], batch)
+            streams = write_streams(streams, y, gates := later.join() if kept is None else gates)
+            x, later = read_streams(streams, layer.moe_mixer, layer.moe_norm, gates)
+            streams = write_streams(streams, layer.moe(x, batch), gates := later.join())
+        return Hidden(batch.restore(fold_streams(streams, gates, self.norm)), means)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.project(states)

@@ -64,6 +64,15 @@ def encode_fp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def round_to_fp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Likewise, with the codes' values. Adding a number whose last bit is the spacing makes the adder round."""
+    values, exponents = _scaled_groups(groups, 6.0, 6 * 2.0**-126)
+    binade = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    offset = tl.maximum(binade, 1.0) * (1.5 * 2**22)
+    return values + offset - offset, exponents
+
+
+@triton.jit
 def encode_nvfp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Likewise, with the bytes of e4m3 scales. The divisions must be exact, since ties are common."""
     largest = tl.minimum(tl.maximum(tl.max(tl.abs(groups), -1, keep_dims=True), 6 * 2.0**-9), 6 * 448.0)
@@ -96,9 +105,9 @@ def look_up_fp4(codes: tl.tensor, low: tl.tensor, high: tl.tensor, half: tl.cons
 
 
 @triton.jit
-def fp4_in_fp8(codes: tl.tensor, exponents: tl.tensor, largest: tl.tensor) -> tl.tensor:
+def fp4_in_fp8(values: tl.tensor, exponents: tl.tensor, largest: tl.tensor) -> tl.tensor:
     """e4m3 values in units of 2^-6 of the scale `largest`; see `indexer.FP4_IN_FP8`."""
-    return (small_fp4(codes) * scale_of(tl.maximum(exponents - largest + (127 + 14 + 6), 0))).to(tl.float8e4nv)
+    return (values * scale_of(tl.maximum(exponents - largest + (127 + 6), 0))).to(tl.float8e4nv)
 
 
 @triton.jit

@@ -143,7 +143,9 @@ def _expert_matmul(
     lane, first_row = tl.arange(0, input_block), tl.program_id(0) * row_block
     assignment = tl.load(order + first + lane, lane < size, 0)
     steps: tl.constexpr = (weights.columns + 127) // 128
-    total = weight_product(x, assignment // per_input, lane < size, weights, expert, first_row, 0, steps, row_block, stages)
+    total = weight_product(
+        x, assignment // per_input, lane < size, weights, expert, first_row, 0, steps, row_block, stages
+    )
     row = first_row + tl.arange(0, row_block)[:, None]
     out += assignment[None, :].to(tl.int64) * weights.rows + row
     tl.store(out, total, (lane[None, :] < size) & (row < weights.rows))

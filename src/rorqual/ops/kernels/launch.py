@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -31,6 +32,11 @@ def capability() -> int:
 
 def on_hopper() -> bool:
     return capability() == 90
+
+
+def hopper(name: str) -> Any:
+    """That module of Gluon kernels, which only such a GPU needs to import."""
+    return import_module(f"rorqual.ops.kernels.hopper.{name}")
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -4,16 +4,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rorqual.ops.formats import Fp8
 from rorqual.ops.kernels.arithmetic import encode_fp8, scale_of
-from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, launch, on_hopper, power_of_two
+from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, hopper, launch, on_hopper, power_of_two
 from rorqual.ops.kernels.products import Inputs, Stack, inputs_of, new_fp8, product_tiles, stack_of, weight_product
 from rorqual.ops.matrix import Matrix
 
 _VALUES_AT_ONCE = 2048
 _MOST_SPLITS = 8
-_LARGE_BATCH = 1024
+_LARGE_BATCH = 256
+_STREAMED_BYTES = 64 << 20  # from here cuBLAS reads weights as fast as memory allows
 
 
 @triton.jit
@@ -59,31 +61,24 @@ def round_to_fp8(x: Tensor, group: int) -> Tensor:
 
 
 @triton.jit
-def _convert(
-    values: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    out_scales: tl.tensor | None,
-    columns: tl.constexpr,
-    block: tl.constexpr,
-) -> None:
-    """128 x 128 FP8 weights to floats, or to one block with the largest of their scales."""
+def _expand(values: tl.tensor, scales: tl.tensor, out: tl.tensor, columns: tl.constexpr, block: tl.constexpr) -> None:
     await_inputs()
-    row, column = tl.program_id(1) * 128 + tl.arange(0, 128)[:, None], tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
-    place, scale = row.to(tl.int64) * columns + column, tl.load(scales + row // block * (columns // block) + column // block)
-    if out_scales is not None:
-        tl.store(out_scales + tl.program_id(1) * ((columns // 128 + 3) // 4 * 4) + tl.program_id(0), tl.max(scale))
-        scale /= tl.maximum(tl.max(scale), 2.0**-126)
-    tl.store(out + place, (tl.load(values + place).to(tl.float32) * scale).to(out.dtype.element_ty))
+    row, column = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None], tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
+    scale = tl.load(scales + tl.program_id(1) * 32 // block * (columns // block) + column // block)
+    place = row.to(tl.int64) * columns + column
+    tl.store(out + place, tl.load(values + place).to(tl.float32) * scale)
 
 
-def _converted(weights: Matrix, dtype: torch.dtype) -> Matrix:
+def _expanded(weights: Matrix, dtype: torch.dtype) -> Tensor:
+    if weights.scales is None:
+        return weights.values
     out, columns = torch.empty_like(weights.values, dtype=dtype), weights.values.shape[-1]
-    grid, scales = (columns // 128, out.numel() // columns // 128), None
-    if dtype == weights.values.dtype:  # cuBLAS reads scales four at a time
-        scales = out.new_empty(grid[1], 4 * blocks(grid[0], 4), dtype=torch.float32)[:, : grid[0]]
-    launch(_convert, grid, weights.values, weights.scales, out, scales, columns, weights.block, num_warps=8)
-    return Matrix(out, scales)
+    launch(_expand, (columns // 128, out.numel() // columns // 32), *weights[:2], out, columns, weights.block)
+    return out
+
+
+def _is_vector(x: Tensor | Fp8, weights: Matrix) -> bool:
+    return x.shape[0] == 1 and on_hopper() and weights.values.shape[-1] % 128 == 0
 
 
 def _is_large(x: Tensor | Fp8, weights: Matrix) -> bool:
@@ -91,29 +86,37 @@ def _is_large(x: Tensor | Fp8, weights: Matrix) -> bool:
     return power_of_two(x.shape[0]) >= _LARGE_BATCH and x.dtype == torch.bfloat16 and whole_blocks
 
 
+def unrounded_linear(x: Tensor, weight: Matrix) -> Tensor:
+    if _is_vector(x, weight) and weight.values.nbytes < _STREAMED_BYTES:
+        return hopper("linear").vector_product(x, weight.split(1), torch.float32)
+    return torch.mm(x, weight.values.T, out_dtype=torch.float32)
+
+
 def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
-    if precise and isinstance(x, Tensor) and (_is_large(x, weight) or _PRECISE_ROUNDED):
+    if _is_vector(x, weight):
+        return hopper("linear").vector_product(x, weight.split(1), x.dtype, rounds=isinstance(x, Tensor))
+    if isinstance(x, Tensor) and (precise or weight.block != 128):
         return grouped_linear(round_to_fp8(x, weight.block)[:, None], weight.split(1))
+    assert not precise and weight.scales is not None
     x = x if isinstance(x, Fp8) else quantize(x, weight.block)
-    if precise or not _is_large(x, weight) or not on_hopper():
-        return _product(x, weight.split(1), precise)
-    if weight.block != 128 or x.shape[1] % 512:
-        weight = _converted(weight, weight.values.dtype)
-    assert weight.scales is not None
+    if not (_is_large(x, weight) and on_hopper() and weight.block == 128):
+        return _product(x, weight.split(1))
     (tokens, columns), padded = x.shape, x.scales.stride(0)
-    values, scales = x.values.as_strided((padded, columns), (columns, 1)), x.scales.as_strided((padded, columns // 128), (1, padded))
-    return torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype)[:tokens]
-
-
-_PRECISE_ROUNDED = False
+    values, scales = (
+        x.values.as_strided((padded, columns), (columns, 1)),
+        x.scales.as_strided((padded, columns // 128), (1, padded)),
+    )
+    by_four = pad(weight.scales, (0, -columns // 128 % 4))[:, : columns // 128] if columns % 512 else weight.scales
+    return torch._scaled_mm(values, weight.values.T, scales, by_four.T, out_dtype=x.dtype)[:tokens]
 
 
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:
+    if _is_vector(x, weights):
+        return hopper("linear").vector_product(x, weights, x.dtype)
     if not _is_large(x, weights):
         return _product(x, weights)
-    values = weights.values if weights.scales is None else _converted(weights, x.dtype).values
     out = x.new_empty(*x.shape[:2], weights.rows)
-    torch.bmm(x.transpose(0, 1), values.mT, out=out.transpose(0, 1))
+    torch.bmm(x.transpose(0, 1), _expanded(weights, x.dtype).mT, out=out.transpose(0, 1))
     return out.flatten(1)
 
 
@@ -160,14 +163,14 @@ def _splits(programs: int, columns: int) -> int:
     return max(min(2 * MULTIPROCESSORS // programs, columns // 512, _MOST_SPLITS), 1) if columns > 2048 else 1
 
 
-def _product(x: Tensor | Fp8, weights: Matrix, precise: bool = False) -> Tensor:
+def _product(x: Tensor | Fp8, weights: Matrix) -> Tensor:
     (groups, rows, columns), tokens, inputs = weights.values.shape, x.shape[0], inputs_of(x)
     tiles = product_tiles(x, weights, power_of_two(tokens), groups)
     splits = _splits(blocks(rows, tiles.rows) * blocks(power_of_two(tokens), tiles.inputs) * groups, columns)
     out = inputs.data.new_empty(tokens, groups * rows, dtype=x.dtype)
     parts = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
     grid = blocks(rows, tiles.rows), blocks(tokens, tiles.inputs), groups * splits
-    arguments = inputs, stack_of(weights, columns, precise), parts, tokens, groups, tiles.rows, tiles.inputs, tiles.stages
+    arguments = inputs, stack_of(weights, columns), parts, tokens, groups, tiles.rows, tiles.inputs, tiles.stages
     launch(_grouped_matmul, grid, *arguments, num_warps=tiles.warps)
     if splits > 1:
         launch(_sum_splits, (blocks(out.numel(), 512),), parts, out, out.numel(), splits, _MOST_SPLITS, 512)

@@ -41,9 +41,9 @@ def locate(view: View, row: tl.tensor, index: tl.tensor, wanted: tl.tensor) -> t
     """Byte pointers to the data and scales of records. Where not wanted, they must not be used."""
     if view.ring:
         index %= view.ring
-    number = view.start + index
+    number = (view.start + index).to(tl.uint32)  # which divides faster
     page = tl.load(view.table + row.to(tl.int64) * view.table_width + number // view.per_page, wanted, 0)
-    base, item = view.pages + page.to(tl.int64) * view.page_bytes, number % view.per_page
+    base, item = view.pages + page.to(tl.int64) * view.page_bytes, (number % view.per_page).to(tl.int32)
     return base + view.data_offset + item * view.data_bytes, base + view.scale_offset + item * view.scale_bytes
 
 

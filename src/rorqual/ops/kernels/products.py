@@ -36,7 +36,7 @@ class Stack(NamedTuple):
     rows: tl.constexpr
     columns: tl.constexpr
     block: tl.constexpr
-    precise: tl.constexpr  # FP8 inputs go through the 16-bit tensor cores
+    wide: tl.constexpr
 
 
 class Inputs(NamedTuple):
@@ -54,9 +54,9 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def stack_of(weights: Matrix, columns: int, precise: bool = False) -> Stack:
+def stack_of(weights: Matrix, columns: int) -> Stack:
     parts = (weights.values if part is None else part for part in weights[:3])
-    return Stack(*parts, *map(tl.constexpr, (weights.rows, columns, weights.block, precise or weights.wide)))
+    return Stack(*parts, *map(tl.constexpr, (weights.rows, columns, weights.block, weights.wide)))
 
 
 def inputs_of(x: Tensor | Fp8) -> Inputs:
@@ -72,7 +72,9 @@ def new_fp8(like: Tensor, width: int) -> Fp8:
 
 
 @triton.jit
-def expand_fp4(codes: tl.tensor, depths: tl.tensor, byte: tl.tensor, half: tl.constexpr, wide: tl.constexpr) -> tl.tensor:
+def expand_fp4(
+    codes: tl.tensor, depths: tl.tensor, byte: tl.tensor, half: tl.constexpr, wide: tl.constexpr
+) -> tl.tensor:
     """From these bytes of a step, the weights in one half of it, in units of 2^-6 of their row's peak."""
     depth = depths >> 8 * (2 * half + byte // 32) & 255
     if wide or INTERPRETED:
@@ -85,7 +87,7 @@ def expand_fp4(codes: tl.tensor, depths: tl.tensor, byte: tl.tensor, half: tl.co
 @triton.jit
 def _widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.bfloat16 and not INTERPRETED:
-        return tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [x], dtype, True, pack=4)
+        return tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [x], tl.bfloat16, True, pack=4)
     else:
         return x.to(dtype)
 
@@ -107,7 +109,9 @@ def _load_inputs(inputs: tl.tensor, live: tl.tensor, column: tl.tensor, columns:
 @triton.jit
 def _block_scale(weights: Stack, scales: tl.tensor, step: tl.tensor, part: tl.constexpr) -> tl.tensor:
     index = step * (128 // weights.block) + part
-    return tl.load(scales + (index if weights.columns % 128 == 0 else tl.minimum(index, weights.columns // weights.block - 1)))
+    return tl.load(
+        scales + (index if weights.columns % 128 == 0 else tl.minimum(index, weights.columns // weights.block - 1))
+    )
 
 
 @triton.jit
@@ -140,7 +144,7 @@ def weight_product(
             for start in tl.static_range(0, 64, 32):  # one group to a product, or Triton would expand in shared memory
                 codes = tl.load(weights.data + first * 64 + ((step * rows + row) * 64 + start + byte))
                 for half in tl.static_range(2):
-                    expanded = expand_fp4(codes, depths, start, half, weights.precise)
+                    expanded = expand_fp4(codes, depths, start, half, weights.wide)
                     values = _load_inputs(inputs, live_rows, step * 128 + half * 64 + start + byte, columns)
                     part = dot(expanded, values.to(expanded.dtype), part)
             total += part * tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
@@ -154,7 +158,9 @@ def weight_product(
         return total
     else:
         values = weights.data + (member * rows + row) * columns
-        scales = weights.scales + (member * rows + (first_row if block >= row_block else row)) // block * (columns // block)
+        scales = weights.scales + (member * rows + (first_row if block >= row_block else row)) // block * (
+            columns // block
+        )
         for step in tl.range(first_step, last_step, num_stages=stages):
             input_scale = 1.0
             if dtype == tl.float8e4nv:
@@ -162,8 +168,6 @@ def weight_product(
             for part in tl.static_range(128 // block):
                 column = step * 128 + part * block + tl.arange(0, block)[None, :]
                 a, b = _load_columns(values, column, columns), _load_inputs(inputs, live_rows, column, columns)
-                if weights.precise:
-                    b = b.to(tl.float16)
                 total += dot(_widened(a, b.dtype), b) * (_block_scale(weights, scales, step, part) * input_scale)
         return total
 
@@ -176,4 +180,4 @@ def product_tiles(x: Tensor | Fp8, weights: Matrix, inputs: int, members: int) -
         return Tiles(64 if members <= 16 else 128, min(max(inputs, 16), 64), 4, 4 if inputs <= 16 else 3)
     if inputs >= 128:
         return Tiles(128, 128 if inputs > 128 and on_hopper() else 64, 8, 3)
-    return Tiles(64, max(inputs, 16), 4, 5 if inputs <= 32 else 3)
+    return Tiles(64, max(inputs, 16), 4, 5 if inputs <= 16 else 4 if inputs == 32 else 3)

@@ -1,4 +1,6 @@
-"""The kernels of `ops.sampling`. One program draws one token, without sorting."""
+"""The kernels of `ops.sampling`. Passes over the vocabulary are split into parts, each of which keeps its best token."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from rorqual.ops import sampling
 from rorqual.ops.kernels.arithmetic import log1p
-from rorqual.ops.kernels.launch import await_inputs, launch, new_indices, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, blocks, launch, new_indices, power_of_two
 
 _STOPS, _GENERATED = tl.constexpr(sampling.STOPS), tl.constexpr(sampling.GENERATED)
 _LOWEST, _MIN_TEMPERATURE = tl.constexpr(sampling.LOWEST), tl.constexpr(sampling.MIN_TEMPERATURE)
@@ -38,6 +40,11 @@ def _gumbel(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token: tl.tens
 
 
 @triton.jit
+def _finite(values: tl.tensor) -> tl.tensor:
+    return tl.where(values == values, tl.minimum(tl.maximum(values, -_HUGE), _HUGE), -float("inf"))
+
+
+@triton.jit
 def _adjust(
     values: tl.tensor, history: tl.tensor, bias: tl.tensor, reals: tl.tensor, may_not_stop: tl.tensor
 ) -> tl.tensor:
@@ -46,25 +53,65 @@ def _adjust(
     values += bias
     repeated = tl.where(values > 0, values / repetition, values * repetition)
     values = tl.where((history | _STOPS) != _STOPS, repeated, values) - frequency * times - presence * (times > 0)
-    values = tl.where(values == values, tl.minimum(tl.maximum(values, -_HUGE), _HUGE), -float("inf"))
-    return tl.where(may_not_stop & ((history & _STOPS) != 0), -float("inf"), values)
+    return tl.where(may_not_stop & ((history & _STOPS) != 0), -float("inf"), _finite(values))
+
+
+class _Parts(NamedTuple):
+    """[draws, count]: the best value of each part, and its token."""
+
+    best: tl.tensor
+    tokens: tl.tensor
+    count: tl.constexpr
+    count_block: tl.constexpr
+    size: tl.constexpr
+    vocab: tl.constexpr
 
 
 @triton.jit
-def _first_best(values: tl.tensor, tokens: tl.tensor, vocab: tl.constexpr) -> tl.tensor:
-    return tl.min(tl.where(values == tl.max(values), tokens, vocab - 1))
+def _part_tokens(parts: _Parts) -> tl.tensor:
+    return tl.program_id(1) * parts.size + tl.arange(0, parts.size)
+
+
+@triton.jit
+def _keep_best(parts: _Parts, values: tl.tensor) -> None:
+    token, place = _part_tokens(parts), tl.program_id(0) * parts.count + tl.program_id(1)
+    values = tl.where((values == values) & (token < parts.vocab), values, -float("inf"))
+    best = tl.max(values)
+    tl.store(parts.best + place, best)
+    tl.store(parts.tokens + place, tl.min(tl.where(values == best, token, parts.vocab - 1)))
+
+
+@triton.jit
+def _load_best(parts: _Parts) -> tuple[tl.tensor, tl.tensor]:
+    place = tl.program_id(0) * parts.count + tl.minimum(tl.arange(0, parts.count_block), parts.count - 1)
+    return tl.load(parts.best + place), tl.load(parts.tokens + place)
+
+
+@triton.jit
+def _choose(parts: _Parts, out: tl.tensor) -> None:
+    await_inputs()
+    best, tokens = _load_best(parts)
+    tl.store(out + tl.program_id(0), tl.min(tl.where(best == tl.max(best), tokens, parts.vocab - 1)))
+
+
+def _new_parts(logits: Tensor) -> _Parts:
+    size = power_of_two(logits.shape[1], highest=2048)
+    best = logits.new_empty(len(logits), blocks(logits.shape[1], size))
+    constants = best.shape[1], power_of_two(best.shape[1]), size, logits.shape[1]
+    return _Parts(best, torch.empty_like(best, dtype=torch.int32), *map(tl.constexpr, constants))
 
 
 @triton.jit
 def _tally(
-    scaled: tl.tensor, bound: tl.tensor, by_mass: tl.constexpr, vocab: tl.constexpr, block: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The number or mass of the values from `bound` up, the lowest of them, and the highest of the others."""
+    row: tl.tuple, bound: tl.tensor, by_mass: tl.constexpr, vocab: tl.constexpr, block: tl.constexpr
+) -> tl.tuple:
+    """The number or mass of the scaled values from `bound` up, the lowest of them, and the highest of the others."""
+    logits, peak, divisor = row
     weight = tl.zeros((block,), tl.float32)
     above, below = tl.zeros((block,), tl.float32), tl.full((block,), -float("inf"), tl.float32)
     for start in range(0, vocab, block):
         token = start + tl.arange(0, block)
-        values = tl.load(scaled + token, token < vocab, -float("inf")).to(tl.float32)
+        values = (tl.load(logits + token, token < vocab, -float("inf")).to(tl.float32) - peak) / divisor
         weight += tl.where(values >= bound, tl.exp(values) if by_mass else 1.0, 0.0)
         above = tl.where(values >= bound, tl.minimum(above, values), above)
         below = tl.where(values < bound, tl.maximum(below, values), below)
@@ -73,24 +120,19 @@ def _tally(
 
 @triton.jit
 def _cutoff(
-    scaled: tl.tensor,
-    low: tl.tensor,
-    target: tl.tensor,
-    by_mass: tl.constexpr,
-    vocab: tl.constexpr,
-    block: tl.constexpr,
+    row: tl.tuple, low: tl.tensor, target: tl.tensor, by_mass: tl.constexpr, vocab: tl.constexpr, block: tl.constexpr
 ) -> tl.tensor:
     """The highest value from which the tally reaches `target`. Each probe snaps to a real value, so few are needed."""
     high = tl.zeros((), tl.float32)
     while low < high:
         middle = (low + high) / 2
-        weight, above, below = _tally(scaled, tl.where(middle > low, middle, high), by_mass, vocab, block)
+        weight, above, below = _tally(row, tl.where(middle > low, middle, high), by_mass, vocab, block)
         low, high = tl.where(weight >= target, above, low), tl.where(weight >= target, high, below)
     return low
 
 
 @triton.jit
-def _sample(
+def _survey(
     logits: tl.tensor,
     rows: tl.tensor,
     depths: tl.tensor,
@@ -100,134 +142,195 @@ def _sample(
     integers: tl.tensor,
     history: tl.tensor,
     bias: tl.tensor,
-    guesses: tl.tensor | None,
-    scaled: tl.tensor,
-    out: tl.tensor,
+    adjusted: tl.tensor,
+    parts: _Parts,
     drafts: tl.constexpr,
-    vocab: tl.constexpr,
+) -> None:
+    """Applies bias and penalties. What it keeps is a greedy draw."""
+    await_inputs()
+    index, token = tl.program_id(0).to(tl.int64), _part_tokens(parts)
+    row, depth, inside = tl.load(rows + index).to(tl.int64), tl.load(depths + index), token < parts.vocab
+    values = tl.load(logits + index * parts.vocab + token, inside)
+    if tl.load(integers + 5 * row + 3) != 0:
+        seen, added = (
+            tl.load(history + row * parts.vocab + token, inside, 0),
+            tl.load(bias + row * parts.vocab + token, inside),
+        )
+        for earlier in range(depth):
+            seen += tl.where(token == tl.load(upcoming + row * (1 + drafts) + 1 + earlier), _GENERATED, 0)
+        values = _adjust(
+            values, seen, added, reals + 6 * row, tl.load(lengths + row) + depth < tl.load(integers + 5 * row + 2)
+        )
+    tl.store(adjusted + index * parts.vocab + token, values, inside)
+    _keep_best(parts, values)
+
+
+@triton.jit
+def _settle(
+    adjusted: tl.tensor,
+    rows: tl.tensor,
+    depths: tl.tensor,
+    lengths: tl.tensor,
+    upcoming: tl.tensor,
+    reals: tl.tensor,
+    integers: tl.tensor,
+    guesses: tl.tensor | None,
+    terms: tl.tensor,
+    verdicts: tl.tensor,
+    parts: _Parts,
+    drafts: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Finds a draw's terms: its peak, floor and shift. The verdict is an accepted draft, REJECTED, or NO_TOKEN."""
     await_inputs()
-    index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    vocab: tl.constexpr = parts.vocab
+    index = tl.program_id(0).to(tl.int64)
     row, depth = tl.load(rows + index).to(tl.int64), tl.load(depths + index)
-    logits, scaled, upcoming = logits + index * vocab, scaled + index * vocab, upcoming + row * (1 + drafts)
-    reals, integers, history, bias = reals + 6 * row, integers + 5 * row, history + row * vocab, bias + row * vocab
-    position, temperature, adjusted = tl.load(lengths + row) + depth, tl.load(reals), tl.load(integers + 3) != 0
-
-    best, best_tokens = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
-    for start in range(0, vocab, block):
-        token = start + lane
-        values = tl.load(logits + token, token < vocab, -float("inf"))
-        if adjusted:
-            seen, added = tl.load(history + token, token < vocab, 0), tl.load(bias + token, token < vocab, 0.0)
-            for earlier in range(depth):
-                seen += tl.where(token == tl.load(upcoming + 1 + earlier), _GENERATED, 0)
-            values = _adjust(values, seen, added, reals, position < tl.load(integers + 2))
-            values = tl.where(token < vocab, values, -float("inf"))
-        if temperature > 0:
-            tl.store(scaled + token, values, token < vocab)
-        best, best_tokens = tl.where(values > best, values, best), tl.where(values > best, token, best_tokens)
-
-    if temperature > 0:
-        peak, divisor = tl.max(best), tl.maximum(temperature, _MIN_TEMPERATURE)
-        for start in range(0, vocab, block):
-            values = tl.load(scaled + start + lane, start + lane < vocab)
-            tl.debug_barrier()
-            tl.store(scaled + start + lane, (values - peak) / divisor, start + lane < vocab)
-        tl.debug_barrier()
-        floor, top_k, top_p = tl.maximum(tl.load(reals + 2), _LOWEST), tl.load(integers + 1), tl.load(reals + 1)
+    adjusted, reals, integers = adjusted + index * vocab, reals + 6 * row, integers + 5 * row
+    if tl.load(reals) > 0:
+        peak, divisor = tl.max(_load_best(parts)[0]), tl.maximum(tl.load(reals), _MIN_TEMPERATURE)
+        scaled, floor = (adjusted, peak, divisor), tl.maximum(tl.load(reals + 2), _LOWEST)
+        top_k, top_p = tl.load(integers + 1), tl.load(reals + 1)
         if top_k > 0:
             floor = _cutoff(scaled, floor, top_k.to(tl.float32), False, vocab, block)
         if top_p < 1:
             floor = _cutoff(scaled, floor, top_p * _tally(scaled, floor, True, vocab, block)[0], True, vocab, block)
-
-        seed, end = tl.load(integers), tl.full((), vocab, tl.int32)
-        best = tl.full((block,), -float("inf"), tl.float32)
+        verdict, shift = tl.full((), _NO_TOKEN, tl.int32), tl.zeros((), tl.float32)
         if guesses is not None:
             guesses += (row * drafts + depth) * vocab
             judges = (depth < drafts) & (tl.load(integers + 4) == 0)
-            draft, shift = tl.load(upcoming + 1 + depth, judges, _NO_TOKEN), tl.zeros((), tl.float32)
+            draft = tl.load(upcoming + row * (1 + drafts) + 1 + depth, judges, _NO_TOKEN)
             if draft >= 0:  # then log(q / p) is guess - scaled + shift
                 target_mass = _tally(scaled, floor, True, vocab, block)[0]
-                shift = tl.log(target_mass / _tally(guesses, _LOWEST, True, vocab, block)[0])
-                own = tl.load(scaled + draft)
+                shift = tl.log(target_mass / _tally((guesses, 0.0, 1.0), _LOWEST, True, vocab, block)[0])
+                own = (tl.load(adjusted + draft) - peak) / divisor
                 ratio = tl.exp(tl.load(guesses + draft).to(tl.float32) - own + shift)
-                if (own >= floor) & (_uniform(seed, _JUDGE_NOISE, position, tl.zeros((), tl.int32)) * ratio < 1):
-                    best_tokens, end = tl.zeros((block,), tl.int32) + draft, tl.zeros((), tl.int32)
-        for start in range(0, end, block):
-            token = start + lane
-            values = tl.load(scaled + token, token < vocab, -float("inf"))
-            kept = values >= floor
-            if guesses is not None:  # noqa: SIM102 (one is decided when compiling)
-                if draft >= 0:
-                    ratios = tl.exp(tl.load(guesses + token, token < vocab, 0.0).to(tl.float32) - values + shift)
-                    values += tl.log(tl.maximum(1 - ratios, _LEAST_RESIDUAL))
-            values = tl.where(kept, values + _gumbel(seed, _TARGET_NOISE, position, token), -float("inf"))
-            best, best_tokens = tl.where(values > best, values, best), tl.where(values > best, token, best_tokens)
-    tl.store(out + index, _first_best(best, best_tokens, vocab))
+                chance = _uniform(
+                    tl.load(integers), _JUDGE_NOISE, tl.load(lengths + row) + depth, tl.zeros((), tl.int32)
+                )
+                verdict = tl.where((own >= floor) & (chance * ratio < 1), draft, _REJECTED)
+        tl.store(terms + 3 * index, peak)
+        tl.store(terms + 3 * index + 1, floor)
+        tl.store(terms + 3 * index + 2, shift)
+        tl.store(verdicts + index, verdict)
 
 
-def _launch_by_row(kernel: object, logits: Tensor, *arguments: object) -> None:
-    block = power_of_two(logits.shape[1], highest=8192)
-    shape = logits.shape[1], block
-    launch(kernel, (len(logits),), logits, *arguments, *shape, num_warps=power_of_two(block // 512 or 1))
+@triton.jit
+def _draw(
+    adjusted: tl.tensor,
+    rows: tl.tensor,
+    depths: tl.tensor,
+    lengths: tl.tensor,
+    reals: tl.tensor,
+    integers: tl.tensor,
+    guesses: tl.tensor | None,
+    terms: tl.tensor,
+    verdicts: tl.tensor,
+    parts: _Parts,
+    drafts: tl.constexpr,
+) -> None:
+    await_inputs()
+    index, token = tl.program_id(0).to(tl.int64), _part_tokens(parts)
+    row, depth, inside = tl.load(rows + index).to(tl.int64), tl.load(depths + index), token < parts.vocab
+    temperature, terms = tl.load(reals + 6 * row), terms + 3 * index
+    if temperature > 0:
+        values = tl.load(adjusted + index * parts.vocab + token, inside)
+        values = (values - tl.load(terms)) / tl.maximum(temperature, _MIN_TEMPERATURE)
+        kept = values >= tl.load(terms + 1)
+        if guesses is not None:
+            verdict = tl.load(verdicts + index)
+            kept = tl.where(verdict >= 0, token == verdict, kept)
+            if verdict == _REJECTED:
+                guess = tl.load(guesses + (row * drafts + depth) * parts.vocab + token, inside).to(tl.float32)
+                values += tl.log(tl.maximum(1 - tl.exp(guess - values + tl.load(terms + 2)), _LEAST_RESIDUAL))
+        noise = _gumbel(tl.load(integers + 5 * row), _TARGET_NOISE, tl.load(lengths + row) + depth, token)
+        _keep_best(parts, tl.where(kept, values + noise, -float("inf")))
 
 
 def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: sampling.SamplerState) -> Tensor:
-    out = rows.new_empty(len(logits))
-    _launch_by_row(_sample, logits, rows, depths, *state, torch.empty_like(logits), out, state.upcoming.shape[1] - 1)
+    parts, drafts, block = _new_parts(logits), state.upcoming.shape[1] - 1, power_of_two(logits.shape[1], highest=8192)
+    adjusted, out, count = torch.empty_like(logits), rows.new_empty(len(logits)), len(logits)
+    place, settings = (rows, depths, state.lengths), (state.reals, state.integers)
+    found = state.guesses, logits.new_empty(count, 3), rows.new_empty(count), parts, drafts
+    launch(
+        _survey,
+        parts.best.shape,
+        logits,
+        *place,
+        state.upcoming,
+        *settings,
+        state.history,
+        state.bias,
+        adjusted,
+        parts,
+        drafts,
+    )
+    launch(
+        _settle,
+        (count,),
+        adjusted,
+        *place,
+        state.upcoming,
+        *settings,
+        *found,
+        block,
+        num_warps=power_of_two(block // 512 or 1),
+    )
+    launch(_draw, parts.best.shape, adjusted, *place, *settings, *found)
+    launch(_choose, (count,), parts, out, num_warps=1)
     return out
 
 
 @triton.jit
-def _load_finite(logits: tl.tensor, token: tl.tensor, vocab: tl.constexpr) -> tl.tensor:
-    values = tl.load(logits + token, token < vocab, float("nan"))
-    return tl.where(values == values, tl.minimum(tl.maximum(values, -_HUGE), _HUGE), -float("inf"))
+def _load_drafters(logits: tl.tensor, parts: _Parts) -> tl.tensor:
+    token = _part_tokens(parts)
+    return _finite(tl.load(logits + tl.program_id(0).to(tl.int64) * parts.vocab + token, token < parts.vocab))
+
+
+@triton.jit
+def _survey_drafts(logits: tl.tensor, parts: _Parts) -> None:
+    await_inputs()
+    _keep_best(parts, _load_drafters(logits, parts))
 
 
 @triton.jit(do_not_specialize=["depth"])
-def _sample_drafts(
+def _draw_drafts(
     logits: tl.tensor,
     rows: tl.tensor,
     depth: int,
     lengths: tl.tensor,
     reals: tl.tensor,
     integers: tl.tensor,
-    guesses: tl.tensor | None,
-    out: tl.tensor,
+    guesses: tl.tensor,
+    surveyed: _Parts,
+    parts: _Parts,
     drafts: tl.constexpr,
-    vocab: tl.constexpr,
-    block: tl.constexpr,
 ) -> None:
     await_inputs()
-    index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    logits += index * vocab
-    best, best_tokens = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
-    for start in range(0, vocab, block):
-        values = _load_finite(logits, start + lane, vocab)
-        best, best_tokens = tl.where(values > best, values, best), tl.where(values > best, start + lane, best_tokens)
-    if guesses is not None:
-        row = tl.load(rows + index).to(tl.int64)
-        temperature = tl.load(reals + 6 * row)
-        if temperature > 0:
-            peak, divisor = tl.max(best), tl.maximum(temperature, _MIN_TEMPERATURE)
-            seed, position = tl.load(integers + 5 * row), tl.load(lengths + row) + 1 + depth
-            key = tl.where(tl.load(integers + 5 * row + 4) != 0, _TARGET_NOISE, _DRAFT_NOISE)
-            best = tl.full((block,), -float("inf"), tl.float32)
-            for start in range(0, vocab, block):
-                token = start + lane
-                values = (_load_finite(logits, token, vocab) - peak) / divisor
-                guess = tl.where(values > _LOWEST, values, _LOWEST).to(tl.float16)
-                tl.store(guesses + (row * drafts + depth) * vocab + token, guess, token < vocab)
-                values = guess.to(tl.float32) + _gumbel(seed, key, position, token)
-                better = (token < vocab) & (values > best)
-                best, best_tokens = tl.where(better, values, best), tl.where(better, token, best_tokens)
-    tl.store(out + index, _first_best(best, best_tokens, vocab))
+    row, token, values = (
+        tl.load(rows + tl.program_id(0)).to(tl.int64),
+        _part_tokens(parts),
+        _load_drafters(logits, parts),
+    )
+    temperature = tl.load(reals + 6 * row)
+    if temperature > 0:
+        values = (values - tl.max(_load_best(surveyed)[0])) / tl.maximum(temperature, _MIN_TEMPERATURE)
+        guess = tl.where(values > _LOWEST, values, _LOWEST).to(tl.float16)
+        tl.store(guesses + (row * drafts + depth) * parts.vocab + token, guess, token < parts.vocab)
+        key = tl.where(tl.load(integers + 5 * row + 4) != 0, _TARGET_NOISE, _DRAFT_NOISE)
+        values = guess.to(tl.float32) + _gumbel(
+            tl.load(integers + 5 * row), key, tl.load(lengths + row) + 1 + depth, token
+        )
+    _keep_best(parts, values)
 
 
 def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: sampling.SamplerState) -> Tensor:
-    out, tables = new_indices(rows), (state.lengths, state.reals, state.integers, state.guesses)
-    _launch_by_row(_sample_drafts, logits, rows, depth, *tables, out, state.upcoming.shape[1] - 1)
+    out, parts = new_indices(rows), _new_parts(logits)
+    launch(_survey_drafts, parts.best.shape, logits, parts)
+    if state.guesses is not None:
+        surveyed, parts, tables = parts, _new_parts(logits), (state.lengths, state.reals, state.integers, state.guesses)
+        launch(_draw_drafts, parts.best.shape, logits, rows, depth, *tables, surveyed, parts, state.guesses.shape[1])
+    launch(_choose, (len(logits),), parts, out, num_warps=1)
     return out
 
 

@@ -13,7 +13,7 @@ from rorqual.ops.kernels.launch import await_inputs, blocks, launch, power_of_tw
 from rorqual.ops.region import round_up
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_GUESSES = tl.constexpr(16)  # after which a search only halves its range, so that it ends whatever the scores
+_GUESSES = tl.constexpr(24)  # after which a search only halves its range, so that it ends whatever the scores
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts"])
@@ -59,13 +59,9 @@ def _score(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _log(count: tl.tensor) -> tl.tensor:
-    """Roughly, and on some scale."""
-    return (tl.cast(count, tl.float32).to(tl.int32, bitcast=True) - 0x3F800000).to(tl.float32)
-
-
-@triton.jit
-def _load_blocks(scores: tl.tensor, block: tl.tensor, live: tl.tensor, count: tl.tensor, fan: tl.constexpr) -> tl.tensor:
+def _load_blocks(
+    scores: tl.tensor, block: tl.tensor, live: tl.tensor, count: tl.tensor, fan: tl.constexpr
+) -> tl.tensor:
     """[blocks, fan]. What is not there is lower than any score, NaN included."""
     lane, present = tl.arange(0, fan)[None, :], tl.where(live, count - block * fan, 0)[:, None]
     values = tl.load(scores + block[:, None] * fan + lane, present > 0)
@@ -82,26 +78,35 @@ def _reaching(values: tl.tensor, bound: tl.tensor) -> tl.tensor:
 def _bound(values: tl.tensor, floor: tl.tensor, k: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A score that k reach and, if more do, how many exceed it. At least k reach `floor`.
 
-    The logarithm of a tail's size is nearly straight, so guesses between the two ends close in within a few probes.
+    Each probe interpolates between the two ends. One that stays put loses half its pull (the Illinois rule).
     """
     if floor == _LOWEST:
         floor = tl.min(tl.where(values >= floor, values, float("inf")))
     low, high, reach, exceed, probes = _rank(floor), _rank(tl.max(values)), _reaching(values, floor), 0, 0
+    surplus, lack, rose = (reach - k).to(tl.float32), tl.full((), k, tl.float32), -1
     while (reach > k) & (low < high):  # `reach` are at least `low`, and `exceed` are above `high`
-        share = (_log(reach) - _log(k)) / (_log(reach) - _log(tl.maximum(exceed, k / 64)))
-        guess = _rank(_score(low) + share * (_score(high) - _score(low)))
+        guess = _rank(_score(low) + surplus / (surplus + lack) * (_score(high) - _score(low)))
         probe = tl.where(probes < _GUESSES, guess, (low >> 1) + (high >> 1) + 1)
         probe = tl.minimum(tl.maximum(probe, low + 1), high)
         count = _reaching(values, _score(probe))
-        low, reach = tl.where(count >= k, probe, low), tl.where(count >= k, count, reach)
-        high, exceed = tl.where(count >= k, high, probe - 1), tl.where(count >= k, exceed, count)
-        probes += 1
+        rises = count >= k
+        low, reach = tl.where(rises, probe, low), tl.where(rises, count, reach)
+        high, exceed = tl.where(rises, high, probe - 1), tl.where(rises, exceed, count)
+        kept, miss = tl.where(rises.to(tl.int32) == rose, 0.5, 1.0), (count - k).to(tl.float32)
+        surplus, lack = tl.where(rises, miss, surplus * kept), tl.where(rises, lack * kept, -miss)
+        rose, probes = rises.to(tl.int32), probes + 1
     return _score(low), tl.where(reach > k, exceed, -1)
 
 
 @triton.jit
 def _narrow(
-    scores: tl.tensor, block: tl.tensor, count: tl.tensor, low: tl.tensor, picks: tl.tensor, k: tl.constexpr, fan: tl.constexpr
+    scores: tl.tensor,
+    block: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    picks: tl.tensor,
+    k: tl.constexpr,
+    fan: tl.constexpr,
 ) -> tl.tensor:
     """Picks the best k in k ascending blocks, and returns a score that they all reach."""
     values = _load_blocks(scores, block, tl.arange(0, block.shape[0]) < k, count, fan)
@@ -138,6 +143,17 @@ def _level(scores: tl.tensor, maxima: tl.tensor, visible: tl.tensor, level: tl.t
     return tl.multiple_of(tl.where(level > 0, maxima + start, scores), 16), count
 
 
+@triton.jit
+def _store_maxima(scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.constexpr) -> None:
+    """The last block may be part full. Taking it apart spares the others their masks."""
+    lane, last = tl.arange(0, 8), (count - 1) // 8
+    tl.store(maxima + last, tl.max(tl.load(scores + last * 8 + lane, last * 8 + lane < count, -float("inf"))))
+    for start in range(0, last, step):
+        block = start + tl.arange(0, step)[:, None]
+        values = tl.load(scores + tl.minimum(block, last) * 8 + lane[None, :])
+        tl.store(maxima + block, tl.max(values, 1, keep_dims=True), block < last)
+
+
 @triton.jit(do_not_specialize_on_alignment=["counts", "picks"])
 def _top_entries(
     scores: tl.tensor,
@@ -161,9 +177,7 @@ def _top_entries(
     while count > 8 * k:
         top += 1
         target, blocks = _level(scores, maxima, visible, top)
-        for start in range(0, blocks, step):
-            run = start + tl.arange(0, step)
-            tl.store(target + run, tl.max(_load_blocks(source, run, run >= 0, count, 8), 1), run < blocks)
+        _store_maxima(source, count, target, step)
         tl.debug_barrier()
         source, count = target, blocks
     low, level = tl.full((), _LOWEST, tl.float32), top
@@ -178,12 +192,12 @@ def _top_entries(
 
 def selection_warps(tokens: int, size: int) -> int:
     """A few rows want their answers soon, and many want few barriers."""
-    return power_of_two(size // (32 if tokens <= 256 else 128) or 1, highest=16)
+    return power_of_two(size // (64 if tokens <= 256 else 128) or 1, highest=16)
 
 
 def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
     (tokens, k), size = picks.shape, power_of_two(picks.shape[1])
     maxima = scores.new_empty(tokens, round_up(scores.shape[1] // 7 + 128, 16))
     warps = selection_warps(tokens, size)
-    arguments = scores, scores.stride(0), counts, picks, maxima, maxima.stride(0), k, size, 128 * warps
+    arguments = scores, scores.stride(0), counts, picks, maxima, maxima.stride(0), k, size, 256 * warps
     launch(_top_entries, (tokens,), *arguments, num_warps=warps)

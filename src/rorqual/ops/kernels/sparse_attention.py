@@ -9,7 +9,7 @@ from rorqual.ops.batch import Batch
 from rorqual.ops.kernels.arithmetic import dot, rotate_tail, rounded
 from rorqual.ops.kernels.key_spans import LOG2_E, Keys, keys_of, live_keys, locate_window, picked_entries, span_of
 from rorqual.ops.kernels.latents import load_channels
-from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, launch, on_hopper, power_of_two
+from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, hopper, launch, on_hopper, power_of_two
 from rorqual.ops.kernels.pages import locate
 from rorqual.ops.sparse_attention import SparseAttention
 
@@ -152,9 +152,7 @@ def sparse_attention(
     if splits > 1:
         sums, statistics = (out.new_empty(tokens, heads, splits, size, dtype=torch.float32) for size in (width, 2))
     if specialised:
-        from rorqual.ops.kernels.hopper.sparse_attention import attend
-
-        attend(queries, keys, turn, layer, sums, statistics)
+        hopper("sparse_attention").attend(queries, keys, turn, layer, sums, statistics)
     else:
         arguments = queries, queries.stride(0), keys, turn, layer.sinks, layer.eps, sums, statistics
         shape = heads, width, rotary, power_of_two(width - rotary, 16), head_block, key_block

@@ -7,55 +7,103 @@ from torch import Tensor
 
 from rorqual.ops.kernels.arithmetic import rounded
 from rorqual.ops.kernels.launch import await_inputs, blocks, launch, power_of_two
-from rorqual.ops.kernels.norm import normalized
 from rorqual.ops.norm import Norm
 from rorqual.ops.streams import Mixer
+
+
+@triton.jit
+def _summed(projected: tl.tensor, gates: tl.constexpr, pieces: tl.constexpr) -> tl.tensor:
+    total = tl.load(projected)
+    for piece in tl.static_range(1, pieces):
+        total += tl.load(projected + piece * gates)
+    return total
 
 
 @triton.jit
 def _logits(
     projected: tl.tensor, gate: tl.tensor, scale: tl.tensor, base: tl.tensor, gates: tl.constexpr, pieces: tl.constexpr
 ) -> tl.tensor:
-    total = tl.load(projected + gate)
-    for piece in tl.static_range(1, pieces):
-        total += tl.load(projected + piece * gates + gate)
-    return total * scale + tl.load(base + gate)
+    return _summed(projected + gate, gates, pieces) * scale + tl.load(base + gate)
 
 
 @triton.jit
-def _gate_streams(
+def _mix_streams(
     streams: tl.tensor,
     projected: tl.tensor | None,
-    base: tl.tensor,
-    scale: tl.tensor,
+    base: tl.tensor | None,
+    scale: tl.tensor | None,
     eps: float | None,
+    gates: tl.constexpr,
+    pieces: tl.constexpr,
     earlier: tl.tensor | None,
     weight: tl.tensor,
     norm_eps: float,
     out: tl.tensor,
-    out_gates: tl.tensor,
+    inverses: tl.tensor,
     count: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
+) -> None:
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    weight, values, squares = tl.load(weight + channel, channel < width, 0.0), (), 0.0
+    await_inputs()
+    for stream in tl.static_range(count):
+        values += (tl.load(streams + (token * count + stream) * width + channel, channel < width, 0.0),)
+    reads = ()  # loaded before the first reduction, which they would otherwise wait for
+    for stream in tl.static_range(count):
+        squares += values[stream].to(tl.float32) * values[stream].to(tl.float32)
+        if earlier is None:
+            total = _summed(projected + token * pieces * gates + stream, gates, pieces) * tl.load(scale)
+            reads += ((total, tl.load(base + stream)),)
+        else:
+            reads += (tl.load(earlier + token * count * (count + 2) + stream),)
+    inverse, mixed = tl.rsqrt(tl.sum(squares) / (count * width) + norm_eps), 0.0
+    for stream in tl.static_range(count):
+        read = tl.sigmoid(reads[stream][0] * inverse + reads[stream][1]) + eps if earlier is None else reads[stream]
+        mixed += read * values[stream].to(tl.float32)
+    mixed = rounded(mixed, out.dtype.element_ty)
+    mixed *= tl.rsqrt(tl.sum(mixed * mixed) / width + norm_eps)
+    tl.store(out + token * width + channel, mixed * weight, channel < width)
+    tl.store(inverses + token, inverse)
+
+
+def mix_streams(
+    streams: Tensor, projected: Tensor | None, mixer: Mixer | None, norm: Norm, earlier: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    (tokens, count, width), block = streams.shape, power_of_two(streams.shape[2])
+    out, inverses = streams.new_empty(tokens, width), streams.new_empty(tokens, 1, dtype=torch.float32)
+    own = (None, None, None, None, 0, 0) if projected is None or mixer is None else _mixer_arguments(projected, mixer)
+    warps = power_of_two(block // 512 or 1, highest=16)
+    launch(_mix_streams, (tokens,), streams, *own, earlier, *norm, out, inverses, count, width, block, num_warps=warps)
+    return out, inverses
+
+
+def _mixer_arguments(projected: Tensor, mixer: Mixer) -> tuple[object, ...]:
+    return projected, mixer.base, mixer.scale, mixer.eps, len(mixer.base), projected.shape[1] // len(mixer.base)
+
+
+@triton.jit
+def _stream_gates(
+    projected: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    eps: float,
     gates: tl.constexpr,
     pieces: tl.constexpr,
+    inverses: tl.tensor,
+    out_gates: tl.tensor,
+    count: tl.constexpr,
     iterations: tl.constexpr,
 ) -> None:
     await_inputs()
-    token = tl.program_id(0).to(tl.int64)
-    stream, channel = tl.arange(0, count), tl.arange(0, block)
-    source = streams + (token * count + stream[:, None]) * width + channel[None, :]
-    values = tl.load(source, channel[None, :] < width, 0.0).to(tl.float32)
-    out_gates += token * gates
-    if projected is not None:
-        inverse = tl.rsqrt(tl.sum(tl.sum(values * values, 0)) / (count * width) + norm_eps)
-        projected += token * pieces * gates
-        read = tl.sigmoid(_logits(projected, stream[:, None], inverse * tl.load(scale), base, gates, pieces)) + eps
-        tl.store(out_gates + stream[:, None], read)
-    if earlier is not None:
-        read = tl.load(earlier + token * count * (count + 2) + stream[:, None])
-    mixed = rounded(tl.sum(read * values, 0), out.dtype.element_ty)
-    tl.store(out + token * width + channel, normalized(mixed, weight, norm_eps, width), channel < width)
+    token, stream = tl.program_id(0).to(tl.int64), tl.arange(0, count)
+    projected, out_gates, inverse = (
+        projected + token * pieces * gates,
+        out_gates + token * gates,
+        tl.load(inverses + token),
+    )
+    read = _logits(projected, stream, inverse * tl.load(scale), base, gates, pieces)
+    tl.store(out_gates + stream, tl.sigmoid(read) + eps)
     if gates > count:
         write = _logits(projected, count + stream, inverse * tl.load(scale + 1), base, gates, pieces)
         tl.store(out_gates + count + stream, 2 * tl.sigmoid(write))
@@ -70,21 +118,10 @@ def _gate_streams(
         tl.store(out_gates + 2 * count + cell, mix)
 
 
-def gate_streams(
-    streams: Tensor, projected: Tensor | None, mixer: Mixer | None, norm: Norm, earlier: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    (tokens, count, width), gates = streams.shape, 0 if mixer is None else len(mixer.base)
-    out, out_gates = streams.new_empty(tokens, width), streams.new_empty(tokens, gates, dtype=torch.float32)
-    base, scale, eps, iterations = (None, None, None, 0) if mixer is None else mixer[1:]
-    block = power_of_two(width)
-    launch(
-        _gate_streams,
-        (tokens,),
-        *(streams, projected, base, scale, eps, earlier, *norm, out, out_gates),
-        *(count, width, block, gates, 0 if projected is None else projected.shape[1] // gates, iterations),
-        num_warps=power_of_two(block // 512 or 1, highest=16),
-    )
-    return out, out_gates
+def stream_gates(projected: Tensor, inverses: Tensor, mixer: Mixer, count: int) -> Tensor:
+    out, own = projected.new_empty(len(projected), len(mixer.base)), _mixer_arguments(projected, mixer)
+    launch(_stream_gates, (len(out),), *own, inverses, out, count, mixer.iterations, num_warps=1)
+    return out
 
 
 @triton.jit
@@ -110,7 +147,7 @@ def _write_streams(
 
 def write_streams(streams: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     tokens, count, width = streams.shape
-    out, block = torch.empty_like(streams), power_of_two(width, highest=1024)
+    out, block = torch.empty_like(streams), power_of_two(width, highest=1024 if power_of_two(tokens) > 32 else 256)
     launch(_write_streams, (tokens, blocks(width, block)), streams, y, gates, out, count, width, block)
     return out
 

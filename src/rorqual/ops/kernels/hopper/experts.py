@@ -82,7 +82,10 @@ def _gather(
 ) -> None:
     steps: gl.constexpr = weights.columns // 128
     byte, lane = gl.arange(0, 128, gl.SliceLayout(0, _ROWS))[None, :], gl.arange(0, 128, _LANES)
-    code = gl.arange(0, 128, gl.SliceLayout(1, _CODES))[:, None] * 64 + gl.arange(0, 64, gl.SliceLayout(0, _CODES))[None, :]
+    code = (
+        gl.arange(0, 128, gl.SliceLayout(1, _CODES))[:, None] * 64
+        + gl.arange(0, 64, gl.SliceLayout(0, _CODES))[None, :]
+    )
     item, turn = gl.program_id(0), 0
     tile = _tile(tiles, last, order, item, weights.rows)
     while tile.size > 0:
@@ -108,7 +111,9 @@ def _gather(
 
 
 @gluon.jit
-def _add_piece(total: gl.tensor, halves: gl.tuple, tile: _Tile, buffers: _Buffers, stage: gl.tensor, piece: gl.constexpr) -> gl.tensor:
+def _add_piece(
+    total: gl.tensor, halves: gl.tuple, tile: _Tile, buffers: _Buffers, stage: gl.tensor, piece: gl.constexpr
+) -> gl.tensor:
     if _has(tile, piece):
         inputs, product = buffers.inputs[piece].index(stage), gl.zeros_like(total)
         for half in gl.static_range(2):
@@ -121,18 +126,30 @@ def _add_piece(total: gl.tensor, halves: gl.tuple, tile: _Tile, buffers: _Buffer
 
 
 @gluon.jit
-def _store_piece(total: gl.tensor, peaks: gl.tensor, tile: _Tile, out: gl.tensor, rows: gl.constexpr, piece: gl.constexpr) -> None:
+def _store_piece(
+    total: gl.tensor, peaks: gl.tensor, tile: _Tile, out: gl.tensor, rows: gl.constexpr, piece: gl.constexpr
+) -> None:
     if _has(tile, piece):
         assignment = _assignments(tile, piece, gl.SliceLayout(0, _OUTPUT))[None, :]
         factor = gl.convert_layout(scale_of(peaks) * 2.0**-6, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
         values = gl.convert_layout((total * factor[:, None]).to(gl.bfloat16), _OUTPUT)
         row = gl.arange(0, 64, gl.SliceLayout(1, _OUTPUT))[:, None]
-        gl.store(out + assignment.to(gl.int64) * rows + row, values, _lanes(tile, piece, gl.SliceLayout(0, _OUTPUT))[None, :] < tile.size)
+        gl.store(
+            out + assignment.to(gl.int64) * rows + row,
+            values,
+            _lanes(tile, piece, gl.SliceLayout(0, _OUTPUT))[None, :] < tile.size,
+        )
 
 
 @gluon.jit
 def _multiply(
-    weights: Stack, order: gl.tensor, tiles: gl.tensor, last: int, out: gl.tensor, buffers: _Buffers, first: gl.constexpr
+    weights: Stack,
+    order: gl.tensor,
+    tiles: gl.tensor,
+    last: int,
+    out: gl.tensor,
+    buffers: _Buffers,
+    first: gl.constexpr,
 ) -> None:
     operand: gl.constexpr = gl.DotOperandLayout(0, _product_layout(128), 4)
     item, turn, byte = gl.program_id(0), 0, gl.arange(0, 64, gl.SliceLayout(0, operand))[None, :]
@@ -168,7 +185,9 @@ def _experts_on_hopper(
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     inputs, scales = (), ()
     for piece in gl.static_range(3):
-        inputs += (gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, 128 >> piece, 128], gl.NVMMASharedLayout(128, 8)),)
+        inputs += (
+            gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, 128 >> piece, 128], gl.NVMMASharedLayout(128, 8)),
+        )
         scales += (gl.allocate_shared_memory(gl.float32, [_STAGES, 128 >> piece], flat),)
     codes = gl.allocate_shared_memory(gl.uint8, [_STAGES, 128, 64], gl.NVMMASharedLayout(64, 8))
     depths = gl.allocate_shared_memory(gl.int32, [_STAGES, 128], flat)
@@ -186,4 +205,6 @@ def _experts_on_hopper(
 
 
 def multiply(x: Inputs, weights: Stack, order: Tensor, tiles: Tensor, out: Tensor, per_input: int) -> None:
-    launch(_experts_on_hopper, (MULTIPROCESSORS,), x, weights, order, tiles, len(tiles) - 1, out, per_input, maxnreg=168)
+    launch(
+        _experts_on_hopper, (MULTIPROCESSORS,), x, weights, order, tiles, len(tiles) - 1, out, per_input, maxnreg=168
+    )

@@ -28,6 +28,7 @@ def _from_fp4(pair: int) -> str:
 
 _NIBBLES = "and.b32 even, $8, 0x0F0F0F0F; shr.b32 odd, $8, 4; and.b32 odd, odd, 0x0F0F0F0F;"
 _FROM_FP8 = gl.constexpr(f"{{ .reg .b32 bits; {' '.join(map(_from_fp8, range(2)))} }}")
+_FROM_BF16 = gl.constexpr("{ .reg .b32 bits; mul.rn.bf16x2 bits, $2, $3; mov.b32 {$0, $1}, bits; }")
 _FROM_FP4 = gl.constexpr(f"{{ .reg .b32 bits, even, odd; {_NIBBLES} {' '.join(map(_from_fp4, range(4)))} }}")
 
 
@@ -48,15 +49,20 @@ def _load_words(pointers: gl.tensor, count: gl.constexpr, run: gl.constexpr) -> 
 
 
 @gluon.jit
-def load_records(data: gl.tensor, scales: gl.tensor, view: View) -> gl.tuple:
-    """The words of each 64 channels, and then those of the scales. Nothing here waits for them."""
+def _load_chunk(data: gl.tensor, chunk: gl.constexpr, view: View) -> gl.tensor:
+    """The words of 64 channels."""
     size: gl.constexpr = 8 if view.format == NVFP4 else 16
-    words = ()
-    for chunk in gl.static_range(7):
-        words += (_load_words(data + 4 * size * chunk, size, size // 4),)
-    last: gl.constexpr = 32 if view.format == FP8_WITH_TAIL else size
-    scale_words = _load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4)
-    return words + (_load_words(data + 28 * size, last, last // 4), scale_words)  # noqa: RUF005
+    count: gl.constexpr = 32 if view.format == FP8_WITH_TAIL and chunk == 7 else size
+    return _load_words(data + 4 * size * chunk, count, count // 4)
+
+
+@gluon.jit
+def load_records(data: gl.tensor, scales: gl.tensor, view: View) -> gl.tuple:
+    """The words of their scales, then those of each chunk. Nothing here waits for them."""
+    words = (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
+    for chunk in gl.static_range(8):
+        words += (_load_chunk(data, chunk, view),)
+    return words
 
 
 @gluon.jit
@@ -76,21 +82,32 @@ def _interleave(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> gl.te
 
 
 @gluon.jit
-def store_records(target: gl.shared_memory_descriptor, words: gl.tuple, view: View) -> None:
+def _unpacked(packed: gl.tensor, scales: gl.tensor, chunk: gl.constexpr, view: View) -> gl.tensor:
+    if view.format == NVFP4:
+        scale = (_scale_bytes(scales, chunk, 8) << 20).to(gl.float32, bitcast=True) * 2.0**120
+        factor = ((scale * 2.0 ** (126 - SHRINK)).to(gl.int32, bitcast=True) >> 16) * 0x10001
+        x = gl.inline_asm_elementwise(_FROM_FP4, "=h," * 8 + "r,r", [packed, factor], (gl.bfloat16,) * 8, True, 1)
+        values = gl.join(_interleave(x[0], x[2], x[4], x[6]), _interleave(x[1], x[3], x[5], x[7]))
+    elif view.format == FP8_WITH_TAIL and chunk == 7:
+        factor = gl.full_like(packed, (127 - SHRINK) * 0x800080)
+        x = gl.inline_asm_elementwise(_FROM_BF16, "=h,=h,r,r", [packed, factor], (gl.bfloat16,) * 2, True, 1)
+        values = gl.join(x[0], x[1])
+    else:
+        factor = (_scale_bytes(scales, chunk, 16) + (120 - SHRINK)) * 0x800080
+        x = gl.inline_asm_elementwise(_FROM_FP8, "=h," * 4 + "r,r", [packed, factor], (gl.bfloat16,) * 4, True, 1)
+        values = _interleave(x[0], x[1], x[2], x[3])
+    return gl.reshape(values, (64, 64))
+
+
+@gluon.jit
+def store_records(
+    target: gl.shared_memory_descriptor, words: gl.tuple, data: gl.tensor, scales: gl.tensor, view: View
+) -> gl.tuple:
+    """As each chunk frees its registers, it loads that of the next records. Returns those."""
+    later = ()
     for chunk in gl.static_range(8):
-        packed = words[chunk]
-        if view.format == NVFP4:
-            scale = (_scale_bytes(words[8], chunk, 8) << 20).to(gl.float32, bitcast=True) * 2.0**120
-            factor = ((scale * 2.0 ** (126 - SHRINK)).to(gl.int32, bitcast=True) >> 16) * 0x10001
-            x = gl.inline_asm_elementwise(_FROM_FP4, "=h," * 8 + "r,r", [packed, factor], (gl.bfloat16,) * 8, True, 1)
-            values = gl.join(_interleave(x[0], x[2], x[4], x[6]), _interleave(x[1], x[3], x[5], x[7]))
-        elif view.format == FP8_WITH_TAIL and chunk == 7:
-            scaled: gl.constexpr = "{ .reg .b32 bits; mul.rn.bf16x2 bits, $2, $3; mov.b32 {$0, $1}, bits; }"
-            factor = gl.full_like(packed, (127 - SHRINK) * 0x800080)
-            x = gl.inline_asm_elementwise(scaled, "=h,=h,r,r", [packed, factor], (gl.bfloat16,) * 2, True, 1)
-            values = gl.join(x[0], x[1])
-        else:
-            factor = (_scale_bytes(words[8], chunk, 16) + (120 - SHRINK)) * 0x800080
-            x = gl.inline_asm_elementwise(_FROM_FP8, "=h," * 4 + "r,r", [packed, factor], (gl.bfloat16,) * 4, True, 1)
-            values = _interleave(x[0], x[1], x[2], x[3])
-        target.slice(64 * chunk, 64, dim=1).store(gl.reshape(values, (64, 64)))
+        target.slice(64 * chunk, 64, dim=1).store(_unpacked(words[1 + chunk], words[0], chunk, view))
+        if chunk == 0:
+            later += (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
+        later += (_load_chunk(data, chunk, view),)
+    return later

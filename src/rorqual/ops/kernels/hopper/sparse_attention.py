@@ -23,11 +23,13 @@ from rorqual.ops.kernels.hopper.barriers import new_barriers, signal, synchroniz
 from rorqual.ops.kernels.hopper.records import BY_RECORD, SHRINK, load_records, store_records
 from rorqual.ops.kernels.key_spans import LOG2_E, Keys, Span, live_keys, locate_window, picked_entries, span_of
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, launch
-from rorqual.ops.kernels.pages import locate
+from rorqual.ops.kernels.pages import View, locate
 from rorqual.ops.sparse_attention import SparseAttention
 
+_PREFETCH = gl.constexpr(True)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_PAIRS = gl.constexpr(gl.BlockedLayout([1, 1], [16, 2], [4, 1], [0, 1]))
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 
@@ -35,6 +37,7 @@ _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 class _Work(NamedTuple):
     """An item is one split of one token's keys, for one block of heads."""
 
+    queries: gl.tensor
     turn: gl.tensor
     sinks: gl.tensor
     out: gl.tensor
@@ -70,8 +73,13 @@ def _span(keys: Keys, work: _Work, item: gl.tensor) -> Span:
 
 
 @gluon.jit
+def _load_turn(work: _Work, token: gl.tensor) -> gl.tensor:
+    return gl.load(work.turn + token * 64 + gl.arange(0, 64, gl.SliceLayout(0, _ROWS)))
+
+
+@gluon.jit
 def _rotated(x: gl.tensor, turn: gl.tensor, sign: gl.constexpr) -> gl.tensor:
-    factors = gl.load(turn + gl.arange(0, 64, gl.SliceLayout(0, _ROWS)))[None, :].broadcast_to(64, 64)
+    factors = turn[None, :].broadcast_to(64, 64)
     cos, sin = gl.split(gl.reshape(factors, (64, 32, 2)))
     even, odd = gl.split(gl.reshape(x.to(gl.float32), (64, 32, 2)))
     turned = gl.join(even * cos - odd * (sin * sign), even * (sin * sign) + odd * cos)
@@ -79,35 +87,53 @@ def _rotated(x: gl.tensor, turn: gl.tensor, sign: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _publish(buffers: _Buffers, step: gl.tensor, words: gl.tuple, view: gl.tuple) -> None:
+def _publish(
+    buffers: _Buffers, step: gl.tensor, words: gl.tuple, data: gl.tensor, scales: gl.tensor, view: View
+) -> gl.tuple:
+    """The reader fences, since a fence here would wait for the loads."""
     wait_free(buffers.summed, step)
-    store_records(buffers.keys.index(step & 1), words, view)
-    fence_async_shared()
+    words = store_records(buffers.keys.index(step & 1), words, data, scales, view)
     signal(buffers.unpacked, step)
+    return words
 
 
 @gluon.jit
 def _unpack(keys: Keys, work: _Work, buffers: _Buffers) -> None:
-    """Picks are read two blocks ahead and their pages one, so that a block waits for one read and not three."""
+    """Records are read a block ahead, and picks two."""
     lane, step = gl.arange(0, 64, BY_RECORD), 0
     for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
         span = _span(keys, work, item)
         first, last = gl.maximum(span.first - span.window_blocks, 0), span.last - span.window_blocks
         if keys.ratio:
             entry = picked_entries(keys, span, first * 64 + lane)
-        for block in range(span.first, gl.minimum(span.last, span.window_blocks)):
-            data, scales = locate_window(keys, span, block * 64 + lane)
-            _publish(buffers, step, load_records(data, scales, keys.window), keys.window)
-            step += 1
-        if keys.ratio:
+        if span.first < gl.minimum(span.last, span.window_blocks):
+            recent = load_records(*locate_window(keys, span, span.first * 64 + lane), keys.window)
+            for block in range(span.first, gl.minimum(span.last, span.window_blocks)):
+                recent = _publish(
+                    buffers, step, recent, *locate_window(keys, span, (block + 1) * 64 + lane), keys.window
+                )
+                step += 1
+        if keys.ratio and first < last:
             data, scales = locate(keys.entries, span.row, entry, entry >= 0)
             entry = picked_entries(keys, span, (first + 1) * 64 + lane)
+            words = load_records(data, scales, keys.entries)
             for block in range(first, last):
-                words = load_records(data, scales, keys.entries)
                 data, scales = locate(keys.entries, span.row, entry, entry >= 0)
                 entry = picked_entries(keys, span, (block + 2) * 64 + lane)
-                _publish(buffers, step, words, keys.entries)
+                words = _publish(buffers, step, words, data, scales, keys.entries)
                 step += 1
+
+
+@gluon.jit
+def _prefetch_queries(work: _Work, item: gl.tensor) -> None:
+    """Into L2, since shared memory has no room for them yet."""
+    token, head = _token_and_head(work, gl.minimum(item, work.items - 1))
+    head = gl.minimum(head + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) // 2, work.heads - 1)
+    halves = (
+        work.queries + (token.to(gl.int64) * work.heads + head) * 512 + gl.arange(0, 128, head.type.layout) % 2 * 256
+    )
+    for line in gl.static_range(4):
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [halves + 64 * line], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -122,17 +148,16 @@ def _load_queries(queries: tma.tensor_descriptor, work: _Work, buffers: _Buffers
 
 
 @gluon.jit
-def _logit_factor(work: _Work, buffers: _Buffers) -> gl.tensor:
-    """The queries' norm has no weight, so it can scale the logits instead."""
-    factor = gl.full((64,), 512**-0.5 * LOG2_E * 2.0**SHRINK, gl.float32, gl.SliceLayout(1, _LOGITS))
-    if work.eps > 0:
-        layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
-        squares = gl.zeros((64,), gl.float32, gl.SliceLayout(1, layout))
-        for chunk in gl.static_range(8):
-            values = buffers.queries.slice(64 * chunk, 64, dim=1).load(layout).to(gl.float32)
-            squares += gl.sum(values * values, 1)
-        factor *= gl.convert_layout(gl.rsqrt(squares / 512 + work.eps), factor.type.layout)
-    return factor
+def _inverse_rms(queries: gl.shared_memory_descriptor, eps: gl.constexpr) -> gl.tensor:
+    """A real loop, since an unrolled one would spill."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1])
+    chunks, squares = queries._reinterpret(gl.bfloat16, [8, 64, 64], _SWIZZLED), gl.zeros((64, 2), gl.float32, _PAIRS)
+    for chunk in range(8):
+        for half in gl.static_range(2):
+            values = chunks.index(chunk).slice(32 * half, 32, dim=1).load(layout).to(gl.float32)
+            sums = gl.sum(gl.sum(gl.reshape(values * values, (64, 2, 2, 8)), 3), 1)
+            squares += gl.convert_layout(sums, _PAIRS, assert_trivial=True)
+    return gl.rsqrt(gl.sum(squares, 1) / 512 + eps)
 
 
 @gluon.jit
@@ -143,19 +168,26 @@ def _weigh(queries: tma.tensor_descriptor, keys: Keys, work: _Work, buffers: _Bu
     for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
         span, head = _span(keys, work, item), _token_and_head(work, item)[1] + gl.arange(0, 64, by_head)
         sink = gl.load(work.sinks + head, head < work.heads, 0.0) * LOG2_E
+        turn, tail = _load_turn(work, span.token), buffers.queries.slice(448, 64, dim=1)
         wait_full(buffers.loaded, loads)
         loads += 1
-        factor, tail = _logit_factor(work, buffers), buffers.queries.slice(448, 64, dim=1)
-        tail.store(_rotated(tail.load(_ROWS), work.turn + span.token * 64, 1))
+        if _PREFETCH:
+            _prefetch_queries(work, item + gl.num_programs(0))
+        tail.store(_rotated(tail.load(_ROWS), turn, 1))
         fence_async_shared()
         synchronize()
         if span.first == span.last:
             _load_queries(queries, work, buffers, item + gl.num_programs(0))
         peak, total = gl.full((64,), -1e30, gl.float32, by_head), gl.zeros((64,), gl.float32, by_head)
+        factor = gl.full((64,), 512**-0.5 * LOG2_E * 2.0**SHRINK, gl.float32, by_head)
         for block in range(span.first, span.last):
             wait_full(buffers.unpacked, step)
+            fence_async_shared()
             logits, transposed = gl.zeros((64, 64), gl.float32, _LOGITS), buffers.keys.index(step & 1).permute((1, 0))
-            logits = warpgroup_mma(buffers.queries, transposed, logits, use_acc=False)
+            pending = warpgroup_mma(buffers.queries, transposed, logits, use_acc=False, is_async=True)
+            if work.eps > 0 and block == span.first:  # the norm has no weight, so it can scale the logits instead
+                factor *= gl.convert_layout(_inverse_rms(buffers.queries, work.eps), by_head)
+            logits = warpgroup_mma_wait(0, deps=[pending])
             if block == span.last - 1:
                 _load_queries(queries, work, buffers, item + gl.num_programs(0))
             if live_keys(span, block, 64) < 64:
@@ -190,7 +222,7 @@ def _store_sums(sums: gl.tensor, work: _Work, item: gl.tensor, first: gl.constex
         for half in gl.static_range(2):
             values = gl.convert_layout(halves[half], _ROWS)
             if first + 64 * half == 448:
-                values = _rotated(values, work.turn + token * 64, -1)
+                values = _rotated(values, _load_turn(work, token), -1)
             channel = 64 * half + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
             gl.store(out + channel, values, head < work.heads)
 
@@ -244,8 +276,9 @@ def _divide(queries: tma.tensor_descriptor, keys: Keys, work: _Work) -> None:
 
 @gluon.jit(do_not_specialize=["items", "splits"])
 def _attend_on_hopper(
-    queries: tma.tensor_descriptor,
+    tiled: tma.tensor_descriptor,
     keys: Keys,
+    queries: gl.tensor,
     turn: gl.tensor,
     sinks: gl.tensor,
     out: gl.tensor,
@@ -256,7 +289,9 @@ def _attend_on_hopper(
     eps: gl.constexpr,
     partial: gl.constexpr,
 ) -> None:
-    _divide(queries, keys, _Work(turn, sinks, out, statistics, items, splits if partial else 1, heads, eps, partial))
+    _divide(
+        tiled, keys, _Work(queries, turn, sinks, out, statistics, items, splits if partial else 1, heads, eps, partial)
+    )
 
 
 def attend(
@@ -265,6 +300,6 @@ def attend(
     (tokens, heads, _), splits = queries.shape, 1 if statistics is None else statistics.shape[2]
     items = tokens * blocks(heads, 64) * splits
     tiled = TensorDescriptor.from_tensor(queries, [1, 64, 512], gl.NVMMASharedLayout(128, 16, rank=3))
-    arguments = tiled, keys, turn, layer.sinks, out, out if statistics is None else statistics, items, splits
+    arguments = tiled, keys, queries, turn, layer.sinks, out, out if statistics is None else statistics, items, splits
     constants = heads, layer.eps or 0, splits > 1
     launch(_attend_on_hopper, (min(items, MULTIPROCESSORS),), *arguments, *constants, maxnreg=128)

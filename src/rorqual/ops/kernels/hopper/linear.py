@@ -1,0 +1,74 @@
+"""One token's products. They need no tensor cores, so sums are float32 throughout and nothing is split.
+
+A program loads all of its weights into registers while the kernel before it still runs.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rorqual.ops.formats import Fp8
+from rorqual.ops.kernels.arithmetic import encode_fp8, scale_of
+from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, launch, power_of_two
+from rorqual.ops.kernels.products import Inputs, Stack, inputs_of, stack_of
+from rorqual.ops.matrix import Matrix
+
+_PROGRAM_BYTES = 64 << 10
+_WARP_BYTES = 8 << 10
+
+
+@gluon.constexpr_function
+def _layout(chunk: int, bits: int, warps: int) -> gl.BlockedLayout:
+    """A thread takes 16 bytes from each of its rows. Threads spread along a row first, so few share an input."""
+    run = 128 // bits
+    lanes, along = min(chunk // run, 32), max(chunk // run // 32, 1)
+    return gl.BlockedLayout([1, run], [32 // lanes, lanes], [warps // along, along], [1, 0])
+
+
+@gluon.jit
+def _vector_product(
+    x: Inputs, weights: Stack, out: gl.tensor, rounds: gl.constexpr, row_block: gl.constexpr, chunk: gl.constexpr
+) -> None:
+    columns: gl.constexpr = weights.columns
+    layout: gl.constexpr = _layout(chunk, weights.data.dtype.element_ty.primitive_bitwidth, gl.num_warps())
+    first_row, column = gl.program_id(0) * row_block, gl.arange(0, chunk, gl.SliceLayout(0, layout))
+    row = gl.arange(0, row_block, gl.SliceLayout(1, layout))
+    rows, values, scales = weights.data + first_row.to(gl.int64) * columns + row[:, None] * columns, (), ()
+    for first in gl.static_range(0, columns, chunk):
+        values += (gl.load(rows + (first + column)[None, :]),)
+        if weights.block:  # the program's rows lie in one block
+            own = weights.scales + first_row // weights.block * (columns // weights.block)
+            scales += (gl.load(own + (first + column) // weights.block),)
+    await_inputs()
+    vectors = ()
+    for first in gl.static_range(0, columns, chunk):
+        vector = gl.load(x.data + first_row // weights.rows * columns + first + column).to(gl.float32)
+        if x.data.dtype.element_ty == gl.float8e4nv:
+            vector *= gl.load(x.scales + (first + column) // 128 * x.scale_stride)
+        vectors += (vector,)
+    sums = 0.0
+    for index in gl.static_range(columns // chunk):
+        vector = vectors[index]
+        if rounds:
+            codes, exponents = encode_fp8(gl.reshape(vector, (chunk // 128, 128)))
+            vector = gl.reshape(codes.to(gl.float32) * scale_of(exponents), (chunk,))
+            vector = gl.convert_layout(vector, column.type.layout, assert_trivial=True)
+        if weights.block:
+            vector *= scales[index]
+        products = values[index].to(gl.float32) * vector[None, :]
+        sums += gl.sum(gl.reshape(products, (row_block, chunk // layout.size_per_thread[1], layout.size_per_thread[1])), 2)
+    gl.store(out + first_row + row, gl.convert_layout(gl.sum(sums, 1), row.type.layout))
+
+
+def vector_product(x: Tensor | Fp8, weights: Matrix, dtype: torch.dtype, rounds: bool = False) -> Tensor:
+    """x has a vector for each member of the stack. It `rounds` them to FP8 first."""
+    (members, rows, columns), size = weights.values.shape, weights.values.itemsize
+    # Enough programs to fill the GPU, if each still gets a few warps' worth.
+    share = min(max(weights.values.nbytes // MULTIPROCESSORS, 2 * _WARP_BYTES), _PROGRAM_BYTES)
+    row_block = min(power_of_two(share // (columns * size) + 1) // 2 or 1, rows & -rows, weights.block or rows)
+    warps = power_of_two(blocks(row_block * columns * size, _WARP_BYTES), highest=16)
+    chunk, out = min(columns & -columns, 512 * warps // size), weights.values.new_empty(1, members * rows, dtype=dtype)
+    arguments = inputs_of(x), stack_of(weights, columns), out, rounds, row_block, chunk
+    launch(_vector_product, (members * rows // row_block,), *arguments, num_warps=warps)
+    return out
