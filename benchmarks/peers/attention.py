@@ -16,7 +16,7 @@ from rorqual.ops.latents import decode_records, encode_records, record_stride
 from rorqual.ops.region import Format, Region, round_up
 from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
 
-from .inputs import PAGE, PICKS, PROMPT, SETS, WINDOW, checked_rows, paged, step, worst_row
+from .inputs import PAGE, PICKS, PROMPT, SETS, WINDOW, WORKSPACE_FLOATS, checked_rows, paged, step, worst_row
 from .timing import BF16_FLOPS, BYTES_PER_S, Case, Entrant
 
 HEADS, WIDTH, ROTARY, RATIO, LIMIT = 64, 512, 64, 4, 0.01
@@ -41,7 +41,8 @@ class Scene:
         self.layer = SparseAttention(
             self.sinks, 1e-6, WINDOW, entries._replace(start=pool, ring=WINDOW), RATIO, entries
         )
-        self.batch = step(requests, size, RATIO * pool + size, pages, table)
+        workspace = torch.empty(WORKSPACE_FLOATS) if size > 1 else None
+        self.batch = step(requests, size, RATIO * pool + size, pages, table, workspace)
         self.fresh = pad(self.records[:, -size:].flatten(0, 1), (0, record_stride(RECORD) - records.shape[1]))
         self.turn = torch.tensor([1.0, 0.0]).repeat(tokens, ROTARY // 2, 1)
 

@@ -26,6 +26,17 @@ class KeyRun(NamedTuple):
     starts: Tensor  # by token: its prompt's offset
 
 
+class KeyTable(NamedTuple):
+    """Room for every record that the prompts attend to. From a prompt's middle row, entries go down and windows up."""
+
+    first: int  # token of the first prompt
+    rows: int
+    most_entries: int  # of one prompt
+    most_window_rows: int
+    lasts: Tensor  # int32, by prompt: its last token
+    middles: Tensor  # by token
+
+
 class Dealing(NamedTuple):
     """How the context ranks' parts, end to end, relate to the whole batch."""
 
@@ -98,6 +109,23 @@ class Spans:
             return runs
 
         return self._remembered(("keys", ratio), derive)
+
+    def key_table(
+        self, whole: np.ndarray, ratio: int, window: int, tokens: int, device: torch.device
+    ) -> KeyTable | None:
+        """For the prompts that have any of these `tokens`, if there are some. `whole` has their sizes on all ranks."""
+
+        def derive() -> KeyTable | None:
+            chunks = np.flatnonzero(self.sizes[self.decodes :]) + self.decodes
+            if not len(chunks):
+                return None
+            entries, windows = self.ends[chunks] // ratio if ratio else 0 * chunks, whole[chunks] + window
+            ends, first = (entries + windows).cumsum(), int(self.sizes[: self.decodes].sum())
+            middles = np.pad((ends - windows).repeat(self.sizes[chunks]), (first, tokens - self.sizes.sum()))
+            parts = upload_parts((self.sizes.cumsum()[chunks] - 1, middles), device)
+            return KeyTable(first, int(ends[-1]), int(entries.max()), int(windows.max()), *parts)
+
+        return self._remembered(("table", ratio), derive)
 
     def _remembered(self, key: object, derive: Callable[[], T]) -> T:
         if key not in self._memory:

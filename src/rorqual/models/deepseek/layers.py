@@ -22,6 +22,9 @@ from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
 from rorqual.ops.streams import Mixer, in_pieces
 from rorqual.ops.vocabulary import embed, head_logits
 
+# Takes the queries' low-rank form, which the indexer shares. What it starts runs beside the queries' own product.
+Pick = Callable[[Tensor], Branch[Tensor | None]]
+
 
 class Turns(NamedTuple):
     own: Tensor  # of each token's position
@@ -70,20 +73,16 @@ class LatentAttention:
         sinks, head_eps = weights.tensor(f"{prefix}.attn_sink"), eps if config.norms_heads else None
         self.sparse = SparseAttention(sinks, head_eps, config.sliding_window, window, config.ratio(index), entries)
 
-    def __call__(self, x: Tensor, pick: Callable[[Tensor], Tensor | None] | None, turn: Tensor, batch: Batch) -> Tensor:
-        """`pick` takes the queries' low-rank form, which the indexer shares."""
-        config, rank = self.config, self.config.q_lora_rank
+    def __call__(self, x: Tensor, pick: Pick | None, turn: Tensor, batch: Batch) -> Tensor:
+        config, rank, window = self.config, self.config.q_lora_rank, self.sparse.window
         down = linear(x, self.down, precise=True)
-        window, split = self.sparse.window, batch.split is not None
-        fresh = Branch(
-            lambda: batch.gather(window_records(down[:, rank:], self.latent_norm, turn, window)), len(x), split
-        )
+        fresh = batch.gather(window_records(down[:, rank:], self.latent_norm, turn, window))
         low_rank = rms_norm(down[:, :rank], self.query_norm)
-        picks = Branch(lambda: pick(low_rank) if pick else None, len(x))
+        picks = pick and pick(low_rank)
         heads = linear(low_rank, self.up).view(len(x), config.num_attention_heads, -1)
-        heads = sparse_attention(heads, fresh.join(), picks.join(), turn, self.sparse, batch)
+        heads = sparse_attention(heads, fresh, picks.join() if picks else None, turn, self.sparse, batch)
         # Without a causal mask they are drafts' rows, which nothing reads again.
-        saved = Branch(lambda: save_recent(fresh.join(), window, batch.whole) if self.sparse.causal else None, len(x))
+        saved = Branch(lambda: save_recent(fresh, window, batch.whole) if self.sparse.causal else None, len(x))
         if self.rounds_output:
             heads = round_to_fp8(heads, config.fp8_block)
         out = linear(grouped_linear(heads.view(len(x), config.o_groups, -1), self.output_groups), self.output)
@@ -131,6 +130,7 @@ class MoE:
             self.spy(experts)
         held = len(self.router.held)
         groups = group_by_expert(experts, held)._replace(ranks=self.count // held)
+        shared.join()
         gate_up = expert_linear(packed, self.gate_up, groups)
         hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
         return sum_experts(expert_linear(hidden, self.down, groups), shared.join(), experts)

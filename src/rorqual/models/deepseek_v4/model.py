@@ -53,15 +53,17 @@ class Attention:
             return self.attend(x, None, turn.own, batch)
         compressed = Branch(lambda: self._compress(x, turn, batch), len(x), in_line=batch.split is not None)
 
-        def pick(low_rank: Tensor) -> Tensor | None:
-            if self.ratio != INDEXED_RATIO:
-                compressed.join()
-                return None
-            queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), self.index_heads, -1)
-            prepared = prepare_queries(queries, compressed.join()[:, -self.index_heads :], turn.own, self.indexer)
-            return pick_entries(*prepared, self.indexer, batch)
+        def pick(low_rank: Tensor) -> Branch[Tensor | None]:
+            queries = linear(low_rank, self.indexer_up, precise=True) if self.ratio == INDEXED_RATIO else None
+            return Branch(lambda: self._pick(queries, compressed.join(), turn, batch), len(x))
 
         return self.attend(x, pick, turn.own, batch)
+
+    def _pick(self, queries: Tensor | None, side: Tensor, turn: Turns, batch: Batch) -> Tensor | None:
+        if queries is None:
+            return None
+        queries, weights = queries.view(len(side), self.index_heads, -1), side[:, -self.index_heads :]
+        return pick_entries(*prepare_queries(queries, weights, turn.own, self.indexer), self.indexer, batch)
 
     def _compress(self, x: Tensor, turn: Turns, batch: Batch) -> Tensor:
         """Returns the product, which ends with the indexer's head weights."""

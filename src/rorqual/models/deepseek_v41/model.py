@@ -13,6 +13,7 @@ from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, Tables
 from rorqual.models.interface import Hidden
 from rorqual.ops.batch import Batch
+from rorqual.ops.branches import Branch
 from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, Pool, pick_entries, prepare_queries
 from rorqual.ops.linear import linear
@@ -74,19 +75,23 @@ class Attention:
             )
 
     def __call__(self, x: Tensor, selection: Selection, turn: Turns, batch: Batch) -> Tensor:
-        def pick(low_rank: Tensor) -> Tensor | None:
-            if self.indexer is not None:
-                config, within, fill = self.config, selection.pool, None
-                if self.fills_pool:
-                    blocks = batch.rows.new_empty(len(x), config.candidate_topk_blocks)
-                    selection.pool = fill = Pool(blocks, config.candidate_block_size)
-                queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), config.index_n_heads, -1)
-                weights = linear(x, self.head_weights, torch.float32)
-                prepared = prepare_queries(queries, weights, turn.own, self.indexer)
-                selection.picks = pick_entries(*prepared, self.indexer, batch, within, fill)
-            return selection.picks if self.ratio else None
+        def pick(low_rank: Tensor) -> Branch[Tensor | None]:
+            if self.indexer is None:
+                return Branch(lambda: selection.picks if self.ratio else None, len(x), in_line=True)
+            queries = linear(low_rank, self.indexer_up, precise=True).view(len(x), self.config.index_n_heads, -1)
+            return Branch(lambda: self._pick(x, queries, selection, turn, batch), len(x))
 
         return self.attend(x, pick, turn.own, batch)
+
+    def _pick(self, x: Tensor, queries: Tensor, selection: Selection, turn: Turns, batch: Batch) -> Tensor:
+        assert self.indexer is not None
+        within, fill = selection.pool, None
+        if self.fills_pool:
+            blocks = batch.rows.new_empty(len(x), self.config.candidate_topk_blocks)
+            selection.pool = fill = Pool(blocks, self.config.candidate_block_size)
+        prepared = prepare_queries(queries, linear(x, self.head_weights, torch.float32), turn.own, self.indexer)
+        selection.picks = pick_entries(*prepared, self.indexer, batch, within, fill)
+        return selection.picks
 
 
 class Layer(Block):

@@ -111,13 +111,23 @@ def fp4_in_fp8(values: tl.tensor, exponents: tl.tensor, largest: tl.tensor) -> t
 
 
 @triton.jit
-def rotate_tail(x: tl.tensor, turn: tl.tensor, rotary: tl.constexpr, sign: tl.constexpr = 1) -> tl.tensor:
-    """x is [rows, width], and `turn` points at one token's cosines and sines."""
-    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (x.shape[1] - rotary) // 2
-    cos = tl.load(turn + 2 * pair, pair >= 0, 1.0)
-    sin = tl.load(turn + 2 * pair + 1, pair >= 0, 0.0) * sign
+def load_turn(turn: tl.tensor, width: tl.constexpr, rotary: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """One token's cosines and sines, each [1, width / 2]. All but the tail stay still."""
+    pair = tl.arange(0, width // 2)[None, :] - (width - rotary) // 2
+    return tl.load(turn + 2 * pair, pair >= 0, 1.0), tl.load(turn + 2 * pair + 1, pair >= 0, 0.0)
+
+
+@triton.jit
+def turned(x: tl.tensor, turn: tl.tuple, sign: tl.constexpr = 1) -> tl.tensor:
+    """x is [rows, width]."""
+    cos, sin = turn[0], turn[1] * sign
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
     return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), x.shape)
+
+
+@triton.jit
+def rotate_tail(x: tl.tensor, turn: tl.tensor, rotary: tl.constexpr, sign: tl.constexpr = 1) -> tl.tensor:
+    return turned(x, load_turn(turn, x.shape[1], rotary), sign)
 
 
 @triton.jit

@@ -217,9 +217,6 @@ def score_shape(queries: Tensor, picks: int, singly: bool) -> Shape:
     return Shape(*map(tl.constexpr, (heads, width, picks, head_block, tokens, 32 if floats else 64)))
 
 
-_SINGLY = 4
-
-
 def score_entries(
     scores: Tensor,
     queries: Tensor,
@@ -239,7 +236,7 @@ def score_entries(
     if singly and on_hopper() and indexer.keys.scale_bytes and width == 128 and heads in (32, 64):
         from rorqual.ops.kernels.hopper.indexer import KEYS, score_singly_on_hopper
 
-        grid = len(scores), min(blocks(scores.shape[1], KEYS), max(_SINGLY * MULTIPROCESSORS // len(scores), 1))
+        grid = len(scores), min(blocks(scores.shape[1], KEYS), blocks(8 * MULTIPROCESSORS, len(scores)))
         launch(score_singly_on_hopper, grid, *inputs, *within, heads, indexer.picks, maxnreg=128)
     elif singly:
         grid = len(scores), min(most, blocks(16 * MULTIPROCESSORS, len(scores)))

@@ -39,11 +39,11 @@ def hopper(name: str) -> Any:
     return import_module(f"rorqual.ops.kernels.hopper.{name}")
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """The kernel may start before the one in front of it has ended, so it must call `await_inputs`."""
-    compiling = _compiling.get()
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = True, **options: Any) -> None:
+    """If `early`, it may start before the kernel in front of it has ended. So every kernel calls `await_inputs`."""
+    compiling, early = _compiling.get(), early and capability() >= 90
     try:
-        compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, launch_pdl=capability() >= 90, **options)
+        compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, launch_pdl=early, **options)
     except triton.OutOfResources as error:
         lack = f"{error.name}: {error.required} needed, {error.limit} available"
         raise ConfigError(f"this GPU cannot run this model's kernels ({lack}); device='cpu' works") from None

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import ScalingType, pad, scaled_mm
 
 from rorqual.ops.formats import Fp8
 from rorqual.ops.kernels.arithmetic import encode_fp8, scale_of
@@ -14,7 +14,7 @@ from rorqual.ops.matrix import Matrix
 
 _VALUES_AT_ONCE = 2048
 _MOST_SPLITS = 8
-_LARGE_BATCH = 256
+_LARGE_BATCH, _LARGE_EXPANDED_BATCH = 128, 512
 _STREAMED_BYTES = 64 << 20  # from here cuBLAS reads weights as fast as memory allows
 
 
@@ -81,9 +81,9 @@ def _is_vector(x: Tensor | Fp8, weights: Matrix) -> bool:
     return x.shape[0] == 1 and on_hopper() and weights.values.shape[-1] % 128 == 0
 
 
-def _is_large(x: Tensor | Fp8, weights: Matrix) -> bool:
+def _is_large(x: Tensor | Fp8, weights: Matrix, fewest: int) -> bool:
     whole_blocks = weights.rows % 128 == 0 and weights.values.shape[-1] % 128 == 0
-    return power_of_two(x.shape[0]) >= _LARGE_BATCH and x.dtype == torch.bfloat16 and whole_blocks
+    return power_of_two(x.shape[0]) >= fewest and x.dtype == torch.bfloat16 and whole_blocks
 
 
 def unrounded_linear(x: Tensor, weight: Matrix) -> Tensor:
@@ -99,21 +99,22 @@ def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
         return grouped_linear(round_to_fp8(x, weight.block)[:, None], weight.split(1))
     assert not precise and weight.scales is not None
     x = x if isinstance(x, Fp8) else quantize(x, weight.block)
-    if not (_is_large(x, weight) and on_hopper() and weight.block == 128):
+    if not (_is_large(x, weight, _LARGE_BATCH) and on_hopper() and weight.block == 128):
         return _product(x, weight.split(1))
     (tokens, columns), padded = x.shape, x.scales.stride(0)
     values, scales = (
         x.values.as_strided((padded, columns), (columns, 1)),
         x.scales.as_strided((padded, columns // 128), (1, padded)),
     )
-    by_four = pad(weight.scales, (0, -columns // 128 % 4))[:, : columns // 128] if columns % 512 else weight.scales
-    return torch._scaled_mm(values, weight.values.T, scales, by_four.T, out_dtype=x.dtype)[:tokens]
+    by_four = pad(weight.scales, (0, -columns // 128 % 4)) if columns % 512 else weight.scales
+    recipes = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
+    return scaled_mm(values, weight.values.T, scales, recipes[0], by_four.T, recipes[1], output_dtype=x.dtype)[:tokens]
 
 
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:
     if _is_vector(x, weights):
         return hopper("linear").vector_product(x, weights, x.dtype)
-    if not _is_large(x, weights):
+    if not _is_large(x, weights, _LARGE_EXPANDED_BATCH):
         return _product(x, weights)
     out = x.new_empty(*x.shape[:2], weights.rows)
     torch.bmm(x.transpose(0, 1), _expanded(weights, x.dtype).mT, out=out.transpose(0, 1))

@@ -12,7 +12,8 @@ from rorqual.ops.norm import Norm
 def normalized(x: tl.tensor, weight: tl.tensor, eps: float, width: tl.constexpr) -> tl.tensor:
     """x is one float32 vector, zero beyond `width`."""
     channel = tl.arange(0, x.shape[0])
-    return x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + channel, channel < width, 0.0)
+    weight = tl.load(weight + channel, channel < width, 0.0)  # before the sum, which waits for x
+    return x * tl.rsqrt(tl.sum(x * x) / width + eps) * weight
 
 
 @triton.jit

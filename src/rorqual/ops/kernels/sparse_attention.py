@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.batch import Batch
-from rorqual.ops.kernels.arithmetic import dot, rotate_tail, rounded
+from rorqual.ops.kernels.arithmetic import dot, load_turn, rotate_tail, rounded, turned
 from rorqual.ops.kernels.key_spans import LOG2_E, Keys, keys_of, live_keys, locate_window, picked_entries, span_of
 from rorqual.ops.kernels.latents import load_channels
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, hopper, launch, on_hopper, power_of_two
@@ -14,7 +14,6 @@ from rorqual.ops.kernels.pages import locate
 from rorqual.ops.sparse_attention import SparseAttention
 
 _MOST_SPLITS = 16
-_FEWEST_ON_HOPPER = 1
 
 
 @triton.jit
@@ -121,12 +120,17 @@ def _merge_splits(
     await_inputs()
     pair, split, channel = tl.program_id(0), tl.arange(0, block)[:, None], tl.arange(0, width)[None, :]
     place = pair * splits + split
-    peaks = tl.load(statistics + 2 * place, split < splits, -1e30)
+    # All loads go first: the next kernel's weights are on their way, so each wait for memory is a long one.
+    peaks, totals = (
+        tl.load(statistics + 2 * place, split < splits, -1e30),
+        tl.load(statistics + 2 * place + 1, split < splits, 0.0),
+    )
+    parts, sink = tl.load(sums + place * width + channel, split < splits, 0.0), tl.load(sinks + pair % heads)
+    turn = load_turn(turn + pair // heads * rotary, width, rotary)
     decay = tl.exp2(peaks - tl.max(peaks))
-    total = tl.sum(tl.load(statistics + 2 * place + 1, split < splits, 0.0) * decay)
-    total += tl.exp2(tl.load(sinks + pair % heads) * LOG2_E - tl.max(peaks))
-    merged = tl.sum(tl.load(sums + place * width + channel, split < splits, 0.0) * decay, 0, keep_dims=True) / total
-    merged = rotate_tail(rounded(merged, out.dtype.element_ty), turn + pair // heads * rotary, rotary, -1)
+    total = tl.sum(totals * decay) + tl.exp2(sink * LOG2_E - tl.max(peaks))
+    merged = tl.sum(parts * decay, 0, keep_dims=True) / total
+    merged = turned(rounded(merged, out.dtype.element_ty), turn, -1)
     tl.store(out + pair * width + channel, merged)
 
 
@@ -145,14 +149,14 @@ def sparse_attention(
 ) -> Tensor:
     (tokens, heads, width), rotary = queries.shape, 2 * turn.shape[1]
     released = (width, rotary, queries.dtype) == (512, 64, torch.bfloat16) and layer.window.scale_bytes > 0
-    specialised = on_hopper() and released and power_of_two(tokens) >= _FEWEST_ON_HOPPER
+    specialised = on_hopper() and released
     head_block, key_block, splits = attention_tiles(tokens, heads, queries.itemsize, specialised)
     out, keys = queries.new_empty(queries.shape), keys_of(fresh, picks, layer, batch)
     sums, statistics = out, None
     if splits > 1:
         sums, statistics = (out.new_empty(tokens, heads, splits, size, dtype=torch.float32) for size in (width, 2))
     if specialised:
-        hopper("sparse_attention").attend(queries, keys, turn, layer, sums, statistics)
+        hopper("sparse_attention").attend(queries, keys, turn, layer, batch, sums, statistics)
     else:
         arguments = queries, queries.stride(0), keys, turn, layer.sinks, layer.eps, sums, statistics
         shape = heads, width, rotary, power_of_two(width - rotary, 16), head_block, key_block

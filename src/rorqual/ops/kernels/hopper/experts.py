@@ -127,15 +127,20 @@ def _add_piece(
 
 @gluon.jit
 def _store_piece(
-    total: gl.tensor, peaks: gl.tensor, tile: _Tile, out: gl.tensor, rows: gl.constexpr, piece: gl.constexpr
+    total: gl.tensor,
+    peaks: gl.tensor,
+    assignment: gl.tensor,
+    tile: _Tile,
+    out: gl.tensor,
+    rows: gl.constexpr,
+    piece: gl.constexpr,
 ) -> None:
     if _has(tile, piece):
-        assignment = _assignments(tile, piece, gl.SliceLayout(0, _OUTPUT))[None, :]
         factor = gl.convert_layout(scale_of(peaks) * 2.0**-6, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
         values = gl.convert_layout((total * factor[:, None]).to(gl.bfloat16), _OUTPUT)
         row = gl.arange(0, 64, gl.SliceLayout(1, _OUTPUT))[:, None]
         gl.store(
-            out + assignment.to(gl.int64) * rows + row,
+            out + assignment[None, :].to(gl.int64) * rows + row,
             values,
             _lanes(tile, piece, gl.SliceLayout(0, _OUTPUT))[None, :] < tile.size,
         )
@@ -155,6 +160,12 @@ def _multiply(
     item, turn, byte = gl.program_id(0), 0, gl.arange(0, 64, gl.SliceLayout(0, operand))[None, :]
     tile = _tile(tiles, last, order, item, weights.rows)
     while tile.size > 0:
+        item += gl.num_programs(0)  # these loads arrive during the loop
+        row = tile.first_row + first + gl.arange(0, 64, gl.SliceLayout(1, _product_layout(128)))
+        peaks, following = (
+            gl.load(weights.peaks + tile.expert * weights.rows + row),
+            _tile(tiles, last, order, item, weights.rows),
+        )
         large = gl.zeros((64, 128), gl.float32, _product_layout(128))
         medium = gl.zeros((64, 64), gl.float32, _product_layout(64))
         small = gl.zeros((64, 32), gl.float32, _product_layout(32))
@@ -169,13 +180,13 @@ def _multiply(
             small = _add_piece(small, halves, tile, buffers, stage, 2)
             signal(buffers.used, turn)
             turn += 1
-        row = tile.first_row + first + gl.arange(0, 64, gl.SliceLayout(1, _product_layout(128)))
-        peaks, target = gl.load(weights.peaks + tile.expert * weights.rows + row), out + tile.first_row + first
-        _store_piece(large, peaks, tile, target, weights.rows, 0)
-        _store_piece(medium, peaks, tile, target, weights.rows, 1)
-        _store_piece(small, peaks, tile, target, weights.rows, 2)
-        item += gl.num_programs(0)
-        tile = _tile(tiles, last, order, item, weights.rows)
+        assignments = ()
+        for piece in gl.static_range(3):
+            assignments += (_assignments(tile, piece, gl.SliceLayout(0, _OUTPUT)),)
+        for piece in gl.static_range(3):
+            total = (large, medium, small)[piece]
+            _store_piece(total, peaks, assignments[piece], tile, out + tile.first_row + first, weights.rows, piece)
+        tile = following
 
 
 @gluon.jit(do_not_specialize=["last"])

@@ -57,7 +57,9 @@ def _vector_product(
         if weights.block:
             vector *= scales[index]
         products = values[index].to(gl.float32) * vector[None, :]
-        sums += gl.sum(gl.reshape(products, (row_block, chunk // layout.size_per_thread[1], layout.size_per_thread[1])), 2)
+        sums += gl.sum(
+            gl.reshape(products, (row_block, chunk // layout.size_per_thread[1], layout.size_per_thread[1])), 2
+        )
     gl.store(out + first_row + row, gl.convert_layout(gl.sum(sums, 1), row.type.layout))
 
 

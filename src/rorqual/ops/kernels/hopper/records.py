@@ -1,4 +1,4 @@
-"""Unpacks 64 records of 512 channels into shared memory, in bfloat16. Four threads share a record.
+"""Unpacks 64 records of 512 channels to bfloat16, in chunks of 64 channels. Four threads share a record.
 
 Moved into a bfloat16, an e4m3's bits mean 2^-120 times as much, and an e2m1's 2^-126. One multiplication undoes that
 and applies the scale. So that its factor stays finite, every value comes out 2^SHRINK times too small.
@@ -82,7 +82,8 @@ def _interleave(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> gl.te
 
 
 @gluon.jit
-def _unpacked(packed: gl.tensor, scales: gl.tensor, chunk: gl.constexpr, view: View) -> gl.tensor:
+def unpacked(words: gl.tuple, chunk: gl.constexpr, view: View) -> gl.tensor:
+    scales, packed = words[0], words[1 + chunk]
     if view.format == NVFP4:
         scale = (_scale_bytes(scales, chunk, 8) << 20).to(gl.float32, bitcast=True) * 2.0**120
         factor = ((scale * 2.0 ** (126 - SHRINK)).to(gl.int32, bitcast=True) >> 16) * 0x10001
@@ -97,17 +98,3 @@ def _unpacked(packed: gl.tensor, scales: gl.tensor, chunk: gl.constexpr, view: V
         x = gl.inline_asm_elementwise(_FROM_FP8, "=h," * 4 + "r,r", [packed, factor], (gl.bfloat16,) * 4, True, 1)
         values = _interleave(x[0], x[1], x[2], x[3])
     return gl.reshape(values, (64, 64))
-
-
-@gluon.jit
-def store_records(
-    target: gl.shared_memory_descriptor, words: gl.tuple, data: gl.tensor, scales: gl.tensor, view: View
-) -> gl.tuple:
-    """As each chunk frees its registers, it loads that of the next records. Returns those."""
-    later = ()
-    for chunk in gl.static_range(8):
-        target.slice(64 * chunk, 64, dim=1).store(_unpacked(words[1 + chunk], words[0], chunk, view))
-        if chunk == 0:
-            later += (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
-        later += (_load_chunk(data, chunk, view),)
-    return later
