@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--requests", type=int, default=32)
     parser.add_argument("--context", type=int, default=8192)
-    parser.add_argument("--long", type=int, default=131072)
+    parser.add_argument("--long", type=int, default=131072, help="0 for none")
     parser.add_argument("--outputs", type=int, default=256)
     args, flags = parser.parse_known_args()
     vocab_size = json.loads((args.folder / "config.json").read_text(encoding="utf-8-sig"))["vocab_size"]
@@ -65,7 +65,7 @@ def main() -> None:
                 print(line, end="")
                 if ready := re.search(r"Ready on (\S+)", line):
                     print(f"ready after {time.perf_counter() - start:.0f} s")
-                    lengths = [args.context] * args.requests + [args.long]
+                    lengths = [args.context] * args.requests + [args.long] * (args.long > 0)
                     asyncio.run(measure(ready[1], lengths, args.outputs, vocab_size))
                     return
             sys.exit("the server did not start")

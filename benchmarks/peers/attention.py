@@ -69,7 +69,9 @@ def prefill(peers: SimpleNamespace) -> Iterator[Case]:
         call = partial(peers.flashmla.sparse_prefill_fwd, *inputs, None, None)
         peer = Entrant([call], lambda out, scene=scene: scene.error(out[0]), LIMIT)
         ours = Entrant([scene.ours], scene.error, LIMIT)
-        yield Case(f"pool {pool >> 10}K", scene.floor_s(scene.records.nbytes), [{"FlashMLA": peer}], ours)
+        yield Case(
+            "attention prefill", f"pool {pool >> 10}K", scene.floor_s(scene.records.nbytes), [{"FlashMLA": peer}], ours
+        )
 
 
 def _flashmla_decode(peers: SimpleNamespace, scene: Scene) -> partial:
@@ -94,4 +96,10 @@ def decode(peers: SimpleNamespace) -> Iterator[Case]:
         calls = [_flashmla_decode(peers, scene) for scene in scenes]
         peer = Entrant(calls, lambda out, first=first: first.error(out[0][:, 0]), LIMIT)
         ours = Entrant([scene.ours for scene in scenes], first.error, LIMIT)
-        yield Case(f"batch {requests}", first.floor_s(first.indices.numel() * 584), [{"FlashMLA": peer}], ours)
+        yield Case(
+            "attention decode",
+            f"batch {requests}",
+            first.floor_s(first.indices.numel() * 584),
+            [{"FlashMLA": peer}],
+            ours,
+        )

@@ -111,12 +111,13 @@ def checker(up: Stored, down: Stored, x: Tensor, experts: Tensor, weights: Tenso
     return lambda out: worst_row(out[rows], expected)
 
 
-def _cases(peers: SimpleNamespace, model: str, sizes: tuple[int, ...], rivals: list[str]) -> Iterator[Case]:
+def layers(peers: SimpleNamespace, model: str) -> Iterator[Case]:
+    """A prefill's one peer is Humming with FP8 per 128, which rounds as the model does."""
     count, hidden, inner = MODELS[model]
     stored = random_stack(count, 2 * inner, hidden), random_stack(count, hidden, inner)
     run = partial(ours, *(stacked(map(fp4_matrix, *parts), count) for parts in stored))
-    others = {name: Humming(peers, *stored, HUMMING_INPUTS[name]) for name in rivals}
-    for tokens in sizes:
+    others = {name: Humming(peers, *stored, inputs) for name, inputs in HUMMING_INPUTS.items()}
+    for tokens in 1, 32, PROMPT:
         sets = [
             (
                 torch.randn(tokens, hidden).bfloat16(),
@@ -131,16 +132,14 @@ def _cases(peers: SimpleNamespace, model: str, sizes: tuple[int, ...], rivals: l
             name: Entrant(
                 [partial(other, *inputs) for inputs in sets], error, FP8_LIMIT if "FP8" in name else BF16_LIMIT
             )
-            for name, other in others.items()
+            for name, other in list(others.items())[: 1 if tokens == PROMPT else None]
         }
         calls, added = [partial(run, *inputs) for inputs in sets], sets[0][0].float()
         own = Entrant(calls, lambda out, error=error, added=added: error(out - added), FP8_LIMIT)
-        yield Case(f"{model}, {tokens} tokens", floor, [entrants], own)
-
-
-def decode(peers: SimpleNamespace, model: str) -> Iterator[Case]:
-    return _cases(peers, model, (1, 32), list(HUMMING_INPUTS))
-
-
-def prefill(peers: SimpleNamespace, model: str) -> Iterator[Case]:
-    return _cases(peers, model, (PROMPT,), list(HUMMING_INPUTS)[:1])
+        yield Case(
+            f"experts {'prefill' if tokens == PROMPT else 'decode'}",
+            f"{model}, {tokens} tokens",
+            floor,
+            [entrants],
+            own,
+        )

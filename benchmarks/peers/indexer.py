@@ -22,8 +22,13 @@ class Scene:
     def __init__(self, model: str, requests: int, size: int, context: int) -> None:
         heads, ratio = MODELS[model]
         self.size, self.width, tokens = size, context // ratio, requests * size
-        codes, exponents = encode_fp4(torch.randn(requests, self.width, WIDTH, dtype=torch.bfloat16))
-        self.keys = decode_fp4(codes, exponents).to(torch.float8_e4m3fn)
+        codes, exponents = (
+            torch.randint(16, (requests, self.width, WIDTH), dtype=torch.uint8),
+            torch.randint(125, 128, (requests, self.width, 4), dtype=torch.uint8),
+        )
+        self.keys = torch.stack(
+            [decode_fp4(*own).to(torch.float8_e4m3fn) for own in zip(codes, exponents, strict=True)]
+        )
         self.queries = decode_fp4(*encode_fp4(torch.randn(tokens, heads, WIDTH))).to(torch.float8_e4m3fn)
         self.weights = torch.randn(tokens, heads)
         region, pages, table = paged(torch.cat((pack_nibbles(codes), exponents), 2), WIDTH // 2, Format.MXFP4)
@@ -123,7 +128,11 @@ def prefill(peers: SimpleNamespace, model: str) -> Iterator[Case]:
             "DeepGEMM, paged": _paged_scores(peers, scene, 2, 1),
         }
         yield Case(
-            f"{model}, {context >> 10}K", scene.floor_s(), [scorers, _selectors(peers, scene, flat())], scene.ours()
+            "indexer prefill",
+            f"{model}, {context >> 10}K",
+            scene.floor_s(),
+            [scorers, _selectors(peers, scene, flat())],
+            scene.ours(),
         )
 
 
@@ -133,4 +142,6 @@ def decode(peers: SimpleNamespace, model: str) -> Iterator[Case]:
             scene = Scene(model, requests, 1, context)
             scorer = _paged_scores(peers, scene, 1, SETS)
             stages = [{"DeepGEMM, paged": scorer}, _selectors(peers, scene, scorer.calls[0]())]
-            yield Case(f"{model}, {context >> 10}K, batch {requests}", scene.floor_s(), stages, scene.ours())
+            yield Case(
+                "indexer decode", f"{model}, {context >> 10}K, batch {requests}", scene.floor_s(), stages, scene.ours()
+            )

@@ -40,4 +40,4 @@ def products(peers: SimpleNamespace) -> Iterator[Case]:
             )
             ours = Entrant([partial(linear, x, weight) for weight in weights], error, LIMIT)
             floor = rows * columns * max(2 * tokens / FP8_FLOPS, 1 / BYTES_PER_S)
-            yield Case(f"{rows} x {columns}, {tokens} tokens", floor, [{"DeepGEMM": peer}], ours)
+            yield Case("FP8 matrices", f"{rows} x {columns}, {tokens} tokens", floor, [{"DeepGEMM": peer}], ours)

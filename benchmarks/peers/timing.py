@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 BYTES_PER_S, BF16_FLOPS, FP8_FLOPS = 3.0e12, 800e12, 1500e12  # an H100's measured ceilings
-OURS = "rorqual"
 
 
 class Entrant(NamedTuple):
@@ -18,7 +17,8 @@ class Entrant(NamedTuple):
 
 
 class Case(NamedTuple):
-    name: str
+    operation: str
+    shape: str
     floor_s: float
     stages: Sequence[dict[str, Entrant]]  # by peer. The peers' time is the sum of each stage's best
     ours: Entrant

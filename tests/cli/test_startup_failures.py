@@ -5,8 +5,13 @@ import socket
 import subprocess
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
+from rorqual.errors import ConfigError
+from rorqual.models.loader import read_architecture
+from rorqual.runner.settings import find_device
+from tests.support.checkpoints import DEEPSEEK, QUANTIZED
 from tests.support.servers import COMMAND, write_chat_model
 
 
@@ -69,3 +74,15 @@ def test_an_empty_template_is_not_replaced_by_the_models(folder):
 
 def test_an_empty_key_does_not_leave_the_server_open(folder):
     assert "--api-key is empty" in failure(folder, "--api-key", "")
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "message"),
+    [((8, 0), None, "X100 is too old: this model needs compute capability 8.9"), ((9, 4), "7.0", "need an NVIDIA GPU")],
+)
+def test_an_unsupported_gpu_is_named(monkeypatch, capability, hip, message):
+    for name, value in ("device_count", 1), ("get_device_name", "X100"), ("get_device_capability", capability):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.raises(ConfigError, match=message):
+        find_device("cuda", read_architecture(DEEPSEEK | QUANTIZED))

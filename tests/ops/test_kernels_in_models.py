@@ -1,5 +1,7 @@
 """Every kernel against its twin, on the tensors that real steps give it."""
 
+from uuid import uuid4
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from tests.support.checkpoints import (
     drafting,
     write_config,
 )
-from tests.support.driving import DEVICE, Driver, random_prompt, start, start_with_graphs
+from tests.support.driving import DEVICE, Driver, generate, random_prompt, start, start_with_graphs
 from tests.support.shadow import Shadow
 
 LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu", "sample", "commit"}
@@ -25,6 +27,14 @@ DEEPSEEK_OPERATIONS = {
 }
 QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "quantize", "unrounded_linear"}
 V41_OPERATIONS = {"add_memory", "score_blocks"}
+HOPPER_KERNELS = {
+    "_attend_on_hopper",
+    "_fill_table",
+    "_experts_on_hopper",
+    "_score_singly_on_hopper",
+    "_vector_product",
+}
+PORTABLE_SIBLINGS = {"_attend", "_expert_matmul", "_score_singly", "_grouped_matmul"}
 THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
 THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
 TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
@@ -93,9 +103,46 @@ def test_drafters_in_padded_steps(kernels, monkeypatch, tmp_path, method):
     assert operation in mixed_traffic(core, monkeypatch, 62, 4).calls
 
 
+def assert_real_widths(core, monkeypatch, short, operations):
+    """Every kernel matches its twin, and the same traffic gives the same bits again."""
+    from rorqual.ops.kernels import launch
+
+    def serve():
+        runs = generate(core, [random_prompt(length, 5) for length in (3, 2500)], 4, cache_salt=uuid4().hex)
+        return [(run.tokens, [entry.top_logprobs for entry in run.entries]) for run in runs]
+
+    assert serve() == serve()
+    launched, run = set(), launch.triton.JITFunction.run
+    monkeypatch.setattr(
+        launch.triton.JITFunction, "run", lambda kernel, *a, **k: launched.add(kernel.__name__) or run(kernel, *a, **k)
+    )
+    assert set(mixed_traffic(core, monkeypatch, 20_000 - 43, short).calls) >= operations
+    expected = HOPPER_KERNELS if short > 1024 else HOPPER_KERNELS - {"_fill_table", "_experts_on_hopper"}
+    assert (
+        launched >= expected if launch.on_hopper() else launched >= PORTABLE_SIBLINGS and not launched & HOPPER_KERNELS
+    )
+    core.close()
+
+
+@pytest.fixture
+def portable(request, monkeypatch):
+    """Runs the kernels and tiles of other GPUs on this one."""
+    if request.param:
+        monkeypatch.setattr("rorqual.ops.kernels.launch.capability", lambda: 89)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("config", "short"), [("config.json", 1100), ("config.json", 20), ("config-pro.json", 300)])
-def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short):
+@pytest.mark.parametrize(
+    ("config", "short", "portable"),
+    [
+        ("config.json", 1100, False),
+        ("config.json", 20, False),
+        ("config-pro.json", 1100, False),
+        ("config.json", 1100, True),
+    ],
+    indirect=["portable"],
+)
+def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short, portable):
     """Also failure kind 10: the pool passes 4 GiB and hands out its last pages first, and Pro's experts pass 8 GiB."""
     (tmp_path / "config.json").write_bytes((golden / "real" / config).read_bytes())
     overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
@@ -104,14 +151,12 @@ def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short):
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 4400 << 20}
     options |= {"indexer_prefill": "gathered"}
     core = start(tmp_path, load_format="dummy", hf_overrides=overrides, enforce_eager=True, max_num_seqs=2, **options)
-    shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
-    assert set(shadow.calls) >= QUANTIZED_OPERATIONS
-    core.close()
+    assert_real_widths(core, monkeypatch, short, QUANTIZED_OPERATIONS)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("short", [300, 20])
-def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short):
+@pytest.mark.parametrize(("short", "portable"), [(1100, False), (20, False), (300, True)], indirect=["portable"])
+def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short, portable):
     """Past the 16,384 tokens at which the candidate pool starts to leave entries out."""
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "enforce_eager": True}
     overrides = THREE_LAYERS | {"n_routed_experts": 48}
@@ -120,6 +165,4 @@ def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short):
         drafting("dspark", 3) if short == 20 else {}
     )
     core = start(golden_v41 / "real", load_format="dummy", hf_overrides=overrides, **options)
-    shadow = mixed_traffic(core, monkeypatch, 20_000 - 43, short)
-    assert set(shadow.calls) >= QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"}
-    core.close()
+    assert_real_widths(core, monkeypatch, short, QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"})

@@ -50,7 +50,13 @@ def resources(kernel):
         registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)).groups()
     constants = [value for value in kernel.src.constants.values() if isinstance(value, int)]
     usage = {"registers": int(registers), "stack": int(stack), "shared": kernel.metadata.shared}
-    return {"name": kernel.name, "warps": kernel.metadata.num_warps, **usage, "constants": constants}
+    return {
+        "name": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        **usage,
+        "constants": constants,
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+    }
 
 
 def meta_runner(folder, dtype, capability=90, **options):

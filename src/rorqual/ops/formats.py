@@ -40,8 +40,8 @@ def decode_fp8(values: Tensor, exponents: Tensor) -> Tensor:
 class Fp8:
     """Activations as a product with packed weights takes them.
 
-    Kernels always make groups of 128. Scales are powers of two, so a value rounds as it would in a smaller group, unless
-    it is under 2^-14 of the largest. That is less than the tensor cores' sums resolve.
+    Kernels always make groups of 128. Scales are powers of two, so a value rounds as it would in a smaller group,
+    unless it is under 2^-14 of the largest. That is less than the tensor cores' sums resolve.
     """
 
     values: Tensor  # e4m3 [T, width]

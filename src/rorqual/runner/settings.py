@@ -118,6 +118,10 @@ def find_device(name: str, architecture: Architecture, venue: Venue | None = Non
     index = int(name.partition(":")[2] or venue.local_rank)
     if index >= count:
         raise ConfigError(f"device={name!r}: torch {torch.__version__} sees {count} CUDA devices")
+    if torch.version.hip:
+        raise ConfigError(
+            f"{torch.cuda.get_device_name(index)} is not supported: the kernels need an NVIDIA GPU; device='cpu' works"
+        )
     oldest = _OLDEST_GPU if architecture.quantized else _OLDEST_GPU_UNQUANTISED
     if torch.cuda.get_device_capability(index) < oldest:
         needs = "this model needs compute capability {}.{}".format(*oldest)

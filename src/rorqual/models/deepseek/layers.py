@@ -22,6 +22,8 @@ from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
 from rorqual.ops.streams import Mixer, in_pieces
 from rorqual.ops.vocabulary import embed, head_logits
 
+_FEW_TOKENS = 4  # whose experts all start at once, and so must find the whole GPU free
+
 # Takes the queries' low-rank form, which the indexer shares. What it starts runs beside the queries' own product.
 Pick = Callable[[Tensor], Branch[Tensor | None]]
 
@@ -130,7 +132,8 @@ class MoE:
             self.spy(experts)
         held = len(self.router.held)
         groups = group_by_expert(experts, held)._replace(ranks=self.count // held)
-        shared.join()
+        if len(x) <= _FEW_TOKENS:
+            shared.join()
         gate_up = expert_linear(packed, self.gate_up, groups)
         hidden = swiglu(gate_up, self.limit, weights, fp8_group=0 if self.down.scales is None else self.group)
         return sum_experts(expert_linear(hidden, self.down, groups), shared.join(), experts)

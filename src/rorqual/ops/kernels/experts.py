@@ -9,7 +9,7 @@ from rorqual.ops.batch import Batch
 from rorqual.ops.experts import Groups, Router
 from rorqual.ops.formats import Fp8
 from rorqual.ops.kernels.arithmetic import log1p, rounded
-from rorqual.ops.kernels.launch import await_inputs, blocks, launch, on_hopper, power_of_two
+from rorqual.ops.kernels.launch import await_inputs, blocks, hopper, launch, on_hopper, power_of_two
 from rorqual.ops.kernels.linear import store_fp8
 from rorqual.ops.kernels.products import Inputs, Stack, inputs_of, new_fp8, product_tiles, stack_of, weight_product
 from rorqual.ops.matrix import Matrix
@@ -100,7 +100,7 @@ def group_by_expert(experts: Tensor, count: int) -> Groups:
 def _find_tile(
     starts: tl.tensor, tile: tl.tensor, count: tl.constexpr, expert_block: tl.constexpr, size: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile is up to `size` assignments of one expert. Returns that expert, and its part of `order`, or an empty one."""
+    """A tile is up to `size` assignments of one expert. Returns it, the first of them, and how many, or 0."""
     experts = tl.arange(0, expert_block)
     begins, ends = tl.load(starts + experts, experts < count, 0), tl.load(starts + experts + 1, experts < count, 0)
     tiles = tl.cdiv(ends - begins, size)
@@ -158,11 +158,12 @@ def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups) -> Tensor:
     inputs, stack, per_input = inputs_of(x), stack_of(weights, columns), assignments // x.shape[0]
     whole_blocks = weights.is_fp4 and not weights.wide and rows % 128 == 0 and columns % 128 == 0
     if on_hopper() and whole_blocks and x.dtype == torch.bfloat16 and typical >= _FEWEST_ON_HOPPER:
-        from rorqual.ops.kernels.hopper.experts import TILE, multiply
-
-        listed = groups.order.new_empty(assignments // TILE + count + 1, 3)  # the last is always empty
-        launch(_list_tiles, (len(listed),), groups.starts, listed, count, power_of_two(count), TILE, num_warps=1)
-        multiply(inputs, stack, groups.order, listed, out, per_input)
+        kernels = hopper("experts")
+        listed = groups.order.new_empty(assignments // kernels.TILE + count + 1, 3)  # the last is always empty
+        launch(
+            _list_tiles, (len(listed),), groups.starts, listed, count, power_of_two(count), kernels.TILE, num_warps=1
+        )
+        kernels.multiply(inputs, stack, groups.order, listed, out, per_input)
         return out
     tiles = product_tiles(x, weights, typical, min(bucket, count))
     grid = blocks(rows, tiles.rows), min(assignments, assignments // tiles.inputs + count)

@@ -23,6 +23,7 @@ from rorqual.ops.kernels.launch import (
     MULTIPROCESSORS,
     await_inputs,
     blocks,
+    hopper,
     launch,
     on_hopper,
     power_of_two,
@@ -234,10 +235,7 @@ def score_entries(
     most, (_, heads, width) = blocks(scores.shape[1], shape.keys.value), queries.shape
     within = (None, 0, 0) if pool is None else (pool.blocks, pool.blocks.shape[1], pool.size)
     if singly and on_hopper() and indexer.keys.scale_bytes and width == 128 and heads in (32, 64):
-        from rorqual.ops.kernels.hopper.indexer import KEYS, score_singly_on_hopper
-
-        grid = len(scores), min(blocks(scores.shape[1], KEYS), blocks(8 * MULTIPROCESSORS, len(scores)))
-        launch(score_singly_on_hopper, grid, *inputs, *within, heads, indexer.picks, maxnreg=128)
+        hopper("indexer").score_singly(*inputs, *within, heads, indexer.picks)
     elif singly:
         grid = len(scores), min(most, blocks(16 * MULTIPROCESSORS, len(scores)))
         launch(_score_singly, grid, *inputs, *within, shape, num_stages=1)

@@ -1,4 +1,4 @@
-"""The kernels of `ops.sampling`. Passes over the vocabulary are split into parts, each of which keeps its best token."""
+"""The kernels of `ops.sampling`. A pass over the vocabulary is split into parts, which each keep their best."""
 
 from typing import NamedTuple
 

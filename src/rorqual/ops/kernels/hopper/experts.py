@@ -46,6 +46,12 @@ def _product_layout(size: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, size, 32])
 
 
+@gluon.constexpr_function
+def _scales_layout(size: int) -> gl.SharedLinearLayout:
+    """A thread's columns come in pairs, eight apart. Putting two pairs together halves its reads."""
+    return gl.SharedLinearLayout([[1], [8], [2], [4], *([1 << bit] for bit in range(4, size.bit_length() - 1))])
+
+
 @gluon.jit
 def _tile(tiles: gl.tensor, last: gl.tensor, order: gl.tensor, item: gl.tensor, rows: gl.constexpr) -> _Tile:
     """Neighbouring items share their inputs, which keeps those in L2."""
@@ -199,7 +205,7 @@ def _experts_on_hopper(
         inputs += (
             gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, 128 >> piece, 128], gl.NVMMASharedLayout(128, 8)),
         )
-        scales += (gl.allocate_shared_memory(gl.float32, [_STAGES, 128 >> piece], flat),)
+        scales += (gl.allocate_shared_memory(gl.float32, [_STAGES, 128 >> piece], _scales_layout(128 >> piece)),)
     codes = gl.allocate_shared_memory(gl.uint8, [_STAGES, 128, 64], gl.NVMMASharedLayout(64, 8))
     depths = gl.allocate_shared_memory(gl.int32, [_STAGES, 128], flat)
     buffers = _Buffers(inputs, scales, codes, depths, new_barriers(_STAGES, 128), new_barriers(_STAGES, 2))

@@ -3,17 +3,17 @@
 Each of a key's four threads takes one group, and so needs one table. The queries' channels are reordered to match.
 """
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from rorqual.ops.kernels.arithmetic import look_up_fp4, scale_of
 from rorqual.ops.kernels.hopper.barriers import synchronize
-from rorqual.ops.kernels.launch import await_inputs
+from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, launch
 from rorqual.ops.kernels.pages import View, as_pointer, locate
 
-KEYS = 4 * 64  # that a program loads at once
-_KEYS = gl.constexpr(KEYS)
+_KEYS = gl.constexpr(4 * 64)  # that a program loads at once
 _CODES = gl.constexpr(
     gl.DistributedLinearLayout(
         [[0, 1], [0, 2], [0, 4], [0, 8], [8, 0]],
@@ -67,7 +67,7 @@ def _score(codes: gl.tensor, exponents: gl.tensor, query: gl.shared_memory_descr
 
 
 @gluon.jit(do_not_specialize=["first_token"])
-def score_singly_on_hopper(
+def _score_singly_on_hopper(
     scores: gl.tensor,
     stride: int,
     queries: gl.tensor,
@@ -110,3 +110,8 @@ def score_singly_on_hopper(
         for tile in gl.static_range(_KEYS // 64):
             entry = start + 64 * tile + lane
             gl.store(scores + entry, _score(loaded[tile][0], loaded[tile][1], query, weight), entry < visible)
+
+
+def score_singly(scores: Tensor, *arguments: object) -> None:
+    grid = len(scores), min(blocks(scores.shape[1], _KEYS.value), blocks(8 * MULTIPROCESSORS, len(scores)))
+    launch(_score_singly_on_hopper, grid, scores, *arguments, maxnreg=128)

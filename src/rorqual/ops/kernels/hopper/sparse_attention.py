@@ -111,14 +111,13 @@ def _weigh(
     tiled: tma.tensor_descriptor, keys: Keys, items: Items, work: _Work, blocks: Blocks, buffers: _Buffers
 ) -> None:
     by_head: gl.constexpr = gl.SliceLayout(1, _LOGITS)
-    lane, step, loads = gl.arange(0, 64, gl.SliceLayout(0, _LOGITS)), 0, 0
+    lane, step = gl.arange(0, 64, gl.SliceLayout(0, _LOGITS)), 0
     _load_queries(tiled, items, buffers, items.first + gl.program_id(0))
     for item in range(items.first + gl.program_id(0), items.end, gl.num_programs(0)):
         span, head = item_span(keys, items, item), token_and_head(items, item)[1] + gl.arange(0, 64, by_head)
         sink = gl.load(work.sinks + head, head < items.heads, 0.0) * LOG2_E
         turn, tail = _load_turn(work, span.token), buffers.queries.slice(448, 64, dim=1)
-        wait_full(buffers.loaded, loads)
-        loads += 1
+        wait_full(buffers.loaded, (item - items.first) // gl.num_programs(0))
         tail.store(_rotated(tail.load(ROWS), turn, 1))
         fence_async_shared()
         synchronize()
