@@ -33,7 +33,7 @@ class Scene:
         self.weights = torch.randn(tokens, heads)
         region, pages, table = paged(torch.cat((pack_nibbles(codes), exponents), 2), WIDTH // 2, Format.MXFP4)
         self.indexer = Indexer(region, ratio, PICKS, spread=False)
-        workspace = torch.empty(min(tokens * self.width, WORKSPACE_FLOATS))
+        workspace = torch.empty(WORKSPACE_FLOATS)
         self.batches = [
             step(requests, size, context, pages.clone(), table, workspace) for _ in range(1 if size > 1 else SETS)
         ]

@@ -12,6 +12,7 @@ from rorqual.runner.inputs import Feed, pack_feed
 from rorqual.scheduler.plan import Chunk
 
 PROMPT, PICKS, WINDOW, PAGE = 8192, 512, 128, 64
+LONGEST = 1 << 20  # a decode's graph is launched for this context, whatever its own
 SETS = 8  # a small kernel runs this often in one graph, each time on other data
 WORKSPACE_FLOATS = 128 << 20  # the engine's default
 
@@ -22,7 +23,7 @@ def step(requests: int, size: int, end: int, pages: Tensor, table: Tensor, works
     spans = None if decoding else Spans(np.arange(requests), ends, np.full(requests, size), 0 * ends, 0)
     chunks = [Chunk(row, end, [0] * size) for row in range(requests)]
     feed = Feed(*upload_parts(pack_feed(chunks, -1, 1), pages.device))
-    outline = Outline(end, size, decoding, spans, gathers=not decoding)
+    outline = Outline(LONGEST if decoding else end, size, decoding, spans, gathers=not decoding)
     return Batch(feed.token_ids, end - 1 - feed.after, *feed[3:], None, outline, pages, table, workspace)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,32 +9,67 @@ import pytest
 import torch
 
 from rorqual.ops import dispatch
-from tests.support.checkpoints import DEEPSEEK, DSPARK, LLAMA, QUANTIZED, QUANTIZED_V41, drafting, write_config
-from tests.support.driving import start
-
-H100_SHARED_BYTES = 227 << 10
-FLASH_HEADS = {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512, "sliding_window": 128}
-ONE_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
-
-
-@pytest.mark.parametrize(
-    ("config", "method", "names"),
-    [
-        (DEEPSEEK | QUANTIZED | FLASH_HEADS | DSPARK | ONE_LAYER, "dspark", 21),
-        (QUANTIZED_V41 | FLASH_HEADS | {"candidate_topk_blocks": 2048}, None, 21),
-        (LLAMA | {"head_dim": 128}, "ngram", 9),
-    ],
-    ids=["v4", "v4.1", "llama"],
+from tests.support.checkpoints import (
+    DEEPSEEK,
+    DSPARK,
+    LLAMA,
+    QUANTIZED,
+    QUANTIZED_V41,
+    THREE_LAYERS,
+    drafting,
+    write_config,
 )
-def test_every_kernel_compiles_for_an_h100(kernels, tmp_path, config, method, names):
-    options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
-    options |= drafting(method, 3) if method else {}
-    command = [sys.executable, "-m", "tests.support.offline", write_config(tmp_path, config), json.dumps(options)]
+from tests.support.driving import EXHAUSTIVE, start
+from tests.support.kernels import HOPPER_KERNELS
+
+SHARED_BYTES = {89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # that a program may have, by compute capability
+# Tiles, and so shared memory, depend on these sizes. Matrices are small and alike, so that few variants compile.
+FLASH = QUANTIZED | {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512, "sliding_window": 128}
+FLASH |= {"hidden_size": 512, "q_lora_rank": 512, "o_groups": 8, "o_lora_rank": 128, "moe_intermediate_size": 256}
+FLASH |= {"n_routed_experts": 24}
+V4 = DEEPSEEK | FLASH | DSPARK | {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
+V41 = QUANTIZED_V41 | FLASH | THREE_LAYERS | {"quantization_config": {"quant_method": "fp8"}, "index_n_heads": 32}
+V41 |= {"candidate_topk_blocks": 2048, "candidate_block_size": 8, "max_position_embeddings": 32768}
+
+
+def compiled_for(capability, engines):
+    command = [sys.executable, "-m", "tests.support.offline", str(capability), json.dumps(engines)]
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
     compiled = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in compiled}) >= names
-    assert [kernel for kernel in compiled if kernel["shared"] > H100_SHARED_BYTES] == []
+    assert [kernel for kernel in compiled if kernel["shared"] > SHARED_BYTES[capability]] == []
+    assert [kernel for kernel in compiled if kernel["waits"] != (capability >= 90)] == []
+    return {kernel["name"] for kernel in compiled}
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
+    models = (V4, drafting("dspark", 3)), (V41, {}), (LLAMA | {"head_dim": 128}, drafting("ngram", 3))
+    engines = [
+        options | more | {"model": str(write_config(tmp_path / str(n), config))}
+        for n, (config, more) in enumerate(models)
+    ]
+    sources = (Path(dispatch.__file__).parent / "kernels").rglob("*.py")
+    launched = {name for file in sources for name in re.findall(r"\blaunch\(\s*(_\w+)", file.read_text())}
+    absent = {"_attend", "_score_singly"} if capability == 90 else HOPPER_KERNELS
+    assert compiled_for(capability, engines) == launched - absent
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes; set RORQUAL_EXHAUSTIVE=1")
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize(
+    "model", ["deepseek-v4/real/config.json", "deepseek-v4/real/config-pro.json", "deepseek-v4.1/real/config.json"]
+)
+def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, reference, capability, model):
+    (tmp_path / "config.json").write_bytes(reference(model).read_bytes())
+    layers = (
+        THREE_LAYERS
+        if "v4.1" in model
+        else {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+    )
+    options = {"dtype": "bfloat16", "max_num_batched_tokens": 8192, "max_num_seqs": 256, "hf_overrides": layers}
+    assert "_top_entries" in compiled_for(capability, [options | {"model": str(tmp_path)}])
 
 
 @pytest.mark.parametrize("name", ["llama-ngram", "v4-mtp", "v4-dspark", "v41-dspark"])

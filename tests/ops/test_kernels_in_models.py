@@ -12,11 +12,13 @@ from tests.support.checkpoints import (
     MTP,
     QUANTIZED,
     QUANTIZED_V41,
+    THREE_LAYERS,
     V41,
     drafting,
     write_config,
 )
 from tests.support.driving import DEVICE, Driver, generate, random_prompt, start, start_with_graphs
+from tests.support.kernels import HOPPER_KERNELS, PORTABLE_SIBLINGS
 from tests.support.shadow import Shadow
 
 LLAMA_OPERATIONS = {"rms_norm", "rotate_and_cache", "paged_attention", "swiglu", "sample", "commit"}
@@ -27,16 +29,6 @@ DEEPSEEK_OPERATIONS = {
 }
 QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "quantize", "unrounded_linear"}
 V41_OPERATIONS = {"add_memory", "score_blocks"}
-HOPPER_KERNELS = {
-    "_attend_on_hopper",
-    "_fill_table",
-    "_experts_on_hopper",
-    "_score_singly_on_hopper",
-    "_vector_product",
-}
-PORTABLE_SIBLINGS = {"_attend", "_expert_matmul", "_score_singly", "_grouped_matmul"}
-THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
-THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
 TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
 CASES = {
     "llama-float32": (LLAMA, "float32", LLAMA_OPERATIONS),
@@ -117,7 +109,7 @@ def assert_real_widths(core, monkeypatch, short, operations):
         launch.triton.JITFunction, "run", lambda kernel, *a, **k: launched.add(kernel.__name__) or run(kernel, *a, **k)
     )
     assert set(mixed_traffic(core, monkeypatch, 20_000 - 43, short).calls) >= operations
-    expected = HOPPER_KERNELS if short > 1024 else HOPPER_KERNELS - {"_fill_table", "_experts_on_hopper"}
+    expected = HOPPER_KERNELS if short > 1024 else HOPPER_KERNELS - {"_fill_table", "_experts_on_hopper", "_list_tiles"}
     assert (
         launched >= expected if launch.on_hopper() else launched >= PORTABLE_SIBLINGS and not launched & HOPPER_KERNELS
     )

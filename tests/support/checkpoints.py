@@ -112,6 +112,9 @@ V41 = DEEPSEEK | {
 }
 QUANTIZED_V41 = V41 | QUANTIZED | {"quantization_config": {"quant_method": "fp8"}, "hidden_size": 96, "o_lora_rank": 32}
 QUANTIZED_V41 |= {"q_lora_rank": 160, "moe_intermediate_size": 96}
+# A source of each ratio, and a reindex layer.
+THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
+THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
 
 
 MTP = {"num_nextn_predict_layers": 1}

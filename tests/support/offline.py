@@ -1,6 +1,6 @@
-"""Compiles, with no GPU, every kernel variant that an engine would: `python -m tests.support.offline FOLDER OPTIONS`.
+"""Compiles, with no GPU, every kernel variant that an engine would: `python -m tests.support.offline CAPABILITY ENGINES`.
 
-The model is built on torch's meta device and rehearsed. One JSON line is printed for each kernel.
+ENGINES is a JSON list of engine options. Each model is built on torch's meta device and rehearsed. One JSON line is printed for each kernel.
 """
 
 import json
@@ -59,10 +59,9 @@ def resources(kernel):
     }
 
 
-def meta_runner(folder, dtype, capability=90, **options):
-    triton.runtime.driver.set_active(AbsentGPU(capability))
-    config = EngineConfig(model=str(folder), load_format="dummy", device="cpu", dtype=dtype, **options)
-    loader = Loader(config, folder)
+def meta_runner(**options):
+    config = EngineConfig(load_format="dummy", device="cpu", **options)
+    loader = Loader(config, Path(config.model))
     architecture, specs = loader.architecture, loader.manifest
     settings = replace(settle(config, architecture, loader.stored_dtype, torch.device("cpu")), device=META)
     weights = Weights(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype)
@@ -74,8 +73,9 @@ def meta_runner(folder, dtype, capability=90, **options):
 
 
 if __name__ == "__main__":
-    runner = meta_runner(Path(sys.argv[1]), **json.loads(sys.argv[2]))
+    triton.runtime.driver.set_active(AbsentGPU(int(sys.argv[1])))
     with compile_only() as kernels:
-        runner.rehearse()
+        for options in json.loads(sys.argv[2]):
+            meta_runner(**options).rehearse()
     for kernel in kernels:
         print(json.dumps(resources(kernel)))

@@ -73,7 +73,7 @@ def mix_streams(
 
 
 def _logits(projected: Tensor, inverses: Tensor, mixer: Mixer) -> Tensor:
-    return projected.unflatten(1, (-1, len(mixer.base))).sum(1) * inverses
+    return projected.view(len(projected), -1, len(mixer.base)).sum(1) * inverses
 
 
 def _read_gates(logits: Tensor, mixer: Mixer, count: int) -> Tensor:

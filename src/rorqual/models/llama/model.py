@@ -11,6 +11,7 @@ from rorqual.models.interface import Hidden
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.ops.batch import Batch
 from rorqual.ops.experts import swiglu
+from rorqual.ops.formats import Fp8
 from rorqual.ops.linear import linear
 from rorqual.ops.matrix import Matrix
 from rorqual.ops.norm import rms_norm
@@ -25,7 +26,7 @@ class Projection:
         biases = [weights.tensor(f"{name}.bias", weights.dtype) for name in names] if bias and bias.loaded else []
         self.bias = torch.cat(biases) if biases else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor | Fp8) -> Tensor:
         y = linear(x, self.weight)
         return y if self.bias is None else y.add_(self.bias)
 

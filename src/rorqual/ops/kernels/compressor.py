@@ -109,7 +109,7 @@ def compress(projected: Tensor, compressor: Compressor, turn: Tensor, batch: Bat
             width,
             block,
         )
-    inputs = pooled, pooled.stride(0), view_of(compressor.entries, batch), *compressor.norm, turn
+    source = pooled, pooled.stride(0), view_of(compressor.entries, batch), *compressor.norm, turn
     shape = ratio, width, 2 * turn.shape[1], compressor.spread
-    launch(_compress, (tokens,), *inputs, batch.rows, batch.positions, out, *shape, num_warps=1)
+    launch(_compress, (tokens,), *source, batch.rows, batch.positions, out, *shape, num_warps=1)
     return out

@@ -81,6 +81,11 @@ def _is_vector(x: Tensor | Fp8, weights: Matrix) -> bool:
     return x.shape[0] == 1 and on_hopper() and weights.values.shape[-1] % 128 == 0
 
 
+def _vector_product(x: Tensor | Fp8, weights: Matrix, dtype: torch.dtype, rounds: bool = False) -> Tensor:
+    product: Tensor = hopper("linear").vector_product(x, weights, dtype, rounds)
+    return product
+
+
 def _is_large(x: Tensor | Fp8, weights: Matrix, fewest: int) -> bool:
     whole_blocks = weights.rows % 128 == 0 and weights.values.shape[-1] % 128 == 0
     return power_of_two(x.shape[0]) >= fewest and x.dtype == torch.bfloat16 and whole_blocks
@@ -88,13 +93,13 @@ def _is_large(x: Tensor | Fp8, weights: Matrix, fewest: int) -> bool:
 
 def unrounded_linear(x: Tensor, weight: Matrix) -> Tensor:
     if _is_vector(x, weight) and weight.values.nbytes < _STREAMED_BYTES:
-        return hopper("linear").vector_product(x, weight.split(1), torch.float32)
+        return _vector_product(x, weight.split(1), torch.float32)
     return torch.mm(x, weight.values.T, out_dtype=torch.float32)
 
 
 def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
     if _is_vector(x, weight):
-        return hopper("linear").vector_product(x, weight.split(1), x.dtype, rounds=isinstance(x, Tensor))
+        return _vector_product(x, weight.split(1), x.dtype, rounds=isinstance(x, Tensor))
     if isinstance(x, Tensor) and (precise or weight.block != 128):
         return grouped_linear(round_to_fp8(x, weight.block)[:, None], weight.split(1))
     assert not precise and weight.scales is not None
@@ -113,7 +118,7 @@ def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
 
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:
     if _is_vector(x, weights):
-        return hopper("linear").vector_product(x, weights, x.dtype)
+        return _vector_product(x, weights, x.dtype)
     if not _is_large(x, weights, _LARGE_EXPANDED_BATCH):
         return _product(x, weights)
     out = x.new_empty(*x.shape[:2], weights.rows)
@@ -168,7 +173,7 @@ def _product(x: Tensor | Fp8, weights: Matrix) -> Tensor:
     (groups, rows, columns), tokens, inputs = weights.values.shape, x.shape[0], inputs_of(x)
     tiles = product_tiles(x, weights, power_of_two(tokens), groups)
     splits = _splits(blocks(rows, tiles.rows) * blocks(power_of_two(tokens), tiles.inputs) * groups, columns)
-    out = inputs.data.new_empty(tokens, groups * rows, dtype=x.dtype)
+    out: Tensor = inputs.data.new_empty(tokens, groups * rows, dtype=x.dtype)
     parts = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
     grid = blocks(rows, tiles.rows), blocks(tokens, tiles.inputs), groups * splits
     arguments = inputs, stack_of(weights, columns), parts, tokens, groups, tiles.rows, tiles.inputs, tiles.stages

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.kernels.launch import await_inputs, blocks, launch, power_of_two
+from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, launch, power_of_two
 from rorqual.ops.region import round_up
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+_FEW_ROWS = 256
 _GUESSES = tl.constexpr(24)  # after which a search only halves its range, so that it ends whatever the scores
 
 
@@ -62,10 +63,10 @@ def _score(rank: tl.tensor) -> tl.tensor:
 def _load_blocks(
     scores: tl.tensor, block: tl.tensor, live: tl.tensor, count: tl.tensor, fan: tl.constexpr
 ) -> tl.tensor:
-    """[blocks, fan]. What is not there is lower than any score, NaN included."""
+    """[blocks, fan]. Scores become finite, NaN the lowest, and what is not there is lower still."""
     lane, present = tl.arange(0, fan)[None, :], tl.where(live, count - block * fan, 0)[:, None]
     values = tl.load(scores + block[:, None] * fan + lane, present > 0)
-    return tl.where(lane < present, tl.where(values > _LOWEST, values, _LOWEST), -float("inf"))
+    return tl.where(lane < present, tl.minimum(tl.where(values > _LOWEST, values, _LOWEST), -_LOWEST), -float("inf"))
 
 
 @triton.jit
@@ -145,13 +146,30 @@ def _level(scores: tl.tensor, maxima: tl.tensor, visible: tl.tensor, level: tl.t
 
 @triton.jit
 def _store_maxima(scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.constexpr) -> None:
-    """The last block may be part full. Taking it apart spares the others their masks."""
+    """The grid's second axis shares them out. Taking the last block apart, which may be part full, spares masks."""
     lane, last = tl.arange(0, 8), (count - 1) // 8
     tl.store(maxima + last, tl.max(tl.load(scores + last * 8 + lane, last * 8 + lane < count, -float("inf"))))
-    for start in range(0, last, step):
+    for start in range(tl.program_id(1) * step, last, tl.num_programs(1) * step):
         block = start + tl.arange(0, step)[:, None]
         values = tl.load(scores + tl.minimum(block, last) * 8 + lane[None, :])
         tl.store(maxima + block, tl.max(values, 1, keep_dims=True), block < last)
+
+
+@triton.jit(do_not_specialize_on_alignment=["counts"])
+def _first_maxima(
+    scores: tl.tensor,
+    stride: int,
+    counts: tl.tensor,
+    maxima: tl.tensor,
+    maxima_stride: int,
+    k: tl.constexpr,
+    step: tl.constexpr,
+) -> None:
+    await_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    count = tl.load(counts + token)
+    if count > 8 * k:
+        _store_maxima(scores + token * stride, count, maxima + token * maxima_stride, step)
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts", "picks"])
@@ -165,7 +183,9 @@ def _top_entries(
     k: tl.constexpr,
     size: tl.constexpr,
     step: tl.constexpr,
+    given: tl.constexpr,
 ) -> None:
+    """The pyramid has `given` levels already."""
     await_inputs()
     token, block = tl.program_id(0).to(tl.int64), tl.arange(0, size)
     scores, picks, maxima = scores + token * stride, picks + token * k, maxima + token * maxima_stride
@@ -177,7 +197,8 @@ def _top_entries(
     while count > 8 * k:
         top += 1
         target, blocks = _level(scores, maxima, visible, top)
-        _store_maxima(source, count, target, step)
+        if top > given:
+            _store_maxima(source, count, target, step)
         tl.debug_barrier()
         source, count = target, blocks
     low, level = tl.full((), _LOWEST, tl.float32), top
@@ -190,14 +211,13 @@ def _top_entries(
         low, level = _narrow(source, chosen, count, low, picks, k, 8), level - 1
 
 
-def selection_warps(tokens: int, size: int) -> int:
-    """A few rows want their answers soon, and many want few barriers."""
-    return power_of_two(size // (64 if tokens <= 256 else 128) or 1, highest=16)
-
-
 def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
+    """A few rows would leave the GPU idle. So they get more warps, and many programs for their first level."""
     (tokens, k), size = picks.shape, power_of_two(picks.shape[1])
-    maxima = scores.new_empty(tokens, round_up(scores.shape[1] // 7 + 128, 16))
-    warps = selection_warps(tokens, size)
-    arguments = scores, scores.stride(0), counts, picks, maxima, maxima.stride(0), k, size, 256 * warps
-    launch(_top_entries, (tokens,), *arguments, num_warps=warps)
+    maxima, few = scores.new_empty(tokens, round_up(scores.shape[1] // 7 + 128, 16)), tokens <= _FEW_ROWS
+    rows, room = (scores, scores.stride(0), counts), (maxima, maxima.stride(0))
+    if few:
+        grid = tokens, min(blocks(scores.shape[1], 8 * 512), blocks(4 * MULTIPROCESSORS, tokens))
+        launch(_first_maxima, grid, *rows, *room, k, 512)
+    warps = power_of_two(size // (64 if few else 128) or 1, highest=16)
+    launch(_top_entries, (tokens,), *rows, picks, *room, k, size, 256 * warps, int(few), num_warps=warps)

@@ -135,13 +135,12 @@ def _merge_splits(
 
 
 def attention_tiles(tokens: int, heads: int, item_bytes: int, specialised: bool) -> tuple[int, int, int]:
-    """Heads, keys and splits. Few tokens fill the GPU by splitting their heads and keys."""
+    """Heads, keys and splits. Few tokens fill the GPU by splitting their keys."""
     bucket = power_of_two(tokens)
     if item_bytes == 4:
         return 16, 16, power_of_two(64 // bucket or 1, highest=4)
-    head_block = 64 if specialised else power_of_two(heads, 16, 16 if bucket <= 8 else 32)
-    splits = min(max(MULTIPROCESSORS // (bucket * blocks(heads, head_block)), 1), _MOST_SPLITS)
-    return head_block, 64 if head_block != 32 else 32, splits
+    head_block, key_block = (64, 64) if specialised else (power_of_two(heads, 16, 32), 16)  # those fit in 99 KiB
+    return head_block, key_block, min(max(MULTIPROCESSORS // (bucket * blocks(heads, head_block)), 1), _MOST_SPLITS)
 
 
 def sparse_attention(
@@ -162,6 +161,6 @@ def sparse_attention(
         shape = heads, width, rotary, power_of_two(width - rotary, 16), head_block, key_block
         launch(_attend, (tokens * blocks(heads, head_block), splits), *arguments, *shape, num_warps=8, num_stages=1)
     if splits > 1:
-        shape = heads, width, rotary, _MOST_SPLITS
-        launch(_merge_splits, (tokens * heads,), sums, statistics, splits, turn, layer.sinks, out, *shape)
+        sizes = heads, width, rotary, _MOST_SPLITS
+        launch(_merge_splits, (tokens * heads,), sums, statistics, splits, turn, layer.sinks, out, *sizes)
     return out

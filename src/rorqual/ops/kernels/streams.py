@@ -45,11 +45,12 @@ def _mix_streams(
     block: tl.constexpr,
 ) -> None:
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    weight, values, squares = tl.load(weight + channel, channel < width, 0.0), (), 0.0
+    weight, squares = tl.load(weight + channel, channel < width, 0.0), 0.0
+    values: tl.tuple = ()
     await_inputs()
     for stream in tl.static_range(count):
         values += (tl.load(streams + (token * count + stream) * width + channel, channel < width, 0.0),)
-    reads = ()  # loaded before the first reduction, which they would otherwise wait for
+    reads: tl.tuple = ()  # loaded before the first reduction, which they would otherwise wait for
     for stream in tl.static_range(count):
         squares += values[stream].to(tl.float32) * values[stream].to(tl.float32)
         if earlier is None:

@@ -95,7 +95,8 @@ def _gather(
     item, turn = gl.program_id(0), 0
     tile = _tile(tiles, last, order, item, weights.rows)
     while tile.size > 0:
-        rows, lanes = (), ()
+        rows: gl.tuple = ()
+        lanes: gl.tuple = ()
         for piece in gl.static_range(3):
             rows += (_assignments(tile, piece, gl.SliceLayout(1, _ROWS)) // per_input,)
             lanes += (_assignments(tile, piece, _LANES) // per_input,)
@@ -186,7 +187,7 @@ def _multiply(
             small = _add_piece(small, halves, tile, buffers, stage, 2)
             signal(buffers.used, turn)
             turn += 1
-        assignments = ()
+        assignments: gl.tuple = ()
         for piece in gl.static_range(3):
             assignments += (_assignments(tile, piece, gl.SliceLayout(0, _OUTPUT)),)
         for piece in gl.static_range(3):
@@ -200,7 +201,8 @@ def _experts_on_hopper(
     x: Inputs, weights: Stack, order: gl.tensor, tiles: gl.tensor, last: int, out: gl.tensor, per_input: gl.constexpr
 ) -> None:
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    inputs, scales = (), ()
+    inputs: gl.tuple = ()
+    scales: gl.tuple = ()
     for piece in gl.static_range(3):
         inputs += (
             gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, 128 >> piece, 128], gl.NVMMASharedLayout(128, 8)),

@@ -95,7 +95,9 @@ def _score_singly_on_hopper(
     scores += gl.program_id(0).to(gl.int64) * stride
     lane, byte = gl.arange(0, 64, gl.SliceLayout(1, _CODES)), gl.arange(0, 64, gl.SliceLayout(0, _CODES))
     for start in range(gl.program_id(1) * _KEYS, visible, gl.num_programs(1) * _KEYS):
-        entries, places, loaded = (), (), ()  # each read waits for the one before, so all tiles take each in turn
+        entries: gl.tuple = ()  # each read waits for the one before, so all tiles take each in turn
+        places: gl.tuple = ()
+        loaded: gl.tuple = ()
         for tile in gl.static_range(_KEYS // 64):
             entry = gl.minimum(start + 64 * tile + lane, visible - 1)
             if pool is not None:

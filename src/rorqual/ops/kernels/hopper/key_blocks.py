@@ -50,7 +50,8 @@ def token_and_head(items: Items, item: gl.tensor) -> tuple[gl.tensor, gl.tensor]
 
 @gluon.jit
 def item_span(keys: Keys, items: Items, item: gl.tensor) -> Span:
-    return span_of(keys, token_and_head(items, item)[0], item % items.splits, items.splits, 64)
+    span: Span = span_of(keys, token_and_head(items, item)[0], item % items.splits, items.splits, 64)
+    return span
 
 
 @gluon.jit

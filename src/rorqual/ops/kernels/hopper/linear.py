@@ -34,14 +34,16 @@ def _vector_product(
     layout: gl.constexpr = _layout(chunk, weights.data.dtype.element_ty.primitive_bitwidth, gl.num_warps())
     first_row, column = gl.program_id(0) * row_block, gl.arange(0, chunk, gl.SliceLayout(0, layout))
     row = gl.arange(0, row_block, gl.SliceLayout(1, layout))
-    rows, values, scales = weights.data + first_row.to(gl.int64) * columns + row[:, None] * columns, (), ()
+    rows = weights.data + first_row.to(gl.int64) * columns + row[:, None] * columns
+    values: gl.tuple = ()
+    scales: gl.tuple = ()
     for first in gl.static_range(0, columns, chunk):
         values += (gl.load(rows + (first + column)[None, :]),)
         if weights.block:  # the program's rows lie in one block
             own = weights.scales + first_row // weights.block * (columns // weights.block)
             scales += (gl.load(own + (first + column) // weights.block),)
     await_inputs()
-    vectors = ()
+    vectors: gl.tuple = ()
     for first in gl.static_range(0, columns, chunk):
         vector = gl.load(x.data + first_row // weights.rows * columns + first + column).to(gl.float32)
         if x.data.dtype.element_ty == gl.float8e4nv:

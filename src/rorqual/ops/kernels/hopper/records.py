@@ -59,7 +59,7 @@ def _load_chunk(data: gl.tensor, chunk: gl.constexpr, view: View) -> gl.tensor:
 @gluon.jit
 def load_records(data: gl.tensor, scales: gl.tensor, view: View) -> gl.tuple:
     """The words of their scales, then those of each chunk. Nothing here waits for them."""
-    words = (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
+    words: gl.tuple = (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
     for chunk in gl.static_range(8):
         words += (_load_chunk(data, chunk, view),)
     return words
