@@ -1,6 +1,7 @@
-"""Compiles, with no GPU, every kernel variant that an engine would: `python -m tests.support.offline CAPABILITY ENGINES`.
+"""Compiles, with no GPU, every kernel that engines would: `python -m tests.support.offline CAPABILITY ENGINES`.
 
-ENGINES is a JSON list of engine options. Each model is built on torch's meta device and rehearsed. One JSON line is printed for each kernel.
+ENGINES is a JSON list of engine options. Each model is built on torch's meta device and rehearsed.
+One JSON line is printed for each kernel.
 """
 
 import json
