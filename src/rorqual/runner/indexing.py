@@ -10,7 +10,7 @@ from rorqual.ops.indexer import gathered_keys, score_width
 from rorqual.sizes import in_units
 
 _ROWS_PER_KEY = 8  # with fewer, copying a key costs more than unpacking it once saves
-_ROWS_PER_KEY_IN_RUNS = 16  # where the keys take several runs, each of which launches its own kernels
+_ROWS_PER_KEY_IN_RUNS = 16  # where the keys take over two runs, each of which launches its own kernels
 
 
 class Indexing(NamedTuple):
@@ -27,8 +27,8 @@ class Indexing(NamedTuple):
     def gathers(self, rows: np.ndarray, ends: np.ndarray) -> bool:
         """`rows` is each prompt's mean number on a rank."""
         keys = ends // self.ratio
-        one_run = keys.sum() <= gathered_keys(int(ends.max()), self.ratio)
-        pays = rows @ keys >= max(self.least_work, (_ROWS_PER_KEY if one_run else _ROWS_PER_KEY_IN_RUNS) * keys.sum())
+        few_runs = keys.sum() <= 2 * gathered_keys(int(ends.max()), self.ratio)
+        pays = rows @ keys >= max(self.least_work, (_ROWS_PER_KEY if few_runs else _ROWS_PER_KEY_IN_RUNS) * keys.sum())
         return self.path == "gathered" or (self.path == "auto" and bool(pays))
 
     def workspace_floats(self, max_tokens: int, max_length: int) -> int:

@@ -19,7 +19,6 @@ from rorqual.ops.kernels.pages import View, locate
 from rorqual.ops.spans import KeyTable
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_STAGGER_NS = gl.constexpr(96)
 _PREFETCH = gl.constexpr("""{
     .reg .pred first; .reg .b32 thread;
     mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;
@@ -101,8 +100,6 @@ def copy_blocks(
 ) -> None:
     lane, channel = gl.arange(0, 64, gl.SliceLayout(1, ROWS)), gl.arange(0, 512, gl.SliceLayout(0, ROWS))
     step = 0
-    # Programs that kept in step would all write their results at once, and wait for memory together.
-    gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [gl.program_id(0) * _STAGGER_NS], gl.int32, False, 1)
     for item in range(items.first + gl.program_id(0), items.end, gl.num_programs(0)):
         _prefetch_queries(queries, items, item)
         span = item_span(keys, items, item)
