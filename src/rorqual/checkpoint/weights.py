@@ -61,10 +61,14 @@ class Weights:
             raise CheckpointError(f"{name} holds values outside 0 to {bound - 1}")
         return table.to(self.device, torch.int32)
 
-    def matrix(self, *names: str) -> Matrix:
-        """The rows of several matrices that take the same input, so that one product serves them all."""
-        matrix = self._stored_matrix(names)
-        return matrix if self.device.type == "cpu" else in_large_blocks(matrix)
+    def matrix(self, *names: str, groups: int = 1) -> Matrix:
+        """The rows of several matrices that take the same input, so that one product serves them all.
+
+        It can be cut between them, and each into equal `groups`.
+        """
+        matrix, rows = self._stored_matrix(names), (self.manifest[f"{name}.weight"].held_shape[0] for name in names)
+        merges = self.device.type != "cpu" and all(count % (128 * groups) == 0 for count in rows)
+        return in_large_blocks(matrix) if merges else matrix
 
     def _stored_matrix(self, names: Sequence[str]) -> Matrix:
         stored = self._format(names)

@@ -68,7 +68,7 @@ class LatentAttention:
         self.query_norm = weights.norm(f"{prefix}.q_norm", eps)
         self.latent_norm = weights.norm(f"{prefix}.kv_norm", eps)
         self.up = weights.matrix(f"{prefix}.wq_b")
-        self.output_groups = weights.matrix(f"{prefix}.wo_a").split(config.o_groups)
+        self.output_groups = weights.matrix(f"{prefix}.wo_a", groups=config.o_groups).split(config.o_groups)
         self.group = weights.mesh.tensor
         self.output = weights.matrix(f"{prefix}.wo_b")
         self.rounds_output = config.rounds_output and config.quantized
