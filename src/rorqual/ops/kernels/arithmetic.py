@@ -96,7 +96,7 @@ def split_fours(codes: tl.tensor, half: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def look_up_fp4(codes: tl.tensor, low: tl.tensor, high: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    """The same nibbles as e4m3 values, in three instructions to four values. A thread must hold whole words.
+    """The same nibbles as e4m3 values. A thread must hold whole words.
 
     The bytes of the int32 tables are the results for magnitudes 0 to 3, and 4 to 7.
     """

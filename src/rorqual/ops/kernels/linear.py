@@ -102,18 +102,24 @@ def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
         return _vector_product(x, weight.split(1), x.dtype, rounds=isinstance(x, Tensor))
     if isinstance(x, Tensor) and (precise or weight.block != 128):
         return grouped_linear(round_to_fp8(x, weight.block)[:, None], weight.split(1))
-    assert not precise and weight.scales is not None
+    assert not precise
     x = x if isinstance(x, Fp8) else quantize(x, weight.block)
-    if not (_is_large(x, weight, _LARGE_BATCH) and on_hopper() and weight.block == 128):
-        return _product(x, weight.split(1))
-    (tokens, columns), padded = x.shape, x.scales.stride(0)
-    values, scales = (
-        x.values.as_strided((padded, columns), (columns, 1)),
-        x.scales.as_strided((padded, columns // 128), (1, padded)),
+    if _is_large(x, weight, _LARGE_BATCH) and on_hopper() and weight.block == 128:
+        return _cublas_product(x, weight)
+    return _product(x, weight.split(1))
+
+
+def _cublas_product(x: Fp8, weight: Matrix) -> Tensor:
+    """It takes x with the spare rows that `new_fp8` made, and the weights' scales in fours."""
+    assert weight.scales is not None
+    (tokens, columns), padded, steps = x.shape, x.scales.stride(0), len(x.scales)
+    values = x.values.as_strided((padded, columns), (columns, 1))
+    scales = x.scales.as_strided((padded, steps), (1, padded)), ScalingType.BlockWise1x128
+    in_fours = pad(weight.scales, (0, -steps % 4)) if steps % 4 else weight.scales
+    product = scaled_mm(
+        values, weight.values.T, *scales, in_fours.T, ScalingType.BlockWise128x128, output_dtype=x.dtype
     )
-    by_four = pad(weight.scales, (0, -columns // 128 % 4)) if columns % 512 else weight.scales
-    recipes = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
-    return scaled_mm(values, weight.values.T, scales, recipes[0], by_four.T, recipes[1], output_dtype=x.dtype)[:tokens]
+    return product[:tokens]
 
 
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:

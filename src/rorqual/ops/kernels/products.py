@@ -1,7 +1,7 @@
 """The inner loops of products with packed weights.
 
 Weights are the rows of the tensor cores' product. So they are unpacked in registers, and a batch can be as narrow as
-8 columns. A step is 128 channels.
+16 columns. A step is 128 channels.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from rorqual.ops.kernels.launch import INTERPRETED, blocks, on_hopper
 from rorqual.ops.matrix import Matrix
 from rorqual.ops.region import round_up
 
-# Four e4m3 values. Shifted into a bfloat16 they mean 2^-120 times as much. This takes half as long as a conversion.
+# Four e4m3 values. Shifted into a bfloat16 they mean 2^-120 times as much.
 _TO_BFLOAT16 = tl.constexpr("""{
     .reg .b32 a, b, factor, zero;
     mov.b32 factor, 0x7B807B80; mov.b32 zero, 0x80008000;
@@ -158,9 +158,8 @@ def weight_product(
         return total
     else:
         values = weights.data + (member * rows + row) * columns
-        scales = weights.scales + (member * rows + (first_row if block >= row_block else row)) // block * (
-            columns // block
-        )
+        scale_row = (member * rows + (first_row if block >= row_block else row)) // block
+        scales = weights.scales + scale_row * (columns // block)
         for step in tl.range(first_step, last_step, num_stages=stages):
             input_scale = 1.0
             if dtype == tl.float8e4nv:

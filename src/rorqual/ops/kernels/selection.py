@@ -71,7 +71,7 @@ def _load_blocks(
 
 @triton.jit
 def _reaching(values: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    """How many do. Counting the signs of differences takes a third of the time that comparing does."""
+    """How many do. Adding the signs of differences takes fewer instructions than comparing."""
     return tl.sum((values + (0.0 - bound)).to(tl.int32, bitcast=True) >> 31) + values.numel
 
 
