@@ -19,7 +19,7 @@ from rorqual.sizes import in_units
 
 _CPU_CACHE_BYTES = 4 << 30  # by default; a CPU shares its memory with everything else
 _TWIN_BYTES = 256 << 20  # what the torch twins expand or gather, a slab at a time
-_SPLIT_BYTES = 128 << 20  # partial sums, where a kernel splits a small batch's reduction
+_SPLIT_BYTES = 128 << 20  # partial sums of a small batch's product, or the expanded weights of a large one's
 _DRIVER_BYTES = 768 << 20  # outside torch's allocator: kernel code and cuBLAS
 _GRAPH_LAYER_BYTES = 320 << 10  # also outside it: one layer of one graph
 _USEFUL_CONTEXTS = 16  # a default cache holds no more than this many times what the running sequences can fill

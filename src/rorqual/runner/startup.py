@@ -35,6 +35,16 @@ def start_runner(
     return runner
 
 
+def _kernel_kind(device: torch.device, quantized: bool) -> str:
+    from rorqual.ops.kernels.linear import CUBLAS_SCALES_BLOCKS
+
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return "portable Triton kernels"
+    if quantized and not CUBLAS_SCALES_BLOCKS:
+        logger.warning("Slower prefill: torch is built for CUDA %s, and cuBLAS's FP8 needs 12.9", torch.version.cuda)
+    return "Triton kernels for Hopper"
+
+
 def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> Runner:
     architecture = loader.architecture
     device, venue = find_device(config.device, architecture, mesh.venue), mesh.venue
@@ -64,7 +74,7 @@ def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> Runner:
     if on_gpu:
         decode, mixed = settings.ladders
         graphs = f"CUDA graphs up to {decode[-1]} decodes or {mixed[-1]} tokens" if decode else "no CUDA graphs"
-        path = f"Triton kernels with {graphs}"
+        path = f"{_kernel_kind(device, architecture.quantized)} with {graphs}"
     dtype, weights = str(settings.dtype).removeprefix("torch."), "random" if config.load_format == "dummy" else "stored"
     logger.info("%s, %s weights, %s on %s: %s", type(architecture).__name__, weights, dtype, device, path)
     amounts = map(in_units, (weight_bytes, plan.scratch_bytes, plan.pages * layout.page_bytes))

@@ -12,9 +12,12 @@ from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, blocks, ho
 from rorqual.ops.kernels.products import Inputs, Stack, inputs_of, new_fp8, product_tiles, stack_of, weight_product
 from rorqual.ops.matrix import Matrix
 
+CUBLAS_SCALES_BLOCKS = torch.version.cuda is None or tuple(map(int, torch.version.cuda.split("."))) >= (12, 9)
+
 _VALUES_AT_ONCE = 2048
 _MOST_SPLITS = 8
 _LARGE_BATCH, _LARGE_EXPANDED_BATCH = 128, 512
+_MOST_EXPANDED_BYTES = 128 << 20  # what the memory plan keeps for one product
 _STREAMED_BYTES = 64 << 20  # from here cuBLAS reads weights as fast as memory allows
 
 
@@ -104,7 +107,7 @@ def fp8_linear(x: Tensor | Fp8, weight: Matrix, precise: bool) -> Tensor:
         return grouped_linear(round_to_fp8(x, weight.block)[:, None], weight.split(1))
     assert not precise
     x = x if isinstance(x, Fp8) else quantize(x, weight.block)
-    if _is_large(x, weight, _LARGE_BATCH) and on_hopper() and weight.block == 128:
+    if _is_large(x, weight, _LARGE_BATCH) and on_hopper() and CUBLAS_SCALES_BLOCKS and weight.block == 128:
         return _cublas_product(x, weight)
     return _product(x, weight.split(1))
 
@@ -125,7 +128,7 @@ def _cublas_product(x: Fp8, weight: Matrix) -> Tensor:
 def grouped_linear(x: Tensor, weights: Matrix) -> Tensor:
     if _is_vector(x, weights):
         return _vector_product(x, weights, x.dtype)
-    if not _is_large(x, weights, _LARGE_EXPANDED_BATCH):
+    if not _is_large(x, weights, _LARGE_EXPANDED_BATCH) or 2 * weights.values.numel() > _MOST_EXPANDED_BYTES:
         return _product(x, weights)
     out = x.new_empty(*x.shape[:2], weights.rows)
     torch.bmm(x.transpose(0, 1), _expanded(weights, x.dtype).mT, out=out.transpose(0, 1))

@@ -178,7 +178,7 @@ def _multiply(
         small = gl.zeros((64, 32), gl.float32, _product_layout(32))
         for _ in range(weights.columns // 128):
             stage = turn % _STAGES
-            wait_full(buffers.loaded, turn)
+            wait_full(buffers.loaded, turn)  # no fence follows asynchronous copies, as in Triton's own pipelines
             codes = buffers.codes.index(stage).slice(first, 64).load(operand)
             depths = buffers.depths.index(stage).slice(first, 64).load(gl.SliceLayout(1, operand))[:, None]
             halves = expand_fp4(codes, depths, byte, 0, False), expand_fp4(codes, depths, byte, 1, False)
