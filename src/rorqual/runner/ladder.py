@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rorqual.config import EngineConfig
 
-MIXED_TOKENS = 512  # from about here, the GPU takes as long over a step as the host does to launch it
+MIXED_TOKENS = 512  # each further rung costs memory and start-up time
 
 
 class Ladders(NamedTuple):
