@@ -122,10 +122,10 @@ def stacked(matrices: Iterable[Matrix], count: int) -> Matrix:
         stacks = stacks or [part.new_empty(count, *part.shape) for part in parts]
         for stack, part in zip(stacks, parts, strict=True):
             stack[index] = part
-    values, scales, peaks = [*stacks, None, None][:3]
-    assert values is not None
-    checkable = scales is not None and peaks is not None and not scales.is_meta
-    return Matrix(values, scales, peaks, checkable and int(stacks[1].view(torch.uint8).max()) > FP4_DEEPEST)
+    if not matrix.is_fp4:
+        return Matrix(stacks[0], None if matrix.scales is None else stacks[1])
+    values, depths, peaks = stacks
+    return Matrix(values, depths, peaks, not depths.is_meta and int(depths.view(torch.uint8).max()) > FP4_DEEPEST)
 
 
 class HalfMatrix(NamedTuple):

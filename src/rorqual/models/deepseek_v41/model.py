@@ -136,7 +136,9 @@ class DeepseekV41Model(Trunk):
                 turn = self.rope(batch)
                 selection.narrow(kept)
             y = layer.attention(x, selection, turn[layer.ratio], batch)
-            streams = write_streams(streams, y, gates := later.join() if kept is None else gates)
+            if kept is None:
+                gates = later.join()
+            streams = write_streams(streams, y, gates)
             x, later = read_streams(streams, layer.moe_mixer, layer.moe_norm, gates)
             streams = write_streams(streams, layer.moe(x, batch), gates := later.join())
         return Hidden(batch.restore(fold_streams(streams, gates, self.norm)), means)
