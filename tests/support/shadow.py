@@ -81,14 +81,8 @@ class Shadow:
         return self._pure(twin if x.is_cpu else kernel, twin, x, weight)  # it needs cuBLAS or Gluon
 
     def fp8_linear(self, kernel, twin, x, weight, precise):
-        if not precise:
-            return self._pure(kernel, twin, x, weight, precise, limits=max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS))
-        # Float32 sums do not decide which way a near tie rounds, and in a batch of two, one such value sets the mean.
-        actual, exact = kernel(x, weight, precise), weight.times(Fp8.of(x, weight.block).float())
-        expected, noise = twin(x, weight, precise), 2**-19 * exact.square().mean(1, keepdim=True).sqrt()
-        tied = (actual - exact).abs() <= (expected - exact).abs() + 2 * noise
-        assert_rows_close(actual, actual.where(tied, expected), (LIMITS[x.dtype][0], 1e-4))
-        return actual
+        limits = (LIMITS[x.dtype][0], 1e-4) if precise else max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS)
+        return self._pure(kernel, twin, x, weight, precise, limits=limits)
 
     def swiglu(self, kernel, twin, *args, fp8_group=0):
         return self._pure(kernel, twin, *args, fp8_group=fp8_group, limits=FP8_LIMITS if fp8_group else None)
