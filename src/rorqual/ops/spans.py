@@ -96,9 +96,9 @@ class Spans:
         """For the prompts that have tokens here. One whose every key will be picked needs none gathered."""
 
         def derive() -> list[KeyRun]:
-            chunks = np.flatnonzero(self.sizes[self.decodes :]) + self.decodes
+            chunks, first = self._prompts()
             counts = self.ends[chunks] // ratio
-            counts, first, runs = counts * (counts > picks), int(self.sizes[: self.decodes].sum()), []
+            counts, runs = counts * (counts > picks), []
             while len(chunks):
                 taken = max(int(counts.cumsum().searchsorted(capacity, "right")), 1)
                 places, sizes = np.append(0, counts[:taken].cumsum()), self.sizes[chunks[:taken]]
@@ -116,16 +116,20 @@ class Spans:
         """For the prompts that have any of these `tokens`, if there are some. `whole` has their sizes on all ranks."""
 
         def derive() -> KeyTable | None:
-            chunks = np.flatnonzero(self.sizes[self.decodes :]) + self.decodes
+            chunks, first = self._prompts()
             if not len(chunks):
                 return None
             entries, windows = self.ends[chunks] // ratio if ratio else 0 * chunks, whole[chunks] + window
-            ends, first = (entries + windows).cumsum(), int(self.sizes[: self.decodes].sum())
+            ends = (entries + windows).cumsum()
             middles = np.pad((ends - windows).repeat(self.sizes[chunks]), (first, tokens - self.sizes.sum()))
             parts = upload_parts((self.sizes.cumsum()[chunks] - 1, middles), device)
             return KeyTable(first, int(ends[-1]), int(entries.max()), int(windows.max()), *parts)
 
         return self._remembered(("table", ratio), derive)
+
+    def _prompts(self) -> tuple[np.ndarray, int]:
+        """The chunks of those that have tokens here, and the first such token."""
+        return np.flatnonzero(self.sizes[self.decodes :]) + self.decodes, int(self.sizes[: self.decodes].sum())
 
     def _remembered(self, key: object, derive: Callable[[], T]) -> T:
         if key not in self._memory:

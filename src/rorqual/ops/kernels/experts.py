@@ -168,8 +168,8 @@ def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups) -> Tensor:
     tiles = product_tiles(x, weights, typical, min(bucket, count))
     grid = blocks(rows, tiles.rows), min(assignments, assignments // tiles.inputs + count)
     shape = per_input, count, power_of_two(count), tiles.rows, tiles.inputs, tiles.stages
-    # Started beside the shared expert, the first product's programs would crowd onto the few free multiprocessors.
     arguments = inputs, stack, groups.order, groups.starts, out, *shape
+    # Started early, beside the shared expert, the first product's programs would crowd onto a few multiprocessors.
     launch(_expert_matmul, grid, *arguments, num_warps=tiles.warps, early=per_input == 1)
     return out
 

@@ -139,7 +139,7 @@ def attention_tiles(tokens: int, heads: int, item_bytes: int, specialised: bool)
     bucket = power_of_two(tokens)
     if item_bytes == 4:
         return 16, 16, power_of_two(64 // bucket or 1, highest=4)
-    head_block, key_block = (64, 64) if specialised else (16, 32)  # those fit in 99 KiB
+    head_block, key_block = (64, 64) if specialised else (16, 32)  # the portable ones fit in 99 KiB
     return head_block, key_block, min(max(MULTIPROCESSORS // (bucket * blocks(heads, head_block)), 1), _MOST_SPLITS)
 
 
