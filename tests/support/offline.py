@@ -43,6 +43,9 @@ class AbsentGPU:
     def get_current_stream(self, device):
         return 0
 
+    def launcher_cls(self, source, metadata):
+        return None
+
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
 

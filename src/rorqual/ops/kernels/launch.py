@@ -49,6 +49,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = True, *
         raise ConfigError(f"this GPU cannot run this model's kernels ({lack}); device='cpu' works") from None
     if compiling is not None:
         compiling.append(compiled)
+        if hasattr(compiled, "future") and compiled.future.done():
+            compiled.result()  # until then Triton 3.6 hashes the kernel anew for each launch, which takes seconds in all
 
 
 @triton.jit
@@ -63,13 +65,17 @@ def await_inputs() -> None:
 def compile_only() -> Iterator[list[Any]]:
     """Inside, launches write nothing, and their kernels compile on all cores. On exit the list holds the kernels."""
     kernels: list[Any] = []
-    token = _compiling.set(kernels)
-    try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
-            yield kernels
-    finally:
-        _compiling.reset(token)
-    kernels[:] = dict.fromkeys(kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        token = _compiling.set(kernels)
+        try:
+            with triton.AsyncCompileMode(pool):
+                yield kernels
+        finally:
+            _compiling.reset(token)
+        new = dict.fromkeys(kernel.result() for kernel in kernels if hasattr(kernel, "result"))
+        kernels[:] = dict.fromkeys(kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels)
+        # Triton 3.6 builds each launcher with a C compiler, and would do so one at a time, at the first launch.
+        list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), new))
 
 
 @lru_cache(maxsize=None, typed=True)
