@@ -51,7 +51,7 @@ def test_fp4_scales_of_any_spread_are_exact(kernels, depth, tokens):
 
 
 @pytest.mark.parametrize("block", [32, 128])
-@pytest.mark.parametrize("tokens", [1, *(pytest.param(size, marks=gpu) for size in (7, 100, 601))])
+@pytest.mark.parametrize("tokens", [1, *(pytest.param(size, marks=gpu) for size in (2, 7, 12, 100, 601))])
 def test_fp8_products_use_each_blocks_scale(kernels, block, tokens):
     weights, x = fp8_matrix(256, 384, block), torch.randn(tokens, 2, 384, device=DEVICE).bfloat16()
     first = x[:, 0].contiguous()

@@ -18,6 +18,7 @@ _VALUES_AT_ONCE = 2048
 _MOST_SPLITS = 8
 _LARGE_BATCH, _LARGE_EXPANDED_BATCH = 128, 512
 _MOST_EXPANDED_BYTES = 128 << 20  # what the memory plan keeps for one product
+_SMALL_MATRIX_BYTES = 4 << 20
 _STREAMED_BYTES = 64 << 20  # from here cuBLAS reads weights as fast as memory allows
 
 
@@ -81,7 +82,8 @@ def _expanded(weights: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def _is_vector(x: Tensor | Fp8, weights: Matrix) -> bool:
-    return x.shape[0] == 1 and on_hopper() and weights.values.shape[-1] % 128 == 0
+    most = 8 if weights.values.nbytes <= _SMALL_MATRIX_BYTES else 2  # each token reads the weights again
+    return x.shape[0] <= most and on_hopper() and weights.values.shape[-1] % 128 == 0
 
 
 def _vector_product(x: Tensor | Fp8, weights: Matrix, dtype: torch.dtype, rounds: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
-"""One token's products. They need no tensor cores, so sums are float32 throughout and nothing is split.
+"""Products of one token at a time. They need no tensor cores, so sums are float32 throughout and nothing is split.
 
-A program loads all of its weights into registers while the kernel before it still runs.
+A program loads all of its weights into registers while the kernel before it still runs. Neighbouring programs take the
+same rows for different tokens, so only the first reads them from memory, and the others from L2.
 """
 
 import torch
@@ -28,11 +29,19 @@ def _layout(chunk: int, bits: int, warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _vector_product(
-    x: Inputs, weights: Stack, out: gl.tensor, rounds: gl.constexpr, row_block: gl.constexpr, chunk: gl.constexpr
+    x: Inputs,
+    weights: Stack,
+    out: gl.tensor,
+    members: gl.constexpr,
+    rounds: gl.constexpr,
+    row_block: gl.constexpr,
+    chunk: gl.constexpr,
 ) -> None:
     columns: gl.constexpr = weights.columns
     layout: gl.constexpr = _layout(chunk, weights.data.dtype.element_ty.primitive_bitwidth, gl.num_warps())
-    first_row, column = gl.program_id(0) * row_block, gl.arange(0, chunk, gl.SliceLayout(0, layout))
+    tokens = gl.num_programs(0) // (members * weights.rows // row_block)
+    token, first_row = gl.program_id(0) % tokens, gl.program_id(0) // tokens * row_block
+    column = gl.arange(0, chunk, gl.SliceLayout(0, layout))
     row = gl.arange(0, row_block, gl.SliceLayout(1, layout))
     rows = weights.data + first_row.to(gl.int64) * columns + row[:, None] * columns
     values: gl.tuple = ()
@@ -43,11 +52,12 @@ def _vector_product(
             own = weights.scales + first_row // weights.block * (columns // weights.block)
             scales += (gl.load(own + (first + column) // weights.block),)
     await_inputs()
+    source = x.data + (token * members + first_row // weights.rows) * columns
     vectors: gl.tuple = ()
     for first in gl.static_range(0, columns, chunk):
-        vector = gl.load(x.data + first_row // weights.rows * columns + first + column).to(gl.float32)
+        vector = gl.load(source + first + column).to(gl.float32)
         if x.data.dtype.element_ty == gl.float8e4nv:
-            vector *= gl.load(x.scales + (first + column) // 128 * x.scale_stride)
+            vector *= gl.load(x.scales + (first + column) // 128 * x.scale_stride + token)
         vectors += (vector,)
     sums = 0.0
     for index in gl.static_range(columns // chunk):
@@ -62,17 +72,19 @@ def _vector_product(
         sums += gl.sum(
             gl.reshape(products, (row_block, chunk // layout.size_per_thread[1], layout.size_per_thread[1])), 2
         )
-    gl.store(out + first_row + row, gl.convert_layout(gl.sum(sums, 1), row.type.layout))
+    out += token * members * weights.rows + first_row
+    gl.store(out + row, gl.convert_layout(gl.sum(sums, 1), row.type.layout))
 
 
 def vector_product(x: Tensor | Fp8, weights: Matrix, dtype: torch.dtype, rounds: bool = False) -> Tensor:
-    """x has a vector for each member of the stack. It `rounds` them to FP8 first."""
+    """Each token of x has a vector for each member of the stack. It `rounds` them to FP8 first."""
     (members, rows, columns), size = weights.values.shape, weights.values.itemsize
     # Enough programs to fill the GPU, if each still gets a few warps' worth.
     share = min(max(weights.values.nbytes // MULTIPROCESSORS, 2 * _WARP_BYTES), _PROGRAM_BYTES)
     row_block = min(power_of_two(share // (columns * size) + 1) // 2 or 1, rows & -rows, weights.block or rows)
     warps = power_of_two(blocks(row_block * columns * size, _WARP_BYTES), highest=16)
-    chunk, out = min(columns & -columns, 512 * warps // size), weights.values.new_empty(1, members * rows, dtype=dtype)
-    arguments = inputs_of(x), stack_of(weights, columns), out, rounds, row_block, chunk
-    launch(_vector_product, (members * rows // row_block,), *arguments, num_warps=warps)
+    chunk, tokens = min(columns & -columns, 512 * warps // size), x.shape[0]
+    out = weights.values.new_empty(tokens, members * rows, dtype=dtype)
+    arguments = inputs_of(x if isinstance(x, Fp8) else x.contiguous()), stack_of(weights, columns), out
+    launch(_vector_product, (out.numel() // row_block,), *arguments, members, rounds, row_block, chunk, num_warps=warps)
     return out
