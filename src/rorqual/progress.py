@@ -1,10 +1,16 @@
-"""Progress bars. They draw on standard error, and only when that is a terminal or a notebook."""
+"""Progress bars. They draw on standard error when that is a terminal or a notebook; elsewhere long work is logged."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+_LOGGED_EVERY_S = 15
 
 
 @contextmanager
@@ -14,7 +20,16 @@ def progress_bar(description: str, total: int, enabled: bool = True) -> Iterator
     visible = enabled and (console.is_terminal or console.is_jupyter)
     with Progress(console=console, disable=not visible, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda amount: bar.advance(task, amount)
+        logged = time.monotonic()
+
+        def advance(amount: int) -> None:
+            nonlocal logged
+            bar.advance(task, amount)
+            if enabled and not visible and time.monotonic() - logged >= _LOGGED_EVERY_S:
+                logger.info("%s: %.0f%%", description, bar.tasks[0].percentage)
+                logged = time.monotonic()
+
+        yield advance
 
 
 def restore_cursor() -> None:
