@@ -99,6 +99,16 @@ def test_what_is_known_is_fetched_a_layer_ahead(tmp_path, monkeypatch):
     assert sum(layer.host.nbytes for layer in cached) == shares.host_bytes
 
 
+def test_a_wide_decode_fetches_only_its_misses(deepseek, monkeypatch):
+    monkeypatch.setattr("rorqual.cache.expert_cache._NEEDS_ALL", 0)
+    core = start(deepseek, enforce_eager=True, **cache_of(deepseek, 1))
+    driver, cache = Driver(core), core.runner.step.model.cached[0].cache
+    driver.add(random_prompt(3), 4)
+    driver.finish()
+    _, _, singly, in_blocks = cache.counts.tolist()
+    assert singly and in_blocks == cache.shares.total  # the prompt's alone
+
+
 def test_a_step_that_ends_early_leaves_no_transfer_behind(v41):
     core = start(v41, enforce_eager=True, max_num_batched_tokens=100, **cache_of(v41, 3))
     driver, cached = Driver(core), [layer.moe.cached for layer in core.runner.step.model.layers]

@@ -91,7 +91,8 @@ class CachedLayer:
         assert router is not None
         if not len(self.staged):
             return
-        if tokens * router.choices >= _NEEDS_ALL * router.experts:
+        # Most of a decode's rows may be padding for drafts, and it has little work to hide a transfer behind.
+        if tokens * router.choices >= _NEEDS_ALL * router.experts and not batch.outline.decoding:
             self._coming = "all"
             with self._transfer():
                 if not self.cache.rehearsing or (self._arrived and torch.cuda.is_current_stream_capturing()):
