@@ -33,13 +33,15 @@ async def measure(url: str, lengths: list[int], outputs: int, vocab_size: int) -
     async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
         start = time.perf_counter()
         streams = await asyncio.gather(*(stream(client, prompt, outputs) for prompt in prompts))
-        load = (await client.get("/health")).json()
+        load, metrics = (await client.get("/health")).json(), (await client.get("/metrics")).text
     firsts, end = [arrivals[0] - start for arrivals in streams], max(arrivals[-1] for arrivals in streams) - start
     print(f"{len(streams)} requests of {outputs} output tokens done in {end:.1f} s; {load['preemptions']} preemptions")
     print(f"prefill: {sum(lengths)} tokens in {max(firsts):.2f} s, {sum(lengths) / max(firsts):.0f} tokens/s")
     print(f"first token: median {statistics.median(firsts):.2f} s; longest prompt {firsts[-1]:.2f} s")
     gaps = [after - before for arrivals in streams for before, after in pairwise(arrivals)]
     print(f"longest gap between two tokens of a stream: {max(gaps) * 1e3:.0f} ms")
+    if hits := re.search(r"^\S*expert_cache_hit_rate\S* (\S+)$", metrics, re.MULTILINE):
+        print(f"the expert cache's hit rate, prompts included: {float(hits[1]):.1%}")
     since, until = start + max(firsts), min(arrivals[-1] for arrivals in streams)
     if until > since:
         rate = sum(since < arrival <= until for arrivals in streams for arrival in arrivals) / (until - since)

@@ -183,4 +183,6 @@ def _plain(name: str, value: Any) -> Any:
         return _DTYPE_ALIASES.get(text, text)
     if isinstance(value, str) and (name.endswith("_bytes") or name in ("max_model_len", "max_num_batched_tokens")):
         value = parse_size(value)
+        if isinstance(value, str) and name.endswith("_bytes"):
+            raise ConfigError(f"{name}={value[:40]!r} is not a size, such as 80G")
     return None if name == "max_model_len" and value in (-1, "auto") else value

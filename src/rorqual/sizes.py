@@ -4,15 +4,15 @@ import re
 
 
 def parse_size(text: str) -> int | str:
-    """`8G` and `8GiB` are binary, `8g` and `8GB` decimal. Other text comes back as it is, to be refused by type."""
-    match = re.fullmatch(r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgtKMGT])(iB|B)?)?", text.strip())
+    """`8G` and `8GiB` are binary, `8g` and `8GB` decimal. Other text comes back as it is."""
+    match = re.fullmatch(r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgt])(ib|b)?)?", text.strip(), re.ASCII | re.IGNORECASE)
     if match is None:
         return text
     number, prefix, unit = match.groups()
     if prefix is None:
         return text if "." in number else int(number)
-    base = 1024 if unit == "iB" or (unit is None and prefix.isupper()) else 1000
-    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+    binary = unit.lower() == "ib" if unit else prefix.isupper()
+    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
 
 
 def in_units(count: int) -> str:

@@ -107,8 +107,26 @@ def test_more_memory_never_gives_less_and_a_planned_size_can_be_passed_back(run,
     assert all(more > 0.99 * less for less, more in pairwise(sizes)) and not resident[0]["expert_cache_bytes"]
     auto = plan(30, max_model_len=8192)
     assert plan(30, max_model_len=8192, expert_cache_bytes=auto["expert_cache_bytes"]) == auto and not auto["missing"]
-    tight = plan(30, max_model_len=8192, host_memory=auto["host_expert_bytes"] + (4 << 30) - 1)  # one staging buffer
-    assert not tight["missing"] and tight["cached_experts"] > auto["cached_experts"]
+    for kv_shrinks in True, False:  # if it cannot, a staging buffer goes
+        fixed = {} if kv_shrinks else {"kv_cache_memory_bytes": "1G"}
+        roomy = plan(30, max_model_len=8192, **fixed)
+        tight = plan(30, max_model_len=8192, host_memory=roomy["host_expert_bytes"] + (4 << 30) - 1, **fixed)
+        assert not tight["missing"] and tight["cached_experts"] > roomy["cached_experts"]
+        assert roomy["fetches_experts_ahead"] and tight["fetches_experts_ahead"] == kv_shrinks
+
+
+def test_a_short_context_leaves_room_for_every_sequence(run, golden):
+    plan = run(golden / "real", "--json", gpu_memory="139gib", max_model_len=8192)
+    assert plan["expert_cache_bytes"] and 0 <= plan["max_concurrency"] - plan["max_num_seqs"] < 1
+
+
+def test_the_host_memory_that_is_missing_is_that_of_all_ranks(run, golden_v41):
+    def fault(host):
+        flags = "--tensor-parallel-size=4", "--enable-expert-parallel", "--gpu-memory=60G"
+        return run(golden_v41 / "real", "--json", *flags, host_memory=f"{host:.2f}G")["missing"]
+
+    missing = float(fault(20).split()[-4])
+    assert "but 20.00 GiB is available" in fault(20) and fault(20 + missing - 0.1) and not fault(20 + missing + 0.01)
 
 
 def test_the_split_can_be_chosen_and_says_what_is_missing(run, golden, golden_v41):
@@ -155,6 +173,7 @@ def test_the_hash_has_the_resolved_geometry_and_not_the_memory(run, v41):
         ("v41", {"kv_cache_memory_bytes": "1M", "max_model_len": 16384}, "would fit"),
         ("v41", {"speculative_config": {"method": "ngram"}}, "num_speculative_tokens"),
         ("v41", {"gpu_memory": "lots"}, "not a size"),
+        ("v41", {"expert_cache_bytes": "1e11"}, "'1e11' is not a size, such as 80G"),
         ("deepseek", {"block_size": 64}, "such as 128, 256"),
         ("deepseek", {"swa_bounded_replay": None}, "is for DeepSeek V4.1"),
         ("llama", {"swa_block_size": 64}, "is for DeepSeek V4 and V4.1"),

@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     split = {
         "expert cache": f"{in_units(plan.expert_cache_bytes)}, for {plan.cached_experts:,} of {plan.total_experts:,}",
         "experts on the host": in_units(plan.host_expert_bytes),
+        "fetching ahead": "yes" if plan.fetches_experts_ahead else "no: memory is too short for a second buffer",
         "other weights": in_units(plan.other_weights_bytes),
     }
     rows = {

@@ -25,11 +25,12 @@ class Capacity(msgspec.Struct, kw_only=True):
     dtype: str
     config_hash: str
     weights_bytes: int  # on the device and on the host
-    expert_cache_bytes: int  # 0 if all experts stay on the device, and then so are the next four
+    expert_cache_bytes: int  # 0 if all experts stay on the device, and then so are the next five
     host_expert_bytes: int
     other_weights_bytes: int  # on the device, beside the expert cache
     cached_experts: int
     total_experts: int
+    fetches_experts_ahead: bool
     mapped_bytes: int  # tables that stay in their files
     scratch_bytes: int
     graph_bytes: int  # the part of the scratch that CUDA graphs take
@@ -88,16 +89,16 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
         machine = Machine(*[sys.maxsize] * 3)  # the cache of some other machine
     else:
         raise ConfigError("there is no GPU here: give its size with --gpu-memory, or --kv-cache-memory-bytes")
-    machine = machine._replace(host=host_bytes // config.ranks) if host_bytes else machine
+    machine = machine._replace(host=host_bytes // config.ranks, neighbours=config.ranks) if host_bytes else machine
     layers = cacheable_layers(manifest, settings.dtype.itemsize)
     division = divide_weights(config, architecture, settings, machine, weights, layers)
-    settings, budget, held, shares = division
+    settings, budget, held, shares, gaps = division
     try:
         check_host(division, machine)
     except ConfigError as error:
         faults.append(str(error))
     try:
-        plan = plan_memory(config, architecture, settings, budget, held)
+        plan = plan_memory(config, architecture, settings, budget, held + gaps)
     except ConfigError as error:
         hint = "" if gpu_bytes else "; --gpu-memory or --kv-cache-memory-bytes plans for another machine"
         faults.append(f"{error}{hint}")
@@ -119,8 +120,9 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
         other_weights_bytes=weights - sum(layer.stored_bytes for layer in layers) if shares else 0,
         cached_experts=sum(shares.kept) if shares else 0,
         total_experts=shares.total if shares else 0,
+        fetches_experts_ahead=bool(shares and shares.buffers > 1),
         mapped_bytes=sum(spec.bytes for spec in manifest.values() if spec.mapped),
-        scratch_bytes=plan.scratch_bytes,
+        scratch_bytes=plan.scratch_bytes + gaps,
         graph_bytes=graph_bytes(architecture, settings),
         kv_cache_bytes=cache,
         missing="; ".join(faults) or None,

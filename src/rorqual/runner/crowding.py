@@ -1,6 +1,7 @@
 """Decides whether experts must go to host memory, and how much of the device they keep."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from rorqual.cache.expert_shares import ExpertShares, RoutedLayer, share_slots, smallest_cache_bytes
@@ -17,7 +18,8 @@ _USEFUL_CONTEXT = 1 << 17  # no expert leaves the GPU to make the default contex
 _KV_SHARE = 0.1  # the most that the KV cache takes, beyond that context, of what experts could have
 _SEQUENCES = 32  # whose rings the KV cache holds beside one whole context
 _CROWDED_SEQUENCES = 64  # more would seldom find pages, and their scratch would displace experts
-_HOST_RESERVE = 4 << 30  # for the compiler and the server
+_USUAL_CONTEXT = 8192  # that each of them finds room for beside an expert cache, however short the longest is
+_HOST_RESERVE = 4 << 30  # of each rank, for the compiler and the server
 
 
 class Division(NamedTuple):
@@ -25,6 +27,7 @@ class Division(NamedTuple):
     budget: int  # of the device
     weight_bytes: int  # on the device, the expert cache included
     experts: ExpertShares | None = None
+    gaps: int = 0  # to set aside until the weights are loaded and measured. Only an expert cache cuts it that fine
 
 
 def divide_weights(
@@ -55,42 +58,47 @@ def divide_weights(
     def beside_weights(settings: Settings, kv_bytes: int) -> int:
         return scratch_bytes(architecture, settings, settings.max_length) + kv_bytes + gaps
 
-    def division(settings: Settings, cache_bytes: int | None = None, buffers: int = 2) -> Division:
+    def division(settings: Settings, kv_bytes: int, cache_bytes: int | None, buffers: int = 2) -> Division:
         shares = share_slots(layers, cache_bytes, buffers) if cache_bytes else None
         held = others + shares.device_bytes + (0 if on_gpu else shares.host_bytes) if shares else weight_bytes
-        budget = min(max(usual, held + beside_weights(settings, ample)), crowded)
-        return Division(settings, machine.free if asked or not on_gpu else budget, held, shares)
+        budget = min(max(usual, held + beside_weights(settings, kv_bytes)), crowded)
+        budget = machine.free if asked or not on_gpu else budget
+        return Division(settings, budget, held, shares, gaps if shares and on_gpu else 0)
 
     def holds(choice: Division, kv_bytes: int) -> bool:
         fits = choice.weight_bytes + beside_weights(choice.settings, kv_bytes) <= choice.budget
         return fits and not _host_shortfall(choice, machine)
 
-    first = division(settings, config.expert_cache_bytes)
+    first = division(settings, ample, config.expert_cache_bytes)
     if not on_gpu or not layers or holds(first, ample):
         return first
     sequences = settings.max_sequences if config.max_num_seqs else min(settings.max_sequences, _CROWDED_SEQUENCES)
     ladders = graph_ladders(config, sequences, settings.max_tokens, settings.drafts, frugal=True)
     frugal = replace(settings, max_sequences=sequences, ladders=ladders)
     spare, least = crowded - others - beside_weights(frugal, 0), smallest_cache_bytes(layers)
+    usual_pages = sequences * layout.pages_for(min(settings.max_length, _USUAL_CONTEXT))
+    wanted = asked or max(ample, usual_pages * layout.page_bytes)
     smaller, larger = (
         config.expert_cache_bytes or max(spare - kv_bytes, least)
-        for kv_bytes in (min(max(int(spare * _KV_SHARE), enough), ample), enough)
+        for kv_bytes in (min(max(int(spare * _KV_SHARE), enough), wanted), enough)
     )
-    choices = [
-        division(frugal, *choice) for choice in ((config.expert_cache_bytes,), (smaller,), (larger,), (larger, 1))
-    ]
+    caches = (config.expert_cache_bytes, 2), (smaller, 2), (larger, 2), (larger, 1)
+    choices = [division(frugal, wanted, *cache) for cache in caches]
     # At the last, the default context shrinks as far as it must.
     shortest = enough if asked or config.max_model_len else layout.pages_for(1) * layout.page_bytes
-    fitting = (choice for kv_bytes in (enough, shortest - gaps) for choice in choices if holds(choice, kv_bytes))
-    return next(fitting, choices[-1])
+    roomy = (choice for choice in choices if holds(choice, enough))
+    tight = (choice for choice in choices if holds(choice, shortest - gaps + choice.gaps))
+    return next(chain(roomy, tight), choices[-1])
 
 
 def check_host(division: Division, machine: Machine) -> None:
     if division.experts and (missing := _host_shortfall(division, machine)):
-        experts, reserve, free = map(in_units, (division.experts.host_bytes, _HOST_RESERVE, machine.host))
+        each, ranks = (division.experts.host_bytes, _HOST_RESERVE, machine.host, missing), machine.neighbours
+        experts, reserve, free, lack = (in_units(ranks * size) for size in each)
+        whose = "the GPU does" if ranks == 1 else f"its {ranks} GPUs do"
         raise ConfigError(
-            f"too little host memory: the engine needs {experts} for the experts that the GPU does not hold and "
-            f"{reserve} in reserve, but {free} is available, so {in_units(missing)} is missing"
+            f"too little host memory: the engine needs {experts} for the experts that {whose} not hold and "
+            f"{reserve} in reserve, but {free} is available, so {lack} is missing"
         )
 
 

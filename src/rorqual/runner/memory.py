@@ -4,16 +4,15 @@ import ctypes
 import gc
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from rorqual.cache.arena import table_width
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.models.interface import Architecture
+from rorqual.runner.host_memory import free_host_bytes
 from rorqual.runner.logprobs import SLAB_ROWS
 from rorqual.runner.settings import Settings
 from rorqual.sizes import in_units
@@ -38,25 +37,17 @@ class Machine(NamedTuple):
     free: int  # on the device
     total: int
     host: int  # free
+    neighbours: int = 1  # ranks that share the host, this one included
 
     @classmethod
     def here(cls, device: torch.device, sharers: int, neighbours: int) -> "Machine":
         """`sharers` ranks use this device, and `neighbours` this host."""
-        free = free_bytes(device) // sharers
         if device.type == "cpu":  # its free memory is the host's
+            free = free_host_bytes() // sharers
             return cls(free, free, sys.maxsize)
-        return cls(free, torch.cuda.mem_get_info(device)[1] // sharers, free_bytes(torch.device("cpu")) // neighbours)
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    free = int(psutil.virtual_memory().available)
-    for name in "memory.max", "memory/memory.limit_in_bytes":  # a container's limit, in either version of cgroups
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()) - psutil.Process().memory_info().rss)
-    return free
+        free, total = torch.cuda.mem_get_info(device)
+        return cls(free // sharers, total // sharers, free_host_bytes() // neighbours, neighbours)
 
 
 def return_freed_memory(device: torch.device) -> None:

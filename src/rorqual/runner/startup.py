@@ -55,6 +55,8 @@ def _kernel_kind(device: torch.device, quantized: bool) -> str:
 def _start_expert_cache(shares: ExpertShares, device: torch.device) -> ExpertCache:
     sizes = sum(shares.kept), shares.total, in_units(shares.device_bytes), device, in_units(shares.host_bytes)
     logger.info("Expert cache: %d of %d experts in %s on %s, and the others in %s of host memory", *sizes)
+    if shares.buffers == 1:
+        logger.warning("Slower prefill: memory is too short for a second staging buffer, so no expert is fetched ahead")
     return ExpertCache(shares, device)
 
 
@@ -71,8 +73,8 @@ def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> tuple[Runn
     weight_bytes = max(mesh.exchange(resident_bytes(loader.manifest, settings.dtype.itemsize)))
     layers = cacheable_layers(loader.manifest, settings.dtype.itemsize)
     division = divide_weights(config, architecture, settings, machine, weight_bytes, layers)
-    settings, budget, weight_bytes, shares = division
-    plan = plan_memory(config, architecture, settings, budget, weight_bytes)  # fails now rather than after loading
+    settings, budget, weight_bytes, shares, gaps = division
+    plan = plan_memory(config, architecture, settings, budget, weight_bytes + gaps)  # fails now, not after loading
     check_host(division, machine)
 
     reserved = torch.cuda.memory_reserved(device) if on_gpu else 0

@@ -50,7 +50,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = True, *
     if compiling is not None:
         compiling.append(compiled)
         if hasattr(compiled, "future") and compiled.future.done():
-            compiled.result()  # until then Triton 3.6 hashes the kernel anew for each launch, which takes seconds in all
+            compiled.result()  # until then Triton 3.6 hashes the kernel anew for each launch, which adds up to seconds
 
 
 @triton.jit

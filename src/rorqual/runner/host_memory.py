@@ -1,0 +1,41 @@
+"""How much of the host's memory this process may still take."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+# By the controller's name in /proc/self/cgroup, which is empty in version 2: limit, usage, and the statistics' prefix.
+_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """Pinned memory cannot be reclaimed, so passing the limit of a container or a job gets the process killed."""
+    return max(min([psutil.virtual_memory().available, *_room_in_cgroups(root)]), 0)
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """In the process's own and in each above it. A container may see its own as the topmost, under another name."""
+    own: dict[str, str] = {}
+    with suppress(OSError, ValueError):
+        own = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
+    for controller, (limit, usage, prefix) in _FILES.items():
+        path = PurePosixPath(own.get(controller, "").lstrip("/"))
+        for level in path, *path.parents:
+            folder = root / "sys/fs/cgroup" / controller / level
+            with suppress(OSError, ValueError):  # no such group, or no limit
+                yield int((folder / limit).read_text()) - _held_bytes(folder, usage, prefix)
+
+
+def _held_bytes(folder: Path, usage: str, prefix: str) -> int:
+    """Cached files give way, and after a download they fill the group."""
+    try:
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        cached = sum(int(statistics[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+        return int((folder / usage).read_text()) - cached
+    except (OSError, ValueError, KeyError):  # some sandboxes tell only the limit
+        return int(psutil.Process().memory_info().rss)
