@@ -220,7 +220,7 @@ def test_kernel_names():
 
 @pytest.mark.gpu
 def test_a_served_step_is_padded_to_its_graph(bench, deepseek):
-    flags = "--served", "--max-num-seqs=100", "--kv-cache-memory-bytes=256M"
+    flags = "--served", "--max-num-seqs=100", "--kv-cache-memory-bytes=256M", "--max-model-len=4096"
     ranks = [entry["ranks"][0] for entry in bench(deepseek, ["97*1@50", "100@300,1@9", "2100"], *flags)[1]]
     steps = [(rank["graph_mode"], rank["num_tokens_after_padding"]) for rank in ranks]
     assert steps == [("full", 100), ("piecewise", 112), ("eager", 2100)]
