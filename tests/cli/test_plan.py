@@ -120,10 +120,10 @@ def test_a_short_context_leaves_room_for_every_sequence(run, golden):
     assert plan["expert_cache_bytes"] and 0 <= plan["max_concurrency"] - plan["max_num_seqs"] < 1
 
 
-def test_the_host_memory_that_is_missing_is_that_of_all_ranks(run, golden_v41):
+def test_the_host_memory_that_is_missing_is_that_of_all_ranks(run, golden):
     def fault(host):
-        flags = "--tensor-parallel-size=4", "--enable-expert-parallel", "--gpu-memory=60G"
-        return run(golden_v41 / "real", "--json", *flags, host_memory=f"{host:.2f}G")["missing"]
+        flags = "--tensor-parallel-size=4", "--enable-expert-parallel", "--gpu-memory=12G", f"--host-memory={host:.2f}G"
+        return run(golden / "real", "--json", *flags, hf_overrides={"num_hidden_layers": 8})["missing"]
 
     missing = float(fault(20).split()[-4])
     assert "but 20.00 GiB is available" in fault(20) and fault(20 + missing - 0.1) and not fault(20 + missing + 0.01)
