@@ -1,8 +1,10 @@
 """Drives an EngineCore with token ids, and records every position's whole distribution."""
 
+import json
 import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count, product
 from unittest.mock import patch
 
@@ -111,7 +113,13 @@ def plain_logprobs(folder, tokens, **options):
     return run.logprobs
 
 
+@lru_cache(maxsize=64)
+def _remembered_plain_logprobs(folder, tokens, options):
+    """A test's variants mostly share their prompts."""
+    return plain_logprobs(folder, list(tokens), **json.loads(options))
+
+
 def assert_matches_plain_run(folder, prompt, run, tolerance=1e-3, **options):
-    expected = plain_logprobs(folder, prompt + run.tokens[:-1], **options)
+    expected = _remembered_plain_logprobs(folder, (*prompt, *run.tokens[:-1]), json.dumps(options))
     torch.testing.assert_close(run.logprobs, expected[-len(run.entries) :], atol=tolerance, rtol=0)
     assert run.tokens == expected[-len(run.tokens) :].argmax(1).tolist()
