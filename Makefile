@@ -16,8 +16,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 serve: install
 	$(BIN)/rorqual serve $(ARGS)
 
+# Many tests start processes, and without cached bytecode each would compile torch anew.
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

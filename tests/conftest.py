@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,11 @@ GOLDEN = Path(os.environ.get("RORQUAL_GOLDEN") or Path(__file__).resolve().paren
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_collection_finish():
+    """Walking the imported libraries' objects again and again would take up to a fifth of the tests' time."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
