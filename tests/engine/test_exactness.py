@@ -5,6 +5,7 @@ import torch
 
 from rorqual.ops import dispatch
 from tests.support.driving import (
+    EXHAUSTIVE,
     Driver,
     assert_matches_plain_run,
     generate,
@@ -26,7 +27,8 @@ def pages_for(folder, tokens, count=1, **options):
 def test_state_survives_chunk_and_group_edges(family, chunk):
     """Failure kind 4. Decoding passes the next edge of a group of 4, and from 127 and 255 that of a group of 128."""
     core = poison(start(family, max_num_batched_tokens=chunk, max_num_seqs=1, enable_prefix_caching=False))
-    for length in LENGTHS:
+    # Tiny chunks are slow, and on the way to the longest length they stop at or beside every other.
+    for length in LENGTHS if chunk > 3 or EXHAUSTIVE else (*LENGTHS[:10], LENGTHS[-1]):
         prompt = random_prompt(length, length)
         [run] = generate(core, [prompt], 6, score_prompt=True)
         assert len(run.entries) == length + 5
