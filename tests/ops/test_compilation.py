@@ -1,8 +1,12 @@
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -74,6 +78,26 @@ def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, referenc
     )
     options = {"dtype": "bfloat16", "max_num_batched_tokens": 8192, "max_num_seqs": 256, "hf_overrides": layers}
     assert "_top_entries" in compiled_for(capability, [options | {"model": str(tmp_path)}])
+
+
+def test_threads_can_parse_kernels_at_once(kernels):
+    """A collection's callback lets another thread in halfway through, as any finaliser may while kernels compile."""
+    import triton
+
+    import_module("rorqual.ops.kernels.launch")
+    function, threshold = triton.runtime.jit.JITCallable(compiled_for), gc.get_threshold()
+
+    def parsed(depth):
+        return parsed(depth - 1) if depth else function.parse().body[0].name
+
+    gc.callbacks.append(lambda *_: time.sleep(1e-4))
+    gc.set_threshold(50, 1 << 20)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(parsed, range(40))) == {"compiled_for"}
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
 
 
 @pytest.mark.parametrize("name", ["llama-ngram", "v4-mtp", "v4-dspark", "v41-dspark"])

@@ -1,6 +1,8 @@
 """Launches kernels, or only compiles them."""
 
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +24,21 @@ MULTIPROCESSORS = 132
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs neither assembly nor Gluon
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+
+
+def _parse_one_at_a_time() -> None:
+    """Before Python 3.11.8, threads that call `ast.parse` at once can fail with a SystemError (CPython's gh-106905)."""
+    parse, lock = triton.runtime.jit.JITCallable.parse, threading.RLock()
+
+    def alone(function: Any) -> Any:
+        with lock:
+            return parse(function)
+
+    triton.runtime.jit.JITCallable.parse = alone
+
+
+if sys.version_info < (3, 11, 8):
+    _parse_one_at_a_time()
 
 
 @cache
