@@ -1,6 +1,5 @@
 """Drives an EngineCore with token ids, and records every position's whole distribution."""
 
-import json
 import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -114,12 +113,12 @@ def plain_logprobs(folder, tokens, **options):
 
 
 @lru_cache(maxsize=64)
-def _remembered_plain_logprobs(folder, tokens, options):
+def _remembered_plain_logprobs(folder, tokens):
     """A test's variants mostly share their prompts."""
-    return plain_logprobs(folder, list(tokens), **json.loads(options))
+    return plain_logprobs(folder, list(tokens))
 
 
-def assert_matches_plain_run(folder, prompt, run, tolerance=1e-3, **options):
-    expected = _remembered_plain_logprobs(folder, (*prompt, *run.tokens[:-1]), json.dumps(options))
+def assert_matches_plain_run(folder, prompt, run, tolerance=1e-3):
+    expected = _remembered_plain_logprobs(folder, (*prompt, *run.tokens[:-1]))
     torch.testing.assert_close(run.logprobs, expected[-len(run.entries) :], atol=tolerance, rtol=0)
     assert run.tokens == expected[-len(run.tokens) :].argmax(1).tolist()
