@@ -9,6 +9,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -48,6 +50,11 @@ async def measure(url: str, lengths: list[int], outputs: int, vocab_size: int) -
         print(f"decode, while all {len(streams)} run: {rate:.0f} tokens/s, {len(streams) / rate * 1e3:.2f} ms a step")
 
 
+def echo(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line, end="", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `rorqual serve`.")
     parser.add_argument("folder", type=Path, help="holds the model's config.json")
@@ -61,12 +68,17 @@ def main() -> None:
     command = [sys.executable, "-m", "rorqual", "serve", str(args.folder), "--port", "0", "--load-format", "dummy"]
     command += ["--hf-overrides", json.dumps({"num_hidden_layers": args.layers}), *flags]
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server,
+        ThreadPoolExecutor(1) as reader,
+    ):
         try:
             for line in server.stdout or ():
                 print(line, end="")
                 if ready := re.search(r"Ready on (\S+)", line):
                     print(f"ready after {time.perf_counter() - start:.0f} s")
+                    # Unread, the pipe would hide the server's errors, and stall it once full.
+                    reader.submit(echo, server.stdout or ())
                     lengths = [args.context] * args.requests + [args.long] * (args.long > 0)
                     asyncio.run(measure(ready[1], lengths, args.outputs, vocab_size))
                     return
