@@ -11,6 +11,7 @@ import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,6 +79,8 @@ def main():
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, multiprocessing.Pool(1) as pool:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"Ready on .*:(\d+)", line)))
+            # Unread, the pipe would hide the server's errors, and stall it once full.
+            threading.Thread(target=sys.stderr.writelines, args=[server.stderr], daemon=True).start()
             print(f"{'beside':38}{'lasted':>8}{'median':>10}{'worst':>10}  its answers")
             for nuisance in nuisances:
                 job, waits = pool.apply_async(nuisance, [port]), []
