@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-all lint
 
 install: $(INSTALLED)
 
@@ -17,8 +17,13 @@ serve: install
 	$(BIN)/rorqual serve $(ARGS)
 
 # Many tests start processes, and without cached bytecode each would compile torch anew.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: install
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: install
+	RORQUAL_EXHAUSTIVE=1 $(PYTEST) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ GOLDEN = Path(os.environ.get("RORQUAL_GOLDEN") or Path(__file__).resolve().paren
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "slow: runs only under `make test-all`")
 
 
 def pytest_collection_finish():

@@ -108,7 +108,9 @@ class EngineConfig:
         None, "method (dspark, mtp or ngram) and num_speculative_tokens, as JSON"
     )
     tensor_parallel_size: Ranks = _option(1, "ranks that share each token's heads")
-    enable_expert_parallel: bool = _option(False, "give each rank whole experts, rather than a slice of each")
+    enable_expert_parallel: bool | None = _option(
+        None, "give each rank whole experts, rather than a slice of each. Default: only if slices would need padding"
+    )
     prefill_context_parallel_size: Ranks = _option(1, "groups of ranks that share a prefill's tokens")
     cp_strategy: Literal["interleave", "zigzag"] = _option("interleave", "how those tokens are dealt out")
     indexer_prefill: Literal["auto", "paged", "gathered"] = _option(

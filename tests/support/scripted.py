@@ -29,13 +29,11 @@ _IDLE = Stats(Load(0, 0, 0, 1, 0, 0), {}, {}, Acceptance())
 class ScriptedServer:
     """Each sequence plays the next script that `say` was given. It ends at once if there is none."""
 
-    has_ranks = False
-
     def __init__(self, tokenizer, url):
         self.tokenizer = tokenizer
         self.url = url
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
-        self.received = []  # every `frames.Add`
+        self.received = []  # every `NewRequest`
         self.per_step = 1
         self._scripts = deque()
         self.channel, self._own_end = socket.socketpair()
@@ -51,7 +49,7 @@ class ScriptedServer:
 
     @property
     def sampling(self):
-        return next(iter(self.received[-1].samplings.values()))
+        return self.received[-1].sampling
 
     @property
     def grammar(self):
@@ -74,13 +72,19 @@ class ScriptedServer:
         path = route if route.startswith("/") else f"/v1/{route}"
         return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
 
+    def heard(self, report):
+        """A script cannot hang, so it needs no watching."""
+
+    async def watch(self):
+        pass
+
     def work(self):
         with self._own_end, suppress(EOFError, OSError):
             while True:
                 if isinstance(command := frames.COMMANDS.decode(frames.receive(self._own_end)), frames.Add):
-                    self.received.append(command)
-                    for id, sampling in command.samplings.items():
-                        for update in self._updates(id, sampling):
+                    self.received.append(command.request)
+                    for sequence in command.request.sequences():
+                        for update in self._updates(sequence.id, sequence.sampling):
                             self._own_end.sendall(frames.frame(frames.Stepped([update], _IDLE)))
 
     def _updates(self, id, sampling):

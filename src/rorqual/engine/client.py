@@ -8,11 +8,10 @@ from collections.abc import AsyncGenerator, Sequence
 
 from rorqual.engine import frames
 from rorqual.engine.choice import Choice, Reply
-from rorqual.engine.link import SILENCE_S
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.requests import Request
 from rorqual.errors import BusyError, EngineError, RequestError, one_line
-from rorqual.scheduler.messages import Stats, Update
+from rorqual.scheduler.messages import NewRequest, Stats, Update
 
 logger = logging.getLogger(__name__)
 
@@ -39,19 +38,18 @@ class EngineClient:
         self._resets: deque[asyncio.Queue[bool | None]] = deque()  # awaiting their answers, in order
         self._live: dict[int, tuple[Choice, Inbox]] = {}
         self._stopped: str | None = None
-        self._silent_ticks = 0
 
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._worker.channel)
 
     async def listen(self) -> str:
         """Routes updates until the worker dies, then returns the reason."""
-        watch = asyncio.create_task(self._watch()) if self._worker.has_ranks else None
+        watch = asyncio.create_task(self._worker.watch())
         try:
             while not isinstance(
                 report := frames.REPORTS.decode(await frames.receive_async(self._reader)), frames.Failed
             ):
-                self._silent_ticks = 0
+                self._worker.heard(report)
                 if isinstance(report, frames.Stepped):
                     self.stats = report.stats
                     self._observer.stepped(report)
@@ -61,22 +59,14 @@ class EngineClient:
                     self._resets.popleft().put_nowait(report.success)
             cause = report.reason
         except (EOFError, OSError):
-            hung = self._silent_ticks > SILENCE_S
-            cause = "rank 0 has hung" if hung else await asyncio.to_thread(self._worker.cause_of_death)
+            cause = await asyncio.to_thread(self._worker.cause_of_death)
         except Exception as error:
             logger.exception("The engine's report cannot be handled")
             cause = one_line(error)
         finally:
-            if watch:
-                watch.cancel()
+            watch.cancel()
         self.stop(reason := f"the engine has died: {cause}")
         return reason
-
-    async def _watch(self) -> None:
-        while self._silent_ticks <= SILENCE_S:
-            await asyncio.sleep(1)
-            self._silent_ticks += 1
-        self._worker.kill()
 
     def stop(self, reason: str) -> None:
         """Fails every request in flight, and all later ones."""
@@ -116,12 +106,11 @@ class EngineClient:
         unfinished: set[int] = set()
         try:
             for request in requests:
-                samplings = {choice.sequence.id: choice.sequence.sampling for choice in request.choices}
-                unfinished.update(samplings)
+                submitted = NewRequest.of([choice.sequence for choice in request.choices])
+                unfinished.update(submitted.seeds)
                 self._observer.submitted(request)
                 self._live.update({choice.sequence.id: (choice, inbox) for choice in request.choices})
-                first = request.choices[0].sequence
-                self._send(frames.Add(request.prompt.token_ids, first.cache_salt, samplings, first.guidance))
+                self._send(frames.Add(submitted))
             while unfinished:
                 if isinstance(item := await inbox.get(), EngineError):
                     raise item

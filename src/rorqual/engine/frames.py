@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from rorqual.parallel.place import Venue
-from rorqual.scheduler.messages import Guidance, Limits, Sampling, Stats, Update
+from rorqual.scheduler.messages import Limits, NewRequest, Stats, Update
 from rorqual.scheduler.plan import Masks, Plan
 
 _LENGTH_BYTES = 8
@@ -21,12 +21,7 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Add(msgspec.Struct, tag=True):
-    """The sequences of one request, which share a prompt."""
-
-    prompt: list[int]
-    cache_salt: str | None
-    samplings: dict[int, Sampling]  # by sequence id
-    guidance: Guidance | None = None
+    request: NewRequest
 
 
 class Abort(msgspec.Struct, tag=True):

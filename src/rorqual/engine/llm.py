@@ -13,8 +13,6 @@ from os import PathLike
 from types import FrameType
 from typing import Any, Self
 
-from msgspec.structs import replace
-
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import DEFAULT_MODEL, EngineConfig
 from rorqual.engine.choice import Reply
@@ -28,7 +26,7 @@ from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestErr
 from rorqual.logs import show_log
 from rorqual.models.loader import Loader
 from rorqual.progress import progress_bar
-from rorqual.scheduler.messages import Stats
+from rorqual.scheduler.messages import NewRequest, Stats
 from rorqual.text.chat import Chat, Message, settle_thinking
 from rorqual.text.tokenizer import Tokenizer
 
@@ -195,9 +193,8 @@ class LLM:
 def _run(core: EngineCore, requests: list[Request], interrupted: threading.Event, done: Callable[[int], None]) -> None:
     live = {choice.sequence.id: choice for request in requests for choice in request.choices}
     for request in requests:
-        core.add(request.choices[0].sequence)
-        for sequence in (choice.sequence for choice in request.choices[1:]):  # the first has scored their prompt
-            core.add(replace(sequence, sampling=replace(sequence.sampling, prompt_logprobs=None)))
+        for sequence in NewRequest.of([choice.sequence for choice in request.choices]).sequences():
+            core.add(sequence)
     while live and not interrupted.is_set():
         for update in core.step():
             if update.id in live and live[update.id].advance(update).finish_reason:

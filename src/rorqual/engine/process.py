@@ -1,5 +1,6 @@
 """Starts and stops the worker process."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from typing import Self
 
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
+from rorqual.engine.link import SILENCE_S
 from rorqual.errors import EngineError
 
 # A service manager may signal every process at once, and the worker must still finish the requests in flight.
@@ -29,7 +31,9 @@ class WorkerProcess:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         level = logging.getLogger("rorqual").getEffectiveLevel()
         start = frames.frame(frames.Start(asdict(config), os.fsencode(folder), level))
-        self.has_ranks = config.ranks > 1
+        self.stage = "loading the model"  # until it is ready: what it is doing, in words for a user
+        self._has_ranks = config.ranks > 1
+        self._silent_ticks = 0
         self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)  # the worker leaves without tidying up
         self.channel, theirs = socket.socketpair()
         with theirs:
@@ -54,8 +58,22 @@ class WorkerProcess:
         assert isinstance(report, frames.Ready)
         return report
 
+    def heard(self, report: frames.Report) -> None:
+        self._silent_ticks = 0
+
+    async def watch(self) -> None:
+        """Kills a worker that has hung, which closes its socket."""
+        if not self._has_ranks:
+            return
+        while self._silent_ticks <= SILENCE_S:
+            await asyncio.sleep(1)
+            self._silent_ticks += 1
+        self.kill()
+
     def cause_of_death(self) -> str:
         """For a worker whose socket has closed."""
+        if self._silent_ticks > SILENCE_S:
+            return "rank 0 has hung"
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=2)
         match self._process.returncode:

@@ -17,7 +17,6 @@ from rorqual.engine import frames
 from rorqual.errors import EngineError, describe
 from rorqual.logs import show_log
 from rorqual.progress import restore_cursor
-from rorqual.scheduler.messages import NewSequence
 
 logger = logging.getLogger("rorqual.engine.worker")  # __name__ is __main__
 _sending = threading.Lock()
@@ -48,9 +47,9 @@ def main(channel: socket.socket) -> NoReturn:
             idle = not core.has_work()
             for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
                 match commands.get():
-                    case frames.Add(prompt, cache_salt, samplings, guidance):
-                        for id, sampling in samplings.items():
-                            core.add(NewSequence(id, prompt, sampling, cache_salt, guidance))
+                    case frames.Add(request):
+                        for sequence in request.sequences():
+                            core.add(sequence)
                     case frames.Abort(ids):
                         for id in ids:
                             core.abort(id)

@@ -27,7 +27,7 @@ class Place(NamedTuple):
     def of(cls, config: EngineConfig, rank: int) -> "Place":
         context, tensor = divmod(rank % config.ranks, config.tensor_parallel_size)
         parts = Part(tensor, config.tensor_parallel_size), Part(context, config.prefill_context_parallel_size)
-        return cls(*parts, config.enable_expert_parallel)
+        return cls(*parts, bool(config.enable_expert_parallel))
 
     @property
     def world(self) -> Part:

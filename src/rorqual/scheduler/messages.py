@@ -1,8 +1,10 @@
 """What enters and leaves the step loop. All of it can cross a process boundary through msgspec."""
 
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -44,6 +46,29 @@ class NewSequence(msgspec.Struct, frozen=True):
     guidance: Guidance | None = None
 
 
+class NewRequest(msgspec.Struct, frozen=True):
+    """The `n` choices of one prompt. They differ only in id and seed, so everything else is sent and held once."""
+
+    prompt: list[int]
+    sampling: Sampling  # each choice replaces its seed
+    seeds: dict[int, int]  # by sequence id, in the order of the choices
+    cache_salt: str | None = None
+    guidance: Guidance | None = None
+
+    @classmethod
+    def of(cls, choices: Sequence[NewSequence]) -> "NewRequest":
+        first = choices[0]
+        seeds = {choice.id: choice.sampling.seed for choice in choices}
+        return cls(first.prompt, first.sampling, seeds, first.cache_salt, first.guidance)
+
+    def sequences(self) -> Iterator[NewSequence]:
+        """Yields one sequence for each choice. Only the first scores the prompt, as the scores are the same for all."""
+        sampling = self.sampling
+        for id, seed in self.seeds.items():
+            yield NewSequence(id, self.prompt, replace(sampling, seed=seed), self.cache_salt, self.guidance)
+            sampling = replace(sampling, prompt_logprobs=None)
+
+
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
     """The model's own distribution at one position, before penalties, bias and temperature."""
 
@@ -63,7 +88,8 @@ class Update(msgspec.Struct, frozen=True, array_like=True):
     num_cached_tokens: int = 0
     logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
     prompt_logprobs: list[TokenLogprobs] | None = None  # first update only; for prompt[1:]
-    error: str | None = None  # with the reason "error": why its grammar failed
+    error: str | None = None  # with the reason "error": why it failed
+    model_fault: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
 
 
 class Limits(msgspec.Struct, frozen=True):
