@@ -10,6 +10,7 @@ from functools import cached_property
 
 import httpx
 import uvicorn
+from msgspec.structs import replace
 
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
@@ -35,6 +36,7 @@ class ScriptedServer:
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.received = []  # every `NewRequest`
         self.per_step = 1
+        self.last_choice_first = False
         self._scripts = deque()
         self.channel, self._own_end = socket.socketpair()
 
@@ -83,24 +85,30 @@ class ScriptedServer:
             while True:
                 if isinstance(command := frames.COMMANDS.decode(frames.receive(self._own_end)), frames.Add):
                     self.received.append(command.request)
-                    for sequence in command.request.sequences():
-                        for update in self._updates(sequence.id, sequence.sampling):
-                            self._own_end.sendall(frames.frame(frames.Stepped([update], _IDLE)))
+                    self._play(command.request)
 
-    def _updates(self, id, sampling):
+    def _play(self, request):
+        plays = [list(self._updates(sequence)) for sequence in request.sequences()]
+        for updates in reversed(plays) if self.last_choice_first else plays:
+            for update in updates:
+                self._own_end.sendall(frames.frame(frames.Stepped([update], _IDLE)))
+
+    def _updates(self, sequence):
+        id, sampling = sequence.id, sequence.sampling
         script = self._scripts.popleft() if self._scripts else []
         if isinstance(script, Update):
-            yield Update(id, script.tokens, script.finish_reason, error=script.error)
+            yield replace(script, id=id)
             return
         tokens = [*script, self.tokenizer.eos_token_id or EOS][: sampling.max_tokens]
         for start in range(0, len(tokens), self.per_step):
             step, last = tokens[start : start + self.per_step], start + self.per_step >= len(tokens)
             reason = None if not last else "stop" if len(tokens) > len(script) else "length"
-            top = sampling.logprobs
-            scores = (
-                None if top is None else [TokenLogprobs(token, -1.0, 1, [token] * top, [-1.0] * top) for token in step]
-            )
-            yield Update(id, step, reason, CACHED, scores)
+            prompt_scores = _scores(sequence.prompt[1:], sampling.prompt_logprobs) if start == 0 else None
+            yield Update(id, step, reason, CACHED, _scores(step, sampling.logprobs), prompt_scores)
+
+
+def _scores(tokens, top):
+    return None if top is None else [TokenLogprobs(token, -1.0, 1, [token] * top, [-1.0] * top) for token in tokens]
 
 
 def write_deepseek_text(folder, version="v4", **config):

@@ -21,6 +21,7 @@ class Reply:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     error: str | None = None  # with the reason "error"
+    model_fault: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
     parts: list[Part] = field(default_factory=list)  # `text` is their content
     reasoning_tokens: int = 0
     content_logprobs: list[TokenLogprobs] = field(default_factory=list)  # `logprobs` without reasoning and calls
@@ -39,7 +40,7 @@ class Choice:
         self.sequence = sequence
         self.reply = Reply()
         self.num_cached_tokens = 0
-        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.prompt_logprobs: list[TokenLogprobs] | None = None  # only a request's first choice gets them
         self.parser: ReplyParser | None = None  # for a chat; without one, the whole reply is content
         self._params = params
         self._max_tokens = max_tokens
@@ -61,9 +62,12 @@ class Choice:
                 self._place(update.logprobs[n], new.parts[before:], new)
             if new.finish_reason:
                 break
-        if not new.finish_reason:
+        if update.error and not new.finish_reason:
+            new.finish_reason = "error"
+            new.error = whole.error = update.error
+            new.model_fault = whole.model_fault = update.model_fault
+        elif not new.finish_reason:
             new.finish_reason = "length" if len(whole.token_ids) == self._max_tokens else update.finish_reason
-            new.error = update.error
         if new.finish_reason and not isinstance(new.stop_reason, str) and self._detokenizer:
             self._finish(self._detokenizer.flush(), new)
         new.logprobs = (update.logprobs or [])[: len(new.token_ids)]
@@ -74,7 +78,7 @@ class Choice:
         whole.content_logprobs += new.content_logprobs
         whole.offsets += new.offsets
         whole.logprobs += new.logprobs
-        whole.finish_reason, whole.stop_reason, whole.error = new.finish_reason, new.stop_reason, new.error
+        whole.finish_reason, whole.stop_reason = new.finish_reason, new.stop_reason
         return new
 
     def _take(self, token: int, new: Reply) -> None:

@@ -100,8 +100,14 @@ class EngineClient:
         return success
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[Choice, Reply]]:
-        """Yields what each update adds to a choice. Closing the generator aborts whatever has not finished."""
+        """Yields what each update adds to a choice. Closing the generator aborts whatever has not finished.
+
+        Where a prompt is scored, its first choice is yielded before the others, because it brings the scores.
+        """
         self.check(requests)
+        scored = [request for request in requests if request.params.prompt_logprobs is not None]
+        scorers = {choice: request.choices[0] for request in scored for choice in request.choices[1:]}
+        held: dict[Choice, list[tuple[Choice, Reply]]] = {request.choices[0]: [] for request in scored}
         inbox: Inbox = asyncio.Queue()
         unfinished: set[int] = set()
         try:
@@ -117,7 +123,12 @@ class EngineClient:
                 choice, new = item
                 if new.finish_reason:
                     unfinished.remove(choice.sequence.id)
+                if scorers.get(choice) in held:
+                    held[scorers[choice]].append(item)
+                    continue
                 yield item
+                for earlier in held.pop(choice, ()):
+                    yield earlier
         finally:
             self._end([id for id in unfinished if id in self._live], "abort")
 

@@ -16,7 +16,7 @@ from rorqual.engine.guidance import GuidanceFactory
 from rorqual.engine.prompts import Prompt
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import CheckpointError, RequestError
-from rorqual.scheduler.messages import Limits, NewSequence, Sampling
+from rorqual.scheduler.messages import Limits, NewSequence, Sampling, TokenLogprobs
 from rorqual.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,11 @@ class Request:
     prompt: Prompt
     params: SamplingParams
     choices: list[Choice]
+
+    @property
+    def prompt_logprobs(self) -> list[TokenLogprobs] | None:
+        """The scores of `prompt[1:]`, which arrive with the first choice's first token and hold for every choice."""
+        return self.choices[0].prompt_logprobs
 
 
 class RequestFactory:

@@ -112,7 +112,7 @@ class ChoicesAnswer(Answer):
         return [error.openai]
 
     def is_slow(self, choice: Choice) -> bool:
-        return choice not in self._started and (self.body.echo or choice.prompt_logprobs is not None)
+        return choice not in self._started and (self.body.echo or self.body.prompt_logprobs is not None)
 
     @abstractmethod
     def _content(self, request: Request, choice: Choice, reply: Reply, first: bool) -> Json:
@@ -131,11 +131,11 @@ class ChoicesAnswer(Answer):
         entry |= {"finish_reason": reason, "stop_reason": reply.stop_reason}
         return entry | ({"token_ids": reply.token_ids} if self._with_ids else {})
 
-    def _about_prompt(self, choice: Choice) -> Json:
+    def _about_prompt(self, request: Request) -> Json:
         """vLLM's additions."""
-        about: Json = {"prompt_token_ids": choice.sequence.prompt} if self.body.return_token_ids else {}
+        about: Json = {"prompt_token_ids": request.prompt.token_ids} if self.body.return_token_ids else {}
         if self.body.prompt_logprobs is not None:
-            about["prompt_logprobs"] = [None, *map(self._ranked, choice.prompt_logprobs or ())]
+            about["prompt_logprobs"] = [None, *map(self._ranked, request.prompt_logprobs or ())]
         return about
 
     def _ranked(self, position: TokenLogprobs) -> dict[int, Logprob]:
@@ -169,7 +169,7 @@ class CompletionAnswer(ChoicesAnswer):
         positions: list[TokenLogprobs | None] = []
         if first and self.body.echo:
             echo, offsets = self._echo(request)
-            positions = [None, *(choice.prompt_logprobs or ())]
+            positions = [None, *(request.prompt_logprobs or ())]
             self._echoed[choice] = len(echo)
         content: Json = {"text": echo + reply.text, "logprobs": None}
         if request.params.logprobs is not None:
@@ -181,7 +181,7 @@ class CompletionAnswer(ChoicesAnswer):
                 "top_logprobs": [at and self._top(at) for at in positions],
                 "text_offset": offsets + [self._echoed.get(choice, 0) + offset for offset in reply.offsets],
             }
-        return content | (self._about_prompt(choice) if first else {})
+        return content | (self._about_prompt(request) if first else {})
 
     def _top(self, position: TokenLogprobs) -> dict[str, float]:
         scores = [*zip(position.top_tokens, position.top_logprobs, strict=True), (position.token, position.logprob)]
@@ -237,7 +237,7 @@ class ChatAnswer(ChoicesAnswer):
             message = {"content": None if reasoning or calls else ""} | nothing | message
         logprobs = {"content": [self._position(at) for at in reply.logprobs]} if self.body.logprobs else None
         content: Json = {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
-        return content | ({"prompt": self._about_prompt(choice)} if first and len(self._started) == 1 else {})
+        return content | ({"prompt": self._about_prompt(request)} if first and len(self._started) == 1 else {})
 
     def _tool_calls(self, choice: Choice, parts: list[Part]) -> list[Json]:
         """A stream gets what is new of each. A whole message gets those that are finished."""

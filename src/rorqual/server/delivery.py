@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from fastapi import Response
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rorqual.engine.choice import Choice, Reply
@@ -41,6 +42,8 @@ class Delivery(Response):
     async def _replies(self) -> AsyncGenerator[tuple[Choice, Reply]]:
         async with aclosing(self._engine.generate(self._answer.requests)) as replies:
             async for choice, new in replies:
+                if new.model_fault:  # not a 503, because the engine lives on
+                    raise HTTPException(500, new.error)
                 if new.error:
                     raise self._answer.body.in_own_terms(RequestError(new.error, "structured_outputs"))
                 yield choice, new
@@ -51,7 +54,7 @@ class Delivery(Response):
                 async for _ in replies:
                     pass
             response = await json_response(self._answer.whole)
-        except RorqualError as error:
+        except (RorqualError, HTTPException) as error:
             response = error_response(error)
         await response(scope, receive, send)
 
@@ -78,7 +81,7 @@ class Delivery(Response):
                     await write(await asyncio.to_thread(encoded, choice, new) if slow else encoded(choice, new))
                     await asyncio.sleep(0)  # a backlog must not hold the loop, nor hide a disconnect
             ending = answer.last_events()
-        except RorqualError as error:
+        except (RorqualError, HTTPException) as error:
             ending = answer.failure(error_response(error))
         finally:
             pulse.cancel()

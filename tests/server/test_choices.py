@@ -1,0 +1,80 @@
+"""What the choices of a request have in common, and what one's failure does to the request."""
+
+import pytest
+
+from rorqual.scheduler.messages import Update
+from tests.support.scripted import named_events, scripted, write_deepseek_text
+from tests.support.servers import events
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+BODIES = {
+    "completions": {"prompt": "Hi"},
+    "chat/completions": {"messages": MESSAGES},
+    "messages": {"messages": MESSAGES, "max_tokens": 16},
+    "responses": {"input": "Hi"},
+}
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"))) as server:
+        yield server
+
+
+@pytest.fixture(params=[False, True], ids=["in order", "last choice first"])
+def server(running, request):
+    running.last_choice_first = request.param
+    return running
+
+
+def first_entries(response, stream):
+    """Each choice's entry, or its first chunk, in the order of their indices."""
+    chunks = events(response) if stream else [response.json()]
+    entries = {entry["index"]: entry for chunk in reversed(chunks) for entry in chunk["choices"]}
+    return [entries[index] for index in sorted(entries)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_choice_gets_its_prompts_scores(server, stream):
+    prompts = [[40, 41, 42], [50, 51, 52, 53]]
+    server.say("", "ab", "cde", "fg", "", "h")
+    options = {"echo": True, "logprobs": 1, "prompt_logprobs": 1, "return_tokens_as_token_ids": True}
+    entries = first_entries(server.post("completions", prompt=prompts, n=3, stream=stream, **options), stream)
+    assert len(entries) == 6
+    for index, entry in enumerate(entries):
+        prompt = prompts[index // 3]
+        assert [at and list(at) for at in entry["prompt_logprobs"]] == [None, *([str(id)] for id in prompt[1:])]
+        top = entry["logprobs"]["top_logprobs"]
+        assert top[: len(prompt)] == [None, *({f"token_id:{id}": -1.0} for id in prompt[1:])]
+        assert len(top) == len(entry["logprobs"]["tokens"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_gets_its_prompts_scores(server, stream):
+    server.say("", "ab", "cde")
+    response = server.post("chat/completions", messages=MESSAGES, n=3, prompt_logprobs=0, stream=stream)
+    first = events(response)[0] if stream else response.json()
+    assert len(first["prompt_logprobs"]) == len(server.received[-1].prompt)
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_fault_of_the_model_is_a_server_error(running, route):
+    cause = "the model's logits are not finite"
+    fault = Update(0, [], "error", error=cause, model_fault=True)
+    running.say(fault, fault, "fine")
+    whole = running.post(route, **BODIES[route])
+    assert whole.status_code == 500
+    assert whole.json()["error"]["message"] == cause
+    assert whole.json()["error"]["type"] == ("api_error" if route == "messages" else "InternalServerError")
+
+    streamed = running.post(route, **BODIES[route], stream=True)
+    if route == "responses":
+        assert named_events(streamed)[-1]["response"]["error"] == {"code": "server_error", "message": cause}
+    else:
+        assert (named_events if route == "messages" else events)(streamed)[-1] == whole.json()
+    assert running.post(route, **BODIES[route]).is_success
+
+
+def test_a_fault_in_scoring_a_prompt_is_not_hidden_by_the_token_limit(running):
+    running.say(Update(0, [], "error", error="not finite", model_fault=True))
+    assert running.post("completions", prompt="Hi", echo=True, logprobs=0, max_tokens=0).status_code == 500
