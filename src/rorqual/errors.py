@@ -1,5 +1,19 @@
 """Failures that a user can mend. Each message is one line that names the cause."""
 
+import errno
+import re
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# torch, Triton and NCCL report most failed allocations as a plain RuntimeError, so only the text tells them apart.
+_HOST_TEXT = re.compile(r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
+_GPU_TEXT = re.compile(r"(?i:cuda).*out of memory|CUDA_ERROR_OUT_OF_MEMORY|CU\w+_STATUS_ALLOC_FAILED")
+# The dynamic loader words a refused mapping like this. Without a ulimit, the usual cause is a noexec mount.
+_LIBRARY_TEXT = re.compile(r"failed to map segment from shared object|cannot map zero-fill pages")
+_ULIMITS = {"-d": resource.RLIMIT_DATA, "-v": resource.RLIMIT_AS}
+_GENERAL_REMEDY = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
+
 
 class RorqualError(Exception):
     """The command line prints these without a traceback."""
@@ -33,6 +47,10 @@ class EngineError(RorqualError, RuntimeError):
     """The engine is closed or has died."""
 
 
+class OutOfMemoryError(ConfigError, EngineError):
+    """An allocation failed on the host or the GPU, during start-up or later."""
+
+
 def one_line(error: BaseException) -> str:
     """Another library's message, fit to quote in one of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__
@@ -40,4 +58,55 @@ def one_line(error: BaseException) -> str:
 
 def describe(error: Exception) -> str:
     """One line for any failure. An unforeseen one keeps the name of its type."""
-    return str(error) if isinstance(error, RorqualError) else f"{type(error).__name__}: {one_line(error)}"
+    if isinstance(error, RorqualError):
+        return str(error)
+    if shortage := _shortage(error):
+        return f"{shortage}: {_GENERAL_REMEDY}{ulimit_advice()}"
+    return f"{type(error).__name__}: {one_line(error)}"
+
+
+@contextmanager
+def allocating(what: str, remedy: str) -> Iterator[None]:
+    """Turns any library's failure to allocate into an `OutOfMemoryError`. Other errors pass through.
+
+    `what` completes "while allocating", and `remedy` names the settings that shrink it, as in "lower max_num_seqs".
+    Blocks may nest, and the innermost one words the error.
+    """
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except Exception as error:
+        if shortage := _shortage(error):
+            raise OutOfMemoryError(f"{shortage} while allocating {what}: {remedy}{ulimit_advice()}") from error
+        raise
+
+
+def ulimit_advice() -> str:
+    """A clause to end a message with if this process has a memory ulimit, and otherwise an empty string."""
+    limits = {flag: resource.getrlimit(kind)[0] for flag, kind in _ULIMITS.items()}
+    shown = [f"`ulimit {flag} {size >> 10}`" for flag, size in limits.items() if size != resource.RLIM_INFINITY]
+    return f", or raise {' and '.join(shown)}" if shown else ""
+
+
+def _shortage(error: BaseException | None) -> str | None:
+    """Says which memory ran out, or returns None for another kind of failure.
+
+    It follows the chain of exceptions, since clean-up code, such as the end of a graph capture, often fails in turn.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+            return "out of host memory"
+        # Our own messages and a ValueError's may quote a user's text, which must not be taken for an allocator's.
+        if isinstance(error, RuntimeError | OSError | ImportError) and not isinstance(error, RorqualError):
+            text = str(error)
+            if _HOST_TEXT.search(text) or (_LIBRARY_TEXT.search(text) and ulimit_advice()):
+                return "out of host memory"
+            if "can't start new thread" in text:
+                return "out of host memory or threads (`ulimit -u`)"
+            if type(error).__name__ == "OutOfMemoryError" or _GPU_TEXT.search(text):  # This module has no torch.
+                return "out of GPU memory"
+        error = error.__cause__ or error.__context__
+    return None
