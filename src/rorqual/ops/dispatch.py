@@ -5,6 +5,9 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
+from rorqual.heartbeat import beat
+from rorqual.ops import milestones
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -17,7 +20,11 @@ def operation(twin: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(twin)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return implementation(twin, args[0])(*args, **kwargs)
+        first: Any = args[0]
+        beat()
+        if first.is_cuda:
+            milestones.count_operation()
+        return implementation(twin, first)(*args, **kwargs)
 
     return call
 

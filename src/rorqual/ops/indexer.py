@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rorqual.heartbeat import beat
 from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
 from rorqual.ops.formats import decode_fp4, decode_scales, encode_fp4
@@ -143,6 +144,7 @@ def score_entries(
 
 
 def _scored(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    beat()
     return (queries.float() @ keys.T).relu_().mul_(weights[..., None]).sum(1)
 
 

@@ -1,11 +1,17 @@
 """Products of activations and weights."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
+from rorqual.heartbeat import allowance, beat
 from rorqual.ops.dispatch import operation
 from rorqual.ops.formats import Fp8, decode_fp8, encode_fp8
 from rorqual.ops.matrix import HalfMatrix, Matrix
+
+_SLOWEST_FLOPS = 1e9  # What one CPU core reaches in a type that it has no instructions for.
+_LONG_PRODUCT_S = 10
 
 
 def linear(
@@ -23,8 +29,16 @@ def linear(
         product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
         return product.mul_(weight.scale)
     if dtype in (None, x.dtype):
-        return torch.mm(x, weight.values.T)
+        with _time_for_product(x, weight.rows):
+            return torch.mm(x, weight.values.T)
     return unrounded_linear(x, weight)
+
+
+def _time_for_product(x: Tensor, rows: int) -> AbstractContextManager[None]:
+    """On a CPU, one library call on a large matrix can outlast the watchdog's limit."""
+    beat()
+    longest_s = 2 * x.numel() * rows / _SLOWEST_FLOPS
+    return allowance(longest_s) if longest_s > _LONG_PRODUCT_S and x.is_cpu else nullcontext()
 
 
 @operation

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from rorqual.heartbeat import beat
 from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
 from rorqual.ops.pages import planes
@@ -34,6 +35,7 @@ def paged_attention(queries: Tensor, window: int, region: Region, batch: Batch) 
     grouped, grouped_out = (x.unflatten(1, (kv_heads, -1)).transpose(0, 1)[None] for x in (queries, out))
     first_entry = region.start // region.per_page
     for tile in batch.tiles:
+        beat()
         first, end = max(tile.position - window + 1, 0), tile.end
         pages = batch.page_table[tile.row, first_entry : first_entry + -(-end // region.per_page)]
         cached = cache.index_select(0, pages).view(1, -1, 2, kv_heads, width)[:, first:end]

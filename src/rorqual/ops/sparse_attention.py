@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rorqual.heartbeat import beat
 from rorqual.ops.batch import Batch
 from rorqual.ops.dispatch import operation
 from rorqual.ops.latents import decode_records
@@ -36,6 +37,7 @@ def sparse_attention(
     dtype, device, rotary = queries.dtype, queries.device, 2 * turn.shape[1]
     out = torch.zeros(queries.shape, dtype=dtype, device=device)
     for tile in batch.tiles:
+        beat()
         positions, ahead = batch.positions[tile.tokens, None], 0
         if not layer.causal:
             positions, ahead = positions + batch.after[tile.tokens, None], int(batch.after[tile.tokens.stop - 1])
