@@ -22,7 +22,7 @@ def operation(twin: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
         beat()
-        if first.is_cuda:
+        if not first.is_cpu:
             milestones.count_operation()
         return implementation(twin, first)(*args, **kwargs)
 

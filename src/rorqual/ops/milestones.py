@@ -17,7 +17,9 @@ _events: deque[torch.cuda.Event] = deque(maxlen=128)  # These span more kernels 
 
 def count_operation() -> None:
     """Call it before queueing an operation on the current stream. It never waits for the device."""
-    if next(_operations) % _OPERATIONS_PER_EVENT == 0 and not torch.cuda.is_current_stream_capturing():
+    if next(_operations) % _OPERATIONS_PER_EVENT or not torch.cuda.is_initialized():  # Meta tensors need no GPU.
+        return
+    if not torch.cuda.is_current_stream_capturing():
         _events.append(torch.cuda.current_stream().record_event())
 
 
