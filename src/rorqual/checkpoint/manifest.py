@@ -8,6 +8,7 @@ import torch
 
 from rorqual.errors import CheckpointError
 from rorqual.ops.formats import FP4_GROUP
+from rorqual.ops.matrix import FP4_TILE
 from rorqual.parallel.place import Part
 
 FLOATS = ("BF16", "F16", "F32")
@@ -34,6 +35,7 @@ class Spec(NamedTuple):
     loaded: bool = True  # otherwise it stays on disk, and may be absent
     mapped: bool = False  # it is read from its file while serving, a few rows at a time
     cut: tuple[int, Part] = 0, Part()  # along this axis, a rank holds this part
+    nonzero: bool = False  # no working model has only zeros here
 
     @property
     def held_shape(self) -> tuple[int, ...]:
@@ -50,13 +52,14 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
     file: str
     offset: int = 0  # of its first byte in the file
+    bytes: int = 0
 
 
 Manifest = dict[str, Spec]
 
 
 def norm_spec(width: int) -> Spec:
-    return Spec("BF16", (width,), mean=1.0, spread=0.05)
+    return Spec("BF16", (width,), mean=1.0, spread=0.05, nonzero=True)
 
 
 def matrix_specs(name: str, rows: int, columns: int, dtype: str = "BF16", block: int = 0) -> Manifest:
@@ -75,12 +78,20 @@ def matrix_specs(name: str, rows: int, columns: int, dtype: str = "BF16", block:
 
 
 def resident_bytes(manifest: Manifest, float_bytes: int) -> int:
-    """Of the loaded tensors, when plain weights take `float_bytes` a value."""
-    loaded = (spec for spec in manifest.values() if spec.loaded and not spec.mapped)
-    return sum(spec.bytes * float_bytes // 2 if spec.dtype == "BF16" else spec.bytes for spec in loaded)
+    """Of the loaded tensors with their padding, when plain weights take `float_bytes` a value."""
+    loaded = [spec for spec in manifest.values() if spec.loaded and not spec.mapped]
+    stored = sum(spec.bytes * float_bytes // 2 if spec.dtype == "BF16" else spec.bytes for spec in loaded)
+    return stored + sum(_fp4_padding_bytes(spec) for spec in loaded if spec.dtype == FP4)
 
 
-def check_headers(manifest: Manifest, headers: Mapping[str, Header]) -> None:
+def _fp4_padding_bytes(spec: Spec) -> int:
+    """What `fp4_matrix` adds to a weight and its scales."""
+    rows, row_bytes = spec.held_shape
+    channels = -2 * row_bytes % FP4_TILE
+    return rows * (channels // 2 + channels // FP4_GROUP)
+
+
+def check_names(manifest: Manifest, headers: Mapping[str, Header]) -> None:
     """An unknown tensor is an error too: it means maths that this engine would leave out."""
     missing = [name for name, spec in manifest.items() if spec.loaded and name not in headers]
     if missing:
@@ -88,6 +99,10 @@ def check_headers(manifest: Manifest, headers: Mapping[str, Header]) -> None:
     unknown = [name for name in headers if name not in manifest]
     if unknown:
         raise CheckpointError(f"the checkpoint holds {_first_of(unknown)}, for which config.json has no place")
+
+
+def check_headers(manifest: Manifest, headers: Mapping[str, Header]) -> None:
+    check_names(manifest, headers)
     for name, header in headers.items():
         spec = manifest[name]
         if header.dtype not in _accepted(name, spec, manifest):

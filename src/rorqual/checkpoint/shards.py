@@ -1,7 +1,6 @@
 """Reads a folder of safetensors files."""
 
 import json
-import math
 import mmap
 from collections.abc import Callable
 from pathlib import Path
@@ -29,9 +28,21 @@ class Shards:
                 if name in self.headers:
                     raise CheckpointError(f"{name} is in both {self.headers[name].file} and {path.name}")
                 entry = entries[name]
+                first, end = entry["data_offsets"]
                 self.headers[name] = Header(
-                    entry["dtype"], tuple(entry["shape"]), path.name, start + entry["data_offsets"][0]
+                    dtype=entry["dtype"],
+                    shape=tuple(entry["shape"]),
+                    file=path.name,
+                    offset=start + first,
+                    bytes=end - first,
                 )
+
+    def by_file(self) -> dict[str, list[str]]:
+        """The names of each file's tensors, in the order in which they are stored."""
+        files: dict[str, list[str]] = {}
+        for name, header in sorted(self.headers.items(), key=lambda item: (item[1].file, item[1].offset)):
+            files.setdefault(header.file, []).append(name)
+        return files
 
     def read(self, name: str, spec: Spec) -> Tensor:
         """Only the part that the spec holds."""
@@ -53,15 +64,32 @@ class Shards:
         with (self.folder / header.file).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped.madvise(advice)
-        size = math.prod(header.shape) * TYPES[header.dtype].itemsize
-        return np.frombuffer(mapped, np.uint8, size, header.offset).reshape(header.shape[0], -1)
+        return np.frombuffer(mapped, np.uint8, header.bytes, header.offset).reshape(header.shape[0], -1)
+
+
+def indexed_headers(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Header]:
+    """What the index tells of the headers before any shard is here. It gives no shapes, and only hints at types.
+
+    A weight with no scale beside it can only be unquantised. Every other type is left empty.
+    """
+    files = _weight_map(folder)
+    headers = {}
+    for name in filter(wanted, files):
+        unquantized = name.endswith(".weight") and name.removesuffix("weight") + "scale" not in files
+        headers[name] = Header("BF16" if unquantized else "", (), files[name])
+    return headers
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    files = read_json(folder / SHARD_INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
+        raise CheckpointError(f"{folder / SHARD_INDEX} needs a weight_map from tensor names to files beside it")
+    return files
 
 
 def _shard_paths(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
     if (folder / SHARD_INDEX).exists():
-        files = read_json(folder / SHARD_INDEX).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-            raise CheckpointError(f"{folder / SHARD_INDEX} needs a weight_map from tensor names to files beside it")
+        files = _weight_map(folder)
         return [folder / file for file in sorted({file for name, file in files.items() if wanted(name)})]
     # A dot starts the files of metadata that macOS leaves beside copies.
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors" and path.name[0] != ".")

@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, and reads the ones that people edit."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ SHARD_INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
+# Takes a folder that has every file but the weights, and raises if the model will be refused.
+Preflight = Callable[[EngineConfig, Path], None]
+
 
 def read_text(path: Path) -> str:
     return files.read_text(path, CheckpointError)
@@ -26,21 +31,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def resolve_model(config: EngineConfig) -> Path:
-    """The folder that holds the model, downloaded first if need be. A complete cached copy needs no network."""
+def resolve_model(config: EngineConfig, preflight: Preflight | None = None) -> Path:
+    """The folder that holds the model, downloaded first if need be. A complete cached copy needs no network.
+
+    `preflight` runs only if weights must be downloaded, and before the first of them is.
+    """
     path = Path(config.model).expanduser()
     if config.model and path.is_dir():
         folder = path
     elif path.is_file():
         raise CheckpointError(f"{path} is a file: give the folder that holds config.json and the safetensors files")
     else:
-        folder = _from_hub(config)
+        folder = _from_hub(config, preflight)
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{config.model} has no config.json")
     return folder
 
 
-def _from_hub(config: EngineConfig) -> Path:
+def _from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download  # a folder does without this slow import
 
     model, revision = config.model, config.revision
@@ -58,23 +66,36 @@ def _from_hub(config: EngineConfig) -> Path:
         pass  # not in the cache, or only in part
 
     logger.info("Downloading %s", model)
-    try:
+    with _explained_hub_errors(config):
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
+    shards = _weights(folder, config) if (folder / "config.json").is_file() else []
+    if preflight and not all((folder / name).is_file() for name in shards):
+        preflight(config, folder)
+    with _explained_hub_errors(config):
         # One by one and on this thread, so that Ctrl-C acts at once and the finished shards are kept.
-        for name in _weights(folder, config) if (folder / "config.json").is_file() else ():
+        for name in shards:
             hf_hub_download(model, name, revision=folder.name)
-        return folder
+    return folder
+
+
+@contextmanager
+def _explained_hub_errors(config: EngineConfig) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
     except errors.GatedRepoError:
         reason = "it is gated: accept its licence on the Hub, then run `hf auth login` or set HF_TOKEN"
     except errors.RevisionNotFoundError:
-        reason = f"it has no revision {revision!r}"
+        reason = f"it has no revision {config.revision!r}"
     except errors.RepositoryNotFoundError:
         reason = "the Hub has no such model, or it is private and needs HF_TOKEN"
     except errors.RemoteEntryNotFoundError:
         reason = "its safetensors weights are missing, and other formats are not loaded"
     except Exception as error:  # the Hub's client changes its HTTP library, and so its errors, between versions
         reason = one_line(error.__cause__ or error)
-    raise CheckpointError(f"{model} is not a folder here, and cannot be downloaded: {reason}")
+    raise CheckpointError(f"{config.model} is not a folder here, and cannot be downloaded: {reason}")
 
 
 def _weights(folder: Path, config: EngineConfig) -> list[str]:

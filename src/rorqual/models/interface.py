@@ -1,6 +1,7 @@
 """What the engine asks of a model family."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
@@ -10,7 +11,7 @@ from torch import Tensor
 from rorqual.cache.layout import Layout, State
 from rorqual.checkpoint.manifest import Header, Manifest, Spec
 from rorqual.checkpoint.weights import Weights
-from rorqual.config import Speculation
+from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.ops.batch import Batch
 from rorqual.parallel.place import Place
@@ -31,6 +32,9 @@ class Lookup(Protocol):
 
     def __call__(self, grams: np.ndarray, out: np.ndarray) -> None:
         """[T, 1 + history] ids, newest first, -1 before the start -> uint8 [T, token_bytes], for `Batch.fetched`."""
+
+    def close(self) -> None:
+        """Ends its threads."""
 
 
 class Hidden(NamedTuple):
@@ -108,6 +112,9 @@ class Architecture(Protocol):
     def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         """Where there are headers, each weight is taken in the format in which it is stored."""
 
+    def file_fingerprints(self, folder: Path) -> dict[str, str]:
+        """Of the files, besides the config and the shards, that the logits depend on. Raises if one is unfit."""
+
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State: ...
 
     def scratch_per_token(self, float_bytes: int) -> int:
@@ -116,6 +123,9 @@ class Architecture(Protocol):
     @property
     def indexer_shape(self) -> tuple[int, int] | None:
         """The fewest tokens to a key, and a key's width."""
+
+    def place(self, config: EngineConfig, rank: int) -> Place:
+        """Decides between whole and sliced experts, if the user has not. `divided` does not change the answer."""
 
     def divided(self, place: Place) -> Self:
         """With one rank's heads. Raises ConfigError if the ranks do not divide the model."""

@@ -6,15 +6,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 from rorqual.cache.expert_cache import ExpertCache
 from rorqual.cache.layout import Layout
-from rorqual.checkpoint.manifest import Header, Manifest, check_headers
+from rorqual.checkpoint.agreement import require_agreement, tensor_fingerprints
+from rorqual.checkpoint.manifest import Header, Manifest, check_headers, check_names
 from rorqual.checkpoint.random import random_tensor
-from rorqual.checkpoint.shards import Shards
-from rorqual.checkpoint.source import read_json
+from rorqual.checkpoint.shards import Shards, indexed_headers
+from rorqual.checkpoint.source import SHARD_INDEX, read_json
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
@@ -41,10 +43,11 @@ _FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Architecture]]] = 
 class Loader:
     """Making one checks everything that can be checked without reading a weight.
 
-    Its architecture and manifest are those of one rank.
+    Its architecture and manifest are those of one rank. Until the shards are `downloaded`, it checks the names in
+    their index instead of their headers, and cannot load.
     """
 
-    def __init__(self, config: EngineConfig, folder: Path, rank: int = 0) -> None:
+    def __init__(self, config: EngineConfig, folder: Path, rank: int = 0, *, downloaded: bool = True) -> None:
         stored = _flattened(read_json(folder / "config.json"))
         raw = stored | _flattened(config.hf_overrides or {})
         self.architecture = read_architecture(raw)
@@ -54,23 +57,45 @@ class Loader:
         check_speculation(self._speculation, self.architecture)
         drafts = bool(self._speculation and self._speculation.uses_weights)
         self.halved: set[str] = set()  # by `load`
+        self.whole = self.architecture
+        self.place = self.whole.place(config, rank)
+        self.architecture = self.whole.divided(self.place)
         self._shards = None
-        headers: Mapping[str, Header] = {}
+        headers: Mapping[str, Header] | None = None
         if config.load_format != "dummy":
             skips_drafter = raw != stored and not drafts  # an override may have changed its shapes
-            self._shards = Shards(folder, _wanted(self.architecture.num_hidden_layers, stored, skips_drafter))
-            headers = self._shards.headers
-        self.whole, self.place = self.architecture, Place.of(config, rank)
-        self.architecture = self.whole.divided(self.place)
-        specs = self.whole.manifest(headers, drafts)
-        if self._shards is not None:
-            check_headers(specs, headers)
-        self.manifest = self.own_share(specs)
+            wanted = _wanted(self.whole.num_hidden_layers, stored, skips_drafter)
+            if downloaded:
+                self._shards = Shards(folder, wanted)
+                headers = self._shards.headers
+            elif (folder / SHARD_INDEX).exists():
+                headers = indexed_headers(folder, wanted)
+        self._whole_manifest = self.whole.manifest(headers or {}, drafts)
+        if headers is not None:
+            check = check_headers if downloaded else check_names
+            check(self._whole_manifest, headers)
+        self.manifest = self.own_share(self._whole_manifest)
 
-    def own_share(self, specs: Manifest) -> Manifest:
-        if self.place.world.of == 1:
+    def own_share(self, specs: Manifest, place: Place | None = None) -> Manifest:
+        place = place or self.place
+        if place.world.of == 1:
             return specs
-        return {name: self.whole.share(name, spec, self.place) for name, spec in specs.items()}
+        return {name: self.whole.share(name, spec, place) for name, spec in specs.items()}
+
+    def compare_ranks(self, mesh: Mesh) -> None:
+        """Raises CheckpointError on every rank unless all hold the same model. It must be their first exchange."""
+        if mesh.venue.size == 1:
+            return
+        values = msgspec.to_builtins(self.whole) | {
+            "architectures": type(self.whole).__name__,
+            "dtype": self.stored_dtype,
+            "load_format": "safetensors" if self._shards else "dummy",
+        }
+        require_agreement(mesh, values, "config")
+        # Ranks that the first one has started read its folder, so only torchrun's can have other files.
+        if self._shards is not None and mesh.venue.store is None:
+            require_agreement(mesh, tensor_fingerprints(self._shards), "tensor")
+            require_agreement(mesh, self.whole.file_fingerprints(self._shards.folder), "file")
 
     def load(
         self,

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rorqual.heartbeat import beat
 from rorqual.ops.formats import FP4_GROUP, decode_fp4, unpack_nibbles
 
 _CPU_SLAB_ROWS = 128
 _MERGED_VALUES = 1 << 21  # larger temporaries would leave gaps among the weights that are loaded after them
 _ALL = slice(None)
+FP4_TILE = 128  # zeros pad the input channels of an FP4 matrix to a multiple of this
 FP4_DEEPEST = 11  # e4m3 holds any e2m1 value as a normal number, at this many halvings from 2^6 times it
 
 
@@ -82,6 +84,7 @@ class Matrix(NamedTuple):
         """x [T, in] by one matrix, in float32. It is expanded a slab at a time, small enough for a CPU's cache."""
         step, x, products = _CPU_SLAB_ROWS if x.is_cpu else self.rows, x.float(), []
         for start in range(0, self.rows, step):
+            beat()  # a long product on a CPU must not look like a hang
             rows = slice(start, start + step)
             if self.scales is None:
                 slab = Matrix(self.values[rows])
@@ -95,7 +98,7 @@ class Matrix(NamedTuple):
 
 def fp4_matrix(packed: Tensor, exponents: Tensor) -> Matrix:
     """From a checkpoint's uint8 [out, in / 2] and [out, in / 32]. `stacked` finds out whether it is wide."""
-    if missing := -exponents.shape[1] % 4:
+    if missing := -exponents.shape[1] % (FP4_TILE // FP4_GROUP):
         packed, exponents = pad(packed, (0, missing * FP4_GROUP // 2)), pad(exponents, (0, missing))
     used = (packed & 0x77).view(len(packed), -1, FP4_GROUP // 2).any(2).bool()  # a group of zeros may have any scale
     peaks = (exponents * used).amax(1)
@@ -155,6 +158,7 @@ class HalfMatrix(NamedTuple):
 
     packed: Any  # FBGEMM's own layout
     scale: float
+    rows: int
 
 
 def half_matrix(weight: Tensor) -> HalfMatrix | None:
@@ -173,4 +177,4 @@ def half_matrix(weight: Tensor) -> HalfMatrix | None:
     scaled = weight.to(torch.float32, copy=True).div_(scale)
     if weight.dtype == torch.float32 and float(scaled.half().float().sub_(scaled).abs_().max()) > 2.0**-24:
         return None
-    return HalfMatrix(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale)
+    return HalfMatrix(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale, len(weight))

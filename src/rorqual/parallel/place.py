@@ -24,10 +24,12 @@ class Place(NamedTuple):
     whole_experts: bool = False  # each expert lies on one rank, rather than a slice of it on every rank
 
     @classmethod
-    def of(cls, config: EngineConfig, rank: int) -> "Place":
+    def of(cls, config: EngineConfig, rank: int, whole_by_default: bool = False) -> "Place":
+        """The default depends on the model, so the engine calls this through `Architecture.place`."""
         context, tensor = divmod(rank % config.ranks, config.tensor_parallel_size)
         parts = Part(tensor, config.tensor_parallel_size), Part(context, config.prefill_context_parallel_size)
-        return cls(*parts, bool(config.enable_expert_parallel))
+        chosen = config.enable_expert_parallel
+        return cls(*parts, whole_by_default if chosen is None else chosen)
 
     @property
     def world(self) -> Part:

@@ -7,9 +7,11 @@ import msgspec
 
 from rorqual.cache.layout import Record, vector_record
 from rorqual.checkpoint.manifest import Spec
+from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.models.interface import DrafterShape, Layers, Positive, Size, require, require_division
 from rorqual.ops.formats import FP4_GROUP
+from rorqual.ops.matrix import FP4_TILE
 from rorqual.ops.region import Format
 from rorqual.parallel.place import Place
 
@@ -133,6 +135,22 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         size, taps = self.dspark_block_size, len(self.dspark_target_layer_ids)
         return DrafterShape("dspark", stages, size, size, taps * self.hidden_size) if stages and size else None
 
+    def place(self, config: EngineConfig, rank: int) -> Place:
+        return Place.of(config, rank, whole_by_default=self._prefers_whole_experts(config))
+
+    def _prefers_whole_experts(self, config: EngineConfig) -> bool:
+        """Slices balance the ranks' load, but a padded FP4 slice wastes memory and misses Hopper's kernel."""
+        ranks = config.ranks
+        counts = [self.n_routed_experts]
+        if config.speculation and config.speculation.uses_weights:
+            counts.append(self.experts(self.num_hidden_layers)[0])
+        if ranks == 1 or any(count % ranks for count in counts):
+            return False
+        if not self.slices_experts(ranks):
+            return True
+        is_fp4 = self.quantized and self.expert_dtype == "fp4"
+        return is_fp4 and self.moe_intermediate_size % (ranks * FP4_TILE) != 0
+
     def divided(self, place: Place) -> Self:
         tensor, world = place.tensor.of, place.world.of
         require_division("tensor_parallel_size", tensor, o_groups=self.o_groups, vocab_size=self.vocab_size)
@@ -141,6 +159,8 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         elif not self.slices_experts(world):
             into = f" into multiples of {self.fp8_block}" if self.quantized else ""
             size = f"the model's moe_intermediate_size of {self.moe_intermediate_size}"
+            if self.n_routed_experts % world:
+                raise ConfigError(f"{world} ranks divide neither {size}{into} nor its {self.n_routed_experts} experts")
             raise ConfigError(f"{world} ranks do not divide {size}{into}; try enable_expert_parallel")
         heads, groups = self.num_attention_heads // tensor, self.o_groups // tensor
         return msgspec.structs.replace(self, num_attention_heads=heads, o_groups=groups)

@@ -13,9 +13,11 @@ class SharedTensors:
 
     def ends(self) -> Manifest:
         shape = self.shared.vocab_size, self.shared.hidden_size
-        return {"embed.weight": Spec("BF16", shape, spread=1.0), "norm.weight": norm_spec(shape[1])} | matrix_specs(
-            "head", *shape
-        )
+        return {
+            "embed.weight": Spec("BF16", shape, spread=1.0, nonzero=True),
+            "norm.weight": norm_spec(shape[1]),
+            "head.weight": Spec("BF16", shape, spread=shape[1] ** -0.5, nonzero=True),
+        }
 
     def block(self, prefix: str, experts: int) -> Manifest:
         """A layer that has only a window, and whose router lacks its bias."""

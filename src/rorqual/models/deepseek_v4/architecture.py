@@ -1,6 +1,7 @@
 """What DeepSeek V4 stores: its tensors, its cache and its scratch."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from rorqual.cache.layout import Growing, Layout, Recent, Record, State
@@ -38,6 +39,9 @@ class DeepseekV4(DeepseekV4Config):
     def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         tensors = Tensors(self, headers)
         return tensors.trunk() | (tensors.drafter() if drafter else left_on_disk(tensors.drafter()))
+
+    def file_fingerprints(self, folder: Path) -> dict[str, str]:
+        return {}
 
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
         latent = self.record(Format.FP8_WITH_TAIL, self.head_dim, float_bytes)

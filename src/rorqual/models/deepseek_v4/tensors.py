@@ -20,7 +20,7 @@ class Tensors(SharedTensors):
             specs |= self.block(prefix, experts)
             if layer < config.num_hash_layers:
                 shape = config.vocab_size, config.num_experts_per_tok
-                specs[f"{prefix}.ffn.gate.tid2eid"] = Spec("I64", shape, bound=experts)
+                specs[f"{prefix}.ffn.gate.tid2eid"] = Spec("I64", shape, bound=experts, nonzero=experts > 1)
             else:
                 specs |= self.router_bias(prefix, experts)
             if ratio:

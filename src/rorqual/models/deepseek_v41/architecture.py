@@ -1,6 +1,8 @@
 """What DeepSeek V4.1 stores: its tensors, its cache and its scratch."""
 
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from rorqual.cache.layout import Growing, Layout, Recent, Record, State
@@ -11,6 +13,7 @@ from rorqual.errors import ConfigError
 from rorqual.models.deepseek.drafters import DSpark
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
+from rorqual.models.deepseek_v41.hashing import read_token_map
 from rorqual.models.deepseek_v41.model import DeepseekV41Model
 from rorqual.models.deepseek_v41.tensors import Tensors
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse
@@ -40,6 +43,13 @@ class DeepseekV41(DeepseekV41Config):
         tensors = Tensors(self, headers)
         stages = tensors.drafter() if drafter else left_on_disk(tensors.drafter())
         return tensors.trunk() | stages | left_on_disk(tensors.vision())
+
+    def file_fingerprints(self, folder: Path) -> dict[str, str]:
+        """Engram's hash depends on the text of each token."""
+        if not self.engram_layers:
+            return {}
+        token_map = read_token_map(folder / "tokenizer.json", self)
+        return {"tokenizer.json": f"a vocabulary with checksum {zlib.crc32(token_map.tobytes()):08x}"}
 
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
         window = Recent(self.record(Format.FP8, self.head_dim, float_bytes), self.sliding_window, window_multiple)

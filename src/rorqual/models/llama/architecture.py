@@ -1,6 +1,7 @@
 """What a Llama stores: its tensors and its cache."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from rorqual.cache.layout import Growing, Layout, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
 from rorqual.checkpoint.weights import Weights
-from rorqual.config import Speculation
+from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import ConfigError
 from rorqual.models.interface import Drafter, Model, parse, require, require_division
 from rorqual.models.llama.config import LlamaConfig
@@ -52,7 +53,7 @@ class Llama(LlamaConfig):
             "mlp.up_proj": (inner, hidden, self.mlp_bias),
             "mlp.down_proj": (hidden, inner, self.mlp_bias),
         }
-        table = Spec("BF16", (self.vocab_size, hidden), spread=hidden**-0.5)
+        table = Spec("BF16", (self.vocab_size, hidden), spread=hidden**-0.5, nonzero=True)
         tables = ["model.embed_tokens.weight", "lm_head.weight"]
         if self.tie_word_embeddings:  # either may stand for both, and a fine-tune may have untied them
             tables = [name for name in tables if name in headers] or tables[:1]
@@ -67,6 +68,9 @@ class Llama(LlamaConfig):
                     specs[f"{prefix}.{name}.bias"] = Spec("BF16", (rows,), spread=0.1)
         return specs
 
+    def file_fingerprints(self, folder: Path) -> dict[str, str]:
+        return {}
+
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
         record = Record(2 * self.num_key_value_heads * self.head_dim * float_bytes)
         return {f"{layer}.kv": Growing(record, 1) for layer in range(self.num_hidden_layers)}
@@ -74,6 +78,9 @@ class Llama(LlamaConfig):
     def scratch_per_token(self, float_bytes: int) -> int:
         attention = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
         return float_bytes * (4 * self.hidden_size + attention + 3 * self.intermediate_size) + 8 * self.head_dim + 64
+
+    def place(self, config: EngineConfig, rank: int) -> Place:
+        return Place.of(config, rank)
 
     def divided(self, place: Place) -> Self:
         """If there are more ranks than KV heads, several hold the same one."""
