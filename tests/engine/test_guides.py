@@ -9,6 +9,7 @@ from itertools import product
 import pytest
 
 from rorqual.engine import guides
+from rorqual.engine.grammars import Grammars
 from rorqual.scheduler.messages import Guidance
 from rorqual.text.grammar import allows
 from rorqual.text.tokenizer import Tokenizer
@@ -123,7 +124,7 @@ class Dawdler:
         self.jobs += [running] if next(running := job(), False) else []
         return future
 
-    def shutdown(self, **_):
+    def close(self):
         self.jobs = []
 
 
@@ -226,14 +227,16 @@ def test_reasoning_that_a_draft_closes_just_within_its_budget_is_left_alone(monk
 def test_drafts_leave_no_trace_in_a_grammar(models, lark):
     """The masks after any drafts are those of a matcher that has seen only these tokens."""
     core, rng = start(models["llama"][0], enforce_eager=True), random.Random(0)
+    grammar = core.guides._grammars.acquire(lark)
+    compiled = core.guides._grammars.compile(grammar).result()
 
     def mask_after(tokens):
-        (matcher := core.guides._compiled(lark)[0].deep_copy()).consume_tokens(tokens)
+        (matcher := compiled.matcher.deep_copy()).consume_tokens(tokens)
         return matcher.compute_bitmask()[: -(-ROWS // 32) * 4]
 
     for _ in range(EXHAUSTIVE * 500 + 15):
-        guide, text, new = guides.Guide(Guidance(lark), ROWS), [], []
-        guide.begin(core.guides._compiled)
+        guide, text, new = guides.Guide(Guidance(lark), grammar, ROWS), [], []
+        guide.begin(compiled)
         while EOS not in new:
             drafts, masks = [], [mask_after(text)]
             while len(drafts) < 4 and EOS not in drafts:
@@ -248,22 +251,25 @@ def test_a_step_is_guided_only_when_it_must_be(models):
     masks = core.guides.masks
     core.guides.masks = lambda watched: asked.append(core.load().steps) or masks(watched)
     generate(core, [[5]], 30, logit_bias={9: 100.0})
-    assert not asked and not core.guides._masking._threads and not core.guides._compiling._threads
+    assert not asked and not core.guides._masking._threads and not core.guides._grammars._threads._threads
     generate(core, [[5]], 30, logit_bias={9: 100.0}, guidance=Guidance(None, CLOSE, 12))
     assert asked == [42, 43, 44]
 
 
-@pytest.mark.parametrize("stuck", ["begin", "follow"])
-def test_a_grammar_that_is_stuck_delays_nobody_and_then_fails_alone(monkeypatch, models, plain, stuck):
-    released, work, costly = threading.Event(), getattr(guides.Guide, stuck), Guidance(LARK + "\n")
+@pytest.mark.parametrize(("owner", "stuck"), [(Grammars, "_compile"), (guides.Guide, "follow")])
+def test_a_grammar_that_is_stuck_delays_nobody_and_then_fails_alone(monkeypatch, models, plain, owner, stuck):
+    released, work, costly = threading.Event(), getattr(owner, stuck), Guidance(LARK + "\n")
+    stuck_ones = []
 
-    def waiting(guide, *arguments):
-        if guide.guidance is costly and arguments != ([], []):
-            guide.busy_since = 1e12  # it is at work, and has time
+    def waiting(own, *arguments):
+        busy, grammar = (own, own.grammar) if stuck == "follow" else (arguments[0], arguments[0])
+        if grammar and grammar.lark == costly.grammar and arguments != ([], []):
+            busy.busy_since = 1e12  # it is at work, and has time
+            stuck_ones.append(busy)
             released.wait()
-        return work(guide, *arguments)
+        return work(own, *arguments)
 
-    monkeypatch.setattr(guides.Guide, stuck, waiting)
+    monkeypatch.setattr(owner, stuck, waiting)
     driver = Driver(start_with_graphs(models["llama"][0], patience=guides.PATIENCE_S, **options_for("llama")))
     victim = driver.add([5], **guided("llama", costly))
     try:
@@ -272,7 +278,7 @@ def test_a_grammar_that_is_stuck_delays_nobody_and_then_fails_alone(monkeypatch,
             driver.step()
         assert_same(runs, plain("llama")[:3])
         assert victim.finish_reason is None and len(victim.tokens) == (stuck == "follow")
-        driver.core.guides._guides[victim.id].busy_since = -guides.LONGEST_S
+        stuck_ones[0].busy_since = -guides.LONGEST_S
         driver.finish()
     finally:
         released.set()

@@ -25,14 +25,28 @@ class GuidanceFactory:
 
     def create(self, prompt: list[int], params: SamplingParams) -> Guidance | None:
         """It blocks while a new grammar is tried."""
-        form, budget = params.structured_outputs, params.thinking_token_budget
-        budget = None if budget == -1 else budget
-        if form is None and budget is None:
+        return self.for_prompt(prompt, params, self.grammar(params))
+
+    def close(self) -> None:
+        """Ends the processes that try grammars."""
+        if self._trials is not None:
+            self._trials.close()
+
+    def grammar(self, params: SamplingParams) -> str | None:
+        """The costly half of `create`, which prompts with the same parameters can share."""
+        if params.structured_outputs is None:
             return None
         if self._tokenizer is None:
-            field = "structured_outputs" if form else "thinking_token_budget"
-            raise RequestError(f"{field} needs a tokenizer, and none is loaded", field)
-        grammar = self._grammar(form, params) if form else None
+            raise RequestError("structured_outputs needs a tokenizer, and none is loaded", "structured_outputs")
+        return self._grammar(params.structured_outputs, params)
+
+    def for_prompt(self, prompt: list[int], params: SamplingParams, grammar: str | None) -> Guidance | None:
+        """The cheap half of `create`. `grammar` must be the result of `self.grammar(params)`."""
+        budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
+        if grammar is None and budget is None:
+            return None
+        if self._tokenizer is None:
+            raise RequestError("thinking_token_budget needs a tokenizer, and none is loaded", "thinking_token_budget")
         markers, reasons = self._tokenizer.thinking_ids, self._tokenizer.ends_in_thinking(prompt)
         if markers is None or (grammar is not None and not reasons):
             return None if grammar is None else Guidance(grammar)

@@ -6,14 +6,16 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from rorqual.errors import EngineError, RequestError
+from rorqual.text.threads import Threads
 
 MAX_BYTES = 1 << 20
 MAX_NESTING = 64  # of a schema's objects and arrays
@@ -23,14 +25,17 @@ _REMEMBERED = 128  # verdicts
 
 
 class GrammarTrials:
-    """Safe to share between threads. Children start on demand, and end with this object or with the process."""
+    """Safe to share between threads. Children start on demand, and end with `close`, this object or the process."""
 
     def __init__(self, vocab_size: int, added: Mapping[int, str], eos: Sequence[int]) -> None:
-        idle: list[subprocess.Popen[str]] = []
         setup = json.dumps((vocab_size, [entry for entry in added.items() if entry[0] < vocab_size], eos, MAX_CPU_S))
-        threads = ThreadPoolExecutor(_CHILDREN)
-        self._verdict = lru_cache(_REMEMBERED)(lambda form, text: threads.submit(_try, idle, setup, form, text))
-        weakref.finalize(self, lambda: [*map(_end, idle)])
+        children = _Children(setup)
+        self._verdict = lru_cache(_REMEMBERED)(children.submit)
+        self._close = weakref.finalize(self, children.close)
+
+    def close(self) -> None:
+        """Kills the children, busy ones too. A caller that waits for a verdict gets an `EngineError`."""
+        self._close()
 
     def lark(self, form: str, value: Any) -> str:
         """`form` is json, regex, choice or grammar. The message of a `RequestError` lacks its subject."""
@@ -43,6 +48,8 @@ class GrammarTrials:
             raise RequestError(f"has {size} bytes, and the limit is {MAX_BYTES}")
         try:
             lark, problem = self._verdict(form, text).result()
+        except CancelledError:
+            raise EngineError("the engine is closed") from None
         except OSError as error:
             self._verdict.cache_clear()
             raise EngineError(f"the process that tries grammars has failed: {error}") from None
@@ -60,28 +67,68 @@ def check_nesting(schema: Any) -> None:
     raise RequestError(f"is nested more than {MAX_NESTING} levels deep")
 
 
-def _try(idle: list[subprocess.Popen[str]], setup: str, form: str, text: str) -> tuple[str, str]:
-    """The Lark, or what is wrong."""
-    lines = [json.dumps((form, text))]
-    try:
-        while (child := idle.pop()).poll() is not None:
-            _end(child)
-    except IndexError:
-        child, lines = _start(), [setup, *lines]
-    assert child.stdin and child.stdout
-    with suppress(BrokenPipeError):
-        print(*lines, sep="\n", file=child.stdin, flush=True)
-    if answer := child.stdout.readline():
-        idle.append(child)
-        lark, problem = json.loads(answer)
-        return lark, problem and f"cannot be enforced: {problem}"
-    status = child.wait()
-    _end(child)
-    if status == -signal.SIGPROF:
-        return "", f"is too costly: it takes over {MAX_CPU_S:g} s to compile"
-    if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return "", "is too costly: it needs too much memory, or its rules or references lead too deep"
-    raise ChildProcessError(f"status {status}")
+class _Children:
+    """The trial processes, and the threads that talk to them."""
+
+    def __init__(self, setup: str) -> None:
+        self._setup = setup
+        self._threads = Threads(_CHILDREN)
+        self._lock = threading.RLock()  # reentrant, since the garbage collector may call `close` at any point
+        self._idle: list[subprocess.Popen[str]] = []
+        self._busy: set[subprocess.Popen[str]] = set()
+        self._closed = False
+
+    def submit(self, form: str, text: str) -> Future[tuple[str, str]]:
+        """The result is the Lark, or what is wrong."""
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            return self._threads.submit(self._try, form, text)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._busy:
+                child.kill()  # its thread reaps it
+            while self._idle:
+                _end(self._idle.pop())
+        self._threads.close()
+
+    def _try(self, form: str, text: str) -> tuple[str, str]:
+        child, lines = self._take()
+        assert child.stdin and child.stdout
+        with suppress(BrokenPipeError):
+            print(*lines, json.dumps((form, text)), sep="\n", file=child.stdin, flush=True)
+        answer = child.stdout.readline()
+        answered = answer.endswith("\n")
+        status = None if answered else child.wait()
+        with self._lock:
+            self._busy.remove(child)
+            if answered and not self._closed:
+                self._idle.append(child)
+            else:
+                _end(child)
+        if answered:
+            lark, problem = json.loads(answer)
+            return lark, problem and f"cannot be enforced: {problem}"
+        if self._closed:
+            raise CancelledError
+        if status == -signal.SIGPROF:
+            return "", f"is too costly: it takes over {MAX_CPU_S:g} s to compile"
+        if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+            return "", "is too costly: it needs too much memory, or its rules or references lead too deep"
+        raise ChildProcessError(f"status {status}")
+
+    def _take(self) -> tuple[subprocess.Popen[str], list[str]]:
+        """A live child, now marked busy, and the lines that it needs before a trial."""
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            while self._idle and self._idle[-1].poll() is not None:
+                _end(self._idle.pop())
+            child, lines = (self._idle.pop(), []) if self._idle else (_start(), [self._setup])
+            self._busy.add(child)
+            return child, lines
 
 
 def _start() -> subprocess.Popen[str]:
