@@ -85,7 +85,7 @@ def allocating(what: str, remedy: str) -> Iterator[None]:
 def ulimit_advice() -> str:
     """A clause to end a message with if this process has a memory ulimit, and otherwise an empty string."""
     limits = {flag: resource.getrlimit(kind)[0] for flag, kind in _ULIMITS.items()}
-    shown = [f"`ulimit {flag} {size >> 10}`" for flag, size in limits.items() if size != resource.RLIM_INFINITY]
+    shown = [f"`ulimit {flag}` from {size >> 10}" for flag, size in limits.items() if size != resource.RLIM_INFINITY]
     return f", or raise {' and '.join(shown)}" if shown else ""
 
 

@@ -26,7 +26,13 @@ def run(capsys, monkeypatch):
         values = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
         status = main(["plan", str(folder), *flags, *(f"--{name}={value}" for name, value in values.items())])
         out, error = capsys.readouterr()
-        return error if status else json.loads(out) if "--json" in flags else out
+        if not out:
+            assert status == 1
+            return error
+        report = json.loads(out) if "--json" in flags else out
+        would_not_start = report["missing"] if "--json" in flags else "would not start" in report
+        assert status == (1 if would_not_start else 0)
+        return report
 
     return run
 

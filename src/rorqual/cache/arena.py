@@ -3,7 +3,9 @@
 import torch
 
 from rorqual.cache.layout import Layout
+from rorqual.errors import allocating
 from rorqual.ops.region import round_up
+from rorqual.sizes import in_units
 
 
 class Arena:
@@ -11,9 +13,12 @@ class Arena:
         self, layout: Layout, pages: int, rows: int, max_length: int, workspace_floats: int, device: torch.device
     ) -> None:
         self.max_length = max_length
-        self.pages = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
-        self.page_table = torch.zeros(rows, table_width(layout, max_length), dtype=torch.int32, device=device)
-        self.workspace = torch.empty(workspace_floats, dtype=torch.float32, device=device)
+        with allocating(f"the KV cache of {in_units(pages * layout.page_bytes)}", "lower kv_cache_memory_bytes"):
+            self.pages = torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
+        with allocating("the page table", "lower max_num_seqs or max_model_len"):
+            self.page_table = torch.zeros(rows, table_width(layout, max_length), dtype=torch.int32, device=device)
+        with allocating(f"the indexer's scratch of {in_units(4 * workspace_floats)}", "lower indexer_scratch_bytes"):
+            self.workspace = torch.empty(workspace_floats, dtype=torch.float32, device=device)
 
 
 def table_width(layout: Layout, max_length: int) -> int:

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from rorqual.cache.expert_shares import ALIGNMENT, ExpertShares
 from rorqual.cache.pinned import pinned_bytes
+from rorqual.errors import allocating
 from rorqual.ops.batch import Batch
 from rorqual.ops.experts import Groups, Router, group_by_expert, route
 from rorqual.ops.matrix import Matrix
 from rorqual.ops.region import round_up
 from rorqual.ops.residency import Residency, move_experts, place_experts
+from rorqual.sizes import in_units
 
 _NEEDS_ALL = 16  # assignments to an expert, on average, from which even the rare ones are fetched unasked
 
@@ -25,7 +27,8 @@ _NEEDS_ALL = 16  # assignments to an expert, on average, from which even the rar
 class ExpertCache:
     def __init__(self, shares: ExpertShares, device: torch.device) -> None:
         self.shares, on_gpu = shares, device.type == "cuda"
-        self.slots = torch.empty(shares.slots, shares.record_bytes, dtype=torch.uint8, device=device)
+        with allocating(f"the expert cache of {in_units(shares.device_bytes)}", "lower expert_cache_bytes"):
+            self.slots = torch.empty(shares.slots, shares.record_bytes, dtype=torch.uint8, device=device)
         self.counts = torch.zeros(4, dtype=torch.int64, device=device)  # those of `Residency`, then experts in blocks
         self.transfers, self._reads = (torch.cuda.Stream(device, priority=-1) if on_gpu else None for _ in range(2))
         self.rehearsing = False

@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.errors import ConfigError
+from rorqual.errors import OutOfMemoryError, allocating
 from rorqual.sizes import in_units
+
+_REMEDY = "keep more of them on the GPU with a higher expert_cache_bytes or a lower kv_cache_memory_bytes"
 
 
 def pinned_bytes(size: int, device: torch.device) -> Tensor:
     """torch's own pinned allocator would round up to a power of two, and never give the memory back."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with allocating(f"{in_units(size)} of pinned memory for experts", _REMEDY):
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_DONTFORK)  # or a child process would get its own copy at once
     with suppress(OSError):  # a kernel without huge pages only pins more slowly
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -25,7 +28,7 @@ def pinned_bytes(size: int, device: torch.device) -> Tensor:
         error = runtime.cudaHostRegister(tensor.data_ptr(), size, 0)
     if int(error):
         reason = runtime.cudaGetErrorString(error)
-        raise ConfigError(f"cannot pin {in_units(size)} of host memory for experts: {reason}")
+        raise OutOfMemoryError(f"cannot pin {in_units(size)} of host memory for experts ({reason}): {_REMEDY}")
 
     def unpin(address: int, _alive: mmap.mmap) -> None:
         with torch.cuda.device(device):

@@ -1,11 +1,17 @@
 """`rorqual plan`."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from rorqual.cli.carried import add_carried_flags, carry_over
 from rorqual.cli.flags import add_engine_flags, engine_config, size
+from rorqual.logs import escaped
 from rorqual.sizes import in_units
+
+if TYPE_CHECKING:
+    from rorqual.engine.planning import Capacity
 
 SUMMARY = "show memory and cache capacity from config.json alone; needs no GPU"
 
@@ -15,16 +21,36 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host-memory", type=size, metavar="SIZE", help="and for this much free host memory")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_engine_flags(parser)
+    add_carried_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    config = engine_config(arguments)
-    from rorqual.engine.planning import plan_capacity  # it imports torch, which --help does without
+def run(arguments: argparse.Namespace) -> int:
+    """The exit status is 1 if the engine would not start."""
+    config = carry_over(engine_config(arguments), arguments)
+    from rorqual.engine.planning import DOCUMENT_TOKENS, plan_capacity  # it imports torch, which --help does without
 
     plan = plan_capacity(config, arguments.gpu_memory, arguments.host_memory)
     if arguments.json:
         print(msgspec.json.format(msgspec.json.encode(plan)).decode())
-        return
+    else:
+        described = bool(arguments.gpu_memory or arguments.host_memory)
+        print(_report(plan, _machine(plan, described), min(DOCUMENT_TOKENS, plan.max_model_len)))
+    return 1 if plan.missing else 0
+
+
+def _machine(plan: "Capacity", described: bool) -> str:
+    """Says what was checked here, and what is only assumed. Flags have `described` the memory, or not."""
+    if plan.compute_capability_assumed:
+        return f"assumes an NVIDIA GPU of compute capability {plan.compute_capability} or higher, with its own memory"
+    if plan.gpu_name:
+        unified = ", sharing the host's memory" if plan.unified_memory else ""
+        return f"this one: {plan.gpu_name}, of compute capability {plan.compute_capability}{unified}"
+    if plan.memory_measured:
+        return "this one"
+    return "assumes the memory in --host-memory" if described else "assumes enough memory; --device cpu checks this one"
+
+
+def _report(plan: "Capacity", machine: str, document_tokens: int) -> str:
     geometry = (
         f"block size {plan.block_size}, SWA block size {plan.swa_block_size}, match unit {plan.prefix_match_unit}"
     )
@@ -36,6 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     rows = {
         "model": f"{plan.architecture}, {plan.dtype} on {plan.device}; configuration {plan.config_hash}",
+        "machine": machine,
         "ranks": f"{plan.ranks}; these are the figures of each" if plan.ranks > 1 else None,
         "weights": in_units(plan.weights_bytes),
         **(split if plan.expert_cache_bytes else {}),
@@ -48,7 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
         "bytes per sequence": f"{plan.bytes_per_sequence:,}",
         "waste": f"{plan.waste_fraction:.2%}",
         "capacity": f"{plan.kv_capacity_tokens:,} tokens, or {plan.max_concurrency:,.2f} x {plan.max_model_len:,}",
+        "reusable prefixes": f"{plan.reusable_prefix_tokens:,} tokens, in documents of {document_tokens:,}",
         "decode graphs": " ".join(map(str, plan.decode_graph_sizes)) if plan.graph_bytes else None,
-        "would not start": plan.missing,
+        "would not start": plan.missing and escaped(plan.missing),
     }
-    print("\n".join(f"{name:20}{value}" for name, value in rows.items() if value))
+    return "\n".join(f"{name:20}{value}" for name, value in rows.items() if value)

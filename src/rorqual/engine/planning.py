@@ -1,26 +1,34 @@
-"""What an engine would do with memory, from config.json alone and by the engine's own arithmetic."""
+"""What an engine would do with memory, by its own arithmetic and checks, without reading a weight."""
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
-import torch
 
-from rorqual.checkpoint.manifest import resident_bytes
+from rorqual.checkpoint.manifest import Manifest, resident_bytes
 from rorqual.checkpoint.routed import cacheable_layers
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
-from rorqual.errors import ConfigError
+from rorqual.engine.planned_machine import device_sharers, plan_machine, planned_device
+from rorqual.errors import CheckpointError, ConfigError, allocating
 from rorqual.models.loader import Loader, check_speculation
 from rorqual.runner.crowding import check_host, divide_weights
-from rorqual.runner.memory import Machine, graph_bytes, plan_memory
-from rorqual.runner.settings import settle
+from rorqual.runner.memory import graph_bytes, mapped_bytes, plan_memory
+from rorqual.runner.settings import Settings, settle
+
+DOCUMENT_TOKENS = 100_000  # the length of the documents that `reusable_prefix_tokens` counts
 
 
 class Capacity(msgspec.Struct, kw_only=True):
     model: str
     architecture: str
     device: str
+    memory_measured: bool  # False if the flags describe the machine
+    gpu_name: str | None  # of a GPU that is present
+    compute_capability: str | None  # such as "9.0"; None on a CPU
+    compute_capability_assumed: bool  # If so, it is the lowest that runs the model.
+    unified_memory: bool
     ranks: int  # all figures are those of one
     dtype: str
     config_hash: str
@@ -49,6 +57,7 @@ class Capacity(msgspec.Struct, kw_only=True):
     max_num_batched_tokens: int
     max_concurrency: float  # sequences of max_model_len that fit
     kv_capacity_tokens: int
+    reusable_prefix_tokens: int
     decode_graph_sizes: tuple[int, ...]  # in sequences; what a GPU captures, also in a plan for a CPU
     mixed_graph_sizes: tuple[int, ...]  # in tokens
 
@@ -56,40 +65,34 @@ class Capacity(msgspec.Struct, kw_only=True):
 def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int | None = None) -> Capacity:
     """With `gpu_bytes` it plans for a GPU of that size, on a host with `host_bytes` or with enough; otherwise for the
     device that the engine would take here."""
-    config, speculation = replace(config, load_format="dummy", skip_tokenizer_init=True), config.speculation
-    loader, asked = (
-        Loader(replace(config, speculative_config=None), resolve_model(config)),
-        config.kv_cache_memory_bytes,
-    )
-    architecture, has_gpu = loader.architecture, torch.cuda.is_available()
-    if gpu_bytes and config.device == "cpu":
-        raise ConfigError("--gpu-memory and --device cpu contradict each other")
-    on_gpu = bool(gpu_bytes) or config.device.startswith("cuda") or (config.device == "auto" and has_gpu)
-    device = torch.device(config.device if config.device != "auto" else "cuda" if on_gpu else "cpu")
-    faults = []
-    try:
-        check_speculation(speculation, architecture)
-    except ConfigError as error:
-        if architecture.drafter_shape is None:
-            raise
-        # One config.json often stands in for both of V4's releases.
-        own = architecture.drafter_shape.method
-        faults.append(
-            f"{error}; its {own} drafter is counted" if speculation and speculation.method != own else str(error)
-        )
+    dummy = replace(config, load_format="dummy", skip_tokenizer_init=True, speculative_config=None)
+    folder = resolve_model(dummy)
+    loader = Loader(dummy, folder)
+    architecture = loader.architecture
+    device = planned_device(config, gpu_bytes)
+    if device_sharers(config, device) > 1 and device.type == "cuda":
+        config = replace(config, enforce_eager=True)  # Ranks that share a GPU use no CUDA graphs.
+    speculation_fault = _speculation_fault(config, loader)
     settings = settle(config, architecture, loader.stored_dtype, device)
-    manifest, layout = loader.own_share(loader.whole.manifest({}, settings.drafter is not None)), settings.layout
+    layout = settings.layout
+    faults = [speculation_fault]
+
+    manifest: Manifest | None = None
+    if not speculation_fault and _has_weights(config, folder):
+        try:
+            manifest = Loader(config, folder).manifest
+        except (CheckpointError, ConfigError) as error:
+            faults.append(str(error))
+    if manifest is None:
+        manifest = loader.own_share(loader.whole.manifest({}, settings.drafter is not None))
     weights = resident_bytes(manifest, settings.dtype.itemsize)
 
-    if gpu_bytes:
-        machine = Machine(gpu_bytes, gpu_bytes, sys.maxsize)
-    elif has_gpu if on_gpu else config.device == "cpu" or not asked:
-        machine = Machine.here(device, 1 if on_gpu and ":" not in config.device else config.ranks, config.ranks)
-    elif asked:
-        machine = Machine(*[sys.maxsize] * 3)  # the cache of some other machine
-    else:
-        raise ConfigError("there is no GPU here: give its size with --gpu-memory, or --kv-cache-memory-bytes")
-    machine = machine._replace(host=host_bytes // config.ranks, neighbours=config.ranks) if host_bytes else machine
+    mapped = 0 if config.load_format == "dummy" else mapped_bytes(manifest)
+    with allocating("the device's context", "stop other programs, or describe the machine with --gpu-memory"):
+        planned = plan_machine(config, architecture, gpu_bytes, host_bytes, mapped)
+    faults.append(planned.fault)
+    machine = planned.memory
+    asked = config.kv_cache_memory_bytes
     layers = cacheable_layers(manifest, settings.dtype.itemsize)
     division = divide_weights(config, architecture, settings, machine, weights, layers)
     settings, budget, held, shares, gaps = division
@@ -100,7 +103,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
     try:
         plan = plan_memory(config, architecture, settings, budget, held + gaps)
     except ConfigError as error:
-        hint = "" if gpu_bytes else "; --gpu-memory or --kv-cache-memory-bytes plans for another machine"
+        hint = "; --gpu-memory and --host-memory plan for another machine" if planned.measured else ""
         faults.append(f"{error}{hint}")
         plan = plan_memory(config, architecture, settings, sys.maxsize, held)
         plan = plan if asked else plan._replace(pages=0)
@@ -111,6 +114,11 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
         model=config.model,
         architecture=type(architecture).__name__,
         device=device.type,
+        memory_measured=planned.measured,
+        gpu_name=planned.gpu_name,
+        compute_capability="{}.{}".format(*planned.capability) if planned.capability else None,
+        compute_capability_assumed=planned.capability is not None and not planned.measured,
+        unified_memory=machine.unified,
         ranks=config.ranks,
         dtype=str(settings.dtype).removeprefix("torch."),
         config_hash=settings.config_hash,
@@ -121,11 +129,11 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
         cached_experts=sum(shares.kept) if shares else 0,
         total_experts=shares.total if shares else 0,
         fetches_experts_ahead=bool(shares and shares.buffers > 1),
-        mapped_bytes=sum(spec.bytes for spec in manifest.values() if spec.mapped),
+        mapped_bytes=mapped_bytes(manifest),
         scratch_bytes=plan.scratch_bytes + gaps,
         graph_bytes=graph_bytes(architecture, settings),
         kv_cache_bytes=cache,
-        missing="; ".join(faults) or None,
+        missing="; ".join(filter(None, faults)) or None,
         block_size=layout.block_size,
         swa_block_size=settings.window_block or None,
         prefix_match_unit=settings.prefix_unit or None,
@@ -139,6 +147,43 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
         max_num_batched_tokens=settings.max_tokens,
         max_concurrency=plan.pages / longest,
         kv_capacity_tokens=plan.pages * plan.max_length // longest,
+        reusable_prefix_tokens=reusable_prefix_tokens(settings, plan.pages, plan.max_length),
         decode_graph_sizes=settings.ladders.decode,
         mixed_graph_sizes=settings.ladders.mixed,
     )
+
+
+def reusable_prefix_tokens(settings: Settings, pages: int, max_length: int) -> int:
+    """The tokens that stay as prefix hits when the cache is full of distinct long documents.
+
+    Each document keeps its token pages and one snapshot of its rings, and the sequence that runs has rings of its own.
+    """
+    if not settings.prefix_unit:
+        return 0
+    layout = settings.layout
+    length = min(DOCUMENT_TOKENS, max_length)
+    document_pages = layout.pages_for(length)
+    if settings.replay:  # Bounded replay keeps no snapshots.
+        document_pages -= layout.state_pages
+    documents = max(pages - layout.state_pages, 0) // document_pages
+    return documents * length
+
+
+def _speculation_fault(config: EngineConfig, loader: Loader) -> str | None:
+    """One config.json often stands in for both of V4's releases, so the wrong drafter still gets a report."""
+    speculation, drafter = config.speculation, loader.architecture.drafter_shape
+    try:
+        check_speculation(speculation, loader.architecture)
+    except ConfigError as error:
+        if drafter is None:
+            raise
+        if speculation and speculation.method != drafter.method:
+            return f"{error}; its {drafter.method} drafter is counted"
+        return str(error)
+    return None
+
+
+def _has_weights(config: EngineConfig, folder: Path) -> bool:
+    """Whether there are headers to check. A Hub model's cached shards may be few, and the engine fetches the rest."""
+    is_local = Path(config.model).expanduser().is_dir()
+    return config.load_format != "dummy" and is_local and any(folder.glob("*.safetensors"))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from rorqual.cache.expert_shares import ExpertShares, RoutedLayer, share_slots, smallest_cache_bytes
 from rorqual.config import EngineConfig
-from rorqual.errors import ConfigError
+from rorqual.errors import ConfigError, ulimit_advice
 from rorqual.models.interface import Architecture
 from rorqual.runner.ladder import graph_ladders
-from rorqual.runner.memory import Machine, scratch_bytes
+from rorqual.runner.memory import HOST_RESERVE, Machine, scratch_bytes
 from rorqual.runner.settings import Settings
 from rorqual.sizes import in_units
 
@@ -19,7 +19,6 @@ _KV_SHARE = 0.1  # the most that the KV cache takes, beyond that context, of wha
 _SEQUENCES = 32  # whose rings the KV cache holds beside one whole context
 _CROWDED_SEQUENCES = 64  # more would seldom find pages, and their scratch would displace experts
 _USUAL_CONTEXT = 8192  # that each of them finds room for beside an expert cache, however short the longest is
-_HOST_RESERVE = 4 << 30  # of each rank, for the compiler and the server
 
 
 class Division(NamedTuple):
@@ -40,6 +39,7 @@ def divide_weights(
 ) -> Division:
     """The result may still be too large, which `plan_memory` and `check_host` tell."""
     layout, asked, on_gpu = settings.layout, config.kv_cache_memory_bytes, settings.device.type == "cuda"
+    one_pool = machine.unified or not on_gpu
     if config.expert_cache_bytes and not layers:
         raise ConfigError("expert_cache_bytes is for models with routed experts; leave it out")
     usual, crowded = (
@@ -60,7 +60,7 @@ def divide_weights(
 
     def division(settings: Settings, kv_bytes: int, cache_bytes: int | None, buffers: int = 2) -> Division:
         shares = share_slots(layers, cache_bytes, buffers) if cache_bytes else None
-        held = others + shares.device_bytes + (0 if on_gpu else shares.host_bytes) if shares else weight_bytes
+        held = others + shares.device_bytes + (shares.host_bytes if one_pool else 0) if shares else weight_bytes
         budget = min(max(usual, held + beside_weights(settings, kv_bytes)), crowded)
         budget = machine.free if asked or not on_gpu else budget
         return Division(settings, budget, held, shares, gaps if shares and on_gpu else 0)
@@ -83,7 +83,8 @@ def divide_weights(
         for kv_bytes in (min(max(int(spare * _KV_SHARE), enough), wanted), enough)
     )
     caches = (config.expert_cache_bytes, 2), (smaller, 2), (larger, 2), (larger, 1)
-    choices = [division(frugal, wanted, *cache) for cache in caches]
+    # An integrated GPU shares the host's memory, so moving experts to the host would free none.
+    choices = [division(frugal, wanted, *cache) for cache in (caches[:1] if machine.unified else caches)]
     # At the last, the default context shrinks as far as it must.
     shortest = enough if asked or config.max_model_len else layout.pages_for(1) * layout.page_bytes
     roomy = (choice for choice in choices if holds(choice, enough))
@@ -93,14 +94,16 @@ def divide_weights(
 
 def check_host(division: Division, machine: Machine) -> None:
     if division.experts and (missing := _host_shortfall(division, machine)):
-        each, ranks = (division.experts.host_bytes, _HOST_RESERVE, machine.host, missing), machine.neighbours
+        each, ranks = (division.experts.host_bytes, HOST_RESERVE, machine.host, missing), machine.neighbours
         experts, reserve, free, lack = (in_units(ranks * size) for size in each)
         whose = "the GPU does" if ranks == 1 else f"its {ranks} GPUs do"
+        limits = f"; free some{ulimit_advice()}" if ulimit_advice() else ""
         raise ConfigError(
-            f"too little host memory: the engine needs {experts} for the experts that {whose} not hold and "
-            f"{reserve} in reserve, but {free} is available, so {lack} is missing"
+            f"too little host memory: the engine needs {experts} for the experts that {whose} not hold (to keep "
+            f"more there, raise expert_cache_bytes or lower kv_cache_memory_bytes) and {reserve} in reserve, "
+            f"but {free} is available, so {lack} is missing{limits}"
         )
 
 
 def _host_shortfall(division: Division, machine: Machine) -> int:
-    return max(division.experts.host_bytes + _HOST_RESERVE - machine.host, 0) if division.experts else 0
+    return max(division.experts.host_bytes + HOST_RESERVE - machine.host, 0) if division.experts else 0

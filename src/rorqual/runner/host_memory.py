@@ -1,21 +1,46 @@
 """How much of the host's memory this process may still take."""
 
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
+import torch
 
 # By the controller's name in /proc/self/cgroup, which is empty in version 2: limit, usage, and the statistics' prefix.
 _FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_ELEMENTS_PER_THREAD = 1 << 15  # torch gives a thread no smaller part of an operation.
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
     """Pinned memory cannot be reclaimed, so passing the limit of a container or a job gets the process killed."""
     return max(min([psutil.virtual_memory().available, *_room_in_cgroups(root)]), 0)
+
+
+def room_in_ulimits(mapped_bytes: int) -> int:
+    """What `ulimit -d` and `ulimit -v` leave. Each process has its own limits, so ranks do not share this room.
+
+    Both count memory when it is allocated, touched or not. Only `-v` counts the `mapped_bytes` of read-only files that
+    the process is yet to map.
+    """
+    data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if data_limit == address_limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    # Each of torch's threads takes a stack and a malloc arena. This starts them, so that they are measured.
+    torch.ones(torch.get_num_threads() * _ELEMENTS_PER_THREAD, dtype=torch.uint8)
+    used = psutil.Process().memory_info()
+    rooms = []
+    if data_limit != resource.RLIM_INFINITY:
+        rooms.append(data_limit - used.data)
+    if address_limit != resource.RLIM_INFINITY:
+        rooms.append(address_limit - used.vms - mapped_bytes)
+    return max(min(rooms), 0)
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

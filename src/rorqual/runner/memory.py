@@ -3,20 +3,23 @@
 import ctypes
 import gc
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from rorqual.cache.arena import table_width
+from rorqual.checkpoint.manifest import Manifest
 from rorqual.config import EngineConfig
-from rorqual.errors import ConfigError
+from rorqual.errors import ConfigError, ulimit_advice
 from rorqual.models.interface import Architecture
-from rorqual.runner.host_memory import free_host_bytes
+from rorqual.runner.host_memory import free_host_bytes, room_in_ulimits
 from rorqual.runner.logprobs import SLAB_ROWS
 from rorqual.runner.settings import Settings
 from rorqual.sizes import in_units
 
+HOST_RESERVE = 4 << 30  # of each rank, for the compiler and the server
 _CPU_CACHE_BYTES = 4 << 30  # by default; a CPU shares its memory with everything else
 _TWIN_BYTES = 256 << 20  # what the torch twins expand or gather, a slab at a time
 _SPLIT_BYTES = 128 << 20  # partial sums of a small batch's product, or the expanded weights of a large one's
@@ -38,16 +41,33 @@ class Machine(NamedTuple):
     total: int
     host: int  # free
     neighbours: int = 1  # ranks that share the host, this one included
+    unified: bool = False  # The GPU is integrated, so `free` is the host's memory too.
 
     @classmethod
-    def here(cls, device: torch.device, sharers: int, neighbours: int) -> "Machine":
-        """`sharers` ranks use this device, and `neighbours` this host."""
+    def here(cls, device: torch.device, sharers: int, neighbours: int, mapped: int = 0) -> "Machine":
+        """`sharers` ranks use this device, and `neighbours` this host. Each will map `mapped` bytes of files."""
         if device.type == "cpu":  # its free memory is the host's
-            free = free_host_bytes() // sharers
+            free = min(free_host_bytes() // sharers, room_in_ulimits(mapped))
             return cls(free, free, sys.maxsize)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        return cls(free // sharers, total // sharers, free_host_bytes() // neighbours, neighbours)
+        host = free_host_bytes() // neighbours
+        if torch.cuda.get_device_properties(device).is_integrated:
+            # CUDA counts the page cache as used there, although the kernel gives it up on demand.
+            return cls.integrated(host, total // sharers, neighbours)
+        host = min(host, room_in_ulimits(mapped))
+        return cls(free=free // sharers, total=total // sharers, host=host, neighbours=neighbours)
+
+    @classmethod
+    def integrated(cls, available: int, total: int, neighbours: int) -> "Machine":
+        """One pool, which also holds the host's reserve. A small board reserves a sixteenth of its memory."""
+        free = max(available - min(HOST_RESERVE, total // 16), 0)
+        return cls(free=free, total=total, host=sys.maxsize, neighbours=neighbours, unified=True)
+
+    @classmethod
+    def least(cls, machines: Iterable[Sequence[Any]]) -> "Machine":
+        """The least of each field over the ranks, so that all of them make the same plan."""
+        return cls(*map(min, zip(*machines, strict=True)))
 
 
 def return_freed_memory(device: torch.device) -> None:
@@ -57,6 +77,11 @@ def return_freed_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def mapped_bytes(manifest: Manifest) -> int:
+    """Of the tables that stay in their files."""
+    return sum(spec.bytes for spec in manifest.values() if spec.mapped)
 
 
 def step_bytes(architecture: Architecture, settings: Settings, tokens: int, sequences: int) -> int:
@@ -109,6 +134,15 @@ def scratch_bytes(architecture: Architecture, settings: Settings, max_length: in
     return fixed + step * 5 // 4 + graph_bytes(architecture, settings) + _DRIVER_BYTES
 
 
+def weights_remedy(settings: Settings) -> str:
+    """What makes the weights smaller when no expert cache holds them."""
+    if settings.dtype == torch.float32:
+        return "set dtype='bfloat16' to halve the unquantised weights"
+    if settings.device.type == "cuda":
+        return "raise tensor_parallel_size to divide the weights between more GPUs"
+    return "use a smaller model, since no setting shrinks the weights"
+
+
 def plan_memory(
     config: EngineConfig, architecture: Architecture, settings: Settings, budget: int, weight_bytes: int
 ) -> MemoryPlan:
@@ -126,8 +160,14 @@ def plan_memory(
         available = f"{in_units(budget)} is available{limited}, so {in_units(cache - room)} is missing"
         if config.expert_cache_bytes:
             available += "; the weights shrink with expert_cache_bytes"
-        if weight_bytes + cache < budget:
+        elif weight_bytes > budget:
+            available += f"; {weights_remedy(settings)}"
+        if asked:
+            available += "; the cache shrinks with kv_cache_memory_bytes"
+        if weight_bytes + (0 if asked else cache) < budget:
             available += "; scratch shrinks with max_num_seqs, max_num_batched_tokens and the number of drafts"
+        if device.type == "cpu" and ulimit_advice():
+            available += f"; change these{ulimit_advice()}"
         raise ConfigError(f"too little memory on {device}: the engine needs {needs}, but {available}")
 
     longest = layout.pages_for(max_length)

@@ -2,10 +2,7 @@
 
 import hashlib
 import math
-import os
 from dataclasses import dataclass
-from importlib.util import find_spec
-from shutil import which
 
 import msgspec
 import torch
@@ -18,6 +15,7 @@ from rorqual.models.interface import Architecture, DrafterShape
 from rorqual.parallel.place import Place, Venue
 from rorqual.runner.indexing import Indexing
 from rorqual.runner.ladder import Ladders, graph_ladders
+from rorqual.runner.toolchain import check_toolchain
 
 _OLDEST_GPU = (8, 9)  # the first with FP8 tensor cores
 _OLDEST_GPU_UNQUANTISED = (8, 0)  # and with bfloat16 ones
@@ -122,16 +120,18 @@ def find_device(name: str, architecture: Architecture, venue: Venue | None = Non
         raise ConfigError(
             f"{torch.cuda.get_device_name(index)} is not supported: the kernels need an NVIDIA GPU; device='cpu' works"
         )
-    oldest = _OLDEST_GPU if architecture.quantized else _OLDEST_GPU_UNQUANTISED
+    oldest = oldest_capability(architecture)
     if torch.cuda.get_device_capability(index) < oldest:
         needs = "this model needs compute capability {}.{}".format(*oldest)
         raise ConfigError(f"{torch.cuda.get_device_name(index)} is too old: {needs}; device='cpu' works")
-    if find_spec("triton") is None:
-        raise ConfigError("the GPU path needs the triton package; device='cpu' works without it")
-    if not (os.environ.get("CC") or which("gcc") or which("clang")):
-        raise ConfigError("Triton needs a C compiler to launch kernels: install gcc, or set CC")
+    check_toolchain()
     architecture.check_kernels()
     return torch.device("cuda", index)
+
+
+def oldest_capability(architecture: Architecture) -> tuple[int, int]:
+    """The lowest compute capability that runs this model."""
+    return _OLDEST_GPU if architecture.quantized else _OLDEST_GPU_UNQUANTISED
 
 
 def _dtype(name: str, architecture: Architecture, stored: str, on_gpu: bool) -> torch.dtype:

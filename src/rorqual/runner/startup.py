@@ -13,32 +13,41 @@ from rorqual.cache.expert_shares import ExpertShares
 from rorqual.checkpoint.manifest import resident_bytes
 from rorqual.checkpoint.routed import cacheable_layers
 from rorqual.config import EngineConfig
-from rorqual.errors import ConfigError
+from rorqual.errors import allocating
+from rorqual.heartbeat import enter_stage
 from rorqual.models.loader import Loader
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner.crowding import check_host, divide_weights
-from rorqual.runner.memory import Machine, plan_memory, return_freed_memory, workspace_floats
+from rorqual.runner.memory import (
+    Machine,
+    mapped_bytes,
+    plan_memory,
+    return_freed_memory,
+    weights_remedy,
+    workspace_floats,
+)
 from rorqual.runner.runner import Runner
-from rorqual.runner.settings import find_device, settle
+from rorqual.runner.settings import Settings, find_device, settle
 from rorqual.scheduler.messages import ExpertTraffic
 from rorqual.sizes import in_units
 
 logger = logging.getLogger(__name__)
+
+_STEP_REMEDY = "lower max_num_batched_tokens, max_num_seqs or kv_cache_memory_bytes, or stop the GPU's other programs"
+_SAMPLER_REMEDY = "lower max_num_seqs, num_speculative_tokens or kv_cache_memory_bytes"
 
 
 def start_runner(
     config: EngineConfig, loader: Loader, mesh: Mesh, adapt: Callable[[Runner], bool] = lambda _: True
 ) -> Runner:
     """`adapt` may change the loaded model before graphs freeze it. It returns whether to compile and capture."""
-    try:
-        runner, experts = _load_runner(config, loader, mesh)
-        if adapt(runner) and runner.device.type == "cuda":
-            logger.info("Compiling kernels; later starts find them in Triton's cache")
-            with experts.rehearsal() if experts else nullcontext():
-                runner.prepare_gpu()
-        mesh.exchange()
-    except torch.OutOfMemoryError:
-        raise ConfigError("too little memory: the GPU filled up at start-up; does another program use it?") from None
+    runner, experts = _load_runner(config, loader, mesh)
+    if adapt(runner) and runner.device.type == "cuda":
+        logger.info("Compiling kernels; later starts find them in Triton's cache")
+        rehearsal = experts.rehearsal() if experts else nullcontext()
+        with rehearsal, allocating("the compiled kernels and the largest step's activations", _STEP_REMEDY):
+            runner.prepare_gpu()
+    mesh.exchange()
     return runner
 
 
@@ -60,7 +69,18 @@ def _start_expert_cache(shares: ExpertShares, device: torch.device) -> ExpertCac
     return ExpertCache(shares, device)
 
 
+def _loading_remedy(settings: Settings, shares: ExpertShares | None, has_experts: bool) -> str:
+    if settings.device.type == "cpu":
+        return weights_remedy(settings)
+    if shares:
+        return "stop the GPU's other programs, or lower expert_cache_bytes"
+    if has_experts:
+        return "stop the GPU's other programs, or move experts to the host with expert_cache_bytes"
+    return f"stop the GPU's other programs, or {weights_remedy(settings)}"
+
+
 def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> tuple[Runner, ExpertCache | None]:
+    enter_stage("planning memory")
     architecture = loader.architecture
     device, venue = find_device(config.device, architecture, mesh.venue), mesh.venue
     on_gpu = device.type == "cuda"
@@ -68,8 +88,13 @@ def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> tuple[Runn
         logger.warning("The ranks share %s, so they talk through gloo and use no CUDA graphs", device)
         config = replace(config, enforce_eager=True)
     settings = settle(config, architecture, loader.stored_dtype, device, venue.rank)
-    layout, machines = settings.layout, mesh.exchange(Machine.here(device, mesh.sharers, venue.local_size))
-    machine = Machine(*map(min, zip(*machines, strict=True)))  # so all ranks plan alike
+    layout = settings.layout
+    mapped = 0 if config.load_format == "dummy" else mapped_bytes(loader.manifest)
+    with allocating("the device's context and torch's threads", "stop other programs, or lower OMP_NUM_THREADS"):
+        own_machine = Machine.here(device, mesh.sharers, venue.local_size, mapped)
+    machine = Machine.least(mesh.exchange(own_machine))
+    if machine.unified:
+        logger.info("The GPU shares the host's memory, of which %s is available", in_units(machine.free))
     weight_bytes = max(mesh.exchange(resident_bytes(loader.manifest, settings.dtype.itemsize)))
     layers = cacheable_layers(loader.manifest, settings.dtype.itemsize)
     division = divide_weights(config, architecture, settings, machine, weight_bytes, layers)
@@ -77,19 +102,26 @@ def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> tuple[Runn
     plan = plan_memory(config, architecture, settings, budget, weight_bytes + gaps)  # fails now, not after loading
     check_host(division, machine)
 
+    enter_stage("loading weights")
     reserved = torch.cuda.memory_reserved(device) if on_gpu else 0
-    experts = _start_expert_cache(shares, device) if shares else None
-    model, drafter = loader.load(device, settings.dtype, layout, bool(settings.replay), mesh, experts)
+    remedy = _loading_remedy(settings, shares, has_experts=bool(layers) and not machine.unified)
+    with allocating(f"the weights, which take {in_units(weight_bytes)}", remedy):
+        experts = _start_expert_cache(shares, device) if shares else None
+        model, drafter = loader.load(device, settings.dtype, layout, bool(settings.replay), mesh, experts)
     return_freed_memory(device)
     if on_gpu:
         weight_bytes = max(mesh.exchange(torch.cuda.memory_reserved(device) - reserved))
+        if shares and machine.unified:
+            weight_bytes += shares.host_bytes  # Pinned memory is outside torch's allocator, but in the same pool.
         plan = plan_memory(config, architecture, settings, budget, weight_bytes)
     if plan.max_length < settings.max_length:
         logger.warning("The cache holds one sequence of at most %d tokens, so that is max_model_len", plan.max_length)
     settings = replace(settings, max_length=plan.max_length)
     workspace = workspace_floats(settings, plan.max_length)
+    enter_stage("allocating the cache")
     arena = Arena(layout, plan.pages, settings.max_sequences + 1, plan.max_length, workspace, device)
-    runner = Runner(model, drafter, arena, architecture.vocab_size, settings, mesh)
+    with allocating("the sampler's tables", _SAMPLER_REMEDY):
+        runner = Runner(model, drafter, arena, architecture.vocab_size, settings, mesh)
     if experts:
         sizes = sum(experts.shares.kept), experts.shares.total
         runner.expert_traffic = lambda: ExpertTraffic(*experts.traffic(), *sizes)
