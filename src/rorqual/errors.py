@@ -5,6 +5,7 @@ import re
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 
 # torch, Triton and NCCL report most failed allocations as a plain RuntimeError, so only the text tells them apart.
 _HOST_TEXT = re.compile(r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
@@ -61,6 +62,8 @@ def describe(error: Exception) -> str:
     if isinstance(error, RorqualError):
         return str(error)
     if shortage := _shortage(error):
+        if any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__)):
+            return f"{shortage} while importing libraries, which no setting shrinks: free some{ulimit_advice()}"
         return f"{shortage}: {_GENERAL_REMEDY}{ulimit_advice()}"
     return f"{type(error).__name__}: {one_line(error)}"
 

@@ -44,9 +44,10 @@ def _machine(plan: "Capacity", described: bool) -> str:
         return f"assumes an NVIDIA GPU of compute capability {plan.compute_capability} or higher, with its own memory"
     if plan.gpu_name:
         unified = ", sharing the host's memory" if plan.unified_memory else ""
-        return f"this one: {plan.gpu_name}, of compute capability {plan.compute_capability}{unified}"
+        gpu = f"{plan.gpu_name}, of compute capability {plan.compute_capability}{unified}"
+        return f"this one: {gpu}; --gpu-memory plans for another"
     if plan.memory_measured:
-        return "this one"
+        return "this one; --gpu-memory or --host-memory plans for another"
     return "assumes the memory in --host-memory" if described else "assumes enough memory; --device cpu checks this one"
 
 

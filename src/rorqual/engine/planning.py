@@ -8,7 +8,7 @@ import msgspec
 
 from rorqual.checkpoint.manifest import Manifest, resident_bytes
 from rorqual.checkpoint.routed import cacheable_layers
-from rorqual.checkpoint.source import resolve_model
+from rorqual.checkpoint.source import SHARD_INDEX, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.planned_machine import device_sharers, plan_machine, planned_device
 from rorqual.errors import CheckpointError, ConfigError, allocating
@@ -62,9 +62,11 @@ class Capacity(msgspec.Struct, kw_only=True):
     mixed_graph_sizes: tuple[int, ...]  # in tokens
 
 
-def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int | None = None) -> Capacity:
+def plan_capacity(
+    config: EngineConfig, gpu_bytes: int | None, host_bytes: int | None = None, *, downloaded: bool = True
+) -> Capacity:
     """With `gpu_bytes` it plans for a GPU of that size, on a host with `host_bytes` or with enough; otherwise for the
-    device that the engine would take here."""
+    device that the engine would take here. Until the model is `downloaded`, its folder may lack shards."""
     dummy = replace(config, load_format="dummy", skip_tokenizer_init=True, speculative_config=None)
     folder = resolve_model(dummy)
     loader = Loader(dummy, folder)
@@ -78,13 +80,16 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
     faults = [speculation_fault]
 
     manifest: Manifest | None = None
-    if not speculation_fault and _has_weights(config, folder):
+    # The engine would fetch the shards that a Hub model lacks, so only a local folder's headers are checked.
+    is_complete = downloaded and Path(config.model).expanduser().is_dir()
+    has_shards = is_complete and any(folder.glob("*.safetensors"))
+    if not speculation_fault and (has_shards or (folder / SHARD_INDEX).exists()):
         try:
-            manifest = Loader(config, folder).manifest
+            manifest = Loader(config, folder, downloaded=has_shards).manifest
         except (CheckpointError, ConfigError) as error:
             faults.append(str(error))
     if manifest is None:
-        manifest = loader.own_share(loader.whole.manifest({}, settings.drafter is not None))
+        manifest = loader.own_share(loader.whole.manifest({}, settings.drafter is not None), settings.place)
     weights = resident_bytes(manifest, settings.dtype.itemsize)
 
     mapped = 0 if config.load_format == "dummy" else mapped_bytes(manifest)
@@ -103,8 +108,7 @@ def plan_capacity(config: EngineConfig, gpu_bytes: int | None, host_bytes: int |
     try:
         plan = plan_memory(config, architecture, settings, budget, held + gaps)
     except ConfigError as error:
-        hint = "; --gpu-memory and --host-memory plan for another machine" if planned.measured else ""
-        faults.append(f"{error}{hint}")
+        faults.append(str(error))
         plan = plan_memory(config, architecture, settings, sys.maxsize, held)
         plan = plan if asked else plan._replace(pages=0)
 
@@ -181,9 +185,3 @@ def _speculation_fault(config: EngineConfig, loader: Loader) -> str | None:
             return f"{error}; its {drafter.method} drafter is counted"
         return str(error)
     return None
-
-
-def _has_weights(config: EngineConfig, folder: Path) -> bool:
-    """Whether there are headers to check. A Hub model's cached shards may be few, and the engine fetches the rest."""
-    is_local = Path(config.model).expanduser().is_dir()
-    return config.load_format != "dummy" and is_local and any(folder.glob("*.safetensors"))

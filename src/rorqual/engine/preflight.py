@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rorqual.config import EngineConfig
+from rorqual.engine.planned_machine import planned_device
 from rorqual.engine.planning import plan_capacity
 from rorqual.engine.preflight_process import REFUSALS
 from rorqual.errors import CheckpointError, ConfigError
@@ -32,7 +33,9 @@ def check_engine(config: EngineConfig, folder: Path) -> None:
         Tokenizer(folder)
     if Venue.from_torchrun(config):
         return  # the plan assumes that all ranks share this machine
-    if shortage := plan_capacity(replace(config, model=str(folder)), None).missing:
+    # With the device named, the plan is for this machine even if the cache's size is given.
+    here = replace(config, model=str(folder), device=str(planned_device(config, None)))
+    if shortage := plan_capacity(here, None, downloaded=False).missing:
         raise ConfigError(shortage)
 
 

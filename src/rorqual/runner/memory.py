@@ -167,7 +167,7 @@ def plan_memory(
         if weight_bytes + (0 if asked else cache) < budget:
             available += "; scratch shrinks with max_num_seqs, max_num_batched_tokens and the number of drafts"
         if device.type == "cpu" and ulimit_advice():
-            available += f"; change these{ulimit_advice()}"
+            available += f"; change a setting{ulimit_advice()}"
         raise ConfigError(f"too little memory on {device}: the engine needs {needs}, but {available}")
 
     longest = layout.pages_for(max_length)

@@ -87,7 +87,7 @@ def settle(
         drafter,
         bool(speculation and speculation.samples_drafts),
         graph_ladders(config, max_sequences, max_tokens, drafts),
-        Place.of(config, rank),
+        architecture.place(config, rank),
         config.cp_strategy,
         Indexing.of(config, *architecture.indexer_shape) if architecture.indexer_shape else None,
         hashlib.sha256(identity).hexdigest()[:16],

@@ -41,6 +41,7 @@ def start_runner(
     config: EngineConfig, loader: Loader, mesh: Mesh, adapt: Callable[[Runner], bool] = lambda _: True
 ) -> Runner:
     """`adapt` may change the loaded model before graphs freeze it. It returns whether to compile and capture."""
+    loader.compare_ranks(mesh)
     runner, experts = _load_runner(config, loader, mesh)
     if adapt(runner) and runner.device.type == "cuda":
         logger.info("Compiling kernels; later starts find them in Triton's cache")
@@ -141,7 +142,7 @@ def _load_runner(config: EngineConfig, loader: Loader, mesh: Mesh) -> tuple[Runn
         logger.warning("Bounded replay is on: output is approximate, and depends on where prefix hits fall")
     if config.ranks > 1:
         ranks = config.tensor_parallel_size, config.prefill_context_parallel_size, config.cp_strategy
-        held = "whole" if config.enable_expert_parallel else "sliced"
+        held = "whole" if settings.place.whole_experts else "sliced"
         logger.info("Ranks: tensor %d x context %d (%s), %s experts, %s", *ranks, held, mesh.world.backend.name())
     if config.speculation:
         logger.info("Speculation: %s, with %d drafts a step", config.speculation.method, settings.drafts)
