@@ -59,7 +59,8 @@ class Model:
         backend = Backend.from_file(str(write_deepseek_tokenizer(folder) / "tokenizer.json"))
         backend.add_tokens(["<tool_call>", "</tool_call>"] if name == "json with tokens" else [])
         backend.save(str(folder / "tokenizer.json"))
-        self.name, self.tokenizer, self.size = name, Tokenizer(folder), backend.get_vocab_size()
+        self.name, self.tokenizer = name, Tokenizer(folder)
+        self.size = max(self.tokenizer.added_tokens) + 1
         self.syntax = (
             TaggedJson(self.tokenizer, True, False) if "json" in name else Dsml(self.tokenizer, name == "v4.1")
         )

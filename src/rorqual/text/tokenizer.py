@@ -10,18 +10,13 @@ from typing import Any
 
 import tokenizers
 
-from rorqual.checkpoint.source import read_json, read_text
-from rorqual.errors import CheckpointError, RequestError, one_line
+from rorqual.checkpoint.source import read_json
+from rorqual.checkpoint.tokenizer_backend import BYTE_OF_CHARACTER, TokenizerBackend
+from rorqual.errors import CheckpointError, RequestError
 
 # Runs of digits that no user can guess, and that survive a template's filters and a tokenizer's normaliser.
 _QUOTE = str(secrets.randbits(128))
 _ALIAS = str(secrets.randbits(128))
-
-# Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
-}
 
 _STRETCH = 2**17  # characters of a huge text that are counted at a time
 
@@ -37,15 +32,7 @@ class Tokenizer:
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise CheckpointError(f"{path} is missing: add it, or set skip_tokenizer_init and send token ids")
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        if resize_cache := getattr(self._backend.model, "_resize_cache", None):
-            resize_cache(0)  # each thread would fill a cache of words of its own, and a server has hundreds
+        self._backend = TokenizerBackend.from_file(path)
 
         self.settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -56,12 +43,11 @@ class Tokenizer:
         eos = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
 
-        self.added_tokens: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()
+        self.added_tokens = self._backend.added_tokens
         self.special_ids = frozenset(id for id, token in self.added_tokens.items() if token.special)
         self.added_ids = {token.content: id for id, token in self.added_tokens.items()}
         opens, closes = self.added_ids.get("<think>"), self.added_ids.get("</think>")
         self.thinking_ids = None if opens is None or closes is None else (opens, closes)
-        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._backend, [text], add_special_tokens)[0]
@@ -104,15 +90,15 @@ class Tokenizer:
         return self.thinking_ids is not None and next(added, None) == self.thinking_ids[0]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        return self._backend.decode(ids, skip_special_tokens)
 
     def decode_long(self, ids: list[int]) -> str:
         """Unlike `decode`, this releases the interpreter lock."""
-        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+        return self._backend.decode_long(ids)
 
     def piece(self, id: int) -> str:
         """As the vocabulary spells it."""
-        return str(self._backend.id_to_token(id) or "")
+        return self._backend.id_to_token(id) or ""
 
     def knows(self, id: int) -> bool:
         """Models often have more rows than their tokenizer has tokens."""
@@ -123,25 +109,22 @@ class Tokenizer:
         piece = self.piece(id)
         if id in self.added_tokens:
             return self.added_tokens[id].content.encode()
-        if self._byte_level:
-            return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
+        if self._backend.is_byte_level:
+            return b"".join(bytes([BYTE_OF_CHARACTER[c]]) if c in BYTE_OF_CHARACTER else c.encode() for c in piece)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, re.Pattern[str], dict[int | None, int]]:
+    def _twin(self) -> tuple[TokenizerBackend, re.Pattern[str], dict[int | None, int]]:
         """The same tokenizer, but knowing its added tokens only by aliases, so that their usual spelling is text."""
-        twin = tokenizers.Tokenizer(self._backend.model)
-        twin.normalizer = self._backend.normalizer
-        twin.pre_tokenizer = self._backend.pre_tokenizer
         aliases = {
             id: tokenizers.AddedToken(
                 _ALIAS + token.content + _ALIAS, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
             for id, token in self.added_tokens.items()
         }
-        twin.add_tokens(list(aliases.values()))
+        twin = self._backend.with_added_tokens(list(aliases.values()))
         spellings = sorted((token.content for token in self.added_tokens.values()), key=len, reverse=True)
         real_ids = {twin.token_to_id(alias.content): id for id, alias in aliases.items()}
         return twin, re.compile("|".join(map(re.escape, spellings))), real_ids
@@ -172,9 +155,9 @@ def unquote(text: str) -> str:
     return text.replace(_QUOTE, "")
 
 
-def _encode(backend: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+def _encode(backend: TokenizerBackend, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:
         raise RequestError("the prompt holds half of a surrogate pair, which is not valid Unicode", "prompt") from None
-    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+    return backend.encode_batch(texts, add_special_tokens)

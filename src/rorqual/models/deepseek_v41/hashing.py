@@ -4,36 +4,39 @@ from collections.abc import Iterator
 from itertools import count, islice
 from math import isqrt
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, normalizers
 
-from rorqual.checkpoint.source import read_text
-from rorqual.errors import CheckpointError, one_line
+from rorqual.checkpoint.tokenizer_backend import TokenizerBackend, normalize
+from rorqual.errors import CheckpointError
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
+
+_FOLD: list[dict[str, Any]] = [
+    {"type": "NFKC"},
+    {"type": "NFD"},
+    {"type": "StripAccents"},
+    {"type": "Lowercase"},
+    {"type": "Replace", "pattern": {"Regex": r"[ \t\r\n]+"}, "content": " "},
+]
+_TRIM = [{"type": "Strip", "strip_left": True, "strip_right": True}]
 
 
 def read_token_map(path: Path, config: DeepseekV41Config) -> np.ndarray:
     """Gives one number to all the tokens that differ only in case, accents or surrounding space."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing: V4.1 needs it even for token ids, since Engram hashes tokens' text")
-    text = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
-    steps = normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()
-    fold = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")]).normalize_str
-    trim = normalizers.Strip().normalize_str
+    tokenizer = TokenizerBackend.from_file(path)
+    texts = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size())]
+    folded = normalize(texts, _FOLD)
+    trimmed = normalize(folded, _TRIM)
     numbers: dict[str, int] = {}
     mapped = []
-    for token in range(tokenizer.get_vocab_size()):
-        text = tokenizer.decode([token], skip_special_tokens=False)
+    for token, text in enumerate(texts):
         if "\ufffd" in text:  # part of a character
             key = tokenizer.id_to_token(token) or text
         else:
-            folded = fold(text)
-            key = folded if folded == " " else trim(folded) or text
+            key = " " if folded[token] == " " else trimmed[token] or text
         mapped.append(numbers.setdefault(key, len(numbers)))
     if len(numbers) != config.engram_compressed_vocab_size or len(mapped) < config.vocab_size:
         found, wanted = (len(mapped), len(numbers)), (config.vocab_size, config.engram_compressed_vocab_size)

@@ -1,0 +1,107 @@
+"""One interface to the `tokenizers` library, whose version 1.0 changed nearly every call.
+
+Before 1.0, a `Tokenizer` encodes and decodes. From 1.0 it is only a specification, and `compile()` gives the object
+that does. Both are supported, because `transformers` holds many environments below 1.0.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from rorqual.checkpoint.source import read_text
+from rorqual.errors import CheckpointError, one_line
+
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+
+
+class TokenizerBackend:
+    """A tokenizer that never truncates or pads, whatever its file says. It is safe to share between threads."""
+
+    def __init__(self, specification: Any) -> None:
+        """Takes over a `tokenizers.Tokenizer`, which is untyped here because its methods depend on the version."""
+        self._specification = specification
+        if _COMPILES:
+            specification.truncation = None
+            specification.padding = None
+            self._tokenizer = specification.compile()
+            added_tokens = self._tokenizer.added_tokens
+        else:
+            specification.no_truncation()
+            specification.no_padding()
+            if resize_cache := getattr(specification.model, "_resize_cache", None):
+                resize_cache(0)  # Each thread would fill a cache of words of its own, and a server has hundreds.
+            self._tokenizer = specification
+            added_tokens = specification.get_added_tokens_decoder()
+        self.added_tokens: dict[int, tokenizers.AddedToken] = added_tokens
+        self.is_byte_level = "ByteLevel" in repr(specification.decoder)
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        source = read_text(path)
+        try:
+            return cls(tokenizers.Tokenizer.from_str(source))
+        except Exception as error:  # The library raises nothing narrower.
+            raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
+
+    def with_added_tokens(self, added_tokens: Sequence[tokenizers.AddedToken]) -> Self:
+        """Returns a tokenizer that encodes ordinary text alike, but has only these added tokens and no template."""
+        specification = tokenizers.Tokenizer(self._specification.model)
+        stages = ["normalizer", "piece_normalizer", "pre_tokenizer"] if _COMPILES else ["normalizer", "pre_tokenizer"]
+        for stage in stages:
+            setattr(specification, stage, getattr(self._specification, stage))
+        specification.add_tokens(list(added_tokens))
+        return type(self)(specification)
+
+    def encode_batch(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """Releases the interpreter lock while it works."""
+        encode = self._tokenizer.encode_batch if _COMPILES else self._tokenizer.encode_batch_fast
+        return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def decode_long(self, ids: list[int]) -> str:
+        """Releases the interpreter lock while it works, which before 1.0 only a batch does."""
+        if _COMPILES:
+            return self.decode(ids)
+        return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def id_to_token(self, id: int) -> str | None:
+        token: str | None = self._tokenizer.id_to_token(id)
+        return token
+
+    def token_to_id(self, token: str) -> int | None:
+        id: int | None = self._tokenizer.token_to_id(token)
+        return id
+
+    def vocab_size(self) -> int:
+        """The number of tokens, with the added ones."""
+        # From 1.0, `get_vocab_size` counts twice each added token that a byte-level model also has and that is not
+        # ASCII, such as DeepSeek's first three.
+        return len(set(self._tokenizer.get_vocab().values()))
+
+
+def normalize(texts: list[str], normalizers: list[dict[str, Any]]) -> list[str]:
+    """Applies the library's normalizers, given in the form that `tokenizer.json` has, to each text.
+
+    From 1.0 a normalizer runs only inside a tokenizer, so this builds one whose token ids are the result's bytes.
+    Python's `unicodedata` is no substitute: its tables follow another version of Unicode.
+    """
+    source = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+        "model": {"type": "BPE", "vocab": BYTE_OF_CHARACTER, "merges": []},
+    }
+    backend = TokenizerBackend(tokenizers.Tokenizer.from_str(json.dumps(source)))
+    return [bytes(ids).decode() for ids in backend.encode_batch(texts, add_special_tokens=False)]

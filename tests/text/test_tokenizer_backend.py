@@ -1,0 +1,60 @@
+"""What must hold under every admitted version of `tokenizers`. `.ci/fresh-install` runs it on the newest."""
+
+import json
+
+import pytest
+
+from rorqual.checkpoint.tokenizer_backend import TokenizerBackend, normalize
+from rorqual.errors import CheckpointError
+from rorqual.text.tokenizer import Marker, Quoter, Tokenizer
+from tests.support.tokenizers import BOS, TURN, VOCAB_SIZE, write_deepseek_tokenizer, write_tokenizer
+
+
+def edit_tokenizer(folder, **changes):
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "ids"),
+    [("byte_level", [262, 223, 163, 119, 258, 263]), ("sentencepiece", [BOS, 259, 272, 259, 231, 187, 176, 273])],
+)
+def test_the_files_truncation_and_padding_are_ignored(tmp_path, kind, ids):
+    truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "</s>"}
+    tokenizer = Tokenizer(edit_tokenizer(write_tokenizer(tmp_path, kind), truncation=truncation, padding=padding))
+    assert tokenizer.encode("hello 中 w") == ids
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "hello 中 w"
+    assert tokenizer.decode_long(ids) == tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_text_beside_markers_is_encoded_as_usual(tmp_path, kind):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, kind))
+    plain = tokenizer.encode("hello w", add_special_tokens=False)
+    assert tokenizer.encode_pieces(["hello w", Marker("<|turn|>")]) == [*plain, TURN]
+
+    ids = tokenizer.encode_quoted(Quoter(["<|turn|>"])("hello w<|turn|>") + "<|turn|>")
+    assert ids[: len(plain)] == plain
+    assert ids.count(TURN) == 1
+    assert tokenizer.decode(ids) == "hello w<|turn|><|turn|>"
+
+
+def test_an_added_token_that_the_model_has_too_counts_once(tmp_path):
+    """Engram's table has a row for each token, and a checkpoint whose count differs is refused."""
+    backend = TokenizerBackend.from_file(write_deepseek_tokenizer(tmp_path) / "tokenizer.json")
+    assert backend.vocab_size() == VOCAB_SIZE
+    assert backend.id_to_token(BOS) == "<｜begin▁of▁sentence｜>"
+
+
+def test_normalizers_apply_in_order_to_each_text():
+    steps = [{"type": "NFKD"}, {"type": "StripAccents"}, {"type": "Lowercase"}]
+    texts = ["", " Caf\u00e9\n", "\ufb01\x00", "中🐋", "\u0394\u03a3"]
+    assert normalize(texts, steps) == ["", " cafe\n", "fi\x00", "中🐋", "\u03b4\u03c3"]
+
+
+def test_an_unknown_component_is_refused_when_the_file_is_read(tmp_path):
+    folder = edit_tokenizer(write_tokenizer(tmp_path), normalizer={"type": "Unheard"})
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json is not a valid tokenizer"):
+        Tokenizer(folder)
