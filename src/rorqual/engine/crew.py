@@ -19,16 +19,19 @@ import torch
 
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
-from rorqual.engine.link import Link
-from rorqual.errors import ConfigError, EngineError, RorqualError, describe
+from rorqual.engine.children import EXIT_S, describe_exit, is_stopped, wait_for_processes
+from rorqual.engine.link import DIED, REMOTE_START_SILENCE_S, SILENCE_S, Link
+from rorqual.engine.watchdog import Activity, Ticker, Watchdog
+from rorqual.errors import ConfigError, EngineError, OutOfMemoryError, RorqualError, describe
 from rorqual.models.loader import Loader
-from rorqual.parallel.mesh import STEP_PATIENCE_S, Mesh, connect, open_store
+from rorqual.parallel.mesh import WATCHED_PATIENCE, Mesh, connect, open_store
 from rorqual.parallel.place import Venue
 from rorqual.runner.settings import find_device
 
 logger = logging.getLogger(__name__)
 
 _ARRIVAL_S = 300  # torchrun starts the ranks together, so this covers only their imports
+_KILLED_EXIT_S = 60  # Freeing hundreds of GiB takes a while, but a rank that waits for a dead disk never ends.
 # Ctrl-C reaches every process of the terminal, and only rank 0 may act on it.
 _FOLLOWER = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); from rorqual.engine.follower import main; main()"
@@ -36,15 +39,22 @@ _FOLLOWER = (
 
 
 class Crew:
-    """If one rank fails, all end."""
+    """If one rank fails or hangs, all end.
 
-    def __init__(self) -> None:
+    `watches_one_rank` is for a caller that can act on a hang from another thread, as the server's worker does.
+    """
+
+    def __init__(self, watches_one_rank: bool = False) -> None:
         self.mesh = Mesh()
         self.failure: str | None = None
-        self._ended, self._cleanup = threading.Event(), ExitStack()
+        self.activity = Activity()  # of rank 0
+        self._watches_one_rank = watches_one_rank
+        self._failing = threading.Lock()
+        self._failed = threading.Event()
+        self._cleanup = ExitStack()
         self._threads = 0  # that each rank computes with
-        self._step: object | None = None  # a new one for each step, while it runs
-        self._links: list[Link] = []
+        self._watchdog: Ticker | None = None
+        self._links: dict[int, Link] = {}  # by rank
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def assemble(self, config: EngineConfig, folder: Path, loader: Loader) -> None:
@@ -56,23 +66,41 @@ class Crew:
         level = logging.getLogger("rorqual").getEffectiveLevel()
         start = frames.Start(asdict(config), os.fsencode(folder), level, self._threads)
         for rank, channel in self._spawn(count) if venue.store else _accept(store, venue):
-            self._links.append(link := Link(channel, partial(self._lose, rank)))
+            link = self._links[rank] = self._link(rank, channel)
             link.send(frames.frame(frames.Join(start, venue._replace(rank=rank, local_rank=rank))))
-        for link in self._links:  # a rank that fails before it joins would otherwise be waited for
+        for link in self._links.values():  # a rank that fails before it joins would otherwise be waited for
             link.inbox.get()
             self.check()
-        self.mesh = connect(loader.place, venue, store, device)
+        self.mesh = connect(loader.place, venue, store, device, WATCHED_PATIENCE)
+        self.check()
+
+    @property
+    def is_watched(self) -> bool:
+        return self._watchdog is not None
 
     def watch(self) -> None:
-        for link in self._links:
-            link.watched = True
-        if self.mesh.uses_nccl:
-            threading.Thread(target=self._time_steps, daemon=True).start()
+        """Ends start-up. From now on, a silent rank or a step without progress is a failure."""
+        for link in self._links.values():
+            link.watch()
+        if self._links or self._watches_one_rank:
+            # With NCCL it is the devices that wait for each other, so every host looks alike.
+            names_rank = bool(self._links) and not self.mesh.uses_nccl
+            watchdog = Watchdog(self.activity, self._pulses, self._fail, names_rank)
+            self._watchdog = Ticker("rorqual-watchdog", watchdog.check)
+
+    def is_busy(self) -> bool:
+        """Whether any rank is in a step."""
+        return self.activity.busy or any(pulse.busy for pulse in self._pulses())
+
+    def wait_for_failure(self) -> str:
+        self._failed.wait()
+        assert self.failure is not None
+        return self.failure
 
     def send(self, order: frames.Run | frames.Conclude) -> None:
         self.check()
         frame = frames.frame(order) if self._links else b""
-        for link in self._links:
+        for link in self._links.values():
             link.send(frame)
 
     def check(self) -> None:
@@ -85,33 +113,39 @@ class Crew:
         if not self._links:
             yield
             return
-        threads, self._step = torch.get_num_threads(), object()
+        threads = torch.get_num_threads()
         torch.set_num_threads(self._threads)  # ranks must get the same bits, and a CPU's products round by this
         try:
-            yield
+            with self.activity:
+                yield
+        except OutOfMemoryError as error:
+            self._fail(f"rank 0 failed: {error}")
+            raise
         except RorqualError:
             raise
         except Exception as error:
-            if not self._ended.wait(1):
+            if not self._failed.wait(1):
                 logger.exception("Rank 0 failed")
-            self._fail(f"rank 0 failed, or waited in vain for another: {describe(error)}")
+            self._fail(f"rank 0 failed: {describe(error)}")
             raise EngineError(self.failure) from error
         finally:
-            self._step = None
             torch.set_num_threads(threads)
         self.check()
 
     def close(self) -> None:
-        self._ended.set()
-        for link in self._links:
+        """Returns when the ranks' processes and this one's threads have ended."""
+        if self._watchdog:
+            self._watchdog.close()
+        for link in self._links.values():
             if not self.failure:
                 link.send(frames.frame(frames.Stop()))
             link.close()
+        wait_for_processes(self._processes, EXIT_S)
         for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout=2)
             process.kill()
-            process.wait()
+        wait_for_processes(self._processes, _KILLED_EXIT_S)
+        for link in self._links.values():
+            link.join()
         self.mesh.close()
         self._cleanup.close()
 
@@ -123,25 +157,33 @@ class Crew:
                 self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]))
             yield rank, ours
 
-    def _time_steps(self) -> None:
-        """A GPU would wait for a hung rank for ever."""
-        seen, ticks = None, 0
-        while not self._ended.wait(1):
-            seen, ticks = self._step, ticks + 1 if seen is self._step is not None else 0
-            if ticks >= STEP_PATIENCE_S:
-                self._fail(f"a step took over {STEP_PATIENCE_S} s: a rank has hung")
+    def _link(self, rank: int, channel: socket.socket) -> Link:
+        """While ranks start, one of this process's own is given up once it is stopped, and any other after minutes."""
+        lost, pulse = partial(self._lose, rank), self.activity.pulse
+        if self._processes:
+            return Link(channel, lost, pulse, partial(is_stopped, self._processes[rank - 1].pid), SILENCE_S)
+        return Link(channel, lost, pulse, lambda: True, REMOTE_START_SILENCE_S)
+
+    def _pulses(self) -> list[frames.Alive]:
+        return [self._links[rank].last_pulse for rank in sorted(self._links)]
 
     def _lose(self, rank: int, cause: str) -> None:
+        if cause == DIED and self._processes:
+            process = self._processes[rank - 1]
+            wait_for_processes([process], 0.25)
+            if process.returncode is not None:
+                cause += f": {describe_exit(process.returncode)}"
         self._fail(f"rank {rank} {cause}")
 
     def _fail(self, reason: str) -> None:
-        if self.failure:
-            return
-        self.failure = reason
-        self._ended.set()
+        with self._failing:
+            if self.failure:
+                return
+            self.failure = reason
+        self._failed.set()
         for process in self._processes:
             process.kill()
-        for link in self._links:
+        for link in list(self._links.values()):  # Ranks may still be arriving.
             link.close()
         self.mesh.abort()
 

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
-from rorqual.engine.link import Link
+from rorqual.engine.link import REMOTE_START_SILENCE_S, Link
+from rorqual.engine.watchdog import Activity
 from rorqual.errors import EngineError, describe
+from rorqual.heartbeat import waiting_for_ranks
 from rorqual.logs import show_log
 from rorqual.parallel.place import Venue
 from rorqual.scheduler.plan import Masks
@@ -58,22 +60,29 @@ def _follow(channel: socket.socket, launched: _Launched | None) -> NoReturn:
             link.send(frames.frame(frames.Failed(reason)))
         os._exit(1)
 
-    link = Link(channel, lambda cause: leave(f"rank 0 {cause}"))
+    def lost(cause: str) -> NoReturn:
+        leave(f"rank 0 {cause}")
+
+    # On one machine the socket closes with rank 0, whose program may be silent for any time between its calls.
+    activity = Activity()
+    link = Link(channel, lost, activity.pulse, lambda: launched is not None, REMOTE_START_SILENCE_S)
     try:
         if isinstance(join := link.inbox.get(), frames.Join):
-            _serve(link, join, launched)
+            _serve(link, join, launched, activity)
     except Exception as error:
         logger.debug("A rank failed", exc_info=True)
         leave(describe(error), link)
     os._exit(0)
 
 
-def _serve(link: Link, join: frames.Join, launched: _Launched | None) -> None:
+def _serve(link: Link, join: frames.Join, launched: _Launched | None, activity: Activity) -> None:
     show_log(join.start.log_level if join.start.log_level < logging.INFO else logging.ERROR)
     import torch
 
+    from rorqual.engine.device_progress import probe_device
+    from rorqual.engine.preflight import check_model
     from rorqual.models.loader import Loader
-    from rorqual.parallel.mesh import connect, open_store
+    from rorqual.parallel.mesh import WATCHED_PATIENCE, connect, open_store
     from rorqual.runner.settings import find_device
     from rorqual.runner.startup import start_runner
 
@@ -81,22 +90,28 @@ def _serve(link: Link, join: frames.Join, launched: _Launched | None) -> None:
     config, folder, venue = EngineConfig(**join.start.config), Path(os.fsdecode(join.start.folder)), join.venue
     if launched:
         config = replace(config, device=launched.config.device)
-        folder, venue = resolve_model(launched.config), launched.venue
+        own_copy = replace(config, model=launched.config.model, revision=launched.config.revision)
+        folder, venue = resolve_model(own_copy, check_model), launched.venue
     loader = Loader(config, folder, venue.rank)
     device = find_device(config.device, loader.architecture, venue)
     link.send(frames.frame(frames.Joining()))
-    mesh = connect(loader.place, venue, launched.store if launched else open_store(venue), device)
+    mesh = connect(loader.place, venue, launched.store if launched else open_store(venue), device, WATCHED_PATIENCE)
     runner = start_runner(config, loader, mesh)
     with suppress(ValueError):  # outside the main thread
         for number in signal.SIGINT, signal.SIGTERM:  # when the whole group is signalled, rank 0 needs it to drain
             signal.signal(number, signal.SIG_IGN)
-    # On one machine the socket closes with rank 0, whose program may be silent for any time between its calls.
-    link.watched = launched is not None
+    if launched:
+        link.watch()
+    if device.type == "cuda":
+        probe_device(runner, lambda: activity.busy or link.last_pulse.busy)
 
     def masks() -> Masks:
-        if not isinstance(order := link.inbox.get(), frames.Conclude):
+        with waiting_for_ranks():
+            order = link.inbox.get()
+        if not isinstance(order, frames.Conclude):
             raise EngineError("rank 0 stopped in the middle of a step")
         return order.masks
 
     while isinstance(order := link.inbox.get(), frames.Run):
-        runner.launch(order.plan, masks if order.guided else None)
+        with activity:
+            runner.launch(order.plan, masks if order.guided else None)

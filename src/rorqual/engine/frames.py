@@ -2,9 +2,11 @@
 
 import asyncio
 import socket
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rorqual.parallel.place import Venue
 from rorqual.scheduler.messages import Limits, NewRequest, Stats, Update
@@ -21,7 +23,30 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Add(msgspec.Struct, tag=True):
+    """The prompts of one HTTP request. Their logit bias, stop tokens and grammar are sent and held once."""
+
     request: NewRequest
+    others: list[NewRequest] = []  # without those three settings, which are the same as in `request`
+
+    @classmethod
+    def of(cls, requests: Sequence[NewRequest]) -> "Add":
+        first, *others = requests
+        return cls(first, [_with_settings(other, {}, (), None) for other in others])
+
+    def requests(self) -> Iterator[NewRequest]:
+        yield self.request
+        sampling, guidance = self.request.sampling, self.request.guidance
+        grammar = guidance.grammar if guidance else None
+        for other in self.others:
+            yield _with_settings(other, sampling.logit_bias, sampling.stop_token_ids, grammar)
+
+
+def _with_settings(
+    request: NewRequest, logit_bias: dict[int, float], stop_token_ids: tuple[int, ...], grammar: str | None
+) -> NewRequest:
+    sampling = replace(request.sampling, logit_bias=logit_bias, stop_token_ids=stop_token_ids)
+    guidance = replace(request.guidance, grammar=grammar) if request.guidance else None
+    return replace(request, sampling=sampling, guidance=guidance)
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -56,7 +81,12 @@ class Failed(msgspec.Struct, tag=True):
 
 
 class Alive(msgspec.Struct, tag=True):
-    """Sent every second where there are several ranks."""
+    """The pulse that the worker and every rank send twice a second."""
+
+    stage: str = ""  # of the worker's start-up
+    progress: int = 0  # a rank's `heartbeat.progress`
+    busy: bool = False  # the rank is in a step
+    waiting: bool = False  # for another rank
 
 
 class Join(msgspec.Struct, tag=True):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -15,7 +16,8 @@ from typing import Self
 
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
-from rorqual.engine.link import SILENCE_S
+from rorqual.engine.children import EXIT_S, describe_exit, is_stopped, wait_for_group, wait_for_processes
+from rorqual.engine.watchdog import HANG_S, TICK_S, Stopwatch
 from rorqual.errors import EngineError
 
 # A service manager may signal every process at once, and the worker must still finish the requests in flight.
@@ -31,9 +33,9 @@ class WorkerProcess:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         level = logging.getLogger("rorqual").getEffectiveLevel()
         start = frames.frame(frames.Start(asdict(config), os.fsencode(folder), level))
-        self.stage = "loading the model"  # until it is ready: what it is doing, in words for a user
-        self._has_ranks = config.ranks > 1
-        self._silent_ticks = 0
+        self.stage = "starting the engine"  # until it is ready: what it is doing, in words for a user
+        self._silence = Stopwatch()
+        self._hang: str | None = None  # why it was killed, if it hung
         self._scratch = TemporaryDirectory(ignore_cleanup_errors=True)  # the worker leaves without tidying up
         self.channel, theirs = socket.socketpair()
         with theirs:
@@ -49,55 +51,70 @@ class WorkerProcess:
         self.channel.sendall(start)
 
     def wait_until_ready(self) -> frames.Ready:
+        """Keeps `stage` up to date meanwhile. Another thread may end the wait with `kill`."""
         try:
-            report = frames.REPORTS.decode(frames.receive(self.channel))
-        except (EOFError, OSError):
+            while isinstance(report := self._receive_while_loading(), frames.Alive):
+                self.stage = report.stage or self.stage
+        except (EOFError, OSError, ValueError):  # A socket that another thread has closed gives a ValueError.
             raise EngineError(f"the engine died while loading: {self.cause_of_death()}") from None
         if isinstance(report, frames.Failed):
             raise EngineError(report.reason)
         assert isinstance(report, frames.Ready)
         return report
 
+    def _receive_while_loading(self) -> frames.Report:
+        """An import may hold the GIL for minutes, so here silence is a hang only while the process is stopped."""
+        incoming, stopped = select.poll(), Stopwatch()
+        incoming.register(self.channel, select.POLLIN)
+        while not incoming.poll(TICK_S * 1000):
+            if not is_stopped(self._process.pid):
+                stopped.reset()
+            if stopped.tick() > HANG_S:
+                self._end_hang(f"its process has been stopped for {HANG_S:g} s")
+        return frames.REPORTS.decode(frames.receive(self.channel))
+
     def heard(self, report: frames.Report) -> None:
-        self._silent_ticks = 0
+        self._silence.reset()
 
     async def watch(self) -> None:
-        """Kills a worker that has hung, which closes its socket."""
-        if not self._has_ranks:
-            return
-        while self._silent_ticks <= SILENCE_S:
-            await asyncio.sleep(1)
-            self._silent_ticks += 1
+        """Kills a worker that has fallen silent, and ends its socket. One whose step is stuck reports that itself."""
+        self._silence = Stopwatch()
+        while self._silence.tick() <= HANG_S:
+            await asyncio.sleep(TICK_S)
+        self._end_hang(f"its process has hung: it has not answered for {HANG_S:g} s")
+
+    def _end_hang(self, cause: str) -> None:
+        self._hang = cause
         self.kill()
 
     def cause_of_death(self) -> str:
         """For a worker whose socket has closed."""
-        if self._silent_ticks > SILENCE_S:
-            return "rank 0 has hung"
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=2)
-        match self._process.returncode:
-            case None:
-                return "its process closed the connection"
-            case status if status >= 0:
-                return f"its process exited with status {status}"
-            case status if status == -signal.SIGKILL:
-                return "its process was killed, perhaps because the machine ran out of memory"
-            case status:
-                return f"its process got signal {-status} ({signal.strsignal(-status)})"
+        if self._hang:
+            return self._hang
+        wait_for_processes([self._process], EXIT_S)
+        status = self._process.returncode
+        return "its process closed the connection" if status is None else describe_exit(status)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._hang_up()
         self.channel.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=2)
+        if not self._hang:
+            wait_for_processes([self._process], EXIT_S)
         self.kill()
-        self._process.wait()
+        wait_for_group(self._process.pid, EXIT_S)
+        wait_for_processes([self._process], TICK_S)
         self._scratch.cleanup()
 
     def kill(self) -> None:
         """Its ranks too, even stopped ones."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        """Wakes the socket's readers. A killed process keeps its end open for as long as it waits for a dead disk."""
+        with suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)

@@ -2,24 +2,32 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from rorqual import heartbeat
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
+from rorqual.engine.watchdog import TICK_S
 from rorqual.errors import EngineError, describe
 from rorqual.logs import show_log
 from rorqual.progress import restore_cursor
 
+if TYPE_CHECKING:
+    from rorqual.engine.core import EngineCore
+    from rorqual.engine.crew import Crew
+
 logger = logging.getLogger("rorqual.engine.worker")  # __name__ is __main__
 _sending = threading.Lock()
+
+_START_FAILURE_DELAY_S = 3  # Ranks often fail to start for one cause, and rank 0's own words for it are the best.
 
 
 def main(channel: socket.socket) -> NoReturn:
@@ -31,37 +39,57 @@ def main(channel: socket.socket) -> NoReturn:
     # With OpenMP's long default spin, a CPU step stalls for as long as the HTTP process needs one of its cores.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    ready = False
+    ready = threading.Event()
     try:
+        threading.Thread(target=_pulse, args=(channel,), daemon=True).start()
         from rorqual.engine.core import EngineCore  # takes seconds, in which the server may go
+        from rorqual.engine.crew import Crew
         from rorqual.engine.guides import PATIENCE_S
 
-        core = EngineCore(EngineConfig(**start.config), Path(os.fsdecode(start.folder)), PATIENCE_S)
+        crew = Crew(watches_one_rank=True)
+        threading.Thread(target=_report_failure, args=(channel, crew, ready), daemon=True).start()
+        core = EngineCore(EngineConfig(**start.config), Path(os.fsdecode(start.folder)), PATIENCE_S, crew=crew)
         if core.settings.device.type == "cuda":  # where a start is long anyway, and steps are short
+            heartbeat.enter_stage("preparing structured output")
             core.guides.warm_up()
         _send(channel, frames.Ready(core.limits, core.stats()))
-        ready = True
-        if core.crew.mesh.venue.size > 1:
-            threading.Thread(target=_pulse, args=(channel, lambda: core.crew.failure), daemon=True).start()
-        while True:
-            idle = not core.has_work()
-            for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
-                match commands.get():
-                    case frames.Add(request):
-                        for sequence in request.sequences():
-                            core.add(sequence)
-                    case frames.Abort(ids):
-                        for id in ids:
-                            core.abort(id)
-                    case frames.ResetPrefixCache(running):
-                        _send(channel, frames.PrefixCacheReset(core.reset_prefix_cache(running)))
-            updates = core.step()
-            _send(channel, frames.Stepped(updates, core.stats(), core.scheduler.admitted))
+        ready.set()
+        _serve(channel, commands, core)
     except Exception as error:
-        unforeseen = ready and not isinstance(error, EngineError)
+        unforeseen = ready.is_set() and not isinstance(error, EngineError)
         logger.log(logging.ERROR if unforeseen else logging.DEBUG, "The engine failed", exc_info=True)
         _send(channel, frames.Failed(describe(error)))
         os._exit(1)
+
+
+def _serve(channel: socket.socket, commands: SimpleQueue[frames.Command], core: "EngineCore") -> NoReturn:
+    """All but the waits for the server count as busy, since the server may be idle or suspended for any time."""
+    while True:
+        idle = not core.has_work()
+        for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
+            command = commands.get()
+            with core.crew.activity:
+                answer = _obey(command, core)
+            if answer:
+                _send(channel, answer)
+        with core.crew.activity:
+            updates = core.step()
+            report = frames.Stepped(updates, core.stats(), core.scheduler.admitted)
+        _send(channel, report)
+
+
+def _obey(command: frames.Command, core: "EngineCore") -> frames.Report | None:
+    match command:
+        case frames.Add():
+            for request in command.requests():
+                for sequence in request.sequences():
+                    core.add(sequence)
+        case frames.Abort(ids):
+            for id in ids:
+                core.abort(id)
+        case frames.ResetPrefixCache(running):
+            return frames.PrefixCacheReset(core.reset_prefix_cache(running))
+    return None
 
 
 def _listen(channel: socket.socket, commands: SimpleQueue[frames.Command]) -> NoReturn:
@@ -71,17 +99,27 @@ def _listen(channel: socket.socket, commands: SimpleQueue[frames.Command]) -> No
             while True:
                 commands.put(frames.COMMANDS.decode(frames.receive(channel)))
         restore_cursor()
-    except Exception:
-        logger.exception("The engine cannot read the server's command")
+    except Exception as error:
+        logger.debug("The engine cannot read the server's command", exc_info=True)
+        _send(channel, frames.Failed(f"it cannot read the server's command: {describe(error)}"))
+    if os.getpgrp() == os.getpid():  # A stopped or stuck rank would not notice that this one has gone.
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
-def _pulse(channel: socket.socket, failure: Callable[[], str | None]) -> NoReturn:
-    """Shows the server that this rank lives, and tells it of another's failure, even while the loop sleeps or hangs."""
-    while not (reason := failure()):
-        _send(channel, frames.Alive())
-        time.sleep(1)
+def _pulse(channel: socket.socket) -> NoReturn:
+    """Shows the server that this process runs, whatever its main thread is doing."""
+    while True:
+        _send(channel, frames.Alive(stage=heartbeat.stage()))
+        time.sleep(TICK_S)
+
+
+def _report_failure(channel: socket.socket, crew: "Crew", ready: threading.Event) -> NoReturn:
+    """Tells the server of a hang or of a lost rank, even while the main thread loads, sleeps or is stuck."""
+    reason = crew.wait_for_failure()
+    ready.wait(_START_FAILURE_DELAY_S)
     _send(channel, frames.Failed(reason))
+    time.sleep(TICK_S)  # The watchdog logs where the step was.
     os._exit(1)
 
 

@@ -26,7 +26,8 @@ def linear(
         return fp8_linear(x, weight, precise)
     assert isinstance(x, Tensor)
     if isinstance(weight, HalfMatrix):
-        product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
+        with _time_for_product(x, weight.rows):
+            product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
         return product.mul_(weight.scale)
     if dtype in (None, x.dtype):
         with _time_for_product(x, weight.rows):

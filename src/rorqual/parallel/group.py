@@ -1,10 +1,17 @@
 """Collectives. Every rank of a group gets the same bits, so what ranks compute for themselves never drifts apart."""
 
+import threading
+import time
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from rorqual.heartbeat import waiting_for_ranks
+
+_POLL = timedelta(seconds=0.5)
 
 
 @dataclass
@@ -12,11 +19,13 @@ class Group:
     rank: int = 0
     size: int = 1
     backend: Any = None  # torch.distributed's, for gloo or NCCL; None for a rank alone
+    _aborted: bool = False
+    _unfinished: Any = None  # the gloo collective that is being waited for, or was given up
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
         if self.backend is not None:
-            self.backend.allreduce([x]).wait()
+            self._wait(self.backend.allreduce([x]))
         return x
 
     def gather(self, x: Tensor) -> Tensor:
@@ -27,7 +36,7 @@ class Group:
         if self.backend.name() == "nccl":
             self.backend._allgather_base(out, x.contiguous()).wait()
         else:
-            self.backend.allgather([list(out)], [x.contiguous()]).wait()
+            self._wait(self.backend.allgather([list(out)], [x.contiguous()]))
         return out.flatten(0, 1)
 
     def sum_own(self, x: Tensor) -> Tensor:
@@ -37,3 +46,45 @@ class Group:
         out = torch.empty_like(x[: len(x) // self.size])
         self.backend._reduce_scatter_base(out, x).wait()
         return out
+
+    def abort(self) -> None:
+        """Makes the collective in progress fail. Any thread may call it."""
+        if (backend := self.backend) is None or self._aborted:
+            return
+        self._aborted = True
+        if backend.name() == "nccl":
+            backend.abort()
+
+    def close(self) -> None:
+        """gloo's threads end with the last reference. If they outlive the interpreter, the process aborts."""
+        self.abort()
+        if self._unfinished is not None and not _has_ended(self._unfinished):
+            # A rank on another machine is stopped or cut off. Dropping the backend would wait for it.
+            threading.Thread(target=_hold, args=(self.backend, self._unfinished), daemon=True).start()
+        self.backend = self._unfinished = None
+
+    def _wait(self, work: Any) -> None:
+        """NCCL makes only the stream wait. gloo blocks this thread and has no abort, so it is waited for in turns."""
+        if self.backend.name() != "nccl":
+            self._unfinished = work
+            with waiting_for_ranks():
+                while not _has_ended(work):
+                    if self._aborted:
+                        raise RuntimeError("the collective was aborted")
+            self._unfinished = None
+        work.wait()
+
+
+def _has_ended(work: Any) -> bool:
+    """Waits a short while for a gloo collective to succeed or fail. torch raises one type for a timeout and a fault."""
+    try:
+        work.wait(_POLL)
+    except RuntimeError:
+        return bool(work.is_completed())
+    return True
+
+
+def _hold(backend: Any, work: Any) -> None:
+    """Keeps a reference to the backend until its collective ends."""
+    while not work.is_completed():
+        time.sleep(_POLL.total_seconds())

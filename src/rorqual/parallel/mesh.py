@@ -14,7 +14,9 @@ from rorqual.parallel.place import Place, Venue
 
 distributed: Any = torch.distributed  # its classes depend on how torch was built
 
-STEP_PATIENCE_S = 20  # a rank that keeps another waiting for longer within a step counts as hung
+# How long a step's collectives wait. An engine's watchdog finds hangs, so there a slow or suspended rank has no limit.
+WATCHED_PATIENCE = timedelta(days=14)
+_UNWATCHED_PATIENCE = timedelta(minutes=10)
 _START_PATIENCE = timedelta(hours=2)  # ranks load and compile at their own pace
 
 
@@ -40,17 +42,19 @@ class Mesh(NamedTuple):
         parts = self.control.gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)[None])
         return [msgspec.json.decode(part.numpy().tobytes()) for part in parts]
 
+    @property
+    def _groups(self) -> list[Group]:
+        """Each once, though one may serve in several roles."""
+        return list({id(group): group for group in (self.tensor, self.context, self.world, self.control)}.values())
+
     def abort(self) -> None:
-        """Frees a GPU that waits for a rank which has gone. gloo notices by itself."""
-        for backend in {id(group.backend): group.backend for group in (self.tensor, self.context, self.world)}.values():
-            if backend is not None and backend.name() == "nccl":
-                backend.abort()
+        """Ends every wait for a rank that has gone or hung."""
+        for group in self._groups:
+            group.abort()
 
     def close(self) -> None:
-        """gloo's threads end with the last reference. If they outlive the interpreter, the process aborts."""
-        self.abort()
-        for group in self.tensor, self.context, self.world, self.control:
-            group.backend = None
+        for group in self._groups:
+            group.close()
 
 
 def open_store(venue: Venue) -> Any:
@@ -60,7 +64,9 @@ def open_store(venue: Venue) -> Any:
     return distributed.PrefixStore(f"rorqual/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def connect(place: Place, venue: Venue, store: Any, device: torch.device) -> Mesh:
+def connect(
+    place: Place, venue: Venue, store: Any, device: torch.device, patience: timedelta = _UNWATCHED_PATIENCE
+) -> Mesh:
     """Every process calls this. If there are more of them than the model has ranks, each is a replica."""
 
     def group(name: str, rank: int, size: int, patience: timedelta, on_gpus: bool) -> Group:
@@ -68,7 +74,7 @@ def connect(place: Place, venue: Venue, store: Any, device: torch.device) -> Mes
             return Group()
         own = distributed.PrefixStore(name, store)
         if on_gpus:
-            return nccl_group(own, rank, size, device, venue.on_one_machine)
+            return nccl_group(own, rank, size, device, venue.on_one_machine, patience)
         gloo = distributed.ProcessGroupGloo
         if not venue.on_one_machine:
             return Group(rank, size, gloo(own, rank, size, patience))
@@ -81,20 +87,29 @@ def connect(place: Place, venue: Venue, store: Any, device: torch.device) -> Mes
     identity = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else socket.gethostname()
     sharers = max(Counter(Mesh(control=control).exchange(identity)).values())
     nccl = on_gpu and sharers == 1  # it refuses two ranks on one GPU
-    patience, (tensor, context, _) = timedelta(seconds=STEP_PATIENCE_S), place
+    tensor, context, _ = place
     world = group("world", *place.world, patience, nccl)
     along_tensor = world if context.of == 1 else group(f"tensor{context.number}", *tensor, patience, nccl)
     along_context = world if tensor.of == 1 else group(f"context{tensor.number}", *context, patience, nccl)
     return Mesh(place, venue, along_tensor, along_context, world, control, sharers)
 
 
-def nccl_group(store: Any, rank: int, size: int, device: torch.device, on_one_machine: bool) -> Group:
+def nccl_group(
+    store: Any,
+    rank: int,
+    size: int,
+    device: torch.device,
+    on_one_machine: bool,
+    patience: timedelta = _UNWATCHED_PATIENCE,
+) -> Group:
     nccl, confines = distributed.ProcessGroupNCCL, on_one_machine and "NCCL_SOCKET_IFNAME" not in os.environ
+    options = nccl.Options()
+    options._timeout = patience
     if confines:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     try:
         with torch.cuda.device(device):
-            group = Group(rank, size, nccl(store, rank, size, nccl.Options()))
+            group = Group(rank, size, nccl(store, rank, size, options))
             group.sum(torch.zeros(1, device=device))  # it connects on first use, which must not be in a step
             torch.cuda.synchronize()
     finally:

@@ -64,6 +64,10 @@ class Prefetcher:
             self.fed[rows], self._before[rows] = tokens[:, 1:], kept
         return fetched
 
+    def close(self) -> None:
+        self._unread.clear()
+        self.lookup.close()
+
     def take_back(self, rows: list[int]) -> None:
         """The decodes just fetched for these rows will run again."""
         self.fed[rows, : self.lookup.history], self.accepted[rows] = self._before[rows], 0

@@ -1,6 +1,6 @@
 """Engram: n-gram tables, far larger than any GPU, whose rows are added to the residual streams."""
 
-import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rorqual.checkpoint.weights import Weights
+from rorqual.heartbeat import beat, page_reads
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.hashing import NgramHash, read_token_map
 from rorqual.ops.formats import decode_fp8
@@ -16,6 +17,9 @@ from rorqual.ops.streams import add_memory
 
 _THREADS = 32  # each waits for one page at a time, and an SSD wants many reads in flight
 _MANY_ROWS = 16384
+_FIRST_SLICE_ROWS = 64
+_LARGEST_SLICE_ROWS = 4096
+_QUICK_SLICE_S = 0.1
 
 
 class Tables:
@@ -39,15 +43,15 @@ class Tables:
                     section = slice(self.token_bytes, self.token_bytes + config.engram_columns * table.shape[1])
                     self.sections[name], self.token_bytes = (section, dtype), section.stop
                     self._sources.append((rank, table, section))
-        self._threads = ThreadPoolExecutor(_THREADS)
+        self._threads = ThreadPoolExecutor(_THREADS, "rorqual-engram")
         self._cold = False
 
     def __call__(self, grams: np.ndarray, out: np.ndarray) -> None:
         """Threads cost more than a few rows in memory, so a decode uses them only after one that read the disk."""
-        rows, faults = self.hash(grams), _disk_reads()
+        rows, faults = self.hash(grams), page_reads()
         if not self._cold and rows.size < _MANY_ROWS:
             for rank, table, section in self._sources:
-                _gather(table, rows[:, rank], out[:, section])
+                _gather_in_slices(table, rows[:, rank], out[:, section])
         else:
             token_step, column_step = -(-len(rows) // _THREADS), -(-rows.shape[2] * len(rows) // _THREADS)
             jobs = []
@@ -57,18 +61,33 @@ class Tables:
                         tokens, width = slice(first, first + token_step), table.shape[1]
                         target = out[tokens, section][:, column * width : (column + column_step) * width]
                         part = rows[tokens, rank, column : column + column_step]
-                        jobs.append(self._threads.submit(_gather, table, part, target))
+                        jobs.append(self._threads.submit(_gather_in_slices, table, part, target))
             for job in jobs:
                 job.result()
-        self._cold = _disk_reads() > faults
+        self._cold = page_reads() > faults
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+
+def _gather_in_slices(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """rows [T, columns] -> out [T, columns * width]. Each slice counts as progress.
+
+    Slices grow while they are quick, so a table in memory takes few calls, and one on a slow disk reports often.
+    """
+    first, slice_rows = 0, _FIRST_SLICE_ROWS
+    while first < len(rows):
+        started = time.monotonic()
+        tokens = slice(first, first + max(slice_rows // rows.shape[1], 1))
+        _gather(table, rows[tokens], out[tokens])
+        beat()
+        first = tokens.stop
+        is_quick = time.monotonic() - started < _QUICK_SLICE_S
+        slice_rows = min(8 * slice_rows, _LARGEST_SLICE_ROWS) if is_quick else _FIRST_SLICE_ROWS
 
 
 def _gather(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     out[:] = table.take(rows % len(table), 0).reshape(out.shape)  # only a random table is shorter than its hash
-
-
-def _disk_reads() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 class Engram:
