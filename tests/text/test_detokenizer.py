@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -39,6 +41,15 @@ def test_pieces_are_valid_text_and_join_to_the_whole(tokenizer, text):
 def test_any_tokens_give_what_decoding_them_at_once_gives(byte_level, tokens, stray):
     tokens = byte_level.encode("é")[:1] * stray + tokens
     assert "".join(pieces(byte_level, tokens)) == byte_level.decode(tokens, skip_special_tokens=True)
+
+
+def test_a_whole_token_is_decoded_once_however_often_it_comes(tmp_path, monkeypatch):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path))
+    tokens = tokenizer.encode("hello world") * 100
+    decoded = Mock(wraps=tokenizer.decode)
+    monkeypatch.setattr(tokenizer, "decode", decoded)
+    assert "".join(pieces(tokenizer, tokens)) == "hello world" * 100
+    assert decoded.call_count <= len(set(tokens)) + 4  # Starting and flushing take four.
 
 
 def test_endless_stray_bytes_are_released_as_they_come(tokenizer):

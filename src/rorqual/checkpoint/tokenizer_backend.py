@@ -43,6 +43,8 @@ class TokenizerBackend:
             added_tokens = specification.get_added_tokens_decoder()
         self.added_tokens: dict[int, tokenizers.AddedToken] = added_tokens
         self.is_byte_level = "ByteLevel" in repr(specification.decoder)
+        # Other decoders, and sequences of them, may strip or add spaces by a token's position.
+        self.decodes_bytes_only = isinstance(specification.decoder, tokenizers.decoders.ByteLevel)
 
     @classmethod
     def from_file(cls, path: Path) -> Self:

@@ -22,6 +22,12 @@ class Detokenizer:
                 break
 
     def push(self, token: int) -> str:
+        # Most tokens are whole characters that follow whole characters, and need no decoding.
+        if self._settled and token not in self._skipped and (text := self._tokenizer.fixed_text(token)):
+            self._window = [token]
+            self._context = 1
+            self._sent = len(text)
+            return text
         if not self._shows(token):
             return ""
         self._window.append(token)
@@ -37,6 +43,7 @@ class Detokenizer:
             self._sent -= 1
         else:
             self._sent += len(new)
+        self._settled = settled == text
         return new
 
     def flush(self) -> str:
@@ -50,3 +57,4 @@ class Detokenizer:
         self._window = context
         self._context = len(context)
         self._sent = len(self._tokenizer.decode(context))  # characters of the window's text
+        self._settled = True  # No part of a character is held back.

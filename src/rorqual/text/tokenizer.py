@@ -48,6 +48,7 @@ class Tokenizer:
         self.added_ids = {token.content: id for id, token in self.added_tokens.items()}
         opens, closes = self.added_ids.get("<think>"), self.added_ids.get("</think>")
         self.thinking_ids = None if opens is None or closes is None else (opens, closes)
+        self._fixed_texts: dict[int, str] = {}  # This holds at most one entry for each of the model's tokens.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._backend, [text], add_special_tokens)[0]
@@ -95,6 +96,16 @@ class Tokenizer:
     def decode_long(self, ids: list[int]) -> str:
         """Unlike `decode`, this releases the interpreter lock."""
         return self._backend.decode_long(ids)
+
+    def fixed_text(self, id: int) -> str:
+        """The token's text after any whole character. It is empty if that text depends on the token's neighbours."""
+        text = self._fixed_texts.get(id)
+        if text is None:
+            text = self.decode([id]) if self._backend.decodes_bytes_only else ""
+            if "\ufffd" in text:  # The token holds part of a character.
+                text = ""
+            self._fixed_texts[id] = text
+        return text
 
     def piece(self, id: int) -> str:
         """As the vocabulary spells it."""
