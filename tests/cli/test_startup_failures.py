@@ -96,6 +96,7 @@ def test_a_bad_server_option(folder, flag, value, reason):
 def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, tmp_path, address, keys, warns):
     listener, warnings = SimpleNamespace(getsockname=lambda: (address, 8000)), []
     monkeypatch.setattr(launch, "_listen", lambda *_: nullcontext(listener))
+    monkeypatch.setattr(launch, "HttpServer", lambda *_: nullcontext(SimpleNamespace()))
     monkeypatch.setattr(launch.logger, "warning", lambda text, *_: warnings.append(text))
     with pytest.raises(CheckpointError):
         launch.serve(EngineConfig(str(tmp_path)), ServerOptions(api_key=keys))

@@ -1,6 +1,8 @@
 """Streamed chats with an OpenAI-compatible server. It talks to the address given, through no proxy or redirect."""
 
 import json
+import logging
+import math
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +17,10 @@ from rorqual.bench.serve.stream import Chunk, Usage, complaint
 from rorqual.errors import ConfigError, RorqualError, one_line
 from rorqual.text.chat import Json
 
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.5
+
 
 class ServerError(RorqualError):
     """The server cannot be reached, refuses a request, or breaks off."""
@@ -22,6 +28,10 @@ class ServerError(RorqualError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field  # of the request, if the server blames one
+
+
+class _NotReady(ServerError):
+    """A 503 with `Retry-After`, which a server sends while it starts. One that is stopping omits the header."""
 
 
 class _Function(msgspec.Struct):
@@ -56,7 +66,7 @@ class Turn:
 
 
 class Connection:
-    """Safe to share between threads. `timeout` bounds each silence of the server."""
+    """Safe to share between threads. `timeout` bounds each silence of the server, and the wait for it to start."""
 
     def __init__(self, url: str, key: str, model: str | None, timeout: float | None) -> None:
         if not (key.isascii() and key.isprintable()):
@@ -68,12 +78,26 @@ class Connection:
             trust_env=False,
             verify=ssl.create_default_context(),  # the system's certificates, or those of $SSL_CERT_FILE
         )
-        with self._request("GET", "models") as response:
-            listed = msgspec.json.decode(response.read(), type=_Models).data
+        listed = self._models_when_ready(timeout)
         if not model and not listed:
             raise ServerError("the server lists no model: pass --model-name")
         self.model = model or listed[0].id
         self.max_model_len = next((entry.max_model_len for entry in listed if entry.id == self.model), None)
+
+    def _models_when_ready(self, timeout: float | None) -> "list[_Model]":
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        reported = None
+        while True:
+            try:
+                with self._request("GET", "models") as response:
+                    return msgspec.json.decode(response.read(), type=_Models).data
+            except _NotReady as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if str(error) != reported:
+                    reported = str(error)
+                    logger.info("Waiting, after %s", reported)
+            time.sleep(_POLL_S)
 
     def close(self) -> None:
         self._http.close()
@@ -110,7 +134,10 @@ class Connection:
                     if response.status_code == 404 and route == "models":
                         advice = f" at {url} (see --url)"
                     reason = complaint(response.read()) or response.reason_phrase
-                    raise self._failure(f"HTTP {response.status_code}: {reason}{advice}", _blamed(response.content))
+                    failure = self._failure(f"HTTP {response.status_code}: {reason}{advice}", _blamed(response.content))
+                    if response.status_code == 503 and "retry-after" in response.headers:
+                        raise _NotReady(str(failure))
+                    raise failure
                 yield response
         except httpx.HTTPError as error:
             raise self._failure(f"no answer from {url}: {one_line(error)}") from None

@@ -10,10 +10,11 @@ from starlette.exceptions import HTTPException
 
 from rorqual.engine.client import EngineClient
 from rorqual.errors import RorqualError
-from rorqual.server.errors import FAILURES, error_response
+from rorqual.server.errors import FAILURES, ErrorResponse, error_response
 from rorqual.server.metrics import CONTENT_TYPE
 from rorqual.server.routes import model_routes
 from rorqual.server.service import Service
+from rorqual.server.validation import explain
 from rorqual.version import __version__
 
 
@@ -22,6 +23,8 @@ def create_app(service: Service, engine: EngineClient, exposition: Callable[[], 
     app = FastAPI(title="rorqual", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
 
     async def on_error(request: Request, error: Exception) -> Response:
+        if isinstance(error, RequestValidationError):
+            return ErrorResponse(400, *explain(error))
         return error_response(error)
 
     for kind in (RorqualError, RequestValidationError, HTTPException, Exception):

@@ -1,16 +1,15 @@
-"""Everything that can refuse a request before its body is parsed."""
+"""The limits that can refuse a request before its body is parsed."""
 
 import asyncio
-import secrets
 import time
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rorqual.engine.client import EngineClient
 from rorqual.errors import BusyError, EngineError, RorqualError
+from rorqual.server.access import OPEN_PATHS
 from rorqual.server.errors import error_response
 from rorqual.server.metrics import Metrics
 from rorqual.server.options import ServerOptions
@@ -20,7 +19,6 @@ from rorqual.sizes import in_units
 
 STOPPING = "the server is stopping"
 
-_OPEN_PATHS = {"/health", "/metrics"}
 _BODIES_HELD = 64  # in all, counted in bodies of the largest size
 
 
@@ -32,32 +30,18 @@ class Gate:
         self.in_flight = 0  # POST requests, from their headers to the end of their replies
         self._held_bytes = 0
         self._app, self._engine, self._metrics, self._options = app, engine, metrics, options
-        self._keys = [key.encode(errors="surrogateescape") for key in options.api_key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start" and scope["path"] not in _OPEN_PATHS:
+            if message["type"] == "http.response.start" and scope["path"] not in OPEN_PATHS:
                 # The route's own path and not the caller's, so that no label holds request text.
                 self._metrics.answered(getattr(scope.get("route"), "path", "none"), message["status"])
             await send(message)
 
-        try:
-            if scope["path"] not in _OPEN_PATHS:
-                self._check_key(Headers(scope=scope))
-            if self.closed and scope["path"] != "/metrics":
-                raise EngineError(STOPPING)
-        except (HTTPException, RorqualError) as error:
-            return await error_response(error)(scope, receive, counted)
-        has_body = scope["method"] == "POST" and scope["path"] not in _OPEN_PATHS
+        if self.closed and scope["path"] != "/metrics":
+            return await error_response(EngineError(STOPPING))(scope, receive, counted)
+        has_body = scope["method"] == "POST" and scope["path"] not in OPEN_PATHS
         await (self._with_body if has_body else self._app)(scope, receive, counted)
-
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        shown = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        matches = (secrets.compare_digest(given.encode("latin-1"), key) for given in shown for key in self._keys)
-        if self._keys and not any(matches):
-            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         VISIT.set(visit := Visit(time.monotonic()))

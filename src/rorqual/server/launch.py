@@ -1,8 +1,6 @@
-"""Starts the server: quick checks first, then the worker, whose loading hides the rest of the start-up."""
+"""Starts the server: quick checks and the port first, then the worker, whose loading hides the rest of the start-up."""
 
-import asyncio
 import errno
-import ipaddress
 import logging
 import resource
 import socket
@@ -13,14 +11,13 @@ from typing import Any
 
 from rorqual.checkpoint.source import read_text, resolve_model
 from rorqual.config import EngineConfig
-from rorqual.engine.client import EngineClient
 from rorqual.engine.process import WorkerProcess
-from rorqual.engine.prompts import PromptEncoder
-from rorqual.engine.requests import RequestFactory, sampling_defaults
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import CheckpointError, ConfigError, RequestError, one_line
 from rorqual.logs import show_library_logs
+from rorqual.server.http import HttpServer
 from rorqual.server.options import ServerOptions
+from rorqual.server.origins import is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -29,22 +26,31 @@ _OVERRIDES = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pr
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Serves until SIGINT or SIGTERM."""
-    with _listen(options.host, options.port) as listener:
+    _check_certificate(options)
+    show_library_logs("uvicorn", "asyncio")
+    with _listen(options.host, options.port) as listener, HttpServer(listener, options) as server:
         address, port = listener.getsockname()[:2]
-        if not options.api_key and not ipaddress.ip_address(address).is_loopback:
+        if not options.api_key and not is_loopback(address):
             logger.warning("Anyone who can reach %s can use this server: set --api-key", address)
-        _check_certificate(options)
         template = read_text(options.chat_template) if options.chat_template else None
         if template is not None and not template.strip():
             raise ConfigError(f"the chat template {options.chat_template} is empty")
+        _check_sampling_options(options)
+        if not Path(config.model).expanduser().is_dir():
+            server.stage = lambda: "downloading the model"
         folder = resolve_model(config)
-        defaults = _sampling_defaults(folder, options)
         with WorkerProcess(config, folder) as worker:
+            server.stage = lambda: worker.stage
+            # These imports take about a second, which passes while the worker loads.
+            from rorqual.engine.client import EngineClient
+            from rorqual.engine.prompts import PromptEncoder
+            from rorqual.engine.requests import RequestFactory
             from rorqual.server.app import create_app
-            from rorqual.server.http import HttpServer
+            from rorqual.server.lifecycle import Lifecycle
             from rorqual.server.metrics import Metrics
             from rorqual.server.service import Service
 
+            defaults = _sampling_defaults(folder, options)
             try:
                 encoder = PromptEncoder(config, folder, template)
             except CheckpointError:
@@ -60,10 +66,9 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             engine = EngineClient(worker, ready.stats, metrics, options.max_num_queued_reqs)
             service = Service(names, encoder, factory, defaults, options.default_chat_template_kwargs)
             app = create_app(service, engine, metrics.exposition)
-            scheme, host = "https" if options.ssl_certfile else "http", f"[{address}]" if ":" in address else address
-            show_library_logs("uvicorn", "asyncio")
-            server = HttpServer(app, engine, metrics, options)
-            asyncio.run(server.run_until_stopped(listener, f"{scheme}://{host}:{port}"))
+            scheme = "https" if options.ssl_certfile else "http"
+            host = f"[{address}]" if ":" in address else address
+            Lifecycle(server, app, engine, metrics, options).run_until_stopped(f"{scheme}://{host}:{port}")
 
 
 def _check_certificate(options: ServerOptions) -> None:
@@ -76,9 +81,9 @@ def _check_certificate(options: ServerOptions) -> None:
         raise ConfigError(f"--ssl-certfile and --ssl-keyfile cannot be used: {one_line(error)}") from None
 
 
-def _sampling_defaults(folder: Path, options: ServerOptions) -> dict[str, Any]:
+def _check_sampling_options(options: ServerOptions) -> None:
     source, overrides = options.generation_config, options.override_generation_config
-    if source not in ("auto", "vllm") and not ((folder := Path(source)) / "generation_config.json").is_file():
+    if source not in ("auto", "vllm") and not (Path(source) / "generation_config.json").is_file():
         raise ConfigError(f"--generation-config {source} is not auto, vllm or a folder with a generation_config.json")
     if unknown := overrides.keys() - set(_OVERRIDES):
         raise ConfigError(f"--override-generation-config cannot set {min(unknown)}, only {', '.join(_OVERRIDES)}")
@@ -86,11 +91,18 @@ def _sampling_defaults(folder: Path, options: ServerOptions) -> dict[str, Any]:
         SamplingParams(**overrides)
     except RequestError as error:
         raise ConfigError(f"--override-generation-config: {error}") from None
-    return ({} if source == "vllm" else sampling_defaults(folder)) | overrides
+
+
+def _sampling_defaults(folder: Path, options: ServerOptions) -> dict[str, Any]:
+    from rorqual.engine.requests import sampling_defaults
+
+    source = options.generation_config
+    defaults = {} if source == "vllm" else sampling_defaults(folder if source == "auto" else Path(source))
+    return defaults | options.override_generation_config
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Listening claims the port before the model loads. Early connections wait until the server is ready."""
+    """Listening claims the port before the model loads."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # the usual soft limit, 1,024, would be met before the queue is full
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -12,8 +12,8 @@ class ServerOptions:
 
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: Sequence[str] = ()
-    allowed_origins: Sequence[str] = ()
+    api_key: Sequence[str] = field(default=(), repr=False)
+    allowed_origins: Sequence[str] = ()  # spelled as browsers send them
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
 
