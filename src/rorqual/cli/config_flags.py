@@ -1,0 +1,116 @@
+"""Checks the settings of a `--config` file against the command's flags, and parses them as those flags."""
+
+import argparse
+import json
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+
+from rorqual.cli.config_file import Setting, is_safe_to_show, line_error, read_settings
+from rorqual.cli.flags import normalized
+from rorqual.cli.keys import KeySource
+from rorqual.errors import ConfigError
+
+_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class FileFlags:
+    """API keys bypass argparse, which would quote them in errors and take one that starts with `-` for a flag."""
+
+    path: Path
+    arguments: argparse.Namespace
+    api_keys: KeySource | None  # None if no line names the flag
+    lines: dict[str, int]  # by the flags' `dest`
+
+    def locate(self, error: ConfigError, overridden: Container[str]) -> ConfigError:
+        """`EngineConfig` quotes a value that it refuses. For one from this file, the line's number takes its place."""
+        for name, line in self.lines.items():
+            found = re.match(rf"{name}=.*?( is (invalid|not a size).*)", str(error))
+            if found and name not in overridden:
+                return line_error(self.path, line, f"--{name.replace('_', '-')}{found[1]}")
+        return error
+
+
+def parse_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
+    actions = {flag: action for action in parser._actions for flag in action.option_strings}
+    flags: list[str] = []
+    api_keys = None
+    lines: dict[str, int] = {}
+    seen: dict[tuple[str, ...], int] = {}  # A flag's `dest` and the keys of its JSON that a line sets.
+    for setting in read_settings(path):
+        name, *json_keys = setting.name.split(".")
+        flag = "--" + name.replace("_", "-")
+        try:
+            action = actions.get(flag)
+            if action is None or action.dest == "help" or (json_keys and action.dest == "api_key"):
+                shown = f"--{setting.name}" if is_safe_to_show(setting.name) else "the name on this line"
+                raise ConfigError(f"{shown} is not a flag that this file can set")
+            if action.dest == "config":
+                raise ConfigError("--config cannot name another file: put its lines in this one")
+            target = (action.dest, *json_keys)
+            _refuse_repeat(setting, target, seen)
+            seen[target] = lines[action.dest] = setting.line
+            if action.dest == "api_key":
+                api_keys = KeySource(f"{path}, line {setting.line}", _values(setting))
+            else:
+                flags += _checked(_as_flags(setting, ".".join([flag, *json_keys]), action), setting, parser)
+        except ConfigError as error:
+            raise line_error(path, setting.line, str(error)) from None
+    return FileFlags(path=path, arguments=parser.parse_args(normalized(flags)), api_keys=api_keys, lines=lines)
+
+
+def _refuse_repeat(setting: Setting, target: tuple[str, ...], seen: dict[tuple[str, ...], int]) -> None:
+    """Spellings and aliases of a flag share a `dest`. A JSON value also overlaps each of its own keys."""
+    for other, line in seen.items():
+        shared = min(len(other), len(target))
+        if other[:shared] == target[:shared]:
+            name = setting.name if is_safe_to_show(setting.name) else setting.name.partition(".")[0]
+            raise ConfigError(f"{name} is repeated: line {line} already sets --{target[0].replace('_', '-')}")
+
+
+def _values(setting: Setting) -> list[str]:
+    match setting.value:
+        case None:
+            return []
+        case dict():
+            return [json.dumps(setting.value)]
+        case list():
+            return setting.value
+        case _:
+            return [setting.value]
+
+
+def _as_flags(setting: Setting, flag: str, action: argparse.Action) -> list[str]:
+    values = _values(setting)
+    if not values:
+        return []
+    if action.nargs == "+" and isinstance(setting.value, list):
+        if any(value.startswith("-") for value in values):  # It would be read as a further flag.
+            raise ConfigError(f"a value of {flag} starts with -")
+        return [flag, *values]
+    if len(values) > 1:
+        raise ConfigError(f"{flag} takes one value, not a list")
+    if action.nargs != 0 or "." in flag:
+        return [f"{flag}={values[0]}"]
+    switch = _SWITCH_WORDS.get(values[0].strip().lower())
+    if switch is None:
+        raise ConfigError(f"{flag} must be true or false")
+    if switch:
+        return [flag]
+    opposite = "--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag.removeprefix("--")
+    return [opposite] if opposite in action.option_strings else []
+
+
+def _checked(flags: list[str], setting: Setting, parser: argparse.ArgumentParser) -> list[str]:
+    """Parses one line's flags alone, so that an error has a line. The value is cut out of argparse's message."""
+    try:
+        parser.parse_args(normalized(flags))
+    except ConfigError as error:
+        message = str(error)
+        for value in _values(setting) + [flag.partition("=")[2] for flag in normalized(flags)]:
+            message = message.replace(f": {value!r} is", ": its value is").replace(f": {value!r}", "")
+            message = message.replace(repr(value), "its value")
+        raise ConfigError(message) from None
+    return flags
