@@ -85,7 +85,8 @@ class Access:
     def _is_own_origin(self, scheme: str, page: Authority, target: Authority, scope: Scope) -> bool:
         """Whether a page from `scheme://page` is calling the server that it came from, by the name `target`."""
         local_address, local_port = scope["server"]
-        if (page.port or DEFAULT_PORTS[scheme]) != (target.port or DEFAULT_PORTS[scheme]):
+        port = target.port or DEFAULT_PORTS[scheme]
+        if port != (page.port or DEFAULT_PORTS[scheme]):
             return False
         both_loopback = {page.host, target.host} == {"localhost", local_address} and is_loopback(local_address)
         if page.host != target.host and not both_loopback:
@@ -93,7 +94,7 @@ class Access:
         if scheme == "https":
             # A proxy that ends TLS need not say so, but then the page does not call the port that listens here.
             # Rebinding cannot produce this origin, since the certificate would not match the page's name.
-            return scope["scheme"] == "https" or (target.port or DEFAULT_PORTS[scheme]) != local_port
+            return bool(scope["scheme"] == "https" or port != local_port)
         if scope["scheme"] == "https":
             return False
         host = page.host.removesuffix(".")

@@ -11,6 +11,7 @@ from typing import Any
 
 from rorqual.checkpoint.source import read_text, resolve_model
 from rorqual.config import EngineConfig
+from rorqual.engine.preflight_process import check_engine_in_subprocess
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import CheckpointError, ConfigError, RequestError, one_line
@@ -38,7 +39,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         _check_sampling_options(options)
         if not Path(config.model).expanduser().is_dir():
             server.stage = lambda: "downloading the model"
-        folder = resolve_model(config)
+        folder = resolve_model(config, check_engine_in_subprocess)
         with WorkerProcess(config, folder) as worker:
             server.stage = lambda: worker.stage
             # These imports take about a second, which passes while the worker loads.
