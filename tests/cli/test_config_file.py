@@ -12,7 +12,7 @@ SECRET = "sk-SECRET"
 
 
 def parse_file(text, flags=""):
-    Path("c.yaml").write_text(text)
+    Path("c.yaml").write_text(text, "utf-8")
     return parse(f"llama --config c.yaml {flags}")
 
 
@@ -205,6 +205,19 @@ def test_an_error_gives_the_line_and_not_the_key(monkeypatch, line):
     ],
 )
 def test_a_repeated_setting_is_refused_by_name(text, reason):
+    assert reason in refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("```yaml\nport: 1\n```", "Markdown fence"),
+        ("hf-overrides:\n\ta: 1", "tab"),
+        ("port: 1\nhost:\u00a0localhost\nseed: 1", "non-breaking space"),
+        (f"api-key: \u201c{SECRET}\u201d", "curly quotes"),
+    ],
+)
+def test_the_cause_is_named_for_text_that_was_pasted(text, reason):
     assert reason in refusal(text)
 
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from rorqual.engine.choice import Choice
+from rorqual.engine.prompts import PromptEncoder
 from tests.support.scripted import scripted
 from tests.support.servers import COMMAND, events, eventually, has_ended, serving
 
@@ -72,6 +73,19 @@ def test_a_fault_in_reading_one_reply_ends_only_its_request(chat_model, monkeypa
         with monkeypatch.context() as patch:
             patch.setattr(Choice, "advance", lambda *_: 1 / 0)
             assert "cannot be read" in server.post("completions", prompt="a", n=2).json()["error"]["message"]
+        assert server.post("completions", prompt="a").is_success
+
+
+def test_running_out_of_memory_for_one_request_is_put_into_words(chat_model, monkeypatch):
+    def exhausted(*arguments, **keywords):
+        raise MemoryError
+
+    with scripted(chat_model) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(PromptEncoder, "encode", exhausted)
+            refused = server.post("completions", prompt="a")
+        assert refused.status_code == 503
+        assert "ran out of host memory while allocating this request" in refused.text
         assert server.post("completions", prompt="a").is_success
 
 

@@ -26,6 +26,12 @@ _REFERENCE = re.compile(r"(?<!\$)\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 _MARKED_REFERENCE = re.compile("\ue000([A-Za-z0-9_]+)\ue001")
 _FLAG_NAME = re.compile(r"(?!sk[-_]|api[-_]key.)[a-z]+([-_.][a-z]+)*")
 _PROTECTING_NAME = r"api[-_]key|ssl[-_]certfile"
+# Causes that are hard to see in an editor, by a pattern of the line.
+_SYNTAX_ADVICE = {
+    r"^\s*```": "remove the Markdown fence",
+    r"^ *\t|:\t": "replace its tab with spaces",
+    r"\u00a0": "replace its non-breaking space with a plain one",
+}
 _MOST_NODES = 100_000  # Aliases of aliases multiply, so a short file can describe a huge value.
 
 
@@ -71,9 +77,15 @@ class _Reader:
             line = self._text.count("\n", 0, error.position) + 1
             raise line_error(self._path, line, "this is not a YAML setting: it holds a control character") from None
         except yaml.MarkedYAMLError as error:
-            line = self._line_to_mend(error)
-            advice = "check its quotes, brackets and indentation, and that a colon and a space follow the name"
-            raise line_error(self._path, line, f"this is not a YAML setting: {advice}") from None
+            raise self._syntax_error(self._line_to_mend(error)) from None
+
+    def _syntax_error(self, line: int) -> ConfigError:
+        text = self._text.splitlines()[line - 1 : line]
+        likely = (advice for pattern, advice in _SYNTAX_ADVICE.items() if re.search(pattern, "".join(text)))
+        advice = next(
+            likely, "check its quotes, brackets and indentation, and that a colon and a space follow the name"
+        )
+        return line_error(self._path, line, f"this is not a YAML setting: {advice}")
 
     def _line_to_mend(self, error: yaml.MarkedYAMLError) -> int:
         """An unclosed quote or bracket is noticed on a later line than the one where it opens."""
@@ -121,6 +133,8 @@ class _Reader:
             raise self._error(node, "--api-key must be text or a list of texts: put each key in quotes")
         if is_placeholder(node.value):
             raise self._error(node, "--api-key is a placeholder: write ${NAME} to use an environment variable")
+        if re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", node.value):
+            raise self._error(node, "--api-key is in curly quotes, which would be part of the key: use straight ones")
         cut_short = re.match(r" #[^\s#]", self._text[node.end_mark.index :])
         if cut_short and node.style is None and node.value and not _MARKED_REFERENCE.fullmatch(node.value):
             raise self._error(node, "YAML would cut --api-key short at ` #`: put the key in quotes")

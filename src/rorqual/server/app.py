@@ -27,7 +27,7 @@ def create_app(service: Service, engine: EngineClient, exposition: Callable[[], 
             return ErrorResponse(400, *explain(error))
         return error_response(error)
 
-    for kind in (RorqualError, RequestValidationError, HTTPException, Exception):
+    for kind in (RorqualError, RequestValidationError, HTTPException, MemoryError, Exception):
         app.add_exception_handler(kind, on_error)
 
     @app.get("/health", responses=FAILURES)

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rorqual.errors import BusyError, EngineError, RequestError
+from rorqual.errors import BusyError, EngineError, RequestError, ulimit_advice
 
 _LONGEST_MESSAGE = 1000
 _ANTHROPIC_TYPES = {
@@ -76,4 +76,7 @@ def error_response(error: Exception) -> ErrorResponse:
             return ErrorResponse(429, str(error), headers={"Retry-After": "1"})
         case EngineError():
             return ErrorResponse(503, str(error))
+        case MemoryError():
+            advice = f"send a smaller one, or lower --max-num-queued-reqs{ulimit_advice()}"
+            return ErrorResponse(503, f"the server ran out of host memory while allocating this request: {advice}")
     return ErrorResponse(500, "the server failed: its log has the details")

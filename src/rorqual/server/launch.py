@@ -7,18 +7,21 @@ import socket
 import ssl
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rorqual.checkpoint.source import read_text, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.preflight_process import check_engine_in_subprocess
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.sampling_params import SamplingParams
-from rorqual.errors import CheckpointError, ConfigError, RequestError, one_line
+from rorqual.errors import CheckpointError, ConfigError, RequestError, allocating, one_line
 from rorqual.logs import show_library_logs
 from rorqual.server.http import HttpServer
 from rorqual.server.options import ServerOptions
 from rorqual.server.origins import is_loopback
+
+if TYPE_CHECKING:
+    from rorqual.engine.prompts import PromptEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +47,6 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             server.stage = lambda: worker.stage
             # These imports take about a second, which passes while the worker loads.
             from rorqual.engine.client import EngineClient
-            from rorqual.engine.prompts import PromptEncoder
             from rorqual.engine.requests import RequestFactory
             from rorqual.server.app import create_app
             from rorqual.server.lifecycle import Lifecycle
@@ -52,13 +54,7 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             from rorqual.server.service import Service
 
             defaults = _sampling_defaults(folder, options)
-            try:
-                encoder = PromptEncoder(config, folder, template)
-            except CheckpointError:
-                from rorqual.models.loader import Loader
-
-                Loader(config, folder)  # a fault in the model itself matters more
-                raise
+            encoder = _load_encoder(config, folder, template)
             encoder.check_defaults(options.default_chat_template_kwargs)
             ready = worker.wait_until_ready()
             factory = RequestFactory(ready.limits, encoder.tokenizer, config.seed)
@@ -70,6 +66,19 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             scheme = "https" if options.ssl_certfile else "http"
             host = f"[{address}]" if ":" in address else address
             Lifecycle(server, app, engine, metrics, options).run_until_stopped(f"{scheme}://{host}:{port}")
+
+
+def _load_encoder(config: EngineConfig, folder: Path, template: str | None) -> "PromptEncoder":
+    from rorqual.engine.prompts import PromptEncoder
+
+    try:
+        with allocating("the tokenizer", "set skip_tokenizer_init and send token ids"):
+            return PromptEncoder(config, folder, template)
+    except CheckpointError:
+        from rorqual.models.loader import Loader
+
+        Loader(config, folder)  # a fault in the model itself matters more
+        raise
 
 
 def _check_certificate(options: ServerOptions) -> None:
