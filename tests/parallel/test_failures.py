@@ -28,7 +28,7 @@ SLOW = pytest.mark.skipif(not EXHAUSTIVE, reason="it waits; set RORQUAL_EXHAUSTI
         pytest.param(1, signal.SIGSTOP, True, "rank 1 has not answered", marks=SLOW),
         pytest.param(1, signal.SIGKILL, False, "rank 1 has died", marks=SLOW),
         pytest.param(0, signal.SIGKILL, True, "killed", marks=SLOW),
-        pytest.param(0, signal.SIGSTOP, False, "rank 0 has hung", marks=SLOW),
+        pytest.param(0, signal.SIGSTOP, False, "its process has hung", marks=SLOW),
     ],
 )
 def test_when_a_rank_dies_or_hangs_everything_ends(deepseek, rank, number, busy, cause):

@@ -97,7 +97,7 @@ class Link:
         while not self._ended.wait(TICK_S):
             if not self._suspect():
                 self._silence.reset()
-            if self._silence.tick() > self._silence_s:
+            elif self._silence.tick() > self._silence_s:
                 return self.close(f"has not answered for {self._silence_s:g} s")
             # This thread must never block, or it could not notice that the other end has stopped reading.
             if self._sending.acquire(blocking=False):

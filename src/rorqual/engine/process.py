@@ -69,7 +69,7 @@ class WorkerProcess:
         while not incoming.poll(TICK_S * 1000):
             if not is_stopped(self._process.pid):
                 stopped.reset()
-            if stopped.tick() > HANG_S:
+            elif stopped.tick() > HANG_S:
                 self._end_hang(f"its process has been stopped for {HANG_S:g} s")
         return frames.REPORTS.decode(frames.receive(self.channel))
 
@@ -78,7 +78,7 @@ class WorkerProcess:
 
     async def watch(self) -> None:
         """Kills a worker that has fallen silent, and ends its socket. One whose step is stuck reports that itself."""
-        self._silence = Stopwatch()
+        self._silence.reset()
         while self._silence.tick() <= HANG_S:
             await asyncio.sleep(TICK_S)
         self._end_hang(f"its process has hung: it has not answered for {HANG_S:g} s")

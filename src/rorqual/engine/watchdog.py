@@ -33,6 +33,7 @@ class Stopwatch:
 
     def reset(self) -> None:
         self._seconds = 0.0
+        self._last_tick = time.monotonic()
 
     def tick(self) -> float:
         """Returns the seconds since the last reset."""
@@ -46,8 +47,9 @@ class Activity:
     """A context manager that marks a rank as busy, which means that it must make progress. Blocks may nest."""
 
     def __init__(self) -> None:
+        self.has_backlog: Callable[[], bool] = lambda: False  # Work that waits for the rank makes it busy too.
         self._depth = 0
-        self._thread = 0
+        self._thread = threading.get_ident()
 
     def __enter__(self) -> None:
         heartbeat.beat()
@@ -59,7 +61,7 @@ class Activity:
 
     @property
     def busy(self) -> bool:
-        return self._depth > 0
+        return self._depth > 0 or self.has_backlog()
 
     def pulse(self) -> frames.Alive:
         return frames.Alive(progress=heartbeat.progress(), busy=self.busy, waiting=heartbeat.is_waiting_for_ranks())

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import signal
 import socket
 import sys
@@ -64,6 +65,11 @@ def main(channel: socket.socket) -> NoReturn:
 
 def _serve(channel: socket.socket, commands: SimpleQueue[frames.Command], core: "EngineCore") -> NoReturn:
     """All but the waits for the server count as busy, since the server may be idle or suspended for any time."""
+
+    def has_backlog() -> bool:
+        return (core.has_work() or not commands.empty()) and _has_room(channel)
+
+    core.crew.activity.has_backlog = has_backlog
     while True:
         idle = not core.has_work()
         for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
@@ -121,6 +127,13 @@ def _report_failure(channel: socket.socket, crew: "Crew", ready: threading.Event
     _send(channel, frames.Failed(reason))
     time.sleep(TICK_S)  # The watchdog logs where the step was.
     os._exit(1)
+
+
+def _has_room(channel: socket.socket) -> bool:
+    """Whether the server keeps up with the reports."""
+    room = select.poll()
+    room.register(channel, select.POLLOUT)
+    return bool(room.poll(0))
 
 
 def _send(channel: socket.socket, report: frames.Report) -> None:

@@ -22,6 +22,10 @@ class Group:
     _aborted: bool = False
     _unfinished: Any = None  # the gloo collective that is being waited for, or was given up
 
+    @property
+    def uses_nccl(self) -> bool:
+        return _is_nccl(self.backend)
+
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
         if self.backend is not None:
@@ -33,7 +37,7 @@ class Group:
         if self.backend is None:
             return x
         out = x.new_empty(self.size, *x.shape)
-        if self.backend.name() == "nccl":
+        if self.uses_nccl:
             self.backend._allgather_base(out, x.contiguous()).wait()
         else:
             self._wait(self.backend.allgather([list(out)], [x.contiguous()]))
@@ -41,7 +45,7 @@ class Group:
 
     def sum_own(self, x: Tensor) -> Tensor:
         """[size * n, ...] on each rank -> this rank's n rows of their sum."""
-        if self.backend is None or self.backend.name() != "nccl":
+        if not self.uses_nccl:
             return self.sum(x).chunk(self.size)[self.rank]
         out = torch.empty_like(x[: len(x) // self.size])
         self.backend._reduce_scatter_base(out, x).wait()
@@ -52,7 +56,7 @@ class Group:
         if (backend := self.backend) is None or self._aborted:
             return
         self._aborted = True
-        if backend.name() == "nccl":
+        if _is_nccl(backend):
             backend.abort()
 
     def close(self) -> None:
@@ -65,7 +69,7 @@ class Group:
 
     def _wait(self, work: Any) -> None:
         """NCCL makes only the stream wait. gloo blocks this thread and has no abort, so it is waited for in turns."""
-        if self.backend.name() != "nccl":
+        if not self.uses_nccl:
             self._unfinished = work
             with waiting_for_ranks():
                 while not _has_ended(work):
@@ -73,6 +77,11 @@ class Group:
                         raise RuntimeError("the collective was aborted")
             self._unfinished = None
         work.wait()
+
+
+def _is_nccl(backend: Any) -> bool:
+    """Torch 2.16 calls the backend "nccl2"."""
+    return backend is not None and str(backend.name()).startswith("nccl")
 
 
 def _has_ended(work: Any) -> bool:

@@ -31,7 +31,7 @@ class Mesh(NamedTuple):
 
     @property
     def uses_nccl(self) -> bool:
-        return self.world.backend is not None and self.world.backend.name() == "nccl"
+        return self.world.uses_nccl
 
     def exchange(self, value: Any = None) -> list[Any]:
         """Every process's JSON value, by rank. It also lines them up."""

@@ -1,0 +1,245 @@
+"""What counts as progress, and what the watchdog makes of it. Time is simulated."""
+
+import asyncio
+import signal
+import socket
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rorqual import heartbeat
+from rorqual.config import EngineConfig
+from rorqual.engine import core as core_module
+from rorqual.engine import link, process, watchdog
+from rorqual.engine.frames import Alive
+from rorqual.engine.watchdog import HANG_S, TICK_S, Activity, DeviceProbe, Watchdog
+from rorqual.errors import ConfigError
+from rorqual.models.deepseek_v41 import engram
+from rorqual.ops import linear, milestones
+from rorqual.ops.matrix import Matrix
+from rorqual.runner.startup import start_runner
+from tests.support.driving import generate, random_prompt, start
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, page_reads=0)
+    for module in heartbeat, watchdog, engram:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(heartbeat, "page_reads", lambda: clock.page_reads)
+    return clock
+
+
+class Watched:
+    """Rank 0 with a watchdog, and the last pulses of the other ranks."""
+
+    def __init__(self, clock):
+        self.clock = clock
+        self.activity = Activity()
+        self.others = []
+        self.failures = []
+        self.watchdog = Watchdog(self.activity, lambda: self.others, self.failures.append, names_rank=True)
+
+    def wait(self, seconds, each_tick=lambda: None):
+        for _ in range(round(seconds / TICK_S)):
+            self.clock.now += TICK_S
+            each_tick()
+            self.watchdog.check()
+
+
+@pytest.fixture
+def watched(clock):
+    return Watched(clock)
+
+
+def test_a_busy_rank_without_progress_has_hung_and_an_idle_one_has_not(watched, caplog):
+    watched.wait(10 * HANG_S)
+    with watched.activity:
+        watched.wait(HANG_S - 1)
+        assert not watched.failures
+        watched.wait(3)
+    assert watched.failures == ["a step has hung: it made no progress for 20 s on rank 0"]
+    assert "test_a_busy_rank_without_progress" in caplog.text
+
+
+def test_work_that_is_never_taken_up_is_a_hang(watched):
+    watched.activity.has_backlog = lambda: True
+    watched.wait(HANG_S + 2)
+    assert watched.failures
+
+
+def test_beats_and_page_reads_are_progress(watched, clock):
+    def read_a_page():
+        clock.page_reads += 1
+
+    with watched.activity:
+        watched.wait(10 * HANG_S, heartbeat.beat)
+        watched.wait(10 * HANG_S, read_a_page)
+    assert not watched.failures
+
+
+def test_a_suspension_is_no_hang(watched, clock):
+    with watched.activity:
+        watched.wait(5)
+        clock.now += 3600
+        watched.wait(5)
+    assert not watched.failures
+
+
+def test_an_allowance_runs_out(watched):
+    with watched.activity, heartbeat.allowance(100):
+        watched.wait(100)
+        assert not watched.failures
+        watched.wait(HANG_S + 2)
+    assert watched.failures
+
+
+def test_ranks_may_wait_for_one_that_advances_until_it_hangs(watched):
+    def advance():
+        watched.others = [Alive(busy=True, waiting=True), Alive(progress=int(watched.clock.now), busy=True)]
+
+    with watched.activity, heartbeat.waiting_for_ranks():
+        watched.wait(10 * HANG_S, advance)
+        assert not watched.failures
+        watched.wait(HANG_S + 2)
+    assert watched.failures == ["a step has hung: it made no progress for 20 s on rank 2"]
+
+
+def test_a_rank_that_hangs_after_the_last_collective_is_noticed_by_an_idle_one(watched):
+    watched.others = [Alive(busy=True)]
+    watched.wait(HANG_S + 2)
+    assert "on rank 1" in watched.failures[0]
+
+
+def test_the_device_is_read_only_while_the_host_stalls(watched):
+    readings, device = [], SimpleNamespace(speed=1, position=0)
+
+    def read():
+        device.position += device.speed
+        readings.append(device.position)
+        return device.position
+
+    probe = DeviceProbe(read, lambda: watched.activity.busy)
+    watched.wait(HANG_S, probe.check)
+    with watched.activity:
+        watched.wait(HANG_S, lambda: (heartbeat.beat(), probe.check()))
+        assert not readings
+        watched.wait(10 * HANG_S, probe.check)
+        assert not watched.failures
+        device.speed = 0
+        watched.wait(HANG_S + 2, probe.check)
+    assert watched.failures
+
+
+@pytest.mark.gpu
+def test_events_show_how_far_the_device_has_come():
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2 * 10**9)  # cycles
+    for _ in range(3 * milestones._OPERATIONS_PER_EVENT):
+        milestones.count_operation()
+    assert milestones.pending() == 3
+    torch.cuda.synchronize()
+    assert milestones.pending() == 0
+
+
+@pytest.mark.gpu
+def test_graphs_hold_no_events():
+    x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    before = list(milestones._events)
+    with torch.cuda.graph(graph):
+        x += 1
+        for _ in range(milestones._OPERATIONS_PER_EVENT):
+            milestones.count_operation()
+    assert list(milestones._events) == before
+
+
+def test_engram_reports_progress_while_it_reads_a_slow_disk(watched, monkeypatch):
+    def slow_gather(table, rows, out, gather=engram._gather):
+        watched.wait(rows.size / 10)
+        gather(table, rows, out)
+
+    rng = np.random.default_rng(0)
+    table, rows = rng.integers(0, 256, (1000, 8), np.uint8), rng.integers(0, 1000, (101, 24))
+    out = np.zeros((101, 24 * 8), np.uint8)
+    monkeypatch.setattr(engram, "_gather", slow_gather)
+    with watched.activity:
+        engram._gather_in_slices(table, rows, out)
+    assert watched.clock.now > 10 * HANG_S
+    assert not watched.failures
+    assert (out == table[rows].reshape(out.shape)).all()
+
+
+@pytest.mark.parametrize(("tokens", "hangs"), [(8, True), (8192, False)])
+def test_only_a_large_product_on_a_cpu_is_given_more_time(watched, monkeypatch, tokens, hangs):
+    monkeypatch.setattr(torch, "mm", lambda *_: watched.wait(5 * HANG_S))
+    with watched.activity:
+        linear.linear(torch.zeros(1).expand(tokens, 8192), Matrix(torch.zeros(1).expand(8192, 8192)))
+    assert bool(watched.failures) == hangs
+
+
+def test_a_longer_prefill_reports_progress_more_often(family):
+    core, beats = start(family, device="cpu", enable_prefix_caching=False), []
+    for length in 64, 512:
+        before = heartbeat._beats
+        generate(core, [random_prompt(length)])
+        beats.append(heartbeat._beats - before)
+    assert beats[1] >= beats[0] + 7  # at least one for each further tile
+
+
+def test_a_silent_rank_is_lost_only_once_it_is_watched(monkeypatch):
+    monkeypatch.setattr(link, "TICK_S", 0.005)
+    monkeypatch.setattr(link, "SILENCE_S", 0.02)
+    ours, theirs = socket.socketpair()
+    causes = []
+    with theirs:
+        end = link.Link(ours, causes.append, Alive, lambda: False, 0.02)
+        assert not end._ended.wait(0.1)
+        end.watch()
+        assert end.inbox.get() is None
+    end.join()
+    assert causes == ["has not answered for 0.02 s"]
+
+
+def test_a_silent_worker_is_killed_and_its_socket_ends(llama, monkeypatch):
+    monkeypatch.setattr(process, "HANG_S", 0.1)
+    with process.WorkerProcess(EngineConfig(model=str(llama), device="cpu"), llama) as worker:
+        (child := psutil.Process(worker._process.pid)).send_signal(signal.SIGSTOP)
+        asyncio.run(worker.watch())
+        while worker.channel.recv(1024):
+            pass
+        assert "has hung" in worker.cause_of_death()
+    assert not child.is_running()
+
+
+def gather_on_threads(runner):
+    tables = runner.prefetcher.lookup
+    tables._cold = True
+    tables(np.ones((4, 1 + tables.history), np.int64), np.zeros((4, tables.token_bytes), np.uint8))
+
+
+def test_closing_ends_the_threads_of_engram(v41):
+    before = set(threading.enumerate())
+    core = start(v41)
+    gather_on_threads(runner := core.runner)  # The reference keeps the garbage collector from doing it.
+    assert set(threading.enumerate()) - before
+    core.close()
+    assert set(threading.enumerate()) <= before
+    del runner
+
+
+def test_a_failed_start_ends_the_threads_of_engram(v41, monkeypatch):
+    def fail(*arguments):
+        runner = start_runner(*arguments)
+        gather_on_threads(runner)
+        raise ConfigError("the GPU is full")
+
+    before = set(threading.enumerate())
+    monkeypatch.setattr(core_module, "start_runner", fail)
+    with pytest.raises(ConfigError) as caught:  # Its traceback holds the runner.
+        start(v41)
+    assert set(threading.enumerate()) <= before
+    del caught
