@@ -1,0 +1,57 @@
+"""What Triton needs to build its launcher is checked before anything is loaded."""
+
+import shutil
+import sysconfig
+
+import pytest
+
+from rorqual.errors import ConfigError
+from rorqual.runner.toolchain import check_toolchain
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(not (shutil.which("gcc") or shutil.which("clang")), reason="needs a C compiler")
+
+
+@pytest.fixture
+def include(tmp_path, monkeypatch):
+    """Python's include folder, empty. As on Debian, only the scheme `posix_prefix` leads to it."""
+    folder = tmp_path / "include"
+    folder.mkdir()
+    folders = {"posix_prefix": folder, "posix_local": tmp_path / "local"}
+    monkeypatch.setattr(sysconfig, "get_default_scheme", lambda: "posix_local")
+    monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(folders[scheme])})
+    for name in "CC", "CPATH", "C_INCLUDE_PATH":
+        monkeypatch.delenv(name, raising=False)
+    return folder
+
+
+def test_a_missing_header_names_its_package(include):
+    with pytest.raises(ConfigError, match=r"has no Python\.h: install python3\.\d+-dev .* python3-devel"):
+        check_toolchain()
+    (include / "Python.h").touch()
+    check_toolchain()
+
+
+def test_a_header_that_only_the_compiler_finds_is_enough(include, tmp_path, monkeypatch):
+    (tmp_path / "Python.h").touch()
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    check_toolchain()
+
+
+def test_a_header_that_python_h_needs_is_named(include):
+    (include / "Python.h").write_text("#include <absent_libc.h>\n")
+    with pytest.raises(ConfigError, match=r"absent_libc\.h.*build-essential"):
+        check_toolchain()
+
+
+@pytest.mark.parametrize("compiler", ["", "absent-compiler", "gcc -O2"])
+def test_cc_must_be_one_program(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(ConfigError, match=f"CC='{compiler}' is no program"):
+        check_toolchain()
+
+
+def test_no_compiler(include, monkeypatch):
+    monkeypatch.setenv("PATH", str(include))
+    with pytest.raises(ConfigError, match="install gcc, or set CC"):
+        check_toolchain()
