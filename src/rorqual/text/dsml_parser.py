@@ -10,6 +10,7 @@ import deepseek_recipe as recipe
 import msgspec
 
 from rorqual.text.chat import Json
+from rorqual.text.json_strings import StringMasker
 from rorqual.text.replies import Part
 from rorqual.text.tokenizer import Marker
 
@@ -19,6 +20,44 @@ MARKER = Marker("｜DSML｜")
 _ALIAS = f"\ufdd0{secrets.randbits(64)}"
 _SPELLINGS = recipe.SpecialTokens(dsml=_ALIAS, thinking_end=f"\ufdd1{secrets.randbits(64)}")
 _PARAMETER = re.compile(r'(?s) ?parameter name="(.*?)"(?: string="(true|false)")?>')
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    tool_calls: list[Json] | None = None
+
+
+class _Entry(msgspec.Struct):
+    delta: _Delta
+
+
+class _Chunk(msgspec.Struct):
+    """The fields of the recipe's chat completion chunk that matter here. Skipping the others saves time."""
+
+    choices: list[_Entry]
+
+
+_CHUNKS = msgspec.json.Decoder(_Chunk)
+
+
+class _Arguments:
+    """The JSON of a call so far. It is parsed only once, when its outermost brace closes."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._strings = StringMasker()
+        self._depth = 0
+        self._closed = False
+
+    def add(self, piece: str) -> bool:
+        """Whether this piece completes a JSON object."""
+        self._pieces.append(piece)
+        masked = self._strings.mask(piece)
+        self._depth += masked.count("{") - masked.count("}")
+        if self._closed or self._depth or not masked.endswith("}"):
+            return False
+        self._closed = True
+        return _is_json("".join(self._pieces))
 
 
 class DsmlParser:
@@ -37,7 +76,7 @@ class DsmlParser:
         self._json: tuple[str, list[str]] | None = None  # the name and the text of a value that should be JSON
         self._in_string = False
         self._before = ""  # the last two characters
-        self._arguments: list[str] | None = None  # of the unfinished call
+        self._arguments: _Arguments | None = None  # of the unfinished call
         self._broken = False
 
     def push(self, text: str) -> list[Part]:
@@ -81,10 +120,10 @@ class DsmlParser:
     def _parts(self, chunks: Sequence[Any]) -> list[Part]:
         parts = []
         for chunk in chunks:
-            delta = msgspec.json.decode(chunk.to_json().replace(_ALIAS, MARKER))["choices"][0]["delta"]
-            if delta.get("content"):
-                parts.append(Part("content", delta["content"]))
-            for call in delta.get("tool_calls") or ():
+            delta = _CHUNKS.decode(chunk.to_json().replace(_ALIAS, MARKER)).choices[0].delta
+            if delta.content:
+                parts.append(Part("content", delta.content))
+            for call in delta.tool_calls or ():
                 parts += self._call(call["function"])
         return parts
 
@@ -93,13 +132,13 @@ class DsmlParser:
         if self._broken:
             return []
         if "name" in function:
-            self._arguments = []
+            self._arguments = _Arguments()
             return [Part("name", function["name"])]
         if self._arguments is None:
             return []
         piece = function["arguments"]
-        self._arguments.append(piece)
-        if self._in_string or not piece.endswith("}") or not _is_json("".join(self._arguments)):
+        is_whole = self._arguments.add(piece)
+        if self._in_string or not is_whole:
             return [Part("arguments", piece)]
         self._arguments = None
         return [Part("arguments", piece), Part("end")]

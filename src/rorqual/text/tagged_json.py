@@ -1,19 +1,18 @@
 """Tool calls as JSON in `<tool_call>` tags, for models with a Jinja template. Qwen and Hermes write them so."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from rorqual.text.chat import Json, arguments_of, to_json
+from rorqual.text.json_strings import StringMasker
 from rorqual.text.replies import Part
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tool_grammar import ANY_TEXT, JOINT_KEYWORDS, json_rule, parameters_of
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
-_INSIDE = re.compile(rf'(?s)((?:"(?:[^"\\]|\\.)*+"|[^"])*?){CLOSE}')  # a string may hold the closing tag
 _INSTRUCTION = f"""You can call these tools:
 {{}}
 To call one, write {OPEN}, a JSON object with its "name" and its "arguments", and {CLOSE}."""
@@ -61,6 +60,7 @@ def _closed(schema: Json) -> Json:
 def spell_out(turns: list[Json], functions: Sequence[Json]) -> list[Json]:
     """The conversation for a template that knows nothing of tools: they, their calls and results become plain text."""
     spelled: list[Json] = []
+    texts: list[list[str]] = []  # the contents that each of those turns joins
     for turn in turns:
         calls = [
             {"name": call["function"]["name"], "arguments": arguments_of(call)} for call in turn.pop("tool_calls", ())
@@ -69,9 +69,12 @@ def spell_out(turns: list[Json], functions: Sequence[Json]) -> list[Json]:
         if turn["role"] == "tool":
             turn |= {"role": "user", "content": f"The tool returned: {turn['content']}"}
         if spelled and spelled[-1]["role"] == turn["role"] == "user":  # many templates want the roles to alternate
-            spelled[-1]["content"] += "\n" + turn["content"]
+            texts[-1].append(turn["content"])
         else:
             spelled.append(turn)
+            texts.append([turn["content"]])
+    for turn, lines in zip(spelled, texts, strict=True):
+        turn["content"] = "\n".join(lines)
     if functions:
         system = spelled.pop(0) if spelled[0]["role"] == "system" else {"role": "system", "content": ""}
         instruction = _INSTRUCTION.format("\n".join(map(to_json, functions)))
@@ -85,38 +88,71 @@ class _Call(msgspec.Struct):
 
 
 class TaggedJsonParser:
-    """A call comes out in one piece, when its closing tag arrives. Tags that hold no call are content."""
+    """A call comes out in one piece, when its closing tag arrives. Tags that hold no call are content.
+
+    What is held back is kept in lists, and only its last few characters are ever searched again.
+    """
 
     def __init__(self) -> None:
-        self._held = ""
+        self._space: list[str] = []  # whitespace after the last content, which is dropped if a call follows
+        self._inside: list[str] | None = None  # all that has followed an opening tag, until the closing one
+        self._strings = StringMasker()  # of `_inside`, where a string may hold the closing tag
+        self._tail = ""  # may begin the next tag. It is held back outside the tags, and is a masked copy inside them
         self._called = False  # what is held follows a call
 
     def push(self, text: str) -> list[Part]:
-        self._held += text
         parts: list[Part] = []
-        while OPEN in self._held:
-            before, _, inside = self._held.partition(OPEN)
-            content, closed = before.rstrip(), _INSIDE.match(inside) if CLOSE in inside else None
-            if not closed:
-                self._held = self._held[len(content) :]
-                return [*parts, Part("content", content)]
-            call = _read_call(closed[1])
-            parts += [Part("content", content if call else before + OPEN + closed[0]), *call]
-            self._held, self._called = inside[closed.end() :], bool(call)
-        begun = next(n for n in range(len(OPEN) - 1, -1, -1) if self._held.endswith(OPEN[:n]))
-        content = self._held[: len(self._held) - begun].rstrip()
-        self._held = self._held[len(content) :]
-        self._called &= not content
-        return [*parts, Part("content", content)]
+        while text:
+            text = self._read_content(text, parts) if self._inside is None else self._read_inside(text, parts)
+        return parts
 
     def push_marker(self, spelling: str) -> list[Part]:
         return self.push(spelling)
 
     def finish(self, cut_off: bool) -> list[Part]:
-        _, opened, inside = self._held.partition(OPEN)
-        if (cut_off and (opened or self._called)) or (self._called and not self._held.strip()):
+        space = "".join(self._space)
+        if self._inside is not None:
+            inside = "".join(self._inside)
+            return [] if cut_off else _read_call(inside) or [Part("content", space + OPEN + inside)]
+        if self._called and (cut_off or not self._tail):
             return []
-        return _read_call(inside) or [Part("content", self._held)]
+        return [Part("content", space + self._tail)]
+
+    def _read_content(self, text: str, parts: list[Part]) -> str:
+        """Returns what follows the opening tag, if there is one."""
+        before, opened, rest = (self._tail + text).partition(OPEN)
+        self._tail = ""
+        if opened:
+            self._inside = []
+        elif (start := before.rfind("<")) >= 0 and OPEN.startswith(before[start:]):
+            before, self._tail = before[:start], before[start:]
+        if content := before.rstrip():
+            parts.append(Part("content", "".join(self._space) + content))
+            self._space = []
+            self._called = False
+        if len(content) < len(before):
+            self._space.append(before[len(content) :])
+        return rest
+
+    def _read_inside(self, text: str, parts: list[Part]) -> str:
+        """Returns what follows the closing tag, if there is one."""
+        assert self._inside is not None
+        masked = self._tail + self._strings.mask(text)
+        found = masked.find(CLOSE)
+        if found < 0:
+            self._inside.append(text)
+            self._tail = masked[-len(CLOSE) :]
+            return ""
+        end = found + len(CLOSE) - len(self._tail)
+        tagged = "".join(self._inside) + text[:end]
+        call = _read_call(tagged.removesuffix(CLOSE))
+        parts += call or [Part("content", "".join(self._space) + OPEN + tagged)]
+        self._space = []
+        self._inside = None
+        self._strings = StringMasker()
+        self._tail = ""
+        self._called = bool(call)
+        return text[end:]
 
 
 def _read_call(text: str) -> list[Part]:
