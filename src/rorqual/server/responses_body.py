@@ -2,7 +2,8 @@
 
 # ruff: noqa: RUF012
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -23,6 +24,7 @@ from rorqual.server.protocol import OPENAI_IDLE, Effort, Function, JsonSchema, P
 from rorqual.text.chat import Chat, Json, ToolChoice, to_json
 
 _FREE_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_MAX_REPEATED = 1 << 25  # characters that namespaces add to their tools: about eight times the longest context
 
 
 class Text(Object):
@@ -165,6 +167,10 @@ class ResponsesBody(Conversation, GenerationBody):
     def refuse_unsupported(self) -> None:
         for name in {"previous_response_id", "conversation"} & (self.model_extra or {}).keys():
             raise RequestError(f"{name} is not supported, as nothing is stored: send the whole history as input", name)
+        spaces = [tool for tool in self.tools if isinstance(tool, Namespace)]
+        if sum((len(space.name) + len(space.description)) * len(space.tools) for space in spaces) > _MAX_REPEATED:
+            cause = "a namespace's name and description are repeated in each of its tools"
+            raise RequestError(f"tools are too long: {cause}, which makes over {_MAX_REPEATED} characters", "tools")
         super().refuse_unsupported()
 
     def callable_tools(self) -> Iterator[tuple[str, Namespace | None, FunctionTool | CustomTool]]:
@@ -195,25 +201,12 @@ class ResponsesBody(Conversation, GenerationBody):
     def _messages(self) -> list[Json]:
         """One turn of the assistant's is a run of items: its reasoning, its message and its calls."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            if isinstance(item, OutputItem):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-                continue
-            if isinstance(item, MessageItem) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _text(item.content)})
-                continue
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            turn = messages[-1]
-            if isinstance(item, CallItem):
-                arguments = item.arguments if item.type == "function_call" else to_json({"input": item.input})
-                function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
-                turn.setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
-            elif isinstance(item, MessageItem):
-                turn["content"] = "\n\n".join(filter(None, [turn["content"], _text(item.content)]))
+        items: list[Any] = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        for from_assistant, run in groupby(items, _is_assistants):
+            if from_assistant:
+                messages.append(_assistant_turn(run))
             else:
-                thought = _text(item.content) or unseal(item.encrypted_content) or _text(item.summary)
-                turn["reasoning"] = "\n\n".join(filter(None, [turn.get("reasoning"), thought]))
+                messages += map(_other_turn, run)
         return messages
 
     def sampling_options(self) -> Json:
@@ -227,6 +220,37 @@ class ResponsesBody(Conversation, GenerationBody):
     def own_names(self) -> dict[str, str]:
         names = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs", "prompt": "input", "messages": "input"}
         return super().own_names() | names
+
+
+def _is_assistants(item: MessageItem | ReasoningItem | CallItem | OutputItem) -> bool:
+    return item.role == "assistant" if isinstance(item, MessageItem) else not isinstance(item, OutputItem)
+
+
+def _assistant_turn(items: Iterable[MessageItem | ReasoningItem | CallItem]) -> Json:
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls: list[Json] = []
+    for item in items:
+        if isinstance(item, CallItem):
+            arguments = item.arguments if item.type == "function_call" else to_json({"input": item.input})
+            function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
+            calls.append({"id": item.call_id, "type": "function", "function": function})
+        elif isinstance(item, MessageItem):
+            texts.append(_text(item.content))
+        else:
+            thoughts.append(_text(item.content) or unseal(item.encrypted_content) or _text(item.summary))
+    turn: Json = {"role": "assistant", "content": "\n\n".join(filter(None, texts))}
+    if thoughts:
+        turn["reasoning"] = "\n\n".join(filter(None, thoughts))
+    if calls:
+        turn["tool_calls"] = calls
+    return turn
+
+
+def _other_turn(item: MessageItem | OutputItem) -> Json:
+    if isinstance(item, OutputItem):
+        return {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+    return {"role": item.role, "content": _text(item.content)}
 
 
 def _full_name(namespace: str, name: str) -> str:

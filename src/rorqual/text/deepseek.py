@@ -113,11 +113,12 @@ class DeepseekFormat:
             system["passages"] += self._fill(self._schema, "{}", to_json(chat.response_schema))
 
         turns = [system]
-        call_ids: list[Any] = []
+        places: dict[str, int] = {}  # of the latest calls, by id
         for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
             run = list(group)
-            turns += [_user_turn(run, call_ids)] if from_user else run
-            call_ids = [call.get("id") for turn in run for call in turn.get("tool_calls", ())] or call_ids
+            turns += [_user_turn(run, places)] if from_user else run
+            if ids := [call.get("id") for turn in run for call in turn.get("tool_calls", ())]:
+                places = {id: place for place, id in enumerate(ids) if isinstance(id, str)}
         return turns
 
     def _opener(self, before: Json, thinking: bool) -> list[str]:
@@ -152,9 +153,8 @@ class DeepseekFormat:
         return [piece for piece in pieces if piece][:-2]
 
 
-def _user_turn(messages: list[Json], call_ids: list[Any]) -> Json:
+def _user_turn(messages: list[Json], places: dict[str, int]) -> Json:
     """Results take each other's places, so that they come in the order of their calls."""
-    places = {id: place for place, id in enumerate(call_ids) if isinstance(id, str)}
     results = [message for message in messages if message["role"] == "tool"]
     results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), 0))
     wrapped = (f"<tool_result>{result['content']}</tool_result>" for result in results)
