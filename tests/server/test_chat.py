@@ -94,7 +94,8 @@ def test_a_call_that_is_cut_off(v41_server):
     assert streamed.message.tool_calls[1].function.arguments == '{"city": "a <'
 
 
-def test_a_stream_has_no_content_while_it_reasons(v41_server):
+def test_a_stream_has_no_content_while_it_reasons(v41_server, monkeypatch):
+    monkeypatch.setattr("rorqual.engine.inbox.MAX_JOINED", 0)  # a script arrives all at once
     v41_server.say("x\n</think>y")
     chunks = events(v41_server.post("chat/completions", messages=QUESTION, tools=TOOLS, stream=True))
     thoughts = [{"reasoning": text, "reasoning_content": text} for text in "x\n"]

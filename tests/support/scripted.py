@@ -84,8 +84,9 @@ class ScriptedServer:
         with self._own_end, suppress(EOFError, OSError):
             while True:
                 if isinstance(command := frames.COMMANDS.decode(frames.receive(self._own_end)), frames.Add):
-                    self.received.append(command.request)
-                    self._play(command.request)
+                    for request in command.requests():
+                        self.received.append(request)
+                        self._play(request)
 
     def _play(self, request):
         plays = [list(self._updates(sequence)) for sequence in request.sequences()]

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.scheduler.messages import FinishReason, NewSequence, TokenLogprobs, Update
 from rorqual.text.detokenizer import Detokenizer
-from rorqual.text.replies import Part, ReplyParser
-from rorqual.text.stop_strings import StopStrings
+from rorqual.text.replies import Part, ReplyParser, merge_parts
+from rorqual.text.stop_strings import StopIndex, StopStrings
 from rorqual.text.tokenizer import Tokenizer
 
+_LOOSE_PARTS = 256  # a whole reply merges its parts this often, or the garbage collector would walk one for each token
 
-@dataclass
+
+@dataclass(slots=True)
 class Reply:
-    """A choice's whole output, or the part that one update added."""
+    """A choice's whole output, or the part that some consecutive updates added."""
 
-    text: str = ""
     token_ids: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token starts in the whole text
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # empty unless asked for
@@ -22,20 +23,47 @@ class Reply:
     stop_reason: int | str | None = None
     error: str | None = None  # with the reason "error"
     model_fault: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
-    parts: list[Part] = field(default_factory=list)  # `text` is their content
+    parts: list[Part] = field(default_factory=list)
     reasoning_tokens: int = 0
     content_logprobs: list[TokenLogprobs] = field(default_factory=list)  # `logprobs` without reasoning and calls
 
     @property
+    def text(self) -> str:
+        """The content. It is joined anew each time, so do not ask a whole reply for it after every token."""
+        return "".join([text for kind, text in self.parts if kind == "content"])
+
+    @property
     def has_calls(self) -> bool:
         return Part("end") in self.parts
+
+    def extend(self, later: "Reply") -> None:
+        self.token_ids += later.token_ids
+        self.offsets += later.offsets
+        self.logprobs += later.logprobs
+        self.parts += later.parts
+        self.reasoning_tokens += later.reasoning_tokens
+        self.content_logprobs += later.content_logprobs
+        if later.finish_reason:
+            self.finish_reason = later.finish_reason
+            self.stop_reason = later.stop_reason
+            self.error = later.error
+            self.model_fault = later.model_fault
+
+
+@dataclass(frozen=True)
+class Stops:
+    """What ends a reply early. It is built once, for all the prompts and choices that have the same parameters."""
+
+    strings: StopIndex
+    token_ids: frozenset[int]  # with the end-of-sequence ids, unless they are ignored
+    callers_ids: frozenset[int]  # only these are reported as a `stop_reason`
 
 
 class Choice:
     """One of a request's `n` replies. It takes tokens one by one, so how a step groups them changes nothing."""
 
     def __init__(
-        self, sequence: NewSequence, params: SamplingParams, tokenizer: Tokenizer | None, max_tokens: int
+        self, sequence: NewSequence, params: SamplingParams, stops: Stops, tokenizer: Tokenizer | None, max_tokens: int
     ) -> None:
         self.sequence = sequence
         self.reply = Reply()
@@ -43,51 +71,52 @@ class Choice:
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # only a request's first choice gets them
         self.parser: ReplyParser | None = None  # for a chat; without one, the whole reply is content
         self._params = params
+        self._stops = stops
         self._max_tokens = max_tokens
         self._detokenizer = Detokenizer(tokenizer, sequence.prompt, params.skip_special_tokens) if tokenizer else None
-        self._stop_strings = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+        self._stop_strings = StopStrings(stops.strings, params.include_stop_str_in_output)
+        self._generated = 0  # tokens taken so far
         self._characters = 0  # decoded so far, held back or not
+        self._merged_parts = 0  # at the start of `reply.parts`
         self._in_call = False
         self._unplaced: list[TokenLogprobs] = []  # of tokens whose text is held back
 
     def advance(self, update: Update) -> Reply:
         """Returns what is new. If that has a finish reason and the update has none, the caller aborts the sequence."""
-        whole, new = self.reply, Reply()
-        if not whole.token_ids:
-            self.num_cached_tokens, self.prompt_logprobs = update.num_cached_tokens, update.prompt_logprobs
-        for n, token in enumerate(update.tokens[: self._max_tokens - len(whole.token_ids)]):
-            before, was_thinking = len(new.parts), self.parser and self.parser.thinking
-            self._take(token, new)
-            if update.logprobs and self.parser and not was_thinking:
-                self._place(update.logprobs[n], new.parts[before:], new)
-            if new.finish_reason:
+        new = Reply()
+        if not self._generated:
+            self.num_cached_tokens = update.num_cached_tokens
+            self.prompt_logprobs = update.prompt_logprobs
+        for token in update.tokens:
+            if new.finish_reason or self._generated == self._max_tokens:
                 break
+            if update.logprobs:
+                self._take_scored(update.logprobs[len(new.token_ids)], token, new)
+            else:
+                self._take(token, new)
         if update.error and not new.finish_reason:
             new.finish_reason = "error"
-            new.error = whole.error = update.error
-            new.model_fault = whole.model_fault = update.model_fault
+            new.error = update.error
+            new.model_fault = update.model_fault
         elif not new.finish_reason:
-            new.finish_reason = "length" if len(whole.token_ids) == self._max_tokens else update.finish_reason
+            new.finish_reason = "length" if self._generated == self._max_tokens else update.finish_reason
         if new.finish_reason and not isinstance(new.stop_reason, str) and self._detokenizer:
             self._finish(self._detokenizer.flush(), new)
-        new.logprobs = (update.logprobs or [])[: len(new.token_ids)]
 
-        whole.text += new.text
-        whole.parts += new.parts
-        whole.reasoning_tokens += new.reasoning_tokens
-        whole.content_logprobs += new.content_logprobs
-        whole.offsets += new.offsets
-        whole.logprobs += new.logprobs
-        whole.finish_reason, whole.stop_reason = new.finish_reason, new.stop_reason
+        self.reply.extend(new)
+        parts = self.reply.parts
+        if len(parts) > self._merged_parts + _LOOSE_PARTS:
+            parts[self._merged_parts :] = merge_parts(parts[self._merged_parts :])
+            self._merged_parts = len(parts)
         return new
 
     def _take(self, token: int, new: Reply) -> None:
-        self.reply.token_ids.append(token)
+        self._generated += 1
         new.token_ids.append(token)
         new.offsets.append(self._characters)
-        if token in self.sequence.sampling.stop_token_ids:
+        if token in self._stops.token_ids:
             new.finish_reason = "stop"
-            new.stop_reason = token if token in (self._params.stop_token_ids or ()) else None
+            new.stop_reason = token if token in self._stops.callers_ids else None
             if not self._params.include_stop_str_in_output:
                 return
         if self._detokenizer:
@@ -97,6 +126,14 @@ class Choice:
             if self.parser:
                 new.reasoning_tokens += self.parser.thinking
                 new.finish_reason = "stop" if self.parser.done else new.finish_reason
+
+    def _take_scored(self, score: TokenLogprobs, token: int, new: Reply) -> None:
+        before = len(new.parts)
+        in_answer = self.parser is not None and not self.parser.thinking
+        self._take(token, new)
+        new.logprobs.append(score)
+        if in_answer:
+            self._place(score, new.parts[before:], new)
 
     def _place(self, score: TokenLogprobs, released: list[Part], new: Reply) -> None:
         self._unplaced.append(score)
@@ -108,28 +145,26 @@ class Choice:
         if self.parser:
             self._release(self.parser.finish(new.finish_reason != "stop", rest), new)
         if not isinstance(new.stop_reason, str):
-            _add(Part("content", self._stop_strings.flush() + ("" if self.parser else rest)), new)
+            _add_content(self._stop_strings.flush() + ("" if self.parser else rest), new)
         if self._in_call and new.finish_reason == "stop":
             new.finish_reason = "length"  # the one sign by which clients know that a call is unfinished
 
     def _release(self, parts: list[Part], new: Reply) -> None:
         """Stop strings act on the content alone."""
-        may_stop = len(self.reply.token_ids) > self._params.min_tokens
         for part in parts:
             if part.kind != "content":
                 self._in_call = part.kind in ("name", "arguments")
-                _add(Part("content", self._stop_strings.flush()), new)
-                _add(part, new)
+                _add_content(self._stop_strings.flush(), new)
+                new.parts.append(part)
                 continue
-            text, stop = self._stop_strings.push(part.text, may_stop)
-            _add(Part("content", text), new)
+            text, stop = self._stop_strings.push(part.text, self._generated > self._params.min_tokens)
+            if text:
+                new.parts.append(part if text == part.text else Part("content", text))
             if stop is not None:
                 new.finish_reason, new.stop_reason = "stop", stop
                 return
 
 
-def _add(part: Part, reply: Reply) -> None:
-    if part.kind == "content":
-        reply.text += part.text
-    if part != ("content", ""):
-        reply.parts.append(part)
+def _add_content(text: str, reply: Reply) -> None:
+    if text:
+        reply.parts.append(Part("content", text))

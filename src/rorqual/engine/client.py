@@ -3,19 +3,24 @@
 import asyncio
 import logging
 import sys
+import time
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
 
 from rorqual.engine import frames
 from rorqual.engine.choice import Choice, Reply
+from rorqual.engine.inbox import Inbox
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.requests import Request
-from rorqual.errors import BusyError, EngineError, RequestError, one_line
+from rorqual.errors import BusyError, EngineError, RequestError, describe
 from rorqual.scheduler.messages import NewRequest, Stats, Update
 
 logger = logging.getLogger(__name__)
 
-Inbox = asyncio.Queue[tuple[Choice, Reply] | EngineError]
+# Reports that are already buffered are read without a pause, which lets streams join them. This bounds that run.
+_LONGEST_TURN_S = 0.02
 
 
 class Observer:
@@ -38,6 +43,7 @@ class EngineClient:
         self._resets: deque[asyncio.Queue[bool | None]] = deque()  # awaiting their answers, in order
         self._live: dict[int, tuple[Choice, Inbox]] = {}
         self._stopped: str | None = None
+        self._routing_s = 0.0  # spent since `_route_all` last yielded to the event loop
 
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._worker.channel)
@@ -53,8 +59,7 @@ class EngineClient:
                 if isinstance(report, frames.Stepped):
                     self.stats = report.stats
                     self._observer.stepped(report)
-                    for update in report.updates:
-                        self._route(update)
+                    await self._route_all(report.updates)
                 elif isinstance(report, frames.PrefixCacheReset):
                     self._resets.popleft().put_nowait(report.success)
             cause = report.reason
@@ -62,7 +67,7 @@ class EngineClient:
             cause = await asyncio.to_thread(self._worker.cause_of_death)
         except Exception as error:
             logger.exception("The engine's report cannot be handled")
-            cause = one_line(error)
+            cause = describe(error)
         finally:
             watch.cancel()
         self.stop(reason := f"the engine has died: {cause}")
@@ -72,7 +77,7 @@ class EngineClient:
         """Fails every request in flight, and all later ones."""
         self._stopped = self._stopped or reason
         for _, inbox in self._live.values():
-            inbox.put_nowait(EngineError(self._stopped))
+            inbox.fail(EngineError(self._stopped))
         for answer in self._resets:
             answer.put_nowait(None)
         self._end(list(self._live), "error")
@@ -99,38 +104,40 @@ class EngineClient:
             raise EngineError(self._stopped)
         return success
 
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[Choice, Reply]]:
-        """Yields what each update adds to a choice. Closing the generator aborts whatever has not finished.
-
-        Where a prompt is scored, its first choice is yielded before the others, because it brings the scores.
-        """
+    @contextmanager
+    def submit(self, requests: Sequence[Request], streamed: bool) -> Iterator[Inbox]:
+        """Starts the requests, whose replies arrive in the inbox. Leaving the block aborts those still unfinished."""
         self.check(requests)
-        scored = [request for request in requests if request.params.prompt_logprobs is not None]
-        scorers = {choice: request.choices[0] for request in scored for choice in request.choices[1:]}
-        held: dict[Choice, list[tuple[Choice, Reply]]] = {request.choices[0]: [] for request in scored}
-        inbox: Inbox = asyncio.Queue()
-        unfinished: set[int] = set()
+        inbox = Inbox(requests, streamed)
         try:
             for request in requests:
-                submitted = NewRequest.of([choice.sequence for choice in request.choices])
-                unfinished.update(submitted.seeds)
                 self._observer.submitted(request)
                 self._live.update({choice.sequence.id: (choice, inbox) for choice in request.choices})
-                self._send(frames.Add(submitted))
-            while unfinished:
-                if isinstance(item := await inbox.get(), EngineError):
-                    raise item
-                choice, new = item
-                if new.finish_reason:
-                    unfinished.remove(choice.sequence.id)
-                if scorers.get(choice) in held:
-                    held[scorers[choice]].append(item)
-                    continue
-                yield item
-                for earlier in held.pop(choice, ()):
-                    yield earlier
+            # Requests that were created together have the same parameters, which one frame carries once.
+            for _, group in groupby(requests, lambda request: id(request.params)):
+                prompts = [NewRequest.of([choice.sequence for choice in request.choices]) for request in group]
+                self._send(frames.Add.of(prompts))
+            yield inbox
         finally:
-            self._end([id for id in unfinished if id in self._live], "abort")
+            ids = (choice.sequence.id for request in requests for choice in request.choices)
+            self._end([each for each in ids if each in self._live], "abort")
+
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[Choice, Reply]]:
+        """Yields what is new of each choice. Closing the generator aborts whatever has not finished."""
+        with self.submit(requests, streamed=True) as inbox:
+            while inbox.unfinished:
+                await inbox.wait()
+                for item in iter(inbox.take, None):
+                    yield item
+
+    async def _route_all(self, updates: list[Update]) -> None:
+        began = time.monotonic()
+        for update in updates:
+            self._route(update)
+        self._routing_s += time.monotonic() - began
+        if self._routing_s > _LONGEST_TURN_S:
+            self._routing_s = 0.0
+            await asyncio.sleep(0)
 
     def _route(self, update: Update) -> None:
         """Text is made here and not by the receiver, so that a stop string ends a sequence whose reader is slow."""
@@ -141,10 +148,10 @@ class EngineClient:
             new = choice.advance(update)
         except Exception:  # parsers read what a model wrote, and a fault in one must not end the other requests
             logger.exception("A reply cannot be read")
-            inbox.put_nowait(EngineError("the reply cannot be read: the server's log has the details"))
+            inbox.fail(EngineError("the reply cannot be read: the server's log has the details"))
             return self._end([update.id], "error")
-        inbox.put_nowait((choice, new))
         self._observer.advanced(choice, new)
+        inbox.put(choice, new)
         if new.finish_reason:
             self._end([update.id], new.finish_reason, abort=not update.finish_reason)
 

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,19 @@ from typing import Any
 import msgspec
 
 from rorqual.checkpoint.source import read_json
-from rorqual.engine.choice import Choice
+from rorqual.engine.choice import Choice, Stops
 from rorqual.engine.guidance import GuidanceFactory
 from rorqual.engine.prompts import Prompt
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import CheckpointError, RequestError
 from rorqual.scheduler.messages import Limits, NewSequence, Sampling, TokenLogprobs
+from rorqual.text.stop_strings import StopIndex
 from rorqual.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5  # a lower temperature could overflow the logits
+_LONGEST_SALT = 256  # characters that are sent to the worker as they are
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,52 @@ class RequestFactory:
     def create(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None, prompt_only: bool = False
     ) -> Request:
-        """`max_tokens` shrinks to what the context has room for. A `prompt_only` request has empty replies."""
+        return self.create_all([prompt], params, cache_salt, prompt_only)[0]
+
+    def create_all(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        prompt_only: bool = False,
+    ) -> list[Request]:
+        """One request for each prompt. They share one checked copy of the parameters, and all that is built from it.
+
+        `max_tokens` shrinks to what the context has room for. A `prompt_only` request has empty replies.
+        """
         params = replace(params)  # a private copy, checked again in case the caller has changed it
         tokenizer = self._tokenizer if params.detokenize else None
         if params.stop and tokenizer is None:
             raise RequestError("stop strings need a tokenizer and detokenize=True: use stop_token_ids", "stop")
-        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt and cache_salt.isprintable()):
-            raise RequestError("cache_salt must be printable text, and not empty", "cache_salt")
-        sampling = self._sampling(params, self._room_after(prompt))
-        guidance = self._guidance.create(prompt.token_ids, params)
+        cache_salt = _checked_salt(cache_salt)
+        rooms = [(prompt, self._room_after(prompt)) for prompt in prompts]
+        shared = self._sampling(params)
+        grammar = self._guidance.grammar(params)
+        stops = Stops(
+            strings=StopIndex(params.stop_strings),
+            token_ids=frozenset(shared.stop_token_ids),
+            callers_ids=frozenset(params.stop_token_ids or ()),
+        )
 
-        choices, own_seed = [], params.seed not in (None, -1)
-        for index in range(params.n):
-            id = next(self._ids)
-            source = ("request", params.seed, index) if own_seed else ("engine", self._seed, id)
-            seeded = msgspec.structs.replace(sampling, seed=_derive_seed(source), repeatable=own_seed)
-            sequence = NewSequence(id, prompt.token_ids, seeded, cache_salt, guidance)
-            choices.append(Choice(sequence, params, tokenizer, 0 if prompt_only else sampling.max_tokens))
-        return Request(prompt, params, choices)
+        requests = []
+        for prompt, room in rooms:
+            max_tokens = min(shared.max_tokens, room)
+            min_tokens = min(shared.min_tokens, max_tokens)
+            guidance = self._guidance.for_prompt(prompt.token_ids, params, grammar)
+            choices = []
+            for index in range(params.n):
+                id = next(self._ids)
+                source = ("request", params.seed, index) if shared.repeatable else ("engine", self._seed, id)
+                seed = _derive_seed(source)
+                sampling = msgspec.structs.replace(shared, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens)
+                sequence = NewSequence(id, prompt.token_ids, sampling, cache_salt, guidance)
+                choices.append(Choice(sequence, params, stops, tokenizer, 0 if prompt_only else max_tokens))
+            requests.append(Request(prompt, params, choices))
+        return requests
+
+    def close(self) -> None:
+        """Ends the processes that try grammars."""
+        self._guidance.close()
 
     def _room_after(self, prompt: Prompt) -> int:
         length, most = len(prompt.token_ids), self.limits.max_model_len
@@ -81,7 +111,8 @@ class RequestFactory:
         self._check_ids(prompt.token_ids, prompt.field)
         return most - length
 
-    def _sampling(self, params: SamplingParams, room: int) -> Sampling:
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        """Each prompt lowers the limits on tokens to its room, and each choice adds its seed."""
         alternatives, most = {}, min(self.limits.max_logprobs, self.limits.vocab_size)
         for field in ("logprobs", "prompt_logprobs"):
             asked = getattr(params, field)
@@ -93,10 +124,10 @@ class RequestFactory:
         stop_token_ids = set(params.stop_token_ids or ()) | (set() if params.ignore_eos else self._eos)
         if params.min_tokens and len(stop_token_ids) == self.limits.vocab_size:
             raise RequestError("min_tokens cannot be met when every token is in stop_token_ids", "min_tokens")
-        max_tokens = min(params.max_tokens or room, room)
         return Sampling(
-            max_tokens=max_tokens,
-            min_tokens=min(params.min_tokens, max_tokens),
+            max_tokens=params.max_tokens or self.limits.max_model_len,
+            min_tokens=params.min_tokens,
+            repeatable=params.seed not in (None, -1),
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW and params.top_k != 1 else 0.0,
             top_k=params.top_k if 0 < params.top_k < self.limits.vocab_size else 0,
             top_p=params.top_p,
@@ -130,6 +161,17 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     if defaults:
         logger.info("Default sampling, from %s: %s", path.name, defaults)
     return defaults
+
+
+def _checked_salt(salt: str | None) -> str | None:
+    """A long salt is replaced by its digest, as the worker would otherwise get and hash it for every prompt."""
+    if salt is None:
+        return None
+    if not (isinstance(salt, str) and salt and salt.isprintable()):
+        raise RequestError("cache_salt must be printable text, and not empty", "cache_salt")
+    if len(salt) <= _LONGEST_SALT:
+        return salt
+    return "\0" + hashlib.sha256(salt.encode()).hexdigest()  # no caller's salt has that first character
 
 
 def _derive_seed(source: tuple[str, int | None, int]) -> int:

@@ -3,18 +3,25 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
+
+import msgspec
 
 from rorqual.engine.choice import Choice, Reply
 from rorqual.engine.outputs import Logprob, ranked
 from rorqual.engine.requests import Request
 from rorqual.scheduler.messages import TokenLogprobs
 from rorqual.server.bodies import GenerationBody
+from rorqual.server.encoding import array, encode, encode_items, encode_once
 from rorqual.server.errors import ErrorResponse
 from rorqual.server.protocol import ChatBody, OpenAiBody
 from rorqual.text.chat import Json
 from rorqual.text.detokenizer import Detokenizer
-from rorqual.text.replies import Part
+from rorqual.text.replies import Part, merge_parts
 from rorqual.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
@@ -22,6 +29,18 @@ _LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
+
+
+@lru_cache(maxsize=1 << 15)
+def _describe(tokenizer: Tokenizer, token: int) -> tuple[str, tuple[int, ...]]:
+    """A token's spelling and bytes. The alternatives at different positions are mostly the same common tokens."""
+    data = tokenizer.token_bytes(token)
+    if not tokenizer.knows(token):
+        return f"token_id:{token}", tuple(data)
+    try:
+        return data.decode(), tuple(data)
+    except UnicodeDecodeError:  # parts of characters must stay distinct, since they are keys of top_logprobs
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), tuple(data)
 
 
 class Answer(ABC):
@@ -41,7 +60,8 @@ class Answer(ABC):
         self._output_tokens = self._reasoning_tokens = 0  # of what has been worded
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Iterator[bytes]:
+        """The JSON of the finished answer, in pieces that are encoded as they are asked for."""
 
     @abstractmethod
     def events(self, choice: Choice, new: Reply) -> list[Json]: ...
@@ -67,20 +87,14 @@ class Answer(ABC):
         self._reasoning_tokens += reply.reasoning_tokens
 
     def _spell(self, token: int) -> str:
-        if self._tokenizer is None or not self._tokenizer.knows(token):
-            return f"token_id:{token}"
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # parts of characters must stay distinct, since they are keys of top_logprobs
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return _describe(self._tokenizer, token)[0] if self._tokenizer else f"token_id:{token}"
 
-    def _position(self, at: TokenLogprobs) -> Json:
+    def _position(self, at: TokenLogprobs) -> msgspec.Raw:
         top = [self._score(token, logprob) for token, logprob in zip(at.top_tokens, at.top_logprobs, strict=True)]
-        return self._score(at.token, at.logprob) | {"top_logprobs": top}
+        return encode_once(self._score(at.token, at.logprob) | {"top_logprobs": top})
 
     def _score(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.token_bytes(token)) if self._tokenizer else None
+        data = _describe(self._tokenizer, token)[1] if self._tokenizer else None
         return {"token": self._spell(token), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
 
 
@@ -95,47 +109,71 @@ class ChoicesAnswer(Answer):
         pairs = [(request, choice) for request in self.requests for choice in request.choices]
         self._places = {choice: (index, request) for index, (request, choice) in enumerate(pairs)}
         self._with_ids = self.body.return_token_ids or self._tokenizer is None
+        self._repeats_prompt = self.body.echo or self.body.return_token_ids or self.body.prompt_logprobs is not None
+        self._usage_in_chunks = (
+            self.body.stream_options.include_usage and self.body.stream_options.continuous_usage_stats
+        )
 
-    def whole(self) -> Json:
-        choices = [self._choice(choice, choice.reply) for choice in self._places]
-        return self._envelope(self.whole_object, choices, usage=True)
+    def whole(self) -> Iterator[bytes]:
+        """Each choice may repeat the prompt and its scores, so only one is held at a time."""
+        head = {"id": self._id, "created": self._created, "model": self._model, "object": self.whole_object}
+        yield encode(head).removesuffix(b"}") + b',"choices":['
+        for index, choice in enumerate(self._places):
+            if index:
+                yield b","
+            yield encode(self._choice(choice, choice.reply))
+        yield b"]," + encode({"usage": self._usage()} | self._beside_choices()).removeprefix(b"{")
 
     def events(self, choice: Choice, new: Reply) -> list[Json]:
-        options = self.body.stream_options
-        usage = options.include_usage and options.continuous_usage_stats
-        return [self._envelope(self.chunk_object, [self._choice(choice, new)], usage)]
+        first = not self._started
+        chunk = self._chunk([self._choice(choice, new)], self._usage_in_chunks)
+        return [chunk | self._beside_choices() if first else chunk]
 
     def last_events(self) -> list[Json]:
-        return [self._envelope(self.chunk_object, [], usage=True)] if self.body.stream_options.include_usage else []
+        return [self._chunk([], usage=True)] if self.body.stream_options.include_usage else []
 
     def failure(self, error: ErrorResponse) -> list[Json]:
         return [error.openai]
 
     def is_slow(self, choice: Choice) -> bool:
-        return choice not in self._started and (self.body.echo or self.body.prompt_logprobs is not None)
+        return self._repeats_prompt and choice not in self._started
 
     @abstractmethod
     def _content(self, request: Request, choice: Choice, reply: Reply, first: bool) -> Json:
         """The route's own keys of one entry of `choices`."""
 
-    def _envelope(self, kind: str, choices: list[Json], usage: bool) -> Json:
-        head = {"id": self._id, "created": self._created, "model": self._model, "object": kind}
-        return head | {"choices": choices, "usage": self._usage() if usage else None}
+    def _beside_choices(self) -> Json:
+        """The route's own keys of the whole answer, or of the first chunk."""
+        return {}
+
+    def _chunk(self, choices: list[Json], usage: bool) -> Json:
+        return {
+            "id": self._id,
+            "created": self._created,
+            "model": self._model,
+            "object": self.chunk_object,
+            "choices": choices,
+            "usage": self._usage() if usage else None,
+        }
 
     def _choice(self, choice: Choice, reply: Reply) -> Json:
         index, request = self._places[choice]
         first = choice not in self._started
         self._note(choice, reply)
         reason = "tool_calls" if reply.finish_reason == "stop" and choice.reply.has_calls else reply.finish_reason
-        entry = {"index": index, **self._content(request, choice, reply, first)}
-        entry |= {"finish_reason": reason, "stop_reason": reply.stop_reason}
-        return entry | ({"token_ids": reply.token_ids} if self._with_ids else {})
+        content = self._content(request, choice, reply, first)
+        entry = {"index": index, **content, "finish_reason": reason, "stop_reason": reply.stop_reason}
+        if self._with_ids:
+            entry["token_ids"] = reply.token_ids
+        return entry
 
     def _about_prompt(self, request: Request) -> Json:
-        """vLLM's additions."""
-        about: Json = {"prompt_token_ids": request.prompt.token_ids} if self.body.return_token_ids else {}
+        """vLLM's additions, already encoded."""
+        about: Json = {}
+        if self.body.return_token_ids:
+            about["prompt_token_ids"] = encode_once(request.prompt.token_ids)
         if self.body.prompt_logprobs is not None:
-            about["prompt_logprobs"] = [None, *map(self._ranked, request.prompt_logprobs or ())]
+            about["prompt_logprobs"] = array(b"null", encode_items(map(self._ranked, request.prompt_logprobs or ())))
         return about
 
     def _ranked(self, position: TokenLogprobs) -> dict[int, Logprob]:
@@ -156,32 +194,52 @@ class ChoicesAnswer(Answer):
         return f"token_id:{token}" if self.body.return_tokens_as_token_ids else super()._spell(token)
 
 
+@dataclass
+class _Opening:
+    """What every choice of one prompt begins with. It is computed and encoded once."""
+
+    about_prompt: Json
+    echo: str = ""
+    logprobs: dict[str, bytes] = field(default_factory=dict)  # the echoed items of each list in `logprobs`
+
+
 class CompletionAnswer(ChoicesAnswer):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._echoed: dict[Choice, int] = {}  # characters
+        self._openings: dict[Choice, _Opening] = {}  # by each prompt's first choice
 
     def _content(self, request: Request, choice: Choice, reply: Reply, first: bool) -> Json:
-        echo = ""
-        offsets: list[int] = []
-        positions: list[TokenLogprobs | None] = []
-        if first and self.body.echo:
-            echo, offsets = self._echo(request)
-            positions = [None, *(request.prompt_logprobs or ())]
-            self._echoed[choice] = len(echo)
-        content: Json = {"text": echo + reply.text, "logprobs": None}
+        if request.choices[0] not in self._openings:
+            self._openings[request.choices[0]] = self._opening(request)
+        opening = self._openings[request.choices[0]]
+        content: Json = {"text": opening.echo + reply.text if first else reply.text, "logprobs": None}
         if request.params.logprobs is not None:
-            tokens = (request.prompt.token_ids if positions else []) + reply.token_ids
-            positions += reply.logprobs
-            content["logprobs"] = {
-                "tokens": [self._spell(token) for token in tokens],
-                "token_logprobs": [at and max(at.logprob, _LEAST_LOGPROB) for at in positions],
-                "top_logprobs": [at and self._top(at) for at in positions],
-                "text_offset": offsets + [self._echoed.get(choice, 0) + offset for offset in reply.offsets],
-            }
-        return content | (self._about_prompt(request) if first else {})
+            offsets = [len(opening.echo) + offset for offset in reply.offsets]
+            own = self._logprobs(reply.token_ids, reply.logprobs, offsets)
+            echoed = opening.logprobs if first else {}
+            content["logprobs"] = {name: array(echoed.get(name, b""), items) for name, items in own.items()}
+        return content | opening.about_prompt if first else content
+
+    def _opening(self, request: Request) -> _Opening:
+        opening, prompt = _Opening(self._about_prompt(request)), request.prompt
+        if self.body.echo and request.params.logprobs is not None:
+            opening.echo, offsets = self._echo(request)
+            opening.logprobs = self._logprobs(prompt.token_ids, [None, *(request.prompt_logprobs or ())], offsets)
+        elif self.body.echo:
+            opening.echo = self._echo(request)[0] if prompt.text is None else prompt.text
+        return opening
+
+    def _logprobs(
+        self, tokens: list[int], positions: Sequence[TokenLogprobs | None], offsets: list[int]
+    ) -> dict[str, bytes]:
+        return {
+            "tokens": encode_items(map(self._spell, tokens)),
+            "token_logprobs": encode_items(at and max(at.logprob, _LEAST_LOGPROB) for at in positions),
+            "top_logprobs": encode_items(at and self._top(at) for at in positions),
+            "text_offset": encode_items(offsets),
+        }
 
     def _top(self, position: TokenLogprobs) -> dict[str, float]:
         scores = [*zip(position.top_tokens, position.top_logprobs, strict=True), (position.token, position.logprob)]
@@ -192,10 +250,10 @@ class CompletionAnswer(ChoicesAnswer):
         prompt = request.prompt
         if self._tokenizer is None:
             return "", [0] * len(prompt.token_ids)
-        detokenizer, decoded, offsets = Detokenizer(self._tokenizer, [], skip_special_tokens=False), "", []
-        for token in prompt.token_ids:
-            offsets.append(len(decoded))
-            decoded += detokenizer.push(token)
+        detokenizer = Detokenizer(self._tokenizer, [], skip_special_tokens=False)
+        pieces = [detokenizer.push(token) for token in prompt.token_ids]
+        offsets = list(accumulate(map(len, pieces[:-1]), initial=0))
+        decoded = "".join(pieces)
         if prompt.text is None:
             return decoded + detokenizer.flush(), offsets
         added = max(0, decoded.find(prompt.text))  # such as a start token, which the caller did not write
@@ -211,19 +269,17 @@ class ChatAnswer(ChoicesAnswer):
         self._calls = dict.fromkeys(self._places, 0)  # that have begun
         self._in_content = {choice: not (choice.parser and choice.parser.thinking) for choice in self._places}
 
-    def _envelope(self, kind: str, choices: list[Json], usage: bool) -> Json:
-        envelope = super()._envelope(kind, choices, usage)
-        for entry in choices:  # a chat has one prompt, so what is said of it stands outside the choices
-            envelope |= entry.pop("prompt", {})
-        return envelope
+    def _beside_choices(self) -> Json:
+        """A chat has one prompt, so what is said of it stands outside the choices."""
+        return self._about_prompt(self.requests[0])
 
     def _usage(self) -> Json:
         return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
 
     def _content(self, request: Request, choice: Choice, reply: Reply, first: bool) -> Json:
-        text = (self._echo() if first else "") + reply.text
+        text = self._echo + reply.text if first else reply.text
         message: Json = {"role": "assistant"} if first else {}
-        reasoning = "".join(part.text for part in reply.parts if part.kind == "reasoning")
+        reasoning = "".join([piece for kind, piece in reply.parts if kind == "reasoning"])
         if reply.parts:
             self._in_content[choice] = reply.parts[-1].kind == "content"
         if text or self._in_content[choice]:  # clients take even empty content for the end of the reasoning
@@ -236,23 +292,25 @@ class ChatAnswer(ChoicesAnswer):
             nothing = dict.fromkeys(["reasoning", "reasoning_content", "refusal"])
             message = {"content": None if reasoning or calls else ""} | nothing | message
         logprobs = {"content": [self._position(at) for at in reply.logprobs]} if self.body.logprobs else None
-        content: Json = {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
-        return content | ({"prompt": self._about_prompt(request)} if first and len(self._started) == 1 else {})
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
     def _tool_calls(self, choice: Choice, parts: list[Part]) -> list[Json]:
         """A stream gets what is new of each. A whole message gets those that are finished."""
         calls: list[Json] = []
-        for kind, text in parts:
+        for kind, text in merge_parts(parts):
             if kind == "name":
                 self._calls[choice] += 1
                 calls.append({"id": new_id("call_"), "type": "function", "function": {"name": text, "arguments": ""}})
             elif kind == "arguments":
                 calls = calls or [{"function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += text
+        if not calls:
+            return calls
         if self.body.stream:
             return [{"index": index} | call for index, call in enumerate(calls, self._calls[choice] - len(calls))]
         return calls[: parts.count(Part("end"))]
 
+    @cached_property
     def _echo(self) -> str:
         last = self.body.messages[-1]
         if not (self.body.echo and last.role == "assistant" and last.content):

@@ -1,12 +1,8 @@
 """Runs an answer's requests for as long as its client is there to receive it."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import msgspec
 from fastapi import Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -15,10 +11,15 @@ from rorqual.engine.choice import Choice, Reply
 from rorqual.engine.client import EngineClient
 from rorqual.errors import RequestError, RorqualError
 from rorqual.server.answers import Answer
+from rorqual.server.encoding import encode, encode_events
 from rorqual.server.errors import error_response
 from rorqual.text.chat import Json
 
 KEEP_ALIVE_SECONDS = 15.0  # agents give up on a silent stream, and a long prompt is silent for minutes
+
+# Encoding pauses once it has this much to write, and goes on when the client has taken it.
+_STREAM_WRITE_BYTES = 1 << 16
+_WHOLE_WRITE_BYTES = 1 << 20
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -39,70 +40,85 @@ class Delivery(Response):
             work.add_done_callback(lambda _: watch.cancel())
             watch.add_done_callback(lambda _: work.cancel())
 
-    async def _replies(self) -> AsyncGenerator[tuple[Choice, Reply]]:
-        async with aclosing(self._engine.generate(self._answer.requests)) as replies:
-            async for choice, new in replies:
-                if new.model_fault:  # not a 503, because the engine lives on
-                    raise HTTPException(500, new.error)
-                if new.error:
-                    raise self._answer.body.in_own_terms(RequestError(new.error, "structured_outputs"))
-                yield choice, new
-
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with aclosing(self._replies()) as replies:
-                async for _ in replies:
-                    pass
-            response = await json_response(self._answer.whole)
+            with self._engine.submit(self._answer.requests, streamed=False) as inbox:
+                while inbox.unfinished:
+                    await inbox.wait()
+                    for _, ending in iter(inbox.take, None):
+                        self._check(ending)
         except (RorqualError, HTTPException) as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            return await error_response(error)(scope, receive, send)
+
+        pieces = self._answer.whole()
+        data, more = await asyncio.to_thread(_gather, pieces)
+        if not more:
+            return await Response(data, media_type="application/json")(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+        while more:
+            await _write(send, data)
+            data, more = await asyncio.to_thread(_gather, pieces)
+        await _write(send, data, more=False)
 
     async def _stream(self, send: Send) -> None:
         answer = self._answer
-
-        async def write(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        async def keep_alive() -> None:
-            while answer.keep_alive:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await write(answer.keep_alive)
-
-        def encoded(choice: Choice, new: Reply) -> bytes:
-            return _frames(answer.events(choice, new))
-
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        pulse = asyncio.create_task(keep_alive())
+        pulse = asyncio.create_task(self._keep_alive(send))
+        unsent = b""
         try:
-            async with aclosing(self._replies()) as replies:
-                async for choice, new in replies:
-                    slow = answer.is_slow(choice)
-                    await write(await asyncio.to_thread(encoded, choice, new) if slow else encoded(choice, new))
-                    await asyncio.sleep(0)  # a backlog must not hold the loop, nor hide a disconnect
+            with self._engine.submit(answer.requests, streamed=True) as inbox:
+                while inbox.unfinished:
+                    await inbox.wait()
+                    while len(unsent) < _STREAM_WRITE_BYTES and (item := inbox.take()):
+                        choice, new = item
+                        self._check(new)
+                        if answer.is_slow(choice):
+                            unsent += await asyncio.to_thread(self._events, choice, new)
+                        else:
+                            unsent += self._events(choice, new)
+                    if unsent:
+                        await _write(send, unsent)
+                        unsent = b""
             ending = answer.last_events()
         except (RorqualError, HTTPException) as error:
             ending = answer.failure(error_response(error))
         finally:
             pulse.cancel()
-        await write(_frames(ending) + answer.terminator, more=False)
+        await _write(send, unsent + encode_events(ending) + answer.terminator, more=False)
+
+    def _events(self, choice: Choice, new: Reply) -> bytes:
+        return encode_events(self._answer.events(choice, new))
+
+    def _check(self, new: Reply) -> None:
+        """One choice's failure ends the whole request."""
+        if new.model_fault:  # not a 503, because the engine lives on
+            raise HTTPException(500, new.error)
+        if new.error:
+            raise self._answer.body.in_own_terms(RequestError(new.error, "structured_outputs"))
+
+    async def _keep_alive(self, send: Send) -> None:
+        while self._answer.keep_alive:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await _write(send, self._answer.keep_alive)
 
 
 async def json_response(build: Callable[[], Json]) -> Response:
-    return Response(await asyncio.to_thread(lambda: _encode(build())), media_type="application/json")
+    return Response(await asyncio.to_thread(lambda: encode(build())), media_type="application/json")
 
 
-def _frames(events: list[Json]) -> bytes:
-    """Server-sent events. One that has a type is named after it."""
-    names = (f"event: {event['type']}\n".encode() if "type" in event else b"" for event in events)
-    return b"".join(b"%bdata: %b\n\n" % (name, _encode(event)) for name, event in zip(names, events, strict=True))
+def _gather(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
+    """The next write of a whole answer, and whether there may be more."""
+    data = bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) >= _WHOLE_WRITE_BYTES:
+            return bytes(data), True
+    return bytes(data), False
 
 
-def _encode(value: Any) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # it repeats text of the request's that is not valid Unicode
-        return json.dumps(value, default=msgspec.to_builtins).encode()
+async def _write(send: Send, data: bytes, more: bool = True) -> None:
+    """Waits while the client has not taken what was written before."""
+    await send({"type": "http.response.body", "body": data, "more_body": more})
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -1,5 +1,6 @@
 """A reply as Anthropic's blocks and events."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -7,10 +8,11 @@ import msgspec
 from rorqual.engine.choice import Choice, Reply
 from rorqual.server.answers import Answer, new_id
 from rorqual.server.bodies import seal
+from rorqual.server.encoding import encode
 from rorqual.server.errors import ErrorResponse
 from rorqual.server.messages_body import MessagesBody
 from rorqual.text.chat import Json
-from rorqual.text.replies import Part
+from rorqual.text.replies import Part, merge_parts
 
 
 class MessagesAnswer(Answer):
@@ -27,18 +29,18 @@ class MessagesAnswer(Answer):
         self._pieces: list[str] = []  # of the open one
         self._count = 0  # of blocks that have begun
 
-    def whole(self) -> Json:
+    def whole(self) -> Iterator[bytes]:
         self.events(self._choice, self._choice.reply)
-        return self._message() | self._ending() | {"content": self._blocks}
+        yield encode(self._message() | self._ending() | {"content": self._blocks})
 
     def events(self, choice: Choice, new: Reply) -> list[Json]:
-        first = [] if self._started else [{"type": "message_start", "message": self._message()}]
+        events: list[Json] = [] if self._started else [{"type": "message_start", "message": self._message()}]
         self._note(choice, new)
-        return (
-            first
-            + [event for part in new.parts for event in self._add(part)]
-            + (self._close() if new.finish_reason else [])
-        )
+        for part in merge_parts(new.parts):
+            events += self._add(part)
+        if new.finish_reason:
+            events += self._close()
+        return events
 
     def last_events(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
@@ -51,6 +53,7 @@ class MessagesAnswer(Answer):
         return self.body.thinking is not None and self.body.thinking.display == "omitted"
 
     def _add(self, part: Part) -> list[Json]:
+        events: list[Json]
         match part.kind:
             case "name":
                 return self._begin({"type": "tool_use", "id": new_id("toolu_"), "name": part.text, "input": {}})
@@ -60,8 +63,9 @@ class MessagesAnswer(Answer):
                 events, delta = [], {"type": "input_json_delta", "partial_json": part.text}
             case kind:
                 name = "thinking" if kind == "reasoning" else "text"
-                block = {"type": name, name: ""} | ({"signature": ""} if kind == "reasoning" else {})
-                events = [] if self._open and self._open["type"] == name else self._begin(block)
+                events = []
+                if not self._open or self._open["type"] != name:
+                    events = self._begin({"type": name, name: ""} | ({"signature": ""} if kind == "reasoning" else {}))
                 delta = {"type": f"{name}_delta", name: part.text}
         self._pieces.append(part.text)
         return (

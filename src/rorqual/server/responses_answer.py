@@ -1,15 +1,19 @@
 """A reply as the items and events of OpenAI's Responses API."""
 
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
+
+import msgspec
 
 from rorqual.engine.choice import Choice, Reply
 from rorqual.server.answers import Answer, new_id
 from rorqual.server.bodies import Verbatim, seal
+from rorqual.server.encoding import encode
 from rorqual.server.errors import ErrorResponse
 from rorqual.server.responses_body import CustomTool, ResponsesBody
 from rorqual.text.chat import Json, arguments_of
-from rorqual.text.replies import Part
+from rorqual.text.replies import Part, merge_parts
 
 
 class ResponsesAnswer(Answer):
@@ -26,17 +30,17 @@ class ResponsesAnswer(Answer):
         self._items: list[Json] = []  # the finished ones
         self._open: Json | None = None
         self._pieces: list[str] = []  # of the open one
-        self._scores: list[Json] = []  # of its tokens
+        self._scores: list[msgspec.Raw] = []  # of its tokens
 
-    def whole(self) -> Json:
+    def whole(self) -> Iterator[bytes]:
         self.events(self._choice, self._choice.reply)
-        return self._finished()
+        yield encode(self._finished())
 
     def events(self, choice: Choice, new: Reply) -> list[Json]:
         events = self._beginning()
         self._note(choice, new)
         scores = [self._position(at) for at in new.content_logprobs]
-        for part in new.parts:
+        for part in merge_parts(new.parts):
             events += self._add(part, scores)
             scores = [] if part.kind == "content" else scores
         if self._open and self._open["type"] == "message":
@@ -55,7 +59,7 @@ class ResponsesAnswer(Answer):
         stages = () if self._started else ("created", "in_progress")
         return [self._event(stage, response=self._response("in_progress")) for stage in stages]
 
-    def _add(self, part: Part, scores: list[Json]) -> list[Json]:
+    def _add(self, part: Part, scores: list[msgspec.Raw]) -> list[Json]:
         if part.kind == "end":
             return self._close()
         if part.kind == "name":

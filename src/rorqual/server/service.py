@@ -1,7 +1,7 @@
 """Turns request bodies into engine requests. A long prompt makes this slow, so the routes call it in a thread."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -47,7 +47,7 @@ class Service:
         with self._checked(body):
             params, most = self._params(body, len(body.prompts)), self.factory.limits.max_model_len
             prompts = (self.encoder.encode(prompt, body.add_special_tokens, most) for prompt in body.prompts)
-            requests = [self._request(body, prompt, params, body.prompt_only) for prompt in prompts]
+            requests = self._requests(body, prompts, params, body.prompt_only)
             return CompletionAnswer(body, requests, self.names[0], self.encoder.tokenizer)
 
     def chat(self, body: ChatBody | MessagesBody | ResponsesBody) -> Answer:
@@ -59,7 +59,7 @@ class Service:
             if grammar := tool_grammar(calls, functions, chat.tool_choice, schema):
                 params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
             try:
-                request = self._request(body, prompt, params)
+                [request] = self._requests(body, [prompt], params)
             except RequestError as error:
                 if not grammar or error.field != "structured_outputs":
                     raise
@@ -69,8 +69,9 @@ class Service:
                 )  # of a grammar of ours
                 raise RequestError(f"{what} cannot be enforced: {cause}", "tools") from None
             rules = calls if functions else None, chat.tool_choice, params.structured_outputs is not None
+            parser = ReplyParser(self._tokenizer("messages"), prompt.token_ids, *rules)
             for choice in request.choices:
-                choice.parser = ReplyParser(self._tokenizer("messages"), prompt.token_ids, *rules)
+                choice.parser = parser.clone()
             return _ANSWERS[type(body)](body, [request], self.names[0], self.encoder.tokenizer)
 
     def count(self, body: Conversation) -> int:
@@ -130,11 +131,11 @@ class Service:
             raise RequestError(f"n={params.n} for {prompts} prompts is more than {MAX_CHOICES} choices", "n")
         return params
 
-    def _request(
-        self, body: GenerationBody, prompt: Prompt, params: SamplingParams, prompt_only: bool = False
-    ) -> Request:
-        request = self.factory.create(prompt, params, body.cache_salt, prompt_only)
-        room = request.choices[0].sequence.sampling.max_tokens
+    def _requests(
+        self, body: GenerationBody, prompts: Iterable[Prompt], params: SamplingParams, prompt_only: bool = False
+    ) -> list[Request]:
+        requests = self.factory.create_all(prompts, params, body.cache_salt, prompt_only)
+        room = min(request.choices[0].sequence.sampling.max_tokens for request in requests)
         # Unlike the default, a limit that the caller set is refused if it does not fit, as OpenAI and vLLM do.
         if (body.sampling_options().get("max_tokens") or 0) > room and not body.shrinks_to_fit:
             raise RequestError(
@@ -142,7 +143,7 @@ class Service:
                 f"{self.factory.limits.max_model_len} tokens, and the prompt leaves {room}",
                 "max_tokens",
             )
-        return request
+        return requests
 
 
 def _answer_schema(params: SamplingParams) -> Json | None:

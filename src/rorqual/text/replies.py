@@ -1,7 +1,10 @@
 """Splits a chat's reply, as its tokens arrive, into reasoning, content and tool calls."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal, NamedTuple, Protocol, Self
 
 from rorqual.text.chat import Json, ToolChoice
 from rorqual.text.tokenizer import Tokenizer
@@ -12,6 +15,19 @@ class Part(NamedTuple):
 
     kind: Literal["reasoning", "content", "name", "arguments", "end"]
     text: str = ""
+
+
+def merge_parts(parts: list[Part]) -> list[Part]:
+    """Makes one part of each run of reasoning, content or arguments."""
+    if len(parts) < 2:
+        return parts
+    merged: list[Part] = []
+    for kind, run in groupby(parts, attrgetter("kind")):
+        if kind in ("name", "end"):
+            merged += run
+        else:
+            merged.append(Part(kind, "".join([part.text for part in run])))
+    return merged
 
 
 class CallParser(Protocol):
@@ -50,6 +66,12 @@ class ReplyParser:
         self._calls_in_reasoning = calls is not None and calls.ends_reasoning and not constrained
         self._first = True
 
+    def clone(self) -> Self:
+        """A parser for another choice, made without searching the prompt again. This one must be unused."""
+        other = copy.copy(self)
+        other._parser = self._syntax.parser() if self._syntax else None
+        return other
+
     def push(self, token: int, text: str) -> list[Part]:
         """`text` is what the token added to the decoded reply."""
         first, self._first = self._first, False
@@ -75,11 +97,12 @@ class ReplyParser:
 
     def _label(self, parts: list[Part]) -> list[Part]:
         labelled = []
-        for kind, text in parts:
+        for part in parts:
+            kind, text = part
             # Where a call is required, what looks like content is the start of a tag that was cut off.
             if self.done or (kind == "content" and not (text and (self.thinking or self._choice.mode != "required"))):
                 continue
             self.thinking &= kind == "content"
             self.done = kind == "end" and not self._choice.parallel
-            labelled.append(Part("reasoning" if self.thinking else kind, text))
+            labelled.append(Part("reasoning", text) if self.thinking else part)
         return labelled
