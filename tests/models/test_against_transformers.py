@@ -18,6 +18,8 @@ CONFIGS = {
     | {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT_CONTEXT}},
     "llama, linear RoPE": LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}},
     "llama, YaRN": LLAMA | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **SHORT_CONTEXT}},
+    "llama, YaRN's original length at the top level": LLAMA
+    | {"rope_scaling": {"rope_type": "yarn", "factor": 8.0}, "original_max_position_embeddings": 128},
     "mistral": LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 50},
     "qwen2": LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_window": 50},
 }

@@ -5,17 +5,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rorqual.errors import CheckpointError, ConfigError
-from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_checkpoint, write_config, write_deepseek
+from tests.support.checkpoints import (
+    DEEPSEEK,
+    LLAMA,
+    QUANTIZED,
+    rewrite,
+    write_checkpoint,
+    write_config,
+    write_deepseek,
+)
 from tests.support.driving import plain_logprobs, random_prompt, start
 
 PROMPT = random_prompt(40)
-
-
-def rewrite(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 def test_dummy_weights_need_only_the_config(tmp_path):
@@ -81,7 +82,7 @@ def test_float32_weights_keep_all_their_bits(tmp_path):
         (lambda t: t.update({"norm.weight": torch.zeros(256, dtype=torch.int32)}), "has type I32; expected BF16"),
         (lambda t: t.update({"norm.weight": torch.zeros(255)}), r"shape \[255\], but config.json calls for \[256\]"),
         (lambda t: t["layers.0.ffn.gate.tid2eid"].fill_(6), "tid2eid holds values outside 0 to 5"),
-        (lambda t: t["layers.0.ffn.experts.3.w2.scale"].view(torch.uint8).fill_(255), "has a scale above"),
+        (lambda t: t["layers.0.ffn.experts.3.w2.scale"].view(torch.uint8).fill_(200), r"has a scale above 2\^33"),
     ],
 )
 def test_bad_tensors_are_named(tmp_path, change, message):

@@ -9,7 +9,7 @@ import torch
 from rorqual.cache.layout import lay_out
 from rorqual.checkpoint.manifest import Header, check_headers
 from rorqual.checkpoint.weights import Weights
-from rorqual.models.loader import read_architecture
+from rorqual.models.config_file import read_architecture
 from tests.support.checkpoints import meta_tensor
 
 DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 128799}

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 from rorqual.checkpoint.manifest import TYPES
 from rorqual.checkpoint.random import random_tensor
-from rorqual.models.loader import read_architecture
+from rorqual.models.config_file import read_architecture
 from tests.support.tokenizers import VOCAB_SIZE, write_deepseek_tokenizer
 
 LLAMA = {
@@ -150,6 +150,13 @@ def write_checkpoint(folder, config):
     if "engram_layer_ids" in config:
         words = models.WordLevel({f"t{token}": token for token in range(config["vocab_size"])}, "t0")
         Tokenizer(words).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

@@ -48,23 +48,31 @@ class Shards:
         """Only the part that the spec holds."""
         header, (axis, part) = self.headers[name], spec.cut
         tensor = torch.empty(spec.held_shape, dtype=TYPES[header.dtype])
-        target = tensor.view(-1).view(torch.uint8).numpy()
         if axis and part.of > 1:
-            target[:] = np.split(self.map(name, mmap.MADV_NORMAL), part.of, 1)[part.number].flatten()
+            tensor.view(torch.uint8).numpy()[:] = np.split(self.map(name, sequential=True), part.of, 1)[part.number]
             return tensor
+        return self._fill(tensor, header, part.number * tensor.nbytes)
+
+    def read_rows(self, name: str, first: int, count: int) -> Tensor:
+        header = self.headers[name]
+        rows = torch.empty(count, *header.shape[1:], dtype=TYPES[header.dtype])
+        return self._fill(rows, header, first * (header.bytes // header.shape[0]))
+
+    def _fill(self, tensor: Tensor, header: Header, skipped_bytes: int) -> Tensor:
         with (self.folder / header.file).open("rb") as file:
-            file.seek(header.offset + part.number * tensor.nbytes)
-            if file.readinto(target.data) != tensor.nbytes:
+            file.seek(header.offset + skipped_bytes)
+            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise CheckpointError(f"{header.file} was truncated while it was being read")
         return tensor
 
-    def map(self, name: str, advice: int = mmap.MADV_RANDOM) -> np.ndarray:
+    def map(self, name: str, sequential: bool = False) -> np.ndarray:
         """A matrix as read-only uint8 [rows, bytes]. Its pages are read when touched, by default with no read-ahead."""
         header = self.headers[name]
+        lead = header.offset % mmap.ALLOCATIONGRANULARITY  # a mapping must start at a page
         with (self.folder / header.file).open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.madvise(advice)
-        return np.frombuffer(mapped, np.uint8, header.bytes, header.offset).reshape(header.shape[0], -1)
+            mapped = mmap.mmap(file.fileno(), lead + header.bytes, access=mmap.ACCESS_READ, offset=header.offset - lead)
+        mapped.madvise(mmap.MADV_NORMAL if sequential else mmap.MADV_RANDOM)
+        return np.frombuffer(mapped, np.uint8, header.bytes, lead).reshape(*header.shape[:1], -1)
 
 
 def indexed_headers(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Header]:

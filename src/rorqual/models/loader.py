@@ -13,6 +13,7 @@ from torch import Tensor
 from rorqual.cache.expert_cache import ExpertCache
 from rorqual.cache.layout import Layout
 from rorqual.checkpoint.agreement import require_agreement, tensor_fingerprints
+from rorqual.checkpoint.damage import check_files, check_tensor
 from rorqual.checkpoint.manifest import Header, Manifest, check_headers, check_names
 from rorqual.checkpoint.random import random_tensor
 from rorqual.checkpoint.shards import Shards, indexed_headers
@@ -20,24 +21,14 @@ from rorqual.checkpoint.source import SHARD_INDEX, read_json
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.models.deepseek_v4 import DeepseekV4
-from rorqual.models.deepseek_v41 import DeepseekV41
+from rorqual.models.config_file import flattened, read_architecture, with_overrides
 from rorqual.models.interface import Architecture, Drafter, Model
-from rorqual.models.llama import Llama
 from rorqual.models.ngram import NgramDrafter
 from rorqual.parallel.mesh import Mesh
 from rorqual.parallel.place import Place
 from rorqual.progress import progress_bar
 
 logger = logging.getLogger(__name__)
-
-_FAMILIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Architecture]]] = {
-    "DeepseekV4ForCausalLM": ("deepseek_v4", DeepseekV4.from_json),
-    "DeepseekV41ForCausalLM": ("deepseek_v41", DeepseekV41.from_json),
-    "LlamaForCausalLM": ("llama", Llama.from_json),
-    "MistralForCausalLM": ("mistral", Llama.from_json),
-    "Qwen2ForCausalLM": ("qwen2", Llama.from_json),
-}
 
 
 class Loader:
@@ -48,8 +39,8 @@ class Loader:
     """
 
     def __init__(self, config: EngineConfig, folder: Path, rank: int = 0, *, downloaded: bool = True) -> None:
-        stored = _flattened(read_json(folder / "config.json"))
-        raw = stored | _flattened(config.hf_overrides or {})
+        stored = read_json(folder / "config.json")
+        raw = with_overrides(stored, config.hf_overrides or {})
         self.architecture = read_architecture(raw)
         self.stored_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
         self.eos_token_ids = _eos_token_ids(raw, folder, self.architecture.vocab_size)
@@ -63,8 +54,8 @@ class Loader:
         self._shards = None
         headers: Mapping[str, Header] | None = None
         if config.load_format != "dummy":
-            skips_drafter = raw != stored and not drafts  # an override may have changed its shapes
-            wanted = _wanted(self.whole.num_hidden_layers, stored, skips_drafter)
+            skips_drafter = bool(config.hf_overrides) and not drafts  # an override may have changed its shapes
+            wanted = _wanted(self.whole.num_hidden_layers, flattened(stored), skips_drafter)
             if downloaded:
                 self._shards = Shards(folder, wanted)
                 headers = self._shards.headers
@@ -106,13 +97,17 @@ class Loader:
         mesh: Mesh,
         experts: ExpertCache | None = None,
     ) -> tuple[Model, Drafter | None]:
+        if self._shards is not None:
+            check_files(self._shards, self._whole_manifest)
         total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded and not spec.mapped)
         with progress_bar("Loading weights", total, not mesh.venue.rank) as advance:
 
             def read(name: str) -> Tensor:
                 advance((spec := self.manifest[name]).bytes)
                 if self._shards is not None:
-                    return self._shards.read(name, spec)
+                    tensor = self._shards.read(name, spec)
+                    check_tensor(self._shards, name, spec, tensor, dtype)
+                    return tensor
                 whole, (axis, part) = random_tensor(name, spec, self._seed, device), spec.cut
                 return whole if part.of == 1 else whole.chunk(part.of, axis)[part.number].clone()
 
@@ -144,22 +139,6 @@ def check_speculation(speculation: Speculation | None, architecture: Architectur
         raise ConfigError(
             f"speculative_config: num_speculative_tokens={drafts} is too many for this checkpoint: {limit}"
         )
-
-
-def read_architecture(raw: Mapping[str, Any]) -> Architecture:
-    names = raw.get("architectures") or [name for name, (kind, _) in _FAMILIES.items() if kind == raw.get("model_type")]
-    name = str(names[0] if isinstance(names, list) and names else names or raw.get("model_type"))
-    if name not in _FAMILIES:
-        raise CheckpointError(f"unknown architecture {name!r} in config.json; supported: {', '.join(_FAMILIES)}")
-    model_type, from_json = _FAMILIES[name]
-    return from_json({**_flattened(raw), "model_type": model_type})
-
-
-def _flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """A model with vision keeps its text keys in `text_config`. An override may name them with or without it."""
-    text = raw.get("text_config")
-    inner = {key: value for key, value in text.items() if key != "model_type"} if isinstance(text, dict) else {}
-    return {key: value for key, value in raw.items() if key != "text_config"} | inner
 
 
 def _wanted(layers: int, stored: Mapping[str, Any], skips_drafter: bool) -> Callable[[str], bool]:

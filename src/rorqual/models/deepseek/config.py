@@ -135,6 +135,15 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         size, taps = self.dspark_block_size, len(self.dspark_target_layer_ids)
         return DrafterShape("dspark", stages, size, size, taps * self.hidden_size) if stages and size else None
 
+    def check_drafter(self) -> None:
+        """Its keys matter only if it is used."""
+        if not self.dspark_block_size:
+            return
+        require(self.dspark_noise_token_id < self.vocab_size, "dspark_noise_token_id is not in the vocabulary")
+        require(min(self.dspark_target_layer_ids, default=-1) >= 0, "dspark_target_layer_ids must name layers")
+        count, choices = self.experts(self.num_hidden_layers)
+        require(choices <= count, "dspark_num_experts_per_tok exceeds dspark_n_routed_experts")
+
     def place(self, config: EngineConfig, rank: int) -> Place:
         return Place.of(config, rank, whole_by_default=self._prefers_whole_experts(config))
 

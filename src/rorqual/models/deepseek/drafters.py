@@ -11,7 +11,7 @@ from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
 from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, mixer
-from rorqual.models.interface import Draw, Hidden, require
+from rorqual.models.interface import Draw, Hidden
 from rorqual.ops.batch import Batch
 from rorqual.ops.linear import linear
 from rorqual.ops.norm import rms_norm
@@ -87,10 +87,6 @@ class DSpark:
         markov_names: tuple[str, str],
         first_gates: Tensor | None = None,
     ) -> None:
-        require(config.dspark_noise_token_id < config.vocab_size, "dspark_noise_token_id is not in the vocabulary")
-        require(min(config.dspark_target_layer_ids, default=-1) >= 0, "dspark_target_layer_ids must name layers")
-        count, choices = config.experts(config.num_hidden_layers)
-        require(choices <= count, "dspark_num_experts_per_tok exceeds dspark_n_routed_experts")
         self.config, self.trunk, self.first_gates = config, trunk, first_gates
         self.drafts, self.min_confidence = speculation.num_speculative_tokens, speculation.min_confidence
         self.taps = [min(layer, config.num_hidden_layers - 1) for layer in config.dspark_target_layer_ids]

@@ -8,9 +8,12 @@ from rorqual.cache.layout import Growing, Layout, Recent, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
+from rorqual.models.config_keys import Keys
 from rorqual.models.deepseek.drafters import DSpark, Mtp
+from rorqual.models.deepseek.keys import check_synonyms
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
+from rorqual.models.deepseek_v4.keys import KEYS, standardized
 from rorqual.models.deepseek_v4.model import DeepseekV4Model
 from rorqual.models.deepseek_v4.tensors import Tensors
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse, require
@@ -23,12 +26,16 @@ class DeepseekV4(DeepseekV4Config):
     default_block_size: ClassVar[int] = 256
     decoder_reach: ClassVar[int] = 0  # every layer makes entries of its own
     replay_window: ClassVar[int] = 0
+    keys: ClassVar[Keys] = KEYS
+    standardized = staticmethod(standardized)
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "DeepseekV4":
-        resaved = "rope_parameters" in raw and "rope_scaling" not in raw
-        require(not resaved, "transformers saved this in its own layout; DeepSeek's released layout is needed")
-        return parse(raw, cls)
+        lack = "it has neither compress_ratios, as in DeepSeek's released layout, nor transformers' layer_types"
+        require(raw.get("compress_ratios") is not None, lack)
+        architecture = parse(raw, cls)
+        check_synonyms(raw, architecture)
+        return architecture
 
     @property
     def drafter_shape(self) -> DrafterShape | None:
@@ -37,6 +44,8 @@ class DeepseekV4(DeepseekV4Config):
         return DrafterShape("mtp", 1, _MOST_MTP_DRAFTS, 1, 0) if self.draft_blocks == 1 else None
 
     def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
+        if drafter:
+            self.check_drafter()
         tensors = Tensors(self, headers)
         return tensors.trunk() | (tensors.drafter() if drafter else left_on_disk(tensors.drafter()))
 

@@ -10,10 +10,12 @@ from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
 from rorqual.errors import ConfigError
+from rorqual.models.config_keys import Keys
 from rorqual.models.deepseek.drafters import DSpark
+from rorqual.models.deepseek.keys import check_synonyms, deepseek_keys, standardized
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
-from rorqual.models.deepseek_v41.hashing import read_token_map
+from rorqual.models.deepseek_v41.hashing import NgramHash, read_token_map
 from rorqual.models.deepseek_v41.model import DeepseekV41Model
 from rorqual.models.deepseek_v41.tensors import Tensors
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse
@@ -22,10 +24,17 @@ from rorqual.ops.region import Format
 
 class DeepseekV41(DeepseekV41Config):
     default_block_size: ClassVar[int] = 256
+    keys: ClassVar[Keys] = deepseek_keys(
+        read=DeepseekV41Config.__struct_fields__,
+        fixed={"layer_types": (), "mlp_layer_types": (), "compress_rates": ()},  # transformers' keys for V4
+    )
+    standardized = staticmethod(standardized)
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "DeepseekV41":
-        return parse(raw, cls)
+        architecture = parse(raw, cls)
+        check_synonyms(raw, architecture)
+        return architecture
 
     @property
     def decoder_reach(self) -> int:
@@ -40,15 +49,21 @@ class DeepseekV41(DeepseekV41Config):
         return self.dspark_shape(self.num_nextn_predict_layers)
 
     def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
+        if drafter:
+            self.check_drafter()
         tensors = Tensors(self, headers)
         stages = tensors.drafter() if drafter else left_on_disk(tensors.drafter())
         return tensors.trunk() | stages | left_on_disk(tensors.vision())
 
     def file_fingerprints(self, folder: Path) -> dict[str, str]:
-        """Engram's hash depends on the text of each token."""
+        """Engram's hash depends on the text of each token, and must fit the tables' sizes."""
         if not self.engram_layers:
             return {}
         token_map = read_token_map(folder / "tokenizer.json", self)
+        hashing = NgramHash(self, token_map)
+        for index, layer in enumerate(self.engram_layers):
+            rows = self.engram_num_embeddings[self.engram_layer_ids.index(layer)]
+            hashing.check_table(index, f"layers.{layer}.engram.embed.weight", rows)
         return {"tokenizer.json": f"a vocabulary with checksum {zlib.crc32(token_map.tobytes()):08x}"}
 
     def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:

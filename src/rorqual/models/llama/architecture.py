@@ -11,10 +11,19 @@ from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, no
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import ConfigError
+from rorqual.models.config_keys import Keys
 from rorqual.models.interface import Drafter, Model, parse, require, require_division
 from rorqual.models.llama.config import LlamaConfig
+from rorqual.models.llama.keys import KEYS, standardized
 from rorqual.models.llama.model import LlamaModel
 from rorqual.parallel.place import Part, Place
+
+# What transformers assumes for an absent key, where that differs from Llama's default.
+_DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": {},
+    "mistral": {"sliding_window": 4096, "max_position_embeddings": 131072},
+    "qwen2": {"max_position_embeddings": 32768},
+}
 
 
 class Llama(LlamaConfig):
@@ -26,19 +35,38 @@ class Llama(LlamaConfig):
     replay_window: ClassVar[int] = 0
     indexer_shape: ClassVar[None] = None
     drafter_shape: ClassVar[None] = None
+    keys: ClassVar[Keys] = KEYS
+    standardized = staticmethod(standardized)
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "Llama":
-        """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
-        given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-        require(isinstance(given, dict), "rope_scaling and rope_parameters must be objects")
+        raw = {**_DEFAULTS[raw["model_type"]], **raw}
+        scaling = raw["rope_scaling"] or {}
+        require("rope_type" in scaling or scaling.get("factor", 1) == 1, "rope_scaling has a factor but no rope_type")
+        scales = scaling.get("rope_type") in ("linear", "llama3", "yarn")
+        require("factor" in scaling or not scales, "rope_scaling needs a factor")
         rope = {
-            "rope_type": given.get("type", "default"),
+            "rope_type": "default",
             "rope_theta": raw.get("rope_theta") or 10000.0,
             "original_max_position_embeddings": raw.get("max_position_embeddings") or 2048,
-            "partial_rotary_factor": raw.get("partial_rotary_factor") or 1.0,
         }
-        return parse({**raw, "rope": rope | {key: value for key, value in given.items() if value is not None}}, cls)
+        architecture = parse({**raw, "rope": rope | scaling}, cls)
+        architecture._check_windows(raw)
+        return architecture
+
+    def _check_windows(self, raw: Mapping[str, Any]) -> None:
+        """All of Mistral's layers slide if it has a window, and no layer of the other families does."""
+        limits = self.sliding_window is not None and self.sliding_window < self.max_position_embeddings
+        if self.model_type == "llama" and raw.get("use_sliding_window") is None:
+            # transformers applies such a window in its cache but not in its mask, so there is no one right answer.
+            advice = "override it with null, or override architectures with MistralForCausalLM to apply it"
+            require(not limits, f"a Llama has no sliding_window: {advice}")
+        kinds = raw.get("layer_types") or []
+        allowed = ["sliding_attention" if self.model_type == "mistral" and limits else "full_attention"]
+        if self.model_type == "mistral" and not limits:
+            allowed.append("sliding_attention")
+        fits = isinstance(kinds, list) and all(kind in allowed for kind in kinds[: self.num_hidden_layers])
+        require(fits, f"layer_types must all be {allowed[0]}")
 
     def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
         hidden, inner = self.hidden_size, self.intermediate_size

@@ -21,12 +21,6 @@ class Rope(msgspec.Struct, kw_only=True):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
-    mscale: None = None  # variants that are not implemented must not be ignored
-    truncate: bool = True
-    partial_rotary_factor: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(self.truncate and self.partial_rotary_factor == 1, "RoPE must turn whole heads, with `truncate` on")
 
     def frequencies(self, width: int) -> Tensor:
         original = self.original_max_position_embeddings
@@ -69,7 +63,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        require(not self.quantization_config, "Llama-family checkpoints must be unquantised")
+        require(not self.quantization_config, "it has a quantization_config, and Llamas must be unquantised")
         require(not self.use_sliding_window, "use_sliding_window must be false")
         require(self.num_attention_heads % self.num_key_value_heads == 0, "KV heads must divide the attention heads")
         require(self.head_dim and self.head_dim % 4 == 0, "head_dim must be a multiple of 4")

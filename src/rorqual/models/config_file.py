@@ -1,0 +1,87 @@
+"""From config.json and the user's overrides to an architecture."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rorqual.errors import CheckpointError
+from rorqual.models.config_keys import check_keys, check_overrides, require_same
+from rorqual.models.deepseek_v4 import DeepseekV4
+from rorqual.models.deepseek_v41 import DeepseekV41
+from rorqual.models.interface import Architecture
+from rorqual.models.llama import Llama
+
+Family = type[DeepseekV4] | type[DeepseekV41] | type[Llama]
+
+_FAMILIES: dict[str, tuple[str, Family]] = {
+    "DeepseekV4ForCausalLM": ("deepseek_v4", DeepseekV4),
+    "DeepseekV41ForCausalLM": ("deepseek_v41", DeepseekV41),
+    "LlamaForCausalLM": ("llama", Llama),
+    "MistralForCausalLM": ("mistral", Llama),
+    "Qwen2ForCausalLM": ("qwen2", Llama),
+}
+# The loader reads these for every family. Beside `text_config` they may also describe the model that wraps it.
+_COMMON_KEYS = ("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
+# An override of one of these objects that leaves out the keys which name its kind changes only the keys that it has.
+_KIND_KEYS = {
+    "rope_scaling": {"type", "rope_type"},
+    "rope_parameters": {"type", "rope_type", "main", "compress"},
+    "quantization_config": {"quant_method"},
+}
+
+
+def read_architecture(raw: Mapping[str, Any]) -> Architecture:
+    model_type, family = _family(flattened(raw))
+    settings = family.standardized(_checked_flat(raw, family))
+    check_keys(settings, family.keys)
+    return family.from_json(settings | {"model_type": model_type})
+
+
+def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's settings, flat. An override replaces a setting under whichever of its names the file uses."""
+    _, family = _family(flattened(stored) | flattened(overrides))
+    stored, changes = _checked_flat(stored, family), _checked_flat(overrides, family)
+    check_overrides(changes, dict.fromkeys(_COMMON_KEYS) | stored, family.keys)
+    settings = family.standardized(stored)
+
+    for key, kind_keys in _KIND_KEYS.items():
+        old, new = settings.get("rope_scaling" if key == "rope_parameters" else key), changes.get(key)
+        if isinstance(old, dict) and isinstance(new, dict) and new and not kind_keys & new.keys():
+            changes[key] = old | new
+    if "rope_parameters" in changes:
+        settings.pop("rope_scaling", None)
+    if "torch_dtype" in changes:
+        settings.pop("dtype", None)
+    quantization = settings.get("quantization_config")
+    if "expert_dtype" in changes and isinstance(quantization, dict):
+        settings["quantization_config"] = quantization | {"expert_dtype": changes["expert_dtype"]}
+    return settings | changes
+
+
+def flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A model with vision keeps its text keys in `text_config`. An override may name them with or without it."""
+    outer = {key: value for key, value in raw.items() if key != "text_config"}
+    return outer | {key: value for key, value in _text_keys(raw).items() if value is not None or key not in outer}
+
+
+def _text_keys(raw: Mapping[str, Any]) -> dict[str, Any]:
+    text = raw.get("text_config")
+    if text is not None and not isinstance(text, dict):
+        raise CheckpointError("config.json is invalid: text_config must be an object")
+    return {key: value for key, value in (text or {}).items() if key != "model_type"}
+
+
+def _checked_flat(raw: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """Refuses a setting that has one value inside `text_config` and another beside it."""
+    known = {path[0] for path in family.keys.paths()} - {*_COMMON_KEYS}
+    for key, value in _text_keys(raw).items():
+        if key in known and value is not None and raw.get(key) is not None:
+            require_same(key, raw[key], f"text_config.{key}", value)
+    return flattened(raw)
+
+
+def _family(raw: Mapping[str, Any]) -> tuple[str, Family]:
+    names = raw.get("architectures") or [name for name, (kind, _) in _FAMILIES.items() if kind == raw.get("model_type")]
+    name = str(names[0] if isinstance(names, list) and names else names or raw.get("model_type"))
+    if name not in _FAMILIES:
+        raise CheckpointError(f"unknown architecture {name!r} in config.json; supported: {', '.join(_FAMILIES)}")
+    return _FAMILIES[name]

@@ -1,0 +1,176 @@
+"""No shard is fetched of a model that will be refused. The Hub is a local server that records its requests."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+from safetensors import safe_open
+
+from rorqual import LLM
+from rorqual.checkpoint.source import SHARD_INDEX, resolve_model
+from rorqual.config import EngineConfig
+from rorqual.engine.preflight import check_engine
+from rorqual.errors import CheckpointError, ConfigError
+from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, QUANTIZED, drafting, rewrite, write_checkpoint
+
+COMMIT = "c0" * 20
+CONFIG = DEEPSEEK | QUANTIZED | {"num_hidden_layers": 1, "compress_ratios": [0]}
+NVFP4 = {"quantization_config": CONFIG["quantization_config"] | {"moe_quant_algo": "NVFP4"}}
+SMALL = {"skip_tokenizer_init": True, "device": "cpu", "max_model_len": 256, "kv_cache_memory_bytes": 16 << 20}
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}
+        self.paths = []
+
+    def publish(self, folder, config_changes=None, extra_names=(), missing_names=()):
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        config = json.loads(self.files["config.json"]) | (config_changes or {})
+        stored = safe_open(folder / "model.safetensors", "np").keys()
+        names = [name for name in (*stored, *extra_names) if name not in missing_names]
+        self.files["config.json"] = json.dumps(config).encode()
+        self.files[SHARD_INDEX] = json.dumps({"weight_map": dict.fromkeys(names, "model.safetensors")}).encode()
+
+    @property
+    def shard_requests(self):
+        return [path for path in self.paths if path.endswith(".safetensors")]
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        self.server.paths.append(path)
+        if "/resolve/" in path:
+            body = files.get(path.rpartition("/")[2])
+        elif "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            body = json.dumps(listing).encode()
+        else:
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
+        self.send_response(404 if body is None else 200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
+        self.send_header("Content-Length", len(body or b""))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body or b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("published"), CONFIG)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        thread = threading.Thread(target=hub.serve_forever, args=(0.01,))
+        thread.start()
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield hub
+        hub.shutdown()
+        thread.join()
+
+
+def fetch(**options):
+    return resolve_model(EngineConfig(model="org/model", **SMALL | options), check_engine)
+
+
+@pytest.mark.parametrize(
+    ("published", "options", "message"),
+    [
+        ({"config_changes": NVFP4}, {}, 'moe_quant_algo = "NVFP4"'),
+        ({"config_changes": {"vision_n_layers": 32}}, {}, "vision_n_layers"),
+        ({"config_changes": {"architectures": ["GPT2LMHeadModel"]}}, {}, "unknown architecture"),
+        ({"extra_names": ["vision.norm.weight"]}, {}, "holds vision.norm.weight"),
+        ({"missing_names": ["head.weight"]}, {}, "lacks head.weight"),
+        ({}, {"hf_overrides": {"num_hiden_layers": 1}}, "did you mean"),
+        ({}, {"hf_overrides": {"num_hidden_layers": 2, "compress_ratios": [0, 0]}}, "asks for 2 layers"),
+        ({}, drafting("mtp", 1), "no mtp drafter"),
+        ({"config_changes": DSPARK_V4 | {"dspark_noise_token_id": 999}}, drafting("dspark", 2), "noise_token"),
+        ({}, {"tensor_parallel_size": 4}, "does not divide"),
+        ({}, {"max_model_len": 1 << 20}, "max_position_embeddings"),
+        ({}, {"dtype": "float16"}, "lacks the range"),
+        ({}, {"kv_cache_memory_bytes": 4096}, "cache"),
+        ({}, {"skip_tokenizer_init": False}, "tokenizer.json is missing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_comes_before_any_shard(hub, model, published, options, message):
+    hub.publish(model, **published)
+    with pytest.raises((CheckpointError, ConfigError), match=message):
+        fetch(**options)
+    assert hub.shard_requests == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"engram_compressed_vocab_size": 200}, "not this model's tokenizer"),
+        ({"engram_vocab_size": 102}, "engram_vocab_size calls for 690"),
+    ],
+)
+def test_an_engram_hash_that_does_not_fit_is_refused_before_any_shard(hub, v41, changes, message):
+    hub.publish(v41, changes)
+    with pytest.raises(CheckpointError, match=message):
+        fetch()
+    assert hub.shard_requests == []
+
+
+def test_a_copy_that_leaves_a_weight_unquantised_is_downloaded(hub, tmp_path):
+    def dequantize(tensors):
+        del tensors["layers.0.attn.wo_a.scale"]
+        tensors["layers.0.attn.wo_a.weight"] = tensors["layers.0.attn.wo_a.weight"].bfloat16()
+
+    hub.publish(rewrite(write_checkpoint(tmp_path / "copy", CONFIG), dequantize))
+    assert (fetch() / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+
+
+def test_llm_checks_before_it_downloads(hub, model):
+    hub.publish(model, NVFP4)
+    with pytest.raises(CheckpointError, match="NVFP4"):
+        LLM("org/model", **SMALL)
+    assert hub.shard_requests == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    ["serve --port 0", "plan", "bench latency --model", "bench forward --case decode=1*1@8"],
+)
+def test_commands_check_before_they_download(hub, model, tmp_path, command):
+    hub.publish(model, NVFP4)
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    environment["HF_HUB_CACHE"] = str(tmp_path / "cache")
+    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    arguments = [sys.executable, "-m", "rorqual", *command.split(), "org/model", "--skip-tokenizer-init"]
+    result = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode == 1
+    assert 'quantization_config.moe_quant_algo = "NVFP4"' in result.stderr
+    assert "Traceback" not in result.stderr
+    assert hub.shard_requests == []

@@ -1,0 +1,182 @@
+"""A key of config.json or of an override that changes the maths is obeyed, or refused by name."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from rorqual.config import EngineConfig
+from rorqual.errors import CheckpointError, ConfigError
+from rorqual.models.config_file import read_architecture, with_overrides
+from rorqual.models.loader import Loader
+from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, LLAMA, QUANTIZED, QUANTIZED_V41, write_config
+
+V4 = DEEPSEEK | QUANTIZED
+FLAT_V41 = QUANTIZED_V41
+OUTER = ("architectures", "model_type", "quantization_config", "torch_dtype", "eos_token_id")
+V41 = {key: FLAT_V41[key] for key in OUTER} | {
+    "text_config": {key: value for key, value in FLAT_V41.items() if key not in OUTER},
+    "vision_config": {"num_hidden_layers": 1, "patch_size": 14},
+}
+MISTRAL = LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 50}
+QWEN2 = LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_window": 50}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+SAVED_BY_V5 = {key: value for key, value in LLAMA.items() if key != "rope_theta"} | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}
+}
+LLAMA_YARN = LLAMA | {"rope_scaling": YARN}
+
+
+def with_key(config, path, value):
+    key, _, rest = path.partition(".")
+    return config | {key: with_key(config.get(key, {}), rest, value) if rest else value}
+
+
+def resolved(config, overrides=None):
+    return read_architecture(with_overrides(config, overrides or {}))
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "value"),
+    [
+        (V4, "norm_topk_prob", False),
+        (V4, "topk_method", "greedy"),
+        (V4, "n_group", 2),
+        (V4, "attention_bias", True),
+        (V4, "first_k_dense_replace", 1),
+        (V4, "index_topk_freq", 4),
+        (V4, "vision_n_layers", 32),
+        (V4, "window_size", 16),
+        (V4, "partial_rotary_factor", 0.5),
+        (V4, "layer_types", ["sliding_attention"] * 3),
+        (V4, "mlp_layer_types", ["moe"] * 3),
+        (V4, "compress_rates", {"compressed_sparse_attention": 8}),
+        (V4, "kv_source_layer_ids", [1]),
+        (V4, "rope_scaling.mscale", 1.0),
+        (V4, "rope_scaling.mscale_all_dim", 1.0),
+        (V4, "rope_scaling.attention_factor", 1.3),
+        (V4, "rope_scaling.truncate", False),
+        (V4, "rope_scaling.rope_theta", 5.0),
+        (V4, "rope_scaling.some_new_knob", 2),
+        (V4, "rope_parameters.factor", 4),
+        (V4, "quantization_config.moe_quant_algo", "NVFP4"),
+        (V4, "quantization_config.kv_cache_scheme", {"num_bits": 8}),
+        (V4, "quantization_config.scale_fmt", "float"),
+        (V41, "text_config.norm_topk_prob", False),
+        (V41, "text_config.gate_temp", 2.0),
+        (V41, "text_config.rope_scaling.mscale", 0.7),
+        (V41, "quantization_config.moe_quant_algo", "NVFP4"),
+        (V41, "norm_topk_prob", False),
+        (V41, "sliding_window", 64),
+        (LLAMA, "rope_interleaved", True),
+        (LLAMA, "attn_logit_softcapping", 50.0),
+        (LLAMA, "is_causal", False),
+        (LLAMA, "partial_rotary_factor", 0.5),
+        (LLAMA, "sliding_window", 50),
+        (LLAMA, "rope_scaling.factor", 4.0),
+        (LLAMA_YARN, "rope_scaling.mscale_all_dim", 1.0),
+        (LLAMA_YARN, "rope_scaling.attn_factor", 0.9),
+        (LLAMA_YARN, "rope_scaling.truncate", False),
+        (LLAMA_YARN, "rope_parameters.rope_theta", 500.0),
+        (SAVED_BY_V5, "rope_parameters.partial_rotary_factor", 0.5),
+        (SAVED_BY_V5, "rope_parameters.full_attention", YARN),
+        (MISTRAL, "layer_types", ["full_attention", "sliding_attention"]),
+        (QWEN2, "layer_types", ["full_attention", "sliding_attention"]),
+        (QWEN2, "dual_chunk_attention_config", {"chunk_size": 64}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_maths_that_is_not_implemented_is_refused_by_name(config, path, value):
+    with pytest.raises(CheckpointError, match=path.rpartition(".")[2]):
+        resolved(with_key(config, path, value))
+
+
+@pytest.mark.parametrize("config", [V4, V41, LLAMA, MISTRAL, QWEN2], ids=lambda config: config["model_type"])
+def test_keys_that_only_describe_the_file_change_nothing(config):
+    described = config | {
+        "_name_or_path": "somewhere",
+        "auto_map": {"AutoConfig": "configuration.Config"},
+        "attention_dropout": 0.1,
+        "pretraining_tp": 2,
+        "unsloth_version": "2026.1",
+        "a_note_of_my_own": [1, 2],
+        "attn_logit_softcapping": None,
+    }
+    if "quantization_config" in config:
+        described = with_key(described, "quantization_config.producer", {"name": "a tool"})
+        described = with_key(described, "quantization_config.modules_to_not_convert", ["head"])
+    assert resolved(described) == resolved(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [DEEPSEEK, V4, V4 | DSPARK_V4 | {"compress_ratios": [0, 4, 128, 0, 0, 0]}, LLAMA_YARN, MISTRAL],
+    ids=["v4", "quantized", "dspark", "llama", "mistral"],
+)
+def test_a_config_means_the_same_after_transformers_has_saved_it(tmp_path, config):
+    config = config | {"num_nextn_predict_layers": 0}
+    saved = json.loads(AutoConfig.from_pretrained(write_config(tmp_path, config)).to_json_string(use_diff=False))
+    assert "rope_parameters" in saved
+    assert resolved(saved) == resolved(config)
+
+
+def test_v41_obeys_rope_parameters():
+    text = V41["text_config"].copy()
+    text["rope_parameters"] = text.pop("rope_scaling") | {"rope_theta": text.pop("rope_theta")}
+    assert resolved(V41 | {"text_config": text}) == resolved(V41)
+
+
+def test_a_null_in_text_config_does_not_hide_the_key_beside_it():
+    assert resolved(with_key(V41, "text_config.quantization_config", None)).quantized
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "expected"),
+    [
+        (SAVED_BY_V5, {"rope_theta": 77.0}, LLAMA | {"rope_theta": 77.0}),
+        (SAVED_BY_V5, {"rope_scaling": YARN}, LLAMA_YARN | {"rope_theta": 500000.0}),
+        (LLAMA_YARN, {"rope_parameters": YARN | {"factor": 2.0}}, with_key(LLAMA_YARN, "rope_scaling.factor", 2.0)),
+        (LLAMA_YARN, {"rope_parameters": {"rope_theta": 77.0}}, LLAMA_YARN | {"rope_theta": 77.0}),
+        (LLAMA | {"rope_parameters": YARN}, {"rope_scaling": None}, LLAMA),
+        (V4, {"rope_scaling": {"factor": 4}}, with_key(V4, "rope_scaling.factor", 4)),
+        (V4, {"rope_parameters": YARN}, V4 | {"rope_scaling": YARN}),
+        (V4 | {"norm_topk_prob": False}, {"norm_topk_prob": True}, V4),
+        (V41, {"text_config": {"index_topk": 8}}, FLAT_V41 | {"index_topk": 8}),
+        (V41, {"index_topk": 8, "vision_config": {"patch_size": 16}}, FLAT_V41 | {"index_topk": 8}),
+    ],
+)
+def test_an_override_takes_effect_under_any_name_of_its_setting(config, overrides, expected):
+    assert resolved(config, overrides) == resolved(expected)
+
+
+def test_overrides_of_the_dtypes_take_effect(tmp_path):
+    write_config(tmp_path, with_key(V41, "quantization_config.expert_dtype", "fp4") | {"dtype": "bfloat16"})
+    overrides = {"torch_dtype": "float32", "expert_dtype": "fp8"}
+    loader = Loader(EngineConfig(model=tmp_path, load_format="dummy", hf_overrides=overrides), tmp_path)
+    assert loader.stored_dtype == "float32"
+    assert loader.manifest["layers.0.ffn.experts.0.w1.weight"].dtype == "F8_E4M3"
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "nearest"),
+    [
+        (V4, "num_hiden_layers", "'num_hidden_layers'"),
+        (V4, "rope_scaling.facter", "'factor' inside 'rope_scaling'"),
+        (V4, "quantization_config.expert_type", "'expert_dtype' inside 'quantization_config'"),
+        (V4, "dspark_blocksize", "'dspark_block_size'"),
+        (V41, "text_config.num_hiden_layers", "'num_hidden_layers'"),
+        (V41, "vision_config.patchsize", "'patch_size' inside 'vision_config'"),
+        (LLAMA, "rope_parameters.theta", "'rope_theta' inside 'rope_parameters'"),
+        (LLAMA, "max_position_embedding", "'max_position_embeddings'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unknown_override_suggests_the_nearest_key(config, path, nearest):
+    with pytest.raises(ConfigError, match=f"'{path.rpartition('.')[2]}'.* is neither .*did you mean {nearest}\\?"):
+        resolved(config, with_key({}, path, 2))
+
+
+def test_mistral_has_the_window_that_transformers_assumes():
+    absent = {key: value for key, value in MISTRAL.items() if key != "sliding_window"}
+    assert resolved(absent).window == AutoConfig.for_model("mistral").sliding_window
+    assert resolved(MISTRAL | {"sliding_window": None}).window > 1 << 20

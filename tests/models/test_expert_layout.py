@@ -1,0 +1,73 @@
+"""Unless the user chose, ranks hold whole experts where slices would need padding or would not divide."""
+
+import json
+
+import pytest
+import torch
+
+from rorqual.checkpoint.manifest import FP4, matrix_specs, resident_bytes
+from rorqual.config import EngineConfig
+from rorqual.engine.planning import plan_capacity
+from rorqual.errors import ConfigError
+from rorqual.models.config_file import read_architecture
+from rorqual.models.loader import Loader
+from rorqual.ops.matrix import fp4_matrix
+from tests.support.checkpoints import DEEPSEEK, QUANTIZED, drafting, write_config
+
+
+@pytest.mark.parametrize(
+    ("model", "tensor", "context", "options", "whole"),
+    [
+        ("v4.1", 1, 1, {}, False),
+        ("v4.1", 2, 1, {}, False),
+        ("v4.1", 4, 1, {}, True),
+        ("v4.1", 8, 1, {}, True),
+        ("v4.1", 2, 4, {}, True),
+        ("v4.1", 8, 2, {}, True),  # slices of 144 channels would cut FP8 blocks
+        ("v4.1", 8, 1, {"enable_expert_parallel": False}, False),
+        ("v4.1", 2, 1, {"enable_expert_parallel": True}, True),
+        ("v4.1", 4, 3, {}, True),
+        ("v4.1", 4, 3, drafting("dspark", 5), False),  # 12 ranks do not divide the drafter's 128 experts
+        ("flash", 8, 1, {}, False),
+        ("flash", 8, 4, {}, True),
+        ("pro", 8, 1, {}, False),
+        ("pro", 16, 1, {}, True),
+    ],
+)
+def test_the_default_for_the_released_models(golden, golden_v41, model, tensor, context, options, whole):
+    path = {
+        "v4.1": golden_v41 / "real" / "config.json",
+        "flash": golden / "real" / "config.json",
+        "pro": golden / "real" / "config-pro.json",
+    }[model]
+    architecture = read_architecture(json.loads(path.read_text()))
+    config = EngineConfig(tensor_parallel_size=tensor, prefill_context_parallel_size=context, **options)
+    place = architecture.place(config, 0)
+    assert place.whole_experts == whole
+    assert architecture.divided(place).place(config, 0) == place
+
+
+def test_slices_that_do_not_divide_give_way_to_whole_experts(tmp_path):
+    def loader(**options):
+        return Loader(EngineConfig(load_format="dummy", **options), write_config(tmp_path, DEEPSEEK | QUANTIZED))
+
+    assert loader(tensor_parallel_size=2).place.whole_experts
+    with pytest.raises(ConfigError, match=r"4 ranks divide neither .*moe_intermediate_size.* nor its 6 experts"):
+        loader(prefill_context_parallel_size=4)
+
+
+@pytest.mark.parametrize("columns", [32, 128, 288])
+def test_resident_bytes_count_the_padding_of_fp4(columns):
+    specs = matrix_specs("w2", 64, columns, FP4, 32)
+    matrix = fp4_matrix(*(torch.ones(spec.shape, dtype=torch.uint8) for spec in specs.values()))
+    assert resident_bytes(specs, 2) == matrix.values.nbytes + matrix.scales.nbytes
+
+
+def test_plan_counts_the_padding_of_chosen_slices(golden_v41):
+    def weights(chosen):
+        options = {"tensor_parallel_size": 8, "hf_overrides": {"num_hidden_layers": 1}}
+        config = EngineConfig(model=golden_v41 / "real", enable_expert_parallel=chosen, **options)
+        return plan_capacity(config, 141 << 30).weights_bytes
+
+    experts, rows, padding = 384, 5120, 384 - 288
+    assert weights(False) - weights(None) == experts * rows * (padding // 2 + padding // 32)
