@@ -23,8 +23,51 @@ def _option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
+# Keys of vLLM's `speculative_config` that choose how drafts are made, placed or verified, with the values that each may
+# have. None of these changes the output's distribution, so they are checked and then have no effect.
+DRAFT_TUNING: dict[str, Any] = {
+    "rejection_sample_method": Literal["standard", "block", "strict", "probabilistic"],
+    "acceptance_method": Literal["rejection_sampler"],
+    "enable_adaptive_verification": bool,
+    "num_speculative_tokens_per_batch_size": list[tuple[int, int, int]],
+    "disable_by_batch_size": Count,
+    "max_model_len": Count,
+    "draft_temperature_scale": Annotated[float, msgspec.Meta(ge=0)],
+    "dspark_draft_topk": Count,
+    "xpress_topc": int,
+    "parallel_drafting": bool,
+    "index_share_for_mtp_iteration": bool,
+    "use_local_argmax_reduction": bool,
+    "disable_padded_drafter_batch": bool,
+    "prefill_skip_draft_verification": bool,
+    "prefill_context_kv_only": bool,
+    "enforce_eager": bool,
+    "draft_tensor_parallel_size": Count,
+    "draft_decode_context_parallel_size": Count,
+    "draft_enable_eplb": bool,
+    "attention_backend": str,
+    "moe_backend": str,
+    "kv_cache_dtype": str,
+    "quantization": str,
+    "draft_lm_head_quantization": str,
+    "draft_load_config": dict[str, Any],
+    "revision": str,
+    "code_revision": str,
+    # These tune methods that are refused when chosen.
+    "suffix_decoding_max_tree_depth": int,
+    "suffix_decoding_max_cached_requests": int,
+    "suffix_decoding_corpus_tokens": int,
+    "suffix_decoding_max_spec_factor": float,
+    "suffix_decoding_min_token_prob": float,
+    "fly_window_size": int,
+    "fly_entropy_threshold": float,
+    "fly_entropy_top_k": int,
+}
+_LOSSY_ACCEPTANCE = "synthetic", "fly", "typical_acceptance_sampler"
+
+
 class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The keys of `speculative_config`."""
+    """The keys of `speculative_config` that have an effect."""
 
     method: Literal["mtp", "dspark", "ngram"]
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=64)]
@@ -149,6 +192,10 @@ class EngineConfig:
         given = {key: value for key, value in self.speculative_config.items() if value is not None}
         if given.get("model") in ("ngram", "[ngram]"):
             given.setdefault("method", given.pop("model").strip("[]"))
+        if given.get("model") == self.model:
+            del given["model"]
+        _check_draft_keys(given)
+        given = {key: value for key, value in given.items() if key not in DRAFT_TUNING}
         if isinstance(method := given.get("method"), str):
             given["method"] = method = _METHOD_ALIASES.get(method.lower(), method.lower())
             if method in _USUAL_DRAFTS:
@@ -164,6 +211,22 @@ _METHOD_ALIASES = {"deepseek_mtp": "mtp", "ngram_gpu": "ngram"}
 _USUAL_DRAFTS = {"mtp": 1, "dspark": 5}  # what DeepSeek trained them for
 _SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"  # vLLM's other ways to read the same files
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _check_draft_keys(given: dict[str, Any]) -> None:
+    """Checks the keys of vLLM's that `Speculation` lacks."""
+    for key, value in given.items():
+        is_lossy = key in ("rejection_sample_method", "acceptance_method") and value in _LOSSY_ACCEPTANCE
+        if is_lossy or key.startswith("synthetic_acceptance_"):
+            reason = "it accepts drafts that the model would reject, which changes the output"
+            raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
+        if key in ("model", "subfolder"):
+            reason = "the drafter comes from the served checkpoint"
+            raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
+        try:
+            msgspec.convert(value, DRAFT_TUNING.get(key, Any))
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"speculative_config: {key}={value!r} is invalid: {error}") from None
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -33,6 +33,9 @@ def parse(line):
             "--load-format instanttensor --expert-cache-bytes 2G",
             {"load_format": "safetensors", "expert_cache_bytes": 2 << 30},
         ),
+        ("--tp-size 8 --ep-size 1", {"tensor_parallel_size": 8, "enable_expert_parallel": False}),
+        ("-tp 8 --no-enable-expert-parallel", {"tensor_parallel_size": 8, "enable_expert_parallel": False}),
+        ("-tp 8", {"tensor_parallel_size": 8, "enable_expert_parallel": None}),
         ("--gpu-memory-utilization .5 --tensor-parallel-size 1", {"gpu_memory_utilization": 0.5}),
         (
             "--tp-size 4 --ep-size 4 --enable-prefill-cp --cp-strategy interleave",
@@ -61,9 +64,18 @@ def test_flags_become_options(line, options):
         ("--enable-lora", "--enable-lora"),
         ("--hf-overrides {} --hf-overrides.a 1", "either as JSON or key by key"),
         ("--hf-overrides.a 1 --hf-overrides.a.b 1", "already has a value"),
+        ('--hf-overrides {"a":{"b":1,"b":2}}', "the key 'b' is repeated"),
+        ('--hf-overrides.a {"b":1,"b":2}', "the key 'b' is repeated"),
         ("a --model b", "two models"),
     ],
 )
 def test_a_bad_flag_is_named(line, reason):
     with pytest.raises(ConfigError, match=reason):
         parse(line)
+
+
+@pytest.mark.parametrize("line", ["m --apikey sk-SECRET", "m --apikey=sk-SECRET", "m --apikey -SECRET1 SECRET"])
+def test_the_value_of_an_unknown_flag_is_not_shown(line):
+    with pytest.raises(ConfigError, match="unrecognized arguments: --apikey") as caught:
+        parse(line)
+    assert "SECRET" not in str(caught.value)

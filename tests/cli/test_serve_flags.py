@@ -63,7 +63,7 @@ def test_recipes_carry_over(flags, options):
 
 def test_a_note_names_what_is_not_needed(monkeypatch):
     notes = []
-    monkeypatch.setattr("rorqual.cli.carried.logger.info", lambda text, *values: notes.append(text % values))
+    monkeypatch.setattr("rorqual.compat.logger.info", lambda text, *values: notes.append(text % values))
     parse("llama --trust_remote_code --tool-call-parser hermes --enable-auto-tool-choice --tokenizer llama")
     assert notes == [
         "Not needed, since the chat format follows from the checkpoint: --tool-call-parser, --enable-auto-tool-choice",

@@ -34,6 +34,17 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Names the unknown flags, but only counts the other words: the value of a misspelt flag may be a key."""
+        arguments, extra = self.parse_known_args(args, namespace)
+        if not extra:
+            return arguments
+        names = [word.partition("=")[0] for word in extra]
+        shown = [name for name in names if re.fullmatch(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,4}", name)]
+        if others := len(extra) - len(shown):
+            shown.append(f"{others} value{'s' if others > 1 else ''} that no flag takes")
+        self.error(f"unrecognized arguments: {', '.join(shown)}")
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message} (see `{self.prog} --help`)")
 
@@ -83,7 +94,7 @@ def size(text: str) -> int:
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=_without_repeats)
         json.dumps(value, allow_nan=False)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
@@ -130,7 +141,9 @@ def _with_sglang_flags(config: EngineConfig, arguments: argparse.Namespace) -> E
         config = replace(config, tensor_parallel_size=ranks // context, prefill_context_parallel_size=context)
     if arguments.ep_size not in (None, 1, ranks):
         raise ConfigError(f"--ep-size {arguments.ep_size} must be 1 or the number of ranks, {ranks}")
-    return replace(config, enable_expert_parallel=True) if (arguments.ep_size or 1) > 1 else config
+    if arguments.ep_size is None:
+        return config
+    return replace(config, enable_expert_parallel=arguments.ep_size > 1 or bool(config.enable_expert_parallel))
 
 
 def _how_to_read(kind: inspect.Type) -> dict[str, Any]:
@@ -165,13 +178,24 @@ def _or_text(number: Callable[[str], float]) -> Callable[[str], float | str]:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
 
 
 def _json_or_text(text: str) -> Any:
     try:
-        return json.loads({"True": "true", "False": "false"}.get(text, text))
-    except ValueError:
+        return json.loads({"True": "true", "False": "false"}.get(text, text), object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError:
         return text
+    except ValueError as error:
+        raise ConfigError(f"a flag's value is not valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} is repeated")
+        members[key] = value
+    return members

@@ -2,27 +2,34 @@
 
 import difflib
 import gc
+import os
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
+from itertools import groupby
 from numbers import Integral
 from os import PathLike
+from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
+from rorqual import compat
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import DEFAULT_MODEL, EngineConfig
 from rorqual.engine.choice import Reply
 from rorqual.engine.core import EngineCore
 from rorqual.engine.follower import follow_if_not_first
+from rorqual.engine.generation_config import chosen_defaults
 from rorqual.engine.outputs import CompletionOutput, RequestOutput, ranked
+from rorqual.engine.preflight import check_engine
 from rorqual.engine.prompts import Prompt, PromptEncoder
-from rorqual.engine.requests import Request, RequestFactory, sampling_defaults
+from rorqual.engine.requests import Request, RequestFactory
 from rorqual.engine.sampling_params import SamplingParams
-from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestError
+from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestError, allocating
+from rorqual.files import read_text
 from rorqual.logs import show_log
 from rorqual.models.loader import Loader
 from rorqual.progress import progress_bar
@@ -33,67 +40,84 @@ from rorqual.text.tokenizer import Tokenizer
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-# vLLM's options, with the values that ask for what rorqual does anyway.
-_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
-    "trust_remote_code": (False,),
-    "disable_log_stats": (False, True),
-    "enable_chunked_prefill": (None, True),
-    "kv_cache_dtype": ("auto",),
-}
+_allocating_outputs = allocating(
+    "the prompts and their outputs", "pass fewer prompts to each call, or lower n or logprobs"
+)
 
 
 class LLM:
-    """Loads a model and generates from it. `options` are the fields of `EngineConfig`.
+    """Loads a model and generates from it. `options` are the fields of `EngineConfig`, and vLLM's in `compat`.
 
-    Its memory is released by `close`, at the end of a `with` block, or when the last reference to it goes.
+    Its memory, threads and processes are released by `close`, at the end of a `with` block, or when the last reference
+    to it goes.
     """
 
     def __init__(
-        self, model: str | PathLike[str] = DEFAULT_MODEL, *, chat_template: str | None = None, **options: Any
+        self,
+        model: str | PathLike[str] = DEFAULT_MODEL,
+        *,
+        chat_template: str | PathLike[str] | None = None,
+        generation_config: str | PathLike[str] | None = "auto",
+        override_generation_config: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
-        options = {name: value for name, value in options.items() if value not in _WITHOUT_EFFECT.get(name, ())}
-        known = [option.name for option in fields(EngineConfig)]
-        if unknown := next((name for name in options if name not in known), None):
-            hint = "".join(f": did you mean {name}?" for name in difflib.get_close_matches(unknown, known, n=1))
-            raise ConfigError(f"rorqual has no option {unknown}{hint}")
-        self.config = EngineConfig(model=str(model), **options)
         show_log()
+        self.config = _engine_config(model, options)
+        template = _template_source(chat_template)
         follow_if_not_first(self.config)
-        folder = resolve_model(self.config)
-        try:
-            self._encoder = PromptEncoder(self.config, folder, chat_template)
-        except CheckpointError:
-            Loader(self.config, folder)  # a fault in the model itself matters more
-            raise
-        self._defaults = sampling_defaults(folder)
-        core = EngineCore(self.config, folder)
-        self._core: EngineCore | None = core
-        self._release = weakref.finalize(self, core.close)
-        self._factory = RequestFactory(core.limits, self._encoder.tokenizer, self.config.seed)
+        folder = resolve_model(self.config, check_engine)
+        with allocating("the tokenizer", "set skip_tokenizer_init and send token ids"):
+            try:
+                self._encoder = PromptEncoder(self.config, folder, template)
+            except CheckpointError:
+                Loader(self.config, folder)  # a fault in the model itself matters more
+                raise
+        self._defaults = chosen_defaults(folder, generation_config or "auto", override_generation_config or {})
         self._lock = threading.RLock()  # calls from several threads take turns
+        with ExitStack() as started:  # a failed start ends whatever had started
+            core = started.enter_context(closing(EngineCore(self.config, folder)))
+            self._factory = RequestFactory(core.limits, self._encoder.tokenizer, self.config.seed)
+            started.callback(self._factory.close)
+            self._core: EngineCore | None = core
+            self._release = weakref.finalize(self, started.pop_all().close)
 
+    @_allocating_outputs
     def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: None = None,
     ) -> list[RequestOutput]:
         """A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. Outputs keep their order."""
+        _refuse_missing_features(lora_request=lora_request, priority=priority)
         batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if batch and isinstance(batch[0], Integral):
             batch = [batch]
         return self._complete([self._read(prompt) for prompt in batch], sampling_params, use_tqdm)
 
+    @_allocating_outputs
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
+        *,
+        lora_request: None = None,
+        priority: None = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Message] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
+        _refuse_missing_features(lora_request=lora_request, priority=priority)
+        format_name = "chat_template_content_format"
+        compat.check_fixed(format_name, chat_template_content_format, compat.FIXED[format_name])
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
         chats = [
@@ -166,7 +190,7 @@ class LLM:
             expected = f"one SamplingParams, or a list with one for each of the {len(prompts)} prompts"
             raise RequestError(f"sampling_params must be {expected}", "sampling_params")
         # All are checked before any runs.
-        requests = [self._factory.create(prompt, own, salt) for (prompt, salt), own in zip(prompts, each, strict=True)]
+        requests = self._create(prompts, each)
         total = sum(len(request.choices) for request in requests)
         with self._lock, _deferred_interrupt() as interrupted, progress_bar("Generating", total, bar) as advance:
             core = self._open_core()
@@ -176,6 +200,16 @@ class LLM:
                 self.close()  # a step that stopped half-way leaves the cache in an unknown state
                 raise
         return [self._output(request) for request in requests]
+
+    def _create(self, prompts: Sequence[tuple[Prompt, str | None]], each: Sequence[SamplingParams]) -> list[Request]:
+        """Neighbours with the same parameters and salt share all that is built from those, such as a grammar."""
+        self._open_core()
+        requests = []
+        for _, group in groupby(range(len(prompts)), lambda index: (id(each[index]), prompts[index][1])):
+            indices = list(group)
+            salt = prompts[indices[0]][1]
+            requests += self._factory.create_all([prompts[index][0] for index in indices], each[indices[0]], salt)
+        return requests
 
     def _output(self, request: Request) -> RequestOutput:
         tokenizer = self._encoder.tokenizer if request.params.detokenize else None
@@ -188,6 +222,37 @@ class LLM:
             outputs=[_completion(index, choice.reply, tokenizer) for index, choice in enumerate(request.choices)],
             num_cached_tokens=first.num_cached_tokens,
         )
+
+
+def _engine_config(model: str | PathLike[str], options: Mapping[str, Any]) -> EngineConfig:
+    own = {option.name for option in fields(EngineConfig)}
+    known = own | compat.NAMES
+    for name in options:
+        if name not in known:
+            hint = "".join(f": did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
+            raise ConfigError(f"rorqual has no option {name}{hint}")
+    config = EngineConfig(model=str(model), **{name: value for name, value in options.items() if name in own})
+    return compat.carry_over(config, {name: value for name, value in options.items() if name not in own}, str)
+
+
+def _template_source(template: str | PathLike[str] | None) -> str | None:
+    """As in vLLM, it is a template's source or its file. Text without a Jinja tag cannot show any message."""
+    if template is None or (isinstance(template, str) and (not template or "{" in template)):
+        return template
+    path = Path(template).expanduser()
+    if not os.path.isfile(path):
+        raise ConfigError(f"chat_template {str(template)[:200]!r} is neither a Jinja template nor a file")
+    source = read_text(path, ConfigError)
+    if not source.strip():
+        raise ConfigError(f"the chat template {path} is empty")
+    return source
+
+
+def _refuse_missing_features(**keywords: object) -> None:
+    """Programs that were written for vLLM often pass these as None."""
+    for name, value in keywords.items():
+        if value is not None:
+            raise RequestError(f"{name} is not supported, and must be None", name)
 
 
 def _run(core: EngineCore, requests: list[Request], interrupted: threading.Event, done: Callable[[int], None]) -> None:

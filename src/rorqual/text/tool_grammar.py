@@ -26,9 +26,10 @@ _MOST_BRANCHES = 64
 def tool_grammar(syntax: CallSyntax, functions: list[Json], choice: ToolChoice, answer: Json | None) -> str | None:
     """None if the model may write what it likes. `answer` is the schema of a reply that calls nothing."""
     known = {function["name"] for function in functions}
-    for name in set(choice.names or ()) - known:
+    chosen = known if choice.names is None else set(choice.names)
+    for name in chosen - known:
         raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools", "tool_choice")
-    allowed = [function for function in functions if choice.names is None or function["name"] in choice.names]
+    allowed = [function for function in functions if function["name"] in chosen]
     if not allowed and (choice.mode == "required" or choice.names is not None):
         raise RequestError("tool_choice needs at least one tool", "tool_choice")
     if choice.mode == "required":
