@@ -224,3 +224,20 @@ def test_a_served_step_is_padded_to_its_graph(bench, deepseek):
     ranks = [entry["ranks"][0] for entry in bench(deepseek, ["97*1@50", "100@300,1@9", "2100"], *flags)[1]]
     steps = [(rank["graph_mode"], rank["num_tokens_after_padding"]) for rank in ranks]
     assert steps == [("full", 100), ("piecewise", 112), ("eager", 2100)]
+
+
+@pytest.mark.slow
+def test_a_second_run_keeps_every_file_of_the_first(bench, llama, tmp_path, capsys):
+    out = tmp_path / "out"
+    flags = "--sweep", "d={1,2}*1@9", "--plot", out / "plot.svg", "--profile-dir", out, "--trust-remote-code"
+    assert bench(llama, [], *flags)[0] == 0
+    first = {path.name: path.read_bytes() for path in out.iterdir()}
+    assert len(first) == 6
+    assert bench(llama, [], *flags)[0] == 0
+    moved = {path.name.replace(".1.", "."): path.read_bytes() for path in out.glob("*.1.*")}
+    assert moved == first
+    assert len([*out.iterdir()]) == 12
+    main(["bench", "compare", str(out / "results.1.json"), str(out / "results.json")])
+    report = capsys.readouterr().out
+    assert "Kernels of d-1" in report
+    assert "full profile was not found" not in report

@@ -77,3 +77,13 @@ def test_latency_has_no_prefix_cache_unless_asked(bench, tmp_path):
 def test_refusals(command, capsys, flags, message):
     assert main(command(*flags.split())) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_second_run_keeps_the_first_result_and_trace(bench, tmp_path):
+    load = ["--input-len", 4, "--output-len", 1, "--batch-size", 1, "--num-iters-warmup", 0, "--num-iters", 1]
+    load += ["--profile-dir", tmp_path, "--trust-remote-code", "--kv-cache-dtype", "auto", "-O3"]
+    first = bench("latency", *load)
+    trace = (tmp_path / "latency.trace.json.gz").read_bytes()
+    assert bench("latency", *load) != first
+    assert json.loads((tmp_path / "out.1.json").read_text()) == first
+    assert (tmp_path / "latency.trace.1.json.gz").read_bytes() == trace

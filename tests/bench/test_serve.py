@@ -38,10 +38,13 @@ class Mock:
     def __init__(self):
         self.requests, self.paths, self.headers, self.metrics = [], [], [], []
         self.models = {"data": [{"id": "mock"}]}
+        self.refusals = []  # the headers of each 503 that comes before it serves
         self.script = lambda body, n: words(body)
 
     async def handle(self, request):
         self.paths.append(request.path)
+        if self.refusals:
+            return web.json_response({"error": {"message": "not now"}}, status=503, headers=self.refusals.pop(0))
         if request.method == "POST":
             self.headers.append(request.headers)
             self.requests.append(body := await request.json())
@@ -267,6 +270,24 @@ def test_what_would_spoil_a_run_is_found_before_it(mock, refusal, tmp_path):
     mock.models = None
     assert "pass --model" in refusal()
     assert mock.requests == []
+
+
+@pytest.mark.parametrize("flags", [[], ["--model", "mock"]])
+def test_a_loading_server_is_waited_for(bench, mock, flags):
+    mock.refusals = [{"Retry-After": "1"}] * 2
+    result = bench(*SMALL, *flags)
+    assert (result["completed"], result["failed"]) == (4, 0)
+
+
+def test_a_server_that_fails_while_loading_is_an_error(refusal, mock):
+    mock.refusals = [{"Retry-After": "1"}, {}]
+    assert "HTTP 503: not now" in refusal("--model", "mock")
+
+
+def test_a_second_run_keeps_the_first_result(bench, mock, tmp_path):
+    first = bench(*SMALL, "--label", "first", "--tokenizer-mode", "deepseek_v4")
+    assert bench(*SMALL, "--label", "second")["label"] == "second"
+    assert json.loads((tmp_path / "out.1.json").read_text()) == first
 
 
 def test_an_absent_server_is_an_error_unless_it_is_waited_for(bench, refusal, listener, monkeypatch):

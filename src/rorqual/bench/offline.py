@@ -1,6 +1,7 @@
 """Throughput and latency of an engine that the benchmark starts itself, with no HTTP in the way."""
 
 import asyncio
+import gzip
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from rorqual.bench.forward.profiles import chrome_trace
 from rorqual.bench.results import provenance
+from rorqual.bench.saving import ResultFile
 from rorqual.bench.vocabulary import Vocabulary
 from rorqual.bench.workloads import Conversation, Workload
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.client import EngineClient
 from rorqual.engine.llm import LLM
+from rorqual.engine.preflight import check_model
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.prompts import PromptEncoder
 from rorqual.engine.requests import RequestFactory
@@ -39,7 +43,7 @@ class OfflineBench:
 
     def __init__(self, config: EngineConfig, workload: Workload, n: int, detokenize: bool, bar: bool) -> None:
         self._config, self._bar = config, bar
-        self._folder = folder = resolve_model(config)
+        self._folder = folder = resolve_model(config, check_model)
         self._architecture = Loader(config, folder).architecture
         tokenized = not config.skip_tokenizer_init and (folder / "tokenizer.json").is_file()
         if workload.path and not tokenized:
@@ -73,25 +77,30 @@ class OfflineBench:
             "tokens_per_second": (prompt_tokens + output_tokens) / elapsed,
         } | self._about("throughput", async_engine=in_worker)
 
-    def latency(self, warmups: int, iterations: int, trace: Path | None) -> dict[str, Any]:
+    def latency(
+        self, warmups: int, iterations: int, trace: Path | None, report: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """`report` gets the result before the trace is taken, so that a failure there does not lose it."""
         seconds = []
-        with self._llm() as generate, progress_bar("Iterations", warmups + iterations, self._bar) as advance:
-            for _ in range(warmups + iterations):
-                start = time.perf_counter()
-                generate(self._batch, False)
-                seconds.append(time.perf_counter() - start)
-                advance(1)
+        with self._llm() as generate:
+            with progress_bar("Iterations", warmups + iterations, self._bar) as advance:
+                for _ in range(warmups + iterations):
+                    start = time.perf_counter()
+                    generate(self._batch, False)
+                    seconds.append(time.perf_counter() - start)
+                    advance(1)
+            seconds = seconds[warmups:]
+            figures = {
+                "avg_latency": float(np.mean(seconds)),
+                "latencies": seconds,
+                "percentiles": {str(rank): float(np.percentile(seconds, rank)) for rank in (10, 25, 50, 75, 90, 99)},
+            }
+            report(figures | self._about("latency", num_iters_warmup=warmups, num_iters=iterations))
             if trace:
                 with torch.profiler.profile() as profile:
                     generate(self._batch, False)
-                profile.export_chrome_trace(str(trace))
+                ResultFile(trace).write(gzip.compress(chrome_trace(profile), 1))
                 logger.info("Saved %s", trace)
-        seconds = seconds[warmups:]
-        return {
-            "avg_latency": float(np.mean(seconds)),
-            "latencies": seconds,
-            "percentiles": {str(rank): float(np.percentile(seconds, rank)) for rank in (10, 25, 50, 75, 90, 99)},
-        } | self._about("latency", num_iters_warmup=warmups, num_iters=iterations)
 
     @contextmanager
     def _llm(self) -> Iterator[Generate]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rorqual.bench.quoting import printable
+from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError, one_line
-from rorqual.files import check_writable, write_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +38,7 @@ def check_plot(path: str | Path) -> None:
         import_module("matplotlib")
     except ImportError as error:
         raise BenchError(f"a plot needs matplotlib: pip install 'rorqual[plot]' ({one_line(error)})") from None
-    check_writable(Path(path), BenchError)
+    ResultFile(Path(path)).check()
 
 
 def plot_sweeps(path: str | Path, entries: Sequence[Entry]) -> None:
@@ -49,7 +49,7 @@ def plot_sweeps(path: str | Path, entries: Sequence[Entry]) -> None:
     image, suffix = io.BytesIO(), Path(path).suffix.lower()
     with style.context(["default", _STYLE]):
         draw_sweeps(entries).savefig(image, format=suffix[1:], dpi=150, metadata=_FORMATS[suffix])
-    write_whole(Path(path), image.getvalue(), BenchError)
+    ResultFile(Path(path)).write(image.getvalue())
 
 
 def draw_sweeps(entries: Sequence[Entry]) -> "Figure":

@@ -7,8 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rorqual.errors import BenchError
-from rorqual.files import write_whole
+from rorqual.bench.saving import ResultFile
 from rorqual.version import __version__
 
 FORMAT_VERSION = 1  # a new key does not change it; a key that goes or changes its meaning does
@@ -24,5 +23,9 @@ def provenance(benchmark: str, model: str, gpu: str | None, options: dict[str, A
     return {"format_version": FORMAT_VERSION, "benchmark": benchmark} | facts
 
 
+def encode(results: Any) -> bytes:
+    return json.dumps(results, indent=2, allow_nan=False).encode() + b"\n"
+
+
 def save(path: Path, results: Any) -> None:
-    write_whole(path, json.dumps(results, indent=2, allow_nan=False).encode() + b"\n", BenchError)
+    ResultFile(path).write(encode(results))

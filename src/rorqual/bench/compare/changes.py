@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from rorqual.bench.compare.reading import Case, read_results
+from rorqual.bench.compare.reading import Case, Skipped, read_results
 from rorqual.bench.quoting import printable, quote
 from rorqual.errors import BenchError
 
@@ -55,6 +55,7 @@ class Comparison:
     only_a: list[str]
     only_b: list[str]
     lost: list[str] = field(default_factory=list)  # of those only in A, the ones that B's run did not finish
+    skipped: list[Skipped] = field(default_factory=list)
 
     @property
     def mean(self) -> Change:
@@ -79,19 +80,31 @@ class Comparison:
 
 
 def compare(path_a: Path, path_b: Path) -> Comparison:
-    (kind_a, cases_a), (kind_b, cases_b) = read_results(path_a), read_results(path_b)
+    skipped_a: list[Skipped] = []
+    skipped_b: list[Skipped] = []
+    kind_a, cases_a = read_results(path_a, skipped_a)
+    kind_b, cases_b = read_results(path_b, skipped_b)
+    skipped = list(dict.fromkeys(skipped_a + skipped_b))
     files = f"{printable(str(path_a))} and {printable(str(path_b))}"
     if kind_a != kind_b:
         raise BenchError(f"{files} cannot be compared: one is a {kind_a} result and the other a {kind_b} result")
-    if kind_a == "serve" and len(cases_a) == len(cases_b) == 1:  # their labels name the sides, not a case
-        return Comparison([Pair("serve", cases_a[0], cases_b[0])], [], [])
+    # The labels of two single runs name the sides, not a case. If both files have lost a run, that is not known.
+    if kind_a == "serve" and len(cases_a) == len(cases_b) == 1 and not (skipped_a and skipped_b):
+        return Comparison([Pair("serve", cases_a[0], cases_b[0])], only_a=[], only_b=[], skipped=skipped)
     a, b = _by_name(cases_a), _by_name(cases_b)
     if not (pairs := [Pair(_shown(*key), a[key], b[key]) for key in a if key in b]):
         firsts = f"{quote(cases_a[0].name)} and {quote(cases_b[0].name)}"
-        raise BenchError(f"{files} have no case in common: they begin with {firsts}")
+        damage = "".join(f"; skipped {each.description}" for each in skipped[:2])
+        raise BenchError(f"{files} have no case in common: they begin with {firsts}{damage}")
     only_a, only_b = [key for key in a if key not in b], [key for key in b if key not in a]
-    lost = [key for key in only_a if key[0] in cases_b[-1].unfinished]
-    return Comparison(pairs, *([_shown(*key) for key in keys] for keys in (only_a, only_b, lost)))
+    failed = {*cases_b[-1].unfinished, *(each.failed_case for each in skipped_b)}
+    return Comparison(
+        pairs=pairs,
+        only_a=[_shown(*key) for key in only_a],
+        only_b=[_shown(*key) for key in only_b],
+        lost=[_shown(*key) for key in only_a if key[0] in failed],
+        skipped=skipped,
+    )
 
 
 def _by_name(cases: list[Case]) -> dict[tuple[str, int], Case]:

@@ -1,9 +1,7 @@
 """Turns a result file of any kind into cases: figures, the facts of their run, and kernels."""
 
-import json
 import math
 import os
-import re
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -14,10 +12,12 @@ from msgspec import ValidationError, convert
 
 from rorqual.bench.compare import formats
 from rorqual.bench.compare.noise import noise
+from rorqual.bench.compare.records import Damage, read_records
 from rorqual.bench.quoting import printable, quote
 from rorqual.bench.results import FORMAT_VERSION
+from rorqual.bench.saving import earlier_versions
 from rorqual.errors import BenchError
-from rorqual.files import read_json, read_text
+from rorqual.files import read_json
 
 _TOP_KERNELS = 10  # a forward result lists no more
 _FACTS = (
@@ -29,7 +29,6 @@ _UNCOMPARED_OPTIONS = {
     *("output_json", "profile_dir", "plot", "result_dir", "result_filename", "save_result", "append_result"),
     *("label", "log_level", "case", "shapes", "sweep", "model", "served", *_FACTS),
 }
-_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
@@ -57,50 +56,68 @@ class Case:
     unfinished: list[str] = field(default_factory=list)  # the cases of its run that failed or were never reached
 
 
-def read_results(path: Path) -> tuple[str, list[Case]]:
-    """The file's kind, and its cases."""
+@dataclass(frozen=True)
+class Skipped:
+    """A part of a file that gave no case."""
+
+    description: str  # names the file, the place and the cause; fit to print
+    failed_case: str | None = None  # the name of a whole record whose figures are invalid
+
+
+def read_results(path: Path, skipped: list[Skipped] | None = None) -> tuple[str, list[Case]]:
+    """The file's kind, and its cases. What cannot be read is added to `skipped`, or without that list is an error."""
     try:
-        results = [_read(result, number, path) for number, result in enumerate(_objects(path), 1)]
+        results, problems = _read_all(path)
+        if problems and (skipped is None or not results):
+            raise BenchError(problems[0].description)
         if len(kinds := sorted({kind for kind, _ in results})) != 1:
             raise BenchError(f"{path} mixes {' and '.join(kinds)} results" if kinds else f"{path} holds no results")
     except BenchError as error:
         raise BenchError(printable(str(error), 500)) from None
+    if skipped is not None:
+        skipped += problems
     return kinds[0], [case for _, case in results]
 
 
-def _objects(path: Path) -> list[Any]:
-    """A list, or objects one after another, as `--append-result` writes them."""
-    text, objects, end = read_text(path, BenchError), [], 0
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+def _read_all(path: Path) -> tuple[list[tuple[str, Case]], list[Skipped]]:
+    results: list[tuple[str, Case]] = []
+    problems: list[Skipped] = []
+    for number, record in enumerate(read_records(path), 1):
+        if isinstance(record, Damage):
+            first, last, reason = record
+            place = f"line {first}" if first == last else f"lines {first} to {last}"
+            problems.append(Skipped(printable(f"{path}: {place}: {reason}", 500)))
+            continue
+        keys = record.value if isinstance(record.value, dict) else {}
+        if isinstance(version := keys.get("format_version"), int) and version > FORMAT_VERSION:
+            raise BenchError(f"{path}: format_version {quote(version)} is above {FORMAT_VERSION}: upgrade rorqual")
         try:
-            value, end = json.JSONDecoder().raw_decode(text, space.end())
-        except (ValueError, RecursionError) as error:
-            raise BenchError(f"{path} is not valid JSON: {error}") from None
-        objects += value if isinstance(value, list) else [value]
-    return objects
+            results.append(_read(record.value, path))
+        except (ValidationError, BenchError) as error:
+            name = keys.get("case")
+            place = f"case {quote(name)}" if isinstance(name, str) else f"result {number}"
+            place = place if record.line is None else f"line {record.line}"
+            if keys.get("completed") == 0:
+                name = keys.get("label") or "serve"
+            description = printable(f"{path}: {place}: {error}", 500)
+            problems.append(Skipped(description, name if isinstance(name, str) else None))
+    return results, problems
 
 
-def _read(result: Any, number: int, path: Path) -> tuple[str, Case]:
-    try:
-        run = convert(result, formats.Provenance)
-        if (run.format_version or 0) > FORMAT_VERSION:
-            raise BenchError(f"format_version {quote(run.format_version)} is above {FORMAT_VERSION}: upgrade rorqual")
-        if "case" in result or "median_us" in result:
-            kind, case = "forward", _forward(convert(result, formats.Forward), path, run.options.get("profile_dir"))
-        elif "output_throughput" in result:
-            kind, case = "serve", _serve(result)
-        elif "tokens_per_second" in result:
-            kind, case = "throughput", _throughput(convert(result, formats.Throughput))
-        elif "avg_latency" in result:
-            kind, case = "latency", _latency(convert(result, formats.Latency))
-        elif "kernels" in result:
-            kind, case = "profile", _profile(convert(result, formats.Profile))
-        else:
-            raise BenchError("it has none of median_us, output_throughput, tokens_per_second, avg_latency and kernels")
-    except (ValidationError, BenchError) as error:
-        name = result.get("case") if isinstance(result, dict) else None
-        place = f"case {quote(name)}" if isinstance(name, str) else f"result {number}"
-        raise BenchError(f"{path}: {place}: {error}") from None
+def _read(result: Any, path: Path) -> tuple[str, Case]:
+    run = convert(result, formats.Provenance)
+    if "case" in result or "median_us" in result:
+        kind, case = "forward", _forward(convert(result, formats.Forward), path, run.options.get("profile_dir"))
+    elif "output_throughput" in result:
+        kind, case = "serve", _serve(result)
+    elif "tokens_per_second" in result:
+        kind, case = "throughput", _throughput(convert(result, formats.Throughput))
+    elif "avg_latency" in result:
+        kind, case = "latency", _latency(convert(result, formats.Latency))
+    elif "kernels" in result:
+        kind, case = "profile", _profile(convert(result, formats.Profile))
+    else:
+        raise BenchError("it has none of median_us, output_throughput, tokens_per_second, avg_latency and kernels")
     if model := result.get("model") or result.get("model_id"):
         case.facts["model"] = model
     case.facts |= {key: result[key] for key in _FACTS if key in result}
@@ -139,12 +156,16 @@ def _item(request: formats.Request, count: int) -> str:
 
 
 def _kernels(summary: formats.ProfileSummary, folders: list[Path]) -> Kernels:
-    for path in filter(os.path.isfile, (folder / Path(summary.summary).name for folder in folders)):
+    """A later run of the same case moves the profile to a numbered name. Its span tells which one is this run's."""
+    candidates = []
+    for folder in folders:
+        path = folder / Path(summary.summary).name
+        candidates += [path, *(version for _, version in sorted(earlier_versions(path).items(), reverse=True))]
+    for path in filter(os.path.isfile, dict.fromkeys(candidates)):
         try:
             profile = convert(read_json(path, BenchError), formats.Profile)
-        except ValidationError as error:
-            raise BenchError(f"{path}: {error}") from None
-        # A later run of the same case writes to the same name.
+        except (ValidationError, BenchError):
+            continue  # the report says when no full profile is found
         if summary.span_us is None or math.isclose(profile.span_us, summary.span_us, abs_tol=0.05):
             return Kernels(profile.kernels, complete=True)
     return Kernels(summary.top_kernels, complete=len(summary.top_kernels) < _TOP_KERNELS)

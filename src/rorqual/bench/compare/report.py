@@ -17,6 +17,7 @@ def report(comparison: Comparison, regressions: Sequence[str], top: int) -> str:
             if b := pair.b.kernels.get(rank):
                 sections.append(_kernels(pair.name + (f", rank {rank}" if len(pair.a.kernels) > 1 else ""), a, b, top))
     sections.append(list(_notes(comparison)))
+    sections.append([f"Skipped {each.description}" for each in comparison.skipped])
     sections.append([f"Regression: {line}" for line in regressions] or ["No regression"])
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

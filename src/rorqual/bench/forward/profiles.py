@@ -17,8 +17,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from rorqual.bench.results import save
+from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError
-from rorqual.files import write_whole
 
 _REPLAYS = 3
 _MARGIN_S = 0.005  # around a replay, since the host's clock and the GPU's differ a little
@@ -63,10 +63,8 @@ class Profiler:
         with torch.profiler.profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.on_gpu]) as trace:
             self._replay(lambda: torch.profiler.record_function(label), prepare, run)
         trace_name, summary_name = (f"{stem}.rank{self.rank}.{end}" for end in ("trace.json.gz", "kernels.json"))
-        with tempfile.TemporaryDirectory() as scratch:
-            trace.export_chrome_trace(f"{scratch}/trace.json")
-            data = Path(scratch, "trace.json").read_bytes()
-        write_whole(self.folder / trace_name, gzip.compress(data, 1), BenchError)
+        data = chrome_trace(trace)
+        ResultFile(self.folder / trace_name).write(gzip.compress(data, 1))
         events = msgspec.json.decode(data, type=_Trace).events
         summary: dict[str, Any] = {"trace": trace_name, "replays": _REPLAYS} | self._summarise(events, label)
         save(self.folder / summary_name, summary)
@@ -117,6 +115,13 @@ class Profiler:
             unique = f"{stem}.{(repeats := repeats + 1)}"
         self._stems.add(unique.casefold())
         return unique
+
+
+def chrome_trace(profile: torch.profiler.profile) -> bytes:
+    """torch exports only to a path, which it would overwrite."""
+    with tempfile.TemporaryDirectory() as scratch:
+        profile.export_chrome_trace(f"{scratch}/trace.json")
+        return Path(scratch, "trace.json").read_bytes()
 
 
 def _outermost(events: list[_Event]) -> list[_Event]:

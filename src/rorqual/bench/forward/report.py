@@ -8,7 +8,8 @@ from typing import Any
 
 from rorqual.bench.plot import plot_sweeps
 from rorqual.bench.quoting import printable, quote
-from rorqual.bench.results import save
+from rorqual.bench.results import encode
+from rorqual.bench.saving import ResultFile
 from rorqual.bench.sweep import CLIFF_PERCENT, Sweep, is_cliff
 from rorqual.errors import BenchError
 
@@ -22,7 +23,8 @@ _ROW = "{:24} {:8} {:7} {:7} {:>9} {:11.3f} {:6.1f}% {:11.3f} {:11.2f} {:>15}  {
 
 class Report:
     def __init__(self, names: list[str], output: Path | None, quiet: bool) -> None:
-        self.output, self.quiet, self.several = output, quiet, len(names) > 1
+        self.quiet, self.several = quiet, len(names) > 1
+        self._output = None if output is None or quiet else ResultFile(output)
         self.entries: list[Entry] = []
         self._unfinished = Counter(names)
         self._failures: list[str] = []
@@ -40,9 +42,11 @@ class Report:
             self.fail(f"case {quote(entry['case'])}: {error}")
         if self.quiet:
             return
-        print(*[_HEADER] * (len(self.entries) == 1), _row(entry), sep="\n", flush=True)
-        if self.output:
-            save(self.output, [*self.entries[:-1], entry | {"unfinished_cases": [*self._unfinished.elements()]}])
+        try:
+            if self._output and not self._output.is_stream:
+                self._save(self._output)
+        finally:  # neither a full disk nor a closed pipe loses both copies
+            print(*[_HEADER] * (len(self.entries) == 1), _row(entry), sep="\n", flush=True)
 
     def fail(self, reason: str) -> None:
         self._failures.append(reason)
@@ -50,6 +54,8 @@ class Report:
             logger.warning("%s", reason)
 
     def conclude(self, plot: Path | None) -> None:
+        if self._output and self._output.is_stream and self.entries:  # a stream cannot take back an earlier version
+            self._save(self._output)
         if self.quiet or not (swept := [entry for entry in self.entries if "sweep" in entry]):
             return
         cliffs = ", ".join(printable(entry["case"]) for entry in swept if entry["sweep"]["cliff"])
@@ -61,6 +67,10 @@ class Report:
         if self._failures:
             first, *others = self._failures
             raise BenchError(first + (f"; {len(others)} more failed" if others else ""))
+
+    def _save(self, output: ResultFile) -> None:
+        *earlier, last = self.entries
+        output.write(encode([*earlier, last | {"unfinished_cases": [*self._unfinished.elements()]}]))
 
 
 def _row(entry: Entry) -> str:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from rorqual.bench.forward.measure import Bench
 from rorqual.bench.forward.options import Options, Sizing
 from rorqual.bench.forward.ranks import given_venue, joined_ranks
@@ -16,7 +14,8 @@ from rorqual.bench.shapes import BenchCase
 from rorqual.bench.sweep import Sweep
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
-from rorqual.errors import BenchError
+from rorqual.engine.preflight import check_model
+from rorqual.errors import BenchError, OutOfMemoryError, allocating
 from rorqual.models.loader import Loader
 from rorqual.runner.settings import batch_limits, find_device
 
@@ -35,25 +34,27 @@ def run_forward(
     """Returns the entries of the result file, which is saved after every case. Other ranks run the `command`."""
     jobs: list[Job] = [(case, None, 0) for case in cases]
     jobs += [(case, sweep, value) for sweep in sweeps for case, value in zip(sweep.cases, sweep.values, strict=True)]
-    venue, folder = given_venue(config), resolve_model(config)
+    venue, folder = given_venue(config), resolve_model(config, check_model)
     loader = Loader(config, folder, venue.rank if venue else 0)
     report = Report([case.name for case, *_ in jobs], output, quiet=bool(venue and venue.rank))
     sized, sizing, jobs = _fit(config, loader, jobs, options, report)
     with joined_ranks(config, loader, venue, command) as mesh:
-        bench = Bench(sized, folder, loader, sizing, options, mesh)
+        with allocating("the benchmark's buffers", "lower kv_cache_memory_bytes"):
+            bench = Bench(sized, folder, loader, sizing, options, mesh)
         settings = asdict(bench.config) | asdict(options) | {"enforce_eager": config.enforce_eager}
         settings["profile_dir"] = options.profile_dir and str(options.profile_dir)
         about = provenance("forward", config.model, bench.gpu, settings)
         try:
             for case, sweep, value in jobs:
                 try:
-                    entry = bench.measure(case, sweep) | about
-                except (BenchError, torch.OutOfMemoryError) as error:
-                    if mesh.venue.size > 1 and not isinstance(error, BenchError):
+                    with allocating("its step", "give it fewer tokens or requests, or lower kv_cache_memory_bytes"):
+                        entry = bench.measure(case, sweep) | about
+                except BenchError as error:
+                    report.fail(str(error))
+                except OutOfMemoryError as error:
+                    if mesh.venue.size > 1:
                         raise  # the other ranks may be waiting for this one
-                    report.fail(
-                        str(error) if isinstance(error, BenchError) else f"case {quote(case.name)}: out of memory"
-                    )
+                    report.fail(f"case {quote(case.name)}: {error}")
                 else:
                     report.add(entry, sweep, value)
         finally:

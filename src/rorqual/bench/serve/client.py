@@ -1,6 +1,7 @@
 """The HTTP side of a load test. It talks to the address given and to no other, and its errors hold no secret."""
 
 import asyncio
+import logging
 import resource
 import time
 from collections.abc import AsyncIterator
@@ -12,8 +13,11 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
+from rorqual.bench.quoting import printable
 from rorqual.bench.serve.stream import Outcome, complaint, read_reply
 from rorqual.errors import BenchError
+
+logger = logging.getLogger(__name__)
 
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=6 * 3600)
 _LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -56,18 +60,30 @@ class Client:
         self._secrets = sorted((word for word in words if len(word) >= _SHORTEST_SECRET), key=len, reverse=True)
 
     async def wait_until_ready(self, seconds: float) -> tuple[int, bytes]:
-        """The reply to a request for the list of models. A server that has no such list is ready too."""
+        """The reply to a request for the list of models. A server that has no such list is ready too.
+
+        A 503 with Retry-After comes from a server that is loading its model. With no limit in `seconds`, the wait lasts
+        for as long as the server says so.
+        """
         deadline = time.monotonic() + seconds
+        announced = None
         while True:
+            loading = False
             try:
-                status, body = await self._get(self.address.models_url)
-                if status not in (502, 503) or not seconds:
-                    return status, body
-                reason = f"HTTP {status}"
+                response, body = await self._get(self.address.models_url)
+                if response.status not in (502, 503):
+                    return response.status, body
+                reason = self._describe(BenchError(f"HTTP {response.status}: {complaint(body) or response.reason}"))
+                loading = response.status == 503 and "Retry-After" in response.headers
+                if not (loading or seconds or announced):
+                    return response.status, body  # a proxy may serve completions and yet have no list
             except _FAILURES as error:
                 reason = self._describe(error)
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline and (seconds or not loading):
                 raise BenchError(f"no server is ready at {self.address.url}: {reason}")
+            if loading and reason != announced:
+                logger.info("Waiting for the server: %s", printable(reason))
+                announced = reason
             await asyncio.sleep(0.25)
 
     def first_model(self, status: int, body: bytes) -> tuple[str, str]:
@@ -76,14 +92,17 @@ class Client:
             match msgspec.json.decode(body):
                 case {"data": [{"id": str(name)} as model, *_]}:
                     return name, str(model.get("root") or name)
+        if status in (502, 503):
+            reason = self._describe(BenchError(f"HTTP {status}: {complaint(body)}"))
+            raise BenchError(f"no server is ready at {self.address.url}: {reason}")
         advice = "set OPENAI_API_KEY" if status in (401, 403) else "pass --model"
         raise BenchError(f"{self.address.models_url} lists no model (HTTP {status}): {advice}")
 
     async def metrics(self) -> str:
         """Empty if the server has none."""
         with suppress(*_FAILURES):
-            status, body = await self._get(self.address.metrics_url)
-            if status == 200:
+            response, body = await self._get(self.address.metrics_url)
+            if response.status == 200:
                 return body.decode(errors="replace")
         return ""
 
@@ -99,9 +118,9 @@ class Client:
             outcome.error = self._describe(error)
         return outcome
 
-    async def _get(self, url: str) -> tuple[int, bytes]:
+    async def _get(self, url: str) -> tuple[aiohttp.ClientResponse, bytes]:
         async with self._session.get(url, allow_redirects=False, timeout=_LOOKUP_TIMEOUT) as response:
-            return response.status, await response.read()
+            return response, await response.read()
 
     def _describe(self, error: Exception) -> str:
         text = str(error) or type(error).__name__

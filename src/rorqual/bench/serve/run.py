@@ -16,6 +16,7 @@ import numpy as np
 
 from rorqual import files
 from rorqual.bench.results import provenance
+from rorqual.bench.saving import ResultFile
 from rorqual.bench.serve import report
 from rorqual.bench.serve.client import Address, Client, connect
 from rorqual.bench.serve.speculation import speculation_figures
@@ -55,7 +56,10 @@ def load_test(
     backend = flags.backend or ("openai-chat" if address.chat else "openai")
     date = datetime.now().strftime("%Y%m%d-%H%M%S")
     if path := _result_path(flags, flags.label or backend, model, date):
-        files.check_writable(path, BenchError)
+        if flags.append_result:  # nothing is moved aside, so its folder need not be writable
+            files.check_writable(path, BenchError)
+        else:
+            ResultFile(path).check()
     vocabulary = find_vocabulary(model, flags.tokenizer, flags.skip_tokenizer_init, ids_allowed=not address.chat)
     conversations, warmups = workload.sample(vocabulary)
     logger.info("Sending %d requests for %s to %s", workload.num_prompts, name, address.url)
@@ -146,9 +150,8 @@ def _result_path(flags: Namespace, label: str, model: str, date: str) -> Path | 
 def _save(path: Path, result: dict[str, Any], append: bool) -> None:
     """One line for each run, so that a file that has been appended to is JSON lines."""
     line = json.dumps(result, allow_nan=False).encode() + b"\n"
-    if append and path.is_file():
-        with path.open("ab") as file:  # never rewritten, as runs side by side may share it
-            file.write(b"\n" + line if path.read_bytes()[-1:] not in b"\n" else line)
+    if append:
+        ResultFile(path).append(line)
     else:
-        files.write_whole(path, line, BenchError)
+        ResultFile(path).write(line)
     logger.info("Saved %s", path)

@@ -3,10 +3,11 @@
 import argparse
 from dataclasses import fields
 
+from rorqual.bench.saving import ResultFile
 from rorqual.cli.bench.load_flags import COUNT, user_path
+from rorqual.cli.carried import add_carried_flags, carry_over
 from rorqual.cli.flags import add_engine_flags, engine_config, number
 from rorqual.errors import BenchError
-from rorqual.files import check_writable
 
 SUMMARY = "time one step on an exactly specified batch; weights are random unless --load-format says otherwise"
 
@@ -34,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--profile-dir", type=user_path, metavar="FOLDER", help="save a trace and each kernel's time here")
     add("--plot", type=user_path, metavar="FILE", help="draw the sweeps, as PNG, SVG or PDF")
     add_engine_flags(parser)
+    add_carried_flags(parser)
     parser.set_defaults(load_format="dummy")
 
 
@@ -48,13 +50,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not cases and not sweeps:
         raise BenchError("there is no case to run: give --case, --shapes or --sweep, such as --case decode=8*1@1024")
     options = Options(**{option.name: getattr(arguments, option.name) for option in fields(Options)})
-    config = engine_config(arguments)
+    config = carry_over(engine_config(arguments), arguments)
     if arguments.plot:
         if not sweeps:
             raise BenchError("--plot draws a sweep: give --sweep")
         check_plot(arguments.plot)
     for path in filter(None, (arguments.output_json, options.profile_dir and options.profile_dir / "*.kernels.json")):
-        check_writable(path, BenchError)
+        ResultFile(path).check()
     from rorqual.bench.forward.run import run_forward  # it imports torch, so only now
 
     run_forward(config, cases, sweeps, options, arguments.output_json, arguments.plot, arguments.command)

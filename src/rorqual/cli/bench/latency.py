@@ -1,12 +1,15 @@
 """`rorqual bench latency`."""
 
 import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from rorqual.bench import results
+from rorqual.bench.saving import ResultFile
 from rorqual.cli.bench.load_flags import COUNT, COUNT_OR_0, LENGTH, add_offline_flags, user_path
+from rorqual.cli.carried import carry_over
 from rorqual.cli.flags import engine_config
-from rorqual.errors import BenchError
-from rorqual.files import check_writable
 
 SUMMARY = "time one batch from start to finish, with no server; prefix caching is off unless asked for"
 
@@ -27,20 +30,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = engine_config(arguments)
+    config = carry_over(engine_config(arguments), arguments)
     folder = arguments.profile_dir or (user_path(".") if arguments.profile else None)
     trace = folder and folder / "latency.trace.json.gz"
     for path in filter(None, (arguments.output_json, trace)):
-        check_writable(path, BenchError)
+        ResultFile(path).check()
     from rorqual.bench.offline import OfflineBench  # it imports torch, which --help does without
     from rorqual.bench.workloads import Workload
 
     lengths = {"input_len": arguments.input_len, "output_len": arguments.output_len}
     load = Workload(num_prompts=arguments.batch_size, seed=config.seed, **lengths)
     bench = OfflineBench(config, load, arguments.n, not arguments.disable_detokenize, not arguments.disable_tqdm)
-    result = bench.latency(arguments.num_iters_warmup, arguments.num_iters, trace)
-    print(f"Avg latency: {result['avg_latency']:.6f} seconds")
-    for rank, seconds in result["percentiles"].items():
-        print(f"{rank}% percentile latency: {seconds:.6f} seconds")
-    if arguments.output_json:
-        results.save(arguments.output_json, result)
+    bench.latency(arguments.num_iters_warmup, arguments.num_iters, trace, partial(_report, arguments.output_json))
+
+
+def _report(output: Path | None, result: dict[str, Any]) -> None:
+    try:
+        print(f"Avg latency: {result['avg_latency']:.6f} seconds")
+        for rank, seconds in result["percentiles"].items():
+            print(f"{rank}% percentile latency: {seconds:.6f} seconds")
+    finally:  # a closed pipe does not cost the file
+        if output:
+            results.save(output, result)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rorqual.cli.carried import add_carried_flags
 from rorqual.cli.flags import add_engine_flags, number
 from rorqual.errors import BenchError
 
@@ -62,17 +63,15 @@ _DATASETS: dict[str, dict[str, Any]] = {
 
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--disable-tqdm", action="store_true", help="show no progress bar")
-    parser.add_argument("--trust-remote-code", action="store_true", help="no effect: a model's code is never run")
-    parser.add_argument("--tokenizer-mode", choices=["auto", "hf"], help="no effect: tokenizer.json is always used")
 
 
 def add_offline_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--n", type=number(int, 1, 16384), default=1, help="replies to each prompt; default: 1")
     parser.add_argument("--disable-detokenize", action="store_true", help="leave the making of text out of the time")
     parser.add_argument("--output-json", type=user_path, metavar="FILE", help="save the results")
-    parser.add_argument("--disable-log-stats", action="store_true", help="no effect: no statistics are logged")
     add_common_flags(parser)
     add_engine_flags(parser)
+    add_carried_flags(parser)
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser, multi_turn: bool) -> None:

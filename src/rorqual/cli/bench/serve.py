@@ -39,6 +39,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--tokenizer", metavar="MODEL", help="a folder or Hugging Face id; default: the model's, if it is found")
     either("--skip-tokenizer-init", action="store_true", help="load no tokenizer")
+    add("--trust-remote-code", action=argparse.BooleanOptionalAction, help="no effect: a model's code is never run")
+    add("--tokenizer-mode", metavar="MODE", help="no effect: tokenizer.json is always used")
     add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
     add("--header", **pairs, help="further HTTP headers")
     add("--insecure", action="store_true", help="do not verify the server's certificate")
