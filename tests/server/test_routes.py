@@ -53,7 +53,7 @@ def test_a_completion_stream_joins_to_the_whole_answer(server, tokenizer):
         parts = [part for chunk in chunks for part in chunk["choices"] if part["index"] == choice["index"]]
         assert choice["text"] == prompt + tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
         assert "".join(part["text"] for part in parts) == choice["text"]
-        assert [part["finish_reason"] for part in parts] == [None] * 19 + ["length"]
+        assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + ["length"]
         for key in ("tokens", "text_offset"):
             assert [item for part in parts for item in part["logprobs"][key]] == choice["logprobs"][key]
     assert (last["choices"], last["usage"]) == ([], whole["usage"])

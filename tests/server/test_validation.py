@@ -63,7 +63,8 @@ VALID = {
 
 def test_odd_requests_are_refused_while_a_stream_goes_on(server):
     def tokens(lines):
-        return [json.loads(next(lines).removeprefix("data: "))["choices"][0]["token_ids"][0] for _ in range(3)]
+        chunks = [json.loads(next(lines).removeprefix("data: ")) for _ in range(3)]
+        return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
 
     steady = {"prompt": "steady", "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     seen = []

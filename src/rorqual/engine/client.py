@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import sys
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +18,9 @@ from rorqual.scheduler.messages import NewRequest, Stats, Update
 
 logger = logging.getLogger(__name__)
 
-# Reports that are already buffered are read without a pause, which lets streams join them. This bounds that run.
-_LONGEST_TURN_S = 0.02
+# Reports that are already buffered are read without a pause, which lets streams join them. After this many updates,
+# which take some tens of milliseconds, the other tasks get a turn.
+_UPDATES_PER_TURN = 8192
 
 
 class Observer:
@@ -43,7 +43,7 @@ class EngineClient:
         self._resets: deque[asyncio.Queue[bool | None]] = deque()  # awaiting their answers, in order
         self._live: dict[int, tuple[Choice, Inbox]] = {}
         self._stopped: str | None = None
-        self._routing_s = 0.0  # spent since `_route_all` last yielded to the event loop
+        self._routed = 0  # updates since `_route_all` last yielded to the event loop
 
     async def connect(self) -> None:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._worker.channel)
@@ -131,12 +131,11 @@ class EngineClient:
                     yield item
 
     async def _route_all(self, updates: list[Update]) -> None:
-        began = time.monotonic()
         for update in updates:
             self._route(update)
-        self._routing_s += time.monotonic() - began
-        if self._routing_s > _LONGEST_TURN_S:
-            self._routing_s = 0.0
+        self._routed += len(updates)
+        if self._routed >= _UPDATES_PER_TURN:
+            self._routed = 0
             await asyncio.sleep(0)
 
     def _route(self, update: Update) -> None:
