@@ -34,7 +34,8 @@ def ranks_of(server):
 
 
 def followers():
-    return [child for child in psutil.Process().children() if "engine.follower" in str(child.cmdline())]
+    children = (child for child in psutil.Process().children() if not has_ended(child))
+    return [child for child in children if "engine.follower" in str(child.cmdline())]
 
 
 @pytest.mark.slow
@@ -86,17 +87,17 @@ def test_a_step_on_a_slow_disk_may_outlast_the_limit(v41, size, rank):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("with_ranks", [False, True])
-def test_a_suspended_server_goes_on(deepseek, with_ranks):
-    """Ctrl-Z stops only the HTTP process, as the worker has its own session. A container's pause stops them all."""
-    with ThreadPoolExecutor() as pool, serving(deepseek, *FLAGS, "-tp=2") as server:
+@pytest.mark.parametrize(("size", "with_ranks", "tokens"), [(1, False, 1000), (2, True, 100)])
+def test_a_suspended_server_goes_on(llama, size, with_ranks, tokens):
+    """Ctrl-Z stops only the HTTP process, and the worker then fills their socket. A container's pause stops all."""
+    with ThreadPoolExecutor() as pool, serving(llama, *FLAGS, f"-tp={size}") as server:
         stopped = [psutil.Process(server.process.pid), *(ranks_of(server) if with_ranks else ())]
-        body = ENDLESS | {"max_tokens": 150, "n": 32, "logprobs": 20}  # Its reports fill the socket.
+        body = ENDLESS | {"max_tokens": tokens, "logprobs": 20}
         answer = pool.submit(server.post, "completions", **body)
         eventually(lambda: server.load()["steps"] > 2)
         for each in stopped:
             each.suspend()
-        time.sleep(PAST_THE_LIMIT_S)
+        time.sleep(PAST_THE_LIMIT_S + 10)
         for each in stopped:
             each.resume()
         assert answer.result().status_code == 200
@@ -158,7 +159,7 @@ def test_an_engine_in_this_process_notices_a_hung_rank(deepseek, monkeypatch, ca
     finally:
         if not can_kill:
             follower.kill()
-    eventually(lambda: has_ended(follower))
+    follower.wait(60)
 
 
 @pytest.mark.slow
