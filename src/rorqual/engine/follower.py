@@ -100,6 +100,7 @@ def _serve(link: Link, join: frames.Join, launched: _Launched | None, activity: 
     with suppress(ValueError):  # outside the main thread
         for number in signal.SIGINT, signal.SIGTERM:  # when the whole group is signalled, rank 0 needs it to drain
             signal.signal(number, signal.SIG_IGN)
+    activity.has_backlog = lambda: not link.inbox.empty()
     if launched:
         link.watch()
     if device.type == "cuda":
