@@ -62,6 +62,7 @@ def resolved(config, overrides=None):
         (V4, "quantization_config.moe_quant_algo", "NVFP4"),
         (V4, "quantization_config.kv_cache_scheme", {"num_bits": 8}),
         (V4, "quantization_config.scale_fmt", "float"),
+        (V4, "quantization_config.quant_algo", "MIXED_PRECISION"),
         (V41, "text_config.norm_topk_prob", False),
         (V41, "text_config.gate_temp", 2.0),
         (V41, "text_config.rope_scaling.mscale", 0.7),
@@ -104,6 +105,7 @@ def test_keys_that_only_describe_the_file_change_nothing(config):
     }
     if "quantization_config" in config:
         described = with_key(described, "quantization_config.producer", {"name": "a tool"})
+        described = with_key(described, "quantization_config.remarks", "checked")
         described = with_key(described, "quantization_config.modules_to_not_convert", ["head"])
     assert resolved(described) == resolved(config)
 
@@ -118,6 +120,10 @@ def test_a_config_means_the_same_after_transformers_has_saved_it(tmp_path, confi
     saved = json.loads(AutoConfig.from_pretrained(write_config(tmp_path, config)).to_json_string(use_diff=False))
     assert "rope_parameters" in saved
     assert resolved(saved) == resolved(config)
+
+
+def test_whole_numbers_may_be_saved_as_floats():
+    assert resolved(json.loads(json.dumps(V4), parse_int=float)) == resolved(V4)
 
 
 def test_v41_obeys_rope_parameters():

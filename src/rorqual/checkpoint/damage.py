@@ -16,7 +16,9 @@ from rorqual.checkpoint.shards import Shards
 from rorqual.errors import CheckpointError
 
 _SLAB = 1 << 16
-_PROBE_WORDS = 512  # one 8-byte word in this many is looked at, to find runs of zeros
+# To find runs of zeros, one 8-byte word is looked at in every 4 KiB of a small matrix, and every 64 KiB of a large one.
+_PROBE_STRIDES = 512, 8192
+_PROBES = 32
 _TABLE_SAMPLES = 256
 _TABLE_SAMPLE_ROWS = 256
 _SHORTEST_RUN = 16  # values on each side of a cut; chance does not give so many zeros in a dense row
@@ -27,17 +29,18 @@ _ZEROS = "as an unfinished download leaves it"
 
 def check_tensor(shards: Shards, name: str, spec: Spec, part: Tensor, dtype: torch.dtype) -> None:
     """`part` is what this rank has read of the tensor, and `dtype` is the type in which the model computes."""
-    largest = _check_finite(shards, name, spec, part)
-    if largest > torch.finfo(dtype).max and torch.tensor(largest).to(dtype).isinf():
+    data = part.view(torch.uint8).numpy().reshape(-1)
+    largest = _check_finite(shards, name, spec, part, data)
+    if largest and largest > torch.finfo(dtype).max and torch.tensor(largest).to(dtype).isinf():
         kind, file = str(dtype).removeprefix("torch."), shards.headers[name].file
         raise CheckpointError(f"{name} in {file} holds {largest:.4g}, which overflows {kind}: choose a wider dtype")
 
     # A rank's part may be all padding, so what looks wrong in it is judged by the whole tensor.
     if spec.nonzero and _is_zero(part) and _is_zero(shards.read(name, Spec(spec.dtype, spec.shape))):
         _refuse(shards, name, "is all zeros")
-    if spec.dtype == SCALE and _has_only_zero_bytes(part.view(torch.uint8).numpy()):
-        _check_zero_scale(shards, name)
-    if part.dim() == 2 and not spec.bound and _has_zero_run(part):
+    if len(spec.shape) == 2 and not spec.bound and _has_zero_run(data):
+        if spec.dtype == SCALE:
+            _check_zero_scale(shards, name)
         row = _find_cut(shards.map(name, sequential=True).view(f"u{part.itemsize}"))
         if row is not None:
             _refuse(shards, name, f"turns to zeros in the middle of row {row}, {_ZEROS}")
@@ -53,17 +56,16 @@ def check_files(shards: Shards, manifest: Manifest) -> None:
             _check_tail(shards, names, manifest)
 
 
-def _check_finite(shards: Shards, name: str, spec: Spec, values: Tensor) -> float:
-    """Returns the largest magnitude of a plain float tensor, and 0 for any other."""
+def _check_finite(shards: Shards, name: str, spec: Spec, values: Tensor, codes: np.ndarray) -> float:
+    """`codes` are the values' bytes. Returns the largest magnitude of a plain float tensor, and 0 for any other."""
     stored = shards.headers[name].dtype
-    if not values.numel():
+    if not codes.size:
         return 0.0
     if stored in FLOATS:
         lowest, highest = map(float, torch.aminmax(values))  # both are NaN if any value is
         if not (math.isfinite(lowest) and math.isfinite(highest)):
             _refuse(shards, name, f"is not finite: it holds {'NaN' if math.isnan(highest) else 'infinity'}")
         return max(-lowest, highest)
-    codes = values.view(torch.uint8).numpy()
     if stored == FP8 and (codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F):
         _refuse(shards, name, "is not finite: it holds NaN")
     if spec.dtype == SCALE and codes.max() == 0xFF:
@@ -85,8 +87,8 @@ def _check_table(shards: Shards, name: str, spec: Spec) -> None:
     starts = np.linspace(0, rows - count, min(math.ceil(rows / count), _TABLE_SAMPLES)).round()
     for first in map(int, starts):
         sample = shards.read_rows(name, first, count)
-        _check_finite(shards, name, spec, sample)
         codes = sample.view(torch.uint8).numpy()
+        _check_finite(shards, name, spec, sample, codes)
         if not codes.any():
             _refuse(shards, name, f"is all zeros in rows {first} to {first + count - 1}")
         if (row := _find_cut(codes.view(f"u{sample.itemsize}"))) is not None:
@@ -110,11 +112,14 @@ def _check_tail(shards: Shards, names: list[str], manifest: Manifest) -> None:
         raise CheckpointError(f"{file} is all zeros from {zeros[-1]} on, {_ZEROS}: download it again")
 
 
-def _has_zero_run(matrix: Tensor) -> bool:
-    """A cheap filter. It is true for every run of zeros that is over 4 KiB long, or that ends the matrix."""
-    data = matrix.view(torch.uint8).numpy().reshape(-1)
+def _has_zero_run(data: np.ndarray) -> bool:
+    """A cheap filter. It is true if the bytes end in zeros, or hold a run of them that is longer than the stride."""
     words = data[: len(data) // 8 * 8].view(np.uint64)
-    return not words[::-_PROBE_WORDS].all()
+    if not len(words):
+        return not data.any()
+    shortest, longest = _PROBE_STRIDES
+    probes = words[:: -min(max(len(words) // _PROBES, shortest), longest)]
+    return np.count_nonzero(probes) < len(probes)
 
 
 def _find_cut(matrix: np.ndarray) -> int | None:

@@ -2,7 +2,7 @@
 
 A key is one of three kinds. It is *read* if a field takes its value. It is *fixed* if the engine implements only some
 of its values, and any other is refused. Every other key is taken to describe the file, except inside the objects for
-RoPE and quantisation, where nearly every key changes the maths and so an unknown one is refused.
+RoPE and quantisation, where nearly every key changes the maths and so an unknown one must be a label.
 """
 
 import json
@@ -17,7 +17,11 @@ from rorqual.errors import CheckpointError, ConfigError
 Fixed = Mapping[str, tuple[Any, ...]]  # the values that the engine implements; null always counts as absent
 KeyPath = tuple[str, ...]
 
-_DESCRIPTIVE = re.compile(r"^_|(^|_)(version|producer|comment|description|notes?|name|source|license|author)$")
+_LABEL = re.compile(r"^_|(^|_)(version|producer|comment|description|notes?|source|license|author|by|at)$")
+_MATHS = re.compile(
+    r"quant|algo|method|mode|scheme|strategy|type|fmt|format|layout|pack|precision|bit|scal|round|group|block|cache|"
+    r"act|weight|expert|spars|rot|transform|rope|theta|base|freq|factor|style"
+)
 _MOST_NAMED = 8
 
 # Variants that other families have, and that converted or experimental checkpoints carry under our families' names.
@@ -102,13 +106,14 @@ def _unsupported(raw: Mapping[str, Any], keys: Keys, prefix: str) -> Iterator[st
             if isinstance(value, Mapping):
                 yield from _unsupported(value, keys.objects[key], f"{prefix}{key}.")
         else:
-            accepted = key in keys.read or keys.harmless is None or key in keys.harmless or _describes(key)
+            accepted = key in keys.read or keys.harmless is None or key in keys.harmless or _is_label(key, value)
         if not accepted:
             yield f"{prefix}{key} = {_shown(value)}"
 
 
-def _describes(key: str) -> bool:
-    return _DESCRIPTIVE.search(key) is not None
+def _is_label(key: str, value: Any) -> bool:
+    """It has a label's name, or it is text under a name that says nothing of maths."""
+    return bool(_LABEL.search(key)) or (isinstance(value, str) and not _MATHS.search(key.lower()))
 
 
 def require_same(key: str, value: Any, other_key: str, other_value: Any) -> None:

@@ -143,9 +143,11 @@ class Architecture(Protocol):
 
 
 def parse(raw: Mapping[str, Any], kind: type[T]) -> T:
-    """A null counts as absent. Lax typing lets 4096.0 be a size."""
+    """A null counts as absent, and 1.0 as 1, since some tools save every number as a float."""
+    given = {key: value for key, value in raw.items() if value is not None}
+    given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     try:
-        return msgspec.convert({key: value for key, value in raw.items() if value is not None}, kind, strict=False)
+        return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, CheckpointError):
             raise error.__cause__ from None

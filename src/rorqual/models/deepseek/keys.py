@@ -104,8 +104,8 @@ def standardized(raw: Mapping[str, Any]) -> dict[str, Any]:
 def _take_rotary_width(settings: dict[str, Any], holder: dict[str, Any]) -> None:
     """Moves `partial_rotary_factor` out of the holder, and into the settings as `qk_rope_head_dim`."""
     share, head = holder.pop("partial_rotary_factor", None), settings.get("head_dim")
-    if share is None or not isinstance(head, int | float):
-        return
+    if share is None or not isinstance(head, int | float) or not 0 < head <= 2**30:
+        return  # a bad head_dim is named when it is parsed
     require(isinstance(share, int | float) and 0 < share <= 1, "partial_rotary_factor must be a fraction")
     if settings.get("qk_rope_head_dim") is None:
         settings["qk_rope_head_dim"] = round(head * share)
