@@ -117,3 +117,14 @@ def test_an_unsupported_gpu_is_named(monkeypatch, capability, hip, message):
     monkeypatch.setattr(torch.version, "hip", hip)
     with pytest.raises(ConfigError, match=message):
         find_device("cuda", read_architecture(DEEPSEEK | QUANTIZED))
+
+
+def test_a_bad_server_option_is_found_before_the_weights_are_downloaded(monkeypatch, folder):
+    def download(config, check):
+        check(config, folder)
+        pytest.fail("the weights would have been downloaded")
+
+    monkeypatch.setattr(launch, "resolve_model", download)
+    monkeypatch.setattr(launch, "check_engine_in_subprocess", lambda *_: None)
+    with pytest.raises(ConfigError, match="top_p=2 is invalid"):
+        launch.serve(EngineConfig("owner/model"), ServerOptions(port=0, override_generation_config={"top_p": 2}))

@@ -5,7 +5,7 @@ import logging
 import resource
 import socket
 import ssl
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,7 @@ from rorqual.checkpoint.source import read_text, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.preflight_process import check_engine_in_subprocess
 from rorqual.engine.process import WorkerProcess
-from rorqual.engine.sampling_params import SamplingParams
-from rorqual.errors import CheckpointError, ConfigError, RequestError, allocating, one_line
+from rorqual.errors import CheckpointError, ConfigError, allocating, one_line
 from rorqual.logs import show_library_logs
 from rorqual.server.http import HttpServer
 from rorqual.server.options import ServerOptions
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from rorqual.engine.prompts import PromptEncoder
 
 logger = logging.getLogger(__name__)
-
-_OVERRIDES = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
@@ -39,10 +36,14 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         template = read_text(options.chat_template) if options.chat_template else None
         if template is not None and not template.strip():
             raise ConfigError(f"the chat template {options.chat_template} is empty")
-        _check_sampling_options(options)
+
+        def check_before_download(config: EngineConfig, folder: Path) -> None:
+            check_engine_in_subprocess(config, folder)
+            _load_request_settings(config, folder, options, template)
+
         if not Path(config.model).expanduser().is_dir():
             server.stage = lambda: "downloading the model"
-        folder = resolve_model(config, check_engine_in_subprocess)
+        folder = resolve_model(config, check_before_download)
         with WorkerProcess(config, folder) as worker:
             server.stage = lambda: worker.stage
             # These imports take about a second, which passes while the worker loads.
@@ -53,9 +54,13 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             from rorqual.server.metrics import Metrics
             from rorqual.server.service import Service
 
-            defaults = _sampling_defaults(folder, options)
-            encoder = _load_encoder(config, folder, template)
-            encoder.check_defaults(options.default_chat_template_kwargs)
+            try:
+                encoder, defaults = _load_request_settings(config, folder, options, template)
+            except CheckpointError:
+                from rorqual.models.loader import Loader
+
+                Loader(config, folder)  # a fault in the model itself matters more
+                raise
             ready = worker.wait_until_ready()
             factory = RequestFactory(ready.limits, encoder.tokenizer, config.seed)
             names = options.served_model_name or [config.model]
@@ -65,20 +70,22 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             app = create_app(service, engine, metrics.exposition)
             scheme = "https" if options.ssl_certfile else "http"
             host = f"[{address}]" if ":" in address else address
-            Lifecycle(server, app, engine, metrics, options).run_until_stopped(f"{scheme}://{host}:{port}")
+            with closing(factory):
+                Lifecycle(server, app, engine, metrics, options).run_until_stopped(f"{scheme}://{host}:{port}")
 
 
-def _load_encoder(config: EngineConfig, folder: Path, template: str | None) -> "PromptEncoder":
+def _load_request_settings(
+    config: EngineConfig, folder: Path, options: ServerOptions, template: str | None
+) -> tuple["PromptEncoder", dict[str, Any]]:
+    """Returns the prompt encoder and the default sampling values, neither of which needs the weights."""
+    from rorqual.engine.generation_config import chosen_defaults
     from rorqual.engine.prompts import PromptEncoder
 
-    try:
-        with allocating("the tokenizer", "set skip_tokenizer_init and send token ids"):
-            return PromptEncoder(config, folder, template)
-    except CheckpointError:
-        from rorqual.models.loader import Loader
-
-        Loader(config, folder)  # a fault in the model itself matters more
-        raise
+    defaults = chosen_defaults(folder, options.generation_config, options.override_generation_config)
+    with allocating("the tokenizer", "set skip_tokenizer_init and send token ids"):
+        encoder = PromptEncoder(config, folder, template)
+    encoder.check_defaults(options.default_chat_template_kwargs)
+    return encoder, defaults
 
 
 def _check_certificate(options: ServerOptions) -> None:
@@ -89,26 +96,6 @@ def _check_certificate(options: ServerOptions) -> None:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.ssl_certfile, options.ssl_keyfile, "")
     except OSError as error:
         raise ConfigError(f"--ssl-certfile and --ssl-keyfile cannot be used: {one_line(error)}") from None
-
-
-def _check_sampling_options(options: ServerOptions) -> None:
-    source, overrides = options.generation_config, options.override_generation_config
-    if source not in ("auto", "vllm") and not (Path(source) / "generation_config.json").is_file():
-        raise ConfigError(f"--generation-config {source} is not auto, vllm or a folder with a generation_config.json")
-    if unknown := overrides.keys() - set(_OVERRIDES):
-        raise ConfigError(f"--override-generation-config cannot set {min(unknown)}, only {', '.join(_OVERRIDES)}")
-    try:
-        SamplingParams(**overrides)
-    except RequestError as error:
-        raise ConfigError(f"--override-generation-config: {error}") from None
-
-
-def _sampling_defaults(folder: Path, options: ServerOptions) -> dict[str, Any]:
-    from rorqual.engine.requests import sampling_defaults
-
-    source = options.generation_config
-    defaults = {} if source == "vllm" else sampling_defaults(folder if source == "auto" else Path(source))
-    return defaults | options.override_generation_config
 
 
 def _listen(host: str, port: int) -> socket.socket:
