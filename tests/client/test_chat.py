@@ -9,6 +9,9 @@ import sys
 
 import pytest
 
+from rorqual.bench.serve.stream import Usage
+from rorqual.client.chat import _figures
+from rorqual.client.connection import Turn
 from tests.support.checkpoints import write_deepseek_chat
 from tests.support.scripted import scripted
 
@@ -33,8 +36,15 @@ def test_each_piped_line_is_a_turn_and_only_answers_reach_the_output(server, enc
     server.say(f"Hm\x1b.</think>{HOSTILE}", "</think>Two")
     status, out, err = chat(server.url, "--system-prompt", "Be", input="één\r\n\r\nnext".encode(encoding))
     assert (status, out) == (0, f"{DEFUSED}\nTwo\n")
-    assert re.fullmatch(r"Hm\\x1b\.\n(\[\d+ tokens, [\d.]+ tokens/s, first after .* 3 cached]\n){2}", err)
+    # A reply that arrives in one event has no rate.
+    assert re.fullmatch(r"Hm\\x1b\.\n(\[\d+ tokens, ([\d.]+ tokens/s, )?first after .* 3 cached]\n){2}", err)
     assert re.search(f"Be<｜User｜>één<.*{re.escape(HOSTILE)}<.*｜>next<", server.prompt)
+
+
+def test_the_rate_counts_the_tokens_after_the_first():
+    usage = Usage(completion_tokens=21)
+    assert _figures(Turn(usage=usage, first_s=1, last_s=3)) == "[21 tokens, 10.0 tokens/s, first after 1.00 s]"
+    assert _figures(Turn(usage=usage, first_s=1, last_s=1)) == "[21 tokens, first after 1.00 s]"
 
 
 def test_a_quick_message_can_be_all_of_the_input(server):
@@ -61,7 +71,7 @@ def test_at_a_terminal_reasoning_is_dim_and_a_refusal_loses_only_its_message(ser
     assert process.wait() == 0
     os.close(screen)
     dim = "".join(re.findall(r"\x1b\[2m(.*?)\x1b\[0m", shown))
-    assert "maximum context length" in dim and r"\x1b[/]" in dim and "tokens/s" in dim
+    assert "maximum context length" in dim and r"\x1b[/]" in dim and "first after" in dim
     assert "Answer" in shown and "Answer" not in dim and "xxx" not in server.prompt
 
 

@@ -96,7 +96,7 @@ class Connection:
                     raise
                 if str(error) != reported:
                     reported = str(error)
-                    logger.info("Waiting, after %s", reported)
+                    logger.info("Waiting for the server: %s", reported)
             time.sleep(_POLL_S)
 
     def close(self) -> None:
@@ -185,8 +185,8 @@ def _extend(turn: Turn, reasoning: str, content: str, calls: list[Any], seconds:
         call = turn.calls.setdefault(part.index, Call())
         call.id, call.name = part.id or call.id, part.function.name or call.name
         call.arguments += part.function.arguments or ""
-    turn.last_s = seconds
-    if reasoning or content or calls:
+    if reasoning or content or calls:  # A closing event with no text would give a one-event reply an absurd rate.
+        turn.last_s = seconds
         turn.first_s = turn.first_s or seconds
 
 
