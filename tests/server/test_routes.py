@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import openai
 import psutil
 import pytest
@@ -66,9 +68,11 @@ def test_a_chat_stream_joins_to_the_whole_answer(server):
     usage = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, _ = server.openai.chat.completions.create(**options, stream=True, stream_options=usage)
 
-    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * 19
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.message.content
-    assert [chunk.usage.completion_tokens for chunk in chunks] == list(range(1, 21))
+    counts = list(accumulate(len(chunk.choices[0].logprobs.content) for chunk in chunks))
+    assert [chunk.usage.completion_tokens for chunk in chunks] == counts
+    assert counts[-1] == 20
     assert [len(at.top_logprobs) for at in whole.logprobs.content] == [3] * 20
 
 

@@ -92,3 +92,17 @@ def test_tagged_calls_match_a_reading_of_the_whole_text():
         parts = [part for piece in split(text, rng) for part in parser.push(piece)] + parser.finish(cut_off)
         _, content, calls = fold(parts)
         assert (content, len(calls)) == read_whole(text, cut_off), text
+
+
+def test_text_that_bypasses_the_recipe_is_read_as_the_recipe_reads_it(monkeypatch):
+    rng = random.Random(0)
+    fragments = [dsml(("f", {"a": "b c"})), INVOKE, MARKER, *"ab \t\r\n\n</>`{", "</think>", "\ufdd0", "\ufdd1", "中"]
+    replies = [rng.choices(fragments, k=10) for _ in range(500)]
+
+    def read(pieces):
+        parser = DsmlParser()
+        return [feed(parser, piece) for piece in pieces] + parser.finish(cut_off=False)
+
+    bypassed = list(map(read, replies))
+    monkeypatch.setattr(dsml_parser, "_MAY_BEGIN_MARKUP", re.compile(""))
+    assert bypassed == list(map(read, replies))

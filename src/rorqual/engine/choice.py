@@ -1,6 +1,8 @@
 """Follows one sequence's updates and makes a reply of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import msgspec
 
 from rorqual.engine.sampling_params import SamplingParams
 from rorqual.scheduler.messages import FinishReason, NewSequence, TokenLogprobs, Update
@@ -12,20 +14,19 @@ from rorqual.text.tokenizer import Tokenizer
 _LOOSE_PARTS = 256  # a whole reply merges its parts this often, or the garbage collector would walk one for each token
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(msgspec.Struct):
     """A choice's whole output, or the part that some consecutive updates added."""
 
-    token_ids: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # where each token starts in the whole text
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # empty unless asked for
+    token_ids: list[int] = []
+    offsets: list[int] = []  # where each token starts in the whole text
+    logprobs: list[TokenLogprobs] = []  # empty unless asked for
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     error: str | None = None  # with the reason "error"
     model_fault: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Part] = []
     reasoning_tokens: int = 0
-    content_logprobs: list[TokenLogprobs] = field(default_factory=list)  # `logprobs` without reasoning and calls
+    content_logprobs: list[TokenLogprobs] = []  # `logprobs` without reasoning and calls
 
     @property
     def text(self) -> str:
@@ -39,10 +40,11 @@ class Reply:
     def extend(self, later: "Reply") -> None:
         self.token_ids += later.token_ids
         self.offsets += later.offsets
-        self.logprobs += later.logprobs
         self.parts += later.parts
         self.reasoning_tokens += later.reasoning_tokens
-        self.content_logprobs += later.content_logprobs
+        if later.logprobs:
+            self.logprobs += later.logprobs
+            self.content_logprobs += later.content_logprobs
         if later.finish_reason:
             self.finish_reason = later.finish_reason
             self.stop_reason = later.stop_reason
@@ -75,6 +77,7 @@ class Choice:
         self._max_tokens = max_tokens
         self._detokenizer = Detokenizer(tokenizer, sequence.prompt, params.skip_special_tokens) if tokenizer else None
         self._stop_strings = StopStrings(stops.strings, params.include_stop_str_in_output)
+        self._has_stop_strings = bool(params.stop)
         self._generated = 0  # tokens taken so far
         self._characters = 0  # decoded so far, held back or not
         self._merged_parts = 0  # at the start of `reply.parts`
@@ -154,15 +157,17 @@ class Choice:
         for part in parts:
             if part.kind != "content":
                 self._in_call = part.kind in ("name", "arguments")
-                _add_content(self._stop_strings.flush(), new)
+                if self._has_stop_strings:
+                    _add_content(self._stop_strings.flush(), new)
                 new.parts.append(part)
-                continue
-            text, stop = self._stop_strings.push(part.text, self._generated > self._params.min_tokens)
-            if text:
-                new.parts.append(part if text == part.text else Part("content", text))
-            if stop is not None:
-                new.finish_reason, new.stop_reason = "stop", stop
-                return
+            elif self._has_stop_strings:
+                text, stop = self._stop_strings.push(part.text, self._generated > self._params.min_tokens)
+                _add_content(text, new)
+                if stop is not None:
+                    new.finish_reason, new.stop_reason = "stop", stop
+                    return
+            elif part.text:
+                new.parts.append(part)
 
 
 def _add_content(text: str, reply: Reply) -> None:

@@ -1,12 +1,14 @@
 """Metrics for Prometheus. Where vLLM has the same one, its name, type, labels and buckets differ only in the prefix."""
 
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from rorqual.config import EngineConfig
 from rorqual.engine import frames
@@ -27,7 +29,7 @@ _STEP_TOKENS = [1, *(1 << power for power in range(3, 15))]
 _Series = dict[tuple[str, ...], int]  # by the values of a metric's own labels
 
 
-@dataclass
+@dataclass(slots=True)
 class _Trace:
     """One sequence so far. Times are taken when the worker's reports arrive."""
 
@@ -55,6 +57,9 @@ class Metrics(Observer):
         self._reported = 0.0  # when the latest step's report came
         self._outcomes: _Series = {(reason,): 0 for reason in ("stop", "length", "abort", "error")}
         self._responses = Counter[tuple[str, ...]]()
+        # The gaps between tokens are counted here, since a `Histogram` takes two locks for each observation.
+        self._gap_counts = [0] * (len(_TOKEN_S) + 1)  # by bucket, not cumulative
+        self._gap_seconds = 0.0
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -63,7 +68,6 @@ class Metrics(Observer):
         sizes = [size for size in sizes if size <= ready.limits.max_model_len]
         new = self._histogram
         self._first_token = new("time_to_first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_S)
-        self._gap = new("inter_token_latency_seconds", "Between the steps that add to a sequence", _TOKEN_S)
         self._pace = new("request_time_per_output_token_seconds", "A sequence's mean time for a token", _TOKEN_S)
         self._whole = new("e2e_request_latency_seconds", "From arrival to the end", _REQUEST_S)
         self._queue = new("request_queue_time_seconds", "From submission to admission", _REQUEST_S)
@@ -105,7 +109,9 @@ class Metrics(Observer):
             self._first_token.observe(now - trace.arrived)
             self._count_prompt(trace)
         else:
-            self._gap.observe(now - trace.last_token)
+            gap = now - trace.last_token
+            self._gap_counts[bisect_left(_TOKEN_S, gap)] += 1
+            self._gap_seconds += gap
         trace.last_token = now
         trace.generated += len(new.token_ids)
         self.generation_tokens += len(new.token_ids)
@@ -140,13 +146,14 @@ class Metrics(Observer):
             self._computed.observe(length - trace.cached_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        """The counters and gauges, for the registry."""
+        """The metrics that the registry does not keep itself."""
         stats, load, gauge, counter = self.stats, self.stats.load, self._gauge, self._counter
         yield gauge("num_requests_running", "Sequences that hold a row", load.running)
         yield gauge("num_requests_waiting", "Sequences that wait for one", load.waiting)
         yield gauge("kv_cache_usage_perc", "Share of the cache in use, from 0 to 1", load.used_pages / load.total_pages)
         yield gauge("cache_config_info", "The cache's settings, as labels", 1, **self._cache_settings())
 
+        yield self._gaps()
         yield counter("request_success", "Sequences that have ended", self._outcomes, "finished_reason")
         yield counter("http_requests", "Responses", self._responses, "handler", "status")
         busy = sum(count for (_, status), count in self._responses.items() if status == "429")
@@ -170,6 +177,14 @@ class Metrics(Observer):
             yield from self._speculation(stats.speculation)
         if stats.experts:
             yield from self._experts(stats.experts)
+
+    def _gaps(self) -> Metric:
+        name, meaning = "rorqual:inter_token_latency_seconds", "Between the steps that add to a sequence"
+        histogram = HistogramMetricFamily(name, meaning, labels=list(self._labels))
+        bounds = [*(str(float(bound)) for bound in _TOKEN_S), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._gap_counts), strict=True))
+        histogram.add_metric(list(self._labels.values()), buckets, self._gap_seconds)
+        return histogram
 
     def _speculation(self, drafts: Acceptance) -> Iterator[Metric]:
         by_position: _Series = {(str(position),): count for position, count in enumerate(drafts.accepted)}

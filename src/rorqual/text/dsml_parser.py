@@ -20,6 +20,7 @@ MARKER = Marker("｜DSML｜")
 _ALIAS = f"\ufdd0{secrets.randbits(64)}"
 _SPELLINGS = recipe.SpecialTokens(dsml=_ALIAS, thinking_end=f"\ufdd1{secrets.randbits(64)}")
 _PARAMETER = re.compile(r'(?s) ?parameter name="(.*?)"(?: string="(true|false)")?>')
+_MAY_BEGIN_MARKUP = re.compile("[\n<\ufdd0\ufdd1]")
 
 
 class _Delta(msgspec.Struct):
@@ -78,9 +79,12 @@ class DsmlParser:
         self._before = ""  # the last two characters
         self._arguments: _Arguments | None = None  # of the unfinished call
         self._broken = False
+        self._kept = 0  # characters that the recipe got and has not returned as content; never 0 after a marker
 
     def push(self, text: str) -> list[Part]:
         self._before = (self._before + text)[-2:]
+        if not self._kept and not _MAY_BEGIN_MARKUP.search(text):
+            return [Part("content", text)] if text else []  # the recipe would only return it, at several times the cost
         if self._json:
             self._json[1].append(text)
             return []
@@ -115,6 +119,7 @@ class DsmlParser:
         return self._parts(self._recipe.push(end) + self._recipe.finish())
 
     def _feed(self, text: str) -> list[Part]:
+        self._kept += len(text)
         return self._parts(self._recipe.push(recipe.InferenceChunk.text(text))) if text else []
 
     def _parts(self, chunks: Sequence[Any]) -> list[Part]:
@@ -122,6 +127,7 @@ class DsmlParser:
         for chunk in chunks:
             delta = _CHUNKS.decode(chunk.to_json().replace(_ALIAS, MARKER)).choices[0].delta
             if delta.content:
+                self._kept -= len(delta.content)
                 parts.append(Part("content", delta.content))
             for call in delta.tool_calls or ():
                 parts += self._call(call["function"])
