@@ -18,7 +18,7 @@ class Reply(msgspec.Struct):
     """A choice's whole output, or the part that some consecutive updates added."""
 
     token_ids: list[int] = []
-    offsets: list[int] = []  # where each token starts in the whole text
+    offsets: list[int] = []  # with `logprobs`: where each token starts in the whole text
     logprobs: list[TokenLogprobs] = []  # empty unless asked for
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
@@ -39,10 +39,10 @@ class Reply(msgspec.Struct):
 
     def extend(self, later: "Reply") -> None:
         self.token_ids += later.token_ids
-        self.offsets += later.offsets
         self.parts += later.parts
         self.reasoning_tokens += later.reasoning_tokens
         if later.logprobs:
+            self.offsets += later.offsets
             self.logprobs += later.logprobs
             self.content_logprobs += later.content_logprobs
         if later.finish_reason:
@@ -116,7 +116,6 @@ class Choice:
     def _take(self, token: int, new: Reply) -> None:
         self._generated += 1
         new.token_ids.append(token)
-        new.offsets.append(self._characters)
         if token in self._stops.token_ids:
             new.finish_reason = "stop"
             new.stop_reason = token if token in self._stops.callers_ids else None
@@ -133,8 +132,9 @@ class Choice:
     def _take_scored(self, score: TokenLogprobs, token: int, new: Reply) -> None:
         before = len(new.parts)
         in_answer = self.parser is not None and not self.parser.thinking
-        self._take(token, new)
+        new.offsets.append(self._characters)
         new.logprobs.append(score)
+        self._take(token, new)
         if in_answer:
             self._place(score, new.parts[before:], new)
 
