@@ -60,13 +60,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = True, *
     """If `early`, it may start before the kernel in front of it has ended. So every kernel calls `await_inputs`."""
     compiling, early = _compiling.get(), early and capability() >= 90
     try:
-        compiled = kernel.run(*args, grid=grid, warmup=compiling is not None, launch_pdl=early, **options)
+        # Fusing multiplies with adds is Triton's default, but 3.9 warns of a change unless it is asked for.
+        compiled = kernel.run(
+            *args, grid=grid, warmup=compiling is not None, launch_pdl=early, enable_fp_fusion=True, **options
+        )
     except triton.OutOfResources as error:
         lack = f"{error.name}: {error.required} needed, {error.limit} available"
         raise ConfigError(f"this GPU cannot run this model's kernels ({lack}); device='cpu' works") from None
     if compiling is not None:
         compiling.append(compiled)
-        if hasattr(compiled, "future") and compiled.future.done():
+        future = getattr(compiled, "future", None)  # A finished kernel has none, and Triton 3.9 sets it to None.
+        if future is not None and future.done():
             compiled.result()  # until then Triton 3.6 hashes the kernel anew for each launch, which adds up to seconds
 
 

@@ -15,6 +15,8 @@ from rorqual.ops.region import round_up
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _FEW_ROWS = 256
 _GUESSES = tl.constexpr(24)  # after which a search only halves its range, so that it ends whatever the scores
+# Triton 3.9 warns when a reshape is allowed to reorder, which only ever saves a change of layout.
+_MAY_REORDER = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts"])
@@ -111,7 +113,7 @@ def _narrow(
 ) -> tl.tensor:
     """Picks the best k in k ascending blocks, and returns a score that they all reach."""
     values = _load_blocks(scores, block, tl.arange(0, block.shape[0]) < k, count, fan)
-    bound, exceed = _bound(tl.reshape(values, (values.numel,), can_reorder=True), low, k)
+    bound, exceed = _bound(tl.reshape(values, (values.numel,), can_reorder=_MAY_REORDER), low, k)
     lane = tl.arange(0, fan)[None, :]
     kept = tl.sum((values >= bound).to(tl.int32) << lane, 1)  # a bit for each of a block's entries
     if exceed >= 0:  # the earliest of the ties

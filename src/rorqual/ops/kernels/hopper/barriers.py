@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-_synchronize = getattr(gl, "barrier", None) or gl.thread_barrier  # as Triton 3.6 names it
+from rorqual.ops.kernels.hopper.compat import barrier
 
 
 @gluon.jit
@@ -35,4 +35,4 @@ def signal(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
 
 @gluon.jit
 def synchronize() -> None:
-    _synchronize()
+    barrier()

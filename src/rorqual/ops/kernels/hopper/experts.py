@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgro
 
 from rorqual.ops.kernels.arithmetic import scale_of
 from rorqual.ops.kernels.hopper.barriers import new_barriers, signal, wait_free, wait_full
+from rorqual.ops.kernels.hopper.compat import async_load
 from rorqual.ops.kernels.launch import MULTIPROCESSORS, await_inputs, launch
 from rorqual.ops.kernels.products import Inputs, Stack, expand_fp4, member_of
 
@@ -105,14 +106,14 @@ def _gather(
         for step in range(steps):
             stage, row = turn % _STAGES, step * weights.rows + tile.first_row
             wait_free(buffers.used, turn)
-            async_copy.async_copy_global_to_shared(buffers.codes.index(stage), codes + row * 64 + code)
-            async_copy.async_copy_global_to_shared(buffers.depths.index(stage), depths + row + lane)
+            async_load(buffers.codes.index(stage), codes + row * 64 + code)
+            async_load(buffers.depths.index(stage), depths + row + lane)
             for piece in gl.static_range(3):
                 if _has(tile, piece):
                     sources = _row_pointers(x.data + step * 128 + byte, rows[piece][:, None], weights.columns)
-                    async_copy.async_copy_global_to_shared(buffers.inputs[piece].index(stage), sources)
+                    async_load(buffers.inputs[piece].index(stage), sources)
                     scales = x.scales + step * x.scale_stride + lanes[piece]
-                    async_copy.async_copy_global_to_shared(buffers.scales[piece].index(stage), scales)
+                    async_load(buffers.scales[piece].index(stage), scales)
             async_copy.mbarrier_arrive(buffers.loaded.index(stage), increment_count=False)
             turn += 1
         item += gl.num_programs(0)

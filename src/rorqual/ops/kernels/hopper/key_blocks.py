@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from rorqual.ops.kernels.hopper.barriers import signal, wait_free
+from rorqual.ops.kernels.hopper.compat import async_load
 from rorqual.ops.kernels.hopper.records import BY_RECORD, load_records, unpacked
 from rorqual.ops.kernels.key_spans import Keys, Span, locate_window, picked_entries, span_of
 from rorqual.ops.kernels.launch import await_inputs, blocks, launch
@@ -111,7 +112,7 @@ def copy_blocks(
                 row = middle - 1 - picked_entries(keys, span, (block - span.window_blocks) * 64 + lane)
             sources = (table + row.to(gl.int64) * 512)[:, None] + channel[None, :]
             wait_free(blocks.used, step)
-            async_copy.async_copy_global_to_shared(blocks.keys.index(step & 1), sources)
+            async_load(blocks.keys.index(step & 1), sources)
             async_copy.mbarrier_arrive(blocks.filled.index(step & 1), increment_count=False)
             step += 1
 

@@ -21,6 +21,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.ops.batch import Batch
 from rorqual.ops.kernels.hopper.barriers import new_barriers, signal, synchronize, wait_full
+from rorqual.ops.kernels.hopper.compat import reinterpret, tma_async_load
 from rorqual.ops.kernels.hopper.key_blocks import (
     ROWS,
     Blocks,
@@ -83,14 +84,14 @@ def _load_queries(tiled: tma.tensor_descriptor, items: Items, buffers: _Buffers,
         token, head = token_and_head(items, item)
         synchronize()
         mbarrier.expect(buffers.loaded.index(0), 64 * 512 * 2)
-        target = buffers.queries._reinterpret(gl.bfloat16, [1, 64, 512], tiled.layout)
-        tma.async_copy_global_to_shared(tiled, [token, head, 0], buffers.loaded.index(0), target)
+        target = reinterpret(buffers.queries, gl.bfloat16, [1, 64, 512], tiled.layout)
+        tma_async_load(tiled, [token, head, 0], buffers.loaded.index(0), target)
 
 
 @gluon.jit
 def _afresh(queries: gl.shared_memory_descriptor, counter: gl.tensor) -> gl.shared_memory_descriptor:
     """The same memory. If two products shared its address, the compiler would keep 32 descriptors in registers."""
-    return queries._reinterpret(gl.bfloat16, [1, 64, 512], _SWIZZLED).index(counter >> 30)
+    return reinterpret(queries, gl.bfloat16, [1, 64, 512], _SWIZZLED).index(counter >> 30)
 
 
 @gluon.jit
