@@ -1,4 +1,4 @@
-"""Reads text files as people really save them, and writes files that an interruption cannot spoil."""
+"""Reads text files as people really save them, and checks that a result can be written."""
 
 import json
 import os
@@ -42,21 +42,3 @@ def check_writable(path: Path, failure: type[RorqualError]) -> None:
         raise failure(f"{path} cannot be written: it is a folder")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise failure(f"{path} cannot be written: permission denied")
-
-
-def write_whole(path: Path, data: bytes, failure: type[RorqualError]) -> None:
-    """A reader finds the old content or the new, never a part."""
-    check_writable(path, failure)
-    target = path.resolve()  # a link stays a link
-    draft = target.with_name(f".rorqual-{os.getpid()}.part")
-    try:
-        if path.exists() and not (path.is_file() and os.access(target.parent, os.W_OK)):  # /dev/stdout, or a pipe
-            path.write_bytes(data)
-            return
-        try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise failure(f"{path} cannot be written: {error.strerror}") from None
