@@ -49,6 +49,7 @@ class Lifecycle:
     async def _serve(self, url: str) -> None:
         asyncio.get_running_loop().set_default_executor(Lanes())
         gc.freeze()  # a collection stops every thread, and need not walk what start-up made
+        gc.set_threshold(10_000)  # At the default of 700, the objects of one step set off several collections.
         await self._engine.connect()
         chores = [asyncio.create_task(self._watch_engine())]
         if not self._options.disable_log_stats:
