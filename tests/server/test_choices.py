@@ -3,7 +3,7 @@
 import pytest
 
 from rorqual.scheduler.messages import Update
-from tests.support.scripted import named_events, scripted, write_deepseek_text
+from tests.support.scripted import CACHED, named_events, scripted, write_deepseek_text
 from tests.support.servers import events
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -55,6 +55,23 @@ def test_a_chat_gets_its_prompts_scores(server, stream):
     response = server.post("chat/completions", messages=MESSAGES, n=3, prompt_logprobs=0, stream=stream)
     first = events(response)[0] if stream else response.json()
     assert len(first["prompt_logprobs"]) == len(server.received[-1].prompt)
+
+
+def test_usage_counts_each_prompts_cached_tokens_once(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"prompt": ["first prompt", "second prompt"], "n": 3}
+    usage = server.post("completions", **body).json()["usage"]
+    assert usage["prompt_tokens_details"] == {"cached_tokens": 2 * CACHED}
+    *_, before_last, last = events(server.post("completions", **body, stream=True, stream_options=options))
+    assert before_last["usage"] == last["usage"] == usage
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_stream_gets_one_event_for_a_backlog(running, route, monkeypatch):
+    """The tokens are in one report, so all of them arrive before the stream can write any."""
+    monkeypatch.setattr(running, "in_one_report", True)
+    running.say("1234567890")
+    assert "1234567890" in running.post(route, **BODIES[route], stream=True).text
 
 
 @pytest.mark.parametrize("route", BODIES)

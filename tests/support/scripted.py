@@ -37,6 +37,7 @@ class ScriptedServer:
         self.received = []  # every `NewRequest`
         self.per_step = 1
         self.last_choice_first = False
+        self.in_one_report = False  # all of a sequence's updates
         self._scripts = deque()
         self.channel, self._own_end = socket.socketpair()
 
@@ -91,8 +92,8 @@ class ScriptedServer:
     def _play(self, request):
         plays = [list(self._updates(sequence)) for sequence in request.sequences()]
         for updates in reversed(plays) if self.last_choice_first else plays:
-            for update in updates:
-                self._own_end.sendall(frames.frame(frames.Stepped([update], _IDLE)))
+            for reported in [updates] if self.in_one_report else ([update] for update in updates):
+                self._own_end.sendall(frames.frame(frames.Stepped(reported, _IDLE)))
 
     def _updates(self, sequence):
         id, sampling = sequence.id, sequence.sampling

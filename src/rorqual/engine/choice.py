@@ -37,11 +37,11 @@ class Reply(msgspec.Struct):
     def has_calls(self) -> bool:
         return Part("end") in self.parts
 
-    def extend(self, later: "Reply") -> None:
+    def extend(self, later: "Reply", with_logprobs: bool = True) -> None:
         self.token_ids += later.token_ids
         self.parts += later.parts
         self.reasoning_tokens += later.reasoning_tokens
-        if later.logprobs:
+        if later.logprobs and with_logprobs:
             self.offsets += later.offsets
             self.logprobs += later.logprobs
             self.content_logprobs += later.content_logprobs
@@ -72,6 +72,7 @@ class Choice:
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # only a request's first choice gets them
         self.parser: ReplyParser | None = None  # for a chat; without one, the whole reply is content
+        self.keeps_logprobs = True  # in `reply`; a stream has no use for them once they are sent
         self._params = params
         self._stops = stops
         self._max_tokens = max_tokens
@@ -106,7 +107,7 @@ class Choice:
         if new.finish_reason and not isinstance(new.stop_reason, str) and self._detokenizer:
             self._finish(self._detokenizer.flush(), new)
 
-        self.reply.extend(new)
+        self.reply.extend(new, self.keeps_logprobs)
         parts = self.reply.parts
         if len(parts) > self._merged_parts + _LOOSE_PARTS:
             parts[self._merged_parts :] = merge_parts(parts[self._merged_parts :])

@@ -112,7 +112,9 @@ class EngineClient:
         try:
             for request in requests:
                 self._observer.submitted(request)
-                self._live.update({choice.sequence.id: (choice, inbox) for choice in request.choices})
+                for choice in request.choices:
+                    choice.keeps_logprobs = not streamed
+                    self._live[choice.sequence.id] = choice, inbox
             # Requests that were created together have the same parameters, which one frame carries once.
             for _, group in groupby(requests, lambda request: id(request.params)):
                 prompts = [NewRequest.of([choice.sequence for choice in request.choices]) for request in group]

@@ -79,7 +79,8 @@ class Answer(ABC):
 
     @property
     def _cached_tokens(self) -> int:
-        return sum(request.choices[0].num_cached_tokens for request in self.requests)
+        """For a route with one prompt."""
+        return self.requests[0].choices[0].num_cached_tokens
 
     def _note(self, choice: Choice, reply: Reply) -> None:
         self._started.add(choice)
@@ -108,6 +109,7 @@ class ChoicesAnswer(Answer):
         super().__init__(*arguments)
         pairs = [(request, choice) for request in self.requests for choice in request.choices]
         self._places = {choice: (index, request) for index, (request, choice) in enumerate(pairs)}
+        self._cached_total = 0  # of the prompts that have begun; summing them for each chunk would cost too much
         self._with_ids = self.body.return_token_ids or self._tokenizer is None
         self._repeats_prompt = self.body.echo or self.body.return_token_ids or self.body.prompt_logprobs is not None
         self._usage_in_chunks = (
@@ -159,6 +161,8 @@ class ChoicesAnswer(Answer):
     def _choice(self, choice: Choice, reply: Reply) -> Json:
         index, request = self._places[choice]
         first = choice not in self._started
+        if first and choice is request.choices[0]:
+            self._cached_total += choice.num_cached_tokens
         self._note(choice, reply)
         reason = "tool_calls" if reply.finish_reason == "stop" and choice.reply.has_calls else reply.finish_reason
         content = self._content(request, choice, reply, first)
@@ -187,7 +191,7 @@ class ChoicesAnswer(Answer):
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._output_tokens,
             "total_tokens": self._prompt_tokens + self._output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._cached_total},
         }
 
     def _spell(self, token: int) -> str:
