@@ -61,11 +61,16 @@ def describe(error: Exception) -> str:
     """One line for any failure. An unforeseen one keeps the name of its type."""
     if isinstance(error, RorqualError):
         return str(error)
-    if shortage := _shortage(error):
-        if any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__)):
-            return f"{shortage} while importing libraries, which no setting shrinks: free some{ulimit_advice()}"
+    shortage = _shortage(error)
+    importing = any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__))
+    if shortage and importing:
+        return f"{shortage} while importing libraries, which no setting shrinks: free some{ulimit_advice()}"
+    if shortage:
         return f"{shortage}: {_GENERAL_REMEDY}{ulimit_advice()}"
-    return f"{type(error).__name__}: {one_line(error)}"
+    line = f"{type(error).__name__}: {one_line(error)}"
+    if importing and ulimit_advice():  # An extension module that is refused memory can fail in any way.
+        return f"{line}; perhaps out of host memory while importing libraries: free some{ulimit_advice()}"
+    return line
 
 
 @contextmanager

@@ -100,6 +100,17 @@ def test_an_import_that_fails_blames_no_setting(tmp_path, monkeypatch):
     assert "while importing libraries, which no setting shrinks" in describe(caught.value)
 
 
+@on_cpu_only
+def test_any_failed_import_under_a_ulimit_mentions_it(tmp_path, monkeypatch):
+    (tmp_path / "odd_library.py").write_text("raise SystemError('error return without exception set')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemError) as caught:
+        __import__("odd_library")
+    assert describe(caught.value) == "SystemError: error return without exception set"
+    with ulimit("-d", GIB):
+        assert "raise `ulimit -d`" in describe(caught.value)
+
+
 @pytest.mark.parametrize(
     ("allocator", "message"),
     [
