@@ -17,6 +17,7 @@ from rorqual import LLM
 from rorqual.checkpoint.source import SHARD_INDEX, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.preflight import check_engine
+from rorqual.engine.preflight_process import check_engine_in_subprocess
 from rorqual.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, QUANTIZED, drafting, rewrite, write_checkpoint
 
@@ -156,6 +157,16 @@ def test_llm_checks_before_it_downloads(hub, model):
     with pytest.raises(CheckpointError, match="NVFP4"):
         LLM("org/model", **SMALL)
     assert hub.shard_requests == []
+
+
+@pytest.mark.slow
+def test_the_servers_check_keeps_the_kind_of_error_and_passes_a_sound_model(hub, model):
+    hub.publish(model)
+    with pytest.raises(ConfigError, match="max_model_len=1048576 exceeds"):
+        resolve_model(EngineConfig(model="org/model", **SMALL | {"max_model_len": 1 << 20}), check_engine_in_subprocess)
+    assert hub.shard_requests == []
+    folder = resolve_model(EngineConfig(model="org/model", **SMALL), check_engine_in_subprocess)
+    assert (folder / "model.safetensors").is_file()
 
 
 @pytest.mark.slow

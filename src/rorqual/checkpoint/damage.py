@@ -119,7 +119,7 @@ def _has_zero_run(data: np.ndarray) -> bool:
         return not data.any()
     shortest, longest = _PROBE_STRIDES
     probes = words[:: -min(max(len(words) // _PROBES, shortest), longest)]
-    return np.count_nonzero(probes) < len(probes)
+    return int(np.count_nonzero(probes)) < len(probes)
 
 
 def _find_cut(matrix: np.ndarray) -> int | None:
