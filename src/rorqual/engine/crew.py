@@ -68,9 +68,8 @@ class Crew:
         for rank, channel in self._spawn(count) if venue.store else _accept(store, venue):
             link = self._links[rank] = self._link(rank, channel)
             link.send(frames.frame(frames.Join(start, venue._replace(rank=rank, local_rank=rank))))
-        for link in self._links.values():  # a rank that fails before it joins would otherwise be waited for
-            link.inbox.get()
-            self.check()
+        for _ in range(frames.ROLL_CALLS):
+            self._roll_call()
         self.mesh = connect(loader.place, venue, store, device, WATCHED_PATIENCE)
         self.check()
 
@@ -156,6 +155,13 @@ class Crew:
                 command = [sys.executable, "-P", "-c", _FOLLOWER, str(theirs.fileno())]
                 self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]))
             yield rank, ours
+
+    def _roll_call(self) -> None:
+        for link in self._links.values():
+            link.send(frames.frame(frames.Joining()))
+        for link in self._links.values():
+            link.inbox.get()
+            self.check()
 
     def _link(self, rank: int, channel: socket.socket) -> Link:
         """While ranks start, one of this process's own is given up once it is stopped, and any other after minutes."""

@@ -94,7 +94,10 @@ def _serve(link: Link, join: frames.Join, launched: _Launched | None, activity: 
         folder, venue = resolve_model(own_copy, check_model), launched.venue
     loader = Loader(config, folder, venue.rank)
     device = find_device(config.device, loader.architecture, venue)
-    link.send(frames.frame(frames.Joining()))
+    for _ in range(frames.ROLL_CALLS):
+        if not isinstance(link.inbox.get(), frames.Joining):
+            return
+        link.send(frames.frame(frames.Joining()))
     mesh = connect(loader.place, venue, launched.store if launched else open_store(venue), device, WATCHED_PATIENCE)
     runner = start_runner(config, loader, mesh)
     with suppress(ValueError):  # outside the main thread

@@ -96,7 +96,12 @@ class Join(msgspec.Struct, tag=True):
 
 
 class Joining(msgspec.Struct, tag=True):
-    """A rank has found nothing wrong with its share, and is about to connect."""
+    """Rank 0's roll call, and the answer of a rank that has found nothing wrong with its share."""
+
+
+# Connecting cannot be interrupted, so every rank must be known to run just before it. One may be stopped while it waits
+# for the slowest to answer, which the second call finds.
+ROLL_CALLS = 2
 
 
 class Run(msgspec.Struct, tag=True):
