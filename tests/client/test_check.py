@@ -22,17 +22,18 @@ from rorqual.scheduler.allocator import Allocator
 from rorqual.scheduler.sequence import Sequence
 
 fault = Path(__file__).with_name("fault").read_text
-page_reaching, hash_units = Allocator._page_reaching, Sequence.hash_units
+find, hash_units = Allocator.find, Sequence.hash_units
 
-def first_page(self, sequence, length):
-    return page_reaching(self, sequence, self.unit if fault() == "wrong pages" else length)
+def first_page(self, sequence):
+    hit = find(self, sequence)
+    return hit._replace(whole_pages=hit.whole_pages[:1] * len(hit.whole_pages)) if fault() == "wrong pages" else hit
 
 def blind_hashes(self, unit):
     if fault() != "blind hashes":
         return hash_units(self, unit)
-    self.hashes = [sha256(self.salt + b"%d" % index).digest() for index in range(len(self.tokens) // unit)]
+    self.hashes = [sha256(self.prompt.salt + b"%d" % index).digest() for index in range(self.length // unit)]
 
-Allocator._page_reaching, Sequence.hash_units = first_page, blind_hashes
+Allocator.find, Sequence.hash_units = first_page, blind_hashes
 """
 KINDS = {"generation", "concurrency", "retrieval", "prefix", "tools"}
 

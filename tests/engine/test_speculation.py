@@ -25,7 +25,7 @@ def keep_final_state(core):
     states, release = {}, core.scheduler.allocator.release
 
     def recording(sequence):
-        length, table, state = len(sequence.tokens) - 1, torch.tensor(sequence.pages), {}
+        length, table, state = sequence.length - 1, torch.tensor(sequence.pages), {}
         for name, region in core.settings.layout.regions.items():
             if region.ring:
                 numbers = (

@@ -155,7 +155,7 @@ def test_bounded_replay(exact, geometry):
 
     core, hit = poison(start(folder, **options)), int(reference["replay.encoder.hit_len"])
     generate(core, [ids[: hit + 5]], logprobs=None)
-    pages, cached = core.runner.step.arena.pages, list(core.scheduler.allocator.pool._evictable)
+    pages, cached = core.runner.step.arena.pages, list(core.scheduler.allocator.pool.entry_of)
     before = pages[cached].clone()
     logits = feed(core, ids[: hit + 16], given=hit + 9, skip=True)
     assert logits[: hit - 32].isnan().all() and torch.equal(pages[cached], before)

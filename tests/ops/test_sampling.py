@@ -5,7 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rorqual.ops.dispatch import launcher
-from rorqual.ops.sampling import sample
+from rorqual.ops.sampling import NOT_FINITE, sample
 from rorqual.runner.rows import Rows
 from rorqual.scheduler.messages import Sampling
 from rorqual.scheduler.plan import Admission
@@ -108,7 +108,17 @@ def test_ties_go_to_the_lowest_token(sampler):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_broken_logits_still_give_a_token(sampler, value):
+def test_a_logit_that_is_not_finite_is_reported_whatever_the_settings(sampler, value):
     settings = [{}, {"temperature": 1.0}, {"temperature": 1e-6, "top_k": 3, "top_p": 0.5, "presence_penalty": 1.0}]
-    for logits in torch.full((10,), value), torch.zeros(10).index_fill(0, torch.tensor(4), value):
-        assert all(0 <= token < 10 for token in draw(sampler, logits, settings))
+    one_bad = torch.zeros(5000).index_fill(0, torch.tensor(4321), value)
+    for logits in torch.full((10,), value), one_bad:
+        assert draw(sampler, logits, settings) == [NOT_FINITE] * 3
+    assert draw(sampler, one_bad, settings, allowed=dict.fromkeys(range(3), (1, 2))) == [NOT_FINITE] * 3
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_largest_finite_logits_still_give_a_token(sampler):
+    largest = torch.finfo(torch.float32).max
+    logits = torch.full((10,), -largest).index_fill(0, torch.tensor(4), largest)
+    settings = [{}, {"temperature": 1.0}, {"temperature": 0.1, "top_k": 3, "repetition_penalty": 0.5}]
+    assert draw(sampler, logits, settings, prompt=(4,)) == [4] * 3

@@ -31,6 +31,8 @@ class Traffic(RuleBasedStateMachine):
     def start(self, spare_pages, options):
         self.simulation = Simulation(Simulation(**options).layout.pages_for(LONGEST) + spare_pages, **options)
         self.texts, self.expected, self.aborted = [[]], {}, set()
+        self.patches = pytest.MonkeyPatch()
+        self.patches.setattr("rorqual.scheduler.scheduler.OVERTAKING_STEPS", 2)  # These runs are short.
 
     @rule(
         like=st.integers(0, 7),
@@ -58,6 +60,11 @@ class Traffic(RuleBasedStateMachine):
         self.simulation.scheduler.abort(len(self.expected) - back)
         self.aborted.add(len(self.expected) - back)
 
+    @rule(back=st.integers(1, 8))
+    def overflow(self, back):
+        self.simulation.overflowing.add(len(self.expected) - back)
+        self.aborted.add(len(self.expected) - back)
+
     @rule(preempt=st.booleans())
     def reset_prefix_cache(self, preempt):
         scheduler = self.simulation.scheduler
@@ -70,14 +77,24 @@ class Traffic(RuleBasedStateMachine):
         scheduler = self.simulation.scheduler
         pool = scheduler.allocator.pool
         assert pool.holders == Counter(page for sequence in scheduler.running for page in sequence.pages)
-        everywhere = [*pool.holders, *pool._evictable, *pool._freed, *range(pool._untouched)]
+        evictable = pool.entry_of.keys() - pool.holders.keys()
+        everywhere = [*pool.holders, *evictable, *pool._freed, *range(pool._untouched)]
         assert sorted(everywhere) == list(range(pool.size))
-        assert not any(page in pool.holders for pages in pool.snapshots.values() for page in pages)
+        entries = set(pool.entry_of.values())
+        assert entries == pool.queue._tickets.keys()
+        assert pool.entry_of == {page: entry for entry in entries for page in [*entry.ring_pages, *entry.token_pages]}
+        assert not any(page in pool.holders for entry in entries for page in entry.ring_pages)
+        followers = {each.id: each.leader.followers[each.awaited_length] for each in scheduler.waiting if each.leader}
+        assert all(scheduler.sequences[id] in group for id, group in followers.items())
+        assert len(followers) == sum(len(group) for each in scheduler.running for group in each.followers.values())
 
     def teardown(self):
         if self.simulation is None:
             return
-        self.simulation.drain()
+        try:
+            self.simulation.drain()
+        finally:
+            self.patches.undo()
         for number, output in self.simulation.outputs.items():
             assert output == self.expected[number][: len(output) if number in self.aborted else None]
         pool = self.simulation.scheduler.allocator.pool
@@ -130,18 +147,6 @@ def test_prompts_that_arrive_together_prefill_their_common_part_once(model, budg
     numbers = [simulation.add(prompt[:33] + [token] * 12, 2) for token in range(5, 9)]
     simulation.drain()
     assert [simulation.cached[number] for number in numbers[1:]] == [32] * 3
-
-
-def test_a_live_prefix_keeps_its_snapshots_while_other_traffic_is_evicted():
-    simulation, rng = Simulation(pages=160, unit=4, interval=16), random.Random(0)
-    prompt = rng.choices(range(3), k=70)
-    for _ in range(12):
-        for text in prompt, rng.choices(range(3, 9), k=40):
-            simulation.add(text, 2)
-            simulation.drain()
-    branch = simulation.add([*prompt[:40], 9], 1)
-    simulation.drain()
-    assert simulation.cached[branch] >= 40 - 16
 
 
 def test_a_long_prefill_starves_nobody():

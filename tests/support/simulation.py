@@ -46,6 +46,7 @@ class Simulation:
         self.scheduler = Scheduler(allocator, rows, budget, 2 * WINDOW if model == "skip" else 0, drafts)
         self.memory, self.tables, self.fed, self.last = {}, {}, {}, {}
         self.in_flight, self.outputs, self.cached, self.finished, self.steps = deque(), {}, {}, {}, 0
+        self.overflowing = set()  # Sequences whose next logits are not finite.
 
     def add(self, prompt, max_tokens, **sampling):
         number = len(self.outputs)
@@ -122,14 +123,16 @@ class Simulation:
     def run(self, plan):
         assert 0 < sum(chunk.size for chunk in plan.chunks) <= self.budget
         for admission in plan.admissions:
-            self.fed[admission.row], self.tables[admission.row] = admission.tokens[: admission.length], {}
+            self.fed[admission.row], self.tables[admission.row] = list(admission.tokens[: admission.length]), {}
             self.limits[admission.row] = admission.prompt_length + admission.sampling.max_tokens - 1
         for row, entry, page in plan.mappings:
             self.tables[row][entry] = page
         self.copy(plan.copies_before)
         results = [self.decode(chunk) if chunk.tokens is None else self.prefill(chunk) for chunk in plan.chunks]
         self.copy(plan.copies_after)
-        return results
+        failing = {sequence.row for sequence in self.scheduler.running if sequence.id in self.overflowing}
+        failure = Result([], not_finite=True)
+        return [failure if chunk.row in failing else each for chunk, each in zip(plan.chunks, results, strict=True)]
 
     def prefill(self, chunk):
         *_, valid = [self.forward(chunk, token) for token in chunk.tokens]

@@ -24,6 +24,7 @@ from rorqual.ops.dispatch import operation
 # The parts of an entry of `SamplerState.history`.
 IN_PROMPT, STOPS, GENERATED = 1, 2, 4
 NO_TOKEN, REJECTED = -1, -2
+NOT_FINITE = -3  # Takes the place of a token whose logits hold a NaN or an infinity.
 LOWEST = -64.0  # a scaled logit this far under the largest cannot win: the noise spans less
 MIN_TEMPERATURE = 1e-30
 LEAST_RESIDUAL = 1e-9  # of p, for when rounding leaves nothing of p - q
@@ -46,7 +47,7 @@ class SamplerState(NamedTuple):
 
 @operation
 def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) -> Tensor:
-    """float32 [n, vocabulary] -> int32 [n], always in the vocabulary.
+    """float32 [n, vocabulary] -> int32 [n], each in the vocabulary or NOT_FINITE.
 
     A draw assumes that `depth` drafts were accepted. It equals the next draft if that is accepted too.
     """
@@ -55,6 +56,9 @@ def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) ->
     for values, row, depth, length, upcoming, reals, integers, (first_mask, masks) in zip(
         logits, rows.tolist(), depths.tolist(), *(table[rows].tolist() for table in tables), strict=True
     ):
+        if not math.isfinite(values.abs().max()):  # The maximum is NaN if any value is.
+            tokens.append(NOT_FINITE)
+            continue
         (temperature, top_p, log_min_p, *penalties), (seed, top_k, may_stop, adjusted, repeatable) = reals, integers
         position, draft = length + depth, [*upcoming, NO_TOKEN][depth + 1]
         if adjusted:
@@ -97,6 +101,7 @@ def commit(drawn: Tensor, rows: Tensor, starts: Tensor, state: SamplerState) -> 
     """Each row's draws, `starts[i]` up to the next, count as far as the first that differs from its draft.
 
     In `drawn`, later ones become REJECTED, or NO_TOKEN if no draft led there. Returns the index of each row's last.
+    A row that draws NOT_FINITE goes on from token 0, so that its next step is harmless until the host ends it.
     """
     last, draws = [], drawn.tolist()
     by_row = rows.tolist(), state.upcoming[rows].tolist(), state.integers[rows, 3].tolist(), pairwise(starts.tolist())
@@ -106,8 +111,8 @@ def commit(drawn: Tensor, rows: Tensor, starts: Tensor, state: SamplerState) -> 
         for depth in range(accepted + 1, len(own)):
             draws[start + depth] = REJECTED if drafts[depth - 1] >= 0 else NO_TOKEN
         for token in own[: accepted + 1] if adjusted else ():
-            state.history[row, token] += GENERATED
-        state.upcoming[row, 0] = own[accepted]
+            state.history[row, max(token, 0)] += GENERATED
+        state.upcoming[row, 0] = max(own[accepted], 0)
         state.lengths[row] += accepted
         last.append(start + accepted)
     drawn.copy_(drawn.new_tensor(draws))

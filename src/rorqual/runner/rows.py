@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 import torch
 
+from rorqual.heartbeat import beat
 from rorqual.ops.sampling import GENERATED, IN_PROMPT, NO_TOKEN, STOPS, SamplerState, log_floor
 from rorqual.ops.transfer import staged, upload
 from rorqual.scheduler.plan import Admission
@@ -60,6 +61,7 @@ class Rows:
             )
             if adjusted:
                 self._fill_tables(admission)
+                beat()
         table = upload(np.array(integers, np.int64), self.device)
         rows = table[:, 0]
         self.sampler.lengths[rows], self.limits[rows] = table[:, 1:3].int().T

@@ -1,6 +1,7 @@
 """Carries out plans on the device."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from rorqual.cache.arena import Arena
+from rorqual.errors import allocating
+from rorqual.heartbeat import enter_stage
 from rorqual.models.interface import Drafter, Model
 from rorqual.ops.batch import Outline
 from rorqual.ops.pages import copy_pages
-from rorqual.ops.sampling import NO_TOKEN
+from rorqual.ops.sampling import NO_TOKEN, NOT_FINITE
 from rorqual.ops.transfer import upload, upload_parts
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner.graphs import Graphs
@@ -29,6 +32,10 @@ from rorqual.runner.step import Outputs, Step
 from rorqual.scheduler.messages import ExpertTraffic
 from rorqual.scheduler.plan import Chunk, Masks, Plan, Result
 
+_STEP_REMEDY = "lower max_num_batched_tokens or max_num_seqs, or free memory with a lower kv_cache_memory_bytes"
+_LOGPROBS_REMEDY = "ask for fewer logprobs, or lower max_logprobs or max_num_batched_tokens"
+_GRAPHS_REMEDY = "lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
+
 
 @dataclass(frozen=True)
 class Launched:
@@ -39,6 +46,7 @@ class Launched:
     prompt_logprobs: list[list[Scored]]  # slabs, for each chunk
     guided: bool
 
+    @allocating("a step's logprobs", _LOGPROBS_REMEDY)
     def results(self) -> list[Result]:
         chunks, tokens, upcoming, done = self.sampled
         if done is not None:
@@ -52,7 +60,15 @@ class Launched:
                 scored = [trimmed(entry, chunk.logprobs) for entry in islice(logprobs, chunk.draws)][: len(accepted)]
             prompt_logprobs = [entry for slab in slabs for entry in slab.unpack()]
             drafts = [*takewhile(lambda token: token >= 0, by_row[chunk.row][1:])] if by_row else []
-            results.append(Result(accepted, scored, prompt_logprobs, chunk.drafts - drawn.count(NO_TOKEN), drafts))
+            result = Result(
+                tokens=accepted,
+                logprobs=scored,
+                prompt_logprobs=prompt_logprobs,
+                drafted=chunk.drafts - drawn.count(NO_TOKEN),
+                drafts=drafts,
+                not_finite=NOT_FINITE in drawn or not all(math.isfinite(entry.logprob) for entry in prompt_logprobs),
+            )
+            results.append(result)
         return results
 
 
@@ -75,12 +91,15 @@ class Runner:
         from rorqual.ops.kernels.launch import compile_only
 
         with self.on_device():
+            enter_stage("compiling kernels")
             with compile_only():
                 self.rehearse()
             self.mesh.exchange()  # ranks compile at their own pace
             self.rehearse()
             if self.settings.ladders.decode:
-                self.graphs = Graphs(self.step, self.settings.ladders)
+                enter_stage("capturing CUDA graphs")
+                with allocating("the CUDA graphs", _GRAPHS_REMEDY):
+                    self.graphs = Graphs(self.step, self.settings.ladders)
 
     def rehearse(self) -> None:
         """Steps of padding alone. Kernel variants change only at powers of two, so these reach them all."""
@@ -103,7 +122,7 @@ class Runner:
 
     def launch(self, plan: Plan, masks: Callable[[], Masks] | None = None) -> Launched:
         """Returns as soon as the work is queued. A guided step asks for its `masks` once its forward pass is."""
-        with self.on_device():
+        with self.on_device(), allocating("a step's activations", _STEP_REMEDY):
             self.admit(plan)
             mode = self.graphs.mode(plan.chunks) if self.graphs else "eager"
             chunks = self.without_absent_drafts(plan.chunks) if mode == "eager" else plan.chunks
@@ -113,7 +132,8 @@ class Runner:
             tokens, upcoming = outputs.tokens.to("cpu", non_blocking=True, copy=True), None
             if (self.prefetcher or masks) and self.settings.drafts:
                 upcoming = self.step.rows.sampler.upcoming.to("cpu", non_blocking=True, copy=True)
-            logprobs = self._score_samples(chunks, outputs), self._score_prompts(chunks, outputs)
+            with allocating("a step's logprobs", _LOGPROBS_REMEDY):
+                logprobs = self._score_samples(chunks, outputs), self._score_prompts(chunks, outputs)
             done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
         sampled = Sampled(chunks, tokens, upcoming, done)
         if self.prefetcher:

@@ -4,13 +4,16 @@ Steps run in the order in which they were planned. So a page may be indexed, or 
 writes it, or the last step that reads it, has been planned.
 """
 
+import math
 import sys
-from itertools import islice, pairwise
+from itertools import compress, islice, takewhile
 from typing import NamedTuple
 
 from rorqual.cache.layout import Layout
+from rorqual.scheduler.eviction import CacheEntry, Eviction
 from rorqual.scheduler.plan import Plan
 from rorqual.scheduler.pool import PagePool
+from rorqual.scheduler.retention import Valuation, record_continuation, value_of, value_snapshots
 from rorqual.scheduler.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
@@ -19,6 +22,13 @@ SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at m
 class Hit(NamedTuple):
     length: int  # tokens that can be restored
     matched: int  # tokens whose pages are cached; more than `length` where a snapshot is lacking
+    whole_pages: list[int]  # token pages that it fills, and that a sequence can therefore share
+    pages_to_copy: list[int]  # those that a sequence will write to: the snapshot's, then one that the hit ends in
+
+
+class Need(NamedTuple):
+    pages: int  # that an admission would take from those available
+    shared: int  # tokens at the start of its hit whose pages running sequences hold already
 
 
 class Allocator:
@@ -31,66 +41,125 @@ class Allocator:
         self, layout: Layout, pages: int, unit: int, replay: int = 0, interval: int = SNAPSHOT_INTERVAL
     ) -> None:
         self.layout = layout
-        self.pool = PagePool(pages)
+        self.pool = PagePool(pages, layout.block_size)
         self.unit = unit
         self.replay = replay
         self.keeps_snapshots = bool(unit and layout.state_pages and not replay)
         self.interval = max(interval // unit, 1) * unit if unit else 0
-        self._sources: list[int] = []  # held until the plan that copies them is sealed
-        self._new_snapshots: list[tuple[list[bytes], list[int]]] = []
+        self.longest_pinned = 0  # tokens
+        # These three are held until the plan is sealed.
+        self._pinned: list[int] = []
+        self._sources: list[int] = []
+        self._new_snapshots: list[CacheEntry] = []
+
+    def reset(self) -> None:
+        """Forgets every cached prefix. No sequence may be running."""
+        self.pool = PagePool(self.pool.size, self.layout.block_size)
 
     def reusable_units(self, sequence: Sequence) -> int:
         """The most that a hit could cover: the last token must run, for its logits."""
         if not self.unit:
             return 0
         sequence.hash_units(self.unit)
-        return 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // self.unit
+        return 0 if sequence.scores_prompt else (sequence.length - 1) // self.unit
 
     def find(self, sequence: Sequence) -> Hit:
-        length = matched = 0
-        for prefix in islice(sequence.hashes, self.reusable_units(sequence)):
-            if prefix not in self.pool.token_pages:
-                break
-            matched += self.unit
-            if not self.keeps_snapshots or prefix in self.pool.snapshots:
-                length = matched
-        return Hit(length, matched) if length > self.replay or self.keeps_snapshots else Hit(0, 0)
+        """Returns its longest hit. This takes time in proportion to the hit's length."""
+        most = self.reusable_units(sequence)
+        if not most:
+            return Hit(length=0, matched=0, whole_pages=[], pages_to_copy=[])
+        pool = self.pool
+        block_size = self.layout.block_size
+        units_per_page = block_size // self.unit
+        page_ends = islice(sequence.hashes, units_per_page - 1, most, units_per_page)
+        pages = [pool.token_pages[prefix][0] for prefix in takewhile(pool.token_pages.__contains__, page_ends)]
+        units = len(pages) * units_per_page
+        rest = list(
+            takewhile(pool.token_pages.__contains__, sequence.hashes[units : min(units + units_per_page, most)])
+        )
+        if rest:
+            pages.append(pool.token_pages[rest[-1]][0])
+            units += len(rest)
 
-    def admit(self, sequence: Sequence, row: int, plan: Plan) -> bool:
-        """Gives it pages for all its known tokens, or changes nothing and returns False."""
-        pool, block, state_pages = self.pool, self.layout.block_size, self.layout.state_pages
-        length, matched = self.find(sequence)
-        shared = [self._page_reaching(sequence, end) for end in range(block, length + 1, block)]
-        # It will write to its rings and to a page that the hit ends in, so it needs its own copies of those.
-        sources = list(pool.snapshots[self._prefix(sequence, length)]) if length and self.keeps_snapshots else []
-        if length % block:
-            sources.append(self._page_reaching(sequence, length))
-        needed = self.layout.pages_for(len(sequence.tokens)) - len(shared)
-        room = pool.available - sum(page not in pool.holders for page in shared)
-        if needed > room:
+        matched = units * self.unit
+        rings: list[int] = []
+        if self.keeps_snapshots:
+            has_snapshot = map(pool.snapshots.__contains__, reversed(sequence.hashes[:units]))
+            length = next(compress(range(matched, 0, -self.unit), has_snapshot), 0)
+            rings = self._snapshot_at(sequence, length).ring_pages if length else []
+        else:
+            length = matched = matched if matched > self.replay else 0
+        whole = length // block_size
+        partial = pages[whole : whole + 1] if length % block_size else []
+        return Hit(length=length, matched=matched, whole_pages=pages[:whole], pages_to_copy=rings + partial)
+
+    def need(self, sequence: Sequence, hit: Hit) -> Need:
+        held = list(map(self.pool.holders.__contains__, hit.whole_pages))
+        shared = hit.length if all(held) else held.index(False) * self.layout.block_size
+        return Need(self.layout.pages_for(sequence.length) - sum(held), shared)
+
+    def touch(self, hit: Hit) -> None:
+        """Counts a waiting sequence's hit as used, so that it does not age out before the sequence is admitted."""
+        for entry in dict.fromkeys(map(self.pool.entry_of.get, hit.pages_to_copy + hit.whole_pages)):
+            if entry is not None:
+                self.pool.queue.update(entry, entry.value)
+
+    def pin(self, sequence: Sequence, length: int) -> None:
+        """Holds the snapshot of a waiting sequence's hit for this plan, if running sequences hold its token pages.
+
+        Otherwise the last of many requests about one document to fit would take the snapshot that the rest need.
+        """
+        pool = self.pool
+        whole_pages_end = length - length % self.layout.block_size
+        if not whole_pages_end or self._prefix(sequence, length) not in pool.snapshots:
+            return
+        last_whole_page = pool.token_pages.get(self._prefix(sequence, whole_pages_end), ())
+        if last_whole_page and last_whole_page[0] in pool.holders:
+            last_page = pool.token_pages.get(self._prefix(sequence, length), [])[:1]
+            pages = self._snapshot_at(sequence, length).ring_pages + last_page
+            pool.hold(pages)
+            self._pinned += pages
+            self.longest_pinned = max(self.longest_pinned, length)
+
+    def unpin(self) -> None:
+        self.pool.release(self._pinned)
+        self._pinned = []
+        self.longest_pinned = 0
+
+    def admit(self, sequence: Sequence, row: int, plan: Plan, hit: Hit | None = None) -> bool:
+        """Gives it pages for all its known tokens, or changes nothing and returns False. A `hit` must be current."""
+        pool = self.pool
+        state_pages = self.layout.state_pages
+        hit = hit or self.find(sequence)
+        if self.need(sequence, hit).pages > pool.available:
             return False
+        shared = hit.whole_pages
+        sources = hit.pages_to_copy
+        needed = self.layout.pages_for(sequence.length) - len(shared)
+        idle_sources = {page for page in sources if page not in pool.holders}
         pool.hold(shared)
-        idle_sources = [page for page in sources if page not in pool.holders]
         pool.hold(sources)
-        adopted = idle_sources if needed > pool.available else []  # with no room for both, it takes the originals
+        for_miss = self._start_from(sequence, hit)
+
+        adopted = idle_sources if needed > pool.available else set()  # With no room for both, it takes the originals.
+        for page in adopted:
+            self._take_out_of_cache(page)
+        fresh = pool.take(needed - len(adopted), for_miss)
         own = []
         for source in sources:
             if source in adopted:
-                pool.forget(source)
                 own.append(source)
             else:
-                own += pool.take(1)
+                own.append(fresh.pop())
                 plan.copies_before.append((source, own[-1]))
                 self._sources.append(source)
-        if not (length and self.keeps_snapshots):
-            own = pool.take(state_pages) + own
-        own += pool.take(needed - len(own))
+        if not (hit.length and self.keeps_snapshots):
+            own = [fresh.pop() for _ in range(state_pages)] + own
+        own += fresh
 
-        sequence.row, sequence.pages = row, own[:state_pages] + shared + own[state_pages:]
-        sequence.scheduled, sequence.prefill_end = max(length - self.replay, 0), len(sequence.tokens)
-        sequence.hit, sequence.saved, sequence.whole = length, length, True
-        sequence.published = len(shared) * block // self.unit if shared else 0
-        sequence.branches = {matched}
+        sequence.row = row
+        sequence.pages = own[:state_pages] + shared + own[state_pages:]
+        sequence.published = len(shared) * self.layout.block_size // self.unit if shared else 0
         plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
         return True
 
@@ -109,72 +178,199 @@ class Allocator:
         return sequence.saved + self.interval + self.unit - 1 if self.keeps_snapshots else sys.maxsize
 
     def snapshot(self, sequence: Sequence, plan: Plan) -> None:
-        """Saves its rings after this step, if there is room, so that others can go on from there."""
+        """Saves its rings after this step, so that others can go on from there.
+
+        The copy evicts only what is worth less than itself, unless other sequences are waiting for it.
+        """
         if not self.keeps_snapshots:
             return
-        prefixes, count = self._restorable(sequence), self.layout.state_pages
-        sequence.saved = min(sequence.scheduled // self.unit, len(sequence.hashes)) * self.unit
-        if count <= self.pool.available and any(prefix not in self.pool.snapshots for prefix in prefixes):
-            pages = self.pool.take(count)
-            plan.copies_after.extend(zip(sequence.pages[:count], pages, strict=True))
-            self._new_snapshots.append((prefixes, pages))
+        pool = self.pool
+        count = self.layout.state_pages
+        entry = self._unsaved_rings(sequence)
+        sequence.saved = self._computed_units(sequence) * self.unit
+        if entry is None or count > pool.available:
+            return
+        entry.is_fork = sequence.branches.get(sequence.scheduled, False)
+        self._revalue(sequence, sequence.saved, entry)  # The snapshot that it supersedes may now give it room.
+        pool.queue.remove(entry)
+        if not pool.make_room(count, math.inf if sequence.followers else entry.priority):
+            self._revalue(sequence, sequence.saved)
+            return
+        entry.ring_pages = pool.take(count)
+        plan.copies_after.extend(zip(sequence.pages[:count], entry.ring_pages, strict=True))
+        self._new_snapshots.append(entry)
 
     def seal(self, stepped: list[Sequence]) -> None:
         """Ends a plan. Later plans may read what it writes."""
         for sequence in stepped:
             self._publish(sequence)
-        for prefixes, pages in self._new_snapshots:
-            self.pool.index_snapshot(prefixes, pages)
-            self.pool.release(pages)
-        self.pool.release(reversed(self._sources))
-        self._sources, self._new_snapshots = [], []
+        for entry in self._new_snapshots:
+            if any(prefix not in self.pool.snapshots for prefix in entry.prefixes):
+                self.pool.index_snapshot(entry)
+                self.pool.queue.push(entry)
+            self.pool.release(entry.ring_pages)
+        self.pool.release(self._sources)
+        self._sources = []
+        self._new_snapshots = []
+        self.unpin()
 
     def release(self, sequence: Sequence) -> None:
-        """Its rings become a snapshot as they are. Its tail is evicted before its head, which more prompts share."""
-        self._publish(sequence)
-        rings, token_pages = sequence.pages[: self.layout.state_pages], sequence.pages[self.layout.state_pages :]
-        by_position = [(index * self.layout.block_size, [page]) for index, page in enumerate(token_pages)]
-        if self.keeps_snapshots:
-            for length, pages in self._milestones(sequence):
-                self.pool.hold(pages)
-                by_position.append((length, pages))
-            self.pool.index_snapshot(self._restorable(sequence) if sequence.whole else (), rings)
-        self.pool.release(rings)
-        self.pool.release(page for _, pages in sorted(by_position, reverse=True) for page in pages)
+        """Leaves its tokens in the cache. Its rings become a snapshot as they are."""
+        if self.unit:
+            self._publish(sequence)
+            self._cache(sequence)
+        self.pool.release(reversed(sequence.pages))
         sequence.pages = []
 
-    def _restorable(self, sequence: Sequence) -> list[bytes]:
-        """The committed prefixes to which its rings can rewind."""
-        sequence.hash_units(self.unit)
+    def discard(self, sequence: Sequence) -> None:
+        """Releases its pages, and takes all that its request has computed out of the cache."""
+        pool = self.pool
+        if self.unit:
+            own = set(sequence.pages)
+            for prefix in sequence.hashes[sequence.cached_tokens // self.unit : sequence.published]:
+                for entry in list(pool.snapshots.get(prefix, ())):
+                    pool.drop(entry)
+                for page in list(pool.token_pages.get(prefix, ())):
+                    if page in own or sequence.epoch:  # A preemption has left its earlier pages in the cache.
+                        pool.forget(page)
+            sequence.published = min(sequence.published, sequence.cached_tokens // self.unit)
+            sequence.whole = False
+            self._cache(sequence)
+        pool.release(reversed(sequence.pages))
+        sequence.pages = []
+
+    def _start_from(self, sequence: Sequence, hit: Hit) -> bool:
+        """Records a hit, in the sequence and in the cache. Returns whether it recomputes an evicted prefix."""
+        origin = None
+        if hit.length and self.keeps_snapshots:
+            origin = self._snapshot_at(sequence, hit.length)
+        if sequence.prompt.cached_tokens is None:
+            sequence.prompt.cached_tokens = hit.length
+            if origin is not None and hit.length < self.reusable_units(sequence) * self.unit:
+                record_continuation(origin, sequence.hashes[hit.length // self.unit])
+        sequence.scheduled = max(hit.length - self.replay, 0)
+        sequence.prefill_end = sequence.length
+        sequence.hit = hit.length
+        sequence.saved = hit.length
+        sequence.whole = True
+        # A turn often parts from the reply before it, soon after an anchor. No later request will part there.
+        follows_anchor = origin is not None and origin.is_anchor and hit.matched - hit.length < self.interval
+        sequence.branches = {hit.matched: not follows_anchor}
+
+        eviction = self._eviction_of(sequence, hit)
+        sequence.backdated_to = eviction.last_used if eviction and eviction.thrashes else None
+        if origin is not None:
+            self._revalue(sequence, hit.length)
+        return eviction is not None
+
+    def _eviction_of(self, sequence: Sequence, hit: Hit) -> Eviction | None:
+        """Returns the record of the first page that a new sequence lacks, if eviction has cost it most of its hit."""
+        if not self.unit or sequence.epoch or 2 * hit.length > sequence.length:
+            return None
+        page_end = (hit.matched // self.layout.block_size + 1) * self.layout.block_size
+        if page_end > self.reusable_units(sequence) * self.unit:
+            return None
+        return self.pool.queue.evictions.get(self._prefix(sequence, page_end))
+
+    def _take_out_of_cache(self, page: int) -> None:
+        entry = self.pool.entry_of.get(page)
+        if entry is not None and page in entry.ring_pages:
+            self.pool.drop(entry)
+        else:
+            self.pool.forget(page)
+
+    def _cache(self, sequence: Sequence) -> None:
+        """Makes each published page part of the longest-lived entry that needs it."""
+        pool = self.pool
+        block_size = self.layout.block_size
+        length = sequence.published * self.unit
+        valuations = []
+        if self.keeps_snapshots:
+            rings = self._unsaved_rings(sequence) if sequence.whole else None
+            if rings is not None:
+                rings.ring_pages = sequence.pages[: self.layout.state_pages]
+                pool.index_snapshot(rings)
+                pool.queue.push(rings)
+            valuations = self._revalue(sequence, length)
+
+        # Pages beyond the last snapshot restore nothing, unless the model needs no snapshots.
+        owner = CacheEntry()
+        tail_value = 0.0 if self.keeps_snapshots else value_of(self.layout, length - self.replay, length, 0)
+        pool.queue.update(owner, tail_value, sequence.backdated_to)
+        tail = owner
+        claims = []
+        for start in reversed(range(0, length, block_size)):
+            while valuations and valuations[-1].length > start:
+                owner = max(valuations.pop().entry, owner, key=lambda entry: entry.priority)
+            # If two sequences have computed the same tokens, only the first copy is kept.
+            if copies := pool.token_pages.get(self._prefix(sequence, min(start + block_size, length))):
+                claims.append((copies[0], owner))
+        for page, owner in reversed(claims):
+            pool.claim(page, owner)
+        if not tail.token_pages:
+            pool.queue.remove(tail)
+
+    def _revalue(self, sequence: Sequence, length: int, new: CacheEntry | None = None) -> list[Valuation]:
+        """Updates the priorities of the snapshots along its first `length` tokens, which a `new` one may end."""
+        index = self.pool.snapshots
+        units = length // self.unit
+        ends = compress(range(self.unit, length + 1, self.unit), map(index.__contains__, sequence.hashes))
+        snapshots: dict[CacheEntry, int] = {}
+        for end in ends:
+            entry = self._snapshot_at(sequence, end)
+            snapshots.pop(entry, None)
+            snapshots[entry] = end
+        if new is not None:
+            snapshots[new] = length
+
+        prompt_end = None
+        prompt_units = (sequence.prompt_length - 1) // self.unit
+        if 0 < prompt_units <= units:
+            prefix = sequence.hashes[prompt_units - 1]
+            if prefix in index:
+                prompt_end = index[prefix][0]
+        valuations = value_snapshots(
+            snapshots,
+            prompt_end,
+            inherited=sequence.cached_tokens,
+            length=sequence.length,
+            layout=self.layout,
+            interval=self.interval,
+        )
+        queue = self.pool.queue
+        for entry, _, value, is_anchor in valuations:
+            # Other sequences may have given it a higher priority. Only one that supersedes it lowers that.
+            superseded = entry.is_anchor and not is_anchor
+            if superseded or queue.priority(value, sequence.backdated_to) >= entry.priority:
+                queue.update(entry, value, sequence.backdated_to)
+            entry.is_anchor = is_anchor
+        return valuations
+
+    def _unsaved_rings(self, sequence: Sequence) -> CacheEntry | None:
+        """Returns an entry for the committed prefixes to which its rings can rewind, unless all have a snapshot."""
         shortest = max(sequence.scheduled - self.layout.rewind, sequence.hit, 1)
-        return sequence.hashes[(shortest - 1) // self.unit : sequence.scheduled // self.unit]
+        units = self._computed_units(sequence)
+        prefixes = sequence.hashes[(shortest - 1) // self.unit : units]
+        return CacheEntry(prefixes=prefixes) if any(prefix not in self.pool.snapshots for prefix in prefixes) else None
 
-    def _milestones(self, sequence: Sequence) -> list[tuple[int, list[int]]]:
-        """The snapshots along it that should last as long as its pages: one per interval, and its prompt's.
-
-        The others, such as those of a conversation's earlier turns, age from their last use.
-        """
-        units = enumerate(sequence.hashes[: sequence.published], 1)
-        found = [(count * self.unit, pages) for count, prefix in units if (pages := self.pool.snapshots.get(prefix))]
-        kept: list[tuple[int, list[int]]] = []
-        for (length, pages), (following, _) in pairwise([*found, (sys.maxsize, [])]):
-            bridges = following - (kept[-1][0] if kept else 0) > self.interval
-            if bridges or length >= sequence.prompt_length - self.layout.rewind:
-                kept.append((length, pages))
-        return kept
+    def _computed_units(self, sequence: Sequence) -> int:
+        """Returns the number of units that are both committed and computed."""
+        sequence.hash_units(self.unit)
+        return min(sequence.scheduled // self.unit, len(sequence.hashes))
 
     def _publish(self, sequence: Sequence) -> None:
         """Indexes the units that are both committed and computed."""
         if not self.unit:
             return
-        sequence.hash_units(self.unit)
-        while sequence.published < min(sequence.scheduled // self.unit, len(sequence.hashes)):
-            page = sequence.pages[self.layout.pages_for((sequence.published + 1) * self.unit) - 1]
-            self.pool.index_page(sequence.hashes[sequence.published], page)
-            sequence.published += 1
+        for index in range(sequence.published, self._computed_units(sequence)):
+            end = (index + 1) * self.unit
+            self.pool.index_page(sequence.hashes[index], sequence.pages[self.layout.pages_for(end) - 1])
+            sequence.published = index + 1
+            if end > sequence.hit:
+                self.pool.queue.now += self.unit
 
     def _prefix(self, sequence: Sequence, length: int) -> bytes:
         return sequence.hashes[length // self.unit - 1]
 
-    def _page_reaching(self, sequence: Sequence, length: int) -> int:
-        return self.pool.token_pages[self._prefix(sequence, length)][0]
+    def _snapshot_at(self, sequence: Sequence, length: int) -> CacheEntry:
+        return self.pool.snapshots[self._prefix(sequence, length)][0]

@@ -1,5 +1,6 @@
 """What enters and leaves the step loop. All of it can cross a process boundary through msgspec."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -23,10 +24,14 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    stop_token_ids: tuple[int, ...] = ()  # holds the end-of-sequence ids too, unless they are ignored
+    stop_token_ids: tuple[int, ...] = ()  # sorted; holds the end-of-sequence ids too, unless they are ignored
     min_tokens: int = 0  # stop tokens cannot be drawn until this many others have been
     logprobs: int | None = None  # alternatives to report at each position
     prompt_logprobs: int | None = None
+
+    def stops_at(self, token: int) -> bool:
+        index = bisect_left(self.stop_token_ids, token)
+        return index < len(self.stop_token_ids) and self.stop_token_ids[index] == token
 
 
 class Guidance(msgspec.Struct, frozen=True):
@@ -44,6 +49,7 @@ class NewSequence(msgspec.Struct, frozen=True):
     sampling: Sampling
     cache_salt: str | None = None
     guidance: Guidance | None = None
+    first_choice: int | None = None  # the id of the request's first sequence, whose prompt it shares
 
 
 class NewRequest(msgspec.Struct, frozen=True):
@@ -63,10 +69,17 @@ class NewRequest(msgspec.Struct, frozen=True):
 
     def sequences(self) -> Iterator[NewSequence]:
         """Yields one sequence for each choice. Only the first scores the prompt, as the scores are the same for all."""
-        sampling = self.sampling
+        first_choice = next(iter(self.seeds))
         for id, seed in self.seeds.items():
-            yield NewSequence(id, self.prompt, replace(sampling, seed=seed), self.cache_salt, self.guidance)
-            sampling = replace(sampling, prompt_logprobs=None)
+            prompt_logprobs = self.sampling.prompt_logprobs if id == first_choice else None
+            yield NewSequence(
+                id=id,
+                prompt=self.prompt,
+                sampling=replace(self.sampling, seed=seed, prompt_logprobs=prompt_logprobs),
+                cache_salt=self.cache_salt,
+                guidance=self.guidance,
+                first_choice=first_choice,
+            )
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -1,5 +1,7 @@
 """One step, as the scheduler orders it and as the runner reports it."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from rorqual.scheduler.messages import Sampling, TokenLogprobs
@@ -10,7 +12,7 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
 
     row: int
     length: int  # tokens that are in the cache already
-    tokens: list[int]  # the prompt, then what was generated before a preemption
+    tokens: Sequence[int]  # the prompt, then what was generated before a preemption
     prompt_length: int
     sampling: Sampling
 
@@ -64,3 +66,4 @@ class Result(msgspec.Struct, frozen=True, array_like=True):
     prompt_logprobs: list[TokenLogprobs] = []
     drafted: int = 0  # drafts that were verified; all but the last of `tokens` are accepted ones
     drafts: list[int] = []  # for its next step; only a guided step reads them back
+    not_finite: bool = False  # a logit was NaN or infinite, so nothing else here may be used

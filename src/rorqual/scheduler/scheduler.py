@@ -5,15 +5,18 @@ from collections import deque
 from itertools import count
 from operator import attrgetter
 
+from rorqual.heartbeat import beat
 from rorqual.scheduler.allocator import Allocator
 from rorqual.scheduler.messages import Acceptance, FinishReason, Load, NewSequence, Update
 from rorqual.scheduler.plan import Admission, Chunk, Plan, Result
-from rorqual.scheduler.pool import PagePool
 from rorqual.scheduler.sequence import Sequence
+from rorqual.scheduler.waiting import LOOKAHEAD, WaitingQueue, by_arrival
 
-LOOKAHEAD = 256  # waiting sequences that may overtake one another; bounds the cost of a step under a long queue
-
-_arrival = attrgetter("arrival")
+OVERTAKING_STEPS = 256  # The longest that younger sequences may keep a waiter out of the cache.
+# Every rank is sent each admitted sequence's tokens and logit_bias. A step admits no more once it has this many tokens,
+# so that the choices of a large request are not all copied at once. An entry of logit_bias weighs as three tokens.
+_ADMITTED_TOKENS = 2 << 20
+_NOT_FINITE = "the model's logits are not finite: its weights may be damaged, or may overflow this dtype"
 
 
 class Scheduler:
@@ -34,7 +37,8 @@ class Scheduler:
         self.decoder_reach = decoder_reach
         self.sequences: dict[int, Sequence] = {}
         self.running: list[Sequence] = []  # both by arrival
-        self.waiting: list[Sequence] = []
+        self._queue = WaitingQueue(allocator, decoder_reach)
+        self.waiting = self._queue.sequences
         self.admitted: list[tuple[int, int]] = []  # id and hit of those that the last plan gave their first row
         self.prefilled = self.stepped = 0  # tokens
         self._free_rows = list(reversed(range(max_sequences)))
@@ -44,23 +48,36 @@ class Scheduler:
 
     def add(self, new: NewSequence) -> None:
         assert new.prompt and new.sampling.max_tokens > 0  # it could never finish
-        sequence = self.sequences[new.id] = Sequence.start(new, next(self._arrivals))
-        sequence.cached_tokens = self.allocator.find(sequence).length
-        self.waiting.append(sequence)
+        first_choice = None if new.first_choice is None else self.sequences.get(new.first_choice)
+        sequence = Sequence.start(new, next(self._arrivals), first_choice.prompt if first_choice else None)
+        self.sequences[new.id] = sequence
+        self._queue.add(sequence, self._prefilling())
 
     def abort(self, sequence_id: int) -> None:
         sequence = self.sequences.pop(sequence_id, None)
         if sequence is not None and sequence.row < 0:
-            self.waiting.remove(sequence)
+            self._queue.remove(sequence)
         elif sequence is not None:
+            self.allocator.release(sequence)
             self._vacate(sequence)
+
+    def candidates(self) -> list[Sequence]:
+        """Returns the waiting sequences that admission will consider next, paused or not: at most 2 * LOOKAHEAD."""
+        if len(self.waiting) <= LOOKAHEAD:
+            return self.waiting[:]
+        fitting = self._queue.fitting(self.allocator.pool.available, with_paused=True)
+        return list(dict.fromkeys(self.waiting[:LOOKAHEAD] + fitting))
 
     def reset_prefix_cache(self, preempt: bool) -> bool:
         while preempt and self.running:
             self._preempt(self.running[-1])
-        if not self.running:
-            self.allocator.pool = PagePool(self.allocator.pool.size)
-        return not self.running
+        if self.running:
+            return False
+        self.allocator.reset()
+        for sequence in self.waiting:
+            sequence.backdated_to = None
+            self._queue.look_up(sequence)
+        return True
 
     def load(self) -> Load:
         pool = self.allocator.pool
@@ -68,10 +85,17 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         plan, self.admitted = Plan(), []
+        if self.running and self.allocator.keeps_snapshots:
+            self._queue.pin_hits()
+        displaced = self._limit_overtaking()
         preemptions = self._preemptions
         stepped = self._schedule_decodes(plan)
-        stepped += self._schedule_prefills(plan, admit=preemptions == self._preemptions)
+        prefills = self._schedule_prefills(plan, displaced, admit=preemptions == self._preemptions)
+        stepped += prefills
         self.allocator.seal(stepped)
+        for leader in prefills:
+            if leader.followers:
+                self._queue.wake_followers(leader, self._prefilling())
         if not stepped:
             return None
         self._in_flight.append([(each, each.epoch, chunk) for each, chunk in zip(stepped, plan.chunks, strict=True)])
@@ -82,14 +106,49 @@ class Scheduler:
     def commit(self, results: list[Result]) -> list[Update]:
         updates = []
         for (sequence, epoch, chunk), result in zip(self._in_flight.popleft(), results, strict=True):
-            if epoch == sequence.epoch:
-                sequence.prompt_logprobs += result.prompt_logprobs
-                if result.tokens:
-                    self.speculation.count(result.drafted, len(result.tokens) - 1)
-                    updates.append(self._extend(sequence, result))
-                else:  # after late masks, `scheduled` stays: its rings have been written that far
-                    sequence.pending -= chunk.samples
+            if epoch != sequence.epoch:
+                continue
+            if result.not_finite:
+                updates.append(self._fail(sequence))
+                continue
+            sequence.prompt_logprobs += result.prompt_logprobs
+            if result.tokens:
+                self.speculation.count(result.drafted, len(result.tokens) - 1)
+                updates.append(self._extend(sequence, result))
+            else:  # after late masks, `scheduled` stays: its rings have been written that far
+                sequence.pending -= chunk.samples
         return updates
+
+    def _prefilling(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.scheduled < sequence.prefill_end]
+
+    def _limit_overtaking(self) -> Sequence | None:
+        """Returns the oldest waiter, if it would fit but for younger sequences. In the end it preempts them.
+
+        Until then, a waiter that does not fit holds nobody back.
+        """
+        waiter = self._queue.oldest_unhindered()
+        pool = self.allocator.pool
+        if waiter is None or (waiter.displaced_since is None and waiter.pages_needed <= pool.available):
+            return None
+        overdue = waiter.displaced_since is not None and self._steps - waiter.displaced_since >= OVERTAKING_STEPS
+        if overdue:
+            self._queue.look_up(waiter)
+        # Shared pages are counted once for each holder, which can only postpone this until more have finished.
+        older_pages = sum(len(sequence.pages) for sequence in self.running if sequence.arrival < waiter.arrival)
+        if waiter.pages_needed > pool.available and older_pages + waiter.pages_needed > pool.size:
+            waiter.displaced_since = None
+            return None
+        if waiter.displaced_since is None:
+            waiter.displaced_since = self._steps
+        while overdue and waiter.pages_needed > pool.available:
+            if not self.running or self.running[-1].arrival < waiter.arrival:
+                break
+            self._preempt(self.running[-1])
+            self._queue.look_up(waiter)
+        if not self.running:
+            self.allocator.unpin()
+        return waiter
 
     def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
         """Oldest first. Only the youngest is ever preempted, so the oldest always finishes."""
@@ -100,7 +159,12 @@ class Scheduler:
                 continue
             end = min(sequence.scheduled + 1 + self.drafts, sequence.limit)
             while sequence.row >= 0 and not self.allocator.grow(sequence, end, plan):
-                self._preempt(self.running[-1])
+                youngest = self.running[-1]
+                pinned = self.allocator.longest_pinned
+                if pinned and (len(self.running) == 1 or youngest.length - youngest.hit > pinned):
+                    self.allocator.unpin()  # The waiters have less to recompute than the youngest would.
+                else:
+                    self._preempt(youngest)
             if sequence.row >= 0:
                 sequence.scheduled, sequence.pending = end, sequence.pending + 1
                 plan.chunks.append(Chunk(sequence.row, end, logprobs=sequence.sampling.logprobs, drafts=self.drafts))
@@ -110,79 +174,87 @@ class Scheduler:
                 self.allocator.snapshot(sequence, plan)
         return stepped
 
-    def _schedule_prefills(self, plan: Plan, admit: bool) -> list[Sequence]:
+    def _schedule_prefills(self, plan: Plan, displaced: Sequence | None, admit: bool) -> list[Sequence]:
         """Half the budget goes to the oldest prompt, so none starves, and the rest to those nearest their end."""
         budget = self.max_tokens - len(plan.chunks) * (1 + self.drafts)
-        prefilling = [sequence for sequence in self.running if sequence.prefill_left]
-        queued = self.waiting[:LOOKAHEAD] if admit and self._free_rows else []
-        candidates = prefilling + [sequence for sequence in queued if not sequence.paused]
-        if not candidates or not budget:
+        prefilling = self._prefilling()
+        queued = self._queue.fitting(self._room_beside(displaced)) if admit and self._free_rows else []
+        candidates = prefilling + queued
+        if displaced and admit and self._free_rows and displaced.pages_needed <= self.allocator.pool.available:
+            first = displaced
+        elif candidates:
+            first = self._oldest_prompt(candidates)
+        else:
             return []
-        oldest = min(candidates, key=_arrival)
-        if oldest.row < 0:
-            oldest = self._leader_of(oldest, prefilling) or oldest
+
         shares: dict[Sequence, int] = {}
-        for turn, sequence in enumerate([oldest, *sorted(candidates, key=attrgetter("prefill_left"))]):
+        admitted: list[Sequence] = []
+        admitted_tokens = 0
+        for turn, sequence in enumerate([first, *sorted(candidates, key=attrgetter("prefill_left"))]):
+            if not budget:
+                break
             if sequence.row < 0:
-                if self._leader_of(sequence, prefilling) or not (budget and admit and self._free_rows):
-                    continue
-                admit = self._admit(sequence, plan)  # once one does not fit, no other takes the pages that it awaits
-                if not admit:
+                may_admit = self._free_rows and admitted_tokens < _ADMITTED_TOKENS
+                if not (may_admit and self._admit(sequence, plan, prefilling, displaced)):
                     continue
                 prefilling.append(sequence)
-            if not budget:
-                continue
+                admitted.append(sequence)
+                admitted_tokens += sequence.length + 3 * len(sequence.sampling.logit_bias)
             left = self._next_stop(sequence) - sequence.scheduled - shares.get(sequence, 0)
             share = min(left, budget if turn else -(-budget // 2))
             shares[sequence] = shares.get(sequence, 0) + share
             budget -= share
+        self._queue.notice(admitted, prefilling)  # Followers may ask for snapshots, so chunks are cut after this.
         for sequence, share in shares.items():
             self._prefill(sequence, min(share, self._next_stop(sequence) - sequence.scheduled), plan)
         return list(shares)
+
+    def _oldest_prompt(self, candidates: list[Sequence]) -> Sequence:
+        """A leader counts as being as old as the oldest waiter, if that follows it."""
+        oldest: Sequence = min(candidates, key=by_arrival)
+        if self.waiting and self.waiting[0].arrival < oldest.arrival:
+            return self.waiting[0].leader or oldest
+        return oldest
+
+    def _room_beside(self, displaced: Sequence | None) -> int:
+        """Returns the pages that another waiter may take while a displaced one waits for its own."""
+        available = self.allocator.pool.available
+        if displaced is None or displaced.row >= 0 or displaced.leader:
+            return available
+        missing = displaced.pages_needed - available
+        if missing <= 0:
+            return -missing
+        # A sequence that is small beside those that keep it out hardly delays it, and is preempted if it does.
+        younger = (len(sequence.pages) for sequence in self.running if sequence.arrival > displaced.arrival)
+        return min(min(missing, max(younger, default=0)) // 4, available)
 
     def _next_stop(self, sequence: Sequence) -> int:
         """A length at which a chunk must end, because a token is sampled or a snapshot taken there."""
         branches = (length for length in sequence.branches if length > sequence.scheduled)
         return min(sequence.prefill_end, self.allocator.next_snapshot(sequence), *branches)
 
-    def _leader_of(self, sequence: Sequence, prefilling: list[Sequence]) -> Sequence | None:
-        """Another that is prefilling what this one starts with, as with n > 1 or a shared system prompt.
-
-        Waiting turns that part into a hit. The leader is told to leave a snapshot where they part.
-        """
-        allocator, units, hit = self.allocator, self.allocator.reusable_units(sequence), None
-        for leader in prefilling if units else ():
-            if leader.hashes[:1] != sequence.hashes[:1]:
-                continue
-            common = sequence.common_units(leader, units) * allocator.unit
-            hit = allocator.find(sequence).length if hit is None else hit
-            if common <= max(hit, allocator.replay, leader.hit):
-                continue
-            if not allocator.keeps_snapshots:
-                if leader.scheduled < common:
-                    return leader
-            elif common in leader.branches and leader.scheduled < common:
-                return leader
-            elif common >= leader.prefill_end - allocator.layout.rewind:
-                return leader  # the snapshot at its prompt's end will do
-            elif common > leader.scheduled + (0 if leader.whole else self.decoder_reach + allocator.layout.rewind):
-                leader.branches.add(common)  # its decoder has skipped nothing that this needs
-                return leader
-        return None
-
-    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
-        if not self.allocator.admit(sequence, self._free_rows[-1], plan):
+    def _admit(self, sequence: Sequence, plan: Plan, prefilling: list[Sequence], displaced: Sequence | None) -> bool:
+        room = self._room_beside(None if sequence is displaced else displaced)
+        if sequence.pages_needed > room:
             return False
-        self._free_rows.pop()
-        self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_arrival)
-        if not sequence.generated:
-            sequence.cached_tokens = sequence.hit
+        hit = self._queue.look_up(sequence)
+        if self._queue.follow(sequence, prefilling) or sequence.pages_needed > room:
+            return False
+        fits = self.allocator.admit(sequence, self._free_rows.pop(), plan, hit)
+        assert fits
+        beat()
+        self._queue.remove(sequence)
+        insort(self.running, sequence, key=by_arrival)
         if not sequence.epoch:
-            self.admitted.append((sequence.id, sequence.hit))
-        plan.admissions.append(
-            Admission(sequence.row, sequence.scheduled, sequence.tokens[:], sequence.prompt_length, sequence.sampling)
+            self.admitted.append((sequence.id, sequence.cached_tokens))
+        admission = Admission(
+            row=sequence.row,
+            length=sequence.scheduled,
+            tokens=sequence.tokens(0, sequence.length) if sequence.output else sequence.prompt.tokens,
+            prompt_length=sequence.prompt_length,
+            sampling=sequence.sampling,
         )
+        plan.admissions.append(admission)
         return True
 
     def _prefill(self, sequence: Sequence, size: int, plan: Plan) -> None:
@@ -204,14 +276,14 @@ class Scheduler:
             Chunk(
                 sequence.row,
                 end,
-                sequence.tokens[start:end],
+                sequence.tokens(start, end).tolist(),
                 samples=last,
                 needed_from=max(stop - rewind, 0) if skips else 0,
                 replay=(max(sequence.hit - allocator.replay, 0), sequence.hit) if allocator.replay else (0, 0),
                 logprobs=sampling.logprobs if last else None,
                 prompt_logprobs=sampling.prompt_logprobs,
-                prompt_targets=sequence.tokens[start + 1 : end + 1] if sequence.scores_prompt else [],
-                next_token=0 if last else sequence.tokens[end],
+                prompt_targets=sequence.tokens(start + 1, end + 1).tolist() if sequence.scores_prompt else [],
+                next_token=0 if last else sequence.tokens(end, end + 1)[0],
             )
         )
         if end == stop:
@@ -221,13 +293,13 @@ class Scheduler:
         prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
         reason: FinishReason | None = None
         sequence.pending, sequence.drafts = sequence.pending - 1, result.drafts
-        fed = len(sequence.tokens) + len(result.tokens) - 1
+        fed = sequence.length + len(result.tokens) - 1
         sequence.scheduled = min(fed + sequence.pending * (1 + self.drafts), sequence.limit)
         tokens = []
         for token in result.tokens:
             tokens.append(token)
-            sequence.tokens.append(token)
-            if token in sequence.sampling.stop_token_ids and sequence.generated > sequence.sampling.min_tokens:
+            sequence.output.append(token)
+            if sequence.sampling.stops_at(token) and sequence.generated > sequence.sampling.min_tokens:
                 reason = "stop"
             elif sequence.generated == sequence.sampling.max_tokens:
                 reason = "length"
@@ -237,15 +309,25 @@ class Scheduler:
         logprobs = result.logprobs and result.logprobs[: len(tokens)]
         return Update(sequence.id, tokens, reason, sequence.cached_tokens, logprobs, prompt_logprobs)
 
+    def _fail(self, sequence: Sequence) -> Update:
+        """Ends a sequence whose logits were not finite. What it has computed may be spoilt, so none of it is cached."""
+        del self.sequences[sequence.id]
+        self.allocator.discard(sequence)
+        self._vacate(sequence)
+        return Update(sequence.id, [], "error", sequence.cached_tokens, error=_NOT_FINITE, model_fault=True)
+
     def _preempt(self, sequence: Sequence) -> None:
+        self.allocator.release(sequence)
         self._vacate(sequence)
         sequence.prompt_logprobs = []
-        insort(self.waiting, sequence, key=_arrival)
+        self._queue.add(sequence, self._prefilling())
         self._preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:
-        self.allocator.release(sequence)
+        """Frees the row of a sequence whose pages have been released."""
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.pending = -1, 0
         sequence.epoch += 1
+        if sequence.followers:
+            self._queue.wake_followers(sequence, self._prefilling())

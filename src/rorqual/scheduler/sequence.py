@@ -9,18 +9,42 @@ from rorqual.scheduler.messages import NewSequence, Sampling, TokenLogprobs
 
 
 @dataclass(eq=False)
+class SharedPrompt:
+    """What the `n` choices of a request have in common."""
+
+    tokens: "array[int]"  # A tenth of the size of a list, and garbage collection need not walk it.
+    salt: bytes
+    hashes: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # The prefix hit of the first choice to be admitted, at its first admission.
+
+    @classmethod
+    def of(cls, new: NewSequence) -> "SharedPrompt":
+        salt = b"" if new.cache_salt is None else b"+" + new.cache_salt.encode(errors="surrogatepass")
+        return cls(array("i", new.prompt), sha256(salt).digest())
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     id: int
     arrival: int
-    tokens: list[int]  # the prompt and all committed output
+    prompt: SharedPrompt
     prompt_length: int
     sampling: Sampling
-    salt: bytes
-    hashes: list[bytes] = field(default_factory=list)  # hashes[i] names the salt and the first i + 1 units
-    cached_tokens: int = 0  # its prefix hit: an estimate until it is admitted
+    # hashes[i] names the salt and the first i + 1 units. This is the prompt's own list until output extends it.
+    hashes: list[bytes]
+    output: list[int] = field(default_factory=list)  # committed tokens
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     epoch: int = 0  # grows when it loses its row, which voids the results still in flight
     paused: bool = False  # it is neither admitted nor decoded, for want of its masks
+    backdated_to: int | None = None  # if its prefix thrashes, the time of last use that it is cached with
+
+    # While it waits. These are estimates, which spare each step a walk along its hashes.
+    expected_hit: int = 0
+    pages_needed: int = 0  # that no running sequence holds
+    first_unshared: bytes | None = None  # the hash of its first unit that no running sequence is known to share
+    leader: "Sequence | None" = None  # a running sequence whose prefill it waits for
+    awaited_length: int = 0  # of that prefill
+    displaced_since: int | None = None  # the step since which only younger sequences have kept it out
 
     # While it has a row:
     row: int = -1
@@ -33,16 +57,35 @@ class Sequence:
     hit: int = 0  # the length that was restored
     saved: int = 0  # the last length at which it left a snapshot, or tried to
     whole: bool = True  # its rings are complete: no layer has skipped their tokens
-    branches: set[int] = field(default_factory=set)  # lengths at which others part from it, and want a snapshot
+    # Lengths at which others part from it, and want a snapshot. Each maps to whether more are likely to.
+    branches: dict[int, bool] = field(default_factory=dict)
+    followers: "dict[int, list[Sequence]]" = field(default_factory=dict)  # waiters that it leads, by awaited length
 
     @classmethod
-    def start(cls, new: NewSequence, arrival: int) -> "Sequence":
-        salt = sha256(b"" if new.cache_salt is None else b"+" + new.cache_salt.encode(errors="surrogatepass")).digest()
-        return cls(new.id, arrival, list(new.prompt), len(new.prompt), new.sampling, salt)
+    def start(cls, new: NewSequence, arrival: int, prompt: SharedPrompt | None = None) -> "Sequence":
+        prompt = prompt or SharedPrompt.of(new)
+        return cls(
+            id=new.id,
+            arrival=arrival,
+            prompt=prompt,
+            prompt_length=len(prompt.tokens),
+            sampling=new.sampling,
+            hashes=prompt.hashes,
+        )
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the prompt and the committed output."""
+        return self.prompt_length + len(self.output)
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return len(self.output)
+
+    @property
+    def cached_tokens(self) -> int:
+        """The hit to report, which leaves out whatever its own request has computed."""
+        return self.prompt.cached_tokens or 0
 
     @property
     def limit(self) -> int:
@@ -51,11 +94,16 @@ class Sequence:
 
     @property
     def prefill_left(self) -> int:
-        return len(self.tokens) - self.cached_tokens if self.row < 0 else max(self.prefill_end - self.scheduled, 0)
+        return self.length - self.expected_hit if self.row < 0 else max(self.prefill_end - self.scheduled, 0)
 
     @property
     def scores_prompt(self) -> bool:
-        return self.sampling.prompt_logprobs is not None and not self.generated
+        return self.sampling.prompt_logprobs is not None and not self.output
+
+    def tokens(self, start: int, end: int) -> "array[int]":
+        """Returns a slice of the prompt and the output."""
+        output = self.output[max(start - self.prompt_length, 0) : max(end - self.prompt_length, 0)]
+        return self.prompt.tokens[start:end] + array("i", output)
 
     def common_units(self, other: "Sequence", most: int) -> int:
         """Hashes are chained, so they agree up to some unit and never after."""
@@ -63,6 +111,14 @@ class Sequence:
         return bisect_left(units, True, key=lambda unit: self.hashes[unit] != other.hashes[unit])
 
     def hash_units(self, unit: int) -> None:
-        for start in range(len(self.hashes) * unit, len(self.tokens) - unit + 1, unit):
-            parent = self.hashes[-1] if self.hashes else self.salt
-            self.hashes.append(sha256(parent + array("i", self.tokens[start : start + unit]).tobytes()).digest())
+        start = len(self.hashes) * unit
+        end = self.length // unit * unit
+        if start >= end:
+            return
+        if end > self.prompt_length and self.hashes is self.prompt.hashes:
+            self.hashes = self.hashes[:]
+        tokens = self.tokens(start, end)
+        digest = self.hashes[-1] if self.hashes else self.prompt.salt
+        for offset in range(0, len(tokens), unit):
+            digest = sha256(digest + tokens[offset : offset + unit].tobytes()).digest()
+            self.hashes.append(digest)

@@ -16,6 +16,7 @@ _LOWEST, _MIN_TEMPERATURE = tl.constexpr(sampling.LOWEST), tl.constexpr(sampling
 _NO_TOKEN, _REJECTED = tl.constexpr(sampling.NO_TOKEN), tl.constexpr(sampling.REJECTED)
 _LEAST_RESIDUAL, _TARGET_NOISE = tl.constexpr(sampling.LEAST_RESIDUAL), tl.constexpr(sampling.TARGET_NOISE)
 _DRAFT_NOISE, _JUDGE_NOISE = tl.constexpr(sampling.DRAFT_NOISE), tl.constexpr(sampling.JUDGE_NOISE)
+_NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
 _HUGE = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -74,11 +75,17 @@ def _part_tokens(parts: _Parts) -> tl.tensor:
 
 @triton.jit
 def _keep_best(parts: _Parts, values: tl.tensor) -> None:
+    _keep_best_of(parts, values, _part_tokens(parts))
+
+
+@triton.jit
+def _keep_best_of(parts: _Parts, values: tl.tensor, labels: tl.tensor) -> None:
+    """Stores the largest of this part's values, and the lowest label that has it."""
     token, place = _part_tokens(parts), tl.program_id(0) * parts.count + tl.program_id(1)
     values = tl.where((values == values) & (token < parts.vocab), values, -float("inf"))
     best = tl.max(values)
     tl.store(parts.best + place, best)
-    tl.store(parts.tokens + place, tl.min(tl.where(values == best, token, parts.vocab - 1)))
+    tl.store(parts.tokens + place, tl.min(tl.where(values == best, labels, parts.vocab - 1)))
 
 
 @triton.jit
@@ -148,11 +155,16 @@ def _survey(
     parts: _Parts,
     drafts: tl.constexpr,
 ) -> None:
-    """Applies bias, penalties and the mask. What it keeps is a greedy draw."""
+    """Applies bias, penalties and the mask. What it keeps is a greedy draw.
+
+    A logit that is not finite is kept as NOT_FINITE with the value +inf, which no other has, so it wins the draw.
+    """
     await_inputs()
     index, token = tl.program_id(0).to(tl.int64), _part_tokens(parts)
     row, depth, inside = tl.load(rows + index).to(tl.int64), tl.load(depths + index), token < parts.vocab
-    values, mask_count = tl.load(logits + index * parts.vocab + token, inside), tl.load(masked + 2 * row + 1)
+    values = tl.load(logits + index * parts.vocab + token, inside, 0.0)
+    finite = tl.abs(values) <= _HUGE
+    mask_count = tl.load(masked + 2 * row + 1)
     if tl.load(integers + 5 * row + 3) != 0:
         seen, added = (
             tl.load(history + row * parts.vocab + token, inside, 0),
@@ -167,7 +179,7 @@ def _survey(
         mask = masks + (tl.load(masked + 2 * row) + depth).to(tl.int64) * ((parts.vocab + 31) // 32)
         values = tl.where((tl.load(mask + token // 32, inside, 0) >> (token % 32)) & 1 != 0, values, -float("inf"))
     tl.store(adjusted + index * parts.vocab + token, values, inside)
-    _keep_best(parts, values)
+    _keep_best_of(parts, tl.where(finite, values, float("inf")), tl.where(finite, token, _NOT_FINITE))
 
 
 @triton.jit
@@ -196,9 +208,9 @@ def _settle(
         peak, divisor = tl.max(_load_best(parts)[0]), tl.maximum(tl.load(reals), _MIN_TEMPERATURE)
         scaled, floor = (adjusted, peak, divisor), tl.maximum(tl.load(reals + 2), _LOWEST)
         top_k, top_p = tl.load(integers + 1), tl.load(reals + 1)
-        if top_k > 0:
+        if (top_k > 0) & (peak <= _HUGE):
             floor = _cutoff(scaled, floor, top_k.to(tl.float32), False, vocab, block)
-        if top_p < 1:
+        if (top_p < 1) & (peak <= _HUGE):
             floor = _cutoff(scaled, floor, top_p * _tally(scaled, floor, True, vocab, block)[0], True, vocab, block)
         verdict, shift = tl.full((), _NO_TOKEN, tl.int32), tl.zeros((), tl.float32)
         if guesses is not None:
@@ -238,9 +250,10 @@ def _draw(
     index, token = tl.program_id(0).to(tl.int64), _part_tokens(parts)
     row, depth, inside = tl.load(rows + index).to(tl.int64), tl.load(depths + index), token < parts.vocab
     temperature, terms = tl.load(reals + 6 * row), terms + 3 * index
-    if temperature > 0:
+    peak = tl.load(terms, temperature > 0, float("inf"))
+    if peak <= _HUGE:  # Otherwise the draw is greedy or NOT_FINITE, and what the survey kept stands.
         values = tl.load(adjusted + index * parts.vocab + token, inside)
-        values = (values - tl.load(terms)) / tl.maximum(temperature, _MIN_TEMPERATURE)
+        values = (values - peak) / tl.maximum(temperature, _MIN_TEMPERATURE)
         kept = values >= tl.load(terms + 1)
         if guesses is not None:
             verdict = tl.load(verdicts + index)
@@ -365,6 +378,7 @@ def _commit(
     marks = tl.where(tl.load(upcoming + depth, dropped, 0) >= 0, _REJECTED, _NO_TOKEN)
     tl.debug_barrier()
     tl.store(drawn + start + depth, marks, dropped)
+    own = tl.maximum(own, 0)
     tl.store(upcoming, tl.sum(tl.where(depth == accepted, own, 0)))
     tl.store(last + index, start + accepted)
     # An atomic is one thread's, where a load and a store would be every thread's.

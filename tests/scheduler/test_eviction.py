@@ -1,0 +1,175 @@
+"""Which prefixes stay cached, with the released models' cache layouts. Only the scheduler runs."""
+
+import random
+
+import pytest
+
+from benchmarks.scheduler import (
+    DOCUMENT,
+    GIB,
+    H200_CACHE,
+    REPLY_TOKEN,
+    DryEngine,
+    agent_round,
+    reusable_share,
+    tiny_requests_survived,
+)
+from rorqual.scheduler.allocator import SNAPSHOT_INTERVAL
+
+both_models = pytest.mark.parametrize("model", ["v4", "v4.1"])
+full_size = pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1"])
+
+
+def flood(engine, count, prefix=(), length=40, reply=2):
+    for _ in range(count):
+        engine.ask([*prefix, *engine.text(length)], reply)
+
+
+def pages_for(engine, texts, snapshots):
+    """Returns the pages that hold these texts, each with so many snapshots."""
+    layout = engine.layout
+    return sum(layout.pages_for(len(text)) + (snapshots - 1) * layout.state_pages for text in texts)
+
+
+@pytest.mark.slow
+@full_size
+def test_a_long_prefix_survives_ten_thousand_tiny_requests(reference, name):
+    assert tiny_requests_survived(DryEngine(reference(name) / "real", H200_CACHE), 10_000) == 10_000
+
+
+@pytest.mark.slow
+@full_size
+def test_long_documents_reuse_most_of_the_capacity(reference, name):
+    assert reusable_share(DryEngine(reference(name) / "real", 8 * GIB)) > 0.85
+
+
+@both_models
+@pytest.mark.parametrize("shared", [0, 3000])
+def test_small_requests_evict_neither_a_document_nor_the_prompt_that_they_share(dry_engine, model, shared):
+    engine = dry_engine(model, tokens=200_000)
+    document, system_prompt = engine.text(30_000), engine.text(shared)
+    engine.ask(document, 200)
+    flood(engine, 300, system_prompt)
+    assert engine.holds(document + [REPLY_TOKEN] * 199)
+    assert engine.ask(document[:20_000] + engine.text(9)) > 20_000 - SNAPSHOT_INTERVAL
+    assert engine.ask(system_prompt + engine.text(40)) == shared // engine.unit * engine.unit
+
+
+@both_models
+def test_a_cache_with_room_for_one_small_request_keeps_its_document(dry_engine, model):
+    engine = dry_engine(model)
+    document = [-1] * 30_000
+    engine = dry_engine(model, pages=pages_for(engine, [document, [0] * 100], snapshots=1))
+    engine.ask(document)
+    flood(engine, 50)
+    assert engine.holds(document)
+
+
+@both_models
+@pytest.mark.parametrize("length", [pytest.param(40, marks=pytest.mark.slow), 500, 20_000])
+def test_an_abandoned_prefix_leaves_in_the_end(dry_engine, model, length):
+    engine = dry_engine(model, tokens=50_000)
+    document = engine.text(20_000)
+    for _ in range(3):
+        engine.ask(document)
+    flood(engine, 5 * engine.capacity // length, length=length, reply=1)
+    assert not engine.holds(document)
+
+
+@both_models
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cache_with_room_for_each_document_and_one_snapshot_keeps_them_all(dry_engine, model, seed):
+    engine, rng = dry_engine(model), random.Random(seed)
+    lengths = [1000, 3000, 2 * SNAPSHOT_INTERVAL + 32, *(rng.randint(5000, 60_000) for _ in range(5))]
+    documents = [[-1 - index] * length for index, length in enumerate(rng.sample(lengths, len(lengths)))]
+    running = engine.layout.pages_for(1) + 1
+    engine = dry_engine(model, pages=pages_for(engine, documents, snapshots=1) + running)
+    for document in documents:
+        engine.ask(document, 40)
+    for document in documents * 2:
+        assert len(document) - engine.ask(document, 40) <= engine.unit
+
+
+@both_models
+def test_recomputed_pages_are_not_kept_twice(dry_engine, model):
+    engine = dry_engine(model, tokens=200_000)
+    document = engine.text(SNAPSHOT_INTERVAL - 100)
+    engine.ask(document + engine.text(100))
+    assert engine.ask(document + engine.text(100)) == 0
+    entries = set(engine.scheduler.allocator.pool.entry_of.values())
+    cached_pages = sum(len(entry.token_pages) for entry in entries)
+    assert cached_pages <= SNAPSHOT_INTERVAL // engine.layout.block_size + 2
+
+
+@both_models
+@pytest.mark.parametrize(
+    ("reply", "growth", "keeps_reply"), [(30, 2500, True), (600, 700, True), (300, 2500, False), (20, 150, True)]
+)
+def test_conversations_hit_while_their_tokens_and_two_snapshots_each_fit(dry_engine, model, reply, growth, keeps_reply):
+    rounds = 6
+    engine = dry_engine(model)
+    conversations = [[-1 - index] * (12_000 + 4000 * index) for index in range(4)]
+    final = [conversation + [0] * (rounds * growth + reply) for conversation in conversations]
+    engine = dry_engine(model, pages=pages_for(engine, final, snapshots=2))
+    agent_round(engine, conversations, reply, growth, keeps_reply)
+    for _ in range(rounds):
+        assert min(agent_round(engine, conversations, reply, growth, keeps_reply)) >= 0.98
+
+
+@pytest.mark.parametrize("model", ["v4", "v4.1", "v4.1-replay"])
+@pytest.mark.parametrize(
+    ("fitting", "whole"),
+    [(11, 9), pytest.param(9, 7, marks=pytest.mark.slow), pytest.param(6, 4, marks=pytest.mark.slow)],
+)
+def test_most_conversations_stay_whole_when_not_all_fit(dry_engine, model, fitting, whole):
+    """Under least-recently-used eviction, conversations that take turns would never hit."""
+    engine = dry_engine(model)
+    conversations = [[-1 - index] * 16_000 for index in range(12)]
+    size = pages_for(engine, [[0] * 17_000], snapshots=1)
+    engine = dry_engine(model, pages=fitting * size + engine.layout.state_pages)
+    for round in range(4):
+        shares = agent_round(engine, conversations, reply=2, growth=200)
+        assert round < 2 or sum(share >= 0.98 for share in shares) >= whole
+
+
+@both_models
+def test_new_conversations_displace_abandoned_ones(dry_engine, model):
+    engine = dry_engine(model, tokens=200_000)
+    for _ in range(2):
+        conversations = [engine.text(25_000) for _ in range(4)]
+        for round in range(4):
+            shares = agent_round(engine, conversations, reply=2, growth=400)
+            assert round < 1 or min(shares) >= 0.98
+
+
+@both_models
+def test_a_prefix_that_returns_after_its_eviction_is_cached_as_new(dry_engine, model):
+    engine = dry_engine(model, tokens=150_000)
+    document = engine.text(20_000)
+    engine.ask(document)
+    flood(engine, 8, length=20_000)
+    assert engine.ask(document) == 0
+    flood(engine, 2, length=20_000)
+    assert engine.holds(document)
+
+
+@both_models
+def test_a_short_question_does_not_supersede_its_document_in_a_full_cache(dry_engine, model):
+    engine = dry_engine(model, tokens=250_000)
+    flood(engine, 8, length=30_000)
+    document = engine.text(DOCUMENT // 2)
+    engine.ask(document)
+    for _ in range(3):
+        assert len(document) - engine.ask(document + engine.text(200)) <= engine.unit
+        flood(engine, 1, length=30_000)
+
+
+@both_models
+def test_a_system_prompt_outlasts_the_turns_of_its_conversations_in_a_full_cache(dry_engine, model):
+    engine = dry_engine(model, tokens=250_000)
+    system_prompt = engine.text(12_000)
+    conversations = [system_prompt + engine.text(3000) for _ in range(2)]
+    for _ in range(10):
+        agent_round(engine, conversations, reply=2)
+        flood(engine, 1, length=30_000)
+    assert engine.ask(system_prompt + engine.text(3000)) == len(system_prompt)
