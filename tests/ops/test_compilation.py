@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -37,7 +38,8 @@ V41 |= {"candidate_topk_blocks": 2048, "candidate_block_size": 8, "max_position_
 
 
 def compiled_for(capability, engines):
-    command = [sys.executable, "-m", "tests.support.offline", str(capability), json.dumps(engines)]
+    python = [sys.executable, "-W", "error::UserWarning"]  # Users would see Triton's warnings at each start.
+    command = [*python, "-m", "tests.support.offline", str(capability), json.dumps(engines)]
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
     compiled = [json.loads(line) for line in output.splitlines()]
@@ -78,6 +80,16 @@ def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, referenc
     )
     options = {"dtype": "bfloat16", "max_num_batched_tokens": 8192, "max_num_seqs": 256, "hf_overrides": layers}
     assert "_top_entries" in compiled_for(capability, [options | {"model": str(tmp_path)}])
+
+
+def test_a_compilation_that_has_finished_may_have_no_future(kernels):
+    """Triton 3.9 can hand one back for a later launch."""
+    from rorqual.ops.kernels.launch import compile_only, launch
+
+    finished = Mock(future=None)
+    with patch("triton.runtime.driver", Mock()), compile_only() as compiled:
+        launch(Mock(run=Mock(return_value=finished)), (1,), early=False)
+    assert compiled == [finished.result()]
 
 
 def test_threads_can_parse_kernels_at_once(kernels):
