@@ -15,6 +15,7 @@ from rorqual.config import EngineConfig
 from rorqual.engine.planning import plan_capacity
 from rorqual.errors import CheckpointError, ConfigError, OutOfMemoryError, allocating, describe
 from rorqual.runner.host_memory import room_in_ulimits
+from rorqual.scheduler.messages import NewSequence, Sampling
 from tests.support.driving import DEVICE, start
 
 TOO_MUCH = 1 << 60
@@ -160,3 +161,18 @@ def test_only_the_address_space_counts_mapped_files(flag, room):
         room_in_ulimits(0)  # This may start threads, which take some of the room.
     with ulimit(flag, 8 * GIB):
         assert abs(room_in_ulimits(3 * GIB) - room) < 16 << 20
+
+
+@pytest.mark.parametrize(
+    ("allocator", "message"),
+    [
+        ("rorqual.runner.step.Step.forward", "a step's activations: lower max_num_batched_tokens"),
+        ("rorqual.runner.runner.score", "logprobs: .*max_logprobs"),
+    ],
+)
+def test_a_step_names_the_part(llama, monkeypatch, allocator, message):
+    core = start(llama, device="cpu")
+    monkeypatch.setattr(allocator, exhaust)
+    core.add(NewSequence(0, [1, 2, 3], Sampling(max_tokens=1, logprobs=1)))
+    with pytest.raises(OutOfMemoryError, match=message):
+        core.step()

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rorqual.heartbeat import beat
 from rorqual.ops.dispatch import operation
 
 # The parts of an entry of `SamplerState.history`.
@@ -56,6 +57,7 @@ def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) ->
     for values, row, depth, length, upcoming, reals, integers, (first_mask, masks) in zip(
         logits, rows.tolist(), depths.tolist(), *(table[rows].tolist() for table in tables), strict=True
     ):
+        beat()
         if not math.isfinite(values.abs().max()):  # The maximum is NaN if any value is.
             tokens.append(NOT_FINITE)
             continue
@@ -84,6 +86,7 @@ def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: SamplerState)
     """Each row's draft at `depth`, at its temperature alone. The distribution is kept in `guesses`."""
     tokens = []
     for values, row in zip(logits, rows.tolist(), strict=True):
+        beat()
         values, temperature = values.nan_to_num(-torch.inf), float(state.reals[row, 0])
         if state.guesses is not None and temperature:
             scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
