@@ -50,7 +50,8 @@ def resolve_model(config: EngineConfig, preflight: Preflight | None = None) -> P
 
 def _from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
     # A folder does without this slow import.
-    from huggingface_hub import errors, hf_hub_download, snapshot_download, utils
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
     model, revision = config.model, config.revision
     small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
@@ -67,7 +68,7 @@ def _from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
         pass  # not in the cache, or only in part
 
     logger.info("Downloading %s", model)
-    utils.tqdm.monitor_interval = 0  # otherwise the progress bars start a thread that outlives the engine
+    tqdm.monitor_interval = 0  # otherwise the progress bars start a thread that outlives the engine
     with _explained_hub_errors(config):
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
     shards = _weights(folder, config) if (folder / "config.json").is_file() else []
