@@ -77,6 +77,18 @@ def test_the_scheduler_cannot_admit_a_guided_sequence_by_itself(drive):
     assert driver.core.scheduler.schedule() is None
 
 
+def test_one_that_is_preempted_during_its_job_is_paused_wherever_it_waits(drive, monkeypatch):
+    driver = drive(guides.PATIENCE_S, async_scheduling=False)
+    run = add(driver, [5], Guidance('start: "tan" " at "+'))
+    monkeypatch.setattr(driver.core.guides._masking, "submit", lambda *_: Future())
+    while not run.tokens:
+        driver.step()
+    driver.core.reset_prefix_cache(reset_running_requests=True)
+    monkeypatch.setattr(driver.core.scheduler, "candidates", list)  # as if it were far back in the queue
+    driver.core.guides.prepare()
+    assert driver.core.scheduler.sequences[run.id].paused
+
+
 @pytest.mark.parametrize("state", ["missing", "cancelled", "failed", "unfinished"])
 def test_a_row_without_a_finished_job_draws_nothing(drive, state):
     driver = drive(guides.PATIENCE_S)

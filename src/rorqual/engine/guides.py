@@ -137,6 +137,7 @@ class Guides:
         self._patience = patience
         self._slow_above = patience or LONGEST_S
         self._guides: dict[int, Guide] = {}
+        self._unready: set[int] = set()  # ids whose latest job is not yet known to have succeeded
         self._grammars = Grammars(limits, folder)
         self._masking = Threads(_MASK_THREADS)
         self._slow = Threads(_SLOW_THREADS)
@@ -151,6 +152,7 @@ class Guides:
         guide = self._guides.pop(sequence_id, None)
         if guide is None:
             return
+        self._unready.discard(sequence_id)
         if guide.job:
             guide.job.cancel()
         if guide.grammar:
@@ -213,6 +215,7 @@ class Guides:
                 continue
             drafts = sequence.drafts
             guide.ready = False
+            self._unready.add(update.id)
             if guide.reasons_freely(drafts):
                 guide.job = _NO_MASKS
             elif guide.grammar is None:
@@ -233,9 +236,13 @@ class Guides:
         self._grammars.close()
 
     def _near(self) -> list[tuple[Sequence, Guide]]:
-        """The guided sequences that the next step may run. Their number does not grow with the queue."""
-        sequences = [*self._scheduler.running, *self._scheduler.waiting[:LOOKAHEAD]]
-        return [(sequence, self._guides[sequence.id]) for sequence in sequences if sequence.id in self._guides]
+        """The guided sequences that the next step may run. Their number does not grow with the queue.
+
+        One that was preempted while its job ran is among them wherever it waits, since it has yet to be paused.
+        """
+        ids = [sequence.id for sequence in (*self._scheduler.running, *self._scheduler.waiting[:LOOKAHEAD])]
+        near = dict.fromkeys(id for id in (*ids, *self._unready) if id in self._guides)
+        return [(self._scheduler.sequences[id], self._guides[id]) for id in near]
 
     def _review(self) -> list[tuple[Sequence, str]]:
         """Pauses or resumes each sequence that the next step may run. Returns those that failed, with the causes."""
@@ -255,6 +262,8 @@ class Guides:
                 # A slow one runs only with its masks in hand, so that no step waits for it a second time.
                 slow = guide.cpu_s > self._slow_above
                 sequence.paused = slow and bool(sequence.pending or not guide.ready)
+            if guide.ready:
+                self._unready.discard(sequence.id)
         return failures
 
     def _poll(self, guide: Guide, block: bool) -> str | None:
