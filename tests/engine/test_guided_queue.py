@@ -7,7 +7,7 @@ import pytest
 
 from rorqual.engine import guides
 from rorqual.scheduler.messages import Guidance, Update
-from rorqual.scheduler.scheduler import LOOKAHEAD
+from rorqual.scheduler.waiting import LOOKAHEAD
 from rorqual.text import grammar
 from rorqual.text.tokenizer import Tokenizer
 from tests.support import checkpoints

@@ -115,6 +115,22 @@ def test_one_bad_prompt_runs_none(llm, bad):
     assert (llm._core.load().steps, llm._core.load().waiting) == (steps, 0)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("overlap", [False, True])
+def test_logits_that_are_not_finite_cost_only_their_own_request(llm, folder, overlap):
+    [bad] = llm.get_tokenizer().encode("x")
+    guided = SamplingParams(structured_outputs={"choice": ["axe"]}, n=2, prompt_logprobs=1, logprobs=1)
+    with LLM(folder, async_scheduling=overlap, **OPTIONS) as damaged:
+        with torch.inference_mode():
+            damaged._core.runner.step.model.embedding[bad] = torch.inf
+        *failed, healthy = damaged.generate(["x", "x", "a", "hello"], [GREEDY, guided, guided, GREEDY])
+        assert not damaged._core.guides._guides
+    replies = [reply for output in failed for reply in output.outputs]
+    assert [(reply.finish_reason, reply.text) for reply in replies] == [("error", "")] * 3 + [("error", "ax")] * 2
+    assert all("logits are not finite" in reply.stop_reason for reply in replies)
+    assert tokens([healthy]) == tokens(llm.generate("hello", GREEDY))
+
+
 def test_dummy_weights_need_only_the_config(folder, tmp_path):
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     with LLM(tmp_path, load_format="dummy", **OPTIONS) as llm:

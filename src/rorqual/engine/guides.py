@@ -16,7 +16,7 @@ from rorqual.engine.grammars import Compiled, Grammar, Grammars
 from rorqual.errors import one_line
 from rorqual.scheduler.messages import Guidance, Limits, Update
 from rorqual.scheduler.plan import Masks, Plan
-from rorqual.scheduler.scheduler import LOOKAHEAD, Scheduler
+from rorqual.scheduler.scheduler import Scheduler
 from rorqual.scheduler.sequence import Sequence
 from rorqual.text.threads import Threads
 
@@ -240,7 +240,7 @@ class Guides:
 
         One that was preempted while its job ran is among them wherever it waits, since it has yet to be paused.
         """
-        ids = [sequence.id for sequence in (*self._scheduler.running, *self._scheduler.waiting[:LOOKAHEAD])]
+        ids = [sequence.id for sequence in (*self._scheduler.running, *self._scheduler.candidates())]
         near = dict.fromkeys(id for id in (*ids, *self._unready) if id in self._guides)
         return [(self._scheduler.sequences[id], self._guides[id]) for id in near]
 
