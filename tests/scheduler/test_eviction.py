@@ -132,6 +132,18 @@ def test_most_conversations_stay_whole_when_not_all_fit(dry_engine, model, fitti
         assert round < 2 or sum(share >= 0.98 for share in shares) >= whole
 
 
+def test_a_miss_does_not_evict_the_prefixes_of_the_requests_that_wait_behind_it(dry_engine):
+    engine = dry_engine("v4")
+    conversations = [[-1 - index] * 16_000 for index in range(12)]
+    engine = dry_engine("v4", pages=10 * pages_for(engine, [[0] * 19_000], snapshots=1))
+    for round in range(4):
+        ids = [engine.add(conversation, 2) for conversation in conversations]
+        engine.drain()
+        assert round == 0 or sum(engine.hits[id] >= 15_000 for id in ids) >= 8
+        for conversation in conversations:
+            conversation += [REPLY_TOKEN] * 2 + engine.text(600)
+
+
 @both_models
 def test_new_conversations_displace_abandoned_ones(dry_engine, model):
     engine = dry_engine(model, tokens=200_000)

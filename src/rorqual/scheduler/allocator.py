@@ -139,12 +139,12 @@ class Allocator:
         idle_sources = {page for page in sources if page not in pool.holders}
         pool.hold(shared)
         pool.hold(sources)
-        for_miss = self._start_from(sequence, hit)
+        self._start_from(sequence, hit)
 
         adopted = idle_sources if needed > pool.available else set()  # With no room for both, it takes the originals.
         for page in adopted:
             self._take_out_of_cache(page)
-        fresh = pool.take(needed - len(adopted), for_miss)
+        fresh = pool.take(needed - len(adopted), sequence.is_miss)
         own = []
         for source in sources:
             if source in adopted:
@@ -168,7 +168,7 @@ class Allocator:
         missing = self.layout.pages_for(length) - len(sequence.pages)
         if missing > self.pool.available:
             return False
-        for page in self.pool.take(missing) if missing > 0 else ():
+        for page in self.pool.take(missing, sequence.is_miss) if missing > 0 else ():
             plan.mappings.append((sequence.row, len(sequence.pages), page))
             sequence.pages.append(page)
         return True
@@ -193,7 +193,7 @@ class Allocator:
         entry.is_fork = sequence.branches.get(sequence.scheduled, False)
         self._revalue(sequence, sequence.saved, entry)  # The snapshot that it supersedes may now give it room.
         pool.queue.remove(entry)
-        if not pool.make_room(count, math.inf if sequence.followers else entry.priority):
+        if not pool.make_room(count, math.inf if sequence.followers else entry.priority, sequence.is_miss):
             self._revalue(sequence, sequence.saved)
             return
         entry.ring_pages = pool.take(count)
@@ -239,8 +239,8 @@ class Allocator:
         pool.release(reversed(sequence.pages))
         sequence.pages = []
 
-    def _start_from(self, sequence: Sequence, hit: Hit) -> bool:
-        """Records a hit, in the sequence and in the cache. Returns whether it recomputes an evicted prefix."""
+    def _start_from(self, sequence: Sequence, hit: Hit) -> None:
+        """Records a hit, in the sequence and in the cache."""
         origin = None
         if hit.length and self.keeps_snapshots:
             origin = self._snapshot_at(sequence, hit.length)
@@ -258,10 +258,10 @@ class Allocator:
         sequence.branches = {hit.matched: not follows_anchor}
 
         eviction = self._eviction_of(sequence, hit)
+        sequence.is_miss = eviction is not None
         sequence.backdated_to = eviction.last_used if eviction and eviction.thrashes else None
         if origin is not None:
             self._revalue(sequence, hit.length)
-        return eviction is not None
 
     def _eviction_of(self, sequence: Sequence, hit: Hit) -> Eviction | None:
         """Returns the record of the first page that a new sequence lacks, if eviction has cost it most of its hit."""

@@ -13,6 +13,7 @@ from rorqual.scheduler.sequence import Sequence
 from rorqual.scheduler.waiting import LOOKAHEAD, WaitingQueue, by_arrival
 
 OVERTAKING_STEPS = 256  # The longest that younger sequences may keep a waiter out of the cache.
+_DEFERRING_STEPS = 32  # The longest that the oldest waiter lets hits go first.
 # Every rank is sent each admitted sequence's tokens and logit_bias. A step admits no more once it has this many tokens,
 # so that the choices of a large request are not all copied at once. An entry of logit_bias weighs as three tokens.
 _ADMITTED_TOKENS = 2 << 20
@@ -210,10 +211,18 @@ class Scheduler:
         return list(shares)
 
     def _oldest_prompt(self, candidates: list[Sequence]) -> Sequence:
-        """A leader counts as being as old as the oldest waiter, if that follows it."""
+        """Returns the prompt that gets the first half of the budget. A leader is as old as its oldest follower."""
         oldest: Sequence = min(candidates, key=by_arrival)
-        if self.waiting and self.waiting[0].arrival < oldest.arrival:
-            return self.waiting[0].leader or oldest
+        if self.waiting and self.waiting[0].arrival < oldest.arrival and self.waiting[0].leader:
+            return self.waiting[0].leader
+        if oldest.row >= 0 or _is_mostly_cached(oldest) or oldest.pages_needed <= self.allocator.pool.free:
+            return oldest
+        # Admitting it could evict the prefix of another waiter, which would evict the next one's in turn.
+        hits = [sequence for sequence in candidates if sequence.row < 0 and _is_mostly_cached(sequence)]
+        if hits and oldest.deferred_since is None:
+            oldest.deferred_since = self._steps
+        if hits and self._steps - (oldest.deferred_since or 0) < _DEFERRING_STEPS:
+            return min([*hits, *self._prefilling()], key=by_arrival)
         return oldest
 
     def _room_beside(self, displaced: Sequence | None) -> int:
@@ -331,3 +340,7 @@ class Scheduler:
         sequence.epoch += 1
         if sequence.followers:
             self._queue.wake_followers(sequence, self._prefilling())
+
+
+def _is_mostly_cached(waiter: Sequence) -> bool:
+    return 2 * waiter.expected_hit > waiter.length

@@ -36,6 +36,7 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     epoch: int = 0  # grows when it loses its row, which voids the results still in flight
     paused: bool = False  # it is neither admitted nor decoded, for want of its masks
+    is_miss: bool = False  # it recomputes a prefix that was evicted
     backdated_to: int | None = None  # if its prefix thrashes, the time of last use that it is cached with
 
     # While it waits. These are estimates, which spare each step a walk along its hashes.
@@ -44,6 +45,7 @@ class Sequence:
     first_unshared: bytes | None = None  # the hash of its first unit that no running sequence is known to share
     leader: "Sequence | None" = None  # a running sequence whose prefill it waits for
     awaited_length: int = 0  # of that prefill
+    deferred_since: int | None = None  # the step since which it has let hits go first, although it is the oldest
     displaced_since: int | None = None  # the step since which only younger sequences have kept it out
 
     # While it has a row:

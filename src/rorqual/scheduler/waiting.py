@@ -40,6 +40,7 @@ class WaitingQueue:
             if not followers[sequence.awaited_length]:
                 del followers[sequence.awaited_length]
         sequence.leader = None
+        sequence.deferred_since = None
         sequence.displaced_since = None
 
     def fitting(self, pages: int, with_paused: bool = False) -> list[Sequence]:
