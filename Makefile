@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test test-all lint
+.PHONY: install serve test test-all test-oldest-triton test-newest test-oldest lint
 
 install: $(INSTALLED)
 
@@ -24,6 +24,18 @@ test: install
 
 test-all: install
 	RORQUAL_EXHAUSTIVE=1 $(PYTEST) $(ARGS)
+
+# Compiles the kernels with the oldest Triton that pyproject.toml admits, which is installed beside .venv's own.
+test-oldest-triton: install
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target .venv/oldest-triton \
+		triton==$$(sed -nE 's/^ *"triton>=([0-9.]+).*/\1/p' pyproject.toml)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q tests/ops/test_compilation.py \
+		-k test_every_kernel_compiles_and_fits
+
+# Each installs and serves in empty environments, with the newest or the oldest libraries that pyproject.toml admits.
+test-newest test-oldest: test-%:
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && export PYTHON=$(PYTHON) && \
+		.ci/download $* "$$folder" && .ci/check-install "$$folder" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
