@@ -83,7 +83,7 @@ async def abandoned(session, rng, tally):
     if rng.random() < 0.2:
         async with session.get("/health") as response:
             _, writer = await asyncio.open_connection(response.url.host, response.url.port)
-        writer.write(b"POST %s HTTP/1.1\r\nhost: a\r\ncontent-length: 99\r\n\r\n{" % path.encode())
+        writer.write(b"POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99\r\n\r\n{" % path.encode())
         writer.close()
         return await writer.wait_closed()
     async with session.post(path, json=body | {"stream": True}) as response:
