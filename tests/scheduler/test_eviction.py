@@ -76,6 +76,16 @@ def test_an_abandoned_prefix_leaves_in_the_end(dry_engine, model, length):
     assert not engine.holds(document)
 
 
+@pytest.mark.parametrize("model", ["v4", "v4.1-replay"])
+def test_requests_that_start_like_an_abandoned_prefix_do_not_keep_it(dry_engine, model):
+    engine = dry_engine(model, tokens=80_000)
+    system_prompt = engine.text(2000)
+    document = system_prompt + engine.text(20_000)
+    engine.ask(document)
+    flood(engine, 40, system_prompt, length=5000)
+    assert not engine.holds(document)
+
+
 @both_models
 @pytest.mark.parametrize("seed", range(3))
 def test_a_cache_with_room_for_each_document_and_one_snapshot_keeps_them_all(dry_engine, model, seed):

@@ -6,6 +6,7 @@ writes it, or the last step that reads it, has been planned.
 
 import math
 import sys
+from collections import Counter
 from itertools import compress, islice, takewhile
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from rorqual.scheduler.retention import Valuation, record_continuation, value_of
 from rorqual.scheduler.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
+_ABOVE_ANY_VALUE = 1.001  # Only an entry that a waiting request will hit ranks higher.
+_MOST_OF_AN_ENTRY = 15 / 16
 
 
 class Hit(NamedTuple):
@@ -98,11 +101,13 @@ class Allocator:
         shared = hit.length if all(held) else held.index(False) * self.layout.block_size
         return Need(self.layout.pages_for(sequence.length) - sum(held), shared)
 
-    def touch(self, hit: Hit) -> None:
-        """Counts a waiting sequence's hit as used, so that it does not age out before the sequence is admitted."""
-        for entry in dict.fromkeys(map(self.pool.entry_of.get, hit.pages_to_copy + hit.whole_pages)):
-            if entry is not None:
-                self.pool.queue.update(entry, entry.value)
+    def touch(self, hit: Hit, awaited: bool) -> None:
+        """Counts a hit as used. It is `awaited` if its sequence has yet to be admitted."""
+        owners = Counter(map(self.pool.entry_of.get, hit.pages_to_copy + hit.whole_pages))
+        for entry, count in owners.items():
+            # A longer text that merely starts like the hit must go on ageing.
+            if entry is not None and count >= _MOST_OF_AN_ENTRY * len(entry.token_pages):
+                self.pool.queue.touch(entry, awaited)
 
     def pin(self, sequence: Sequence, length: int) -> None:
         """Holds the snapshot of a waiting sequence's hit for this plan, if running sequences hold its token pages.
@@ -139,9 +144,14 @@ class Allocator:
         idle_sources = {page for page in sources if page not in pool.holders}
         pool.hold(shared)
         pool.hold(sources)
+        self.touch(hit, awaited=False)
         self._start_from(sequence, hit)
 
-        adopted = idle_sources if needed > pool.available else set()  # With no room for both, it takes the originals.
+        # It takes the originals if there is no room for copies, or if they would evict what other waiters will hit.
+        is_shared = any(pool.entry_of[page].is_fork for page in idle_sources)
+        limit = math.inf if is_shared else pool.queue.priority(_ABOVE_ANY_VALUE)
+        can_copy = needed <= pool.available and pool.make_room(needed, limit, sequence.is_miss)
+        adopted = set() if can_copy else idle_sources
         for page in adopted:
             self._take_out_of_cache(page)
         fresh = pool.take(needed - len(adopted), sequence.is_miss)

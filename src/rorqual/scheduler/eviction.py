@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 # Of a backdated entry's value. A conversation gains a little with each turn, which must not undo its backdating.
 _BACKDATED_SHARE = 0.9
+_AWAITED_FACTOR = 4  # An entry that a waiting request will hit is certain to be used, so it counts for this many.
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +71,13 @@ class EvictionQueue:
         entry.last_used = self.now
         entry.thrashes = backdated_to is not None
         entry.priority = self.priority(value, backdated_to)
+        self.push(entry)
+
+    def touch(self, entry: CacheEntry, awaited: bool) -> None:
+        """Counts an entry as used now, at the value that it has."""
+        entry.last_used = self.now
+        entry.thrashes = False
+        entry.priority = self.priority(entry.value * _AWAITED_FACTOR if awaited else entry.value)
         self.push(entry)
 
     def push(self, entry: CacheEntry) -> None:

@@ -29,7 +29,7 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence, prefilling: list[Sequence]) -> None:
         insort(self.sequences, sequence, key=by_arrival)
-        self._allocator.touch(self.look_up(sequence))
+        self._allocator.touch(self.look_up(sequence), awaited=True)
         self.follow(sequence, prefilling)
 
     def remove(self, sequence: Sequence) -> None:

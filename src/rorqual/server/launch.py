@@ -71,7 +71,8 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
             scheme = "https" if options.ssl_certfile else "http"
             host = f"[{address}]" if ":" in address else address
             with closing(factory):
-                Lifecycle(server, app, engine, metrics, options).run_until_stopped(f"{scheme}://{host}:{port}")
+                lifecycle = Lifecycle(server, app, engine, metrics, options)
+                lifecycle.run_until_stopped(f"{scheme}://{host}:{port}", on_stop=factory.close)
 
 
 def _load_request_settings(

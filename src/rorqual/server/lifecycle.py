@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import time
+from collections.abc import Callable
 from types import FrameType
 
 from starlette.types import ASGIApp
@@ -38,15 +39,18 @@ class Lifecycle:
         self._announced = False
         self._deadline = math.inf
 
-    def run_until_stopped(self, url: str) -> None:
-        """Returns after SIGINT or SIGTERM. Raises `EngineError` if the engine dies."""
+    def run_until_stopped(self, url: str, on_stop: Callable[[], None]) -> None:
+        """Returns after SIGINT or SIGTERM. Raises `EngineError` if the engine dies.
+
+        `on_stop` must end whatever the executor's threads wait for, since closing the event loop joins them.
+        """
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
-        self._server.run_on_this_thread(self._serve(url))
+        self._server.run_on_this_thread(self._serve(url, on_stop))
         if self._failure:
             raise EngineError(self._failure)
 
-    async def _serve(self, url: str) -> None:
+    async def _serve(self, url: str, on_stop: Callable[[], None]) -> None:
         asyncio.get_running_loop().set_default_executor(Lanes())
         gc.freeze()  # a collection stops every thread, and need not walk what start-up made
         gc.set_threshold(10_000)  # At the default of 700, the objects of one step set off several collections.
@@ -61,6 +65,7 @@ class Lifecycle:
         await self._server.serving
         for chore in chores:
             chore.cancel()
+        on_stop()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._first_signal is None:
