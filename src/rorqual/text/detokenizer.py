@@ -57,4 +57,4 @@ class Detokenizer:
         self._window = context
         self._context = len(context)
         self._sent = len(self._tokenizer.decode(context))  # characters of the window's text
-        self._settled = True  # No part of a character is held back.
+        self._settled: bool = True  # No part of a character is held back.
