@@ -209,8 +209,9 @@ def test_a_silent_worker_is_killed_and_its_socket_ends(llama, monkeypatch):
     with process.WorkerProcess(EngineConfig(model=str(llama), device="cpu"), llama) as worker:
         (child := psutil.Process(worker._process.pid)).send_signal(signal.SIGSTOP)
         asyncio.run(worker.watch())
-        while worker.channel.recv(1024):
-            pass
+        with suppress(ConnectionResetError):  # That is the end, if the worker has left the first frame unread.
+            while worker.channel.recv(1024):
+                pass
         assert "has hung" in worker.cause_of_death()
     assert not child.is_running()
 

@@ -24,7 +24,7 @@ SITE = "https://site.example"
 @pytest.fixture(scope="module")
 def strict(chat_model):
     limits = "--max-body-bytes", "4K", "--max-num-queued-reqs", 4, "--client-timeout", 1, "--max-num-seqs", 2
-    others = "--kv-cache-memory-bytes", "128M", "--allowed-origins", SITE, "--log-level", "debug", "--api-key", "k"
+    others = "--kv-cache-memory-bytes", "128M", "--allowed-origins", SITE, "--log-level", "debug", "--api-key", "k", "j"
     defaults = "--override-generation-config", '{"temperature": 0}', "--tool-call-parser", "hermes"
     with serving(chat_model, *limits, *defaults, *others, key="k") as server:
         yield server
@@ -49,6 +49,16 @@ def test_the_key_guards_every_route_but_two(strict):
                 assert status == (200 if path in ("/health", "/metrics") else 401), path
     for headers in {"authorization": "bearer  k"}, {"authorization": "Bearer other", "x-api-key": "k"}:
         assert strict.http.get("/version", headers=headers).is_success
+
+
+def test_keys_share_no_cached_prefix(strict):
+    def cached(key, **fields):
+        body = {"prompt": list(range(100, 170)), "max_tokens": 1, **fields}
+        response = strict.http.post("/v1/completions", json=body, headers={"authorization": f"Bearer {key}"})
+        return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("k"), cached("j"), cached("k"), cached("j")] == [0, 0, 64, 64]
+    assert [cached("j", cache_salt="a"), cached("k", cache_salt="a"), cached("k", cache_salt="1:")] == [0, 0, 0]
 
 
 def test_only_allowed_sites_may_call(strict):

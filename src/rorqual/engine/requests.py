@@ -60,16 +60,20 @@ class RequestFactory:
         params: SamplingParams,
         cache_salt: str | None = None,
         prompt_only: bool = False,
+        tenant: int = 0,
     ) -> list[Request]:
         """One request for each prompt. They share one checked copy of the parameters, and all that is built from it.
 
         `max_tokens` shrinks to what the context has room for. A `prompt_only` request has empty replies.
+        Different tenants share no cached prefix, since a hit tells its request what another has sent.
         """
         params = replace(params)  # a private copy, checked again in case the caller has changed it
         tokenizer = self._tokenizer if params.detokenize else None
         if params.stop and tokenizer is None:
             raise RequestError("stop strings need a tokenizer and detokenize=True: use stop_token_ids", "stop")
         cache_salt = _checked_salt(cache_salt)
+        if tenant:
+            cache_salt = f"\1{tenant}:{cache_salt or ''}"  # No checked salt starts with that character.
         rooms = [(prompt, self._room_after(prompt)) for prompt in prompts]
         shared = self._sampling(params)
         grammar = self._guidance.grammar(params)

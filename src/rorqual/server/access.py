@@ -16,6 +16,7 @@ from rorqual.server.options import ServerOptions
 from rorqual.server.origins import DEFAULT_PORTS, Authority, ip_address, is_loopback, parse_authority
 
 OPEN_PATHS = {"/health", "/metrics"}  # Probes and scrapers call these, so they need no key and are not counted.
+KEY_INDEX = "rorqual.key_index"  # In the ASGI scope: which of the keys the request has shown, or 0 if none is needed.
 
 _FOREIGN_HOST = (
     "a server on loopback with no API key answers only to localhost, loopback addresses, and the names in --host and "
@@ -101,16 +102,22 @@ class Access:
         return bool(self._keys) or host in self._names or ip_address(host) is not None
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._keys and scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
+        key_index = self._find_key(Headers(scope=scope)) if self._keys and scope["path"] not in OPEN_PATHS else 0
+        if key_index is None:
             refusal = ErrorResponse(401, _WRONG_KEY, headers={"WWW-Authenticate": "Bearer"})
             await self._refuse(refusal, scope, receive, send)
         else:
+            scope[KEY_INDEX] = key_index
             await self._app(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _find_key(self, headers: Headers) -> int | None:
+        """Returns the index of the server's key that the request shows."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         shown = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        return any(secrets.compare_digest(given.encode("latin-1"), key) for given in shown for key in self._keys)
+        for index, key in enumerate(self._keys):
+            if any(secrets.compare_digest(given.encode("latin-1"), key) for given in shown):
+                return index
+        return None
 
     async def _refuse(self, refusal: ErrorResponse, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] not in OPEN_PATHS:

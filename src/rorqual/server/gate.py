@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rorqual.engine.client import EngineClient
 from rorqual.errors import BusyError, EngineError, RorqualError
-from rorqual.server.access import OPEN_PATHS
+from rorqual.server.access import KEY_INDEX, OPEN_PATHS
 from rorqual.server.errors import error_response
 from rorqual.server.metrics import Metrics
 from rorqual.server.options import ServerOptions
@@ -44,7 +44,7 @@ class Gate:
         await (self._with_body if has_body else self._app)(scope, receive, counted)
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        VISIT.set(visit := Visit(time.monotonic()))
+        VISIT.set(visit := Visit(time.monotonic(), scope.get(KEY_INDEX, 0)))
         self.in_flight += 1
         try:
             try:

@@ -20,6 +20,7 @@ from rorqual.server.messages_body import MessagesBody
 from rorqual.server.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from rorqual.server.responses_answer import ResponsesAnswer
 from rorqual.server.responses_body import ResponsesBody
+from rorqual.server.visit import key_index
 from rorqual.text.chat import Chat, Json, settle_thinking
 from rorqual.text.replies import ReplyParser
 from rorqual.text.tokenizer import Tokenizer
@@ -134,7 +135,7 @@ class Service:
     def _requests(
         self, body: GenerationBody, prompts: Iterable[Prompt], params: SamplingParams, prompt_only: bool = False
     ) -> list[Request]:
-        requests = self.factory.create_all(prompts, params, body.cache_salt, prompt_only)
+        requests = self.factory.create_all(prompts, params, body.cache_salt, prompt_only, tenant=key_index())
         room = min(request.choices[0].sequence.sampling.max_tokens for request in requests)
         # Unlike the default, a limit that the caller set is refused if it does not fit, as OpenAI and vLLM do.
         if (body.sampling_options().get("max_tokens") or 0) > room and not body.shrinks_to_fit:

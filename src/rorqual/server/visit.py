@@ -15,10 +15,16 @@ _Result = TypeVar("_Result")
 @dataclass
 class Visit:
     arrived: float  # in `time.monotonic` seconds
+    key_index: int = 0  # of its API key, among the server's
     body_bytes: int = 0
 
 
 VISIT: ContextVar[Visit] = ContextVar("visit")
+
+
+def key_index() -> int:
+    visit = VISIT.get(None)
+    return visit.key_index if visit else 0
 
 
 def is_large() -> bool:
