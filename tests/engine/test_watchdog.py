@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
