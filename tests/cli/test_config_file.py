@@ -65,7 +65,6 @@ def test_so_does_an_empty_flag():
         ("api-key: on", "", "--api-key must be text"),
         (f"api-key: {{a: {SECRET}}}", "", "--api-key must be text"),
         ("api-key: {{ serve_key }}", "", "--api-key must be text"),
-        (f"api-key: {SECRET} #rest", "", "cut --api-key short"),
         (f"api-key: |\n  {SECRET}\n  second", "", "--api-key holds a line break"),
         ("api-key: $SERVE_KEY", "", "--api-key is a placeholder"),
         ("api-key: ${SERVE_KEY:-x}", "", "--api-key is a placeholder"),
@@ -84,6 +83,7 @@ def test_so_does_an_empty_flag():
         ("allowed-origins: site.example", "", "--allowed-origins site.example is not an origin"),
         ("allowed-origins: https://*.example", "", "is not an origin"),
         ("allowed-origins: https://site.example/app", "", "is not an origin"),
+        ("allowed-origins: [null]", "", "line 1: this list has an empty or null item"),
         ("served-model-name: [a, --host, 0.0.0.0]", "", "a value of --served-model-name starts with -"),
         ("host: [127.0.0.1, other]", "", "--host takes one value"),
         ("config: other.yaml", "", "line 1: --config cannot name another file"),
@@ -110,6 +110,7 @@ def test_empty_settings_that_leave_the_server_closed_are_defaults():
     ("text", "expected"),
     [
         ("api-key: abc # the team's", ["abc"]),
+        ("api-key:\n  - abc #alice\n  - def #bob", ["abc", "def"]),
         ("api-key: 'abc #def'", ["abc #def"]),
         ("api-key: abc#def", ["abc#def"]),
         ("api-key: 'null'", ["null"]),
@@ -224,6 +225,36 @@ def test_the_cause_is_named_for_text_that_was_pasted(text, reason):
 def test_json_can_be_set_key_by_key():
     config, _ = parse_file("hf-overrides.a: 1\nhf-overrides.b.c: no\nhf-overrides.b.d: [1, x]")
     assert config.hf_overrides == {"a": 1, "b": {"c": False, "d": [1, "x"]}}
+
+
+def test_null_is_a_value_of_a_json_key():
+    config, _ = parse_file("hf-overrides.a: null\nhf-overrides.b: ~\nhf-overrides.c:")
+    assert config.hf_overrides == {"a": None, "b": None}
+
+
+def test_a_number_may_have_an_exponent_as_in_json():
+    config, _ = parse_file("hf-overrides: {a: 1e-6, b: 1.5E6, c: '1e3'}")
+    assert config.hf_overrides == {"a": 1e-6, "b": 1.5e6, "c": "1e3"}
+
+
+def test_vllms_switches_are_accepted_at_the_same_values_as_on_the_command_line():
+    assert parse_file("enable-lora: false\nhf-token: true") == parse("llama")
+    assert refusal("enable-lora: true").startswith("c.yaml, line 1: unrecognized arguments: --enable-lora")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("allowed-origins", "site.example"),
+        ("kv-cache-dtype", "nvfp4"),
+        ("speculative-config.method", "eagle"),
+        ("dtype", "int3"),
+    ],
+)
+def test_a_refused_value_has_a_line_only_if_it_came_from_the_file(name, value):
+    text = f"port: 1\n{name}: {value}"
+    assert refusal(text).startswith("c.yaml, line 2: ")
+    assert "c.yaml" not in refusal(text, f"--{name} {value}")
 
 
 def test_aliases_cannot_grow_without_end():

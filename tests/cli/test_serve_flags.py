@@ -4,10 +4,9 @@ import shlex
 
 import pytest
 
-from rorqual.cli.carried import carry_over
-from rorqual.cli.flags import engine_config, normalized
+from rorqual.cli.flags import normalized
 from rorqual.cli.main import build_parser
-from rorqual.cli.serve import server_options, with_config_file
+from rorqual.cli.serve import settings
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.server.options import ServerOptions
@@ -29,8 +28,7 @@ def parse(line):
     command = normalized(["serve", *shlex.split(line)])
     arguments = build_parser().parse_args(command)
     arguments.command = command
-    arguments = with_config_file(arguments)
-    return carry_over(engine_config(arguments), arguments), server_options(arguments)
+    return settings(arguments)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +87,7 @@ def test_a_note_names_what_is_not_needed(monkeypatch):
         ("--api-key k deepseek-ai/DeepSeek-V4-Flash", "--api-key looks like one: put MODEL first"),
         ("--served-model-name a v4", "--served-model-name looks like one"),
         ("v4 --shutdown-timeout nan", "--shutdown-timeout"),
+        ("v4 -max-model-len 8", "unrecognized arguments: -max-model-len, 1 value"),
         ("v4 --max-body-bytes 0", "--max-body-bytes"),
         ("v4 --config absent.yaml", "absent.yaml is missing"),
     ],

@@ -66,6 +66,11 @@ def carry_over(config: EngineConfig, arguments: argparse.Namespace) -> EngineCon
     return compat.carry_over(config, {name: given[name] for name in given.keys() & compat.NAMES}, _flag)
 
 
+def setting_name(dest: str) -> str:
+    """The name of the setting that argparse stores under `dest`, whether it is one of these or a command's own."""
+    return dest.removeprefix(_PREFIX)
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -25,6 +25,7 @@ _NULL, _BOOL, _INT, _FLOAT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("
 _REFERENCE = re.compile(r"(?<!\$)\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 _MARKED_REFERENCE = re.compile("\ue000([A-Za-z0-9_]+)\ue001")
 _FLAG_NAME = re.compile(r"(?!sk[-_]|api[-_]key.)[a-z]+([-_.][a-z]+)*")
+_EXPONENT = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+")  # PyYAML takes 1e-6 for text, and JSON does not.
 _PROTECTING_NAME = r"api[-_]key|ssl[-_]certfile"
 # Causes that are hard to see in an editor, by a pattern of the line.
 _SYNTAX_ADVICE = {
@@ -116,14 +117,18 @@ class _Reader:
     def _setting(self, key: yaml.ScalarNode, node: yaml.Node) -> Setting:
         line = key.start_mark.line + 1
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if key.value.replace("_", "-") == "api-key":
+        is_api_key = key.value.replace("_", "-") == "api-key"
+        if is_api_key:
             for item in items:
                 self._check_api_key(item)
         if isinstance(node, yaml.MappingNode):
             return Setting(line, key.value, self._json(node))
-        if "." in key.value and (isinstance(node, yaml.SequenceNode) or node.tag == _BOOL):  # a key of a flag's JSON
+        is_json_key = "." in key.value
+        if is_json_key and node.value != "" and (isinstance(node, yaml.SequenceNode) or node.tag in (_BOOL, _NULL)):
             return Setting(line, key.value, json.dumps(self._json(node)))
         if isinstance(node, yaml.SequenceNode):
+            if not is_api_key and any(item.tag == _NULL for item in items):
+                raise self._error(node, "this list has an empty or null item: remove it, or put it in quotes")
             return Setting(line, key.value, ["" if item.tag == _NULL else self._spelling(item) for item in items])
         return Setting(line, key.value, None if node.tag == _NULL else self._spelling(node))
 
@@ -135,9 +140,6 @@ class _Reader:
             raise self._error(node, "--api-key is a placeholder: write ${NAME} to use an environment variable")
         if re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", node.value):
             raise self._error(node, "--api-key is in curly quotes, which would be part of the key: use straight ones")
-        cut_short = re.match(r" #[^\s#]", self._text[node.end_mark.index :])
-        if cut_short and node.style is None and node.value and not _MARKED_REFERENCE.fullmatch(node.value):
-            raise self._error(node, "YAML would cut --api-key short at ` #`: put the key in quotes")
 
     def _spelling(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
@@ -179,6 +181,8 @@ class _Reader:
         tag = node.tag
         if node.style is None and _MARKED_REFERENCE.search(node.value):  # Unquoted, it may stand for a number.
             tag = self._resolver.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+        if node.style is None and _EXPONENT.fullmatch(text):
+            return float(text)
         if tag not in (_NULL, _BOOL, _INT, _FLOAT):
             return text
         try:

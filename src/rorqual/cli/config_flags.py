@@ -3,10 +3,10 @@
 import argparse
 import json
 import re
-from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
+from rorqual.cli.carried import setting_name
 from rorqual.cli.config_file import Setting, is_safe_to_show, line_error, read_settings
 from rorqual.cli.flags import normalized
 from rorqual.cli.keys import KeySource
@@ -22,14 +22,19 @@ class FileFlags:
     path: Path
     arguments: argparse.Namespace
     api_keys: KeySource | None  # None if no line names the flag
-    lines: dict[str, int]  # by the flags' `dest`
+    lines: dict[str, int]  # by the flags' names, spelled as keywords
 
-    def locate(self, error: ConfigError, overridden: Container[str]) -> ConfigError:
-        """`EngineConfig` quotes a value that it refuses. For one from this file, the line's number takes its place."""
+    def locate(self, error: ConfigError) -> ConfigError:
+        """Adds the line's number to an error that begins with the name of one of this file's settings.
+
+        `EngineConfig` quotes a value that it refuses, which is left out.
+        """
         for name, line in self.lines.items():
-            found = re.match(rf"{name}=.*?( is (invalid|not a size).*)", str(error))
-            if found and name not in overridden:
-                return line_error(self.path, line, f"--{name.replace('_', '-')}{found[1]}")
+            flag = "--" + name.replace("_", "-")
+            if found := re.match(rf"{name}=.*?( is (invalid|not a size).*)", str(error)):
+                return line_error(self.path, line, flag + found[1])
+            if re.match(rf"({name}|{flag})[ :.]", str(error)):
+                return line_error(self.path, line, str(error))
         return error
 
 
@@ -38,20 +43,20 @@ def parse_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
     flags: list[str] = []
     api_keys = None
     lines: dict[str, int] = {}
-    seen: dict[tuple[str, ...], int] = {}  # A flag's `dest` and the keys of its JSON that a line sets.
+    seen: dict[tuple[str, ...], int] = {}  # A flag's name and the keys of its JSON that a line sets.
     for setting in read_settings(path):
         name, *json_keys = setting.name.split(".")
         flag = "--" + name.replace("_", "-")
         try:
-            action = actions.get(flag)
-            if action is None or action.dest == "help" or (json_keys and action.dest == "api_key"):
+            action = actions.get(flag) or actions.get(_opposite(flag))  # Some switches have only a `--no-` form.
+            if action is None or not _can_be_set(action, flag, json_keys):
                 shown = f"--{setting.name}" if is_safe_to_show(setting.name) else "the name on this line"
                 raise ConfigError(f"{shown} is not a flag that this file can set")
             if action.dest == "config":
                 raise ConfigError("--config cannot name another file: put its lines in this one")
-            target = (action.dest, *json_keys)
+            target = (setting_name(action.dest), *json_keys)
             _refuse_repeat(setting, target, seen)
-            seen[target] = lines[action.dest] = setting.line
+            seen[target] = lines[target[0]] = setting.line
             if action.dest == "api_key":
                 api_keys = KeySource(f"{path}, line {setting.line}", _values(setting))
             else:
@@ -61,8 +66,18 @@ def parse_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
     return FileFlags(path=path, arguments=parser.parse_args(normalized(flags)), api_keys=api_keys, lines=lines)
 
 
+def _can_be_set(action: argparse.Action, flag: str, json_keys: list[str]) -> bool:
+    if action.dest == "help" or (json_keys and action.dest == "api_key"):
+        return False
+    return flag in action.option_strings or (action.nargs == 0 and not flag.startswith("--no-"))
+
+
+def _opposite(flag: str) -> str:
+    return "--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag.removeprefix("--")
+
+
 def _refuse_repeat(setting: Setting, target: tuple[str, ...], seen: dict[tuple[str, ...], int]) -> None:
-    """Spellings and aliases of a flag share a `dest`. A JSON value also overlaps each of its own keys."""
+    """Spellings and aliases of a flag share a name. A JSON value also overlaps each of its own keys."""
     for other, line in seen.items():
         shared = min(len(other), len(target))
         if other[:shared] == target[:shared]:
@@ -92,15 +107,16 @@ def _as_flags(setting: Setting, flag: str, action: argparse.Action) -> list[str]
         return [flag, *values]
     if len(values) > 1:
         raise ConfigError(f"{flag} takes one value, not a list")
+    switch = _SWITCH_WORDS.get(values[0].strip().lower())
+    if action.nargs == "?" and switch:
+        return [flag]
     if action.nargs != 0 or "." in flag:
         return [f"{flag}={values[0]}"]
-    switch = _SWITCH_WORDS.get(values[0].strip().lower())
     if switch is None:
         raise ConfigError(f"{flag} must be true or false")
     if switch:
         return [flag]
-    opposite = "--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag.removeprefix("--")
-    return [opposite] if opposite in action.option_strings else []
+    return [_opposite(flag)] if _opposite(flag) in action.option_strings else []
 
 
 def _checked(flags: list[str], setting: Setting, parser: argparse.ArgumentParser) -> list[str]:

@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
         if not extra:
             return arguments
         names = [word.partition("=")[0] for word in extra]
-        shown = [name for name in names if re.fullmatch(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,4}", name)]
+        shown = [name for name in names if re.fullmatch(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,4}|(-[a-z]+){2,}", name)]
         if others := len(extra) - len(shown):
             shown.append(f"{others} value{'s' if others > 1 else ''} that no flag takes")
         self.error(f"unrecognized arguments: {', '.join(shown)}")

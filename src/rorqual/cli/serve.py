@@ -7,9 +7,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rorqual.cli.carried import add_carried_flags, carry_over
+from rorqual.cli.carried import add_carried_flags, carry_over, setting_name
 from rorqual.cli.flags import Parser, add_engine_flags, engine_config, json_object, number, size
 from rorqual.cli.keys import choose_keys
+from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.server.options import ServerOptions
 from rorqual.server.origins import allowed_origin
@@ -52,14 +53,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rorqual.server.launch import serve  # --help does without it
 
-    arguments = with_config_file(arguments)
-    options = server_options(arguments)
-    config = carry_over(engine_config(arguments), arguments)
+    config, options = settings(arguments)
     if config.ranks > 1:
         from rorqual.engine.follower import follow_if_not_first
 
         follow_if_not_first(config)
     serve(config, options)
+
+
+def settings(arguments: argparse.Namespace) -> tuple[EngineConfig, ServerOptions]:
+    """Combines the command line, the `--config` file and the environment, and checks the result."""
+    arguments = with_config_file(arguments)
+    try:
+        options = server_options(arguments)
+        return carry_over(engine_config(arguments), arguments), options
+    except ConfigError as error:
+        raise (arguments.file.locate(error) if arguments.config else error) from None
 
 
 def server_options(arguments: argparse.Namespace) -> ServerOptions:
@@ -118,9 +127,7 @@ def with_config_file(arguments: argparse.Namespace) -> argparse.Namespace:
         if name in file.lines and name not in merged and "ssl_certfile" not in merged:
             flag = "--" + name.replace("_", "-")
             raise line_error(path, file.lines[name], f"{flag} is empty: give a file, or remove the line to serve HTTP")
-    try:
-        engine_config(merged)
-    except ConfigError as error:
-        raise file.locate(error, overridden=vars(arguments)) from None
+    for dest in vars(arguments):  # An error in a flag of the command line is not the file's.
+        file.lines.pop(setting_name(dest), None)
     merged.file = file
     return merged
