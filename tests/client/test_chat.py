@@ -1,17 +1,20 @@
 """`rorqual chat`, as a process, before a server that plays scripts."""
 
+import json
 import os
 import pty
 import re
 import socket
 import subprocess
 import sys
+from itertools import accumulate, count
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
-from rorqual.bench.serve.stream import Usage
-from rorqual.client.chat import _figures
-from rorqual.client.connection import Turn
+from rorqual.client.chat import Conversation
+from rorqual.client.connection import Connection
 from tests.support.checkpoints import write_deepseek_chat
 from tests.support.scripted import scripted
 
@@ -41,10 +44,36 @@ def test_each_piped_line_is_a_turn_and_only_answers_reach_the_output(server, enc
     assert re.search(f"Be<｜User｜>één<.*{re.escape(HOSTILE)}<.*｜>next<", server.prompt)
 
 
-def test_the_rate_counts_the_tokens_after_the_first():
-    usage = Usage(completion_tokens=21)
-    assert _figures(Turn(usage=usage, first_s=1, last_s=3)) == "[21 tokens, 10.0 tokens/s, first after 1.00 s]"
-    assert _figures(Turn(usage=usage, first_s=1, last_s=1)) == "[21 tokens, first after 1.00 s]"
+@pytest.mark.parametrize(
+    ("owner", "sizes", "rate"),
+    [
+        ("rorqual", [1, 1, 1], "1.0 tokens/s, "),
+        ("rorqual", [50, 4, 1], "2.5 tokens/s, "),
+        ("other", [1, 1, 1], "1.0 tokens/s, "),
+        ("other", [50, 1], ""),
+    ],
+)
+def test_the_rate_counts_the_tokens_after_the_first_event(monkeypatch, capsys, owner, sizes, rate):
+    """An event of each size comes every second, and the last holds only the end token."""
+
+    def answer(_, request):
+        if request.method == "GET":
+            return httpx.Response(200, json={"data": [{"id": "m", "owned_by": owner}]})
+        continuous = "continuous_usage_stats" in json.loads(request.content)["stream_options"]
+        assert continuous == (owner == "rorqual")
+        choices = [{"delta": {"content": "a"}} for _ in sizes[1:]] + [{"delta": {}, "finish_reason": "stop"}]
+        chunks = [
+            {"choices": [choice], "usage": {"completion_tokens": total} if continuous else None}
+            for choice, total in zip(choices, accumulate(sizes), strict=True)
+        ]
+        chunks.append({"usage": {"completion_tokens": sum(sizes)}})
+        return httpx.Response(200, text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
+    clock = SimpleNamespace(perf_counter=count().__next__, monotonic=lambda: 0)
+    monkeypatch.setattr("rorqual.client.connection.time", clock)
+    Conversation(Connection("127.0.0.1", "", None, None), None, {}, stats=True).say("Hi")
+    assert capsys.readouterr().err == f"[{sum(sizes)} tokens, {rate}first after 1.00 s]\n"
 
 
 def test_a_quick_message_can_be_all_of_the_input(server):

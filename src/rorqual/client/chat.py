@@ -86,8 +86,8 @@ def _typed_lines() -> Iterator[str]:
 def _figures(turn: Turn) -> str:
     tokens, seconds = turn.usage.completion_tokens, turn.last_s - turn.first_s
     parts = [f"{tokens} tokens"] if tokens is not None else ["the server counted no tokens"]
-    if tokens and tokens > 1 and turn.first_s and seconds > 0:
-        parts.append(f"{(tokens - 1) / seconds:.1f} tokens/s")
+    if tokens and tokens > turn.first_tokens and seconds > 0:
+        parts.append(f"{(tokens - turn.first_tokens) / seconds:.1f} tokens/s")
     if turn.first_s:
         parts.append(f"first after {turn.first_s:.2f} s")
     if turn.usage.prompt_tokens:

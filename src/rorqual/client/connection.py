@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from rorqual.bench.serve.stream import Chunk, Usage, complaint
+from rorqual.bench.serve.stream import Chunk, Delta, Usage, complaint
 from rorqual.errors import ConfigError, RorqualError, one_line
 from rorqual.text.chat import Json
 
@@ -63,6 +63,7 @@ class Turn:
     usage: Usage = field(default_factory=Usage)
     first_s: float = 0.0  # from the request to the first token
     last_s: float = 0.0
+    first_tokens: int = 1  # how many had arrived by `first_s`
 
 
 class Connection:
@@ -82,7 +83,11 @@ class Connection:
         if not model and not listed:
             raise ServerError("the server lists no model: pass --model-name")
         self.model = model or listed[0].id
-        self.max_model_len = next((entry.max_model_len for entry in listed if entry.id == self.model), None)
+        entry = next((entry for entry in listed if entry.id == self.model), _Model(self.model))
+        self.max_model_len = entry.max_model_len
+        self._stream_options = {"include_usage": True}
+        if entry.owned_by in ("rorqual", "vllm"):  # These join tokens into one event. Others may refuse the option.
+            self._stream_options["continuous_usage_stats"] = True
 
     def _models_when_ready(self, timeout: float | None) -> "list[_Model]":
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -104,7 +109,7 @@ class Connection:
 
     def chat(self, messages: list[Json], options: Json, show: Callable[[str, str], None] | None = None) -> Turn:
         """`show` gets each new piece of reasoning and of content."""
-        body = {"model": self.model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+        body = {"model": self.model, "messages": messages, "stream": True, "stream_options": self._stream_options}
         turn, start = Turn(), time.perf_counter()
         with self._request("POST", "chat/completions", body | options) as response:
             for data in _events(response.iter_bytes()):
@@ -114,11 +119,13 @@ class Connection:
                 turn.usage = chunk.usage or turn.usage
                 for choice in (chunk.choices or ())[:1]:
                     turn.finish_reason = choice.finish_reason or turn.finish_reason
-                    if delta := choice.delta:
-                        reasoning, content = delta.reasoning or delta.reasoning_content or "", delta.content or ""
-                        _extend(turn, reasoning, content, delta.tool_calls or [], time.perf_counter() - start)
-                        if show:
-                            show(reasoning, content)
+                    delta = choice.delta or Delta()
+                    reasoning = delta.reasoning or delta.reasoning_content or ""
+                    content = delta.content or ""
+                    _note_time(turn, bool(reasoning or content or delta.tool_calls), time.perf_counter() - start)
+                    _extend(turn, reasoning, content, delta.tool_calls or [])
+                    if show:
+                        show(reasoning, content)
         if turn.finish_reason in (None, "error", "abort"):
             raise ServerError("the stream ended before the reply did")
         return turn
@@ -152,6 +159,7 @@ class Connection:
 class _Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
+    owned_by: Any = None
 
 
 class _Models(msgspec.Struct):
@@ -178,16 +186,22 @@ def _events(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield from (payload for payload in payloads if payload not in (b"", b"[DONE]"))
 
 
-def _extend(turn: Turn, reasoning: str, content: str, calls: list[Any], seconds: float) -> None:
+def _note_time(turn: Turn, has_output: bool, seconds: float) -> None:
+    if has_output and not turn.first_s:
+        turn.first_s = seconds
+        turn.first_tokens = turn.usage.completion_tokens or 1
+    # The end token has no text, but it is counted and takes a step. A reply whose text came all at once has no rate.
+    if has_output or (turn.finish_reason and turn.last_s > turn.first_s):
+        turn.last_s = seconds
+
+
+def _extend(turn: Turn, reasoning: str, content: str, calls: list[Any]) -> None:
     turn.reasoning += reasoning
     turn.content += content
     for part in msgspec.convert(calls, list[_CallPart]):
         call = turn.calls.setdefault(part.index, Call())
         call.id, call.name = part.id or call.id, part.function.name or call.name
         call.arguments += part.function.arguments or ""
-    if reasoning or content or calls:  # A closing event with no text would give a one-event reply an absurd rate.
-        turn.last_s = seconds
-        turn.first_s = turn.first_s or seconds
 
 
 def _blamed(body: bytes) -> str | None:
