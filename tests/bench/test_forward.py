@@ -241,3 +241,13 @@ def test_a_second_run_keeps_every_file_of_the_first(bench, llama, tmp_path, caps
     report = capsys.readouterr().out
     assert "Kernels of d-1" in report
     assert "full profile was not found" not in report
+
+
+@pytest.mark.slow
+def test_the_result_has_the_expert_layout_that_ran(bench, tmp_path):
+    """Two ranks cannot slice 33 channels, so they hold whole experts without being asked to."""
+    folder = write_config(tmp_path / "model", DEEPSEEK | {"moe_intermediate_size": 33})
+    for ranks, whole in (1, False), (2, True):
+        status, [entry], *_ = bench(folder, ["1@9"], "--device", "cpu", "-tp", ranks)
+        assert status == 0
+        assert entry["options"]["enable_expert_parallel"] is whole

@@ -39,6 +39,7 @@ def test_throughput_counts_each_prompt_once_and_every_reply(bench, engine):
     assert result["requests_per_second"] == 3 / result["elapsed_time"]
     assert (result["benchmark"], result["gpu"], result["model_id"]) == ("throughput", None, result["model"])
     assert result["options"]["enable_prefix_caching"]
+    assert result["options"]["enable_expert_parallel"] is False
 
 
 def test_throughput_on_a_file(bench, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import math
 from types import SimpleNamespace
 
@@ -100,6 +101,15 @@ def test_figures_have_vllms_meanings():
     expected = {"median_ttft_ms": 500, "p75_ttft_ms": 750, "mean_tpot_ms": 875, "std_tpot_ms": 375}
     expected |= {"median_itl_ms": 1250, "p99.9_e2el_ms": 1999, "mean_e2el_including_client_queue_ms": 2500}
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("choice", [lambda n: {"text": "abc" * n}, lambda n: {"text": "", "token_ids": [7] * n}])
+def test_the_peak_counts_every_token_of_a_joined_chunk(read, choice):
+    chunks = [{"choices": [choice(size) | {"finish_reason": "length"}]} for size in (1, 40, 1, 8)]
+    outcome = read([f"data: {json.dumps(chunk)}\n\n".encode() for chunk in chunks])
+    outcome.token_times = [outcome.start + seconds for seconds in (0.5, 1.25, 1.5, 2.5)]
+    outcome.output_len = 50
+    assert report.totals([outcome], 3.0, {})["max_output_tokens_per_s"] == 41
 
 
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4, math.inf])

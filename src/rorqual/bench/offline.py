@@ -44,7 +44,8 @@ class OfflineBench:
     def __init__(self, config: EngineConfig, workload: Workload, n: int, detokenize: bool, bar: bool) -> None:
         self._config, self._bar = config, bar
         self._folder = folder = resolve_model(config, check_model)
-        self._architecture = Loader(config, folder).architecture
+        loader = Loader(config, folder)
+        self._architecture = loader.architecture
         tokenized = not config.skip_tokenizer_init and (folder / "tokenizer.json").is_file()
         if workload.path and not tokenized:
             raise BenchError(f"the {workload.name} dataset needs a tokenizer, and none is loaded: use a random one")
@@ -59,6 +60,7 @@ class OfflineBench:
         self._longest = max(turn.prompt_len + turn.output_len for [turn] in measured + warmups)
         self._check_fit(config.max_model_len or self._longest)
         self._options = asdict(config) | workload.as_options() | {"n": n, "detokenize": detokenize and tokenized}
+        self._options["enable_expert_parallel"] = loader.place.whole_experts  # Its default depends on the model.
 
     def throughput(self, in_worker: bool) -> dict[str, Any]:
         with self._worker() if in_worker else self._llm() as generate:

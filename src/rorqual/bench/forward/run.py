@@ -42,6 +42,7 @@ def run_forward(
         with allocating("the benchmark's buffers", "lower kv_cache_memory_bytes"):
             bench = Bench(sized, folder, loader, sizing, options, mesh)
         settings = asdict(bench.config) | asdict(options) | {"enforce_eager": config.enforce_eager}
+        settings["enable_expert_parallel"] = loader.place.whole_experts  # Its default depends on the model.
         settings["profile_dir"] = options.profile_dir and str(options.profile_dir)
         about = provenance("forward", config.model, bench.gpu, settings)
         try:

@@ -35,7 +35,6 @@ def totals(outcomes: Sequence[Outcome], duration: float, goodput_ms: Mapping[str
     cached = [one.usage.cached_tokens for one in done if one.usage.cached_tokens is not None]
     times = ({"ttft": one.ttft, "tpot": one.tpot, "e2el": one.latency} for one in done)
     good = sum(all(1000 * own[name] <= limit for name, limit in goodput_ms.items()) for own in times)
-    first = min(one.start for one in done)
     edges = sorted(edge for one in done for edge in ((one.start, 1), (one.start + one.latency, -1)))
     return {
         "duration": duration,
@@ -48,12 +47,20 @@ def totals(outcomes: Sequence[Outcome], duration: float, goodput_ms: Mapping[str
         "request_goodput": good / duration if goodput_ms else None,
         "output_throughput": outputs / duration,
         "total_token_throughput": (inputs + outputs) / duration,
-        "max_output_tokens_per_s": float(max(Counter(int(at - first) for o in done for at in o.token_times).values())),
+        "max_output_tokens_per_s": _peak_tokens_per_second(done),
         "max_concurrent_requests": max(itertools.accumulate(step for _, step in edges)),
         "latencies": [one.latency for one in outcomes],
         "queue_times": [one.queue_time for one in outcomes],
         "error_counts": dict(Counter(one.error for one in outcomes if one.error).most_common()),
     }
+
+
+def _peak_tokens_per_second(done: Sequence[Outcome]) -> float:
+    """The most output tokens that arrived in one of the run's whole seconds."""
+    start = min(one.start for one in done)
+    seconds = [int(at - start) for one in done for at in one.token_times]
+    tokens = [count for one in done for count in one.chunk_tokens]
+    return float(np.bincount(seconds, weights=tokens).max().round())
 
 
 def distributions(

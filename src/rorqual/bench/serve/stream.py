@@ -57,7 +57,8 @@ class Outcome:
     start: float = field(default_factory=time.perf_counter)
     queue_time: float = 0.0
     latency: float = 0.0
-    token_times: list[float] = field(default_factory=list)
+    token_times: list[float] = field(default_factory=list)  # one for each chunk, which may hold several tokens
+    chunk_sizes: list[int] = field(default_factory=list)  # in token ids if the server sends them, or else in characters
     answer: str = ""
     reasoning: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -73,6 +74,14 @@ class Outcome:
     @property
     def itls(self) -> list[float]:
         return [later - earlier for earlier, later in zip(self.token_times, self.token_times[1:], strict=False)]
+
+    @property
+    def chunk_tokens(self) -> list[float]:
+        """The tokens in each chunk. Where chunks hold several, the reply's count is shared out by their sizes."""
+        if self.output_len <= len(self.token_times) or not self.chunk_sizes:
+            return [1.0] * len(self.token_times)
+        tokens_per_unit = self.output_len / sum(self.chunk_sizes)
+        return [size * tokens_per_unit for size in self.chunk_sizes]
 
     @property
     def tpot(self) -> float:
@@ -129,6 +138,8 @@ def _add(choice: Choice, now: float, outcome: Outcome) -> None:
     token = delta.content or reasoning or delta.tool_calls or choice.token_ids or silent_token
     if token or (choice.finish_reason and not outcome.token_times):
         outcome.token_times.append(now)
+        characters = len(delta.content or "") + len(reasoning)
+        outcome.chunk_sizes.append(len(choice.token_ids or ()) or characters or 1)
     if token or choice.finish_reason:
         outcome.latency = now - outcome.start
 
