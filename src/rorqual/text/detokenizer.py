@@ -13,6 +13,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._settled = True  # No part of a character is held back.
         self._restart([])
         # The prompt's last character decides whether the reply's first word keeps its leading space.
         tail = [token for token in prompt[-_WINDOW_TOKENS:] if self._shows(token)]
@@ -57,4 +58,4 @@ class Detokenizer:
         self._window = context
         self._context = len(context)
         self._sent = len(self._tokenizer.decode(context))  # characters of the window's text
-        self._settled: bool = True  # No part of a character is held back.
+        self._settled = True
