@@ -89,6 +89,12 @@ def test_llm_takes_every_name_in_the_tables():
     assert llm._engine_config("v4", dict.fromkeys(compat.NAMES)) == EngineConfig("v4")
 
 
+def test_llm_takes_the_defaults_in_vllms_signature():
+    """Wrappers pass every keyword on, whether or not their caller set it."""
+    keywords = dict.fromkeys(["pooler_config", "override_pooler_config", "profiler_config", "logits_processors"])
+    assert llm._engine_config("v4", keywords | {"disable_async_output_proc": False}) == EngineConfig("v4")
+
+
 def test_llm_translates_as_serve_does():
     keywords = {"data_parallel_size": 2, "enable_expert_parallel": True, "spec_method": "dspark", "spec_tokens": 7}
     config = llm._engine_config("v4", keywords)
@@ -105,6 +111,8 @@ def test_llm_translates_as_serve_does():
         ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "^attention_config.indexer_kv_dtype fp8"),
         ({"attention_config": object()}, "must be a dict"),
         ({"enable_lora": True}, "no LoRA"),
+        ({"logits_processors": [print]}, "no logits processors"),
+        ({"kv_transfer_config": {"kv_connector": "NixlConnector"}}, "^kv_transfer_config.kv_connector"),
         ({"tokenizer": "v4"}, "^tokenizer is not supported"),
         ({"data_parallel_size": "2"}, "whole number"),
         ({"hf_token": "hf_SECRET"}, r"^hf_token is not supported: set \$HF_TOKEN, or run `hf auth login`$"),

@@ -52,7 +52,7 @@ _UNNEEDED = {
     "prefix_cache_retention_interval= swap_space= swa_full_tokens_ratio= distributed_executor_backend= "
     "api_server_count= renderer_num_workers= safetensors_load_strategy= enable_ep_weight_filter "
     "model_loader_extra_config= prefix_caching_hash_algo= max_parallel_loading_workers= enable_extensible_kv_cache "
-    "enable_eplb eplb_config= expert_placement_strategy=",
+    "enable_eplb eplb_config= expert_placement_strategy= disable_async_output_proc",
     "a stream gets each step's tokens at once": "stream_interval=",
     "prompts always run in chunks, and share each step": "enable_chunked_prefill long_prefill_token_threshold=",
     "metrics and cached tokens are always reported": "enable_metrics enable_prompt_tokens_details enable_cache_report",
@@ -93,6 +93,11 @@ FIXED = {
     "runner": Fixed(["auto", "generate"], _GENERATES),
     "task": Fixed(["auto", "generate"], _GENERATES),
     "convert": Fixed(["auto", "none"], _GENERATES),
+    "pooler_config": Fixed({}, _GENERATES),
+    "override_pooler_config": Fixed({}, _GENERATES),
+    "logits_processors": Fixed([[]], "rorqual has no logits processors"),
+    "profiler_config": Fixed({}, "profiles come from `rorqual bench`"),
+    "kv_transfer_config": Fixed({}, "the cache stays on this engine's GPUs"),
     "model_impl": Fixed(["auto", "vllm"], "rorqual runs its own models"),
     "config_format": Fixed(["auto", "hf"], "the model is described by its config.json"),
     "disable_sliding_window": Fixed([False], "attention is the checkpoint's"),

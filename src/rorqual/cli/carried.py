@@ -30,7 +30,7 @@ _READING: dict[str, dict[str, Any]] = {
     "data_parallel_size": {"type": number(int, 1, 256)},
     "spec_tokens": {"type": int},
 }
-# With these, `plan` and the benchmarks can take a launch command as it is. They answer no requests.
+# Recipes have these flags, which `plan` and the benchmarks accept although they answer no requests.
 _SERVER_FLAGS = (
     "host",
     "port",
