@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rorqual.bench.saving import ResultFile
 from rorqual.config import EngineConfig
 from rorqual.ops.batch import Batch, Outline
 from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
@@ -74,7 +75,9 @@ def measure(indexer: Indexer, heads: int, batch: Batch) -> tuple[float, torch.Te
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output-json", type=Path)
-    output, results = parser.parse_args().output_json, []
+    path = parser.parse_args().output_json
+    output = ResultFile(path) if path else None
+    results = []
     print("model requests rows context ranks | paged us, gathered us, auto takes, auto over the better")
     for model, (ratio, heads) in MODELS.items():
         (region, *cache), indexing = random_cache(ratio), Indexing.of(EngineConfig(), ratio, WIDTH)
@@ -91,7 +94,7 @@ def main() -> None:
             results.append({"model": model, "shape": shape, "paged": paged, "gathered": gathered, "auto": loss})
             print(model, *shape, f"| {paged:.0f} {gathered:.0f} {'gathered' if gathers else 'paged'} {loss:.3f}")
             if output:
-                output.write_text(json.dumps(results))
+                output.write(json.dumps(results).encode())
     print(f"{torch.cuda.get_device_name()}: auto takes at most {max(row['auto'] for row in results):.3f} of the better")
 
 
