@@ -214,3 +214,8 @@ def test_names_stay_text(compare):
 def test_a_bad_file_is_one_line(compare, b, words):
     status, text = compare([case()], b)
     assert status == 1 and "b.json" in text and words in text
+
+
+def test_a_run_that_hit_the_prefix_cache_is_noted(compare):
+    cold, warm = ({"output_throughput": 10, "total_cached_tokens": count} for count in (0, 4096))
+    assert "Note: total_cached_tokens: 0 in A, 4096 in B" in compare(cold, warm)[1]

@@ -23,6 +23,7 @@ _TOP_KERNELS = 10  # a forward result lists no more
 _FACTS = (
     *("gpu", "sampling_params", "backend", "num_prompts", "request_rate", "burstiness", "max_concurrency"),
     *("total_input_tokens", "total_output_tokens", "num_requests", "total_num_tokens"),
+    "total_cached_tokens",  # A second run with the same seed is faster only because it hits the prefix cache.
 )
 # These say where results go, or repeat another fact.
 _UNCOMPARED_OPTIONS = {
