@@ -85,6 +85,18 @@ def test_each_choice_has_its_own_parser(v41_server, stream):
     ]
 
 
+@pytest.mark.parametrize("last_choice_first", [False, True])
+def test_the_client_adds_several_streamed_choices_up_to_the_whole_answer(v41_server, monkeypatch, last_choice_first):
+    monkeypatch.setattr(v41_server, "last_choice_first", last_choice_first)
+    scripts, options = ("a</think>b", "c</think>d", "e</think>f"), {"n": 3, "logprobs": True}
+    whole, streamed = (ask(v41_server, *scripts, stream=stream, **options) for stream in (False, True))
+    assert [choice.logprobs.content for choice in streamed.choices] == [
+        choice.logprobs.content for choice in whole.choices
+    ]
+    assert [choice.message.content for choice in streamed.choices] == ["b", "d", "f"]
+    assert {choice.message.role for choice in streamed.choices} == {"assistant"}
+
+
 def test_a_call_that_is_cut_off(v41_server):
     script = "</think>" + dsml(*CALLS, version="v4.1")
     limit = len(v41_server.tokenizer.encode(script[: script.index("a < b") + 3]))

@@ -127,9 +127,12 @@ class ChoicesAnswer(Answer):
         yield b"]," + encode({"usage": self._usage()} | self._beside_choices()).removeprefix(b"{")
 
     def events(self, choice: Choice, new: Reply) -> list[Json]:
-        first = not self._started
-        chunk = self._chunk([self._choice(choice, new)], self._usage_in_chunks)
-        return [chunk | self._beside_choices() if first else chunk]
+        if self._started:
+            return [self._chunk([self._choice(choice, new)], self._usage_in_chunks)]
+        chunks = [self._chunk([entry], self._usage_in_chunks) for entry in self._announcements()]
+        chunks.append(self._chunk([self._choice(choice, new)], self._usage_in_chunks))
+        chunks[0] |= self._beside_choices()
+        return chunks
 
     def last_events(self) -> list[Json]:
         return [self._chunk([], usage=True)] if self.body.stream_options.include_usage else []
@@ -143,6 +146,10 @@ class ChoicesAnswer(Answer):
     @abstractmethod
     def _content(self, request: Request, choice: Choice, reply: Reply, first: bool) -> Json:
         """The route's own keys of one entry of `choices`."""
+
+    def _announcements(self) -> list[Json]:
+        """The entries of `choices` that open a stream, before any token."""
+        return []
 
     def _beside_choices(self) -> Json:
         """The route's own keys of the whole answer, or of the first chunk."""
@@ -272,6 +279,14 @@ class ChatAnswer(ChoicesAnswer):
         super().__init__(*arguments)
         self._calls = dict.fromkeys(self._places, 0)  # that have begun
         self._in_content = {choice: not (choice.parser and choice.parser.thinking) for choice in self._places}
+        self._announces = self.body.stream and self.body.n > 1
+
+    def _announcements(self) -> list[Json]:
+        """OpenAI's client needs several choices to begin in order, and counts the logprobs that begin one twice."""
+        entry: Json = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None, "stop_reason": None}
+        if self._with_ids:
+            entry["token_ids"] = []
+        return [{"index": index} | entry for index in range(self.body.n)] if self._announces else []
 
     def _beside_choices(self) -> Json:
         """A chat has one prompt, so what is said of it stands outside the choices."""
@@ -282,7 +297,7 @@ class ChatAnswer(ChoicesAnswer):
 
     def _content(self, request: Request, choice: Choice, reply: Reply, first: bool) -> Json:
         text = self._echo + reply.text if first else reply.text
-        message: Json = {"role": "assistant"} if first else {}
+        message: Json = {"role": "assistant"} if first and not self._announces else {}
         reasoning = "".join([piece for kind, piece in reply.parts if kind == "reasoning"])
         if reply.parts:
             self._in_content[choice] = reply.parts[-1].kind == "content"
