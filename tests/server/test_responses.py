@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from rorqual.scheduler.messages import Update
 from tests.support.scripted import CACHED, MODEL, named_events, scripted, write_deepseek_text
-from tests.support.tokenizers import dsml
+from tests.support.tokenizers import dsml, tagged, write_tokenizer
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 TOOL = {
@@ -190,6 +190,17 @@ def test_logprobs_are_those_of_the_text(server, stream):
     scores = response.output[1].content[0].logprobs
     assert bytes(byte for at in scores for byte in at.bytes).decode() == response.output_text == "x\né"
     assert {len(at.top_logprobs) for at in scores} == {1}
+
+
+@whole_and_streamed
+def test_each_message_has_the_logprobs_of_all_its_text(tmp_path, stream):
+    """The last characters could begin a tag, so only the end of the reply releases them."""
+    (write_tokenizer(tmp_path) / "config.json").write_text("{}")
+    with scripted(tmp_path) as server:
+        script = "x" + tagged(CALLS[1]).lstrip() + "y <"
+        response = ask(server, script, stream, tools=[TOOL], include=["message.output_text.logprobs"])
+    texts = [item.content[0] for item in response.output if item.type == "message"]
+    assert ["".join(at.token for at in text.logprobs) for text in texts] == ["x", "y <"]
 
 
 def test_a_failure_ends_the_stream(server):

@@ -26,7 +26,8 @@ class Reply(msgspec.Struct):
     model_fault: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
     parts: list[Part] = []
     reasoning_tokens: int = 0
-    content_logprobs: list[TokenLogprobs] = []  # `logprobs` without reasoning and calls
+    # `logprobs` without reasoning and calls, each with the number of calls that began before its text.
+    content_logprobs: list[tuple[int, TokenLogprobs]] = []
 
     @property
     def text(self) -> str:
@@ -83,6 +84,7 @@ class Choice:
         self._characters = 0  # decoded so far, held back or not
         self._merged_parts = 0  # at the start of `reply.parts`
         self._in_call = False
+        self._calls = 0  # that have begun; counted only with `logprobs`
         self._unplaced: list[TokenLogprobs] = []  # of tokens whose text is held back
 
     def advance(self, update: Update) -> Reply:
@@ -137,19 +139,27 @@ class Choice:
         new.logprobs.append(score)
         self._take(token, new)
         if in_answer:
-            self._place(score, new.parts[before:], new)
+            if token not in self._stops.token_ids:
+                self._unplaced.append(score)
+            self._place(new.parts[before:], new)
 
-    def _place(self, score: TokenLogprobs, released: list[Part], new: Reply) -> None:
-        self._unplaced.append(score)
-        if released:
-            new.content_logprobs += self._unplaced if released[0].kind == "content" else []
-            self._unplaced = []
+    def _place(self, released: list[Part], new: Reply) -> None:
+        """The scores of tokens that were held back go with the parts that they became."""
+        if not released:
+            return
+        if released[0].kind == "content":
+            new.content_logprobs += [(self._calls, each) for each in self._unplaced]
+        self._calls += sum(part.kind == "name" for part in released)
+        self._unplaced = []
 
     def _finish(self, rest: str, new: Reply) -> None:
+        before = len(new.parts)
         if self.parser:
             self._release(self.parser.finish(new.finish_reason != "stop", rest), new)
         if not isinstance(new.stop_reason, str):
             _add_content(self._stop_strings.flush() + ("" if self.parser else rest), new)
+        if self._unplaced:
+            self._place(new.parts[before:], new)
         if self._in_call and new.finish_reason == "stop":
             new.finish_reason = "length"  # the one sign by which clients know that a call is unfinished
 

@@ -31,6 +31,7 @@ class ResponsesAnswer(Answer):
         self._open: Json | None = None
         self._pieces: list[str] = []  # of the open one
         self._scores: list[msgspec.Raw] = []  # of its tokens
+        self._calls = 0  # that have begun
 
     def whole(self) -> Iterator[bytes]:
         self.events(self._choice, self._choice.reply)
@@ -39,12 +40,12 @@ class ResponsesAnswer(Answer):
     def events(self, choice: Choice, new: Reply) -> list[Json]:
         events = self._beginning()
         self._note(choice, new)
-        scores = [self._position(at) for at in new.content_logprobs]
+        scores: dict[int, list[msgspec.Raw]] = {}  # Calls divide the content into messages, each with its own scores.
+        for calls, at in new.content_logprobs:
+            scores.setdefault(calls, []).append(self._position(at))
         for part in merge_parts(new.parts):
-            events += self._add(part, scores)
-            scores = [] if part.kind == "content" else scores
-        if self._open and self._open["type"] == "message":
-            self._scores += scores
+            self._calls += part.kind == "name"
+            events += self._add(part, scores.pop(self._calls, []) if part.kind == "content" else [])
         return events + (self._close(new.finish_reason == "stop") if new.finish_reason else [])
 
     def last_events(self) -> list[Json]:
