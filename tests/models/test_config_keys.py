@@ -146,6 +146,10 @@ def test_a_null_in_text_config_does_not_hide_the_key_beside_it():
         (LLAMA | {"rope_parameters": YARN}, {"rope_scaling": None}, LLAMA),
         (V4, {"rope_scaling": {"factor": 4}}, with_key(V4, "rope_scaling.factor", 4)),
         (V4, {"rope_parameters": YARN}, V4 | {"rope_scaling": YARN}),
+        (V4, {"rope_parameters": {"main": {"rope_theta": 77.0}}}, V4 | {"rope_theta": 77.0}),
+        (V4, {"rope_parameters": {"compress": {"factor": 4}}}, with_key(V4, "rope_scaling.factor", 4)),
+        (V4, {"rope_parameters": {"compress": {"rope_type": "default"}}}, V4 | {"rope_scaling": None}),
+        (LLAMA | {"original_max_position_embeddings": 2048}, {"rope_scaling": YARN}, LLAMA_YARN),
         (V4 | {"norm_topk_prob": False}, {"norm_topk_prob": True}, V4),
         (V41, {"text_config": {"index_topk": 8}}, FLAT_V41 | {"index_topk": 8}),
         (V41, {"index_topk": 8, "vision_config": {"patch_size": 16}}, FLAT_V41 | {"index_topk": 8}),
@@ -180,6 +184,24 @@ def test_overrides_of_the_dtypes_take_effect(tmp_path):
 def test_an_unknown_override_suggests_the_nearest_key(config, path, nearest):
     with pytest.raises(ConfigError, match=f"'{path.rpartition('.')[2]}'.* is neither .*did you mean {nearest}\\?"):
         resolved(config, with_key({}, path, 2))
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "plain_tokens"),
+    [
+        (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8}}, "dual_chunk_attention", 56),
+        (LLAMA | {"sliding_window": 50}, "sliding_window", 50),
+    ],
+)
+def test_a_variant_is_accepted_while_no_sequence_is_long_enough_to_reveal_it(tmp_path, config, key, plain_tokens):
+    def load(max_model_len):
+        return Loader(EngineConfig(model=tmp_path, load_format="dummy", max_model_len=max_model_len), tmp_path)
+
+    write_config(tmp_path, config)
+    assert load(plain_tokens).architecture.window > plain_tokens
+    for max_model_len in plain_tokens + 1, None:
+        with pytest.raises(CheckpointError, match=f"{key}.*max_model_len to at most {plain_tokens}"):
+            load(max_model_len)
 
 
 def test_mistral_has_the_window_that_transformers_assumes():

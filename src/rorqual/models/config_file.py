@@ -21,19 +21,16 @@ _FAMILIES: dict[str, tuple[str, Family]] = {
 }
 # The loader reads these for every family. Beside `text_config` they may also describe the model that wraps it.
 _COMMON_KEYS = ("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
-# An override of one of these objects that leaves out the keys which name its kind changes only the keys that it has.
-_KIND_KEYS = {
-    "rope_scaling": {"type", "rope_type"},
-    "rope_parameters": {"type", "rope_type", "main", "compress"},
-    "quantization_config": {"quant_method"},
-}
+_ROPE_KINDS = {"type", "rope_type"}
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
-def read_architecture(raw: Mapping[str, Any]) -> Architecture:
+def read_architecture(raw: Mapping[str, Any], max_model_len: int | None = None) -> Architecture:
+    """With the user's `max_model_len`, a family may accept a variant that only a longer sequence would reveal."""
     model_type, family = _family(flattened(raw))
     settings = family.standardized(_checked_flat(raw, family))
     check_keys(settings, family.keys)
-    return family.from_json(settings | {"model_type": model_type})
+    return family.from_json(settings | {"model_type": model_type, "max_model_len": max_model_len})
 
 
 def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,18 +40,35 @@ def with_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     check_overrides(changes, dict.fromkeys(_COMMON_KEYS) | stored, family.keys)
     settings = family.standardized(stored)
 
-    for key, kind_keys in _KIND_KEYS.items():
-        old, new = settings.get("rope_scaling" if key == "rope_parameters" else key), changes.get(key)
-        if isinstance(old, dict) and isinstance(new, dict) and new and not kind_keys & new.keys():
-            changes[key] = old | new
-    if "rope_parameters" in changes:
-        settings.pop("rope_scaling", None)
     if "torch_dtype" in changes:
         settings.pop("dtype", None)
+
     quantization = settings.get("quantization_config")
     if "expert_dtype" in changes and isinstance(quantization, dict):
-        settings["quantization_config"] = quantization | {"expert_dtype": changes["expert_dtype"]}
+        quantization = settings["quantization_config"] = quantization | {"expert_dtype": changes["expert_dtype"]}
+    if "quantization_config" in changes:
+        changes["quantization_config"] = _updated(quantization, changes["quantization_config"], {"quant_method"})
+
+    scaling = settings.get("rope_scaling")
+    for key in changes.keys() & {"rope_scaling", "rope_parameters"}:
+        if isinstance(changes[key], dict) and _ORIGINAL_LENGTH in changes[key]:
+            settings.pop(_ORIGINAL_LENGTH, None)  # The file's twin at the top level would take precedence.
+        changes[key] = _updated_rope(scaling, changes[key])
+        settings.pop("rope_scaling", None)
     return settings | changes
+
+
+def _updated(old: Any, new: Any, kind_keys: set[str]) -> Any:
+    """An object that names its kind replaces the old one. Any other changes only the keys that it has."""
+    is_partial = isinstance(new, dict) and new and not kind_keys & new.keys()
+    return old | new if is_partial and isinstance(old, dict) else new
+
+
+def _updated_rope(scaling: Any, new: Any) -> Any:
+    """transformers splits V4's RoPE into `main` and `compress`, and the file's `scaling` belongs to the second."""
+    if isinstance(new, dict) and new.keys() & {"main", "compress"}:
+        return new | {"compress": _updated(scaling, new.get("compress", scaling), _ROPE_KINDS)}
+    return _updated(scaling, new, _ROPE_KINDS)
 
 
 def flattened(raw: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,6 @@ FOREIGN_KEYS: Fixed = {
     "add_cross_attention": (False,),
     "per_layer_config": ({}, []),
     "attention_chunk_size": (),
-    "dual_chunk_attention_config": ({},),
     "sparse_attention_config": ({},),
     "sliding_window_pattern": (),
     "interleaved_sliding_window": (),

@@ -41,7 +41,7 @@ class Loader:
     def __init__(self, config: EngineConfig, folder: Path, rank: int = 0, *, downloaded: bool = True) -> None:
         stored = read_json(folder / "config.json")
         raw = with_overrides(stored, config.hf_overrides or {})
-        self.architecture = read_architecture(raw)
+        self.architecture = read_architecture(raw, config.max_model_len)
         self.stored_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
         self.eos_token_ids = _eos_token_ids(raw, folder, self.architecture.vocab_size)
         self._seed, self._speculation = config.seed, config.speculation

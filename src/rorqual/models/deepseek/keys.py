@@ -20,6 +20,7 @@ _FIXED: Fixed = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "use_sliding_window": (True,),
+    "dual_chunk_attention_config": ({},),
     "rope_interleave": (True,),
     "rope_interleaved": (True,),
     "mscale": (),

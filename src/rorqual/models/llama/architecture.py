@@ -10,7 +10,7 @@ from rorqual.cache.layout import Growing, Layout, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
-from rorqual.errors import ConfigError
+from rorqual.errors import CheckpointError, ConfigError
 from rorqual.models.config_keys import Keys
 from rorqual.models.interface import Drafter, Model, parse, require, require_division
 from rorqual.models.llama.config import LlamaConfig
@@ -51,15 +51,21 @@ class Llama(LlamaConfig):
             "original_max_position_embeddings": raw.get("max_position_embeddings") or 2048,
         }
         architecture = parse({**raw, "rope": rope | scaling}, cls)
-        architecture._check_windows(raw)
+        longest = raw["max_model_len"] or architecture.max_position_embeddings
+        architecture._check_windows(raw, longest)
+        if raw.get("dual_chunk_attention_config"):
+            _check_dual_chunks(raw["dual_chunk_attention_config"], longest)
         return architecture
 
-    def _check_windows(self, raw: Mapping[str, Any]) -> None:
+    def _check_windows(self, raw: Mapping[str, Any], longest: int) -> None:
         """All of Mistral's layers slide if it has a window, and no layer of the other families does."""
-        limits = self.sliding_window is not None and self.sliding_window < self.max_position_embeddings
+        limits = self.sliding_window is not None and self.sliding_window < longest
         if self.model_type == "llama" and raw.get("use_sliding_window") is None:
             # transformers applies such a window in its cache but not in its mask, so there is no one right answer.
-            advice = "override it with null, or override architectures with MistralForCausalLM to apply it"
+            advice = (
+                f"set max_model_len to at most {self.sliding_window}, override the window with null, "
+                "or override architectures with MistralForCausalLM to apply it"
+            )
             require(not limits, f"a Llama has no sliding_window: {advice}")
         kinds = raw.get("layer_types") or []
         allowed = ["sliding_attention" if self.model_type == "mistral" and limits else "full_attention"]
@@ -138,3 +144,17 @@ class Llama(LlamaConfig):
 
     def build_drafter(self, model: Any, weights: Weights, layout: Layout, speculation: Speculation) -> Drafter:
         raise ConfigError("a Llama-family checkpoint has no drafter; use ngram")
+
+
+def _check_dual_chunks(chunks: Any, longest: int) -> None:
+    """Qwen2.5-1M's dual chunk attention equals plain attention on a sequence that fits in its first chunk."""
+    key = "dual_chunk_attention_config"
+    sizes = chunks if isinstance(chunks, dict) else {}
+    chunk, local = sizes.get("chunk_size"), sizes.get("local_size")
+    original = sizes.get("original_max_position_embeddings") or chunk  # Beyond it, the scores are scaled too.
+    unsupported = f"this engine does not implement {key}"
+    if not (isinstance(chunk, int) and isinstance(local, int) and isinstance(original, int)):
+        raise CheckpointError(f"config.json is not supported: {unsupported}")
+    require(not sizes.get("sparse_attention_enabled"), f"{unsupported}.sparse_attention_enabled")
+    plain = min(chunk - local, original)
+    require(longest <= plain, f"{unsupported}: set max_model_len to at most {plain}, up to which it changes nothing")

@@ -16,7 +16,7 @@ _ROPE = Keys(
 _FIELDS = [name for name in LlamaConfig.__struct_fields__ if name != "rope"]
 
 KEYS = Keys(
-    read=(*_FIELDS, "rope_theta", "original_max_position_embeddings", "layer_types"),
+    read=(*_FIELDS, "rope_theta", "original_max_position_embeddings", "layer_types", "dual_chunk_attention_config"),
     fixed={
         **FOREIGN_KEYS,
         "partial_rotary_factor": (1,),
