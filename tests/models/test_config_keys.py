@@ -75,6 +75,8 @@ def resolved(config, overrides=None):
         (LLAMA, "partial_rotary_factor", 0.5),
         (LLAMA, "sliding_window", 50),
         (LLAMA, "rope_scaling.factor", 4.0),
+        (LLAMA, "rope_theta", 0),
+        (LLAMA_YARN, "rope_scaling.type", "linear"),
         (LLAMA_YARN, "rope_scaling.mscale_all_dim", 1.0),
         (LLAMA_YARN, "rope_scaling.attn_factor", 0.9),
         (LLAMA_YARN, "rope_scaling.truncate", False),

@@ -23,7 +23,10 @@ def rope_object(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
     require(isinstance(given, dict), f"{key} must be an object")
     rope = {name: value for name, value in given.items() if value is not None}
     if "type" in rope:
-        rope.setdefault("rope_type", rope.pop("type"))
+        kind = rope.pop("type")
+        rope.setdefault("rope_type", kind)
+        if kind != "mrope":  # Qwen2-VL's text models keep this name beside the kind that they use.
+            require_same(f"{key}.type", kind, f"{key}.rope_type", rope["rope_type"])
     return rope
 
 

@@ -47,7 +47,7 @@ class Llama(LlamaConfig):
         require("factor" in scaling or not scales, "rope_scaling needs a factor")
         rope = {
             "rope_type": "default",
-            "rope_theta": raw.get("rope_theta") or 10000.0,
+            "rope_theta": 10000.0 if raw.get("rope_theta") is None else raw["rope_theta"],
             "original_max_position_embeddings": raw.get("max_position_embeddings") or 2048,
         }
         architecture = parse({**raw, "rope": rope | scaling}, cls)
