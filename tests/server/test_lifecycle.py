@@ -83,7 +83,7 @@ def test_running_out_of_memory_for_one_request_is_put_into_words(chat_model, mon
     with scripted(chat_model) as server:
         with monkeypatch.context() as patch:
             patch.setattr(PromptEncoder, "encode", exhausted)
-            refused = server.post("completions", prompt="a")
+            refused = server.post("/tokenize", prompt="a")
         assert refused.status_code == 503
         assert "ran out of host memory while allocating this request" in refused.text
         assert server.post("completions", prompt="a").is_success

@@ -13,7 +13,7 @@ from rorqual.engine.choice import Choice, Reply
 from rorqual.engine.inbox import Inbox
 from rorqual.engine.process import WorkerProcess
 from rorqual.engine.requests import Request
-from rorqual.errors import BusyError, EngineError, RequestError, describe
+from rorqual.errors import BusyError, EngineError, OutOfMemoryError, RequestError, describe, ulimit_advice
 from rorqual.scheduler.messages import NewRequest, Stats, Update
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 # Reports that are already buffered are read without a pause, which lets streams join them. After this many updates,
 # which take some tens of milliseconds, the other tasks get a turn.
 _UPDATES_PER_TURN = 8192
+REPLY_REMEDY = "ask for fewer choices, tokens or logprobs, or lower the server's max_num_queued_reqs"
 
 
 class Observer:
@@ -147,6 +148,10 @@ class EngineClient:
         choice, inbox = self._live[update.id]
         try:
             new = choice.advance(update)
+        except MemoryError:  # `allocating` would cost too much for each token
+            message = f"out of host memory while allocating the reply: {REPLY_REMEDY}{ulimit_advice()}"
+            inbox.fail(OutOfMemoryError(message))
+            return self._end([update.id], "error")
         except Exception:  # parsers read what a model wrote, and a fault in one must not end the other requests
             logger.exception("A reply cannot be read")
             inbox.fail(EngineError("the reply cannot be read: the server's log has the details"))

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from fastapi import Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rorqual.engine.choice import Choice, Reply
-from rorqual.engine.client import EngineClient
-from rorqual.errors import RequestError, RorqualError
+from rorqual.engine.client import REPLY_REMEDY, EngineClient
+from rorqual.errors import RequestError, RorqualError, allocating
 from rorqual.server.answers import Answer
 from rorqual.server.encoding import encode, encode_events
 from rorqual.server.errors import error_response
@@ -22,6 +23,8 @@ _STREAM_WRITE_BYTES = 1 << 16
 _WHOLE_WRITE_BYTES = 1 << 20
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+_allocating_reply = partial(allocating, "the reply", REPLY_REMEDY)
 
 
 class Delivery(Response):
@@ -41,23 +44,24 @@ class Delivery(Response):
             watch.add_done_callback(lambda _: work.cancel())
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pieces = self._answer.whole()  # Nothing is encoded until it is asked for.
         try:
-            with self._engine.submit(self._answer.requests, streamed=False) as inbox:
+            with _allocating_reply(), self._engine.submit(self._answer.requests, streamed=False) as inbox:
                 while inbox.unfinished:
                     await inbox.wait()
                     for _, ending in iter(inbox.take, None):
                         self._check(ending)
+                data, more = await asyncio.to_thread(_gather, pieces)
         except (RorqualError, HTTPException) as error:
             return await error_response(error)(scope, receive, send)
 
-        pieces = self._answer.whole()
-        data, more = await asyncio.to_thread(_gather, pieces)
         if not more:
             return await Response(data, media_type="application/json")(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
         while more:
             await _write(send, data)
-            data, more = await asyncio.to_thread(_gather, pieces)
+            with _allocating_reply():  # The status has been sent, so only the log can name the cause.
+                data, more = await asyncio.to_thread(_gather, pieces)
         await _write(send, data, more=False)
 
     async def _stream(self, send: Send) -> None:
@@ -66,7 +70,7 @@ class Delivery(Response):
         pulse = asyncio.create_task(self._keep_alive(send))
         unsent = b""
         try:
-            with self._engine.submit(answer.requests, streamed=True) as inbox:
+            with _allocating_reply(), self._engine.submit(answer.requests, streamed=True) as inbox:
                 while inbox.unfinished:
                     await inbox.wait()
                     while len(unsent) < _STREAM_WRITE_BYTES and (item := inbox.take()):
@@ -79,7 +83,7 @@ class Delivery(Response):
                     if unsent:
                         await _write(send, unsent)
                         unsent = b""
-            ending = answer.last_events()
+                ending = answer.last_events()
         except (RorqualError, HTTPException) as error:
             ending = answer.failure(error_response(error))
         finally:

@@ -52,7 +52,7 @@ class Gate:
                 self._engine.check_room(1, requests=self.in_flight - 1)
                 unread = [await self._read(Request(scope, receive), visit)]
                 await check_outline(unread[0])
-            except (HTTPException, RorqualError) as error:
+            except (HTTPException, RorqualError, MemoryError) as error:
                 return await error_response(error)(scope, receive, send)
             except ClientDisconnect:
                 return

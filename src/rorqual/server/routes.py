@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from rorqual.engine.client import EngineClient
+from rorqual.errors import allocating
 from rorqual.server.answers import Answer
 from rorqual.server.delivery import Delivery, json_response
 from rorqual.server.errors import ANTHROPIC_FAILURES, FAILURES
@@ -25,7 +26,8 @@ def model_routes(service: Service, engine: EngineClient) -> APIRouter:
 
     async def deliver(prepare: Callable[[Any], Answer], body: Any) -> Response:
         engine.check()
-        answer = await asyncio.to_thread(prepare, body)
+        with allocating("this request", "send a smaller one, or lower the server's max_num_queued_reqs"):
+            answer = await asyncio.to_thread(prepare, body)
         engine.check(answer.requests)
         return Delivery(answer, engine)
 
