@@ -4,7 +4,6 @@ import asyncio
 import signal
 import socket
 import threading
-from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -205,14 +204,23 @@ def test_a_silent_rank_is_lost_only_once_it_is_watched(monkeypatch):
     assert causes == ["has not answered for 0.02 s"]
 
 
-def test_a_silent_worker_is_killed_and_its_socket_ends(llama, monkeypatch):
-    monkeypatch.setattr(process, "HANG_S", 0.1)
+def test_a_silent_worker_is_killed_once_all_that_it_sent_has_been_read(llama, monkeypatch):
+    """A busy event loop takes long over a large report, and the pulses wait behind it."""
+    monkeypatch.setattr(process, "HANG_S", 0.02)
+    monkeypatch.setattr(process, "TICK_S", 0.005)
+
+    async def read_late(worker):
+        watch = asyncio.create_task(worker.watch())
+        await asyncio.sleep(0.1)
+        assert not watch.done()
+        reader, writer = await asyncio.open_unix_connection(sock=worker.channel)
+        await reader.read()  # It returns when the socket ends.
+        writer.close()
+
     with process.WorkerProcess(EngineConfig(model=str(llama), device="cpu"), llama) as worker:
+        worker.channel.recv(1, socket.MSG_PEEK)
         (child := psutil.Process(worker._process.pid)).send_signal(signal.SIGSTOP)
-        asyncio.run(worker.watch())
-        with suppress(ConnectionResetError):  # That is the end, if the worker has left the first frame unread.
-            while worker.channel.recv(1024):
-                pass
+        asyncio.run(read_late(worker))
         assert "has hung" in worker.cause_of_death()
     assert not child.is_running()
 

@@ -78,9 +78,13 @@ class WorkerProcess:
 
     async def watch(self) -> None:
         """Kills a worker that has fallen silent, and ends its socket. One whose step is stuck reports that itself."""
+        unread = select.poll()
+        unread.register(self.channel, select.POLLIN)
         self._silence.reset()
         while self._silence.tick() <= HANG_S:
             await asyncio.sleep(TICK_S)
+            if unread.poll(0):  # A busy event loop may take long over one large report, and pulses wait behind it.
+                self._silence.reset()
         self._end_hang(f"its process has hung: it has not answered for {HANG_S:g} s")
 
     def _end_hang(self, cause: str) -> None:
