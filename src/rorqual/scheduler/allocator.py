@@ -50,7 +50,7 @@ class Allocator:
         self.keeps_snapshots = bool(unit and layout.state_pages and not replay)
         self.interval = max(interval // unit, 1) * unit if unit else 0
         self.longest_pinned = 0  # tokens
-        # These three are held until the plan is sealed.
+        # These three are held while a plan is made.
         self._pinned: list[int] = []
         self._sources: list[int] = []
         self._new_snapshots: list[CacheEntry] = []
@@ -173,6 +173,11 @@ class Allocator:
         plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
         return True
 
+    def release_sources(self) -> None:
+        """Ends a plan's admissions. Their copies come before the step, so its snapshots may reuse what they read."""
+        self.pool.release(self._sources)
+        self._sources = []
+
     def grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
         """Makes room for `length` tokens, or changes nothing and returns False."""
         missing = self.layout.pages_for(length) - len(sequence.pages)
@@ -219,8 +224,6 @@ class Allocator:
                 self.pool.index_snapshot(entry)
                 self.pool.queue.push(entry)
             self.pool.release(entry.ring_pages)
-        self.pool.release(self._sources)
-        self._sources = []
         self._new_snapshots = []
         self.unpin()
 

@@ -205,6 +205,7 @@ class Scheduler:
             share = min(left, budget if turn else -(-budget // 2))
             shares[sequence] = shares.get(sequence, 0) + share
             budget -= share
+        self.allocator.release_sources()
         self._queue.notice(admitted, prefilling)  # Followers may ask for snapshots, so chunks are cut after this.
         for sequence, share in shares.items():
             self._prefill(sequence, min(share, self._next_stop(sequence) - sequence.scheduled), plan)

@@ -61,7 +61,8 @@ class Sequence:
     whole: bool = True  # its rings are complete: no layer has skipped their tokens
     # Lengths at which others part from it, and want a snapshot. Each maps to whether more are likely to.
     branches: dict[int, bool] = field(default_factory=dict)
-    followers: "dict[int, list[Sequence]]" = field(default_factory=dict)  # waiters that it leads, by awaited length
+    # The waiters that it leads, as an ordered set for each awaited length.
+    followers: "dict[int, dict[Sequence, None]]" = field(default_factory=dict)
 
     @classmethod
     def start(cls, new: NewSequence, arrival: int, prompt: SharedPrompt | None = None) -> "Sequence":

@@ -1,7 +1,7 @@
 """The queue of waiting sequences. Each step looks at a waiter in constant time, however long its prompt is."""
 
 import sys
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
@@ -33,10 +33,10 @@ class WaitingQueue:
         self.follow(sequence, prefilling)
 
     def remove(self, sequence: Sequence) -> None:
-        self.sequences.remove(sequence)
+        del self.sequences[bisect_left(self.sequences, sequence.arrival, key=by_arrival)]
         if sequence.leader:
             followers = sequence.leader.followers
-            followers[sequence.awaited_length].remove(sequence)
+            del followers[sequence.awaited_length][sequence]
             if not followers[sequence.awaited_length]:
                 del followers[sequence.awaited_length]
         sequence.leader = None
@@ -85,7 +85,7 @@ class WaitingQueue:
                 sequence.leader = leader
                 sequence.awaited_length = common
                 sequence.pages_needed = sys.maxsize
-                leader.followers.setdefault(common, []).append(sequence)
+                leader.followers.setdefault(common, {})[sequence] = None
                 return True
         return False
 
