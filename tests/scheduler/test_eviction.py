@@ -56,6 +56,31 @@ def test_small_requests_evict_neither_a_document_nor_the_prompt_that_they_share(
 
 
 @both_models
+@pytest.mark.parametrize("length", [40, 250])
+def test_a_burst_of_small_requests_whose_rings_would_fill_the_cache_spares_a_document(dry_engine, model, length):
+    engine = dry_engine(model, tokens=150_000)
+    document = engine.text(30_000)
+    engine.ask(document)
+    for _ in range(100):
+        engine.add(engine.text(length), 10)
+    engine.step()
+    assert engine.scheduler.load().used_pages > engine.pages / 2
+    engine.drain()
+    assert engine.holds(document)
+
+
+def test_a_small_request_does_not_wait_for_long_replies_to_spare_a_document(dry_engine):
+    engine = dry_engine("v4", tokens=150_000)
+    engine.ask(engine.text(30_000))
+    for _ in range(12):
+        engine.add(engine.text(40), 5000)
+    engine.step()
+    engine.add(engine.text(40), 10)
+    engine.step()
+    assert not engine.scheduler.waiting
+
+
+@both_models
 def test_a_cache_with_room_for_one_small_request_keeps_its_document(dry_engine, model):
     engine = dry_engine(model)
     document = [-1] * 30_000
@@ -124,6 +149,19 @@ def test_conversations_hit_while_their_tokens_and_two_snapshots_each_fit(dry_eng
     agent_round(engine, conversations, reply, growth, keeps_reply)
     for _ in range(rounds):
         assert min(agent_round(engine, conversations, reply, growth, keeps_reply)) >= 0.98
+
+
+@both_models
+def test_conversations_that_are_admitted_in_one_step_replace_their_snapshots(dry_engine, model):
+    engine = dry_engine(model)
+    conversations = [[-1 - index] * 2048 for index in range(4)]
+    engine = dry_engine(model, pages=pages_for(engine, [[0] * 4096] * 4, snapshots=2))
+    for turn in range(4):
+        ids = [engine.add(conversation, 60) for conversation in conversations]
+        engine.drain()
+        assert turn == 0 or {engine.hits[id] for id in ids} == {len(conversations[0]) - 256}
+        for conversation in conversations:
+            conversation += engine.text(256)
 
 
 @pytest.mark.parametrize("model", ["v4", "v4.1", "v4.1-replay"])

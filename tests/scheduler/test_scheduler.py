@@ -32,7 +32,7 @@ class Traffic(RuleBasedStateMachine):
         self.simulation = Simulation(Simulation(**options).layout.pages_for(LONGEST) + spare_pages, **options)
         self.texts, self.expected, self.aborted = [[]], {}, set()
         self.patches = pytest.MonkeyPatch()
-        self.patches.setattr("rorqual.scheduler.scheduler.OVERTAKING_STEPS", 2)  # These runs are short.
+        self.patches.setattr("rorqual.scheduler.admission.OVERTAKING_STEPS", 2)  # These runs are short.
 
     @rule(
         like=st.integers(0, 7),

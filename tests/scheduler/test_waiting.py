@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
+from rorqual.scheduler.admission import OVERTAKING_STEPS
 from rorqual.scheduler.messages import NewRequest, Sampling
-from rorqual.scheduler.scheduler import OVERTAKING_STEPS
 from rorqual.scheduler.waiting import LOOKAHEAD
 from tests.support.simulation import RINGS, Simulation
 

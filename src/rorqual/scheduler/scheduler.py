@@ -6,14 +6,13 @@ from itertools import count
 from operator import attrgetter
 
 from rorqual.heartbeat import beat
+from rorqual.scheduler.admission import AdmissionPolicy
 from rorqual.scheduler.allocator import Allocator
 from rorqual.scheduler.messages import Acceptance, FinishReason, Load, NewSequence, Update
 from rorqual.scheduler.plan import Admission, Chunk, Plan, Result
 from rorqual.scheduler.sequence import Sequence
 from rorqual.scheduler.waiting import LOOKAHEAD, WaitingQueue, by_arrival
 
-OVERTAKING_STEPS = 256  # The longest that younger sequences may keep a waiter out of the cache.
-_DEFERRING_STEPS = 32  # The longest that the oldest waiter lets hits go first.
 # Every rank is sent each admitted sequence's tokens and logit_bias. A step admits no more once it has this many tokens,
 # so that the choices of a large request are not all copied at once. An entry of logit_bias weighs as three tokens.
 _ADMITTED_TOKENS = 2 << 20
@@ -40,6 +39,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # both by arrival
         self._queue = WaitingQueue(allocator, decoder_reach)
         self.waiting = self._queue.sequences
+        self._policy = AdmissionPolicy(allocator, self._queue, self.running)
         self.admitted: list[tuple[int, int]] = []  # id and hit of those that the last plan gave their first row
         self.prefilled = self.stepped = 0  # tokens
         self._free_rows = list(reversed(range(max_sequences)))
@@ -88,7 +88,7 @@ class Scheduler:
         plan, self.admitted = Plan(), []
         if self.running and self.allocator.keeps_snapshots:
             self._queue.pin_hits()
-        displaced = self._limit_overtaking()
+        displaced = self._policy.limit_overtaking(self._steps, self._preempt)
         preemptions = self._preemptions
         stepped = self._schedule_decodes(plan)
         prefills = self._schedule_prefills(plan, displaced, admit=preemptions == self._preemptions)
@@ -123,34 +123,6 @@ class Scheduler:
     def _prefilling(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.scheduled < sequence.prefill_end]
 
-    def _limit_overtaking(self) -> Sequence | None:
-        """Returns the oldest waiter, if it would fit but for younger sequences. In the end it preempts them.
-
-        Until then, a waiter that does not fit holds nobody back.
-        """
-        waiter = self._queue.oldest_unhindered()
-        pool = self.allocator.pool
-        if waiter is None or (waiter.displaced_since is None and waiter.pages_needed <= pool.available):
-            return None
-        overdue = waiter.displaced_since is not None and self._steps - waiter.displaced_since >= OVERTAKING_STEPS
-        if overdue:
-            self._queue.look_up(waiter)
-        # Shared pages are counted once for each holder, which can only postpone this until more have finished.
-        older_pages = sum(len(sequence.pages) for sequence in self.running if sequence.arrival < waiter.arrival)
-        if waiter.pages_needed > pool.available and older_pages + waiter.pages_needed > pool.size:
-            waiter.displaced_since = None
-            return None
-        if waiter.displaced_since is None:
-            waiter.displaced_since = self._steps
-        while overdue and waiter.pages_needed > pool.available:
-            if not self.running or self.running[-1].arrival < waiter.arrival:
-                break
-            self._preempt(self.running[-1])
-            self._queue.look_up(waiter)
-        if not self.running:
-            self.allocator.unpin()
-        return waiter
-
     def _schedule_decodes(self, plan: Plan) -> list[Sequence]:
         """Oldest first. Only the youngest is ever preempted, so the oldest always finishes."""
         stepped = []
@@ -179,12 +151,12 @@ class Scheduler:
         """Half the budget goes to the oldest prompt, so none starves, and the rest to those nearest their end."""
         budget = self.max_tokens - len(plan.chunks) * (1 + self.drafts)
         prefilling = self._prefilling()
-        queued = self._queue.fitting(self._room_beside(displaced)) if admit and self._free_rows else []
+        queued = self._queue.fitting(self._policy.room_beside(displaced)) if admit and self._free_rows else []
         candidates = prefilling + queued
         if displaced and admit and self._free_rows and displaced.pages_needed <= self.allocator.pool.available:
             first = displaced
         elif candidates:
-            first = self._oldest_prompt(candidates)
+            first = self._policy.oldest_prompt(candidates, self._steps)
         else:
             return []
 
@@ -211,41 +183,14 @@ class Scheduler:
             self._prefill(sequence, min(share, self._next_stop(sequence) - sequence.scheduled), plan)
         return list(shares)
 
-    def _oldest_prompt(self, candidates: list[Sequence]) -> Sequence:
-        """Returns the prompt that gets the first half of the budget. A leader is as old as its oldest follower."""
-        oldest: Sequence = min(candidates, key=by_arrival)
-        if self.waiting and self.waiting[0].arrival < oldest.arrival and self.waiting[0].leader:
-            return self.waiting[0].leader
-        if oldest.row >= 0 or _is_mostly_cached(oldest) or oldest.pages_needed <= self.allocator.pool.free:
-            return oldest
-        # Admitting it could evict the prefix of another waiter, which would evict the next one's in turn.
-        hits = [sequence for sequence in candidates if sequence.row < 0 and _is_mostly_cached(sequence)]
-        if hits and oldest.deferred_since is None:
-            oldest.deferred_since = self._steps
-        if hits and self._steps - (oldest.deferred_since or 0) < _DEFERRING_STEPS:
-            return min([*hits, *self._prefilling()], key=by_arrival)
-        return oldest
-
-    def _room_beside(self, displaced: Sequence | None) -> int:
-        """Returns the pages that another waiter may take while a displaced one waits for its own."""
-        available = self.allocator.pool.available
-        if displaced is None or displaced.row >= 0 or displaced.leader:
-            return available
-        missing = displaced.pages_needed - available
-        if missing <= 0:
-            return -missing
-        # A sequence that is small beside those that keep it out hardly delays it, and is preempted if it does.
-        younger = (len(sequence.pages) for sequence in self.running if sequence.arrival > displaced.arrival)
-        return min(min(missing, max(younger, default=0)) // 4, available)
-
     def _next_stop(self, sequence: Sequence) -> int:
         """A length at which a chunk must end, because a token is sampled or a snapshot taken there."""
         branches = (length for length in sequence.branches if length > sequence.scheduled)
         return min(sequence.prefill_end, self.allocator.next_snapshot(sequence), *branches)
 
     def _admit(self, sequence: Sequence, plan: Plan, prefilling: list[Sequence], displaced: Sequence | None) -> bool:
-        room = self._room_beside(None if sequence is displaced else displaced)
-        if sequence.pages_needed > room:
+        room = self._policy.room_beside(None if sequence is displaced else displaced)
+        if sequence.pages_needed > room or self._policy.holds_back(sequence):
             return False
         hit = self._queue.look_up(sequence)
         if self._queue.follow(sequence, prefilling) or sequence.pages_needed > room:
@@ -254,6 +199,7 @@ class Scheduler:
         assert fits
         beat()
         self._queue.remove(sequence)
+        self._policy.note_admission(sequence)
         insort(self.running, sequence, key=by_arrival)
         if not sequence.epoch:
             self.admitted.append((sequence.id, sequence.cached_tokens))
@@ -336,12 +282,9 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         """Frees the row of a sequence whose pages have been released."""
         self.running.remove(sequence)
+        self._policy.note_exit(sequence)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.pending = -1, 0
         sequence.epoch += 1
         if sequence.followers:
             self._queue.wake_followers(sequence, self._prefilling())
-
-
-def _is_mostly_cached(waiter: Sequence) -> bool:
-    return 2 * waiter.expected_hit > waiter.length
