@@ -14,7 +14,7 @@ from rorqual.cache.layout import Layout
 from rorqual.scheduler.eviction import CacheEntry, Eviction
 from rorqual.scheduler.plan import Plan
 from rorqual.scheduler.pool import PagePool
-from rorqual.scheduler.retention import Valuation, record_continuation, value_of, value_snapshots
+from rorqual.scheduler.retention import Retention, record_continuation
 from rorqual.scheduler.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
@@ -50,6 +50,9 @@ class Allocator:
         self.keeps_snapshots = bool(unit and layout.state_pages and not replay)
         self.interval = max(interval // unit, 1) * unit if unit else 0
         self.longest_pinned = 0  # tokens
+        self._retention = Retention(
+            layout=layout, unit=unit, interval=self.interval, replay=replay, keeps_snapshots=self.keeps_snapshots
+        )
         # These three are held while a plan is made.
         self._pinned: list[int] = []
         self._sources: list[int] = []
@@ -206,10 +209,11 @@ class Allocator:
         if entry is None or count > pool.available:
             return
         entry.is_fork = sequence.branches.get(sequence.scheduled, False)
-        self._revalue(sequence, sequence.saved, entry)  # The snapshot that it supersedes may now give it room.
+        # The snapshot that it supersedes may now give it room.
+        self._retention.revalue(pool, sequence, sequence.saved, entry)
         pool.queue.remove(entry)
         if not pool.make_room(count, math.inf if sequence.followers else entry.priority, sequence.is_miss):
-            self._revalue(sequence, sequence.saved)
+            self._retention.revalue(pool, sequence, sequence.saved)
             return
         entry.ring_pages = pool.take(count)
         plan.copies_after.extend(zip(sequence.pages[:count], entry.ring_pages, strict=True))
@@ -274,7 +278,7 @@ class Allocator:
         sequence.is_miss = eviction is not None
         sequence.backdated_to = eviction.last_used if eviction and eviction.thrashes else None
         if origin is not None:
-            self._revalue(sequence, hit.length)
+            self._retention.revalue(self.pool, sequence, hit.length)
 
     def _eviction_of(self, sequence: Sequence, hit: Hit) -> Eviction | None:
         """Returns the record of the first page that a new sequence lacks, if eviction has cost it most of its hit."""
@@ -293,71 +297,13 @@ class Allocator:
             self.pool.forget(page)
 
     def _cache(self, sequence: Sequence) -> None:
-        """Makes each published page part of the longest-lived entry that needs it."""
-        pool = self.pool
-        block_size = self.layout.block_size
-        length = sequence.published * self.unit
-        valuations = []
-        if self.keeps_snapshots:
-            rings = self._unsaved_rings(sequence) if sequence.whole else None
-            if rings is not None:
-                rings.ring_pages = sequence.pages[: self.layout.state_pages]
-                pool.index_snapshot(rings)
-                pool.queue.push(rings)
-            valuations = self._revalue(sequence, length)
-
-        # Pages beyond the last snapshot restore nothing, unless the model needs no snapshots.
-        owner = CacheEntry()
-        tail_value = 0.0 if self.keeps_snapshots else value_of(self.layout, length - self.replay, length, 0)
-        pool.queue.update(owner, tail_value, sequence.backdated_to)
-        tail = owner
-        claims = []
-        for start in reversed(range(0, length, block_size)):
-            while valuations and valuations[-1].length > start:
-                owner = max(valuations.pop().entry, owner, key=lambda entry: entry.priority)
-            # If two sequences have computed the same tokens, only the first copy is kept.
-            if copies := pool.token_pages.get(self._prefix(sequence, min(start + block_size, length))):
-                claims.append((copies[0], owner))
-        for page, owner in reversed(claims):
-            pool.claim(page, owner)
-        if not tail.token_pages:
-            pool.queue.remove(tail)
-
-    def _revalue(self, sequence: Sequence, length: int, new: CacheEntry | None = None) -> list[Valuation]:
-        """Updates the priorities of the snapshots along its first `length` tokens, which a `new` one may end."""
-        index = self.pool.snapshots
-        units = length // self.unit
-        ends = compress(range(self.unit, length + 1, self.unit), map(index.__contains__, sequence.hashes))
-        snapshots: dict[CacheEntry, int] = {}
-        for end in ends:
-            entry = self._snapshot_at(sequence, end)
-            snapshots.pop(entry, None)
-            snapshots[entry] = end
-        if new is not None:
-            snapshots[new] = length
-
-        prompt_end = None
-        prompt_units = (sequence.prompt_length - 1) // self.unit
-        if 0 < prompt_units <= units:
-            prefix = sequence.hashes[prompt_units - 1]
-            if prefix in index:
-                prompt_end = index[prefix][0]
-        valuations = value_snapshots(
-            snapshots,
-            prompt_end,
-            inherited=sequence.cached_tokens,
-            length=sequence.length,
-            layout=self.layout,
-            interval=self.interval,
-        )
-        queue = self.pool.queue
-        for entry, _, value, is_anchor in valuations:
-            # Other sequences may have given it a higher priority. Only one that supersedes it lowers that.
-            superseded = entry.is_anchor and not is_anchor
-            if superseded or queue.priority(value, sequence.backdated_to) >= entry.priority:
-                queue.update(entry, value, sequence.backdated_to)
-            entry.is_anchor = is_anchor
-        return valuations
+        """Makes cache entries of what a sequence leaves behind."""
+        rings = self._unsaved_rings(sequence) if self.keeps_snapshots and sequence.whole else None
+        if rings is not None:
+            rings.ring_pages = sequence.pages[: self.layout.state_pages]
+            self.pool.index_snapshot(rings)
+            self.pool.queue.push(rings)
+        self._retention.assign_pages(self.pool, sequence)
 
     def _unsaved_rings(self, sequence: Sequence) -> CacheEntry | None:
         """Returns an entry for the committed prefixes to which its rings can rewind, unless all have a snapshot."""

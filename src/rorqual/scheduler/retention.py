@@ -1,4 +1,4 @@
-"""Decides what each snapshot along a sequence is worth, which sets the order of eviction.
+"""Decides what each snapshot along a sequence is worth, and which pages are evicted with it.
 
 An *anchor* is a snapshot from which requests are expected to resume: the end of the prompt, the end of the reply, or
 a fork, where several requests have parted. It is worth the tokens back to the anchor before it, for the memory that
@@ -9,10 +9,14 @@ the rest, such as those of a conversation's earlier turns, have none.
 """
 
 import sys
+from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from rorqual.cache.layout import Layout
 from rorqual.scheduler.eviction import CacheEntry
+from rorqual.scheduler.pool import PagePool
+from rorqual.scheduler.sequence import Sequence
 
 # Of an anchor's value. Filling the whole cache ages a document by a factor of 4, so these still go before it does.
 _INTERIOR_SHARE = 1 / 32
@@ -28,12 +32,6 @@ class Valuation(NamedTuple):
     is_anchor: bool
 
 
-def value_of(layout: Layout, saved_tokens: int, tokens: int, ring_pages: int) -> float:
-    """Returns the tokens that an entry saves, over those that its token pages and ring pages could hold."""
-    pages = layout.pages_for(tokens) - layout.state_pages + ring_pages
-    return saved_tokens / (pages * layout.block_size) if saved_tokens > 0 else 0.0
-
-
 def record_continuation(entry: CacheEntry, next_hash: bytes) -> None:
     """Notes the unit with which a request has gone on from a snapshot."""
     if next_hash not in entry.continuations and len(entry.continuations) < _POPULAR:
@@ -41,44 +39,105 @@ def record_continuation(entry: CacheEntry, next_hash: bytes) -> None:
         entry.is_fork |= len(entry.continuations) > 1
 
 
-def value_snapshots(
-    snapshots: dict[CacheEntry, int],
-    prompt_end: CacheEntry | None,
-    *,
-    inherited: int,
-    length: int,
-    layout: Layout,
-    interval: int,
-) -> list[Valuation]:
-    """Values the snapshots along a sequence, which map to their lengths in ascending order.
+@dataclass(frozen=True)
+class Retention:
+    """The fields are those of the `Allocator`."""
 
-    The sequence has `length` tokens, of which earlier requests had cached `inherited`.
-    """
-    if not snapshots:
-        return []
-    # A conversation may fork in every turn, so it keeps two: the first is often a system prompt's.
-    forks = [entry for entry in snapshots if entry.is_fork]
-    anchors = {prompt_end, next(reversed(snapshots)), *forks[:1], *forks[-1:]}
-    nearby = (1 - _SMALL_ADDITION) * length
-    spared = {entry for entry, end in snapshots.items() if entry.is_anchor and nearby <= end <= inherited} - anchors
-    anchors |= spared
+    layout: Layout
+    unit: int
+    interval: int
+    replay: int
+    keeps_snapshots: bool
 
-    valuations = []
-    last_anchor = 0
-    last_valued = 0
-    next_ends = [*snapshots.values(), sys.maxsize][1:]
-    for (entry, end), next_end in zip(snapshots.items(), next_ends, strict=True):
-        if entry in anchors:
-            value = value_of(layout, end - last_anchor, end - last_anchor, layout.state_pages)
-            if entry is prompt_end and spared:  # It saves little beside them, but must outlast interior snapshots.
-                value = max(value, 2 * _INTERIOR_SHARE)
-            last_anchor = end
-        elif len(entry.continuations) == _POPULAR:
-            continue  # Many requests use this fork, so it keeps its value and ages from their last use.
-        elif next_end - last_valued > interval:
-            value = _INTERIOR_SHARE * value_of(layout, min(end, interval), min(end, interval), layout.state_pages)
-        else:
-            value = 0.0
-        last_valued = end if value else last_valued
-        valuations.append(Valuation(entry=entry, length=end, value=value, is_anchor=entry in anchors))
-    return valuations
+    def assign_pages(self, pool: PagePool, sequence: Sequence) -> None:
+        """Makes each page that a sequence has published part of the longest-lived entry that needs it."""
+        block_size = self.layout.block_size
+        length = sequence.published * self.unit
+        valuations = self.revalue(pool, sequence, length) if self.keeps_snapshots else []
+
+        # Pages beyond the last snapshot restore nothing, unless the model needs no snapshots.
+        tail = CacheEntry()
+        tail_value = 0.0 if self.keeps_snapshots else self._value_of(length - self.replay, length, ring_pages=0)
+        pool.queue.update(tail, tail_value, sequence.backdated_to)
+        owner = tail
+        claims = []
+        for start in reversed(range(0, length, block_size)):
+            while valuations and valuations[-1].length > start:
+                owner = max(valuations.pop().entry, owner, key=lambda entry: entry.priority)
+            # If two sequences have computed the same tokens, only the first copy is kept.
+            if copies := pool.token_pages.get(sequence.hashes[min(start + block_size, length) // self.unit - 1]):
+                claims.append((copies[0], owner))
+        for page, owner in reversed(claims):
+            pool.claim(page, owner)
+        if not tail.token_pages:
+            pool.queue.remove(tail)
+
+    def revalue(
+        self, pool: PagePool, sequence: Sequence, length: int, new: CacheEntry | None = None
+    ) -> list[Valuation]:
+        """Updates the priorities of the snapshots along its first `length` tokens, which a `new` one may end."""
+        index = pool.snapshots
+        ends = compress(range(self.unit, length + 1, self.unit), map(index.__contains__, sequence.hashes))
+        snapshots: dict[CacheEntry, int] = {}
+        for end in ends:
+            entry = index[sequence.hashes[end // self.unit - 1]][0]
+            snapshots.pop(entry, None)
+            snapshots[entry] = end
+        if new is not None:
+            snapshots[new] = length
+
+        prompt_end = None
+        prompt_units = (sequence.prompt_length - 1) // self.unit
+        if 0 < prompt_units <= length // self.unit:
+            prefix = sequence.hashes[prompt_units - 1]
+            if prefix in index:
+                prompt_end = index[prefix][0]
+        valuations = self._value_snapshots(sequence, snapshots, prompt_end)
+        for entry, _, value, is_anchor in valuations:
+            # Other sequences may have given it a higher priority. Only one that supersedes it lowers that.
+            superseded = entry.is_anchor and not is_anchor
+            if superseded or pool.queue.priority(value, sequence.backdated_to) >= entry.priority:
+                pool.queue.update(entry, value, sequence.backdated_to)
+            entry.is_anchor = is_anchor
+        return valuations
+
+    def _value_snapshots(
+        self, sequence: Sequence, snapshots: dict[CacheEntry, int], prompt_end: CacheEntry | None
+    ) -> list[Valuation]:
+        """Values the snapshots along a sequence, which map to their lengths in ascending order."""
+        if not snapshots:
+            return []
+        # A conversation may fork in every turn, so it keeps two: the first is often a system prompt's.
+        forks = [entry for entry in snapshots if entry.is_fork]
+        anchors = {prompt_end, next(reversed(snapshots)), *forks[:1], *forks[-1:]}
+        nearby = (1 - _SMALL_ADDITION) * sequence.length
+        inherited = sequence.cached_tokens
+        spared = {entry for entry, end in snapshots.items() if entry.is_anchor and nearby <= end <= inherited} - anchors
+        anchors |= spared
+
+        ring_pages = self.layout.state_pages
+        valuations = []
+        last_anchor = 0
+        last_valued = 0
+        next_ends = [*snapshots.values(), sys.maxsize][1:]
+        for (entry, end), next_end in zip(snapshots.items(), next_ends, strict=True):
+            if entry in anchors:
+                value = self._value_of(end - last_anchor, end - last_anchor, ring_pages)
+                if entry is prompt_end and spared:  # It saves little beside them, but must outlast interior snapshots.
+                    value = max(value, 2 * _INTERIOR_SHARE)
+                last_anchor = end
+            elif len(entry.continuations) == _POPULAR:
+                continue  # Many requests use this fork, so it keeps its value and ages from their last use.
+            elif next_end - last_valued > self.interval:
+                span = min(end, self.interval)
+                value = _INTERIOR_SHARE * self._value_of(span, span, ring_pages)
+            else:
+                value = 0.0
+            last_valued = end if value else last_valued
+            valuations.append(Valuation(entry=entry, length=end, value=value, is_anchor=entry in anchors))
+        return valuations
+
+    def _value_of(self, saved_tokens: int, tokens: int, ring_pages: int) -> float:
+        """Returns the tokens that an entry saves, over those that its token pages and ring pages could hold."""
+        pages = self.layout.pages_for(tokens) - self.layout.state_pages + ring_pages
+        return saved_tokens / (pages * self.layout.block_size) if saved_tokens > 0 else 0.0
