@@ -102,6 +102,30 @@ def test_overtaking_delays_a_large_request_by_a_bounded_number_of_steps(dry_engi
     assert engine.steps - engine.finished_at[running] <= min(reply, OVERTAKING_STEPS) + 3
 
 
+@pytest.mark.parametrize("model", ["v4", "v4.1-replay"])
+def test_requests_with_its_system_prompt_neither_starve_a_large_hit_nor_look_it_up(dry_engine, model):
+    engine = dry_engine(model, tokens=150_000)
+    system_prompt = engine.text(1000)
+    document = system_prompt + engine.text(40_000)
+    engine.ask(system_prompt)
+    engine.ask(document)
+
+    def small_request():
+        engine.add(system_prompt + engine.text(10), 5)
+        engine.step()
+
+    for _ in range(10):
+        small_request()
+    length = (engine.pages - 2 * engine.layout.state_pages) * engine.layout.block_size
+    large = engine.scheduler.sequences[engine.add(document + engine.text(length - len(document)))]
+    allocator = engine.scheduler.allocator
+    with patch.object(allocator, "find", wraps=allocator.find) as find:
+        for _ in range(20):
+            small_request()
+    assert large.hit == len(document) // engine.unit * engine.unit
+    assert sum(call.args[0] is large for call in find.call_args_list) <= 2
+
+
 @pytest.mark.parametrize("model", list(RINGS))
 def test_a_preempted_request_does_not_report_its_own_work_as_a_hit(model):
     layout = Simulation(model=model).layout

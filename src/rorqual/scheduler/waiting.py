@@ -112,7 +112,7 @@ class WaitingQueue:
                 continue
             for follower in leader.followers.pop(length):
                 follower.leader = None
-                self._expect(follower, length if restored else 0)
+                self._expect(follower, length if restored else follower.expected_hit)
                 self.follow(follower, prefilling)
 
     def _will_restore(self, leader: Sequence, length: int) -> bool:
@@ -134,10 +134,15 @@ class WaitingQueue:
         return leader.scheduled >= (length if has_own_stop else leader.prefill_end)
 
     def _expect(self, sequence: Sequence, hit: int) -> None:
-        """Assumes the best: that it will hit at least so many tokens, and that running sequences hold their pages."""
+        """Assumes that it will hit at least so many tokens, and that running sequences hold the pages of those.
+
+        The rest of a longer hit is not assumed to be held. If it were, every request with the same system prompt would
+        make the waiter seem to fit, so it would be looked up again and never be seen as displaced.
+        """
         layout = self._allocator.layout
         sequence.expected_hit = max(sequence.expected_hit, hit)
-        sequence.pages_needed = layout.pages_for(sequence.length) - sequence.expected_hit // layout.block_size
+        unshared_pages = layout.pages_for(sequence.length) - hit // layout.block_size
+        sequence.pages_needed = min(sequence.pages_needed, unshared_pages)
 
     def _hash_after(self, sequence: Sequence, length: int) -> bytes | None:
         units = self._allocator.reusable_units(sequence)
