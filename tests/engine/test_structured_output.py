@@ -110,7 +110,16 @@ def test_a_bias_loses_to_the_grammar_and_limits_cut_it_short(llm):
     assert reply(logit_bias={EOS: 100, x: -100, y: 50, z: -100}) == ("yyyz", "stop")
     assert reply(logit_bias={x: 100}, max_tokens=2) == ("xx", "length")
     assert reply(logit_bias={x: 100}, stop_token_ids=[z]) == reply(logit_bias={x: 100}, stop="z") == ("xxx", "stop")
-    assert reply(THINKING, logit_bias={EOS: 100}) == ("", "stop")  # it ends in its reasoning, and so has no answer
+
+
+def test_only_a_reply_without_a_form_can_end_inside_its_reasoning(llm):
+    _, closer = llm.get_tokenizer().thinking_ids
+    [x] = llm.get_tokenizer().encode("x", False)
+    with_form = params(llm, {"regex": "x"}, logit_bias={EOS: 100, closer: 50})
+    budgeted = params(llm, {"regex": "x"}, logit_bias={EOS: 100, x: 50}, thinking_token_budget=3)
+    without_form = SamplingParams(logit_bias={EOS: 100}, thinking_token_budget=3)
+    outputs = llm.generate([THINKING] * 3, [with_form, budgeted, without_form], use_tqdm=False)
+    assert [output.outputs[0].token_ids for output in outputs] == [[closer, x, EOS], [x, x, x, closer, x, EOS], [EOS]]
 
 
 def chained(length):

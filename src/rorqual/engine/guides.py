@@ -1,5 +1,7 @@
 """Says which tokens each guided sequence may draw: the closer at its thinking budget, and then what its grammar allows.
 
+A reply that has a grammar cannot end inside its reasoning, which would leave it without the answer that was asked for.
+
 Masks depend on the tokens and drafts of the step before. Threads compute them during the next step's forward pass.
 
 Both gates fail closed. A guided sequence is paused from `add` until its first masks exist, and a watched row draws only
@@ -9,6 +11,7 @@ if its job has finished. Only a finished job that returns no masks means that ev
 import math
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,10 +64,9 @@ class Guide:
         self._length += len(tokens)
         return answer
 
-    def reasons_freely(self, drafts: list[int]) -> bool:
-        """In all of its next step."""
-        closer, budget = self.closer, self.budget
-        return self.reasons and closer not in drafts and (budget is None or self._length + len(drafts) < budget)
+    def needs_matcher(self, drafts: list[int]) -> bool:
+        """Whether its next step may reach its grammar. Otherwise its masks cost too little to be worth a thread."""
+        return self.grammar is not None and (not self.reasons or self.closer in drafts)
 
     def begin(self, compiled: Compiled | None) -> list[bytes]:
         """The masks of its first step, which cost no work on the grammar."""
@@ -75,13 +77,15 @@ class Guide:
         """A mask for each draw, up to the last that has any ban and that the drafts before it can reach."""
         self.busy_since, started = time.monotonic(), time.thread_time()
         masks: list[bytes] = []
-        free, reasons = b"\xff" * self._mask_bytes, self.reasons
+        reasons = self.reasons
+        free = _mask_without((), self._mask_bytes)
+        reasoning = _mask_without(tuple(self._compiled.eos_tokens), self._mask_bytes) if self._compiled else free
         ahead: list[int | None] = [*drafts, None]
         while reasons and ahead:
             draft, closer = ahead.pop(0), self.closer
             assert closer is not None
             forced = self.budget is not None and self._length + len(masks) >= self.budget
-            masks.append((1 << closer).to_bytes(self._mask_bytes, "little") if forced else free)
+            masks.append((1 << closer).to_bytes(self._mask_bytes, "little") if forced else reasoning)
             if (reasons := draft != closer) and forced:
                 break
         if self.grammar is not None and not reasons:
@@ -216,13 +220,11 @@ class Guides:
             drafts = sequence.drafts
             guide.ready = False
             self._unready.add(update.id)
-            if guide.reasons_freely(drafts):
-                guide.job = _NO_MASKS
-            elif guide.grammar is None:
-                guide.job = _finished(guide.follow(answer, drafts))
-            else:
+            if guide.needs_matcher(drafts):
                 threads = self._slow if guide.cpu_s > self._slow_above else self._masking
                 guide.job = threads.submit(guide.follow, answer, drafts)
+            else:
+                guide.job = _finished(guide.follow(answer, drafts))
 
     def rest(self) -> None:
         """For when nothing can run: waits briefly for a job that may change that."""
@@ -283,7 +285,12 @@ def _finished(masks: list[bytes]) -> Future[list[bytes]]:
     return job
 
 
-_NO_MASKS = _finished([])
+@cache
+def _mask_without(banned: tuple[int, ...], size: int) -> bytes:
+    mask = bytearray(b"\xff" * size)
+    for token in banned:
+        mask[token // 8] &= ~(1 << token % 8)
+    return bytes(mask)
 
 
 def _succeeded(job: Future[Any]) -> bool:
