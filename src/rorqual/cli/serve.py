@@ -28,7 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, metavar: str | None, meaning: str, **how: Any) -> None:
         default = getattr(ServerOptions(), flag.replace("-", "_"))
         meaning += f"; default: {default}" if default else ""
-        group.add_argument(f"--{flag}", metavar=metavar, help=meaning, default=argparse.SUPPRESS, **how)
+        if metavar:  # From Python 3.14, a switch refuses even None.
+            how["metavar"] = metavar
+        group.add_argument(f"--{flag}", help=meaning, default=argparse.SUPPRESS, **how)
 
     add("host", None, "address to listen on", type=_host)
     add("port", "N", "0 picks a free one", type=int)
