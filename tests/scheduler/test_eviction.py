@@ -126,6 +126,29 @@ def test_a_cache_with_room_for_each_document_and_one_snapshot_keeps_them_all(dry
 
 
 @both_models
+def test_documents_keep_their_snapshots_while_their_replies_run(dry_engine, model):
+    engine = dry_engine(model)
+    documents = [[-1 - index] * 40_020 for index in range(12)]
+    running = 7 * engine.layout.state_pages  # The rings of as many as run at once.
+    engine = dry_engine(model, pages=pages_for(engine, documents[:9], snapshots=1) + running)
+    for document in documents:
+        engine.add(document, 25)
+    engine.drain()
+    assert sum(map(engine.holds, documents)) >= 9
+
+
+@both_models
+def test_a_long_reply_to_a_short_question_does_not_supersede_its_document(dry_engine, model):
+    engine = dry_engine(model, tokens=150_000)
+    flood(engine, 4, length=30_000)
+    document = engine.text(20_000)
+    engine.ask(document)
+    engine.ask(document + engine.text(100), 300)
+    flood(engine, 2, length=30_000)
+    assert engine.holds(document + engine.text(1))
+
+
+@both_models
 def test_recomputed_pages_are_not_kept_twice(dry_engine, model):
     engine = dry_engine(model, tokens=200_000)
     document = engine.text(SNAPSHOT_INTERVAL - 100)
@@ -138,7 +161,8 @@ def test_recomputed_pages_are_not_kept_twice(dry_engine, model):
 
 @both_models
 @pytest.mark.parametrize(
-    ("reply", "growth", "keeps_reply"), [(30, 2500, True), (600, 700, True), (300, 2500, False), (20, 150, True)]
+    ("reply", "growth", "keeps_reply"),
+    [(30, 2500, True), (600, 700, True), (300, 2500, False), (20, 150, True), (150, 60, False)],
 )
 def test_conversations_hit_while_their_tokens_and_two_snapshots_each_fit(dry_engine, model, reply, growth, keeps_reply):
     rounds = 6

@@ -149,6 +149,20 @@ def test_prompts_that_arrive_together_prefill_their_common_part_once(model, budg
     assert [simulation.cached[number] for number in numbers[1:]] == [32] * 3
 
 
+def test_a_page_that_late_masks_will_rewrite_is_not_shared():
+    simulation = Simulation(model="plain", block=4, lateness=1)
+    simulation.is_late = lambda: False
+    prompt = [1, 2, 1]
+    first = simulation.add(prompt, 3)
+    simulation.step()
+    simulation.is_late = iter([False, True]).__next__  # It is not paused, and then its masks are late.
+    simulation.step()
+    simulation.is_late = lambda: False
+    simulation.add([*prompt, *simulation.outputs[first], 0], 2)
+    simulation.drain()
+    assert len(simulation.outputs[first]) == 3
+
+
 def test_a_long_prefill_starves_nobody():
     """Failure kind 14."""
     simulation = Simulation(budget=16)

@@ -18,7 +18,7 @@ from rorqual.scheduler.retention import Retention, record_continuation
 from rorqual.scheduler.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
-_ABOVE_ANY_VALUE = 1.001  # Only an entry that a waiting request will hit ranks higher.
+_ABOVE_ANY_VALUE = 1.001  # Only an entry that a waiting request will hit, or a running one has made, ranks higher.
 _MOST_OF_AN_ENTRY = 15 / 16
 
 
@@ -313,9 +313,13 @@ class Allocator:
         return CacheEntry(prefixes=prefixes) if any(prefix not in self.pool.snapshots for prefix in prefixes) else None
 
     def _computed_units(self, sequence: Sequence) -> int:
-        """Returns the number of units that are both committed and computed."""
+        """Returns the number of units that are both committed and computed.
+
+        The newest token of a reply does not count: if its masks are late, it is run again and rewrites its page.
+        """
         sequence.hash_units(self.unit)
-        return min(sequence.scheduled // self.unit, len(sequence.hashes))
+        settled = max(sequence.length - 1, sequence.prompt_length)
+        return min(sequence.scheduled, settled) // self.unit
 
     def _publish(self, sequence: Sequence) -> None:
         """Indexes the units that are both committed and computed."""

@@ -29,6 +29,7 @@ class CacheEntry:
     is_anchor: bool = False  # Requests are expected to resume from it. See `retention`.
     is_fork: bool = False  # Requests have parted here.
     continuations: tuple[bytes, ...] = ()  # The hashes of the first few different units that have followed it.
+    is_boosted: bool = False  # Its priority is raised while a running sequence holds its token pages.
     thrashes: bool = False  # Its priority is backdated. See `Eviction`.
 
 
@@ -65,18 +66,20 @@ class EvictionQueue:
             return math.log2(value) + self.now / self._half_life
         return math.log2(value * _BACKDATED_SHARE) + backdated_to / self._half_life
 
-    def update(self, entry: CacheEntry, value: float, backdated_to: int | None = None) -> None:
-        """Queues an entry that has just been used."""
+    def update(self, entry: CacheEntry, value: float, backdated_to: int | None = None, boost: float = 1.0) -> None:
+        """Queues an entry that has just been used. A `boost` multiplies its value until it is next used."""
         entry.value = value
         entry.last_used = self.now
         entry.thrashes = backdated_to is not None
-        entry.priority = self.priority(value, backdated_to)
+        entry.is_boosted = boost > 1
+        entry.priority = self.priority(value * boost, backdated_to)
         self.push(entry)
 
     def touch(self, entry: CacheEntry, awaited: bool) -> None:
         """Counts an entry as used now, at the value that it has."""
         entry.last_used = self.now
         entry.thrashes = False
+        entry.is_boosted = False
         entry.priority = self.priority(entry.value * _AWAITED_FACTOR if awaited else entry.value)
         self.push(entry)
 

@@ -20,7 +20,7 @@ from rorqual.scheduler.sequence import Sequence
 
 # Of an anchor's value. Filling the whole cache ages a document by a factor of 4, so these still go before it does.
 _INTERIOR_SHARE = 1 / 32
-# A request that adds less than this share to a prefix may be one question of several, so it supersedes no anchor.
+# A prompt that adds less than this share to a prefix may be one question of several, so it supersedes no anchor.
 _SMALL_ADDITION = 1 / 100
 _POPULAR = 3  # A fork with this many continuations is not superseded.
 
@@ -53,7 +53,7 @@ class Retention:
         """Makes each page that a sequence has published part of the longest-lived entry that needs it."""
         block_size = self.layout.block_size
         length = sequence.published * self.unit
-        valuations = self.revalue(pool, sequence, length) if self.keeps_snapshots else []
+        valuations = self.revalue(pool, sequence, length, leaving=True) if self.keeps_snapshots else []
 
         # Pages beyond the last snapshot restore nothing, unless the model needs no snapshots.
         tail = CacheEntry()
@@ -73,9 +73,13 @@ class Retention:
             pool.queue.remove(tail)
 
     def revalue(
-        self, pool: PagePool, sequence: Sequence, length: int, new: CacheEntry | None = None
+        self, pool: PagePool, sequence: Sequence, length: int, new: CacheEntry | None = None, leaving: bool = False
     ) -> list[Valuation]:
-        """Updates the priorities of the snapshots along its first `length` tokens, which a `new` one may end."""
+        """Updates the priorities of the snapshots along its first `length` tokens, which a `new` one may end.
+
+        Until it is `leaving`, it holds its token pages. Evicting an anchor of its prompt would then lose all those
+        tokens and free only the rings, so the anchor is ranked by the tokens that it saves for its rings alone.
+        """
         index = pool.snapshots
         ends = compress(range(self.unit, length + 1, self.unit), map(index.__contains__, sequence.hashes))
         snapshots: dict[CacheEntry, int] = {}
@@ -88,16 +92,19 @@ class Retention:
 
         prompt_end = None
         prompt_units = (sequence.prompt_length - 1) // self.unit
-        if 0 < prompt_units <= length // self.unit:
+        has_prompt = 0 < prompt_units <= length // self.unit
+        if has_prompt:
             prefix = sequence.hashes[prompt_units - 1]
             if prefix in index:
                 prompt_end = index[prefix][0]
         valuations = self._value_snapshots(sequence, snapshots, prompt_end)
-        for entry, _, value, is_anchor in valuations:
-            # Other sequences may have given it a higher priority. Only one that supersedes it lowers that.
-            superseded = entry.is_anchor and not is_anchor
-            if superseded or pool.queue.priority(value, sequence.backdated_to) >= entry.priority:
-                pool.queue.update(entry, value, sequence.backdated_to)
+        for entry, end, value, is_anchor in valuations:
+            pages_held = is_anchor and has_prompt and end <= sequence.prompt_length and not leaving
+            boost = 1 / (1 - value) if pages_held else 1.0  # This turns t / (t + rings) into t / rings.
+            # Other sequences may have given it a higher priority. Only the end of its role or its boost lowers that.
+            may_fall = (entry.is_anchor and not is_anchor) or (entry.is_boosted and leaving)
+            if may_fall or pool.queue.priority(value * boost, sequence.backdated_to) >= entry.priority:
+                pool.queue.update(entry, value, sequence.backdated_to, boost)
             entry.is_anchor = is_anchor
         return valuations
 
@@ -110,7 +117,8 @@ class Retention:
         # A conversation may fork in every turn, so it keeps two: the first is often a system prompt's.
         forks = [entry for entry in snapshots if entry.is_fork]
         anchors = {prompt_end, next(reversed(snapshots)), *forks[:1], *forks[-1:]}
-        nearby = (1 - _SMALL_ADDITION) * sequence.length
+        nearby = (1 - _SMALL_ADDITION) * sequence.prompt_length
+        nearly_all = (1 - _SMALL_ADDITION) * sequence.length
         inherited = sequence.cached_tokens
         spared = {entry for entry, end in snapshots.items() if entry.is_anchor and nearby <= end <= inherited} - anchors
         anchors |= spared
@@ -123,7 +131,8 @@ class Retention:
         for (entry, end), next_end in zip(snapshots.items(), next_ends, strict=True):
             if entry in anchors:
                 value = self._value_of(end - last_anchor, end - last_anchor, ring_pages)
-                if entry is prompt_end and spared:  # It saves little beside them, but must outlast interior snapshots.
+                # Beside spared anchors it saves little. It must outlast interior snapshots, but not a long reply's.
+                if entry is prompt_end and any(snapshots[each] >= nearly_all for each in spared):
                     value = max(value, 2 * _INTERIOR_SHARE)
                 last_anchor = end
             elif len(entry.continuations) == _POPULAR:

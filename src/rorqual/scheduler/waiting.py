@@ -10,7 +10,7 @@ from rorqual.scheduler.allocator import Allocator, Hit
 from rorqual.scheduler.sequence import Sequence
 
 LOOKAHEAD = 256  # Waiters that fit and may overtake one another.
-_SCANNED = 4096  # Waiters among which a step looks for those. It is the server's default limit on its queue.
+_SCANNED = 4096  # Waiters among which a step looks for those. It bounds a step's work under any queue.
 
 by_arrival = attrgetter("arrival")
 
