@@ -246,6 +246,16 @@ def test_drafts_leave_no_trace_in_a_grammar(models, lark):
             text += (new := drafts[: rng.randint(0, 4)])
 
 
+def test_rows_that_reason_share_one_mask(models):
+    """Masks are uploaded and sent to every rank in each step, and reasoning lasts for thousands of steps."""
+    core, sent = start(models["llama"][0]), []
+    masks = core.guides.masks
+    core.guides.masks = lambda watched: sent.append(masks(watched)) or sent[-1]
+    runs = generate(core, [[5], [6], [7]], 4, guidance=Guidance(LARK, CLOSE), logit_bias={EOS: 100.0, 9: 50.0})
+    assert [run.tokens for run in runs] == [[9] * 4] * 3
+    assert {len(each.by_row) for each in sent} == {1}
+
+
 def test_a_step_is_guided_only_when_it_must_be(models):
     core, asked = start(models["llama"][0], async_scheduling=True), []
     masks = core.guides.masks

@@ -196,12 +196,17 @@ class Guides:
         jobs = [guide.job for guide in guides.values() if guide.job]
         wait(jobs, LONGEST_S if self._patience is None else self._patience + _USUAL_S * len(jobs))
         masks = Masks()
+        owners: dict[tuple[int, ...], int] = {}  # the first row that has these very objects as its masks
         for row, guide in guides.items():
             if guide.job is None or not _succeeded(guide.job):
                 masks.late.append(row)
                 guide.cpu_s = math.inf
             elif bits := guide.job.result():
-                masks.by_row[row] = bits
+                owner = owners.setdefault(tuple(map(id, bits)), row)
+                if owner == row:
+                    masks.by_row[row] = bits
+                else:
+                    masks.same_as[row] = owner
         return masks
 
     def advance(self, updates: list[Update]) -> None:

@@ -33,10 +33,12 @@ class Rows:
             torch.zeros(sequences * (1 + drafts), -(-vocab_size // 32), dtype=torch.int32, device=device),
         )
 
-    def restrict(self, masks: Mapping[int, list[bytes]]) -> None:
-        """By row, for its first draws. They hold until `unrestrict`."""
+    def restrict(self, masks: Mapping[int, list[bytes]], same_as: Mapping[int, int] | None = None) -> None:
+        """By row, for its first draws. A row in `same_as` uses another's. They hold until `unrestrict`."""
         masked, counts = np.zeros(self.sampler.masked.shape, np.int32), np.array([*map(len, masks.values())])
         masked[list(masks)] = np.stack((counts.cumsum() - counts, counts), 1)
+        if same_as:
+            masked[list(same_as)] = masked[list(same_as.values())]
         bits = np.frombuffer(bytearray().join(chain(*masks.values())), np.int32).reshape(counts.sum(), -1)
         self.sampler.masked.copy_(staged(masked, self.device), non_blocking=True)
         self.sampler.masks[: len(bits)].copy_(staged(bits, self.device), non_blocking=True)

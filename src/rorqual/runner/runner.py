@@ -182,7 +182,7 @@ class Runner:
         def between() -> list[Chunk] | None:
             masks = ask()
             if masks.by_row:
-                rows.restrict(masks.by_row)
+                rows.restrict(masks.by_row, masks.same_as)
             if not masks.late:
                 return None
             rows.take_back(masks.late)

@@ -56,6 +56,7 @@ class Masks(msgspec.Struct, frozen=True, array_like=True):
 
     by_row: dict[int, list[bytes]] = {}  # for a row's first draws, a bit for each token that is allowed
     late: list[int] = []  # rows that draw nothing, and will feed the same tokens again
+    same_as: dict[int, int] = {}  # rows that use the masks of a row in `by_row`, as most rows that reason do
 
 
 class Result(msgspec.Struct, frozen=True, array_like=True):
