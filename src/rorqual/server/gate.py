@@ -44,7 +44,7 @@ class Gate:
         await (self._with_body if has_body else self._app)(scope, receive, counted)
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        VISIT.set(visit := Visit(time.monotonic(), scope.get(KEY_INDEX, 0)))
+        VISIT.set(visit := Visit(time.monotonic(), key_index=scope.get(KEY_INDEX, 0)))
         self.in_flight += 1
         try:
             try:

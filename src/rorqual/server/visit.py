@@ -15,8 +15,8 @@ _Result = TypeVar("_Result")
 @dataclass
 class Visit:
     arrived: float  # in `time.monotonic` seconds
-    key_index: int = 0  # of its API key, among the server's
     body_bytes: int = 0
+    key_index: int = 0  # of its API key, among the server's
 
 
 VISIT: ContextVar[Visit] = ContextVar("visit")
