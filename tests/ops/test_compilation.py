@@ -48,6 +48,7 @@ def compiled_for(capability, engines):
     return {kernel["name"] for kernel in compiled}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
     options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
