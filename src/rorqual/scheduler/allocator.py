@@ -309,7 +309,7 @@ class Allocator:
         """Returns an entry for the committed prefixes to which its rings can rewind, unless all have a snapshot."""
         shortest = max(sequence.scheduled - self.layout.rewind, sequence.hit, 1)
         units = self._computed_units(sequence)
-        prefixes = sequence.hashes[(shortest - 1) // self.unit : units]
+        prefixes = list(sequence.hashes[(shortest - 1) // self.unit : units])
         return CacheEntry(prefixes=prefixes) if any(prefix not in self.pool.snapshots for prefix in prefixes) else None
 
     def _computed_units(self, sequence: Sequence) -> int:

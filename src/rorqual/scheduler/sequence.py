@@ -12,9 +12,10 @@ from rorqual.scheduler.messages import NewSequence, Sampling, TokenLogprobs
 class SharedPrompt:
     """What the `n` choices of a request have in common."""
 
-    tokens: "array[int]"  # A tenth of the size of a list, and garbage collection need not walk it.
+    # The tokens and hashes are not lists, which every garbage collection would walk while a step is being planned.
+    tokens: "array[int]"
     salt: bytes
-    hashes: list[bytes] = field(default_factory=list)
+    hashes: tuple[bytes, ...] = ()
     cached_tokens: int | None = None  # The prefix hit of the first choice to be admitted, at its first admission.
 
     @classmethod
@@ -30,8 +31,8 @@ class Sequence:
     prompt: SharedPrompt
     prompt_length: int
     sampling: Sampling
-    # hashes[i] names the salt and the first i + 1 units. This is the prompt's own list until output extends it.
-    hashes: list[bytes]
+    # hashes[i] names the salt and the first i + 1 units. This is the prompt's tuple until output extends it.
+    hashes: tuple[bytes, ...] | list[bytes]
     output: list[int] = field(default_factory=list)  # committed tokens
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     epoch: int = 0  # grows when it loses its row, which voids the results still in flight
@@ -108,20 +109,30 @@ class Sequence:
         output = self.output[max(start - self.prompt_length, 0) : max(end - self.prompt_length, 0)]
         return self.prompt.tokens[start:end] + array("i", output)
 
-    def common_units(self, other: "Sequence", most: int) -> int:
-        """Hashes are chained, so they agree up to some unit and never after."""
-        units = range(min(most, len(self.hashes), len(other.hashes)))
-        return bisect_left(units, True, key=lambda unit: self.hashes[unit] != other.hashes[unit])
+    def common_units(self, other: "Sequence", most: int, guess: int = 0) -> int:
+        """Hashes are chained, so they agree up to some unit and never after. A right `guess` spares the search."""
+        ours = self.hashes
+        theirs = other.hashes
+        most = min(most, len(ours), len(theirs))
+        agrees_so_far = 0 < guess <= most and ours[guess - 1] == theirs[guess - 1]
+        if agrees_so_far and (guess == most or ours[guess] != theirs[guess]):
+            return guess
+        return bisect_left(range(most), True, key=lambda unit: ours[unit] != theirs[unit])
 
     def hash_units(self, unit: int) -> None:
         start = len(self.hashes) * unit
         end = self.length // unit * unit
         if start >= end:
             return
-        if end > self.prompt_length and self.hashes is self.prompt.hashes:
-            self.hashes = self.hashes[:]
         tokens = self.tokens(start, end)
         digest = self.hashes[-1] if self.hashes else self.prompt.salt
+        digests = []
         for offset in range(0, len(tokens), unit):
             digest = sha256(digest + tokens[offset : offset + unit].tobytes()).digest()
-            self.hashes.append(digest)
+            digests.append(digest)
+        if not self.output:
+            self.prompt.hashes = self.hashes = tuple(digests)
+        elif isinstance(self.hashes, tuple):
+            self.hashes = [*self.hashes, *digests]
+        else:
+            self.hashes += digests

@@ -80,7 +80,9 @@ class WaitingQueue:
         for leader in prefilling:
             if len(leader.hashes) <= first or leader.hashes[first] != sequence.hashes[first]:
                 continue
-            common = sequence.common_units(leader, units) * allocator.unit
+            # Followers mostly part from their leader at one place, such as a document's end.
+            guess = next(reversed(leader.followers), 0) // allocator.unit
+            common = sequence.common_units(leader, units, guess) * allocator.unit
             if common > max(allocator.replay, leader.hit) and self._will_restore(leader, common):
                 sequence.leader = leader
                 sequence.awaited_length = common
