@@ -90,7 +90,9 @@ class AdmissionPolicy:
         if 2 * len(self._brief) * self._allocator.layout.state_pages < pool.size or not self._is_brief(waiter):
             return False
         # The margin lets each of them grow by a page.
-        return not pool.make_room(waiter.pages_needed + len(self._brief), pool.queue.priority(_BRIEF_SHARE))
+        has_room = pool.make_room(waiter.pages_needed + len(self._brief), pool.queue.priority(_BRIEF_SHARE))
+        has_valuable_prefix = pool.free < pool.available
+        return has_valuable_prefix and not has_room
 
     def note_admission(self, sequence: Sequence) -> None:
         if self._is_brief(sequence):
