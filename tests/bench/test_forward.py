@@ -138,6 +138,7 @@ def test_a_sweep_with_its_plot_and_profiles(bench, llama, tmp_path):
     assert main(["bench", "compare", *[str(tmp_path / "out" / "results.json")] * 2]) == 0
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun(llama, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["-m", "rorqual", "bench", "forward", llama, "--case=2*1@9", "--device=cpu", *SMALL]

@@ -60,6 +60,7 @@ def test_outputs_keep_their_bits(tmp_path, model):
         assert (experts.hits > 0) == (experts.cached > 0) == (layers > 1)
 
 
+@pytest.mark.slow
 def test_each_rank_caches_its_own_experts(tmp_path):
     folder = c.write_deepseek(tmp_path, **MANY)
     options = {

@@ -135,6 +135,7 @@ def test_the_host_memory_that_is_missing_is_that_of_all_ranks(run, golden):
     assert "but 20.00 GiB is available" in fault(20) and fault(20 + missing - 0.1) and not fault(20 + missing + 0.01)
 
 
+@pytest.mark.slow
 def test_the_split_can_be_chosen_and_says_what_is_missing(run, golden, golden_v41):
     def plan(**options):
         return run(golden / "real", "--json", **{"gpu_memory": "80G", "max_num_seqs": 8} | options)

@@ -54,6 +54,7 @@ def failed(rows):
     return [title for title, row in rows.items() if row.startswith("FAIL")]
 
 
+@pytest.mark.slow
 def test_a_trained_model_passes_until_its_prefix_cache_is_broken(check, tmp_path):
     try:
         folder = resolve_model(EngineConfig())

@@ -23,7 +23,7 @@ def pages_for(folder, tokens, count=1, **options):
     return count * layout.pages_for(tokens) * layout.page_bytes
 
 
-@pytest.mark.parametrize("chunk", [1, 3, 127, 128, 129, 300])
+@pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 3, 127, 128, 129, 300])
 def test_state_survives_chunk_and_group_edges(family, chunk):
     """Failure kind 4. Decoding passes the next edge of a group of 4, and from 127 and 255 that of a group of 128."""
     core = poison(start(family, max_num_batched_tokens=chunk, max_num_seqs=1, enable_prefix_caching=False))
@@ -82,7 +82,7 @@ def test_nan_in_free_memory_stays_there(family, quantized, enforce_eager):
     assert run.logprobs.isfinite().all() and torch.equal(run.logprobs, expected.logprobs)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_pool_barely_big_enough_for_one(family, overlap):
     """Failure kind 13: it resumes from its own prefix, with others queued behind it."""
     options = {"max_model_len": 256, "async_scheduling": overlap, "max_num_batched_tokens": 90}

@@ -180,6 +180,7 @@ def test_nor_does_a_real_drafter_without_a_seed_of_the_callers(models, name):
     assert core.stats().speculation.accepted[0]
 
 
+@pytest.mark.slow
 def test_nor_do_two_ranks(models, plain):
     folder, method = models["v4"]
     core = start(

@@ -167,11 +167,12 @@ def test_closing_ends_the_ranks_and_every_thread(v41):
     generate(warm := start(v41, device="cpu"), [[5, 6]], 2)  # torch keeps its own pools for good.
     warm.close()
     before = {thread.id for thread in psutil.Process().threads()}
+    earlier = set(threading.enumerate())  # Other tests leave engines open.
     core = start(v41, tensor_parallel_size=2, device="cpu")
     core.runner.prefetcher.lookup._cold = True
     generate(core, [random_prompt(40)], 2)
     [follower] = followers()
     core.close()
     assert not follower.is_running()
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rorqual")]
+    assert set(threading.enumerate()) <= earlier
     eventually(lambda: {thread.id for thread in psutil.Process().threads()} <= before)  # gloo's too

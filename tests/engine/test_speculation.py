@@ -46,7 +46,7 @@ def keep_final_state(core):
 CASES = [("llama-ngram", 3), ("v4-mtp", 1), ("v4-dspark", 5), ("v41-dspark", 3), ("v41-ngram", 9)]
 
 
-@pytest.mark.parametrize(("name", "drafts"), CASES)
+@pytest.mark.parametrize(("name", "drafts"), [*CASES[:-1], pytest.param(*CASES[-1], marks=pytest.mark.slow)])
 def test_every_acceptance_count_at_every_offset(monkeypatch, drafted, name, drafts):
     """Failure kinds 6 and 7. Replies cross the end of a 128-token run, and each ring wraps."""
     (folder, method), length = drafted[name], 230 if ON_GPU else 75

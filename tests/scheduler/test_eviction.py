@@ -16,7 +16,7 @@ from benchmarks.scheduler import (
 )
 from rorqual.scheduler.allocator import SNAPSHOT_INTERVAL
 
-both_models = pytest.mark.parametrize("model", ["v4", "v4.1"])
+both_models = pytest.mark.parametrize("model", ["v4", pytest.param("v4.1", marks=pytest.mark.slow)])
 full_size = pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1"])
 
 
@@ -188,7 +188,7 @@ def test_conversations_that_are_admitted_in_one_step_replace_their_snapshots(dry
             conversation += engine.text(256)
 
 
-@pytest.mark.parametrize("model", ["v4", "v4.1", "v4.1-replay"])
+@pytest.mark.parametrize("model", ["v4", pytest.param("v4.1", marks=pytest.mark.slow), "v4.1-replay"])
 @pytest.mark.parametrize(
     ("fitting", "whole"),
     [(11, 9), pytest.param(9, 7, marks=pytest.mark.slow), pytest.param(6, 4, marks=pytest.mark.slow)],
