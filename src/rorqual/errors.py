@@ -13,7 +13,7 @@ _GPU_TEXT = re.compile(r"(?i:cuda).*out of memory|CUDA_ERROR_OUT_OF_MEMORY|CU\w+
 # The dynamic loader words a refused mapping like this. Without a ulimit, the usual cause is a noexec mount.
 _LIBRARY_TEXT = re.compile(r"failed to map segment from shared object|cannot map zero-fill pages")
 _ULIMITS = {"-d": resource.RLIMIT_DATA, "-v": resource.RLIMIT_AS}
-_GENERAL_REMEDY = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
+GENERAL_REMEDY = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
 
 
 class RorqualError(Exception):
@@ -66,7 +66,7 @@ def describe(error: Exception) -> str:
     if shortage and importing:
         return f"{shortage} while importing libraries, which no setting shrinks: free some{ulimit_advice()}"
     if shortage:
-        return f"{shortage}: {_GENERAL_REMEDY}{ulimit_advice()}"
+        return f"{shortage}: {GENERAL_REMEDY}{ulimit_advice()}"
     line = f"{type(error).__name__}: {one_line(error)}"
     if importing and ulimit_advice():  # An extension module that is refused memory can fail in any way.
         return f"{line}; perhaps out of host memory while importing libraries: free some{ulimit_advice()}"

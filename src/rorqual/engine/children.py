@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from rorqual.errors import ulimit_advice
+from rorqual.errors import GENERAL_REMEDY, ulimit_advice
 
 # A killed process cannot end while it waits for a dead disk or driver, so no wait for one is longer than this.
 EXIT_S = 2.0
@@ -33,8 +33,7 @@ def describe_exit(status: int) -> str:
         words = f"its process got signal {-status} ({signal.strsignal(-status)})"
     # The kernel kills a process that fills memory. Under a ulimit, native libraries exit or abort by themselves.
     if status == -signal.SIGKILL or (status and ulimit_advice()):
-        remedy = f"lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs{ulimit_advice()}"
-        return f"{words}, perhaps for lack of host memory: {remedy}"
+        return f"{words}, perhaps for lack of host memory: {GENERAL_REMEDY}{ulimit_advice()}"
     return words
 
 

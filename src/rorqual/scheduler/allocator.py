@@ -19,7 +19,7 @@ from rorqual.scheduler.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
 _ABOVE_ANY_VALUE = 1.001  # Only an entry that a waiting request will hit, or a running one has made, ranks higher.
-_MOST_OF_AN_ENTRY = 15 / 16
+_MOST_OF_AN_ENTRY = 15 / 16  # A hit counts as a use of an entry only if it covers this share of its token pages.
 
 
 class Hit(NamedTuple):
@@ -94,7 +94,9 @@ class Allocator:
             length = next(compress(range(matched, 0, -self.unit), has_snapshot), 0)
             rings = self._snapshot_at(sequence, length).ring_pages if length else []
         else:
-            length = matched = matched if matched > self.replay else 0
+            if matched <= self.replay:  # All of it would be run again.
+                matched = 0
+            length = matched
         whole = length // block_size
         partial = pages[whole : whole + 1] if length % block_size else []
         return Hit(length=length, matched=matched, whole_pages=pages[:whole], pages_to_copy=rings + partial)
