@@ -13,7 +13,7 @@ from pathlib import Path
 from rorqual.bench.forward.measure import Bench
 from rorqual.bench.forward.options import Options, Sizing
 from rorqual.bench.forward.report import Report
-from rorqual.bench.forward.scene import Scene
+from rorqual.bench.forward.synthetic_batch import Scene
 from rorqual.bench.forward.timing import ExactStep
 from rorqual.bench.shapes import BenchCase, parse_case
 from rorqual.config import EngineConfig

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from rorqual import SamplingParams
-from rorqual.engine.guidance import GuidanceFactory
-from rorqual.text.grammar import check, new_matcher, vocabulary
+from rorqual.frontend.constraints import GuidanceFactory
+from rorqual.text.grammar.matcher import check, new_matcher, vocabulary
 from rorqual.text.tokenizer import Tokenizer
 
 TEXT = "The rorquals are the largest group of baleen whales, with nine living species. " * 3

@@ -26,7 +26,7 @@ import psutil
 import tokenizers
 
 from rorqual.config import DEFAULT_MODEL, EngineConfig
-from rorqual.engine import frames
+from rorqual.engine import messages as frames
 from rorqual.scheduler.messages import Acceptance, Limits, Load, Stats, Update
 
 PASSAGE = """The cache keeps a prefix for as long as its pages are free, so I should check `evict` first.

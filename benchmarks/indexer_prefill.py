@@ -12,19 +12,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rorqual.batch.batch import Batch, Outline
+from rorqual.batch.host_metadata import Spans
 from rorqual.bench.saving import ResultFile
 from rorqual.config import EngineConfig
-from rorqual.ops.batch import Batch, Outline
+from rorqual.device.transfer import upload_parts
+from rorqual.kv_cache.region import Format, Region
 from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
-from rorqual.ops.region import Format, Region
-from rorqual.ops.spans import Spans
-from rorqual.ops.transfer import upload_parts
 from rorqual.parallel.group import Group
-from rorqual.parallel.place import deal
+from rorqual.parallel.rank import deal
 from rorqual.runner.graphs import capturing
-from rorqual.runner.indexing import Indexing
+from rorqual.runner.indexer_plan import Indexing
 from rorqual.runner.inputs import Feed, pack_feed
-from rorqual.scheduler.plan import Chunk
+from rorqual.scheduler.output import Chunk
 
 MODELS = {"V4": (4, 64), "V4.1": (1, 32)}  # tokens to a key, and heads
 REQUESTS, ROWS, CONTEXTS, RANKS = (1, 4, 16), (512, 2048, 8192), (8 << 10, 32 << 10, 128 << 10, 1 << 20), (1, 4)

@@ -17,7 +17,7 @@ import torch
 
 from rorqual.config import EngineConfig
 from rorqual.engine.core import EngineCore
-from rorqual.models.deepseek import layers
+from rorqual.models.layers import moe as layers
 from rorqual.scheduler.messages import NewSequence, Sampling
 
 CONTEXT = 8192

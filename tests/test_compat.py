@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from rorqual import LLM, SamplingParams, compat
-from rorqual.cli.carried import carry_over
+from rorqual.cli.compat import carry_over
 from rorqual.cli.flags import engine_config, normalized
 from rorqual.cli.main import build_parser
 from rorqual.config import EngineConfig
-from rorqual.engine import llm
 from rorqual.errors import ConfigError, RequestError
+from rorqual.frontend import llm
 from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
 from tests.support.servers import write_chat_model
 

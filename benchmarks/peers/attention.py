@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
-from rorqual.ops.latents import decode_records, encode_records, record_stride
-from rorqual.ops.region import Format, Region, round_up
+from rorqual.kv_cache.region import Format, Region
+from rorqual.ops.kv_records import decode_records, encode_records
+from rorqual.ops.kv_records.reference import record_stride
 from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
+from rorqual.sizes import round_up
 
 from .inputs import PAGE, PICKS, PROMPT, SETS, WINDOW, WORKSPACE_FLOATS, checked_rows, paged, step, worst_row
 from .timing import BF16_FLOPS, BYTES_PER_S, Case, Entrant

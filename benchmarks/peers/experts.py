@@ -11,10 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import silu
 
-from rorqual.ops.experts import expert_linear, group_by_expert, sum_experts, swiglu
-from rorqual.ops.formats import decode_fp4, unpack_nibbles
-from rorqual.ops.linear import quantize
-from rorqual.ops.matrix import Matrix, fp4_matrix, stacked
+from rorqual.ops.common.formats import decode_fp4, unpack_nibbles
+from rorqual.ops.linear import Matrix, fp4_matrix, quantize, stacked
+from rorqual.ops.moe import expert_linear, group_by_expert, sum_experts, swiglu
 
 from .inputs import PROMPT, SETS, checked_rows, worst_row
 from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from rorqual.ops.formats import decode_fp4, encode_fp4, pack_nibbles
+from rorqual.kv_cache.region import Format
+from rorqual.ops.common.formats import decode_fp4, encode_fp4, pack_nibbles
 from rorqual.ops.indexer import Indexer, pick_entries
-from rorqual.ops.region import Format
 
 from .inputs import PAGE, PICKS, PROMPT, SETS, WORKSPACE_FLOATS, checked_rows, paged, step
 from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant

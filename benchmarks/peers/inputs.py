@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.ops.batch import Batch, Outline
-from rorqual.ops.region import Format, Region
-from rorqual.ops.spans import Spans
-from rorqual.ops.transfer import upload_parts
+from rorqual.batch.batch import Batch, Outline
+from rorqual.batch.host_metadata import Spans
+from rorqual.device.transfer import upload_parts
+from rorqual.kv_cache.region import Format, Region
 from rorqual.runner.inputs import Feed, pack_feed
-from rorqual.scheduler.plan import Chunk
+from rorqual.scheduler.output import Chunk
 
 PROMPT, PICKS, WINDOW, PAGE = 8192, 512, 128, 64
 LONGEST = 1 << 20  # a decode's graph is launched for this context, whatever its own

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from rorqual.ops.linear import linear, quantize
-from rorqual.ops.matrix import Matrix
+from rorqual.ops.linear import Matrix, linear, quantize
 
 from .inputs import PROMPT, SETS, checked_rows, worst_row
 from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from rorqual.version import __version__
 
 if TYPE_CHECKING:
-    from rorqual.engine.llm import LLM
-    from rorqual.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from rorqual.engine.sampling_params import SamplingParams, StructuredOutputsParams
+    from rorqual.frontend.llm import LLM
+    from rorqual.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from rorqual.frontend.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -34,7 +34,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rorqual' has no attribute {name!r}")
-    return getattr(import_module(f"rorqual.engine.{_HOMES[name]}"), name)
+    return getattr(import_module(f"rorqual.frontend.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

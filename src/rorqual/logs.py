@@ -2,14 +2,7 @@
 
 import logging
 
-# C0, C1, Unicode's line breaks, and its overrides of direction.
-_CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A)]
-_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS}
-
-
-def escaped(text: str, keep: str = "") -> str:
-    """Text that cannot move a terminal's cursor or start a line: controls become `\\x1b` and the like."""
-    return text.translate({code: escape for code, escape in _ESCAPES.items() if chr(code) not in keep})
+from rorqual.escaping import escaped
 
 
 class _Formatter(logging.Formatter):

@@ -20,3 +20,11 @@ def in_units(count: int) -> str:
         if count >> shift > 0:
             return f"{count / (1 << shift):.2f} {unit}"
     return f"{max(count, 0)} bytes"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)

@@ -18,7 +18,7 @@ from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError
 from rorqual.models.loader import Loader
 from rorqual.parallel.mesh import connect
-from rorqual.parallel.place import Venue
+from rorqual.parallel.rendezvous import Venue
 from tests.support.checkpoints import DEEPSEEK, V41, rewrite, write_checkpoint, write_config
 
 EXPERT = "layers.2.ffn.experts.4.w2.weight"

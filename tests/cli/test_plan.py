@@ -7,10 +7,10 @@ import torch
 from rorqual.cli.main import main
 from rorqual.config import EngineConfig
 from rorqual.models.loader import Loader
-from rorqual.runner.settings import settle
-from rorqual.scheduler.allocator import Allocator
+from rorqual.runner.resolved_config import settle
+from rorqual.scheduler.kv_cache_manager import Allocator
 from rorqual.scheduler.messages import NewSequence, Sampling
-from rorqual.scheduler.plan import Plan
+from rorqual.scheduler.output import Plan
 from rorqual.scheduler.sequence import Sequence
 from tests.support.driving import start
 

@@ -8,12 +8,12 @@ import torch
 
 from rorqual.cli.main import main
 from rorqual.config import EngineConfig
-from rorqual.engine.planning import plan_capacity
+from rorqual.engine.capacity import plan_capacity
 from rorqual.engine.preflight import check_engine
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.models.loader import Loader
 from rorqual.parallel.mesh import Mesh
-from rorqual.runner import settings
+from rorqual.runner import resolved_config as settings
 from rorqual.runner.startup import start_runner
 from tests.support.driving import start
 from tests.support.fake_gpu import GIB, fake_gpus, gpu

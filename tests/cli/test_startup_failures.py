@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.models.loader import read_architecture
-from rorqual.runner.settings import find_device
+from rorqual.runner.resolved_config import find_device
 from rorqual.server import launch
 from rorqual.server.options import ServerOptions
 from tests.support.checkpoints import DEEPSEEK, QUANTIZED

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rorqual.ops import dispatch
+from rorqual.ops.common import dispatch
 from tests.support.driving import (
     EXHAUSTIVE,
     Driver,

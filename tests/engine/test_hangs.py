@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 from rorqual.config import EngineConfig
-from rorqual.engine import link, process, watchdog
-from rorqual.engine.process import WorkerProcess
+from rorqual.engine import core_process as process
+from rorqual.engine import watchdog
+from rorqual.engine.core_process import WorkerProcess
+from rorqual.engine.executor import connection as link
 from rorqual.errors import EngineError
 from tests.support.driving import generate, random_prompt, start
 from tests.support.servers import eventually, has_ended, serving
@@ -26,7 +28,12 @@ PAST_THE_LIMIT_S = 25
 def fault(kind, rank, **variables):
     """The environment variables that plant it."""
     path = os.pathsep.join(filter(None, (str(FAULTS), os.environ.get("PYTHONPATH"))))
-    return {"PYTHONPATH": path, "FAULT_KIND": kind, "FAULT_PROCESS": "follower" if rank else "worker", **variables}
+    return {
+        "PYTHONPATH": path,
+        "FAULT_KIND": kind,
+        "FAULT_PROCESS": "executor.worker" if rank else "core_main",
+        **variables,
+    }
 
 
 def ranks_of(server):
@@ -35,7 +42,7 @@ def ranks_of(server):
 
 def followers():
     children = (child for child in psutil.Process().children() if not has_ended(child))
-    return [child for child in children if "engine.follower" in str(child.cmdline())]
+    return [child for child in children if "engine.executor.worker" in str(child.cmdline())]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rorqual.ops import dispatch
+from rorqual.ops.common import dispatch
 from tests.support.checkpoints import DEEPSEEK, write_deepseek
 from tests.support.driving import Driver, random_prompt, start
 

@@ -5,7 +5,7 @@ import torch
 
 from rorqual import LLM, SamplingParams
 from rorqual.errors import ConfigError
-from rorqual.ops.pages import planes
+from rorqual.ops.kv_records import planes
 from tests.support.checkpoints import drafting
 from tests.support.drafts import assert_same, serve, with_script
 from tests.support.driving import (

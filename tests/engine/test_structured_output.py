@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from rorqual import LLM, SamplingParams, StructuredOutputsParams
-from rorqual.engine.prompts import Prompt
-from rorqual.engine.requests import RequestFactory
 from rorqual.errors import CheckpointError, RequestError
+from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.prompts import Prompt
 from rorqual.scheduler.messages import Limits
-from rorqual.text import grammar_trials
+from rorqual.text.grammar import validator as grammar_trials
 from rorqual.text.tokenizer import Tokenizer
 from tests.support.checkpoints import drafting, write_llama
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_deepseek_tokenizer, write_tokenizer

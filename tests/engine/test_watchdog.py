@@ -13,14 +13,17 @@ import torch
 
 from rorqual import heartbeat
 from rorqual.config import EngineConfig
+from rorqual.device import progress_events as milestones
 from rorqual.engine import core as core_module
-from rorqual.engine import link, process, watchdog
-from rorqual.engine.frames import Alive
+from rorqual.engine import core_process as process
+from rorqual.engine import watchdog
+from rorqual.engine.executor import connection as link
+from rorqual.engine.messages import Alive
 from rorqual.engine.watchdog import HANG_S, TICK_S, Activity, DeviceProbe, Watchdog
 from rorqual.errors import ConfigError
 from rorqual.models.deepseek_v41 import engram
-from rorqual.ops import linear, milestones
-from rorqual.ops.matrix import Matrix
+from rorqual.ops.linear import Matrix
+from rorqual.ops.linear import reference as linear
 from rorqual.runner.startup import start_runner
 from tests.support.driving import generate, random_prompt, start
 

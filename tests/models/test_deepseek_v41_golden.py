@@ -11,11 +11,10 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.torch import load_file, save_file
 
-from rorqual.models.deepseek import layers
 from rorqual.models.deepseek_v41 import model as v41
-from rorqual.ops import formats
-from rorqual.ops.latents import decode_records
-from rorqual.ops.pages import read_records
+from rorqual.models.layers import moe as layers
+from rorqual.ops.common import formats
+from rorqual.ops.kv_records import decode_records, read_records
 from tests.support import driving
 from tests.support.driving import generate, poison, start
 from tests.support.recording import CHUNKS, Recorder, feed

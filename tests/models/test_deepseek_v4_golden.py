@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek import layers
 from rorqual.models.deepseek_v4 import model as v4
+from rorqual.models.layers import moe as layers
 from tests.support.driving import start
 from tests.support.recording import CHUNKS, Recorder, errors, feed
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek import layers
-from rorqual.models.deepseek.drafters import DSpark
 from rorqual.models.deepseek_v41 import model as v41
+from rorqual.models.drafters.dspark import DSpark
+from rorqual.models.layers import moe as layers
 from rorqual.runner import step
 from tests.support.checkpoints import drafting
 from tests.support.driving import DEVICE, generate, poison, start

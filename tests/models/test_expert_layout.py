@@ -7,11 +7,11 @@ import torch
 
 from rorqual.checkpoint.manifest import FP4, matrix_specs, resident_bytes
 from rorqual.config import EngineConfig
-from rorqual.engine.planning import plan_capacity
+from rorqual.engine.capacity import plan_capacity
 from rorqual.errors import ConfigError
 from rorqual.models.config_file import read_architecture
 from rorqual.models.loader import Loader
-from rorqual.ops.matrix import fp4_matrix
+from rorqual.ops.linear import fp4_matrix
 from tests.support.checkpoints import DEEPSEEK, QUANTIZED, drafting, write_config
 
 

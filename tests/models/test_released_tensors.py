@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from rorqual.cache.layout import lay_out
 from rorqual.checkpoint.manifest import Header, check_headers
 from rorqual.checkpoint.weights import Weights
+from rorqual.kv_cache.layout import lay_out
 from rorqual.models.config_file import read_architecture
 from tests.support.checkpoints import meta_tensor
 

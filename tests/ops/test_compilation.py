@@ -13,7 +13,7 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
-from rorqual.ops import dispatch
+from rorqual.ops.common import dispatch
 from tests.support.checkpoints import (
     DEEPSEEK,
     DSPARK,
@@ -61,7 +61,7 @@ def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
         options | more | {"model": str(write_config(tmp_path / str(n), config))}
         for n, (config, more) in enumerate(models)
     ]
-    sources = (Path(dispatch.__file__).parent / "kernels").rglob("*.py")
+    sources = Path(dispatch.__file__).parents[1].rglob("*.py")
     launched = {name for file in sources for name in re.findall(r"\blaunch\(\s*(_\w+)", file.read_text())}
     absent = {"_attend", "_score_singly"} if capability == 90 else HOPPER_KERNELS
     assert compiled_for(capability, engines) == launched - absent
@@ -85,7 +85,7 @@ def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, referenc
 
 def test_a_compilation_that_has_finished_may_have_no_future(kernels):
     """Triton 3.9 can hand one back for a later launch."""
-    from rorqual.ops.kernels.launch import compile_only, launch
+    from rorqual.ops.common.launch import compile_only, launch
 
     finished = Mock(future=None)
     with patch("triton.runtime.driver", Mock()), compile_only() as compiled:
@@ -97,7 +97,7 @@ def test_threads_can_parse_kernels_at_once(kernels):
     """A collection's callback lets another thread in halfway through, as any finaliser may while kernels compile."""
     import triton
 
-    import_module("rorqual.ops.kernels.launch")
+    import_module("rorqual.ops.common.launch")
     function, threshold = triton.runtime.jit.JITCallable(compiled_for), gc.get_threshold()
 
     def parsed(depth):
@@ -116,7 +116,7 @@ def test_threads_can_parse_kernels_at_once(kernels):
 @pytest.mark.parametrize("name", ["llama-ngram", "v4-mtp", "v4-dspark", "v41-dspark"])
 def test_a_rehearsal_survives_kernels_that_write_nothing(kernels, monkeypatch, drafted, name):
     """While kernels only compile, torch's own operations get uninitialised tensors: here, the largest integers."""
-    from rorqual.ops.kernels.launch import compile_only
+    from rorqual.ops.common.launch import compile_only
 
     folder, method = drafted[name]
     runner = start(folder, enforce_eager=True, **drafting(method, 2)).runner

@@ -102,7 +102,7 @@ def test_drafters_in_padded_steps(kernels, monkeypatch, tmp_path, method):
 
 def assert_real_widths(core, monkeypatch, short, operations):
     """Every kernel matches its twin, and the same traffic gives the same bits again."""
-    from rorqual.ops.kernels import launch
+    from rorqual.ops.common import launch
 
     def serve():
         runs = generate(core, [random_prompt(length, 5) for length in (3, 2500)], 4, cache_salt=uuid4().hex)
@@ -125,7 +125,7 @@ def assert_real_widths(core, monkeypatch, short, operations):
 def portable(request, monkeypatch):
     """Runs the kernels and tiles of other GPUs on this one."""
     if request.param:
-        monkeypatch.setattr("rorqual.ops.kernels.launch.capability", lambda: 89)
+        monkeypatch.setattr("rorqual.ops.common.launch.capability", lambda: 89)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,8 @@ from rorqual import heartbeat
 from rorqual.parallel import group
 from rorqual.parallel.group import Group
 from rorqual.parallel.mesh import WATCHED_PATIENCE, Mesh, connect, open_store
-from rorqual.parallel.place import Part, Place, Venue
+from rorqual.parallel.rank import Part, Place
+from rorqual.parallel.rendezvous import Venue
 from tests.support.servers import eventually
 
 

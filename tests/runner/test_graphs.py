@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from rorqual.config import EngineConfig
 from rorqual.models.loader import read_architecture
-from rorqual.runner.settings import settle
-from rorqual.scheduler.plan import Chunk
+from rorqual.runner.resolved_config import settle
+from rorqual.scheduler.output import Chunk
 from tests.support.checkpoints import LLAMA, drafting
 from tests.support.driving import DEVICE, Driver, generate, random_prompt, start, start_with_graphs
 
@@ -121,7 +121,7 @@ def test_graphs_of_every_kind_replay_in_any_order(monkeypatch, drafted, name, op
         driver.finish()
         return runs
 
-    monkeypatch.setattr("rorqual.runner.ladder.MIXED_TOKENS", 512)  # so that short prompts reach eager steps
+    monkeypatch.setattr("rorqual.runner.capture_sizes.MIXED_TOKENS", 512)  # so that short prompts reach eager steps
     options = options | {"max_num_batched_tokens": 640, "max_num_seqs": 5, "async_scheduling": True}
     core = start_with_graphs(drafted[name][0], **options)
     assert_same(serve(core), serve(start(drafted[name][0], enforce_eager=True, **options)))

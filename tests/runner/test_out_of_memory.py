@@ -10,11 +10,11 @@ import psutil
 import pytest
 import torch
 
-from rorqual.cache.pinned import pinned_bytes
 from rorqual.config import EngineConfig
-from rorqual.engine.planning import plan_capacity
+from rorqual.device.host_memory import room_in_ulimits
+from rorqual.device.pinned import pinned_bytes
+from rorqual.engine.capacity import plan_capacity
 from rorqual.errors import CheckpointError, ConfigError, OutOfMemoryError, allocating, describe
-from rorqual.runner.host_memory import room_in_ulimits
 from rorqual.scheduler.messages import NewSequence, Sampling
 from tests.support.driving import DEVICE, start
 
@@ -116,7 +116,7 @@ def test_any_failed_import_under_a_ulimit_mentions_it(tmp_path, monkeypatch):
     ("allocator", "message"),
     [
         ("rorqual.checkpoint.shards.Shards.read", r"the weights, which take \S+ \w+: .*dtype='bfloat16'"),
-        ("rorqual.runner.runner.Rows", "the sampler's tables: lower max_num_seqs"),
+        ("rorqual.runner.model_runner.Rows", "the sampler's tables: lower max_num_seqs"),
     ],
 )
 def test_start_up_names_the_part(llama, monkeypatch, allocator, message):
@@ -167,7 +167,7 @@ def test_only_the_address_space_counts_mapped_files(flag, room):
     ("allocator", "message"),
     [
         ("rorqual.runner.step.Step.forward", "a step's activations: lower max_num_batched_tokens"),
-        ("rorqual.runner.runner.score", "logprobs: .*max_logprobs"),
+        ("rorqual.runner.model_runner.score", "logprobs: .*max_logprobs"),
     ],
 )
 def test_a_step_names_the_part(llama, monkeypatch, allocator, message):

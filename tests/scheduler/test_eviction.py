@@ -14,7 +14,7 @@ from benchmarks.scheduler import (
     reusable_share,
     tiny_requests_survived,
 )
-from rorqual.scheduler.allocator import SNAPSHOT_INTERVAL
+from rorqual.scheduler.kv_cache_manager import SNAPSHOT_INTERVAL
 
 both_models = pytest.mark.parametrize("model", ["v4", pytest.param("v4.1", marks=pytest.mark.slow)])
 full_size = pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1"])

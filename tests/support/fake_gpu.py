@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import torch
 
-from rorqual.runner import memory, settings
+from rorqual.runner import memory
+from rorqual.runner import resolved_config as settings
 
 GIB = 1 << 30
 

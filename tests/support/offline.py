@@ -16,18 +16,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rorqual.cache.arena import Arena
-from rorqual.cache.expert_cache import ExpertCache
-from rorqual.cache.expert_shares import share_slots
 from rorqual.checkpoint.routed import cacheable_layers
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig
+from rorqual.kv_cache.cache import Arena
 from rorqual.models.loader import Loader
-from rorqual.ops.kernels.launch import compile_only
+from rorqual.offload.experts.cache import ExpertCache
+from rorqual.offload.experts.slots import share_slots
+from rorqual.ops.common.launch import compile_only
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner.memory import workspace_floats
-from rorqual.runner.runner import Runner
-from rorqual.runner.settings import settle
+from rorqual.runner.model_runner import Runner
+from rorqual.runner.resolved_config import settle
 from tests.support.checkpoints import meta_tensor
 
 META = torch.device("meta")

@@ -13,13 +13,13 @@ import uvicorn
 from msgspec.structs import replace
 
 from rorqual.config import EngineConfig
-from rorqual.engine import frames
-from rorqual.engine.client import EngineClient
-from rorqual.engine.prompts import PromptEncoder
-from rorqual.engine.requests import RequestFactory
+from rorqual.engine import messages as frames
+from rorqual.frontend.async_client import EngineClient
+from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.prompts import PromptEncoder
 from rorqual.scheduler.messages import Acceptance, Limits, Load, Stats, TokenLogprobs, Update
-from rorqual.server.app import create_app
-from rorqual.server.service import Service
+from rorqual.server.api.service import Service
+from rorqual.server.http.app import create_app
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_deepseek_tokenizer
 
 MODEL = "tiny"

@@ -93,7 +93,7 @@ class Server:
 
     @property
     def worker(self):
-        [child] = [c for c in psutil.Process(self.process.pid).children() if "engine.worker" in str(c.cmdline())]
+        [child] = [c for c in psutil.Process(self.process.pid).children() if "engine.core_main" in str(c.cmdline())]
         return child
 
     def load(self):

@@ -9,11 +9,10 @@ from functools import partial
 
 import torch
 
-from rorqual.ops import dispatch
-from rorqual.ops.formats import Fp8
-from rorqual.ops.latents import decode_records
-from rorqual.ops.pages import read_records, write_records
-from rorqual.ops.region import Format
+from rorqual.kv_cache.region import Format
+from rorqual.ops.common import dispatch
+from rorqual.ops.common.formats import Fp8
+from rorqual.ops.kv_records import decode_records, read_records, write_records
 
 # Worst row, and mean over rows. Kernel and twin sum in different orders, so a rounding may fall the other way: one
 # bfloat16 step is 0.4% of a value, one FP8 step 6% and one FP4 step 33%.

@@ -3,10 +3,10 @@
 import random
 from collections import deque
 
-from rorqual.cache.layout import Growing, Recent, Record, lay_out
-from rorqual.scheduler.allocator import Allocator
+from rorqual.kv_cache.layout import Growing, Recent, Record, lay_out
+from rorqual.scheduler.kv_cache_manager import Allocator
 from rorqual.scheduler.messages import NewSequence, Sampling
-from rorqual.scheduler.plan import Result
+from rorqual.scheduler.output import Result
 from rorqual.scheduler.scheduler import Scheduler
 
 WINDOW = 3  # earlier tokens that a layer reads

@@ -20,17 +20,17 @@ from rorqual.bench.vocabulary import Vocabulary
 from rorqual.bench.workloads import Conversation, Workload
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
-from rorqual.engine.client import EngineClient
-from rorqual.engine.llm import LLM
+from rorqual.engine.core_process import WorkerProcess
 from rorqual.engine.preflight import check_model
-from rorqual.engine.process import WorkerProcess
-from rorqual.engine.prompts import PromptEncoder
-from rorqual.engine.requests import RequestFactory
-from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import BenchError
+from rorqual.frontend.async_client import EngineClient
+from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.llm import LLM
+from rorqual.frontend.prompts import PromptEncoder
+from rorqual.frontend.sampling_params import SamplingParams
 from rorqual.models.loader import Loader
 from rorqual.progress import progress_bar
-from rorqual.runner.settings import find_device
+from rorqual.runner.resolved_config import find_device
 
 logger = logging.getLogger(__name__)
 

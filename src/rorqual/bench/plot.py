@@ -7,9 +7,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rorqual.bench.quoting import printable
 from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError, one_line
+from rorqual.escaping import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from rorqual.bench.documents import REPEATED, integer_or_text, read_document
-from rorqual.bench.quoting import printable, quote
+from rorqual.bench.quoting import quote
 from rorqual.errors import BenchError
+from rorqual.escaping import printable
 
 MAX_LENGTH = 2**31 - 1  # lengths are int32 on the device
 MAX_CASE_REQUESTS = 2**16

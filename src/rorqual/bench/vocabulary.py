@@ -11,9 +11,9 @@ import numpy as np
 from rorqual.checkpoint.source import read_json, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.errors import BenchError, CheckpointError
-from rorqual.text.chat import Chat
-from rorqual.text.chat_template import ChatTemplate, find_chat_template
-from rorqual.text.deepseek import DeepseekFormat
+from rorqual.text.chat.chat_template import ChatTemplate, find_chat_template
+from rorqual.text.chat.conversation import Chat
+from rorqual.text.chat.deepseek import DeepseekFormat
 from rorqual.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

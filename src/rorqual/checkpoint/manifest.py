@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from rorqual.errors import CheckpointError
-from rorqual.ops.formats import FP4_GROUP
-from rorqual.ops.matrix import FP4_TILE
-from rorqual.parallel.place import Part
+from rorqual.ops.common.formats import FP4_GROUP
+from rorqual.ops.linear import FP4_TILE
+from rorqual.parallel.rank import Part
 
 FLOATS = ("BF16", "F16", "F32")
 FP8, FP4, SCALE = "F8_E4M3", "I8", "F8_E8M0"  # safetensors' names; FP4 is stored two to a byte

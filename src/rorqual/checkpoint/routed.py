@@ -4,9 +4,9 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from rorqual.cache.expert_shares import ALIGNMENT, RoutedLayer
 from rorqual.checkpoint.manifest import FP4, FP8, Manifest, resident_bytes
-from rorqual.ops.region import round_up
+from rorqual.offload.experts.slots import ALIGNMENT, RoutedLayer
+from rorqual.sizes import round_up
 
 _EXPERT = re.compile(r"(?P<layer>.+)\.experts\.(?P<number>\d+)\.")
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.cache.expert_cache import CachedLayer, ExpertCache
 from rorqual.checkpoint.manifest import FP4, FP8, TYPES, Manifest
 from rorqual.checkpoint.random import random_tensor
 from rorqual.checkpoint.shards import Shards
 from rorqual.errors import CheckpointError
-from rorqual.ops.matrix import (
+from rorqual.offload.experts.cache import CachedLayer, ExpertCache
+from rorqual.ops.linear import (
     FP4_DEEPEST,
     HalfMatrix,
     Matrix,

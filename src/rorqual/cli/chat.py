@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from rorqual.cli.connecting import add_connection_flags, connect
+from rorqual.cli.connection import add_connection_flags, connect
 from rorqual.cli.flags import json_object, number
 
 SUMMARY = "chat with a running server"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from rorqual.cli.connecting import add_connection_flags, connect
+from rorqual.cli.connection import add_connection_flags, connect
 from rorqual.cli.flags import number, size
 
 SUMMARY = "try a running server that has trained weights, and exit with 1 if it fails"

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rorqual.cli.carried import setting_name
+from rorqual.cli.compat import setting_name
 from rorqual.cli.config_file import Setting, is_safe_to_show, line_error, read_settings
 from rorqual.cli.flags import normalized
 from rorqual.cli.keys import KeySource

@@ -10,7 +10,8 @@ from types import ModuleType
 from rorqual.cli import bench, chat, check, plan, serve
 from rorqual.cli.flags import Parser, normalized
 from rorqual.errors import describe
-from rorqual.logs import escaped, show_log
+from rorqual.escaping import escaped
+from rorqual.logs import show_log
 from rorqual.version import __version__
 
 logger = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from rorqual.cli.carried import add_carried_flags, carry_over
+from rorqual.cli.compat import add_carried_flags, carry_over
 from rorqual.cli.flags import add_engine_flags, engine_config, size
-from rorqual.logs import escaped
+from rorqual.escaping import escaped
 from rorqual.sizes import in_units
 
 if TYPE_CHECKING:
-    from rorqual.engine.planning import Capacity
+    from rorqual.engine.capacity import Capacity
 
 SUMMARY = "show memory and cache capacity from config.json alone; needs no GPU"
 
@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if the engine would not start."""
     config = carry_over(engine_config(arguments), arguments)
-    from rorqual.engine.planning import DOCUMENT_TOKENS, plan_capacity  # it imports torch, which --help does without
+    from rorqual.engine.capacity import DOCUMENT_TOKENS, plan_capacity  # it imports torch, which --help does without
 
     plan = plan_capacity(config, arguments.gpu_memory, arguments.host_memory)
     if arguments.json:

@@ -7,13 +7,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rorqual.cli.carried import add_carried_flags, carry_over, setting_name
+from rorqual.cli.compat import add_carried_flags, carry_over, setting_name
 from rorqual.cli.flags import Parser, add_engine_flags, engine_config, json_object, number, size
 from rorqual.cli.keys import choose_keys
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
+from rorqual.server.http.origins import allowed_origin
 from rorqual.server.options import ServerOptions
-from rorqual.server.origins import allowed_origin
 
 SUMMARY = "serve a model through OpenAI's and Anthropic's APIs"
 
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     config, options = settings(arguments)
     if config.ranks > 1:
-        from rorqual.engine.follower import follow_if_not_first
+        from rorqual.engine.executor.worker import follow_if_not_first
 
         follow_if_not_first(config)
     serve(config, options)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from rich.console import Console
 
 from rorqual.client.connection import Connection, ServerError, Turn
-from rorqual.logs import escaped
-from rorqual.text.chat import Json
+from rorqual.escaping import escaped
+from rorqual.text.chat.conversation import Json
 
 
 class Conversation:

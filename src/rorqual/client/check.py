@@ -4,10 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Collection
 
+from rorqual.client.checks import NotApplicable, Trials, Wrong
 from rorqual.client.connection import Connection, ServerError
-from rorqual.client.trials import NotApplicable, Trials, Wrong
 from rorqual.errors import ConfigError
-from rorqual.logs import escaped
+from rorqual.escaping import escaped
 
 _SHORTEST = 384
 

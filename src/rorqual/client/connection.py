@@ -13,9 +13,9 @@ from typing import Any
 import httpx
 import msgspec
 
-from rorqual.bench.serve.stream import Chunk, Delta, Usage, complaint
+from rorqual.client.stream import Chunk, Delta, Usage, complaint
 from rorqual.errors import ConfigError, RorqualError, one_line
-from rorqual.text.chat import Json
+from rorqual.text.chat.conversation import Json
 
 logger = logging.getLogger(__name__)
 

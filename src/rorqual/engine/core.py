@@ -9,18 +9,18 @@ from msgspec.structs import replace
 
 from rorqual import heartbeat
 from rorqual.config import EngineConfig
-from rorqual.engine import frames
-from rorqual.engine.crew import Crew
+from rorqual.engine import messages as frames
 from rorqual.engine.device_progress import probe_device
-from rorqual.engine.guides import LONGEST_S, Guides
+from rorqual.engine.executor.executor import Crew
+from rorqual.engine.structured_output import LONGEST_S, Guides
 from rorqual.errors import EngineError, allocating
 from rorqual.models.loader import Loader
 from rorqual.runner.memory import return_freed_memory
-from rorqual.runner.runner import Launched, Runner
+from rorqual.runner.model_runner import Launched, Runner
 from rorqual.runner.startup import start_runner
-from rorqual.scheduler.allocator import Allocator
+from rorqual.scheduler.kv_cache_manager import Allocator
 from rorqual.scheduler.messages import Limits, Load, NewSequence, Stats, Update
-from rorqual.scheduler.plan import Masks
+from rorqual.scheduler.output import Masks
 from rorqual.scheduler.scheduler import Scheduler
 
 

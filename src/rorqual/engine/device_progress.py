@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from rorqual.device import progress_events as milestones
 from rorqual.engine.watchdog import DeviceProbe, Ticker
-from rorqual.ops import milestones
-from rorqual.runner.runner import Runner
+from rorqual.runner.model_runner import Runner
 
 
 def probe_device(runner: Runner, busy: Callable[[], bool]) -> Ticker:

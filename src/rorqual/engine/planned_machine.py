@@ -8,9 +8,9 @@ import torch
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.models.interface import Architecture
-from rorqual.parallel.place import Venue
+from rorqual.parallel.rendezvous import Venue
 from rorqual.runner.memory import Machine
-from rorqual.runner.settings import find_device, oldest_capability
+from rorqual.runner.resolved_config import find_device, oldest_capability
 
 
 class PlannedMachine(NamedTuple):

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from rorqual.config import EngineConfig
+from rorqual.engine.capacity import plan_capacity
 from rorqual.engine.planned_machine import planned_device
-from rorqual.engine.planning import plan_capacity
 from rorqual.engine.preflight_process import REFUSALS
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.models.loader import Loader
-from rorqual.parallel.place import Venue
-from rorqual.runner.settings import find_device, settle
+from rorqual.parallel.rendezvous import Venue
+from rorqual.runner.resolved_config import find_device, settle
 from rorqual.text.tokenizer import Tokenizer
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rorqual import heartbeat
-from rorqual.engine import frames
+from rorqual.engine import messages as frames
 from rorqual.engine.children import wait_for_thread
 
 logger = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from rorqual.cache.layout import Layout, State
+from rorqual.batch.batch import Batch
 from rorqual.checkpoint.manifest import Header, Manifest, Spec
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.ops.batch import Batch
-from rorqual.parallel.place import Place
+from rorqual.kv_cache.layout import Layout, State
+from rorqual.parallel.rank import Place
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
 Layers = Annotated[int, msgspec.Meta(ge=1, le=1024)]

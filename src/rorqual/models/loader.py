@@ -10,8 +10,6 @@ import msgspec
 import torch
 from torch import Tensor
 
-from rorqual.cache.expert_cache import ExpertCache
-from rorqual.cache.layout import Layout
 from rorqual.checkpoint.agreement import require_agreement, tensor_fingerprints
 from rorqual.checkpoint.damage import check_files, check_tensor
 from rorqual.checkpoint.manifest import Header, Manifest, check_headers, check_names
@@ -21,11 +19,13 @@ from rorqual.checkpoint.source import SHARD_INDEX, read_json
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
+from rorqual.kv_cache.layout import Layout
 from rorqual.models.config_file import flattened, read_architecture, with_overrides
+from rorqual.models.drafters.ngram import NgramDrafter
 from rorqual.models.interface import Architecture, Drafter, Model
-from rorqual.models.ngram import NgramDrafter
+from rorqual.offload.experts.cache import ExpertCache
 from rorqual.parallel.mesh import Mesh
-from rorqual.parallel.place import Place
+from rorqual.parallel.rank import Place
 from rorqual.progress import progress_bar
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ import msgspec
 import torch
 
 from rorqual.parallel.group import Group
-from rorqual.parallel.place import Place, Venue
+from rorqual.parallel.rank import Place
+from rorqual.parallel.rendezvous import Venue
 
 distributed: Any = torch.distributed  # its classes depend on how torch was built
 

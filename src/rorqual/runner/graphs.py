@@ -14,14 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rorqual.ops.batch import Outline
-from rorqual.ops.branches import branching
-from rorqual.ops.spans import TILE_TOKENS
-from rorqual.ops.transfer import Parts, joined, staged, upload
+from rorqual.batch.batch import Outline
+from rorqual.batch.host_metadata import TILE_TOKENS
+from rorqual.device.side_streams import branching
+from rorqual.device.transfer import Parts, joined, staged, upload
+from rorqual.runner.capture_sizes import Ladders
 from rorqual.runner.inputs import Draws, Feed, is_decode, pack_draws, pack_feed
-from rorqual.runner.ladder import Ladders
 from rorqual.runner.step import Outputs, Step
-from rorqual.scheduler.plan import Chunk
+from rorqual.scheduler.output import Chunk
 
 Work = Callable[[], None]
 Works = Sequence[Callable[..., None]]

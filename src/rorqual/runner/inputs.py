@@ -6,12 +6,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from rorqual.ops.batch import Outline
+from rorqual.batch.batch import Outline
+from rorqual.batch.host_metadata import Spans, offsets
 from rorqual.ops.sampling import NO_TOKEN
-from rorqual.ops.spans import Spans, offsets
-from rorqual.parallel.place import deal
-from rorqual.runner.settings import Settings
-from rorqual.scheduler.plan import Chunk
+from rorqual.parallel.rank import deal
+from rorqual.runner.resolved_config import Settings
+from rorqual.scheduler.output import Chunk
 
 UPCOMING = -2  # stands for a token that only the device knows
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rorqual.cache.arena import table_width
 from rorqual.checkpoint.manifest import Manifest
 from rorqual.config import EngineConfig
+from rorqual.device.host_memory import free_host_bytes, room_in_ulimits
 from rorqual.errors import ConfigError, ulimit_advice
+from rorqual.kv_cache.cache import table_width
 from rorqual.models.interface import Architecture
-from rorqual.runner.host_memory import free_host_bytes, room_in_ulimits
 from rorqual.runner.logprobs import SLAB_ROWS
-from rorqual.runner.settings import Settings
+from rorqual.runner.resolved_config import Settings
 from rorqual.sizes import in_units
 
 HOST_RESERVE = 4 << 30  # of each rank, for the compiler and the server

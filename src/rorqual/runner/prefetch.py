@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from rorqual.models.interface import Lookup
-from rorqual.scheduler.plan import Admission, Chunk
+from rorqual.scheduler.output import Admission, Chunk
 
 
 class Sampled(NamedTuple):

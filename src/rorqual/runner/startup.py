@@ -7,17 +7,16 @@ from dataclasses import replace
 
 import torch
 
-from rorqual.cache.arena import Arena
-from rorqual.cache.expert_cache import ExpertCache
-from rorqual.cache.expert_shares import ExpertShares
 from rorqual.checkpoint.manifest import resident_bytes
 from rorqual.checkpoint.routed import cacheable_layers
 from rorqual.config import EngineConfig
 from rorqual.errors import allocating
 from rorqual.heartbeat import enter_stage
+from rorqual.kv_cache.cache import Arena
 from rorqual.models.loader import Loader
+from rorqual.offload.experts.cache import ExpertCache
+from rorqual.offload.experts.slots import ExpertShares
 from rorqual.parallel.mesh import Mesh
-from rorqual.runner.crowding import check_host, divide_weights
 from rorqual.runner.memory import (
     Machine,
     mapped_bytes,
@@ -26,8 +25,9 @@ from rorqual.runner.memory import (
     weights_remedy,
     workspace_floats,
 )
-from rorqual.runner.runner import Runner
-from rorqual.runner.settings import Settings, find_device, settle
+from rorqual.runner.model_runner import Runner
+from rorqual.runner.offload_plan import check_host, divide_weights
+from rorqual.runner.resolved_config import Settings, find_device, settle
 from rorqual.scheduler.messages import ExpertTraffic
 from rorqual.sizes import in_units
 
@@ -53,7 +53,7 @@ def start_runner(
 
 
 def _kernel_kind(device: torch.device, quantized: bool) -> str:
-    from rorqual.ops.kernels.linear import CUBLAS_SCALES_BLOCKS
+    from rorqual.ops.linear.kernels import CUBLAS_SCALES_BLOCKS
 
     if torch.cuda.get_device_capability(device) != (9, 0):
         return "portable Triton kernels"

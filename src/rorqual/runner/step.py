@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rorqual.cache.arena import Arena
+from rorqual.batch.batch import Batch, Outline
+from rorqual.kv_cache.cache import Arena
 from rorqual.models.interface import Drafter, Model
-from rorqual.ops.batch import Batch, Outline
 from rorqual.ops.sampling import NO_TOKEN, commit, sample, sample_drafts
 from rorqual.parallel.group import Group
 from rorqual.runner.inputs import UPCOMING, Draws, Feed
-from rorqual.runner.rows import Rows
+from rorqual.runner.states import Rows
 
 
 class Outputs(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rorqual.scheduler.allocator import Allocator
+from rorqual.scheduler.kv_cache_manager import Allocator
 from rorqual.scheduler.sequence import Sequence
 from rorqual.scheduler.waiting import WaitingQueue, by_arrival
 

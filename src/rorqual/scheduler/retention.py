@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
 
-from rorqual.cache.layout import Layout
+from rorqual.kv_cache.layout import Layout
 from rorqual.scheduler.eviction import CacheEntry
-from rorqual.scheduler.pool import PagePool
+from rorqual.scheduler.page_pool import PagePool
 from rorqual.scheduler.sequence import Sequence
 
 # Of an anchor's value. Filling the whole cache ages a document by a factor of 4, so these still go before it does.

@@ -7,9 +7,9 @@ from operator import attrgetter
 
 from rorqual.heartbeat import beat
 from rorqual.scheduler.admission import AdmissionPolicy
-from rorqual.scheduler.allocator import Allocator
+from rorqual.scheduler.kv_cache_manager import Allocator
 from rorqual.scheduler.messages import Acceptance, FinishReason, Load, NewSequence, Update
-from rorqual.scheduler.plan import Admission, Chunk, Plan, Result
+from rorqual.scheduler.output import Admission, Chunk, Plan, Result
 from rorqual.scheduler.sequence import Sequence
 from rorqual.scheduler.waiting import LOOKAHEAD, WaitingQueue, by_arrival
 

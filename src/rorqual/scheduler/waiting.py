@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
 
-from rorqual.scheduler.allocator import Allocator, Hit
+from rorqual.scheduler.kv_cache_manager import Allocator, Hit
 from rorqual.scheduler.sequence import Sequence
 
 LOOKAHEAD = 256  # Waiters that fit and may overtake one another.

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from rorqual.checkpoint.source import read_text, resolve_model
 from rorqual.config import EngineConfig
+from rorqual.engine.core_process import WorkerProcess
 from rorqual.engine.preflight_process import check_engine_in_subprocess
-from rorqual.engine.process import WorkerProcess
 from rorqual.errors import CheckpointError, ConfigError, allocating, one_line
 from rorqual.logs import show_library_logs
-from rorqual.server.http import HttpServer
+from rorqual.server.http.listener import HttpServer
+from rorqual.server.http.origins import is_loopback
 from rorqual.server.options import ServerOptions
-from rorqual.server.origins import is_loopback
 
 if TYPE_CHECKING:
-    from rorqual.engine.prompts import PromptEncoder
+    from rorqual.frontend.prompts import PromptEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +47,12 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
         with WorkerProcess(config, folder) as worker:
             server.stage = lambda: worker.stage
             # These imports take about a second, which passes while the worker loads.
-            from rorqual.engine.client import EngineClient
-            from rorqual.engine.requests import RequestFactory
-            from rorqual.server.app import create_app
-            from rorqual.server.lifecycle import Lifecycle
-            from rorqual.server.metrics import Metrics
-            from rorqual.server.service import Service
+            from rorqual.frontend.async_client import EngineClient
+            from rorqual.frontend.input_processor import RequestFactory
+            from rorqual.server.api.service import Service
+            from rorqual.server.http.app import create_app
+            from rorqual.server.http.lifecycle import Lifecycle
+            from rorqual.server.metrics.prometheus import Metrics
 
             try:
                 encoder, defaults = _load_request_settings(config, folder, options, template)
@@ -79,8 +79,8 @@ def _load_request_settings(
     config: EngineConfig, folder: Path, options: ServerOptions, template: str | None
 ) -> tuple["PromptEncoder", dict[str, Any]]:
     """Returns the prompt encoder and the default sampling values, neither of which needs the weights."""
-    from rorqual.engine.generation_config import chosen_defaults
-    from rorqual.engine.prompts import PromptEncoder
+    from rorqual.frontend.generation_config import chosen_defaults
+    from rorqual.frontend.prompts import PromptEncoder
 
     defaults = chosen_defaults(folder, options.generation_config, options.override_generation_config)
     with allocating("the tokenizer", "set skip_tokenizer_init and send token ids"):

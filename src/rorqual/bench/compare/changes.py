@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from rorqual.bench.compare.reading import Case, Skipped, read_results
-from rorqual.bench.quoting import printable, quote
+from rorqual.bench.quoting import quote
 from rorqual.errors import BenchError
+from rorqual.escaping import printable
 
 _ROUNDING = 1e-9  # in percent: a fall from 100 to 90 is one of 10%, whatever floating point makes of it
 

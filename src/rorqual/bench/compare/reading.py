@@ -13,10 +13,11 @@ from msgspec import ValidationError, convert
 from rorqual.bench.compare import formats
 from rorqual.bench.compare.noise import noise
 from rorqual.bench.compare.records import Damage, read_records
-from rorqual.bench.quoting import printable, quote
+from rorqual.bench.quoting import quote
 from rorqual.bench.results import FORMAT_VERSION
 from rorqual.bench.saving import earlier_versions
 from rorqual.errors import BenchError
+from rorqual.escaping import printable
 from rorqual.files import read_json
 
 _TOP_KERNELS = 10  # a forward result lists no more

@@ -7,7 +7,7 @@ from typing import Any
 
 from rorqual.bench.compare.changes import Change, Comparison, Pair
 from rorqual.bench.compare.reading import Figure, Kernels
-from rorqual.bench.quoting import printable
+from rorqual.escaping import printable
 
 
 def report(comparison: Comparison, regressions: Sequence[str], top: int) -> str:

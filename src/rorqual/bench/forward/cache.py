@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from rorqual.cache.layout import Layout
 from rorqual.errors import BenchError
-from rorqual.ops.latents import encode_records
-from rorqual.ops.pages import planes
-from rorqual.ops.region import Format, Region
+from rorqual.kv_cache.layout import Layout
+from rorqual.kv_cache.region import Format, Region
+from rorqual.ops.kv_records import encode_records, planes
 from rorqual.sizes import in_units
 
 _BYTES_AT_ONCE = 8 << 20

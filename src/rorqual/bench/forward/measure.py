@@ -13,23 +13,23 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from rorqual.bench.forward.cache import FilledCache
-from rorqual.bench.forward.floor import Floor, Span, measure_ceilings
 from rorqual.bench.forward.options import Options, Sizing
 from rorqual.bench.forward.profiles import Profiler
+from rorqual.bench.forward.roofline import Floor, Span, measure_ceilings
 from rorqual.bench.forward.routing import Routing, mixtures
-from rorqual.bench.forward.scene import Scene
+from rorqual.bench.forward.synthetic_batch import Scene
 from rorqual.bench.forward.timing import ExactStep, ServedStep, Subject
 from rorqual.bench.quoting import quote
 from rorqual.bench.shapes import BenchCase, jitter_kv_lens, within
 from rorqual.bench.sweep import Sweep
 from rorqual.config import EngineConfig
-from rorqual.engine.requests import sampling_defaults
-from rorqual.engine.sampling_params import SamplingParams
 from rorqual.errors import BenchError
+from rorqual.frontend.input_processor import sampling_defaults
+from rorqual.frontend.sampling_params import SamplingParams
 from rorqual.models.loader import Loader
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner.inputs import exact_outline
-from rorqual.runner.runner import Runner
+from rorqual.runner.model_runner import Runner
 from rorqual.runner.startup import start_runner
 from rorqual.scheduler.messages import ExpertTraffic, Sampling
 

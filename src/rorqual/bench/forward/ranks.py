@@ -13,8 +13,8 @@ import torch
 from rorqual.config import EngineConfig
 from rorqual.models.loader import Loader
 from rorqual.parallel.mesh import Mesh, connect, open_store
-from rorqual.parallel.place import Venue
-from rorqual.runner.settings import find_device
+from rorqual.parallel.rendezvous import Venue
+from rorqual.runner.resolved_config import find_device
 
 _VENUE = "RORQUAL_BENCH_VENUE"  # tells a copy of the command which rank it is
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from rorqual.bench.plot import plot_sweeps
-from rorqual.bench.quoting import printable, quote
+from rorqual.bench.quoting import quote
 from rorqual.bench.results import encode
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.sweep import CLIFF_PERCENT, Sweep, is_cliff
 from rorqual.errors import BenchError
+from rorqual.escaping import printable
 
 logger = logging.getLogger(__name__)
 

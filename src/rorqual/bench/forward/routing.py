@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from rorqual.errors import BenchError
-from rorqual.models.deepseek.layers import MoE
-from rorqual.ops.residency import MEMORY
-from rorqual.runner.runner import Runner
+from rorqual.models.layers.moe import MoE
+from rorqual.ops.expert_moves import MEMORY
+from rorqual.runner.model_runner import Runner
 
 _ZIPF_EXPONENT = 1.25
 _WARM_MEMORIES = 3

@@ -17,7 +17,7 @@ from rorqual.config import EngineConfig
 from rorqual.engine.preflight import check_model
 from rorqual.errors import BenchError, OutOfMemoryError, allocating
 from rorqual.models.loader import Loader
-from rorqual.runner.settings import batch_limits, find_device
+from rorqual.runner.resolved_config import batch_limits, find_device
 
 Job = tuple[BenchCase, Sweep | None, int]  # with its sweep and its value there
 

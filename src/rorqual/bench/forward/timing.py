@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from rorqual.bench.forward.options import Options
-from rorqual.bench.forward.scene import Draw, Scene
+from rorqual.bench.forward.synthetic_batch import Draw, Scene
 from rorqual.runner.graphs import capturing
 from rorqual.runner.inputs import is_decode
-from rorqual.runner.runner import Launched
+from rorqual.runner.model_runner import Launched
 
 
 class Observed(NamedTuple):
@@ -54,7 +54,7 @@ class ExactStep:
         self.run = self._work
         if scene.device.type != "cuda":
             return
-        from rorqual.ops.kernels.launch import compile_only
+        from rorqual.ops.common.launch import compile_only
 
         if is_decode(scene.chunks):  # a server's graph serves every context length
             self.outline = self.outline._replace(max_length=runner.settings.max_length)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rorqual.bench.serve.stream import Outcome
+from rorqual.client.stream import Outcome
 
 _ROWS = {
     "completed": "Successful requests",

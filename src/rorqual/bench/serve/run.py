@@ -18,12 +18,12 @@ from rorqual import files
 from rorqual.bench.results import provenance
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.serve import report
-from rorqual.bench.serve.client import Address, Client, connect
 from rorqual.bench.serve.speculation import speculation_figures
-from rorqual.bench.serve.stream import Outcome
 from rorqual.bench.serve.traffic import Traffic, arrival_times, ramp
 from rorqual.bench.vocabulary import find_vocabulary
 from rorqual.bench.workloads import Conversation, Workload
+from rorqual.client.http import Address, Client, connect
+from rorqual.client.stream import Outcome
 from rorqual.errors import BenchError
 from rorqual.progress import progress_bar
 

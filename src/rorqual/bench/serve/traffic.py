@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rorqual.bench.serve.client import Client
-from rorqual.bench.serve.stream import Outcome
 from rorqual.bench.vocabulary import Vocabulary
 from rorqual.bench.workloads import Conversation
+from rorqual.client.http import Client
+from rorqual.client.stream import Outcome
 from rorqual.errors import BenchError
 
 _HOPELESS_AFTER = 8  # failed conversations, with no success and nothing in flight

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rorqual.bench.compare.changes import compare
 from rorqual.bench.compare.report import report
-from rorqual.bench.quoting import printable, quote
+from rorqual.bench.quoting import quote
+from rorqual.escaping import printable
 
 SUMMARY = "compare two result files, ours or vLLM's; exits with 2 if the second is too much slower"
 REGRESSION = 2  # an error exits with 1

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from rorqual.bench.saving import ResultFile
 from rorqual.cli.bench.load_flags import COUNT, user_path
-from rorqual.cli.carried import add_carried_flags, carry_over
+from rorqual.cli.compat import add_carried_flags, carry_over
 from rorqual.cli.flags import add_engine_flags, engine_config, number
 from rorqual.errors import BenchError
 

@@ -8,7 +8,7 @@ from typing import Any
 from rorqual.bench import results
 from rorqual.bench.saving import ResultFile
 from rorqual.cli.bench.load_flags import COUNT, COUNT_OR_0, LENGTH, add_offline_flags, user_path
-from rorqual.cli.carried import carry_over
+from rorqual.cli.compat import carry_over
 from rorqual.cli.flags import engine_config
 
 SUMMARY = "time one batch from start to finish, with no server; prefix caching is off unless asked for"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rorqual.cli.carried import add_carried_flags
+from rorqual.cli.compat import add_carried_flags
 from rorqual.cli.flags import add_engine_flags, number
 from rorqual.errors import BenchError
 

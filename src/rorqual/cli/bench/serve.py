@@ -86,8 +86,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rorqual.bench.serve.client import Address  # --help does without aiohttp
     from rorqual.bench.serve.run import load_test
+    from rorqual.client.http import Address  # --help does without aiohttp
 
     host = f"[{arguments.host.strip('[]')}]" if ":" in arguments.host else arguments.host
     base = f"http://{host}:{arguments.port}" if arguments.base_url is None else arguments.base_url

@@ -5,7 +5,7 @@ import argparse
 from rorqual.bench import results
 from rorqual.bench.saving import ResultFile
 from rorqual.cli.bench.load_flags import add_dataset_flags, add_offline_flags, workload
-from rorqual.cli.carried import carry_over
+from rorqual.cli.compat import carry_over
 from rorqual.cli.flags import engine_config
 
 SUMMARY = "time an engine over a whole set of prompts, with no server"

@@ -5,15 +5,15 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import msgspec
 
-from rorqual.cache.layout import Record, vector_record
 from rorqual.checkpoint.manifest import Spec
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
+from rorqual.kv_cache.layout import Record, vector_record
+from rorqual.kv_cache.region import Format
 from rorqual.models.interface import DrafterShape, Layers, Positive, Size, require, require_division
-from rorqual.ops.formats import FP4_GROUP
-from rorqual.ops.matrix import FP4_TILE
-from rorqual.ops.region import Format
-from rorqual.parallel.place import Place
+from rorqual.ops.common.formats import FP4_GROUP
+from rorqual.ops.linear import FP4_TILE
+from rorqual.parallel.rank import Place
 
 _BY_ROWS = re.compile(r"^(embed|head)\.|\.attn\.(wq_b\.|wo_a\.|attn_sink)")
 _BY_COLUMNS = re.compile(r"\.attn\.wo_b\.")

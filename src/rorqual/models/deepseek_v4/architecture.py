@@ -4,20 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rorqual.cache.layout import Growing, Layout, Recent, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
+from rorqual.kv_cache.layout import Growing, Layout, Recent, Record, State
+from rorqual.kv_cache.region import Format
 from rorqual.models.config_keys import Keys
-from rorqual.models.deepseek.drafters import DSpark, Mtp
 from rorqual.models.deepseek.keys import check_synonyms
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.deepseek_v4.keys import KEYS, standardized
 from rorqual.models.deepseek_v4.model import DeepseekV4Model
 from rorqual.models.deepseek_v4.tensors import Tensors
+from rorqual.models.drafters.dspark import DSpark
+from rorqual.models.drafters.mtp import Mtp
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse, require
-from rorqual.ops.region import Format
 
 _MOST_MTP_DRAFTS = 16  # each takes a pass of its own
 

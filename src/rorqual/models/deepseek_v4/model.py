@@ -6,18 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rorqual.cache.layout import Layout
+from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import Weights
-from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, Turns, mixer
+from rorqual.device.side_streams import Branch
+from rorqual.kv_cache.layout import Layout
+from rorqual.models.deepseek.base import Block, Trunk
 from rorqual.models.deepseek_v4.config import INDEXED_RATIO, DeepseekV4Config
 from rorqual.models.interface import Hidden
-from rorqual.ops.batch import Batch
-from rorqual.ops.branches import Branch
+from rorqual.models.layers.attention import LatentAttention
+from rorqual.models.layers.mhc import mixer
+from rorqual.models.layers.rope import Turns
 from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
+from rorqual.ops.kv_records import save_recent
 from rorqual.ops.linear import linear
-from rorqual.ops.pages import save_recent
-from rorqual.ops.streams import fold_streams, read_streams, write_streams
+from rorqual.ops.mhc import fold_streams, read_streams, write_streams
 
 
 class Attention:

@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rorqual.cache.layout import Growing, Layout, Recent, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import Speculation
 from rorqual.errors import ConfigError
+from rorqual.kv_cache.layout import Growing, Layout, Recent, Record, State
+from rorqual.kv_cache.region import Format
 from rorqual.models.config_keys import Keys
-from rorqual.models.deepseek.drafters import DSpark
 from rorqual.models.deepseek.keys import check_synonyms, deepseek_keys, standardized
 from rorqual.models.deepseek.tensors import left_on_disk
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.hashing import NgramHash, read_token_map
 from rorqual.models.deepseek_v41.model import DeepseekV41Model
 from rorqual.models.deepseek_v41.tensors import Tensors
+from rorqual.models.drafters.dspark import DSpark
 from rorqual.models.interface import Drafter, DrafterShape, Model, parse
-from rorqual.ops.region import Format
 
 
 class DeepseekV41(DeepseekV41Config):

@@ -11,9 +11,9 @@ from rorqual.checkpoint.weights import Weights
 from rorqual.heartbeat import beat, page_reads
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.hashing import NgramHash, read_token_map
-from rorqual.ops.formats import decode_fp8
+from rorqual.ops.common.formats import decode_fp8
+from rorqual.ops.engram import add_memory
 from rorqual.ops.linear import linear
-from rorqual.ops.streams import add_memory
 
 _THREADS = 32  # each waits for one page at a time, and an SSD wants many reads in flight
 _MANY_ROWS = 16384

@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rorqual.cache.layout import Layout
+from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import Weights
-from rorqual.models.deepseek.layers import Block, LatentAttention, Trunk, Turns
+from rorqual.device.side_streams import Branch
+from rorqual.kv_cache.layout import Layout
+from rorqual.models.deepseek.base import Block, Trunk
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, Tables
 from rorqual.models.interface import Hidden
-from rorqual.ops.batch import Batch
-from rorqual.ops.branches import Branch
+from rorqual.models.layers.attention import LatentAttention
+from rorqual.models.layers.rope import Turns
 from rorqual.ops.compressor import Compressor, Pooling, compress
 from rorqual.ops.indexer import Indexer, Pool, pick_entries, prepare_queries
+from rorqual.ops.kv_records import save_recent
 from rorqual.ops.linear import linear
-from rorqual.ops.pages import save_recent
-from rorqual.ops.streams import fold_streams, read_streams, write_streams
+from rorqual.ops.mhc import fold_streams, read_streams, write_streams
 
 
 @dataclass

@@ -6,17 +6,17 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from rorqual.cache.layout import Growing, Layout, Record, State
 from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
 from rorqual.checkpoint.weights import Weights
 from rorqual.config import EngineConfig, Speculation
 from rorqual.errors import CheckpointError, ConfigError
+from rorqual.kv_cache.layout import Growing, Layout, Record, State
 from rorqual.models.config_keys import Keys
 from rorqual.models.interface import Drafter, Model, parse, require, require_division
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.models.llama.keys import KEYS, standardized
 from rorqual.models.llama.model import LlamaModel
-from rorqual.parallel.place import Part, Place
+from rorqual.parallel.rank import Part, Place
 
 # What transformers assumes for an absent key, where that differs from Llama's default.
 _DEFAULTS: dict[str, dict[str, int]] = {

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rorqual.cache.layout import Layout
+from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import Weights
+from rorqual.kv_cache.layout import Layout
 from rorqual.models.interface import Hidden
+from rorqual.models.layers.embedding import embed, head_logits
 from rorqual.models.llama.config import LlamaConfig
-from rorqual.ops.batch import Batch
-from rorqual.ops.experts import swiglu
-from rorqual.ops.formats import Fp8
-from rorqual.ops.linear import linear
-from rorqual.ops.matrix import Matrix
+from rorqual.ops.common.formats import Fp8
+from rorqual.ops.linear import Matrix, linear
+from rorqual.ops.moe import swiglu
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.paged_attention import paged_attention, rotate_and_cache
 from rorqual.ops.rope import turns
-from rorqual.ops.vocabulary import embed, head_logits
 
 
 class Projection:

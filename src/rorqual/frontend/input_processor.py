@@ -1,0 +1,183 @@
+"""Checks a request against the model and turns it into sequences. `LLM` and the server both start here."""
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rorqual.checkpoint.source import read_json
+from rorqual.errors import CheckpointError, RequestError
+from rorqual.frontend.constraints import GuidanceFactory
+from rorqual.frontend.output_processor import Choice, Stops
+from rorqual.frontend.prompts import Prompt
+from rorqual.frontend.sampling_params import SamplingParams
+from rorqual.scheduler.messages import Limits, NewSequence, Sampling, TokenLogprobs
+from rorqual.text.stop_strings import StopIndex
+from rorqual.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5  # a lower temperature could overflow the logits
+_LONGEST_SALT = 256  # characters that are sent to the worker as they are
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    params: SamplingParams
+    choices: list[Choice]
+
+    @property
+    def prompt_logprobs(self) -> list[TokenLogprobs] | None:
+        """The scores of `prompt[1:]`, which arrive with the first choice's first token and hold for every choice."""
+        return self.choices[0].prompt_logprobs
+
+
+class RequestFactory:
+    """Safe to share between threads."""
+
+    def __init__(self, limits: Limits, tokenizer: Tokenizer | None, seed: int) -> None:
+        self.limits = limits
+        self._tokenizer = tokenizer
+        self._seed = seed
+        self._ids = itertools.count()
+        self._eos = set(limits.eos_with(tokenizer.eos_token_id if tokenizer else None))
+        self._guidance = GuidanceFactory(tokenizer, limits.vocab_size, self._eos)
+
+    def create(
+        self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None, prompt_only: bool = False
+    ) -> Request:
+        return self.create_all([prompt], params, cache_salt, prompt_only)[0]
+
+    def create_all(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        prompt_only: bool = False,
+        tenant: int = 0,
+    ) -> list[Request]:
+        """One request for each prompt. They share one checked copy of the parameters, and all that is built from it.
+
+        `max_tokens` shrinks to what the context has room for. A `prompt_only` request has empty replies.
+        Different tenants share no cached prefix, since a hit tells its request what another has sent.
+        """
+        params = replace(params)  # a private copy, checked again in case the caller has changed it
+        tokenizer = self._tokenizer if params.detokenize else None
+        if params.stop and tokenizer is None:
+            raise RequestError("stop strings need a tokenizer and detokenize=True: use stop_token_ids", "stop")
+        cache_salt = _checked_salt(cache_salt)
+        if tenant:
+            cache_salt = f"\1{tenant}:{cache_salt or ''}"  # No checked salt starts with that character.
+        rooms = [(prompt, self._room_after(prompt)) for prompt in prompts]
+        shared = self._sampling(params)
+        grammar = self._guidance.grammar(params)
+        stops = Stops(
+            strings=StopIndex(params.stop_strings),
+            token_ids=frozenset(shared.stop_token_ids),
+            callers_ids=frozenset(params.stop_token_ids or ()),
+        )
+
+        requests = []
+        for prompt, room in rooms:
+            max_tokens = min(shared.max_tokens, room)
+            min_tokens = min(shared.min_tokens, max_tokens)
+            guidance = self._guidance.for_prompt(prompt.token_ids, params, grammar)
+            choices = []
+            for index in range(params.n):
+                id = next(self._ids)
+                source = ("request", params.seed, index) if shared.repeatable else ("engine", self._seed, id)
+                seed = _derive_seed(source)
+                sampling = msgspec.structs.replace(shared, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens)
+                sequence = NewSequence(id, prompt.token_ids, sampling, cache_salt, guidance)
+                choices.append(Choice(sequence, params, stops, tokenizer, 0 if prompt_only else max_tokens))
+            requests.append(Request(prompt, params, choices))
+        return requests
+
+    def close(self) -> None:
+        """Ends the processes that try grammars."""
+        self._guidance.close()
+
+    def _room_after(self, prompt: Prompt) -> int:
+        length, most = len(prompt.token_ids), self.limits.max_model_len
+        if length == 0:
+            raise RequestError("the prompt is empty: it must have at least one token", prompt.field)
+        if length >= most:
+            raise RequestError(
+                f"the prompt has {length} tokens, but the maximum context length is {most} tokens, output included",
+                prompt.field,
+            )
+        self._check_ids(prompt.token_ids, prompt.field)
+        return most - length
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        """Each prompt lowers the limits on tokens to its room, and each choice adds its seed."""
+        alternatives, most = {}, min(self.limits.max_logprobs, self.limits.vocab_size)
+        for field in ("logprobs", "prompt_logprobs"):
+            asked = getattr(params, field)
+            alternatives[field] = self.limits.vocab_size if asked == -1 else asked
+            if (alternatives[field] or 0) > most:
+                raise RequestError(f"{field}={asked} is more than max_logprobs, which is {most}", field)
+        self._check_ids(params.logit_bias or (), "logit_bias")
+        self._check_ids(params.stop_token_ids or (), "stop_token_ids")
+        stop_token_ids = set(params.stop_token_ids or ()) | (set() if params.ignore_eos else self._eos)
+        if params.min_tokens and len(stop_token_ids) == self.limits.vocab_size:
+            raise RequestError("min_tokens cannot be met when every token is in stop_token_ids", "min_tokens")
+        return Sampling(
+            max_tokens=params.max_tokens or self.limits.max_model_len,
+            min_tokens=params.min_tokens,
+            repeatable=params.seed not in (None, -1),
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW and params.top_k != 1 else 0.0,
+            top_k=params.top_k if 0 < params.top_k < self.limits.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias or {},
+            stop_token_ids=tuple(sorted(stop_token_ids)),
+            logprobs=alternatives["logprobs"],
+            prompt_logprobs=alternatives["prompt_logprobs"],
+        )
+
+    def _check_ids(self, ids: Collection[int], field: str) -> None:
+        size = self.limits.vocab_size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise RequestError(f"{field} holds token id {token}, but the vocabulary is 0 to {size - 1}", field)
+
+
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """What the model's authors recommend. As in vLLM, it applies wherever the caller says nothing."""
+    path = folder / "generation_config.json"
+    settings = read_json(path) if path.is_file() else {}
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: settings[name] for name in names if settings.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    if defaults:
+        logger.info("Default sampling, from %s: %s", path.name, defaults)
+    return defaults
+
+
+def _checked_salt(salt: str | None) -> str | None:
+    """A long salt is replaced by its digest, as the worker would otherwise get and hash it for every prompt."""
+    if salt is None:
+        return None
+    if not (isinstance(salt, str) and salt and salt.isprintable()):
+        raise RequestError("cache_salt must be printable text, and not empty", "cache_salt")
+    if len(salt) <= _LONGEST_SALT:
+        return salt
+    return "\0" + hashlib.sha256(salt.encode()).hexdigest()  # no caller's salt has that first character
+
+
+def _derive_seed(source: tuple[str, int | None, int]) -> int:
+    """Hashed, so that the second choice of seed 0 is not the first choice of seed 1."""
+    return int.from_bytes(hashlib.blake2b(repr(source).encode(), digest_size=8).digest()) >> 1

@@ -1,0 +1,5 @@
+"""The compressor package."""
+
+from rorqual.ops.compressor.reference import Compressor, Pooling, compress
+
+__all__ = ["Compressor", "Pooling", "compress"]

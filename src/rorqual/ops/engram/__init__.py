@@ -1,0 +1,5 @@
+"""The engram package."""
+
+from rorqual.ops.engram.reference import add_memory
+
+__all__ = ["add_memory"]

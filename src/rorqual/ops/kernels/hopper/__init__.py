@@ -1,1 +1,0 @@
-"""Gluon kernels for Hopper alone. Each has a portable sibling in the module of the same name above."""

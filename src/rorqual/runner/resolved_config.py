@@ -1,0 +1,171 @@
+"""Settles the options that depend on the model or the machine."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from rorqual.config import EngineConfig
+from rorqual.errors import ConfigError
+from rorqual.kv_cache.layout import Layout, lay_out
+from rorqual.models.drafters import ngram
+from rorqual.models.interface import Architecture, DrafterShape
+from rorqual.parallel.rank import Place
+from rorqual.parallel.rendezvous import Venue
+from rorqual.runner.capture_sizes import Ladders, graph_ladders
+from rorqual.runner.indexer_plan import Indexing
+from rorqual.runner.toolchain import check_toolchain
+
+_OLDEST_GPU = (8, 9)  # the first with FP8 tensor cores
+_OLDEST_GPU_UNQUANTISED = (8, 0)  # and with bfloat16 ones
+# A chat's next turn often lacks the last few tokens of this turn's prompt, such as the marker that opens its thinking.
+_PROMPT_TAIL = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    layout: Layout
+    window_block: int  # 0: the model has no window rings
+    prefix_unit: int  # 0: no prefix caching
+    replay: int  # tokens that a hit runs again; 0: hits are exact
+    max_length: int  # the memory plan lowers it, unless the user chose it
+    max_sequences: int
+    max_tokens: int
+    max_logprobs: int
+    overlap: bool
+    drafts: int
+    drafter: DrafterShape | None  # the checkpoint's, if that is used
+    samples_drafts: bool
+    ladders: Ladders  # what a GPU captures
+    place: Place
+    cp_strategy: str
+    indexer: Indexing | None
+    config_hash: str  # of what decides the bytes in the cache: the model, the float type, geometry and drafter
+
+
+def settle(
+    config: EngineConfig, architecture: Architecture, stored_dtype: str, device: torch.device, rank: int = 0
+) -> Settings:
+    """Arithmetic alone: the device need not be present."""
+    on_gpu = device.type == "cuda"
+    dtype = _dtype(config.dtype, architecture, stored_dtype, on_gpu)
+    max_length = config.max_model_len or architecture.max_position_embeddings
+    if max_length > architecture.max_position_embeddings:
+        limit = architecture.max_position_embeddings
+        raise ConfigError(f"max_model_len={max_length} exceeds the model's max_position_embeddings of {limit}")
+    speculation = config.speculation
+    drafts = speculation.num_speculative_tokens if speculation else 0
+    drafter = architecture.drafter_shape if speculation and speculation.uses_weights else None
+    max_sequences, max_tokens = batch_limits(config, on_gpu, drafts)
+    max_tokens = min(max_tokens, max_sequences * max(max_length, 1 + drafts))
+    if config.swa_bounded_replay and not architecture.replay_window:
+        raise ConfigError("swa_bounded_replay is for DeepSeek V4.1; leave it out")
+    replay = architecture.replay_window if config.swa_bounded_replay else 0
+    block_size, window_block, unit = _geometry(config, architecture)
+    # When a sequence stops, up to two steps' drafts lie beyond its last token.
+    rewind = unit + max(_PROMPT_TAIL, 2 * drafts) if unit and not replay else 0
+    state = architecture.state(dtype.itemsize, window_block, drafter.blocks if drafter else 0)
+    layout = lay_out({**state, **ngram.STATE} if drafts and not drafter else state, block_size, rewind, drafts)
+    drafting = (speculation.method, drafts) if speculation else ()
+    identity = msgspec.json.encode((architecture, str(dtype), block_size, window_block, *drafting), order="sorted")
+    return Settings(
+        device,
+        dtype,
+        layout,
+        window_block,
+        unit,
+        replay,
+        max_length,
+        max_sequences,
+        max_tokens,
+        min(config.max_logprobs, architecture.vocab_size),
+        on_gpu if config.async_scheduling is None else config.async_scheduling,
+        drafts,
+        drafter,
+        bool(speculation and speculation.samples_drafts),
+        graph_ladders(config, max_sequences, max_tokens, drafts),
+        architecture.place(config, rank),
+        config.cp_strategy,
+        Indexing.of(config, *architecture.indexer_shape) if architecture.indexer_shape else None,
+        hashlib.sha256(identity).hexdigest()[:16],
+    )
+
+
+def batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, int]:
+    """Sequences and tokens in a step. Every sequence must be able to decode in every step."""
+    sequences, width = config.max_num_seqs or (256 if on_gpu else 64), 1 + drafts
+    usual = 8192 if on_gpu else 512
+    tokens = config.max_num_batched_tokens or max(usual, sequences * width + usual // 2)  # prompts keep a share
+    if tokens < width:
+        raise ConfigError(f"max_num_batched_tokens={tokens} cannot hold one token and its {drafts} drafts")
+    return min(sequences, tokens // width), tokens
+
+
+def find_device(name: str, architecture: Architecture, venue: Venue | None = None) -> torch.device:
+    """The ranks of a machine take a GPU each, unless the name has an index."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    venue, count = venue or Venue(), torch.cuda.device_count()
+    if ":" not in name and 0 < count < venue.local_size:
+        raise ConfigError(
+            f"{venue.local_size} ranks need a GPU each, and there are {count}; with cuda:0 they share one"
+        )
+    index = int(name.partition(":")[2] or venue.local_rank)
+    if index >= count:
+        raise ConfigError(f"device={name!r}: torch {torch.__version__} sees {count} CUDA devices")
+    if torch.version.hip:
+        raise ConfigError(
+            f"{torch.cuda.get_device_name(index)} is not supported: the kernels need an NVIDIA GPU; device='cpu' works"
+        )
+    oldest = oldest_capability(architecture)
+    if torch.cuda.get_device_capability(index) < oldest:
+        needs = "this model needs compute capability {}.{}".format(*oldest)
+        raise ConfigError(f"{torch.cuda.get_device_name(index)} is too old: {needs}; device='cpu' works")
+    check_toolchain()
+    architecture.check_kernels()
+    return torch.device("cuda", index)
+
+
+def oldest_capability(architecture: Architecture) -> tuple[int, int]:
+    """The lowest compute capability that runs this model."""
+    return _OLDEST_GPU if architecture.quantized else _OLDEST_GPU_UNQUANTISED
+
+
+def _dtype(name: str, architecture: Architecture, stored: str, on_gpu: bool) -> torch.dtype:
+    if name == "auto":
+        if architecture.quantized:
+            name = "bfloat16"
+        else:  # few CPUs multiply 16-bit floats quickly
+            name = stored if on_gpu and stored in ("bfloat16", "float16") else "float32"
+    if name == "float16" and architecture.has_window_rings:
+        raise ConfigError("dtype='float16' lacks the range that DeepSeek models need; use bfloat16 or float32")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _geometry(config: EngineConfig, architecture: Architecture) -> tuple[int, int, int]:
+    """Tokens in a page, rows in a block of a window ring, and tokens in a unit of a prefix hit."""
+    block, multiple = config.block_size or architecture.default_block_size, architecture.block_multiple
+    if block % multiple:
+        examples = ", ".join(str(size) for size in (64, 128, 256) if size % multiple == 0)
+        raise ConfigError(
+            f"block_size={block} must be a multiple of {multiple}, the compression ratio, such as {examples}"
+        )
+    if config.swa_block_size and not architecture.has_window_rings:
+        raise ConfigError(
+            f"swa_block_size={config.swa_block_size} is for DeepSeek V4 and V4.1; leave it out, or use None"
+        )
+    window_block = (config.swa_block_size or 64) if architecture.has_window_rings else 0
+    # Without prefix caching only the block matters. A hit must not split a run that bounded replay cannot restore.
+    span = math.gcd(block, window_block if config.enable_prefix_caching else 0)
+    step = min(multiple, 4 if architecture.replay_window else 2)
+    unit = config.prefix_match_unit or math.gcd(32, span)
+    if span % unit or unit % step:
+        sizes = f"block_size={block}" + (f" and swa_block_size={window_block}" if window_block else "")
+        fitting = ", ".join(str(size) for size in range(step, min(span, 1024) + 1, step) if span % size == 0)
+        raise ConfigError(f"prefix_match_unit={unit} does not fit {sizes}; these would: {fitting}")
+    return block, window_block, unit if config.enable_prefix_caching else 0

@@ -1,0 +1,38 @@
+"""An allocation that fails in the HTTP process costs one request, whose error says what to lower."""
+
+import pytest
+
+from rorqual.frontend.output_processor import Choice
+from rorqual.server.api.openai.response import CompletionAnswer
+from rorqual.server.api.service import Service
+from tests.support.scripted import scripted, write_deepseek_text
+from tests.support.servers import events
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"))) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "method", "failure"),
+    [
+        (Service, "completion", RuntimeError("can't start new thread")),
+        (Choice, "advance", MemoryError()),
+        (CompletionAnswer, "_content", MemoryError()),
+    ],
+)
+def test_the_error_names_a_setting_and_the_server_goes_on(server, monkeypatch, owner, method, failure, stream):
+    def fail(*arguments):
+        raise failure
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, fail)
+        response = server.post("completions", prompt="a", stream=stream)
+    error = (events(response)[-1] if response.status_code == 200 else response.json())["error"]
+    assert error["code"] == 503
+    assert "out of host memory" in error["message"]
+    assert "max_num_queued_reqs" in error["message"]
+    assert server.post("completions", prompt="a").status_code == 200
