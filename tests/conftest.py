@@ -1,3 +1,5 @@
+"""Markers, and the fixtures that tests in several folders share."""
+
 import gc
 import os
 from pathlib import Path
@@ -5,109 +7,134 @@ from pathlib import Path
 import pytest
 import torch
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
+from rorqual.checkpoint.source import resolve_model
+from rorqual.config import EngineConfig
+from rorqual.errors import CheckpointError
+from tests.support import checkpoints, golden
+from tests.support.released import RELEASED_CONFIGS
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # There is a pytest worker for each core, so more threads would only compete.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-
-GOLDEN = Path(os.environ.get("RORQUAL_GOLDEN") or Path(__file__).resolve().parents[2] / "shared" / "golden")
+    # Triton reads this variable when it is imported, which nothing above does.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slow: runs only under `make test-all`")
+    config.addinivalue_line("markers", "external: reads third-party files from the folder that RORQUAL_GOLDEN names")
 
 
 def pytest_collection_finish():
-    """Walking the imported libraries' objects again and again would take up to a fifth of the tests' time."""
+    """Hides the libraries' objects from the garbage collector, which would spend a fifth of the run scanning them."""
     gc.freeze()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-
-
-def reference_data(name):
-    """Outputs of DeepSeek's reference code, which are not part of the repository."""
-    if not (GOLDEN / name).exists():
-        end = pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip
-        end(f"no reference data in {GOLDEN / name}; set RORQUAL_GOLDEN to its parent")
-    return GOLDEN / name
+    if item.get_closest_marker("external") and not os.environ.get("RORQUAL_GOLDEN"):
+        pytest.skip("needs third-party files: set RORQUAL_GOLDEN (see tests/data/README.md)")
 
 
 @pytest.fixture(scope="session")
-def reference():
-    return reference_data
+def external_data():
+    """The folder of third-party files. A test that uses it must be marked `external`, and fails on a missing file."""
+    return Path(os.environ["RORQUAL_GOLDEN"])
 
 
 @pytest.fixture(scope="session")
-def golden():
-    return reference_data("deepseek-v4")
+def golden_v4(tmp_path_factory):
+    """A folder with V4's golden checkpoints: `tiny-float`, `tiny-dspark` and `tiny-quant`."""
+    return golden.write_v4_checkpoints(tmp_path_factory.mktemp("golden_v4"))
 
 
 @pytest.fixture(scope="session")
-def golden_v41():
-    return reference_data("deepseek-v4.1")
+def golden_v41(tmp_path_factory):
+    """A folder with V4.1's golden checkpoints: `tiny-float` and `tiny-quant`."""
+    return golden.write_v41_checkpoints(tmp_path_factory.mktemp("golden_v41"))
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder whose subfolders `v4-flash`, `v4-pro` and `v4.1-flash` each hold a config.json and no weights."""
+    folder = tmp_path_factory.mktemp("released")
+    for name, config in RELEASED_CONFIGS.items():
+        checkpoints.write_config(folder / name, config)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of the default model, SmolLM2, which is downloaded on first use."""
+    try:
+        return resolve_model(EngineConfig())
+    except CheckpointError as error:
+        if os.environ.get("RORQUAL_REQUIRE_DOWNLOAD"):
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    from tests.support.checkpoints import write_llama
-
-    return write_llama(tmp_path_factory.mktemp("llama"))
+    """A tiny float32 Llama with random weights."""
+    return checkpoints.write_llama(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def deepseek(tmp_path_factory):
-    from tests.support.checkpoints import write_deepseek
-
-    return write_deepseek(tmp_path_factory.mktemp("deepseek"))
+    """A tiny float32 DeepSeek V4 with random weights."""
+    return checkpoints.write_deepseek(tmp_path_factory.mktemp("deepseek"))
 
 
 @pytest.fixture(scope="session")
 def quantized(tmp_path_factory):
-    from tests.support.checkpoints import QUANTIZED, write_deepseek
-
-    return write_deepseek(tmp_path_factory.mktemp("quantized"), **QUANTIZED)
+    """A tiny DeepSeek V4 with random weights in the released FP8 and FP4 formats."""
+    return checkpoints.write_deepseek(tmp_path_factory.mktemp("quantized"), **checkpoints.QUANTIZED)
 
 
 @pytest.fixture(scope="session")
 def v41(tmp_path_factory):
-    from tests.support.checkpoints import V41, write_checkpoint
-
-    return write_checkpoint(tmp_path_factory.mktemp("v41"), V41)
+    """A tiny float32 DeepSeek V4.1 with random weights."""
+    return checkpoints.write_checkpoint(tmp_path_factory.mktemp("v41"), checkpoints.V41)
 
 
 @pytest.fixture(scope="session")
 def quantized_v41(tmp_path_factory):
-    from tests.support.checkpoints import QUANTIZED_V41, write_checkpoint
-
-    return write_checkpoint(tmp_path_factory.mktemp("quantized_v41"), QUANTIZED_V41)
+    """A tiny DeepSeek V4.1 with random weights in the released FP8 and FP4 formats."""
+    return checkpoints.write_checkpoint(tmp_path_factory.mktemp("quantized_v41"), checkpoints.QUANTIZED_V41)
 
 
 @pytest.fixture(params=["llama", "deepseek", "v41"])
 def family(request):
-    """A float32 checkpoint of each family."""
+    """Runs a test once on the tiny float32 checkpoint of each model family."""
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")
 def drafted(tmp_path_factory):
-    """Float32 checkpoints that have a drafter, and its method, by name."""
-    from tests.support import checkpoints as c
-
-    configs = {"v4-mtp": c.DEEPSEEK | c.MTP, "v4-dspark": c.DEEPSEEK | c.DSPARK_V4, "v41-dspark": c.V41 | c.DSPARK_V41}
-    return {
-        name: (c.write_checkpoint(tmp_path_factory.mktemp(name), config), name.partition("-")[2])
-        for name, config in (configs | {"llama-ngram": c.LLAMA, "v41-ngram": c.V41}).items()
+    """Maps a name of the form `MODEL-METHOD` to a tiny float32 checkpoint and its speculative decoding method."""
+    configs = {
+        "v4-mtp": checkpoints.DEEPSEEK | checkpoints.MTP,
+        "v4-dspark": checkpoints.DEEPSEEK | checkpoints.DSPARK_V4,
+        "v41-dspark": checkpoints.V41 | checkpoints.DSPARK_V41,
+        "llama-ngram": checkpoints.LLAMA,
+        "v41-ngram": checkpoints.V41,
     }
+    models = {}
+    for name, config in configs.items():
+        folder = checkpoints.write_checkpoint(tmp_path_factory.mktemp(name), config)
+        _, method = name.split("-")
+        models[name] = (folder, method)
+    return models
 
 
 @pytest.fixture
 def kernels():
-    """Lets a test launch kernels: on the GPU if there is one, or else in Triton's interpreter."""
+    """Lets a test launch kernels: on the GPU if there is one, and otherwise in Triton's interpreter."""
     pytest.importorskip("triton")
     if not torch.cuda.is_available():
         from tests.support.interpreter import mend_interpreter

@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 
 from rorqual.bench.shapes import BenchCase, BenchRequest, jitter_kv_lens, load_cases, parse_case
 from rorqual.errors import BenchError
+from tests.support.golden import DATA
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 REQUEST = "{query_len: 1, kv_len: 9}"
 
 
 @pytest.fixture
-def vllm(reference):
-    return json.loads(reference("bench-shapes.json").read_text())
+def vllm():
+    return json.loads((DATA / "bench-shapes.json").read_text())
 
 
 @pytest.fixture

@@ -244,8 +244,9 @@ def test_a_large_table_is_only_sampled(tmp_path, monkeypatch):
         check_files(shards, manifest)
 
 
-def test_slices_of_the_real_weights_pass(golden):
-    shards = Shards(golden / "real-slices", lambda name: True)
+@pytest.mark.external
+def test_slices_of_the_real_weights_pass(external_data):
+    shards = Shards(external_data / "deepseek-v4" / "real-slices", lambda name: True)
     assert {FP8, SCALE, "I8", "F32"} <= {header.dtype for header in shards.headers.values()}
     for name, header in shards.headers.items():
         spec = Spec(header.dtype, header.shape)

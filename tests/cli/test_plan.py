@@ -53,22 +53,22 @@ def admit_until_full(folder, pages, **options):
 
 
 @pytest.mark.parametrize(("block_size", "swa_block_size"), list(product((64, 128, 256), (32, 64, 128))))
-def test_v41_holds_nine_and_a_half_million_tokens_in_8_gib(run, golden_v41, block_size, swa_block_size):
+def test_v41_holds_nine_and_a_half_million_tokens_in_8_gib(run, released, block_size, swa_block_size):
     options = TARGET | {"block_size": block_size, "swa_block_size": swa_block_size, "prefix_match_unit": 32}
     options["speculative_config"] = {"method": "dspark", "num_speculative_tokens": 3}
-    plan = run(golden_v41 / "real", "--json", **options)
-    admitted = admit_until_full(golden_v41 / "real", plan["pages"], **options)
+    plan = run(released / "v4.1-flash", "--json", **options)
+    admitted = admit_until_full(released / "v4.1-flash", plan["pages"], **options)
     print(plan["kv_capacity_tokens"], admitted)
     assert plan["bytes_per_token"] == 890 and plan["bytes_per_sequence"] > 43 * 528 * (128 + 3)
     assert 9_500_000 <= admitted <= plan["kv_capacity_tokens"] < 9_651_611
 
 
 @pytest.mark.parametrize(("block_size", "swa_block_size"), list(product((128, 256), (32, 128))))
-def test_v4_holds_2_3_million(run, golden, block_size, swa_block_size):
+def test_v4_holds_2_3_million(run, released, block_size, swa_block_size):
     options = TARGET | {"block_size": block_size, "swa_block_size": swa_block_size}
     options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3}
-    plan = run(golden / "real", "--json", **options)
-    admitted = admit_until_full(golden / "real", plan["pages"], **options)
+    plan = run(released / "v4-flash", "--json", **options)
+    admitted = admit_until_full(released / "v4-flash", plan["pages"], **options)
     print(plan["kv_capacity_tokens"], admitted)
     assert 2_300_000 <= admitted <= plan["kv_capacity_tokens"]
 
@@ -81,18 +81,20 @@ def test_it_agrees_with_the_engine(run, family):
     assert f"{plan['kv_capacity_tokens']:,} tokens" in run(family, **options)
 
 
-def test_a_gpu_of_a_given_size(run, golden):
-    plan = run(golden / "real", "--json", gpu_memory="80G", hf_overrides={"num_hidden_layers": 12})
+def test_a_gpu_of_a_given_size(run, released):
+    plan = run(released / "v4-flash", "--json", gpu_memory="80G", hf_overrides={"num_hidden_layers": 12})
     used = plan["weights_bytes"] + plan["scratch_bytes"] + plan["kv_cache_bytes"]
     assert 0 <= 0.92 * 80 * 2**30 - used < plan["page_bytes"] and plan["max_num_batched_tokens"] == 8192
     assert plan["expert_cache_bytes"] == 0
     dspark = {"method": "dspark", "num_speculative_tokens": 3}
-    assert "no dspark drafter; use mtp or ngram; its mtp" in run(golden / "real", speculative_config=dspark, **TARGET)
+    assert "no dspark drafter; use mtp or ngram; its mtp" in run(
+        released / "v4-flash", speculative_config=dspark, **TARGET
+    )
 
 
 @pytest.mark.parametrize(("gpu", "least_share"), [(139, 0.84), (79, 0.38)])
-def test_all_of_flash_fits_one_gpu_and_128_gib(run, golden, gpu, least_share):
-    plan = run(golden / "real", "--json", gpu_memory=f"{gpu}G", host_memory="120G")
+def test_all_of_flash_fits_one_gpu_and_128_gib(run, released, gpu, least_share):
+    plan = run(released / "v4-flash", "--json", gpu_memory=f"{gpu}G", host_memory="120G")
     used = sum(plan[f"{part}_bytes"] for part in ("other_weights", "expert_cache", "scratch", "kv_cache"))
     assert plan["missing"] is None and 0.98 < used / (gpu << 30) <= 0.99 and plan["max_model_len"] == CONTEXT
     assert plan["total_experts"] == 43 * 256 and plan["cached_experts"] > least_share * 43 * 256
@@ -104,9 +106,11 @@ def test_all_of_flash_fits_one_gpu_and_128_gib(run, golden, gpu, least_share):
     )
 
 
-def test_more_memory_never_gives_less_and_a_planned_size_can_be_passed_back(run, golden):
+def test_more_memory_never_gives_less_and_a_planned_size_can_be_passed_back(run, released):
     def plan(gpu, **options):
-        return run(golden / "real", "--json", gpu_memory=f"{gpu}G", hf_overrides={"num_hidden_layers": 8}, **options)
+        return run(
+            released / "v4-flash", "--json", gpu_memory=f"{gpu}G", hf_overrides={"num_hidden_layers": 8}, **options
+        )
 
     resident = [plan(gpu) for gpu in (36, 37, 38, 39, 40, 42)]
     sizes = [each["kv_cache_bytes"] for each in resident]
@@ -121,24 +125,24 @@ def test_more_memory_never_gives_less_and_a_planned_size_can_be_passed_back(run,
         assert roomy["fetches_experts_ahead"] and tight["fetches_experts_ahead"] == kv_shrinks
 
 
-def test_a_short_context_leaves_room_for_every_sequence(run, golden):
-    plan = run(golden / "real", "--json", gpu_memory="139gib", max_model_len=8192)
+def test_a_short_context_leaves_room_for_every_sequence(run, released):
+    plan = run(released / "v4-flash", "--json", gpu_memory="139gib", max_model_len=8192)
     assert plan["expert_cache_bytes"] and 0 <= plan["max_concurrency"] - plan["max_num_seqs"] < 1
 
 
-def test_the_host_memory_that_is_missing_is_that_of_all_ranks(run, golden):
+def test_the_host_memory_that_is_missing_is_that_of_all_ranks(run, released):
     def fault(host):
         flags = "--tensor-parallel-size=4", "--enable-expert-parallel", "--gpu-memory=12G", f"--host-memory={host:.2f}G"
-        return run(golden / "real", "--json", *flags, hf_overrides={"num_hidden_layers": 8})["missing"]
+        return run(released / "v4-flash", "--json", *flags, hf_overrides={"num_hidden_layers": 8})["missing"]
 
     missing = float(fault(20).split()[-4])
     assert "but 20.00 GiB is available" in fault(20) and fault(20 + missing - 0.1) and not fault(20 + missing + 0.01)
 
 
 @pytest.mark.slow
-def test_the_split_can_be_chosen_and_says_what_is_missing(run, golden, golden_v41):
+def test_the_split_can_be_chosen_and_says_what_is_missing(run, released):
     def plan(**options):
-        return run(golden / "real", "--json", **{"gpu_memory": "80G", "max_num_seqs": 8} | options)
+        return run(released / "v4-flash", "--json", **{"gpu_memory": "80G", "max_num_seqs": 8} | options)
 
     chosen, careful = plan(expert_cache_bytes="30G"), plan(gpu_memory_utilization=0.8)
     assert 0 <= (30 << 30) - chosen["expert_cache_bytes"] < 14e6 and chosen["kv_cache_bytes"] > 25 << 30
@@ -154,9 +158,9 @@ def test_the_split_can_be_chosen_and_says_what_is_missing(run, golden, golden_v4
     assert f"is available, so {missing:.2f} GiB is missing" in small["missing"] and not small["pages"]
     ranks = "--tensor-parallel-size=4", "--enable-expert-parallel", "--gpu-memory=60G"
     for flags, experts in (["--gpu-memory=80G"], 384), (ranks, 96):
-        v41 = run(golden_v41 / "real", "--json", *flags)
+        v41 = run(released / "v4.1-flash", "--json", *flags)
         assert v41["missing"] is None and 0 < v41["cached_experts"] < v41["total_experts"] == 40 * experts
-    assert "experts on the host" in run(golden / "real", gpu_memory="80G")
+    assert "experts on the host" in run(released / "v4-flash", gpu_memory="80G")
 
 
 def test_the_hash_has_the_resolved_geometry_and_not_the_memory(run, v41):

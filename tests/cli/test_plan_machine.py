@@ -45,17 +45,17 @@ def engine_refusal(folder, **options):
     return str(caught.value)
 
 
-def test_a_plan_that_would_not_start_still_has_its_report(plan, golden):
+def test_a_plan_that_would_not_start_still_has_its_report(plan, released):
     flags = "--gpu-memory=2G", *FOUR_LAYERS
-    assert "too little memory" in plan(golden / "real", *flags)["missing"]
-    assert "bytes per token" in plan(golden / "real", *flags, text=True)
+    assert "too little memory" in plan(released / "v4-flash", *flags)["missing"]
+    assert "bytes per token" in plan(released / "v4-flash", *flags, text=True)
 
 
-def test_an_a100_is_refused_in_the_engines_words(plan, golden, llama, monkeypatch):
+def test_an_a100_is_refused_in_the_engines_words(plan, released, llama, monkeypatch):
     fake_gpus(monkeypatch, gpu("A100", (8, 0)))
-    report = plan(golden / "real", *FOUR_LAYERS)
+    report = plan(released / "v4-flash", *FOUR_LAYERS)
     assert "A100 is too old: this model needs compute capability 8.9" in report["missing"]
-    assert report["missing"] == engine_refusal(golden / "real", hf_overrides={"num_hidden_layers": 4})
+    assert report["missing"] == engine_refusal(released / "v4-flash", hf_overrides={"num_hidden_layers": 4})
     assert (report["compute_capability"], report["compute_capability_assumed"]) == ("8.0", False)
     assert plan(llama)["missing"] is None
 
@@ -93,32 +93,32 @@ def test_ranks_that_share_a_gpu_halve_it_and_capture_no_graphs(plan, llama, monk
     assert shared["scratch_bytes"] + shared["kv_cache_bytes"] < 1.5 * GIB
 
 
-def test_a_described_gpu_has_its_capability_stated_and_its_kernels_checked(plan, golden, llama):
+def test_a_described_gpu_has_its_capability_stated_and_its_kernels_checked(plan, released, llama):
     flags = "--gpu-memory=80G", *FOUR_LAYERS
-    report = plan(golden / "real", *flags)
+    report = plan(released / "v4-flash", *flags)
     assert (report["compute_capability"], report["compute_capability_assumed"]) == ("8.9", True)
-    assert "assumes an NVIDIA GPU of compute capability 8.9" in plan(golden / "real", *flags, text=True)
+    assert "assumes an NVIDIA GPU of compute capability 8.9" in plan(released / "v4-flash", *flags, text=True)
     assert plan(llama, "--gpu-memory=80G")["compute_capability"] == "8.0"
     wide = "--load-format=dummy", "--hf-overrides", '{"head_dim": 512}'
     assert "head_dim of at most 256" in plan(llama, "--gpu-memory=80G", *wide)["missing"]
 
 
-def test_an_integrated_gpu_has_one_pool(plan, golden, monkeypatch):
+def test_an_integrated_gpu_has_one_pool(plan, released, monkeypatch):
     fake_gpus(monkeypatch, gpu(total=16 * GIB), host=16 * GIB)
-    assert plan(golden / "real", *FOUR_LAYERS)["missing"] is None
+    assert plan(released / "v4-flash", *FOUR_LAYERS)["missing"] is None
 
     fake_gpus(monkeypatch, gpu("GB10", (12, 1), total=16 * GIB, integrated=True), host=16 * GIB)
-    report = plan(golden / "real", *FOUR_LAYERS)
+    report = plan(released / "v4-flash", *FOUR_LAYERS)
     assert report["unified_memory"]
     assert report["expert_cache_bytes"] == 0
-    refusal = engine_refusal(golden / "real", hf_overrides={"num_hidden_layers": 4})
+    refusal = engine_refusal(released / "v4-flash", hf_overrides={"num_hidden_layers": 4})
     assert report["missing"] == refusal.replace("cuda:0", "cuda")
-    assert "too little memory" in plan(golden / "real", *FOUR_LAYERS, "--expert-cache-bytes=4G")["missing"]
+    assert "too little memory" in plan(released / "v4-flash", *FOUR_LAYERS, "--expert-cache-bytes=4G")["missing"]
 
 
-def test_the_page_cache_of_an_integrated_gpu_is_available(plan, golden, monkeypatch):
+def test_the_page_cache_of_an_integrated_gpu_is_available(plan, released, monkeypatch):
     fake_gpus(monkeypatch, gpu("GB10", (12, 1), total=120 * GIB, free=GIB, integrated=True), host=100 * GIB)
-    report = plan(golden / "real", *FOUR_LAYERS)
+    report = plan(released / "v4-flash", *FOUR_LAYERS)
     used = report["weights_bytes"] + report["scratch_bytes"] + report["kv_cache_bytes"]
     assert report["missing"] is None
     assert 0 <= 96 * GIB - used < report["page_bytes"]
@@ -171,6 +171,6 @@ def test_reusable_tokens_are_whole_documents_beside_a_running_one(plan, request,
     assert reusable(just_enough, "--no-enable-prefix-caching") == 0
 
 
-def test_long_documents_reuse_most_of_flashs_cache(plan, golden):
-    report = plan(golden / "real", "--kv-cache-memory-bytes=8G", text=True)
+def test_long_documents_reuse_most_of_flashs_cache(plan, released):
+    report = plan(released / "v4-flash", "--kv-cache-memory-bytes=8G", text=True)
     assert "2,200,000 tokens, in documents of 100,000" in report

@@ -5,10 +5,7 @@ import re
 
 import pytest
 
-from rorqual.checkpoint.source import resolve_model
 from rorqual.cli.main import main
-from rorqual.config import EngineConfig
-from rorqual.errors import CheckpointError
 from tests.support.checkpoints import write_deepseek_chat
 from tests.support.driving import EXHAUSTIVE
 from tests.support.scripted import scripted
@@ -55,15 +52,11 @@ def failed(rows):
 
 
 @pytest.mark.slow
-def test_a_trained_model_passes_until_its_prefix_cache_is_broken(check, tmp_path):
-    try:
-        folder = resolve_model(EngineConfig())
-    except CheckpointError as error:
-        (pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip)(str(error))
+def test_a_trained_model_passes_until_its_prefix_cache_is_broken(check, smollm2, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     (fault := tmp_path / "fault").touch()
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])}
-    with serving(folder, "--max-model-len", 384, "--kv-cache-memory-bytes", "128M", env=env) as server:
+    with serving(smollm2, "--max-model-len", 384, "--kv-cache-memory-bytes", "128M", env=env) as server:
         status, rows = check(server.http.base_url)
         assert status == 0 and [row[:4] for row in rows.values()] == ["pass"] * 7, rows
 

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 from rorqual import LLM, SamplingParams, StructuredOutputsParams
-from rorqual.errors import CheckpointError, RequestError
+from rorqual.errors import RequestError
 from rorqual.frontend.input_processor import RequestFactory
 from rorqual.frontend.prompts import Prompt
 from rorqual.scheduler.messages import Limits
@@ -213,11 +212,8 @@ def test_a_grammar_that_compiles_for_too_long_holds_up_no_other_and_leaves_no_pr
     assert not child.is_running()
 
 
-def test_a_trained_model_fills_in_a_schema():
-    try:
-        llm = LLM(**SMALL | {"kv_cache_memory_bytes": "128M", "enforce_eager": True})
-    except CheckpointError as error:
-        (pytest.fail if os.environ.get("RORQUAL_REQUIRE_GOLDEN") else pytest.skip)(str(error))
+def test_a_trained_model_fills_in_a_schema(smollm2):
+    llm = LLM(**SMALL | {"kv_cache_memory_bytes": "128M", "enforce_eager": True})
     properties = {"name": {"type": "string"}, "age": {"type": "integer"}}
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     forms = {"json": schema}, {"choice": ["Rome", "Paris", "Oslo"]}

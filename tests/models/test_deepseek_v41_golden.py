@@ -1,15 +1,12 @@
 """DeepSeek V4.1 against outputs of DeepSeek's reference code, at the tolerances that come with them."""
 
-import json
-import shutil
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from rorqual.models.deepseek_v41 import model as v41
 from rorqual.models.layers import moe as layers
@@ -19,7 +16,6 @@ from tests.support import driving
 from tests.support.driving import generate, poison, start
 from tests.support.recording import CHUNKS, Recorder, feed
 
-TINY = Path(__file__).parent / "tiny-v4.1"
 GEOMETRIES = [{"block_size": block, "swa_block_size": window} for block, window in driving.GEOMETRIES]
 INDEX_SOURCES, KV_SOURCES = (2, 4, 6, 8, 10), {2: 2, 4: 2, 6: 1}
 
@@ -62,29 +58,6 @@ def record(data, mode, monkeypatch, replacements=None, **options):
     monkeypatch.setattr(v41, "write_streams", write_streams)
     monkeypatch.setattr(layers, "route", recorder.router(layers.route))
     return core, recorder
-
-
-def test_a_fresh_clone_checks_v41_too(tmp_path):
-    """The tiny checkpoint is dequantised here, by code that shares nothing with the engine's."""
-    tensors, plain = load_file(TINY / "model.safetensors"), {}
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    for name, tensor in tensors.items():
-        scale = tensors.get(name.removesuffix("weight") + "scale") if name.endswith(".weight") else None
-        if scale is not None:
-            if tensor.dtype == torch.int8:
-                codes = torch.stack((tensor.long() & 15, tensor.long() >> 4 & 15), 2).flatten(1)
-                tensor = torch.cat((magnitudes, -magnitudes))[codes]
-            scale = scale.float().repeat_interleave(len(tensor) // len(scale), 0).repeat_interleave(32, 1)
-            tensor = tensor.float() * scale
-        if not name.endswith(".scale"):
-            plain[name] = tensor
-    save_file(plain, tmp_path / "model.safetensors")
-    shutil.copy(TINY / "tokenizer.json", tmp_path)
-    config = json.loads((TINY / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
-    reference = load_file(TINY / "expected.safetensors")
-    core = start(tmp_path, dtype="float32", max_num_batched_tokens=CHUNKS["mixed"])
-    assert_close(feed(core, reference["input_ids"].tolist(), "mixed"), reference["logits"])
 
 
 @pytest.mark.parametrize(

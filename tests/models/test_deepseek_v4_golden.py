@@ -13,30 +13,30 @@ from tests.support.driving import start
 from tests.support.recording import CHUNKS, Recorder, errors, feed
 
 
-def expected(golden, name):
-    return load_file(golden / name / "expected.safetensors")
+def expected(golden_v4, name):
+    return load_file(golden_v4 / name / "expected.safetensors")
 
 
-def record(golden, name, mode, monkeypatch, replacements=None, **options):
-    core = start(golden / name, max_num_batched_tokens=CHUNKS[mode], enforce_eager=True, **options)
+def record(golden_v4, name, mode, monkeypatch, replacements=None, **options):
+    core = start(golden_v4 / name, max_num_batched_tokens=CHUNKS[mode], enforce_eager=True, **options)
     recorder, model = Recorder(replacements), core.runner.step.model
     recorder.watch(model.layers)
     model.layers = [recorder.output(layer, "hidden") for layer in model.layers]
     monkeypatch.setattr(v4, "pick_entries", recorder.output(v4.pick_entries, "index_topk"))
     monkeypatch.setattr(layers, "route", recorder.router(layers.route))
-    return recorder, feed(core, expected(golden, name)["input_ids"].tolist(), mode, recorder)
+    return recorder, feed(core, expected(golden_v4, name)["input_ids"].tolist(), mode, recorder)
 
 
-def logits_of(golden, name, mode, **options):
-    core = start(golden / name, max_num_batched_tokens=CHUNKS[mode], **options)
-    reference = expected(golden, name)
+def logits_of(golden_v4, name, mode, **options):
+    core = start(golden_v4 / name, max_num_batched_tokens=CHUNKS[mode], **options)
+    reference = expected(golden_v4, name)
     return feed(core, reference["input_ids"].tolist(), mode), reference["logits"]
 
 
 @pytest.mark.parametrize("mode", CHUNKS)
-def test_float32_matches_every_key(golden, monkeypatch, mode):
-    reference = expected(golden, "tiny-float")
-    recorder, logits = record(golden, "tiny-float", mode, monkeypatch, dtype="float32")
+def test_float32_matches_every_key(golden_v4, monkeypatch, mode):
+    reference = expected(golden_v4, "tiny-float")
+    recorder, logits = record(golden_v4, "tiny-float", mode, monkeypatch, dtype="float32")
     print(f"max abs {(logits - reference['logits']).abs().max():.1e}")
     torch.testing.assert_close(logits, reference["logits"], atol=1e-3, rtol=0)
     keys = [key for key in reference if key.startswith("layers.")]
@@ -49,32 +49,32 @@ def test_float32_matches_every_key(golden, monkeypatch, mode):
 
 
 @pytest.mark.parametrize("mode", ["one pass", "mixed"])
-def test_float32_trunk_of_the_dspark_release(golden, mode):
-    torch.testing.assert_close(*logits_of(golden, "tiny-dspark", mode, dtype="float32"), atol=1e-3, rtol=0)
+def test_float32_trunk_of_the_dspark_release(golden_v4, mode):
+    torch.testing.assert_close(*logits_of(golden_v4, "tiny-dspark", mode, dtype="float32"), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("mode", CHUNKS)
 @pytest.mark.parametrize(
     ("name", "median", "ninetieth", "agreement"), [("tiny-float", 0.04, 0.15, 0.9), ("tiny-quant", 0.14, 0.32, 0.77)]
 )
-def test_bfloat16_logits(golden, mode, name, median, ninetieth, agreement):
-    logits, reference = logits_of(golden, name, mode, dtype="bfloat16")
+def test_bfloat16_logits(golden_v4, mode, name, median, ninetieth, agreement):
+    logits, reference = logits_of(golden_v4, name, mode, dtype="bfloat16")
     error, same = errors(logits, reference), (logits.argmax(1) == reference.argmax(1)).float().mean()
     print(f"median {error.median():.3f}, 90th percentile {error.quantile(0.9):.3f}, top-1 {same:.3f}")
     assert error.median() <= median and error.quantile(0.9) <= ninetieth and same >= agreement
 
 
 @pytest.mark.parametrize("mode", CHUNKS)
-def test_quantised_sublayers(golden, monkeypatch, mode):
+def test_quantised_sublayers(golden_v4, monkeypatch, mode):
     """Each sublayer gets the reference's input, since one flipped rounding spreads through a whole run."""
-    reference = expected(golden, "tiny-quant")
+    reference = expected(golden_v4, "tiny-quant")
     positions, inputs = reference["positions"], {}
     for layer in range(3):
         attention = inputs[f"layers.{layer}.attn_in"] = reference[f"layers.{layer}.attn_in"]
         inputs[f"layers.{layer}.ffn_in"] = attention.index_copy(
             0, positions.long(), reference[f"layers.{layer}.ffn_in"]
         )
-    recorder, _ = record(golden, "tiny-quant", mode, monkeypatch, inputs)
+    recorder, _ = record(golden_v4, "tiny-quant", mode, monkeypatch, inputs)
     for layer in range(3):
         attention, moe = (
             errors(recorder[key][positions], reference[key])

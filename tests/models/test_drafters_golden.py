@@ -61,8 +61,8 @@ def load(folder):
 
 @pytest.mark.parametrize("mode", ["chunked prefill", "decode"])
 @pytest.mark.parametrize("family", ["v4", "v4.1"])
-def test_dspark_in_float32(golden, golden_v41, monkeypatch, family, mode):
-    folder, tolerance = (golden / "tiny-dspark", 1e-3) if family == "v4" else (golden_v41 / "tiny-float", 2e-4)
+def test_dspark_in_float32(golden_v4, golden_v41, monkeypatch, family, mode):
+    folder, tolerance = (golden_v4 / "tiny-dspark", 1e-3) if family == "v4" else (golden_v41 / "tiny-float", 2e-4)
     expected = {
         key.replace(".", "_").replace("draft_ids", "draft_tokens"): value for key, value in load(folder).items()
     }
@@ -113,14 +113,14 @@ def mtp_logits(folder, monkeypatch, prompt, stride, **options):
 
 
 @pytest.mark.parametrize(("prompt", "stride"), [(1, 7), (300, 1)])
-def test_mtp_in_float32(golden, monkeypatch, prompt, stride):
-    logits, expected = mtp_logits(golden / "tiny-float", monkeypatch, prompt, stride, dtype="float32")
+def test_mtp_in_float32(golden_v4, monkeypatch, prompt, stride):
+    logits, expected = mtp_logits(golden_v4 / "tiny-float", monkeypatch, prompt, stride, dtype="float32")
     print(f"max abs {(logits - expected).abs().max():.1e}")
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
-def test_quantised_mtp(golden, monkeypatch):
-    logits, expected = mtp_logits(golden / "tiny-quant", monkeypatch, 1, 1 if DEVICE == "cuda" else 4)
+def test_quantised_mtp(golden_v4, monkeypatch):
+    logits, expected = mtp_logits(golden_v4 / "tiny-quant", monkeypatch, 1, 1 if DEVICE == "cuda" else 4)
     error, same = errors(logits, expected), (logits.argmax(1) == expected.argmax(1)).float().mean()
     print(f"median {error.median():.3f}, 90th percentile {error.quantile(0.9):.3f}, top-1 {same:.3f}")
     assert error.median() <= 0.16 and error.quantile(0.9) <= 0.35 and same >= 0.75

@@ -19,8 +19,8 @@ from tests.support.driving import generate, random_prompt, start
 
 
 @pytest.fixture(scope="module")
-def real(golden_v41):
-    return read_architecture(json.loads((golden_v41 / "real" / "config.json").read_text()))
+def real(released):
+    return read_architecture(json.loads((released / "v4.1-flash" / "config.json").read_text()))
 
 
 def test_the_real_constants(real):

@@ -34,11 +34,11 @@ from tests.support.checkpoints import DEEPSEEK, QUANTIZED, drafting, write_confi
         ("pro", 16, 1, {}, True),
     ],
 )
-def test_the_default_for_the_released_models(golden, golden_v41, model, tensor, context, options, whole):
+def test_the_default_for_the_released_models(released, model, tensor, context, options, whole):
     path = {
-        "v4.1": golden_v41 / "real" / "config.json",
-        "flash": golden / "real" / "config.json",
-        "pro": golden / "real" / "config-pro.json",
+        "v4.1": released / "v4.1-flash" / "config.json",
+        "flash": released / "v4-flash" / "config.json",
+        "pro": released / "v4-pro" / "config.json",
     }[model]
     architecture = read_architecture(json.loads(path.read_text()))
     config = EngineConfig(tensor_parallel_size=tensor, prefill_context_parallel_size=context, **options)
@@ -63,10 +63,10 @@ def test_resident_bytes_count_the_padding_of_fp4(columns):
     assert resident_bytes(specs, 2) == matrix.values.nbytes + matrix.scales.nbytes
 
 
-def test_plan_counts_the_padding_of_chosen_slices(golden_v41):
+def test_plan_counts_the_padding_of_chosen_slices(released):
     def weights(chosen):
         options = {"tensor_parallel_size": 8, "hf_overrides": {"num_hidden_layers": 1}}
-        config = EngineConfig(model=golden_v41 / "real", enable_expert_parallel=chosen, **options)
+        config = EngineConfig(model=released / "v4.1-flash", enable_expert_parallel=chosen, **options)
         return plan_capacity(config, 141 << 30).weights_bytes
 
     experts, rows, padding = 384, 5120, 384 - 288

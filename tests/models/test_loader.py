@@ -51,9 +51,9 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
     assert torch.equal(plain_logprobs(folder, PROMPT), expected)
 
 
-def test_an_override_may_drop_the_draft_blocks(golden):
+def test_an_override_may_drop_the_draft_blocks(golden_v4):
     overrides = {"num_hidden_layers": 2, "compress_ratios": [0, 4]}
-    assert plain_logprobs(golden / "tiny-dspark", PROMPT, hf_overrides=overrides).isfinite().all()
+    assert plain_logprobs(golden_v4 / "tiny-dspark", PROMPT, hf_overrides=overrides).isfinite().all()
 
 
 def test_base_releases_go_by_their_tensors(tmp_path):

@@ -11,14 +11,19 @@ from rorqual.checkpoint.weights import Weights
 from rorqual.kv_cache.layout import lay_out
 from rorqual.models.config_file import read_architecture
 from tests.support.checkpoints import meta_tensor
+from tests.support.golden import DATA
+from tests.support.released import RELEASED_CONFIGS
 
 DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 128799}
 
 
-def released(golden, size, dspark):
+def released_headers(size, dspark):
     """The config, and the headers that tensors.json describes."""
-    config = json.loads((golden / "real" / {"flash": "config.json", "pro": "config-pro.json"}[size]).read_text())
-    groups, layers = json.loads((golden / "real" / "tensors.json").read_text())["groups"], config["num_hidden_layers"]
+    config = dict(RELEASED_CONFIGS[f"v4-{size}"])
+    groups, layers = (
+        json.loads((DATA / "deepseek-v4" / "tensors.json").read_text())["groups"],
+        config["num_hidden_layers"],
+    )
     places = [("", "top")]
     for layer in range(layers):
         kinds = "block", "hash_routed" if layer < config["num_hash_layers"] else "score_routed"
@@ -40,20 +45,20 @@ def released(golden, size, dspark):
 
 @pytest.mark.parametrize("dspark", [False, True])
 @pytest.mark.parametrize("size", ["flash", "pro"])
-def test_every_tensor_is_accounted_for(golden, size, dspark):
-    config, headers = released(golden, size, dspark)
+def test_every_tensor_is_accounted_for(size, dspark):
+    config, headers = released_headers(size, dspark)
     architecture = read_architecture(config)
     manifest = architecture.manifest({})
     assert {name: spec[:2] for name, spec in manifest.items()} == {name: header[:2] for name, header in headers.items()}
     assert {name for name, spec in manifest.items() if not spec.loaded} == {n for n in headers if n.startswith("mtp.")}
     check_headers(architecture.manifest(headers), headers)
-    totals = json.loads((golden / "real" / "tensors.json").read_text())["totals"].get(size + "_0731" * dspark)
+    totals = json.loads((DATA / "deepseek-v4" / "tensors.json").read_text())["totals"].get(size + "_0731" * dspark)
     assert totals in (None, {"tensors": len(manifest), "bytes": sum(spec.bytes for spec in manifest.values())})
 
 
 @pytest.mark.parametrize(("size", "bytes_per_token"), [("flash", 3514), ("pro", 5031)])
-def test_the_model_reads_each_tensor_once_and_keeps_it_packed(golden, size, bytes_per_token):
-    config, _ = released(golden, size, dspark=False)
+def test_the_model_reads_each_tensor_once_and_keeps_it_packed(size, bytes_per_token):
+    config, _ = released_headers(size, dspark=False)
     assert lay_out(read_architecture(config).state(2, 64), 256, 32).page_bytes // 256 == bytes_per_token
     architecture = read_architecture(config | {"num_hidden_layers": 4, "n_routed_experts": 8})
     manifest, names = architecture.manifest({}), []
@@ -69,15 +74,15 @@ def test_the_model_reads_each_tensor_once_and_keeps_it_packed(golden, size, byte
     assert layer.attention.attend.output_groups.values.nbytes == manifest["layers.2.attn.wo_a.weight"].bytes
 
 
-def test_every_tensor_of_v41_is_accounted_for(golden_v41):
-    listing = json.loads((golden_v41 / "real" / "tensors.json").read_text())
+def test_every_tensor_of_v41_is_accounted_for():
+    listing = json.loads((DATA / "deepseek-v4.1" / "tensors.json").read_text())
     headers = {
         name.format(i=layer, e=expert): Header(tensor["dtype"], tuple(tensor["shape"]), "shard")
         for name, tensor in listing["tensors"].items()
         for layer in tensor.get("i", range(tensor.get("i_count", 1)))
         for expert in range(tensor.get("e_count", 1))
     }
-    architecture = read_architecture(json.loads((golden_v41 / "real" / "config.json").read_text()))
+    architecture = read_architecture(RELEASED_CONFIGS["v4.1-flash"])
     manifest = architecture.manifest(headers)
     check_headers(manifest, headers)
     assert (len(manifest), sum(s.bytes for s in manifest.values())) == (listing["tensor_count"], listing["total_bytes"])

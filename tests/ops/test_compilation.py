@@ -69,11 +69,9 @@ def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
 
 @pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes; set RORQUAL_EXHAUSTIVE=1")
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-@pytest.mark.parametrize(
-    "model", ["deepseek-v4/real/config.json", "deepseek-v4/real/config-pro.json", "deepseek-v4.1/real/config.json"]
-)
-def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, reference, capability, model):
-    (tmp_path / "config.json").write_bytes(reference(model).read_bytes())
+@pytest.mark.parametrize("model", ["v4-flash", "v4-pro", "v4.1-flash"])
+def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, released, capability, model):
+    (tmp_path / "config.json").write_bytes((released / model / "config.json").read_bytes())
     layers = (
         THREE_LAYERS
         if "v4.1" in model

@@ -132,16 +132,16 @@ def portable(request, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "short", "portable"),
     [
-        ("config.json", 1100, False),
-        ("config.json", 20, False),
-        ("config-pro.json", 1100, False),
-        ("config.json", 1100, True),
+        ("v4-flash", 1100, False),
+        ("v4-flash", 20, False),
+        ("v4-pro", 1100, False),
+        ("v4-flash", 1100, True),
     ],
     indirect=["portable"],
 )
-def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short, portable):
+def test_real_widths(kernels, monkeypatch, tmp_path, released, config, short, portable):
     """Also failure kind 10: the pool passes 4 GiB and hands out its last pages first, and Pro's experts pass 8 GiB."""
-    (tmp_path / "config.json").write_bytes((golden / "real" / config).read_bytes())
+    (tmp_path / "config.json").write_bytes((released / config / "config.json").read_bytes())
     overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
     if "pro" in config:
         overrides |= {"num_hidden_layers": 1, "num_hash_layers": 0}
@@ -153,7 +153,7 @@ def test_real_widths(kernels, monkeypatch, tmp_path, golden, config, short, port
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("short", "portable"), [(1100, False), (20, False), (300, True)], indirect=["portable"])
-def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short, portable):
+def test_real_widths_of_v41(kernels, monkeypatch, released, short, portable):
     """Past the 16,384 tokens at which the candidate pool starts to leave entries out."""
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "enforce_eager": True}
     overrides = THREE_LAYERS | {"n_routed_experts": 48}
@@ -161,17 +161,17 @@ def test_real_widths_of_v41(kernels, monkeypatch, golden_v41, short, portable):
     options |= {"kv_cache_memory_bytes": "4400M", "indexer_prefill": "gathered"} | (
         drafting("dspark", 3) if short == 20 else {}
     )
-    core = start(golden_v41 / "real", load_format="dummy", hf_overrides=overrides, **options)
+    core = start(released / "v4.1-flash", load_format="dummy", hf_overrides=overrides, **options)
     assert_real_widths(core, monkeypatch, short, QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"})
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model", "strategy"), [("deepseek-v4", "interleave"), ("deepseek-v4.1", "zigzag")])
-def test_real_widths_on_a_context_rank(kernels, monkeypatch, reference, model, strategy):
+@pytest.mark.parametrize(("model", "strategy"), [("v4-flash", "interleave"), ("v4.1-flash", "zigzag")])
+def test_real_widths_on_a_context_rank(kernels, monkeypatch, released, model, strategy):
     """A rank has over 512 tokens, so attention goes through its table of keys. The other rank runs unchecked."""
     layers = THREE_LAYERS if "4.1" in model else {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
     options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "device": "cuda:0"}
     options |= {"prefill_context_parallel_size": 2, "cp_strategy": strategy, "kv_cache_memory_bytes": "200M"}
     options |= {"hf_overrides": layers | {"n_routed_experts": 24}, "enable_expert_parallel": True}
-    core = start(reference(model) / "real", load_format="dummy", **options)
+    core = start(released / model, load_format="dummy", **options)
     assert_real_widths(core, monkeypatch, 1100, {"sparse_attention", "top_entries"})

@@ -57,8 +57,8 @@ def traffic(core, ids, vocab):
 
 
 @pytest.mark.parametrize(("family", "sizes"), CASES, ids=str)
-def test_golden_logits_and_speculation(golden, golden_v41, family, sizes):
-    folder, method, tolerance = (golden, "mtp", 1e-3) if family == "v4" else (golden_v41, "dspark", 2e-4)
+def test_golden_logits_and_speculation(golden_v4, golden_v41, family, sizes):
+    folder, method, tolerance = (golden_v4, "mtp", 1e-3) if family == "v4" else (golden_v41, "dspark", 2e-4)
     reference = load_file(folder / "tiny-float" / "expected.safetensors")
     ids, expected = reference["input_ids"].tolist(), reference["logits"].log_softmax(1)
     vocab, context = expected.shape[1], sizes[1]
@@ -96,9 +96,9 @@ def test_a_llama_with_biases_and_fewer_kv_heads_than_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["v4", "v4.1"])
-def test_quantised_shares(golden, golden_v41, family):
+def test_quantised_shares(golden_v4, golden_v41, family):
     """At the reference's tolerances. V4's shared expert is too narrow to slice, so it lies on one rank."""
-    folder = (golden if family == "v4" else golden_v41) / "tiny-quant"
+    folder = (golden_v4 if family == "v4" else golden_v41) / "tiny-quant"
     reference = load_file(folder / "expected.safetensors")
     logits, vocab = reference["logits"], reference["logits"].shape[1]
     core = start(folder, max_logprobs=vocab, **layout(2, 1, experts=family == "v4"))
@@ -113,12 +113,12 @@ def test_quantised_shares(golden, golden_v41, family):
 
 
 @pytest.mark.parametrize("experts", [False, True])
-def test_eight_ranks_each_load_about_an_eighth_of_flash(golden, experts):
+def test_eight_ranks_each_load_about_an_eighth_of_flash(released, experts):
     def loaded(rank, **options):
         config = EngineConfig(
-            model=str(golden / "real"), load_format="dummy", hf_overrides={"num_hidden_layers": 4}, **options
+            model=str(released / "v4-flash"), load_format="dummy", hf_overrides={"num_hidden_layers": 4}, **options
         )
-        return sum(spec.bytes for spec in Loader(config, golden / "real", rank).manifest.values() if spec.loaded)
+        return sum(spec.bytes for spec in Loader(config, released / "v4-flash", rank).manifest.values() if spec.loaded)
 
     assert all(1 / 8 < loaded(rank, **layout(8, 1, experts)) / loaded(0) < 1.1 / 8 for rank in (0, 7))
 

@@ -16,6 +16,7 @@ from rorqual.runner.resolved_config import settle
 from rorqual.scheduler.output import Chunk
 from tests.support.checkpoints import LLAMA, drafting
 from tests.support.driving import DEVICE, Driver, generate, random_prompt, start, start_with_graphs
+from tests.support.golden import DATA
 
 
 def assert_covered(sequences, tokens, drafts, extra=None, cap=None):
@@ -45,9 +46,9 @@ def test_every_batch_has_a_rung(sequences, tokens, drafts, extra, cap):
     assert_covered(sequences, tokens, drafts, extra, cap)
 
 
-def test_every_configuration_on_record_for_vllm_is_covered(reference):
+def test_every_configuration_on_record_for_vllm_is_covered():
     """Also the source of the documented count of those that vLLM does not cover."""
-    data = json.loads(reference("capture-sizes.json").read_text())
+    data = json.loads((DATA / "capture-sizes.json").read_text())
     rows = data["defaults"] + data["explicit"]
     for row in rows:
         given = row.get("settings", {})

@@ -21,8 +21,8 @@ def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(family)
     assert len(generate(core, [random_prompt(fits - 3)], 3)[0].tokens) == 3
 
 
-def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, golden):
-    (tmp_path / "config.json").write_bytes((golden / "real" / "config-pro.json").read_bytes())
+def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, released):
+    (tmp_path / "config.json").write_bytes((released / "v4-pro" / "config.json").read_bytes())
     with pytest.raises(ConfigError, match=r"too little memory on cpu: the engine needs 79\d\.\d\d GiB for weights"):
         start(tmp_path, load_format="dummy", device="cpu")
 
@@ -80,11 +80,11 @@ def test_the_size_of_the_workspace_changes_no_bit(request, model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("speculation", [{}, drafting("dspark", 5)], ids=["plain", "dspark"])
-def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, golden, monkeypatch, speculation):
+def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, released, monkeypatch, speculation):
     """Failure kind 11: default limits, and a prompt that fills the context while all other sequences decode."""
     import triton
 
-    (tmp_path / "config.json").write_bytes((golden / "real" / "config.json").read_bytes())
+    (tmp_path / "config.json").write_bytes((released / "v4-flash" / "config.json").read_bytes())
     overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1}
     overrides |= {"dspark_block_size": 5, "dspark_markov_rank": 256, "dspark_target_layer_ids": [0, 1, 1]}
     options = {"max_model_len": None, "max_num_seqs": None, "max_num_batched_tokens": None, "max_logprobs": 20}

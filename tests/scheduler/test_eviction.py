@@ -17,7 +17,7 @@ from benchmarks.scheduler import (
 from rorqual.scheduler.kv_cache_manager import SNAPSHOT_INTERVAL
 
 both_models = pytest.mark.parametrize("model", ["v4", pytest.param("v4.1", marks=pytest.mark.slow)])
-full_size = pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1"])
+full_size = pytest.mark.parametrize("name", ["v4-flash", "v4.1-flash"])
 
 
 def flood(engine, count, prefix=(), length=40, reply=2):
@@ -33,14 +33,14 @@ def pages_for(engine, texts, snapshots):
 
 @pytest.mark.slow
 @full_size
-def test_a_long_prefix_survives_ten_thousand_tiny_requests(reference, name):
-    assert tiny_requests_survived(DryEngine(reference(name) / "real", H200_CACHE), 10_000) == 10_000
+def test_a_long_prefix_survives_ten_thousand_tiny_requests(released, name):
+    assert tiny_requests_survived(DryEngine(released / name, H200_CACHE), 10_000) == 10_000
 
 
 @pytest.mark.slow
 @full_size
-def test_long_documents_reuse_most_of_the_capacity(reference, name):
-    assert reusable_share(DryEngine(reference(name) / "real", 8 * GIB)) > 0.85
+def test_long_documents_reuse_most_of_the_capacity(released, name):
+    assert reusable_share(DryEngine(released / name, 8 * GIB)) > 0.85
 
 
 @both_models

@@ -1,7 +1,6 @@
 """Real weights, over HTTP, through the `openai` client, against `transformers`."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -9,9 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rorqual.checkpoint.source import resolve_model
-from rorqual.config import DEFAULT_MODEL, EngineConfig
-from rorqual.errors import CheckpointError
+from rorqual.config import DEFAULT_MODEL
 from tests.support.servers import serving
 
 NEW_TOKENS = 20
@@ -20,20 +17,10 @@ TEXTS = ["def fibonacci(n):", "Rorquals are the largest group of baleen whales. 
 
 
 @pytest.fixture(scope="module")
-def folder():
-    try:
-        return resolve_model(EngineConfig())
-    except CheckpointError as error:
-        if os.environ.get("RORQUAL_REQUIRE_GOLDEN"):
-            raise
-        pytest.skip(str(error))
-
-
-@pytest.fixture(scope="module")
-def expected(folder):
+def expected(smollm2):
     """For each prompt: its tokens, the reply's tokens, the reply's text, and each reply token's log-probability."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
     results = {}
     for prompt in QUESTIONS + TEXTS:
         chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
@@ -49,7 +36,7 @@ def expected(folder):
 
 
 @pytest.fixture(scope="module")
-def client(folder):
+def client(smollm2):
     options = ["--dtype", "float32", "--max-num-batched-tokens", 48, "--kv-cache-memory-bytes", "512M"]
     with serving(*options, "--no-enable-prefix-caching") as server:
         yield server.openai

@@ -202,8 +202,8 @@ def test_an_expert_cache_is_warm_but_still_misses(bench, tmp_path):
         ([(0, 8192)], 256, 50),
     ],
 )
-def test_floors_of_twelve_flash_layers_agree_with_arithmetic_by_hand(golden, spans, experts, milliseconds):
-    config = EngineConfig(model=str(golden / "real"), load_format="dummy", hf_overrides={"num_hidden_layers": 12})
+def test_floors_of_twelve_flash_layers_agree_with_arithmetic_by_hand(released, spans, experts, milliseconds):
+    config = EngineConfig(model=str(released / "v4-flash"), load_format="dummy", hf_overrides={"num_hidden_layers": 12})
     loader = Loader(config, Path(config.model))
     model = floor.Floor(
         loader.architecture, loader.manifest, settle(config, loader.architecture, "bfloat16", torch.device("cuda"))

@@ -147,11 +147,11 @@ def test_experts_on_the_host_are_checked_like_the_others(tmp_path):
 
 
 @pytest.mark.gpu
-def test_real_widths_keep_their_bits(tmp_path, golden, monkeypatch):
+def test_real_widths_keep_their_bits(tmp_path, released, monkeypatch):
     """Hopper's own expert kernel too, slots beyond 4 GiB, and no wait for the GPU while a step is launched."""
     import triton
 
-    (tmp_path / "config.json").write_bytes((golden / "real" / "config.json").read_bytes())
+    (tmp_path / "config.json").write_bytes((released / "v4-flash" / "config.json").read_bytes())
     overrides = {"num_hidden_layers": 3, "compress_ratios": [0, 0, 0, 0], "num_hash_layers": 2, "dspark_block_size": 5}
     overrides |= {"dspark_markov_rank": 256, "dspark_target_layer_ids": [0, 1, 2]}
     options = {"load_format": "dummy", "hf_overrides": overrides, "max_num_batched_tokens": 4096, "max_num_seqs": 4}

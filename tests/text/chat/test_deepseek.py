@@ -11,6 +11,7 @@ from rorqual.errors import ConfigError, RequestError
 from rorqual.frontend.prompts import PromptEncoder
 from rorqual.text.chat.conversation import Chat, ToolChoice, settle_thinking
 from rorqual.text.tools.dsml import Dsml
+from tests.support.golden import DATA
 from tests.support.scripted import write_deepseek_text
 from tests.support.tokenizers import TEMPLATE, dsml
 
@@ -53,8 +54,9 @@ def render(encoders):
     ("release", "number", "thinking"),
     [("v4", n, n < 4) for n in (1, 2, 3, 4)] + [("v4.1", n, n == 1) for n in (1, 2, 3, 4)],
 )
-def test_the_official_vectors(reference, render, release, number, thinking):
-    folder = reference("chat") / release
+@pytest.mark.external
+def test_the_official_vectors(external_data, render, release, number, thinking):
+    folder = external_data / "chat" / release
     case = json.loads((folder / f"test_input_{number}.json").read_text())
     expected = (folder / f"test_output_{number}.txt").read_text()
     messages, tools = (case["messages"], case.get("tools", ())) if isinstance(case, dict) else (case, ())
@@ -65,8 +67,9 @@ def test_the_official_vectors(reference, render, release, number, thinking):
     assert prompt + reasoning + messages[-1]["content"] + EOS == expected
 
 
-def test_each_releases_efforts(reference, render):
-    lines = (reference("chat") / "README.md").read_text().splitlines()
+@pytest.mark.external
+def test_each_releases_efforts(external_data, render):
+    lines = (external_data / "chat" / "README.md").read_text().splitlines()
     a, b = (json.loads(line) for line in lines if line.startswith('    "Reasoning Effort'))
     scale = "Reasoning Effort: {} (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
     efforts = [None, "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -240,11 +243,12 @@ def test_a_given_template_wins_and_a_foreign_tokenizer_is_named(folders, tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "release"),
-    [("deepseek-v4/real", "v4"), ("deepseek-v4/tiny-dspark", "0731"), ("deepseek-v4.1/real", "v4.1")],
+    [("v4-flash", "v4"), ("tiny-dspark", "0731"), ("v4.1-flash", "v4.1")],
 )
-def test_the_format_follows_from_the_config(reference, render, tmp_path, name, release):
+def test_the_format_follows_from_the_config(released, render, tmp_path, name, release):
     folder = write_deepseek_text(tmp_path, RELEASES[release][0])
-    (folder / "config.json").write_bytes((reference(name) / "config.json").read_bytes())
+    parent = DATA / "deepseek-v4" if name == "tiny-dspark" else released
+    (folder / "config.json").write_bytes((parent / name / "config.json").read_bytes())
     messages, variables = [said("user", "u")], {"reasoning_effort": "max"}
     prompt = PromptEncoder(EngineConfig(), folder).encode_chat(Chat(messages, variables=variables))
     assert prompt.text == render(release, messages, variables)
