@@ -17,8 +17,8 @@ from rorqual.bench.forward.synthetic_batch import Scene
 from rorqual.bench.forward.timing import ExactStep
 from rorqual.bench.shapes import BenchCase, parse_case
 from rorqual.config import EngineConfig
-from rorqual.logs import show_log
-from rorqual.models.loader import Loader
+from rorqual.logs import configure_logging
+from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import Mesh
 
 CASES = "1@8192", "32*1@8192", "8192"
@@ -42,11 +42,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="holds the model's config.json")
     parser.add_argument("--options", type=json.loads, default={}, help="further engine options, as JSON")
     args = parser.parse_args()
-    show_log(logging.INFO)
+    configure_logging(logging.INFO)
     cases, sizing = {name: parse_case(name) for name in CASES}, Sizing(0, 0, False)
     config = EngineConfig(model=str(args.folder), load_format="dummy", **args.options)
     config, options = sizing.engine_for([*cases.values()], config, (256, 8192)), Options(0, routing="zipf")
-    bench = Bench(config, args.folder, Loader(config, args.folder), sizing, options, Mesh())
+    bench = Bench(config, args.folder, ModelLoader(config, args.folder), sizing, options, Mesh())
 
     def measure(routing: str, decodes: int, prompts: int) -> None:
         print(f"{routing} routing")
@@ -57,7 +57,7 @@ def main() -> None:
 
     measure("zipf", 30, 2)
     print("after popularity changes")
-    with bench.runner.on_device():
+    with bench.runner.inference_context():
         for name, edges in WINDOWS.items():
             recovery(bench, cases[name], edges)
     measure("balanced", 5, 2)

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from rorqual import SamplingParams
-from rorqual.frontend.constraints import GuidanceFactory
-from rorqual.text.grammar.matcher import check, new_matcher, vocabulary
+from rorqual.frontend.constraints import ConstraintsBuilder
+from rorqual.text.grammar.matcher import build_llguidance_tokenizer, check_matcher, create_matcher
 from rorqual.text.tokenizer import Tokenizer
 
 TEXT = "The rorquals are the largest group of baleen whales, with nine living species. " * 3
@@ -27,20 +27,22 @@ def timed(work, *arguments):
 
 tokenizer = Tokenizer(Path(sys.argv[1]))
 size, eos = max(tokenizer.added_tokens) + 1, [tokenizer.eos_token_id or 1]
-while tokenizer.knows(size):
+while tokenizer.has_token(size):
     size += 1
-tokens, load_ms = timed(vocabulary, [*map(tokenizer.token_bytes, range(size))], tokenizer.added_tokens, eos)
+tokens, load_ms = timed(
+    build_llguidance_tokenizer, [*map(tokenizer.token_bytes, range(size))], tokenizer.added_tokens, eos
+)
 print(f"{size} tokens, indexed in {load_ms:.0f} ms")
-factory = GuidanceFactory(tokenizer, size, eos)
+factory = ConstraintsBuilder(tokenizer, size, eos)
 for name, (form, answer) in CASES.items():
     matcher, compile_ms = timed(
-        new_matcher, tokens, factory.create([], SamplingParams(structured_outputs=form)).grammar
+        create_matcher, tokens, factory.build([], SamplingParams(structured_outputs=form)).grammar
     )
     masks_ms = []
     for token in tokenizer.encode(answer, False):
         masks_ms.append(timed(matcher.compute_bitmask)[1])
         matcher.consume_token(token)
-    check(matcher)
+    check_matcher(matcher)
     print(
         f"{name}: compiles in {compile_ms:.1f} ms; a mask takes {median(masks_ms):.2f} ms, at most {max(masks_ms):.2f}"
     )

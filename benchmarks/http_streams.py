@@ -27,7 +27,7 @@ import tokenizers
 
 from rorqual.config import DEFAULT_MODEL, EngineConfig
 from rorqual.engine import messages as frames
-from rorqual.scheduler.messages import Acceptance, Limits, Load, Stats, Update
+from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, SchedulerStats, SpecDecodeStats
 
 PASSAGE = """The cache keeps a prefix for as long as its pages are free, so I should check `evict` first.
 
@@ -58,17 +58,19 @@ raise SystemExit(main())
 def stand_in(descriptor):
     """Plays the model's `script.json` to each full batch of sequences."""
     channel = socket.socket(fileno=descriptor)
-    start = frames.COMMANDS.decode(frames.receive(channel))
+    start = frames.COMMAND_DECODER.decode(frames.receive_frame(channel))
     script = json.loads((Path(start.folder.decode()) / "script.json").read_text())
-    stats = Stats(Load(0, 0, 0, 1, 0, 0), {}, {}, Acceptance())
-    channel.sendall(frames.frame(frames.Ready(Limits(script["vocab_size"], 1 << 20, 20, ()), stats)))
+    stats = EngineStats(SchedulerStats(0, 0, 0, 1, 0, 0), {}, {}, SpecDecodeStats())
+    channel.sendall(frames.encode_frame(frames.EngineReady(EngineLimits(script["vocab_size"], 1 << 20, 20, ()), stats)))
     with suppress(EOFError, OSError):
         while True:
             ids = gather(channel, script["streams"])
             began = time.monotonic()
             for step, token in enumerate(script["tokens"], 1):
                 reason = "length" if step == len(script["tokens"]) else None
-                report = frames.frame(frames.Stepped([Update(id, [token], reason) for id in ids], stats))
+                report = frames.encode_frame(
+                    frames.EngineCoreOutputs([EngineCoreOutput(id, [token], reason) for id in ids], stats)
+                )
                 time.sleep(max(0.0, began + step * script["step_s"] - time.monotonic()))
                 channel.sendall(report)
 
@@ -78,9 +80,9 @@ def gather(channel, count):
     ids = []
     while len(ids) < count:
         if not select.select([channel], [], [], 1)[0]:
-            channel.sendall(frames.frame(frames.Alive()))
-        elif isinstance(command := frames.COMMANDS.decode(frames.receive(channel)), frames.Add):
-            ids += command.request.seeds
+            channel.sendall(frames.encode_frame(frames.Heartbeat()))
+        elif isinstance(command := frames.COMMAND_DECODER.decode(frames.receive_frame(channel)), frames.AddRequests):
+            ids += command.first_request.seeds
     return ids
 
 

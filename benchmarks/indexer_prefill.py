@@ -12,19 +12,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rorqual.batch.batch import Batch, Outline
-from rorqual.batch.host_metadata import Spans
+from rorqual.batch.batch import Batch, BatchDescriptor
+from rorqual.batch.host_metadata import HostMetadata
 from rorqual.bench.saving import ResultFile
 from rorqual.config import EngineConfig
-from rorqual.device.transfer import upload_parts
-from rorqual.kv_cache.region import Format, Region
-from rorqual.ops.indexer import Indexer, pick_entries, prepare_queries
+from rorqual.device.transfer import upload_packed
+from rorqual.kv_cache.region import CacheRegion, RecordFormat
+from rorqual.ops.indexer import IndexerParams, indexer_topk, prepare_indexer_queries
 from rorqual.parallel.group import Group
-from rorqual.parallel.rank import deal
-from rorqual.runner.graphs import capturing
-from rorqual.runner.indexer_plan import Indexing
-from rorqual.runner.inputs import Feed, pack_feed
-from rorqual.scheduler.output import Chunk
+from rorqual.parallel.rank import assign_cp_ranks
+from rorqual.runner.graphs import graph_capture
+from rorqual.runner.indexer_plan import IndexerPlan
+from rorqual.runner.inputs import ForwardInputs, prepare_forward_inputs
+from rorqual.scheduler.output import ScheduledChunk
 
 MODELS = {"V4": (4, 64), "V4.1": (1, 32)}  # tokens to a key, and heads
 REQUESTS, ROWS, CONTEXTS, RANKS = (1, 4, 16), (512, 2048, 8192), (8 << 10, 32 << 10, 128 << 10, 1 << 20), (1, 4)
@@ -32,38 +32,49 @@ BLOCK, WIDTH, PICKS = 256, 128, 512
 DEVICE = torch.device("cuda")
 
 
-def random_cache(ratio: int) -> tuple[Region, torch.Tensor, torch.Tensor]:
+def random_cache(ratio: int) -> tuple[CacheRegion, torch.Tensor, torch.Tensor]:
     """Every FP4 code is valid, and scales are near 1."""
     keys, count = BLOCK // ratio, max(REQUESTS) * max(CONTEXTS) // BLOCK
     pages = torch.randint(256, (count, keys * 68), dtype=torch.uint8, device=DEVICE)
     pages[:, keys * 64 :] = pages[:, keys * 64 :] % 2 + 126
     table = torch.randperm(count, device=DEVICE).int().view(max(REQUESTS), -1)
-    return Region(0, 0, keys, 0, 64, keys * 64, 4, Format.MXFP4), pages, table
+    return CacheRegion(0, 0, keys, 0, 64, keys * 64, 4, RecordFormat.MXFP4), pages, table
 
 
 def first_rank(cache: list[torch.Tensor], requests: int, rows: int, context: int, ranks: int, gathers: bool) -> Batch:
     """The requests share `rows`, which end at `context`."""
     size = rows // requests
     sizes, ends = np.full(requests, size), np.full(requests, context)
-    spans = Spans(
-        np.arange(requests), ends, sizes, 0 * ends, 0, deal(sizes, ranks, "interleave") if ranks > 1 else None
+    spans = HostMetadata(
+        np.arange(requests),
+        ends,
+        sizes,
+        0 * ends,
+        0,
+        assign_cp_ranks(sizes, ranks, "interleave") if ranks > 1 else None,
     )
-    feed = Feed(*upload_parts(pack_feed([Chunk(row, context, [0] * size) for row in range(requests)], -1, 1), DEVICE))
-    outline = Outline(context, size, False, spans, gathers)
-    return Batch(feed.token_ids, context - 1 - feed.after, *feed[3:], None, outline, *cache).part(Group(0, ranks))
+    feed = ForwardInputs(
+        *upload_packed(
+            prepare_forward_inputs([ScheduledChunk(row, context, [0] * size) for row in range(requests)], -1, 1), DEVICE
+        )
+    )
+    outline = BatchDescriptor(context, size, False, spans, gathers)
+    return Batch(feed.token_ids, context - 1 - feed.tokens_after, *feed[3:], None, outline, *cache).cp_shard(
+        Group(0, ranks)
+    )
 
 
-def measure(indexer: Indexer, heads: int, batch: Batch) -> tuple[float, torch.Tensor]:
+def measure(indexer: IndexerParams, heads: int, batch: Batch) -> tuple[float, torch.Tensor]:
     """Microseconds, and the picks."""
     torch.manual_seed(0)
-    count, picks = len(batch.rows), []
+    count, picks = len(batch.seq_indices), []
     queries, weights = (
         torch.randn(count, heads, WIDTH, device=DEVICE).bfloat16(),
         torch.randn(count, heads, device=DEVICE),
     )
-    prepared = prepare_queries(queries, weights, torch.randn(count, 32, 2, device=DEVICE), indexer)
-    with capturing() as capture:
-        replay = capture(lambda: picks.append(pick_entries(*prepared, indexer, batch)))
+    prepared = prepare_indexer_queries(queries, weights, torch.randn(count, 32, 2, device=DEVICE), indexer)
+    with graph_capture() as capture:
+        replay = capture(lambda: picks.append(indexer_topk(*prepared, indexer, batch)))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
     for event in events:
         replay()
@@ -80,16 +91,18 @@ def main() -> None:
     results = []
     print("model requests rows context ranks | paged us, gathered us, auto takes, auto over the better")
     for model, (ratio, heads) in MODELS.items():
-        (region, *cache), indexing = random_cache(ratio), Indexing.of(EngineConfig(), ratio, WIDTH)
-        cache.append(torch.empty(indexing.workspace_floats(max(ROWS), max(CONTEXTS)), device=DEVICE))
-        indexer = Indexer(region, ratio, PICKS, spread=model == "V4")
+        (region, *cache), indexing = random_cache(ratio), IndexerPlan.from_config(EngineConfig(), ratio, WIDTH)
+        cache.append(torch.empty(indexing.count_workspace_floats(max(ROWS), max(CONTEXTS)), device=DEVICE))
+        indexer = IndexerParams(region, ratio, PICKS, use_hadamard=model == "V4")
         for shape in product(REQUESTS, ROWS, CONTEXTS, RANKS):
             requests, rows, context, ranks = shape
             (paged, picks), (gathered, others) = (
                 measure(indexer, heads, first_rank(cache, *shape, gathers)) for gathers in (False, True)
             )
             assert torch.equal(picks, others), shape
-            gathers = indexing.gathers(np.full(requests, rows / requests / ranks), np.full(requests, context))
+            gathers = indexing.should_gather_keys(
+                np.full(requests, rows / requests / ranks), np.full(requests, context)
+            )
             loss = (gathered if gathers else paged) / min(paged, gathered)
             results.append({"model": model, "shape": shape, "paged": paged, "gathered": gathered, "auto": loss})
             print(model, *shape, f"| {paged:.0f} {gathered:.0f} {'gathered' if gathers else 'paged'} {loss:.3f}")

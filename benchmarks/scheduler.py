@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from rorqual.config import EngineConfig
-from rorqual.models.loader import Loader
-from rorqual.runner.resolved_config import settle
-from rorqual.scheduler.kv_cache_manager import Allocator
-from rorqual.scheduler.messages import NewSequence, Sampling
-from rorqual.scheduler.output import Plan, Result
+from rorqual.models.loader import ModelLoader
+from rorqual.runner.resolved_config import resolve_config
+from rorqual.scheduler.kv_cache_manager import KVCacheManager
+from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
+from rorqual.scheduler.output import ChunkOutput, SchedulerOutput
 from rorqual.scheduler.scheduler import Scheduler
 from rorqual.scheduler.sequence import Sequence
 
@@ -33,20 +33,22 @@ class DryEngine:
 
     def __init__(self, folder: Path, cache_bytes: int, **options: Any) -> None:
         config = EngineConfig(model=str(folder), load_format="dummy", **options)
-        architecture = Loader(config, folder).architecture
-        settings = settle(config, architecture, "bfloat16", torch.device("cuda"))
+        architecture = ModelLoader(config, folder).architecture
+        settings = resolve_config(config, architecture, "bfloat16", torch.device("cuda"))
         self.layout = settings.layout
-        self.unit = settings.prefix_unit
+        self.unit = settings.prefix_match_unit
         self.pages = cache_bytes // self.layout.page_bytes
         self.capacity = self.pages * self.layout.block_size  # tokens
-        allocator = Allocator(self.layout, self.pages, self.unit, settings.replay)
-        self.scheduler = Scheduler(allocator, settings.max_sequences, settings.max_tokens, architecture.decoder_reach)
+        allocator = KVCacheManager(self.layout, self.pages, self.unit, settings.bounded_replay_len)
+        self.scheduler = Scheduler(
+            allocator, settings.max_num_seqs, settings.max_num_batched_tokens, architecture.decoder_reach
+        )
         self.steps = 0
         self.planning_s: list[float] = []  # CPU time, by step.
         self.hits: dict[int, int] = {}  # These three are by sequence id.
         self.first_token_at: dict[int, int] = {}
         self.finished_at: dict[int, int] = {}
-        self._in_flight: deque[Plan] = deque()
+        self._in_flight: deque[SchedulerOutput] = deque()
         self._ids = count()
         self._texts = count(1)
 
@@ -56,7 +58,7 @@ class DryEngine:
 
     def add(self, prompt: list[int], max_tokens: int = 1) -> int:
         id = next(self._ids)
-        self.scheduler.add(NewSequence(id, prompt, Sampling(max_tokens=max_tokens)))
+        self.scheduler.add_sequence(NewSequence(id, prompt, EngineSamplingParams(max_tokens=max_tokens)))
         return id
 
     def step(self) -> None:
@@ -69,12 +71,14 @@ class DryEngine:
             self._in_flight.append(plan)
         if len(self._in_flight) <= (plan is not None):
             return
-        results = [Result([REPLY_TOKEN] if chunk.samples else []) for chunk in self._in_flight.popleft().chunks]
+        results = [
+            ChunkOutput([REPLY_TOKEN] if chunk.needs_sampling else []) for chunk in self._in_flight.popleft().chunks
+        ]
         for update in self.scheduler.commit(results):
-            self.hits[update.id] = update.num_cached_tokens
-            self.first_token_at.setdefault(update.id, self.steps)
+            self.hits[update.seq_id] = update.num_cached_tokens
+            self.first_token_at.setdefault(update.seq_id, self.steps)
             if update.finish_reason:
-                self.finished_at[update.id] = self.steps
+                self.finished_at[update.seq_id] = self.steps
 
     def drain(self) -> None:
         while self.scheduler.sequences or self._in_flight:
@@ -88,8 +92,8 @@ class DryEngine:
 
     def holds(self, prompt: list[int]) -> bool:
         """Returns whether a repeat of the prompt would hit in full. Asking does not count as using it."""
-        sequence = Sequence.start(NewSequence(0, prompt, Sampling(max_tokens=1)), 0)
-        return len(prompt) - self.scheduler.allocator.find(sequence).length <= self.unit
+        sequence = Sequence.from_new_sequence(NewSequence(0, prompt, EngineSamplingParams(max_tokens=1)), 0)
+        return len(prompt) - self.scheduler.kv_cache_manager.find_longest_hit(sequence).num_tokens <= self.unit
 
 
 def tiny_requests_survived(engine: DryEngine, most: int) -> int:
@@ -134,7 +138,7 @@ def planning_ms(engine: DryEngine, waiters: int) -> float:
     leader = engine.add(document + engine.text(50))
     for _ in range(waiters):
         engine.add(document + engine.text(50))
-    while engine.scheduler.sequences[leader].scheduled < DOCUMENT:
+    while engine.scheduler.sequences[leader].num_scheduled_tokens < DOCUMENT:
         engine.step()
     return 1000 * statistics.mean(engine.planning_s)
 
@@ -160,7 +164,7 @@ def main() -> None:
     agent_round(engine, conversations)
     print("12 agents: fill by tokens, with two snapshots each; share that hits; conversations that hit 98%")
     while (fill := sum(map(len, conversations)) / engine.capacity) < 1.3:
-        pages = sum(layout.pages_for(len(each) + 100) + layout.state_pages for each in conversations)
+        pages = sum(layout.num_pages_for(len(each) + 100) + layout.num_ring_pages for each in conversations)
         shares = agent_round(engine, conversations)
         whole = sum(share >= 0.98 for share in shares)
         print(f"{fill:6.0%}{pages / engine.pages:6.0%}{statistics.mean(shares):8.1%}{whole:4}")

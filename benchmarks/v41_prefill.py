@@ -23,14 +23,14 @@ def main() -> None:
 
     core = EngineCore(EngineConfig(model=str(args.folder), **options), args.folder)
     scheduler, reach = core.scheduler, core.scheduler.decoder_reach
-    for name, scheduler.decoder_reach, scheduler.allocator.keeps_snapshots in (
+    for name, scheduler.decoder_reach, scheduler.kv_cache_manager.keeps_snapshots in (
         ("no skip", 0, True),
         ("exact skip", reach, True),
         ("exact skip, no snapshots (as with no prefix caching)", reach, False),
     ):
         print(f"{name}: ", end="")
         measure_prefill(core, args.length, 1, args.profile and name == "exact skip")
-    scheduler.allocator.keeps_snapshots = True
+    scheduler.kv_cache_manager.keeps_snapshots = True
     measure_decode(core, [1, 8], args.profile)
     print("after the long prompt: ", end="")
     measure_decode(core, [1], False, args.length)

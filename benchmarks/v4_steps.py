@@ -18,7 +18,7 @@ import torch
 from rorqual.config import EngineConfig
 from rorqual.engine.core import EngineCore
 from rorqual.models.layers import moe as layers
-from rorqual.scheduler.messages import NewSequence, Sampling
+from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
 
 CONTEXT = 8192
 DECODE_STEPS = 50
@@ -30,7 +30,9 @@ def add(core: EngineCore, length: int, max_tokens: int) -> int:
     """Sampled rather than greedy, since greedy output of random weights loops, and equal tokens share experts."""
     number = next(_ids)
     prompt = random.Random(number).choices(range(core.limits.vocab_size), k=length)
-    core.add(NewSequence(number, prompt, Sampling(max_tokens=max_tokens, temperature=1.0, seed=number)))
+    core.add_sequence(
+        NewSequence(number, prompt, EngineSamplingParams(max_tokens=max_tokens, temperature=1.0, seed=number))
+    )
     return number
 
 
@@ -90,13 +92,16 @@ def measure_decode(core: EngineCore, batches: list[int], profile: bool, context:
     running = [add(core, context, 4096) for _ in range(max(batches))]
     started: set[int] = set()
     while len(started) < len(running):
-        started.update(update.id for update in core.step())
+        started.update(update.seq_id for update in core.step())
     for batch in sorted(batches, reverse=True):
         while len(running) > batch:
             core.abort(running.pop())
-        experts, graph_steps = experts_touched(core), core.runner.steps["full"]
+        experts, graph_steps = experts_touched(core), core.runner.num_steps_by_mode["full"]
         times = [timed(lambda: [core.step() for _ in range(DECODE_STEPS)]) / DECODE_STEPS for _ in range(3)]
-        assert core.runner.steps["full"] == graph_steps + 3 * DECODE_STEPS and core.load().running == batch
+        assert (
+            core.runner.num_steps_by_mode["full"] == graph_steps + 3 * DECODE_STEPS
+            and core.get_scheduler_stats().running == batch
+        )
         median = statistics.median(times)
         print(f"decode of {batch}: {median:.2f} ms, {batch / median * 1e3:.0f} tokens/s, {experts:.0f} experts a layer")
         if profile:
@@ -111,10 +116,10 @@ def measure_hold(core: EngineCore, batch: int, tokens: int) -> None:
     running = [add(core, CONTEXT, tokens + 2 * batch) for _ in range(batch)]
     started: set[int] = set()
     while len(started) < batch:
-        started.update(update.id for update in core.step())
-    steps, tenth = Counter(core.runner.steps), tokens // 10
+        started.update(update.seq_id for update in core.step())
+    steps, tenth = Counter(core.runner.num_steps_by_mode), tokens // 10
     times = [timed(lambda: [core.step() for _ in range(tenth)]) / tenth for _ in range(10)]
-    print(f"{core.load().running} running; steps: {dict(core.runner.steps - steps)}")
+    print(f"{core.get_scheduler_stats().running} running; steps: {dict(core.runner.num_steps_by_mode - steps)}")
     print(f"ms a step, by {tenth} tokens: {' '.join(f'{time:.2f}' for time in times)}")
     for number in running:
         core.abort(number)

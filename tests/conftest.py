@@ -137,6 +137,6 @@ def kernels():
     """Lets a test launch kernels: on the GPU if there is one, and otherwise in Triton's interpreter."""
     pytest.importorskip("triton")
     if not torch.cuda.is_available():
-        from tests.support.interpreter import mend_interpreter
+        from tests.support.interpreter import patch_interpreter
 
-        mend_interpreter()
+        patch_interpreter()

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from rorqual import LLM, SamplingParams, compat
-from rorqual.cli.compat import carry_over
-from rorqual.cli.flags import engine_config, normalized
+from rorqual.cli.compat import apply_compat_flags
+from rorqual.cli.flags import build_engine_config, normalize_arguments
 from rorqual.cli.main import build_parser
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError, RequestError
@@ -56,8 +56,8 @@ def parse():
     parser = build_parser()
 
     def parse(line):
-        arguments = parser.parse_args(normalized(shlex.split(line)))
-        return carry_over(engine_config(arguments), arguments)
+        arguments = parser.parse_args(normalize_arguments(shlex.split(line)))
+        return apply_compat_flags(build_engine_config(arguments), arguments)
 
     return parse
 
@@ -65,7 +65,7 @@ def parse():
 @pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
 def test_every_command_takes_vllms_recipes(parse, recipe):
     configs = [parse(f"{command} v4 {recipe}") for command in COMMANDS]
-    assert len({config.ranks for config in configs}) == 1
+    assert len({config.world_size for config in configs}) == 1
     drafts = {config.speculation and config.speculation.num_speculative_tokens for config in configs}
     assert drafts == {5 if "dspark" in recipe else None}
 
@@ -82,22 +82,26 @@ def test_a_flag_of_several_values_cannot_hide_the_model(parse):
 
 
 def test_llm_takes_every_name_in_the_tables():
-    keywords = dict.fromkeys(compat.UNNEEDED, True)
-    keywords |= {name: values[-1] for name, (values, _) in compat.FIXED.items() if values and isinstance(values, list)}
+    keywords = dict.fromkeys(compat.IGNORED_OPTIONS, True)
+    keywords |= {
+        name: values[-1]
+        for name, (values, _) in compat.RESTRICTED_OPTIONS.items()
+        if values and isinstance(values, list)
+    }
     keywords |= {"tokenizer": Path("v4"), "cpu_offload_gb": 0.0, "hf_token": True, "compilation_config": {"mode": 3}}
-    assert llm._engine_config("./v4", keywords) == EngineConfig("./v4")
-    assert llm._engine_config("v4", dict.fromkeys(compat.NAMES)) == EngineConfig("v4")
+    assert llm._build_engine_config("./v4", keywords) == EngineConfig("./v4")
+    assert llm._build_engine_config("v4", dict.fromkeys(compat.OPTION_NAMES)) == EngineConfig("v4")
 
 
 def test_llm_takes_the_defaults_in_vllms_signature():
     """Wrappers pass every keyword on, whether or not their caller set it."""
     keywords = dict.fromkeys(["pooler_config", "override_pooler_config", "profiler_config", "logits_processors"])
-    assert llm._engine_config("v4", keywords | {"disable_async_output_proc": False}) == EngineConfig("v4")
+    assert llm._build_engine_config("v4", keywords | {"disable_async_output_proc": False}) == EngineConfig("v4")
 
 
 def test_llm_translates_as_serve_does():
     keywords = {"data_parallel_size": 2, "enable_expert_parallel": True, "spec_method": "dspark", "spec_tokens": 7}
-    config = llm._engine_config("v4", keywords)
+    config = llm._build_engine_config("v4", keywords)
     assert config.tensor_parallel_size == 2
     assert config.speculative_config == {"method": "dspark", "num_speculative_tokens": 5}
 

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
-from rorqual.kv_cache.region import Format, Region
+from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.kv_records import decode_records, encode_records
 from rorqual.ops.kv_records.reference import record_stride
-from rorqual.ops.sparse_attention import SparseAttention, sparse_attention
+from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
 from rorqual.sizes import round_up
 
 from .inputs import PAGE, PICKS, PROMPT, SETS, WINDOW, WORKSPACE_FLOATS, checked_rows, paged, step, worst_row
 from .timing import BF16_FLOPS, BYTES_PER_S, Case, Entrant
 
 HEADS, WIDTH, ROTARY, RATIO, LIMIT = 64, 512, 64, 4, 0.01
-RECORD = Region(0, 0, PAGE, 0, 576, 0, 8, Format.FP8_WITH_TAIL)
+RECORD = CacheRegion(0, 0, PAGE, 0, 576, 0, 8, RecordFormat.FP8_BF16_ROPE)
 
 
 class Scene:
@@ -40,8 +40,8 @@ class Scene:
         self.indices = (torch.cat((self.picks, window), 1) + token // size * self.records.shape[1]).int()
 
         entries, pages, table = paged(self.records[:, : pool + WINDOW].contiguous(), RECORD.data_bytes, RECORD.format)
-        self.layer = SparseAttention(
-            self.sinks, 1e-6, WINDOW, entries._replace(start=pool, ring=WINDOW), RATIO, entries
+        self.layer = SparseAttentionParams(
+            self.sinks, 1e-6, WINDOW, entries._replace(first_record=pool, ring_len=WINDOW), RATIO, entries
         )
         workspace = torch.empty(WORKSPACE_FLOATS) if size > 1 else None
         self.batch = step(requests, size, RATIO * pool + size, pages, table, workspace)

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import silu
 
-from rorqual.ops.common.formats import decode_fp4, unpack_nibbles
-from rorqual.ops.linear import Matrix, fp4_matrix, quantize, stacked
-from rorqual.ops.moe import expert_linear, group_by_expert, sum_experts, swiglu
+from rorqual.ops.common.formats import dequantize_fp4, unpack_nibbles
+from rorqual.ops.linear import LinearWeight, quantize_activations, repack_fp4_weight, stack_weights
+from rorqual.ops.moe import group_by_expert, moe_combine, moe_matmul, swiglu
 
 from .inputs import PROMPT, SETS, checked_rows, worst_row
 from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant
@@ -35,11 +35,11 @@ def random_stack(experts: int, rows: int, columns: int) -> Stored:
     return codes, torch.randint(118, 121, (experts, rows, columns // 32), dtype=torch.uint8)
 
 
-def ours(up: Matrix, down: Matrix, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+def ours(up: LinearWeight, down: LinearWeight, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """The input stands in for the shared expert's output, so it is read and added."""
     groups = group_by_expert(experts, len(up.values))
-    hidden = swiglu(expert_linear(quantize(x, 128), up, groups), 0.0, weights, fp8_group=128)
-    return sum_experts(expert_linear(hidden, down, groups), x, experts)
+    hidden = swiglu(moe_matmul(quantize_activations(x, 128), up, groups), 0.0, weights, fp8_group_size=128)
+    return moe_combine(moe_matmul(hidden, down, groups), x, experts)
 
 
 @triton.jit
@@ -99,7 +99,7 @@ class Humming:
 
 def checker(up: Stored, down: Stored, x: Tensor, experts: Tensor, weights: Tensor) -> Callable[[Tensor], float]:
     def times(stored: Stored, expert: int, vector: Tensor) -> Tensor:
-        return decode_fp4(unpack_nibbles(stored[0][expert]), stored[1][expert]) @ vector
+        return dequantize_fp4(unpack_nibbles(stored[0][expert]), stored[1][expert]) @ vector
 
     rows = checked_rows(len(x))[::4]
     expected = torch.zeros(len(rows), x.shape[1])
@@ -114,7 +114,7 @@ def layers(peers: SimpleNamespace, model: str) -> Iterator[Case]:
     """A prefill's one peer is Humming with FP8 per 128, which rounds as the model does."""
     count, hidden, inner = MODELS[model]
     stored = random_stack(count, 2 * inner, hidden), random_stack(count, hidden, inner)
-    run = partial(ours, *(stacked(map(fp4_matrix, *parts), count) for parts in stored))
+    run = partial(ours, *(stack_weights(map(repack_fp4_weight, *parts), count) for parts in stored))
     others = {name: Humming(peers, *stored, inputs) for name, inputs in HUMMING_INPUTS.items()}
     for tokens in 1, 32, PROMPT:
         sets = [

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from rorqual.kv_cache.region import Format
-from rorqual.ops.common.formats import decode_fp4, encode_fp4, pack_nibbles
-from rorqual.ops.indexer import Indexer, pick_entries
+from rorqual.kv_cache.region import RecordFormat
+from rorqual.ops.common.formats import dequantize_fp4, pack_nibbles, quantize_fp4
+from rorqual.ops.indexer import IndexerParams, indexer_topk
 
 from .inputs import PAGE, PICKS, PROMPT, SETS, WORKSPACE_FLOATS, checked_rows, paged, step
 from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant
@@ -27,20 +27,22 @@ class Scene:
             torch.randint(125, 128, (requests, self.width, 4), dtype=torch.uint8),
         )
         self.keys = torch.stack(
-            [decode_fp4(*own).to(torch.float8_e4m3fn) for own in zip(codes, exponents, strict=True)]
+            [dequantize_fp4(*own).to(torch.float8_e4m3fn) for own in zip(codes, exponents, strict=True)]
         )
-        self.queries = decode_fp4(*encode_fp4(torch.randn(tokens, heads, WIDTH))).to(torch.float8_e4m3fn)
+        self.queries = dequantize_fp4(*quantize_fp4(torch.randn(tokens, heads, WIDTH))).to(torch.float8_e4m3fn)
         self.weights = torch.randn(tokens, heads)
-        region, pages, table = paged(torch.cat((pack_nibbles(codes), exponents), 2), WIDTH // 2, Format.MXFP4)
-        self.indexer = Indexer(region, ratio, PICKS, spread=False)
+        region, pages, table = paged(torch.cat((pack_nibbles(codes), exponents), 2), WIDTH // 2, RecordFormat.MXFP4)
+        self.indexer = IndexerParams(region, ratio, PICKS, use_hadamard=False)
         workspace = torch.empty(WORKSPACE_FLOATS)
         self.batches = [
             step(requests, size, context, pages.clone(), table, workspace) for _ in range(1 if size > 1 else SETS)
         ]
-        self.counts, *_ = (batch.visible(ratio) for batch in self.batches)  # a step derives them once for all layers
+        self.counts, *_ = (
+            batch.count_visible_entries(ratio) for batch in self.batches
+        )  # a step derives them once for all layers
 
     def ours(self) -> Entrant:
-        calls = [partial(pick_entries, self.queries, self.weights, self.indexer, batch) for batch in self.batches]
+        calls = [partial(indexer_topk, self.queries, self.weights, self.indexer, batch) for batch in self.batches]
         return Entrant(calls, self.picks_error, LIMIT)
 
     def _expected(self) -> Iterator[tuple[int, Tensor]]:
@@ -70,7 +72,7 @@ class Scene:
 def _paged_scores(peers: SimpleNamespace, scene: Scene, together: int, copies: int) -> Entrant:
     """`together` queries share a row of the page table."""
     library, ones = peers.deep_gemm, torch.ones(*scene.keys.shape[:2], 1).view(torch.uint8)
-    _, pages, table = paged(torch.cat((scene.keys.view(torch.uint8), ones), 2), WIDTH, Format.FP8)
+    _, pages, table = paged(torch.cat((scene.keys.view(torch.uint8), ones), 2), WIDTH, RecordFormat.FP8)
     counts, tables = scene.counts.view(-1, together), table.repeat_interleave(scene.size // together, 0)
     plan = library.get_paged_mqa_logits_metadata(counts, PAGE, library.get_num_sms())
     queries = scene.queries.unflatten(0, (-1, together)), None

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.batch.batch import Batch, Outline
-from rorqual.batch.host_metadata import Spans
-from rorqual.device.transfer import upload_parts
-from rorqual.kv_cache.region import Format, Region
-from rorqual.runner.inputs import Feed, pack_feed
-from rorqual.scheduler.output import Chunk
+from rorqual.batch.batch import Batch, BatchDescriptor
+from rorqual.batch.host_metadata import HostMetadata
+from rorqual.device.transfer import upload_packed
+from rorqual.kv_cache.region import CacheRegion, RecordFormat
+from rorqual.runner.inputs import ForwardInputs, prepare_forward_inputs
+from rorqual.scheduler.output import ScheduledChunk
 
 PROMPT, PICKS, WINDOW, PAGE = 8192, 512, 128, 64
 LONGEST = 1 << 20  # a decode's graph is launched for this context, whatever its own
@@ -20,19 +20,19 @@ WORKSPACE_FLOATS = 128 << 20  # the engine's default
 def step(requests: int, size: int, end: int, pages: Tensor, table: Tensor, workspace: Tensor | None = None) -> Batch:
     """Each request's last `size` tokens before position `end`."""
     ends, decoding = np.full(requests, end), size == 1
-    spans = None if decoding else Spans(np.arange(requests), ends, np.full(requests, size), 0 * ends, 0)
-    chunks = [Chunk(row, end, [0] * size) for row in range(requests)]
-    feed = Feed(*upload_parts(pack_feed(chunks, -1, 1), pages.device))
-    outline = Outline(LONGEST if decoding else end, size, decoding, spans, gathers=not decoding)
-    return Batch(feed.token_ids, end - 1 - feed.after, *feed[3:], None, outline, pages, table, workspace)
+    spans = None if decoding else HostMetadata(np.arange(requests), ends, np.full(requests, size), 0 * ends, 0)
+    chunks = [ScheduledChunk(row, end, [0] * size) for row in range(requests)]
+    feed = ForwardInputs(*upload_packed(prepare_forward_inputs(chunks, -1, 1), pages.device))
+    outline = BatchDescriptor(LONGEST if decoding else end, size, decoding, spans, use_gathered_indexer=not decoding)
+    return Batch(feed.token_ids, end - 1 - feed.tokens_after, *feed[3:], None, outline, pages, table, workspace)
 
 
-def paged(records: Tensor, data_bytes: int, format: Format) -> tuple[Region, Tensor, Tensor]:
+def paged(records: Tensor, data_bytes: int, format: RecordFormat) -> tuple[CacheRegion, Tensor, Tensor]:
     """uint8 [requests, count, bytes] -> a region, its pages in random order, and their table."""
     by_page = records.view(-1, PAGE, records.shape[2])
     pages = torch.cat((by_page[..., :data_bytes].flatten(1), by_page[..., data_bytes:].flatten(1)), 1)
     table = torch.randperm(len(pages))
-    region = Region(0, 0, PAGE, 0, data_bytes, PAGE * data_bytes, records.shape[2] - data_bytes, format)
+    region = CacheRegion(0, 0, PAGE, 0, data_bytes, PAGE * data_bytes, records.shape[2] - data_bytes, format)
     return region, pages[table.argsort()], table.int().view(len(records), -1)
 
 

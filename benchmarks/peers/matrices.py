@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from rorqual.ops.linear import Matrix, linear, quantize
+from rorqual.ops.linear import LinearWeight, linear, quantize_activations
 
 from .inputs import PROMPT, SETS, checked_rows, worst_row
 from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant
@@ -14,9 +14,9 @@ from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant
 LIMIT = 0.01
 
 
-def random_matrix(rows: int, columns: int, block: int = 128) -> Matrix:
+def random_matrix(rows: int, columns: int, block: int = 128) -> LinearWeight:
     scales = torch.randint(-7, -4, (rows // block, columns // block)).float().exp2()
-    return Matrix(torch.randn(rows, columns).to(torch.float8_e4m3fn), scales)
+    return LinearWeight(torch.randn(rows, columns).to(torch.float8_e4m3fn), scales)
 
 
 def products(peers: SimpleNamespace) -> Iterator[Case]:
@@ -24,11 +24,11 @@ def products(peers: SimpleNamespace) -> Iterator[Case]:
         for tokens in 1, 32, PROMPT:
             weights = [random_matrix(rows, columns) for _ in range(1 if tokens == PROMPT else SETS)]
             x, out = (
-                quantize(torch.randn(tokens, columns).bfloat16(), 128),
+                quantize_activations(torch.randn(tokens, columns).bfloat16(), 128),
                 torch.empty(tokens, rows, dtype=torch.bfloat16),
             )
             checked = checked_rows(tokens)
-            expected = weights[0].times(x.float()[checked])
+            expected = weights[0].matmul(x.float()[checked])
 
             def error(result: torch.Tensor | None, out=out, checked=checked, expected=expected) -> float:
                 return worst_row((out if result is None else result)[checked], expected)

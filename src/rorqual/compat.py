@@ -16,15 +16,15 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from rorqual.checkpoint.source import read_json, resolve_model
-from rorqual.config import DRAFT_TUNING, EngineConfig
+from rorqual.config import IGNORED_SPECULATIVE_KEYS, EngineConfig
 from rorqual.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-Spelling = Callable[[str], str]  # turns a name into the flag or keyword that the user wrote
+NameFormatter = Callable[[str], str]  # turns a name into the flag or keyword that the user wrote
 
 
-class Fixed(NamedTuple):
+class RestrictedOption(NamedTuple):
     """A setting that is accepted only at some values.
 
     `allowed` is a list of values, or for a JSON object a dict of such lists by key. There, None allows any value and
@@ -62,80 +62,80 @@ _UNNEEDED = {
     "loading shows a bar only in a terminal or a notebook": "use_tqdm_on_load",
     "no server is started": "served_model_name= disable_log_stats",  # `serve` has flags of its own for these
 }
-UNNEEDED = {name.removesuffix("="): reason for reason, names in _UNNEEDED.items() for name in names.split()}
-SWITCHES = {name for names in _UNNEEDED.values() for name in names.split() if not name.endswith("=")}
+IGNORED_OPTIONS = {name.removesuffix("="): reason for reason, names in _UNNEEDED.items() for name in names.split()}
+IGNORED_SWITCHES = {name for names in _UNNEEDED.values() for name in names.split() if not name.endswith("=")}
 
 _FORMATS = "number formats are the checkpoint's, as in DeepSeek's reference code"
 _GENERATES = "rorqual only generates text"
 _OFFLOADS = "only the expert cache keeps weights in host memory"
-FIXED = {
-    "kv_cache_dtype": Fixed(["auto", "fp8", "fp8_e4m3", "fp8_ds_mla"], _FORMATS),
-    "quantization": Fixed(["fp8", "deepseek_v4_fp8"], _FORMATS),
-    "quantization_config": Fixed({}, _FORMATS),
-    "attention_config": Fixed(
+RESTRICTED_OPTIONS = {
+    "kv_cache_dtype": RestrictedOption(["auto", "fp8", "fp8_e4m3", "fp8_ds_mla"], _FORMATS),
+    "quantization": RestrictedOption(["fp8", "deepseek_v4_fp8"], _FORMATS),
+    "quantization_config": RestrictedOption({}, _FORMATS),
+    "attention_config": RestrictedOption(
         {"use_fp4_indexer_cache": [True], "indexer_kv_dtype": ["auto", "mxfp4"], ...: None}, _FORMATS
     ),
-    "pipeline_parallel_size": Fixed([1], "layers are never divided between GPUs: use tensor parallelism"),
-    "decode_context_parallel_size": Fixed([1], "every rank holds the whole cache"),
-    "nnodes": Fixed([1], "torchrun starts ranks on several machines"),
-    "cpu_offload_gb": Fixed([0], _OFFLOADS),
-    "offload_group_size": Fixed([0], _OFFLOADS),
-    "scheduling_policy": Fixed(["fcfs"], "requests have no priorities"),
-    "logprobs_mode": Fixed(["raw_logprobs"], "log-probabilities are the model's own"),
-    "chat_template_content_format": Fixed(["auto", "string"], "a chat template gets content as a string"),
-    "structured_outputs_config": Fixed(
+    "pipeline_parallel_size": RestrictedOption([1], "layers are never divided between GPUs: use tensor parallelism"),
+    "decode_context_parallel_size": RestrictedOption([1], "every rank holds the whole cache"),
+    "nnodes": RestrictedOption([1], "torchrun starts ranks on several machines"),
+    "cpu_offload_gb": RestrictedOption([0], _OFFLOADS),
+    "offload_group_size": RestrictedOption([0], _OFFLOADS),
+    "scheduling_policy": RestrictedOption(["fcfs"], "requests have no priorities"),
+    "logprobs_mode": RestrictedOption(["raw_logprobs"], "log-probabilities are the model's own"),
+    "chat_template_content_format": RestrictedOption(["auto", "string"], "a chat template gets content as a string"),
+    "structured_outputs_config": RestrictedOption(
         {"backend": None, "reasoning_parser": None}, "llguidance enforces every grammar"
     ),
-    "reasoning_config": Fixed(
+    "reasoning_config": RestrictedOption(
         {"reasoning_parser": None, "reasoning_start_str": ["", "<think>"], "reasoning_end_str": ["", "</think>"]},
         "reasoning lies between <think> and </think>",
     ),
-    "runner": Fixed(["auto", "generate"], _GENERATES),
-    "task": Fixed(["auto", "generate"], _GENERATES),
-    "convert": Fixed(["auto", "none"], _GENERATES),
-    "pooler_config": Fixed({}, _GENERATES),
-    "override_pooler_config": Fixed({}, _GENERATES),
-    "logits_processors": Fixed([[]], "rorqual has no logits processors"),
-    "profiler_config": Fixed({}, "profiles come from `rorqual bench`"),
-    "kv_transfer_config": Fixed({}, "the cache stays on this engine's GPUs"),
-    "model_impl": Fixed(["auto", "vllm"], "rorqual runs its own models"),
-    "config_format": Fixed(["auto", "hf"], "the model is described by its config.json"),
-    "disable_sliding_window": Fixed([False], "attention is the checkpoint's"),
-    "enable_lora": Fixed([False], "rorqual has no LoRA"),
-    "enable_sleep_mode": Fixed([False], "rorqual has no sleep mode"),
-    "enable_return_routed_experts": Fixed([False], "outputs do not list experts"),
-    "return_sampling_mask": Fixed([False], "outputs do not hold sampling masks"),
-    "download_dir": Fixed([], "downloads go to $HF_HUB_CACHE"),
+    "runner": RestrictedOption(["auto", "generate"], _GENERATES),
+    "task": RestrictedOption(["auto", "generate"], _GENERATES),
+    "convert": RestrictedOption(["auto", "none"], _GENERATES),
+    "pooler_config": RestrictedOption({}, _GENERATES),
+    "override_pooler_config": RestrictedOption({}, _GENERATES),
+    "logits_processors": RestrictedOption([[]], "rorqual has no logits processors"),
+    "profiler_config": RestrictedOption({}, "profiles come from `rorqual bench`"),
+    "kv_transfer_config": RestrictedOption({}, "the cache stays on this engine's GPUs"),
+    "model_impl": RestrictedOption(["auto", "vllm"], "rorqual runs its own models"),
+    "config_format": RestrictedOption(["auto", "hf"], "the model is described by its config.json"),
+    "disable_sliding_window": RestrictedOption([False], "attention is the checkpoint's"),
+    "enable_lora": RestrictedOption([False], "rorqual has no LoRA"),
+    "enable_sleep_mode": RestrictedOption([False], "rorqual has no sleep mode"),
+    "enable_return_routed_experts": RestrictedOption([False], "outputs do not list experts"),
+    "return_sampling_mask": RestrictedOption([False], "outputs do not hold sampling masks"),
+    "download_dir": RestrictedOption([], "downloads go to $HF_HUB_CACHE"),
 }
 # These have a meaning here, which `carry_over` gives them.
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
-TRANSLATED = "tokenizer", "tokenizer_revision", "hf_token", "data_parallel_size", *_SHORTHANDS
-NAMES = frozenset([*UNNEEDED, *FIXED, *TRANSLATED])
+TRANSLATED_OPTIONS = "tokenizer", "tokenizer_revision", "hf_token", "data_parallel_size", *_SHORTHANDS
+OPTION_NAMES = frozenset([*IGNORED_OPTIONS, *RESTRICTED_OPTIONS, *TRANSLATED_OPTIONS])
 
 
-def carry_over(config: EngineConfig, given: Mapping[str, Any], spell: Spelling) -> EngineConfig:
+def apply_compat_options(config: EngineConfig, given: Mapping[str, Any], spell: NameFormatter) -> EngineConfig:
     """Applies the `given` settings, whose names are in `NAMES`. Logs the notes, or raises `ConfigError`."""
     given = {name: value for name, value in given.items() if value is not None}  # None is vLLM's "not chosen"
     notes = defaultdict(list)
-    for name in filter(given.__contains__, UNNEEDED):
-        notes[UNNEEDED[name]].append(spell(name))
-    for name in filter(given.__contains__, FIXED):
-        check_fixed(spell(name), given[name], FIXED[name])
-        notes[FIXED[name].reason].append(spell(name))
+    for name in filter(given.__contains__, IGNORED_OPTIONS):
+        notes[IGNORED_OPTIONS[name]].append(spell(name))
+    for name in filter(given.__contains__, RESTRICTED_OPTIONS):
+        check_restricted_option(spell(name), given[name], RESTRICTED_OPTIONS[name])
+        notes[RESTRICTED_OPTIONS[name].reason].append(spell(name))
     _check_quantised(config, given, spell)
     _check_source(config, given, spell)
     for name in filter(given.__contains__, ["tokenizer", "tokenizer_revision"]):
         notes["the tokenizer is the model's own"].append(spell(name))
     config = _with_shorthands(config, given, spell)
     for key, value in (config.speculative_config or {}).items():
-        if key in DRAFT_TUNING and value is not None:
+        if key in IGNORED_SPECULATIVE_KEYS and value is not None:
             notes["rorqual drafts and verifies in its own way"].append(f"{spell('speculative_config')}.{key}")
     for reason, names in notes.items():
         logger.info("Not needed, since %s: %s", reason, ", ".join(names))
     return _without_replicas(_within_draft_block(config), given.get("data_parallel_size", 1), spell)
 
 
-def check_fixed(label: str, value: Any, setting: Fixed) -> None:
+def check_restricted_option(label: str, value: Any, setting: RestrictedOption) -> None:
     allowed, reason = setting
     if isinstance(allowed, dict):
         if not isinstance(value, Mapping):
@@ -143,7 +143,7 @@ def check_fixed(label: str, value: Any, setting: Fixed) -> None:
         for key, item in value.items():
             values = allowed.get(key, allowed.get(..., []))
             if values is not None and item is not None:
-                check_fixed(f"{label}.{key}", item, Fixed(values, reason))
+                check_restricted_option(f"{label}.{key}", item, RestrictedOption(values, reason))
     elif _plain(value) not in allowed:
         raise ConfigError(f"{label} {value} is not supported: {reason}")
 
@@ -157,7 +157,7 @@ def _plain(value: Any) -> Any:
     return value.lower()
 
 
-def _check_quantised(config: EngineConfig, given: Mapping[str, Any], spell: Spelling) -> None:
+def _check_quantised(config: EngineConfig, given: Mapping[str, Any], spell: NameFormatter) -> None:
     for name in "kv_cache_dtype", "quantization":
         if _plain(given.get(name, "auto")) == "auto":
             continue
@@ -166,7 +166,7 @@ def _check_quantised(config: EngineConfig, given: Mapping[str, Any], spell: Spel
             raise ConfigError(f"{spell(name)} {given[name]} is not supported: only DeepSeek's models are quantised")
 
 
-def _check_source(config: EngineConfig, given: Mapping[str, Any], spell: Spelling) -> None:
+def _check_source(config: EngineConfig, given: Mapping[str, Any], spell: NameFormatter) -> None:
     if os.path.normpath(str(given.get("tokenizer", config.model))) != os.path.normpath(config.model):
         raise ConfigError(f"{spell('tokenizer')} is not supported: put the tokenizer's files in the model's folder")
     if given.get("tokenizer_revision") not in (None, config.revision or "main"):
@@ -177,7 +177,7 @@ def _check_source(config: EngineConfig, given: Mapping[str, Any], spell: Spellin
         raise ConfigError(f"{spell('hf_token')} is not supported: set $HF_TOKEN, or run `hf auth login`")
 
 
-def _with_shorthands(config: EngineConfig, given: Mapping[str, Any], spell: Spelling) -> EngineConfig:
+def _with_shorthands(config: EngineConfig, given: Mapping[str, Any], spell: NameFormatter) -> EngineConfig:
     speculation = dict(config.speculative_config or {})
     for name in filter(given.__contains__, _SHORTHANDS):
         key = _SHORTHANDS[name]
@@ -199,7 +199,7 @@ def _within_draft_block(config: EngineConfig) -> EngineConfig:
     return replace(config, speculative_config={**(config.speculative_config or {}), "num_speculative_tokens": most})
 
 
-def _without_replicas(config: EngineConfig, replicas: Any, spell: Spelling) -> EngineConfig:
+def _without_replicas(config: EngineConfig, replicas: Any, spell: NameFormatter) -> EngineConfig:
     """With expert parallelism, vLLM's replicas are one model over all their GPUs, which tensor ranks can be too."""
     label = spell("data_parallel_size")
     if not isinstance(replicas, Integral) or int(replicas) < 1:

@@ -25,7 +25,7 @@ def _option(default: Any, description: str) -> Any:
 
 # Keys of vLLM's `speculative_config` that choose how drafts are made, placed or verified, with the values that each may
 # have. None of these changes the output's distribution, so they are checked and then have no effect.
-DRAFT_TUNING: dict[str, Any] = {
+IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "rejection_sample_method": Literal["standard", "block", "strict", "probabilistic"],
     "acceptance_method": Literal["rejection_sampler"],
     "enable_adaptive_verification": bool,
@@ -66,7 +66,7 @@ DRAFT_TUNING: dict[str, Any] = {
 _LOSSY_ACCEPTANCE = "synthetic", "fly", "typical_acceptance_sampler"
 
 
-class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The keys of `speculative_config` that have an effect."""
 
     method: Literal["mtp", "dspark", "ngram"]
@@ -80,11 +80,11 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for key, method in ("prompt_lookup_min", "ngram"), ("prompt_lookup_max", "ngram"), ("min_confidence", "dspark"):
             if getattr(self, key) and self.method != method:
                 raise ValueError(f"{key} is for the method {method}")
-        if self.lookup[0] > self.lookup[1]:
+        if self.ngram_range[0] > self.ngram_range[1]:
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
 
     @property
-    def lookup(self) -> tuple[int, int]:
+    def ngram_range(self) -> tuple[int, int]:
         """The shortest and the longest n-gram."""
         longest = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
         return self.prompt_lookup_min or min(longest, 2), longest
@@ -182,11 +182,11 @@ class EngineConfig:
         _ = self.speculation
 
     @property
-    def ranks(self) -> int:
+    def world_size(self) -> int:
         return self.tensor_parallel_size * self.prefill_context_parallel_size
 
     @property
-    def speculation(self) -> Speculation | None:
+    def speculation(self) -> SpeculativeConfig | None:
         if not self.speculative_config:
             return None
         given = {key: value for key, value in self.speculative_config.items() if value is not None}
@@ -195,13 +195,13 @@ class EngineConfig:
         if given.get("model") == self.model:
             del given["model"]
         _check_draft_keys(given)
-        given = {key: value for key, value in given.items() if key not in DRAFT_TUNING}
+        given = {key: value for key, value in given.items() if key not in IGNORED_SPECULATIVE_KEYS}
         if isinstance(method := given.get("method"), str):
             given["method"] = method = _METHOD_ALIASES.get(method.lower(), method.lower())
             if method in _USUAL_DRAFTS:
                 given.setdefault("num_speculative_tokens", _USUAL_DRAFTS[method])
         try:
-            return msgspec.convert(given, Speculation)
+            return msgspec.convert(given, SpeculativeConfig)
         except msgspec.ValidationError as error:
             methods = "; the methods are dspark, mtp and ngram" if re.search(r"[`.]method`", str(error)) else ""
             raise ConfigError(f"speculative_config is invalid: {error}{methods}") from None
@@ -224,7 +224,7 @@ def _check_draft_keys(given: dict[str, Any]) -> None:
             reason = "the drafter comes from the served checkpoint"
             raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
         try:
-            msgspec.convert(value, DRAFT_TUNING.get(key, Any))
+            msgspec.convert(value, IGNORED_SPECULATIVE_KEYS.get(key, Any))
         except msgspec.ValidationError as error:
             raise ConfigError(f"speculative_config: {key}={value!r} is invalid: {error}") from None
 

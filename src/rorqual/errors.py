@@ -13,7 +13,7 @@ _GPU_TEXT = re.compile(r"(?i:cuda).*out of memory|CUDA_ERROR_OUT_OF_MEMORY|CU\w+
 # The dynamic loader words a refused mapping like this. Without a ulimit, the usual cause is a noexec mount.
 _LIBRARY_TEXT = re.compile(r"failed to map segment from shared object|cannot map zero-fill pages")
 _ULIMITS = {"-d": resource.RLIMIT_DATA, "-v": resource.RLIMIT_AS}
-GENERAL_REMEDY = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
+GENERAL_OOM_ADVICE = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
 
 
 class RorqualError(Exception):
@@ -52,29 +52,29 @@ class OutOfMemoryError(ConfigError, EngineError):
     """An allocation failed on the host or the GPU, during start-up or later."""
 
 
-def one_line(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """Another library's message, fit to quote in one of ours."""
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """One line for any failure. An unforeseen one keeps the name of its type."""
     if isinstance(error, RorqualError):
         return str(error)
     shortage = _shortage(error)
     importing = any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__))
     if shortage and importing:
-        return f"{shortage} while importing libraries, which no setting shrinks: free some{ulimit_advice()}"
+        return f"{shortage} while importing libraries, which no setting shrinks: free some{format_ulimit_advice()}"
     if shortage:
-        return f"{shortage}: {GENERAL_REMEDY}{ulimit_advice()}"
-    line = f"{type(error).__name__}: {one_line(error)}"
-    if importing and ulimit_advice():  # An extension module that is refused memory can fail in any way.
-        return f"{line}; perhaps out of host memory while importing libraries: free some{ulimit_advice()}"
+        return f"{shortage}: {GENERAL_OOM_ADVICE}{format_ulimit_advice()}"
+    line = f"{type(error).__name__}: {summarize_error(error)}"
+    if importing and format_ulimit_advice():  # An extension module that is refused memory can fail in any way.
+        return f"{line}; perhaps out of host memory while importing libraries: free some{format_ulimit_advice()}"
     return line
 
 
 @contextmanager
-def allocating(what: str, remedy: str) -> Iterator[None]:
+def explain_oom(what: str, remedy: str) -> Iterator[None]:
     """Turns any library's failure to allocate into an `OutOfMemoryError`. Other errors pass through.
 
     `what` completes "while allocating", and `remedy` names the settings that shrink it, as in "lower max_num_seqs".
@@ -86,11 +86,11 @@ def allocating(what: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         if shortage := _shortage(error):
-            raise OutOfMemoryError(f"{shortage} while allocating {what}: {remedy}{ulimit_advice()}") from error
+            raise OutOfMemoryError(f"{shortage} while allocating {what}: {remedy}{format_ulimit_advice()}") from error
         raise
 
 
-def ulimit_advice() -> str:
+def format_ulimit_advice() -> str:
     """A clause to end a message with if this process has a memory ulimit, and otherwise an empty string."""
     limits = {flag: resource.getrlimit(kind)[0] for flag, kind in _ULIMITS.items()}
     shown = [f"`ulimit {flag}` from {size >> 10}" for flag, size in limits.items() if size != resource.RLIM_INFINITY]
@@ -110,7 +110,7 @@ def _shortage(error: BaseException | None) -> str | None:
         # Our own messages and a ValueError's may quote a user's text, which must not be taken for an allocator's.
         if isinstance(error, RuntimeError | OSError | ImportError) and not isinstance(error, RorqualError):
             text = str(error)
-            if _HOST_TEXT.search(text) or (_LIBRARY_TEXT.search(text) and ulimit_advice()):
+            if _HOST_TEXT.search(text) or (_LIBRARY_TEXT.search(text) and format_ulimit_advice()):
                 return "out of host memory"
             if "can't start new thread" in text:
                 return "out of host memory or threads (`ulimit -u`)"

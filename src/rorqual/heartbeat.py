@@ -10,66 +10,66 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PAGE_READS_PER_BEAT = 16  # A stray page fault on another thread must not hide a hang.
+_PAGE_FAULTS_PER_PROGRESS = 16  # A stray page fault on another thread must not hide a hang.
 
-_beats = 0
-_deadlines: list[float] = []
-_waits: list[None] = []
-_stage = "starting the engine"
+_progress_count = 0
+_assumed_progress_deadlines: list[float] = []
+_rank_waits: list[None] = []
+_startup_stage = "starting the engine"
 
 
-def beat() -> None:
+def record_progress() -> None:
     """Records that a piece of work is done. Threads may race here, since readers only look for a change."""
-    global _beats
-    _beats += 1
+    global _progress_count
+    _progress_count += 1
 
 
-def progress() -> int:
+def get_progress_count() -> int:
     """A number that keeps changing while work advances.
 
     Pages read from disk count too, so a step that waits for a mapped file or for swap is slow and not hung.
     """
     now = time.monotonic()
-    if any(now < deadline for deadline in tuple(_deadlines)):
-        beat()
-    return _beats + page_reads() // _PAGE_READS_PER_BEAT
+    if any(now < deadline for deadline in tuple(_assumed_progress_deadlines)):
+        record_progress()
+    return _progress_count + count_major_page_faults() // _PAGE_FAULTS_PER_PROGRESS
 
 
-def page_reads() -> int:
+def count_major_page_faults() -> int:
     """The page faults of this process that have had to read a disk."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 @contextmanager
-def allowance(seconds: float) -> Iterator[None]:
+def assume_progress(seconds: float) -> Iterator[None]:
     """Counts the first `seconds` of the block as progress. It is for one long call that cannot beat by itself."""
     deadline = time.monotonic() + seconds
-    _deadlines.append(deadline)
+    _assumed_progress_deadlines.append(deadline)
     try:
         yield
     finally:
-        _deadlines.remove(deadline)
+        _assumed_progress_deadlines.remove(deadline)
 
 
 @contextmanager
 def waiting_for_ranks() -> Iterator[None]:
     """Marks a wait for other ranks. It is not progress, but it shows that a hang is not this rank's fault."""
-    _waits.append(None)
+    _rank_waits.append(None)
     try:
         yield
     finally:
-        _waits.pop()
+        _rank_waits.pop()
 
 
 def is_waiting_for_ranks() -> bool:
-    return bool(_waits)
+    return bool(_rank_waits)
 
 
-def enter_stage(name: str) -> None:
+def set_startup_stage(name: str) -> None:
     """Names the stage of start-up, such as "loading weights", for the 503s that a server gives meanwhile."""
-    global _stage
-    _stage = name
+    global _startup_stage
+    _startup_stage = name
 
 
-def stage() -> str:
-    return _stage
+def get_startup_stage() -> str:
+    return _startup_stage

@@ -12,7 +12,7 @@ class _Formatter(logging.Formatter):
         return escaped(super().format(record), keep="\n").replace("\n", "\n    ")
 
 
-def show_log(level: int = logging.INFO) -> None:
+def configure_logging(level: int = logging.INFO) -> None:
     logger = logging.getLogger("rorqual")
     if logger.hasHandlers():
         return
@@ -22,7 +22,7 @@ def show_log(level: int = logging.INFO) -> None:
         logger.setLevel(level)
 
 
-def show_library_logs(*names: str) -> None:
+def configure_library_logging(*names: str) -> None:
     for logger in map(logging.getLogger, names):
         if not logger.hasHandlers():
             logger.addHandler(_handler())

@@ -15,7 +15,7 @@ def parse_size(text: str) -> int | str:
     return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
 
 
-def in_units(count: int) -> str:
+def format_bytes(count: int) -> str:
     for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
         if count >> shift > 0:
             return f"{count / (1 << shift):.2f} {unit}"
@@ -26,5 +26,5 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def blocks(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
     return -(-size // block)

@@ -73,7 +73,7 @@ def test_a_result_that_cannot_be_moved_is_refused_before_the_run(tmp_path, monke
     (tmp_path / "a.json").write_bytes(b"old")
     monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)  # root may write to any folder
     with pytest.raises(BenchError, match="cannot be moved aside"):
-        ResultFile(tmp_path / "a.json").check()
+        ResultFile(tmp_path / "a.json").check_writable()
 
 
 def test_a_link_stays_a_link(tmp_path):

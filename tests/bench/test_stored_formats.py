@@ -15,4 +15,4 @@ KINDS = {"forward": 2, "serve": 1, "throughput": 1, "latency": 1}
 )
 def test_version_1_opens(name, kind, count):
     found, cases = read_results(Path(__file__).parent / "format-1" / f"{name}.json")
-    assert (found, len(cases)) == (kind, count) and all(case.figures for case in cases)
+    assert (found, len(cases)) == (kind, count) and all(case.metrics for case in cases)

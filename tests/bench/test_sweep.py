@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from rorqual.bench.plot import check_plot, draw_sweeps, plot_sweeps
+from rorqual.bench.plot import check_plot_path, draw_sweeps, plot_sweeps
 from rorqual.bench.shapes import parse_case
 from rorqual.bench.sweep import is_cliff, parse_sweep
 from rorqual.errors import BenchError
@@ -96,9 +96,9 @@ def test_a_plot_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
     (tmp_path / "folder.png").mkdir()
     for name, words in ("a.txt", "must end in"), ("a", "must end in"), ("folder.png", "is a folder"):
         with pytest.raises(BenchError, match=words):
-            check_plot(tmp_path / name)
+            check_plot_path(tmp_path / name)
     with pytest.raises(BenchError, match="no case belongs to a sweep"):
         plot_sweeps(tmp_path / "a.png", [{"case": "a"}])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(BenchError, match=r"rorqual\[plot\]"):
-        check_plot(tmp_path / "a.png")
+        check_plot_path(tmp_path / "a.png")

@@ -90,7 +90,7 @@ def test_custom_prompts_get_the_template_and_repeat_if_allowed(from_file):
 
 def test_custom_prompts_get_deepseeks_own_format(tmp_path):
     vocabulary = Vocabulary(write_deepseek_chat(tmp_path))
-    assert vocabulary.as_chat("x") == "<｜begin▁of▁sentence｜><｜User｜>x<｜Assistant｜><think>"
+    assert vocabulary.apply_chat_template("x") == "<｜begin▁of▁sentence｜><｜User｜>x<｜Assistant｜><think>"
 
 
 def test_sharegpt_keeps_what_vllm_keeps(from_file):

@@ -12,14 +12,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rorqual.checkpoint.agreement import tensor_fingerprints
-from rorqual.checkpoint.shards import Shards
+from rorqual.checkpoint.agreement import compute_tensor_fingerprints
+from rorqual.checkpoint.reader import CheckpointReader
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError
-from rorqual.models.loader import Loader
-from rorqual.parallel.mesh import connect
-from rorqual.parallel.rendezvous import Venue
-from tests.support.checkpoints import DEEPSEEK, V41, rewrite, write_checkpoint, write_config
+from rorqual.models.loader import ModelLoader
+from rorqual.parallel.mesh import init_mesh
+from rorqual.parallel.rendezvous import Rendezvous
+from tests.support.checkpoints import DEEPSEEK, V41, rewrite_tensors, write_checkpoint, write_config
 
 EXPERT = "layers.2.ffn.experts.4.w2.weight"
 
@@ -29,14 +29,14 @@ def verdicts(*folders):
     store, size = torch.distributed.HashStore(), len(folders)
 
     def run(rank):
-        loader = Loader(EngineConfig(model=folders[rank], prefill_context_parallel_size=size), folders[rank], rank)
-        mesh = connect(loader.place, Venue(rank, size, rank, size), store, torch.device("cpu"))
+        loader = ModelLoader(EngineConfig(model=folders[rank], prefill_context_parallel_size=size), folders[rank], rank)
+        mesh = init_mesh(loader.parallel_rank, Rendezvous(rank, size, rank, size), store, torch.device("cpu"))
         try:
-            loader.compare_ranks(mesh)
+            loader.check_ranks_agree(mesh)
         except CheckpointError as error:
             return str(error)
         finally:
-            mesh.exchange()
+            mesh.all_gather_object()
             mesh.close()
 
     with ThreadPoolExecutor(size) as threads:
@@ -53,7 +53,7 @@ def nudge(tensors):
 
 
 def test_every_rank_names_the_one_that_differs_from_the_majority(deepseek, copy):
-    [message] = set(verdicts(rewrite(copy, nudge), deepseek, deepseek))
+    [message] = set(verdicts(rewrite_tensors(copy, nudge), deepseek, deepseek))
     assert message.startswith(f"rank 0 holds a different model from rank 1: its tensor {EXPERT} is BF16 [64, 48]")
 
 
@@ -63,7 +63,7 @@ def test_configs_are_compared(deepseek, copy):
 
 
 def test_headers_are_compared(deepseek, copy):
-    rewrite(copy, lambda tensors: tensors.update({"norm.weight": tensors["norm.weight"].float()}))
+    rewrite_tensors(copy, lambda tensors: tensors.update({"norm.weight": tensors["norm.weight"].float()}))
     [message] = set(verdicts(deepseek, copy))
     assert "its tensor norm.weight is F32" in message
 
@@ -91,7 +91,7 @@ def test_a_copy_may_be_sharded_and_described_differently(deepseek, tmp_path):
 def test_a_large_checkpoint_is_sampled_at_each_tensors_start_middle_and_end(tmp_path, monkeypatch, index):
     def fingerprints(tensor):
         save_file({"weight": tensor}, tmp_path / "model.safetensors")
-        return tensor_fingerprints(Shards(tmp_path, lambda name: True))
+        return compute_tensor_fingerprints(CheckpointReader(tmp_path, lambda name: True))
 
     monkeypatch.setattr("rorqual.checkpoint.agreement._TOTAL_SAMPLES", 1)
     tensor = torch.ones(1 << 16)
@@ -109,7 +109,7 @@ def test_torchrun_nodes_with_different_weights_do_not_serve(deepseek, copy, tmp_
     log = tmp_path / "log"
     with log.open("w") as output, ExitStack() as cleanup:
         nodes = []
-        for rank, folder in enumerate([deepseek, rewrite(copy, nudge)]):
+        for rank, folder in enumerate([deepseek, rewrite_tensors(copy, nudge)]):
             command = [*launcher, f"--master-port={port}", f"--node-rank={rank}", *serve, "--model", folder]
             nodes.append(cleanup.enter_context(subprocess.Popen(command, stderr=output)))
             cleanup.callback(nodes[-1].terminate)

@@ -9,23 +9,23 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rorqual.checkpoint.damage import check_files, check_tensor
-from rorqual.checkpoint.manifest import FP8, SCALE, Spec
-from rorqual.checkpoint.shards import Shards
+from rorqual.checkpoint.manifest import E8M0, FP8, TensorSpec
+from rorqual.checkpoint.reader import CheckpointReader
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError, EngineError
-from rorqual.models.loader import Loader
+from rorqual.models.loader import ModelLoader
 from tests.support.checkpoints import (
     DEEPSEEK,
     LLAMA,
     MTP,
     QUANTIZED,
     QUANTIZED_V41,
-    drafting,
-    rewrite,
+    rewrite_tensors,
+    speculative_options,
     write_checkpoint,
 )
-from tests.support.driving import plain_logprobs, random_prompt, start
-from tests.support.experts import cache_of
+from tests.support.driving import compute_baseline_logprobs, random_prompt, start_engine
+from tests.support.experts import expert_cache_options
 
 ONE_LAYER = {"num_hidden_layers": 1, "compress_ratios": [0]}
 CONFIGS = {
@@ -54,7 +54,7 @@ def with_last_value(folder, name, value):
         tensor = tensors[name].view(torch.uint8) if isinstance(value, int) else tensors[name]
         tensor.view(-1)[-1] = value
 
-    return rewrite(folder, change)
+    return rewrite_tensors(folder, change)
 
 
 def zero_bytes(path, first, end=None):
@@ -64,7 +64,7 @@ def zero_bytes(path, first, end=None):
 
 
 def headers_of(folder):
-    return Shards(folder, lambda name: True).headers
+    return CheckpointReader(folder, lambda name: True).headers
 
 
 def shard(folder, in_second):
@@ -96,34 +96,34 @@ def shard(folder, in_second):
 )
 def test_one_value_that_is_not_finite_is_refused_by_name(copy_of, model, name, value):
     with pytest.raises(CheckpointError, match=f"{name} in model.safetensors is not finite"):
-        start(with_last_value(copy_of(model), name, value))
+        start_engine(with_last_value(copy_of(model), name, value))
 
 
 def test_a_float32_scale_that_is_not_finite_is_refused(copy_of):
     name = "layers.0.attn.wo_b.scale"
-    folder = rewrite(copy_of("quantized"), lambda tensors: tensors.update({name: tensors[name].float()}))
+    folder = rewrite_tensors(copy_of("quantized"), lambda tensors: tensors.update({name: tensors[name].float()}))
     with pytest.raises(CheckpointError, match=f"{name} .* holds infinity"):
-        start(with_last_value(folder, name, INF))
+        start_engine(with_last_value(folder, name, INF))
 
 
 def test_a_drafter_is_checked_if_it_is_used(copy_of):
     folder = with_last_value(copy_of("v4"), "mtp.0.e_proj.weight", NAN)
-    assert plain_logprobs(folder, random_prompt(4)).isfinite().all()
+    assert compute_baseline_logprobs(folder, random_prompt(4)).isfinite().all()
     with pytest.raises(CheckpointError, match=r"mtp\.0\.e_proj\.weight .* holds NaN"):
-        start(folder, **drafting("mtp", 1))
+        start_engine(folder, **speculative_options("mtp", 1))
 
 
 def test_experts_that_stay_on_the_host_are_checked(copy_of):
     folder = with_last_value(copy_of("v4.1"), "layers.4.ffn.experts.5.w3.scale", 0xFF)
     with pytest.raises(CheckpointError, match=r"layers\.4\.ffn\.experts\.5\.w3\.scale"):
-        start(folder, **cache_of(folder, 2, 2))
+        start_engine(folder, **expert_cache_options(folder, 2, 2))
 
 
 def test_a_value_that_overflows_the_dtype_is_refused(copy_of):
     folder = with_last_value(copy_of("llama"), "lm_head.weight", -1e5)
-    assert plain_logprobs(folder, random_prompt(4), dtype="bfloat16").isfinite().all()
+    assert compute_baseline_logprobs(folder, random_prompt(4), dtype="bfloat16").isfinite().all()
     with pytest.raises(CheckpointError, match=r"lm_head\.weight .* overflows float16"):
-        start(folder, dtype="float16")
+        start_engine(folder, dtype="float16")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_tensor_that_cannot_be_zero_is_refused_by_name(copy_of, model, name):
             tensors[name].mul_(0)  # which leaves -0.0 too
 
     with pytest.raises(CheckpointError, match=f"{name} in model.safetensors is all zeros"):
-        start(rewrite(copy_of(model), erase))
+        start_engine(rewrite_tensors(copy_of(model), erase))
 
 
 def test_a_shard_of_zeros_is_refused_though_it_holds_only_one_expert(copy_of):
@@ -156,7 +156,7 @@ def test_a_shard_of_zeros_is_refused_though_it_holds_only_one_expert(copy_of):
     first = min(header.offset for header in headers_of(folder).values() if header.file == "second.safetensors")
     zero_bytes(folder / "second.safetensors", first)
     with pytest.raises(CheckpointError, match=r"second\.safetensors is all zeros"):
-        start(folder)
+        start_engine(folder)
 
 
 @pytest.mark.parametrize("share", [0.0, 0.3, 0.6, 0.9, 0.99, 0.999])
@@ -167,7 +167,7 @@ def test_a_download_that_stopped_anywhere_is_refused(copy_of, share):
     first = min(header.offset for header in headers_of(folder).values() if header.file == path.name)
     zero_bytes(path, (first + int(share * (path.stat().st_size - first))) // 64 * 64 if share else first)
     with pytest.raises(CheckpointError, match=r"second\.safetensors .*unfinished download"):
-        start(folder)
+        start_engine(folder)
 
 
 def test_a_hole_that_a_parallel_download_left_is_refused(copy_of):
@@ -175,7 +175,7 @@ def test_a_hole_that_a_parallel_download_left_is_refused(copy_of):
     first = headers_of(folder)["layers.0.attn.wo_a.weight"].offset + 10 * 1024 + 300
     zero_bytes(folder / "model.safetensors", first, first + 8192)
     with pytest.raises(CheckpointError, match=r"wo_a\.weight .* zeros in the middle of row 10"):
-        start(folder)
+        start_engine(folder)
 
 
 def test_legitimate_zeros_load(copy_of):
@@ -192,8 +192,8 @@ def test_legitimate_zeros_load(copy_of):
                 tensor.copy_(torch.eye(*tensor.shape))
                 tensor[20:] = 0
 
-    folder = shard(rewrite(copy_of("llama"), pad_and_prune), lambda name: name.endswith(".bias"))
-    assert plain_logprobs(folder, random_prompt(4)).isfinite().all()
+    folder = shard(rewrite_tensors(copy_of("llama"), pad_and_prune), lambda name: name.endswith(".bias"))
+    assert compute_baseline_logprobs(folder, random_prompt(4)).isfinite().all()
 
 
 def test_a_file_may_end_in_a_pruned_expert(copy_of):
@@ -201,8 +201,8 @@ def test_a_file_may_end_in_a_pruned_expert(copy_of):
         for name in filter(re.compile(r".*\.experts\.5\.").match, tensors):
             tensors[name].view(torch.uint8).zero_()
 
-    folder = shard(rewrite(copy_of("quantized"), prune), lambda name: ".experts." in name)
-    assert plain_logprobs(folder, random_prompt(4)).isfinite().all()
+    folder = shard(rewrite_tensors(copy_of("quantized"), prune), lambda name: ".experts." in name)
+    assert compute_baseline_logprobs(folder, random_prompt(4)).isfinite().all()
 
 
 def test_each_rank_checks_its_own_part_and_may_hold_only_padding(copy_of):
@@ -210,11 +210,11 @@ def test_each_rank_checks_its_own_part_and_may_hold_only_padding(copy_of):
         tensors["lm_head.weight"][128:] = 0
         tensors["model.layers.0.mlp.down_proj.weight"][0, -1] = NAN
 
-    folder = rewrite(copy_of("llama"), damage)
-    shards = Shards(folder, lambda name: True)
+    folder = rewrite_tensors(copy_of("llama"), damage)
+    shards = CheckpointReader(folder, lambda name: True)
 
     def check(rank):
-        loader = Loader(EngineConfig(model=folder, tensor_parallel_size=2), folder, rank)
+        loader = ModelLoader(EngineConfig(model=folder, tensor_parallel_size=2), folder, rank)
         for name, spec in loader.manifest.items():
             check_tensor(shards, name, spec, shards.read(name, spec), torch.float32)
 
@@ -227,14 +227,14 @@ def test_each_rank_checks_its_own_part_and_may_hold_only_padding(copy_of):
 def test_damage_in_another_ranks_part_is_reported_with_that_rank(copy_of):
     folder = with_last_value(copy_of("llama"), "lm_head.weight", NAN)
     with pytest.raises(EngineError, match=r"rank 1 .*lm_head\.weight .* holds NaN"):
-        start(folder, tensor_parallel_size=2, device="cpu")
+        start_engine(folder, tensor_parallel_size=2, device="cpu")
 
 
 def test_a_large_table_is_only_sampled(tmp_path, monkeypatch):
     name, rows = "table", 1 << 20
     save_file({name: torch.ones(rows, 8).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
-    shards = Shards(tmp_path, lambda name: True)
-    manifest = {name: Spec(FP8, (rows, 8), mapped=True)}
+    shards = CheckpointReader(tmp_path, lambda name: True)
+    manifest = {name: TensorSpec(FP8, (rows, 8), is_mapped=True)}
     counts, read_rows = [], shards.read_rows
     monkeypatch.setattr(shards, "read_rows", lambda *place: counts.append(place[2]) or read_rows(*place))
     check_files(shards, manifest)
@@ -246,8 +246,8 @@ def test_a_large_table_is_only_sampled(tmp_path, monkeypatch):
 
 @pytest.mark.external
 def test_slices_of_the_real_weights_pass(external_data):
-    shards = Shards(external_data / "deepseek-v4" / "real-slices", lambda name: True)
-    assert {FP8, SCALE, "I8", "F32"} <= {header.dtype for header in shards.headers.values()}
+    shards = CheckpointReader(external_data / "deepseek-v4" / "real-slices", lambda name: True)
+    assert {FP8, E8M0, "I8", "F32"} <= {header.dtype for header in shards.headers.values()}
     for name, header in shards.headers.items():
-        spec = Spec(header.dtype, header.shape)
+        spec = TensorSpec(header.dtype, header.shape)
         check_tensor(shards, name, spec, shards.read(name, spec), torch.bfloat16)

@@ -6,7 +6,7 @@ import pytest
 
 from rorqual.checkpoint.tokenizer_backend import TokenizerBackend, normalize
 from rorqual.errors import CheckpointError
-from rorqual.text.tokenizer import Marker, Quoter, Tokenizer
+from rorqual.text.tokenizer import AddedTokenText, SpecialTokenEscaper, Tokenizer
 from tests.support.tokenizers import BOS, TURN, VOCAB_SIZE, write_deepseek_tokenizer, write_tokenizer
 
 
@@ -26,16 +26,16 @@ def test_the_files_truncation_and_padding_are_ignored(tmp_path, kind, ids):
     tokenizer = Tokenizer(edit_tokenizer(write_tokenizer(tmp_path, kind), truncation=truncation, padding=padding))
     assert tokenizer.encode("hello 中 w") == ids
     assert tokenizer.decode(ids, skip_special_tokens=True) == "hello 中 w"
-    assert tokenizer.decode_long(ids) == tokenizer.decode(ids)
+    assert tokenizer.decode_without_gil(ids) == tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 def test_text_beside_markers_is_encoded_as_usual(tmp_path, kind):
     tokenizer = Tokenizer(write_tokenizer(tmp_path, kind))
     plain = tokenizer.encode("hello w", add_special_tokens=False)
-    assert tokenizer.encode_pieces(["hello w", Marker("<|turn|>")]) == [*plain, TURN]
+    assert tokenizer.encode_pieces(["hello w", AddedTokenText("<|turn|>")]) == [*plain, TURN]
 
-    ids = tokenizer.encode_quoted(Quoter(["<|turn|>"])("hello w<|turn|>") + "<|turn|>")
+    ids = tokenizer.encode_escaped(SpecialTokenEscaper(["<|turn|>"])("hello w<|turn|>") + "<|turn|>")
     assert ids[: len(plain)] == plain
     assert ids.count(TURN) == 1
     assert tokenizer.decode(ids) == "hello w<|turn|><|turn|>"

@@ -1,13 +1,13 @@
 import pytest
 
-from rorqual.cli.flags import engine_config, normalized
+from rorqual.cli.flags import build_engine_config, normalize_arguments
 from rorqual.cli.main import build_parser
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 
 
 def parse(line):
-    return engine_config(build_parser().parse_args(normalized(["serve", *line.split()])))
+    return build_engine_config(build_parser().parse_args(normalize_arguments(["serve", *line.split()])))
 
 
 @pytest.mark.parametrize(

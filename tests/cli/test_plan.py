@@ -6,13 +6,13 @@ import torch
 
 from rorqual.cli.main import main
 from rorqual.config import EngineConfig
-from rorqual.models.loader import Loader
-from rorqual.runner.resolved_config import settle
-from rorqual.scheduler.kv_cache_manager import Allocator
-from rorqual.scheduler.messages import NewSequence, Sampling
-from rorqual.scheduler.output import Plan
+from rorqual.models.loader import ModelLoader
+from rorqual.runner.resolved_config import resolve_config
+from rorqual.scheduler.kv_cache_manager import KVCacheManager
+from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
+from rorqual.scheduler.output import SchedulerOutput
 from rorqual.scheduler.sequence import Sequence
-from tests.support.driving import start
+from tests.support.driving import start_engine
 
 CONTEXT = 1 << 20
 TARGET = {"kv_cache_memory_bytes": "8G", "max_model_len": CONTEXT, "max_num_seqs": 8, "max_num_batched_tokens": 8192}
@@ -40,14 +40,14 @@ def run(capsys, monkeypatch):
 def admit_until_full(folder, pages, **options):
     """Tokens that the real allocator takes: whole contexts, and then the longest that still fits."""
     config = EngineConfig(model=str(folder), load_format="dummy", **options)
-    settings = settle(config, Loader(config, folder).architecture, "bfloat16", torch.device("cuda"))
-    allocator, total, length = Allocator(settings.layout, pages, 0), 0, CONTEXT
+    settings = resolve_config(config, ModelLoader(config, folder).architecture, "bfloat16", torch.device("cuda"))
+    allocator, total, length = KVCacheManager(settings.layout, pages, 0), 0, CONTEXT
     while length > 0:
-        sequence = Sequence.start(NewSequence(0, [0] * length, Sampling(max_tokens=1)), 0)
-        if allocator.admit(sequence, 0, Plan()):
+        sequence = Sequence.from_new_sequence(NewSequence(0, [0] * length, EngineSamplingParams(max_tokens=1)), 0)
+        if allocator.admit(sequence, 0, SchedulerOutput()):
             total += length
         else:
-            rest = allocator.pool.available - settings.layout.state_pages
+            rest = allocator.pool.num_available_pages - settings.layout.num_ring_pages
             length = min(length - 1, rest * settings.layout.block_size)
     return total
 
@@ -75,9 +75,9 @@ def test_v4_holds_2_3_million(run, released, block_size, swa_block_size):
 
 def test_it_agrees_with_the_engine(run, family):
     options = {"kv_cache_memory_bytes": 3_000_000, "max_model_len": 1000, "device": "cpu"}
-    plan, core = run(family, "--json", **options), start(family, **options)
-    assert (plan["pages"], plan["page_bytes"]) == core.runner.step.arena.pages.shape
-    assert plan["config_hash"] == core.settings.config_hash
+    plan, core = run(family, "--json", **options), start_engine(family, **options)
+    assert (plan["pages"], plan["page_bytes"]) == core.runner.step.kv_cache.pages.shape
+    assert plan["config_hash"] == core.resolved_config.config_hash
     assert f"{plan['kv_capacity_tokens']:,} tokens" in run(family, **options)
 
 

@@ -11,12 +11,12 @@ from rorqual.config import EngineConfig
 from rorqual.engine.capacity import plan_capacity
 from rorqual.engine.preflight import check_engine
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.models.loader import Loader
+from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner import resolved_config as settings
 from rorqual.runner.startup import start_runner
-from tests.support.driving import start
-from tests.support.fake_gpu import GIB, fake_gpus, gpu
+from tests.support.driving import start_engine
+from tests.support.fake_gpu import GIB, fake_gpus, make_gpu
 
 # Four layers of V4-Flash take 14.9 GiB, and plan ten times faster than all of it.
 FOUR_LAYERS = "--hf-overrides", '{"num_hidden_layers": 4}'
@@ -41,7 +41,7 @@ def plan(capsys, monkeypatch):
 def engine_refusal(folder, **options):
     config = EngineConfig(model=str(folder), load_format="dummy", **options)
     with pytest.raises(ConfigError) as caught:
-        start_runner(config, Loader(config, folder), Mesh())
+        start_runner(config, ModelLoader(config, folder), Mesh())
     return str(caught.value)
 
 
@@ -52,7 +52,7 @@ def test_a_plan_that_would_not_start_still_has_its_report(plan, released):
 
 
 def test_an_a100_is_refused_in_the_engines_words(plan, released, llama, monkeypatch):
-    fake_gpus(monkeypatch, gpu("A100", (8, 0)))
+    fake_gpus(monkeypatch, make_gpu("A100", (8, 0)))
     report = plan(released / "v4-flash", *FOUR_LAYERS)
     assert "A100 is too old: this model needs compute capability 8.9" in report["missing"]
     assert report["missing"] == engine_refusal(released / "v4-flash", hf_overrides={"num_hidden_layers": 4})
@@ -63,9 +63,9 @@ def test_an_a100_is_refused_in_the_engines_words(plan, released, llama, monkeypa
 @pytest.mark.parametrize(
     ("gpus", "message"),
     [
-        ([gpu()], "2 ranks need a GPU each, and there are 1"),
-        ([gpu(), gpu("T4", (7, 5))], "T4 is too old"),
-        ([gpu(), gpu(free=1 << 20)], "too little memory"),
+        ([make_gpu()], "2 ranks need a GPU each, and there are 1"),
+        ([make_gpu(), make_gpu("T4", (7, 5))], "T4 is too old"),
+        ([make_gpu(), make_gpu(free_bytes=1 << 20)], "too little memory"),
     ],
 )
 def test_the_gpu_of_every_rank_is_checked(plan, llama, monkeypatch, gpus, message):
@@ -76,7 +76,7 @@ def test_the_gpu_of_every_rank_is_checked(plan, llama, monkeypatch, gpus, messag
 
 def test_the_vendor_and_the_toolchain_are_checked(plan, llama, monkeypatch):
     check_toolchain = settings.check_toolchain
-    fake_gpus(monkeypatch, gpu())
+    fake_gpus(monkeypatch, make_gpu())
     monkeypatch.setattr(settings, "check_toolchain", check_toolchain)
     monkeypatch.setenv("CC", "absent-compiler")
     assert "CC='absent-compiler'" in plan(llama)["missing"]
@@ -85,7 +85,7 @@ def test_the_vendor_and_the_toolchain_are_checked(plan, llama, monkeypatch):
 
 
 def test_ranks_that_share_a_gpu_halve_it_and_capture_no_graphs(plan, llama, monkeypatch):
-    fake_gpus(monkeypatch, gpu(total=3 * GIB))
+    fake_gpus(monkeypatch, make_gpu(total_bytes=3 * GIB))
     alone = plan(llama, "--device=cuda:0", "--max-num-batched-tokens=64")
     shared = plan(llama, "--device=cuda:0", "--max-num-batched-tokens=64", "--tensor-parallel-size=2")
     assert alone["graph_bytes"] > 0
@@ -104,10 +104,10 @@ def test_a_described_gpu_has_its_capability_stated_and_its_kernels_checked(plan,
 
 
 def test_an_integrated_gpu_has_one_pool(plan, released, monkeypatch):
-    fake_gpus(monkeypatch, gpu(total=16 * GIB), host=16 * GIB)
+    fake_gpus(monkeypatch, make_gpu(total_bytes=16 * GIB), host_bytes=16 * GIB)
     assert plan(released / "v4-flash", *FOUR_LAYERS)["missing"] is None
 
-    fake_gpus(monkeypatch, gpu("GB10", (12, 1), total=16 * GIB, integrated=True), host=16 * GIB)
+    fake_gpus(monkeypatch, make_gpu("GB10", (12, 1), total_bytes=16 * GIB, integrated=True), host_bytes=16 * GIB)
     report = plan(released / "v4-flash", *FOUR_LAYERS)
     assert report["unified_memory"]
     assert report["expert_cache_bytes"] == 0
@@ -117,7 +117,11 @@ def test_an_integrated_gpu_has_one_pool(plan, released, monkeypatch):
 
 
 def test_the_page_cache_of_an_integrated_gpu_is_available(plan, released, monkeypatch):
-    fake_gpus(monkeypatch, gpu("GB10", (12, 1), total=120 * GIB, free=GIB, integrated=True), host=100 * GIB)
+    fake_gpus(
+        monkeypatch,
+        make_gpu("GB10", (12, 1), total_bytes=120 * GIB, free_bytes=GIB, integrated=True),
+        host_bytes=100 * GIB,
+    )
     report = plan(released / "v4-flash", *FOUR_LAYERS)
     used = report["weights_bytes"] + report["scratch_bytes"] + report["kv_cache_bytes"]
     assert report["missing"] is None
@@ -133,7 +137,7 @@ def test_a_local_checkpoints_headers_are_checked(plan, llama, tmp_path):
     shard = folder / "model.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(CheckpointError) as caught:
-        start(folder)
+        start_engine(folder)
     assert plan(folder)["missing"] == str(caught.value)
     assert plan(folder, "--load-format=dummy")["missing"] is None
 
@@ -141,7 +145,7 @@ def test_a_local_checkpoints_headers_are_checked(plan, llama, tmp_path):
 def test_a_resumed_download_is_not_refused_for_the_shards_that_it_lacks(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "partial")
     config = EngineConfig(model=str(folder), device="cpu", skip_tokenizer_init=True)
-    first, *others = Loader(config, folder).manifest
+    first, *others = ModelLoader(config, folder).manifest
     weight_map = {first: "model.safetensors"} | dict.fromkeys(others, "model-2.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert plan_capacity(config, None).missing

@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
-from rorqual.cli.flags import normalized
+from rorqual.cli.flags import normalize_arguments
 from rorqual.cli.main import build_parser
-from rorqual.cli.serve import settings
+from rorqual.cli.serve import resolve_settings
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.server.options import ServerOptions
@@ -25,10 +25,10 @@ def models(tmp_path, monkeypatch):
 
 
 def parse(line):
-    command = normalized(["serve", *shlex.split(line)])
+    command = normalize_arguments(["serve", *shlex.split(line)])
     arguments = build_parser().parse_args(command)
     arguments.command = command
-    return settings(arguments)
+    return resolve_settings(arguments)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from rorqual.runner.resolved_config import find_device
 from rorqual.server import launch
 from rorqual.server.options import ServerOptions
 from tests.support.checkpoints import DEEPSEEK, QUANTIZED
-from tests.support.servers import COMMAND, write_chat_model
+from tests.support.servers import SERVE_COMMAND, write_chat_model
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def folder(tmp_path):
 
 
 def failure(*arguments):
-    command = [*COMMAND, *map(str, arguments), "--log-level", "warning"]
+    command = [*SERVE_COMMAND, *map(str, arguments), "--log-level", "warning"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (1, "")
     [line] = result.stderr.splitlines()
@@ -95,7 +95,7 @@ def test_a_bad_server_option(folder, flag, value, reason):
 )
 def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, tmp_path, address, keys, warns):
     listener, warnings = SimpleNamespace(getsockname=lambda: (address, 8000)), []
-    monkeypatch.setattr(launch, "_listen", lambda *_: nullcontext(listener))
+    monkeypatch.setattr(launch, "_create_listening_socket", lambda *_: nullcontext(listener))
     monkeypatch.setattr(launch, "HttpServer", lambda *_: nullcontext(SimpleNamespace()))
     monkeypatch.setattr(launch.logger, "warning", lambda text, *_: warnings.append(text))
     with pytest.raises(CheckpointError):

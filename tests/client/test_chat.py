@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from rorqual.client.chat import Conversation
+from rorqual.client.chat import TerminalChat
 from rorqual.client.connection import Connection
 from tests.support.checkpoints import write_deepseek_chat
-from tests.support.scripted import scripted
+from tests.support.scripted import run_scripted_server
 
 COMMAND = [sys.executable, "-m", "rorqual", "chat"]
 HOSTILE = "[bold]a[/] :smile: \x1b]0;title\x07\r\x9b2J\u2028\u202e\t中\n🐋"
@@ -25,7 +25,7 @@ DEFUSED = "[bold]a[/] :smile: \\x1b]0;title\\x07\\r\\x9b2J\\u2028\\u202e\t中\n�
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted(write_deepseek_chat(tmp_path_factory.mktemp("v4"), "v4"), max_model_len=512) as server:
+    with run_scripted_server(write_deepseek_chat(tmp_path_factory.mktemp("v4"), "v4"), max_model_len=512) as server:
         yield server
 
 
@@ -36,7 +36,7 @@ def chat(url, *flags, input=b""):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_each_piped_line_is_a_turn_and_only_answers_reach_the_output(server, encoding):
-    server.say(f"Hm\x1b.</think>{HOSTILE}", "</think>Two")
+    server.set_replies(f"Hm\x1b.</think>{HOSTILE}", "</think>Two")
     status, out, err = chat(server.url, "--system-prompt", "Be", input="één\r\n\r\nnext".encode(encoding))
     assert (status, out) == (0, f"{DEFUSED}\nTwo\n")
     # A reply that arrives in one event has no rate.
@@ -72,12 +72,12 @@ def test_the_rate_counts_the_tokens_after_the_first_event(monkeypatch, capsys, o
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
     clock = SimpleNamespace(perf_counter=count().__next__, monotonic=lambda: 0)
     monkeypatch.setattr("rorqual.client.connection.time", clock)
-    Conversation(Connection("127.0.0.1", "", None, None), None, {}, stats=True).say("Hi")
+    TerminalChat(Connection("127.0.0.1", "", None, None), None, {}, stats=True).say("Hi")
     assert capsys.readouterr().err == f"[{sum(sizes)} tokens, {rate}first after 1.00 s]\n"
 
 
 def test_a_quick_message_can_be_all_of_the_input(server):
-    server.say("12345")
+    server.set_replies("12345")
     flags = "-q", "-", "--no-stats", "--reasoning-effort", "none", "--max-tokens", "2", "--temperature", "0"
     result = chat(f"{server.url}/v1/", *flags, input=b"a\nb")
     assert result == (0, "12\n", "The reply was cut off at the limit of tokens.\n")
@@ -85,7 +85,7 @@ def test_a_quick_message_can_be_all_of_the_input(server):
 
 
 def test_at_a_terminal_reasoning_is_dim_and_a_refusal_loses_only_its_message(server):
-    server.say("\x1b[/]</think>Answer")
+    server.set_replies("\x1b[/]</think>Answer")
     screen, terminal = pty.openpty()
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | {"TERM": "xterm"}
     process = subprocess.Popen(
@@ -105,7 +105,7 @@ def test_at_a_terminal_reasoning_is_dim_and_a_refusal_loses_only_its_message(ser
 
 
 def test_a_reader_that_leaves_ends_the_chat_quietly(server):
-    server.say("</think>Answer")
+    server.set_replies("</think>Answer")
     process = subprocess.Popen(
         [*COMMAND, "--url", server.url, "-q", "Hi"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )

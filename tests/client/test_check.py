@@ -8,8 +8,8 @@ import pytest
 from rorqual.cli.main import main
 from tests.support.checkpoints import write_deepseek_chat
 from tests.support.driving import EXHAUSTIVE
-from tests.support.scripted import scripted
-from tests.support.servers import serving
+from tests.support.scripted import run_scripted_server
+from tests.support.servers import run_server
 
 # Python imports this into both of the server's processes. The file beside it names the fault, if any.
 SABOTAGE = """
@@ -56,7 +56,7 @@ def test_a_trained_model_passes_until_its_prefix_cache_is_broken(check, smollm2,
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     (fault := tmp_path / "fault").touch()
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])}
-    with serving(smollm2, "--max-model-len", 384, "--kv-cache-memory-bytes", "128M", env=env) as server:
+    with run_server(smollm2, "--max-model-len", 384, "--kv-cache-memory-bytes", "128M", env=env) as server:
         status, rows = check(server.http.base_url)
         assert status == 0 and [row[:4] for row in rows.values()] == ["pass"] * 7, rows
 
@@ -68,28 +68,28 @@ def test_a_trained_model_passes_until_its_prefix_cache_is_broken(check, smollm2,
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted(write_deepseek_chat(tmp_path_factory.mktemp("v4"), "v4"), max_model_len=140_000) as server:
+    with run_scripted_server(write_deepseek_chat(tmp_path_factory.mktemp("v4"), "v4"), max_model_len=140_000) as server:
         yield server
 
 
 def test_retrieval_goes_up_to_131072_tokens(check, server):
-    server.say("", "", "walrus", "pumpkin", "violin", "lantern", "I forget.\x1b[2J")
+    server.set_replies("", "", "walrus", "pumpkin", "violin", "lantern", "I forget.\x1b[2J")
     status, rows = check(server.url, {"retrieval"})
     assert (status, failed(rows), len(rows)) == (1, ["retrieval at 131,072"], 5)
     assert r"expected cactus, got 'I forget.\x1b[2J'" in rows["retrieval at 131,072"]
-    assert 130_800 < len(server.received[-1].prompt) <= 131_072 - server.sampling.max_tokens
+    assert 130_800 < len(server.received_requests[-1].prompt_token_ids) <= 131_072 - server.sampling.max_tokens
     assert server.prompt.count("cactus") == 1
 
 
 def test_a_stale_answer_and_a_cache_that_never_hits_fail(check, server):
-    server.say("", "", "walrus", "pumpkin", "walrus", "walrus", "lantern")
+    server.set_replies("", "", "walrus", "pumpkin", "walrus", "walrus", "lantern")
     status, rows = check(server.url, {"prefix"})
     assert (status, failed(rows)) == (1, ["prefix reuse", "extension"])
     assert "right answer, but only 3 of" in rows["prefix reuse"] and "expected violin" in rows["extension"]
 
 
 def test_answers_that_cross_fail(check, server):
-    server.say(*["walrus"] * 8)
+    server.set_replies(*["walrus"] * 8)
     assert failed(check(server.url, {"concurrency"})[1]) == ["8 at once"]
 
 
@@ -110,7 +110,7 @@ CALL = (
     ],
 )
 def test_tool_round_trip(check, server, replies, expected):
-    server.say(*replies)
+    server.set_replies(*replies)
     status, rows = check(server.url, {"tools"})
     assert rows["tool round trip"].startswith(expected) and status == expected.startswith("FAIL")
     if "by choice" in expected:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rorqual.device.host_memory import free_host_bytes
+from rorqual.device.host_memory import available_host_bytes
 
 AVAILABLE, OWN = 1000, 7
 
@@ -43,4 +43,4 @@ def test_free_memory_is_the_least_that_any_limit_leaves(tmp_path, monkeypatch, c
         (tmp_path / name).write_text(str(value))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=AVAILABLE))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=OWN))
-    assert free_host_bytes(tmp_path) == expected
+    assert available_host_bytes(tmp_path) == expected

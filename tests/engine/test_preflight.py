@@ -14,12 +14,19 @@ from huggingface_hub import constants
 from safetensors import safe_open
 
 from rorqual import LLM
-from rorqual.checkpoint.source import SHARD_INDEX, resolve_model
+from rorqual.checkpoint.source import SAFETENSORS_INDEX, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.preflight import check_engine
 from rorqual.engine.preflight_process import check_engine_in_subprocess
 from rorqual.errors import CheckpointError, ConfigError
-from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, QUANTIZED, drafting, rewrite, write_checkpoint
+from tests.support.checkpoints import (
+    DEEPSEEK,
+    DSPARK_V4,
+    QUANTIZED,
+    rewrite_tensors,
+    speculative_options,
+    write_checkpoint,
+)
 
 COMMIT = "c0" * 20
 CONFIG = DEEPSEEK | QUANTIZED | {"num_hidden_layers": 1, "compress_ratios": [0]}
@@ -40,7 +47,7 @@ class Hub(ThreadingHTTPServer):
         stored = safe_open(folder / "model.safetensors", "np").keys()
         names = [name for name in (*stored, *extra_names) if name not in missing_names]
         self.files["config.json"] = json.dumps(config).encode()
-        self.files[SHARD_INDEX] = json.dumps({"weight_map": dict.fromkeys(names, "model.safetensors")}).encode()
+        self.files[SAFETENSORS_INDEX] = json.dumps({"weight_map": dict.fromkeys(names, "model.safetensors")}).encode()
 
     @property
     def shard_requests(self):
@@ -112,8 +119,12 @@ def fetch(**options):
         ({"missing_names": ["head.weight"]}, {}, "lacks head.weight"),
         ({}, {"hf_overrides": {"num_hiden_layers": 1}}, "did you mean"),
         ({}, {"hf_overrides": {"num_hidden_layers": 2, "compress_ratios": [0, 0]}}, "asks for 2 layers"),
-        ({}, drafting("mtp", 1), "no mtp drafter"),
-        ({"config_changes": DSPARK_V4 | {"dspark_noise_token_id": 999}}, drafting("dspark", 2), "noise_token"),
+        ({}, speculative_options("mtp", 1), "no mtp drafter"),
+        (
+            {"config_changes": DSPARK_V4 | {"dspark_noise_token_id": 999}},
+            speculative_options("dspark", 2),
+            "noise_token",
+        ),
         ({}, {"tensor_parallel_size": 4}, "does not divide"),
         ({}, {"max_model_len": 1 << 20}, "max_position_embeddings"),
         ({}, {"dtype": "float16"}, "lacks the range"),
@@ -148,7 +159,7 @@ def test_a_copy_that_leaves_a_weight_unquantised_is_downloaded(hub, tmp_path):
         del tensors["layers.0.attn.wo_a.scale"]
         tensors["layers.0.attn.wo_a.weight"] = tensors["layers.0.attn.wo_a.weight"].bfloat16()
 
-    hub.publish(rewrite(write_checkpoint(tmp_path / "copy", CONFIG), dequantize))
+    hub.publish(rewrite_tensors(write_checkpoint(tmp_path / "copy", CONFIG), dequantize))
     assert (fetch() / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
 
 

@@ -12,12 +12,12 @@ import pytest
 
 from rorqual import LLM, SamplingParams, StructuredOutputsParams
 from rorqual.errors import RequestError
-from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.input_processor import InputProcessor
 from rorqual.frontend.prompts import Prompt
-from rorqual.scheduler.messages import Limits
+from rorqual.scheduler.messages import EngineLimits
 from rorqual.text.grammar import validator as grammar_trials
 from rorqual.text.tokenizer import Tokenizer
-from tests.support.checkpoints import drafting, write_llama
+from tests.support.checkpoints import speculative_options, write_llama
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_deepseek_tokenizer, write_tokenizer
 
 THINKING = "<｜User｜>Hi<｜Assistant｜><think>"
@@ -72,7 +72,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    with LLM(folder, async_scheduling=True, **SMALL, **drafting("ngram", 3, prompt_lookup_min=1)) as llm:
+    with LLM(folder, async_scheduling=True, **SMALL, **speculative_options("ngram", 3, prompt_lookup_min=1)) as llm:
         yield llm
 
 
@@ -112,7 +112,7 @@ def test_a_bias_loses_to_the_grammar_and_limits_cut_it_short(llm):
 
 
 def test_only_a_reply_without_a_form_can_end_inside_its_reasoning(llm):
-    _, closer = llm.get_tokenizer().thinking_ids
+    _, closer = llm.get_tokenizer().think_token_ids
     [x] = llm.get_tokenizer().encode("x", False)
     with_form = params(llm, {"regex": "x"}, logit_bias={EOS: 100, closer: 50})
     budgeted = params(llm, {"regex": "x"}, logit_bias={EOS: 100, x: 50}, thinking_token_budget=3)
@@ -192,19 +192,24 @@ def test_so_is_what_cannot_be_combined(llm, options, field):
 @pytest.mark.parametrize(("field", "value"), [("structured_outputs", {"regex": "a"}), ("thinking_token_budget", 1)])
 def test_both_need_a_tokenizer(field, value):
     with pytest.raises(RequestError, match=f"{field} needs a tokenizer"):
-        RequestFactory(Limits(100, 10, 5, (1,)), None, 0).create(Prompt([1]), SamplingParams(**{field: value}))
+        InputProcessor(EngineLimits(100, 10, 5, (1,)), None, 0).create_request(
+            Prompt([1]), SamplingParams(**{field: value})
+        )
 
 
 def test_a_grammar_that_compiles_for_too_long_holds_up_no_other_and_leaves_no_process(monkeypatch, folder):
     monkeypatch.setattr(grammar_trials, "MAX_CPU_S", 0.5)
-    factory, before = RequestFactory(Limits(VOCAB_SIZE, 10, 5, ()), Tokenizer(folder), 0), psutil.Process().children()
+    factory, before = (
+        InputProcessor(EngineLimits(VOCAB_SIZE, 10, 5, ()), Tokenizer(folder), 0),
+        psutil.Process().children(),
+    )
 
     def create(regex, factory=factory):
-        return factory.create(Prompt([5]), SamplingParams(structured_outputs={"regex": regex}))
+        return factory.create_request(Prompt([5]), SamplingParams(structured_outputs={"regex": regex}))
 
     with ThreadPoolExecutor(1) as thread:
         costly = thread.submit(create, "a?" * 30_000)
-        assert create("a").choices[0].sequence.guidance.grammar == "start: /a/"
+        assert create("a").choices[0].sequence.constraints.grammar == "start: /a/"
         assert "over 0.5 s to compile" in str(costly.exception())
     [child] = {*psutil.Process().children()} - {*before}
     del factory, create, costly

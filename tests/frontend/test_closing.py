@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from rorqual import LLM, SamplingParams
-from rorqual.engine.structured_output import Guides
+from rorqual.engine.structured_output import StructuredOutputManager
 from rorqual.errors import EngineError
 from rorqual.frontend import llm as llm_module
-from rorqual.text.grammar.threads import Threads
-from rorqual.text.grammar.validator import GrammarTrials
-from tests.support.servers import eventually, write_chat_model
+from rorqual.text.grammar.threads import GrammarThreadPool
+from rorqual.text.grammar.validator import GrammarValidator
+from tests.support.servers import wait_until, write_chat_model
 
 OPTIONS = {"device": "cpu", "kv_cache_memory_bytes": "8M", "max_model_len": 64}
 
@@ -62,8 +62,8 @@ def test_closing_one_leaves_another_working(folder):
 
 def test_a_failed_start_closes_the_engine(folder, monkeypatch):
     closed = []
-    monkeypatch.setattr(Guides, "close", lambda guides: closed.append(guides))
-    monkeypatch.setattr(llm_module, "RequestFactory", lambda *_: 1 / 0)
+    monkeypatch.setattr(StructuredOutputManager, "close", lambda guides: closed.append(guides))
+    monkeypatch.setattr(llm_module, "InputProcessor", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError) as caught:  # its traceback keeps the LLM alive
         LLM(folder, **OPTIONS)
     assert caught.tb
@@ -72,19 +72,19 @@ def test_a_failed_start_closes_the_engine(folder, monkeypatch):
 
 def test_a_busy_trial_is_killed():
     before = alive()
-    trials = GrammarTrials(300, {}, [299])
+    trials = GrammarValidator(300, {}, [299])
     with ThreadPoolExecutor(1) as thread:
-        costly = thread.submit(trials.lark, "regex", "a?" * 100_000)
-        eventually(lambda: {*psutil.Process().children()} - before)
+        costly = thread.submit(trials.validate, "regex", "a?" * 100_000)
+        wait_until(lambda: {*psutil.Process().children()} - before)
         trials.close()
         assert str(costly.exception()) == "the engine is closed"
     assert not alive() - before
     with pytest.raises(EngineError, match="closed"):
-        trials.lark("regex", "a")
+        trials.validate("regex", "a")
 
 
 def test_a_pool_can_be_closed_from_its_own_thread():
     """The garbage collector runs on any thread."""
-    threads = Threads(1)
+    threads = GrammarThreadPool(1)
     assert threads.submit(threads.close).exception() is None
     threads.close()

@@ -6,17 +6,17 @@ import pytest
 
 from rorqual import SamplingParams
 from rorqual.errors import CheckpointError, RequestError
-from rorqual.frontend.input_processor import RequestFactory, sampling_defaults
+from rorqual.frontend.input_processor import InputProcessor, read_sampling_defaults
 from rorqual.frontend.prompts import Prompt
-from rorqual.scheduler.messages import Limits
+from rorqual.scheduler.messages import EngineLimits
 
-LIMITS = Limits(vocab_size=100, max_model_len=10, max_logprobs=5, eos_token_ids=(2, 500))
+LIMITS = EngineLimits(vocab_size=100, max_model_len=10, max_logprobs=5, eos_token_ids=(2, 500))
 
 
 def samplings(factory=None, prompt=(1,), **options):
-    factory = factory or RequestFactory(LIMITS, None, seed=0)
-    request = factory.create(Prompt(list(prompt)), SamplingParams(**options))
-    return [choice.sequence.sampling for choice in request.choices]
+    factory = factory or InputProcessor(LIMITS, None, seed=0)
+    request = factory.create_request(Prompt(list(prompt)), SamplingParams(**options))
+    return [choice.sequence.sampling_params for choice in request.choices]
 
 
 @pytest.mark.parametrize("field", [field.name for field in fields(SamplingParams)])
@@ -51,7 +51,7 @@ def test_params_changed_after_construction_are_checked_again():
     params = SamplingParams()
     params.temperature = float("nan")
     with pytest.raises(RequestError, match="temperature"):
-        RequestFactory(LIMITS, None, seed=0).create(Prompt([1]), params)
+        InputProcessor(LIMITS, None, seed=0).create_request(Prompt([1]), params)
 
 
 def test_numpy_values_are_taken():
@@ -69,7 +69,7 @@ def test_seeds():
     def seeds(factory, **options):
         return [sampling.seed for sampling in samplings(factory, n=3, **options)]
 
-    first, twin, other = (RequestFactory(LIMITS, None, seed) for seed in (0, 0, 1))
+    first, twin, other = (InputProcessor(LIMITS, None, seed) for seed in (0, 0, 1))
     unseeded = seeds(first)
     assert unseeded == seeds(twin)
     assert seeds(first, seed=7) == seeds(other, seed=7)
@@ -79,10 +79,10 @@ def test_seeds():
 
 
 def test_defaults_come_from_the_generation_config(tmp_path):
-    assert sampling_defaults(tmp_path) == {}
+    assert read_sampling_defaults(tmp_path) == {}
     path = tmp_path / "generation_config.json"
     path.write_text(json.dumps({"temperature": 0.6, "top_k": None, "eos_token_id": 2}))
-    assert sampling_defaults(tmp_path) == {"temperature": 0.6}
+    assert read_sampling_defaults(tmp_path) == {"temperature": 0.6}
     path.write_text(json.dumps({"top_p": 7}))
     with pytest.raises(CheckpointError, match=r"generation_config\.json: top_p"):
-        sampling_defaults(tmp_path)
+        read_sampling_defaults(tmp_path)

@@ -13,7 +13,7 @@ from rorqual.engine.core import EngineCore
 from rorqual.errors import ConfigError, EngineError, RequestError
 from tests.support.checkpoints import write_llama
 from tests.support.servers import write_chat_model
-from tests.support.tokenizers import TEMPLATE, write_tokenizer
+from tests.support.tokenizers import CHAT_TEMPLATE, write_tokenizer
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "8M", "max_model_len": 512}
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -89,7 +89,7 @@ def test_a_stop_string_ends_the_sequence_in_the_engine(llm):
     [x] = llm.get_tokenizer().encode("x")
     [out] = llm.generate("a", SamplingParams(max_tokens=400, logit_bias={x: 100}, stop="xxx"))
     assert (out.outputs[0].text, out.outputs[0].token_ids, out.outputs[0].stop_reason) == ("", [x] * 3, "xxx")
-    assert (llm._core.load().running, llm._core.load().used_pages) == (0, 0)
+    assert (llm._core.get_scheduler_stats().running, llm._core.get_scheduler_stats().used_pages) == (0, 0)
 
 
 def test_chat_takes_one_conversation_or_several(llm):
@@ -104,15 +104,15 @@ def test_chat_without_a_template_says_what_to_do(tmp_path):
     with LLM(write_tokenizer(write_chat_model(tmp_path), chat_template=None), **OPTIONS) as llm:
         with pytest.raises(RequestError, match="no chat template"):
             llm.chat(messages)
-        assert llm.chat(messages, chat_template=TEMPLATE)[0].prompt.startswith("<s><|turn|>user")
+        assert llm.chat(messages, chat_template=CHAT_TEMPLATE)[0].prompt.startswith("<s><|turn|>user")
 
 
 @pytest.mark.parametrize("bad", ["", [], [1.5], [10**6], None, "\ud83d", {"text": "a"}, "a" * 512], ids=ascii)
 def test_one_bad_prompt_runs_none(llm, bad):
-    steps = llm._core.load().steps
+    steps = llm._core.get_scheduler_stats().steps
     with pytest.raises(RequestError, match="prompt"):
         llm.generate(["fine", bad])
-    assert (llm._core.load().steps, llm._core.load().waiting) == (steps, 0)
+    assert (llm._core.get_scheduler_stats().steps, llm._core.get_scheduler_stats().waiting) == (steps, 0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -124,7 +124,7 @@ def test_logits_that_are_not_finite_cost_only_their_own_request(llm, folder, ove
         with torch.inference_mode():
             damaged._core.runner.step.model.embedding[bad] = torch.inf
         *failed, healthy = damaged.generate(["x", "x", "a", "hello"], [GREEDY, guided, guided, GREEDY])
-        assert not damaged._core.guides._guides
+        assert not damaged._core.structured_output_manager._states
     replies = [reply for output in failed for reply in output.outputs]
     assert [(reply.finish_reason, reply.text) for reply in replies] == [("error", "")] * 3 + [("error", "ax")] * 2
     assert all("logits are not finite" in reply.stop_reason for reply in replies)
@@ -158,7 +158,7 @@ def test_ctrl_c_aborts_the_batch_and_leaves_it_usable(llm, monkeypatch):
     before_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["hello"] * 100, GREEDY)
-    load = llm._core.load()
+    load = llm._core.get_scheduler_stats()
     assert (load.running, load.waiting) == (0, 0)
     assert tokens(llm.generate("hello", GREEDY)) == expected
 

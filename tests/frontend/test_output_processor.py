@@ -3,9 +3,9 @@
 import pytest
 
 from rorqual import SamplingParams
-from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.input_processor import InputProcessor
 from rorqual.frontend.prompts import Prompt
-from rorqual.scheduler.messages import Limits, TokenLogprobs, Update
+from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, TokenLogprobs
 from rorqual.text.tokenizer import Tokenizer
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_tokenizer
 
@@ -23,18 +23,18 @@ def play(tokenizer, per_step):
         """Returns the deltas' texts and the whole reply. By default the script ends at the token limit."""
         tokens = tokenizer.encode(script)
         params = SamplingParams(**{"max_tokens": len(tokens), "logprobs": 0} | options)
-        factory = RequestFactory(Limits(VOCAB_SIZE, 1000, 20, ()), tokenizer, seed=0)
-        [choice] = factory.create(Prompt(tokenizer.encode("Q:")), params).choices
+        factory = InputProcessor(EngineLimits(VOCAB_SIZE, 1000, 20, ()), tokenizer, seed=0)
+        [choice] = factory.create_request(Prompt(tokenizer.encode("Q:")), params).choices
         deltas = []
-        while not choice.reply.finish_reason:
+        while not choice.output.finish_reason:
             step, tokens = tokens[:per_step], tokens[per_step:]
             assert step
             scores = [TokenLogprobs(token, -1.0, 1, [], []) for token in step]
-            deltas.append(choice.advance(Update(choice.sequence.id, step, logprobs=scores)))
-        reply = choice.reply
+            deltas.append(choice.process(EngineCoreOutput(choice.sequence.seq_id, step, logprobs=scores)))
+        reply = choice.output
         assert "".join(delta.text for delta in deltas) == reply.text
         assert [token for delta in deltas for token in delta.token_ids] == reply.token_ids
-        assert [at.token for at in reply.logprobs] == reply.token_ids
+        assert [at.token_id for at in reply.logprobs] == reply.token_ids
         return [delta.text for delta in deltas], reply
 
     return play

@@ -6,14 +6,14 @@ import pytest
 
 from rorqual import SamplingParams
 from rorqual.errors import EngineError
-from rorqual.frontend.input_processor import RequestFactory
-from rorqual.frontend.output_queue import MAX_JOINED, Inbox
+from rorqual.frontend.input_processor import InputProcessor
+from rorqual.frontend.output_queue import MAX_MERGED_TOKENS, OutputQueue
 from rorqual.frontend.prompts import Prompt
-from rorqual.scheduler.messages import Limits, TokenLogprobs, Update
+from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, TokenLogprobs
 from rorqual.text.chat.conversation import ToolChoice
-from rorqual.text.chat.output_parser import Part, ReplyParser
+from rorqual.text.chat.output_parser import OutputParser, OutputPart
 from rorqual.text.tokenizer import Tokenizer
-from tests.support.allocations import peak_bytes
+from tests.support.allocations import measure_peak_bytes
 from tests.support.tokenizers import VOCAB_SIZE, write_deepseek_tokenizer
 
 
@@ -24,9 +24,9 @@ def tokenizer(tmp_path_factory):
 
 class Player:
     def __init__(self, tokenizer, streamed=True, **options):
-        factory = RequestFactory(Limits(VOCAB_SIZE, 1 << 20, 20, ()), tokenizer, seed=0)
-        self.request = factory.create(Prompt([40]), SamplingParams(**{"max_tokens": None} | options))
-        self.inbox = Inbox([self.request], streamed)
+        factory = InputProcessor(EngineLimits(VOCAB_SIZE, 1 << 20, 20, ()), tokenizer, seed=0)
+        self.request = factory.create_request(Prompt([40]), SamplingParams(**{"max_tokens": None} | options))
+        self.inbox = OutputQueue([self.request], streamed)
         self._tokenizer = tokenizer
 
     def say(self, text, index=0):
@@ -34,14 +34,14 @@ class Player:
         top = self.request.params.logprobs
         for token in self._tokenizer.encode(text):
             scores = None if top is None else [TokenLogprobs(token, -1.0, 1, [token] * top, [-1.0] * top)]
-            self.update(Update(0, [token], logprobs=scores), index)
+            self.update(EngineCoreOutput(0, [token], logprobs=scores), index)
 
     def update(self, update, index=0):
         choice = self.request.choices[index]
-        self.inbox.put(choice, choice.advance(update))
+        self.inbox.put(choice, choice.process(update))
 
     def read(self):
-        return [reply for _, reply in iter(self.inbox.take, None)]
+        return [reply for _, reply in iter(self.inbox.get_nowait, None)]
 
 
 def test_each_choices_backlog_is_one_reply(tokenizer):
@@ -53,9 +53,9 @@ def test_each_choices_backlog_is_one_reply(tokenizer):
     first, second = player.read()
     assert (first.text, first.finish_reason) == ("123", None)
     assert (second.text, second.finish_reason) == ("4567", "length")
-    assert second.offsets == [0, 1, 2, 3]
-    assert [at.token for at in second.logprobs] == second.token_ids
-    assert player.inbox.unfinished == 1
+    assert second.text_offsets == [0, 1, 2, 3]
+    assert [at.token_id for at in second.logprobs] == second.token_ids
+    assert player.inbox.num_unfinished == 1
 
 
 def test_a_waiting_reader_gets_each_token_at_once(tokenizer):
@@ -75,21 +75,21 @@ def test_a_waiting_reader_gets_each_token_at_once(tokenizer):
 
 def test_reasoning_and_content_are_not_joined(tokenizer):
     player = Player(tokenizer)
-    player.request.choices[0].parser = ReplyParser(tokenizer, tokenizer.encode("<think>"), None, ToolChoice(), False)
+    player.request.choices[0].parser = OutputParser(tokenizer, tokenizer.encode("<think>"), None, ToolChoice(), False)
     player.say("12</think>34")
     assert [{part.kind for part in reply.parts} for reply in player.read()] == [{"reasoning"}, {"content"}]
 
 
 def test_a_long_backlog_is_read_in_bounded_replies(tokenizer):
     player = Player(tokenizer, logprobs=15)
-    player.say("1" * (MAX_JOINED // 16 * 3))
-    assert [len(reply.token_ids) for reply in player.read()] == [MAX_JOINED // 16] * 3
+    player.say("1" * (MAX_MERGED_TOKENS // 16 * 3))
+    assert [len(reply.token_ids) for reply in player.read()] == [MAX_MERGED_TOKENS // 16] * 3
 
 
 def test_text_before_an_error_is_read_first(tokenizer):
     player = Player(tokenizer)
     player.say("12")
-    player.update(Update(0, [], "error", error="no token fits"))
+    player.update(EngineCoreOutput(0, [], "error", error="no token fits"))
     assert [(reply.text, reply.error) for reply in player.read()] == [("12", None), ("", "no token fits")]
 
 
@@ -115,14 +115,14 @@ def test_a_reader_of_whole_answers_gets_only_the_end(tokenizer):
     player = Player(tokenizer, streamed=False, max_tokens=3)
     player.say("123")
     assert [reply.finish_reason for reply in player.read()] == ["length"]
-    assert player.request.choices[0].reply.text == "123"
+    assert player.request.choices[0].output.text == "123"
 
 
 def test_a_token_does_not_copy_the_reply_so_far(tokenizer):
     player = Player(tokenizer, streamed=False)
     player.say("1" * 600)
-    reply = player.request.choices[0].reply
+    reply = player.request.choices[0].output
     assert len(reply.parts) < 300
-    reply.parts.insert(0, Part("content", "0" * 1_000_000))
-    assert peak_bytes(lambda: player.say("2" * 600)) < 200_000
+    reply.parts.insert(0, OutputPart("content", "0" * 1_000_000))
+    assert measure_peak_bytes(lambda: player.say("2" * 600)) < 200_000
     assert reply.text == "0" * 1_000_000 + "1" * 600 + "2" * 600

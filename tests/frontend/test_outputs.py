@@ -5,16 +5,23 @@ import random
 import pytest
 
 from rorqual import SamplingParams
-from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.input_processor import InputProcessor
 from rorqual.frontend.prompts import Prompt
-from rorqual.scheduler.messages import Limits, Update
+from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits
 from rorqual.text.chat.conversation import ToolChoice
-from rorqual.text.chat.output_parser import ReplyParser
-from rorqual.text.tokenizer import Marker, Tokenizer
-from rorqual.text.tools.dsml import Dsml
-from rorqual.text.tools.dsml_parser import MARKER
-from rorqual.text.tools.hermes import TaggedJson
-from tests.support.tokenizers import EOS, VOCAB_SIZE, dsml, fold, tagged, write_deepseek_tokenizer
+from rorqual.text.chat.output_parser import OutputParser
+from rorqual.text.tokenizer import AddedTokenText, Tokenizer
+from rorqual.text.tools.dsml import DsmlToolFormat
+from rorqual.text.tools.dsml_parser import DSML_TOKEN
+from rorqual.text.tools.hermes import HermesToolFormat
+from tests.support.tokenizers import (
+    EOS,
+    VOCAB_SIZE,
+    collect_parts,
+    render_dsml_calls,
+    render_hermes_calls,
+    write_deepseek_tokenizer,
+)
 
 CALLS = [
     ("write", {"text": 'if a > b and c < "d":\n\t</x> \\n é🐋 }\n', "empty": "", "a b\\": "</tool_call>", "n": -1.5}),
@@ -23,7 +30,11 @@ CALLS = [
 ]
 
 
-WRITERS = {"v4": dsml, "v4.1": lambda *calls: dsml(*calls, version="v4.1"), "json": tagged}
+WRITERS = {
+    "v4": render_dsml_calls,
+    "v4.1": lambda *calls: render_dsml_calls(*calls, version="v4.1"),
+    "json": render_hermes_calls,
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,17 +44,21 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def play(tokenizer):
-    factory = RequestFactory(Limits(VOCAB_SIZE, 10_000, 20, ()), tokenizer, seed=0)
+    factory = InputProcessor(EngineLimits(VOCAB_SIZE, 10_000, 20, ()), tokenizer, seed=0)
 
     def play(script, syntax="v4", prompt="<think>", mode="auto", parallel=True, constrained=False, **options):
         """Returns the reasoning, the content, the finished calls and the finish reason."""
         tokens = [*(tokenizer.encode(script) if isinstance(script, str) else script), EOS]
         ids = tokenizer.encode(prompt)
-        [choice] = factory.create(Prompt(ids), SamplingParams(**{"max_tokens": None} | options)).choices
-        calls = TaggedJson(tokenizer, True, False) if syntax == "json" else syntax and Dsml(tokenizer, syntax == "v4.1")
-        choice.parser = ReplyParser(tokenizer, ids, calls, ToolChoice(mode, None, parallel), constrained)
-        reply = choice.advance(Update(0, tokens))
-        return *fold(reply.parts), reply.finish_reason
+        [choice] = factory.create_request(Prompt(ids), SamplingParams(**{"max_tokens": None} | options)).choices
+        calls = (
+            HermesToolFormat(tokenizer, True, False)
+            if syntax == "json"
+            else syntax and DsmlToolFormat(tokenizer, syntax == "v4.1")
+        )
+        choice.parser = OutputParser(tokenizer, ids, calls, ToolChoice(mode, None, parallel), constrained)
+        reply = choice.process(EngineCoreOutput(0, tokens))
+        return *collect_parts(reply.parts), reply.finish_reason
 
     return play
 
@@ -54,15 +69,17 @@ def test_every_split_gives_the_same_calls(tokenizer, play, syntax):
     assert play("why\n\n</think>" + script, syntax) == ("why\n\n", "So < 1\n\n<b>.", CALLS, "stop")
 
     def parse(stretches):
-        parser = (TaggedJson(tokenizer, True, False) if syntax == "json" else Dsml(tokenizer, False)).parser()
+        parser = (
+            HermesToolFormat(tokenizer, True, False) if syntax == "json" else DsmlToolFormat(tokenizer, False)
+        ).create_parser()
         parts = []
         for first, *rest in (stretch.split("\0") for stretch in stretches):
             parts += parser.push(first)
             for text in rest:
-                parts += parser.push_marker(MARKER) + parser.push(text)
-        return fold(parts + parser.finish(cut_off=False))
+                parts += parser.push_added_token(DSML_TOKEN) + parser.push(text)
+        return collect_parts(parts + parser.finish(is_truncated=False))
 
-    text = script.replace(MARKER, "\0")  # the one token that cannot be split
+    text = script.replace(DSML_TOKEN, "\0")  # the one token that cannot be split
     for stretches in [list(text), *([text[:n], text[n:]] for n in range(len(text)))]:
         assert parse(stretches) == ("", "So < 1\n\n<b>.", CALLS), stretches
 
@@ -76,7 +93,7 @@ def test_a_call_that_is_cut_off_is_never_complete(tokenizer, play, syntax):
         assert (reasoning, reason, calls) == ("r", "length", CALLS[: len(calls)])
         assert content in {"c", "c\n\n", "c\n\n<"} or (syntax == "json" and "c\n<tool_call".startswith(content))
         written = tokenizer.decode(tokens[:length])
-        assert len(calls) <= written.count("\n</tool_call>" if syntax == "json" else f"\n</{MARKER}")
+        assert len(calls) <= written.count("\n</tool_call>" if syntax == "json" else f"\n</{DSML_TOKEN}")
         seen.add(len(calls))
     assert seen == {0, 1, 2, 3}
 
@@ -87,7 +104,7 @@ def test_the_start_of_a_required_call_is_not_content(play, syntax):
 
 
 def test_a_reply_that_ends_inside_a_call_ends_with_length(play):
-    script = dsml(CALLS[2], ("f", {"a": "}", "b": [1]}))
+    script = render_dsml_calls(CALLS[2], ("f", {"a": "}", "b": [1]}))
     for end in ('name="f">', '"true">}', '"false">[1', '"false">[1]</'):
         assert play("</think>" + script[: script.index(end) + len(end)]) == ("", "", CALLS[2:], "length")
 
@@ -103,17 +120,30 @@ def test_a_reply_that_ends_inside_a_call_ends_with_length(play):
         (' string="false"', ' [1,\n"é"] ', [1, "é"]),
         ("", "12", 12),
         ("", "Oslo", "Oslo"),
-        (' string="true"', f"a <{MARKER}parameter> </think>", f"a <{MARKER}parameter> </think>"),
+        (' string="true"', f"a <{DSML_TOKEN}parameter> </think>", f"a <{DSML_TOKEN}parameter> </think>"),
     ],
 )
 def test_arguments_are_json_whatever_a_value_holds(play, attribute, text, value):
-    script = dsml(("f", {"a": "VALUE", "b": 2})).replace(' string="true">VALUE', f"{attribute}>{text}")
+    script = render_dsml_calls(("f", {"a": "VALUE", "b": 2})).replace(' string="true">VALUE', f"{attribute}>{text}")
     assert play("</think>" + script) == ("", "", [("f", {"a": value, "b": 2})], "stop")
 
 
 @pytest.mark.parametrize("syntax", WRITERS)
 def test_damaged_markup_never_gives_a_broken_call(tokenizer, play, syntax):
-    scraps = [MARKER, "</", "<", '"', ">", "}", "1}", " ", "</think>", 'parameter name="a"', ' string="false">', "\\"]
+    scraps = [
+        DSML_TOKEN,
+        "</",
+        "<",
+        '"',
+        ">",
+        "}",
+        "1}",
+        " ",
+        "</think>",
+        'parameter name="a"',
+        ' string="false">',
+        "\\",
+    ]
     for seed in range(150):
         dice, script = random.Random(seed), "</think>" + WRITERS[syntax](*CALLS[1:])
         for _ in range(dice.randint(1, 4)):
@@ -124,18 +154,18 @@ def test_damaged_markup_never_gives_a_broken_call(tokenizer, play, syntax):
 
 
 def test_a_string_value_is_released_as_it_arrives(tokenizer):
-    parser = Dsml(tokenizer, False).parser()
-    for text in dsml(("f", {"a": "x"})).split(">x")[0].split(MARKER):
+    parser = DsmlToolFormat(tokenizer, False).create_parser()
+    for text in render_dsml_calls(("f", {"a": "x"})).split(">x")[0].split(DSML_TOKEN):
         parser.push(text)
         if "parameter" not in text:
-            parser.push_marker(MARKER)
+            parser.push_added_token(DSML_TOKEN)
     parser.push(">")
     assert [parser.push(text) for text in ('say "', "é\n")] == [[("arguments", 'say \\"')], [("arguments", "é\\n")]]
 
 
 def test_markers_that_are_spelled_out_stay_text(tokenizer, play):
-    quoted = "</think>" + dsml(("f", {}))
-    tokens = tokenizer.encode_pieces([quoted, Marker("</think>"), quoted])
+    quoted = "</think>" + render_dsml_calls(("f", {}))
+    tokens = tokenizer.encode_pieces([quoted, AddedTokenText("</think>"), quoted])
     assert play(tokens) == (quoted, quoted, [], "stop")
 
 
@@ -147,7 +177,7 @@ def test_a_reply_that_never_closes_its_thinking_is_all_reasoning(play, syntax, o
 
 
 def test_a_call_ends_the_reasoning_unless_a_grammar_waits_for_its_end(play):
-    script = "why" + dsml(CALLS[2])
+    script = "why" + render_dsml_calls(CALLS[2])
     assert play(script) == ("why", "", CALLS[2:], "stop")
     assert play(script + "</think>{}", constrained=True) == (script, "{}", [], "stop")
 
@@ -155,7 +185,12 @@ def test_a_call_ends_the_reasoning_unless_a_grammar_waits_for_its_end(play):
 def test_a_reply_that_is_not_thinking(play):
     assert play("\na</think>b", prompt="</think>") == ("", "\na</think>b", [], "stop")
     assert play("<think>a</think>b", prompt="Q") == ("a", "b", [], "stop")
-    assert play("a" + dsml(CALLS[2]), None, prompt="Q") == ("", "a" + dsml(CALLS[2]), [], "stop")
+    assert play("a" + render_dsml_calls(CALLS[2]), None, prompt="Q") == (
+        "",
+        "a" + render_dsml_calls(CALLS[2]),
+        [],
+        "stop",
+    )
 
 
 @pytest.mark.parametrize("syntax", WRITERS)

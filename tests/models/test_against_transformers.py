@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import DEEPSEEK, LLAMA, write_checkpoint
-from tests.support.driving import generate, random_prompt, start
+from tests.support.driving import generate, random_prompt, start_engine
 
 SHORT_CONTEXT = {"factor": 8.0, "original_max_position_embeddings": 256}
 CONFIGS = {
@@ -28,7 +28,7 @@ CONFIGS = {
 @pytest.mark.parametrize("name", CONFIGS)
 def test_prefill_and_decode(tmp_path, name):
     folder, prompt = write_checkpoint(tmp_path, CONFIGS[name]), random_prompt(250)
-    [run] = generate(start(folder, max_num_batched_tokens=97), [prompt], 20, score_prompt=True)
+    [run] = generate(start_engine(folder, max_num_batched_tokens=97), [prompt], 20, score_prompt=True)
     peer, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"]
     with torch.no_grad():

@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.models.config_file import read_architecture, with_overrides
-from rorqual.models.loader import Loader
+from rorqual.models.config_file import apply_overrides, read_architecture
+from rorqual.models.loader import ModelLoader
 from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, LLAMA, QUANTIZED, QUANTIZED_V41, write_config
 
 V4 = DEEPSEEK | QUANTIZED
@@ -33,7 +33,7 @@ def with_key(config, path, value):
 
 
 def resolved(config, overrides=None):
-    return read_architecture(with_overrides(config, overrides or {}))
+    return read_architecture(apply_overrides(config, overrides or {}))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_v41_obeys_rope_parameters():
 
 
 def test_a_null_in_text_config_does_not_hide_the_key_beside_it():
-    assert resolved(with_key(V41, "text_config.quantization_config", None)).quantized
+    assert resolved(with_key(V41, "text_config.quantization_config", None)).is_quantized
 
 
 @pytest.mark.parametrize(
@@ -164,8 +164,8 @@ def test_an_override_takes_effect_under_any_name_of_its_setting(config, override
 def test_overrides_of_the_dtypes_take_effect(tmp_path):
     write_config(tmp_path, with_key(V41, "quantization_config.expert_dtype", "fp4") | {"dtype": "bfloat16"})
     overrides = {"torch_dtype": "float32", "expert_dtype": "fp8"}
-    loader = Loader(EngineConfig(model=tmp_path, load_format="dummy", hf_overrides=overrides), tmp_path)
-    assert loader.stored_dtype == "float32"
+    loader = ModelLoader(EngineConfig(model=tmp_path, load_format="dummy", hf_overrides=overrides), tmp_path)
+    assert loader.checkpoint_dtype == "float32"
     assert loader.manifest["layers.0.ffn.experts.0.w1.weight"].dtype == "F8_E4M3"
 
 
@@ -197,10 +197,10 @@ def test_an_unknown_override_suggests_the_nearest_key(config, path, nearest):
 )
 def test_a_variant_is_accepted_while_no_sequence_is_long_enough_to_reveal_it(tmp_path, config, key, plain_tokens):
     def load(max_model_len):
-        return Loader(EngineConfig(model=tmp_path, load_format="dummy", max_model_len=max_model_len), tmp_path)
+        return ModelLoader(EngineConfig(model=tmp_path, load_format="dummy", max_model_len=max_model_len), tmp_path)
 
     write_config(tmp_path, config)
-    assert load(plain_tokens).architecture.window > plain_tokens
+    assert load(plain_tokens).architecture.attention_window > plain_tokens
     for max_model_len in plain_tokens + 1, None:
         with pytest.raises(CheckpointError, match=f"{key}.*max_model_len to at most {plain_tokens}"):
             load(max_model_len)
@@ -208,5 +208,5 @@ def test_a_variant_is_accepted_while_no_sequence_is_long_enough_to_reveal_it(tmp
 
 def test_mistral_has_the_window_that_transformers_assumes():
     absent = {key: value for key, value in MISTRAL.items() if key != "sliding_window"}
-    assert resolved(absent).window == AutoConfig.for_model("mistral").sliding_window
-    assert resolved(MISTRAL | {"sliding_window": None}).window > 1 << 20
+    assert resolved(absent).attention_window == AutoConfig.for_model("mistral").sliding_window
+    assert resolved(MISTRAL | {"sliding_window": None}).attention_window > 1 << 20

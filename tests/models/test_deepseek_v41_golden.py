@@ -13,8 +13,8 @@ from rorqual.models.layers import moe as layers
 from rorqual.ops.common import formats
 from rorqual.ops.kv_records import decode_records, read_records
 from tests.support import driving
-from tests.support.driving import generate, poison, start
-from tests.support.recording import CHUNKS, Recorder, feed
+from tests.support.driving import generate, poison_cache, start_engine
+from tests.support.recording import TOKEN_BUDGETS, ActivationRecorder, run_teacher_forced
 
 GEOMETRIES = [{"block_size": block, "swa_block_size": window} for block, window in driving.GEOMETRIES]
 INDEX_SOURCES, KV_SOURCES = (2, 4, 6, 8, 10), {2: 2, 4: 2, 6: 1}
@@ -37,38 +37,40 @@ def assert_close(actual, expected):
 
 
 def record(data, mode, monkeypatch, replacements=None, **options):
-    core = poison(start(data[0], max_num_batched_tokens=CHUNKS[mode], enforce_eager=True, **options))
-    recorder, model = Recorder(replacements), core.runner.step.model
-    recorder.watch(model.layers)
-    pick, write = v41.pick_entries, v41.write_streams
+    core = poison_cache(
+        start_engine(data[0], max_num_batched_tokens=TOKEN_BUDGETS[mode], enforce_eager=True, **options)
+    )
+    recorder, model = ActivationRecorder(replacements), core.runner.step.model
+    recorder.wrap_layers(model.layers)
+    pick, write = v41.indexer_topk, v41.hc_post
 
     def pick_entries(*args):
-        picks, pool = recorder.exchange("topk", pick(*args)), args[-1]
+        picks, pool = recorder.record("topk", pick(*args)), args[-1]
         if pool:
-            recorder.exchange("pool", pool.blocks)
+            recorder.record("pool", pool.block_indices)
         return picks
 
     def write_streams(streams, y, gates):  # the experts' call comes second, so its values stay
-        recorder.exchange("pre_mix", gates[:, :4])
-        return recorder.exchange("stream", write(streams, y, gates))
+        recorder.record("pre_mix", gates[:, :4])
+        return recorder.record("stream", write(streams, y, gates))
 
     for layer in model.layers:
-        layer.engram = layer.engram and recorder.output(layer.engram, "next_engram_out")  # under the layer before
-    monkeypatch.setattr(v41, "pick_entries", pick_entries)
-    monkeypatch.setattr(v41, "write_streams", write_streams)
-    monkeypatch.setattr(layers, "route", recorder.router(layers.route))
+        layer.engram = layer.engram and recorder.wrap_output(layer.engram, "next_engram_out")  # under the layer before
+    monkeypatch.setattr(v41, "indexer_topk", pick_entries)
+    monkeypatch.setattr(v41, "hc_post", write_streams)
+    monkeypatch.setattr(layers, "route", recorder.wrap_router(layers.route))
     return core, recorder
 
 
 @pytest.mark.parametrize(
     ("mode", "geometry"),
-    [*((mode, {}) for mode in CHUNKS if mode != "mixed"), *(("mixed", g) for g in GEOMETRIES)],
+    [*((mode, {}) for mode in TOKEN_BUDGETS if mode != "mixed"), *(("mixed", g) for g in GEOMETRIES)],
     ids=str,
 )
 def test_float32_matches_every_key(exact, monkeypatch, mode, geometry):
     reference, probes = exact[1], exact[1]["probe.positions"]
     core, seen = record(exact, mode, monkeypatch, dtype="float32", **geometry)
-    logits = feed(core, reference["input_ids"].tolist(), mode, seen)
+    logits = run_teacher_forced(core, reference["input_ids"].tolist(), mode, seen)
     print(f"max abs {(logits - reference['logits']).abs().max():.1e}")
     assert_close(logits, reference["logits"])
     for layer in range(12):
@@ -87,7 +89,7 @@ def test_float32_matches_every_key(exact, monkeypatch, mode, geometry):
 
 def test_engram_constants(exact):
     folder, reference = exact
-    hashing = start(folder, enforce_eager=True).runner.step.model.lookup.hash
+    hashing = start_engine(folder, enforce_eager=True).runner.step.model.host_embedding.hasher
     grams = sliding_window_view(np.array([-1] * 3 + reference["input_ids"].tolist()), 4)[:, ::-1]
     assert hashing.token_map[:-1].tolist() == reference["engram.token_map"].tolist()
     assert hashing.multipliers.tolist() == reference["engram.multipliers"].tolist()
@@ -101,19 +103,20 @@ def test_the_exact_skip_changes_nothing_and_skips_all_that_it_can(exact, chunk, 
     folder, reference = exact
     ids, prompt = reference["input_ids"].tolist(), 290
     options = {"max_num_batched_tokens": chunk, "enable_prefix_caching": caching, "enforce_eager": True}
-    core = poison(start(folder, dtype="float32", max_logprobs=512, **options))
-    seen = Recorder()
-    seen.watch(core.runner.step.model.layers)
+    core = poison_cache(start_engine(folder, dtype="float32", max_logprobs=512, **options))
+    seen = ActivationRecorder()
+    seen.wrap_layers(core.runner.step.model.layers)
     assert_close(
-        feed(core, ids, recorder=seen, given=prompt, skip=True)[prompt - 1 :], reference["logits"][prompt - 1 :]
+        run_teacher_forced(core, ids, recorder=seen, prompt_len=prompt, allow_decoder_skip=True)[prompt - 1 :],
+        reference["logits"][prompt - 1 :],
     )
-    kept = core.settings.layout.rewind if caching else 1  # a snapshot must be able to rewind
-    firsts = [min(seen.seen[f"layers.{layer}.attn_in"]) for layer in range(12)]
+    kept = core.resolved_config.layout.max_rewind if caching else 1  # a snapshot must be able to rewind
+    firsts = [min(seen.activations[f"layers.{layer}.attn_in"]) for layer in range(12)]
     assert firsts == [0] * 6 + [prompt - kept - (12 - layer) * 31 for layer in range(6, 12)]
     if caching:
         for length, cached in (285, 256), (290, 288), (303, 288):
             [run] = generate(core, [ids[:length]], logprobs=512)
-            assert run.cached == cached
+            assert run.num_cached_tokens == cached
             assert_close(run.logprobs[0], reference["logits"][length - 1].log_softmax(0))
 
 
@@ -122,23 +125,25 @@ def test_bounded_replay(exact, geometry):
     folder, reference = exact
     ids, prompt = reference["input_ids"].tolist(), int(reference["replay.decoder.prompt_len"])
     options = {"dtype": "float32", "swa_bounded_replay": True, "max_num_batched_tokens": 83, **geometry}
-    logits = feed(poison(start(folder, **options)), ids[: prompt + 15], given=prompt, skip=True)
+    logits = run_teacher_forced(
+        poison_cache(start_engine(folder, **options)), ids[: prompt + 15], prompt_len=prompt, allow_decoder_skip=True
+    )
     assert_close(logits[prompt - 1 :], reference["replay.decoder.logits"])
 
-    core, hit = poison(start(folder, **options)), int(reference["replay.encoder.hit_len"])
+    core, hit = poison_cache(start_engine(folder, **options)), int(reference["replay.encoder.hit_len"])
     generate(core, [ids[: hit + 5]], logprobs=None)
-    pages, cached = core.runner.step.arena.pages, list(core.scheduler.allocator.pool.entry_of)
+    pages, cached = core.runner.step.kv_cache.pages, list(core.scheduler.kv_cache_manager.pool.entry_by_page)
     before = pages[cached].clone()
-    logits = feed(core, ids[: hit + 16], given=hit + 9, skip=True)
+    logits = run_teacher_forced(core, ids[: hit + 16], prompt_len=hit + 9, allow_decoder_skip=True)
     assert logits[: hit - 32].isnan().all() and torch.equal(pages[cached], before)
     assert_close(logits[hit:], reference["replay.encoder.logits"])
 
 
 def test_codecs(packed):
     x = packed[1]["codec.input"]
-    assert torch.equal(formats.decode_fp8(*formats.encode_fp8(x, 32)), packed[1]["codec.q8"].float())
-    assert torch.equal(formats.decode_nvfp4(*formats.encode_nvfp4(x)), packed[1]["codec.q4c"].float())
-    assert torch.equal(formats.decode_fp4(*formats.encode_fp4(x)), packed[1]["codec.q4i"].float())
+    assert torch.equal(formats.dequantize_fp8(*formats.quantize_fp8(x, 32)), packed[1]["codec.q8"].float())
+    assert torch.equal(formats.dequantize_nvfp4(*formats.quantize_nvfp4(x)), packed[1]["codec.q4c"].float())
+    assert torch.equal(formats.dequantize_fp4(*formats.quantize_fp4(x)), packed[1]["codec.q4i"].float())
 
 
 def reference_choices(reference):
@@ -154,18 +159,18 @@ def test_quantised_piece_by_piece(packed, monkeypatch, mode, geometry):
         inputs[f"layers.{layer}.ffn_in"] = torch.cat((x[:-64], reference["sub.ffn_in"][layer]))
     core, seen = record(packed, mode, monkeypatch, inputs, **geometry)
     for index, layer in enumerate(core.runner.step.model.layers):
-        if layer.source:
+        if layer.kv_source:
 
-            def source(x, turn, batch, replays, index=index, original=layer.source):
-                seen.layer, seen.batch = index, batch
-                original(seen.exchange("attn_in", x), turn, batch, replays)
+            def source(x, turn, batch, replays, index=index, original=layer.kv_source):
+                seen.layer_idx, seen.batch = index, batch
+                original(seen.record("attn_in", x), turn, batch, replays)
 
-            layer.source = source
-    feed(core, reference["input_ids"].tolist(), mode, seen)
-    row = int(seen.batch.rows[0])  # it finished last, and its page table is still there
+            layer.kv_source = source
+    run_teacher_forced(core, reference["input_ids"].tolist(), mode, seen)
+    row = int(seen.batch.seq_indices[0])  # it finished last, and its page table is still there
 
     def share_equal(name, indices, expected):
-        region = core.settings.layout.regions[name]
+        region = core.resolved_config.layout.regions[name]
         records = read_records(seen.batch, region, row, indices.to(seen.batch.pages.device))
         return (decode_records(records, 32, region, torch.bfloat16).cpu() == expected).float().mean()
 
@@ -196,9 +201,13 @@ def test_quantised_logits(packed, monkeypatch, geometry):
     folder, reference = packed
     ids, expected = reference["input_ids"].tolist(), reference["logits"]
     mode = "mixed" if geometry["swa_block_size"] == 64 else "chunks of 129"
-    free = feed(poison(start(folder, max_num_batched_tokens=CHUNKS[mode], **geometry)), ids, mode)
+    free = run_teacher_forced(
+        poison_cache(start_engine(folder, max_num_batched_tokens=TOKEN_BUDGETS[mode], **geometry)), ids, mode
+    )
     core, seen = record(packed, "one pass", monkeypatch, reference_choices(reference), **geometry)
-    rms = [(logits - expected).square().mean().sqrt() for logits in (feed(core, ids, recorder=seen), free)]
+    rms = [
+        (logits - expected).square().mean().sqrt() for logits in (run_teacher_forced(core, ids, recorder=seen), free)
+    ]
     divergence = (expected.softmax(1) * (expected.log_softmax(1) - free.log_softmax(1))).sum(1).mean()
     print(f"rms given the choices {rms[0]:.3f}, free {rms[1]:.3f}, KL {divergence:.3f}")
     assert rms[0] <= 0.32 and rms[1] <= 0.75 and divergence <= 0.28

@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 
-from rorqual.checkpoint.manifest import FP4, matrix_specs, resident_bytes
+from rorqual.checkpoint.manifest import FP4, count_resident_bytes, linear_specs
 from rorqual.config import EngineConfig
 from rorqual.engine.capacity import plan_capacity
 from rorqual.errors import ConfigError
 from rorqual.models.config_file import read_architecture
-from rorqual.models.loader import Loader
-from rorqual.ops.linear import fp4_matrix
-from tests.support.checkpoints import DEEPSEEK, QUANTIZED, drafting, write_config
+from rorqual.models.loader import ModelLoader
+from rorqual.ops.linear import repack_fp4_weight
+from tests.support.checkpoints import DEEPSEEK, QUANTIZED, speculative_options, write_config
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from tests.support.checkpoints import DEEPSEEK, QUANTIZED, drafting, write_confi
         ("v4.1", 8, 1, {"enable_expert_parallel": False}, False),
         ("v4.1", 2, 1, {"enable_expert_parallel": True}, True),
         ("v4.1", 4, 3, {}, True),
-        ("v4.1", 4, 3, drafting("dspark", 5), False),  # 12 ranks do not divide the drafter's 128 experts
+        ("v4.1", 4, 3, speculative_options("dspark", 5), False),  # 12 ranks do not divide the drafter's 128 experts
         ("flash", 8, 1, {}, False),
         ("flash", 8, 4, {}, True),
         ("pro", 8, 1, {}, False),
@@ -42,25 +42,25 @@ def test_the_default_for_the_released_models(released, model, tensor, context, o
     }[model]
     architecture = read_architecture(json.loads(path.read_text()))
     config = EngineConfig(tensor_parallel_size=tensor, prefill_context_parallel_size=context, **options)
-    place = architecture.place(config, 0)
-    assert place.whole_experts == whole
-    assert architecture.divided(place).place(config, 0) == place
+    place = architecture.build_parallel_rank(config, 0)
+    assert place.enable_expert_parallel == whole
+    assert architecture.shard_config(place).build_parallel_rank(config, 0) == place
 
 
 def test_slices_that_do_not_divide_give_way_to_whole_experts(tmp_path):
     def loader(**options):
-        return Loader(EngineConfig(load_format="dummy", **options), write_config(tmp_path, DEEPSEEK | QUANTIZED))
+        return ModelLoader(EngineConfig(load_format="dummy", **options), write_config(tmp_path, DEEPSEEK | QUANTIZED))
 
-    assert loader(tensor_parallel_size=2).place.whole_experts
+    assert loader(tensor_parallel_size=2).parallel_rank.enable_expert_parallel
     with pytest.raises(ConfigError, match=r"4 ranks divide neither .*moe_intermediate_size.* nor its 6 experts"):
         loader(prefill_context_parallel_size=4)
 
 
 @pytest.mark.parametrize("columns", [32, 128, 288])
 def test_resident_bytes_count_the_padding_of_fp4(columns):
-    specs = matrix_specs("w2", 64, columns, FP4, 32)
-    matrix = fp4_matrix(*(torch.ones(spec.shape, dtype=torch.uint8) for spec in specs.values()))
-    assert resident_bytes(specs, 2) == matrix.values.nbytes + matrix.scales.nbytes
+    specs = linear_specs("w2", 64, columns, FP4, 32)
+    matrix = repack_fp4_weight(*(torch.ones(spec.shape, dtype=torch.uint8) for spec in specs.values()))
+    assert count_resident_bytes(specs, 2) == matrix.values.nbytes + matrix.scales.nbytes
 
 
 def test_plan_counts_the_padding_of_chosen_slices(released):

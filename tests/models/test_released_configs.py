@@ -37,4 +37,4 @@ def test_the_omitted_keys_change_nothing(model, real_config):
     ours = read_architecture(RELEASED_CONFIGS[model])
     real = read_architecture(real_config)
     assert ours == real
-    assert ours.manifest({}, drafter=True) == real.manifest({}, drafter=True)
+    assert ours.build_manifest({}, with_drafter=True) == real.build_manifest({}, with_drafter=True)

@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from rorqual.checkpoint.manifest import Header, check_headers
-from rorqual.checkpoint.weights import Weights
-from rorqual.kv_cache.layout import lay_out
+from rorqual.checkpoint.manifest import TensorHeader, check_headers
+from rorqual.checkpoint.weights import WeightLoader
+from rorqual.kv_cache.layout import build_layout
 from rorqual.models.config_file import read_architecture
 from tests.support.checkpoints import meta_tensor
 from tests.support.golden import DATA
@@ -36,7 +36,7 @@ def released_headers(size, dspark):
         config["dspark_target_layer_ids"] = list(range(layers - 3, layers))
         config["dspark_markov_rank"] = {"flash": 256, "pro": 512}[size]
     return config, {
-        prefix + name.replace("{E}", str(expert)): Header(tensor["dtype"], tuple(tensor[size]), "shard")
+        prefix + name.replace("{E}", str(expert)): TensorHeader(tensor["dtype"], tuple(tensor[size]), "shard")
         for prefix, group in places
         for name, tensor in groups[group].items()
         for expert in range(config["n_routed_experts"] if "{E}" in name else 1)
@@ -48,45 +48,50 @@ def released_headers(size, dspark):
 def test_every_tensor_is_accounted_for(size, dspark):
     config, headers = released_headers(size, dspark)
     architecture = read_architecture(config)
-    manifest = architecture.manifest({})
+    manifest = architecture.build_manifest({})
     assert {name: spec[:2] for name, spec in manifest.items()} == {name: header[:2] for name, header in headers.items()}
-    assert {name for name, spec in manifest.items() if not spec.loaded} == {n for n in headers if n.startswith("mtp.")}
-    check_headers(architecture.manifest(headers), headers)
+    assert {name for name, spec in manifest.items() if not spec.is_loaded} == {
+        n for n in headers if n.startswith("mtp.")
+    }
+    check_headers(architecture.build_manifest(headers), headers)
     totals = json.loads((DATA / "deepseek-v4" / "tensors.json").read_text())["totals"].get(size + "_0731" * dspark)
-    assert totals in (None, {"tensors": len(manifest), "bytes": sum(spec.bytes for spec in manifest.values())})
+    assert totals in (None, {"tensors": len(manifest), "bytes": sum(spec.local_bytes for spec in manifest.values())})
 
 
 @pytest.mark.parametrize(("size", "bytes_per_token"), [("flash", 3514), ("pro", 5031)])
 def test_the_model_reads_each_tensor_once_and_keeps_it_packed(size, bytes_per_token):
     config, _ = released_headers(size, dspark=False)
-    assert lay_out(read_architecture(config).state(2, 64), 256, 32).page_bytes // 256 == bytes_per_token
+    assert build_layout(read_architecture(config).cache_specs(2, 64), 256, 32).page_bytes // 256 == bytes_per_token
     architecture = read_architecture(config | {"num_hidden_layers": 4, "n_routed_experts": 8})
-    manifest, names = architecture.manifest({}), []
+    manifest, names = architecture.build_manifest({}), []
 
     def read(name):
         names.append(name)
         return meta_tensor(manifest[name])
 
-    weights = Weights(manifest, read, torch.device("meta"), torch.bfloat16)
-    layer = architecture.build(weights, lay_out(architecture.state(2, 64), 256, 32)).layers[2]
-    assert sorted(names) == sorted(name for name, spec in manifest.items() if spec.loaded)
-    assert layer.moe.down.values.nbytes == 8 * manifest["layers.2.ffn.experts.0.w2.weight"].bytes
-    assert layer.attention.attend.output_groups.values.nbytes == manifest["layers.2.attn.wo_a.weight"].bytes
+    weights = WeightLoader(manifest, read, torch.device("meta"), torch.bfloat16)
+    layer = architecture.build_model(weights, build_layout(architecture.cache_specs(2, 64), 256, 32)).layers[2]
+    assert sorted(names) == sorted(name for name, spec in manifest.items() if spec.is_loaded)
+    assert layer.ffn.w2.values.nbytes == 8 * manifest["layers.2.ffn.experts.0.w2.weight"].local_bytes
+    assert layer.attn.latent_attention.wo_a.values.nbytes == manifest["layers.2.attn.wo_a.weight"].local_bytes
 
 
 def test_every_tensor_of_v41_is_accounted_for():
     listing = json.loads((DATA / "deepseek-v4.1" / "tensors.json").read_text())
     headers = {
-        name.format(i=layer, e=expert): Header(tensor["dtype"], tuple(tensor["shape"]), "shard")
+        name.format(i=layer, e=expert): TensorHeader(tensor["dtype"], tuple(tensor["shape"]), "shard")
         for name, tensor in listing["tensors"].items()
         for layer in tensor.get("i", range(tensor.get("i_count", 1)))
         for expert in range(tensor.get("e_count", 1))
     }
     architecture = read_architecture(RELEASED_CONFIGS["v4.1-flash"])
-    manifest = architecture.manifest(headers)
+    manifest = architecture.build_manifest(headers)
     check_headers(manifest, headers)
-    assert (len(manifest), sum(s.bytes for s in manifest.values())) == (listing["tensor_count"], listing["total_bytes"])
+    assert (len(manifest), sum(s.local_bytes for s in manifest.values())) == (
+        listing["tensor_count"],
+        listing["total_bytes"],
+    )
     text = {name: header[:2] for name, header in headers.items() if not re.search("vision|aligner|image|_vl", name)}
-    assert {name: spec[:2] for name, spec in architecture.manifest({}).items()} == text
-    assert {name for name, spec in manifest.items() if spec.loaded} == {n for n in text if not n.startswith("mtp.")}
-    assert sum(spec.bytes for spec in manifest.values() if spec.mapped) == (384006168 + 384016682) * 264
+    assert {name: spec[:2] for name, spec in architecture.build_manifest({}).items()} == text
+    assert {name for name, spec in manifest.items() if spec.is_loaded} == {n for n in text if not n.startswith("mtp.")}
+    assert sum(spec.local_bytes for spec in manifest.values() if spec.is_mapped) == (384006168 + 384016682) * 264

@@ -21,10 +21,10 @@ from tests.support.checkpoints import (
     QUANTIZED,
     QUANTIZED_V41,
     THREE_LAYERS,
-    drafting,
+    speculative_options,
     write_config,
 )
-from tests.support.driving import EXHAUSTIVE, start
+from tests.support.driving import EXHAUSTIVE, start_engine
 from tests.support.kernels import HOPPER_KERNELS
 
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # that a program may have, by compute capability
@@ -53,9 +53,9 @@ def compiled_for(capability, engines):
 def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
     options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
     models = (
-        (V4, drafting("dspark", 3) | {"expert_cache_bytes": "6M"}),
+        (V4, speculative_options("dspark", 3) | {"expert_cache_bytes": "6M"}),
         (V41, {}),
-        (LLAMA | {"head_dim": 128}, drafting("ngram", 3)),
+        (LLAMA | {"head_dim": 128}, speculative_options("ngram", 3)),
     )
     engines = [
         options | more | {"model": str(write_config(tmp_path / str(n), config))}
@@ -63,7 +63,7 @@ def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
     ]
     sources = Path(dispatch.__file__).parents[1].rglob("*.py")
     launched = {name for file in sources for name in re.findall(r"\blaunch\(\s*(_\w+)", file.read_text())}
-    absent = {"_attend", "_score_singly"} if capability == 90 else HOPPER_KERNELS
+    absent = {"_sparse_attention_kernel", "_score_decode_kernel"} if capability == 90 else HOPPER_KERNELS
     assert compiled_for(capability, engines) == launched - absent
 
 
@@ -78,7 +78,7 @@ def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, released
         else {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
     )
     options = {"dtype": "bfloat16", "max_num_batched_tokens": 8192, "max_num_seqs": 256, "hf_overrides": layers}
-    assert "_top_entries" in compiled_for(capability, [options | {"model": str(tmp_path)}])
+    assert "_topk_kernel" in compiled_for(capability, [options | {"model": str(tmp_path)}])
 
 
 def test_a_compilation_that_has_finished_may_have_no_future(kernels):
@@ -87,7 +87,7 @@ def test_a_compilation_that_has_finished_may_have_no_future(kernels):
 
     finished = Mock(future=None)
     with patch("triton.runtime.driver", Mock()), compile_only() as compiled:
-        launch(Mock(run=Mock(return_value=finished)), (1,), early=False)
+        launch(Mock(run=Mock(return_value=finished)), (1,), pdl=False)
     assert compiled == [finished.result()]
 
 
@@ -117,12 +117,12 @@ def test_a_rehearsal_survives_kernels_that_write_nothing(kernels, monkeypatch, d
     from rorqual.ops.common.launch import compile_only
 
     folder, method = drafted[name]
-    runner = start(folder, enforce_eager=True, **drafting(method, 2)).runner
-    monkeypatch.setattr(dispatch, "implementation", lambda twin, first: dispatch.launcher(twin))
+    runner = start_engine(folder, enforce_eager=True, **speculative_options(method, 2)).runner
+    monkeypatch.setattr(dispatch, "select_implementation", lambda twin, first: dispatch.find_launcher(twin))
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         with torch.inference_mode(), compile_only():
-            runner.rehearse()
+            runner.warm_up()
     finally:
         torch.use_deterministic_algorithms(False)
-    assert runner.step.rows.sampler.lengths.tolist() == [-1] * 9
+    assert runner.step.seq_states.sampler.lengths.tolist() == [-1] * 9

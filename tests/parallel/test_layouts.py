@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
-from rorqual.models.loader import Loader
-from rorqual.parallel.mesh import Mesh, nccl_group
+from rorqual.models.loader import ModelLoader
+from rorqual.parallel.mesh import Mesh, create_nccl_group
 from rorqual.runner import startup
-from tests.support.checkpoints import drafting, write_llama
-from tests.support.driving import DEVICE, EXHAUSTIVE, Driver, generate, random_prompt, start
+from tests.support.checkpoints import speculative_options, write_llama
+from tests.support.driving import DEVICE, EXHAUSTIVE, EngineDriver, generate, random_prompt, start_engine
 
 SHARED = "cuda:0" if DEVICE == "cuda" else "cpu"
 
@@ -46,13 +46,13 @@ if EXHAUSTIVE:
 
 def traffic(core, ids, vocab):
     """Prompts of 1, 2 and 3 tokens give some ranks no row of them, and the first step fewer tokens than ranks."""
-    driver, asked = Driver(core), {"logprobs": vocab}
+    driver, asked = EngineDriver(core), {"logprobs": vocab}
     runs = [driver.add(ids[:1], 6, **asked)]
     driver.step()
     runs += [driver.add(ids[:length], 3, cache_salt=str(length), **asked) for length in (2, 131, 3, 201)]
     driver.finish()
     runs += generate(core, [ids[:260], ids[:257]], 4, cache_salt="201", **asked)
-    assert runs[-1].cached >= 192
+    assert runs[-1].num_cached_tokens >= 192
     return runs
 
 
@@ -63,11 +63,11 @@ def test_golden_logits_and_speculation(golden_v4, golden_v41, family, sizes):
     ids, expected = reference["input_ids"].tolist(), reference["logits"].log_softmax(1)
     vocab, context = expected.shape[1], sizes[1]
     options = {"dtype": "float32", "max_logprobs": vocab, "max_num_batched_tokens": 127, "async_scheduling": True}
-    options |= drafting(method, 2)
-    alone = start(folder / "tiny-float", enforce_eager=True, **options)
+    options |= speculative_options(method, 2)
+    alone = start_engine(folder / "tiny-float", enforce_eager=True, **options)
     # The second chunk's rows times keys reach this exactly, though its rows do not divide among the ranks.
     threshold = 127 * (254 // (4 if family == "v4" else 1)) // context
-    core = start(folder / "tiny-float", **options, **layout(*sizes), indexer_gather_work=threshold)
+    core = start_engine(folder / "tiny-float", **options, **layout(*sizes), indexer_gather_work=threshold)
     try:
         [run] = generate(core, [ids], logprobs=vocab, prompt_logprobs=vocab)
         torch.testing.assert_close(run.logprobs, expected, atol=tolerance, rtol=0)
@@ -87,11 +87,14 @@ def test_golden_logits_and_speculation(golden_v4, golden_v41, family, sizes):
 
 def test_a_llama_with_biases_and_fewer_kv_heads_than_ranks(tmp_path):
     folder = write_llama(tmp_path, attention_bias=True, mlp_bias=True, num_key_value_heads=1, tie_word_embeddings=True)
-    prompts, options = [random_prompt(150), [3, 4] * 9], drafting("ngram", 2) | {"max_num_batched_tokens": 90}
-    core = start(folder, **options, **layout(2, 2, strategy="zigzag"))
+    prompts, options = (
+        [random_prompt(150), [3, 4] * 9],
+        speculative_options("ngram", 2) | {"max_num_batched_tokens": 90},
+    )
+    core = start_engine(folder, **options, **layout(2, 2, strategy="zigzag"))
     runs = generate(core, prompts, 5, score_prompt=True)
     core.close()
-    for run, plain in zip(runs, generate(start(folder, **options), prompts, 5, score_prompt=True), strict=True):
+    for run, plain in zip(runs, generate(start_engine(folder, **options), prompts, 5, score_prompt=True), strict=True):
         torch.testing.assert_close(run.logprobs, plain.logprobs, atol=1e-3, rtol=0)
 
 
@@ -101,7 +104,7 @@ def test_quantised_shares(golden_v4, golden_v41, family):
     folder = (golden_v4 if family == "v4" else golden_v41) / "tiny-quant"
     reference = load_file(folder / "expected.safetensors")
     logits, vocab = reference["logits"], reference["logits"].shape[1]
-    core = start(folder, max_logprobs=vocab, **layout(2, 1, experts=family == "v4"))
+    core = start_engine(folder, max_logprobs=vocab, **layout(2, 1, experts=family == "v4"))
     [run] = generate(core, [reference["input_ids"].tolist()], logprobs=vocab, prompt_logprobs=vocab)
     core.close()
     error = run.logprobs - logits
@@ -118,7 +121,11 @@ def test_eight_ranks_each_load_about_an_eighth_of_flash(released, experts):
         config = EngineConfig(
             model=str(released / "v4-flash"), load_format="dummy", hf_overrides={"num_hidden_layers": 4}, **options
         )
-        return sum(spec.bytes for spec in Loader(config, released / "v4-flash", rank).manifest.values() if spec.loaded)
+        return sum(
+            spec.local_bytes
+            for spec in ModelLoader(config, released / "v4-flash", rank).manifest.values()
+            if spec.is_loaded
+        )
 
     assert all(1 / 8 < loaded(rank, **layout(8, 1, experts)) / loaded(0) < 1.1 / 8 for rank in (0, 7))
 
@@ -135,21 +142,21 @@ def test_eight_ranks_each_load_about_an_eighth_of_flash(released, experts):
 )
 def test_sizes_that_do_not_divide_are_refused(request, model, sizes, message):
     with pytest.raises(ConfigError, match=message):
-        start(request.getfixturevalue(model), **layout(*sizes))
+        start_engine(request.getfixturevalue(model), **layout(*sizes))
 
 
 @pytest.mark.gpu
 def test_graphs_capture_nccl(drafted, monkeypatch):
     """With one GPU, a group has one rank. Its collectives are still called and captured."""
     folder, prompts = drafted["v4-dspark"][0], [random_prompt(40), random_prompt(9, 1)]
-    expected = generate(start(folder, **drafting("dspark", 2)), prompts, 8)
-    group = nccl_group(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"), True)
-    load, mesh = startup._load_runner, Mesh(tensor=group, context=group, world=group)
+    expected = generate(start_engine(folder, **speculative_options("dspark", 2)), prompts, 8)
+    group = create_nccl_group(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"), True)
+    load, mesh = startup._load_runner, Mesh(tp_group=group, cp_group=group, world_group=group)
     monkeypatch.setattr(startup, "_load_runner", lambda config, loader, _: load(config, loader, mesh))
-    core = start(folder, **drafting("dspark", 2))
+    core = start_engine(folder, **speculative_options("dspark", 2))
     for run, plain in zip(generate(core, prompts, 8), expected, strict=True):
         assert torch.equal(run.logprobs, plain.logprobs)
     x = torch.arange(6.0, device="cuda").view(3, 2)
-    assert set(core.runner.steps) == {"full", "piecewise"} and torch.equal(group.sum_own(x), x)
+    assert set(core.runner.num_steps_by_mode) == {"full", "piecewise"} and torch.equal(group.reduce_scatter(x), x)
     core.close()
     mesh.abort()

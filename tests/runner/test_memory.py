@@ -5,18 +5,18 @@ import torch
 
 from rorqual.errors import ConfigError
 from rorqual.runner import memory
-from rorqual.sizes import in_units
-from tests.support.checkpoints import drafting
-from tests.support.driving import DEVICE, Driver, generate, random_prompt, start
+from rorqual.sizes import format_bytes
+from tests.support.checkpoints import speculative_options
+from tests.support.driving import DEVICE, EngineDriver, generate, random_prompt, start_engine
 
 
 def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(family):
-    layout = start(family).settings.layout
-    size = layout.pages_for(500) * layout.page_bytes
+    layout = start_engine(family).resolved_config.layout
+    size = layout.num_pages_for(500) * layout.page_bytes
     with pytest.raises(ConfigError, match=r"too little memory.*max_model_len=\d+ would fit") as refusal:
-        start(family, kv_cache_memory_bytes=size, max_model_len=2048)
+        start_engine(family, kv_cache_memory_bytes=size, max_model_len=2048)
     fits = int(re.search(r"max_model_len=(\d+)", str(refusal.value))[1])
-    core = start(family, kv_cache_memory_bytes=size, max_model_len=None)
+    core = start_engine(family, kv_cache_memory_bytes=size, max_model_len=None)
     assert core.limits.max_model_len == fits
     assert len(generate(core, [random_prompt(fits - 3)], 3)[0].tokens) == 3
 
@@ -24,7 +24,7 @@ def test_a_small_cache_shortens_the_default_context_but_not_a_chosen_one(family)
 def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, released):
     (tmp_path / "config.json").write_bytes((released / "v4-pro" / "config.json").read_bytes())
     with pytest.raises(ConfigError, match=r"too little memory on cpu: the engine needs 79\d\.\d\d GiB for weights"):
-        start(tmp_path, load_format="dummy", device="cpu")
+        start_engine(tmp_path, load_format="dummy", device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_weights_that_cannot_fit_are_refused_before_loading(tmp_path, released):
 )
 def test_options_that_do_not_suit_the_model(deepseek, options, message):
     with pytest.raises(ConfigError, match=message):
-        start(deepseek, **options)
+        start_engine(deepseek, **options)
 
 
 @pytest.mark.gpu
@@ -51,11 +51,11 @@ def test_pages_beyond_4_gib(request, model):
     """Failure kind 10: the same bits as in a small pool, and no other page touched."""
 
     def serve(size):
-        core = start(request.getfixturevalue(model), kv_cache_memory_bytes=size)
-        pages, prompt = core.runner.step.arena.pages.fill_(255), random_prompt(300)
+        core = start_engine(request.getfixturevalue(model), kv_cache_memory_bytes=size)
+        pages, prompt = core.runner.step.kv_cache.pages.fill_(255), random_prompt(300)
         runs = generate(core, [prompt], 6) + generate(core, [prompt + random_prompt(130, 1)], 6)
-        used = len(pages) - core.scheduler.allocator.pool._untouched
-        assert runs[1].cached and pages[:-used].min() == 255
+        used = len(pages) - core.scheduler.kv_cache_manager.pool._num_untouched_pages
+        assert runs[1].num_cached_tokens and pages[:-used].min() == 255
         return torch.stack([run.logprobs for run in runs]), pages[-used:].clone(), pages[:-used].nbytes
 
     small, large = serve(64 << 20), serve(4300 << 20)
@@ -67,8 +67,8 @@ def test_the_size_of_the_workspace_changes_no_bit(request, model):
     """Failure kind 11: slabs of scores may cut through tiles and chunks."""
 
     def serve(floats):
-        core = start(request.getfixturevalue(model), enforce_eager=True)
-        core.runner.step.arena.workspace = core.runner.step.arena.workspace[:floats].fill_(torch.nan)
+        core = start_engine(request.getfixturevalue(model), enforce_eager=True)
+        core.runner.step.kv_cache.workspace = core.runner.step.kv_cache.workspace[:floats].fill_(torch.nan)
         runs = generate(core, [random_prompt(length, length) for length in (70, 230, 3)], 2, score_prompt=True)
         return torch.cat([run.logprobs for run in runs])
 
@@ -79,7 +79,7 @@ def test_the_size_of_the_workspace_changes_no_bit(request, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("speculation", [{}, drafting("dspark", 5)], ids=["plain", "dspark"])
+@pytest.mark.parametrize("speculation", [{}, speculative_options("dspark", 5)], ids=["plain", "dspark"])
 def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, released, monkeypatch, speculation):
     """Failure kind 11: default limits, and a prompt that fills the context while all other sequences decode."""
     import triton
@@ -93,7 +93,7 @@ def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, r
     before = torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()
     options |= {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.45} | speculation
-    driver, compiled = Driver(start(tmp_path, load_format="dummy", hf_overrides=overrides, **options)), []
+    driver, compiled = EngineDriver(start_engine(tmp_path, load_format="dummy", hf_overrides=overrides, **options)), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
     heavy = {"logprobs": 20, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1}
     runs = [driver.add(random_prompt(1 + seed % 37, seed), 170, **heavy) for seed in range(254)]
@@ -103,13 +103,13 @@ def test_the_heaviest_steps_stay_within_the_plan_and_compile_nothing(tmp_path, r
         runs.append(driver.add(random_prompt(length, length), 2, **heavy))
         while runs[-1].finish_reason is None:
             driver.step()
-        peaks[length + 2] = in_units(torch.cuda.max_memory_allocated() - idle)
+        peaks[length + 2] = format_bytes(torch.cuda.max_memory_allocated() - idle)
     driver.finish()
     assert max(peaks) == 1 << 20
     for length in (*range(1, 70), 100, 129, 255, 300, 513, 1000, 2049, 5000):
         runs += generate(driver.core, [random_prompt(length, length)], 2, **heavy)
     peak = torch.cuda.max_memory_reserved() - before
-    print(f"peak {in_units(peak)} of {in_units(budget)}; scratch of a step, by context: {peaks}")
+    print(f"peak {format_bytes(peak)} of {format_bytes(budget)}; scratch of a step, by context: {peaks}")
     assert all(run.finish_reason == "length" for run in runs) and not compiled
     assert peak <= budget - memory._DRIVER_BYTES
     driver.core.close()

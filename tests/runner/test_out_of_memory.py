@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from rorqual.config import EngineConfig
-from rorqual.device.host_memory import room_in_ulimits
-from rorqual.device.pinned import pinned_bytes
+from rorqual.device.host_memory import available_ulimit_bytes
+from rorqual.device.pinned import allocate_pinned
 from rorqual.engine.capacity import plan_capacity
-from rorqual.errors import CheckpointError, ConfigError, OutOfMemoryError, allocating, describe
-from rorqual.scheduler.messages import NewSequence, Sampling
-from tests.support.driving import DEVICE, start
+from rorqual.errors import CheckpointError, ConfigError, OutOfMemoryError, describe_error, explain_oom
+from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
+from tests.support.driving import DEVICE, start_engine
 
 TOO_MUCH = 1 << 60
 GIB = 1 << 30
@@ -71,11 +71,15 @@ def ulimit(flag, room):
     ],
 )
 def test_every_allocators_failure_is_put_into_words(fail, memory):
-    with pytest.raises(OutOfMemoryError) as caught, allocating("everything", "no"), allocating("a table", "lower rows"):
+    with (
+        pytest.raises(OutOfMemoryError) as caught,
+        explain_oom("everything", "no"),
+        explain_oom("a table", "lower rows"),
+    ):
         fail()
     assert str(caught.value).startswith(f"out of {memory} memory")
     assert " while allocating a table: lower rows" in str(caught.value)
-    assert "lower kv_cache_memory_bytes" in describe(caught.value.__cause__)
+    assert "lower kv_cache_memory_bytes" in describe_error(caught.value.__cause__)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +92,7 @@ def test_every_allocators_failure_is_put_into_words(fail, memory):
     ],
 )
 def test_other_failures_pass_through(error):
-    with pytest.raises(type(error)) as caught, allocating("a table", "lower rows"):
+    with pytest.raises(type(error)) as caught, explain_oom("a table", "lower rows"):
         raise error
     assert caught.value is error
 
@@ -98,7 +102,7 @@ def test_an_import_that_fails_blames_no_setting(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(MemoryError) as caught:
         __import__("huge_library")
-    assert "while importing libraries, which no setting shrinks" in describe(caught.value)
+    assert "while importing libraries, which no setting shrinks" in describe_error(caught.value)
 
 
 @on_cpu_only
@@ -107,35 +111,35 @@ def test_any_failed_import_under_a_ulimit_mentions_it(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(SystemError) as caught:
         __import__("odd_library")
-    assert describe(caught.value) == "SystemError: error return without exception set"
+    assert describe_error(caught.value) == "SystemError: error return without exception set"
     with ulimit("-d", GIB):
-        assert "raise `ulimit -d`" in describe(caught.value)
+        assert "raise `ulimit -d`" in describe_error(caught.value)
 
 
 @pytest.mark.parametrize(
     ("allocator", "message"),
     [
-        ("rorqual.checkpoint.shards.Shards.read", r"the weights, which take \S+ \w+: .*dtype='bfloat16'"),
-        ("rorqual.runner.model_runner.Rows", "the sampler's tables: lower max_num_seqs"),
+        ("rorqual.checkpoint.reader.CheckpointReader.read", r"the weights, which take \S+ \w+: .*dtype='bfloat16'"),
+        ("rorqual.runner.model_runner.SequenceStates", "the sampler's tables: lower max_num_seqs"),
     ],
 )
 def test_start_up_names_the_part(llama, monkeypatch, allocator, message):
     monkeypatch.setattr(allocator, exhaust)
     with pytest.raises(OutOfMemoryError, match=message):
-        start(llama, device="cpu")
+        start_engine(llama, device="cpu")
 
 
 def test_a_cache_that_the_kernel_refuses_after_all(llama, monkeypatch):
-    monkeypatch.setattr("rorqual.runner.memory.free_host_bytes", lambda: TOO_MUCH)
+    monkeypatch.setattr("rorqual.runner.memory.available_host_bytes", lambda: TOO_MUCH)
     with ulimit("-d", GIB), monkeypatch.context() as patch:
-        patch.setattr("rorqual.runner.memory.room_in_ulimits", lambda _: TOO_MUCH)
+        patch.setattr("rorqual.runner.memory.available_ulimit_bytes", lambda _: TOO_MUCH)
         with pytest.raises(OutOfMemoryError, match=r"KV cache of 2\.00 GiB: lower kv_cache_memory_bytes.*ulimit -d"):
-            start(llama, device="cpu", kv_cache_memory_bytes="2G")
+            start_engine(llama, device="cpu", kv_cache_memory_bytes="2G")
 
 
 def test_pinned_experts():
     with pytest.raises(OutOfMemoryError, match=r"pinned memory for experts: .*expert_cache_bytes"):
-        pinned_bytes(TOO_MUCH, torch.device("cpu"))
+        allocate_pinned(TOO_MUCH, torch.device("cpu"))
 
 
 @on_cpu_only
@@ -146,9 +150,9 @@ def test_the_default_cache_fits_under_a_ulimit_as_planned(llama, flag):
     assert plan_capacity(config, None).kv_cache_bytes > GIB
     with ulimit(flag, GIB):
         planned = plan_capacity(config, None)
-        pages = start(llama, **options).runner.step.arena.pages
+        pages = start_engine(llama, **options).runner.step.kv_cache.pages
         with pytest.raises(ConfigError, match=f"shrinks with kv_cache_memory_bytes.*`ulimit {flag}`"):
-            start(llama, kv_cache_memory_bytes="2G")
+            start_engine(llama, kv_cache_memory_bytes="2G")
     assert planned.missing is None
     assert pages.nbytes < GIB // 2
     assert abs(pages.nbytes - planned.kv_cache_bytes) < 16 << 20
@@ -158,21 +162,21 @@ def test_the_default_cache_fits_under_a_ulimit_as_planned(llama, flag):
 @pytest.mark.parametrize(("flag", "room"), [("-d", 8 * GIB), ("-v", 5 * GIB)])
 def test_only_the_address_space_counts_mapped_files(flag, room):
     with ulimit(flag, 8 * GIB):
-        room_in_ulimits(0)  # This may start threads, which take some of the room.
+        available_ulimit_bytes(0)  # This may start threads, which take some of the room.
     with ulimit(flag, 8 * GIB):
-        assert abs(room_in_ulimits(3 * GIB) - room) < 16 << 20
+        assert abs(available_ulimit_bytes(3 * GIB) - room) < 16 << 20
 
 
 @pytest.mark.parametrize(
     ("allocator", "message"),
     [
         ("rorqual.runner.step.Step.forward", "a step's activations: lower max_num_batched_tokens"),
-        ("rorqual.runner.model_runner.score", "logprobs: .*max_logprobs"),
+        ("rorqual.runner.model_runner.compute_logprobs", "logprobs: .*max_logprobs"),
     ],
 )
 def test_a_step_names_the_part(llama, monkeypatch, allocator, message):
-    core = start(llama, device="cpu")
+    core = start_engine(llama, device="cpu")
     monkeypatch.setattr(allocator, exhaust)
-    core.add(NewSequence(0, [1, 2, 3], Sampling(max_tokens=1, logprobs=1)))
+    core.add_sequence(NewSequence(0, [1, 2, 3], EngineSamplingParams(max_tokens=1, logprobs=1)))
     with pytest.raises(OutOfMemoryError, match=message):
         core.step()

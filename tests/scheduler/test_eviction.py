@@ -28,7 +28,7 @@ def flood(engine, count, prefix=(), length=40, reply=2):
 def pages_for(engine, texts, snapshots):
     """Returns the pages that hold these texts, each with so many snapshots."""
     layout = engine.layout
-    return sum(layout.pages_for(len(text)) + (snapshots - 1) * layout.state_pages for text in texts)
+    return sum(layout.num_pages_for(len(text)) + (snapshots - 1) * layout.num_ring_pages for text in texts)
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_a_burst_of_small_requests_whose_rings_would_fill_the_cache_spares_a_doc
     for _ in range(100):
         engine.add(engine.text(length), 10)
     engine.step()
-    assert engine.scheduler.load().used_pages > engine.pages / 2
+    assert engine.scheduler.make_stats().used_pages > engine.pages / 2
     engine.drain()
     assert engine.holds(document)
 
@@ -117,7 +117,7 @@ def test_a_cache_with_room_for_each_document_and_one_snapshot_keeps_them_all(dry
     engine, rng = dry_engine(model), random.Random(seed)
     lengths = [1000, 3000, 2 * SNAPSHOT_INTERVAL + 32, *(rng.randint(5000, 60_000) for _ in range(5))]
     documents = [[-1 - index] * length for index, length in enumerate(rng.sample(lengths, len(lengths)))]
-    running = engine.layout.pages_for(1) + 1
+    running = engine.layout.num_pages_for(1) + 1
     engine = dry_engine(model, pages=pages_for(engine, documents, snapshots=1) + running)
     for document in documents:
         engine.ask(document, 40)
@@ -129,7 +129,7 @@ def test_a_cache_with_room_for_each_document_and_one_snapshot_keeps_them_all(dry
 def test_documents_keep_their_snapshots_while_their_replies_run(dry_engine, model):
     engine = dry_engine(model)
     documents = [[-1 - index] * 40_020 for index in range(12)]
-    running = 7 * engine.layout.state_pages  # The rings of as many as run at once.
+    running = 7 * engine.layout.num_ring_pages  # The rings of as many as run at once.
     engine = dry_engine(model, pages=pages_for(engine, documents[:9], snapshots=1) + running)
     for document in documents:
         engine.add(document, 25)
@@ -154,7 +154,7 @@ def test_recomputed_pages_are_not_kept_twice(dry_engine, model):
     document = engine.text(SNAPSHOT_INTERVAL - 100)
     engine.ask(document + engine.text(100))
     assert engine.ask(document + engine.text(100)) == 0
-    entries = set(engine.scheduler.allocator.pool.entry_of.values())
+    entries = set(engine.scheduler.kv_cache_manager.pool.entry_by_page.values())
     cached_pages = sum(len(entry.token_pages) for entry in entries)
     assert cached_pages <= SNAPSHOT_INTERVAL // engine.layout.block_size + 2
 
@@ -198,7 +198,7 @@ def test_most_conversations_stay_whole_when_not_all_fit(dry_engine, model, fitti
     engine = dry_engine(model)
     conversations = [[-1 - index] * 16_000 for index in range(12)]
     size = pages_for(engine, [[0] * 17_000], snapshots=1)
-    engine = dry_engine(model, pages=fitting * size + engine.layout.state_pages)
+    engine = dry_engine(model, pages=fitting * size + engine.layout.num_ring_pages)
     for round in range(4):
         shares = agent_round(engine, conversations, reply=2, growth=200)
         assert round < 2 or sum(share >= 0.98 for share in shares) >= whole

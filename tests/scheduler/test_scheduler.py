@@ -29,10 +29,10 @@ class Traffic(RuleBasedStateMachine):
 
     @initialize(spare_pages=st.sampled_from([0, 0, 1, 2, 5, 12, 40, 200]), options=st.fixed_dictionaries(OPTIONS))
     def start(self, spare_pages, options):
-        self.simulation = Simulation(Simulation(**options).layout.pages_for(LONGEST) + spare_pages, **options)
+        self.simulation = Simulation(Simulation(**options).layout.num_pages_for(LONGEST) + spare_pages, **options)
         self.texts, self.expected, self.aborted = [[]], {}, set()
         self.patches = pytest.MonkeyPatch()
-        self.patches.setattr("rorqual.scheduler.admission.OVERTAKING_STEPS", 2)  # These runs are short.
+        self.patches.setattr("rorqual.scheduler.admission.MAX_OVERTAKING_STEPS", 2)  # These runs are short.
 
     @rule(
         like=st.integers(0, 7),
@@ -68,23 +68,25 @@ class Traffic(RuleBasedStateMachine):
     @rule(preempt=st.booleans())
     def reset_prefix_cache(self, preempt):
         scheduler = self.simulation.scheduler
-        expected, cached = preempt or not scheduler.running, dict(scheduler.allocator.pool.token_pages)
+        expected, cached = preempt or not scheduler.running, dict(scheduler.kv_cache_manager.pool.pages_by_hash)
         assert scheduler.reset_prefix_cache(preempt) == expected
-        assert scheduler.allocator.pool.token_pages == ({} if expected else cached)
+        assert scheduler.kv_cache_manager.pool.pages_by_hash == ({} if expected else cached)
 
     @invariant()
     def pages_are_accounted_for(self):
         scheduler = self.simulation.scheduler
-        pool = scheduler.allocator.pool
-        assert pool.holders == Counter(page for sequence in scheduler.running for page in sequence.pages)
-        evictable = pool.entry_of.keys() - pool.holders.keys()
-        everywhere = [*pool.holders, *evictable, *pool._freed, *range(pool._untouched)]
-        assert sorted(everywhere) == list(range(pool.size))
-        entries = set(pool.entry_of.values())
-        assert entries == pool.queue._tickets.keys()
-        assert pool.entry_of == {page: entry for entry in entries for page in [*entry.ring_pages, *entry.token_pages]}
-        assert not any(page in pool.holders for entry in entries for page in entry.ring_pages)
-        followers = {each.id: each.leader.followers[each.awaited_length] for each in scheduler.waiting if each.leader}
+        pool = scheduler.kv_cache_manager.pool
+        assert pool.ref_counts == Counter(page for sequence in scheduler.running for page in sequence.page_table)
+        evictable = pool.entry_by_page.keys() - pool.ref_counts.keys()
+        everywhere = [*pool.ref_counts, *evictable, *pool._free_pages, *range(pool._num_untouched_pages)]
+        assert sorted(everywhere) == list(range(pool.num_pages))
+        entries = set(pool.entry_by_page.values())
+        assert entries == pool.eviction_queue._tickets.keys()
+        assert pool.entry_by_page == {
+            page: entry for entry in entries for page in [*entry.ring_pages, *entry.token_pages]
+        }
+        assert not any(page in pool.ref_counts for entry in entries for page in entry.ring_pages)
+        followers = {each.seq_id: each.leader.followers[each.awaited_len] for each in scheduler.waiting if each.leader}
         assert all(scheduler.sequences[id] in group for id, group in followers.items())
         assert len(followers) == sum(len(group) for each in scheduler.running for group in each.followers.values())
 
@@ -97,8 +99,12 @@ class Traffic(RuleBasedStateMachine):
             self.patches.undo()
         for number, output in self.simulation.outputs.items():
             assert output == self.expected[number][: len(output) if number in self.aborted else None]
-        pool = self.simulation.scheduler.allocator.pool
-        assert sorted(pool.take(pool.size)) == list(range(pool.size)) and not pool.token_pages and not pool.snapshots
+        pool = self.simulation.scheduler.kv_cache_manager.pool
+        assert (
+            sorted(pool.allocate(pool.num_pages)) == list(range(pool.num_pages))
+            and not pool.pages_by_hash
+            and not pool.snapshots_by_hash
+        )
 
 
 TestTraffic = Traffic.TestCase

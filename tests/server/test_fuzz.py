@@ -10,7 +10,7 @@ from schemathesis import GenerationMode
 
 from tests.support.checkpoints import write_deepseek_chat
 from tests.support.driving import EXHAUSTIVE
-from tests.support.servers import assert_consistent, serving, write_chat_model
+from tests.support.servers import assert_metrics_consistent, run_server, write_chat_model
 
 EXAMPLES = 200 if EXHAUSTIVE else 10  # for each route, in each mode
 SEED = int(os.environ.get("RORQUAL_FUZZ_SEED", 0))
@@ -34,7 +34,7 @@ def server(request, tmp_path_factory):
     model = (
         write_chat_model(folder) if request.param == "llama" else write_deepseek_chat(folder, request.param, **small)
     )
-    with serving(model, "--max-model-len", 2048, "--kv-cache-memory-bytes", "64M") as server:
+    with run_server(model, "--max-model-len", 2048, "--kv-cache-memory-bytes", "64M") as server:
         yield server
 
 
@@ -66,4 +66,4 @@ def test_no_request_fails_the_server(server, mode):
     print(dict(statuses))
     assert statuses[200] and statuses[400]
     server.idle()
-    assert_consistent(server.metrics())
+    assert_metrics_consistent(server.metrics())

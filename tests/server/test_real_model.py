@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rorqual.config import DEFAULT_MODEL
-from tests.support.servers import serving
+from tests.support.servers import run_server
 
 NEW_TOKENS = 20
 QUESTIONS = ["What is the capital of France?", "Translate into Chinese, with an emoji: 你好, café 🐋"]
@@ -38,7 +38,7 @@ def expected(smollm2):
 @pytest.fixture(scope="module")
 def client(smollm2):
     options = ["--dtype", "float32", "--max-num-batched-tokens", 48, "--kv-cache-memory-bytes", "512M"]
-    with serving(*options, "--no-enable-prefix-caching") as server:
+    with run_server(*options, "--no-enable-prefix-caching") as server:
         yield server.openai
 
 

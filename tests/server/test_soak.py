@@ -10,9 +10,9 @@ import aiohttp
 import psutil
 import pytest
 
-from tests.support.checkpoints import drafting, write_deepseek_chat
+from tests.support.checkpoints import speculative_options, write_deepseek_chat
 from tests.support.driving import EXHAUSTIVE
-from tests.support.servers import assert_consistent, eventually, serving, write_chat_model
+from tests.support.servers import assert_metrics_consistent, run_server, wait_until, write_chat_model
 
 CLIENTS, ROUNDS, TURNS = 200, 5, 2
 SALTS = [letter * 16_000 for letter in "abc"]  # long, so that a request which is never freed shows in the memory
@@ -129,18 +129,18 @@ async def one_round(url, number, tally):
 def test_soak(tmp_path, family):
     flags = ["--max-model-len", 2048, "--max-body-bytes", "64K", "--max-num-seqs", 128]
     if family == "llama":
-        speculation = json.dumps(drafting("ngram", 2)["speculative_config"])
+        speculation = json.dumps(speculative_options("ngram", 2)["speculative_config"])
         flags += [write_chat_model(tmp_path), "--kv-cache-memory-bytes", "1200K", "--speculative-config", speculation]
     else:
         small, cache = ({"num_hidden_layers": 2, "compress_ratios": [0, 4]}, "600K") if family == "v4" else ({}, "3M")
         flags += [write_deepseek_chat(tmp_path, family, **small), "--kv-cache-memory-bytes", cache]
         flags += ["--block-size", 16]  # so that short replies outgrow their pages
-    with serving(*flags) as server:
-        processes, tally, memory = [psutil.Process(server.process.pid), server.worker], Counter(), []
+    with run_server(*flags) as server:
+        processes, tally, memory = [psutil.Process(server.process.pid), server.engine_core], Counter(), []
         for number in range(ROUNDS):
             asyncio.run(one_round(str(server.http.base_url), number, tally))
             server.idle()
-            assert_consistent(counts := server.metrics())
+            assert_metrics_consistent(counts := server.metrics())
             ended = {reason: counts["request_success_total", reason] for reason in ("stop", "length", "abort", "error")}
             assert tally["surely_left"] <= sum(ended.values()) - tally["sequences"] <= tally["left"]
             assert ended["abort"] <= tally["left"] and ended["error"] == 0
@@ -150,12 +150,12 @@ def test_soak(tmp_path, family):
             assert sum(failures) == tally["refused"]
             memory.append([process.memory_info().rss for process in processes])
 
-        print(dict(tally), ended, server.load(), [[size >> 20 for size in sizes] for sizes in memory])
+        print(dict(tally), ended, server.health(), [[size >> 20 for size in sizes] for sizes in memory])
         assert tally["requests"] == 2000 and ended["abort"] and ended["stop"] and ended["length"]
         assert counts["num_preemptions_total"] and counts["prefix_cache_hits_total"]
         for sizes in zip(*memory, strict=True):
             assert sizes[-1] - max(sizes[:2]) < MOST_GROWTH, memory
 
-        eventually(lambda: re.search(r"Prefill [\d.]+ tokens/s, output", server.log.read_text()))
+        wait_until(lambda: re.search(r"Prefill [\d.]+ tokens/s, output", server.log.read_text()))
         server.process.terminate()
         assert server.process.wait() == 0 and "Requests in flight: 0," in server.log.read_text()

@@ -3,7 +3,7 @@
 import tracemalloc
 
 
-def peak_bytes(work):
+def measure_peak_bytes(work):
     """The most memory that `work` had allocated at one time. A step that copies all the text so far shows here."""
     tracemalloc.start()
     try:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
-from rorqual.checkpoint.manifest import TYPES
+from rorqual.checkpoint.manifest import TORCH_DTYPES
 from rorqual.checkpoint.random import random_tensor
 from rorqual.models.config_file import read_architecture
 from tests.support.tokenizers import VOCAB_SIZE, write_deepseek_tokenizer
@@ -117,7 +117,7 @@ QUANTIZED_V41 |= {"q_lora_rank": 160, "moe_intermediate_size": 96}
 THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
 THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
 
-FOLDED_TOKENS = 281  # what Engram makes of the tiny tokenizer of V4.1
+ENGRAM_COMPRESSED_VOCAB_SIZE = 281  # what Engram makes of the tiny tokenizer of V4.1
 
 
 MTP = {"num_nextn_predict_layers": 1}
@@ -127,12 +127,12 @@ DSPARK_V41 = DSPARK | {"dspark_target_layer_ids": [3, 4], "num_nextn_predict_lay
 DSPARK_V41 |= {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 1}
 
 
-def drafting(method, drafts, **more):
+def speculative_options(method, drafts, **more):
     return {"speculative_config": {"method": method, "num_speculative_tokens": drafts, **more}}
 
 
 def meta_tensor(spec):
-    return torch.empty(spec.shape, dtype=TYPES[spec.dtype], device="meta")
+    return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
 
 
 def write_config(folder, config):
@@ -144,7 +144,11 @@ def write_config(folder, config):
 
 def write_checkpoint(folder, config):
     folder = write_config(folder, config)
-    specs = {name: spec for name, spec in read_architecture(config).manifest({}, drafter=True).items() if spec.loaded}
+    specs = {
+        name: spec
+        for name, spec in read_architecture(config).build_manifest({}, with_drafter=True).items()
+        if spec.is_loaded
+    }
     tensors = {name: random_tensor(name, spec, 0, torch.device("cpu")) for name, spec in specs.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if "engram_layer_ids" in config:
@@ -153,7 +157,7 @@ def write_checkpoint(folder, config):
     return folder
 
 
-def rewrite(folder, change):
+def rewrite_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
@@ -170,6 +174,6 @@ def write_deepseek(folder, **overrides):
 
 def write_deepseek_chat(folder, version="v4", **overrides):
     """A tiny "v4" or "v4.1" that can chat: its tokenizer has DeepSeek's markers."""
-    v41 = V41 | {"engram_compressed_vocab_size": FOLDED_TOKENS}
+    v41 = V41 | {"engram_compressed_vocab_size": ENGRAM_COMPRESSED_VOCAB_SIZE}
     config = (v41 if version == "v4.1" else DEEPSEEK) | {"vocab_size": VOCAB_SIZE} | overrides
     return write_deepseek_tokenizer(write_checkpoint(folder, config), version)

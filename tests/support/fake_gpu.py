@@ -10,7 +10,7 @@ from rorqual.runner import resolved_config as settings
 GIB = 1 << 30
 
 
-def fake_gpus(monkeypatch, *gpus, host=1024 * GIB):
+def fake_gpus(monkeypatch, *gpus, host_bytes=1024 * GIB):
     """Each GPU is a result of `gpu`, and `host` is the host's available memory."""
 
     def at(device):
@@ -27,11 +27,15 @@ def fake_gpus(monkeypatch, *gpus, host=1024 * GIB):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
-    monkeypatch.setattr(memory, "free_host_bytes", lambda: host)
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: host_bytes)
     monkeypatch.setattr(settings, "check_toolchain", lambda: None)
 
 
-def gpu(name="H100", capability=(9, 0), total=80 * GIB, free=None, integrated=False):
+def make_gpu(name="H100", capability=(9, 0), total_bytes=80 * GIB, free_bytes=None, integrated=False):
     return SimpleNamespace(
-        name=name, capability=capability, total=total, free=free or total, is_integrated=int(integrated)
+        name=name,
+        capability=capability,
+        total=total_bytes,
+        free=free_bytes or total_bytes,
+        is_integrated=int(integrated),
     )

@@ -42,7 +42,7 @@ def _hasten():
 
 
 @cache
-def mend_interpreter():
+def patch_interpreter():
     original_dot, original_patch = interpreter.InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
 
     def create_dot(builder, a, b, *rest):

@@ -16,18 +16,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rorqual.checkpoint.routed import cacheable_layers
-from rorqual.checkpoint.weights import Weights
+from rorqual.checkpoint.routed_experts import find_cacheable_layers
+from rorqual.checkpoint.weights import WeightLoader
 from rorqual.config import EngineConfig
-from rorqual.kv_cache.cache import Arena
-from rorqual.models.loader import Loader
+from rorqual.kv_cache.cache import KVCache
+from rorqual.models.loader import ModelLoader
 from rorqual.offload.experts.cache import ExpertCache
-from rorqual.offload.experts.slots import share_slots
+from rorqual.offload.experts.slots import allocate_expert_slots
 from rorqual.ops.common.launch import compile_only
 from rorqual.parallel.mesh import Mesh
-from rorqual.runner.memory import workspace_floats
-from rorqual.runner.model_runner import Runner
-from rorqual.runner.resolved_config import settle
+from rorqual.runner.memory import count_workspace_floats
+from rorqual.runner.model_runner import ModelRunner
+from rorqual.runner.resolved_config import resolve_config
 from tests.support.checkpoints import meta_tensor
 
 META = torch.device("meta")
@@ -68,23 +68,23 @@ def resources(kernel):
 
 def meta_runner(**options):
     config = EngineConfig(load_format="dummy", device="cpu", **options)
-    loader = Loader(config, Path(config.model))
+    loader = ModelLoader(config, Path(config.model))
     architecture, specs = loader.architecture, loader.manifest
-    settings = replace(settle(config, architecture, loader.stored_dtype, torch.device("cpu")), device=META)
-    layers, size = cacheable_layers(specs, settings.dtype.itemsize), config.expert_cache_bytes
-    experts = size and ExpertCache(share_slots(layers, size), META)
-    weights = Weights(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype, expert_cache=experts)
-    model = architecture.build(weights, settings.layout)
+    settings = replace(resolve_config(config, architecture, loader.checkpoint_dtype, torch.device("cpu")), device=META)
+    layers, size = find_cacheable_layers(specs, settings.dtype.itemsize), config.expert_cache_bytes
+    experts = size and ExpertCache(allocate_expert_slots(layers, size), META)
+    weights = WeightLoader(specs, lambda name: meta_tensor(specs[name]), META, settings.dtype, expert_cache=experts)
+    model = architecture.build_model(weights, settings.layout)
     drafter = loader.build_drafter(model, weights, settings.layout)
-    workspace = workspace_floats(settings, settings.max_length)
-    arena = Arena(settings.layout, 64, settings.max_sequences + 1, settings.max_length, workspace, META)
-    return Runner(model, drafter, arena, architecture.vocab_size, settings, Mesh())
+    workspace = count_workspace_floats(settings, settings.max_model_len)
+    arena = KVCache(settings.layout, 64, settings.max_num_seqs + 1, settings.max_model_len, workspace, META)
+    return ModelRunner(model, drafter, arena, architecture.vocab_size, settings, Mesh())
 
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGPU(int(sys.argv[1])))
     with compile_only() as kernels:
         for options in json.loads(sys.argv[2]):
-            meta_runner(**options).rehearse()
+            meta_runner(**options).warm_up()
     for kernel in kernels:
         print(json.dumps(resources(kernel)))

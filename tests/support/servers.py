@@ -20,18 +20,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.checkpoints import write_llama
 from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, write_tokenizer
 
-MODES = "full", "piecewise", "eager"
-CONTEXT = 140_000
-COMMAND = [sys.executable, "-m", "rorqual", "serve", "--port", "0", "--device", "cpu"]
+GRAPH_MODES = "full", "piecewise", "eager"
+MAX_MODEL_LEN = 140_000
+SERVE_COMMAND = [sys.executable, "-m", "rorqual", "serve", "--port", "0", "--device", "cpu"]
 
 
 def write_chat_model(folder):
     """A tiny random Llama with a tokenizer and a chat template."""
-    settings = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "max_position_embeddings": CONTEXT}
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "max_position_embeddings": MAX_MODEL_LEN,
+    }
     return write_tokenizer(write_llama(folder, **settings))
 
 
-def eventually(condition):
+def wait_until(condition):
     """Waits for a true value. The deadline only keeps a failure from hanging."""
     deadline = time.monotonic() + 120
     while not (value := condition()):
@@ -40,21 +45,21 @@ def eventually(condition):
     return value
 
 
-def has_ended(process):
+def has_exited(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
 
-def events(response):
+def parse_events(response):
     """A stream's JSON events, which must be followed by [DONE]."""
     *payloads, last = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
     assert last == "[DONE]"
     return [json.loads(payload) for payload in payloads]
 
 
-def samples(text):
+def parse_metrics(text):
     """Metrics by name, or by name and the values of their own labels. Subtract two readings to see what moved."""
     found = Counter()
     for family in text_string_to_metric_families(text):
@@ -65,7 +70,7 @@ def samples(text):
     return found
 
 
-def assert_consistent(counts):
+def assert_metrics_consistent(counts):
     """What the metrics of an idle server must show, whatever it has served."""
     ended = sum(counts["request_success_total", reason] for reason in ("stop", "length", "abort", "error"))
     for name in "e2e_request_latency_seconds", "request_queue_time_seconds", "request_generation_tokens":
@@ -74,12 +79,12 @@ def assert_consistent(counts):
     assert counts["request_prompt_tokens_sum"] == counts["prompt_tokens_total"]
     computed = counts["prompt_tokens_total"] - counts["prefix_cache_hits_total"]
     assert counts["request_prefill_kv_computed_tokens_sum"] == computed
-    assert counts["iteration_tokens_total_count"] == sum(counts["steps_total", mode] for mode in MODES)
+    assert counts["iteration_tokens_total_count"] == sum(counts["steps_total", mode] for mode in GRAPH_MODES)
     assert counts["num_requests_running"] == counts["num_requests_waiting"] == counts["kv_cache_usage_perc"] == 0
 
 
 @dataclass
-class Server:
+class ServerProcess:
     process: subprocess.Popen
     log: Path
     http: httpx.Client
@@ -92,19 +97,19 @@ class Server:
         return openai.OpenAI(base_url=f"{self.http.base_url}/v1", api_key=self.key, max_retries=0)
 
     @property
-    def worker(self):
+    def engine_core(self):
         [child] = [c for c in psutil.Process(self.process.pid).children() if "engine.core_main" in str(c.cmdline())]
         return child
 
-    def load(self):
+    def health(self):
         return self.http.get("/health").json()
 
     def idle(self):
         """Waits until nothing runs, waits or holds a page."""
-        eventually(lambda: not any(map(self.load().get, ("running", "waiting", "used_pages"))))
+        wait_until(lambda: not any(map(self.health().get, ("running", "waiting", "used_pages"))))
 
     def metrics(self):
-        return samples(self.http.get("/metrics", headers={"authorization": ""}).raise_for_status().text)
+        return parse_metrics(self.http.get("/metrics", headers={"authorization": ""}).raise_for_status().text)
 
     def open(self, route, **body):
         """Sends a request, and reads nothing."""
@@ -120,20 +125,20 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, key="none", env=None):
+def run_server(*arguments, key="none", env=None):
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name)
-        process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=output, stderr=output, env=env)
+        process = subprocess.Popen([*SERVE_COMMAND, *map(str, arguments)], stdout=output, stderr=output, env=env)
 
         def address():
             assert process.poll() is None, log.read_text()
             return re.search(r"Ready on (\S+)\n", log.read_text())
 
         try:
-            url = eventually(address)[1]
+            url = wait_until(address)[1]
             headers = {"authorization": f"Bearer {key}"}
             with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
-                yield Server(process, log, http, key)
+                yield ServerProcess(process, log, http, key)
             assert "Traceback" not in log.read_text(), log.read_text()
         finally:
             process.kill()

@@ -9,9 +9,9 @@ from functools import partial
 
 import torch
 
-from rorqual.kv_cache.region import Format
+from rorqual.kv_cache.region import RecordFormat
 from rorqual.ops.common import dispatch
-from rorqual.ops.common.formats import Fp8
+from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.kv_records import decode_records, read_records, write_records
 
 # Worst row, and mean over rows. Kernel and twin sum in different orders, so a rounding may fall the other way: one
@@ -23,14 +23,14 @@ FP8_TENSOR_CORE_LIMITS = (2e-3, 1e-3)  # Hopper adds FP8 products with about 14 
 
 
 def record_limits(region, dtype):
-    return {Format.PLAIN: LIMITS[dtype], Format.NVFP4: FP4_LIMITS, Format.MXFP4: FP4_LIMITS}.get(
+    return {RecordFormat.PLAIN: LIMITS[dtype], RecordFormat.NVFP4: FP4_LIMITS, RecordFormat.MXFP4: FP4_LIMITS}.get(
         region.format, FP8_LIMITS
     )
 
 
 def assert_rows_close(actual, expected, limits=None):
     assert actual.shape == expected.shape and actual.dtype == expected.dtype
-    actual, expected = (x.float() if isinstance(x, Fp8) else x for x in (actual, expected))
+    actual, expected = (x.float() if isinstance(x, Fp8Activations) else x for x in (actual, expected))
     if expected.numel():
         worst, mean = limits or LIMITS[expected.dtype]
         actual, expected = (x.float().reshape(-1, x.shape[-1]) for x in (actual, expected))
@@ -38,18 +38,18 @@ def assert_rows_close(actual, expected, limits=None):
         assert errors.max() <= worst and errors.mean() <= mean, f"worst row {errors.max()}, mean {errors.mean()}"
 
 
-class Shadow:
+class KernelChecker:
     """Each method takes the kernel, the twin and the operation's arguments, and returns the kernel's result."""
 
     def __init__(self, monkeypatch):
         self.calls = Counter()
-        monkeypatch.setattr(dispatch, "implementation", self._implementation)
+        monkeypatch.setattr(dispatch, "select_implementation", self._implementation)
 
     def _implementation(self, twin, first):
         def run(*args, **kwargs):
             self.calls[twin.__name__] += 1
             try:
-                return getattr(self, twin.__name__, self._pure)(dispatch.launcher(twin), twin, *args, **kwargs)
+                return getattr(self, twin.__name__, self._pure)(dispatch.find_launcher(twin), twin, *args, **kwargs)
             except AssertionError as error:
                 raise AssertionError(f"{twin.__name__} on {list(first.shape)}: {error}") from error
 
@@ -63,7 +63,7 @@ class Shadow:
 
     def _assert_same_records(self, batch, copy, region, tokens, ratio, decode, limits):
         """The records of these tokens are close, and no other byte differs."""
-        place = region, batch.rows[tokens], batch.positions[tokens] // ratio
+        place = region, batch.seq_indices[tokens], batch.positions[tokens] // ratio
         if len(place[1]):
             records = read_records(batch, *place)
             assert_rows_close(decode(records), decode(read_records(copy, *place)), limits)
@@ -73,29 +73,33 @@ class Shadow:
     def round_to_fp8(self, kernel, twin, x, group):
         return self._pure(kernel, twin, x, group, limits=(0, 0))
 
-    def quantize(self, kernel, twin, x, group):
+    def quantize_activations(self, kernel, twin, x, group):
         return self._pure(kernel, twin, x, group, limits=(0, 0) if group == 128 else WIDER_GROUP_LIMITS)
 
-    def unrounded_linear(self, kernel, twin, x, weight):
+    def linear_fp32_out(self, kernel, twin, x, weight):
         return self._pure(twin if x.is_cpu else kernel, twin, x, weight)  # it needs cuBLAS or Gluon
 
     def fp8_linear(self, kernel, twin, x, weight, precise):
         if not precise:
             return self._pure(kernel, twin, x, weight, precise, limits=max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS))
         # The twin's own float32 sums flip enough roundings to use up this limit, so its product is taken in float64.
-        exact = (x if isinstance(x, Fp8) else Fp8.of(x, weight.block)).float().double() @ weight.expand().double().T
+        exact = (
+            x if isinstance(x, Fp8Activations) else Fp8Activations.quantize(x, weight.block_size)
+        ).float().double() @ weight.dequantize().double().T
         return self._pure(kernel, lambda *_: exact.to(x.dtype), x, weight, precise, limits=(LIMITS[x.dtype][0], 1e-4))
 
-    def swiglu(self, kernel, twin, *args, fp8_group=0):
-        return self._pure(kernel, twin, *args, fp8_group=fp8_group, limits=FP8_LIMITS if fp8_group else None)
+    def swiglu(self, kernel, twin, *args, fp8_group_size=0):
+        return self._pure(
+            kernel, twin, *args, fp8_group_size=fp8_group_size, limits=FP8_LIMITS if fp8_group_size else None
+        )
 
-    def window_records(self, kernel, twin, x, norm, turn, window):
+    def encode_window_records(self, kernel, twin, x, norm, turn, window):
         records = [function(x, norm, turn, window) for function in (kernel, twin)]
         latents = (decode_records(part, 2 * turn.shape[1], window, x.dtype) for part in records)
         assert_rows_close(*latents, record_limits(window, x.dtype))
         return records[0]
 
-    def save_recent(self, kernel, twin, records, ring, batch):
+    def write_ring(self, kernel, twin, records, ring, batch):
         copy = replace(batch, pages=batch.pages.clone())
         twin(records, ring, copy)
         kernel(records, ring, batch)
@@ -108,41 +112,42 @@ class Shadow:
         assert torch.equal(pages, expected)
 
     def compress(self, kernel, twin, projected, compressor, turn, batch):
-        region, ratio, dtype = compressor.entries, compressor.ratio, compressor.dtype
+        region, ratio, dtype = compressor.entry_region, compressor.compress_ratio, compressor.dtype
         copy = replace(batch, pages=batch.pages.clone())
         expected, latents = twin(projected, compressor, turn, copy), kernel(projected, compressor, turn, batch)
         assert_rows_close(latents, expected)
         ends = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
-        decode = partial(decode_records, rotary=2 * turn.shape[1], region=region, dtype=dtype)
+        decode = partial(decode_records, rope_dim=2 * turn.shape[1], region=region, dtype=dtype)
         self._assert_same_records(batch, copy, region, ends, ratio, decode, record_limits(region, dtype))
         return latents
 
-    def rotate_and_cache(self, kernel, twin, projected, heads, turn, region, batch):
+    def rope_and_cache(self, kernel, twin, projected, heads, turn, region, batch):
         expected, copy = projected.clone(), replace(batch, pages=batch.pages.clone())
         twin(expected, heads, turn, region, copy)
         kernel(projected, heads, turn, region, batch)
         assert_rows_close(projected, expected)
         self._assert_same_records(batch, copy, region, batch.positions >= 0, 1, lambda r: r.view(expected.dtype), None)
 
-    def prepare_queries(self, kernel, twin, queries, weights, turn, indexer):
+    def prepare_indexer_queries(self, kernel, twin, queries, weights, turn, indexer):
         results = [function(queries, weights, turn, indexer) for function in (kernel, twin)]
         weighted = ((values.float() * scales[..., None]).flatten(1) for values, scales in results)
-        assert_rows_close(*weighted, record_limits(indexer.keys, queries.dtype))
+        assert_rows_close(*weighted, record_limits(indexer.key_region, queries.dtype))
         return results[0]
 
-    def score_entries(self, kernel, twin, scores, queries, weights, counts, pool, indexer, batch, offset):
+    def score_paged(self, kernel, twin, scores, queries, weights, counts, pool, indexer, batch, offset):
         expected = torch.zeros_like(scores)
         twin(expected, queries, weights, counts, pool, indexer, batch, offset)
         kernel(scores, queries, weights, counts, pool, indexer, batch, offset)
         counts = counts[offset:][: len(scores), None]
-        read = (torch.arange(scores.shape[1], device=scores.device) < counts) & (counts > indexer.picks)
-        limits = FP8_TENSOR_CORE_LIMITS if indexer.keys.scale_bytes else None
+        read = (torch.arange(scores.shape[1], device=scores.device) < counts) & (counts > indexer.top_k)
+        limits = FP8_TENSOR_CORE_LIMITS if indexer.key_region.scale_bytes else None
         assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
 
     def gather_keys(self, kernel, twin, queries, run, indexer, batch):
         actual, expected = kernel(queries, run, indexer, batch), twin(queries, run, indexer, batch)
         assert all(
-            torch.equal(a[: run.total].float(), b[: run.total].float()) for a, b in zip(actual, expected, strict=True)
+            torch.equal(a[: run.num_keys].float(), b[: run.num_keys].float())
+            for a, b in zip(actual, expected, strict=True)
         )
         return actual
 
@@ -160,7 +165,7 @@ class Shadow:
         assert torch.equal(blocks, expected_blocks) and torch.equal(best[read], expected[read])
         return best, blocks
 
-    def top_entries(self, kernel, twin, scores, counts, picks):
+    def topk(self, kernel, twin, scores, counts, picks):
         expected = torch.empty_like(picks)
         twin(scores, counts, expected)
         kernel(scores, counts, picks)
@@ -177,20 +182,24 @@ class Shadow:
 
     def group_by_expert(self, kernel, twin, experts, count):
         actual, expected = kernel(experts, count), twin(experts, count)
-        used = int(expected.starts[-1])
-        assert torch.equal(actual.starts, expected.starts) and torch.equal(actual.order[:used], expected.order[:used])
+        used = int(expected.expert_offsets[-1])
+        assert torch.equal(actual.expert_offsets, expected.expert_offsets) and torch.equal(
+            actual.sorted_ids[:used], expected.sorted_ids[:used]
+        )
         return actual
 
-    def expert_linear(self, kernel, twin, x, weights, groups, out=None):
+    def moe_matmul(self, kernel, twin, x, weights, groups, out=None):
         expected = twin(x, weights, groups, None if out is None else out.clone())
-        actual, real = kernel(x, weights, groups, out), groups.order[: int(groups.starts[-1])]
-        if groups.members is not None and out is None:
-            real = real[groups.members[: len(groups.starts) - 1].repeat_interleave(groups.starts.diff()) >= 0]
+        actual, real = kernel(x, weights, groups, out), groups.sorted_ids[: int(groups.expert_offsets[-1])]
+        if groups.slot_map is not None and out is None:
+            real = real[
+                groups.slot_map[: len(groups.expert_offsets) - 1].repeat_interleave(groups.expert_offsets.diff()) >= 0
+            ]
         assert_rows_close(actual[real], expected[real])
         return expected.index_put((real,), actual[real])  # the other rows are arbitrary
 
-    def place_experts(self, kernel, twin, starts, residency, all_staged):
-        expected = type(residency)(*(table.clone() for table in residency[:-1]), residency.staging)
+    def plan_expert_moves(self, kernel, twin, starts, residency, all_staged):
+        expected = type(residency)(*(table.clone() for table in residency[:-1]), residency.first_staging_slot)
         twin(starts, expected, all_staged)
         kernel(starts, residency, all_staged)
         assert all(map(torch.equal, residency[:-1], expected[:-1]))
@@ -218,5 +227,5 @@ class Shadow:
 
     sample = sample_drafts = commit = _assert_same_state
 
-    def continue_repeats(self, kernel, twin, *arguments):
+    def ngram_propose(self, kernel, twin, *arguments):
         return self._pure(kernel, twin, *arguments, limits=(0, 0))

@@ -3,10 +3,10 @@
 import random
 from collections import deque
 
-from rorqual.kv_cache.layout import Growing, Recent, Record, lay_out
-from rorqual.scheduler.kv_cache_manager import Allocator
-from rorqual.scheduler.messages import NewSequence, Sampling
-from rorqual.scheduler.output import Result
+from rorqual.kv_cache.layout import FullCacheSpec, RecordSpec, RingCacheSpec, build_layout
+from rorqual.scheduler.kv_cache_manager import KVCacheManager
+from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
+from rorqual.scheduler.output import ChunkOutput
 from rorqual.scheduler.scheduler import Scheduler
 
 WINDOW = 3  # earlier tokens that a layer reads
@@ -37,12 +37,12 @@ class Simulation:
         drafts=0,
         lateness=0,
     ):
-        self.lateness, ring = lateness, Recent(Record(16), WINDOW + bool(lateness))
-        state = {"all": Growing(Record(16), 1)} | dict.fromkeys(RINGS[model], ring)
+        self.lateness, ring = lateness, RingCacheSpec(RecordSpec(16), WINDOW + bool(lateness))
+        state = {"all": FullCacheSpec(RecordSpec(16), 1)} | dict.fromkeys(RINGS[model], ring)
         budget, self.drafts, self.random, self.limits = max(budget, 1 + drafts), drafts, random.Random(0), {}
-        self.layout = lay_out(state, block, unit + max(1, 2 * drafts), drafts)
+        self.layout = build_layout(state, block, unit + max(1, 2 * drafts), drafts)
         self.overlap, self.budget, rows = overlap, budget, min(rows, budget // (1 + drafts))
-        allocator = Allocator(self.layout, pages, unit, WINDOW + 1 if model == "replay" else 0, interval)
+        allocator = KVCacheManager(self.layout, pages, unit, WINDOW + 1 if model == "replay" else 0, interval)
         self.scheduler = Scheduler(allocator, rows, budget, 2 * WINDOW if model == "skip" else 0, drafts)
         self.memory, self.tables, self.fed, self.last = {}, {}, {}, {}
         self.in_flight, self.outputs, self.cached, self.finished, self.steps = deque(), {}, {}, {}, 0
@@ -51,23 +51,25 @@ class Simulation:
     def add(self, prompt, max_tokens, **sampling):
         number = len(self.outputs)
         self.outputs[number] = []
-        self.scheduler.add(NewSequence(number, list(prompt), Sampling(max_tokens=max_tokens, **sampling)))
+        self.scheduler.add_sequence(
+            NewSequence(number, list(prompt), EngineSamplingParams(max_tokens=max_tokens, **sampling))
+        )
         return number
 
     def step(self):
         sequences = self.scheduler.sequences.values()
         for sequence in sequences:
-            sequence.paused = self.is_late()
+            sequence.is_paused = self.is_late()
         plan = self.scheduler.schedule()
-        assert plan or self.in_flight or not sequences or any(each.paused for each in sequences), "stalled with work"
+        assert plan or self.in_flight or not sequences or any(each.is_paused for each in sequences), "stalled with work"
         if plan:
             self.in_flight.append(self.run(plan))
         if len(self.in_flight) > (self.overlap and plan is not None):
             for update in self.scheduler.commit(self.in_flight.popleft()):
-                self.outputs[update.id] += update.tokens
-                self.cached[update.id] = update.num_cached_tokens
+                self.outputs[update.seq_id] += update.new_token_ids
+                self.cached[update.seq_id] = update.num_cached_tokens
                 if update.finish_reason:
-                    self.finished[update.id] = self.steps
+                    self.finished[update.seq_id] = self.steps
         self.steps += 1
 
     def is_late(self):
@@ -80,8 +82,8 @@ class Simulation:
 
     def place(self, name, row, position):
         region = self.layout.regions[name]
-        number = region.start + (position % region.ring if region.ring else position)
-        return self.tables[row][number // region.per_page], number % region.per_page
+        number = region.first_record + (position % region.ring_len if region.ring_len else position)
+        return self.tables[row][number // region.records_per_page], number % region.records_per_page
 
     def holds(self, name, row, first):
         """Whether the region has this row's past, from `first` on."""
@@ -91,7 +93,7 @@ class Simulation:
 
     def write(self, name, row, token, valid=True):
         page, item = self.place(name, row, len(self.fed[row]))
-        assert self.scheduler.allocator.pool.holders[page] == 1, "it wrote to a shared page"
+        assert self.scheduler.kv_cache_manager.pool.ref_counts[page] == 1, "it wrote to a shared page"
         self.memory.setdefault(page, {})[item] = (name, [*self.fed[row], token]) if valid else None
 
     def copy(self, pairs):
@@ -101,12 +103,12 @@ class Simulation:
 
     def forward(self, chunk, token):
         """Returns whether the last layer's output is right."""
-        row, position, regions = chunk.row, len(self.fed[chunk.row]), self.layout.regions
+        row, position, regions = chunk.seq_idx, len(self.fed[chunk.seq_idx]), self.layout.regions
         assert self.holds("all", row, 0)
-        if position >= chunk.replay[1]:
+        if position >= chunk.bounded_replay_range[1]:
             self.write("all", row, token)
         if "encoder" in regions:
-            assert self.holds("encoder", row, max(position - WINDOW, chunk.replay[0]))
+            assert self.holds("encoder", row, max(position - WINDOW, chunk.bounded_replay_range[0]))
             self.write("encoder", row, token)
         valid = True
         for name, lookback in ("late", 2 * WINDOW), ("last", WINDOW):
@@ -121,40 +123,43 @@ class Simulation:
         return valid
 
     def run(self, plan):
-        assert 0 < sum(chunk.size for chunk in plan.chunks) <= self.budget
-        for admission in plan.admissions:
-            self.fed[admission.row], self.tables[admission.row] = list(admission.tokens[: admission.length]), {}
-            self.limits[admission.row] = admission.prompt_length + admission.sampling.max_tokens - 1
-        for row, entry, page in plan.mappings:
+        assert 0 < sum(chunk.num_tokens for chunk in plan.chunks) <= self.budget
+        for admission in plan.admitted_seqs:
+            self.fed[admission.seq_idx], self.tables[admission.seq_idx] = (
+                list(admission.token_ids[: admission.num_computed_tokens]),
+                {},
+            )
+            self.limits[admission.seq_idx] = admission.prompt_len + admission.sampling_params.max_tokens - 1
+        for row, entry, page in plan.page_table_updates:
             self.tables[row][entry] = page
-        self.copy(plan.copies_before)
-        results = [self.decode(chunk) if chunk.tokens is None else self.prefill(chunk) for chunk in plan.chunks]
-        self.copy(plan.copies_after)
-        failing = {sequence.row for sequence in self.scheduler.running if sequence.id in self.overflowing}
-        failure = Result([], not_finite=True)
-        return [failure if chunk.row in failing else each for chunk, each in zip(plan.chunks, results, strict=True)]
+        self.copy(plan.page_copies_before)
+        results = [self.decode(chunk) if chunk.token_ids is None else self.prefill(chunk) for chunk in plan.chunks]
+        self.copy(plan.page_copies_after)
+        failing = {sequence.seq_idx for sequence in self.scheduler.running if sequence.seq_id in self.overflowing}
+        failure = ChunkOutput([], has_nonfinite_logits=True)
+        return [failure if chunk.seq_idx in failing else each for chunk, each in zip(plan.chunks, results, strict=True)]
 
     def prefill(self, chunk):
-        *_, valid = [self.forward(chunk, token) for token in chunk.tokens]
-        assert len(self.fed[chunk.row]) == chunk.end and (valid or not chunk.samples)
-        return Result([self.sample(chunk.row)] if chunk.samples else [])
+        *_, valid = [self.forward(chunk, token) for token in chunk.token_ids]
+        assert len(self.fed[chunk.seq_idx]) == chunk.end and (valid or not chunk.needs_sampling)
+        return ChunkOutput([self.sample(chunk.seq_idx)] if chunk.needs_sampling else [])
 
     def decode(self, chunk):
         """Some drafts are right. The wrong ones that follow are written too."""
-        fed, tokens = self.fed[chunk.row], []
-        start, size = len(fed), min(chunk.size, self.limits[chunk.row] - len(fed))
-        for _ in range(min(1 + self.random.randint(0, chunk.drafts), size)):
-            assert self.forward(chunk, tokens[-1] if tokens else self.last[chunk.row])
+        fed, tokens = self.fed[chunk.seq_idx], []
+        start, size = len(fed), min(chunk.num_tokens, self.limits[chunk.seq_idx] - len(fed))
+        for _ in range(min(1 + self.random.randint(0, chunk.max_num_drafts), size)):
+            assert self.forward(chunk, tokens[-1] if tokens else self.last[chunk.seq_idx])
             tokens.append(next_token(fed))
         for _ in range(size - len(tokens)):
             self.forward(chunk, "wrong")
         assert len(fed) <= chunk.end
         if self.is_late():
             del fed[start:]
-            return Result([])
+            return ChunkOutput([])
         del fed[start + len(tokens) :]
-        self.sample(chunk.row)
-        return Result(tokens or ["finished"], drafted=max(size - 1, 0))
+        self.sample(chunk.seq_idx)
+        return ChunkOutput(tokens or ["finished"], num_verified_drafts=max(size - 1, 0))
 
     def sample(self, row):
         """Like MTP, a drafter then writes ahead in a ring."""

@@ -9,7 +9,7 @@ from rorqual.checkpoint.tokenizer_backend import BYTE_OF_CHARACTER
 
 VOCAB_SIZE = 320  # more rows than either has tokens, as in real models
 BOS, EOS, TURN = 0, 1, 2
-TEMPLATE = (
+CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n<think>{% endif %}"
 )
@@ -70,12 +70,12 @@ def write_tokenizer(folder, kind="byte_level", **settings):
         stages=stages,
         byte_fallback=kind != "byte_level",
     )
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE} | settings
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE} | settings
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 
-def dsml(*calls, version="v4"):
+def render_dsml_calls(*calls, version="v4"):
     """The markup for calls, each a name and its arguments, as the format's description has it."""
     block, invoke, parameter = (
         ("tool_calls", "invoke", "parameter") if version == "v4" else (" calls", " invoke", " parameter")
@@ -95,7 +95,7 @@ def dsml(*calls, version="v4"):
     return "\n\n" + tagged(block, "", "\n{}\n".format("\n".join(lines)))
 
 
-def tagged(*calls):
+def render_hermes_calls(*calls):
     """The same calls, as models with a Jinja template write them."""
     return "".join(
         f"\n<tool_call>\n{json.dumps({'name': name, 'arguments': given}, ensure_ascii=False)}\n</tool_call>"
@@ -103,7 +103,7 @@ def tagged(*calls):
     )
 
 
-def fold(parts):
+def collect_parts(parts):
     """The reasoning, the content and the finished calls in a reply's parts."""
     texts, calls = dict.fromkeys(["reasoning", "content", "name", "arguments"], ""), []
     for kind, text in parts:

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from rorqual.text.stop_strings import StopIndex, StopStrings
-from tests.support.allocations import peak_bytes
+from rorqual.text.stop_strings import StopStringIndex, StopStringMatcher
+from tests.support.allocations import measure_peak_bytes
 
 DASHES = ["-" * 4090 + f"{n:06}" for n in range(256)]
 
@@ -33,9 +33,9 @@ def test_results_match_a_brute_force_search(alphabet):
     stopped = 0
     for _ in range(300):
         stops = [word(1, 9) for _ in range(rng.randint(1, 6))]
-        index = StopIndex(stops)
+        index = StopStringIndex(stops)
         for include in (False, True):
-            matcher, held = StopStrings(index, include), ""
+            matcher, held = StopStringMatcher(index, include), ""
             for _ in range(12):
                 new = rng.choice([word(0, 3), word(0, 14), rng.choice(stops)[: rng.randint(0, 9)]])
                 may_stop = rng.random() < 0.8
@@ -47,7 +47,7 @@ def test_results_match_a_brute_force_search(alphabet):
 
 
 def test_half_a_surrogate_pair_never_matches():
-    matcher = StopStrings(StopIndex(["a\ud83d"]), include_in_output=False)
+    matcher = StopStringMatcher(StopStringIndex(["a\ud83d"]), include_in_output=False)
     assert [matcher.push("a"), matcher.push("🐋")] == [("", None), ("a🐋", None)]
 
 
@@ -72,13 +72,13 @@ def count_calls(work):
     ids=["a broken run", "an endless run", "common endings", "nested prefixes"],
 )
 def test_a_character_costs_a_few_calls_whatever_the_strings(stops, pieces):
-    matcher = StopStrings(StopIndex(stops), include_in_output=False)
+    matcher = StopStringMatcher(StopStringIndex(stops), include_in_output=False)
     assert count_calls(lambda: [matcher.push(piece) for piece in pieces]) < 12 * len("".join(pieces))
 
 
 def test_choices_that_break_the_same_run_search_it_once():
-    index = StopIndex(DASHES)
-    first, second = StopStrings(index, False), StopStrings(index, False)
+    index = StopStringIndex(DASHES)
+    first, second = StopStringMatcher(index, False), StopStringMatcher(index, False)
     for matcher in (first, second):
         assert matcher.push("-" * 4000) == ("", None)
     assert first.push("x") == ("-" * 4000 + "x", None)
@@ -86,4 +86,4 @@ def test_choices_that_break_the_same_run_search_it_once():
 
 
 def test_the_index_takes_little_more_room_than_its_strings():
-    assert peak_bytes(lambda: StopIndex(DASHES)) < 3 * sum(map(len, DASHES))
+    assert measure_peak_bytes(lambda: StopStringIndex(DASHES)) < 3 * sum(map(len, DASHES))

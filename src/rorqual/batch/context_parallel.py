@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Dealing(NamedTuple):
+class CPIndices(NamedTuple):
     """How the context ranks' parts, end to end, relate to the whole batch."""
 
-    order: Tensor  # by token of the whole: its place among the parts
-    dealt: Tensor  # by place: its token, or any token for padding
-    own: Tensor  # by place of this rank: its token, or -1
-    tile_of: Tensor  # of this rank's part
+    token_to_gathered: Tensor  # by token of the whole: its place among the parts
+    gathered_to_token: Tensor  # by place: its token, or any token for padding
+    local_to_token: Tensor  # by place of this rank: its token, or -1
+    tile_indices: Tensor  # of this rank's part
     tile_starts: Tensor

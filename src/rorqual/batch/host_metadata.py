@@ -8,128 +8,132 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.batch.context_parallel import Dealing
-from rorqual.device.transfer import upload_parts
+from rorqual.batch.context_parallel import CPIndices
+from rorqual.device.transfer import upload_packed
 
 TILE_TOKENS = 64
 
 T = TypeVar("T")
 
 
-class KeyRun(NamedTuple):
+class GatherGroup(NamedTuple):
     """Some neighbouring prompts, whose keys are gathered end to end."""
 
     tokens: slice  # of the batch
-    longest: int  # the most keys of one
-    total: int
-    rows: Tensor  # int32, by prompt: of the page table
-    offsets: Tensor  # and where its keys start; then `total`
-    starts: Tensor  # by token: its prompt's offset
+    max_keys_per_seq: int  # the most keys of one
+    num_keys: int
+    seq_indices: Tensor  # int32, by prompt: of the page table
+    cu_num_keys: Tensor  # and where its keys start; then `total`
+    key_starts: Tensor  # by token: its prompt's offset
 
 
-class KeyTable(NamedTuple):
+class KeyTablePlan(NamedTuple):
     """Room for every record that the prompts attend to. From a prompt's middle row, entries go down and windows up."""
 
-    first: int  # token of the first prompt
-    rows: int
-    most_entries: int  # of one prompt
-    most_window_rows: int
-    lasts: Tensor  # int32, by prompt: its last token
-    middles: Tensor  # by token
+    first_prefill_token: int  # token of the first prompt
+    num_rows: int
+    max_entries: int  # of one prompt
+    max_window_rows: int
+    last_token_indices: Tensor  # int32, by prompt: its last token
+    base_rows: Tensor  # by token
 
 
 @dataclass(frozen=True)
-class Spans:
+class HostMetadata:
     """By chunk. Decodes come first, and their ends are only upper bounds.
 
     Each method remembers its result. So a step that runs again uploads nothing, and a graph of it can be captured.
     """
 
-    rows: np.ndarray
-    ends: np.ndarray
-    sizes: np.ndarray  # of a context rank's part, just the tokens that it has
+    seq_indices: np.ndarray
+    seq_lens: np.ndarray
+    query_lens: np.ndarray  # of a context rank's part, just the tokens that it has
     needed_from: np.ndarray
-    decodes: int
-    owners: np.ndarray | None = None  # by token: its context rank
-    _memory: dict[Any, Any] = field(default_factory=dict, init=False)
+    num_decodes: int
+    cp_ranks: np.ndarray | None = None  # by token: its context rank
+    _memo: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    def narrowed(self, lookback: int, device: torch.device) -> tuple["Spans", list[Tensor]]:
+    def drop_unneeded(self, lookback: int, device: torch.device) -> tuple["HostMetadata", list[Tensor]]:
         """Also the kept tokens' indices, their count from 0, and their `offsets`."""
 
-        def derive() -> tuple[Spans, list[Tensor]]:
-            sizes = self.sizes - (self.needed_from - lookback - (self.ends - self.sizes).clip(0)).clip(0, self.sizes)
-            before, *tiling = offsets(sizes)
-            kept = (self.sizes.cumsum() - sizes).repeat(sizes) + before
-            spans = replace(self, sizes=sizes, owners=None if self.owners is None else self.owners[kept])
-            return spans, upload_parts((kept, np.arange(len(kept)), before, *tiling), device)
+        def derive() -> tuple[HostMetadata, list[Tensor]]:
+            sizes = self.query_lens - (self.needed_from - lookback - (self.seq_lens - self.query_lens).clip(0)).clip(
+                0, self.query_lens
+            )
+            before, *tiling = compute_tiling(sizes)
+            kept = (self.query_lens.cumsum() - sizes).repeat(sizes) + before
+            spans = replace(self, query_lens=sizes, cp_ranks=None if self.cp_ranks is None else self.cp_ranks[kept])
+            return spans, upload_packed((kept, np.arange(len(kept)), before, *tiling), device)
 
-        return self._remembered(("narrowed", lookback), derive)
+        return self._memoize(("narrowed", lookback), derive)
 
-    def part(self, rank: int, ranks: int, device: torch.device) -> tuple["Spans", Dealing]:
+    def cp_shard(self, rank: int, ranks: int, device: torch.device) -> tuple["HostMetadata", CPIndices]:
         """One context rank's tokens, padded to the number that the busiest has."""
 
-        def derive() -> tuple[Spans, Dealing]:
-            assert self.owners is not None
-            counts = np.bincount(self.owners, minlength=ranks)
-            width, order = counts.max(), np.empty_like(self.owners)
-            order[self.owners.argsort(kind="stable")] = np.flatnonzero(np.arange(width) < counts[:, None])
+        def derive() -> tuple[HostMetadata, CPIndices]:
+            assert self.cp_ranks is not None
+            counts = np.bincount(self.cp_ranks, minlength=ranks)
+            width, order = counts.max(), np.empty_like(self.cp_ranks)
+            order[self.cp_ranks.argsort(kind="stable")] = np.flatnonzero(np.arange(width) < counts[:, None])
             dealt = np.full(ranks * width, -1)
             dealt[order] = np.arange(len(order))
-            chunks = np.arange(len(self.sizes)).repeat(self.sizes)
-            sizes = np.bincount(chunks[self.owners == rank], minlength=len(self.sizes))
-            tiling = offsets(np.append(sizes, width - counts[rank]))[1:]
+            chunks = np.arange(len(self.query_lens)).repeat(self.query_lens)
+            sizes = np.bincount(chunks[self.cp_ranks == rank], minlength=len(self.query_lens))
+            tiling = compute_tiling(np.append(sizes, width - counts[rank]))[1:]
             parts = order, dealt.clip(0), dealt[rank * width : (rank + 1) * width], *tiling
-            return replace(self, sizes=sizes, owners=None), Dealing(*upload_parts(parts, device))
+            return replace(self, query_lens=sizes, cp_ranks=None), CPIndices(*upload_packed(parts, device))
 
-        return self._remembered("part", derive)
+        return self._memoize("part", derive)
 
-    def key_runs(self, ratio: int, picks: int, capacity: int, device: torch.device) -> list[KeyRun]:
+    def plan_gather_groups(self, ratio: int, picks: int, capacity: int, device: torch.device) -> list[GatherGroup]:
         """For the prompts that have tokens here. One whose every key will be picked needs none gathered."""
 
-        def derive() -> list[KeyRun]:
-            chunks, first = self._prompts()
-            counts = self.ends[chunks] // ratio
+        def derive() -> list[GatherGroup]:
+            chunks, first = self._find_prefills()
+            counts = self.seq_lens[chunks] // ratio
             counts, runs = counts * (counts > picks), []
             while len(chunks):
                 taken = max(int(counts.cumsum().searchsorted(capacity, "right")), 1)
-                places, sizes = np.append(0, counts[:taken].cumsum()), self.sizes[chunks[:taken]]
-                parts = upload_parts((self.rows[chunks[:taken]], places, places[:-1].repeat(sizes)), device)
+                places, sizes = np.append(0, counts[:taken].cumsum()), self.query_lens[chunks[:taken]]
+                parts = upload_packed((self.seq_indices[chunks[:taken]], places, places[:-1].repeat(sizes)), device)
                 tokens = slice(first, first + int(sizes.sum()))
-                runs.append(KeyRun(tokens, int(counts[:taken].max()), int(places[-1]), *parts))
+                runs.append(GatherGroup(tokens, int(counts[:taken].max()), int(places[-1]), *parts))
                 chunks, counts, first = chunks[taken:], counts[taken:], tokens.stop
             return runs
 
-        return self._remembered(("keys", ratio), derive)
+        return self._memoize(("keys", ratio), derive)
 
-    def key_table(
+    def plan_key_table(
         self, whole: np.ndarray, ratio: int, window: int, tokens: int, device: torch.device
-    ) -> KeyTable | None:
+    ) -> KeyTablePlan | None:
         """For the prompts that have any of these `tokens`, if there are some. `whole` has their sizes on all ranks."""
 
-        def derive() -> KeyTable | None:
-            chunks, first = self._prompts()
+        def derive() -> KeyTablePlan | None:
+            chunks, first = self._find_prefills()
             if not len(chunks):
                 return None
-            entries, windows = self.ends[chunks] // ratio if ratio else 0 * chunks, whole[chunks] + window
+            entries, windows = self.seq_lens[chunks] // ratio if ratio else 0 * chunks, whole[chunks] + window
             ends = (entries + windows).cumsum()
-            middles = np.pad((ends - windows).repeat(self.sizes[chunks]), (first, tokens - self.sizes.sum()))
-            parts = upload_parts((self.sizes.cumsum()[chunks] - 1, middles), device)
-            return KeyTable(first, int(ends[-1]), int(entries.max()), int(windows.max()), *parts)
+            middles = np.pad((ends - windows).repeat(self.query_lens[chunks]), (first, tokens - self.query_lens.sum()))
+            parts = upload_packed((self.query_lens.cumsum()[chunks] - 1, middles), device)
+            return KeyTablePlan(first, int(ends[-1]), int(entries.max()), int(windows.max()), *parts)
 
-        return self._remembered(("table", ratio), derive)
+        return self._memoize(("table", ratio), derive)
 
-    def _prompts(self) -> tuple[np.ndarray, int]:
+    def _find_prefills(self) -> tuple[np.ndarray, int]:
         """The chunks of those that have tokens here, and the first such token."""
-        return np.flatnonzero(self.sizes[self.decodes :]) + self.decodes, int(self.sizes[: self.decodes].sum())
+        return np.flatnonzero(self.query_lens[self.num_decodes :]) + self.num_decodes, int(
+            self.query_lens[: self.num_decodes].sum()
+        )
 
-    def _remembered(self, key: object, derive: Callable[[], T]) -> T:
-        if key not in self._memory:
-            self._memory[key] = derive()
-        result: T = self._memory[key]
+    def _memoize(self, key: object, derive: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = derive()
+        result: T = self._memo[key]
         return result
 
 
-def offsets(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def compute_tiling(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each token's place in its chunk, its tile, and where the tiles start."""
     ends = sizes.cumsum()
     before = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from rorqual.errors import BenchError, one_line
+from rorqual.errors import BenchError, summarize_error
 from rorqual.files import read_text
 
-REPEATED = object()  # the value of a key that is written twice; the caller knows best how to name the place
+DUPLICATE_KEY = object()  # the value of a key that is written twice; the caller knows best how to name the place
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -20,7 +20,7 @@ def read_document(path: Path) -> Any:
     try:
         if is_yaml:
             return yaml.load(text, _Loader)
-        return json.loads(text, object_pairs_hook=_mapping, parse_int=integer_or_text)
+        return json.loads(text, object_pairs_hook=_mapping, parse_int=parse_int_or_keep_text)
     except RecursionError:
         reason = "it is nested too deeply"
     except yaml.MarkedYAMLError as error:
@@ -28,13 +28,13 @@ def read_document(path: Path) -> Any:
         if error.problem_mark:
             reason += f": line {error.problem_mark.line + 1} column {error.problem_mark.column + 1}"
     except Exception as error:  # on a bad date or tag, PyYAML lets through whatever its constructors raise
-        reason = one_line(error)
+        reason = summarize_error(error)
         if not is_yaml and "cases:" in text:
             reason += " (a YAML file's name must end in .yaml or .yml)"
     raise BenchError(f"{path} is not valid {'YAML' if is_yaml else 'JSON'}: {reason}")
 
 
-def integer_or_text(text: str) -> int | str:
+def parse_int_or_keep_text(text: str) -> int | str:
     """What stays text fails the caller's check of its field. YAML 1.1 would read 0100 as 64, and 64:3 as 3843."""
     with suppress(ValueError):
         if len(text) <= 100:
@@ -45,13 +45,13 @@ def integer_or_text(text: str) -> int | str:
 def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        mapping[key] = REPEATED if key in mapping else value
+        mapping[key] = DUPLICATE_KEY if key in mapping else value
     return mapping
 
 
 class _Loader(yaml.SafeLoader):
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
-        return integer_or_text(self.construct_scalar(node))
+        return parse_int_or_keep_text(self.construct_scalar(node))
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         """Resolves `<<`, whose keys a mapping may override."""
@@ -72,4 +72,4 @@ def _identity(key: yaml.Node) -> object:
 
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_yaml_int)
-_Loader.add_constructor("!repeated", lambda loader, node: REPEATED)
+_Loader.add_constructor("!repeated", lambda loader, node: DUPLICATE_KEY)

@@ -14,21 +14,21 @@ import numpy as np
 import torch
 
 from rorqual.bench.forward.profiles import chrome_trace
-from rorqual.bench.results import provenance
+from rorqual.bench.results import build_provenance
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.vocabulary import Vocabulary
 from rorqual.bench.workloads import Conversation, Workload
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
-from rorqual.engine.core_process import WorkerProcess
+from rorqual.engine.core_process import EngineCoreProcess
 from rorqual.engine.preflight import check_model
 from rorqual.errors import BenchError
-from rorqual.frontend.async_client import EngineClient
-from rorqual.frontend.input_processor import RequestFactory
+from rorqual.frontend.async_client import AsyncEngineClient
+from rorqual.frontend.input_processor import InputProcessor
 from rorqual.frontend.llm import LLM
 from rorqual.frontend.prompts import PromptEncoder
 from rorqual.frontend.sampling_params import SamplingParams
-from rorqual.models.loader import Loader
+from rorqual.models.loader import ModelLoader
 from rorqual.progress import progress_bar
 from rorqual.runner.resolved_config import find_device
 
@@ -38,13 +38,13 @@ Batch = Sequence[tuple[str | list[int], SamplingParams]]
 Generate = Callable[[Batch, bool], tuple[int, int]]  # a batch and whether to show a bar -> prompt and output tokens
 
 
-class OfflineBench:
+class OfflineBenchmark:
     """Makes its prompts first, so that a bad dataset is found before the weights load."""
 
     def __init__(self, config: EngineConfig, workload: Workload, n: int, detokenize: bool, bar: bool) -> None:
         self._config, self._bar = config, bar
         self._folder = folder = resolve_model(config, check_model)
-        loader = Loader(config, folder)
+        loader = ModelLoader(config, folder)
         self._architecture = loader.architecture
         tokenized = not config.skip_tokenizer_init and (folder / "tokenizer.json").is_file()
         if workload.path and not tokenized:
@@ -60,9 +60,11 @@ class OfflineBench:
         self._longest = max(turn.prompt_len + turn.output_len for [turn] in measured + warmups)
         self._check_fit(config.max_model_len or self._longest)
         self._options = asdict(config) | workload.as_options() | {"n": n, "detokenize": detokenize and tokenized}
-        self._options["enable_expert_parallel"] = loader.place.whole_experts  # Its default depends on the model.
+        self._options["enable_expert_parallel"] = (
+            loader.parallel_rank.enable_expert_parallel
+        )  # Its default depends on the model.
 
-    def throughput(self, in_worker: bool) -> dict[str, Any]:
+    def measure_throughput(self, in_worker: bool) -> dict[str, Any]:
         with self._worker() if in_worker else self._llm() as generate:
             if self._warmups:
                 generate(self._warmups, self._bar)
@@ -79,7 +81,7 @@ class OfflineBench:
             "tokens_per_second": (prompt_tokens + output_tokens) / elapsed,
         } | self._about("throughput", async_engine=in_worker)
 
-    def latency(
+    def measure_latency(
         self, warmups: int, iterations: int, trace: Path | None, report: Callable[[dict[str, Any]], None]
     ) -> None:
         """`report` gets the result before the trace is taken, so that a failure there does not lose it."""
@@ -120,7 +122,7 @@ class OfflineBench:
         """The server's arrangement: steps in a second process, and text in this one."""
 
         async def generate(batch: Batch, bar: bool) -> tuple[int, int]:
-            requests = [factory.create(encoder.encode(prompt), params) for prompt, params in batch]
+            requests = [factory.create_request(encoder.encode(prompt), params) for prompt, params in batch]
             output_tokens = 0
             with progress_bar("Generating", sum(len(request.choices) for request in requests), bar) as advance:
                 async for _, new in engine.generate(requests):
@@ -129,13 +131,13 @@ class OfflineBench:
                         advance(1)
             return sum(len(request.prompt.token_ids) for request in requests), output_tokens
 
-        with WorkerProcess(self._config, self._folder) as worker, asyncio.Runner() as runner:
+        with EngineCoreProcess(self._config, self._folder) as worker, asyncio.Runner() as runner:
             encoder, ready = PromptEncoder(self._config, self._folder), worker.wait_until_ready()
             self._check_fit(ready.limits.max_model_len)
-            factory = RequestFactory(ready.limits, encoder.tokenizer, self._config.seed)
-            engine = EngineClient(worker, ready.stats)
+            factory = InputProcessor(ready.limits, encoder.tokenizer, self._config.seed)
+            engine = AsyncEngineClient(worker, ready.stats)
             runner.run(engine.connect())
-            listener = runner.get_loop().create_task(engine.listen())
+            listener = runner.get_loop().create_task(engine.run_output_handler())
             yield lambda batch, bar: runner.run(generate(batch, bar))
             listener.cancel()
 
@@ -149,4 +151,4 @@ class OfflineBench:
     def _about(self, benchmark: str, **options: Any) -> dict[str, Any]:
         device, model = find_device(self._config.device, self._architecture), self._config.model
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-        return {"model_id": model} | provenance(benchmark, model, gpu, self._options | options)
+        return {"model_id": model} | build_provenance(benchmark, model, gpu, self._options | options)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rorqual.bench.saving import ResultFile
-from rorqual.errors import BenchError, one_line
+from rorqual.errors import BenchError, summarize_error
 from rorqual.escaping import printable
 
 if TYPE_CHECKING:
@@ -30,20 +30,20 @@ _STYLE = {
 }
 
 
-def check_plot(path: str | Path) -> None:
+def check_plot_path(path: str | Path) -> None:
     """Call it before the benchmark runs."""
     if Path(path).suffix.lower() not in _FORMATS:
         raise BenchError(f"{printable(str(path))}: a plot's name must end in one of {', '.join(_FORMATS)}")
     try:
         import_module("matplotlib")
     except ImportError as error:
-        raise BenchError(f"a plot needs matplotlib: pip install 'rorqual[plot]' ({one_line(error)})") from None
-    ResultFile(Path(path)).check()
+        raise BenchError(f"a plot needs matplotlib: pip install 'rorqual[plot]' ({summarize_error(error)})") from None
+    ResultFile(Path(path)).check_writable()
 
 
 def plot_sweeps(path: str | Path, entries: Sequence[Entry]) -> None:
     """Cases that belong to no sweep are left out."""
-    check_plot(path)
+    check_plot_path(path)
     from matplotlib import style
 
     image, suffix = io.BytesIO(), Path(path).suffix.lower()

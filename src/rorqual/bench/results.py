@@ -13,7 +13,7 @@ from rorqual.version import __version__
 FORMAT_VERSION = 1  # a new key does not change it; a key that goes or changes its meaning does
 
 
-def provenance(benchmark: str, model: str, gpu: str | None, options: dict[str, Any]) -> dict[str, Any]:
+def build_provenance(benchmark: str, model: str, gpu: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """`gpu` is None on a CPU, and where the benchmark cannot know it. `options` must hold no secret."""
     versions = {"rorqual": __version__, "python": platform.python_version()}
     for package in "torch", "triton":
@@ -23,9 +23,9 @@ def provenance(benchmark: str, model: str, gpu: str | None, options: dict[str, A
     return {"format_version": FORMAT_VERSION, "benchmark": benchmark} | facts
 
 
-def encode(results: Any) -> bytes:
+def encode_results(results: Any) -> bytes:
     return json.dumps(results, indent=2, allow_nan=False).encode() + b"\n"
 
 
-def save(path: Path, results: Any) -> None:
-    ResultFile(path).write(encode(results))
+def save_results(path: Path, results: Any) -> None:
+    ResultFile(path).write(encode_results(results))

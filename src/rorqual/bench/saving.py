@@ -34,7 +34,7 @@ class ResultFile:
             return True
         return self.path.exists() and not self.path.is_file()
 
-    def check(self) -> None:
+    def check_writable(self) -> None:
         """Makes its folder. Call it before long work, whose results would otherwise be lost."""
         if self._descriptor():
             return
@@ -46,7 +46,7 @@ class ResultFile:
 
     def write(self, data: bytes) -> None:
         """An earlier result first moves to a numbered name. If the write fails, it has not moved."""
-        self.check()
+        self.check_writable()
         with self._explained():
             if self.is_stream:
                 self._write_stream(data)
@@ -113,7 +113,7 @@ class ResultFile:
             raise BenchError(f"{self.path} cannot be written: {error.strerror}") from None
 
 
-def earlier_versions(path: Path) -> dict[int, Path]:
+def find_earlier_versions(path: Path) -> dict[int, Path]:
     """By number, the files to which earlier contents of `path` have moved. The highest number is the latest."""
     stem, extension = _split(path.name)
     pattern = re.compile(rf"{re.escape(stem)}\.([0-9]{{1,9}}){re.escape(extension)}", re.IGNORECASE)
@@ -126,7 +126,7 @@ def earlier_versions(path: Path) -> dict[int, Path]:
 
 def _next_version(path: Path) -> Path:
     stem, extension = _split(path.name)
-    number = max(earlier_versions(path), default=0) + 1
+    number = max(find_earlier_versions(path), default=0) + 1
     while os.path.lexists(version := path.with_name(f"{stem}.{number}{extension}")):  # its folder may be unlistable
         number += 1
     return version

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rorqual.bench.documents import REPEATED, integer_or_text, read_document
+from rorqual.bench.documents import DUPLICATE_KEY, parse_int_or_keep_text, read_document
 from rorqual.bench.quoting import quote
 from rorqual.errors import BenchError
 from rorqual.escaping import printable
@@ -33,9 +33,9 @@ class BenchRequest:
 
     def __post_init__(self) -> None:
         query, drafts = self.query_len, self.num_draft_tokens
-        check_number("query_len", query, 1)
-        check_number("kv_len", self.kv_len, 1)
-        check_number("num_draft_tokens", drafts, 0)
+        check_int_range("query_len", query, 1)
+        check_int_range("kv_len", self.kv_len, 1)
+        check_int_range("num_draft_tokens", drafts, 0)
         if not isinstance(self.chunked, bool):
             raise BenchError(f"chunked must be true or false, not {quote(self.chunked)}")
         if self.prefix_len < 0:
@@ -68,7 +68,7 @@ class BenchCase:
     requests: tuple[BenchRequest, ...]
 
     def __post_init__(self) -> None:
-        check_name(self.name)
+        check_case_name(self.name)
         if not self.requests:
             raise BenchError(f"case {quote(self.name)} has no requests")
 
@@ -77,14 +77,14 @@ class BenchCase:
         return sum(request.query_len for request in self.requests)
 
 
-Item = tuple[BenchRequest, int]  # with its count, so that sizes are checked before anything is expanded
+RequestGroup = tuple[BenchRequest, int]  # with its count, so that sizes are checked before anything is expanded
 
 
 def parse_case(text: str) -> BenchCase:
     """`NAME=[N*]Q[@K][c][:D],...`. With no `=`, the text is also the name."""
-    name, items = split_name(text)
-    with within(f"case {quote(name or text)}"):
-        return expand(name, parse_items(items))
+    name, items = split_case_name(text)
+    with error_context(f"case {quote(name or text)}"):
+        return build_case(name, parse_request_groups(items))
 
 
 def load_cases(path: str | Path) -> list[BenchCase]:
@@ -94,20 +94,20 @@ def load_cases(path: str | Path) -> list[BenchCase]:
     except ValueError as error:  # it holds the path, and perhaps a piece of the file
         raise BenchError(printable(str(error), 500)) from None
     cases, total = [], 0
-    read: dict[int, list[Item]] = {}  # a YAML alias can repeat a long list thousands of times
-    with within(printable(str(path))):
+    read: dict[int, list[RequestGroup]] = {}  # a YAML alias can repeat a long list thousands of times
+    with error_context(printable(str(path))):
         for number, case in enumerate(_list(document, "cases"), 1):
-            with within(f"case {number}"):
+            with error_context(f"case {number}"):
                 name = _field(case, "name")
                 name = str(name) if type(name) is int else name
-                check_name(name)
-            with within(f"case {quote(name)}"):
+                check_case_name(name)
+            with error_context(f"case {quote(name)}"):
                 requests = _list(case, "requests")
                 if id(requests) not in read:
                     read[id(requests)] = [_read_item(*numbered) for numbered in enumerate(requests, 1)]
-                total = add_requests(total, read[id(requests)])
+                total = count_requests(total, read[id(requests)])
             cases.append((name, read[id(requests)]))
-    return [expand(*case) for case in cases]
+    return [build_case(*case) for case in cases]
 
 
 def jitter_kv_lens(case: BenchCase, jitter: float, max_kv_len: int, seed: int) -> BenchCase:
@@ -129,27 +129,27 @@ def jitter_kv_lens(case: BenchCase, jitter: float, max_kv_len: int, seed: int) -
     return BenchCase(case.name, tuple(map(vary, case.requests)))
 
 
-def split_name(text: str) -> tuple[str, str]:
+def split_case_name(text: str) -> tuple[str, str]:
     name, sign, items = text.partition("=")
     return name, items if sign else text
 
 
-def parse_items(text: str) -> list[Item]:
+def parse_request_groups(text: str) -> list[RequestGroup]:
     items = []
     for item in map(str.strip, text.split(",")):
-        with within(f"item {quote(item)}"):
+        with error_context(f"item {quote(item)}"):
             if not (match := _ITEM.fullmatch(item)):
                 raise BenchError("expected [N*]Q[@K][c][:D] in digits 0-9 with no spaces, such as 32*1@8192")
             written = match["N"] or "1", match["Q"], match["K"] or match["Q"], match["D"] or "0"
-            numbers: list[Any] = [integer_or_text(digits.lstrip("0") or "0") for digits in written]
+            numbers: list[Any] = [parse_int_or_keep_text(digits.lstrip("0") or "0") for digits in written]
             count, query_len, kv_len, drafts = numbers
-            check_number("count", count, 1, MAX_CASE_REQUESTS)
+            check_int_range("count", count, 1, MAX_CASE_REQUESTS)
             items.append((BenchRequest(query_len, kv_len, drafts, chunked=bool(match["c"])), count))
-    add_requests(0, items)
+    count_requests(0, items)
     return items
 
 
-def add_requests(total: int, items: Sequence[Item]) -> int:
+def count_requests(total: int, items: Sequence[RequestGroup]) -> int:
     """The running total over cases, with one more case's items."""
     count = sum(count for _, count in items)
     if not 1 <= count <= MAX_CASE_REQUESTS:
@@ -159,23 +159,23 @@ def add_requests(total: int, items: Sequence[Item]) -> int:
     return total + count
 
 
-def expand(name: str, items: Sequence[Item]) -> BenchCase:
+def build_case(name: str, items: Sequence[RequestGroup]) -> BenchCase:
     return BenchCase(name, tuple(chain.from_iterable(repeat(*item) for item in items)))
 
 
-def check_number(field: str, value: Any, least: int, most: int = MAX_LENGTH) -> None:
+def check_int_range(field: str, value: Any, least: int, most: int = MAX_LENGTH) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
         raise BenchError(f"{field} must be an integer from {least} to {most:,}, not {quote(value)}")
 
 
-def check_name(name: object) -> None:
+def check_case_name(name: object) -> None:
     # Surrogates come from bytes that are not UTF-8, and could be neither hashed nor printed.
     if not isinstance(name, str) or not name.strip() or re.search("[\ud800-\udfff]", name):
         raise BenchError(f"name must be Unicode text that is not blank, not {quote(name)}")
 
 
 @contextmanager
-def within(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     """Puts the place before the message of any failure."""
     try:
         yield
@@ -183,14 +183,14 @@ def within(place: str) -> Iterator[None]:
         raise BenchError(f"{place}: {error}") from None
 
 
-def _read_item(number: int, request: Any) -> Item:
-    with within(f"request {number}"):
+def _read_item(number: int, request: Any) -> RequestGroup:
+    with error_context(f"request {number}"):
         for key in request if isinstance(request, dict) else ():
             if key not in _REQUEST_KEYS:
                 raise BenchError(f"unknown key {quote(key)}; the keys are {', '.join(_REQUEST_KEYS)}")
         fields = {key: _field(request, key) for key in _REQUEST_KEYS if key.endswith("_len") or key in request}
         count = fields.pop("count", 1)
-        check_number("count", count, 1, MAX_CASE_REQUESTS)
+        check_int_range("count", count, 1, MAX_CASE_REQUESTS)
         return BenchRequest(**fields), count
 
 
@@ -199,7 +199,7 @@ def _field(mapping: Any, key: str) -> Any:
         raise BenchError(f"expected a mapping with the key {key}, not {quote(mapping)}")
     if key not in mapping:
         raise BenchError(f"{key} is missing")
-    if mapping[key] is REPEATED:
+    if mapping[key] is DUPLICATE_KEY:
         raise BenchError(f"{key} is given twice")
     return mapping[key]
 

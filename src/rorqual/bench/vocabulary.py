@@ -13,7 +13,7 @@ from rorqual.config import EngineConfig
 from rorqual.errors import BenchError, CheckpointError
 from rorqual.text.chat.chat_template import ChatTemplate, find_chat_template
 from rorqual.text.chat.conversation import Chat
-from rorqual.text.chat.deepseek import DeepseekFormat
+from rorqual.text.chat.deepseek import DeepseekChatFormat
 from rorqual.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -40,15 +40,15 @@ class Vocabulary:
         self._folder = folder
         self._size = size
 
-    def count(self, text: str, whole_prompt: bool = True) -> int:
+    def count_tokens(self, text: str, whole_prompt: bool = True) -> int:
         return len(self.tokenizer.encode(text, whole_prompt) if self.tokenizer else text.split())
 
-    def draw(self, length: int, random: np.random.Generator) -> list[int]:
+    def sample_token_ids(self, length: int, random: np.random.Generator) -> list[int]:
         if self._size or not self.tokenizer:
             return list(random.integers(self._size or len(_COMMON_WORDS), size=length).tolist())
         return list(random.choice(self._words, length).tolist())
 
-    def spell(self, ids: list[int], random: np.random.Generator, whole_prompt: bool = True) -> Prompt:
+    def build_prompt(self, ids: list[int], random: np.random.Generator, whole_prompt: bool = True) -> Prompt:
         """A prompt of as many tokens, counting any start token. Text is corrected at its end, so prefixes survive."""
         if self._size:
             return ids
@@ -57,21 +57,21 @@ class Vocabulary:
         length = len(ids)
         for _ in range(_MOST_CORRECTIONS):
             text = self.tokenizer.decode(ids)
-            excess = self.count(text, whole_prompt) - length
+            excess = self.count_tokens(text, whole_prompt) - length
             if excess == 0:
                 break
-            ids = ids[: max(1, len(ids) - excess)] if excess > 0 else ids + self.draw(-excess, random)
+            ids = ids[: max(1, len(ids) - excess)] if excess > 0 else ids + self.sample_token_ids(-excess, random)
         return text
 
-    def as_chat(self, text: str) -> str:
+    def apply_chat_template(self, text: str) -> str:
         return self._format.encode_chat(Chat([{"role": "user", "content": text}]), None)[0]
 
     @cached_property
-    def _format(self) -> ChatTemplate | DeepseekFormat:
+    def _format(self) -> ChatTemplate | DeepseekChatFormat:
         if self._folder and self.tokenizer:
             config = self._folder / "config.json"
-            native = DeepseekFormat.of(read_json(config), self.tokenizer) if config.exists() else None
-            if native and not native.missing:
+            native = DeepseekChatFormat.from_config(read_json(config), self.tokenizer) if config.exists() else None
+            if native and not native.missing_tokens:
                 return native
             if source := find_chat_template(self._folder, self.tokenizer):
                 return ChatTemplate(source, self.tokenizer)
@@ -81,7 +81,7 @@ class Vocabulary:
     def _words(self) -> np.ndarray:
         """Tokens that are whole words, since those seldom merge or split when their text is encoded again."""
         assert self.tokenizer
-        ids = itertools.takewhile(self.tokenizer.knows, itertools.count())
+        ids = itertools.takewhile(self.tokenizer.has_token, itertools.count())
         pieces = {id: self.tokenizer.token_bytes(id) for id in ids if id not in self.tokenizer.added_tokens}
         words = [id for id, piece in pieces.items() if piece[:1] == b" " and piece[1:].isalpha()]
         if len(words) < _FEWEST_WORDS:

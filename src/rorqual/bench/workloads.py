@@ -70,10 +70,13 @@ class Workload:
             return int(random.integers(max(1, least), most, endpoint=True))
 
         def turn(prefix: list[int], first: bool) -> Turn:
-            ids = prefix + vocabulary.draw(about(self.input_len), random)
-            return Turn(vocabulary.spell(ids, random, first), len(ids), about(self.output_len))
+            ids = prefix + vocabulary.sample_token_ids(about(self.input_len), random)
+            return Turn(vocabulary.build_prompt(ids, random, first), len(ids), about(self.output_len))
 
-        prefixes = [vocabulary.draw(self.prefix_len, random) for _ in range(min(self.num_prefixes, self.num_prompts))]
+        prefixes = [
+            vocabulary.sample_token_ids(self.prefix_len, random)
+            for _ in range(min(self.num_prefixes, self.num_prompts))
+        ]
         order = np.arange(self.num_prompts) % len(prefixes)
         for index in itertools.cycle(random.permutation(order) if self.shuffle else np.sort(order)):
             yield [turn(prefixes[index], True), *(turn([], False) for _ in range(1, self.num_turns))]
@@ -116,8 +119,10 @@ class Workload:
 
     def _measure(self, prompt: str, reply: int | str, vocabulary: Vocabulary) -> Turn | None:
         if self.name == "custom" and self.chat_template:
-            prompt = vocabulary.as_chat(prompt)
-        turn = Turn(prompt, vocabulary.count(prompt), reply if isinstance(reply, int) else vocabulary.count(reply))
+            prompt = vocabulary.apply_chat_template(prompt)
+        turn = Turn(
+            prompt, vocabulary.count_tokens(prompt), reply if isinstance(reply, int) else vocabulary.count_tokens(reply)
+        )
         fits = _SHORTEST <= turn.prompt_len <= min(_LONGEST_PROMPT, _LONGEST_TOTAL - turn.output_len)
         return (
             turn if self.name == "custom" or (fits and (self.output_len > 0 or turn.output_len >= _SHORTEST)) else None

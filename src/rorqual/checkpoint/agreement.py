@@ -10,37 +10,37 @@ from typing import Any
 
 import msgspec
 
-from rorqual.checkpoint.manifest import Header
-from rorqual.checkpoint.shards import Shards
+from rorqual.checkpoint.manifest import TensorHeader
+from rorqual.checkpoint.reader import CheckpointReader
 from rorqual.errors import CheckpointError
 from rorqual.parallel.mesh import Mesh
 
 _SAMPLE_BYTES = 4096
 _TOTAL_SAMPLES = 1 << 16  # shared equally by the tensors, so that a small checkpoint is compared whole
-_FEWEST_SAMPLES = 3  # a tensor's start, middle and end
-_THREADS = 16  # a cold disk or a network file system needs many reads in flight
+_MIN_SAMPLES = 3  # a tensor's start, middle and end
+_NUM_THREADS = 16  # a cold disk or a network file system needs many reads in flight
 
 
-def tensor_fingerprints(shards: Shards) -> dict[str, str]:
+def compute_tensor_fingerprints(shards: CheckpointReader) -> dict[str, str]:
     """Each tensor's type, shape and a checksum of samples. They do not depend on how the checkpoint is sharded."""
-    samples = max(_TOTAL_SAMPLES // len(shards.headers), _FEWEST_SAMPLES)
+    samples = max(_TOTAL_SAMPLES // len(shards.headers), _MIN_SAMPLES)
 
     def of_file(file: str, names: list[str]) -> dict[str, str]:
         with (shards.folder / file).open("rb", buffering=0) as stream:
-            return {name: _fingerprint(stream.fileno(), shards.headers[name], samples) for name in names}
+            return {name: _compute_fingerprint(stream.fileno(), shards.headers[name], samples) for name in names}
 
-    files = shards.by_file()
-    with ThreadPoolExecutor(_THREADS) as threads:
+    files = shards.group_by_file()
+    with ThreadPoolExecutor(_NUM_THREADS) as threads:
         return {name: value for part in threads.map(of_file, files, files.values()) for name, value in part.items()}
 
 
-def _fingerprint(descriptor: int, header: Header, samples: int) -> str:
-    if header.bytes <= samples * _SAMPLE_BYTES:
-        checksum = zlib.crc32(os.pread(descriptor, header.bytes, header.offset))
+def _compute_fingerprint(descriptor: int, header: TensorHeader, samples: int) -> str:
+    if header.num_bytes <= samples * _SAMPLE_BYTES:
+        checksum = zlib.crc32(os.pread(descriptor, header.num_bytes, header.offset))
     else:
         checksum = 0
         for sample in range(samples):
-            start = (header.bytes - _SAMPLE_BYTES) * sample // (samples - 1)
+            start = (header.num_bytes - _SAMPLE_BYTES) * sample // (samples - 1)
             checksum = zlib.crc32(os.pread(descriptor, _SAMPLE_BYTES, header.offset + start), checksum)
     return f"{header.dtype} {list(header.shape)} with checksum {checksum:08x}"
 
@@ -50,13 +50,13 @@ def require_agreement(mesh: Mesh, values: Mapping[str, Any], kind: str) -> None:
 
     The error names the ranks that differ from the majority, or from rank 0 in a tie.
     """
-    digests = mesh.exchange(hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest())
+    digests = mesh.all_gather_object(hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest())
     if len(set(digests)) == 1:
         return
     [(usual_digest, _)] = Counter(digests).most_common(1)
     usual = digests.index(usual_digest)
     odd, *others = (rank for rank, digest in enumerate(digests) if digest != usual_digest)
-    held = mesh.exchange(values if mesh.venue.rank in (usual, odd) else None)
+    held = mesh.all_gather_object(values if mesh.rendezvous.rank in (usual, odd) else None)
     keys = [key for key in held[usual] | held[odd] if held[usual].get(key) != held[odd].get(key)]
     first = keys[0]
     message = f"rank {odd} holds a different model from rank {usual}: its {kind} {first} is "

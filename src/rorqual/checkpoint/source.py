@@ -8,11 +8,11 @@ from typing import Any
 
 from rorqual import files
 from rorqual.config import EngineConfig
-from rorqual.errors import CheckpointError, one_line
+from rorqual.errors import CheckpointError, summarize_error
 
 logger = logging.getLogger(__name__)
 
-SHARD_INDEX = "model.safetensors.index.json"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
@@ -42,24 +42,30 @@ def resolve_model(config: EngineConfig, preflight: Preflight | None = None) -> P
     elif path.is_file():
         raise CheckpointError(f"{path} is a file: give the folder that holds config.json and the safetensors files")
     else:
-        folder = _from_hub(config, preflight)
+        folder = _download_from_hub(config, preflight)
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{config.model} has no config.json")
     return folder
 
 
-def _from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
+def _download_from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
     # A folder does without this slow import.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     model, revision = config.model, config.revision
     small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
-    small += [] if config.load_format == "dummy" else [SHARD_INDEX, "tokenizer.json"]  # V4.1's weights depend on it
+    small += (
+        [] if config.load_format == "dummy" else [SAFETENSORS_INDEX, "tokenizer.json"]
+    )  # V4.1's weights depend on it
     try:
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small, local_files_only=True))
         # The cache may hold what another tool left, and the Hub's client cannot always tell that it is partial.
-        needed = ["config.json", *([] if config.skip_tokenizer_init else ["tokenizer.json"]), *_weights(folder, config)]
+        needed = [
+            "config.json",
+            *([] if config.skip_tokenizer_init else ["tokenizer.json"]),
+            *_list_weight_files(folder, config),
+        ]
         if all((folder / name).is_file() for name in needed):
             return folder
     except errors.HFValidationError:
@@ -69,12 +75,12 @@ def _from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
 
     logger.info("Downloading %s", model)
     tqdm.monitor_interval = 0  # otherwise the progress bars start a thread that outlives the engine
-    with _explained_hub_errors(config):
+    with _explain_hub_errors(config):
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
-    shards = _weights(folder, config) if (folder / "config.json").is_file() else []
+    shards = _list_weight_files(folder, config) if (folder / "config.json").is_file() else []
     if preflight and not all((folder / name).is_file() for name in shards):
         preflight(config, folder)
-    with _explained_hub_errors(config):
+    with _explain_hub_errors(config):
         # One by one and on this thread, so that Ctrl-C acts at once and the finished shards are kept.
         for name in shards:
             hf_hub_download(model, name, revision=folder.name)
@@ -82,7 +88,7 @@ def _from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
 
 
 @contextmanager
-def _explained_hub_errors(config: EngineConfig) -> Iterator[None]:
+def _explain_hub_errors(config: EngineConfig) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -97,14 +103,14 @@ def _explained_hub_errors(config: EngineConfig) -> Iterator[None]:
     except errors.RemoteEntryNotFoundError:
         reason = "its safetensors weights are missing, and other formats are not loaded"
     except Exception as error:  # the Hub's client changes its HTTP library, and so its errors, between versions
-        reason = one_line(error.__cause__ or error)
+        reason = summarize_error(error.__cause__ or error)
     raise CheckpointError(f"{config.model} is not a folder here, and cannot be downloaded: {reason}")
 
 
-def _weights(folder: Path, config: EngineConfig) -> list[str]:
+def _list_weight_files(folder: Path, config: EngineConfig) -> list[str]:
     """The files to fetch. An index cannot ask for anything but top-level safetensors files."""
     if config.load_format == "dummy":
         return []
-    shards = read_json(folder / SHARD_INDEX).get("weight_map") if (folder / SHARD_INDEX).is_file() else None
+    shards = read_json(folder / SAFETENSORS_INDEX).get("weight_map") if (folder / SAFETENSORS_INDEX).is_file() else None
     names = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
     return sorted(name for name in names if name.endswith(".safetensors") and Path(name).name == name)

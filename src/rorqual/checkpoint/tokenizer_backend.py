@@ -12,14 +12,14 @@ from typing import Any, Self
 import tokenizers
 
 from rorqual.checkpoint.source import read_text
-from rorqual.errors import CheckpointError, one_line
+from rorqual.errors import CheckpointError, summarize_error
 
-_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+_NEEDS_COMPILE = hasattr(tokenizers.Tokenizer, "compile")
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
 }
 
 
@@ -29,7 +29,7 @@ class TokenizerBackend:
     def __init__(self, specification: Any) -> None:
         """Takes over a `tokenizers.Tokenizer`, which is untyped here because its methods depend on the version."""
         self._specification = specification
-        if _COMPILES:
+        if _NEEDS_COMPILE:
             specification.truncation = None
             specification.padding = None
             self._tokenizer = specification.compile()
@@ -52,12 +52,14 @@ class TokenizerBackend:
         try:
             return cls(tokenizers.Tokenizer.from_str(source))
         except Exception as error:  # The library raises nothing narrower.
-            raise CheckpointError(f"{path} is not a valid tokenizer: {one_line(error)}") from None
+            raise CheckpointError(f"{path} is not a valid tokenizer: {summarize_error(error)}") from None
 
     def with_added_tokens(self, added_tokens: Sequence[tokenizers.AddedToken]) -> Self:
         """Returns a tokenizer that encodes ordinary text alike, but has only these added tokens and no template."""
         specification = tokenizers.Tokenizer(self._specification.model)
-        stages = ["normalizer", "piece_normalizer", "pre_tokenizer"] if _COMPILES else ["normalizer", "pre_tokenizer"]
+        stages = (
+            ["normalizer", "piece_normalizer", "pre_tokenizer"] if _NEEDS_COMPILE else ["normalizer", "pre_tokenizer"]
+        )
         for stage in stages:
             setattr(specification, stage, getattr(self._specification, stage))
         specification.add_tokens(list(added_tokens))
@@ -65,7 +67,7 @@ class TokenizerBackend:
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         """Releases the interpreter lock while it works."""
-        encode = self._tokenizer.encode_batch if _COMPILES else self._tokenizer.encode_batch_fast
+        encode = self._tokenizer.encode_batch if _NEEDS_COMPILE else self._tokenizer.encode_batch_fast
         return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
@@ -73,7 +75,7 @@ class TokenizerBackend:
 
     def decode_long(self, ids: list[int]) -> str:
         """Releases the interpreter lock while it works, which before 1.0 only a batch does."""
-        if _COMPILES:
+        if _NEEDS_COMPILE:
             return self.decode(ids)
         return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
 

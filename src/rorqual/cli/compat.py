@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from rorqual import compat
-from rorqual.cli.flags import json_object, number
+from rorqual.cli.flags import number_in_range, parse_json_object
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 
@@ -27,7 +27,7 @@ _READING: dict[str, dict[str, Any]] = {
     "served_model_name": {"nargs": "+"},
     "allowed_media_domains": {"nargs": "+"},
     "hf_token": {"nargs": "?", "const": True},
-    "data_parallel_size": {"type": number(int, 1, 256)},
+    "data_parallel_size": {"type": number_in_range(int, 1, 256)},
     "spec_tokens": {"type": int},
 }
 # Recipes have these flags, which `plan` and the benchmarks accept although they answer no requests.
@@ -40,9 +40,9 @@ _SERVER_FLAGS = (
 )
 
 
-def add_carried_flags(parser: argparse.ArgumentParser) -> None:
+def add_compat_flags(parser: argparse.ArgumentParser) -> None:
     """Call it last: where the command has a flag of the same name, that one stays."""
-    for name in [*sorted(compat.NAMES), *_SERVER_FLAGS]:
+    for name in [*sorted(compat.OPTION_NAMES), *_SERVER_FLAGS]:
         with suppress(argparse.ArgumentError):
             parser.add_argument(
                 _flag(f"no_{name}" if _must_be_off(name) else name),
@@ -54,7 +54,7 @@ def add_carried_flags(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def carry_over(config: EngineConfig, arguments: argparse.Namespace) -> EngineConfig:
+def apply_compat_flags(config: EngineConfig, arguments: argparse.Namespace) -> EngineConfig:
     """Logs the notes, or raises `ConfigError`."""
     given = {name.removeprefix(_PREFIX): value for name, value in vars(arguments).items() if name.startswith(_PREFIX)}
     if arguments.model_name is None and "model" not in arguments:
@@ -63,7 +63,9 @@ def carry_over(config: EngineConfig, arguments: argparse.Namespace) -> EngineCon
                 raise ConfigError(f"no model is named, and {_flag(name)} may have taken it: put MODEL first")
     if unused := [_flag(name) for name in _SERVER_FLAGS if name in given]:
         logger.info("Not needed, since no server is started: %s", ", ".join(unused))
-    return compat.carry_over(config, {name: given[name] for name in given.keys() & compat.NAMES}, _flag)
+    return compat.apply_compat_options(
+        config, {name: given[name] for name in given.keys() & compat.OPTION_NAMES}, _flag
+    )
 
 
 def setting_name(dest: str) -> str:
@@ -77,15 +79,15 @@ def _flag(name: str) -> str:
 
 def _must_be_off(name: str) -> bool:
     """Only the `--no-` form of such a switch is a flag."""
-    return name in compat.FIXED and [*map(type, compat.FIXED[name].allowed)] == [bool]
+    return name in compat.RESTRICTED_OPTIONS and [*map(type, compat.RESTRICTED_OPTIONS[name].allowed)] == [bool]
 
 
 def _how_to_read(name: str) -> dict[str, Any]:
-    allowed = compat.FIXED[name].allowed if name in compat.FIXED else []
+    allowed = compat.RESTRICTED_OPTIONS[name].allowed if name in compat.RESTRICTED_OPTIONS else []
     if isinstance(allowed, dict):
-        return {"type": json_object}
+        return {"type": parse_json_object}
     if _must_be_off(name):
         return {"action": "store_false"}
-    if name in compat.SWITCHES:
+    if name in compat.IGNORED_SWITCHES:
         return {"action": argparse.BooleanOptionalAction}
     return _READING.get(name, {})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rorqual.cli.compat import setting_name
 from rorqual.cli.config_file import Setting, is_safe_to_show, line_error, read_settings
-from rorqual.cli.flags import normalized
+from rorqual.cli.flags import normalize_arguments
 from rorqual.cli.keys import KeySource
 from rorqual.errors import ConfigError
 
@@ -24,7 +24,7 @@ class FileFlags:
     api_keys: KeySource | None  # None if no line names the flag
     lines: dict[str, int]  # by the flags' names, spelled as keywords
 
-    def locate(self, error: ConfigError) -> ConfigError:
+    def add_line_number(self, error: ConfigError) -> ConfigError:
         """Adds the line's number to an error that begins with the name of one of this file's settings.
 
         `EngineConfig` quotes a value that it refuses, which is left out.
@@ -38,7 +38,7 @@ class FileFlags:
         return error
 
 
-def parse_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
+def parse_config_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     flags: list[str] = []
     api_keys = None
@@ -63,7 +63,7 @@ def parse_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
                 flags += _checked(_as_flags(setting, ".".join([flag, *json_keys]), action), setting, parser)
         except ConfigError as error:
             raise line_error(path, setting.line, str(error)) from None
-    return FileFlags(path=path, arguments=parser.parse_args(normalized(flags)), api_keys=api_keys, lines=lines)
+    return FileFlags(path=path, arguments=parser.parse_args(normalize_arguments(flags)), api_keys=api_keys, lines=lines)
 
 
 def _can_be_set(action: argparse.Action, flag: str, json_keys: list[str]) -> bool:
@@ -122,10 +122,10 @@ def _as_flags(setting: Setting, flag: str, action: argparse.Action) -> list[str]
 def _checked(flags: list[str], setting: Setting, parser: argparse.ArgumentParser) -> list[str]:
     """Parses one line's flags alone, so that an error has a line. The value is cut out of argparse's message."""
     try:
-        parser.parse_args(normalized(flags))
+        parser.parse_args(normalize_arguments(flags))
     except ConfigError as error:
         message = str(error)
-        for value in _values(setting) + [flag.partition("=")[2] for flag in normalized(flags)]:
+        for value in _values(setting) + [flag.partition("=")[2] for flag in normalize_arguments(flags)]:
             message = message.replace(f": {value!r} is", ": its value is").replace(f": {value!r}", "")
             message = message.replace(repr(value), "its value")
         raise ConfigError(message) from None

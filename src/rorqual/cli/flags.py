@@ -49,7 +49,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message} (see `{self.prog} --help`)")
 
 
-def normalized(arguments: Sequence[str]) -> list[str]:
+def normalize_arguments(arguments: Sequence[str]) -> list[str]:
     """As in vLLM, `--max_model_len` means `--max-model-len`, and `--flag.key value` sets a key of a flag's JSON."""
     plain: list[str] = []
     objects: dict[str, Any] = {}
@@ -71,7 +71,7 @@ def normalized(arguments: Sequence[str]) -> list[str]:
     return plain + [f"{flag}={json.dumps(keys)}" for flag, keys in objects.items()]
 
 
-def number(kind: type[float], least: float, most: float) -> Callable[[str], float]:
+def number_in_range(kind: type[float], least: float, most: float) -> Callable[[str], float]:
     def read(text: str) -> float:
         try:
             value = kind(text)
@@ -85,14 +85,14 @@ def number(kind: type[float], least: float, most: float) -> Callable[[str], floa
     return read
 
 
-def size(text: str) -> int:
+def parse_size_flag(text: str) -> int:
     count = parse_size(text)
     if not isinstance(count, int) or count < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 80G")
     return count
 
 
-def json_object(text: str) -> dict[str, Any]:
+def parse_json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
         json.dumps(value, allow_nan=False)
@@ -121,7 +121,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     sglang.add_argument("--attn-cp-size", type=int, metavar="N", help="make only so many groups of them")
 
 
-def engine_config(arguments: argparse.Namespace) -> EngineConfig:
+def build_engine_config(arguments: argparse.Namespace) -> EngineConfig:
     options = {
         option.name: getattr(arguments, option.name) for option in fields(EngineConfig) if option.name in arguments
     }
@@ -131,7 +131,7 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
 
 
 def _with_sglang_flags(config: EngineConfig, arguments: argparse.Namespace) -> EngineConfig:
-    ranks = config.ranks
+    ranks = config.world_size
     if arguments.enable_prefill_cp or arguments.attn_cp_size is not None:
         if config.prefill_context_parallel_size > 1:
             raise ConfigError("give either --prefill-context-parallel-size, or SGLang's --enable-prefill-cp")

@@ -13,7 +13,7 @@ _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_][A-Z0-9_]*|\$[a
 
 
 class KeySource(NamedTuple):
-    place: str  # for errors, as in "the command line"
+    origin: str  # for errors, as in "the command line"
     keys: Sequence[str]
 
 
@@ -21,7 +21,7 @@ def is_placeholder(key: str) -> bool:
     return _PLACEHOLDER.fullmatch(key.strip()) is not None
 
 
-def choose_keys(command_line: Sequence[str] | None, file: KeySource | None) -> list[str]:
+def choose_api_keys(command_line: Sequence[str] | None, file: KeySource | None) -> list[str]:
     """Returns the keys of the first source that has any: the command line, the file, and then the environment."""
     sources = [] if command_line is None else [KeySource("the command line", command_line)]
     sources += [file] if file else []
@@ -31,13 +31,13 @@ def choose_keys(command_line: Sequence[str] | None, file: KeySource | None) -> l
         if not any(keys):
             continue
         if not all(keys):
-            raise ConfigError(f"{source.place}: --api-key is empty for one of its keys")
+            raise ConfigError(f"{source.origin}: --api-key is empty for one of its keys")
         if any(re.search(r"[\x00-\x08\x0a-\x1f\x7f]", key) for key in keys):
-            raise ConfigError(f"{source.place}: --api-key holds a line break or another character that HTTP forbids")
+            raise ConfigError(f"{source.origin}: --api-key holds a line break or another character that HTTP forbids")
         if source is not file and any(map(is_placeholder, keys)):  # The file's were checked before substitution.
-            raise ConfigError(f"{source.place}: --api-key is a placeholder that was never filled in")
+            raise ConfigError(f"{source.origin}: --api-key is a placeholder that was never filled in")
         return keys
     if sources:
         advice = "give a key (in YAML, put it in quotes), or remove that setting to serve without one"
-        raise ConfigError(f"{sources[0].place}: --api-key is empty: {advice}")
+        raise ConfigError(f"{sources[0].origin}: --api-key is empty: {advice}")
     return []

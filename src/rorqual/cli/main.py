@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 from rorqual.cli import bench, chat, check, plan, serve
-from rorqual.cli.flags import Parser, normalized
-from rorqual.errors import describe
+from rorqual.cli.flags import Parser, normalize_arguments
+from rorqual.errors import describe_error
 from rorqual.escaping import escaped
-from rorqual.logs import show_log
+from rorqual.logs import configure_logging
 from rorqual.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model writes characters that the terminal's encoding may lack
     try:
-        command = normalized(sys.argv[1:] if argv is None else argv)
+        command = normalize_arguments(sys.argv[1:] if argv is None else argv)
         arguments = build_parser().parse_args(command)
         arguments.command = command
-        show_log(logging.getLevelNamesMapping()[arguments.log_level.upper()])
+        configure_logging(logging.getLevelNamesMapping()[arguments.log_level.upper()])
         return int(arguments.run(arguments) or 0)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
         logger.debug("The command failed", exc_info=True)
-        print(f"rorqual: error: {escaped(describe(error))}", file=sys.stderr)
+        print(f"rorqual: error: {escaped(describe_error(error))}", file=sys.stderr)
         return 1

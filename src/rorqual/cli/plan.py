@@ -5,28 +5,32 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from rorqual.cli.compat import add_carried_flags, carry_over
-from rorqual.cli.flags import add_engine_flags, engine_config, size
+from rorqual.cli.compat import add_compat_flags, apply_compat_flags
+from rorqual.cli.flags import add_engine_flags, build_engine_config, parse_size_flag
 from rorqual.escaping import escaped
-from rorqual.sizes import in_units
+from rorqual.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from rorqual.engine.capacity import Capacity
+    from rorqual.engine.capacity import CapacityReport
 
 SUMMARY = "show memory and cache capacity from config.json alone; needs no GPU"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu-memory", type=size, metavar="SIZE", help="plan for a GPU of this size, such as 80G")
-    parser.add_argument("--host-memory", type=size, metavar="SIZE", help="and for this much free host memory")
+    parser.add_argument(
+        "--gpu-memory", type=parse_size_flag, metavar="SIZE", help="plan for a GPU of this size, such as 80G"
+    )
+    parser.add_argument(
+        "--host-memory", type=parse_size_flag, metavar="SIZE", help="and for this much free host memory"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_engine_flags(parser)
-    add_carried_flags(parser)
+    add_compat_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if the engine would not start."""
-    config = carry_over(engine_config(arguments), arguments)
+    config = apply_compat_flags(build_engine_config(arguments), arguments)
     from rorqual.engine.capacity import DOCUMENT_TOKENS, plan_capacity  # it imports torch, which --help does without
 
     plan = plan_capacity(config, arguments.gpu_memory, arguments.host_memory)
@@ -38,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if plan.missing else 0
 
 
-def _machine(plan: "Capacity", described: bool) -> str:
+def _machine(plan: "CapacityReport", described: bool) -> str:
     """Says what was checked here, and what is only assumed. Flags have `described` the memory, or not."""
     if plan.compute_capability_assumed:
         return f"assumes an NVIDIA GPU of compute capability {plan.compute_capability} or higher, with its own memory"
@@ -51,26 +55,26 @@ def _machine(plan: "Capacity", described: bool) -> str:
     return "assumes the memory in --host-memory" if described else "assumes enough memory; --device cpu checks this one"
 
 
-def _report(plan: "Capacity", machine: str, document_tokens: int) -> str:
+def _report(plan: "CapacityReport", machine: str, document_tokens: int) -> str:
     geometry = (
         f"block size {plan.block_size}, SWA block size {plan.swa_block_size}, match unit {plan.prefix_match_unit}"
     )
     split = {
-        "expert cache": f"{in_units(plan.expert_cache_bytes)}, for {plan.cached_experts:,} of {plan.total_experts:,}",
-        "experts on the host": in_units(plan.host_expert_bytes),
+        "expert cache": f"{format_bytes(plan.expert_cache_bytes)}, for {plan.cached_experts:,} of {plan.total_experts:,}",
+        "experts on the host": format_bytes(plan.host_expert_bytes),
         "fetching ahead": "yes" if plan.fetches_experts_ahead else "no: memory is too short for a second buffer",
-        "other weights": in_units(plan.other_weights_bytes),
+        "other weights": format_bytes(plan.other_weights_bytes),
     }
     rows = {
         "model": f"{plan.architecture}, {plan.dtype} on {plan.device}; configuration {plan.config_hash}",
         "machine": machine,
         "ranks": f"{plan.ranks}; these are the figures of each" if plan.ranks > 1 else None,
-        "weights": in_units(plan.weights_bytes),
+        "weights": format_bytes(plan.weights_bytes),
         **(split if plan.expert_cache_bytes else {}),
-        "mapped from files": in_units(plan.mapped_bytes) if plan.mapped_bytes else None,
-        "scratch": in_units(plan.scratch_bytes),
-        "of which graphs": in_units(plan.graph_bytes) if plan.graph_bytes else None,
-        "KV cache": f"{in_units(plan.kv_cache_bytes)}, in {plan.pages:,} pages of {plan.page_bytes:,} bytes",
+        "mapped from files": format_bytes(plan.mapped_bytes) if plan.mapped_bytes else None,
+        "scratch": format_bytes(plan.scratch_bytes),
+        "of which graphs": format_bytes(plan.graph_bytes) if plan.graph_bytes else None,
+        "KV cache": f"{format_bytes(plan.kv_cache_bytes)}, in {plan.pages:,} pages of {plan.page_bytes:,} bytes",
         "geometry": geometry,
         "bytes per token": f"{plan.bytes_per_token:,.10g}",
         "bytes per sequence": f"{plan.bytes_per_sequence:,}",

@@ -7,12 +7,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rorqual.cli.compat import add_carried_flags, carry_over, setting_name
-from rorqual.cli.flags import Parser, add_engine_flags, engine_config, json_object, number, size
-from rorqual.cli.keys import choose_keys
+from rorqual.cli.compat import add_compat_flags, apply_compat_flags, setting_name
+from rorqual.cli.flags import (
+    Parser,
+    add_engine_flags,
+    build_engine_config,
+    number_in_range,
+    parse_json_object,
+    parse_size_flag,
+)
+from rorqual.cli.keys import choose_api_keys
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
-from rorqual.server.http.origins import allowed_origin
+from rorqual.server.http.origins import normalize_origin
 from rorqual.server.options import ServerOptions
 
 SUMMARY = "serve a model through OpenAI's and Anthropic's APIs"
@@ -40,49 +47,54 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("ssl-keyfile", "FILE", "its key, unless that is in the same file", type=_file)
     add("served-model-name", "NAME", "the model's names in the API", nargs="+")
     add("chat-template", "FILE", "use this Jinja template for chats", type=Path)
-    add("default-chat-template-kwargs", "JSON", "apply where a request is silent", type=json_object)
+    add("default-chat-template-kwargs", "JSON", "apply where a request is silent", type=parse_json_object)
     add("generation-config", "FOLDER", "holds default sampling values; auto is the model's, and vllm is none")
-    add("override-generation-config", "JSON", "replaces some of those values", type=json_object)
-    add("max-body-bytes", "SIZE", "a larger body gets a 413", type=size)
-    add("max-num-queued-reqs", "N", "most sequences that wait or run; more get a 429", type=number(int, 1, 10**9))
-    add("client-timeout", "SECONDS", "drop a client that stalls for so long", type=number(float, 0.1, 10**6))
-    add("shutdown-timeout", "SECONDS", "for requests to finish after a signal", type=number(float, 0, 10**6))
+    add("override-generation-config", "JSON", "replaces some of those values", type=parse_json_object)
+    add("max-body-bytes", "SIZE", "a larger body gets a 413", type=parse_size_flag)
+    add(
+        "max-num-queued-reqs",
+        "N",
+        "most sequences that wait or run; more get a 429",
+        type=number_in_range(int, 1, 10**9),
+    )
+    add("client-timeout", "SECONDS", "drop a client that stalls for so long", type=number_in_range(float, 0.1, 10**6))
+    add("shutdown-timeout", "SECONDS", "for requests to finish after a signal", type=number_in_range(float, 0, 10**6))
     add("disable-log-stats", None, "log no status line", action=argparse.BooleanOptionalAction)
     add_engine_flags(parser)
-    add_carried_flags(parser)
+    add_compat_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from rorqual.server.launch import serve  # --help does without it
 
-    config, options = settings(arguments)
-    if config.ranks > 1:
-        from rorqual.engine.executor.worker import follow_if_not_first
+    config, options = resolve_settings(arguments)
+    if config.world_size > 1:
+        from rorqual.engine.executor.worker import run_if_torchrun_worker
 
-        follow_if_not_first(config)
+        run_if_torchrun_worker(config)
     serve(config, options)
 
 
-def settings(arguments: argparse.Namespace) -> tuple[EngineConfig, ServerOptions]:
+def resolve_settings(arguments: argparse.Namespace) -> tuple[EngineConfig, ServerOptions]:
     """Combines the command line, the `--config` file and the environment, and checks the result."""
-    arguments = with_config_file(arguments)
+    arguments = merge_config_file(arguments)
     try:
-        options = server_options(arguments)
-        return carry_over(engine_config(arguments), arguments), options
+        options = build_server_options(arguments)
+        return apply_compat_flags(build_engine_config(arguments), arguments), options
     except ConfigError as error:
-        raise (arguments.file.locate(error) if arguments.config else error) from None
+        raise (arguments.file.add_line_number(error) if arguments.config else error) from None
 
 
-def server_options(arguments: argparse.Namespace) -> ServerOptions:
+def build_server_options(arguments: argparse.Namespace) -> ServerOptions:
     given = {field.name: getattr(arguments, field.name) for field in fields(ServerOptions) if field.name in arguments}
     if arguments.model_name is None and "model" not in arguments:
         _refuse_swallowed_model(given)
     file_keys = arguments.file.api_keys if arguments.config else None
-    given["api_key"] = choose_keys(given.get("api_key"), file_keys)
+    given["api_key"] = choose_api_keys(given.get("api_key"), file_keys)
     origins = " ".join(given.get("allowed_origins", ()))
     if origins.startswith("["):  # vLLM takes a JSON list
         origins = origins[1:-1]
-    given["allowed_origins"] = [allowed_origin(origin) for origin in re.findall(r"""[^\s,"']+""", origins)]
+    given["allowed_origins"] = [normalize_origin(origin) for origin in re.findall(r"""[^\s,"']+""", origins)]
     return ServerOptions(**given)
 
 
@@ -110,18 +122,18 @@ def _refuse_swallowed_model(given: dict[str, Any]) -> None:
             raise ConfigError(f"no model is named, and a value of {flag} looks like one: put MODEL first")
 
 
-def with_config_file(arguments: argparse.Namespace) -> argparse.Namespace:
+def merge_config_file(arguments: argparse.Namespace) -> argparse.Namespace:
     """Adds the file's flags under the command line's. Its API keys stay apart, in `file`."""
     if arguments.config is None:
         return arguments
     from rorqual.cli.config_file import line_error  # Other starts do without the YAML parser.
-    from rorqual.cli.config_flags import parse_file
+    from rorqual.cli.config_flags import parse_config_file
 
     path, *others = arguments.config
     if others:
         raise ConfigError("--config is given more than once: put all the flags in one file")
     add_flags(parser := Parser(prog="rorqual serve"))
-    file = parse_file(path, parser)
+    file = parse_config_file(path, parser)
     if arguments.model_name:
         vars(file.arguments).pop("model", None)
     merged = parser.parse_known_args(arguments.command[1:], file.arguments)[0]

@@ -13,7 +13,7 @@ from rorqual.escaping import escaped
 from rorqual.text.chat.conversation import Json
 
 
-class Conversation:
+class TerminalChat:
     def __init__(self, connection: Connection, system_prompt: str | None, options: Json, stats: bool) -> None:
         self._connection, self._options, self._stats = connection, options, stats
         self._messages: list[Json] = [{"role": "system", "content": system_prompt}] if system_prompt else []

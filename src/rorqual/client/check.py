@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Collection
 
-from rorqual.client.checks import NotApplicable, Trials, Wrong
+from rorqual.client.checks import CheckFailed, Checks, NotApplicable
 from rorqual.client.connection import Connection, ServerError
 from rorqual.errors import ConfigError
 from rorqual.escaping import escaped
@@ -20,13 +20,13 @@ def check_server(connection: Connection, max_length: int, skip: Collection[str])
     print(f"Checking {escaped(connection.model)}, up to {longest:,} tokens\n")
     _row("check", "result", "seconds", "detail")
     results = Counter[str]()
-    for kind, title, trial in Trials(connection, longest).each():
+    for kind, title, trial in Checks(connection, longest).each():
         start = time.perf_counter()
         try:
             result, detail = ("skip", "--skip") if kind in skip else ("pass", trial())
         except NotApplicable as error:
             result, detail = "skip", str(error)
-        except (Wrong, ServerError) as error:
+        except (CheckFailed, ServerError) as error:
             result, detail = "FAIL", str(error)
         results[result] += 1
         _row(title, result, f"{time.perf_counter() - start:.1f}", detail)

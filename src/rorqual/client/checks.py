@@ -26,7 +26,7 @@ _TOOL = {
 }
 
 
-class Wrong(RorqualError):
+class CheckFailed(RorqualError):
     """The server answered, but not as a sound one would."""
 
 
@@ -34,7 +34,7 @@ class NotApplicable(RorqualError):
     """The model lacks what a trial needs."""
 
 
-class Trials:
+class Checks:
     """`longest` counts a prompt and its reply."""
 
     def __init__(self, connection: Connection, longest: int) -> None:
@@ -55,7 +55,7 @@ class Trials:
     def generation(self) -> str:
         turn = self._ask("plain", "What is the capital of France?")
         if "paris" not in turn.content.lower():
-            raise Wrong(f"expected Paris, got {_quote(turn)}")
+            raise CheckFailed(f"expected Paris, got {_quote(turn)}")
         return _quote(turn)
 
     def concurrency(self) -> str:
@@ -95,10 +95,12 @@ class Trials:
         options["max_tokens"] = min(_THINKING_TOKENS, self._longest // 4)
         turn, forced = self._first_call(messages, options)
         if len(turn.calls) != 1 or turn.finish_reason != "tool_calls":
-            raise Wrong(f"expected one call, got {len(turn.calls)}, the end {turn.finish_reason}, and {_quote(turn)}")
+            raise CheckFailed(
+                f"expected one call, got {len(turn.calls)}, the end {turn.finish_reason}, and {_quote(turn)}"
+            )
         [call] = turn.calls.values()
         if not call.id or call.name != _TOOL["name"] or _parsed(call.arguments) != {"locker": 17}:
-            raise Wrong(f"expected an id and {_TOOL['name']} for locker 17, got {call!r:.200}")
+            raise CheckFailed(f"expected an id and {_TOOL['name']} for locker 17, got {call!r:.200}")
         made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         messages += [
             {"role": "assistant", "content": turn.content, "reasoning_content": turn.reasoning, "tool_calls": [made]},
@@ -139,7 +141,7 @@ class Trials:
         """Of a document apart from its filler, and of one line. The server counts, so no tokenizer is needed."""
         few, more = (self._ask("count", _document(_WORDS[0], n), max_tokens=1).usage.prompt_tokens for n in (3, 6))
         if not (few and more and more > few):
-            raise Wrong("the server's usage does not count the prompt's tokens")
+            raise CheckFailed("the server's usage does not count the prompt's tokens")
         per_line = -(-(more - few) // 3)
         return few - (more - few), per_line
 
@@ -159,14 +161,14 @@ def _document(word: str, lines: int) -> str:
 
 def _expect(turn: Turn, word: str, may_mention: str | None = None) -> Turn:
     if {other for other in _WORDS if other in turn.content.lower()} - {may_mention} != {word}:
-        raise Wrong(f"expected {word}, got {_quote(turn)}; {turn.usage.cached_tokens or 0:,} tokens were cached")
+        raise CheckFailed(f"expected {word}, got {_quote(turn)}; {turn.usage.cached_tokens or 0:,} tokens were cached")
     return turn
 
 
 def _reused(turn: Turn, least: int) -> str:
     cached = f"{turn.usage.cached_tokens or 0:,} of {turn.usage.prompt_tokens or 0:,} tokens were cached"
     if (turn.usage.cached_tokens or 0) < least:
-        raise Wrong(f"right answer, but only {cached}")
+        raise CheckFailed(f"right answer, but only {cached}")
     return f"right answer; {cached}"
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from rorqual.client.stream import Chunk, Delta, Usage, complaint
-from rorqual.errors import ConfigError, RorqualError, one_line
+from rorqual.client.stream import Delta, StreamChunk, Usage, error_message
+from rorqual.errors import ConfigError, RorqualError, summarize_error
 from rorqual.text.chat.conversation import Json
 
 logger = logging.getLogger(__name__)
@@ -113,9 +113,9 @@ class Connection:
         turn, start = Turn(), time.perf_counter()
         with self._request("POST", "chat/completions", body | options) as response:
             for data in _events(response.iter_bytes()):
-                chunk = msgspec.json.decode(data, type=Chunk)
+                chunk = msgspec.json.decode(data, type=StreamChunk)
                 if chunk.error or chunk.object == "error":
-                    raise self._failure(f"the reply broke off: {complaint(data)}")
+                    raise self._failure(f"the reply broke off: {error_message(data)}")
                 turn.usage = chunk.usage or turn.usage
                 for choice in (chunk.choices or ())[:1]:
                     turn.finish_reason = choice.finish_reason or turn.finish_reason
@@ -140,14 +140,14 @@ class Connection:
                     advice = " (see --api-key)" if response.status_code == 401 else ""
                     if response.status_code == 404 and route == "models":
                         advice = f" at {url} (see --url)"
-                    reason = complaint(response.read()) or response.reason_phrase
+                    reason = error_message(response.read()) or response.reason_phrase
                     failure = self._failure(f"HTTP {response.status_code}: {reason}{advice}", _blamed(response.content))
                     if response.status_code == 503 and "retry-after" in response.headers:
                         raise _NotReady(str(failure))
                     raise failure
                 yield response
         except httpx.HTTPError as error:
-            raise self._failure(f"no answer from {url}: {one_line(error)}") from None
+            raise self._failure(f"no answer from {url}: {summarize_error(error)}") from None
         except msgspec.DecodeError as error:
             raise self._failure(f"the answer from {url} is not in OpenAI's format: {error}") from None
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from rorqual.client.stream import Outcome, complaint, read_reply
+from rorqual.client.stream import RequestResult, error_message, read_reply
 from rorqual.errors import BenchError
 from rorqual.escaping import printable
 
@@ -73,7 +73,7 @@ class Client:
                 response, body = await self._get(self.address.models_url)
                 if response.status not in (502, 503):
                     return response.status, body
-                reason = self._describe(BenchError(f"HTTP {response.status}: {complaint(body) or response.reason}"))
+                reason = self._describe(BenchError(f"HTTP {response.status}: {error_message(body) or response.reason}"))
                 loading = response.status == 503 and "Retry-After" in response.headers
                 if not (loading or seconds or announced):
                     return response.status, body  # a proxy may serve completions and yet have no list
@@ -93,7 +93,7 @@ class Client:
                 case {"data": [{"id": str(name)} as model, *_]}:
                     return name, str(model.get("root") or name)
         if status in (502, 503):
-            reason = self._describe(BenchError(f"HTTP {status}: {complaint(body)}"))
+            reason = self._describe(BenchError(f"HTTP {status}: {error_message(body)}"))
             raise BenchError(f"no server is ready at {self.address.url}: {reason}")
         advice = "set OPENAI_API_KEY" if status in (401, 403) else "pass --model"
         raise BenchError(f"{self.address.models_url} lists no model (HTTP {status}): {advice}")
@@ -106,13 +106,15 @@ class Client:
                 return body.decode(errors="replace")
         return ""
 
-    async def complete(self, body: dict[str, Any]) -> Outcome:
+    async def complete(self, body: dict[str, Any]) -> RequestResult:
         data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
-        outcome = Outcome()
+        outcome = RequestResult()
         try:
             async with self._session.post(self.address.url, data=data, allow_redirects=False) as response:
                 if response.status != 200:
-                    raise BenchError(f"HTTP {response.status}: {complaint(await response.read()) or response.reason}")
+                    raise BenchError(
+                        f"HTTP {response.status}: {error_message(await response.read()) or response.reason}"
+                    )
                 await read_reply(response.content.iter_any(), outcome)
         except _FAILURES as error:
             outcome.error = self._describe(error)

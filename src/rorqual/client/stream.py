@@ -40,18 +40,18 @@ class Usage(msgspec.Struct):
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else self.prompt_cache_hit_tokens
 
 
-class Chunk(msgspec.Struct):
+class StreamChunk(msgspec.Struct):
     choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Any = None
     object: str | None = None
 
 
-_CHUNKS = msgspec.json.Decoder(Chunk)
+_CHUNKS = msgspec.json.Decoder(StreamChunk)
 
 
 @dataclass
-class Outcome:
+class RequestResult:
     """What became of one request. Times are `perf_counter` seconds."""
 
     start: float = field(default_factory=time.perf_counter)
@@ -59,7 +59,7 @@ class Outcome:
     latency: float = 0.0
     token_times: list[float] = field(default_factory=list)  # one for each chunk, which may hold several tokens
     chunk_sizes: list[int] = field(default_factory=list)  # in token ids if the server sends them, or else in characters
-    answer: str = ""
+    content: str = ""
     reasoning: str = ""
     token_ids: list[int] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
@@ -76,7 +76,7 @@ class Outcome:
         return [later - earlier for earlier, later in zip(self.token_times, self.token_times[1:], strict=False)]
 
     @property
-    def chunk_tokens(self) -> list[float]:
+    def tokens_per_chunk(self) -> list[float]:
         """The tokens in each chunk. Where chunks hold several, the reply's count is shared out by their sizes."""
         if self.output_len <= len(self.token_times) or not self.chunk_sizes:
             return [1.0] * len(self.token_times)
@@ -88,13 +88,13 @@ class Outcome:
         return (self.latency - self.ttft) / (self.output_len - 1) if self.output_len > 1 else 0.0
 
 
-async def read_reply(pieces: AsyncIterable[bytes], outcome: Outcome) -> None:
+async def read_reply(pieces: AsyncIterable[bytes], outcome: RequestResult) -> None:
     """Raises `BenchError` if the reply reports a failure or is incomplete."""
     finished = False
     async for name, data in _events(pieces):
         now = time.perf_counter()
         if name == b"error":
-            raise BenchError(f"the stream reported an error: {complaint(data)}")
+            raise BenchError(f"the stream reported an error: {error_message(data)}")
         if data == b"[DONE]":
             finished = True
             break
@@ -103,7 +103,7 @@ async def read_reply(pieces: AsyncIterable[bytes], outcome: Outcome) -> None:
         except ValueError as error:
             raise BenchError(f"a chunk is not in OpenAI's format: {error}") from None
         if chunk.error or chunk.object == "error":
-            raise BenchError(f"the stream reported an error: {complaint(data)}")
+            raise BenchError(f"the stream reported an error: {error_message(data)}")
         outcome.usage = chunk.usage or outcome.usage
         for choice in (chunk.choices or ())[:1]:
             if choice.finish_reason in ("error", "abort"):
@@ -116,7 +116,7 @@ async def read_reply(pieces: AsyncIterable[bytes], outcome: Outcome) -> None:
         raise BenchError("the stream ended before the reply did")
 
 
-def complaint(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     """The message of an error in any of its usual shapes."""
     try:
         value = msgspec.json.decode(body)
@@ -127,10 +127,10 @@ def complaint(body: bytes) -> str:
     return str(value)
 
 
-def _add(choice: Choice, now: float, outcome: Outcome) -> None:
+def _add(choice: Choice, now: float, outcome: RequestResult) -> None:
     delta = choice.delta or Delta(content=choice.text)
     reasoning = delta.reasoning or delta.reasoning_content or ""
-    outcome.answer += delta.content or ""
+    outcome.content += delta.content or ""
     outcome.reasoning += reasoning
     outcome.token_ids += choice.token_ids or ()
     # Empty text is a token too, such as half a character, unless its chunk only opens or closes the reply.

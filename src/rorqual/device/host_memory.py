@@ -10,19 +10,19 @@ import psutil
 import torch
 
 # By the controller's name in /proc/self/cgroup, which is empty in version 2: limit, usage, and the statistics' prefix.
-_FILES = {
+_CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 _ELEMENTS_PER_THREAD = 1 << 15  # torch gives a thread no smaller part of an operation.
 
 
-def free_host_bytes(root: Path = Path("/")) -> int:
+def available_host_bytes(root: Path = Path("/")) -> int:
     """Pinned memory cannot be reclaimed, so passing the limit of a container or a job gets the process killed."""
-    return max(min([psutil.virtual_memory().available, *_room_in_cgroups(root)]), 0)
+    return max(min([psutil.virtual_memory().available, *_available_cgroup_bytes(root)]), 0)
 
 
-def room_in_ulimits(mapped_bytes: int) -> int:
+def available_ulimit_bytes(mapped_bytes: int) -> int:
     """What `ulimit -d` and `ulimit -v` leave. Each process has its own limits, so ranks do not share this room.
 
     Both count memory when it is allocated, touched or not. Only `-v` counts the `mapped_bytes` of read-only files that
@@ -43,20 +43,20 @@ def room_in_ulimits(mapped_bytes: int) -> int:
     return max(min(rooms), 0)
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
+def _available_cgroup_bytes(root: Path) -> Iterator[int]:
     """In the process's own and in each above it. A container may see its own as the topmost, under another name."""
     own: dict[str, str] = {}
     with suppress(OSError, ValueError):
         own = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
-    for controller, (limit, usage, prefix) in _FILES.items():
+    for controller, (limit, usage, prefix) in _CGROUP_FILES.items():
         path = PurePosixPath(own.get(controller, "").lstrip("/"))
         for level in path, *path.parents:
             folder = root / "sys/fs/cgroup" / controller / level
             with suppress(OSError, ValueError):  # no such group, or no limit
-                yield int((folder / limit).read_text()) - _held_bytes(folder, usage, prefix)
+                yield int((folder / limit).read_text()) - _unreclaimable_bytes(folder, usage, prefix)
 
 
-def _held_bytes(folder: Path, usage: str, prefix: str) -> int:
+def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:
     """Cached files give way, and after a download they fill the group."""
     try:
         statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())

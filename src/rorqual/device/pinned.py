@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.errors import OutOfMemoryError, allocating
-from rorqual.sizes import in_units
+from rorqual.errors import OutOfMemoryError, explain_oom
+from rorqual.sizes import format_bytes
 
 _REMEDY = "keep more of them on the GPU with a higher expert_cache_bytes or a lower kv_cache_memory_bytes"
 
 
-def pinned_bytes(size: int, device: torch.device) -> Tensor:
+def allocate_pinned(size: int, device: torch.device) -> Tensor:
     """torch's own pinned allocator would round up to a power of two, and never give the memory back."""
-    with allocating(f"{in_units(size)} of pinned memory for experts", _REMEDY):
+    with explain_oom(f"{format_bytes(size)} of pinned memory for experts", _REMEDY):
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_DONTFORK)  # or a child process would get its own copy at once
     with suppress(OSError):  # a kernel without huge pages only pins more slowly
@@ -28,7 +28,7 @@ def pinned_bytes(size: int, device: torch.device) -> Tensor:
         error = runtime.cudaHostRegister(tensor.data_ptr(), size, 0)
     if int(error):
         reason = runtime.cudaGetErrorString(error)
-        raise OutOfMemoryError(f"cannot pin {in_units(size)} of host memory for experts ({reason}): {_REMEDY}")
+        raise OutOfMemoryError(f"cannot pin {format_bytes(size)} of host memory for experts ({reason}): {_REMEDY}")
 
     def unpin(address: int, _alive: mmap.mmap) -> None:
         with torch.cuda.device(device):

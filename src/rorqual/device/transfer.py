@@ -9,10 +9,10 @@ from torch import Tensor
 
 from rorqual.sizes import round_up
 
-Parts = Sequence[Sequence[int] | np.ndarray]
+IntArrays = Sequence[Sequence[int] | np.ndarray]
 
 
-def joined(parts: Parts) -> tuple[np.ndarray, list[slice]]:
+def pack_int32(parts: IntArrays) -> tuple[np.ndarray, list[slice]]:
     """One int32 array, and each part's section of it.
 
     Sections start on 16 bytes, since Triton compiles anew for a pointer that does not.
@@ -25,18 +25,18 @@ def joined(parts: Parts) -> tuple[np.ndarray, list[slice]]:
     return array, sections
 
 
-def staged(array: np.ndarray, device: torch.device) -> Tensor:
+def to_pinned(array: np.ndarray, device: torch.device) -> Tensor:
     """From pinned memory a copy does not wait for the GPU. torch keeps the block until the copy has run."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
+    return to_pinned(array, device).to(device, non_blocking=True)
 
 
-def upload_parts(parts: Parts, device: torch.device) -> list[Tensor]:
+def upload_packed(parts: IntArrays, device: torch.device) -> list[Tensor]:
     """In one copy."""
-    array, sections = joined(parts)
+    array, sections = pack_int32(parts)
     buffer = upload(array, device)
     return [buffer[section] for section in sections]

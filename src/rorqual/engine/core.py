@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from rorqual import heartbeat
 from rorqual.config import EngineConfig
 from rorqual.engine import messages as frames
-from rorqual.engine.device_progress import probe_device
-from rorqual.engine.executor.executor import Crew
-from rorqual.engine.structured_output import LONGEST_S, Guides
-from rorqual.errors import EngineError, allocating
-from rorqual.models.loader import Loader
-from rorqual.runner.memory import return_freed_memory
-from rorqual.runner.model_runner import Launched, Runner
+from rorqual.engine.device_progress import start_device_probe
+from rorqual.engine.executor.executor import Executor
+from rorqual.engine.structured_output import MAX_MASK_TIME_S, StructuredOutputManager
+from rorqual.errors import EngineError, explain_oom
+from rorqual.models.loader import ModelLoader
+from rorqual.runner.memory import release_freed_memory
+from rorqual.runner.model_runner import ModelRunner, PendingOutput
 from rorqual.runner.startup import start_runner
-from rorqual.scheduler.kv_cache_manager import Allocator
-from rorqual.scheduler.messages import Limits, Load, NewSequence, Stats, Update
-from rorqual.scheduler.output import Masks
+from rorqual.scheduler.kv_cache_manager import KVCacheManager
+from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, NewSequence, SchedulerStats
+from rorqual.scheduler.output import GrammarBitmasks
 from rorqual.scheduler.scheduler import Scheduler
 
 
@@ -31,107 +31,121 @@ class EngineCore:
     """
 
     def __init__(
-        self, config: EngineConfig, folder: Path, patience: float | None = None, *, crew: Crew | None = None
+        self,
+        config: EngineConfig,
+        folder: Path,
+        mask_timeout_s: float | None = None,
+        *,
+        executor: Executor | None = None,
     ) -> None:
-        self.crew = crew or Crew()
-        self._waits_for_masks = patience is None
-        self._helpers = ExitStack()  # closes the threads that work for the runner and the scheduler
+        self.executor = executor or Executor()
+        self._waits_for_bitmasks = mask_timeout_s is None
+        self._cleanup = ExitStack()  # closes the threads that work for the runner and the scheduler
         try:
-            self._start(config, folder, patience)
+            self._start(config, folder, mask_timeout_s)
         except BaseException:
-            with self._helpers:
-                self.crew.close()
+            with self._cleanup:
+                self.executor.close()
             raise
 
     def _start(self, config: EngineConfig, folder: Path, patience: float | None) -> None:
-        def adopt(runner: Runner) -> bool:
+        def adopt(runner: ModelRunner) -> bool:
             """Rehearsed steps may start the prefetcher's threads, and then fail."""
             if runner.prefetcher:
-                self._helpers.callback(runner.prefetcher.close)
+                self._cleanup.callback(runner.prefetcher.close)
             return True
 
-        heartbeat.enter_stage("reading the checkpoint's headers")
-        with allocating("the mappings of the checkpoint's files", "no setting shrinks them"):
-            loader = Loader(config, folder)
-        if config.ranks > 1:
-            heartbeat.enter_stage("starting the other ranks")
-            self.crew.assemble(config, folder, loader)
-        with self.crew.guard():
-            self.runner = start_runner(config, loader, self.crew.mesh, adopt)
-        self.settings = settings = self.runner.settings
-        allocator = Allocator(settings.layout, len(self.runner.step.arena.pages), settings.prefix_unit, settings.replay)
-        limits = settings.max_sequences, settings.max_tokens
-        self.scheduler = Scheduler(allocator, *limits, loader.architecture.decoder_reach, settings.drafts)
+        heartbeat.set_startup_stage("reading the checkpoint's headers")
+        with explain_oom("the mappings of the checkpoint's files", "no setting shrinks them"):
+            loader = ModelLoader(config, folder)
+        if config.world_size > 1:
+            heartbeat.set_startup_stage("starting the other ranks")
+            self.executor.start_workers(config, folder, loader)
+        with self.executor.supervise():
+            self.runner = start_runner(config, loader, self.executor.mesh, adopt)
+        self.resolved_config = settings = self.runner.resolved_config
+        allocator = KVCacheManager(
+            settings.layout,
+            len(self.runner.step.kv_cache.pages),
+            settings.prefix_match_unit,
+            settings.bounded_replay_len,
+        )
+        limits = settings.max_num_seqs, settings.max_num_batched_tokens
+        self.scheduler = Scheduler(
+            allocator, *limits, loader.architecture.decoder_reach, settings.num_speculative_tokens
+        )
         vocab_size = loader.architecture.vocab_size
-        geometry = settings.layout.block_size, settings.prefix_unit
-        self.limits = Limits(vocab_size, settings.max_length, config.max_logprobs, loader.eos_token_ids, *geometry)
-        self.guides = Guides(self.scheduler, self.limits, folder, patience)
-        self._helpers.callback(self.guides.close)
-        self._launched: deque[Launched] = deque()
-        self.crew.watch()
-        if self.crew.is_watched and settings.device.type == "cuda":
-            self._helpers.callback(probe_device(self.runner, self.crew.is_busy).close)
+        geometry = settings.layout.block_size, settings.prefix_match_unit
+        self.limits = EngineLimits(
+            vocab_size, settings.max_model_len, config.max_logprobs, loader.eos_token_ids, *geometry
+        )
+        self.structured_output_manager = StructuredOutputManager(self.scheduler, self.limits, folder, patience)
+        self._cleanup.callback(self.structured_output_manager.close)
+        self._pending_outputs: deque[PendingOutput] = deque()
+        self.executor.start_watchdog()
+        if self.executor.has_watchdog and settings.device.type == "cuda":
+            self._cleanup.callback(start_device_probe(self.runner, self.executor.is_busy).close)
 
-    @allocating("the waiting requests", "send fewer at once; a server limits them with max_num_queued_reqs")
-    def add(self, sequence: NewSequence) -> None:
-        heartbeat.beat()
-        self.scheduler.add(sequence)
-        if sequence.guidance:
-            self.guides.add(sequence.id, sequence.guidance)
+    @explain_oom("the waiting requests", "send fewer at once; a server limits them with max_num_queued_reqs")
+    def add_sequence(self, sequence: NewSequence) -> None:
+        heartbeat.record_progress()
+        self.scheduler.add_sequence(sequence)
+        if sequence.constraints:
+            self.structured_output_manager.add(sequence.seq_id, sequence.constraints)
 
     def abort(self, sequence_id: int) -> None:
-        heartbeat.beat()
+        heartbeat.record_progress()
         self.scheduler.abort(sequence_id)
-        self.guides.remove(sequence_id)
+        self.structured_output_manager.remove(sequence_id)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         """Forgets every cached prefix. Returns False, having done nothing, if sequences run and must go on."""
         return self.scheduler.reset_prefix_cache(reset_running_requests)
 
     def has_work(self) -> bool:
-        return bool(self.scheduler.sequences or self._launched)
+        return bool(self.scheduler.sequences or self._pending_outputs)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineCoreOutput]:
         """With overlap, it launches one step and returns the results of the step before."""
-        updates = self.guides.prepare()
+        updates = self.structured_output_manager.prepare_step()
         plan = self.scheduler.schedule()
-        watched = self.guides.watched(plan) if plan else {}
+        watched = self.structured_output_manager.find_constrained_seqs(plan) if plan else {}
 
-        def masks() -> Masks:
-            updates.extend(self._commit(leave=0))
-            with heartbeat.allowance(LONGEST_S) if self._waits_for_masks else nullcontext():
-                order = frames.Conclude(self.guides.masks(watched))
-            self.crew.send(order)
-            return order.masks
+        def masks() -> GrammarBitmasks:
+            updates.extend(self._commit_oldest_step(leave=0))
+            with heartbeat.assume_progress(MAX_MASK_TIME_S) if self._waits_for_bitmasks else nullcontext():
+                order = frames.SampleTokens(self.structured_output_manager.collect_bitmasks(watched))
+            self.executor.broadcast(order)
+            return order.bitmasks
 
-        with self.crew.guard():
+        with self.executor.supervise():
             if plan is not None:
-                self.crew.send(frames.Run(plan, bool(watched)))
-                self._launched.append(self.runner.launch(plan, masks) if watched else self.runner.launch(plan))
-            elif not (self._launched or updates):
-                self.guides.rest()
-            return updates + self._commit(leave=self.settings.overlap and plan is not None)
+                self.executor.broadcast(frames.ExecuteModel(plan, bool(watched)))
+                self._pending_outputs.append(self.runner.launch(plan, masks) if watched else self.runner.launch(plan))
+            elif not (self._pending_outputs or updates):
+                self.structured_output_manager.wait_for_any_job()
+            return updates + self._commit_oldest_step(leave=self.resolved_config.async_scheduling and plan is not None)
 
-    def _commit(self, leave: int) -> list[Update]:
-        if len(self._launched) <= leave:
+    def _commit_oldest_step(self, leave: int) -> list[EngineCoreOutput]:
+        if len(self._pending_outputs) <= leave:
             return []
-        updates = self.scheduler.commit(self._launched.popleft().results())
-        self.guides.advance(updates)
+        updates = self.scheduler.commit(self._pending_outputs.popleft().get_outputs())
+        self.structured_output_manager.advance(updates)
         return updates
 
-    def load(self) -> Load:
-        return self.scheduler.load()
+    def get_scheduler_stats(self) -> SchedulerStats:
+        return self.scheduler.make_stats()
 
-    def stats(self) -> Stats:
-        drafts = self.scheduler.speculation
-        return Stats(
-            self.load(),
-            dict(self.runner.steps),
-            dict(self.runner.indexed),
+    def stats(self) -> EngineStats:
+        drafts = self.scheduler.spec_decode_stats
+        return EngineStats(
+            self.get_scheduler_stats(),
+            dict(self.runner.num_steps_by_mode),
+            dict(self.runner.num_steps_by_indexer_path),
             replace(drafts, accepted=drafts.accepted[:]),
             self.runner.expert_traffic() if self.runner.expert_traffic else None,
-            self.scheduler.prefilled,
-            self.scheduler.stepped,
+            self.scheduler.total_prefill_tokens,
+            self.scheduler.total_scheduled_tokens,
         )
 
     def close(self) -> None:
@@ -139,14 +153,14 @@ class EngineCore:
         if not hasattr(self, "runner"):
             return
         try:
-            if self.settings.device.type == "cuda" and not self.crew.failure:
-                with suppress(EngineError), self.crew.guard():
-                    torch.cuda.synchronize(self.settings.device)
+            if self.resolved_config.device.type == "cuda" and not self.executor.failure:
+                with suppress(EngineError), self.executor.supervise():
+                    torch.cuda.synchronize(self.resolved_config.device)
         finally:
-            self._launched.clear()
+            self._pending_outputs.clear()
             del self.runner
             try:
-                self._helpers.close()
-                return_freed_memory(self.settings.device)
+                self._cleanup.close()
+                release_freed_memory(self.resolved_config.device)
             finally:
-                self.crew.close()
+                self.executor.close()

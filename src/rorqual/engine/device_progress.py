@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from rorqual.device import progress_events as milestones
-from rorqual.engine.watchdog import DeviceProbe, Ticker
-from rorqual.runner.model_runner import Runner
+from rorqual.engine.watchdog import DeviceProbe, PeriodicThread
+from rorqual.runner.model_runner import ModelRunner
 
 
-def probe_device(runner: Runner, busy: Callable[[], bool]) -> Ticker:
+def start_device_probe(runner: ModelRunner, busy: Callable[[], bool]) -> PeriodicThread:
     """Starts a thread that turns the device's progress into heartbeats.
 
     An eager step leaves events between its operations. A graph has none, but it holds so few tokens that only fetching
@@ -15,7 +15,7 @@ def probe_device(runner: Runner, busy: Callable[[], bool]) -> Ticker:
     """
 
     def read() -> object:
-        with runner.on_device():
-            return milestones.pending(), runner.expert_traffic() if runner.expert_traffic else None
+        with runner.inference_context():
+            return milestones.count_pending_events(), runner.expert_traffic() if runner.expert_traffic else None
 
-    return Ticker("rorqual-device-probe", DeviceProbe(read, busy).check)
+    return PeriodicThread("rorqual-device-probe", DeviceProbe(read, busy).check)

@@ -15,64 +15,68 @@ from contextlib import suppress
 
 from rorqual import heartbeat
 from rorqual.engine import messages as frames
-from rorqual.engine.children import wait_for_thread
+from rorqual.engine.subprocesses import wait_for_thread
 
 logger = logging.getLogger(__name__)
 
-HANG_S = 20.0  # This leaves a server time to report the hang and exit within 30 s.
+HANG_TIMEOUT_S = 20.0  # This leaves a server time to report the hang and exit within 30 s.
 TICK_S = 0.5
-_LONGEST_TICK_S = 2.0
+_MAX_TICK_S = 2.0
 
 
 class Stopwatch:
     """Measures time by frequent ticks. A long gap between two counts for little, as this process was suspended."""
 
     def __init__(self) -> None:
-        self._seconds = 0.0
+        self._elapsed_s = 0.0
         self._last_tick = time.monotonic()
 
     def reset(self) -> None:
-        self._seconds = 0.0
+        self._elapsed_s = 0.0
         self._last_tick = time.monotonic()
 
     def tick(self) -> float:
         """Returns the seconds since the last reset."""
         now = time.monotonic()
-        self._seconds += min(now - self._last_tick, _LONGEST_TICK_S)
+        self._elapsed_s += min(now - self._last_tick, _MAX_TICK_S)
         self._last_tick = now
-        return self._seconds
+        return self._elapsed_s
 
 
-class Activity:
+class ActivityTracker:
     """A context manager that marks a rank as busy, which means that it must make progress. Blocks may nest."""
 
     def __init__(self) -> None:
         self.has_backlog: Callable[[], bool] = lambda: False  # Work that waits for the rank makes it busy too.
         self._depth = 0
-        self._thread = threading.get_ident()
+        self._thread_id = threading.get_ident()
 
     def __enter__(self) -> None:
-        heartbeat.beat()
-        self._thread = threading.get_ident()
+        heartbeat.record_progress()
+        self._thread_id = threading.get_ident()
         self._depth += 1
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         return self._depth > 0 or self.has_backlog()
 
-    def pulse(self) -> frames.Alive:
-        return frames.Alive(progress=heartbeat.progress(), busy=self.busy, waiting=heartbeat.is_waiting_for_ranks())
+    def make_heartbeat(self) -> frames.Heartbeat:
+        return frames.Heartbeat(
+            progress_count=heartbeat.get_progress_count(),
+            is_busy=self.is_busy,
+            is_waiting_for_ranks=heartbeat.is_waiting_for_ranks(),
+        )
 
-    def stack(self) -> str:
+    def format_stack(self) -> str:
         """Where the thread that was busy last is now."""
-        frame = sys._current_frames().get(self._thread)
+        frame = sys._current_frames().get(self._thread_id)
         return "".join(traceback.format_stack(frame)).rstrip() if frame else "a thread that has ended"
 
 
-class Ticker:
+class PeriodicThread:
     """A thread that calls `check` every tick until it is closed."""
 
     def __init__(self, name: str, check: Callable[[], None]) -> None:
@@ -98,39 +102,39 @@ class Watchdog:
 
     def __init__(
         self,
-        activity: Activity,
-        others: Callable[[], list[frames.Alive]],
+        activity: ActivityTracker,
+        others: Callable[[], list[frames.Heartbeat]],
         fail: Callable[[str], None],
         names_rank: bool,
     ) -> None:
         self._activity = activity
-        self._others = others
-        self._fail = fail
-        self._names_rank = names_rank
-        self._progress: list[int] = []
-        self._stalled = Stopwatch()
+        self._get_worker_heartbeats = others
+        self._on_hang = fail
+        self._can_identify_rank = names_rank
+        self._last_progress_counts: list[int] = []
+        self._stall_timer = Stopwatch()
         self._has_failed = False
 
     def check(self) -> None:
-        pulses = [self._activity.pulse(), *self._others()]
-        progress = [pulse.progress for pulse in pulses]
-        seconds = self._stalled.tick()
-        if progress != self._progress or not any(pulse.busy for pulse in pulses):
-            self._progress = progress
-            self._stalled.reset()
-        elif seconds >= HANG_S and not self._has_failed:
+        pulses = [self._activity.make_heartbeat(), *self._get_worker_heartbeats()]
+        progress = [pulse.progress_count for pulse in pulses]
+        seconds = self._stall_timer.tick()
+        if progress != self._last_progress_counts or not any(pulse.is_busy for pulse in pulses):
+            self._last_progress_counts = progress
+            self._stall_timer.reset()
+        elif seconds >= HANG_TIMEOUT_S and not self._has_failed:
             self._has_failed = True
-            self._report(pulses)
+            self._report_hang(pulses)
 
-    def _report(self, pulses: list[frames.Alive]) -> None:
-        stuck = [rank for rank, pulse in enumerate(pulses) if pulse.busy and not pulse.waiting]
-        reason = f"a step has hung: it made no progress for {HANG_S:g} s"
-        if self._names_rank and stuck:
+    def _report_hang(self, pulses: list[frames.Heartbeat]) -> None:
+        stuck = [rank for rank, pulse in enumerate(pulses) if pulse.is_busy and not pulse.is_waiting_for_ranks]
+        reason = f"a step has hung: it made no progress for {HANG_TIMEOUT_S:g} s"
+        if self._can_identify_rank and stuck:
             reason += f" on rank {stuck[0]}"
         # The log comes second, since the stuck thread may hold its lock.
-        self._fail(reason)
+        self._on_hang(reason)
         if 0 in stuck:
-            logger.error("The step that hung is at:\n%s", self._activity.stack())
+            logger.error("The step that hung is at:\n%s", self._activity.format_stack())
 
 
 class DeviceProbe:
@@ -142,17 +146,17 @@ class DeviceProbe:
     """
 
     def __init__(self, read: Callable[[], object], busy: Callable[[], bool]) -> None:
-        self._read = read
-        self._busy = busy
-        self._progress: int | None = None
-        self._reading: object = None
+        self._read_device_state = read
+        self._is_busy = busy
+        self._last_progress_count: int | None = None
+        self._last_device_state: object = None
 
     def check(self) -> None:
-        if heartbeat.progress() != self._progress or not self._busy():
-            self._reading = None
+        if heartbeat.get_progress_count() != self._last_progress_count or not self._is_busy():
+            self._last_device_state = None
         else:
             with suppress(RuntimeError):  # The step meets the same CUDA error, and reports it.
-                previous, self._reading = self._reading, self._read()
-                if previous is not None and previous != self._reading:
-                    heartbeat.beat()
-        self._progress = heartbeat.progress()
+                previous, self._last_device_state = self._last_device_state, self._read_device_state()
+                if previous is not None and previous != self._last_device_state:
+                    heartbeat.record_progress()
+        self._last_progress_count = heartbeat.get_progress_count()

@@ -35,10 +35,10 @@ class RequestOutput:
     finished: bool = True
 
 
-def ranked(position: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
+def build_logprob_dict(position: TokenLogprobs, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     """The actual token first, then the likeliest others."""
-    scores = {position.token: (position.logprob, position.rank)}
-    for rank, (token, logprob) in enumerate(zip(position.top_tokens, position.top_logprobs, strict=True), 1):
+    scores = {position.token_id: (position.logprob, position.rank)}
+    for rank, (token, logprob) in enumerate(zip(position.top_token_ids, position.top_logprobs, strict=True), 1):
         scores.setdefault(token, (logprob, rank))
     return {
         token: Logprob(logprob, rank, tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None)

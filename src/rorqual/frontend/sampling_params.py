@@ -14,7 +14,7 @@ _Size = Annotated[int, Meta(ge=0, lt=2**31)]
 _SizeOrAll = Annotated[int, Meta(ge=-1, lt=2**31)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
-_FORMS = "json", "json_object", "regex", "choice", "grammar"
+_CONSTRAINT_FIELDS = "json", "json_object", "regex", "choice", "grammar"
 
 
 @dataclass(kw_only=True)
@@ -38,15 +38,19 @@ class StructuredOutputsParams:
             except msgspec.ValidationError as error:
                 message = f"structured_outputs.{field.name}={reprlib.repr(given)} is invalid: {error}"
                 raise RequestError(message, "structured_outputs") from None
-        given = [name for name in _FORMS if getattr(self, name) not in (None, False)]
+        given = [name for name in _CONSTRAINT_FIELDS if getattr(self, name) not in (None, False)]
         if len(given) != 1:
-            message = f"structured_outputs needs exactly one of {', '.join(_FORMS)}, and has {given or 'none'}"
+            message = (
+                f"structured_outputs needs exactly one of {', '.join(_CONSTRAINT_FIELDS)}, and has {given or 'none'}"
+            )
             raise RequestError(message, "structured_outputs")
 
     @property
-    def given(self) -> tuple[str, Any]:
+    def constraint(self) -> tuple[str, Any]:
         """The name and value of its form."""
-        return next((name, getattr(self, name)) for name in _FORMS if getattr(self, name) not in (None, False))
+        return next(
+            (name, getattr(self, name)) for name in _CONSTRAINT_FIELDS if getattr(self, name) not in (None, False)
+        )
 
 
 @dataclass(kw_only=True)
@@ -77,11 +81,13 @@ class SamplingParams:
     thinking_token_budget: _SizeOrAll | None = None  # None and -1 set no limit
 
     def __post_init__(self) -> None:
-        self.structured_outputs = _structured(self.structured_outputs)
+        self.structured_outputs = _parse_structured_outputs(self.structured_outputs)
         for field in fields(self):
             given = getattr(self, field.name)
             try:
-                setattr(self, field.name, msgspec.convert(_plain(given), field.type, str_keys=_has_text_keys(given)))
+                setattr(
+                    self, field.name, msgspec.convert(_to_builtin(given), field.type, str_keys=_has_text_keys(given))
+                )
             except msgspec.ValidationError as error:
                 raise RequestError(f"{field.name}={reprlib.repr(given)} is invalid: {error}", field.name) from None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -92,7 +98,7 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-def _structured(given: Any) -> Any:
+def _parse_structured_outputs(given: Any) -> Any:
     """A dict is read, and an object is copied, which checks it again."""
     if isinstance(given, StructuredOutputsParams):
         return replace(given)
@@ -104,12 +110,12 @@ def _structured(given: Any) -> Any:
     return StructuredOutputsParams(**given)
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     """NumPy's and torch's numbers become Python's."""
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {_to_builtin(key): _to_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_builtin(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 

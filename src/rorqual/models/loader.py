@@ -10,116 +10,120 @@ import msgspec
 import torch
 from torch import Tensor
 
-from rorqual.checkpoint.agreement import require_agreement, tensor_fingerprints
+from rorqual.checkpoint.agreement import compute_tensor_fingerprints, require_agreement
 from rorqual.checkpoint.damage import check_files, check_tensor
-from rorqual.checkpoint.manifest import Header, Manifest, check_headers, check_names
+from rorqual.checkpoint.manifest import Manifest, TensorHeader, check_headers, check_names
 from rorqual.checkpoint.random import random_tensor
-from rorqual.checkpoint.shards import Shards, indexed_headers
-from rorqual.checkpoint.source import SHARD_INDEX, read_json
-from rorqual.checkpoint.weights import Weights
-from rorqual.config import EngineConfig, Speculation
+from rorqual.checkpoint.reader import CheckpointReader, read_headers_from_index
+from rorqual.checkpoint.source import SAFETENSORS_INDEX, read_json
+from rorqual.checkpoint.weights import WeightLoader
+from rorqual.config import EngineConfig, SpeculativeConfig
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.kv_cache.layout import Layout
-from rorqual.models.config_file import flattened, read_architecture, with_overrides
+from rorqual.kv_cache.layout import KVCacheLayout
+from rorqual.models.config_file import apply_overrides, flatten_text_config, read_architecture
 from rorqual.models.drafters.ngram import NgramDrafter
 from rorqual.models.interface import Architecture, Drafter, Model
 from rorqual.offload.experts.cache import ExpertCache
 from rorqual.parallel.mesh import Mesh
-from rorqual.parallel.rank import Place
+from rorqual.parallel.rank import ParallelRank
 from rorqual.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
 
-class Loader:
+class ModelLoader:
     """Making one checks everything that can be checked without reading a weight.
 
     Its architecture and manifest are those of one rank. Until the shards are `downloaded`, it checks the names in
     their index instead of their headers, and cannot load.
     """
 
-    def __init__(self, config: EngineConfig, folder: Path, rank: int = 0, *, downloaded: bool = True) -> None:
+    def __init__(self, config: EngineConfig, folder: Path, rank: int = 0, *, is_downloaded: bool = True) -> None:
         stored = read_json(folder / "config.json")
-        raw = with_overrides(stored, config.hf_overrides or {})
+        raw = apply_overrides(stored, config.hf_overrides or {})
         self.architecture = read_architecture(raw, config.max_model_len)
-        self.stored_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
-        self.eos_token_ids = _eos_token_ids(raw, folder, self.architecture.vocab_size)
+        self.checkpoint_dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
+        self.eos_token_ids = _read_eos_token_ids(raw, folder, self.architecture.vocab_size)
         self._seed, self._speculation = config.seed, config.speculation
         check_speculation(self._speculation, self.architecture)
         drafts = bool(self._speculation and self._speculation.uses_weights)
-        self.halved: set[str] = set()  # by `load`
-        self.whole = self.architecture
-        self.place = self.whole.place(config, rank)
-        self.architecture = self.whole.divided(self.place)
-        self._shards = None
-        headers: Mapping[str, Header] | None = None
+        self.float16_weights: set[str] = set()  # by `load`
+        self.unsharded_architecture = self.architecture
+        self.parallel_rank = self.unsharded_architecture.build_parallel_rank(config, rank)
+        self.architecture = self.unsharded_architecture.shard_config(self.parallel_rank)
+        self._reader = None
+        headers: Mapping[str, TensorHeader] | None = None
         if config.load_format != "dummy":
             skips_drafter = bool(config.hf_overrides) and not drafts  # an override may have changed its shapes
-            wanted = _wanted(self.whole.num_hidden_layers, flattened(stored), skips_drafter)
-            if downloaded:
-                self._shards = Shards(folder, wanted)
-                headers = self._shards.headers
-            elif (folder / SHARD_INDEX).exists():
-                headers = indexed_headers(folder, wanted)
-        self._whole_manifest = self.whole.manifest(headers or {}, drafts)
+            wanted = _build_tensor_filter(
+                self.unsharded_architecture.num_hidden_layers, flatten_text_config(stored), skips_drafter
+            )
+            if is_downloaded:
+                self._reader = CheckpointReader(folder, wanted)
+                headers = self._reader.headers
+            elif (folder / SAFETENSORS_INDEX).exists():
+                headers = read_headers_from_index(folder, wanted)
+        self._unsharded_manifest = self.unsharded_architecture.build_manifest(headers or {}, drafts)
         if headers is not None:
-            check = check_headers if downloaded else check_names
-            check(self._whole_manifest, headers)
-        self.manifest = self.own_share(self._whole_manifest)
+            check = check_headers if is_downloaded else check_names
+            check(self._unsharded_manifest, headers)
+        self.manifest = self.shard_manifest(self._unsharded_manifest)
 
-    def own_share(self, specs: Manifest, place: Place | None = None) -> Manifest:
-        place = place or self.place
-        if place.world.of == 1:
+    def shard_manifest(self, specs: Manifest, place: ParallelRank | None = None) -> Manifest:
+        place = place or self.parallel_rank
+        if place.world.num_ranks == 1:
             return specs
-        return {name: self.whole.share(name, spec, place) for name, spec in specs.items()}
+        return {name: self.unsharded_architecture.shard_tensor(name, spec, place) for name, spec in specs.items()}
 
-    def compare_ranks(self, mesh: Mesh) -> None:
+    def check_ranks_agree(self, mesh: Mesh) -> None:
         """Raises CheckpointError on every rank unless all hold the same model. It must be their first exchange."""
-        if mesh.venue.size == 1:
+        if mesh.rendezvous.world_size == 1:
             return
-        values = msgspec.to_builtins(self.whole) | {
-            "architectures": type(self.whole).__name__,
-            "dtype": self.stored_dtype,
-            "load_format": "safetensors" if self._shards else "dummy",
+        values = msgspec.to_builtins(self.unsharded_architecture) | {
+            "architectures": type(self.unsharded_architecture).__name__,
+            "dtype": self.checkpoint_dtype,
+            "load_format": "safetensors" if self._reader else "dummy",
         }
         require_agreement(mesh, values, "config")
         # Ranks that the first one has started read its folder, so only torchrun's can have other files.
-        if self._shards is not None and mesh.venue.store is None:
-            require_agreement(mesh, tensor_fingerprints(self._shards), "tensor")
-            require_agreement(mesh, self.whole.file_fingerprints(self._shards.folder), "file")
+        if self._reader is not None and mesh.rendezvous.store_path is None:
+            require_agreement(mesh, compute_tensor_fingerprints(self._reader), "tensor")
+            require_agreement(mesh, self.unsharded_architecture.compute_file_fingerprints(self._reader.folder), "file")
 
     def load(
         self,
         device: torch.device,
         dtype: torch.dtype,
-        layout: Layout,
+        layout: KVCacheLayout,
         bounded_replay: bool,
         mesh: Mesh,
         experts: ExpertCache | None = None,
     ) -> tuple[Model, Drafter | None]:
-        if self._shards is not None:
-            check_files(self._shards, self._whole_manifest)
-        total = sum(spec.bytes for spec in self.manifest.values() if spec.loaded and not spec.mapped)
-        with progress_bar("Loading weights", total, not mesh.venue.rank) as advance:
+        if self._reader is not None:
+            check_files(self._reader, self._unsharded_manifest)
+        total = sum(spec.local_bytes for spec in self.manifest.values() if spec.is_loaded and not spec.is_mapped)
+        with progress_bar("Loading weights", total, not mesh.rendezvous.rank) as advance:
 
             def read(name: str) -> Tensor:
-                advance((spec := self.manifest[name]).bytes)
-                if self._shards is not None:
-                    tensor = self._shards.read(name, spec)
-                    check_tensor(self._shards, name, spec, tensor, dtype)
+                advance((spec := self.manifest[name]).local_bytes)
+                if self._reader is not None:
+                    tensor = self._reader.read(name, spec)
+                    check_tensor(self._reader, name, spec, tensor, dtype)
                     return tensor
-                whole, (axis, part) = random_tensor(name, spec, self._seed, device), spec.cut
-                return whole if part.of == 1 else whole.chunk(part.of, axis)[part.number].clone()
+                whole, (axis, part) = random_tensor(name, spec, self._seed, device), spec.shard
+                return whole if part.num_ranks == 1 else whole.chunk(part.num_ranks, axis)[part.rank].clone()
 
-            weights = Weights(self.manifest, read, device, dtype, self._shards, mesh, experts)
-            model = self.architecture.build(weights, layout, bounded_replay)
+            weights = WeightLoader(self.manifest, read, device, dtype, self._reader, mesh, experts)
+            model = self.architecture.build_model(weights, layout, bounded_replay)
             drafter = self.build_drafter(model, weights, layout)
-        self.halved = weights.halved
-        if self.halved:
-            logger.info("%d matrices are held in float16, and multiplied in float32 by FBGEMM", len(self.halved))
+        self.float16_weights = weights.float16_weights
+        if self.float16_weights:
+            logger.info(
+                "%d matrices are held in float16, and multiplied in float32 by FBGEMM", len(self.float16_weights)
+            )
         return model, drafter
 
-    def build_drafter(self, model: Model, weights: Weights, layout: Layout) -> Drafter | None:
+    def build_drafter(self, model: Model, weights: WeightLoader, layout: KVCacheLayout) -> Drafter | None:
         if self._speculation is None:
             return None
         if self._speculation.uses_weights:
@@ -127,21 +131,21 @@ class Loader:
         return NgramDrafter(layout, self._speculation)
 
 
-def check_speculation(speculation: Speculation | None, architecture: Architecture) -> None:
+def check_speculation(speculation: SpeculativeConfig | None, architecture: Architecture) -> None:
     if speculation is None or not speculation.uses_weights:
         return
     own, method, drafts = architecture.drafter_shape, speculation.method, speculation.num_speculative_tokens
     if own is None or own.method != method:
         methods = f"{own.method} or ngram" if own else "ngram"
         raise ConfigError(f"speculative_config: this checkpoint has no {method} drafter; use {methods}")
-    if drafts > own.most_drafts:
-        limit = f"its {method} drafter gives at most {own.most_drafts}"
+    if drafts > own.max_drafts:
+        limit = f"its {method} drafter gives at most {own.max_drafts}"
         raise ConfigError(
             f"speculative_config: num_speculative_tokens={drafts} is too many for this checkpoint: {limit}"
         )
 
 
-def _wanted(layers: int, stored: Mapping[str, Any], skips_drafter: bool) -> Callable[[str], bool]:
+def _build_tensor_filter(layers: int, stored: Mapping[str, Any], skips_drafter: bool) -> Callable[[str], bool]:
     """Leaves out what an override may have dropped, and the tables that old checkpoints saved with the weights."""
     stored_layers = stored.get("num_hidden_layers")
     stored_layers = stored_layers if isinstance(stored_layers, int) else layers
@@ -157,7 +161,7 @@ def _wanted(layers: int, stored: Mapping[str, Any], skips_drafter: bool) -> Call
     return wanted
 
 
-def _eos_token_ids(raw: Mapping[str, Any], folder: Path, vocab_size: int) -> tuple[int, ...]:
+def _read_eos_token_ids(raw: Mapping[str, Any], folder: Path, vocab_size: int) -> tuple[int, ...]:
     generation = folder / "generation_config.json"
     ids: set[int] = set()
     for file, values in ("config.json", raw), (generation.name, read_json(generation) if generation.exists() else {}):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rorqual.models.config_keys import Fixed, require_same
+from rorqual.models.config_keys import SupportedValues, require_same
 from rorqual.models.interface import require
 
 # YaRN's variants in transformers, vLLM and DeepSeek V3.
-YARN_VARIANTS: Fixed = {
+YARN_VARIANTS: SupportedValues = {
     "mscale": (),
     "mscale_all_dim": (0,),
     "truncate": (True,),
@@ -17,7 +17,7 @@ YARN_VARIANTS: Fixed = {
 }
 
 
-def rope_object(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
+def read_rope_object(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
     """A copy that is free of nulls, and that gives its kind as `rope_type` if it gives one."""
     given = raw.get(key) or {}
     require(isinstance(given, dict), f"{key} must be an object")
@@ -30,9 +30,9 @@ def rope_object(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
     return rope
 
 
-def merged_rope(raw: Mapping[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+def merge_rope_objects(raw: Mapping[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
     """`rope_scaling` or else the flat `parameters`. If both are given, the second may add nothing to the first."""
-    scaling = rope_object(raw, "rope_scaling")
+    scaling = read_rope_object(raw, "rope_scaling")
     if not scaling:
         return parameters
     for key, value in parameters.items():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rorqual.heartbeat import waiting_for_ranks
 
-_POLL = timedelta(seconds=0.5)
+_POLL_INTERVAL = timedelta(seconds=0.5)
 
 
 @dataclass
@@ -20,19 +20,19 @@ class Group:
     size: int = 1
     backend: Any = None  # torch.distributed's, for gloo or NCCL; None for a rank alone
     _aborted: bool = False
-    _unfinished: Any = None  # the gloo collective that is being waited for, or was given up
+    _pending_work: Any = None  # the gloo collective that is being waited for, or was given up
 
     @property
     def uses_nccl(self) -> bool:
         return _is_nccl(self.backend)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """In place."""
         if self.backend is not None:
             self._wait(self.backend.allreduce([x]))
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """[n, ...] on each rank -> [size * n, ...]."""
         if self.backend is None:
             return x
@@ -43,10 +43,10 @@ class Group:
             self._wait(self.backend.allgather([list(out)], [x.contiguous()]))
         return out.flatten(0, 1)
 
-    def sum_own(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         """[size * n, ...] on each rank -> this rank's n rows of their sum."""
         if not self.uses_nccl:
-            return self.sum(x).chunk(self.size)[self.rank]
+            return self.all_reduce(x).chunk(self.size)[self.rank]
         out = torch.empty_like(x[: len(x) // self.size])
         self.backend._reduce_scatter_base(out, x).wait()
         return out
@@ -62,20 +62,20 @@ class Group:
     def close(self) -> None:
         """gloo's threads end with the last reference. If they outlive the interpreter, the process aborts."""
         self.abort()
-        if self._unfinished is not None and not _has_ended(self._unfinished):
+        if self._pending_work is not None and not _poll_work(self._pending_work):
             # A rank on another machine is stopped or cut off. Dropping the backend would wait for it.
-            threading.Thread(target=_hold, args=(self.backend, self._unfinished), daemon=True).start()
-        self.backend = self._unfinished = None
+            threading.Thread(target=_keep_backend_alive, args=(self.backend, self._pending_work), daemon=True).start()
+        self.backend = self._pending_work = None
 
     def _wait(self, work: Any) -> None:
         """NCCL makes only the stream wait. gloo blocks this thread and has no abort, so it is waited for in turns."""
         if not self.uses_nccl:
-            self._unfinished = work
+            self._pending_work = work
             with waiting_for_ranks():
-                while not _has_ended(work):
+                while not _poll_work(work):
                     if self._aborted:
                         raise RuntimeError("the collective was aborted")
-            self._unfinished = None
+            self._pending_work = None
         work.wait()
 
 
@@ -84,16 +84,16 @@ def _is_nccl(backend: Any) -> bool:
     return backend is not None and str(backend.name()).startswith("nccl")
 
 
-def _has_ended(work: Any) -> bool:
+def _poll_work(work: Any) -> bool:
     """Waits a short while for a gloo collective to succeed or fail. torch raises one type for a timeout and a fault."""
     try:
-        work.wait(_POLL)
+        work.wait(_POLL_INTERVAL)
     except RuntimeError:
         return bool(work.is_completed())
     return True
 
 
-def _hold(backend: Any, work: Any) -> None:
+def _keep_backend_alive(backend: Any, work: Any) -> None:
     """Keeps a reference to the backend until its collective ends."""
     while not work.is_completed():
-        time.sleep(_POLL.total_seconds())
+        time.sleep(_POLL_INTERVAL.total_seconds())

@@ -7,35 +7,35 @@ import numpy as np
 from rorqual.config import EngineConfig
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """One of some equal parts."""
 
-    number: int = 0
-    of: int = 1
+    rank: int = 0
+    num_ranks: int = 1
 
 
-class Place(NamedTuple):
+class ParallelRank(NamedTuple):
     """A rank's share of the model. Neighbouring ranks form a tensor group, which runs the same tokens."""
 
-    tensor: Part = Part()  # of the heads and the vocabulary
-    context: Part = Part()  # of a prefill's tokens
-    whole_experts: bool = False  # each expert lies on one rank, rather than a slice of it on every rank
+    tp: Shard = Shard()  # of the heads and the vocabulary
+    cp: Shard = Shard()  # of a prefill's tokens
+    enable_expert_parallel: bool = False  # each expert lies on one rank, rather than a slice of it on every rank
 
     @classmethod
-    def of(cls, config: EngineConfig, rank: int, whole_by_default: bool = False) -> "Place":
+    def from_config(cls, config: EngineConfig, rank: int, expert_parallel_by_default: bool = False) -> "ParallelRank":
         """The default depends on the model, so the engine calls this through `Architecture.place`."""
-        context, tensor = divmod(rank % config.ranks, config.tensor_parallel_size)
-        parts = Part(tensor, config.tensor_parallel_size), Part(context, config.prefill_context_parallel_size)
+        context, tensor = divmod(rank % config.world_size, config.tensor_parallel_size)
+        parts = Shard(tensor, config.tensor_parallel_size), Shard(context, config.prefill_context_parallel_size)
         chosen = config.enable_expert_parallel
-        return cls(*parts, whole_by_default if chosen is None else chosen)
+        return cls(*parts, expert_parallel_by_default if chosen is None else chosen)
 
     @property
-    def world(self) -> Part:
+    def world(self) -> Shard:
         """Of the experts."""
-        return Part(self.context.number * self.tensor.of + self.tensor.number, self.context.of * self.tensor.of)
+        return Shard(self.cp.rank * self.tp.num_ranks + self.tp.rank, self.cp.num_ranks * self.tp.num_ranks)
 
 
-def deal(sizes: np.ndarray, ranks: int, strategy: str) -> np.ndarray:
+def assign_cp_ranks(sizes: np.ndarray, ranks: int, strategy: str) -> np.ndarray:
     """The context rank of each token of some chunks. Either way, early and late tokens are spread evenly."""
     if strategy == "interleave":
         return np.arange(sizes.sum()) % ranks

@@ -14,14 +14,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rorqual.batch.batch import Outline
+from rorqual.batch.batch import BatchDescriptor
 from rorqual.batch.host_metadata import TILE_TOKENS
-from rorqual.device.side_streams import branching
-from rorqual.device.transfer import Parts, joined, staged, upload
-from rorqual.runner.capture_sizes import Ladders
-from rorqual.runner.inputs import Draws, Feed, is_decode, pack_draws, pack_feed
-from rorqual.runner.step import Outputs, Step
-from rorqual.scheduler.output import Chunk
+from rorqual.device.side_streams import enable_side_streams
+from rorqual.device.transfer import IntArrays, pack_int32, to_pinned, upload
+from rorqual.runner.capture_sizes import CaptureSizes
+from rorqual.runner.inputs import (
+    ForwardInputs,
+    SamplingInputs,
+    is_decode_only,
+    prepare_forward_inputs,
+    prepare_sampling_inputs,
+)
+from rorqual.runner.step import Step, StepOutputs
+from rorqual.scheduler.output import ScheduledChunk
 
 Work = Callable[[], None]
 Works = Sequence[Callable[..., None]]
@@ -29,7 +35,7 @@ Fetch = Callable[[], Tensor | None]
 
 
 @contextmanager
-def capturing() -> Iterator[Callable[[Work], Work]]:
+def graph_capture() -> Iterator[Callable[[Work], Work]]:
     """Yields a function that runs some work once, and returns its replay. All these graphs share one memory pool."""
     pool = torch.cuda.graph_pool_handle()
     captured: list[torch.cuda.CUDAGraph] = []
@@ -47,7 +53,7 @@ def capturing() -> Iterator[Callable[[Work], Work]]:
         return graph.replay
 
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()), branching():
+    with torch.cuda.stream(torch.cuda.Stream()), enable_side_streams():
         yield capture
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to any other
@@ -58,123 +64,140 @@ class Stage(NamedTuple):
     replay: Work
 
 
-class Graph:
+class CapturedGraphs:
     """Of some stages of work on int32 arrays whose sizes never change."""
 
-    def __init__(self, works: Works, parts: Parts, capture: Callable[[Work], Work], device: torch.device):
-        array, sections = joined(parts)
+    def __init__(self, works: Works, parts: IntArrays, capture: Callable[[Work], Work], device: torch.device):
+        array, sections = pack_int32(parts)
         self.buffer = upload(array, device)
         bound = [partial(work, *(self.buffer[section] for section in sections)) for work in works]
         self.stages = [Stage(work, capture(work)) for work in bound]
 
-    def load(self, parts: Parts) -> "Graph":
-        self.buffer.copy_(staged(joined(parts)[0], self.buffer.device), non_blocking=True)
+    def load(self, parts: IntArrays) -> "CapturedGraphs":
+        self.buffer.copy_(to_pinned(pack_int32(parts)[0], self.buffer.device), non_blocking=True)
         return self
 
 
-class Graphs:
+class CudaGraphManager:
     """They share one set of outputs, which is valid until the next replay."""
 
-    def __init__(self, step: Step, ladders: Ladders) -> None:
-        self.step, self.ladders = step, ladders
-        rows, lookup = step.rows, step.model.lookup
-        self.spare, self.width = rows.spare, 1 + rows.drafts
-        draws, vocab_size = ladders.decode[-1] * self.width, rows.sampler.bias.shape[1]
-        self.logits, self.tokens = rows.sampler.bias.new_empty(draws, vocab_size), rows.limits.new_empty(draws)
+    def __init__(self, step: Step, ladders: CaptureSizes) -> None:
+        self.step, self.capture_sizes = step, ladders
+        rows, lookup = step.seq_states, step.model.host_embedding
+        self.padding_idx, self.decode_query_len = rows.padding_idx, 1 + rows.num_speculative_tokens
+        draws, vocab_size = ladders.decode[-1] * self.decode_query_len, rows.sampler.logit_bias.shape[1]
+        self.logits, self.token_ids = (
+            rows.sampler.logit_bias.new_empty(draws, vocab_size),
+            rows.max_lengths.new_empty(draws),
+        )
         most_tokens = max(draws, ladders.mixed[-1])
-        self.fetched = self.tokens.new_zeros(most_tokens, lookup.token_bytes, dtype=torch.uint8) if lookup else None
-        self.states: Tensor | None = None
+        self.engram_rows = (
+            self.token_ids.new_zeros(most_tokens, lookup.bytes_per_token, dtype=torch.uint8) if lookup else None
+        )
+        self.hidden_states: Tensor | None = None
         self._decoded = self.logits[:0]  # a decode's states, left in the pool for the graph that always comes next
-        with capturing() as capture:
+        with graph_capture() as capture:
 
-            def climb(sizes: Sequence[int], works: Works, parts: Callable[..., Parts]) -> dict[int, Graph]:
+            def climb(sizes: Sequence[int], works: Works, parts: Callable[..., IntArrays]) -> dict[int, CapturedGraphs]:
                 """The largest first, so that the others fit in the memory that it frees."""
-                return {size: Graph(works, parts([], size), capture, rows.device) for size in reversed(sizes)}
+                return {size: CapturedGraphs(works, parts([], size), capture, rows.device) for size in reversed(sizes)}
 
-            self.decodes = climb(ladders.decode, [self._decode, self._conclude_decode], self._decode_parts)
-            self.forwards = climb(ladders.mixed, [self._forward], self._forward_parts)
+            self.decode_graphs = climb(ladders.decode, [self._decode, self._conclude_decode], self._decode_parts)
+            self.forward_graphs = climb(ladders.mixed, [self._forward], self._forward_parts)
             samples = ladders.decode[: bisect_left(ladders.decode, ladders.mixed[-1]) + 1]
-            self.conclusions = climb(samples, [self._conclude], self._conclusion_parts)
+            self.sampling_graphs = climb(samples, [self._conclude], self._conclusion_parts)
 
-    def mode(self, chunks: list[Chunk]) -> str:
-        if is_decode(chunks):
+    def select_mode(self, chunks: list[ScheduledChunk]) -> str:
+        if is_decode_only(chunks):
             return "full"
-        return "piecewise" if sum(chunk.size for chunk in chunks) <= self.ladders.mixed[-1] else "eager"
+        return "piecewise" if sum(chunk.num_tokens for chunk in chunks) <= self.capture_sizes.mixed[-1] else "eager"
 
-    def padded_tokens(self, chunks: list[Chunk]) -> int:
-        tokens = sum(chunk.size for chunk in chunks)
-        if is_decode(chunks):
-            return _rung(self.ladders.decode, len(chunks)) * self.width
-        return _rung(self.ladders.mixed, tokens) if tokens <= self.ladders.mixed[-1] else tokens
+    def count_padded_tokens(self, chunks: list[ScheduledChunk]) -> int:
+        tokens = sum(chunk.num_tokens for chunk in chunks)
+        if is_decode_only(chunks):
+            return _round_up_to_capture_size(self.capture_sizes.decode, len(chunks)) * self.decode_query_len
+        return (
+            _round_up_to_capture_size(self.capture_sizes.mixed, tokens)
+            if tokens <= self.capture_sizes.mixed[-1]
+            else tokens
+        )
 
     def replay(
         self,
-        chunks: list[Chunk],
+        chunks: list[ScheduledChunk],
         fetch: Fetch,
         eagerly: bool = False,
-        between: Callable[[], list[Chunk] | None] = lambda: None,
-    ) -> Outputs:
+        between: Callable[[], list[ScheduledChunk] | None] = lambda: None,
+    ) -> StepOutputs:
         """`eagerly` runs the same padded step without its graphs, as a check on them.
 
         `between` is called after the forward pass. It may return the chunks again, with fewer that sample.
         """
-        decodes, size = is_decode(chunks), self.padded_tokens(chunks)
-        stages = [] if decodes else self.forwards[size].load(self._forward_parts(chunks, size)).stages
-        if sampling := sum(chunk.samples for chunk in chunks):
-            count = _rung(self.ladders.decode, sampling)
+        decodes, size = is_decode_only(chunks), self.count_padded_tokens(chunks)
+        stages = [] if decodes else self.forward_graphs[size].load(self._forward_parts(chunks, size)).stages
+        if sampling := sum(chunk.needs_sampling for chunk in chunks):
+            count = _round_up_to_capture_size(self.capture_sizes.decode, sampling)
             graphs, parts = (
-                (self.decodes, self._decode_parts) if decodes else (self.conclusions, self._conclusion_parts)
+                (self.decode_graphs, self._decode_parts) if decodes else (self.sampling_graphs, self._conclusion_parts)
             )
             stages = stages + graphs[count].load(parts(chunks, count)).stages
-        if self.fetched is not None and (fetched := fetch()) is not None:  # last, since it may wait for the step before
-            self.fetched[: len(fetched)].copy_(fetched, non_blocking=True)
+        if (
+            self.engram_rows is not None and (fetched := fetch()) is not None
+        ):  # last, since it may wait for the step before
+            self.engram_rows[: len(fetched)].copy_(fetched, non_blocking=True)
         for index, stage in enumerate(stages):
             if index and (fewer := between()):
                 graphs[count].load(parts(chunks := fewer, count))
             stage.work() if eagerly else stage.replay()
-        draws = sum(chunk.draws for chunk in chunks)
-        return Outputs(None if decodes else self.states, self.logits[:draws], self.tokens[:draws])
+        draws = sum(chunk.num_samples for chunk in chunks)
+        return StepOutputs(None if decodes else self.hidden_states, self.logits[:draws], self.token_ids[:draws])
 
-    def _decode_parts(self, chunks: list[Chunk], size: int) -> Parts:
-        chunks = chunks + [Chunk(self.spare, self.width, drafts=self.width - 1)] * (size - len(chunks))
-        return *self._conclusion_parts(chunks, size), *pack_feed(chunks, self.spare, self.width)
+    def _decode_parts(self, chunks: list[ScheduledChunk], size: int) -> IntArrays:
+        chunks = chunks + [
+            ScheduledChunk(self.padding_idx, self.decode_query_len, max_num_drafts=self.decode_query_len - 1)
+        ] * (size - len(chunks))
+        return *self._conclusion_parts(chunks, size), *prepare_forward_inputs(
+            chunks, self.padding_idx, self.decode_query_len
+        )
 
-    def _forward_parts(self, chunks: list[Chunk], size: int) -> Parts:
-        missing = size - sum(chunk.size for chunk in chunks)
-        padding = [Chunk(self.spare, missing, [0] * missing)] if missing else []
-        most_chunks = self.ladders.decode[-1] + 1  # with the padding
+    def _forward_parts(self, chunks: list[ScheduledChunk], size: int) -> IntArrays:
+        missing = size - sum(chunk.num_tokens for chunk in chunks)
+        padding = [ScheduledChunk(self.padding_idx, missing, [0] * missing)] if missing else []
+        most_chunks = self.capture_sizes.decode[-1] + 1  # with the padding
         most_tiles = min(size, most_chunks + size // TILE_TOKENS)
-        return pack_feed(chunks + padding, self.spare, self.width, most_tiles)
+        return prepare_forward_inputs(chunks + padding, self.padding_idx, self.decode_query_len, most_tiles)
 
-    def _conclusion_parts(self, chunks: list[Chunk], count: int) -> Parts:
-        return pack_draws(chunks, self.spare, count, count * self.width)
+    def _conclusion_parts(self, chunks: list[ScheduledChunk], count: int) -> IntArrays:
+        return prepare_sampling_inputs(chunks, self.padding_idx, count, count * self.decode_query_len)
 
     def _decode(self, *parts: Tensor) -> None:
-        feed = Feed(*parts[len(Draws._fields) :])
-        outline = Outline(self.step.arena.max_length, self.width, decoding=True)
+        feed = ForwardInputs(*parts[len(SamplingInputs._fields) :])
+        outline = BatchDescriptor(self.step.kv_cache.max_model_len, self.decode_query_len, is_decode=True)
         self._decoded = self.step.forward(feed, outline, self._fetched_for(feed))
 
     def _conclude_decode(self, *parts: Tensor) -> None:
-        self._keep(self.step.conclude(self._decoded, Draws(*parts[: len(Draws._fields)])))
+        self._keep(self.step.sample_and_draft(self._decoded, SamplingInputs(*parts[: len(SamplingInputs._fields)])))
 
     def _forward(self, *parts: Tensor) -> None:
-        feed = Feed(*parts)
-        states = self.step.forward(feed, Outline(self.step.arena.max_length, len(feed.rows)), self._fetched_for(feed))
-        if self.states is None:  # in the first run, which is the largest and is not captured
-            self.states = torch.empty_like(states)
-        self.states[: len(states)] = states
+        feed = ForwardInputs(*parts)
+        states = self.step.forward(
+            feed, BatchDescriptor(self.step.kv_cache.max_model_len, len(feed.seq_indices)), self._fetched_for(feed)
+        )
+        if self.hidden_states is None:  # in the first run, which is the largest and is not captured
+            self.hidden_states = torch.empty_like(states)
+        self.hidden_states[: len(states)] = states
 
     def _conclude(self, *parts: Tensor) -> None:
-        assert self.states is not None
-        self._keep(self.step.conclude(self.states, Draws(*parts)))
+        assert self.hidden_states is not None
+        self._keep(self.step.sample_and_draft(self.hidden_states, SamplingInputs(*parts)))
 
-    def _fetched_for(self, feed: Feed[Tensor]) -> Tensor | None:
-        return None if self.fetched is None else self.fetched[: len(feed.rows)]
+    def _fetched_for(self, feed: ForwardInputs[Tensor]) -> Tensor | None:
+        return None if self.engram_rows is None else self.engram_rows[: len(feed.seq_indices)]
 
-    def _keep(self, outputs: Outputs) -> None:
+    def _keep(self, outputs: StepOutputs) -> None:
         self.logits[: len(outputs.logits)] = outputs.logits
-        self.tokens[: len(outputs.tokens)] = outputs.tokens
+        self.token_ids[: len(outputs.token_ids)] = outputs.token_ids
 
 
-def _rung(ladder: Sequence[int], size: int) -> int:
+def _round_up_to_capture_size(ladder: Sequence[int], size: int) -> int:
     return ladder[bisect_left(ladder, size)]

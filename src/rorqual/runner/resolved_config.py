@@ -9,50 +9,50 @@ import torch
 
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
-from rorqual.kv_cache.layout import Layout, lay_out
+from rorqual.kv_cache.layout import KVCacheLayout, build_layout
 from rorqual.models.drafters import ngram
 from rorqual.models.interface import Architecture, DrafterShape
-from rorqual.parallel.rank import Place
-from rorqual.parallel.rendezvous import Venue
-from rorqual.runner.capture_sizes import Ladders, graph_ladders
-from rorqual.runner.indexer_plan import Indexing
+from rorqual.parallel.rank import ParallelRank
+from rorqual.parallel.rendezvous import Rendezvous
+from rorqual.runner.capture_sizes import CaptureSizes, compute_capture_sizes
+from rorqual.runner.indexer_plan import IndexerPlan
 from rorqual.runner.toolchain import check_toolchain
 
-_OLDEST_GPU = (8, 9)  # the first with FP8 tensor cores
-_OLDEST_GPU_UNQUANTISED = (8, 0)  # and with bfloat16 ones
+_MIN_CAPABILITY_QUANTIZED = (8, 9)  # the first with FP8 tensor cores
+_MIN_CAPABILITY_UNQUANTIZED = (8, 0)  # and with bfloat16 ones
 # A chat's next turn often lacks the last few tokens of this turn's prompt, such as the marker that opens its thinking.
-_PROMPT_TAIL = 8
+_PROMPT_TAIL_LEN = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class ResolvedConfig:
     device: torch.device
     dtype: torch.dtype
-    layout: Layout
-    window_block: int  # 0: the model has no window rings
-    prefix_unit: int  # 0: no prefix caching
-    replay: int  # tokens that a hit runs again; 0: hits are exact
-    max_length: int  # the memory plan lowers it, unless the user chose it
-    max_sequences: int
-    max_tokens: int
+    layout: KVCacheLayout
+    swa_block_size: int  # 0: the model has no window rings
+    prefix_match_unit: int  # 0: no prefix caching
+    bounded_replay_len: int  # tokens that a hit runs again; 0: hits are exact
+    max_model_len: int  # the memory plan lowers it, unless the user chose it
+    max_num_seqs: int
+    max_num_batched_tokens: int
     max_logprobs: int
-    overlap: bool
-    drafts: int
-    drafter: DrafterShape | None  # the checkpoint's, if that is used
-    samples_drafts: bool
-    ladders: Ladders  # what a GPU captures
-    place: Place
+    async_scheduling: bool
+    num_speculative_tokens: int
+    drafter_shape: DrafterShape | None  # the checkpoint's, if that is used
+    use_probabilistic_drafts: bool
+    capture_sizes: CaptureSizes  # what a GPU captures
+    parallel_rank: ParallelRank
     cp_strategy: str
-    indexer: Indexing | None
+    indexer_plan: IndexerPlan | None
     config_hash: str  # of what decides the bytes in the cache: the model, the float type, geometry and drafter
 
 
-def settle(
+def resolve_config(
     config: EngineConfig, architecture: Architecture, stored_dtype: str, device: torch.device, rank: int = 0
-) -> Settings:
+) -> ResolvedConfig:
     """Arithmetic alone: the device need not be present."""
     on_gpu = device.type == "cuda"
-    dtype = _dtype(config.dtype, architecture, stored_dtype, on_gpu)
+    dtype = _resolve_dtype(config.dtype, architecture, stored_dtype, on_gpu)
     max_length = config.max_model_len or architecture.max_position_embeddings
     if max_length > architecture.max_position_embeddings:
         limit = architecture.max_position_embeddings
@@ -60,19 +60,21 @@ def settle(
     speculation = config.speculation
     drafts = speculation.num_speculative_tokens if speculation else 0
     drafter = architecture.drafter_shape if speculation and speculation.uses_weights else None
-    max_sequences, max_tokens = batch_limits(config, on_gpu, drafts)
+    max_sequences, max_tokens = resolve_batch_limits(config, on_gpu, drafts)
     max_tokens = min(max_tokens, max_sequences * max(max_length, 1 + drafts))
-    if config.swa_bounded_replay and not architecture.replay_window:
+    if config.swa_bounded_replay and not architecture.bounded_replay_len:
         raise ConfigError("swa_bounded_replay is for DeepSeek V4.1; leave it out")
-    replay = architecture.replay_window if config.swa_bounded_replay else 0
-    block_size, window_block, unit = _geometry(config, architecture)
+    replay = architecture.bounded_replay_len if config.swa_bounded_replay else 0
+    block_size, window_block, unit = _resolve_block_sizes(config, architecture)
     # When a sequence stops, up to two steps' drafts lie beyond its last token.
-    rewind = unit + max(_PROMPT_TAIL, 2 * drafts) if unit and not replay else 0
-    state = architecture.state(dtype.itemsize, window_block, drafter.blocks if drafter else 0)
-    layout = lay_out({**state, **ngram.STATE} if drafts and not drafter else state, block_size, rewind, drafts)
+    rewind = unit + max(_PROMPT_TAIL_LEN, 2 * drafts) if unit and not replay else 0
+    state = architecture.cache_specs(dtype.itemsize, window_block, drafter.num_layers if drafter else 0)
+    layout = build_layout(
+        {**state, **ngram.CACHE_SPECS} if drafts and not drafter else state, block_size, rewind, drafts
+    )
     drafting = (speculation.method, drafts) if speculation else ()
     identity = msgspec.json.encode((architecture, str(dtype), block_size, window_block, *drafting), order="sorted")
-    return Settings(
+    return ResolvedConfig(
         device,
         dtype,
         layout,
@@ -87,15 +89,15 @@ def settle(
         drafts,
         drafter,
         bool(speculation and speculation.samples_drafts),
-        graph_ladders(config, max_sequences, max_tokens, drafts),
-        architecture.place(config, rank),
+        compute_capture_sizes(config, max_sequences, max_tokens, drafts),
+        architecture.build_parallel_rank(config, rank),
         config.cp_strategy,
-        Indexing.of(config, *architecture.indexer_shape) if architecture.indexer_shape else None,
+        IndexerPlan.from_config(config, *architecture.indexer_shape) if architecture.indexer_shape else None,
         hashlib.sha256(identity).hexdigest()[:16],
     )
 
 
-def batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, int]:
+def resolve_batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, int]:
     """Sequences and tokens in a step. Every sequence must be able to decode in every step."""
     sequences, width = config.max_num_seqs or (256 if on_gpu else 64), 1 + drafts
     usual = 8192 if on_gpu else 512
@@ -105,14 +107,14 @@ def batch_limits(config: EngineConfig, on_gpu: bool, drafts: int) -> tuple[int, 
     return min(sequences, tokens // width), tokens
 
 
-def find_device(name: str, architecture: Architecture, venue: Venue | None = None) -> torch.device:
+def find_device(name: str, architecture: Architecture, venue: Rendezvous | None = None) -> torch.device:
     """The ranks of a machine take a GPU each, unless the name has an index."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    venue, count = venue or Venue(), torch.cuda.device_count()
-    if ":" not in name and 0 < count < venue.local_size:
+    venue, count = venue or Rendezvous(), torch.cuda.device_count()
+    if ":" not in name and 0 < count < venue.local_world_size:
         raise ConfigError(
-            f"{venue.local_size} ranks need a GPU each, and there are {count}; with cuda:0 they share one"
+            f"{venue.local_world_size} ranks need a GPU each, and there are {count}; with cuda:0 they share one"
         )
     index = int(name.partition(":")[2] or venue.local_rank)
     if index >= count:
@@ -121,23 +123,23 @@ def find_device(name: str, architecture: Architecture, venue: Venue | None = Non
         raise ConfigError(
             f"{torch.cuda.get_device_name(index)} is not supported: the kernels need an NVIDIA GPU; device='cpu' works"
         )
-    oldest = oldest_capability(architecture)
+    oldest = min_compute_capability(architecture)
     if torch.cuda.get_device_capability(index) < oldest:
         needs = "this model needs compute capability {}.{}".format(*oldest)
         raise ConfigError(f"{torch.cuda.get_device_name(index)} is too old: {needs}; device='cpu' works")
     check_toolchain()
-    architecture.check_kernels()
+    architecture.check_kernel_support()
     return torch.device("cuda", index)
 
 
-def oldest_capability(architecture: Architecture) -> tuple[int, int]:
+def min_compute_capability(architecture: Architecture) -> tuple[int, int]:
     """The lowest compute capability that runs this model."""
-    return _OLDEST_GPU if architecture.quantized else _OLDEST_GPU_UNQUANTISED
+    return _MIN_CAPABILITY_QUANTIZED if architecture.is_quantized else _MIN_CAPABILITY_UNQUANTIZED
 
 
-def _dtype(name: str, architecture: Architecture, stored: str, on_gpu: bool) -> torch.dtype:
+def _resolve_dtype(name: str, architecture: Architecture, stored: str, on_gpu: bool) -> torch.dtype:
     if name == "auto":
-        if architecture.quantized:
+        if architecture.is_quantized:
             name = "bfloat16"
         else:  # few CPUs multiply 16-bit floats quickly
             name = stored if on_gpu and stored in ("bfloat16", "float16") else "float32"
@@ -147,9 +149,9 @@ def _dtype(name: str, architecture: Architecture, stored: str, on_gpu: bool) -> 
     return dtype
 
 
-def _geometry(config: EngineConfig, architecture: Architecture) -> tuple[int, int, int]:
+def _resolve_block_sizes(config: EngineConfig, architecture: Architecture) -> tuple[int, int, int]:
     """Tokens in a page, rows in a block of a window ring, and tokens in a unit of a prefix hit."""
-    block, multiple = config.block_size or architecture.default_block_size, architecture.block_multiple
+    block, multiple = config.block_size or architecture.default_block_size, architecture.block_size_multiple
     if block % multiple:
         examples = ", ".join(str(size) for size in (64, 128, 256) if size % multiple == 0)
         raise ConfigError(
@@ -162,7 +164,7 @@ def _geometry(config: EngineConfig, architecture: Architecture) -> tuple[int, in
     window_block = (config.swa_block_size or 64) if architecture.has_window_rings else 0
     # Without prefix caching only the block matters. A hit must not split a run that bounded replay cannot restore.
     span = math.gcd(block, window_block if config.enable_prefix_caching else 0)
-    step = min(multiple, 4 if architecture.replay_window else 2)
+    step = min(multiple, 4 if architecture.bounded_replay_len else 2)
     unit = config.prefix_match_unit or math.gcd(32, span)
     if span % unit or unit % step:
         sizes = f"block_size={block}" + (f" and swa_block_size={window_block}" if window_block else "")

@@ -10,194 +10,206 @@ from collections import Counter
 from itertools import compress, islice, takewhile
 from typing import NamedTuple
 
-from rorqual.kv_cache.layout import Layout
-from rorqual.scheduler.eviction import CacheEntry, Eviction
-from rorqual.scheduler.output import Plan
+from rorqual.kv_cache.layout import KVCacheLayout
+from rorqual.scheduler.eviction import CacheEntry, EvictionRecord
+from rorqual.scheduler.output import SchedulerOutput
 from rorqual.scheduler.page_pool import PagePool
-from rorqual.scheduler.retention import Retention, record_continuation
+from rorqual.scheduler.retention import RetentionPolicy, record_continuation
 from rorqual.scheduler.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
-_ABOVE_ANY_VALUE = 1.001  # Only an entry that a waiting request will hit, or a running one has made, ranks higher.
-_MOST_OF_AN_ENTRY = 15 / 16  # A hit counts as a use of an entry only if it covers this share of its token pages.
+_ABOVE_MAX_VALUE = 1.001  # Only an entry that a waiting request will hit, or a running one has made, ranks higher.
+_MIN_COVERAGE_TO_TOUCH = 15 / 16  # A hit counts as a use of an entry only if it covers this share of its token pages.
 
 
-class Hit(NamedTuple):
-    length: int  # tokens that can be restored
-    matched: int  # tokens whose pages are cached; more than `length` where a snapshot is lacking
-    whole_pages: list[int]  # token pages that it fills, and that a sequence can therefore share
+class PrefixHit(NamedTuple):
+    num_tokens: int  # tokens that can be restored
+    num_matched_tokens: int  # tokens whose pages are cached; more than `length` where a snapshot is lacking
+    full_pages: list[int]  # token pages that it fills, and that a sequence can therefore share
     pages_to_copy: list[int]  # those that a sequence will write to: the snapshot's, then one that the hit ends in
 
 
-class Need(NamedTuple):
-    pages: int  # that an admission would take from those available
-    shared: int  # tokens at the start of its hit whose pages running sequences hold already
+class PageDemand(NamedTuple):
+    num_pages: int  # that an admission would take from those available
+    num_shared_tokens: int  # tokens at the start of its hit whose pages running sequences hold already
 
 
-class Allocator:
+class KVCacheManager:
     """`unit` is the granularity of hits; with 0, nothing is reused.
 
     With `replay`, no snapshots are kept, and a hit runs its last `replay` tokens again to fill its rings.
     """
 
     def __init__(
-        self, layout: Layout, pages: int, unit: int, replay: int = 0, interval: int = SNAPSHOT_INTERVAL
+        self, layout: KVCacheLayout, pages: int, unit: int, replay: int = 0, interval: int = SNAPSHOT_INTERVAL
     ) -> None:
         self.layout = layout
         self.pool = PagePool(pages, layout.block_size)
-        self.unit = unit
-        self.replay = replay
-        self.keeps_snapshots = bool(unit and layout.state_pages and not replay)
-        self.interval = max(interval // unit, 1) * unit if unit else 0
-        self.longest_pinned = 0  # tokens
-        self._retention = Retention(
-            layout=layout, unit=unit, interval=self.interval, replay=replay, keeps_snapshots=self.keeps_snapshots
+        self.prefix_match_unit = unit
+        self.bounded_replay_len = replay
+        self.keeps_snapshots = bool(unit and layout.num_ring_pages and not replay)
+        self.snapshot_interval = max(interval // unit, 1) * unit if unit else 0
+        self.max_pinned_len = 0  # tokens
+        self._retention = RetentionPolicy(
+            layout=layout,
+            unit=unit,
+            interval=self.snapshot_interval,
+            replay=replay,
+            keeps_snapshots=self.keeps_snapshots,
         )
         # These three are held while a plan is made.
-        self._pinned: list[int] = []
-        self._sources: list[int] = []
+        self._pinned_pages: list[int] = []
+        self._copy_source_pages: list[int] = []
         self._new_snapshots: list[CacheEntry] = []
 
-    def reset(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Forgets every cached prefix. No sequence may be running."""
-        self.pool = PagePool(self.pool.size, self.layout.block_size)
+        self.pool = PagePool(self.pool.num_pages, self.layout.block_size)
 
-    def reusable_units(self, sequence: Sequence) -> int:
+    def count_reusable_units(self, sequence: Sequence) -> int:
         """The most that a hit could cover: the last token must run, for its logits."""
-        if not self.unit:
+        if not self.prefix_match_unit:
             return 0
-        sequence.hash_units(self.unit)
-        return 0 if sequence.scores_prompt else (sequence.length - 1) // self.unit
+        sequence.update_unit_hashes(self.prefix_match_unit)
+        return 0 if sequence.needs_prompt_logprobs else (sequence.num_tokens - 1) // self.prefix_match_unit
 
-    def find(self, sequence: Sequence) -> Hit:
+    def find_longest_hit(self, sequence: Sequence) -> PrefixHit:
         """Returns its longest hit. This takes time in proportion to the hit's length."""
-        most = self.reusable_units(sequence)
+        most = self.count_reusable_units(sequence)
         if not most:
-            return Hit(length=0, matched=0, whole_pages=[], pages_to_copy=[])
+            return PrefixHit(num_tokens=0, num_matched_tokens=0, full_pages=[], pages_to_copy=[])
         pool = self.pool
         block_size = self.layout.block_size
-        units_per_page = block_size // self.unit
-        page_ends = islice(sequence.hashes, units_per_page - 1, most, units_per_page)
-        pages = [pool.token_pages[prefix][0] for prefix in takewhile(pool.token_pages.__contains__, page_ends)]
+        units_per_page = block_size // self.prefix_match_unit
+        page_ends = islice(sequence.unit_hashes, units_per_page - 1, most, units_per_page)
+        pages = [pool.pages_by_hash[prefix][0] for prefix in takewhile(pool.pages_by_hash.__contains__, page_ends)]
         units = len(pages) * units_per_page
         rest = list(
-            takewhile(pool.token_pages.__contains__, sequence.hashes[units : min(units + units_per_page, most)])
+            takewhile(pool.pages_by_hash.__contains__, sequence.unit_hashes[units : min(units + units_per_page, most)])
         )
         if rest:
-            pages.append(pool.token_pages[rest[-1]][0])
+            pages.append(pool.pages_by_hash[rest[-1]][0])
             units += len(rest)
 
-        matched = units * self.unit
+        matched = units * self.prefix_match_unit
         rings: list[int] = []
         if self.keeps_snapshots:
-            has_snapshot = map(pool.snapshots.__contains__, reversed(sequence.hashes[:units]))
-            length = next(compress(range(matched, 0, -self.unit), has_snapshot), 0)
-            rings = self._snapshot_at(sequence, length).ring_pages if length else []
+            has_snapshot = map(pool.snapshots_by_hash.__contains__, reversed(sequence.unit_hashes[:units]))
+            length = next(compress(range(matched, 0, -self.prefix_match_unit), has_snapshot), 0)
+            rings = self._get_snapshot(sequence, length).ring_pages if length else []
         else:
-            if matched <= self.replay:  # All of it would be run again.
+            if matched <= self.bounded_replay_len:  # All of it would be run again.
                 matched = 0
             length = matched
         whole = length // block_size
         partial = pages[whole : whole + 1] if length % block_size else []
-        return Hit(length=length, matched=matched, whole_pages=pages[:whole], pages_to_copy=rings + partial)
+        return PrefixHit(
+            num_tokens=length, num_matched_tokens=matched, full_pages=pages[:whole], pages_to_copy=rings + partial
+        )
 
-    def need(self, sequence: Sequence, hit: Hit) -> Need:
-        held = list(map(self.pool.holders.__contains__, hit.whole_pages))
-        shared = hit.length if all(held) else held.index(False) * self.layout.block_size
-        return Need(self.layout.pages_for(sequence.length) - sum(held), shared)
+    def compute_page_demand(self, sequence: Sequence, hit: PrefixHit) -> PageDemand:
+        held = list(map(self.pool.ref_counts.__contains__, hit.full_pages))
+        shared = hit.num_tokens if all(held) else held.index(False) * self.layout.block_size
+        return PageDemand(self.layout.num_pages_for(sequence.num_tokens) - sum(held), shared)
 
-    def touch(self, hit: Hit, awaited: bool) -> None:
+    def touch(self, hit: PrefixHit, awaited: bool) -> None:
         """Counts a hit as used. It is `awaited` if its sequence has yet to be admitted."""
-        owners = Counter(map(self.pool.entry_of.get, hit.pages_to_copy + hit.whole_pages))
+        owners = Counter(map(self.pool.entry_by_page.get, hit.pages_to_copy + hit.full_pages))
         for entry, count in owners.items():
             # A longer text that merely starts like the hit must go on ageing.
-            if entry is not None and count >= _MOST_OF_AN_ENTRY * len(entry.token_pages):
-                self.pool.queue.touch(entry, awaited)
+            if entry is not None and count >= _MIN_COVERAGE_TO_TOUCH * len(entry.token_pages):
+                self.pool.eviction_queue.touch(entry, awaited)
 
-    def pin(self, sequence: Sequence, length: int) -> None:
+    def pin_snapshot(self, sequence: Sequence, length: int) -> None:
         """Holds the snapshot of a waiting sequence's hit for this plan, if running sequences hold its token pages.
 
         Otherwise the last of many requests about one document to fit would take the snapshot that the rest need.
         """
         pool = self.pool
         whole_pages_end = length - length % self.layout.block_size
-        if not whole_pages_end or self._prefix(sequence, length) not in pool.snapshots:
+        if not whole_pages_end or self._get_prefix_hash(sequence, length) not in pool.snapshots_by_hash:
             return
-        last_whole_page = pool.token_pages.get(self._prefix(sequence, whole_pages_end), ())
-        if last_whole_page and last_whole_page[0] in pool.holders:
-            last_page = pool.token_pages.get(self._prefix(sequence, length), [])[:1]
-            pages = self._snapshot_at(sequence, length).ring_pages + last_page
-            pool.hold(pages)
-            self._pinned += pages
-            self.longest_pinned = max(self.longest_pinned, length)
+        last_whole_page = pool.pages_by_hash.get(self._get_prefix_hash(sequence, whole_pages_end), ())
+        if last_whole_page and last_whole_page[0] in pool.ref_counts:
+            last_page = pool.pages_by_hash.get(self._get_prefix_hash(sequence, length), [])[:1]
+            pages = self._get_snapshot(sequence, length).ring_pages + last_page
+            pool.acquire(pages)
+            self._pinned_pages += pages
+            self.max_pinned_len = max(self.max_pinned_len, length)
 
-    def unpin(self) -> None:
-        self.pool.release(self._pinned)
-        self._pinned = []
-        self.longest_pinned = 0
+    def unpin_snapshots(self) -> None:
+        self.pool.release(self._pinned_pages)
+        self._pinned_pages = []
+        self.max_pinned_len = 0
 
-    def admit(self, sequence: Sequence, row: int, plan: Plan, hit: Hit | None = None) -> bool:
+    def admit(self, sequence: Sequence, row: int, plan: SchedulerOutput, hit: PrefixHit | None = None) -> bool:
         """Gives it pages for all its known tokens, or changes nothing and returns False. A `hit` must be current."""
         pool = self.pool
-        state_pages = self.layout.state_pages
-        hit = hit or self.find(sequence)
-        if self.need(sequence, hit).pages > pool.available:
+        state_pages = self.layout.num_ring_pages
+        hit = hit or self.find_longest_hit(sequence)
+        if self.compute_page_demand(sequence, hit).num_pages > pool.num_available_pages:
             return False
-        shared = hit.whole_pages
+        shared = hit.full_pages
         sources = hit.pages_to_copy
-        needed = self.layout.pages_for(sequence.length) - len(shared)
-        idle_sources = {page for page in sources if page not in pool.holders}
-        pool.hold(shared)
-        pool.hold(sources)
+        needed = self.layout.num_pages_for(sequence.num_tokens) - len(shared)
+        idle_sources = {page for page in sources if page not in pool.ref_counts}
+        pool.acquire(shared)
+        pool.acquire(sources)
         self.touch(hit, awaited=False)
-        self._start_from(sequence, hit)
+        self._record_hit(sequence, hit)
 
         # It takes the originals if there is no room for copies, or if they would evict what other waiters will hit.
-        is_shared = any(pool.entry_of[page].is_fork for page in idle_sources)
-        limit = math.inf if is_shared else pool.queue.priority(_ABOVE_ANY_VALUE)
-        can_copy = needed <= pool.available and pool.make_room(needed, limit, sequence.is_miss)
+        is_shared = any(pool.entry_by_page[page].is_fork for page in idle_sources)
+        limit = math.inf if is_shared else pool.eviction_queue.compute_priority(_ABOVE_MAX_VALUE)
+        can_copy = needed <= pool.num_available_pages and pool.make_room(
+            needed, limit, sequence.recomputes_evicted_prefix
+        )
         adopted = set() if can_copy else idle_sources
         for page in adopted:
-            self._take_out_of_cache(page)
-        fresh = pool.take(needed - len(adopted), sequence.is_miss)
+            self._evict_page(page)
+        fresh = pool.allocate(needed - len(adopted), sequence.recomputes_evicted_prefix)
         own = []
         for source in sources:
             if source in adopted:
                 own.append(source)
             else:
                 own.append(fresh.pop())
-                plan.copies_before.append((source, own[-1]))
-                self._sources.append(source)
-        if not (hit.length and self.keeps_snapshots):
+                plan.page_copies_before.append((source, own[-1]))
+                self._copy_source_pages.append(source)
+        if not (hit.num_tokens and self.keeps_snapshots):
             own = [fresh.pop() for _ in range(state_pages)] + own
         own += fresh
 
-        sequence.row = row
-        sequence.pages = own[:state_pages] + shared + own[state_pages:]
-        sequence.published = len(shared) * self.layout.block_size // self.unit if shared else 0
-        plan.mappings.extend((row, entry, page) for entry, page in enumerate(sequence.pages))
+        sequence.seq_idx = row
+        sequence.page_table = own[:state_pages] + shared + own[state_pages:]
+        sequence.num_indexed_units = len(shared) * self.layout.block_size // self.prefix_match_unit if shared else 0
+        plan.page_table_updates.extend((row, entry, page) for entry, page in enumerate(sequence.page_table))
         return True
 
-    def release_sources(self) -> None:
+    def release_copy_sources(self) -> None:
         """Ends a plan's admissions. Their copies come before the step, so its snapshots may reuse what they read."""
-        self.pool.release(self._sources)
-        self._sources = []
+        self.pool.release(self._copy_source_pages)
+        self._copy_source_pages = []
 
-    def grow(self, sequence: Sequence, length: int, plan: Plan) -> bool:
+    def allocate_slots(self, sequence: Sequence, length: int, plan: SchedulerOutput) -> bool:
         """Makes room for `length` tokens, or changes nothing and returns False."""
-        missing = self.layout.pages_for(length) - len(sequence.pages)
-        if missing > self.pool.available:
+        missing = self.layout.num_pages_for(length) - len(sequence.page_table)
+        if missing > self.pool.num_available_pages:
             return False
-        for page in self.pool.take(missing, sequence.is_miss) if missing > 0 else ():
-            plan.mappings.append((sequence.row, len(sequence.pages), page))
-            sequence.pages.append(page)
+        for page in self.pool.allocate(missing, sequence.recomputes_evicted_prefix) if missing > 0 else ():
+            plan.page_table_updates.append((sequence.seq_idx, len(sequence.page_table), page))
+            sequence.page_table.append(page)
         return True
 
-    def next_snapshot(self, sequence: Sequence) -> int:
+    def next_snapshot_len(self, sequence: Sequence) -> int:
         """The furthest that it may run without one."""
-        return sequence.saved + self.interval + self.unit - 1 if self.keeps_snapshots else sys.maxsize
+        return (
+            sequence.last_snapshot_len + self.snapshot_interval + self.prefix_match_unit - 1
+            if self.keeps_snapshots
+            else sys.maxsize
+        )
 
-    def snapshot(self, sequence: Sequence, plan: Plan) -> None:
+    def take_snapshot(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         """Saves its rings after this step, so that others can go on from there.
 
         The copy evicts only what is worth less than itself, unless other sequences are waiting for it.
@@ -205,137 +217,149 @@ class Allocator:
         if not self.keeps_snapshots:
             return
         pool = self.pool
-        count = self.layout.state_pages
-        entry = self._unsaved_rings(sequence)
-        sequence.saved = self._computed_units(sequence) * self.unit
-        if entry is None or count > pool.available:
+        count = self.layout.num_ring_pages
+        entry = self._build_snapshot_entry(sequence)
+        sequence.last_snapshot_len = self._count_computed_units(sequence) * self.prefix_match_unit
+        if entry is None or count > pool.num_available_pages:
             return
-        entry.is_fork = sequence.branches.get(sequence.scheduled, False)
+        entry.is_fork = sequence.fork_points.get(sequence.num_scheduled_tokens, False)
         # The snapshot that it supersedes may now give it room.
-        self._retention.revalue(pool, sequence, sequence.saved, entry)
-        pool.queue.remove(entry)
-        if not pool.make_room(count, math.inf if sequence.followers else entry.priority, sequence.is_miss):
-            self._retention.revalue(pool, sequence, sequence.saved)
+        self._retention.update_priorities(pool, sequence, sequence.last_snapshot_len, entry)
+        pool.eviction_queue.remove(entry)
+        if not pool.make_room(
+            count, math.inf if sequence.followers else entry.priority, sequence.recomputes_evicted_prefix
+        ):
+            self._retention.update_priorities(pool, sequence, sequence.last_snapshot_len)
             return
-        entry.ring_pages = pool.take(count)
-        plan.copies_after.extend(zip(sequence.pages[:count], entry.ring_pages, strict=True))
+        entry.ring_pages = pool.allocate(count)
+        plan.page_copies_after.extend(zip(sequence.page_table[:count], entry.ring_pages, strict=True))
         self._new_snapshots.append(entry)
 
-    def seal(self, stepped: list[Sequence]) -> None:
+    def finish_step(self, stepped: list[Sequence]) -> None:
         """Ends a plan. Later plans may read what it writes."""
         for sequence in stepped:
-            self._publish(sequence)
+            self._cache_pages(sequence)
         for entry in self._new_snapshots:
-            if any(prefix not in self.pool.snapshots for prefix in entry.prefixes):
+            if any(prefix not in self.pool.snapshots_by_hash for prefix in entry.prefix_hashes):
                 self.pool.index_snapshot(entry)
-                self.pool.queue.push(entry)
+                self.pool.eviction_queue.push(entry)
             self.pool.release(entry.ring_pages)
         self._new_snapshots = []
-        self.unpin()
+        self.unpin_snapshots()
 
-    def release(self, sequence: Sequence) -> None:
+    def free(self, sequence: Sequence) -> None:
         """Leaves its tokens in the cache. Its rings become a snapshot as they are."""
-        if self.unit:
-            self._publish(sequence)
-            self._cache(sequence)
-        self.pool.release(reversed(sequence.pages))
-        sequence.pages = []
+        if self.prefix_match_unit:
+            self._cache_pages(sequence)
+            self._create_cache_entries(sequence)
+        self.pool.release(reversed(sequence.page_table))
+        sequence.page_table = []
 
     def discard(self, sequence: Sequence) -> None:
         """Releases its pages, and takes all that its request has computed out of the cache."""
         pool = self.pool
-        if self.unit:
-            own = set(sequence.pages)
-            for prefix in sequence.hashes[sequence.cached_tokens // self.unit : sequence.published]:
-                for entry in list(pool.snapshots.get(prefix, ())):
-                    pool.drop(entry)
-                for page in list(pool.token_pages.get(prefix, ())):
+        if self.prefix_match_unit:
+            own = set(sequence.page_table)
+            for prefix in sequence.unit_hashes[
+                sequence.num_cached_tokens // self.prefix_match_unit : sequence.num_indexed_units
+            ]:
+                for entry in list(pool.snapshots_by_hash.get(prefix, ())):
+                    pool.evict_snapshot(entry)
+                for page in list(pool.pages_by_hash.get(prefix, ())):
                     if page in own or sequence.epoch:  # A preemption has left its earlier pages in the cache.
-                        pool.forget(page)
-            sequence.published = min(sequence.published, sequence.cached_tokens // self.unit)
-            sequence.whole = False
-            self._cache(sequence)
-        pool.release(reversed(sequence.pages))
-        sequence.pages = []
+                        pool.evict(page)
+            sequence.num_indexed_units = min(
+                sequence.num_indexed_units, sequence.num_cached_tokens // self.prefix_match_unit
+            )
+            sequence.rings_complete = False
+            self._create_cache_entries(sequence)
+        pool.release(reversed(sequence.page_table))
+        sequence.page_table = []
 
-    def _start_from(self, sequence: Sequence, hit: Hit) -> None:
+    def _record_hit(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Records a hit, in the sequence and in the cache."""
         origin = None
-        if hit.length and self.keeps_snapshots:
-            origin = self._snapshot_at(sequence, hit.length)
-        if sequence.prompt.cached_tokens is None:
-            sequence.prompt.cached_tokens = hit.length
-            if origin is not None and hit.length < self.reusable_units(sequence) * self.unit:
-                record_continuation(origin, sequence.hashes[hit.length // self.unit])
-        sequence.scheduled = max(hit.length - self.replay, 0)
-        sequence.prefill_end = sequence.length
-        sequence.hit = hit.length
-        sequence.saved = hit.length
-        sequence.whole = True
+        if hit.num_tokens and self.keeps_snapshots:
+            origin = self._get_snapshot(sequence, hit.num_tokens)
+        if sequence.prompt.num_cached_tokens is None:
+            sequence.prompt.num_cached_tokens = hit.num_tokens
+            if origin is not None and hit.num_tokens < self.count_reusable_units(sequence) * self.prefix_match_unit:
+                record_continuation(origin, sequence.unit_hashes[hit.num_tokens // self.prefix_match_unit])
+        sequence.num_scheduled_tokens = max(hit.num_tokens - self.bounded_replay_len, 0)
+        sequence.prefill_end = sequence.num_tokens
+        sequence.prefix_hit_len = hit.num_tokens
+        sequence.last_snapshot_len = hit.num_tokens
+        sequence.rings_complete = True
         # A turn often parts from the reply before it, soon after an anchor. No later request will part there.
-        follows_anchor = origin is not None and origin.is_anchor and hit.matched - hit.length < self.interval
-        sequence.branches = {hit.matched: not follows_anchor}
+        follows_anchor = (
+            origin is not None and origin.is_anchor and hit.num_matched_tokens - hit.num_tokens < self.snapshot_interval
+        )
+        sequence.fork_points = {hit.num_matched_tokens: not follows_anchor}
 
-        eviction = self._eviction_of(sequence, hit)
-        sequence.is_miss = eviction is not None
-        sequence.backdated_to = eviction.last_used if eviction and eviction.thrashes else None
+        eviction = self._find_eviction_record(sequence, hit)
+        sequence.recomputes_evicted_prefix = eviction is not None
+        sequence.backdated_to = eviction.last_used if eviction and eviction.is_thrashing else None
         if origin is not None:
-            self._retention.revalue(self.pool, sequence, hit.length)
+            self._retention.update_priorities(self.pool, sequence, hit.num_tokens)
 
-    def _eviction_of(self, sequence: Sequence, hit: Hit) -> Eviction | None:
+    def _find_eviction_record(self, sequence: Sequence, hit: PrefixHit) -> EvictionRecord | None:
         """Returns the record of the first page that a new sequence lacks, if eviction has cost it most of its hit."""
-        if not self.unit or sequence.epoch or 2 * hit.length > sequence.length:
+        if not self.prefix_match_unit or sequence.epoch or 2 * hit.num_tokens > sequence.num_tokens:
             return None
-        page_end = (hit.matched // self.layout.block_size + 1) * self.layout.block_size
-        if page_end > self.reusable_units(sequence) * self.unit:
+        page_end = (hit.num_matched_tokens // self.layout.block_size + 1) * self.layout.block_size
+        if page_end > self.count_reusable_units(sequence) * self.prefix_match_unit:
             return None
-        return self.pool.queue.evictions.get(self._prefix(sequence, page_end))
+        return self.pool.eviction_queue.eviction_history.get(self._get_prefix_hash(sequence, page_end))
 
-    def _take_out_of_cache(self, page: int) -> None:
-        entry = self.pool.entry_of.get(page)
+    def _evict_page(self, page: int) -> None:
+        entry = self.pool.entry_by_page.get(page)
         if entry is not None and page in entry.ring_pages:
-            self.pool.drop(entry)
+            self.pool.evict_snapshot(entry)
         else:
-            self.pool.forget(page)
+            self.pool.evict(page)
 
-    def _cache(self, sequence: Sequence) -> None:
+    def _create_cache_entries(self, sequence: Sequence) -> None:
         """Makes cache entries of what a sequence leaves behind."""
-        rings = self._unsaved_rings(sequence) if self.keeps_snapshots and sequence.whole else None
+        rings = self._build_snapshot_entry(sequence) if self.keeps_snapshots and sequence.rings_complete else None
         if rings is not None:
-            rings.ring_pages = sequence.pages[: self.layout.state_pages]
+            rings.ring_pages = sequence.page_table[: self.layout.num_ring_pages]
             self.pool.index_snapshot(rings)
-            self.pool.queue.push(rings)
+            self.pool.eviction_queue.push(rings)
         self._retention.assign_pages(self.pool, sequence)
 
-    def _unsaved_rings(self, sequence: Sequence) -> CacheEntry | None:
+    def _build_snapshot_entry(self, sequence: Sequence) -> CacheEntry | None:
         """Returns an entry for the committed prefixes to which its rings can rewind, unless all have a snapshot."""
-        shortest = max(sequence.scheduled - self.layout.rewind, sequence.hit, 1)
-        units = self._computed_units(sequence)
-        prefixes = list(sequence.hashes[(shortest - 1) // self.unit : units])
-        return CacheEntry(prefixes=prefixes) if any(prefix not in self.pool.snapshots for prefix in prefixes) else None
+        shortest = max(sequence.num_scheduled_tokens - self.layout.max_rewind, sequence.prefix_hit_len, 1)
+        units = self._count_computed_units(sequence)
+        prefixes = list(sequence.unit_hashes[(shortest - 1) // self.prefix_match_unit : units])
+        return (
+            CacheEntry(prefix_hashes=prefixes)
+            if any(prefix not in self.pool.snapshots_by_hash for prefix in prefixes)
+            else None
+        )
 
-    def _computed_units(self, sequence: Sequence) -> int:
+    def _count_computed_units(self, sequence: Sequence) -> int:
         """Returns the number of units that are both committed and computed.
 
         The newest token of a reply does not count: if its masks are late, it is run again and rewrites its page.
         """
-        sequence.hash_units(self.unit)
-        settled = max(sequence.length - 1, sequence.prompt_length)
-        return min(sequence.scheduled, settled) // self.unit
+        sequence.update_unit_hashes(self.prefix_match_unit)
+        settled = max(sequence.num_tokens - 1, sequence.prompt_len)
+        return min(sequence.num_scheduled_tokens, settled) // self.prefix_match_unit
 
-    def _publish(self, sequence: Sequence) -> None:
+    def _cache_pages(self, sequence: Sequence) -> None:
         """Indexes the units that are both committed and computed."""
-        if not self.unit:
+        if not self.prefix_match_unit:
             return
-        for index in range(sequence.published, self._computed_units(sequence)):
-            end = (index + 1) * self.unit
-            self.pool.index_page(sequence.hashes[index], sequence.pages[self.layout.pages_for(end) - 1])
-            sequence.published = index + 1
-            if end > sequence.hit:
-                self.pool.queue.now += self.unit
+        for index in range(sequence.num_indexed_units, self._count_computed_units(sequence)):
+            end = (index + 1) * self.prefix_match_unit
+            self.pool.index_page(sequence.unit_hashes[index], sequence.page_table[self.layout.num_pages_for(end) - 1])
+            sequence.num_indexed_units = index + 1
+            if end > sequence.prefix_hit_len:
+                self.pool.eviction_queue.now += self.prefix_match_unit
 
-    def _prefix(self, sequence: Sequence, length: int) -> bytes:
-        return sequence.hashes[length // self.unit - 1]
+    def _get_prefix_hash(self, sequence: Sequence, length: int) -> bytes:
+        return sequence.unit_hashes[length // self.prefix_match_unit - 1]
 
-    def _snapshot_at(self, sequence: Sequence, length: int) -> CacheEntry:
-        return self.pool.snapshots[self._prefix(sequence, length)][0]
+    def _get_snapshot(self, sequence: Sequence, length: int) -> CacheEntry:
+        return self.pool.snapshots_by_hash[self._get_prefix_hash(sequence, length)][0]

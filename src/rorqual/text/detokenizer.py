@@ -2,9 +2,9 @@
 
 from rorqual.text.tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"  # what a decoder makes of bytes that are not, or not yet, a character
-_CHARACTER_TOKENS = 4  # the most that one character can span
-_WINDOW_TOKENS = 32
+_REPLACEMENT_CHAR = "\ufffd"  # what a decoder makes of bytes that are not, or not yet, a character
+_MAX_TOKENS_PER_CHAR = 4  # the most that one character can span
+_MAX_WINDOW_LEN = 32
 
 
 class Detokenizer:
@@ -12,35 +12,35 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
         self._settled = True  # No part of a character is held back.
         self._restart([])
         # The prompt's last character decides whether the reply's first word keeps its leading space.
-        tail = [token for token in prompt[-_WINDOW_TOKENS:] if self._shows(token)]
-        for length in range(1, _CHARACTER_TOKENS + 1):
-            if _UNFINISHED not in tokenizer.decode(tail[-length:]):
+        tail = [token for token in prompt[-_MAX_WINDOW_LEN:] if self._is_visible(token)]
+        for length in range(1, _MAX_TOKENS_PER_CHAR + 1):
+            if _REPLACEMENT_CHAR not in tokenizer.decode(tail[-length:]):
                 self._restart(tail[-length:])
                 break
 
     def push(self, token: int) -> str:
         # Most tokens are whole characters that follow whole characters, and need no decoding.
-        if self._settled and token not in self._skipped and (text := self._tokenizer.fixed_text(token)):
+        if self._settled and token not in self._skipped and (text := self._tokenizer.get_standalone_text(token)):
             self._window = [token]
             self._context = 1
             self._sent = len(text)
             return text
-        if not self._shows(token):
+        if not self._is_visible(token):
             return ""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
-        settled = text.rstrip(_UNFINISHED)
+        settled = text.rstrip(_REPLACEMENT_CHAR)
         new = settled[self._sent :]
         if settled == text:
             self._restart(self._window[self._context :])
-        elif len(self._window) > _WINDOW_TOKENS:
+        elif len(self._window) > _MAX_WINDOW_LEN:
             # A long run of stray bytes must not grow the window. Only its last mark can still become a character.
             new = text[self._sent : -1]
-            self._restart(self._window[-_CHARACTER_TOKENS:])
+            self._restart(self._window[-_MAX_TOKENS_PER_CHAR:])
             self._sent -= 1
         else:
             self._sent += len(new)
@@ -51,8 +51,8 @@ class Detokenizer:
         """What is left when the stream ends inside a character."""
         return self._tokenizer.decode(self._window)[self._sent :]
 
-    def _shows(self, token: int) -> bool:
-        return token not in self._skipped and self._tokenizer.knows(token)
+    def _is_visible(self, token: int) -> bool:
+        return token not in self._skipped and self._tokenizer.has_token(token)
 
     def _restart(self, context: list[int]) -> None:
         self._window = context

@@ -15,13 +15,13 @@ from rorqual.checkpoint.tokenizer_backend import BYTE_OF_CHARACTER, TokenizerBac
 from rorqual.errors import CheckpointError, RequestError
 
 # Runs of digits that no user can guess, and that survive a template's filters and a tokenizer's normaliser.
-_QUOTE = str(secrets.randbits(128))
+_ESCAPE = str(secrets.randbits(128))
 _ALIAS = str(secrets.randbits(128))
 
-_STRETCH = 2**17  # characters of a huge text that are counted at a time
+_COUNT_SEGMENT_LEN = 2**17  # characters of a huge text that are counted at a time
 
 
-class Marker(str):
+class AddedTokenText(str):
     """A piece of a prompt that is one added token. Any other piece is text, whatever it spells."""
 
 
@@ -34,90 +34,92 @@ class Tokenizer:
             raise CheckpointError(f"{path} is missing: add it, or set skip_tokenizer_init and send token ids")
         self._backend = TokenizerBackend.from_file(path)
 
-        self.settings: dict[str, Any] = {}
+        self.config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if (folder / name).is_file():
-                self.settings |= {key: value for key, value in read_json(folder / name).items() if value is not None}
-        spellings = {k: v.get("content") if isinstance(v, dict) else v for k, v in self.settings.items()}
-        self.named_tokens = {k: v for k, v in spellings.items() if k.endswith("_token") and isinstance(v, str)}
-        eos = self.named_tokens.get("eos_token")
+                self.config |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+        spellings = {k: v.get("content") if isinstance(v, dict) else v for k, v in self.config.items()}
+        self.special_tokens_map = {k: v for k, v in spellings.items() if k.endswith("_token") and isinstance(v, str)}
+        eos = self.special_tokens_map.get("eos_token")
         self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
 
         self.added_tokens = self._backend.added_tokens
-        self.special_ids = frozenset(id for id, token in self.added_tokens.items() if token.special)
-        self.added_ids = {token.content: id for id, token in self.added_tokens.items()}
-        opens, closes = self.added_ids.get("<think>"), self.added_ids.get("</think>")
-        self.thinking_ids = None if opens is None or closes is None else (opens, closes)
-        self._fixed_texts: dict[int, str] = {}  # This holds at most one entry for each of the model's tokens.
+        self.special_token_ids = frozenset(id for id, token in self.added_tokens.items() if token.special)
+        self.added_token_ids = {token.content: id for id, token in self.added_tokens.items()}
+        opens, closes = self.added_token_ids.get("<think>"), self.added_token_ids.get("</think>")
+        self.think_token_ids = None if opens is None or closes is None else (opens, closes)
+        self._standalone_texts: dict[int, str] = {}  # This holds at most one entry for each of the model's tokens.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return _encode(self._backend, [text], add_special_tokens)[0]
 
     def encode_pieces(self, pieces: Iterable[str]) -> list[int]:
-        runs = [(marked, list(run)) for marked, run in groupby(pieces, lambda piece: isinstance(piece, Marker))]
-        texts = iter(_encode(self._twin[0], ["".join(run) for marked, run in runs if not marked], False))
+        runs = [(marked, list(run)) for marked, run in groupby(pieces, lambda piece: isinstance(piece, AddedTokenText))]
+        texts = iter(_encode(self._aliased[0], ["".join(run) for marked, run in runs if not marked], False))
         ids: list[int] = []
         try:
             for marked, run in runs:
-                ids += [self.added_ids[marker] for marker in run] if marked else next(texts)
+                ids += [self.added_token_ids[marker] for marker in run] if marked else next(texts)
         except KeyError as error:
             raise RequestError(
                 f"these messages need the token {error}, which the tokenizer lacks", "messages"
             ) from None
         return ids
 
-    def encode_quoted(self, text: str) -> list[int]:
+    def encode_escaped(self, text: str) -> list[int]:
         """Encodes a rendered chat, in which the markers that a `Quoter` has touched are ordinary text."""
-        if _QUOTE not in text:
+        if _ESCAPE not in text:
             return self.encode(text, add_special_tokens=False)
-        twin, markers, real_ids = self._twin
-        aliased = markers.sub(rf"{_ALIAS}\g<0>{_ALIAS}", text).replace(_QUOTE, "")
+        twin, markers, real_ids = self._aliased
+        aliased = markers.sub(rf"{_ALIAS}\g<0>{_ALIAS}", text).replace(_ESCAPE, "")
         return [real_ids.get(id, id) for id in _encode(twin, [aliased], add_special_tokens=False)[0]]
 
-    def refuse_huge(self, text: str, most_tokens: int | None) -> None:
+    def refuse_oversized_text(self, text: str, most_tokens: int | None) -> None:
         """Stops counting once a text is far over the limit, as encoding all of it could take gigabytes."""
-        if most_tokens is None or len(text) < max(8 * most_tokens, 2 * _STRETCH):
+        if most_tokens is None or len(text) < max(8 * most_tokens, 2 * _COUNT_SEGMENT_LEN):
             return
         count = 0
-        for start in range(0, len(text), _STRETCH):
-            count += len(self.encode(text[start : start + _STRETCH], False)) - 64  # a cut changes the tokens near it
+        for start in range(0, len(text), _COUNT_SEGMENT_LEN):
+            count += (
+                len(self.encode(text[start : start + _COUNT_SEGMENT_LEN], False)) - 64
+            )  # a cut changes the tokens near it
             if count > most_tokens:
                 limit = f"the maximum context length is {most_tokens} tokens"
                 raise RequestError(f"the prompt has over {count} tokens, but {limit}", "prompt")
 
-    def ends_in_thinking(self, prompt: list[int]) -> bool:
+    def ends_in_reasoning(self, prompt: list[int]) -> bool:
         """Whether a reply to it starts inside `<think>`."""
         added = filter(self.added_tokens.__contains__, reversed(prompt))
-        return self.thinking_ids is not None and next(added, None) == self.thinking_ids[0]
+        return self.think_token_ids is not None and next(added, None) == self.think_token_ids[0]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode(ids, skip_special_tokens)
 
-    def decode_long(self, ids: list[int]) -> str:
+    def decode_without_gil(self, ids: list[int]) -> str:
         """Unlike `decode`, this releases the interpreter lock."""
         return self._backend.decode_long(ids)
 
-    def fixed_text(self, id: int) -> str:
+    def get_standalone_text(self, id: int) -> str:
         """The token's text after any whole character. It is empty if that text depends on the token's neighbours."""
-        text = self._fixed_texts.get(id)
+        text = self._standalone_texts.get(id)
         if text is None:
             text = self.decode([id]) if self._backend.decodes_bytes_only else ""
             if "\ufffd" in text:  # The token holds part of a character.
                 text = ""
-            self._fixed_texts[id] = text
+            self._standalone_texts[id] = text
         return text
 
-    def piece(self, id: int) -> str:
+    def id_to_token(self, id: int) -> str:
         """As the vocabulary spells it."""
         return self._backend.id_to_token(id) or ""
 
-    def knows(self, id: int) -> bool:
+    def has_token(self, id: int) -> bool:
         """Models often have more rows than their tokenizer has tokens."""
         return self._backend.id_to_token(id) is not None
 
     def token_bytes(self, id: int) -> bytes:
         """What one token stands for, which may be part of a character."""
-        piece = self.piece(id)
+        piece = self.id_to_token(id)
         if id in self.added_tokens:
             return self.added_tokens[id].content.encode()
         if self._backend.is_byte_level:
@@ -127,7 +129,7 @@ class Tokenizer:
         return piece.replace("▁", " ").encode()
 
     @cached_property
-    def _twin(self) -> tuple[TokenizerBackend, re.Pattern[str], dict[int | None, int]]:
+    def _aliased(self) -> tuple[TokenizerBackend, re.Pattern[str], dict[int | None, int]]:
         """The same tokenizer, but knowing its added tokens only by aliases, so that their usual spelling is text."""
         aliases = {
             id: tokenizers.AddedToken(
@@ -141,7 +143,7 @@ class Tokenizer:
         return twin, re.compile("|".join(map(re.escape, spellings))), real_ids
 
 
-class Quoter:
+class SpecialTokenEscaper:
     """Defuses markers in text that a user wrote. `Tokenizer.encode_quoted` restores their spelling."""
 
     def __init__(self, markers: Iterable[str]) -> None:
@@ -154,7 +156,7 @@ class Quoter:
     def __call__(self, value: Any) -> Any:
         """A copy of JSON-like data, with every string quoted."""
         if isinstance(value, str):
-            return self._starts.sub(rf"\g<0>{_QUOTE}", value)
+            return self._starts.sub(rf"\g<0>{_ESCAPE}", value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -162,8 +164,8 @@ class Quoter:
         return value
 
 
-def unquote(text: str) -> str:
-    return text.replace(_QUOTE, "")
+def unescape(text: str) -> str:
+    return text.replace(_ESCAPE, "")
 
 
 def _encode(backend: TokenizerBackend, texts: list[str], add_special_tokens: bool) -> list[list[int]]:

@@ -5,8 +5,8 @@ from statistics import fmean, median
 
 import pytest
 
-from rorqual.bench.compare.noise import noise
-from rorqual.bench.results import FORMAT_VERSION, provenance
+from rorqual.bench.compare.noise import estimate_noise
+from rorqual.bench.results import FORMAT_VERSION, build_provenance
 from rorqual.cli.main import main
 
 
@@ -116,15 +116,15 @@ def test_noise_covers_drifting_runs_where_a_standard_error_does_not():
         for _ in range(100):
             drift = 0.9 * drift + generator.gauss(0, 1)
             samples.append(100 + drift)
-        covered += abs(median(samples) / 100 - 1) <= noise(samples, median)
+        covered += abs(median(samples) / 100 - 1) <= estimate_noise(samples, median)
         deviation = fmean((sample - fmean(samples)) ** 2 for sample in samples) ** 0.5
         naive += abs(median(samples) - 100) <= 1.96 * deviation / 10
     assert covered >= 160 and naive <= 100
 
 
 def test_what_differs_between_the_runs_is_pointed_out(compare):
-    a = case(**provenance("forward", "m", "H100", {"seed": 0, "output_json": "a"}))
-    b = case(**provenance("forward", "n", "H200", {"seed": 1, "output_json": "b"}), served=True)
+    a = case(**build_provenance("forward", "m", "H100", {"seed": 0, "output_json": "a"}))
+    b = case(**build_provenance("forward", "n", "H200", {"seed": 1, "output_json": "b"}), served=True)
     b["requests"] = [{"query_len": 4, "kv_len": 9, "num_draft_tokens": 3}]
     assert re.findall("Note: (.*)", compare([a], [b])[1]) == [
         'requests: "2*1@9" in A, "1*4@9:3" in B',
@@ -168,7 +168,7 @@ def test_kernels_are_sorted_by_their_change(compare):
 def test_a_full_profile_is_used_only_if_it_belongs_to_the_run(compare, tmp_path):
     def result(full):
         summary = {"summary": "decode.rank0.kernels.json", "span_us": full["span_us"]}
-        run = provenance("forward", "m", None, {"profile_dir": "profiles"})
+        run = build_provenance("forward", "m", None, {"profile_dir": "profiles"})
         return [case(profile=summary | {"top_kernels": full["kernels"][:10]}, **run)]
 
     common = {f"k{index}": 100 for index in range(9)}

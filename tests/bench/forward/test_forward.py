@@ -14,12 +14,12 @@ from rorqual.bench.forward.profiles import kernel_name
 from rorqual.bench.forward.routing import Routing
 from rorqual.cli.main import main
 from rorqual.config import EngineConfig
-from rorqual.models.loader import Loader
-from rorqual.ops.kv_records import decode_records, planes
-from rorqual.runner.resolved_config import settle
+from rorqual.models.loader import ModelLoader
+from rorqual.ops.kv_records import decode_records, get_region_views
+from rorqual.runner.resolved_config import resolve_config
 from tests.support.checkpoints import DEEPSEEK, write_config
-from tests.support.driving import generate, start
-from tests.support.experts import cache_of
+from tests.support.driving import generate, start_engine
+from tests.support.experts import expert_cache_options
 
 KINDS = ["decode=3*1@300", "verify=2*3@200:2", "prefill=70", "hit=80@340", "chunk=40@340c", "mix=9,1@90,2@50:1,5@200c"]
 SMALL = ["--kv-cache-memory-bytes", "64M", "--max-model-len", "1024", "--iters", "2", "--samples", "2"]
@@ -151,17 +151,17 @@ def test_two_ranks_under_torchrun(llama, tmp_path):
 
 @pytest.mark.parametrize("model", ["quantized", "quantized_v41"])
 def test_the_cache_holds_valid_records_that_differ(request, model):
-    core = start(request.getfixturevalue(model), enforce_eager=True)
-    layout, pages = core.settings.layout, core.runner.step.arena.pages.fill_(255)
-    cache = FilledCache(pages[: 3 * layout.pages_for(600)], layout, torch.bfloat16, 64, 256, 0, zeros=False)
-    for lengths in [600] * 3, [256 * (len(cache.pages) - layout.state_pages)], [600] * 3:  # pages change their roles
+    core = start_engine(request.getfixturevalue(model), enforce_eager=True)
+    layout, pages = core.resolved_config.layout, core.runner.step.kv_cache.pages.fill_(255)
+    cache = FilledCache(pages[: 3 * layout.num_pages_for(600)], layout, torch.bfloat16, 64, 256, 0, zeros=False)
+    for lengths in [600] * 3, [256 * (len(cache.pages) - layout.num_ring_pages)], [600] * 3:  # pages change their roles
         tables = cache.tables(lengths)
-        assert len({page for table in tables for page in table}) == sum(map(layout.pages_for, lengths))
+        assert len({page for table in tables for page in table}) == sum(map(layout.num_pages_for, lengths))
         for name, region in layout.regions.items():
-            count = region.ring or lengths[0] * region.per_page // layout.block_size
-            numbers = region.start + torch.arange(count)
-            places = torch.tensor(tables[-1])[numbers // region.per_page], numbers % region.per_page
-            records = torch.cat([plane[places] for plane in planes(pages, region)], 1)
+            count = region.ring_len or lengths[0] * region.records_per_page // layout.block_size
+            numbers = region.first_record + torch.arange(count)
+            places = torch.tensor(tables[-1])[numbers // region.records_per_page], numbers % region.records_per_page
+            records = torch.cat([plane[places] for plane in get_region_views(pages, region)], 1)
             values = decode_records(records, 64, region, torch.float32)
             assert 0.8 < values.std() < 1.2 and len(values.unique(dim=0)) == count, name
 
@@ -169,9 +169,9 @@ def test_the_cache_holds_valid_records_that_differ(request, model):
 @pytest.mark.parametrize(("mode", "touched"), [("balanced", range(120, 150)), ("zipf", range(45, 80))])
 def test_routing_follows_the_table_and_is_drawn_afresh(tmp_path, mode, touched):
     folder = write_config(tmp_path, DEEPSEEK | {"n_routed_experts": 256, "num_experts_per_tok": 6})
-    core = start(folder, load_format="dummy", enforce_eager=True)
+    core = start_engine(folder, load_format="dummy", enforce_eager=True)
     routing, chosen = Routing(core.runner, mode, True, 0), []
-    core.runner.step.model.layers[2].moe.spy = chosen.append
+    core.runner.step.model.layers[2].ffn.spy = chosen.append
     for _ in range(2):
         routing.apply(drawn := routing.draw(32, 1))
         generate(core, [[len(chosen)] * 32])
@@ -184,7 +184,7 @@ def test_an_expert_cache_is_warm_but_still_misses(bench, tmp_path):
     """It keeps a quarter of the experts. Those of zipf's that are most popular take about 80% of the traffic."""
     config = DEEPSEEK | {"n_routed_experts": 32, "num_hash_layers": 0}
     folder = write_config(tmp_path, config)
-    size = cache_of(folder, 1.5, load_format="dummy")["expert_cache_bytes"]
+    size = expert_cache_options(folder, 1.5, load_format="dummy")["expert_cache_bytes"]
     for routing, lowest, highest in ("zipf", 0.65, 0.92), ("balanced", 0.1, 0.4):
         flags = "--load-format=dummy", f"--expert-cache-bytes={size}", "--iters=4", "--routing", routing
         _, [entry], out, _ = bench(folder, ["1@9"], *flags)
@@ -204,9 +204,11 @@ def test_an_expert_cache_is_warm_but_still_misses(bench, tmp_path):
 )
 def test_floors_of_twelve_flash_layers_agree_with_arithmetic_by_hand(released, spans, experts, milliseconds):
     config = EngineConfig(model=str(released / "v4-flash"), load_format="dummy", hf_overrides={"num_hidden_layers": 12})
-    loader = Loader(config, Path(config.model))
+    loader = ModelLoader(config, Path(config.model))
     model = floor.Floor(
-        loader.architecture, loader.manifest, settle(config, loader.architecture, "bfloat16", torch.device("cuda"))
+        loader.architecture,
+        loader.manifest,
+        resolve_config(config, loader.architecture, "bfloat16", torch.device("cuda")),
     )
     work = model.work([floor.Span(*span) for span in spans], len(spans), False, dict.fromkeys(range(12), experts))
     assert work.report(floor.Ceilings(3e12, 800e12, 1500e12))["us"] / 1e3 == pytest.approx(milliseconds, rel=0.1)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from rorqual.bench.serve import report
-from rorqual.bench.serve.traffic import arrival_times, ramp
+from rorqual.bench.serve.traffic import compute_ramp_up_rates, sample_arrival_times
 from rorqual.client import stream
-from rorqual.client.stream import Outcome, read_reply
+from rorqual.client.stream import RequestResult, read_reply
 from rorqual.errors import BenchError
 
 CHAT = """\
@@ -49,7 +49,7 @@ def read(monkeypatch):
                 yield piece
 
         monkeypatch.setattr(stream, "time", SimpleNamespace(perf_counter=itertools.count(1).__next__))
-        asyncio.run(read_reply(source(), outcome := Outcome(start=0)))
+        asyncio.run(read_reply(source(), outcome := RequestResult(start=0)))
         return outcome
 
     return run
@@ -60,7 +60,7 @@ def test_a_stream_may_be_cut_at_any_byte(read, ending):
     data = CHAT.replace("\n", ending).encode()
     for size in 1, 2, 3, 7, 64, len(data):
         outcome = read(data[at : at + size] for at in range(0, len(data), size))
-        assert (outcome.reasoning, outcome.answer, outcome.usage.completion_tokens) == ("思考", "a\u2028é", 4)
+        assert (outcome.reasoning, outcome.content, outcome.usage.completion_tokens) == ("思考", "a\u2028é", 4)
         assert (outcome.ttft, outcome.itls, outcome.latency) == (2, [1, 1, 1], 6)
 
 
@@ -89,16 +89,18 @@ def test_bad_streams(read, data, cause):
 
 def test_figures_have_vllms_meanings():
     outcomes = [
-        Outcome(start=10, latency=2, token_times=[10.5, 10.75, 12], input_len=10, output_len=4),
-        Outcome(start=11, latency=1, token_times=[12], input_len=20, output_len=1, queue_time=3),
-        Outcome(start=12, latency=1.5, token_times=[12.25, 13.5], input_len=30, output_len=2),
-        Outcome(start=11, latency=9, token_times=[12], input_len=99, error="broken"),
+        RequestResult(start=10, latency=2, token_times=[10.5, 10.75, 12], input_len=10, output_len=4),
+        RequestResult(start=11, latency=1, token_times=[12], input_len=20, output_len=1, queue_time=3),
+        RequestResult(start=12, latency=1.5, token_times=[12.25, 13.5], input_len=30, output_len=2),
+        RequestResult(start=11, latency=9, token_times=[12], input_len=99, error="broken"),
     ]
-    totals = report.totals(outcomes, 4.0, {"ttft": 1000, "tpot": 500})
+    totals = report.compute_totals(outcomes, 4.0, {"ttft": 1000, "tpot": 500})
     expected = {"request_throughput": 0.75, "request_goodput": 0.5, "output_throughput": 1.75, "failed": 1}
     expected |= {"total_token_throughput": 16.75, "max_output_tokens_per_s": 3, "max_concurrent_requests": 2}
     assert {key: totals[key] for key in expected} == expected
-    figures = report.distributions(outcomes, ["ttft", "tpot", "itl", "e2el", "e2el_including_client_queue"], [75, 99.9])
+    figures = report.compute_latency_statistics(
+        outcomes, ["ttft", "tpot", "itl", "e2el", "e2el_including_client_queue"], [75, 99.9]
+    )
     expected = {"median_ttft_ms": 500, "p75_ttft_ms": 750, "mean_tpot_ms": 875, "std_tpot_ms": 375}
     expected |= {"median_itl_ms": 1250, "p99.9_e2el_ms": 1999, "mean_e2el_including_client_queue_ms": 2500}
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
@@ -110,16 +112,18 @@ def test_the_peak_counts_every_token_of_a_joined_chunk(read, choice):
     outcome = read([f"data: {json.dumps(chunk)}\n\n".encode() for chunk in chunks])
     outcome.token_times = [outcome.start + seconds for seconds in (0.5, 1.25, 1.5, 2.5)]
     outcome.output_len = 50
-    assert report.totals([outcome], 3.0, {})["max_output_tokens_per_s"] == 41
+    assert report.compute_totals([outcome], 3.0, {})["max_output_tokens_per_s"] == 41
 
 
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4, math.inf])
 def test_gaps_are_gamma_distributed_and_meet_the_rate(burstiness):
-    times = arrival_times(np.full(20_000, 10.0), burstiness, seed=0)
+    times = sample_arrival_times(np.full(20_000, 10.0), burstiness, seed=0)
     assert times[-1] == pytest.approx(2000)
     assert np.diff(times).std() == pytest.approx(0.1 / math.sqrt(burstiness), rel=0.05, abs=1e-9)
 
 
 def test_unlimited_and_ramped_rates():
-    assert arrival_times(np.full(3, math.inf), 1, seed=0) == [0, 0, 0]
-    assert arrival_times(ramp("exponential", 1, 4, 3), math.inf, seed=0) == pytest.approx([1, 1.5, 1.75])
+    assert sample_arrival_times(np.full(3, math.inf), 1, seed=0) == [0, 0, 0]
+    assert sample_arrival_times(compute_ramp_up_rates("exponential", 1, 4, 3), math.inf, seed=0) == pytest.approx(
+        [1, 1.5, 1.75]
+    )

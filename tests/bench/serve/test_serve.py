@@ -15,7 +15,7 @@ import pytest
 from aiohttp import web
 
 from rorqual.cli.main import main
-from tests.support.servers import eventually, serving, write_chat_model
+from tests.support.servers import run_server, wait_until, write_chat_model
 from tests.support.tokenizers import write_tokenizer
 
 SMALL = ["--input-len", 5, "--output-len", 3]
@@ -345,7 +345,7 @@ def test_an_interrupt_keeps_what_finished_and_torch_is_never_imported(mock, comm
     code = "import sys; sys.modules['torch'] = None; from rorqual.cli.main import main; sys.exit(main())"
     flags = command(*SMALL, "--max-concurrency", 1, "--result-filename", "out.json")
     with subprocess.Popen([sys.executable, "-c", code, *flags], stderr=subprocess.PIPE, text=True) as process:
-        eventually(lambda: len(mock.requests) == 3 or process.poll() is not None)
+        wait_until(lambda: len(mock.requests) == 3 or process.poll() is not None)
         process.send_signal(number)
         assert "Traceback" not in process.communicate()[1]
     result = json.loads((tmp_path / "out.json").read_text())
@@ -353,7 +353,7 @@ def test_an_interrupt_keeps_what_finished_and_torch_is_never_imported(mock, comm
 
 
 def test_our_server(bench, tmp_path):
-    with serving(write_chat_model(tmp_path / "model"), "--max-model-len", 1024) as server:
+    with run_server(write_chat_model(tmp_path / "model"), "--max-model-len", 1024) as server:
         flags = ["--base-url", server.http.base_url, "--input-len", 40, "--output-len", 6]
         result = bench(*flags, "--random-prefix-len", 64)
         assert (result["input_lens"], result["output_lens"]) == ([104] * 4, [6] * 4)

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from rorqual.cli.main import main
-from tests.support.driving import EXHAUSTIVE, generate, start
-from tests.support.servers import eventually, has_ended, serving
+from tests.support.driving import EXHAUSTIVE, generate, start_engine
+from tests.support.servers import has_exited, run_server, wait_until
 
 FLAGS = "--skip-tokenizer-init", "--kv-cache-memory-bytes", "32M", "--tensor-parallel-size", "2"
 SLOW = pytest.mark.skipif(not EXHAUSTIVE, reason="it waits; set RORQUAL_EXHAUSTIVE=1")
@@ -32,16 +32,16 @@ SLOW = pytest.mark.skipif(not EXHAUSTIVE, reason="it waits; set RORQUAL_EXHAUSTI
     ],
 )
 def test_when_a_rank_dies_or_hangs_everything_ends(deepseek, rank, number, busy, cause):
-    with serving(deepseek, *FLAGS) as server, ThreadPoolExecutor() as pool:
-        ranks = [server.worker, *server.worker.children()]
+    with run_server(deepseek, *FLAGS) as server, ThreadPoolExecutor() as pool:
+        ranks = [server.engine_core, *server.engine_core.children()]
         listening = [c.laddr.ip for process in ranks for c in process.net_connections() if c.status == "LISTEN"]
         assert len(ranks) == 2 and set(listening) <= {"127.0.0.1"}
         answer = busy and pool.submit(server.post, "completions", prompt=[5], max_tokens=16_000, ignore_eos=True)
-        eventually(lambda: not busy or server.load()["steps"] > 2)
+        wait_until(lambda: not busy or server.health()["steps"] > 2)
         ranks[rank].send_signal(number)
-        health = eventually(lambda: (response := server.http.get("/health")).status_code == 503 and response)
+        health = wait_until(lambda: (response := server.http.get("/health")).status_code == 503 and response)
         assert cause in health.text and (not answer or cause in answer.result().json()["error"]["message"])
-        assert server.process.wait() == 1 and eventually(lambda: all(map(has_ended, ranks)))
+        assert server.process.wait() == 1 and wait_until(lambda: all(map(has_exited, ranks)))
 
 
 @contextmanager
@@ -64,14 +64,14 @@ def torchrun_nodes(log, *models):
 
 def test_two_torchrun_nodes_on_loopback(deepseek, tmp_path):
     with torchrun_nodes(log := tmp_path / "log", deepseek, deepseek) as nodes:
-        url = eventually(lambda: re.search(r"Ready on (\S+)\n", log.read_text()))[1]
+        url = wait_until(lambda: re.search(r"Ready on (\S+)\n", log.read_text()))[1]
         body = {"prompt": list(range(2, 60)), "max_tokens": 6, "temperature": 0, "ignore_eos": True}
         answer = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False).json()
-        assert answer["choices"][0]["token_ids"] == generate(start(deepseek), [body["prompt"]], 6)[0].tokens
+        assert answer["choices"][0]["token_ids"] == generate(start_engine(deepseek), [body["prompt"]], 6)[0].tokens
         assert "tensor 1 x context 2 (interleave), whole experts" in log.read_text()
         processes = [child for node in nodes for child in psutil.Process(node.pid).children(recursive=True)]
         psutil.Process(nodes[0].pid).children()[0].terminate()
-        assert eventually(lambda: all(map(has_ended, processes)))
+        assert wait_until(lambda: all(map(has_exited, processes)))
 
 
 @SLOW

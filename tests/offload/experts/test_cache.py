@@ -5,24 +5,24 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.runner.memory import Machine
+from rorqual.runner.memory import AvailableMemory
 from tests.support import checkpoints as c
-from tests.support.driving import DEVICE, Driver, generate, random_prompt, start, start_with_graphs
-from tests.support.experts import cache_of
+from tests.support.driving import DEVICE, EngineDriver, generate, random_prompt, start_engine, start_engine_with_graphs
+from tests.support.experts import expert_cache_options
 
 MANY = {"n_routed_experts": 16}  # so that a decode leaves most of them idle
 FIVE_LAYERS = {"num_hidden_layers": 5, "compress_ratios": [0, 4, 128, 0, 0, 0], "num_hash_layers": 2}
 MODELS = {
-    "v4-fp4-mtp": (c.DEEPSEEK | c.QUANTIZED | MANY | c.MTP, c.drafting("mtp", 2), (1, 3.2)),
+    "v4-fp4-mtp": (c.DEEPSEEK | c.QUANTIZED | MANY | c.MTP, c.speculative_options("mtp", 2), (1, 3.2)),
     "v4-fp8": (c.DEEPSEEK | c.QUANTIZED | MANY | {"expert_dtype": "fp8", "num_hidden_layers": 2}, {}, (1.5,)),
     "v4-float": (c.DEEPSEEK | MANY | FIVE_LAYERS, {}, (1, 3)),
-    "v4.1-dspark": (c.V41 | MANY | c.DSPARK_V41, c.drafting("dspark", 3), (1, 3.5)),
+    "v4.1-dspark": (c.V41 | MANY | c.DSPARK_V41, c.speculative_options("dspark", 3), (1, 3.5)),
 }
 
 
 def traffic(core):
     """A prompt whose chunks fetch whole layers, and V4.1 ends early; small mixed steps; decodes, or verifies."""
-    driver = Driver(core)
+    driver = EngineDriver(core)
     runs = [driver.add(random_prompt(330), 4)]
     driver.finish()
     runs += [driver.add(random_prompt(size, size), 7, temperature=1.0, seed=size) for size in (1, 9, 30)]
@@ -43,18 +43,18 @@ def test_outputs_keep_their_bits(tmp_path, model):
     options |= {"cudagraph_capture_sizes": (48,), "dtype": "bfloat16" if float_bytes == 2 else "float32"}
 
     def serve(**options):
-        core = start_with_graphs(folder, **options)
+        core = start_engine_with_graphs(folder, **options)
         graphs, core.runner.graphs = core.runner.graphs, None
         runs = generate(core, [random_prompt(330, 1)], 2)
         core.runner.graphs = graphs
         runs += traffic(core)
-        assert set(core.runner.steps) == {"eager", "piecewise", "full"}
+        assert set(core.runner.num_steps_by_mode) == {"eager", "piecewise", "full"}
         return runs, core.stats().experts
 
     expected, none = serve(**options)
     assert none is None
     for layers in sizes:
-        runs, experts = serve(**cache_of(folder, layers, float_bytes, **options))
+        runs, experts = serve(**expert_cache_options(folder, layers, float_bytes, **options))
         assert_same_bits(runs, expected)
         assert experts.misses and experts.fetched_bytes and experts.cached < experts.total
         assert (experts.hits > 0) == (experts.cached > 0) == (layers > 1)
@@ -69,8 +69,8 @@ def test_each_rank_caches_its_own_experts(tmp_path):
         "device": f"{DEVICE}:0".replace("cpu:0", "cpu"),
     }
     results = []
-    for chosen in options, cache_of(folder, 1.6, **options):
-        core = start(folder, **chosen)
+    for chosen in options, expert_cache_options(folder, 1.6, **options):
+        core = start_engine(folder, **chosen)
         results.append((traffic(core), core.stats().experts))
         core.close()
     assert_same_bits(results[1][0], results[0][0])
@@ -82,68 +82,76 @@ def test_what_is_known_is_fetched_a_layer_ahead(tmp_path, monkeypatch):
     from rorqual.offload.experts.cache import CachedLayer
 
     folder = c.write_deepseek(tmp_path, **MANY | FIVE_LAYERS | {"num_hash_layers": 4})
-    core, events = start(folder, enforce_eager=True, **cache_of(folder, 3)), []
-    model, transfer, attend = core.runner.step.model, CachedLayer._transfer, LatentAttention.__call__
-    wait = CachedLayer._await_transfer
-    cached = [layer.moe.cached for layer in model.layers]
-    monkeypatch.setattr(CachedLayer, "_transfer", lambda self: events.append(str(cached.index(self))) or transfer(self))
+    core, events = start_engine(folder, enforce_eager=True, **expert_cache_options(folder, 3)), []
+    model, transfer, attend = core.runner.step.model, CachedLayer._on_transfer_stream, LatentAttention.__call__
+    wait = CachedLayer._wait_for_transfer
+    cached = [layer.ffn.cached_layer for layer in model.layers]
+    monkeypatch.setattr(
+        CachedLayer, "_on_transfer_stream", lambda self: events.append(str(cached.index(self))) or transfer(self)
+    )
     monkeypatch.setattr(LatentAttention, "__call__", lambda *arguments: events.append("a") or attend(*arguments))
-    monkeypatch.setattr(CachedLayer, "_await_transfer", lambda self: events.append("w") or wait(self))
+    monkeypatch.setattr(CachedLayer, "_wait_for_transfer", lambda self: events.append("w") or wait(self))
     generate(core, [random_prompt(5)])
     assert "".join(events) == "0a1wa2wa3wawa4w"  # only the last layer's fetch must follow its router
     events.clear()
     before = core.stats().experts
     generate(core, [random_prompt(200, 1)])
     assert "".join(events) == "0a1wa2wa3wa4waw"
-    shares = cached[0].cache.shares
+    shares = cached[0].cache.allocation
     assert core.stats().experts.fetched_bytes - before.fetched_bytes == shares.host_bytes
-    assert sum(layer.host.nbytes for layer in cached) == shares.host_bytes
+    assert sum(layer.host_buffer.nbytes for layer in cached) == shares.host_bytes
 
 
 def test_a_wide_decode_fetches_only_its_misses(deepseek, monkeypatch):
-    monkeypatch.setattr("rorqual.offload.experts.cache._NEEDS_ALL", 0)
-    core = start(deepseek, enforce_eager=True, **cache_of(deepseek, 1))
-    driver, cache = Driver(core), core.runner.step.model.cached[0].cache
+    monkeypatch.setattr("rorqual.offload.experts.cache._PREFETCH_ALL_THRESHOLD", 0)
+    core = start_engine(deepseek, enforce_eager=True, **expert_cache_options(deepseek, 1))
+    driver, cache = EngineDriver(core), core.runner.step.model.cached_layers[0].cache
     driver.add(random_prompt(3), 4)
     driver.finish()
-    _, _, singly, in_blocks = cache.counts.tolist()
-    assert singly and in_blocks == cache.shares.total  # the prompt's alone
+    _, _, singly, in_blocks = cache.counters.tolist()
+    assert singly and in_blocks == cache.allocation.num_experts  # the prompt's alone
 
 
 def test_a_step_that_ends_early_leaves_no_transfer_behind(v41):
-    core = start(v41, enforce_eager=True, max_num_batched_tokens=100, **cache_of(v41, 3))
-    driver, cached = Driver(core), [layer.moe.cached for layer in core.runner.step.model.layers]
+    core = start_engine(v41, enforce_eager=True, max_num_batched_tokens=100, **expert_cache_options(v41, 3))
+    driver, cached = EngineDriver(core), [layer.ffn.cached_layer for layer in core.runner.step.model.layers]
     driver.add(random_prompt(900))
     driver.step()
-    assert not cached[-1].residency.uses.any() and not any(layer._coming for layer in cached)
+    assert not cached[-1].residency.usage.any() and not any(layer._prefetch_kind for layer in cached)
 
 
 def test_a_host_that_is_too_small_is_refused_before_loading(deepseek, monkeypatch):
-    monkeypatch.setattr(Machine, "here", lambda *_: Machine(1 << 36, 1 << 36, 4 << 30))
+    monkeypatch.setattr(AvailableMemory, "measure", lambda *_: AvailableMemory(1 << 36, 1 << 36, 4 << 30))
     with pytest.raises(ConfigError, match=r"too little host memory.* needs (\S+ KiB) .* so \1 is missing"):
-        start(deepseek, **cache_of(deepseek, 1))
+        start_engine(deepseek, **expert_cache_options(deepseek, 1))
 
 
 def test_sizes_at_the_ends(deepseek, llama):
-    least = cache_of(deepseek, 1)["expert_cache_bytes"]
+    least = expert_cache_options(deepseek, 1)["expert_cache_bytes"]
     with pytest.raises(ConfigError, match=f"too small: it must hold one layer's experts, which take {least} bytes"):
-        start(deepseek, expert_cache_bytes=least - 1)
-    assert start(deepseek, enforce_eager=True, **cache_of(deepseek, 3)).stats().experts is None
+        start_engine(deepseek, expert_cache_bytes=least - 1)
+    assert start_engine(deepseek, enforce_eager=True, **expert_cache_options(deepseek, 3)).stats().experts is None
     with pytest.raises(ConfigError, match="for models with routed experts"):
-        start(llama, expert_cache_bytes="1G")
+        start_engine(llama, expert_cache_bytes="1G")
 
 
 def test_experts_on_the_host_are_checked_like_the_others(tmp_path):
     file = c.write_deepseek(tmp_path, **c.QUANTIZED, num_hidden_layers=2) / "model.safetensors"
-    tensors, options = load_file(file), cache_of(tmp_path, 1, 2, enforce_eager=True, max_num_batched_tokens=8)
+    tensors, options = (
+        load_file(file),
+        expert_cache_options(tmp_path, 1, 2, enforce_eager=True, max_num_batched_tokens=8),
+    )
     scales = tensors["layers.0.ffn.experts.5.w2.scale"].view(torch.uint8)
     scales[7, 1] -= 20
     save_file(tensors, file)
-    assert [layer.moe.down.wide for layer in start(tmp_path, **options).runner.step.model.layers] == [True, False]
+    assert [layer.ffn.w2.has_wide_scales for layer in start_engine(tmp_path, **options).runner.step.model.layers] == [
+        True,
+        False,
+    ]
     scales[7, 1] = 200
     save_file(tensors, file)
     with pytest.raises(CheckpointError, match="scale above"):
-        start(tmp_path, **options)
+        start_engine(tmp_path, **options)
 
 
 @pytest.mark.gpu
@@ -155,10 +163,10 @@ def test_real_widths_keep_their_bits(tmp_path, released, monkeypatch):
     overrides = {"num_hidden_layers": 3, "compress_ratios": [0, 0, 0, 0], "num_hash_layers": 2, "dspark_block_size": 5}
     overrides |= {"dspark_markov_rank": 256, "dspark_target_layer_ids": [0, 1, 2]}
     options = {"load_format": "dummy", "hf_overrides": overrides, "max_num_batched_tokens": 4096, "max_num_seqs": 4}
-    options |= {"max_model_len": 8192, "kv_cache_memory_bytes": "1G"} | c.drafting("dspark", 3)
+    options |= {"max_model_len": 8192, "kv_cache_memory_bytes": "1G"} | c.speculative_options("dspark", 3)
 
     def serve(**options):
-        core, compiled = start(tmp_path, **options), []
+        core, compiled = start_engine(tmp_path, **options), []
         launch = core.runner.launch
 
         def launch_without_waiting(plan):
@@ -175,8 +183,8 @@ def test_real_widths_keep_their_bits(tmp_path, released, monkeypatch):
             runs += traffic(core)
         assert not compiled
         core.close()
-        return [(run.tokens, [entry.top_logprobs for entry in run.entries]) for run in runs]
+        return [(run.tokens, [entry.top_logprobs for entry in run.logprob_entries]) for run in runs]
 
     expected = serve(**options)
     for layers in 1, 3.4:
-        assert serve(**cache_of(tmp_path, layers, 2, **options)) == expected
+        assert serve(**expert_cache_options(tmp_path, layers, 2, **options)) == expected

@@ -1,7 +1,7 @@
 import torch
 
-from rorqual.ops.common.formats import decode_fp4, decode_fp8, encode_fp4, encode_fp8
-from rorqual.ops.linear import fp4_matrix
+from rorqual.ops.common.formats import dequantize_fp4, dequantize_fp8, quantize_fp4, quantize_fp8
+from rorqual.ops.linear import repack_fp4_weight
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -9,14 +9,14 @@ FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -
 def test_fp4_rounds_ties_to_the_even_code():
     given = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 0.26, 0.74, 5.01, -2.5, -3.5, 0, 0, 0]).repeat(2)
     nearest = torch.tensor([6, 0, 1, 1, 2, 2, 4, 4, 0.5, 0.5, 6, -2, -4, 0, 0, 0]).repeat(2)
-    assert torch.equal(decode_fp4(*encode_fp4(given * 2**-9)), nearest * 2**-9)
+    assert torch.equal(dequantize_fp4(*quantize_fp4(given * 2**-9)), nearest * 2**-9)
 
 
 def test_scales_round_up_to_a_power_of_two():
     largest = torch.tensor([448.0, 449.0, 224.0, 0.0])[:, None].expand(4, 64)
-    values, exponents = encode_fp8(largest, 64)
+    values, exponents = quantize_fp8(largest, 64)
     assert exponents.flatten().tolist() == [127, 128, 126, 105]
-    assert decode_fp8(values, exponents)[:, 0].tolist() == [448, 448, 224, 0]
+    assert dequantize_fp8(values, exponents)[:, 0].tolist() == [448, 448, 224, 0]
 
 
 def test_the_fp4_layout_keeps_the_checkpoints_values():
@@ -25,4 +25,4 @@ def test_the_fp4_layout_keeps_the_checkpoints_values():
     exponents = torch.randint(110, 135, (3, 8), generator=generator, dtype=torch.uint8)
     values = torch.stack((FP4_VALUES[packed.long() % 16], FP4_VALUES[packed.long() // 16]), 2).flatten(1)
     expected = values * (2.0 ** (exponents.float() - 127)).repeat_interleave(32, 1)
-    assert torch.equal(fp4_matrix(packed, exponents).expand(), expected)
+    assert torch.equal(repack_fp4_weight(packed, exponents).dequantize(), expected)

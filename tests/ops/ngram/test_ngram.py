@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from rorqual.batch.batch import Batch, Outline
-from rorqual.kv_cache.region import Format, Region
+from rorqual.batch.batch import Batch, BatchDescriptor
+from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.common import dispatch
 from rorqual.ops.ngram import reference as ngram
 from tests.support.driving import DEVICE
@@ -43,11 +43,13 @@ def test_the_latest_of_the_longest_matches_is_continued(request, path, sizes):
         counting[:-1],
     )
     batch = Batch(
-        *by_token, counting, None, Outline(1, 1), pages.view(torch.uint8).to(DEVICE), table.to(DEVICE), newest
+        *by_token, counting, None, BatchDescriptor(1, 1), pages.view(torch.uint8).to(DEVICE), table.to(DEVICE), newest
     )
-    function = ngram.continue_repeats.__wrapped__
+    function = ngram.ngram_propose.__wrapped__
     if path == "kernel":
         request.getfixturevalue("kernels")
-        function = dispatch.launcher(function)
-    drafts = function(newest, ngram.Ngram(Region(0, 0, PER_PAGE, 0, 4, 0, 0, Format.TOKEN), *sizes), batch)
+        function = dispatch.find_launcher(function)
+    drafts = function(
+        newest, ngram.NgramParams(CacheRegion(0, 0, PER_PAGE, 0, 4, 0, 0, RecordFormat.TOKEN_ID), *sizes), batch
+    )
     assert drafts.tolist() == [expected(text, *sizes) for text in texts]

@@ -6,18 +6,18 @@ from itertools import product
 import pytest
 import torch
 
-from rorqual.ops.common.dispatch import launcher
+from rorqual.ops.common.dispatch import find_launcher
 from rorqual.ops.sampling import reference as sampling
-from rorqual.runner.states import Rows
-from rorqual.scheduler.messages import Sampling
-from rorqual.scheduler.output import Admission
-from tests.support.driving import DEVICE, mask_of
+from rorqual.runner.states import SequenceStates
+from rorqual.scheduler.messages import EngineSamplingParams
+from rorqual.scheduler.output import AdmittedSequence
+from tests.support.driving import DEVICE, build_bitmask
 
 VOCAB, DRAFTS, LENGTH = 5, 2, 3
 GENERATOR = torch.Generator().manual_seed(0)
 TARGET = torch.randn(VOCAB, VOCAB, generator=GENERATOR)
 DRAFTER = TARGET + torch.randn(VOCAB, VOCAB, generator=GENERATOR)
-OPERATIONS = sampling.sample_drafts, sampling.sample, sampling.commit
+OPERATIONS = sampling.sample_drafts, sampling.sample, sampling.accept_tokens
 OPTIONS = [
     {"temperature": 1.0},
     {"temperature": 1.5, "top_k": 4, "top_p": 0.85, "repetition_penalty": 1.4, "frequency_penalty": 0.7},
@@ -34,23 +34,34 @@ def speculate(runs, options, sampled=True, operations=OPERATIONS, target=TARGET,
     """The first LENGTH tokens after token 0, for each seed, and how many drafts were accepted."""
     (draft, sample, commit), masked = operations, (options := dict(options)).pop("masked", False)
     rows, target, drafter = (
-        Rows(runs, len(target), torch.device(DEVICE), DRAFTS, sampled),
+        SequenceStates(runs, len(target), torch.device(DEVICE), DRAFTS, sampled),
         target.to(DEVICE),
         drafter.to(DEVICE),
     )
-    rows.admit([Admission(row, 0, [0], 1, Sampling(max_tokens=99, seed=row, **options)) for row in range(runs)])
-    state, index, texts, accepted = rows.sampler, rows.counting[:runs], [[] for _ in range(runs)], 0
-    state.upcoming[:, 0] = 0
+    rows.admit(
+        [
+            AdmittedSequence(row, 0, [0], 1, EngineSamplingParams(max_tokens=99, seed=row, **options))
+            for row in range(runs)
+        ]
+    )
+    state, index, texts, accepted = rows.sampler, rows.arange[:runs], [[] for _ in range(runs)], 0
+    state.next_input_ids[:, 0] = 0
     depths = torch.arange(1 + DRAFTS, dtype=torch.int32, device=DEVICE).repeat(runs)
     for _ in range(LENGTH):
         for depth in range(DRAFTS):
-            state.upcoming[:runs, depth + 1] = draft(drafter[state.upcoming[:runs, depth]], index, depth, state)
+            state.next_input_ids[:runs, depth + 1] = draft(
+                drafter[state.next_input_ids[:runs, depth]], index, depth, state
+            )
         state.lengths.add_(1)
         if masked:
-            masks = [mask_of(may_follow(token), VOCAB) for token in range(VOCAB)]
-            rows.restrict(dict(enumerate([masks[token] for token in fed] for fed in state.upcoming[:runs].tolist())))
-        drawn = sample(target[state.upcoming[:runs].flatten()], index.repeat_interleave(1 + DRAFTS), depths, state)
-        commit(drawn, index, rows.counting[: runs + 1] * (1 + DRAFTS), state)
+            masks = [build_bitmask(may_follow(token), VOCAB) for token in range(VOCAB)]
+            rows.set_bitmasks(
+                dict(enumerate([masks[token] for token in fed] for fed in state.next_input_ids[:runs].tolist()))
+            )
+        drawn = sample(
+            target[state.next_input_ids[:runs].flatten()], index.repeat_interleave(1 + DRAFTS), depths, state
+        )
+        commit(drawn, index, rows.arange[: runs + 1] * (1 + DRAFTS), state)
         accepted += int((drawn >= 0).sum()) - runs
         for text, tokens in zip(texts, drawn.view(runs, -1).tolist(), strict=True):
             text += [token for token in tokens if token >= 0]
@@ -91,19 +102,19 @@ def test_the_distribution_is_the_targets(options, sampled):
     assert accepted > len(texts) and deviations(texts, options) < 4
 
 
-def without_residual(target, guess, draft, seed, position, judge=sampling._judged):
+def without_residual(target, guess, draft, seed, position, judge=sampling._rejection_sample):
     judged = judge(target, guess, draft, seed, position)
     return judged if judged.isfinite().sum() == 1 else target
 
 
-def as_if_chosen_outright(target, guess, draft, seed, position, judge=sampling._judged):
+def as_if_chosen_outright(target, guess, draft, seed, position, judge=sampling._rejection_sample):
     return judge(target, guess * 3, draft, seed, position)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it spoils the twin, and the next test ties the kernel to the twin")
 @pytest.mark.parametrize("rule", [without_residual, as_if_chosen_outright])
 def test_a_wrong_rule_would_be_caught(monkeypatch, rule):
-    monkeypatch.setattr(sampling, "_judged", rule)
+    monkeypatch.setattr(sampling, "_rejection_sample", rule)
     assert deviations(speculate(1200, OPTIONS[0])[0], OPTIONS[0]) > 4
 
 
@@ -111,7 +122,7 @@ def test_a_wrong_rule_would_be_caught(monkeypatch, rule):
 def test_the_kernels_draw_the_twins_tokens(kernels, options):
     twins = [operation.__wrapped__ for operation in OPERATIONS]
     runs = 200 if DEVICE == "cuda" else 5
-    assert speculate(runs, options, True, [*map(launcher, twins)]) == speculate(runs, options, True, twins)
+    assert speculate(runs, options, True, [*map(find_launcher, twins)]) == speculate(runs, options, True, twins)
 
 
 @pytest.mark.parametrize("repeatable", [False, True])

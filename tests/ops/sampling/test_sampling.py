@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from rorqual.ops.common.dispatch import launcher
+from rorqual.ops.common.dispatch import find_launcher
 from rorqual.ops.sampling import NOT_FINITE, sample
-from rorqual.runner.states import Rows
-from rorqual.scheduler.messages import Sampling
-from rorqual.scheduler.output import Admission
-from tests.support.driving import DEVICE, mask_of
+from rorqual.runner.states import SequenceStates
+from rorqual.scheduler.messages import EngineSamplingParams
+from rorqual.scheduler.output import AdmittedSequence
+from tests.support.driving import DEVICE, build_bitmask
 
 twin = sample.__wrapped__
 
@@ -19,17 +19,17 @@ def sampler(request):
     if request.param == "twin":
         return twin
     request.getfixturevalue("kernels")
-    return launcher(twin)
+    return find_launcher(twin)
 
 
 def draw(sampler, logits, settings, prompt=(0,), generated=(), lengths=None, allowed=None):
     """One row for each of `settings`, all with the same logits and history. `allowed` has tokens, by row."""
-    rows, tokens = Rows(len(settings), len(logits), torch.device(DEVICE)), [*prompt, *generated]
+    rows, tokens = SequenceStates(len(settings), len(logits), torch.device(DEVICE)), [*prompt, *generated]
     lengths = lengths or [len(tokens)] * len(settings)
-    how = [Sampling(max_tokens=99, **options) for options in settings]
-    rows.admit([Admission(row, lengths[row], tokens, len(prompt), how[row]) for row in range(len(settings))])
+    how = [EngineSamplingParams(max_tokens=99, **options) for options in settings]
+    rows.admit([AdmittedSequence(row, lengths[row], tokens, len(prompt), how[row]) for row in range(len(settings))])
     if allowed:
-        rows.restrict({row: [mask_of(tokens, len(logits))] for row, tokens in allowed.items()})
+        rows.set_bitmasks({row: [build_bitmask(tokens, len(logits))] for row, tokens in allowed.items()})
     indices = torch.arange(len(settings), dtype=torch.int32, device=DEVICE)
     return sampler(
         logits.to(DEVICE).repeat(len(settings), 1), indices, torch.zeros_like(indices), rows.sampler
@@ -70,7 +70,7 @@ def test_the_kernel_draws_the_twins_tokens(kernels, vocab):
     seeds = (0, 2**63 - 1, 2**32, 12345) if DEVICE == "cpu" else range(2**40, 2**40 + 100)
     pairs = ((seed ^ index, options) for index, options in enumerate(filters) for seed in seeds)
     settings = [{"temperature": 0.7 + seed % 3, "seed": seed} | options for seed, options in pairs]
-    tokens = draw(launcher(twin), logits, settings)
+    tokens = draw(find_launcher(twin), logits, settings)
     assert tokens == draw(twin, logits, settings) and len(set(tokens)) > 9
 
 

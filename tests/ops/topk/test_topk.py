@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from rorqual.ops.common.dispatch import launcher
-from rorqual.ops.topk import top_entries
+from rorqual.ops.common.dispatch import find_launcher
+from rorqual.ops.topk import topk
 from tests.support.driving import DEVICE
 
-twin = top_entries.__wrapped__
+twin = topk.__wrapped__
 
 
 def hard_rows(length):
@@ -18,7 +18,7 @@ def hard_rows(length):
 
 def kernel_picks(scores, visible, picks):
     counts = torch.full((len(scores),), visible, dtype=torch.int32, device=DEVICE)
-    launcher(twin)(scores, counts, out := torch.empty(len(scores), picks, dtype=torch.int32, device=DEVICE))
+    find_launcher(twin)(scores, counts, out := torch.empty(len(scores), picks, dtype=torch.int32, device=DEVICE))
     return out
 
 

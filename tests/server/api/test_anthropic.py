@@ -3,10 +3,16 @@
 import anthropic
 import pytest
 
-from rorqual.scheduler.messages import Update
+from rorqual.scheduler.messages import EngineCoreOutput
 from rorqual.server.http import responses as delivery
-from tests.support.scripted import CACHED, MODEL, named_events, scripted, write_deepseek_text
-from tests.support.tokenizers import dsml
+from tests.support.scripted import (
+    MODEL,
+    NUM_CACHED_TOKENS,
+    parse_named_events,
+    run_scripted_server,
+    write_deepseek_text_files,
+)
+from tests.support.tokenizers import render_dsml_calls
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 TOOL = {
@@ -15,7 +21,7 @@ TOOL = {
     "input_schema": {"type": "object", "properties": {"city": {"type": "string"}}},
 }
 CALLS = [("weather", {"city": 'Tromsø "N"', "days": [1, 2]}), ("weather", {})]
-SCRIPT = "Why?</think>Wait." + dsml(*CALLS)
+SCRIPT = "Why?</think>Wait." + render_dsml_calls(*CALLS)
 CONTEXT = 4096
 DOCUMENT = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Rain."}}
 
@@ -24,12 +30,14 @@ whole_and_streamed = pytest.mark.parametrize("stream", [False, True])
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"), dspark_block_size=5), CONTEXT) as server:
+    with run_scripted_server(
+        write_deepseek_text_files(tmp_path_factory.mktemp("model"), dspark_block_size=5), CONTEXT
+    ) as server:
         yield server
 
 
 def ask(server, script="", stream=False, **options):
-    server.say(script)
+    server.set_replies(script)
     options = {"model": MODEL, "max_tokens": 1000, "messages": QUESTION} | options
     if not stream:
         return server.anthropic.messages.create(**options)
@@ -42,13 +50,13 @@ def ask(server, script="", stream=False, **options):
 def test_a_tool_round_trip(server, stream, display):
     options = {"tools": [TOOL], "system": "Be brief.", "thinking": {"type": "adaptive", "display": display}}
     message = ask(server, SCRIPT, stream, **options)
-    first_prompt, prompt_tokens = server.prompt, len(server.received[-1].prompt)
+    first_prompt, prompt_tokens = server.prompt, len(server.received_requests[-1].prompt_token_ids)
     thinking, text, *uses = message.content
 
     assert (thinking.thinking, text.text, message.stop_reason) == ("Why?" * (display != "omitted"), "Wait.", "tool_use")
     assert [(use.name, use.input) for use in uses] == CALLS and thinking.signature
     usage = message.usage
-    assert (usage.input_tokens, usage.cache_read_input_tokens) == (prompt_tokens - CACHED, CACHED)
+    assert (usage.input_tokens, usage.cache_read_input_tokens) == (prompt_tokens - NUM_CACHED_TOKENS, NUM_CACHED_TOKENS)
     assert usage.output_tokens == len(server.tokenizer.encode(SCRIPT)) + 1
     assert (
         server.anthropic.messages.count_tokens(model=MODEL, messages=QUESTION, **options).input_tokens == prompt_tokens
@@ -74,8 +82,8 @@ def test_the_prompt_is_that_of_the_same_chat(server):
 
 
 def test_the_order_of_events(server):
-    server.say("r</think>c" + dsml(CALLS[1]))
-    events = named_events(server.post("messages", messages=QUESTION, max_tokens=500, tools=[TOOL], stream=True))
+    server.set_replies("r</think>c" + render_dsml_calls(CALLS[1]))
+    events = parse_named_events(server.post("messages", messages=QUESTION, max_tokens=500, tools=[TOOL], stream=True))
     blocks = [
         (0, "thinking", ["thinking_delta", "signature_delta"]),
         (1, "text", ["text_delta"]),
@@ -91,7 +99,7 @@ def test_a_request_like_claude_codes(server):
     cached = {"cache_control": {"type": "ephemeral"}}
     prompts = []
     for build in "2.1.1; cch=aaaaa", "2.1.1; cch=bbbbb":
-        server.say("</think>Hello")
+        server.set_replies("</think>Hello")
         with server.anthropic.beta.messages.stream(
             model=MODEL,
             max_tokens=32000,
@@ -118,7 +126,7 @@ def test_a_request_like_claude_codes(server):
             assert stream.get_final_text() == "Hello"
         prompts.append(server.prompt)
     assert prompts[0] == prompts[1] and prompts[0].startswith("<｜begin▁of▁sentence｜>Code.\n\n## Tools")
-    assert server.sampling.max_tokens == CONTEXT - len(server.received[-1].prompt)
+    assert server.sampling.max_tokens == CONTEXT - len(server.received_requests[-1].prompt_token_ids)
 
 
 @whole_and_streamed
@@ -142,7 +150,7 @@ def test_a_call_that_is_cut_off_is_left_out(server):
 
 def test_a_deferred_tool_is_described_where_it_is_found(server):
     later = {"name": "later", "input_schema": {"type": "object"}, "defer_loading": True}
-    search = ask(server, "</think>" + dsml(CALLS[1]), tools=[TOOL])
+    search = ask(server, "</think>" + render_dsml_calls(CALLS[1]), tools=[TOOL])
     first_prompt = server.prompt
     found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "later"}]}
     history = [*QUESTION, {"role": "assistant", "content": search.content}, {"role": "user", "content": [found]}]
@@ -170,7 +178,11 @@ def test_choices_formats_and_budgets_reach_the_engine(server):
     )
     assert "71" in server.grammar and "## Tools" not in server.prompt and '{"const": 71}' in server.prompt
     ask(server, thinking={"type": "enabled", "budget_tokens": 77}, extra_body={"top_k": 3, "temperature": 0.5})
-    assert (server.received[-1].guidance.budget, server.sampling.top_k, server.sampling.temperature) == (77, 3, 0.5)
+    assert (
+        server.received_requests[-1].constraints.thinking_token_budget,
+        server.sampling.top_k,
+        server.sampling.temperature,
+    ) == (77, 3, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -224,13 +236,13 @@ def test_the_client_understands_errors(server):
         ask(server, model="other")
     assert refusal.value.body["error"]["type"] == "not_found_error"
     with pytest.raises(anthropic.APIStatusError, match="too costly"):
-        ask(server, Update(0, [], "error", error="too costly"), stream=True)
+        ask(server, EngineCoreOutput(0, [], "error", error="too costly"), stream=True)
 
 
 @pytest.mark.parametrize(("route", "sign"), [("messages", "event: ping"), ("responses", ": waiting")])
 def test_a_silent_stream_is_kept_alive(server, monkeypatch, route, sign):
-    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
-    server.say(Update(0, [5]))  # and then nothing
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_INTERVAL_S", 0.01)
+    server.set_replies(EngineCoreOutput(0, [5]))  # and then nothing
     body = {"messages": QUESTION, "max_tokens": 5} if route == "messages" else {"input": "a"}
     with server.http.stream("POST", f"/v1/{route}", json=body | {"stream": True}) as stream:
         assert sign in stream.iter_lines()

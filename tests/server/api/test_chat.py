@@ -6,10 +6,10 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from rorqual.scheduler.messages import Update
-from tests.support.scripted import CACHED, MODEL, scripted, write_deepseek_text
-from tests.support.servers import events
-from tests.support.tokenizers import dsml, tagged, write_tokenizer
+from rorqual.scheduler.messages import EngineCoreOutput
+from tests.support.scripted import MODEL, NUM_CACHED_TOKENS, run_scripted_server, write_deepseek_text_files
+from tests.support.servers import parse_events
+from tests.support.tokenizers import render_dsml_calls, render_hermes_calls, write_tokenizer
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "array"}}, "required": ["city"]}
@@ -24,19 +24,19 @@ def version(request):
 
 @pytest.fixture(scope="module")
 def either(tmp_path_factory, version):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"), version)) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model"), version)) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def v41_server(tmp_path_factory):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"), "v4.1")) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model"), "v4.1")) as server:
         yield server
 
 
 def ask(server, *scripts, stream=False, messages=QUESTION, **options):
     """The whole answer, or what the client makes of the stream."""
-    server.say(*scripts)
+    server.set_replies(*scripts)
     if not stream:
         return server.openai.chat.completions.create(model=MODEL, messages=messages, **options)
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -52,7 +52,7 @@ def calls_of(choice):
 
 @pytest.mark.parametrize(("stream", "per_step"), [(False, 1), (True, 1), (True, 7), (True, 1000)])
 def test_a_tool_round_trip(either, version, stream, per_step):
-    either.per_step, script = per_step, "Why?</think>Wait." + dsml(*CALLS, version=version)
+    either.per_step, script = per_step, "Why?</think>Wait." + render_dsml_calls(*CALLS, version=version)
     answer = ask(either, script, stream=stream, tools=TOOLS)
     [choice], first_prompt = answer.choices, either.prompt
     message = choice.message
@@ -65,7 +65,7 @@ def test_a_tool_round_trip(either, version, stream, per_step):
         len(either.tokenizer.encode(script)) + 1,
         4,
     )
-    assert usage.prompt_tokens_details.cached_tokens == CACHED
+    assert usage.prompt_tokens_details.cached_tokens == NUM_CACHED_TOKENS
 
     results = [{"role": "tool", "tool_call_id": call.id, "content": call.function.name} for call in message.tool_calls]
     for left_out in "reasoning", "reasoning_content":
@@ -76,7 +76,7 @@ def test_a_tool_round_trip(either, version, stream, per_step):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_choice_has_its_own_parser(v41_server, stream):
-    scripts = ["a</think>" + dsml(CALLS[0], version="v4.1"), "b</think>text", "never closed"]
+    scripts = ["a</think>" + render_dsml_calls(CALLS[0], version="v4.1"), "b</think>text", "never closed"]
     choices = ask(v41_server, *scripts, stream=stream, tools=TOOLS, n=3).choices
     assert [(it.message.reasoning, it.message.content, calls_of(it), it.finish_reason) for it in choices] == [
         ("a", None, CALLS[:1], "tool_calls"),
@@ -98,7 +98,7 @@ def test_the_client_adds_several_streamed_choices_up_to_the_whole_answer(v41_ser
 
 
 def test_a_call_that_is_cut_off(v41_server):
-    script = "</think>" + dsml(*CALLS, version="v4.1")
+    script = "</think>" + render_dsml_calls(*CALLS, version="v4.1")
     limit = len(v41_server.tokenizer.encode(script[: script.index("a < b") + 3]))
     [whole] = ask(v41_server, script, tools=TOOLS, max_completion_tokens=limit).choices
     [streamed] = ask(v41_server, script, stream=True, tools=TOOLS, max_completion_tokens=limit).choices
@@ -107,23 +107,23 @@ def test_a_call_that_is_cut_off(v41_server):
 
 
 def test_a_stream_has_no_content_while_it_reasons(v41_server, monkeypatch):
-    monkeypatch.setattr("rorqual.frontend.output_queue.MAX_JOINED", 0)  # a script arrives all at once
-    v41_server.say("x\n</think>y")
-    chunks = events(v41_server.post("chat/completions", messages=QUESTION, tools=TOOLS, stream=True))
+    monkeypatch.setattr("rorqual.frontend.output_queue.MAX_MERGED_TOKENS", 0)  # a script arrives all at once
+    v41_server.set_replies("x\n</think>y")
+    chunks = parse_events(v41_server.post("chat/completions", messages=QUESTION, tools=TOOLS, stream=True))
     thoughts = [{"reasoning": text, "reasoning_content": text} for text in "x\n"]
     deltas = [{"role": "assistant"} | thoughts[0], {}, thoughts[1], {"content": "y"}, {"content": ""}]
     assert [chunk["choices"][0]["delta"] for chunk in chunks] == deltas
 
 
 def test_tool_choice_none_neither_shows_nor_reads_tools(v41_server):
-    script = dsml(CALLS[0], version="v4.1")
+    script = render_dsml_calls(CALLS[0], version="v4.1")
     [choice] = ask(v41_server, "</think>" + script, tools=TOOLS, tool_choice="none").choices
     assert (choice.message.content, choice.message.tool_calls, "weather" in v41_server.prompt) == (script, None, False)
 
 
 def test_parallel_calls_can_be_forbidden(v41_server):
     [choice] = ask(
-        v41_server, "</think>" + dsml(*CALLS, version="v4.1"), tools=TOOLS, parallel_tool_calls=False
+        v41_server, "</think>" + render_dsml_calls(*CALLS, version="v4.1"), tools=TOOLS, parallel_tool_calls=False
     ).choices
     assert (calls_of(choice), choice.finish_reason, v41_server.grammar) == (CALLS[:1], "tool_calls", None)
 
@@ -165,7 +165,7 @@ def test_thinking_and_effort(v41_server, fields, effort):
 
 
 def test_a_request_overrides_the_servers_defaults_in_any_spelling(tmp_path):
-    with scripted(write_deepseek_text(tmp_path, "v4.1"), thinking=False, reasoning_effort=9) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path, "v4.1"), thinking=False, reasoning_effort=9) as server:
         prompts = []
         for fields in {}, {"chat_template_kwargs": {"enable_thinking": True}}, {"reasoning_effort": "low"}:
             ask(server, extra_body=fields)
@@ -189,7 +189,7 @@ def test_a_response_schema_is_asked_for_and_enforced(v41_server):
     class Weather(BaseModel):
         degrees: int
 
-    v41_server.say('cold</think>{"degrees": -3}')
+    v41_server.set_replies('cold</think>{"degrees": -3}')
     [choice] = v41_server.openai.chat.completions.parse(model=MODEL, messages=QUESTION, response_format=Weather).choices
     assert (choice.message.parsed, choice.message.reasoning) == (Weather(degrees=-3), "cold")
     assert 'schema to reply:\n{"properties": {"degrees"' in v41_server.prompt and '"degrees"' in v41_server.grammar
@@ -238,7 +238,7 @@ def test_a_grammar_that_fails_in_mid_reply_is_an_error(v41_server, stream):
     with pytest.raises(openai.APIError, match="response_format: too costly"):
         ask(
             v41_server,
-            Update(0, [], "error", error="too costly"),
+            EngineCoreOutput(0, [], "error", error="too costly"),
             stream=stream,
             response_format={"type": "json_object"},
         )
@@ -278,18 +278,18 @@ def test_a_grammar_that_fails_in_mid_reply_is_an_error(v41_server, stream):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(v41_server, field, fields):
-    sent = len(v41_server.received)
+    sent = len(v41_server.received_requests)
     response = v41_server.post("chat/completions", **{"messages": QUESTION} | fields)
     error = response.json()["error"]
-    assert (response.status_code, error["param"], len(v41_server.received)) == (400, field, sent)
+    assert (response.status_code, error["param"], len(v41_server.received_requests)) == (400, field, sent)
     assert field in error["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_template_that_knows_no_tools_gets_them_as_text(tmp_path, stream):
     (write_tokenizer(tmp_path) / "config.json").write_text("{}")
-    with scripted(tmp_path) as server:
-        [choice] = ask(server, "Wait." + tagged(*CALLS), stream=stream, tools=TOOLS).choices
+    with run_scripted_server(tmp_path) as server:
+        [choice] = ask(server, "Wait." + render_hermes_calls(*CALLS), stream=stream, tools=TOOLS).choices
         assert (choice.message.content, calls_of(choice), choice.finish_reason) == ("Wait.", CALLS, "tool_calls")
         assert server.prompt.startswith(
             f"<s><|turn|>system\nYou can call these tools:\n{json.dumps(TOOLS[0]['function'])}\n"
@@ -298,15 +298,17 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(tmp_path, stream):
         results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in choice.message.tool_calls]
         ask(server, messages=[*QUESTION, choice.message.model_dump(), *results], tools=TOOLS)
         responses = "\nThe tool returned: ok" * 2
-        assert f"assistant\nWait.{tagged(*CALLS)}</s><|turn|>user{responses}</s>" in server.prompt
+        assert f"assistant\nWait.{render_hermes_calls(*CALLS)}</s><|turn|>user{responses}</s>" in server.prompt
 
 
 def test_a_template_with_calls_of_its_own_kind_takes_only_forced_ones(tmp_path):
     source = "{{ tools | tojson }}{% for m in messages %}{{ m.tool_calls[0].function.arguments.city }}{% endfor %}"
     (write_tokenizer(tmp_path, chat_template=source) / "config.json").write_text("{}")
     past = {"role": "assistant", "tool_calls": [{"function": {"name": "time", "arguments": '{"city": "Oslo"}'}}]}
-    with scripted(tmp_path) as server:
+    with run_scripted_server(tmp_path) as server:
         with pytest.raises(openai.BadRequestError, match='tool_choice "auto" cannot read'):
             ask(server, messages=[past], tools=TOOLS)
-        [choice] = ask(server, tagged(CALLS[0])[1:], messages=[past], tools=TOOLS, tool_choice="required").choices
+        [choice] = ask(
+            server, render_hermes_calls(CALLS[0])[1:], messages=[past], tools=TOOLS, tool_choice="required"
+        ).choices
         assert (calls_of(choice), server.prompt) == (CALLS[:1], json.dumps(TOOLS) + "Oslo")

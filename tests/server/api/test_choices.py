@@ -2,9 +2,9 @@
 
 import pytest
 
-from rorqual.scheduler.messages import Update
-from tests.support.scripted import CACHED, named_events, scripted, write_deepseek_text
-from tests.support.servers import events
+from rorqual.scheduler.messages import EngineCoreOutput
+from tests.support.scripted import NUM_CACHED_TOKENS, parse_named_events, run_scripted_server, write_deepseek_text_files
+from tests.support.servers import parse_events
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 BODIES = {
@@ -17,7 +17,7 @@ BODIES = {
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"))) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model"))) as server:
         yield server
 
 
@@ -29,7 +29,7 @@ def server(running, request):
 
 def first_entries(response, stream):
     """Each choice's entry, or its first chunk, in the order of their indices."""
-    chunks = events(response) if stream else [response.json()]
+    chunks = parse_events(response) if stream else [response.json()]
     entries = {entry["index"]: entry for chunk in reversed(chunks) for entry in chunk["choices"]}
     return [entries[index] for index in sorted(entries)]
 
@@ -37,7 +37,7 @@ def first_entries(response, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_choice_gets_its_prompts_scores(server, stream):
     prompts = [[40, 41, 42], [50, 51, 52, 53]]
-    server.say("", "ab", "cde", "fg", "", "h")
+    server.set_replies("", "ab", "cde", "fg", "", "h")
     options = {"echo": True, "logprobs": 1, "prompt_logprobs": 1, "return_tokens_as_token_ids": True}
     entries = first_entries(server.post("completions", prompt=prompts, n=3, stream=stream, **options), stream)
     assert len(entries) == 6
@@ -51,18 +51,18 @@ def test_every_choice_gets_its_prompts_scores(server, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_chat_gets_its_prompts_scores(server, stream):
-    server.say("", "ab", "cde")
+    server.set_replies("", "ab", "cde")
     response = server.post("chat/completions", messages=MESSAGES, n=3, prompt_logprobs=0, stream=stream)
-    first = events(response)[0] if stream else response.json()
-    assert len(first["prompt_logprobs"]) == len(server.received[-1].prompt)
+    first = parse_events(response)[0] if stream else response.json()
+    assert len(first["prompt_logprobs"]) == len(server.received_requests[-1].prompt_token_ids)
 
 
 def test_usage_counts_each_prompts_cached_tokens_once(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {"prompt": ["first prompt", "second prompt"], "n": 3}
     usage = server.post("completions", **body).json()["usage"]
-    assert usage["prompt_tokens_details"] == {"cached_tokens": 2 * CACHED}
-    *_, before_last, last = events(server.post("completions", **body, stream=True, stream_options=options))
+    assert usage["prompt_tokens_details"] == {"cached_tokens": 2 * NUM_CACHED_TOKENS}
+    *_, before_last, last = parse_events(server.post("completions", **body, stream=True, stream_options=options))
     assert before_last["usage"] == last["usage"] == usage
 
 
@@ -70,15 +70,15 @@ def test_usage_counts_each_prompts_cached_tokens_once(server):
 def test_a_stream_gets_one_event_for_a_backlog(running, route, monkeypatch):
     """The tokens are in one report, so all of them arrive before the stream can write any."""
     monkeypatch.setattr(running, "in_one_report", True)
-    running.say("1234567890")
+    running.set_replies("1234567890")
     assert "1234567890" in running.post(route, **BODIES[route], stream=True).text
 
 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_fault_of_the_model_is_a_server_error(running, route):
     cause = "the model's logits are not finite"
-    fault = Update(0, [], "error", error=cause, model_fault=True)
-    running.say(fault, fault, "fine")
+    fault = EngineCoreOutput(0, [], "error", error=cause, is_model_error=True)
+    running.set_replies(fault, fault, "fine")
     whole = running.post(route, **BODIES[route])
     assert whole.status_code == 500
     assert whole.json()["error"]["message"] == cause
@@ -86,12 +86,12 @@ def test_a_fault_of_the_model_is_a_server_error(running, route):
 
     streamed = running.post(route, **BODIES[route], stream=True)
     if route == "responses":
-        assert named_events(streamed)[-1]["response"]["error"] == {"code": "server_error", "message": cause}
+        assert parse_named_events(streamed)[-1]["response"]["error"] == {"code": "server_error", "message": cause}
     else:
-        assert (named_events if route == "messages" else events)(streamed)[-1] == whole.json()
+        assert (parse_named_events if route == "messages" else parse_events)(streamed)[-1] == whole.json()
     assert running.post(route, **BODIES[route]).is_success
 
 
 def test_a_fault_in_scoring_a_prompt_is_not_hidden_by_the_token_limit(running):
-    running.say(Update(0, [], "error", error="not finite", model_fault=True))
+    running.set_replies(EngineCoreOutput(0, [], "error", error="not finite", is_model_error=True))
     assert running.post("completions", prompt="Hi", echo=True, logprobs=0, max_tokens=0).status_code == 500

@@ -8,7 +8,7 @@ import pytest
 
 from rorqual import LLM, SamplingParams
 from tests.support.checkpoints import write_deepseek_chat
-from tests.support.servers import serving
+from tests.support.servers import run_server
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 FIELDS = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, "--served-model-name", "tiny", "--kv-cache-memory-bytes", "64M") as server:
+    with run_server(folder, "--served-model-name", "tiny", "--kv-cache-memory-bytes", "64M") as server:
         yield server
 
 

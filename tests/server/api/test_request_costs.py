@@ -6,15 +6,15 @@ import psutil
 import pytest
 
 from rorqual.engine import messages as frames
-from rorqual.scheduler.messages import NewRequest, TokenLogprobs, Update
+from rorqual.scheduler.messages import EngineCoreOutput, NewRequest, TokenLogprobs
 from rorqual.server.api.openai import response as answers
-from rorqual.server.api.openai.request import ChatBody, CompletionBody
+from rorqual.server.api.openai.request import ChatCompletionRequest, CompletionRequest
 from rorqual.server.http import responses as delivery
 from rorqual.text.tokenizer import Tokenizer
-from tests.support.allocations import peak_bytes
+from tests.support.allocations import measure_peak_bytes
 from tests.support.checkpoints import write_llama
-from tests.support.scripted import scripted, write_deepseek_text
-from tests.support.servers import serving
+from tests.support.scripted import run_scripted_server, write_deepseek_text_files
+from tests.support.servers import run_server
 from tests.support.tokenizers import write_tokenizer
 
 VOCABULARY = 49_152
@@ -23,7 +23,9 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model")), vocab_size=VOCABULARY) as server:
+    with run_scripted_server(
+        write_deepseek_text_files(tmp_path_factory.mktemp("model")), vocab_size=VOCABULARY
+    ) as server:
         yield server
 
 
@@ -39,11 +41,11 @@ LARGE = {
 @pytest.mark.parametrize("field", LARGE)
 def test_prompts_and_choices_share_their_settings(server, field):
     def cost(prompts, n, **fields):
-        body = CompletionBody(prompt=[[40]] * prompts, n=n, **fields)
+        body = CompletionRequest(prompt=[[40]] * prompts, n=n, **fields)
         requests = []
-        memory = peak_bytes(lambda: requests.extend(server.service.completion(body).requests))
-        submitted = [NewRequest.of([choice.sequence for choice in request.choices]) for request in requests]
-        return memory, len(frames.frame(frames.Add.of(submitted)))
+        memory = measure_peak_bytes(lambda: requests.extend(server.service.prepare_completion(body).engine_requests))
+        submitted = [NewRequest.from_sequences([choice.sequence for choice in request.choices]) for request in requests]
+        return memory, len(frames.encode_frame(frames.AddRequests.from_requests(submitted)))
 
     setting = {field: LARGE[field]}
     for both, alone, many in zip(cost(32, 4, **setting), cost(1, 1, **setting), cost(32, 4), strict=True):
@@ -53,42 +55,44 @@ def test_prompts_and_choices_share_their_settings(server, field):
 def test_the_worker_holds_one_copy_of_the_settings_of_all_prompts(server):
     prompts, bias = [[40], [41] * 16_380], {"7": 1.0}
     assert server.post("completions", prompt=prompts, logit_bias=bias, stop_token_ids=[9], guided_regex="a+").is_success
-    first, second = server.received[-2:]
-    assert [first.prompt, second.prompt] == prompts
-    assert (first.sampling.max_tokens, second.sampling.max_tokens) == (16, 4)
-    assert second.sampling.logit_bias is first.sampling.logit_bias == {7: 1.0}
-    assert second.sampling.stop_token_ids is first.sampling.stop_token_ids
-    assert second.guidance.grammar is first.guidance.grammar is not None
+    first, second = server.received_requests[-2:]
+    assert [first.prompt_token_ids, second.prompt_token_ids] == prompts
+    assert (first.sampling_params.max_tokens, second.sampling_params.max_tokens) == (16, 4)
+    assert second.sampling_params.logit_bias is first.sampling_params.logit_bias == {7: 1.0}
+    assert second.sampling_params.stop_token_ids is first.sampling_params.stop_token_ids
+    assert second.constraints.grammar is first.constraints.grammar is not None
 
 
 def test_long_salts_stay_distinct(server):
     for salt in ("s" * 1000 + "a", "s" * 1000 + "b", "s" * 1000 + "a"):
         server.post("completions", prompt="a", cache_salt=salt).raise_for_status()
-    first, second, third = (request.cache_salt for request in server.received[-3:])
+    first, second, third = (request.cache_salt for request in server.received_requests[-3:])
     assert first == third != second
 
 
 def test_a_prompt_and_its_scores_are_encoded_once_and_written_in_pieces(server, monkeypatch):
     prompt, ranked = list(range(40, 140)), []
     options = {"echo": True, "logprobs": 5, "prompt_logprobs": 5, "return_token_ids": True}
-    answer = server.service.completion(CompletionBody(prompt=prompt, n=128, max_tokens=1, **options))
+    answer = server.service.prepare_completion(CompletionRequest(prompt=prompt, n=128, max_tokens=1, **options))
     scores = [TokenLogprobs(token, -1.0, 1, [1, 2, 3, 4, 5], [-2.0] * 5) for token in prompt]
-    for index, choice in enumerate(answer.requests[0].choices):
-        choice.advance(Update(0, [40], logprobs=scores[:1], prompt_logprobs=None if index else scores[1:]))
-    monkeypatch.setattr(answers, "ranked", lambda *given, real=answers.ranked: ranked.append(1) or real(*given))
+    for index, choice in enumerate(answer.engine_requests[0].choices):
+        choice.process(EngineCoreOutput(0, [40], logprobs=scores[:1], prompt_logprobs=None if index else scores[1:]))
+    monkeypatch.setattr(
+        answers, "build_logprob_dict", lambda *given, real=answers.build_logprob_dict: ranked.append(1) or real(*given)
+    )
     sizes = []
-    memory = peak_bytes(lambda: sizes.extend(map(len, answer.whole())))
+    memory = measure_peak_bytes(lambda: sizes.extend(map(len, answer.encode_full_response())))
     assert len(ranked) == len(prompt) - 1
     assert memory < sum(sizes) / 10
 
 
 def test_an_answer_in_several_writes_is_the_same_json(server, monkeypatch):
     def ask():
-        server.say("a", "b", "c")
+        server.set_replies("a", "b", "c")
         return server.post("completions", prompt="Hello", n=3, echo=True, logprobs=2)
 
     small = ask()
-    monkeypatch.setattr(delivery, "_WHOLE_WRITE_BYTES", 200)
+    monkeypatch.setattr(delivery, "_FULL_RESPONSE_WRITE_BYTES", 200)
     large = ask()
     assert int(small.headers["content-length"]) == len(large.content)
     assert large.headers["transfer-encoding"] == "chunked"
@@ -97,9 +101,9 @@ def test_an_answer_in_several_writes_is_the_same_json(server, monkeypatch):
 
 
 def test_a_chats_prompt_is_not_searched_for_each_choice(server, monkeypatch):
-    searches, search = [], Tokenizer.ends_in_thinking
-    monkeypatch.setattr(Tokenizer, "ends_in_thinking", lambda *given: searches.append(1) or search(*given))
-    server.service.chat(ChatBody(messages=[{"role": "user", "content": "Hi"}], n=16))
+    searches, search = [], Tokenizer.ends_in_reasoning
+    monkeypatch.setattr(Tokenizer, "ends_in_reasoning", lambda *given: searches.append(1) or search(*given))
+    server.service.prepare_chat(ChatCompletionRequest(messages=[{"role": "user", "content": "Hi"}], n=16))
     assert len(searches) == 1
 
 
@@ -112,7 +116,7 @@ def test_a_namespace_cannot_multiply_its_description_without_bound(server):
 
 
 def test_scores_can_go_beside_text_that_is_not_unicode(server):
-    server.say("</think>ab")
+    server.set_replies("</think>ab")
     response = server.post("responses", input="Hi", top_logprobs=1, metadata={"half": "\ud83d"})
     assert json.loads(response.content)["output"][0]["content"][0]["logprobs"][0]["token"] == "a"
 
@@ -135,9 +139,9 @@ def status_bytes(process, name):
 )
 def test_a_real_server_stays_within_its_memory(tmp_path, body, limit):
     model = write_tokenizer(write_llama(tmp_path, vocab_size=VOCABULARY))
-    with serving(model, "--kv-cache-memory-bytes", "64M") as server:
+    with run_server(model, "--kv-cache-memory-bytes", "64M") as server:
         server.post("completions", prompt="a", max_tokens=1).raise_for_status()
-        processes = [psutil.Process(server.process.pid), server.worker]
+        processes = [psutil.Process(server.process.pid), server.engine_core]
         before = sum(status_bytes(process, "VmRSS") for process in processes)
         response = server.post("completions", max_tokens=2, **body).raise_for_status()
         growth = sum(status_bytes(process, "VmHWM") for process in processes) - before

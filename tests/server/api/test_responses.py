@@ -6,9 +6,15 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from rorqual.scheduler.messages import Update
-from tests.support.scripted import CACHED, MODEL, named_events, scripted, write_deepseek_text
-from tests.support.tokenizers import dsml, tagged, write_tokenizer
+from rorqual.scheduler.messages import EngineCoreOutput
+from tests.support.scripted import (
+    MODEL,
+    NUM_CACHED_TOKENS,
+    parse_named_events,
+    run_scripted_server,
+    write_deepseek_text_files,
+)
+from tests.support.tokenizers import render_dsml_calls, render_hermes_calls, write_tokenizer
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 TOOL = {
@@ -19,7 +25,7 @@ TOOL = {
     "parameters": {"type": "object"},
 }
 CALLS = [("weather", {"city": 'Tromsø "N"', "days": [1, 2]}), ("weather", {})]
-SCRIPT = "Why?</think>Wait." + dsml(*CALLS, version="v4.1")
+SCRIPT = "Why?</think>Wait." + render_dsml_calls(*CALLS, version="v4.1")
 END = "<｜end▁of▁sentence｜>"
 
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True])
@@ -27,12 +33,12 @@ whole_and_streamed = pytest.mark.parametrize("stream", [False, True])
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model"), "v4.1")) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model"), "v4.1")) as server:
         yield server
 
 
 def ask(server, script="", stream=False, **options):
-    server.say(script)
+    server.set_replies(script)
     options = {"model": MODEL, "input": QUESTION} | options
     if not stream:
         return server.openai.responses.create(**options)
@@ -59,7 +65,10 @@ def test_a_tool_round_trip(server, stream, left_out):
 
     assert (reasoning.content[0].text, response.output_text, response.status) == ("Why?", "Wait.", "completed")
     assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS
-    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (len(server.received[-1].prompt), CACHED)
+    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (
+        len(server.received_requests[-1].prompt_token_ids),
+        NUM_CACHED_TOKENS,
+    )
     assert (usage.output_tokens, usage.output_tokens_details.reasoning_tokens) == (
         len(server.tokenizer.encode(SCRIPT)) + 1,
         4,
@@ -79,8 +88,8 @@ def test_a_tool_round_trip(server, stream, left_out):
 
 
 def test_the_order_of_events(server):
-    server.say("r</think>c" + dsml(CALLS[1], version="v4.1"))
-    events = named_events(server.post("responses", input="a", tools=[TOOL], stream=True))
+    server.set_replies("r</think>c" + render_dsml_calls(CALLS[1], version="v4.1"))
+    events = parse_named_events(server.post("responses", input="a", tools=[TOOL], stream=True))
     steps = {
         "reasoning_text": ["content_part.added", "{}.delta", "{}.done", "content_part.done"],
         "output_text": ["content_part.added", "{}.delta", "{}.done", "content_part.done"],
@@ -126,7 +135,9 @@ def test_a_request_like_codexs(server, stream):
         {"type": "message", "role": role, "content": [{"type": "input_text", "text": role}]}
         for role in ("developer", "user")
     ]
-    script = "</think>" + dsml(("apply_patch", {"input": patch}), ("mcp__maps__weather", {"a": 1}), version="v4.1")
+    script = "</think>" + render_dsml_calls(
+        ("apply_patch", {"input": patch}), ("mcp__maps__weather", {"a": 1}), version="v4.1"
+    )
     response = ask(server, script, stream, input=input, **options)
     first_prompt, (edit, look) = server.prompt, response.output
 
@@ -167,7 +178,7 @@ def test_formats_choices_and_efforts_reach_the_engine(server):
     class Weather(BaseModel):
         degrees: int
 
-    server.say('{"degrees": -3}')
+    server.set_replies('{"degrees": -3}')
     response = server.openai.responses.parse(
         model=MODEL, input="a", text_format=Weather, reasoning={"effort": "none"}, temperature=0.5
     )
@@ -185,7 +196,7 @@ def test_formats_choices_and_efforts_reach_the_engine(server):
 
 @whole_and_streamed
 def test_logprobs_are_those_of_the_text(server, stream):
-    script = "r</think>x\né" + dsml(CALLS[1], version="v4.1")
+    script = "r</think>x\né" + render_dsml_calls(CALLS[1], version="v4.1")
     response = ask(server, script, stream, tools=[TOOL], top_logprobs=1, include=["message.output_text.logprobs"])
     scores = response.output[1].content[0].logprobs
     assert bytes(byte for at in scores for byte in at.bytes).decode() == response.output_text == "x\né"
@@ -196,15 +207,15 @@ def test_logprobs_are_those_of_the_text(server, stream):
 def test_each_message_has_the_logprobs_of_all_its_text(tmp_path, stream):
     """The last characters could begin a tag, so only the end of the reply releases them."""
     (write_tokenizer(tmp_path) / "config.json").write_text("{}")
-    with scripted(tmp_path) as server:
-        script = "x" + tagged(CALLS[1]).lstrip() + "y <"
+    with run_scripted_server(tmp_path) as server:
+        script = "x" + render_hermes_calls(CALLS[1]).lstrip() + "y <"
         response = ask(server, script, stream, tools=[TOOL], include=["message.output_text.logprobs"])
     texts = [item.content[0] for item in response.output if item.type == "message"]
     assert ["".join(at.token for at in text.logprobs) for text in texts] == ["x", "y <"]
 
 
 def test_a_failure_ends_the_stream(server):
-    response = ask(server, Update(0, [], "error", error="too costly"), stream=True)
+    response = ask(server, EngineCoreOutput(0, [], "error", error="too costly"), stream=True)
     assert (response.status, response.error.message) == ("failed", "too costly")
 
 

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from rorqual.text.tokenizer import Tokenizer
-from tests.support.servers import CONTEXT, events
+from tests.support.servers import MAX_MODEL_LEN, parse_events
 from tests.support.tokenizers import EOS
 
 MESSAGES = [{"role": "user", "content": "hello"}]
@@ -19,8 +19,8 @@ def tokenizer(chat_model):
 
 def test_models_are_listed_and_others_refused(server):
     assert [(model.id, model.max_model_len) for model in server.openai.models.list()] == [
-        ("tiny", CONTEXT),
-        ("alias", CONTEXT),
+        ("tiny", MAX_MODEL_LEN),
+        ("alias", MAX_MODEL_LEN),
     ]
     assert server.openai.completions.create(model="alias", prompt="a").model == "tiny"
     with pytest.raises(openai.NotFoundError, match="no model 'other'"):
@@ -35,20 +35,25 @@ def test_the_key_guards_everything_but_health(server, header):
 
 
 def test_the_schema_describes_the_bodies(server):
-    assert "top_k" in server.http.get("/openapi.json").json()["components"]["schemas"]["ChatBody"]["properties"]
+    assert (
+        "top_k"
+        in server.http.get("/openapi.json").json()["components"]["schemas"]["ChatCompletionRequest"]["properties"]
+    )
 
 
 def test_only_the_worker_loads_torch(server):
     def has_torch(process):
         return any("libtorch" in region.path for region in process.memory_maps())
 
-    assert (has_torch(psutil.Process(server.process.pid)), has_torch(server.worker)) == (False, True)
+    assert (has_torch(psutil.Process(server.process.pid)), has_torch(server.engine_core)) == (False, True)
 
 
 def test_a_completion_stream_joins_to_the_whole_answer(server, tokenizer):
     body = SEEDED | {"prompt": ["hello", "中文 w"], "n": 2, "logprobs": 2, "echo": True}
     whole = server.post("completions", **body).json()
-    *chunks, last = events(server.post("completions", **body, stream=True, stream_options={"include_usage": True}))
+    *chunks, last = parse_events(
+        server.post("completions", **body, stream=True, stream_options={"include_usage": True})
+    )
 
     assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2, 3]
     for choice, prompt in zip(whole["choices"], ["hello", "hello", "中文 w", "中文 w"], strict=True):

@@ -5,7 +5,7 @@ import pytest
 
 from rorqual.server.api import service
 from rorqual.text import tokenizer
-from tests.support.scripted import MODEL, scripted, write_deepseek_text
+from tests.support.scripted import MODEL, run_scripted_server, write_deepseek_text_files
 
 QUESTION = [{"role": "user", "content": "the </think> 🐋"}]
 CONTEXT = 2000
@@ -13,7 +13,7 @@ CONTEXT = 2000
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted(write_deepseek_text(tmp_path_factory.mktemp("model")), CONTEXT) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model")), CONTEXT) as server:
         yield server
 
 
@@ -40,7 +40,10 @@ def test_text_goes_to_tokens_and_back(server):
 )
 def test_messages_get_the_tokens_of_their_chat(server, more):
     assert server.post("chat/completions", messages=QUESTION, **more).status_code == 200
-    assert server.post("/tokenize", messages=QUESTION, **more).json()["tokens"] == server.received[-1].prompt
+    assert (
+        server.post("/tokenize", messages=QUESTION, **more).json()["tokens"]
+        == server.received_requests[-1].prompt_token_ids
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,7 @@ def test_a_huge_prompt_is_refused_without_encoding_it_all(server, monkeypatch):
 
     lengths, encode, huge = [], tokenizer._encode, "x" * 1_000_000
     monkeypatch.setattr(tokenizer, "_encode", counted)
-    monkeypatch.setattr(service, "MAX_COUNTED", CONTEXT)
+    monkeypatch.setattr(service, "MAX_TOKENIZE_LEN", CONTEXT)
     bodies = {"completions": {"prompt": huge}, "responses": {"input": huge}, "/tokenize": {"prompt": huge}}
     for route, body in bodies.items():
         assert "the prompt has over" in server.post(route, **body).json()["error"]["message"]

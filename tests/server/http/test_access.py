@@ -6,7 +6,7 @@ import socket
 import pytest
 from starlette.responses import Response
 
-from rorqual.server.http.access import Access
+from rorqual.server.http.access import AccessMiddleware
 from rorqual.server.options import ServerOptions
 
 SITE = "https://site.example"
@@ -30,7 +30,7 @@ def call(headers, method="POST", path="/reset_prefix_cache", scheme="http", addr
     async def send(message):
         sent.append(message)
 
-    access = Access(Response(status_code=204), ServerOptions(**options), address, lambda status: None)
+    access = AccessMiddleware(Response(status_code=204), ServerOptions(**options), address, lambda status: None)
     asyncio.run(access(scope, None, send))
     [start] = [message for message in sent if message["type"] == "http.response.start"]
     return start["status"], dict(start["headers"])

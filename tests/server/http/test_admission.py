@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from rorqual import logs
 from rorqual.server.http import json_limits as outline
-from tests.support.servers import eventually, serving
+from tests.support.servers import run_server, wait_until
 
 JSON = {"content-type": "application/json"}
 ENDLESS = {"prompt": [5], "max_tokens": 100_000, "ignore_eos": True}
@@ -26,7 +26,7 @@ def strict(chat_model):
     limits = "--max-body-bytes", "4K", "--max-num-queued-reqs", 4, "--client-timeout", 1, "--max-num-seqs", 2
     others = "--kv-cache-memory-bytes", "128M", "--allowed-origins", SITE, "--log-level", "debug", "--api-key", "k", "j"
     defaults = "--override-generation-config", '{"temperature": 0}', "--tool-call-parser", "hermes"
-    with serving(chat_model, *limits, *defaults, *others, key="k") as server:
+    with run_server(chat_model, *limits, *defaults, *others, key="k") as server:
         yield server
 
 
@@ -123,29 +123,31 @@ TEXT = st.text('\\"[]{},a', max_size=6)
 def test_the_outline_is_the_parsers_wherever_slices_end(value, size):
     body = json.dumps(value).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(outline, "_SLICE", size)
+        patch.setattr(outline, "_SLICE_BYTES", size)
         patch.setattr(outline, "MAX_DEPTH", depth_of(value))
-        asyncio.run(outline.check_outline(body))
+        asyncio.run(outline.check_json_limits(body))
         patch.setattr(outline, "MAX_DEPTH", depth_of(value) - 1)
         with pytest.raises(HTTPException):
-            asyncio.run(outline.check_outline(body))
+            asyncio.run(outline.check_json_limits(body))
 
 
-@pytest.mark.parametrize(("item", "most"), [(b"1", outline.MAX_VALUES), (b"[]", outline.MAX_PARTS - 1)])
+@pytest.mark.parametrize(
+    ("item", "most"), [(b"1", outline.MAX_VALUES), (b"[]", outline.MAX_STRINGS_AND_CONTAINERS - 1)]
+)
 def test_the_number_of_values_is_limited(item, most):
-    asyncio.run(outline.check_outline(b"[%s]" % b",".join([item] * most)))
+    asyncio.run(outline.check_json_limits(b"[%s]" % b",".join([item] * most)))
     with pytest.raises(HTTPException, match="413"):
-        asyncio.run(outline.check_outline(b"[%s]" % b",".join([item] * (most + 1))))
+        asyncio.run(outline.check_json_limits(b"[%s]" % b",".join([item] * (most + 1))))
 
 
 def test_a_full_queue_refuses_more(strict):
     before = strict.metrics()
     with closing(strict.open("completions", **ENDLESS, n=3)):
-        eventually(lambda: strict.load()["waiting"] == 1)
+        wait_until(lambda: strict.health()["waiting"] == 1)
         assert strict.post("completions", prompt="a", n=2).status_code == 429
         assert strict.post("completions", prompt="a", n=5).status_code == 400  # waiting would not help
         with closing(strict.open("completions", **ENDLESS)):
-            eventually(lambda: strict.load()["waiting"] == 2)
+            wait_until(lambda: strict.health()["waiting"] == 2)
             refused = strict.post("messages")
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             assert refused.json()["error"]["type"] == "rate_limit_error"

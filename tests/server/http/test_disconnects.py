@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.servers import eventually
+from tests.support.servers import wait_until
 
 LONG = 40_000  # tokens: 1,250 steps of prefill, or 40,000 of decode
 SALTS = itertools.count()
@@ -17,10 +17,10 @@ def open_request(server, prompt_tokens=1, **options):
 
 def wait_for(server, running, waiting=0):
     def load():
-        now = server.load()
+        now = server.health()
         return (now["running"], now["waiting"]) == (running, waiting) and (running or not now["used_pages"]) and now
 
-    return eventually(load)
+    return wait_until(load)
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -45,15 +45,15 @@ def test_closed_requests_stop(server, stream, n):
         several.close()
         assert wait_for(server, running=0)["steps"] - first_step < LONG  # so none ran to its end
 
-    steps = server.load()["steps"]
+    steps = server.health()["steps"]
     assert server.post("completions", prompt="next", max_tokens=1).json()["usage"]["completion_tokens"] == 1
-    assert server.load()["steps"] - steps <= 2
+    assert server.health()["steps"] - steps <= 2
 
 
 def test_a_stop_string_ends_the_work_of_a_client_that_reads_nothing(server):
     steps = wait_for(server, running=0)["steps"]
     [x] = server.post("completions", prompt="x", return_token_ids=True).json()["choices"][0]["prompt_token_ids"]
     connection = open_request(server, stream=True, logit_bias={x: 100}, stop="x" * 50)
-    eventually(lambda: server.load()["steps"] >= steps + 50)
+    wait_until(lambda: server.health()["steps"] >= steps + 50)
     assert wait_for(server, running=0)["steps"] - steps < LONG
     connection.close()

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from rorqual.server.http.threads import VISIT, Lanes, Visit
+from rorqual.server.http.threads import REQUEST_CONTEXT, BodySizeExecutor, RequestContext
 
 CHAT = {"messages": [{"role": "user", "content": "a", "name": None}]}
 
@@ -42,11 +42,11 @@ def test_stuck_work_holds_up_no_small_request():
         release.wait()
 
     async def request(size, work):
-        VISIT.set(Visit(0, size))
+        REQUEST_CONTEXT.set(RequestContext(0, size))
         return await asyncio.to_thread(work, size)
 
     async def run():
-        asyncio.get_running_loop().set_default_executor(Lanes())
+        asyncio.get_running_loop().set_default_executor(BodySizeExecutor())
         stuck = asyncio.gather(*(request(size, stick) for size in [1 << 20, 100] * 40))
         try:
             while len(started) < 42:

@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse
 from rorqual.client.connection import Connection, ServerError
 from rorqual.server.http.listener import HttpServer
 from rorqual.server.options import ServerOptions
-from tests.support.servers import COMMAND, eventually, has_ended
+from tests.support.servers import SERVE_COMMAND, has_exited, wait_until
 
 ROUTES = [
     *(("GET", path) for path in ("/health", "/metrics", "/version", "/v1/models", "/openapi.json")),
@@ -29,7 +29,7 @@ ROUTES = [
 def starting(verify=True, **options):
     """An HTTP server in this process, whose model never comes."""
     with socket.create_server(("127.0.0.1", 0)) as listener, HttpServer(listener, ServerOptions(**options)) as server:
-        server.stage = lambda: "loading weights"
+        server.get_startup_stage = lambda: "loading weights"
         url = f"{'https' if 'ssl_certfile' in options else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         with httpx.Client(base_url=url, timeout=120, trust_env=False, verify=verify) as http:
             yield server, http
@@ -83,7 +83,7 @@ def test_the_clients_wait_for_it_until_their_timeout():
             server.app = JSONResponse({"data": [{"id": "tiny"}]})
             return "compiling kernels"
 
-        server.stage = become_ready
+        server.get_startup_stage = become_ready
         with closing(Connection(str(http.base_url), "", None, None)) as connection:
             assert connection.model == "tiny"
 
@@ -104,11 +104,11 @@ def test_a_failed_start_leaves_no_thread_or_port():
 @contextmanager
 def launched(*arguments, env=None):
     """Yields the process and a connection to it, as soon as its port listens."""
-    command = [*COMMAND, *map(str, arguments), "--log-level", "warning"]
+    command = [*SERVE_COMMAND, *map(str, arguments), "--log-level", "warning"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             sockets = psutil.Process(process.pid).net_connections
-            [listener] = eventually(lambda: [it for it in sockets() if it.status == psutil.CONN_LISTEN])
+            [listener] = wait_until(lambda: [it for it in sockets() if it.status == psutil.CONN_LISTEN])
             with closing(HTTPConnection(*listener.laddr, timeout=120)) as connection:
                 yield process, connection
         finally:
@@ -125,7 +125,7 @@ def test_one_connection_lasts_from_the_start_to_the_first_reply(chat_model):
     with launched(chat_model, "--kv-cache-memory-bytes", "128M") as (process, connection):
         assert health(connection)[0] == 503
         first_socket = connection.sock
-        eventually(lambda: health(connection)[0] == 200)
+        wait_until(lambda: health(connection)[0] == 200)
         assert connection.sock is first_socket
         connection.request("POST", "/reset_prefix_cache", headers={"origin": "https://site.example"})
         assert connection.getresponse().status == 403
@@ -153,10 +153,10 @@ def test_it_answers_during_a_download_which_a_signal_ends(tmp_path, number):
 @pytest.mark.slow
 def test_it_answers_while_the_worker_loads_and_a_signal_ends_both(chat_model):
     with launched(chat_model) as (process, connection):
-        [worker] = eventually(psutil.Process(process.pid).children)
+        [worker] = wait_until(psutil.Process(process.pid).children)
         worker.suspend()
         assert health(connection)[0] == 503
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130
-        assert has_ended(worker)
+        assert has_exited(worker)
         assert process.stderr.read() == ""

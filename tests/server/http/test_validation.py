@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.support.servers import CONTEXT
+from tests.support.servers import MAX_MODEL_LEN
 
 NAN, INF = math.nan, math.inf
 EITHER_ROUTE = {
@@ -19,7 +19,7 @@ EITHER_ROUTE = {
     "logit_bias": [{"1": NAN}, {"1": 101}, {"x": 1}, {"-1": 1}, {"320": 1}, {"\ud83d": "a"}, [1]],
     "seed": [2**64, 0.5],
     "n": [0, 129],
-    "max_tokens": [0, -1, CONTEXT, 2**70],
+    "max_tokens": [0, -1, MAX_MODEL_LEN, 2**70],
     "min_tokens": [-1, 17],
     "stop": ["", [""], [1], ["a"] * 1000],
     "stop_token_ids": [[320], [-1], "a"],
@@ -31,7 +31,7 @@ EITHER_ROUTE = {
     "temprature": [0],
 }
 COMPLETIONS = {
-    "prompt": ["", [], [[]], ["a", ""], [320], [-1], [2**70], [1, "a"], [1.5], "\ud83d", "a" * CONTEXT, None, 7],
+    "prompt": ["", [], [[]], ["a", ""], [320], [-1], [2**70], [1, "a"], [1.5], "\ud83d", "a" * MAX_MODEL_LEN, None, 7],
     "logprobs": [-1, 21],
     "suffix": ["end"],
 }
@@ -43,12 +43,12 @@ CHAT = {
         [{"role": "user"}],
         [{"role": "pirate", "content": "a"}],
         [{"role": "user", "content": "\ud83d"}],
-        [{"role": "user", "content": "a" * CONTEXT}],
+        [{"role": "user", "content": "a" * MAX_MODEL_LEN}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
         [{"role": "assistant", "tool_calls": [{"id": "a"}]}],
     ],
     "top_logprobs": [-1, 21],
-    "max_completion_tokens": [0, CONTEXT],
+    "max_completion_tokens": [0, MAX_MODEL_LEN],
     "continue_final_message": [True],
     "chat_template_kwargs": [{"messages": []}],
     "chat_template": ["{{ 1 }}"],

@@ -7,19 +7,19 @@ import pytest
 
 from rorqual.config import EngineConfig
 from rorqual.engine import messages as frames
-from rorqual.scheduler.messages import Acceptance, ExpertTraffic, Limits, Load, Stats
-from rorqual.server.metrics.prometheus import Metrics
-from rorqual.server.metrics.status import Reading, status_line
+from rorqual.scheduler.messages import EngineLimits, EngineStats, ExpertCacheStats, SchedulerStats, SpecDecodeStats
+from rorqual.server.metrics.prometheus import PrometheusStatLogger
+from rorqual.server.metrics.status import StatsSample, format_status_line
 from rorqual.text.tokenizer import Tokenizer
 from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, QUANTIZED, write_config
 from tests.support.driving import DEVICE
-from tests.support.servers import assert_consistent, eventually, samples, serving
+from tests.support.servers import assert_metrics_consistent, parse_metrics, run_server, wait_until
 
 
 def test_steps_are_counted_by_mode_and_drafts_by_position(llama):
     speculation = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
     flags = "--skip-tokenizer-init", "--kv-cache-memory-bytes", "8M", "--speculative-config", speculation
-    with serving(llama, *flags, "--device", DEVICE, "--api-key", "k", key="k") as server:
+    with run_server(llama, *flags, "--device", DEVICE, "--api-key", "k", key="k") as server:
         assert server.post("completions", prompt=[9] * 8, max_tokens=11, logit_bias={9: 100}, temperature=0).is_success
         counts = server.metrics()
     assert [counts["spec_decode_num_accepted_tokens_per_pos_total", position] for position in "012"] == [3, 2, 2]
@@ -32,7 +32,7 @@ def test_steps_are_counted_by_mode_and_drafts_by_position(llama):
 
 def test_counters_agree_with_usage_and_abandoned_work(chat_model):
     """Failure kind 23. The pool holds about 200 tokens."""
-    with serving(chat_model, "--kv-cache-memory-bytes", "104K", "--max-num-seqs", 2) as server:
+    with run_server(chat_model, "--kv-cache-memory-bytes", "104K", "--max-num-seqs", 2) as server:
         [x] = Tokenizer(chat_model).encode("x")
         greedy = {"temperature": 0, "ignore_eos": True, "logit_bias": {x: 100}}
         bodies = [
@@ -47,16 +47,16 @@ def test_counters_agree_with_usage_and_abandoned_work(chat_model):
         server.idle()
         finished = server.metrics()
 
-        server.worker.suspend()
+        server.engine_core.suspend()
         with closing(server.open("completions", prompt=[9] * 10, stream=True)) as queued:
             queued.getresponse()
-        eventually(lambda: server.metrics()["request_success_total", "abort"])
-        server.worker.resume()
+        wait_until(lambda: server.metrics()["request_success_total", "abort"])
+        server.engine_core.resume()
         with closing(server.open("completions", prompt=[9] * 11, max_tokens=190, stream=True, **greedy)) as decoding:
             decoding.getresponse().readline()
-            server.worker.suspend()
-        eventually(lambda: server.metrics()["request_success_total", "abort"] == 2)
-        server.worker.resume()
+            server.engine_core.suspend()
+        wait_until(lambda: server.metrics()["request_success_total", "abort"] == 2)
+        server.engine_core.resume()
         server.idle()
         counts = server.metrics()
 
@@ -71,7 +71,7 @@ def test_counters_agree_with_usage_and_abandoned_work(chat_model):
     assert output < counts["generation_tokens_total"] < output + 190
     assert counts["time_to_first_token_seconds_count"] == counts["request_decode_time_seconds_count"] == 7
     assert (counts["request_params_n_count"], counts["request_params_n_sum"]) == (7, 8)
-    assert_consistent(counts)
+    assert_metrics_consistent(counts)
 
 
 def test_resetting_the_prefix_cache(server):
@@ -85,34 +85,36 @@ def test_resetting_the_prefix_cache(server):
     server.idle()
     assert [cached(), cached(), reset(), cached()] == [0, 32, True, 0]
     with closing(server.open("completions", prompt=[6], max_tokens=100_000, ignore_eos=True)):
-        eventually(lambda: server.load()["running"])
+        wait_until(lambda: server.health()["running"])
         assert [reset(), cached(), reset(reset_running_requests=True), cached()] == [False, 32, True, 0]
     server.idle()
 
 
 def stats(steps, experts=None, drafts=(0, 0, [0]), prefilled=0, running=0):
-    return Stats(Load(running, 0, 2 * running, 8, 0, steps), {}, {}, Acceptance(*drafts), experts, prefilled)
+    return EngineStats(
+        SchedulerStats(running, 0, 2 * running, 8, 0, steps), {}, {}, SpecDecodeStats(*drafts), experts, prefilled
+    )
 
 
 def test_the_expert_cache_has_metrics_only_if_it_exists():
     def exported(experts):
-        ready = frames.Ready(Limits(256, 1000, 20, ()), stats(0, experts))
-        counts = samples(Metrics('a"\n', EngineConfig(), ready).exposition().decode())
+        ready = frames.EngineReady(EngineLimits(256, 1000, 20, ()), stats(0, experts))
+        counts = parse_metrics(PrometheusStatLogger('a"\n', EngineConfig(), ready).render().decode())
         return [value for name, value in counts.items() if str(name).startswith("expert_cache")]
 
     assert exported(None) == []
-    assert exported(ExpertTraffic(0, 0, 0, 1, 10)) == [0, 0, 0, 0, 0.1]
-    assert exported(ExpertTraffic(3, 1, 4096, 1, 10)) == [3, 1, 4096, 0.75, 0.1]
+    assert exported(ExpertCacheStats(0, 0, 0, 1, 10)) == [0, 0, 0, 0, 0.1]
+    assert exported(ExpertCacheStats(3, 1, 4096, 1, 10)) == [3, 1, 4096, 0.75, 0.1]
 
 
 def test_the_status_line_covers_the_time_since_the_last():
-    before = Reading(10, stats(5, ExpertTraffic(0, 50, 0, 1, 10), (1, 8, [8]), 100), 100, 0, 7)
-    now = Reading(20, stats(9, ExpertTraffic(9, 51, 0, 1, 10), (5, 12, [9]), 300, running=1), 500, 200, 12)
-    assert status_line(before, now) == (
+    before = StatsSample(10, stats(5, ExpertCacheStats(0, 50, 0, 1, 10), (1, 8, [8]), 100), 100, 0, 7)
+    now = StatsSample(20, stats(9, ExpertCacheStats(9, 51, 0, 1, 10), (5, 12, [9]), 300, running=1), 500, 200, 12)
+    assert format_status_line(before, now) == (
         "Prefill 20.0 tokens/s, output 0.5 tokens/s, running 1, waiting 0, cache 25.0% used, prefix hits 50.0%, "
         "drafts accepted 25.0%, expert hits 90.0%"
     )
-    assert status_line(before, before._replace(time=20)) is None
+    assert format_status_line(before, before._replace(time=20)) is None
 
 
 @pytest.mark.gpu
@@ -123,7 +125,7 @@ def test_nothing_compiles_once_the_server_is_ready(tmp_path, monkeypatch):
     flags = "--load-format", "dummy", "--skip-tokenizer-init", "--kv-cache-memory-bytes", "2G", "--max-num-seqs", 50
     speculation = json.dumps({"method": "dspark", "num_speculative_tokens": 3})
     with (
-        serving(folder, *flags, "--device", DEVICE, "--speculative-config", speculation) as server,
+        run_server(folder, *flags, "--device", DEVICE, "--speculative-config", speculation) as server,
         ThreadPoolExecutor(3) as pool,
     ):
         compiled = {*cache.iterdir()}

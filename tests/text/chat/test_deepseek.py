@@ -9,11 +9,11 @@ import pytest
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError, RequestError
 from rorqual.frontend.prompts import PromptEncoder
-from rorqual.text.chat.conversation import Chat, ToolChoice, settle_thinking
-from rorqual.text.tools.dsml import Dsml
+from rorqual.text.chat.conversation import Chat, ToolChoice, normalize_thinking_kwargs
+from rorqual.text.tools.dsml import DsmlToolFormat
 from tests.support.golden import DATA
-from tests.support.scripted import write_deepseek_text
-from tests.support.tokenizers import TEMPLATE, dsml
+from tests.support.scripted import write_deepseek_text_files
+from tests.support.tokenizers import CHAT_TEMPLATE, render_dsml_calls
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 SYSTEM, USER, ASSISTANT = "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"
@@ -31,7 +31,10 @@ def call(id, arguments):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: write_deepseek_text(tmp_path_factory.mktemp(name), v, **more) for name, (v, more) in RELEASES.items()}
+    return {
+        name: write_deepseek_text_files(tmp_path_factory.mktemp(name), v, **more)
+        for name, (v, more) in RELEASES.items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +45,7 @@ def encoders(folders):
 @pytest.fixture
 def render(encoders):
     def render(release, messages, variables=None, **options):
-        chat = Chat(messages, variables=settle_thinking(variables or {}), **options)
+        chat = Chat(messages, template_kwargs=normalize_thinking_kwargs(variables or {}), **options)
         prompt = encoders[release].encode_chat(chat)
         assert prompt.token_ids == encoders[release].tokenizer.encode(prompt.text)
         return prompt.text
@@ -125,7 +128,7 @@ def test_random_conversations_have_the_recipes_tokens(folders, encoders, release
             recipe.ConversionOptions()
         )
         ours = encoders[release].encode_chat(
-            Chat(messages, tools, variables=settle_thinking({"reasoning_effort": effort}))
+            Chat(messages, tools, template_kwargs=normalize_thinking_kwargs({"reasoning_effort": effort}))
         )
         assert ours.text == encoding.render_conversation(converted.conversation).prompt, seed
         assert ours.token_ids == encoding.encode(converted.conversation), seed
@@ -190,7 +193,9 @@ def test_tools_and_past_calls_are_written_as_given(render, release):
     assert '\n\n{"parameters": {"z": 1e-05, "a": null}, "strict": true, "name": "f"}\n\n' in text
     passage = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:"
     assert f'tool calls.\n\n\n{passage}\n{{"b": "é"}}{ASSISTANT}' in text
-    written = dsml(*(("f", it) for it in (numbers, {}, {}, {"arguments": "{oops"}, {"k": 1})), version=release)
+    written = render_dsml_calls(
+        *(("f", it) for it in (numbers, {}, {}, {"arguments": "{oops"}, {"k": 1})), version=release
+    )
     wrapped = "<tool_result>a</tool_result>\n\n<tool_result>b</tool_result>"
     assert text.endswith(f"<think></think>{written}{EOS}{USER}u\n\n{wrapped}{ASSISTANT}<think>")
 
@@ -226,17 +231,17 @@ def test_what_cannot_be_written_is_refused(render, release, message, variables, 
 
 
 def test_defaults_that_would_fail_every_chat_are_a_fault_of_the_configuration(encoders):
-    encoders["v4.1"].check_defaults({"reasoning_effort": 50})
+    encoders["v4.1"].check_default_template_kwargs({"reasoning_effort": 50})
     with pytest.raises(ConfigError, match="--default-chat-template-kwargs: reasoning_effort=50"):
-        encoders["v4"].check_defaults({"reasoning_effort": 50})
+        encoders["v4"].check_default_template_kwargs({"reasoning_effort": 50})
 
 
 def test_a_given_template_wins_and_a_foreign_tokenizer_is_named(folders, tmp_path):
     chat = Chat([said("user", "u")])
-    assert "<|turn|>user" in PromptEncoder(EngineConfig(), folders["v4"], TEMPLATE).encode_chat(chat).text
+    assert "<|turn|>user" in PromptEncoder(EngineConfig(), folders["v4"], CHAT_TEMPLATE).encode_chat(chat).text
     with_tools = PromptEncoder(EngineConfig(), folders["v4"], "{{ tools }}")
-    assert isinstance(with_tools.chat_format().calls, Dsml)
-    mixed = write_deepseek_text(tmp_path, "v4", model_type="deepseek_v41")
+    assert isinstance(with_tools.get_chat_format().tool_format, DsmlToolFormat)
+    mixed = write_deepseek_text_files(tmp_path, "v4", model_type="deepseek_v41")
     with pytest.raises(RequestError, match=f"its tokenizer lacks {SYSTEM}"):
         PromptEncoder(EngineConfig(), mixed).encode_chat(chat)
 
@@ -246,9 +251,9 @@ def test_a_given_template_wins_and_a_foreign_tokenizer_is_named(folders, tmp_pat
     [("v4-flash", "v4"), ("tiny-dspark", "0731"), ("v4.1-flash", "v4.1")],
 )
 def test_the_format_follows_from_the_config(released, render, tmp_path, name, release):
-    folder = write_deepseek_text(tmp_path, RELEASES[release][0])
+    folder = write_deepseek_text_files(tmp_path, RELEASES[release][0])
     parent = DATA / "deepseek-v4" if name == "tiny-dspark" else released
     (folder / "config.json").write_bytes((parent / name / "config.json").read_bytes())
     messages, variables = [said("user", "u")], {"reasoning_effort": "max"}
-    prompt = PromptEncoder(EngineConfig(), folder).encode_chat(Chat(messages, variables=variables))
+    prompt = PromptEncoder(EngineConfig(), folder).encode_chat(Chat(messages, template_kwargs=variables))
     assert prompt.text == render(release, messages, variables)

@@ -9,14 +9,20 @@ from tokenizers import Tokenizer as Backend
 
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import ToolChoice
-from rorqual.text.chat.output_parser import ReplyParser
+from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.detokenizer import Detokenizer
 from rorqual.text.grammar import matcher as grammar
 from rorqual.text.tokenizer import Tokenizer
-from rorqual.text.tools.dsml import Dsml
-from rorqual.text.tools.hermes import TaggedJson
-from rorqual.text.tools.tool_grammar import tool_grammar
-from tests.support.tokenizers import EOS, dsml, fold, tagged, write_deepseek_tokenizer
+from rorqual.text.tools.dsml import DsmlToolFormat
+from rorqual.text.tools.hermes import HermesToolFormat
+from rorqual.text.tools.tool_grammar import build_tool_grammar
+from tests.support.tokenizers import (
+    EOS,
+    collect_parts,
+    render_dsml_calls,
+    render_hermes_calls,
+    write_deepseek_tokenizer,
+)
 
 NODE = {
     "type": "object",
@@ -62,21 +68,23 @@ class Model:
         self.name, self.tokenizer = name, Tokenizer(folder)
         self.size = max(self.tokenizer.added_tokens) + 1
         self.syntax = (
-            TaggedJson(self.tokenizer, True, False) if "json" in name else Dsml(self.tokenizer, name == "v4.1")
+            HermesToolFormat(self.tokenizer, True, False)
+            if "json" in name
+            else DsmlToolFormat(self.tokenizer, name == "v4.1")
         )
         pieces = [self.tokenizer.token_bytes(id) for id in range(self.size)]
-        self.vocabulary = grammar.vocabulary(pieces, self.tokenizer.added_tokens, [EOS])
+        self.vocabulary = grammar.build_llguidance_tokenizer(pieces, self.tokenizer.added_tokens, [EOS])
         self.closers = [
-            id for id, piece in enumerate(pieces) if set(piece) & set(b'<>/"}]\n') or id in self.syntax.markers
+            id for id, piece in enumerate(pieces) if set(piece) & set(b'<>/"}]\n') or id in self.syntax.added_tokens
         ]
 
     def matcher(self, choice, functions=FUNCTIONS, answer=None):
-        matcher = grammar.new_matcher(self.vocabulary, tool_grammar(self.syntax, functions, choice, answer))
-        grammar.check(matcher)
+        matcher = grammar.create_matcher(self.vocabulary, build_tool_grammar(self.syntax, functions, choice, answer))
+        grammar.check_matcher(matcher)
         return matcher
 
     def writes(self, *calls):
-        return tagged(*calls)[1:] if "json" in self.name else dsml(*calls, version=self.name)
+        return render_hermes_calls(*calls)[1:] if "json" in self.name else render_dsml_calls(*calls, version=self.name)
 
     def accepts(self, text, *arguments):
         matcher, tokens = self.matcher(*arguments), self.tokenizer.encode(text)
@@ -87,9 +95,11 @@ class Model:
         matcher, tokens = self.matcher(choice), []
         while not matcher.is_accepting() or dice.random() < 0.5:
             mask = matcher.compute_bitmask()
-            liked = [id for id in self.closers if grammar.allows(mask, id)] if dice.random() < 0.8 else []
-            marked = [id for id in liked if id in self.syntax.markers]
-            token = dice.choice(marked or liked or [id for id in range(self.size) if grammar.allows(mask, id)])
+            liked = [id for id in self.closers if grammar.is_token_allowed(mask, id)] if dice.random() < 0.8 else []
+            marked = [id for id in liked if id in self.syntax.added_tokens]
+            token = dice.choice(
+                marked or liked or [id for id in range(self.size) if grammar.is_token_allowed(mask, id)]
+            )
             if token == EOS:
                 break
             assert matcher.consume_token(token), matcher.get_error()
@@ -108,10 +118,10 @@ def test_whatever_a_required_call_writes_is_valid(model):
         name = list(schemas)[seed % 3]
         tokens = model.wander(ToolChoice("required", [name]), random.Random(seed))
         parser, text = (
-            ReplyParser(model.tokenizer, [], model.syntax, ToolChoice(), True),
+            OutputParser(model.tokenizer, [], model.syntax, ToolChoice(), True),
             Detokenizer(model.tokenizer, [], True),
         )
-        _, content, calls = fold(
+        _, content, calls = collect_parts(
             [part for token in tokens for part in parser.push(token, text.push(token))] + parser.finish(False)
         )
         assert calls and not content, model.tokenizer.decode(tokens)
@@ -149,7 +159,7 @@ def test_strict_and_allowed_tools_leave_the_model_free_to_answer(model):
     assert not model.accepts(wrong, auto) and not model.accepts("So" + wrong, auto)
     only = ToolChoice("auto", ["bare"])
     assert model.accepts("text", only) and not model.accepts(model.writes(("rich_not", {})), only)
-    assert tool_grammar(model.syntax, FUNCTIONS[1:], auto, None) is None
+    assert build_tool_grammar(model.syntax, FUNCTIONS[1:], auto, None) is None
 
 
 def test_with_a_response_schema_a_reply_is_that_or_calls(model):
@@ -181,7 +191,7 @@ def test_a_broken_schema_is_refused(model, parameters):
     with pytest.raises(RequestError):
         matcher = model.matcher(ToolChoice("required"), [{"name": "f", "parameters": parameters, "strict": True}])
         matcher.consume_tokens(model.tokenizer.encode(model.writes(("f", {}))))
-        grammar.check(matcher)
+        grammar.check_matcher(matcher)
 
 
 def test_references_cannot_blow_a_grammar_up(tmp_path):

@@ -8,7 +8,7 @@ from itertools import pairwise
 _STUDENT_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # two-sided, by the number of blocks
 
 
-def noise(samples: Sequence[float], summary: Callable[[Sequence[float]], float]) -> float | None:
+def estimate_noise(samples: Sequence[float], summary: Callable[[Sequence[float]], float]) -> float | None:
     """Half the width of a 95% interval of `summary(samples)`, as a fraction of it. None is unknown.
 
     Neighbouring samples share a clock speed and a temperature, so only long blocks of them count as independent.

@@ -11,11 +11,11 @@ from typing import Any
 from msgspec import ValidationError, convert
 
 from rorqual.bench.compare import formats
-from rorqual.bench.compare.noise import noise
-from rorqual.bench.compare.records import Damage, read_records
+from rorqual.bench.compare.noise import estimate_noise
+from rorqual.bench.compare.records import DamagedLines, read_records
 from rorqual.bench.quoting import quote
 from rorqual.bench.results import FORMAT_VERSION
-from rorqual.bench.saving import earlier_versions
+from rorqual.bench.saving import find_earlier_versions
 from rorqual.errors import BenchError
 from rorqual.escaping import printable
 from rorqual.files import read_json
@@ -34,39 +34,39 @@ _UNCOMPARED_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Figure:
+class Metric:
     value: float
     unit: str  # a time, or a rate ending in "/s"
     noise: float | None = None
-    judged: bool = True  # the limit on a single case applies
+    is_judged: bool = True  # the limit on a single case applies
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelTimes:
     rows: list[formats.Kernel]
-    complete: bool  # a kernel that is absent did not run
+    is_complete: bool  # a kernel that is absent did not run
 
 
 @dataclass
-class Case:
+class CaseResult:
     name: str
-    figures: dict[str, Figure]  # the first is the case's speed
-    facts: dict[str, Any] = field(default_factory=dict)
-    kernels: dict[int, Kernels] = field(default_factory=dict)  # by rank
-    failed_share: float = 0
+    metrics: dict[str, Metric]  # the first is the case's speed
+    run_info: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[int, KernelTimes] = field(default_factory=dict)  # by rank
+    failed_fraction: float = 0
     warning: str | None = None
-    unfinished: list[str] = field(default_factory=list)  # the cases of its run that failed or were never reached
+    unfinished_cases: list[str] = field(default_factory=list)  # the cases of its run that failed or were never reached
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedRecord:
     """A part of a file that gave no case."""
 
     description: str  # names the file, the place and the cause; fit to print
     failed_case: str | None = None  # the name of a whole record whose figures are invalid
 
 
-def read_results(path: Path, skipped: list[Skipped] | None = None) -> tuple[str, list[Case]]:
+def read_results(path: Path, skipped: list[SkippedRecord] | None = None) -> tuple[str, list[CaseResult]]:
     """The file's kind, and its cases. What cannot be read is added to `skipped`, or without that list is an error."""
     try:
         results, problems = _read_all(path)
@@ -81,14 +81,14 @@ def read_results(path: Path, skipped: list[Skipped] | None = None) -> tuple[str,
     return kinds[0], [case for _, case in results]
 
 
-def _read_all(path: Path) -> tuple[list[tuple[str, Case]], list[Skipped]]:
-    results: list[tuple[str, Case]] = []
-    problems: list[Skipped] = []
+def _read_all(path: Path) -> tuple[list[tuple[str, CaseResult]], list[SkippedRecord]]:
+    results: list[tuple[str, CaseResult]] = []
+    problems: list[SkippedRecord] = []
     for number, record in enumerate(read_records(path), 1):
-        if isinstance(record, Damage):
+        if isinstance(record, DamagedLines):
             first, last, reason = record
             place = f"line {first}" if first == last else f"lines {first} to {last}"
-            problems.append(Skipped(printable(f"{path}: {place}: {reason}", 500)))
+            problems.append(SkippedRecord(printable(f"{path}: {place}: {reason}", 500)))
             continue
         keys = record.value if isinstance(record.value, dict) else {}
         if isinstance(version := keys.get("format_version"), int) and version > FORMAT_VERSION:
@@ -102,11 +102,11 @@ def _read_all(path: Path) -> tuple[list[tuple[str, Case]], list[Skipped]]:
             if keys.get("completed") == 0:
                 name = keys.get("label") or "serve"
             description = printable(f"{path}: {place}: {error}", 500)
-            problems.append(Skipped(description, name if isinstance(name, str) else None))
+            problems.append(SkippedRecord(description, name if isinstance(name, str) else None))
     return results, problems
 
 
-def _read(result: Any, path: Path) -> tuple[str, Case]:
+def _read(result: Any, path: Path) -> tuple[str, CaseResult]:
     run = convert(result, formats.Provenance)
     if "case" in result or "median_us" in result:
         kind, case = "forward", _forward(convert(result, formats.Forward), path, run.options.get("profile_dir"))
@@ -121,21 +121,23 @@ def _read(result: Any, path: Path) -> tuple[str, Case]:
     else:
         raise BenchError("it has none of median_us, output_throughput, tokens_per_second, avg_latency and kernels")
     if model := result.get("model") or result.get("model_id"):
-        case.facts["model"] = model
-    case.facts |= {key: result[key] for key in _FACTS if key in result}
+        case.run_info["model"] = model
+    case.run_info |= {key: result[key] for key in _FACTS if key in result}
     if run.format_version:
         options = {key: value for key, value in run.options.items() if key not in _UNCOMPARED_OPTIONS}
-        case.facts |= {"options": options, "versions": run.versions}
+        case.run_info |= {"options": options, "versions": run.versions}
     return kind, case
 
 
-def _forward(result: formats.Forward, path: Path, profile_dir: object) -> Case:
+def _forward(result: formats.Forward, path: Path, profile_dir: object) -> CaseResult:
     first = result.ranks[0] if result.ranks else formats.Rank()  # each replay's time is already the slowest rank's
-    doubt = noise(first.latency_us.samples_us, median)
+    doubt = estimate_noise(first.latency_us.samples_us, median)
     if doubt is not None:  # the run's own samples may be shorter than our blocks, and show drift that those hide
         doubt = max(doubt, first.latency_us.sample_spread_pct / 100 / 2)
-    case = Case(result.case, {"step": Figure(result.median_us, "us", doubt)}, unfinished=result.unfinished_cases)
-    case.facts = {
+    case = CaseResult(
+        result.case, {"step": Metric(result.median_us, "us", doubt)}, unfinished_cases=result.unfinished_cases
+    )
+    case.run_info = {
         "requests": ",".join(_item(request, len(list(run))) for request, run in groupby(result.requests)),
         "served": result.served,
         "ranks": len(result.ranks),
@@ -157,27 +159,27 @@ def _item(request: formats.Request, count: int) -> str:
     return f"{count}*{request.query_len}@{request.kv_len}{'c' * request.chunked}{drafts}"
 
 
-def _kernels(summary: formats.ProfileSummary, folders: list[Path]) -> Kernels:
+def _kernels(summary: formats.ProfileSummary, folders: list[Path]) -> KernelTimes:
     """A later run of the same case moves the profile to a numbered name. Its span tells which one is this run's."""
     candidates = []
     for folder in folders:
         path = folder / Path(summary.summary).name
-        candidates += [path, *(version for _, version in sorted(earlier_versions(path).items(), reverse=True))]
+        candidates += [path, *(version for _, version in sorted(find_earlier_versions(path).items(), reverse=True))]
     for path in filter(os.path.isfile, dict.fromkeys(candidates)):
         try:
             profile = convert(read_json(path, BenchError), formats.Profile)
         except (ValidationError, BenchError):
             continue  # the report says when no full profile is found
         if summary.span_us is None or math.isclose(profile.span_us, summary.span_us, abs_tol=0.05):
-            return Kernels(profile.kernels, complete=True)
-    return Kernels(summary.top_kernels, complete=len(summary.top_kernels) < _TOP_KERNELS)
+            return KernelTimes(profile.kernels, is_complete=True)
+    return KernelTimes(summary.top_kernels, is_complete=len(summary.top_kernels) < _TOP_KERNELS)
 
 
-def _serve(raw: dict[str, Any]) -> Case:
+def _serve(raw: dict[str, Any]) -> CaseResult:
     if raw.get("completed") == 0:
         raise BenchError("no request completed")
     result = convert(raw, formats.Serve)
-    case = Case(result.label or "serve", {"output": Figure(result.output_throughput, "tok/s")})
+    case = CaseResult(result.label or "serve", {"output": Metric(result.output_throughput, "tok/s")})
     samples = {"median_ttft": result.ttfts, "median_e2el": result.latencies}
     for name in (
         f"{kind}_{metric}" for metric in ("ttft", "tpot", "itl", "e2el") for kind in ("median", "mean", "p99")
@@ -188,31 +190,35 @@ def _serve(raw: dict[str, Any]) -> Case:
             value = convert(value, formats.Positive)
         except ValidationError as error:
             raise BenchError(f"{name}_ms: {error}") from None
-        doubt = noise([time for time in samples.get(name) or () if time], median)  # a failed request's is 0
+        doubt = estimate_noise([time for time in samples.get(name) or () if time], median)  # a failed request's is 0
         # Below saturation the load sets the throughput, and a slower server shows only in these.
-        case.figures[name] = Figure(value, "ms", doubt, judged=name in ("median_ttft", "median_tpot"))
+        case.metrics[name] = Metric(value, "ms", doubt, is_judged=name in ("median_ttft", "median_tpot"))
     completed = result.completed or result.num_prompts
     unfinished = max(0, result.num_prompts - completed)
     if failed := unfinished if result.failed is None or result.interrupted else result.failed:
         fate = "failed or were interrupted" if result.interrupted else "failed"
-        case.failed_share = failed / (failed + completed)
+        case.failed_fraction = failed / (failed + completed)
         case.warning = f"{failed:,} of {failed + completed:,} requests {fate}, and its figures cover only the rest"
     return case
 
 
-def _throughput(result: formats.Throughput) -> Case:
-    case = Case("throughput", {"tokens": Figure(result.tokens_per_second, "tok/s")})
+def _throughput(result: formats.Throughput) -> CaseResult:
+    case = CaseResult("throughput", {"tokens": Metric(result.tokens_per_second, "tok/s")})
     if result.requests_per_second:
-        case.figures["requests"] = Figure(result.requests_per_second, "req/s", judged=False)
+        case.metrics["requests"] = Metric(result.requests_per_second, "req/s", is_judged=False)
     return case
 
 
-def _latency(result: formats.Latency) -> Case:
-    return Case("latency", {"mean": Figure(result.avg_latency * 1e3, "ms", noise(result.latencies, fmean))})
+def _latency(result: formats.Latency) -> CaseResult:
+    return CaseResult(
+        "latency", {"mean": Metric(result.avg_latency * 1e3, "ms", estimate_noise(result.latencies, fmean))}
+    )
 
 
-def _profile(result: formats.Profile) -> Case:
-    case = Case("profile", {"span": Figure(result.span_us, "us")}, kernels={0: Kernels(result.kernels, complete=True)})
+def _profile(result: formats.Profile) -> CaseResult:
+    case = CaseResult(
+        "profile", {"span": Metric(result.span_us, "us")}, kernels={0: KernelTimes(result.kernels, is_complete=True)}
+    )
     if result.busy_us:
-        case.figures["busy"] = Figure(result.busy_us, "us", judged=False)
+        case.metrics["busy"] = Metric(result.busy_us, "us", is_judged=False)
     return case

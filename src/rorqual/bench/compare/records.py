@@ -21,18 +21,18 @@ class Record(NamedTuple):
     line: int | None  # where it starts; None for a member of a list
 
 
-class Damage(NamedTuple):
+class DamagedLines(NamedTuple):
     first_line: int
     last_line: int
     reason: str
 
 
-def read_records(path: Path) -> Iterator[Record | Damage]:
+def read_records(path: Path) -> Iterator[Record | DamagedLines]:
     """The file holds a list, or objects one after another, as `--append-result` writes them."""
     text = _read(path)
     position = 0
     line = 1  # of `position`
-    broken_list: Damage | None = None  # reported only if none of its members is
+    broken_list: DamagedLines | None = None  # reported only if none of its members is
     found_damage = False
     while content := _CONTENT.search(text, position):
         start = content.start()
@@ -46,10 +46,10 @@ def read_records(path: Path) -> Iterator[Record | Damage]:
             if skipped.strip(_LIST_PUNCTUATION):
                 found_damage = True
                 last_line = line + skipped.rstrip().count("\n")
-                yield Damage(line, last_line, _reason(error, last_line))
+                yield DamagedLines(line, last_line, _reason(error, last_line))
             elif broken_list is None:
                 at = min(getattr(error, "lineno", line), text.rstrip().count("\n") + 1)
-                broken_list = Damage(at, at, _reason(error, at))
+                broken_list = DamagedLines(at, at, _reason(error, at))
         else:
             yield from [Record(member, None) for member in value] if isinstance(value, list) else [Record(value, line)]
         line += text.count("\n", start, position)

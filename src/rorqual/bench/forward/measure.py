@@ -20,18 +20,18 @@ from rorqual.bench.forward.routing import Routing, mixtures
 from rorqual.bench.forward.synthetic_batch import Scene
 from rorqual.bench.forward.timing import ExactStep, ServedStep, Subject
 from rorqual.bench.quoting import quote
-from rorqual.bench.shapes import BenchCase, jitter_kv_lens, within
+from rorqual.bench.shapes import BenchCase, error_context, jitter_kv_lens
 from rorqual.bench.sweep import Sweep
 from rorqual.config import EngineConfig
 from rorqual.errors import BenchError
-from rorqual.frontend.input_processor import sampling_defaults
+from rorqual.frontend.input_processor import read_sampling_defaults
 from rorqual.frontend.sampling_params import SamplingParams
-from rorqual.models.loader import Loader
+from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import Mesh
-from rorqual.runner.inputs import exact_outline
-from rorqual.runner.model_runner import Runner
+from rorqual.runner.inputs import build_exact_descriptor
+from rorqual.runner.model_runner import ModelRunner
 from rorqual.runner.startup import start_runner
-from rorqual.scheduler.messages import ExpertTraffic, Sampling
+from rorqual.scheduler.messages import EngineSamplingParams, ExpertCacheStats
 
 logger = logging.getLogger(__name__)
 
@@ -44,43 +44,47 @@ _NOISY_PERCENT = 2  # new routing alone moves a sample by about 1%
 
 class Bench:
     def __init__(
-        self, config: EngineConfig, folder: Path, loader: Loader, sizing: Sizing, options: Options, mesh: Mesh
+        self, config: EngineConfig, folder: Path, loader: ModelLoader, sizing: Sizing, options: Options, mesh: Mesh
     ) -> None:
         self.config, self.sizing, self.options, self.mesh = config, sizing, options, mesh
-        params = SamplingParams(**sampling_defaults(folder))
+        params = SamplingParams(**read_sampling_defaults(folder))
         self.sampling_params = {key: getattr(params, key) for key in _SAMPLING_KEYS}
-        self.sampling = replace(Sampling(max_tokens=1, seed=config.seed), **self.sampling_params)
+        self.sampling = replace(EngineSamplingParams(max_tokens=1, seed=config.seed), **self.sampling_params)
 
-        def adapt(runner: Runner) -> bool:
+        def adapt(runner: ModelRunner) -> bool:
             self.routing = Routing(runner, options.routing, config.load_format == "dummy", config.seed)
             return options.served
 
         self.runner = runner = start_runner(config, loader, mesh, adapt)
-        self.architecture, settings, self.on_gpu = loader.architecture, runner.settings, runner.device.type == "cuda"
+        self.architecture, settings, self.on_gpu = (
+            loader.architecture,
+            runner.resolved_config,
+            runner.device.type == "cuda",
+        )
         self.gpu = torch.cuda.get_device_name(runner.device) if self.on_gpu else None
-        with runner.on_device():
+        with runner.inference_context():
             self.ceilings = measure_ceilings(runner.device, settings.dtype)
             self.routing.warm_cache()
         shape = settings.dtype, getattr(self.architecture, "qk_rope_head_dim", 0), self.architecture.vocab_size
         self.cache = FilledCache(
-            runner.step.arena.pages, settings.layout, *shape, config.seed, options.kv_init == "zeros"
+            runner.step.kv_cache.pages, settings.layout, *shape, config.seed, options.kv_init == "zeros"
         )
-        self.floor = Floor(self.architecture, loader.manifest, settings, loader.halved)
-        self.profiler = Profiler(options.profile_dir, mesh.venue.rank, self.on_gpu)
+        self.floor = Floor(self.architecture, loader.manifest, settings, loader.float16_weights)
+        self.profiler = Profiler(options.profile_dir, mesh.rendezvous.rank, self.on_gpu)
         self._warm_until = None if self.on_gpu else 0.0
 
     def measure(self, case: BenchCase, sweep: Sweep | None = None) -> dict[str, Any]:
         """vLLM's keys, and ours. A sweep's cases share their jitter, so that they differ only in what is swept."""
-        settings, options = self.runner.settings, self.options
-        self.sizing.check(case, settings.max_length, settings.max_sequences, settings.max_tokens)
+        settings, options = self.runner.resolved_config, self.options
+        self.sizing.check(case, settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
         jitter = 0 if sweep and sweep.quantity == "KV length" else options.kv_len_jitter
         keyed = BenchCase(sweep.name if sweep else case.name, case.requests)
-        case = BenchCase(case.name, jitter_kv_lens(keyed, jitter, settings.max_length, self.config.seed).requests)
-        self.sizing.check(case, settings.max_length, settings.max_sequences, settings.max_tokens)
-        with within(f"case {quote(case.name)}"), self.runner.on_device():
+        case = BenchCase(case.name, jitter_kv_lens(keyed, jitter, settings.max_model_len, self.config.seed).requests)
+        self.sizing.check(case, settings.max_model_len, settings.max_num_seqs, settings.max_num_batched_tokens)
+        with error_context(f"case {quote(case.name)}"), self.runner.inference_context():
             parts = self.sizing, self.sampling, self.cache, self.routing, self.architecture.decoder_reach
             scene = Scene(case, self.runner, *parts)
-            self.mesh.exchange()
+            self.mesh.all_gather_object()
             subject = ServedStep(scene) if options.served else ExactStep(scene, options)
             own = self._facts(scene, subject) | self._checks(scene, subject)
             floor = self._floor(scene, split=own["num_local_tokens"] < own["num_tokens"])
@@ -100,7 +104,7 @@ class Bench:
             "requests": [asdict(request) for request in case.requests],
             "median_us": latency["median"],
             "sampling_params": self.sampling_params,
-            "ranks": self.mesh.exchange(own),
+            "ranks": self.mesh.all_gather_object(own),
             "served": options.served,
             "num_tokens": case.num_tokens,
             "floor_us": floor["us"],
@@ -115,15 +119,22 @@ class Bench:
     def _facts(self, scene: Scene, subject: Subject) -> dict[str, Any]:
         scopes = ("target_only", "target_and_drafter"), ("target_and_sampler", "target_sampler_and_drafter")
         tokens = sum(span.end - span.start for span in _spans(scene))
-        settings = self.runner.settings
-        outline, whole = exact_outline(scene.chunks, settings), not self.options.served or subject.mode == "eager"
-        owners = outline.spans.owners if outline.spans and whole else None  # a server's graphs split nothing
+        settings = self.runner.resolved_config
+        outline, whole = (
+            build_exact_descriptor(scene.chunks, settings),
+            not self.options.served or subject.mode == "eager",
+        )
+        owners = (
+            outline.host_metadata.cp_ranks if outline.host_metadata and whole else None
+        )  # a server's graphs split nothing
         return {
             "num_tokens": tokens,
-            "num_local_tokens": tokens if owners is None else int((owners == settings.place.context.number).sum()),
+            "num_local_tokens": tokens if owners is None else int((owners == settings.parallel_rank.cp.rank).sum()),
             "num_tokens_after_padding": subject.padded_tokens,
             "graph_mode": subject.mode,
-            "indexer_prefill": ("gathered" if outline.gathers and whole else "paged") if settings.indexer else None,
+            "indexer_prefill": ("gathered" if outline.use_gathered_indexer and whole else "paged")
+            if settings.indexer_plan
+            else None,
             "kv_blocks": scene.pages,
             "routing": self.routing.mode,
             "batch_order": [f"bench-{index}" for index in scene.order],
@@ -170,7 +181,7 @@ class Bench:
                 moe.spy = None
         experts = {index: fmean(len(ids[ids >= 0].unique()) for ids in own) for index, own in enumerate(chosen)}
         draws = 0 if self.options.exclude_sampler else int(scene.fed.clip(1).sum())
-        context = self.mesh.context.size if split else 1
+        context = self.mesh.cp_group.size if split else 1
         report = self.floor.work(_spans(scene), draws, self._drafts, experts, context).report(self.ceilings)
         return report | {"experts_per_layer": fmean(experts.values()) if experts else None}
 
@@ -184,15 +195,15 @@ class Bench:
 
         self._warm_until = time.perf_counter() + _GPU_WARM_UP_S if self._warm_until is None else self._warm_until
         sample(iters if self.on_gpu else 1)
-        while any(self.mesh.exchange(time.perf_counter() < self._warm_until)):
+        while any(self.mesh.all_gather_object(time.perf_counter() < self._warm_until)):
             sample(iters)
-        self.mesh.exchange()
+        self.mesh.all_gather_object()
         before = self.runner.expert_traffic and self.runner.expert_traffic()
-        times = np.max(self.mesh.exchange([sample(iters) for _ in range(self.options.samples)]), 0)
+        times = np.max(self.mesh.all_gather_object([sample(iters) for _ in range(self.options.samples)]), 0)
         medians = np.median(times, 1)
         figures = {"median": np.median(times), "mean": times.mean(), "std": times.std(), "min": times.min()}
         latency = {
-            "timer": subject.timer + "_rank_max" * (self.mesh.venue.size > 1),
+            "timer": subject.timer + "_rank_max" * (self.mesh.rendezvous.world_size > 1),
             **{name: float(figure) for name, figure in figures.items()},
             "p90": float(np.percentile(times, 90)),
             "count": times.size,
@@ -201,7 +212,7 @@ class Bench:
         }
         return {"latency_us": latency} | ({"expert_cache": self.traffic_since(before)} if before else {})
 
-    def traffic_since(self, before: ExpertTraffic) -> dict[str, float]:
+    def traffic_since(self, before: ExpertCacheStats) -> dict[str, float]:
         assert self.runner.expert_traffic
         now = self.runner.expert_traffic()
         hits, misses = now.hits - before.hits, now.misses - before.misses
@@ -210,7 +221,7 @@ class Bench:
 
 
 def _spans(scene: Scene) -> list[Span]:
-    sizes = (int(fed) or chunk.size for chunk, fed in zip(scene.chunks, scene.fed, strict=True))
+    sizes = (int(fed) or chunk.num_tokens for chunk, fed in zip(scene.chunks, scene.fed, strict=True))
     return [Span(c.end - size, c.end, c.needed_from) for c, size in zip(scene.chunks, sizes, strict=True)]
 
 

@@ -16,7 +16,7 @@ import msgspec
 import torch
 from torch.profiler import ProfilerActivity
 
-from rorqual.bench.results import save
+from rorqual.bench.results import save_results
 from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError
 
@@ -67,7 +67,7 @@ class Profiler:
         ResultFile(self.folder / trace_name).write(gzip.compress(data, 1))
         events = msgspec.json.decode(data, type=_Trace).events
         summary: dict[str, Any] = {"trace": trace_name, "replays": _REPLAYS} | self._summarise(events, label)
-        save(self.folder / summary_name, summary)
+        save_results(self.folder / summary_name, summary)
         brief = {key: summary[key] for key in ("span_us", "busy_us", "activities")}
         return {"summary": summary_name, **brief, "top_kernels": summary["kernels"][:10]}
 

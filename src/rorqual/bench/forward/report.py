@@ -8,7 +8,7 @@ from typing import Any
 
 from rorqual.bench.plot import plot_sweeps
 from rorqual.bench.quoting import quote
-from rorqual.bench.results import encode
+from rorqual.bench.results import encode_results
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.sweep import CLIFF_PERCENT, Sweep, is_cliff
 from rorqual.errors import BenchError
@@ -71,7 +71,7 @@ class Report:
 
     def _save(self, output: ResultFile) -> None:
         *earlier, last = self.entries
-        output.write(encode([*earlier, last | {"unfinished_cases": [*self._unfinished.elements()]}]))
+        output.write(encode_results([*earlier, last | {"unfinished_cases": [*self._unfinished.elements()]}]))
 
 
 def _row(entry: Entry) -> str:

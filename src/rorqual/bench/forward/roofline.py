@@ -17,7 +17,7 @@ from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.interface import Architecture
 from rorqual.models.llama.config import LlamaConfig
-from rorqual.runner.resolved_config import Settings
+from rorqual.runner.resolved_config import ResolvedConfig
 
 _LOOKED_UP = re.compile(r"(embed|embed_tokens|markov_w1)\.(weight|scale)$|tid2eid$")  # a row for each token
 _BLOCK = re.compile(r"(?:model\.)?(layers|mtp)\.(\d+)\.")
@@ -83,7 +83,7 @@ class Floor:
 
     architecture: Architecture
     manifest: Manifest
-    settings: Settings
+    settings: ResolvedConfig
     halved: Container[str] = ()  # weights held in float16 whatever the float type
 
     def work(
@@ -96,28 +96,28 @@ class Floor:
         work, layers, settings = Work(), self.architecture.num_hidden_layers, self.settings
         by_layer = [list(self._running(spans, layer)) for layer in range(layers)]
         tokens = [sum(end - start for start, end in ranges) for ranges in by_layer]
-        drafter = settings.drafter if drafts else None
-        passes = -(-settings.drafts // drafter.rows) if drafter else 0
+        drafter = settings.drafter_shape if drafts else None
+        passes = -(-settings.num_speculative_tokens // drafter.tokens_per_pass) if drafter else 0
         for name, spec in self.manifest.items():
-            if not spec.loaded or spec.mapped or (_LOOKED_UP.search(name) and not self._is_head(name)):
+            if not spec.is_loaded or spec.is_mapped or (_LOOKED_UP.search(name) and not self._is_head(name)):
                 continue
             reads, rows, block = 1.0, float(tokens[0]), _BLOCK.match(name)
             if self._is_head(name):
-                reads, rows = bool(draws) + passes, draws + bool(drafter) * settings.drafts * len(spans)
+                reads, rows = bool(draws) + passes, draws + bool(drafter) * settings.num_speculative_tokens * len(spans)
             elif block and block[1] == "mtp":
-                reads = settings.drafts * bool(drafter) if "markov" in name else passes
-                rows = reads * len(spans) * (drafter.rows if drafter and "markov" not in name else 1)
+                reads = settings.num_speculative_tokens * bool(drafter) if "markov" in name else passes
+                rows = reads * len(spans) * (drafter.tokens_per_pass if drafter and "markov" not in name else 1)
             elif block:
                 rows = tokens[int(block[2])] / (1 if ".ffn." in name else context)
             if block and ".experts." in name and isinstance(self.architecture, DeepseekConfig):
                 index = int(block[2]) + layers * (block[1] == "mtp")
-                count, choices = self.architecture.experts(index)
-                held = len(self.architecture.held_experts(index, settings.place))
+                count, choices = self.architecture.get_expert_counts(index)
+                held = len(self.architecture.get_local_experts(index, settings.parallel_rank))
                 reads, rows = reads * experts.get(index, 0) / held, rows * choices / count
             widened = spec.dtype == "BF16" and name not in self.halved
-            work.bytes += reads * spec.bytes * (settings.dtype.itemsize // 2 if widened else 1)
+            work.bytes += reads * spec.local_bytes * (settings.dtype.itemsize // 2 if widened else 1)
             if len(spec.shape) == 2 and name.endswith((".weight", "_fn")):
-                values = math.prod(spec.held_shape) * (2 if spec.dtype == FP4 else 1)
+                values = math.prod(spec.local_shape) * (2 if spec.dtype == FP4 else 1)
                 work.flops[spec.dtype in (FP4, FP8)] += round(2 * rows * values)
         for layer, ranges in enumerate(by_layer):
             for start, end in ranges:
@@ -131,8 +131,8 @@ class Floor:
     def _running(self, spans: Sequence[Span], layer: int) -> Iterator[tuple[int, int]]:
         """V4.1's decoder skips the tokens that cannot reach what is needed."""
         config, lookback = self.architecture, math.inf
-        if isinstance(config, DeepseekV41Config) and layer >= config.decoder_start:
-            lookback = config.lookback(layer, bool(self.settings.replay))
+        if isinstance(config, DeepseekV41Config) and layer >= config.first_decoder_layer:
+            lookback = config.compute_lookback(layer, bool(self.settings.bounded_replay_len))
         return ((int(max(start, needed_from - lookback)), end) for start, end, needed_from in spans)
 
     def _attend(self, work: Work, layer: int, start: int, seen: np.ndarray) -> None:
@@ -143,14 +143,14 @@ class Floor:
         def read(name: str, records: int) -> None:
             work.bytes += records * (regions[name].data_bytes + regions[name].scale_bytes)
 
-        window = config.window if isinstance(config, LlamaConfig) else config.sliding_window
+        window = config.attention_window if isinstance(config, LlamaConfig) else config.sliding_window
         keys = int(seen.clip(max=window).sum())
         read(f"{layer}.{'kv' if isinstance(config, LlamaConfig) else 'window'}", min(start, window - 1))
-        if isinstance(config, DeepseekConfig) and (ratio := config.ratios[layer]):
+        if isinstance(config, DeepseekConfig) and (ratio := config.layer_compress_ratios[layer]):
             source, scored = layer, seen // ratio
             indexes = picks = f"{layer}.keys" in regions
             if isinstance(config, DeepseekV41Config):
-                source, indexes, picks = config.source_of(layer) or 0, layer in config.index_source_layer_ids, True
+                source, indexes, picks = config.find_kv_source(layer) or 0, layer in config.index_source_layer_ids, True
                 if 0 <= config.candidate_source_layer_id < layer:
                     scored = scored.clip(max=config.candidate_topk_blocks * config.candidate_block_size)
             taken = scored.clip(max=config.index_topk) if picks else scored
@@ -159,5 +159,5 @@ class Floor:
             if indexes and scored.max() > config.index_topk:
                 read(f"{source}.keys", min(start // ratio, int(scored.max())))
                 pairs = int(scored[scored > config.index_topk].sum())
-                work.flops[config.quantized] += 2 * pairs * config.index_n_heads * config.index_head_dim
+                work.flops[config.is_quantized] += 2 * pairs * config.index_n_heads * config.index_head_dim
         work.flops[False] += 4 * keys * config.num_attention_heads * config.head_dim

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rorqual.client.stream import Outcome
+from rorqual.client.stream import RequestResult
 
 _ROWS = {
     "completed": "Successful requests",
@@ -28,7 +28,9 @@ _ROWS = {
 _MOST_CAUSES = 5
 
 
-def totals(outcomes: Sequence[Outcome], duration: float, goodput_ms: Mapping[str, float]) -> dict[str, Any]:
+def compute_totals(
+    outcomes: Sequence[RequestResult], duration: float, goodput_ms: Mapping[str, float]
+) -> dict[str, Any]:
     """At least one request must have succeeded. The failed ones add to no rate."""
     done = [outcome for outcome in outcomes if not outcome.error]
     inputs, outputs = sum(one.input_len for one in done), sum(one.output_len for one in done)
@@ -55,16 +57,16 @@ def totals(outcomes: Sequence[Outcome], duration: float, goodput_ms: Mapping[str
     }
 
 
-def _peak_tokens_per_second(done: Sequence[Outcome]) -> float:
+def _peak_tokens_per_second(done: Sequence[RequestResult]) -> float:
     """The most output tokens that arrived in one of the run's whole seconds."""
     start = min(one.start for one in done)
     seconds = [int(at - start) for one in done for at in one.token_times]
-    tokens = [count for one in done for count in one.chunk_tokens]
+    tokens = [count for one in done for count in one.tokens_per_chunk]
     return float(np.bincount(seconds, weights=tokens).max().round())
 
 
-def distributions(
-    outcomes: Sequence[Outcome], metrics: Sequence[str], percentiles: Sequence[float]
+def compute_latency_statistics(
+    outcomes: Sequence[RequestResult], metrics: Sequence[str], percentiles: Sequence[float]
 ) -> dict[str, float]:
     done = [outcome for outcome in outcomes if not outcome.error]
     seconds = {
@@ -84,7 +86,7 @@ def distributions(
     return figures
 
 
-def details(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
+def collect_request_details(outcomes: Sequence[RequestResult]) -> dict[str, list[Any]]:
     return {
         "input_lens": [one.input_len for one in outcomes],
         "output_lens": [one.output_len for one in outcomes],
@@ -92,12 +94,12 @@ def details(outcomes: Sequence[Outcome]) -> dict[str, list[Any]]:
         "start_times": [one.start for one in outcomes],
         "ttfts": [one.ttft for one in outcomes],
         "itls": [one.itls for one in outcomes],
-        "generated_texts": [one.reasoning + one.answer for one in outcomes],
+        "generated_texts": [one.reasoning + one.content for one in outcomes],
         "errors": [one.error for one in outcomes],
     }
 
 
-def table(figures: Mapping[str, Any]) -> str:
+def format_table(figures: Mapping[str, Any]) -> str:
     """Labels are vLLM's, for the scripts that search its output."""
     rows = {label: figures[key] for key, label in _ROWS.items() if figures.get(key) is not None}
     for position, rate in enumerate(figures.get("spec_decode_per_position_acceptance_rates", ())):

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from rorqual import files
-from rorqual.bench.results import provenance
+from rorqual.bench.results import build_provenance
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.serve import report
-from rorqual.bench.serve.speculation import speculation_figures
-from rorqual.bench.serve.traffic import Traffic, arrival_times, ramp
+from rorqual.bench.serve.speculation import compute_spec_decode_metrics
+from rorqual.bench.serve.traffic import LoadGenerator, compute_ramp_up_rates, sample_arrival_times
 from rorqual.bench.vocabulary import find_vocabulary
 from rorqual.bench.workloads import Conversation, Workload
 from rorqual.client.http import Address, Client, connect
-from rorqual.client.stream import Outcome
+from rorqual.client.stream import RequestResult
 from rorqual.errors import BenchError
 from rorqual.progress import progress_bar
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _RAMP_KEYS = "ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps"
 
 
-def load_test(
+def run_load_test(
     flags: Namespace, workload: Workload, address: Address, headers: dict[str, str], sampling: dict[str, Any]
 ) -> None:
     """`flags` are those of `rorqual bench serve`. An interrupt is raised after what had finished is saved."""
@@ -46,10 +46,10 @@ def load_test(
     async def measure() -> dict[str, Any]:
         async with connect(address, headers, not flags.insecure) as client:
             body = {"model": name} | sampling | flags.extra_body
-            traffic = Traffic(client, vocabulary, body, flags.max_concurrency, flags.turn_pause_sec)
+            traffic = LoadGenerator(client, vocabulary, body, flags.max_concurrency, flags.turn_pause_sec)
             if warmups:
                 with progress_bar("Warming up", len(warmups), not flags.disable_tqdm) as advance:
-                    await traffic.play(warmups, [0.0] * len(warmups), [], advance)
+                    await traffic.run(warmups, [0.0] * len(warmups), [], advance)
             return await _measure(flags, client, traffic, conversations, workload.num_turns)
 
     name, model = asyncio.run(ask_for_model())
@@ -59,7 +59,7 @@ def load_test(
         if flags.append_result:  # nothing is moved aside, so its folder need not be writable
             files.check_writable(path, BenchError)
         else:
-            ResultFile(path).check()
+            ResultFile(path).check_writable()
     vocabulary = find_vocabulary(model, flags.tokenizer, flags.skip_tokenizer_init, ids_allowed=not address.chat)
     conversations, warmups = workload.sample(vocabulary)
     logger.info("Sending %d requests for %s to %s", workload.num_prompts, name, address.url)
@@ -74,29 +74,31 @@ def load_test(
     ramp_keys = _RAMP_KEYS if flags.ramp_up_strategy else ()
     for key in "num_prompts", "request_rate", "burstiness", "max_concurrency", *ramp_keys:
         result[key] = "inf" if getattr(flags, key) == math.inf else getattr(flags, key)
-    result |= figures | provenance("serve", model, metadata.get("gpu"), options)
+    result |= figures | build_provenance("serve", model, metadata.get("gpu"), options)
     result |= {key: value for key, value in metadata.items() if key not in result}
     try:
         if path:
             _save(path, result, flags.append_result)
     finally:  # neither a full disk nor a closed pipe loses both copies
-        print(report.table(figures))
+        print(report.format_table(figures))
     if figures["interrupted"]:
         raise KeyboardInterrupt
 
 
 async def _measure(
-    flags: Namespace, client: Client, traffic: Traffic, conversations: list[Conversation], turns: int
+    flags: Namespace, client: Client, traffic: LoadGenerator, conversations: list[Conversation], turns: int
 ) -> dict[str, Any]:
     rates = np.full(len(conversations), flags.request_rate)
     if flags.ramp_up_strategy:
-        rates = ramp(flags.ramp_up_strategy, flags.ramp_up_start_rps, flags.ramp_up_end_rps, len(conversations))
-    arrivals = arrival_times(rates / turns, flags.burstiness, flags.seed)
-    played: list[list[Outcome]] = []
+        rates = compute_ramp_up_rates(
+            flags.ramp_up_strategy, flags.ramp_up_start_rps, flags.ramp_up_end_rps, len(conversations)
+        )
+    arrivals = sample_arrival_times(rates / turns, flags.burstiness, flags.seed)
+    played: list[list[RequestResult]] = []
     before = await client.metrics()
     with progress_bar("Requests", flags.num_prompts, not flags.disable_tqdm) as advance:
         began, start = datetime.now(), time.perf_counter()
-        interrupted = await _until_interrupt(traffic.play(conversations, arrivals, played, advance))
+        interrupted = await _until_interrupt(traffic.run(conversations, arrivals, played, advance))
         duration = time.perf_counter() - start
     outcomes = [outcome for conversation in played for outcome in conversation]
     if interrupted:
@@ -107,14 +109,14 @@ async def _measure(
         source = "the tokenizer" if traffic.vocabulary.tokenizer else "the number of chunks"
         logger.warning("The server reported no usage, so output lengths come from %s", source)
 
-    figures = report.totals(outcomes, duration, dict(flags.goodput)) | {"interrupted": interrupted}
-    figures |= report.distributions(outcomes, flags.percentile_metrics, flags.metric_percentiles)
-    figures |= speculation_figures(before, await client.metrics() if before else "")
+    figures = report.compute_totals(outcomes, duration, dict(flags.goodput)) | {"interrupted": interrupted}
+    figures |= report.compute_latency_statistics(outcomes, flags.percentile_metrics, flags.metric_percentiles)
+    figures |= compute_spec_decode_metrics(before, await client.metrics() if before else "")
     if flags.ramp_up_strategy:
         steps = np.unique(rates[: len(played)].astype(int), return_index=True)
         moments = {int(rps): began + timedelta(seconds=arrivals[index]) for rps, index in zip(*steps, strict=True)}
         figures["rps_change_events"] = [{"rps": rps, "timestamp": at.isoformat()} for rps, at in moments.items()]
-    return figures | (report.details(outcomes) if flags.save_detailed else {})
+    return figures | (report.collect_request_details(outcomes) if flags.save_detailed else {})
 
 
 async def _until_interrupt(work: Coroutine[Any, Any, None]) -> bool:

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 _COUNTER = re.compile(r"(?:vllm|rorqual):spec_decode_num_(\w+)_total\b")
 
 
-def speculation_figures(before: str, after: str) -> dict[str, Any]:
+def compute_spec_decode_metrics(before: str, after: str) -> dict[str, Any]:
     """Empty if nothing was drafted. The counters cover every client of the server."""
     if not before:  # without a first reading, the second would count the server's whole life
         return {}

@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rorqual.bench.compare.changes import compare
-from rorqual.bench.compare.report import report
+from rorqual.bench.compare.changes import compare_files
+from rorqual.bench.compare.report import format_report
 from rorqual.bench.quoting import quote
 from rorqual.escaping import printable
 
@@ -26,10 +26,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    comparison = compare(arguments.a, arguments.b)
-    regressions = comparison.regressions(arguments.max_mean_drop, arguments.max_case_drop)
+    comparison = compare_files(arguments.a, arguments.b)
+    regressions = comparison.find_regressions(arguments.max_mean_drop, arguments.max_case_drop)
     text = f"A: {printable(str(arguments.a))}\nB: {printable(str(arguments.b))}\n\n"
-    text += report(comparison, regressions, arguments.top)
+    text += format_report(comparison, regressions, arguments.top)
     encoding = sys.stdout.encoding or "utf-8"  # a name that the terminal cannot show must not cost the verdict
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     return REGRESSION if regressions else 0

@@ -6,23 +6,27 @@ import os
 import re
 from typing import Any
 
-from rorqual.cli.bench.load_flags import COUNT, add_common_flags, add_dataset_flags, workload
-from rorqual.cli.flags import json_object, number
+from rorqual.cli.bench.common_flags import POSITIVE_COUNT, add_common_flags, add_dataset_flags, build_workload
+from rorqual.cli.flags import number_in_range, parse_json_object
 from rorqual.errors import BenchError
 
 SUMMARY = "put a load on any OpenAI-compatible server, and time its streamed replies"
 
 _METRICS = "ttft", "tpot", "itl", "e2el", "client_queue_time", "e2el_including_client_queue"
-_SECONDS, _RATE, _PENALTY = number(float, 0, 86400), number(float, 0.001, math.inf), number(float, -2, 2)
+_SECONDS, _RATE, _PENALTY = (
+    number_in_range(float, 0, 86400),
+    number_in_range(float, 0.001, math.inf),
+    number_in_range(float, -2, 2),
+)
 _SAMPLING = {
-    "temperature": number(float, 0, 100),
-    "top_p": number(float, 0, 1),
-    "top_k": number(int, -1, 2**31 - 1),
-    "min_p": number(float, 0, 1),
+    "temperature": number_in_range(float, 0, 100),
+    "top_p": number_in_range(float, 0, 1),
+    "top_k": number_in_range(int, -1, 2**31 - 1),
+    "min_p": number_in_range(float, 0, 1),
     "frequency_penalty": _PENALTY,
     "presence_penalty": _PENALTY,
-    "repetition_penalty": number(float, 0.01, 100),
-    "logprobs": number(int, 0, 2**31 - 1),
+    "repetition_penalty": number_in_range(float, 0.01, 100),
+    "logprobs": number_in_range(int, 0, 2**31 - 1),
 }
 
 
@@ -32,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=["openai", "vllm", "openai-chat"], help="default: what --endpoint implies, or openai")
     add("--base-url", metavar="URL", help="replaces --host and --port")
     add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=number(int, 1, 65535), default=8000, help="default: %(default)s")
+    add("--port", type=number_in_range(int, 1, 65535), default=8000, help="default: %(default)s")
     add("--endpoint", metavar="PATH", help="default: /v1/completions, or /v1/chat/completions for openai-chat")
     add("--model", help="default: the first that the server lists")
     add("--served-model-name", metavar="NAME", help="the model's name in requests; default: --model")
@@ -48,13 +52,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add_dataset_flags(parser, multi_turn=True)
     add = parser.add_argument_group("load").add_argument
-    add("--seed", type=number(int, 0, 2**63 - 1), default=0, metavar="N", help="of prompts and arrivals; default: 0")
+    add(
+        "--seed",
+        type=number_in_range(int, 0, 2**63 - 1),
+        default=0,
+        metavar="N",
+        help="of prompts and arrivals; default: 0",
+    )
     add("--request-rate", type=_RATE, default=math.inf, metavar="X", help="requests a second; default: all at once")
     add("--burstiness", type=_RATE, default=1.0, metavar="X", help="shape of the gaps: 1 is Poisson, inf is even")
-    add("--max-concurrency", type=COUNT, metavar="N", help="most requests, or conversations, under way")
+    add("--max-concurrency", type=POSITIVE_COUNT, metavar="N", help="most requests, or conversations, under way")
     add("--ramp-up-strategy", choices=["linear", "exponential"], help="raise the rate during the run")
     for end, which in ("start", "first"), ("end", "last"):
-        add(f"--ramp-up-{end}-rps", type=number(float, 0.001, 10**6), metavar="X", help=f"rate at the {which} request")
+        add(
+            f"--ramp-up-{end}-rps",
+            type=number_in_range(float, 0.001, 10**6),
+            metavar="X",
+            help=f"rate at the {which} request",
+        )
     add("--turn-pause-sec", type=_SECONDS, default=0.0, metavar="X", help="time between a reply and the next turn")
 
     add = parser.add_argument_group("sampling; the server's defaults apply to the rest").add_argument
@@ -63,7 +78,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add("--" + name.replace("_", "-"), type=read, metavar="X")
     add(
         "--extra-body",
-        type=json_object,
+        type=parse_json_object,
         default={},
         metavar="JSON",
         help="further fields of a request; null removes one",
@@ -86,13 +101,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rorqual.bench.serve.run import load_test
+    from rorqual.bench.serve.run import run_load_test
     from rorqual.client.http import Address  # --help does without aiohttp
 
     host = f"[{arguments.host.strip('[]')}]" if ":" in arguments.host else arguments.host
     base = f"http://{host}:{arguments.port}" if arguments.base_url is None else arguments.base_url
     address = Address.parse(base, arguments.endpoint, arguments.backend)
-    load = workload(arguments, arguments.seed, address.chat)
+    load = build_workload(arguments, arguments.seed, address.chat)
     _check_ramp(arguments)
     if arguments.turn_pause_sec and load.name != "multi_turn":
         raise BenchError("--turn-pause-sec needs --dataset-name multi_turn")
@@ -101,7 +116,7 @@ def run(arguments: argparse.Namespace) -> None:
         sampling |= {"logprobs": True, "top_logprobs": sampling["logprobs"]}
     if arguments.ignore_eos or (arguments.ignore_eos is None and load.name in ("random", "multi_turn")):
         sampling["ignore_eos"] = True
-    load_test(arguments, load, address, _headers(arguments), sampling)
+    run_load_test(arguments, load, address, _headers(arguments), sampling)
 
 
 def _check_ramp(arguments: argparse.Namespace) -> None:
@@ -137,11 +152,11 @@ def _metrics(text: str) -> list[str]:
 
 
 def _percentiles(text: str) -> list[float]:
-    return list(map(number(float, 0, 100), text.split(",")))
+    return list(map(number_in_range(float, 0, 100), text.split(",")))
 
 
 def _objective(text: str) -> tuple[str, float]:
     name, _, limit = text.partition(":")
     if name not in ("ttft", "tpot", "e2el"):
         raise argparse.ArgumentTypeError(f"{text!r} is not ttft:MS, tpot:MS or e2el:MS")
-    return name, number(float, 0, 10**12)(limit)
+    return name, number_in_range(float, 0, 10**12)(limit)

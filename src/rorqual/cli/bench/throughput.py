@@ -4,9 +4,9 @@ import argparse
 
 from rorqual.bench import results
 from rorqual.bench.saving import ResultFile
-from rorqual.cli.bench.load_flags import add_dataset_flags, add_offline_flags, workload
-from rorqual.cli.compat import carry_over
-from rorqual.cli.flags import engine_config
+from rorqual.cli.bench.common_flags import add_dataset_flags, add_offline_flags, build_workload
+from rorqual.cli.compat import apply_compat_flags
+from rorqual.cli.flags import build_engine_config
 
 SUMMARY = "time an engine over a whole set of prompts, with no server"
 
@@ -19,14 +19,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = carry_over(engine_config(arguments), arguments)
-    load = workload(arguments, config.seed)
+    config = apply_compat_flags(build_engine_config(arguments), arguments)
+    load = build_workload(arguments, config.seed)
     if arguments.output_json:
-        ResultFile(arguments.output_json).check()
-    from rorqual.bench.offline import OfflineBench  # it imports torch, which --help does without
+        ResultFile(arguments.output_json).check_writable()
+    from rorqual.bench.offline import OfflineBenchmark  # it imports torch, which --help does without
 
-    bench = OfflineBench(config, load, arguments.n, not arguments.disable_detokenize, not arguments.disable_tqdm)
-    result = bench.throughput(arguments.async_engine)
+    bench = OfflineBenchmark(config, load, arguments.n, not arguments.disable_detokenize, not arguments.disable_tqdm)
+    result = bench.measure_throughput(arguments.async_engine)
     output_rate = result["total_output_tokens"] / result["elapsed_time"]
     try:
         print(
@@ -37,4 +37,4 @@ def run(arguments: argparse.Namespace) -> None:
         )
     finally:  # a closed pipe does not cost the file
         if arguments.output_json:
-            results.save(arguments.output_json, result)
+            results.save_results(arguments.output_json, result)

@@ -8,16 +8,16 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from rorqual.engine import messages as frames
-from rorqual.engine.children import wait_for_thread
+from rorqual.engine.subprocesses import wait_for_thread
 from rorqual.engine.watchdog import TICK_S, Stopwatch
-from rorqual.errors import describe
+from rorqual.errors import describe_error
 
-SILENCE_S = 15.0  # Under the watchdog's limit, so that a silent rank is reported as such.
-REMOTE_START_SILENCE_S = 300.0
-DIED = "has died"
+SILENCE_TIMEOUT_S = 15.0  # Under the watchdog's limit, so that a silent rank is reported as such.
+REMOTE_STARTUP_TIMEOUT_S = 300.0
+PEER_DIED = "has died"
 
 
-class Link:
+class WorkerConnection:
     """Each end sends its `pulse` every tick. `lost` gets the cause once, on another thread, and then `inbox` gets None.
 
     A rank that is starting may be silent, since an import can hold the GIL for long. So until `watch` is called,
@@ -28,43 +28,44 @@ class Link:
         self,
         channel: socket.socket,
         lost: Callable[[str], None],
-        pulse: Callable[[], frames.Alive],
+        pulse: Callable[[], frames.Heartbeat],
         suspect: Callable[[], bool],
         silence_s: float,
     ) -> None:
-        self.inbox: SimpleQueue[frames.Order | None] = SimpleQueue()
-        self.last_pulse = frames.Alive()  # of the other end
+        self.inbox: SimpleQueue[frames.WorkerMessage | None] = SimpleQueue()
+        self.last_heartbeat = frames.Heartbeat()  # of the other end
         self._channel = channel
-        self._lost = lost
-        self._pulse = pulse
-        self._suspect = suspect
-        self._silence_s = silence_s
+        self._on_lost = lost
+        self._make_heartbeat = pulse
+        self._should_count_silence = suspect
+        self._silence_timeout_s = silence_s
         self._silence = Stopwatch()
-        self._sending = threading.Lock()
-        self._ending = threading.Lock()
-        self._ended = threading.Event()
+        self._send_lock = threading.Lock()
+        self._close_lock = threading.Lock()
+        self._closed = threading.Event()
         self._threads = [
-            threading.Thread(target=work, name="rorqual-link", daemon=True) for work in (self._read, self._tick)
+            threading.Thread(target=work, name="rorqual-link", daemon=True)
+            for work in (self._read_messages, self._send_heartbeats)
         ]
         for thread in self._threads:
             thread.start()
 
-    def watch(self) -> None:
+    def finish_startup(self) -> None:
         """From now on, any silence of `SILENCE_S` ends the link."""
         self._silence.reset()
-        self._silence_s = SILENCE_S
-        self._suspect = lambda: True
+        self._silence_timeout_s = SILENCE_TIMEOUT_S
+        self._should_count_silence = lambda: True
 
     def send(self, frame: bytes) -> None:
-        with self._sending, suppress(OSError):  # the reader reports it
+        with self._send_lock, suppress(OSError):  # the reader reports it
             self._channel.sendall(frame)
 
     def close(self, cause: str | None = None) -> None:
-        if not self._ending.acquire(blocking=False):
+        if not self._close_lock.acquire(blocking=False):
             return
-        self._ended.set()
+        self._closed.set()
         if cause:
-            self._lost(cause)
+            self._on_lost(cause)
         self.inbox.put(None)
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
@@ -75,34 +76,34 @@ class Link:
         for thread in self._threads:
             wait_for_thread(thread)
 
-    def _read(self) -> None:
+    def _read_messages(self) -> None:
         try:
             while True:
-                message = frames.ORDERS.decode(frames.receive(self._channel))
+                message = frames.WORKER_MESSAGE_DECODER.decode(frames.receive_frame(self._channel))
                 self._silence.reset()
-                if isinstance(message, frames.Failed):
+                if isinstance(message, frames.ProcessFailed):
                     return self.close(f"failed: {message.reason}")
-                if isinstance(message, frames.Alive):
-                    self.last_pulse = message
+                if isinstance(message, frames.Heartbeat):
+                    self.last_heartbeat = message
                 else:
                     self.inbox.put(message)
-                if isinstance(message, frames.Stop):
+                if isinstance(message, frames.StopWorker):
                     return self.close()
         except (EOFError, OSError):
-            self.close(DIED)
+            self.close(PEER_DIED)
         except Exception as error:
-            self.close(f"sent a message that could not be read: {describe(error)}")
+            self.close(f"sent a message that could not be read: {describe_error(error)}")
 
-    def _tick(self) -> None:
-        while not self._ended.wait(TICK_S):
-            if not self._suspect():
+    def _send_heartbeats(self) -> None:
+        while not self._closed.wait(TICK_S):
+            if not self._should_count_silence():
                 self._silence.reset()
-            elif self._silence.tick() > self._silence_s:
-                return self.close(f"has not answered for {self._silence_s:g} s")
+            elif self._silence.tick() > self._silence_timeout_s:
+                return self.close(f"has not answered for {self._silence_timeout_s:g} s")
             # This thread must never block, or it could not notice that the other end has stopped reading.
-            if self._sending.acquire(blocking=False):
+            if self._send_lock.acquire(blocking=False):
                 with suppress(OSError, ValueError):
                     (room := select.poll()).register(self._channel, select.POLLOUT)
                     if room.poll(0):
-                        self._channel.sendall(frames.frame(self._pulse()))
-                self._sending.release()
+                        self._channel.sendall(frames.encode_frame(self._make_heartbeat()))
+                self._send_lock.release()

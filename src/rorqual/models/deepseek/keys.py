@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rorqual.models.config_keys import FOREIGN_KEYS, Fixed, Keys, require_same
-from rorqual.models.deepseek.config import DeepseekConfig, Quantization, Yarn
+from rorqual.models.config_keys import FOREIGN_KEYS, KeyRules, SupportedValues, require_same
+from rorqual.models.deepseek.config import DeepseekConfig, QuantizationConfig, YarnConfig
 from rorqual.models.interface import require
-from rorqual.models.rope_keys import YARN_VARIANTS, merged_rope, rope_object
+from rorqual.models.rope_keys import YARN_VARIANTS, merge_rope_objects, read_rope_object
 
-_FIXED: Fixed = {
+_RESTRICTED_KEYS: SupportedValues = {
     **FOREIGN_KEYS,
     "norm_topk_prob": (True,),
     "topk_method": ("noaux_tc",),
@@ -48,49 +48,55 @@ _YARN_SYNONYMS = {
     "beta_fast": "beta_fast",
     "beta_slow": "beta_slow",
 }
-_ROPE = Keys(
-    read=(*Yarn.__struct_fields__, "rope_theta", "partial_rotary_factor"),
-    fixed={**YARN_VARIANTS, "attention_factor": (1,)},
-    harmless=(),
+_ROPE_RULES = KeyRules(
+    read=(*YarnConfig.__struct_fields__, "rope_theta", "partial_rotary_factor"),
+    restricted={**YARN_VARIANTS, "attention_factor": (1,)},
+    ignored=(),
 )
-_QUANTIZATION = Keys(
-    read=Quantization.__struct_fields__,
-    fixed={
+_QUANTIZATION_RULES = KeyRules(
+    read=QuantizationConfig.__struct_fields__,
+    restricted={
         "quant_method": ("fp8",),
         "moe_quant_algo": (),
         "scale_fmt": ("ue8m0",),
         "dequantize": (False,),
     },
     # Each weight is taken in the format in which it is stored, so lists of what is quantised add nothing.
-    harmless=("modules_to_not_convert", "modules_to_convert", "ignored_layers", "ignore", "exclude_modules"),
+    ignored=("modules_to_not_convert", "modules_to_convert", "ignored_layers", "ignore", "exclude_modules"),
 )
 
 
-def deepseek_keys(read: Collection[str], fixed: Fixed) -> Keys:
+def build_key_rules(read: Collection[str], restricted: SupportedValues) -> KeyRules:
     """The keys of both generations, with those of one."""
-    by_layer_kind = Keys(read=_ROPE.read, fixed=_ROPE.fixed, objects={"main": _ROPE, "compress": _ROPE})
-    return Keys(
+    by_layer_kind = KeyRules(
+        read=_ROPE_RULES.read, restricted=_ROPE_RULES.restricted, nested={"main": _ROPE_RULES, "compress": _ROPE_RULES}
+    )
+    return KeyRules(
         read=(*read, "partial_rotary_factor"),
-        fixed={**_FIXED, **fixed},
-        objects={"rope_scaling": _ROPE, "rope_parameters": by_layer_kind, "quantization_config": _QUANTIZATION},
+        restricted={**_RESTRICTED_KEYS, **restricted},
+        nested={
+            "rope_scaling": _ROPE_RULES,
+            "rope_parameters": by_layer_kind,
+            "quantization_config": _QUANTIZATION_RULES,
+        },
     )
 
 
-def standardized(raw: Mapping[str, Any]) -> dict[str, Any]:
+def standardize(raw: Mapping[str, Any]) -> dict[str, Any]:
     """With RoPE spelled as in DeepSeek's releases, whichever way transformers has saved it."""
     settings = {key: value for key, value in raw.items() if key != "rope_parameters"}
-    parameters = rope_object(raw, "rope_parameters")
+    parameters = read_rope_object(raw, "rope_parameters")
     if "main" in parameters or "compress" in parameters:
-        main, parameters = rope_object(parameters, "main"), rope_object(parameters, "compress")
-        _take_rotary_width(settings, main)
-        _take_rotary_width(settings, parameters)
+        main, parameters = read_rope_object(parameters, "main"), read_rope_object(parameters, "compress")
+        _move_rotary_factor(settings, main)
+        _move_rotary_factor(settings, parameters)
         for key, rope in ("rope_theta", main), ("compress_rope_theta", parameters):
             settings[key] = rope.pop("rope_theta", settings.get(key))
         require(main in ({}, {"rope_type": "default"}), f"rope_parameters.main must be plain RoPE, not {main}")
 
-    scaling = merged_rope(settings, parameters)
-    _take_rotary_width(settings, scaling)
-    _take_rotary_width(settings, settings)
+    scaling = merge_rope_objects(settings, parameters)
+    _move_rotary_factor(settings, scaling)
+    _move_rotary_factor(settings, settings)
     # A flat object holds a copy of one of the two bases.
     base = scaling.pop("rope_theta", None)
     if base is not None and base != settings.get("compress_rope_theta"):
@@ -102,7 +108,7 @@ def standardized(raw: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _take_rotary_width(settings: dict[str, Any], holder: dict[str, Any]) -> None:
+def _move_rotary_factor(settings: dict[str, Any], holder: dict[str, Any]) -> None:
     """Moves `partial_rotary_factor` out of the holder, and into the settings as `qk_rope_head_dim`."""
     share, head = holder.pop("partial_rotary_factor", None), settings.get("head_dim")
     if share is None or not isinstance(head, int | float) or not 0 < head <= 2**30:

@@ -1,11 +1,11 @@
 """Loads the weights of a hyper-connection."""
 
-from rorqual.checkpoint.weights import Weights
+from rorqual.checkpoint.weights import WeightLoader
 from rorqual.models.deepseek.config import DeepseekConfig
-from rorqual.ops.mhc import Mixer, in_pieces
+from rorqual.ops.mhc import HyperConnection, split_fp32_weight
 
 
-def mixer(config: DeepseekConfig, weights: Weights, prefix: str) -> Mixer:
-    base, scale = weights.tensor(f"{prefix}_base"), weights.tensor(f"{prefix}_scale")
-    projection = in_pieces(weights.tensor(f"{prefix}_fn"), weights.dtype)
-    return Mixer(projection, base, scale, config.hc_eps, config.hc_sinkhorn_iters)
+def load_hyper_connection(config: DeepseekConfig, weights: WeightLoader, prefix: str) -> HyperConnection:
+    base, scale = weights.load_tensor(f"{prefix}_base"), weights.load_tensor(f"{prefix}_scale")
+    projection = split_fp32_weight(weights.load_tensor(f"{prefix}_fn"), weights.dtype)
+    return HyperConnection(projection, base, scale, config.hc_eps, config.hc_sinkhorn_iters)

@@ -6,17 +6,17 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from rorqual.checkpoint.manifest import Header, Manifest, Spec, matrix_specs, norm_spec
-from rorqual.checkpoint.weights import Weights
-from rorqual.config import EngineConfig, Speculation
+from rorqual.checkpoint.manifest import Manifest, TensorHeader, TensorSpec, linear_specs, norm_spec
+from rorqual.checkpoint.weights import WeightLoader
+from rorqual.config import EngineConfig, SpeculativeConfig
 from rorqual.errors import CheckpointError, ConfigError
-from rorqual.kv_cache.layout import Growing, Layout, Record, State
-from rorqual.models.config_keys import Keys
-from rorqual.models.interface import Drafter, Model, parse, require, require_division
+from rorqual.kv_cache.layout import CacheSpecs, FullCacheSpec, KVCacheLayout, RecordSpec
+from rorqual.models.config_keys import KeyRules
+from rorqual.models.interface import Drafter, Model, parse_config, require, require_divisible
 from rorqual.models.llama.config import LlamaConfig
-from rorqual.models.llama.keys import KEYS, standardized
+from rorqual.models.llama.keys import KEY_RULES, standardize
 from rorqual.models.llama.model import LlamaModel
-from rorqual.parallel.rank import Part, Place
+from rorqual.parallel.rank import ParallelRank, Shard
 
 # What transformers assumes for an absent key, where that differs from Llama's default.
 _DEFAULTS: dict[str, dict[str, int]] = {
@@ -29,14 +29,14 @@ _DEFAULTS: dict[str, dict[str, int]] = {
 class Llama(LlamaConfig):
     default_block_size: ClassVar[int] = 16
     has_window_rings: ClassVar[bool] = False
-    quantized: ClassVar[bool] = False
-    block_multiple: ClassVar[int] = 1
+    is_quantized: ClassVar[bool] = False
+    block_size_multiple: ClassVar[int] = 1
     decoder_reach: ClassVar[int] = 0
-    replay_window: ClassVar[int] = 0
+    bounded_replay_len: ClassVar[int] = 0
     indexer_shape: ClassVar[None] = None
     drafter_shape: ClassVar[None] = None
-    keys: ClassVar[Keys] = KEYS
-    standardized = staticmethod(standardized)
+    key_rules: ClassVar[KeyRules] = KEY_RULES
+    standardize = staticmethod(standardize)
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> "Llama":
@@ -50,11 +50,11 @@ class Llama(LlamaConfig):
             "rope_theta": 10000.0 if raw.get("rope_theta") is None else raw["rope_theta"],
             "original_max_position_embeddings": raw.get("max_position_embeddings") or 2048,
         }
-        architecture = parse({**raw, "rope": rope | scaling}, cls)
+        architecture = parse_config({**raw, "rope": rope | scaling}, cls)
         longest = raw["max_model_len"] or architecture.max_position_embeddings
         architecture._check_windows(raw, longest)
         if raw.get("dual_chunk_attention_config"):
-            _check_dual_chunks(raw["dual_chunk_attention_config"], longest)
+            _check_dual_chunk_attention(raw["dual_chunk_attention_config"], longest)
         return architecture
 
     def _check_windows(self, raw: Mapping[str, Any], longest: int) -> None:
@@ -74,7 +74,7 @@ class Llama(LlamaConfig):
         fits = isinstance(kinds, list) and all(kind in allowed for kind in kinds[: self.num_hidden_layers])
         require(fits, f"layer_types must all be {allowed[0]}")
 
-    def manifest(self, headers: Mapping[str, Header], drafter: bool = False) -> Manifest:
+    def build_manifest(self, headers: Mapping[str, TensorHeader], with_drafter: bool = False) -> Manifest:
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         input_bias = self.attention_bias or self.model_type == "qwen2"
@@ -87,7 +87,7 @@ class Llama(LlamaConfig):
             "mlp.up_proj": (inner, hidden, self.mlp_bias),
             "mlp.down_proj": (hidden, inner, self.mlp_bias),
         }
-        table = Spec("BF16", (self.vocab_size, hidden), spread=hidden**-0.5, nonzero=True)
+        table = TensorSpec("BF16", (self.vocab_size, hidden), std=hidden**-0.5, must_be_nonzero=True)
         tables = ["model.embed_tokens.weight", "lm_head.weight"]
         if self.tie_word_embeddings:  # either may stand for both, and a fine-tune may have untied them
             tables = [name for name in tables if name in headers] or tables[:1]
@@ -97,56 +97,58 @@ class Llama(LlamaConfig):
             for name in "input_layernorm", "post_attention_layernorm":
                 specs[f"{prefix}.{name}.weight"] = norm_spec(hidden)
             for name, (rows, columns, biased) in projections.items():
-                specs |= matrix_specs(f"{prefix}.{name}", rows, columns)
+                specs |= linear_specs(f"{prefix}.{name}", rows, columns)
                 if biased:
-                    specs[f"{prefix}.{name}.bias"] = Spec("BF16", (rows,), spread=0.1)
+                    specs[f"{prefix}.{name}.bias"] = TensorSpec("BF16", (rows,), std=0.1)
         return specs
 
-    def file_fingerprints(self, folder: Path) -> dict[str, str]:
+    def compute_file_fingerprints(self, folder: Path) -> dict[str, str]:
         return {}
 
-    def state(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> State:
-        record = Record(2 * self.num_key_value_heads * self.head_dim * float_bytes)
-        return {f"{layer}.kv": Growing(record, 1) for layer in range(self.num_hidden_layers)}
+    def cache_specs(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> CacheSpecs:
+        record = RecordSpec(2 * self.num_key_value_heads * self.head_dim * float_bytes)
+        return {f"{layer}.kv": FullCacheSpec(record, 1) for layer in range(self.num_hidden_layers)}
 
-    def scratch_per_token(self, float_bytes: int) -> int:
+    def scratch_bytes_per_token(self, float_bytes: int) -> int:
         attention = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
         return float_bytes * (4 * self.hidden_size + attention + 3 * self.intermediate_size) + 8 * self.head_dim + 64
 
-    def place(self, config: EngineConfig, rank: int) -> Place:
-        return Place.of(config, rank)
+    def build_parallel_rank(self, config: EngineConfig, rank: int) -> ParallelRank:
+        return ParallelRank.from_config(config, rank)
 
-    def divided(self, place: Place) -> Self:
+    def shard_config(self, place: ParallelRank) -> Self:
         """If there are more ranks than KV heads, several hold the same one."""
-        ranks, kv_heads = place.tensor.of, self.num_key_value_heads
-        if place.whole_experts and place.world.of > 1:
+        ranks, kv_heads = place.tp.num_ranks, self.num_key_value_heads
+        if place.enable_expert_parallel and place.world.num_ranks > 1:
             raise ConfigError("enable_expert_parallel needs a model with experts")
         sizes = {"num_attention_heads": self.num_attention_heads, "intermediate_size": self.intermediate_size}
         shared = {"num_key_value_heads": kv_heads} if ranks % kv_heads else {}
-        require_division("tensor_parallel_size", ranks, **sizes, **shared, vocab_size=self.vocab_size)
+        require_divisible("tensor_parallel_size", ranks, **sizes, **shared, vocab_size=self.vocab_size)
         divided = {key: size // ranks for key, size in sizes.items()}
         return replace(self, **divided, num_key_value_heads=max(kv_heads // ranks, 1))
 
-    def share(self, name: str, spec: Spec, place: Place) -> Spec:
-        (*_, module, kind), part = name.split("."), place.tensor
+    def shard_tensor(self, name: str, spec: TensorSpec, place: ParallelRank) -> TensorSpec:
+        (*_, module, kind), part = name.split("."), place.tp
         if module in ("o_proj", "down_proj"):  # the ranks' outputs are summed, so only one adds the bias
-            return spec._replace(cut=(1, part)) if kind == "weight" else spec._replace(loaded=part.number == 0)
-        if module in ("k_proj", "v_proj") and part.of > self.num_key_value_heads:
-            part = Part(part.number * self.num_key_value_heads // part.of, self.num_key_value_heads)
-        return spec if module.endswith("norm") else spec._replace(cut=(0, part))
+            return spec._replace(shard=(1, part)) if kind == "weight" else spec._replace(is_loaded=part.rank == 0)
+        if module in ("k_proj", "v_proj") and part.num_ranks > self.num_key_value_heads:
+            part = Shard(part.rank * self.num_key_value_heads // part.num_ranks, self.num_key_value_heads)
+        return spec if module.endswith("norm") else spec._replace(shard=(0, part))
 
-    def check_kernels(self) -> None:
+    def check_kernel_support(self) -> None:
         if self.head_dim > 256:
             raise ConfigError(f"the GPU kernels take a head_dim of at most 256, not {self.head_dim}; use the CPU")
 
-    def build(self, weights: Weights, layout: Layout, bounded_replay: bool = False) -> Model:
+    def build_model(self, weights: WeightLoader, layout: KVCacheLayout, bounded_replay: bool = False) -> Model:
         return LlamaModel(self, weights, layout)
 
-    def build_drafter(self, model: Any, weights: Weights, layout: Layout, speculation: Speculation) -> Drafter:
+    def build_drafter(
+        self, model: Any, weights: WeightLoader, layout: KVCacheLayout, speculation: SpeculativeConfig
+    ) -> Drafter:
         raise ConfigError("a Llama-family checkpoint has no drafter; use ngram")
 
 
-def _check_dual_chunks(chunks: Any, longest: int) -> None:
+def _check_dual_chunk_attention(chunks: Any, longest: int) -> None:
     """Qwen2.5-1M's dual chunk attention equals plain attention on a sequence that fits in its first chunk."""
     key = "dual_chunk_attention_config"
     sizes = chunks if isinstance(chunks, dict) else {}

@@ -7,26 +7,26 @@ import msgspec
 import torch
 from torch import Tensor
 
-from rorqual.models.interface import Layers, Positive, Size, require
-from rorqual.ops.rope import base_frequencies, yarn_frequencies
+from rorqual.models.interface import NumLayers, PositiveFloat, Size, require
+from rorqual.ops.rope import compute_inv_freq, compute_yarn_inv_freq
 
 
-class Rope(msgspec.Struct, kw_only=True):
+class RopeConfig(msgspec.Struct, kw_only=True):
     rope_type: Literal["default", "linear", "llama3", "yarn"]
-    rope_theta: Positive
+    rope_theta: PositiveFloat
     original_max_position_embeddings: Size
-    factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    attention_factor: Positive | None = None
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    attention_factor: PositiveFloat | None = None
 
-    def frequencies(self, width: int) -> Tensor:
+    def compute_frequencies(self, width: int) -> Tensor:
         original = self.original_max_position_embeddings
         if self.rope_type == "yarn":
-            return yarn_frequencies(width, self.rope_theta, self.factor, original, self.beta_fast, self.beta_slow)
-        base = base_frequencies(width, self.rope_theta)
+            return compute_yarn_inv_freq(width, self.rope_theta, self.factor, original, self.beta_fast, self.beta_slow)
+        base = compute_inv_freq(width, self.rope_theta)
         if self.rope_type == "llama3":  # by how often a pair turns in the original context
             times = original * base / (2 * math.pi)
             kept = ((times - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
@@ -45,13 +45,13 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Layers
+    num_hidden_layers: NumLayers
     num_attention_heads: Size
-    rope: Rope
+    rope: RopeConfig
     num_key_value_heads: Size = 0  # 0: derived
     head_dim: Size = 0
     max_position_embeddings: Size = 2048
-    rms_norm_eps: Positive = 1e-6
+    rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -69,5 +69,5 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
         require(self.head_dim and self.head_dim % 4 == 0, "head_dim must be a multiple of 4")
 
     @property
-    def window(self) -> int:
+    def attention_window(self) -> int:
         return self.sliding_window if self.model_type == "mistral" and self.sliding_window else 2**30

@@ -3,21 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rorqual.models.config_keys import FOREIGN_KEYS, Keys
-from rorqual.models.llama.config import LlamaConfig, Rope
-from rorqual.models.rope_keys import YARN_VARIANTS, merged_rope, rope_object
+from rorqual.models.config_keys import FOREIGN_KEYS, KeyRules
+from rorqual.models.llama.config import LlamaConfig, RopeConfig
+from rorqual.models.rope_keys import YARN_VARIANTS, merge_rope_objects, read_rope_object
 
-_ROPE = Keys(
-    read=(*Rope.__struct_fields__, "type", "partial_rotary_factor"),
-    fixed=YARN_VARIANTS,
+_ROPE_RULES = KeyRules(
+    read=(*RopeConfig.__struct_fields__, "type", "partial_rotary_factor"),
+    restricted=YARN_VARIANTS,
     # Multimodal RoPE gives every section the same position in text, so it equals the plain kind.
-    harmless=("finetuned", "mrope_section", "mrope_interleaved"),
+    ignored=("finetuned", "mrope_section", "mrope_interleaved"),
 )
 _FIELDS = [name for name in LlamaConfig.__struct_fields__ if name != "rope"]
 
-KEYS = Keys(
+KEY_RULES = KeyRules(
     read=(*_FIELDS, "rope_theta", "original_max_position_embeddings", "layer_types", "dual_chunk_attention_config"),
-    fixed={
+    restricted={
         **FOREIGN_KEYS,
         "partial_rotary_factor": (1,),
         "rope_interleaved": (False,),
@@ -25,14 +25,14 @@ KEYS = Keys(
         "rope_traditional": (False,),
         "swiglu_limit": (0,),
     },
-    objects={"rope_scaling": _ROPE, "rope_parameters": _ROPE},
+    nested={"rope_scaling": _ROPE_RULES, "rope_parameters": _ROPE_RULES},
 )
 
 
-def standardized(raw: Mapping[str, Any]) -> dict[str, Any]:
+def standardize(raw: Mapping[str, Any]) -> dict[str, Any]:
     """With RoPE in transformers 4's spelling, in which an override can change the base and the scaling separately."""
     settings = {key: value for key, value in raw.items() if key != "rope_parameters"}
-    rope = merged_rope(raw, rope_object(raw, "rope_parameters"))
+    rope = merge_rope_objects(raw, read_rope_object(raw, "rope_parameters"))
     for key in "rope_theta", "partial_rotary_factor":
         if key in rope:
             settings[key] = rope.pop(key)

@@ -8,7 +8,7 @@ from rorqual.ops.common.gluon_compat import barrier
 
 
 @gluon.jit
-def new_barriers(buffers: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_mbarriers(buffers: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [buffers, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(buffers):
         mbarrier.init(barriers.index(index), arrivals)
@@ -21,18 +21,18 @@ def wait_full(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def wait_free(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
+def wait_empty(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
     """For the buffer's use before this one, if there was one."""
     mbarrier.wait(barriers.index(step % barriers.shape[0]), step // barriers.shape[0] & 1 ^ 1)
 
 
 @gluon.jit
-def signal(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
+def arrive(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
     """One arrival for the whole group."""
-    synchronize()
+    sync_warps()
     mbarrier.arrive(barriers.index(step % barriers.shape[0]))
 
 
 @gluon.jit
-def synchronize() -> None:
+def sync_warps() -> None:
     barrier()

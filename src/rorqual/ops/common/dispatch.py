@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 from rorqual.device import progress_events as milestones
-from rorqual.heartbeat import beat
+from rorqual.heartbeat import record_progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,19 +21,19 @@ def operation(twin: Callable[P, R]) -> Callable[P, R]:
     @wraps(twin)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        beat()
+        record_progress()
         if not first.is_cpu:
             milestones.count_operation()
-        return implementation(twin, first)(*args, **kwargs)
+        return select_implementation(twin, first)(*args, **kwargs)
 
     return call
 
 
-def implementation(twin: Callable[P, R], first: Any) -> Callable[P, R]:
-    return twin if first.is_cpu else launcher(twin)
+def select_implementation(twin: Callable[P, R], first: Any) -> Callable[P, R]:
+    return twin if first.is_cpu else find_launcher(twin)
 
 
 @cache
-def launcher(twin: Callable[..., Any]) -> Any:
+def find_launcher(twin: Callable[..., Any]) -> Any:
     """Imported on first use, so that the CPU path needs no Triton."""
     return getattr(import_module(twin.__module__.replace(".reference", ".kernels")), twin.__name__)

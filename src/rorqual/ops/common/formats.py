@@ -5,39 +5,39 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-FP4_GROUP = 32
-NVFP4_GROUP = 16
+FP4_GROUP_SIZE = 32
+NVFP4_GROUP_SIZE = 16
 
 
-def decode_scales(exponents: Tensor) -> Tensor:
+def exponents_to_scales(exponents: Tensor) -> Tensor:
     return exponents.view(torch.float8_e8m0fnu).float()
 
 
-def _scaled_groups(x: Tensor, group: int, largest: float, floor: float) -> tuple[Tensor, Tensor]:
+def _scale_groups(x: Tensor, group: int, largest: float, floor: float) -> tuple[Tensor, Tensor]:
     """Divides each group by the smallest power of two that brings it within `largest`."""
     groups = x.float().unflatten(-1, (-1, group))
     bound = groups.abs().amax(-1).clamp_min(floor) * (1 / largest)
     exponents = ((bound.view(torch.int32) + 0x7FFFFF) >> 23).to(torch.uint8)
-    return (groups / decode_scales(exponents)[..., None]).clamp(-largest, largest).flatten(-2), exponents
+    return (groups / exponents_to_scales(exponents)[..., None]).clamp(-largest, largest).flatten(-2), exponents
 
 
-def _rescale(values: Tensor, scales: Tensor) -> Tensor:
+def _apply_scales(values: Tensor, scales: Tensor) -> Tensor:
     groups: Tensor = values.unflatten(-1, (scales.shape[-1], -1))
     return (groups * scales[..., None]).flatten(-2)
 
 
-def encode_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+def quantize_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
     """Returns e4m3 values and uint8 scales."""
-    values, exponents = _scaled_groups(x, group, 448.0, 1e-4)
+    values, exponents = _scale_groups(x, group, 448.0, 1e-4)
     return values.to(torch.float8_e4m3fn), exponents
 
 
-def decode_fp8(values: Tensor, exponents: Tensor) -> Tensor:
-    return _rescale(values.view(torch.float8_e4m3fn).float(), decode_scales(exponents))
+def dequantize_fp8(values: Tensor, exponents: Tensor) -> Tensor:
+    return _apply_scales(values.view(torch.float8_e4m3fn).float(), exponents_to_scales(exponents))
 
 
 @dataclass(frozen=True)
-class Fp8:
+class Fp8Activations:
     """Activations as a product with packed weights takes them.
 
     Kernels always make groups of 128. Scales are powers of two, so a value rounds as it would in a smaller group,
@@ -46,13 +46,13 @@ class Fp8:
 
     values: Tensor  # e4m3 [T, width]
     scales: Tensor  # float32 [groups, T]
-    group: int
+    group_size: int
     dtype: torch.dtype  # that they had, and that the product will have
 
     @classmethod
-    def of(cls, x: Tensor, group: int) -> "Fp8":
-        values, exponents = encode_fp8(x, group)
-        return cls(values, decode_scales(exponents).T, group, x.dtype)
+    def quantize(cls, x: Tensor, group: int) -> "Fp8Activations":
+        values, exponents = quantize_fp8(x, group)
+        return cls(values, exponents_to_scales(exponents).T, group, x.dtype)
 
     @property
     def is_cpu(self) -> bool:
@@ -63,10 +63,10 @@ class Fp8:
         return self.values.shape
 
     def float(self) -> Tensor:
-        return self.values.float() * self.scales.T.repeat_interleave(self.group, 1)[:, : self.shape[1]]
+        return self.values.float() * self.scales.T.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
 
 
-def _fp4_codes(values: Tensor) -> Tensor:
+def _to_fp4_codes(values: Tensor) -> Tensor:
     size = values.abs()
     codes = (values < 0).to(torch.uint8) * 8
     for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
@@ -74,32 +74,32 @@ def _fp4_codes(values: Tensor) -> Tensor:
     return codes
 
 
-def _fp4_values(codes: Tensor) -> Tensor:
+def _from_fp4_codes(codes: Tensor) -> Tensor:
     # In a float16, the same sign, exponent and mantissa bits mean 2^-14 times as much.
     bits = codes.to(torch.int16)
     return (((bits & 7) << 9) | ((bits & 8) << 12)).view(torch.float16).float() * 2.0**14
 
 
-def encode_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns one uint8 code per value, and uint8 scales."""
-    values, exponents = _scaled_groups(x, FP4_GROUP, 6.0, 6 * 2.0**-126)
-    return _fp4_codes(values), exponents
+    values, exponents = _scale_groups(x, FP4_GROUP_SIZE, 6.0, 6 * 2.0**-126)
+    return _to_fp4_codes(values), exponents
 
 
-def decode_fp4(codes: Tensor, exponents: Tensor) -> Tensor:
-    return _rescale(_fp4_values(codes), decode_scales(exponents))
+def dequantize_fp4(codes: Tensor, exponents: Tensor) -> Tensor:
+    return _apply_scales(_from_fp4_codes(codes), exponents_to_scales(exponents))
 
 
-def encode_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Likewise, but the scales are the bytes of e4m3 values."""
-    groups = x.float().unflatten(-1, (-1, NVFP4_GROUP))
+    groups = x.float().unflatten(-1, (-1, NVFP4_GROUP_SIZE))
     largest = groups.abs().amax(-1).clamp(6 * 2.0**-9, 6 * 448.0)
     scales = (largest / torch.full_like(largest, 6)).to(torch.float8_e4m3fn)  # a GPU multiplies by a scalar's inverse
-    return _fp4_codes(groups / scales.float()[..., None]).flatten(-2), scales.view(torch.uint8)
+    return _to_fp4_codes(groups / scales.float()[..., None]).flatten(-2), scales.view(torch.uint8)
 
 
-def decode_nvfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    return _rescale(_fp4_values(codes), scales.view(torch.float8_e4m3fn).float())
+def dequantize_nvfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    return _apply_scales(_from_fp4_codes(codes), scales.view(torch.float8_e4m3fn).float())
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -20,13 +20,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from rorqual.errors import ConfigError
 
 # Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
-MULTIPROCESSORS = 132
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs neither assembly nor Gluon
+SPLIT_SMS = 132
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs neither assembly nor Gluon
 
-_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+_compiled_kernels: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 
-def _parse_one_at_a_time() -> None:
+def _serialize_kernel_parsing() -> None:
     """Before Python 3.11.8, threads that call `ast.parse` at once can fail with a SystemError (CPython's gh-106905)."""
     parse, lock = triton.runtime.jit.JITCallable.parse, threading.RLock()
 
@@ -38,31 +38,31 @@ def _parse_one_at_a_time() -> None:
 
 
 if sys.version_info < (3, 11, 8):
-    _parse_one_at_a_time()
+    _serialize_kernel_parsing()
 
 
 @cache
 def capability() -> int:
     """Such as 90. It decides between Hopper's own kernels and tiles, and those that fit every supported GPU."""
-    return 0 if INTERPRETED else int(triton.runtime.driver.active.get_current_target().arch)
+    return 0 if IS_INTERPRETED else int(triton.runtime.driver.active.get_current_target().arch)
 
 
 def on_hopper() -> bool:
     return capability() == 90
 
 
-def hopper(name: str) -> Any:
+def import_sm90_kernels(name: str) -> Any:
     """That module of Gluon kernels, which only such a GPU needs to import."""
     return import_module(f"rorqual.ops.{name}.sm90")
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = True, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **options: Any) -> None:
     """If `early`, it may start before the kernel in front of it has ended. So every kernel calls `await_inputs`."""
-    compiling, early = _compiling.get(), early and capability() >= 90
+    compiling, pdl = _compiled_kernels.get(), pdl and capability() >= 90
     try:
         # Fusing multiplies with adds is Triton's default, but 3.9 warns of a change unless it is asked for.
         compiled = kernel.run(
-            *args, grid=grid, warmup=compiling is not None, launch_pdl=early, enable_fp_fusion=True, **options
+            *args, grid=grid, warmup=compiling is not None, launch_pdl=pdl, enable_fp_fusion=True, **options
         )
     except triton.OutOfResources as error:
         lack = f"{error.name}: {error.required} needed, {error.limit} available"
@@ -75,9 +75,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, early: bool = True, *
 
 
 @triton.jit
-def await_inputs() -> None:
+def pdl_wait() -> None:
     """Before this, a program may read only weights. After it, the next kernel may start and do the same."""
-    if not INTERPRETED and tl.target_info.cuda_capability_geq(9):
+    if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
 
@@ -87,12 +87,12 @@ def compile_only() -> Iterator[list[Any]]:
     """Inside, launches write nothing, and their kernels compile on all cores. On exit the list holds the kernels."""
     kernels: list[Any] = []
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        token = _compiling.set(kernels)
+        token = _compiled_kernels.set(kernels)
         try:
             with triton.AsyncCompileMode(pool):
                 yield kernels
         finally:
-            _compiling.reset(token)
+            _compiled_kernels.reset(token)
         new = dict.fromkeys(kernel.result() for kernel in kernels if hasattr(kernel, "result"))
         kernels[:] = dict.fromkeys(kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels)
         # Triton 3.6 builds each launcher with a C compiler, and would do so one at a time, at the first launch.
@@ -100,16 +100,16 @@ def compile_only() -> Iterator[list[Any]]:
 
 
 @lru_cache(maxsize=None, typed=True)
-def constant(value: Any) -> Any:
+def cached_constexpr(value: Any) -> Any:
     """For a field of a tuple argument. Triton finds its kernel sooner if equal constants are one object."""
     return tl.constexpr(value)
 
 
-def new_indices(like: Tensor) -> Tensor:
+def empty_indices_like(like: Tensor) -> Tensor:
     """For a kernel's result that torch will index with. While kernels only compile, it must be valid unwritten."""
-    return torch.empty_like(like) if _compiling.get() is None else torch.zeros_like(like)
+    return torch.empty_like(like) if _compiled_kernels.get() is None else torch.zeros_like(like)
 
 
-def power_of_two(size: int, lowest: int = 1, highest: int = 1 << 30) -> int:
+def next_power_of_2(size: int, minimum: int = 1, maximum: int = 1 << 30) -> int:
     """Tiles are chosen from sizes rounded up like this, so that a few rehearsed steps compile every variant."""
-    return min(max(1 << (size - 1).bit_length(), lowest), highest)
+    return min(max(1 << (size - 1).bit_length(), minimum), maximum)

@@ -1,5 +1,5 @@
 """The compressor package."""
 
-from rorqual.ops.compressor.reference import Compressor, Pooling, compress
+from rorqual.ops.compressor.reference import CompressorParams, PoolingParams, compress
 
-__all__ = ["Compressor", "Pooling", "compress"]
+__all__ = ["CompressorParams", "PoolingParams", "compress"]

@@ -5,19 +5,26 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.ops.common.arithmetic import hadamard_signs, rounded
-from rorqual.ops.common.launch import await_inputs, launch
-from rorqual.ops.compressor.reference import Compressor
-from rorqual.ops.kv_records.kernels import View, as_pointer, locate, rotated, store_record, view_of
-from rorqual.ops.norm.kernels import normalized
-from rorqual.sizes import blocks
+from rorqual.ops.common.arithmetic import hadamard_signs, round_to_dtype
+from rorqual.ops.common.launch import launch, pdl_wait
+from rorqual.ops.compressor.reference import CompressorParams
+from rorqual.ops.kv_records.kernels import (
+    RegionView,
+    apply_rope_to_vector,
+    as_pointer,
+    build_region_view,
+    locate_records,
+    store_record,
+)
+from rorqual.ops.norm.kernels import apply_rms_norm
+from rorqual.sizes import cdiv
 
 
 @triton.jit(do_not_specialize=["tokens", "group"])
-def _pool(
+def _gated_pool_kernel(
     projected: tl.tensor,
     stride: int,
-    carry: View,
+    carry: RegionView,
     bias: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
@@ -34,12 +41,14 @@ def _pool(
     """Some channels of a `group` of tokens, few of which end a run."""
     item, channel = tl.arange(0, halves * ratio), tl.program_id(1) * block + tl.arange(0, block)[None, :]
     back = halves * ratio - 1 - item
-    await_inputs()
+    pdl_wait()
     for token in range(tl.program_id(0) * group, tl.minimum((tl.program_id(0) + 1) * group, tokens)):
         position = tl.load(positions + token)
         if (position >= 0) & (position % ratio == ratio - 1):
             exists, carried = back <= position, back > tl.load(before + token)
-            earlier = as_pointer(locate(carry, tl.load(rows + token), position - back, exists & carried)[0], tl.float32)
+            earlier = as_pointer(
+                locate_records(carry, tl.load(rows + token), position - back, exists & carried)[0], tl.float32
+            )
             source = tl.where(carried, earlier, projected + (token - back).to(tl.int64) * stride)
             source = (source + column + item // ratio * width)[:, None] + channel
             values = tl.load(source, exists[:, None], 0.0)
@@ -51,7 +60,7 @@ def _pool(
 
 
 @triton.jit
-def _hadamard(x: tl.tensor) -> tl.tensor:
+def _hadamard_transform(x: tl.tensor) -> tl.tensor:
     """Of one vector, as two small transforms across each other. Not normalised."""
     rows: tl.constexpr = x.shape[0] // 8
     across = tl.sum(tl.reshape(x, (rows, 1, 8)) * hadamard_signs(8)[None, :, :], 2)
@@ -59,10 +68,10 @@ def _hadamard(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _compress(
+def _compress_kernel(
     pooled: tl.tensor,
     stride: int,
-    entries: View,
+    entries: RegionView,
     weight: tl.tensor,
     eps: float,
     turn: tl.tensor,
@@ -74,42 +83,54 @@ def _compress(
     rotary: tl.constexpr,
     spread: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     dtype: tl.constexpr = out.dtype.element_ty
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, width)
     position, row = tl.load(positions + token), tl.load(rows + token)
     if position < 0 or position % ratio != ratio - 1:
         tl.store(out + token * width + channel, tl.zeros((width,), tl.float32))
         return
-    data, scales = locate(entries, row, position // ratio, True)
-    entry = rounded(normalized(rounded(tl.load(pooled + token * stride + channel), dtype), weight, eps, width), dtype)
+    data, scales = locate_records(entries, row, position // ratio, True)
+    entry = round_to_dtype(
+        apply_rms_norm(round_to_dtype(tl.load(pooled + token * stride + channel), dtype), weight, eps, width), dtype
+    )
     tl.store(out + token * width + channel, entry)
-    entry = rotated(entry, turn + token * rotary, rotary, dtype)
+    entry = apply_rope_to_vector(entry, turn + token * rotary, rotary, dtype)
     if spread:
-        entry = rounded(_hadamard(entry) * width**-0.5, dtype)
+        entry = round_to_dtype(_hadamard_transform(entry) * width**-0.5, dtype)
     store_record(entry, data, scales, rotary, entries.format, dtype)
 
 
-def compress(projected: Tensor, compressor: Compressor, turn: Tensor, batch: Batch) -> Tensor:
-    ratio, pooling, width, tokens = compressor.ratio, compressor.pooling, len(compressor.norm.weight), len(projected)
+def compress(projected: Tensor, compressor: CompressorParams, turn: Tensor, batch: Batch) -> Tensor:
+    ratio, pooling, width, tokens = (
+        compressor.compress_ratio,
+        compressor.pooling,
+        len(compressor.norm.weight),
+        len(projected),
+    )
     out, pooled = projected.new_empty(tokens, width, dtype=compressor.dtype), projected
     if pooling is not None:
-        halves, pooled = pooling.bias.shape[1], projected.new_empty(tokens, width)
-        block, group = min(width, 4096 // (halves * ratio)), min(blocks(tokens, 256), ratio, 16)
-        inputs = projected, projected.stride(0), view_of(pooling.carry, batch), pooling.bias
-        places = batch.rows, batch.positions, batch.before, pooled, tokens, group
+        halves, pooled = pooling.position_bias.shape[1], projected.new_empty(tokens, width)
+        block, group = min(width, 4096 // (halves * ratio)), min(cdiv(tokens, 256), ratio, 16)
+        inputs = (
+            projected,
+            projected.stride(0),
+            build_region_view(pooling.compressor_state, batch),
+            pooling.position_bias,
+        )
+        places = batch.seq_indices, batch.positions, batch.tokens_before, pooled, tokens, group
         launch(
-            _pool,
-            (blocks(tokens, group), width // block),
+            _gated_pool_kernel,
+            (cdiv(tokens, group), width // block),
             *inputs,
             *places,
-            pooling.column,
+            pooling.first_column,
             ratio,
             halves,
             width,
             block,
         )
-    source = pooled, pooled.stride(0), view_of(compressor.entries, batch), *compressor.norm, turn
-    shape = ratio, width, 2 * turn.shape[1], compressor.spread
-    launch(_compress, (tokens,), *source, batch.rows, batch.positions, out, *shape, num_warps=1)
+    source = pooled, pooled.stride(0), build_region_view(compressor.entry_region, batch), *compressor.norm, turn
+    shape = ratio, width, 2 * turn.shape[1], compressor.use_hadamard
+    launch(_compress_kernel, (tokens,), *source, batch.seq_indices, batch.positions, out, *shape, num_warps=1)
     return out

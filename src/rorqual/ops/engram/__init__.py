@@ -1,5 +1,5 @@
 """The engram package."""
 
-from rorqual.ops.engram.reference import add_memory
+from rorqual.ops.engram.reference import engram_gate
 
-__all__ = ["add_memory"]
+__all__ = ["engram_gate"]

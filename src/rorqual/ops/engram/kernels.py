@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.launch import await_inputs, launch, power_of_two
+from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 
 
 @triton.jit
-def _add_memory(
+def _engram_gate_kernel(
     streams: tl.tensor,
     memory: tl.tensor,
     weight: tl.tensor,
@@ -18,7 +18,7 @@ def _add_memory(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token, stream, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     channel = tl.arange(0, block)
     place, inside = (token * count + stream) * width + channel, channel < width
@@ -34,7 +34,18 @@ def _add_memory(
     tl.store(out + place, own + gate * tl.load(memory + count * width, inside).to(tl.float32), inside)
 
 
-def add_memory(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
+def engram_gate(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
     (tokens, count, width), out = streams.shape, torch.empty_like(streams)
-    launch(_add_memory, (tokens, count), streams, memory, weight, eps, out, width, power_of_two(width), num_warps=8)
+    launch(
+        _engram_gate_kernel,
+        (tokens, count),
+        streams,
+        memory,
+        weight,
+        eps,
+        out,
+        width,
+        next_power_of_2(width),
+        num_warps=8,
+    )
     return out

@@ -8,7 +8,7 @@ from rorqual.ops.norm import inverse_rms
 
 
 @operation
-def add_memory(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
+def engram_gate(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Engram. `memory` [T, n + 1, D] is a key for each stream, then a value, which each takes as it matches."""
     keys, value = memory[:, :-1], memory[:, -1:]
     match = (streams * weight * keys).sum(2, keepdim=True) * inverse_rms(streams, eps) * inverse_rms(keys, eps)

@@ -1,5 +1,5 @@
 """The expert_moves package."""
 
-from rorqual.ops.expert_moves.reference import MEMORY, Residency, move_experts, place_experts
+from rorqual.ops.expert_moves.reference import USAGE_DECAY_ASSIGNMENTS, ExpertResidency, move_experts, plan_expert_moves
 
-__all__ = ["MEMORY", "Residency", "move_experts", "place_experts"]
+__all__ = ["USAGE_DECAY_ASSIGNMENTS", "ExpertResidency", "move_experts", "plan_expert_moves"]

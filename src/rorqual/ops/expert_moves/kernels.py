@@ -5,17 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.launch import await_inputs, launch, power_of_two
-from rorqual.ops.expert_moves.reference import HEAVIEST_STEP, MEMORY, USE, Residency
+from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
+from rorqual.ops.expert_moves.reference import MAX_STEP_WEIGHT, USAGE_DECAY_ASSIGNMENTS, USAGE_UNIT, ExpertResidency
 
-_MEMORY, _HEAVIEST_STEP, _USE = tl.constexpr(MEMORY), tl.constexpr(HEAVIEST_STEP), tl.constexpr(USE)
+_MEMORY, _HEAVIEST_STEP, _USE = (
+    tl.constexpr(USAGE_DECAY_ASSIGNMENTS),
+    tl.constexpr(MAX_STEP_WEIGHT),
+    tl.constexpr(USAGE_UNIT),
+)
 _NOBODY = tl.constexpr(1 << 62)
 # Enough bytes in flight to fill PCIe, from few enough programs to leave the GPU to the experts that are there.
 _MOVERS, _MOVED_WORDS, _MOVER_WARPS = 8, 8192, 8
 
 
 @triton.jit(do_not_specialize=["staging", "all_staged"])
-def _place_experts(
+def _plan_expert_moves_kernel(
     starts: tl.tensor,
     out_homes: tl.tensor,
     out_uses: tl.tensor,
@@ -28,7 +32,7 @@ def _place_experts(
     stride: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     expert = tl.arange(0, block)
     live, total = expert < count, tl.load(starts + count).to(tl.int64)
     assigned = tl.load(starts + expert + 1, live, 0) - tl.load(starts + expert, live, 0)
@@ -63,17 +67,17 @@ def _place_experts(
     tl.atomic_add(counts + 2, fetched.to(tl.int64), sem="relaxed")
 
 
-def place_experts(starts: Tensor, residency: Residency, all_staged: bool) -> None:
-    count = len(residency.homes)
-    shape = count, residency.members.stride(0), power_of_two(count)
-    launch(_place_experts, (1,), starts, *residency, int(all_staged), *shape, num_warps=4)
+def plan_expert_moves(starts: Tensor, residency: ExpertResidency, all_staged: bool) -> None:
+    count = len(residency.locations)
+    shape = count, residency.slot_maps.stride(0), next_power_of_2(count)
+    launch(_plan_expert_moves_kernel, (1,), starts, *residency, int(all_staged), *shape, num_warps=4)
 
 
 @triton.jit(do_not_specialize=["staging"])
-def _move_experts(
+def _move_experts_kernel(
     slots: tl.tensor, host: tl.tensor, moves: tl.tensor, staging: int, words: tl.constexpr, block: tl.constexpr
 ) -> None:
-    await_inputs()
+    pdl_wait()
     pieces: tl.constexpr = (words + block - 1) // block
     for item in range(tl.program_id(0), tl.load(moves) * pieces, tl.num_programs(0)):
         move, word = moves + 2 * (1 + item // pieces), item % pieces * block + tl.arange(0, block)
@@ -85,7 +89,7 @@ def _move_experts(
         tl.store(near, comer, word < words)
 
 
-def move_experts(slots: Tensor, host: Tensor, residency: Residency) -> None:
+def move_experts(slots: Tensor, host: Tensor, residency: ExpertResidency) -> None:
     slots, host = slots.view(torch.int32), host.view(torch.int32)
-    arguments = slots, host, residency.moves, residency.staging, slots.shape[1], _MOVED_WORDS
-    launch(_move_experts, (_MOVERS,), *arguments, num_warps=_MOVER_WARPS, early=False)
+    arguments = slots, host, residency.moves, residency.first_staging_slot, slots.shape[1], _MOVED_WORDS
+    launch(_move_experts_kernel, (_MOVERS,), *arguments, num_warps=_MOVER_WARPS, pdl=False)

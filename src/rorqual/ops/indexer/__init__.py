@@ -1,5 +1,19 @@
 """The indexer package."""
 
-from rorqual.ops.indexer.reference import Indexer, Pool, gathered_keys, pick_entries, prepare_queries, score_width
+from rorqual.ops.indexer.reference import (
+    CandidateBlocks,
+    IndexerParams,
+    indexer_topk,
+    max_gathered_keys,
+    prepare_indexer_queries,
+    score_row_len,
+)
 
-__all__ = ["Indexer", "Pool", "gathered_keys", "pick_entries", "prepare_queries", "score_width"]
+__all__ = [
+    "CandidateBlocks",
+    "IndexerParams",
+    "indexer_topk",
+    "max_gathered_keys",
+    "prepare_indexer_queries",
+    "score_row_len",
+]

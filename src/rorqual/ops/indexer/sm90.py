@@ -8,11 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from rorqual.ops.common.arithmetic import look_up_fp4, scale_of
-from rorqual.ops.common.barriers import synchronize
-from rorqual.ops.common.launch import MULTIPROCESSORS, await_inputs, launch
-from rorqual.ops.kv_records.kernels import View, as_pointer, locate
-from rorqual.sizes import blocks
+from rorqual.ops.common.arithmetic import exponent_to_scale, lookup_fp4_half
+from rorqual.ops.common.barriers import sync_warps
+from rorqual.ops.common.launch import SPLIT_SMS, launch, pdl_wait
+from rorqual.ops.kv_records.kernels import RegionView, as_pointer, locate_records
+from rorqual.sizes import cdiv
 
 _KEYS = gl.constexpr(4 * 64)  # that a program loads at once
 _CODES = gl.constexpr(
@@ -54,26 +54,26 @@ def _score(codes: gl.tensor, exponents: gl.tensor, query: gl.shared_memory_descr
     largest = gl.maximum(exponents & 255, exponents >> 8 & 255)
     largest = gl.maximum(gl.maximum(largest, exponents >> 16 & 255), exponents >> 24 & 255)
     own = exponents[:, None] >> gl.arange(0, 64, gl.SliceLayout(0, _CODES))[None, :] // 16 * 8 & 255
-    scale = scale_of(gl.maximum(own - largest[:, None] + (127 + 6), 0))
+    scale = exponent_to_scale(gl.maximum(own - largest[:, None] + (127 + 6), 0))
     low, high = gl.inline_asm_elementwise(_MAGNITUDES, "=r,=r,f", [scale], (gl.int32, gl.int32), True, 1)
     products = gl.zeros((64, weight.shape[0]), gl.float32, layout)
     for half in gl.static_range(2):
-        key = gl.permute(gl.reshape(look_up_fp4(codes, low, high, half), (64, 4, 4, 4)), (0, 2, 1, 3))
+        key = gl.permute(gl.reshape(lookup_fp4_half(codes, low, high, half), (64, 4, 4, 4)), (0, 2, 1, 3))
         key = gl.convert_layout(gl.reshape(key, (64, 64)), gl.DotOperandLayout(0, layout, 4), assert_trivial=True)
         products = warpgroup_mma(
             key, query.slice(64 * half, 64, dim=1).permute((1, 0)), products, use_acc=half > 0, is_async=True
         )
     total = gl.sum(gl.maximum(warpgroup_mma_wait(0, deps=[products]), 0.0) * weight[None, :], 1)
-    return gl.convert_layout(total, largest.type.layout, assert_trivial=True) * (scale_of(largest) * 2.0**-6)
+    return gl.convert_layout(total, largest.type.layout, assert_trivial=True) * (exponent_to_scale(largest) * 2.0**-6)
 
 
 @gluon.jit(do_not_specialize=["first_token"])
-def _score_singly_on_hopper(
+def _score_decode_sm90_kernel(
     scores: gl.tensor,
     stride: int,
     queries: gl.tensor,
     weights: gl.tensor,
-    keys: View,
+    keys: RegionView,
     rows: gl.tensor,
     counts: gl.tensor,
     first_token: int,
@@ -83,7 +83,7 @@ def _score_singly_on_hopper(
     heads: gl.constexpr,
     picks: gl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = first_token + gl.program_id(0).to(gl.int64)
     visible, row = gl.load(counts + token), gl.load(rows + token)
     if visible <= picks or gl.program_id(1) * _KEYS >= visible:
@@ -92,7 +92,7 @@ def _score_singly_on_hopper(
     weight = gl.load(weights + token * heads + gl.arange(0, heads, gl.SliceLayout(0, products)))
     query = _share_queries(queries + token * heads * 128, heads)
     fence_async_shared()
-    synchronize()
+    sync_warps()
     scores += gl.program_id(0).to(gl.int64) * stride
     lane, byte = gl.arange(0, 64, gl.SliceLayout(1, _CODES)), gl.arange(0, 64, gl.SliceLayout(0, _CODES))
     for start in range(gl.program_id(1) * _KEYS, visible, gl.num_programs(1) * _KEYS):
@@ -105,7 +105,7 @@ def _score_singly_on_hopper(
                 entry = gl.load(pool + token * pool_blocks + entry // pool_size) * pool_size + entry % pool_size
             entries += (entry,)
         for tile in gl.static_range(_KEYS // 64):
-            places += (locate(keys, row, entries[tile], True),)
+            places += (locate_records(keys, row, entries[tile], True),)
         for tile in gl.static_range(_KEYS // 64):
             loaded += (
                 (gl.load(places[tile][0][:, None] + byte[None, :]), gl.load(as_pointer(places[tile][1], gl.int32))),
@@ -115,6 +115,6 @@ def _score_singly_on_hopper(
             gl.store(scores + entry, _score(loaded[tile][0], loaded[tile][1], query, weight), entry < visible)
 
 
-def score_singly(scores: Tensor, *arguments: object) -> None:
-    grid = len(scores), min(blocks(scores.shape[1], _KEYS.value), blocks(8 * MULTIPROCESSORS, len(scores)))
-    launch(_score_singly_on_hopper, grid, scores, *arguments, maxnreg=128)
+def score_decode(scores: Tensor, *arguments: object) -> None:
+    grid = len(scores), min(cdiv(scores.shape[1], _KEYS.value), cdiv(8 * SPLIT_SMS, len(scores)))
+    launch(_score_decode_sm90_kernel, grid, scores, *arguments, maxnreg=128)

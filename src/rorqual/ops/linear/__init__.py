@@ -1,30 +1,30 @@
 """The linear package."""
 
-from rorqual.ops.linear.reference import grouped_linear, linear, quantize, round_to_fp8
+from rorqual.ops.linear.reference import grouped_linear, linear, quantize_activations, round_to_fp8
 from rorqual.ops.linear.weight import (
-    FP4_DEEPEST,
-    FP4_TILE,
-    HalfMatrix,
-    Matrix,
-    fp4_matrix,
-    half_matrix,
-    in_large_blocks,
-    marked_if_wide,
-    stacked,
+    FP4_MAX_SCALE_SHIFT,
+    FP4_TILE_SIZE,
+    CpuFp16Weight,
+    LinearWeight,
+    mark_wide_scales,
+    merge_fp8_blocks,
+    pack_cpu_fp16_weight,
+    repack_fp4_weight,
+    stack_weights,
 )
 
 __all__ = [
-    "FP4_DEEPEST",
-    "FP4_TILE",
-    "HalfMatrix",
-    "Matrix",
-    "fp4_matrix",
+    "FP4_MAX_SCALE_SHIFT",
+    "FP4_TILE_SIZE",
+    "CpuFp16Weight",
+    "LinearWeight",
     "grouped_linear",
-    "half_matrix",
-    "in_large_blocks",
     "linear",
-    "marked_if_wide",
-    "quantize",
+    "mark_wide_scales",
+    "merge_fp8_blocks",
+    "pack_cpu_fp16_weight",
+    "quantize_activations",
+    "repack_fp4_weight",
     "round_to_fp8",
-    "stacked",
+    "stack_weights",
 ]

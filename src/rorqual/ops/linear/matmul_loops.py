@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.arithmetic import dot, look_up_fp4, scale_of, small_fp4, split_fours
-from rorqual.ops.common.formats import Fp8
-from rorqual.ops.common.launch import INTERPRETED, constant, on_hopper
-from rorqual.ops.linear.weight import Matrix
-from rorqual.sizes import blocks, round_up
+from rorqual.ops.common.arithmetic import dot, exponent_to_scale, fp4_bits_to_float, lookup_fp4_half, unpack_fp4_half
+from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.common.launch import IS_INTERPRETED, cached_constexpr, on_hopper
+from rorqual.ops.linear.weight import LinearWeight
+from rorqual.sizes import cdiv, round_up
 
 # Four e4m3 values. Shifted into a bfloat16 they mean 2^-120 times as much.
-_TO_BFLOAT16 = tl.constexpr("""{
+_FP8_TO_BFLOAT16_ASM = tl.constexpr("""{
     .reg .b32 a, b, factor, zero;
     mov.b32 factor, 0x7B807B80; mov.b32 zero, 0x80008000;
     prmt.b32 a, $2, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
@@ -27,7 +27,7 @@ _TO_BFLOAT16 = tl.constexpr("""{
 }""")
 
 
-class Stack(NamedTuple):
+class WeightArgs(NamedTuple):
     """A stacked Matrix as a kernel sees it. The data stand in for parts that it lacks."""
 
     data: tl.tensor
@@ -40,7 +40,7 @@ class Stack(NamedTuple):
     record: tl.constexpr  # bytes from one member to the next, in every part; 0 if each part is contiguous
 
 
-class Inputs(NamedTuple):
+class ActivationArgs(NamedTuple):
     """Rows of floats, or an Fp8."""
 
     data: tl.tensor
@@ -48,60 +48,69 @@ class Inputs(NamedTuple):
     scale_stride: int
 
 
-class Tiles(NamedTuple):
+class MatmulTiles(NamedTuple):
     rows: int
     inputs: int
     warps: int
     stages: int
 
 
-def stack_of(weights: Matrix, columns: int) -> Stack:
+def make_weight_args(weights: LinearWeight, columns: int) -> WeightArgs:
     parts = (weights.values if part is None else part for part in weights[:3])
     record = 0 if weights.values.is_contiguous() else weights.values.stride(0) * weights.values.itemsize
-    return Stack(*parts, *map(constant, (weights.rows, columns, weights.block, weights.wide, record)))
+    return WeightArgs(
+        *parts,
+        *map(cached_constexpr, (weights.out_features, columns, weights.block_size, weights.has_wide_scales, record)),
+    )
 
 
-def inputs_of(x: Tensor | Fp8) -> Inputs:
-    return Inputs(x.values, x.scales, x.scales.stride(0)) if isinstance(x, Fp8) else Inputs(x, x, 0)
+def make_activation_args(x: Tensor | Fp8Activations) -> ActivationArgs:
+    return (
+        ActivationArgs(x.values, x.scales, x.scales.stride(0))
+        if isinstance(x, Fp8Activations)
+        else ActivationArgs(x, x, 0)
+    )
 
 
-def new_fp8(like: Tensor, width: int) -> Fp8:
+def allocate_fp8_activations(like: Tensor, width: int) -> Fp8Activations:
     """Both parts are views of a multiple of 16 rows, which cuBLAS needs, and which keeps the stride's alignment."""
     rows = round_up(len(like), 16)
     values = like.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    scales = like.new_empty(blocks(width, 128), rows, dtype=torch.float32)
-    return Fp8(values[: len(like)], scales[:, : len(like)], 128, like.dtype)
+    scales = like.new_empty(cdiv(width, 128), rows, dtype=torch.float32)
+    return Fp8Activations(values[: len(like)], scales[:, : len(like)], 128, like.dtype)
 
 
 @triton.jit
-def member_of(part: tl.tensor, member: tl.tensor, size: tl.constexpr, record: tl.constexpr) -> tl.tensor:
+def locate_matrix(part: tl.tensor, member: tl.tensor, size: tl.constexpr, record: tl.constexpr) -> tl.tensor:
     """Where a member starts in one part of a stack, in which it has `size` elements."""
     return part + member.to(tl.int64) * (record * 8 // part.dtype.element_ty.primitive_bitwidth if record else size)
 
 
 @triton.jit
-def expand_fp4(
+def dequantize_fp4_half(
     codes: tl.tensor, depths: tl.tensor, byte: tl.tensor, half: tl.constexpr, wide: tl.constexpr
 ) -> tl.tensor:
     """From these bytes of a step, the weights in one half of it, in units of 2^-6 of their row's peak."""
     depth = depths >> 8 * (2 * half + byte // 32) & 255
-    if wide or INTERPRETED:
-        values = small_fp4(split_fours(codes, half)) * scale_of(tl.maximum(127 + 14 + 6 - depth, 0))
+    if wide or IS_INTERPRETED:
+        values = fp4_bits_to_float(unpack_fp4_half(codes, half)) * exponent_to_scale(
+            tl.maximum(127 + 14 + 6 - depth, 0)
+        )
         return values.to(tl.bfloat16 if wide else tl.float8e4nv)
     else:
-        return look_up_fp4(codes, 0x6C686000 - depth * 0x08080800, 0x7C787470 - depth * 0x08080808, half)
+        return lookup_fp4_half(codes, 0x6C686000 - depth * 0x08080800, 0x7C787470 - depth * 0x08080808, half)
 
 
 @triton.jit
-def _widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if dtype == tl.bfloat16 and not INTERPRETED:
-        return tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [x], tl.bfloat16, True, pack=4)
+def _upcast_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.bfloat16 and not IS_INTERPRETED:
+        return tl.inline_asm_elementwise(_FP8_TO_BFLOAT16_ASM, "=r,=r,r", [x], tl.bfloat16, True, pack=4)
     else:
         return x.to(dtype)
 
 
 @triton.jit
-def _load_columns(rows: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+def _load_weights(rows: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
     if columns % 128 == 0:
         return tl.load(rows + column)
     else:
@@ -109,13 +118,13 @@ def _load_columns(rows: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> 
 
 
 @triton.jit
-def _load_inputs(inputs: tl.tensor, live: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+def _load_activations(inputs: tl.tensor, live: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
     """Spare lanes are masked. If they read a live row again, every program would queue for the same lines of L2."""
     return tl.load(inputs + column, live if columns % 128 == 0 else live & (column < columns), 0.0).T
 
 
 @triton.jit
-def _block_scale(weights: Stack, scales: tl.tensor, step: tl.tensor, part: tl.constexpr) -> tl.tensor:
+def _load_block_scale(weights: WeightArgs, scales: tl.tensor, step: tl.tensor, part: tl.constexpr) -> tl.tensor:
     index = step * (128 // weights.block) + part
     return tl.load(
         scales + (index if weights.columns % 128 == 0 else tl.minimum(index, weights.columns // weights.block - 1))
@@ -123,11 +132,11 @@ def _block_scale(weights: Stack, scales: tl.tensor, step: tl.tensor, part: tl.co
 
 
 @triton.jit
-def weight_product(
-    x: Inputs,
+def matmul_tile(
+    x: ActivationArgs,
     index: tl.tensor,
     live: tl.tensor,
-    weights: Stack,
+    weights: WeightArgs,
     member: tl.tensor,
     first_row: tl.tensor,
     first_step: tl.tensor,
@@ -147,28 +156,32 @@ def weight_product(
     total = tl.zeros((row_block, index.shape[0]), tl.float32)
     if weights.data.dtype.element_ty == tl.uint8:
         words: tl.constexpr = rows * ((columns + 127) // 128)
-        byte, data = tl.arange(0, 32)[None, :], member_of(weights.data, member, 64 * words, weights.record)
-        scales = member_of(weights.scales, member, words, weights.record)
+        byte, data = tl.arange(0, 32)[None, :], locate_matrix(weights.data, member, 64 * words, weights.record)
+        scales = locate_matrix(weights.scales, member, words, weights.record)
         for step in tl.range(first_step, last_step, num_stages=stages):
             depths, part = tl.load(scales + (step * rows + row)), None
             for start in tl.static_range(0, 64, 32):  # one group to a product, or Triton would expand in shared memory
                 codes = tl.load(data + ((step * rows + row) * 64 + start + byte))
                 for half in tl.static_range(2):
-                    expanded = expand_fp4(codes, depths, start, half, weights.wide)
-                    values = _load_inputs(inputs, live_rows, step * 128 + half * 64 + start + byte, columns)
+                    expanded = dequantize_fp4_half(codes, depths, start, half, weights.wide)
+                    values = _load_activations(inputs, live_rows, step * 128 + half * 64 + start + byte, columns)
                     part = dot(expanded, values.to(expanded.dtype), part)
             total += part * tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
-        return total * (scale_of(tl.load(member_of(weights.peaks, member, rows, weights.record) + row)) * 2.0**-6)
+        return total * (
+            exponent_to_scale(tl.load(locate_matrix(weights.peaks, member, rows, weights.record) + row)) * 2.0**-6
+        )
     elif block == 0:
         width: tl.constexpr = 32 if dtype == tl.float32 else 64
-        values = member_of(weights.data, member, rows * columns, weights.record) + row * columns
+        values = locate_matrix(weights.data, member, rows * columns, weights.record) + row * columns
         for start in tl.range(first_step * 128, tl.minimum(last_step * 128, columns), width, num_stages=stages):
             column = start + tl.arange(0, width)[None, :]
-            total = dot(_load_columns(values, column, columns), _load_inputs(inputs, live_rows, column, columns), total)
+            total = dot(
+                _load_weights(values, column, columns), _load_activations(inputs, live_rows, column, columns), total
+            )
         return total
     else:
-        values = member_of(weights.data, member, rows * columns, weights.record) + row * columns
-        scales = member_of(weights.scales, member, rows // block * (columns // block), weights.record)
+        values = locate_matrix(weights.data, member, rows * columns, weights.record) + row * columns
+        scales = locate_matrix(weights.scales, member, rows // block * (columns // block), weights.record)
         scales += (first_row if block >= row_block else row) // block * (columns // block)
         excess = tl.zeros_like(total)
         for step in tl.range(first_step, last_step, num_stages=stages):
@@ -177,8 +190,8 @@ def weight_product(
                 input_scale = tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
             for part in tl.static_range(128 // block):
                 column = step * 128 + part * block + tl.arange(0, block)[None, :]
-                a, b = _load_columns(values, column, columns), _load_inputs(inputs, live_rows, column, columns)
-                term = dot(_widened(a, b.dtype), b) * (_block_scale(weights, scales, step, part) * input_scale)
+                a, b = _load_weights(values, column, columns), _load_activations(inputs, live_rows, column, columns)
+                term = dot(_upcast_fp8(a, b.dtype), b) * (_load_block_scale(weights, scales, step, part) * input_scale)
                 if dtype == tl.bfloat16 and index.shape[0] == 16:
                     # The terms are nearly exact, and so few inputs leave time for Kahan's sum: fewer roundings flip.
                     term -= excess
@@ -187,12 +200,12 @@ def weight_product(
         return total
 
 
-def product_tiles(x: Tensor | Fp8, weights: Matrix, inputs: int, members: int) -> Tiles:
+def choose_matmul_tiles(x: Tensor | Fp8Activations, weights: LinearWeight, inputs: int, members: int) -> MatmulTiles:
     """When about `members` matrices each get about `inputs`, a power of two."""
     if isinstance(x, Tensor) and x.itemsize == 4:
-        return Tiles(32, 16, 4, 1)
+        return MatmulTiles(32, 16, 4, 1)
     if weights.is_fp4:
-        return Tiles(64 if members <= 16 else 128, min(max(inputs, 16), 64), 4, 4 if inputs <= 16 else 3)
+        return MatmulTiles(64 if members <= 16 else 128, min(max(inputs, 16), 64), 4, 4 if inputs <= 16 else 3)
     if inputs >= 128:
-        return Tiles(128, 128 if inputs > 128 and on_hopper() else 64, 8, 3)
-    return Tiles(64, max(inputs, 16), 4, 5 if inputs <= 16 else 4 if inputs == 32 else 3)
+        return MatmulTiles(128, 128 if inputs > 128 and on_hopper() else 64, 8, 3)
+    return MatmulTiles(64, max(inputs, 16), 4, 5 if inputs <= 16 else 4 if inputs == 32 else 3)

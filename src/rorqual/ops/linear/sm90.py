@@ -9,19 +9,19 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rorqual.ops.common.arithmetic import encode_fp8, scale_of
-from rorqual.ops.common.formats import Fp8
-from rorqual.ops.common.launch import MULTIPROCESSORS, await_inputs, launch, power_of_two
-from rorqual.ops.linear.matmul_loops import Inputs, Stack, inputs_of, stack_of
-from rorqual.ops.linear.weight import Matrix
-from rorqual.sizes import blocks
+from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
+from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
+from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, make_activation_args, make_weight_args
+from rorqual.ops.linear.weight import LinearWeight
+from rorqual.sizes import cdiv
 
-_PROGRAM_BYTES = 64 << 10
-_WARP_BYTES = 8 << 10
+_MAX_BYTES_PER_PROGRAM = 64 << 10
+_BYTES_PER_WARP = 8 << 10
 
 
 @gluon.constexpr_function
-def _layout(chunk: int, bits: int, warps: int) -> gl.BlockedLayout:
+def _weight_layout(chunk: int, bits: int, warps: int) -> gl.BlockedLayout:
     """A thread takes 16 bytes from each of its rows. Threads spread along a row first, so few share an input."""
     run = 128 // bits
     lanes, along = min(chunk // run, 32), max(chunk // run // 32, 1)
@@ -29,9 +29,9 @@ def _layout(chunk: int, bits: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _vector_product(
-    x: Inputs,
-    weights: Stack,
+def _gemv_sm90_kernel(
+    x: ActivationArgs,
+    weights: WeightArgs,
     out: gl.tensor,
     members: gl.constexpr,
     rounds: gl.constexpr,
@@ -39,7 +39,7 @@ def _vector_product(
     chunk: gl.constexpr,
 ) -> None:
     columns: gl.constexpr = weights.columns
-    layout: gl.constexpr = _layout(chunk, weights.data.dtype.element_ty.primitive_bitwidth, gl.num_warps())
+    layout: gl.constexpr = _weight_layout(chunk, weights.data.dtype.element_ty.primitive_bitwidth, gl.num_warps())
     tokens = gl.num_programs(0) // (members * weights.rows // row_block)
     token, first_row = gl.program_id(0) % tokens, gl.program_id(0) // tokens * row_block
     column = gl.arange(0, chunk, gl.SliceLayout(0, layout))
@@ -52,7 +52,7 @@ def _vector_product(
         if weights.block:  # the program's rows lie in one block
             own = weights.scales + first_row // weights.block * (columns // weights.block)
             scales += (gl.load(own + (first + column) // weights.block),)
-    await_inputs()
+    pdl_wait()
     source = x.data + (token * members + first_row // weights.rows) * columns
     vectors: gl.tuple = ()
     for first in gl.static_range(0, columns, chunk):
@@ -64,8 +64,8 @@ def _vector_product(
     for index in gl.static_range(columns // chunk):
         vector = vectors[index]
         if rounds:
-            codes, exponents = encode_fp8(gl.reshape(vector, (chunk // 128, 128)))
-            vector = gl.reshape(codes.to(gl.float32) * scale_of(exponents), (chunk,))
+            codes, exponents = quantize_fp8(gl.reshape(vector, (chunk // 128, 128)))
+            vector = gl.reshape(codes.to(gl.float32) * exponent_to_scale(exponents), (chunk,))
             vector = gl.convert_layout(vector, column.type.layout, assert_trivial=True)
         if weights.block:
             vector *= scales[index]
@@ -77,15 +77,21 @@ def _vector_product(
     gl.store(out + row, gl.convert_layout(gl.sum(sums, 1), row.type.layout))
 
 
-def vector_product(x: Tensor | Fp8, weights: Matrix, dtype: torch.dtype, rounds: bool = False) -> Tensor:
+def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, rounds: bool = False) -> Tensor:
     """Each token of x has a vector for each member of the stack. It `rounds` them to FP8 first."""
     (members, rows, columns), size = weights.values.shape, weights.values.itemsize
     # Enough programs to fill the GPU, if each still gets a few warps' worth.
-    share = min(max(weights.values.nbytes // MULTIPROCESSORS, 2 * _WARP_BYTES), _PROGRAM_BYTES)
-    row_block = min(power_of_two(share // (columns * size) + 1) // 2 or 1, rows & -rows, weights.block or rows)
-    warps = power_of_two(blocks(row_block * columns * size, _WARP_BYTES), highest=16)
+    share = min(max(weights.values.nbytes // SPLIT_SMS, 2 * _BYTES_PER_WARP), _MAX_BYTES_PER_PROGRAM)
+    row_block = min(next_power_of_2(share // (columns * size) + 1) // 2 or 1, rows & -rows, weights.block_size or rows)
+    warps = next_power_of_2(cdiv(row_block * columns * size, _BYTES_PER_WARP), maximum=16)
     chunk, tokens = min(columns & -columns, 512 * warps // size), x.shape[0]
     out = weights.values.new_empty(tokens, members * rows, dtype=dtype)
-    arguments = inputs_of(x if isinstance(x, Fp8) else x.contiguous()), stack_of(weights, columns), out
-    launch(_vector_product, (out.numel() // row_block,), *arguments, members, rounds, row_block, chunk, num_warps=warps)
+    arguments = (
+        make_activation_args(x if isinstance(x, Fp8Activations) else x.contiguous()),
+        make_weight_args(weights, columns),
+        out,
+    )
+    launch(
+        _gemv_sm90_kernel, (out.numel() // row_block,), *arguments, members, rounds, row_block, chunk, num_warps=warps
+    )
     return out

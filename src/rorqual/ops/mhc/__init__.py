@@ -1,5 +1,5 @@
 """The mhc package."""
 
-from rorqual.ops.mhc.reference import Mixer, fold_streams, in_pieces, read_streams, write_streams
+from rorqual.ops.mhc.reference import HyperConnection, hc_head, hc_post, hc_pre, split_fp32_weight
 
-__all__ = ["Mixer", "fold_streams", "in_pieces", "read_streams", "write_streams"]
+__all__ = ["HyperConnection", "hc_head", "hc_post", "hc_pre", "split_fp32_weight"]

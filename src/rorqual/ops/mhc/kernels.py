@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.arithmetic import rounded
-from rorqual.ops.common.launch import await_inputs, launch, power_of_two
-from rorqual.ops.mhc.reference import Mixer
-from rorqual.ops.norm import Norm
-from rorqual.sizes import blocks
+from rorqual.ops.common.arithmetic import round_to_dtype
+from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
+from rorqual.ops.mhc.reference import HyperConnection
+from rorqual.ops.norm import RMSNorm
+from rorqual.sizes import cdiv
 
 
 @triton.jit
-def _summed(projected: tl.tensor, gates: tl.constexpr, pieces: tl.constexpr) -> tl.tensor:
+def _sum_pieces(projected: tl.tensor, gates: tl.constexpr, pieces: tl.constexpr) -> tl.tensor:
     total = tl.load(projected)
     for piece in tl.static_range(1, pieces):
         total += tl.load(projected + piece * gates)
@@ -21,14 +21,14 @@ def _summed(projected: tl.tensor, gates: tl.constexpr, pieces: tl.constexpr) -> 
 
 
 @triton.jit
-def _logits(
+def _compute_logits(
     projected: tl.tensor, gate: tl.tensor, scale: tl.tensor, base: tl.tensor, gates: tl.constexpr, pieces: tl.constexpr
 ) -> tl.tensor:
-    return _summed(projected + gate, gates, pieces) * scale + tl.load(base + gate)
+    return _sum_pieces(projected + gate, gates, pieces) * scale + tl.load(base + gate)
 
 
 @triton.jit
-def _mix_streams(
+def _hc_collapse_kernel(
     streams: tl.tensor,
     projected: tl.tensor | None,
     base: tl.tensor | None,
@@ -48,14 +48,14 @@ def _mix_streams(
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     weight, squares = tl.load(weight + channel, channel < width, 0.0), 0.0
     values: tl.tuple = ()
-    await_inputs()
+    pdl_wait()
     for stream in tl.static_range(count):
         values += (tl.load(streams + (token * count + stream) * width + channel, channel < width, 0.0),)
     reads: tl.tuple = ()  # loaded before the first reduction, which they would otherwise wait for
     for stream in tl.static_range(count):
         squares += values[stream].to(tl.float32) * values[stream].to(tl.float32)
         if earlier is None:
-            total = _summed(projected + token * pieces * gates + stream, gates, pieces) * tl.load(scale)
+            total = _sum_pieces(projected + token * pieces * gates + stream, gates, pieces) * tl.load(scale)
             reads += ((total, tl.load(base + stream)),)
         else:
             reads += (tl.load(earlier + token * count * (count + 2) + stream),)
@@ -63,29 +63,42 @@ def _mix_streams(
     for stream in tl.static_range(count):
         read = tl.sigmoid(reads[stream][0] * inverse + reads[stream][1]) + eps if earlier is None else reads[stream]
         mixed += read * values[stream].to(tl.float32)
-    mixed = rounded(mixed, out.dtype.element_ty)
+    mixed = round_to_dtype(mixed, out.dtype.element_ty)
     mixed *= tl.rsqrt(tl.sum(mixed * mixed) / width + norm_eps)
     tl.store(out + token * width + channel, mixed * weight, channel < width)
     tl.store(inverses + token, inverse)
 
 
-def mix_streams(
-    streams: Tensor, projected: Tensor | None, mixer: Mixer | None, norm: Norm, earlier: Tensor | None
+def hc_collapse(
+    streams: Tensor, projected: Tensor | None, mixer: HyperConnection | None, norm: RMSNorm, earlier: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (tokens, count, width), block = streams.shape, power_of_two(streams.shape[2])
+    (tokens, count, width), block = streams.shape, next_power_of_2(streams.shape[2])
     out, inverses = streams.new_empty(tokens, width), streams.new_empty(tokens, 1, dtype=torch.float32)
     own = (None, None, None, None, 0, 0) if projected is None or mixer is None else _mixer_arguments(projected, mixer)
-    warps = power_of_two(block // 512 or 1, highest=16)
-    launch(_mix_streams, (tokens,), streams, *own, earlier, *norm, out, inverses, count, width, block, num_warps=warps)
+    warps = next_power_of_2(block // 512 or 1, maximum=16)
+    launch(
+        _hc_collapse_kernel,
+        (tokens,),
+        streams,
+        *own,
+        earlier,
+        *norm,
+        out,
+        inverses,
+        count,
+        width,
+        block,
+        num_warps=warps,
+    )
     return out, inverses
 
 
-def _mixer_arguments(projected: Tensor, mixer: Mixer) -> tuple[object, ...]:
+def _mixer_arguments(projected: Tensor, mixer: HyperConnection) -> tuple[object, ...]:
     return projected, mixer.base, mixer.scale, mixer.eps, len(mixer.base), projected.shape[1] // len(mixer.base)
 
 
 @triton.jit
-def _stream_gates(
+def _hc_gates_kernel(
     projected: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
@@ -97,20 +110,20 @@ def _stream_gates(
     count: tl.constexpr,
     iterations: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token, stream = tl.program_id(0).to(tl.int64), tl.arange(0, count)
     projected, out_gates, inverse = (
         projected + token * pieces * gates,
         out_gates + token * gates,
         tl.load(inverses + token),
     )
-    read = _logits(projected, stream, inverse * tl.load(scale), base, gates, pieces)
+    read = _compute_logits(projected, stream, inverse * tl.load(scale), base, gates, pieces)
     tl.store(out_gates + stream, tl.sigmoid(read) + eps)
     if gates > count:
-        write = _logits(projected, count + stream, inverse * tl.load(scale + 1), base, gates, pieces)
+        write = _compute_logits(projected, count + stream, inverse * tl.load(scale + 1), base, gates, pieces)
         tl.store(out_gates + count + stream, 2 * tl.sigmoid(write))
         cell = count * stream[:, None] + stream[None, :]
-        mix = _logits(projected, 2 * count + cell, inverse * tl.load(scale + 2), base, gates, pieces)
+        mix = _compute_logits(projected, 2 * count + cell, inverse * tl.load(scale + 2), base, gates, pieces)
         mix = tl.exp(mix - tl.max(mix, 1, keep_dims=True))
         mix = mix / tl.sum(mix, 1, keep_dims=True) + eps
         mix /= tl.sum(mix, 0, keep_dims=True) + eps
@@ -120,14 +133,14 @@ def _stream_gates(
         tl.store(out_gates + 2 * count + cell, mix)
 
 
-def stream_gates(projected: Tensor, inverses: Tensor, mixer: Mixer, count: int) -> Tensor:
+def hc_gates(projected: Tensor, inverses: Tensor, mixer: HyperConnection, count: int) -> Tensor:
     out, own = projected.new_empty(len(projected), len(mixer.base)), _mixer_arguments(projected, mixer)
-    launch(_stream_gates, (len(out),), *own, inverses, out, count, mixer.iterations, num_warps=1)
+    launch(_hc_gates_kernel, (len(out),), *own, inverses, out, count, mixer.sinkhorn_iters, num_warps=1)
     return out
 
 
 @triton.jit
-def _write_streams(
+def _hc_post_kernel(
     streams: tl.tensor,
     y: tl.tensor,
     gates: tl.tensor,
@@ -136,7 +149,7 @@ def _write_streams(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     stream, channel = tl.arange(0, count)[:, None], tl.program_id(1) * block + tl.arange(0, block)[None, :]
     gates += token * count * (count + 2) + count
@@ -147,8 +160,11 @@ def _write_streams(
     tl.store(out + (token * count + stream) * width + channel, total, channel < width)
 
 
-def write_streams(streams: Tensor, y: Tensor, gates: Tensor) -> Tensor:
+def hc_post(streams: Tensor, y: Tensor, gates: Tensor) -> Tensor:
     tokens, count, width = streams.shape
-    out, block = torch.empty_like(streams), power_of_two(width, highest=1024 if power_of_two(tokens) > 32 else 256)
-    launch(_write_streams, (tokens, blocks(width, block)), streams, y, gates, out, count, width, block)
+    out, block = (
+        torch.empty_like(streams),
+        next_power_of_2(width, maximum=1024 if next_power_of_2(tokens) > 32 else 256),
+    )
+    launch(_hc_post_kernel, (tokens, cdiv(width, block)), streams, y, gates, out, count, width, block)
     return out

@@ -1,5 +1,5 @@
 """The moe package."""
 
-from rorqual.ops.moe.reference import Groups, Router, expert_linear, group_by_expert, route, sum_experts, swiglu
+from rorqual.ops.moe.reference import ExpertAssignments, Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
 
-__all__ = ["Groups", "Router", "expert_linear", "group_by_expert", "route", "sum_experts", "swiglu"]
+__all__ = ["ExpertAssignments", "Router", "group_by_expert", "moe_combine", "moe_matmul", "route", "swiglu"]

@@ -6,25 +6,33 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.ops.common.arithmetic import log1p, rounded
-from rorqual.ops.common.formats import Fp8
-from rorqual.ops.common.launch import await_inputs, hopper, launch, on_hopper, power_of_two
-from rorqual.ops.linear import Matrix
+from rorqual.ops.common.arithmetic import log1p, round_to_dtype
+from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.linear import LinearWeight
 from rorqual.ops.linear.kernels import store_fp8
-from rorqual.ops.linear.matmul_loops import Inputs, Stack, inputs_of, new_fp8, product_tiles, stack_of, weight_product
-from rorqual.ops.moe.reference import Groups, Router
-from rorqual.sizes import blocks
+from rorqual.ops.linear.matmul_loops import (
+    ActivationArgs,
+    WeightArgs,
+    allocate_fp8_activations,
+    choose_matmul_tiles,
+    make_activation_args,
+    make_weight_args,
+    matmul_tile,
+)
+from rorqual.ops.moe.reference import ExpertAssignments, Router
+from rorqual.sizes import cdiv
 
-_FEWEST_ON_HOPPER = 32  # assignments to an expert
+_MIN_SM90_ASSIGNMENTS = 32  # assignments to an expert
 
 
 @triton.jit
-def _affinity(logits: tl.tensor) -> tl.tensor:
+def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
     return tl.sqrt_rn(tl.where(logits > 20, logits, log1p(tl.exp(tl.minimum(logits, 20.0)))))
 
 
 @triton.jit
-def _route(
+def _route_kernel(
     logits: tl.tensor,
     bias: tl.tensor | None,
     table: tl.tensor | None,
@@ -41,12 +49,14 @@ def _route(
     expert_block: tl.constexpr,
     choice_block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, choice_block)
     logits += token * count
     if table is None:
         expert = tl.arange(0, expert_block)
-        scores = _affinity(tl.load(logits + expert, expert < count, 0.0)) + tl.load(bias + expert, expert < count, 0.0)
+        scores = _sqrt_softplus(tl.load(logits + expert, expert < count, 0.0)) + tl.load(
+            bias + expert, expert < count, 0.0
+        )
         scores = tl.where(expert < count, tl.where(scores > -1e30, scores, -1e30), -float("inf"))  # NaN picks too
         chosen = tl.zeros((choice_block,), tl.int32)
         for index in tl.static_range(choices):
@@ -57,7 +67,7 @@ def _route(
     place = token * choices + choice
     if forced is not None:  # written so that the compiler keeps the real choice, whose time a benchmark must count
         chosen = tl.minimum(chosen, 0) + tl.load(forced + place, choice < choices, 0)
-    weights = tl.where(choice < choices, _affinity(tl.load(logits + chosen)), 0.0)
+    weights = tl.where(choice < choices, _sqrt_softplus(tl.load(logits + chosen)), 0.0)
     tl.store(out_weights + place, weights / tl.maximum(tl.sum(weights), 1e-30) * scale, choice < choices)
     chosen -= first_held
     here = (tl.load(positions + token) >= 0) & (chosen >= 0) & (chosen < held)
@@ -65,18 +75,35 @@ def _route(
 
 
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-    (tokens, count), choices = logits.shape, router.choices
+    (tokens, count), choices = logits.shape, router.top_k
     experts, weights = logits.new_empty(tokens, choices, dtype=torch.int32), logits.new_empty(tokens, choices)
-    inputs = logits, router.bias, router.table, router.forced, router.scale, batch.token_ids, batch.positions
-    shape = router.held.start, len(router.held), count, choices, power_of_two(count), power_of_two(choices)
-    launch(_route, (tokens,), *inputs, experts, weights, *shape, num_warps=1)
+    inputs = (
+        logits,
+        router.bias,
+        router.hash_table,
+        router.forced,
+        router.routed_scaling_factor,
+        batch.token_ids,
+        batch.positions,
+    )
+    shape = (
+        router.local_experts.start,
+        len(router.local_experts),
+        count,
+        choices,
+        next_power_of_2(count),
+        next_power_of_2(choices),
+    )
+    launch(_route_kernel, (tokens,), *inputs, experts, weights, *shape, num_warps=1)
     return experts, weights
 
 
 @triton.jit(do_not_specialize=["size"])
-def _group_by_expert(experts: tl.tensor, size: int, order: tl.tensor, starts: tl.tensor, block: tl.constexpr) -> None:
+def _group_by_expert_kernel(
+    experts: tl.tensor, size: int, order: tl.tensor, starts: tl.tensor, block: tl.constexpr
+) -> None:
     """Each program finds its own expert's assignments, so the order needs no atomics and always repeats."""
-    await_inputs()
+    pdl_wait()
     own, lane = tl.program_id(0), tl.arange(0, block)
     earlier = tl.zeros((block,), tl.int32)
     for start in range(0, size, block):
@@ -90,11 +117,11 @@ def _group_by_expert(experts: tl.tensor, size: int, order: tl.tensor, starts: tl
         place += tl.sum(mine)
 
 
-def group_by_expert(experts: Tensor, count: int) -> Groups:
+def group_by_expert(experts: Tensor, count: int) -> ExpertAssignments:
     order, starts = experts.new_empty(experts.numel()), experts.new_empty(count + 1)
-    block, warps = (512, 2) if power_of_two(len(experts)) <= 256 else (4096, 8)
-    launch(_group_by_expert, (count + 1,), experts, experts.numel(), order, starts, block, num_warps=warps)
-    return Groups(order, starts, len(experts))
+    block, warps = (512, 2) if next_power_of_2(len(experts)) <= 256 else (4096, 8)
+    launch(_group_by_expert_kernel, (count + 1,), experts, experts.numel(), order, starts, block, num_warps=warps)
+    return ExpertAssignments(order, starts, len(experts))
 
 
 @triton.jit
@@ -121,7 +148,7 @@ def _find_tile(
 
 
 @triton.jit
-def _list_tiles(
+def _list_tiles_kernel(
     starts: tl.tensor,
     members: tl.tensor | None,
     out: tl.tensor,
@@ -129,16 +156,16 @@ def _list_tiles(
     expert_block: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     found = _find_tile(starts, members, tl.program_id(0), count, expert_block, size)
     for field in tl.static_range(3):
         tl.store(out + 3 * tl.program_id(0) + field, found[field])
 
 
 @triton.jit
-def _expert_matmul(
-    x: Inputs,
-    weights: Stack,
+def _moe_matmul_kernel(
+    x: ActivationArgs,
+    weights: WeightArgs,
     order: tl.tensor,
     starts: tl.tensor,
     members: tl.tensor | None,
@@ -151,14 +178,14 @@ def _expert_matmul(
     stages: tl.constexpr,
 ) -> None:
     """The grid's second axis counts tiles, and is sized for the worst routing."""
-    await_inputs()
+    pdl_wait()
     expert, first, size = _find_tile(starts, members, tl.program_id(1), count, expert_block, input_block)
     if size == 0:
         return
     lane, first_row = tl.arange(0, input_block), tl.program_id(0) * row_block
     assignment = tl.load(order + first + lane, lane < size, 0)
     steps: tl.constexpr = (weights.columns + 127) // 128
-    total = weight_product(
+    total = matmul_tile(
         x, assignment // per_input, lane < size, weights, expert, first_row, 0, steps, row_block, stages
     )
     row = first_row + tl.arange(0, row_block)[:, None]
@@ -166,39 +193,46 @@ def _expert_matmul(
     tl.store(out, total, (lane[None, :] < size) & (row < weights.rows))
 
 
-def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups, out: Tensor | None = None) -> Tensor:
-    assignments, count, rows, columns = len(groups.order), len(groups.starts) - 1, weights.rows, x.shape[1]
-    bucket = blocks(power_of_two(groups.tokens) * (assignments // groups.tokens), groups.ranks)
-    typical = power_of_two(blocks(bucket, count))
-    out = groups.order.new_empty(assignments, rows, dtype=x.dtype) if out is None else out
-    inputs, stack, per_input = inputs_of(x), stack_of(weights, columns), assignments // x.shape[0]
-    whole_blocks = weights.is_fp4 and not weights.wide and rows % 128 == 0 and columns % 128 == 0
-    if on_hopper() and whole_blocks and x.dtype == torch.bfloat16 and typical >= _FEWEST_ON_HOPPER:
-        kernels = hopper("moe")
-        listed = groups.order.new_empty(assignments // kernels.TILE + count + 1, 3)  # the last is always empty
-        sizes = count, power_of_two(count), kernels.TILE
-        launch(_list_tiles, (len(listed),), groups.starts, groups.members, listed, *sizes, num_warps=1)
-        kernels.multiply(inputs, stack, groups.order, listed, out, per_input)
+def moe_matmul(
+    x: Tensor | Fp8Activations, weights: LinearWeight, groups: ExpertAssignments, out: Tensor | None = None
+) -> Tensor:
+    assignments, count, rows, columns = (
+        len(groups.sorted_ids),
+        len(groups.expert_offsets) - 1,
+        weights.out_features,
+        x.shape[1],
+    )
+    bucket = cdiv(next_power_of_2(groups.num_tokens) * (assignments // groups.num_tokens), groups.ep_size)
+    typical = next_power_of_2(cdiv(bucket, count))
+    out = groups.sorted_ids.new_empty(assignments, rows, dtype=x.dtype) if out is None else out
+    inputs, stack, per_input = make_activation_args(x), make_weight_args(weights, columns), assignments // x.shape[0]
+    whole_blocks = weights.is_fp4 and not weights.has_wide_scales and rows % 128 == 0 and columns % 128 == 0
+    if on_hopper() and whole_blocks and x.dtype == torch.bfloat16 and typical >= _MIN_SM90_ASSIGNMENTS:
+        kernels = import_sm90_kernels("moe")
+        listed = groups.sorted_ids.new_empty(assignments // kernels.TILE + count + 1, 3)  # the last is always empty
+        sizes = count, next_power_of_2(count), kernels.TILE
+        launch(_list_tiles_kernel, (len(listed),), groups.expert_offsets, groups.slot_map, listed, *sizes, num_warps=1)
+        kernels.multiply(inputs, stack, groups.sorted_ids, listed, out, per_input)
         return out
-    tiles = product_tiles(x, weights, typical, min(bucket, count))
-    grid = blocks(rows, tiles.rows), min(assignments, assignments // tiles.inputs + count)
-    shape = per_input, count, power_of_two(count), tiles.rows, tiles.inputs, tiles.stages
-    arguments = inputs, stack, groups.order, groups.starts, groups.members, out, *shape
+    tiles = choose_matmul_tiles(x, weights, typical, min(bucket, count))
+    grid = cdiv(rows, tiles.rows), min(assignments, assignments // tiles.inputs + count)
+    shape = per_input, count, next_power_of_2(count), tiles.rows, tiles.inputs, tiles.stages
+    arguments = inputs, stack, groups.sorted_ids, groups.expert_offsets, groups.slot_map, out, *shape
     # Started early, beside the shared expert, the first product's programs would crowd onto a few multiprocessors.
-    launch(_expert_matmul, grid, *arguments, num_warps=tiles.warps, early=per_input == 1)
+    launch(_moe_matmul_kernel, grid, *arguments, num_warps=tiles.warps, pdl=per_input == 1)
     return out
 
 
 @triton.jit
-def _swiglu(
+def _swiglu_kernel(
     gate_up: tl.tensor,
     weights: tl.tensor | None,
-    out: Inputs,
+    out: ActivationArgs,
     limit: tl.constexpr,
     width: tl.constexpr,
     groups: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * groups
     channel = (first + tl.arange(0, groups)[:, None]) * 128 + tl.arange(0, 128)[None, :]
     gate = tl.load(gate_up + 2 * row * width + channel, channel < width, 0.0).to(tl.float32)
@@ -209,21 +243,32 @@ def _swiglu(
     if weights is not None:
         hidden *= tl.load(weights + row)
     if out.data.dtype.element_ty == tl.float8e4nv:
-        store_fp8(rounded(hidden, gate_up.dtype.element_ty), out, row, first, width)
+        store_fp8(round_to_dtype(hidden, gate_up.dtype.element_ty), out, row, first, width)
     else:
         tl.store(out.data + row * width + channel, hidden, channel < width)
 
 
-def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor | Fp8:
+def swiglu(
+    gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group_size: int = 0
+) -> Tensor | Fp8Activations:
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = new_fp8(gate_up, width) if fp8_group else gate_up.new_empty(rows, width)
-    groups = power_of_two(blocks(width, 128), highest=16)
-    launch(_swiglu, (rows, blocks(width, 128 * groups)), gate_up, weights, inputs_of(out), limit, width, groups)
+    out = allocate_fp8_activations(gate_up, width) if fp8_group_size else gate_up.new_empty(rows, width)
+    groups = next_power_of_2(cdiv(width, 128), maximum=16)
+    launch(
+        _swiglu_kernel,
+        (rows, cdiv(width, 128 * groups)),
+        gate_up,
+        weights,
+        make_activation_args(out),
+        limit,
+        width,
+        groups,
+    )
     return out
 
 
 @triton.jit
-def _sum_experts(
+def _moe_combine_kernel(
     routed: tl.tensor,
     shared: tl.tensor,
     experts: tl.tensor,
@@ -232,7 +277,7 @@ def _sum_experts(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
     for choice in tl.static_range(choices):
@@ -243,8 +288,10 @@ def _sum_experts(
     tl.store(out + token * width + channel, total, channel < width)
 
 
-def sum_experts(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
+def moe_combine(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
     (tokens, width), out = shared.shape, torch.empty_like(shared)
-    block = power_of_two(width, highest=1024)
-    launch(_sum_experts, (tokens, blocks(width, block)), routed, shared, experts, out, experts.shape[1], width, block)
+    block = next_power_of_2(width, maximum=1024)
+    launch(
+        _moe_combine_kernel, (tokens, cdiv(width, block)), routed, shared, experts, out, experts.shape[1], width, block
+    )
     return out

@@ -9,26 +9,26 @@ from torch.nn.functional import silu, softplus
 
 from rorqual.batch.batch import Batch
 from rorqual.ops.common.dispatch import operation
-from rorqual.ops.common.formats import Fp8
-from rorqual.ops.linear import Matrix
+from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.linear import LinearWeight
 
 
 class Router(NamedTuple):
-    experts: int
-    choices: int
-    held: range  # the experts on this rank, which it numbers from 0
-    scale: float
+    num_experts: int
+    top_k: int
+    local_experts: range  # the experts on this rank, which it numbers from 0
+    routed_scaling_factor: float
     bias: Tensor | None  # float32 [experts]; steers the choice but not the weights
-    table: Tensor | None  # int32 [vocabulary, choices]; replaces the choice
+    hash_table: Tensor | None  # int32 [vocabulary, choices]; replaces the choice
     forced: Tensor | None = None  # int32 [at least T, choices]; overrules the choice, for benchmarks
 
 
-class Groups(NamedTuple):
-    order: Tensor  # int32 [assignments], by expert; those of padding are left out, so the end is arbitrary
-    starts: Tensor  # int32 [experts + 1], into `order`
-    tokens: int
-    ranks: int = 1  # that the assignments are spread over
-    members: Tensor | None = None  # int32, by expert: its index in the weights, if not its own; -1 leaves it out
+class ExpertAssignments(NamedTuple):
+    sorted_ids: Tensor  # int32 [assignments], by expert; those of padding are left out, so the end is arbitrary
+    expert_offsets: Tensor  # int32 [experts + 1], into `order`
+    num_tokens: int
+    ep_size: int = 1  # that the assignments are spread over
+    slot_map: Tensor | None = None  # int32, by expert: its index in the weights, if not its own; -1 leaves it out
 
 
 @operation
@@ -36,54 +36,61 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
     """float32 [T, experts] -> int32 experts and float32 weights, each [T, k]. Padding, and a choice of
     another rank's expert, goes to expert -1."""
     scores = softplus(logits).sqrt()
-    if router.table is None:
+    if router.hash_table is None:
         assert router.bias is not None
-        experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.choices]
+        experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.top_k]
     else:
-        experts = router.table[batch.token_ids].long()
+        experts = router.hash_table[batch.token_ids].long()
     if router.forced is not None:
         experts = router.forced[: len(logits)].long()
     weights = scores.gather(1, experts)
-    weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30) * router.scale
-    own = experts.int() - router.held.start
-    return own.where((batch.positions[:, None] >= 0) & (own >= 0) & (own < len(router.held)), -1), weights
+    weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30) * router.routed_scaling_factor
+    own = experts.int() - router.local_experts.start
+    return own.where((batch.positions[:, None] >= 0) & (own >= 0) & (own < len(router.local_experts)), -1), weights
 
 
 @operation
-def group_by_expert(experts: Tensor, count: int) -> Groups:
+def group_by_expert(experts: Tensor, count: int) -> ExpertAssignments:
     keys, order = experts.flatten().where(experts.flatten() >= 0, count).sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(count + 1, device=keys.device))
-    return Groups(order.int(), starts.int(), len(experts))
+    return ExpertAssignments(order.int(), starts.int(), len(experts))
 
 
 @operation
-def expert_linear(x: Tensor | Fp8, weights: Matrix, groups: Groups, out: Tensor | None = None) -> Tensor:
+def moe_matmul(
+    x: Tensor | Fp8Activations, weights: LinearWeight, groups: ExpertAssignments, out: Tensor | None = None
+) -> Tensor:
     """x has a row per token or per assignment; the result has one per assignment. Rows of padding, and of experts that
     are left out, stay as they are in `out`, or are arbitrary."""
-    inputs, members = x.float(), range(len(groups.starts)) if groups.members is None else groups.members.tolist()
-    out = inputs.new_zeros(len(groups.order), weights.rows, dtype=x.dtype) if out is None else out
-    for member, (start, stop) in zip(members, pairwise(groups.starts.tolist()), strict=False):
+    inputs, members = (
+        x.float(),
+        range(len(groups.expert_offsets)) if groups.slot_map is None else groups.slot_map.tolist(),
+    )
+    out = inputs.new_zeros(len(groups.sorted_ids), weights.out_features, dtype=x.dtype) if out is None else out
+    for member, (start, stop) in zip(members, pairwise(groups.expert_offsets.tolist()), strict=False):
         if stop > start and member >= 0:
-            assignments = groups.order[start:stop]
+            assignments = groups.sorted_ids[start:stop]
             out[assignments] = (
-                weights.select(member).times(inputs[assignments // (len(out) // len(inputs))]).to(x.dtype)
+                weights.select(member).matmul(inputs[assignments // (len(out) // len(inputs))]).to(x.dtype)
             )
     return out
 
 
 @operation
-def swiglu(gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group: int = 0) -> Tensor | Fp8:
+def swiglu(
+    gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group_size: int = 0
+) -> Tensor | Fp8Activations:
     """[rows, 2 I] -> [rows, I]. A limit of 0 is none. Each row is scaled by its weight before it is rounded."""
     gate, up = gate_up.float().chunk(2, 1)
     if limit:
         gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
     hidden = silu(gate).mul_(up)
     hidden = (hidden if weights is None else hidden.mul_(weights.view(-1, 1))).to(gate_up.dtype)
-    return Fp8.of(hidden, fp8_group) if fp8_group else hidden
+    return Fp8Activations.quantize(hidden, fp8_group_size) if fp8_group_size else hidden
 
 
 @operation
-def sum_experts(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
+def moe_combine(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
     """[assignments, D] and [T, D] -> [T, D]."""
     outputs = routed.view(*experts.shape, -1).float().where(experts[..., None] >= 0, 0)
     return (outputs.sum(1) + shared).to(shared.dtype)

@@ -12,11 +12,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
 
-from rorqual.ops.common.arithmetic import scale_of
-from rorqual.ops.common.barriers import new_barriers, signal, wait_free, wait_full
+from rorqual.ops.common.arithmetic import exponent_to_scale
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_empty, wait_full
 from rorqual.ops.common.gluon_compat import async_load
-from rorqual.ops.common.launch import MULTIPROCESSORS, await_inputs, launch
-from rorqual.ops.linear.matmul_loops import Inputs, Stack, expand_fp4, member_of
+from rorqual.ops.common.launch import SPLIT_SMS, launch, pdl_wait
+from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, dequantize_fp4_half, locate_matrix
 
 TILE = 128 + 64 + 32
 _STAGES = gl.constexpr(5)
@@ -85,7 +85,13 @@ def _row_pointers(first: gl.tensor, rows: gl.tensor, columns: gl.constexpr) -> g
 
 @gluon.jit
 def _gather(
-    x: Inputs, weights: Stack, order: gl.tensor, tiles: gl.tensor, last: int, per_input: gl.constexpr, buffers: _Buffers
+    x: ActivationArgs,
+    weights: WeightArgs,
+    order: gl.tensor,
+    tiles: gl.tensor,
+    last: int,
+    per_input: gl.constexpr,
+    buffers: _Buffers,
 ) -> None:
     steps: gl.constexpr = weights.columns // 128
     byte, lane = gl.arange(0, 128, gl.SliceLayout(0, _ROWS))[None, :], gl.arange(0, 128, _LANES)
@@ -101,11 +107,11 @@ def _gather(
         for piece in gl.static_range(3):
             rows += (_assignments(tile, piece, gl.SliceLayout(1, _ROWS)) // per_input,)
             lanes += (_assignments(tile, piece, _LANES) // per_input,)
-        codes = member_of(weights.data, tile.member, 64 * steps * weights.rows, weights.record)
-        depths = member_of(weights.scales, tile.member, steps * weights.rows, weights.record)
+        codes = locate_matrix(weights.data, tile.member, 64 * steps * weights.rows, weights.record)
+        depths = locate_matrix(weights.scales, tile.member, steps * weights.rows, weights.record)
         for step in range(steps):
             stage, row = turn % _STAGES, step * weights.rows + tile.first_row
-            wait_free(buffers.used, turn)
+            wait_empty(buffers.used, turn)
             async_load(buffers.codes.index(stage), codes + row * 64 + code)
             async_load(buffers.depths.index(stage), depths + row + lane)
             for piece in gl.static_range(3):
@@ -146,7 +152,9 @@ def _store_piece(
     piece: gl.constexpr,
 ) -> None:
     if _has(tile, piece):
-        factor = gl.convert_layout(scale_of(peaks) * 2.0**-6, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
+        factor = gl.convert_layout(
+            exponent_to_scale(peaks) * 2.0**-6, gl.SliceLayout(1, total.type.layout), assert_trivial=True
+        )
         values = gl.convert_layout((total * factor[:, None]).to(gl.bfloat16), _OUTPUT)
         row = gl.arange(0, 64, gl.SliceLayout(1, _OUTPUT))[:, None]
         gl.store(
@@ -158,7 +166,7 @@ def _store_piece(
 
 @gluon.jit
 def _multiply(
-    weights: Stack,
+    weights: WeightArgs,
     order: gl.tensor,
     tiles: gl.tensor,
     last: int,
@@ -173,7 +181,7 @@ def _multiply(
         item += gl.num_programs(0)  # these loads arrive during the loop
         row = tile.first_row + first + gl.arange(0, 64, gl.SliceLayout(1, _product_layout(128)))
         peaks, following = (
-            gl.load(member_of(weights.peaks, tile.member, weights.rows, weights.record) + row),
+            gl.load(locate_matrix(weights.peaks, tile.member, weights.rows, weights.record) + row),
             _tile(tiles, last, order, item, weights.rows),
         )
         large = gl.zeros((64, 128), gl.float32, _product_layout(128))
@@ -184,11 +192,14 @@ def _multiply(
             wait_full(buffers.loaded, turn)  # no fence follows asynchronous copies, as in Triton's own pipelines
             codes = buffers.codes.index(stage).slice(first, 64).load(operand)
             depths = buffers.depths.index(stage).slice(first, 64).load(gl.SliceLayout(1, operand))[:, None]
-            halves = expand_fp4(codes, depths, byte, 0, False), expand_fp4(codes, depths, byte, 1, False)
+            halves = (
+                dequantize_fp4_half(codes, depths, byte, 0, False),
+                dequantize_fp4_half(codes, depths, byte, 1, False),
+            )
             large = _add_piece(large, halves, tile, buffers, stage, 0)
             medium = _add_piece(medium, halves, tile, buffers, stage, 1)
             small = _add_piece(small, halves, tile, buffers, stage, 2)
-            signal(buffers.used, turn)
+            arrive(buffers.used, turn)
             turn += 1
         assignments: gl.tuple = ()
         for piece in gl.static_range(3):
@@ -200,8 +211,14 @@ def _multiply(
 
 
 @gluon.jit(do_not_specialize=["last"])
-def _experts_on_hopper(
-    x: Inputs, weights: Stack, order: gl.tensor, tiles: gl.tensor, last: int, out: gl.tensor, per_input: gl.constexpr
+def _moe_matmul_sm90_kernel(
+    x: ActivationArgs,
+    weights: WeightArgs,
+    order: gl.tensor,
+    tiles: gl.tensor,
+    last: int,
+    out: gl.tensor,
+    per_input: gl.constexpr,
 ) -> None:
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     inputs: gl.tuple = ()
@@ -213,8 +230,8 @@ def _experts_on_hopper(
         scales += (gl.allocate_shared_memory(gl.float32, [_STAGES, 128 >> piece], _scales_layout(128 >> piece)),)
     codes = gl.allocate_shared_memory(gl.uint8, [_STAGES, 128, 64], gl.NVMMASharedLayout(64, 8))
     depths = gl.allocate_shared_memory(gl.int32, [_STAGES, 128], flat)
-    buffers = _Buffers(inputs, scales, codes, depths, new_barriers(_STAGES, 128), new_barriers(_STAGES, 2))
-    await_inputs()
+    buffers = _Buffers(inputs, scales, codes, depths, allocate_mbarriers(_STAGES, 128), allocate_mbarriers(_STAGES, 2))
+    pdl_wait()
     gl.warp_specialize(
         [
             (_multiply, (weights, order, tiles, last, out, buffers, 0)),
@@ -226,7 +243,5 @@ def _experts_on_hopper(
     )
 
 
-def multiply(x: Inputs, weights: Stack, order: Tensor, tiles: Tensor, out: Tensor, per_input: int) -> None:
-    launch(
-        _experts_on_hopper, (MULTIPROCESSORS,), x, weights, order, tiles, len(tiles) - 1, out, per_input, maxnreg=168
-    )
+def multiply(x: ActivationArgs, weights: WeightArgs, order: Tensor, tiles: Tensor, out: Tensor, per_input: int) -> None:
+    launch(_moe_matmul_sm90_kernel, (SPLIT_SMS,), x, weights, order, tiles, len(tiles) - 1, out, per_input, maxnreg=168)

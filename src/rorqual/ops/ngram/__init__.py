@@ -1,5 +1,5 @@
 """The ngram package."""
 
-from rorqual.ops.ngram.reference import Ngram, continue_repeats
+from rorqual.ops.ngram.reference import NgramParams, ngram_propose
 
-__all__ = ["Ngram", "continue_repeats"]
+__all__ = ["NgramParams", "ngram_propose"]

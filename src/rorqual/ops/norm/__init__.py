@@ -1,5 +1,5 @@
 """The norm package."""
 
-from rorqual.ops.norm.reference import Norm, inverse_rms, normalized, rms_norm
+from rorqual.ops.norm.reference import RMSNorm, apply_rms_norm, inverse_rms, rms_norm
 
-__all__ = ["Norm", "inverse_rms", "normalized", "rms_norm"]
+__all__ = ["RMSNorm", "apply_rms_norm", "inverse_rms", "rms_norm"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from rorqual.ops.common.dispatch import operation
 
 
-class Norm(NamedTuple):
+class RMSNorm(NamedTuple):
     weight: Tensor  # float32
     eps: float
 
@@ -17,11 +17,11 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
 
 
-def normalized(x: Tensor, norm: Norm) -> Tensor:
+def apply_rms_norm(x: Tensor, norm: RMSNorm) -> Tensor:
     return torch.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
 
 
 @operation
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: RMSNorm) -> Tensor:
     """[T, width]; rows may be strided."""
-    return normalized(x, norm)
+    return apply_rms_norm(x, norm)

@@ -1,5 +1,5 @@
 """The paged_attention package."""
 
-from rorqual.ops.paged_attention.reference import paged_attention, rotate_and_cache
+from rorqual.ops.paged_attention.reference import paged_attention, rope_and_cache
 
-__all__ = ["paged_attention", "rotate_and_cache"]
+__all__ = ["paged_attention", "rope_and_cache"]

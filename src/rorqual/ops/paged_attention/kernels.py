@@ -6,18 +6,18 @@ from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.batch.host_metadata import TILE_TOKENS
-from rorqual.kv_cache.region import Region
+from rorqual.kv_cache.region import CacheRegion
 from rorqual.ops.common.arithmetic import dot
-from rorqual.ops.common.launch import await_inputs, launch, power_of_two
-from rorqual.ops.kv_records.kernels import View, as_pointer, locate, view_of
-from rorqual.sizes import blocks
+from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
+from rorqual.ops.kv_records.kernels import RegionView, as_pointer, build_region_view, locate_records
+from rorqual.sizes import cdiv
 
 
 @triton.jit
-def _rotate_and_cache(
+def _rope_and_cache_kernel(
     projected: tl.tensor,
     turn: tl.tensor,
-    cache: View,
+    cache: RegionView,
     rows: tl.tensor,
     positions: tl.tensor,
     heads: tl.constexpr,
@@ -26,7 +26,7 @@ def _rotate_and_cache(
     head_block: tl.constexpr,
     pair_block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     head, pair = tl.program_id(1) * head_block + tl.arange(0, head_block)[:, None], tl.arange(0, pair_block)[None, :]
     exists, turning = (head < heads + 2 * kv_heads) & (pair < width // 2), head < heads + kv_heads
@@ -40,24 +40,26 @@ def _rotate_and_cache(
     tl.store(source + width // 2, second, exists & turning)
 
     position = tl.load(positions + token)
-    record = as_pointer(locate(cache, tl.load(rows + token), position, position >= 0)[0], projected.dtype.element_ty)
+    record = as_pointer(
+        locate_records(cache, tl.load(rows + token), position, position >= 0)[0], projected.dtype.element_ty
+    )
     target, cached = record + (head - heads) * width + pair, exists & (head >= heads) & (position >= 0)
     tl.store(target, first, cached)
     tl.store(target + width // 2, second, cached)
 
 
-def rotate_and_cache(projected: Tensor, heads: int, turn: Tensor, region: Region, batch: Batch) -> None:
+def rope_and_cache(projected: Tensor, heads: int, turn: Tensor, region: CacheRegion, batch: Batch) -> None:
     tokens, all_heads, width = projected.shape
-    shape = heads, (all_heads - heads) // 2, width, 16, power_of_two(width // 2)
-    place = view_of(region, batch), batch.rows, batch.positions
-    launch(_rotate_and_cache, (tokens, blocks(all_heads, 16)), projected, turn, *place, *shape)
+    shape = heads, (all_heads - heads) // 2, width, 16, next_power_of_2(width // 2)
+    place = build_region_view(region, batch), batch.seq_indices, batch.positions
+    launch(_rope_and_cache_kernel, (tokens, cdiv(all_heads, 16)), projected, turn, *place, *shape)
 
 
 @triton.jit
-def _paged_attention(
+def _paged_attention_kernel(
     queries: tl.tensor,
     stride: int,
-    cache: View,
+    cache: RegionView,
     rows: tl.tensor,
     positions: tl.tensor,
     tile_starts: tl.tensor,
@@ -71,7 +73,7 @@ def _paged_attention(
     key_block: tl.constexpr,
 ) -> None:
     """A block of one tile's (token, head) pairs that share a KV head."""
-    await_inputs()
+    pdl_wait()
     dtype: tl.constexpr = queries.dtype.element_ty
     first = tl.load(tile_starts + tl.program_id(0))
     pairs = (tl.load(tile_starts + tl.program_id(0) + 1) - first) * group
@@ -89,7 +91,7 @@ def _paged_attention(
     oldest = tl.min(tl.where(position >= 0, position, last)) - window + 1
     for start in range(tl.maximum(oldest, 0), last + 1, key_block):
         key = start + tl.arange(0, key_block)
-        records = as_pointer(locate(cache, row, tl.minimum(key, last), key >= 0)[0], dtype)
+        records = as_pointer(locate_records(cache, row, tl.minimum(key, last), key >= 0)[0], dtype)
         source = records[:, None] + tl.program_id(1) * width + channel
         logits = dot(query, tl.load(source, channel < width, 0.0).T) * width**-0.5
         logits = tl.where((key[None, :] <= position) & (key[None, :] > position - window), logits, -float("inf"))
@@ -102,17 +104,25 @@ def _paged_attention(
     tl.store(target, weighted / tl.maximum(total, 1e-30)[:, None], (lane < pairs) & (channel < width))
 
 
-def paged_attention(queries: Tensor, window: int, region: Region, batch: Batch) -> Tensor:
+def paged_attention(queries: Tensor, window: int, region: CacheRegion, batch: Batch) -> Tensor:
     _, heads, width = queries.shape
     kv_heads = region.data_bytes // (2 * width * queries.itemsize)
-    longest, small = min(batch.outline.longest, TILE_TOKENS), queries.itemsize == 4 or width > 128
+    longest, small = min(batch.descriptor.max_query_len, TILE_TOKENS), queries.itemsize == 4 or width > 128
     query_block = 16 if longest == 1 or small else 64
     out = queries.new_empty(queries.shape)
     launch(
-        _paged_attention,
-        (len(batch.tile_starts) - 1, kv_heads, blocks(longest * heads // kv_heads, query_block)),
-        *(queries, queries.stride(0), view_of(region, batch), batch.rows, batch.positions, batch.tile_starts, out),
-        *(window, heads // kv_heads, kv_heads, width, power_of_two(width, 16), query_block, 32 if small else 64),
+        _paged_attention_kernel,
+        (len(batch.tile_starts) - 1, kv_heads, cdiv(longest * heads // kv_heads, query_block)),
+        *(
+            queries,
+            queries.stride(0),
+            build_region_view(region, batch),
+            batch.seq_indices,
+            batch.positions,
+            batch.tile_starts,
+            out,
+        ),
+        *(window, heads // kv_heads, kv_heads, width, next_power_of_2(width, 16), query_block, 32 if small else 64),
         num_stages=2 if small else 3,
     )
     return out

@@ -1,5 +1,5 @@
 """The rope package."""
 
-from rorqual.ops.rope.reference import base_frequencies, rotate_tail, turns, yarn_frequencies
+from rorqual.ops.rope.reference import apply_rope, compute_inv_freq, compute_yarn_inv_freq, rope_cos_sin
 
-__all__ = ["base_frequencies", "rotate_tail", "turns", "yarn_frequencies"]
+__all__ = ["apply_rope", "compute_inv_freq", "compute_yarn_inv_freq", "rope_cos_sin"]

@@ -8,15 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.common.arithmetic import log1p
-from rorqual.ops.common.launch import await_inputs, constant, launch, new_indices, power_of_two
+from rorqual.ops.common.launch import cached_constexpr, empty_indices_like, launch, next_power_of_2, pdl_wait
 from rorqual.ops.sampling import reference as sampling
-from rorqual.sizes import blocks
+from rorqual.sizes import cdiv
 
-_STOPS, _GENERATED = tl.constexpr(sampling.STOPS), tl.constexpr(sampling.GENERATED)
-_LOWEST, _MIN_TEMPERATURE = tl.constexpr(sampling.LOWEST), tl.constexpr(sampling.MIN_TEMPERATURE)
+_STOPS, _GENERATED = tl.constexpr(sampling.STOP_TOKEN), tl.constexpr(sampling.GENERATED)
+_LOWEST, _MIN_TEMPERATURE = tl.constexpr(sampling.MIN_SCALED_LOGIT), tl.constexpr(sampling.MIN_TEMPERATURE)
 _NO_TOKEN, _REJECTED = tl.constexpr(sampling.NO_TOKEN), tl.constexpr(sampling.REJECTED)
-_LEAST_RESIDUAL, _TARGET_NOISE = tl.constexpr(sampling.LEAST_RESIDUAL), tl.constexpr(sampling.TARGET_NOISE)
-_DRAFT_NOISE, _JUDGE_NOISE = tl.constexpr(sampling.DRAFT_NOISE), tl.constexpr(sampling.JUDGE_NOISE)
+_LEAST_RESIDUAL, _TARGET_NOISE = tl.constexpr(sampling.MIN_RECOVERY_FRACTION), tl.constexpr(sampling.TARGET_NOISE)
+_DRAFT_NOISE, _JUDGE_NOISE = tl.constexpr(sampling.DRAFT_NOISE), tl.constexpr(sampling.ACCEPTANCE_NOISE)
 _NOT_FINITE = tl.constexpr(sampling.NOT_FINITE)
 _HUGE = tl.constexpr(torch.finfo(torch.float32).max)
 
@@ -96,17 +96,17 @@ def _load_best(parts: _Parts) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _choose(parts: _Parts, out: tl.tensor) -> None:
-    await_inputs()
+def _final_argmax_kernel(parts: _Parts, out: tl.tensor) -> None:
+    pdl_wait()
     best, tokens = _load_best(parts)
     tl.store(out + tl.program_id(0), tl.min(tl.where(best == tl.max(best), tokens, parts.vocab - 1)))
 
 
 def _new_parts(logits: Tensor) -> _Parts:
-    size = power_of_two(logits.shape[1], highest=2048)
-    best = logits.new_empty(len(logits), blocks(logits.shape[1], size))
-    constants = best.shape[1], power_of_two(best.shape[1]), size, logits.shape[1]
-    return _Parts(best, torch.empty_like(best, dtype=torch.int32), *map(constant, constants))
+    size = next_power_of_2(logits.shape[1], maximum=2048)
+    best = logits.new_empty(len(logits), cdiv(logits.shape[1], size))
+    constants = best.shape[1], next_power_of_2(best.shape[1]), size, logits.shape[1]
+    return _Parts(best, torch.empty_like(best, dtype=torch.int32), *map(cached_constexpr, constants))
 
 
 @triton.jit
@@ -140,7 +140,7 @@ def _cutoff(
 
 
 @triton.jit
-def _survey(
+def _process_logits_kernel(
     logits: tl.tensor,
     rows: tl.tensor,
     depths: tl.tensor,
@@ -160,7 +160,7 @@ def _survey(
 
     A logit that is not finite is kept as NOT_FINITE with the value +inf, which no other has, so it wins the draw.
     """
-    await_inputs()
+    pdl_wait()
     index, token = tl.program_id(0).to(tl.int64), _part_tokens(parts)
     row, depth, inside = tl.load(rows + index).to(tl.int64), tl.load(depths + index), token < parts.vocab
     values = tl.load(logits + index * parts.vocab + token, inside, 0.0)
@@ -184,7 +184,7 @@ def _survey(
 
 
 @triton.jit
-def _settle(
+def _cutoff_and_verify_kernel(
     adjusted: tl.tensor,
     rows: tl.tensor,
     depths: tl.tensor,
@@ -200,7 +200,7 @@ def _settle(
     block: tl.constexpr,
 ) -> None:
     """Finds a draw's terms: its peak, floor and shift. The verdict is an accepted draft, REJECTED, or NO_TOKEN."""
-    await_inputs()
+    pdl_wait()
     vocab: tl.constexpr = parts.vocab
     index = tl.program_id(0).to(tl.int64)
     row, depth = tl.load(rows + index).to(tl.int64), tl.load(depths + index)
@@ -234,7 +234,7 @@ def _settle(
 
 
 @triton.jit
-def _draw(
+def _gumbel_sample_kernel(
     adjusted: tl.tensor,
     rows: tl.tensor,
     depths: tl.tensor,
@@ -247,7 +247,7 @@ def _draw(
     parts: _Parts,
     drafts: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     index, token = tl.program_id(0).to(tl.int64), _part_tokens(parts)
     row, depth, inside = tl.load(rows + index).to(tl.int64), tl.load(depths + index), token < parts.vocab
     temperature, terms = tl.load(reals + 6 * row), terms + 3 * index
@@ -267,38 +267,42 @@ def _draw(
 
 
 def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: sampling.SamplerState) -> Tensor:
-    parts, drafts, block = _new_parts(logits), state.upcoming.shape[1] - 1, power_of_two(logits.shape[1], highest=8192)
+    parts, drafts, block = (
+        _new_parts(logits),
+        state.next_input_ids.shape[1] - 1,
+        next_power_of_2(logits.shape[1], maximum=8192),
+    )
     adjusted, out, count = torch.empty_like(logits), rows.new_empty(len(logits)), len(logits)
-    place, settings = (rows, depths, state.lengths), (state.reals, state.integers)
-    found = state.guesses, logits.new_empty(count, 3), rows.new_empty(count), parts, drafts
+    place, settings = (rows, depths, state.lengths), (state.float_params, state.int_params)
+    found = state.draft_logits, logits.new_empty(count, 3), rows.new_empty(count), parts, drafts
     launch(
-        _survey,
+        _process_logits_kernel,
         parts.best.shape,
         logits,
         *place,
-        state.upcoming,
+        state.next_input_ids,
         *settings,
-        state.history,
-        state.bias,
-        state.masked,
-        state.masks,
+        state.token_history,
+        state.logit_bias,
+        state.bitmask_ranges,
+        state.bitmasks,
         adjusted,
         parts,
         drafts,
     )
     launch(
-        _settle,
+        _cutoff_and_verify_kernel,
         (count,),
         adjusted,
         *place,
-        state.upcoming,
+        state.next_input_ids,
         *settings,
         *found,
         block,
-        num_warps=power_of_two(block // 512 or 1),
+        num_warps=next_power_of_2(block // 512 or 1),
     )
-    launch(_draw, parts.best.shape, adjusted, *place, *settings, *found)
-    launch(_choose, (count,), parts, out, num_warps=1)
+    launch(_gumbel_sample_kernel, parts.best.shape, adjusted, *place, *settings, *found)
+    launch(_final_argmax_kernel, (count,), parts, out, num_warps=1)
     return out
 
 
@@ -309,13 +313,13 @@ def _load_drafters(logits: tl.tensor, parts: _Parts) -> tl.tensor:
 
 
 @triton.jit
-def _survey_drafts(logits: tl.tensor, parts: _Parts) -> None:
-    await_inputs()
+def _draft_argmax_kernel(logits: tl.tensor, parts: _Parts) -> None:
+    pdl_wait()
     _keep_best(parts, _load_drafters(logits, parts))
 
 
 @triton.jit(do_not_specialize=["depth"])
-def _draw_drafts(
+def _draft_gumbel_sample_kernel(
     logits: tl.tensor,
     rows: tl.tensor,
     depth: int,
@@ -327,7 +331,7 @@ def _draw_drafts(
     parts: _Parts,
     drafts: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     row, token, values = (
         tl.load(rows + tl.program_id(0)).to(tl.int64),
         _part_tokens(parts),
@@ -346,17 +350,31 @@ def _draw_drafts(
 
 
 def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: sampling.SamplerState) -> Tensor:
-    out, parts = new_indices(rows), _new_parts(logits)
-    launch(_survey_drafts, parts.best.shape, logits, parts)
-    if state.guesses is not None:
-        surveyed, parts, tables = parts, _new_parts(logits), (state.lengths, state.reals, state.integers, state.guesses)
-        launch(_draw_drafts, parts.best.shape, logits, rows, depth, *tables, surveyed, parts, state.guesses.shape[1])
-    launch(_choose, (len(logits),), parts, out, num_warps=1)
+    out, parts = empty_indices_like(rows), _new_parts(logits)
+    launch(_draft_argmax_kernel, parts.best.shape, logits, parts)
+    if state.draft_logits is not None:
+        surveyed, parts, tables = (
+            parts,
+            _new_parts(logits),
+            (state.lengths, state.float_params, state.int_params, state.draft_logits),
+        )
+        launch(
+            _draft_gumbel_sample_kernel,
+            parts.best.shape,
+            logits,
+            rows,
+            depth,
+            *tables,
+            surveyed,
+            parts,
+            state.draft_logits.shape[1],
+        )
+    launch(_final_argmax_kernel, (len(logits),), parts, out, num_warps=1)
     return out
 
 
 @triton.jit
-def _commit(
+def _accept_tokens_kernel(
     drawn: tl.tensor,
     rows: tl.tensor,
     starts: tl.tensor,
@@ -369,7 +387,7 @@ def _commit(
     vocab: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     index, depth = tl.program_id(0), tl.arange(0, block)
     row, start = tl.load(rows + index).to(tl.int64), tl.load(starts + index)
     count, upcoming = tl.load(starts + index + 1) - start, upcoming + row * width
@@ -388,8 +406,22 @@ def _commit(
         tl.atomic_add(history + row * vocab + own, _GENERATED, depth <= accepted)
 
 
-def commit(drawn: Tensor, rows: Tensor, starts: Tensor, state: sampling.SamplerState) -> Tensor:
-    last, width = new_indices(rows), state.upcoming.shape[1]
-    tables, shape = (state.lengths, state.upcoming, state.integers, state.history), (width, state.history.shape[1])
-    launch(_commit, (len(rows),), drawn, rows, starts, *tables, last, *shape, power_of_two(width, 32), num_warps=1)
+def accept_tokens(drawn: Tensor, rows: Tensor, starts: Tensor, state: sampling.SamplerState) -> Tensor:
+    last, width = empty_indices_like(rows), state.next_input_ids.shape[1]
+    tables, shape = (
+        (state.lengths, state.next_input_ids, state.int_params, state.token_history),
+        (width, state.token_history.shape[1]),
+    )
+    launch(
+        _accept_tokens_kernel,
+        (len(rows),),
+        drawn,
+        rows,
+        starts,
+        *tables,
+        last,
+        *shape,
+        next_power_of_2(width, 32),
+        num_warps=1,
+    )
     return last

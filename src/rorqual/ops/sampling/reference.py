@@ -19,31 +19,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.heartbeat import beat
+from rorqual.heartbeat import record_progress
 from rorqual.ops.common.dispatch import operation
 
 # The parts of an entry of `SamplerState.history`.
-IN_PROMPT, STOPS, GENERATED = 1, 2, 4
+IN_PROMPT, STOP_TOKEN, GENERATED = 1, 2, 4
 NO_TOKEN, REJECTED = -1, -2
 NOT_FINITE = -3  # Takes the place of a token whose logits hold a NaN or an infinity.
-LOWEST = -64.0  # a scaled logit this far under the largest cannot win: the noise spans less
+MIN_SCALED_LOGIT = -64.0  # a scaled logit this far under the largest cannot win: the noise spans less
 MIN_TEMPERATURE = 1e-30
-LEAST_RESIDUAL = 1e-9  # of p, for when rounding leaves nothing of p - q
-TARGET_NOISE, DRAFT_NOISE, JUDGE_NOISE = 0, 0x3C6EF372, 0x5BE0CD19  # keys of independent streams
+MIN_RECOVERY_FRACTION = 1e-9  # of p, for when rounding leaves nothing of p - q
+TARGET_NOISE, DRAFT_NOISE, ACCEPTANCE_NOISE = 0, 0x3C6EF372, 0x5BE0CD19  # keys of independent streams
 
 
 class SamplerState(NamedTuple):
     """By row. `history` and `bias` hold nothing for a row that is not `adjusted`."""
 
     lengths: Tensor  # int32 [rows]: the position of the next token to be drawn
-    upcoming: Tensor  # int32 [rows, 1 + drafts]: the token sampled last, then its drafts, then NO_TOKEN
-    reals: Tensor  # float32 [rows, 6]: temperature, top_p, log(min_p), repetition, presence and frequency penalty
-    integers: Tensor  # int64 [rows, 5]: seed, top_k, first position that may stop, adjusted, repeatable
-    history: Tensor  # int32 [rows, vocabulary]: IN_PROMPT + STOPS + GENERATED * times
-    bias: Tensor  # float32 [rows, vocabulary]
-    guesses: Tensor | None  # float16 [rows, drafts, vocabulary]: log q plus a constant. None if drafts are not sampled
-    masked: Tensor  # int32 [rows, 2]: a row's first mask, and how many of its draws have one
-    masks: Tensor  # int32 [draws, vocabulary / 32]: a bit for each token that may be drawn
+    next_input_ids: Tensor  # int32 [rows, 1 + drafts]: the token sampled last, then its drafts, then NO_TOKEN
+    float_params: (
+        Tensor  # float32 [rows, 6]: temperature, top_p, log(min_p), repetition, presence and frequency penalty
+    )
+    int_params: Tensor  # int64 [rows, 5]: seed, top_k, first position that may stop, adjusted, repeatable
+    token_history: Tensor  # int32 [rows, vocabulary]: IN_PROMPT + STOPS + GENERATED * times
+    logit_bias: Tensor  # float32 [rows, vocabulary]
+    draft_logits: (
+        Tensor | None
+    )  # float16 [rows, drafts, vocabulary]: log q plus a constant. None if drafts are not sampled
+    bitmask_ranges: Tensor  # int32 [rows, 2]: a row's first mask, and how many of its draws have one
+    bitmasks: Tensor  # int32 [draws, vocabulary / 32]: a bit for each token that may be drawn
 
 
 @operation
@@ -53,29 +57,31 @@ def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) ->
     A draw assumes that `depth` drafts were accepted. It equals the next draft if that is accepted too.
     """
     tokens = []
-    tables = state.lengths, state.upcoming, state.reals, state.integers, state.masked
+    tables = state.lengths, state.next_input_ids, state.float_params, state.int_params, state.bitmask_ranges
     for values, row, depth, length, upcoming, reals, integers, (first_mask, masks) in zip(
         logits, rows.tolist(), depths.tolist(), *(table[rows].tolist() for table in tables), strict=True
     ):
-        beat()
+        record_progress()
         if not math.isfinite(values.abs().max()):  # The maximum is NaN if any value is.
             tokens.append(NOT_FINITE)
             continue
         (temperature, top_p, log_min_p, *penalties), (seed, top_k, may_stop, adjusted, repeatable) = reals, integers
         position, draft = length + depth, [*upcoming, NO_TOKEN][depth + 1]
         if adjusted:
-            history = state.history[row].clone()
+            history = state.token_history[row].clone()
             for token in upcoming[1 : depth + 1]:
                 history[token] += GENERATED * (token >= 0)
-            values = _adjusted(values + state.bias[row], history, penalties, position < may_stop)
+            values = _apply_penalties(values + state.logit_bias[row], history, penalties, position < may_stop)
         if depth < masks:
-            bits = np.unpackbits(state.masks[first_mask + depth].cpu().numpy().view(np.uint8), bitorder="little")
+            bits = np.unpackbits(state.bitmasks[first_mask + depth].cpu().numpy().view(np.uint8), bitorder="little")
             values = values.where(torch.from_numpy(bits[: len(values)] > 0).to(values.device), -torch.inf)
         if temperature:
             scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
-            values = scaled.where(scaled >= _cutoff(scaled, max(log_min_p, LOWEST), top_k, top_p), -torch.inf)
-            if state.guesses is not None and draft >= 0 and not repeatable:
-                values = _judged(values, state.guesses[row, depth].float(), draft, seed, position)
+            values = scaled.where(
+                scaled >= _find_cutoff(scaled, max(log_min_p, MIN_SCALED_LOGIT), top_k, top_p), -torch.inf
+            )
+            if state.draft_logits is not None and draft >= 0 and not repeatable:
+                values = _rejection_sample(values, state.draft_logits[row, depth].float(), draft, seed, position)
             values = values + _gumbel(seed, TARGET_NOISE, position, len(values)).to(values.device)
         tokens.append(_argmax(values))
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
@@ -86,36 +92,41 @@ def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: SamplerState)
     """Each row's draft at `depth`, at its temperature alone. The distribution is kept in `guesses`."""
     tokens = []
     for values, row in zip(logits, rows.tolist(), strict=True):
-        beat()
-        values, temperature = values.nan_to_num(-torch.inf), float(state.reals[row, 0])
-        if state.guesses is not None and temperature:
+        record_progress()
+        values, temperature = values.nan_to_num(-torch.inf), float(state.float_params[row, 0])
+        if state.draft_logits is not None and temperature:
             scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
-            state.guesses[row, depth] = scaled.nan_to_num(LOWEST).clamp_min(LOWEST)
-            seed, *_, repeatable = state.integers[row].tolist()
+            state.draft_logits[row, depth] = scaled.nan_to_num(MIN_SCALED_LOGIT).clamp_min(MIN_SCALED_LOGIT)
+            seed, *_, repeatable = state.int_params[row].tolist()
             position = int(state.lengths[row]) + 1 + depth
             noise = _gumbel(seed, TARGET_NOISE if repeatable else DRAFT_NOISE, position, len(values))
-            values = state.guesses[row, depth].float() + noise.to(values.device)
+            values = state.draft_logits[row, depth].float() + noise.to(values.device)
         tokens.append(_argmax(values))
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
 @operation
-def commit(drawn: Tensor, rows: Tensor, starts: Tensor, state: SamplerState) -> Tensor:
+def accept_tokens(drawn: Tensor, rows: Tensor, starts: Tensor, state: SamplerState) -> Tensor:
     """Each row's draws, `starts[i]` up to the next, count as far as the first that differs from its draft.
 
     In `drawn`, later ones become REJECTED, or NO_TOKEN if no draft led there. Returns the index of each row's last.
     A row that draws NOT_FINITE goes on from token 0, so that its next step is harmless until the host ends it.
     """
     last, draws = [], drawn.tolist()
-    by_row = rows.tolist(), state.upcoming[rows].tolist(), state.integers[rows, 3].tolist(), pairwise(starts.tolist())
+    by_row = (
+        rows.tolist(),
+        state.next_input_ids[rows].tolist(),
+        state.int_params[rows, 3].tolist(),
+        pairwise(starts.tolist()),
+    )
     for row, (_, *drafts), adjusted, (start, stop) in zip(*by_row, strict=True):
         own = draws[start:stop]
         accepted = next((depth for depth, token in enumerate(own[:-1]) if token != drafts[depth]), len(own) - 1)
         for depth in range(accepted + 1, len(own)):
             draws[start + depth] = REJECTED if drafts[depth - 1] >= 0 else NO_TOKEN
         for token in own[: accepted + 1] if adjusted else ():
-            state.history[row, max(token, 0)] += GENERATED
-        state.upcoming[row, 0] = max(own[accepted], 0)
+            state.token_history[row, max(token, 0)] += GENERATED
+        state.next_input_ids[row, 0] = max(own[accepted], 0)
         state.lengths[row] += accepted
         last.append(start + accepted)
     drawn.copy_(drawn.new_tensor(draws))
@@ -126,23 +137,23 @@ def _argmax(values: Tensor) -> int:
     return int(values.cpu().numpy().argmax())  # several times faster than torch's
 
 
-def _adjusted(values: Tensor, history: Tensor, penalties: list[float], may_not_stop: bool) -> Tensor:
+def _apply_penalties(values: Tensor, history: Tensor, penalties: list[float], may_not_stop: bool) -> Tensor:
     (repetition, presence, frequency), times = penalties, history // GENERATED
     repeated = torch.where(values > 0, values / repetition, values * repetition)
-    values = torch.where(history & ~STOPS != 0, repeated, values) - frequency * times - presence * (times > 0)
+    values = torch.where(history & ~STOP_TOKEN != 0, repeated, values) - frequency * times - presence * (times > 0)
     values = values.nan_to_num(-torch.inf)
-    return values.where(history & STOPS == 0, -torch.inf) if may_not_stop else values
+    return values.where(history & STOP_TOKEN == 0, -torch.inf) if may_not_stop else values
 
 
-def _judged(target: Tensor, guess: Tensor, draft: int, seed: int, position: int) -> Tensor:
+def _rejection_sample(target: Tensor, guess: Tensor, draft: int, seed: int, position: int) -> Tensor:
     """The log-weights to draw from: the draft's alone, or what q leaves of p."""
     ratio = (guess.log_softmax(0) - target.log_softmax(0)).exp()  # q / p
-    if _uniform(seed, JUDGE_NOISE, position, 1).item() * ratio[draft] < 1:
+    if _uniform(seed, ACCEPTANCE_NOISE, position, 1).item() * ratio[draft] < 1:
         return target.where(torch.arange(len(target), device=target.device) == draft, -torch.inf)
-    return target + (1 - ratio).clamp_min(LEAST_RESIDUAL).log()
+    return target + (1 - ratio).clamp_min(MIN_RECOVERY_FRACTION).log()
 
 
-def _cutoff(scaled: Tensor, floor: float, top_k: int, top_p: float) -> float:
+def _find_cutoff(scaled: Tensor, floor: float, top_k: int, top_p: float) -> float:
     """The lowest value that stays. Tokens that tie with it stay too."""
     if not top_k and top_p == 1:
         return floor
@@ -177,5 +188,5 @@ def _gumbel(seed: int, key: int, position: int, count: int) -> Tensor:
     return -torch.log(-torch.log1p(-_uniform(seed, key, position, count)))
 
 
-def log_floor(min_p: float) -> float:
-    return math.log(min_p) if min_p else LOWEST
+def min_p_to_cutoff(min_p: float) -> float:
+    return math.log(min_p) if min_p else MIN_SCALED_LOGIT

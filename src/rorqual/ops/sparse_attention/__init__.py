@@ -1,5 +1,5 @@
 """The sparse_attention package."""
 
-from rorqual.ops.sparse_attention.reference import SparseAttention, sparse_attention
+from rorqual.ops.sparse_attention.reference import SparseAttentionParams, sparse_attention
 
-__all__ = ["SparseAttention", "sparse_attention"]
+__all__ = ["SparseAttentionParams", "sparse_attention"]

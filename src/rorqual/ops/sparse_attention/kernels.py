@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.ops.common.arithmetic import dot, load_turn, rotate_tail, rounded, turned
-from rorqual.ops.common.launch import MULTIPROCESSORS, await_inputs, hopper, launch, on_hopper, power_of_two
-from rorqual.ops.kv_records.kernels import load_channels, locate
+from rorqual.ops.common.arithmetic import apply_rope, dot, load_and_apply_rope, load_cos_sin, round_to_dtype
+from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.kv_records.kernels import load_channels, locate_records
 from rorqual.ops.sparse_attention.key_spans import (
     LOG2_E,
     Keys,
@@ -18,8 +18,8 @@ from rorqual.ops.sparse_attention.key_spans import (
     picked_entries,
     span_of,
 )
-from rorqual.ops.sparse_attention.reference import SparseAttention
-from rorqual.sizes import blocks
+from rorqual.ops.sparse_attention.reference import SparseAttentionParams
+from rorqual.sizes import cdiv
 
 _MOST_SPLITS = 16
 
@@ -50,7 +50,7 @@ def _absorb(
 
 
 @triton.jit
-def _attend(
+def _sparse_attention_kernel(
     queries: tl.tensor,
     stride: int,
     keys: Keys,
@@ -67,7 +67,7 @@ def _attend(
     key_block: tl.constexpr,
 ) -> None:
     """One token's heads against one split of its keys. With `statistics`, `out` takes unnormalised partial sums."""
-    await_inputs()
+    pdl_wait()
     dtype: tl.constexpr = queries.dtype.element_ty
     still: tl.constexpr = width - rotary
     head_blocks: tl.constexpr = (heads + head_block - 1) // head_block
@@ -84,7 +84,7 @@ def _attend(
     if eps is not None:
         raw_body = query_body.to(tl.float32)
         factor *= tl.rsqrt((tl.sum(raw_body * raw_body, 1) + tl.sum(raw_tail * raw_tail, 1)) / width + eps)[:, None]
-    query = query_body, rotate_tail(raw_tail, turn, rotary).to(dtype), factor
+    query = query_body, load_and_apply_rope(raw_tail, turn, rotary).to(dtype), factor
 
     peak, total = tl.full((head_block,), -1e30, tl.float32), tl.zeros((head_block,), tl.float32)
     sums = peak, total, tl.zeros((head_block, body_block), tl.float32), tl.zeros((head_block, rotary), tl.float32)
@@ -94,7 +94,7 @@ def _attend(
     if keys.ratio:
         for block in range(tl.maximum(span.first, span.window_blocks), span.last):
             entry = picked_entries(keys, span, (block - span.window_blocks) * key_block + lane)
-            data, scales = locate(keys.entries, span.row, entry, entry >= 0)
+            data, scales = locate_records(keys.entries, span.row, entry, entry >= 0)
             live = lane < live_keys(span, block, key_block)
             sums = _absorb(sums, query, data, scales, live, still, keys.entries.format)
     peak, total, sum_body, sum_tail = sums
@@ -104,7 +104,7 @@ def _attend(
         sink = tl.load(sinks + head, head < heads, 0.0) * LOG2_E
         inverse = 1 / (total[:, None] + tl.exp2(sink - peak[:, None]))
         sum_body *= inverse
-        sum_tail = rotate_tail(rounded(sum_tail * inverse, dtype), turn, rotary, -1)
+        sum_tail = load_and_apply_rope(round_to_dtype(sum_tail * inverse, dtype), turn, rotary, -1)
     else:
         tl.store(statistics + 2 * place, peak[:, None], head < heads)
         tl.store(statistics + 2 * place + 1, total[:, None], head < heads)
@@ -113,7 +113,7 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
+def _merge_splits_kernel(
     sums: tl.tensor,
     statistics: tl.tensor,
     splits: int,
@@ -125,7 +125,7 @@ def _merge_splits(
     rotary: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     pair, split, channel = tl.program_id(0), tl.arange(0, block)[:, None], tl.arange(0, width)[None, :]
     place = pair * splits + split
     # All loads go first: the next kernel's weights are on their way, so each wait for memory is a long one.
@@ -134,41 +134,48 @@ def _merge_splits(
         tl.load(statistics + 2 * place + 1, split < splits, 0.0),
     )
     parts, sink = tl.load(sums + place * width + channel, split < splits, 0.0), tl.load(sinks + pair % heads)
-    turn = load_turn(turn + pair // heads * rotary, width, rotary)
+    turn = load_cos_sin(turn + pair // heads * rotary, width, rotary)
     decay = tl.exp2(peaks - tl.max(peaks))
     total = tl.sum(totals * decay) + tl.exp2(sink * LOG2_E - tl.max(peaks))
     merged = tl.sum(parts * decay, 0, keep_dims=True) / total
-    merged = turned(rounded(merged, out.dtype.element_ty), turn, -1)
+    merged = apply_rope(round_to_dtype(merged, out.dtype.element_ty), turn, -1)
     tl.store(out + pair * width + channel, merged)
 
 
-def attention_tiles(tokens: int, heads: int, item_bytes: int, specialised: bool) -> tuple[int, int, int]:
+def choose_attention_tiles(tokens: int, heads: int, item_bytes: int, specialised: bool) -> tuple[int, int, int]:
     """Heads, keys and splits. Few tokens fill the GPU by splitting their keys."""
-    bucket = power_of_two(tokens)
+    bucket = next_power_of_2(tokens)
     if item_bytes == 4:
-        return 16, 16, power_of_two(64 // bucket or 1, highest=4)
+        return 16, 16, next_power_of_2(64 // bucket or 1, maximum=4)
     head_block, key_block = (64, 64) if specialised else (16, 32)  # the portable ones fit in 99 KiB
-    return head_block, key_block, min(max(MULTIPROCESSORS // (bucket * blocks(heads, head_block)), 1), _MOST_SPLITS)
+    return head_block, key_block, min(max(SPLIT_SMS // (bucket * cdiv(heads, head_block)), 1), _MOST_SPLITS)
 
 
 def sparse_attention(
-    queries: Tensor, fresh: Tensor, picks: Tensor | None, turn: Tensor, layer: SparseAttention, batch: Batch
+    queries: Tensor, fresh: Tensor, picks: Tensor | None, turn: Tensor, layer: SparseAttentionParams, batch: Batch
 ) -> Tensor:
     (tokens, heads, width), rotary = queries.shape, 2 * turn.shape[1]
-    released = (width, rotary, queries.dtype) == (512, 64, torch.bfloat16) and layer.window.scale_bytes > 0
+    released = (width, rotary, queries.dtype) == (512, 64, torch.bfloat16) and layer.window_region.scale_bytes > 0
     specialised = on_hopper() and released
-    head_block, key_block, splits = attention_tiles(tokens, heads, queries.itemsize, specialised)
+    head_block, key_block, splits = choose_attention_tiles(tokens, heads, queries.itemsize, specialised)
     out, keys = queries.new_empty(queries.shape), keys_of(fresh, picks, layer, batch)
     sums, statistics = out, None
     if splits > 1:
         sums, statistics = (out.new_empty(tokens, heads, splits, size, dtype=torch.float32) for size in (width, 2))
     if specialised:
-        hopper("sparse_attention").attend(queries, keys, turn, layer, batch, sums, statistics)
+        import_sm90_kernels("sparse_attention").attend(queries, keys, turn, layer, batch, sums, statistics)
     else:
-        arguments = queries, queries.stride(0), keys, turn, layer.sinks, layer.eps, sums, statistics
-        shape = heads, width, rotary, power_of_two(width - rotary, 16), head_block, key_block
-        launch(_attend, (tokens * blocks(heads, head_block), splits), *arguments, *shape, num_warps=8, num_stages=1)
+        arguments = queries, queries.stride(0), keys, turn, layer.sinks, layer.q_norm_eps, sums, statistics
+        shape = heads, width, rotary, next_power_of_2(width - rotary, 16), head_block, key_block
+        launch(
+            _sparse_attention_kernel,
+            (tokens * cdiv(heads, head_block), splits),
+            *arguments,
+            *shape,
+            num_warps=8,
+            num_stages=1,
+        )
     if splits > 1:
         sizes = heads, width, rotary, _MOST_SPLITS
-        launch(_merge_splits, (tokens * heads,), sums, statistics, splits, turn, layer.sinks, out, *sizes)
+        launch(_merge_splits_kernel, (tokens * heads,), sums, statistics, splits, turn, layer.sinks, out, *sizes)
     return out

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.ops.common.launch import constant
-from rorqual.ops.kv_records.kernels import View, locate, view_of
-from rorqual.ops.sparse_attention.reference import SparseAttention
+from rorqual.ops.common.launch import cached_constexpr
+from rorqual.ops.kv_records.kernels import RegionView, build_region_view, locate_records
+from rorqual.ops.sparse_attention.reference import SparseAttentionParams
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # logits are kept in base 2
 
@@ -18,8 +18,8 @@ class Keys(NamedTuple):
     fresh: tl.tensor
     fresh_stride: int
     picks: tl.tensor  # read only if `pick_count`
-    window: View
-    entries: View  # and only if `ratio`
+    window: RegionView
+    entries: RegionView  # and only if `ratio`
     origins: tl.tensor
     rows: tl.tensor
     positions: tl.tensor
@@ -47,12 +47,22 @@ class Span(NamedTuple):
     last: tl.tensor  # and their end
 
 
-def keys_of(fresh: Tensor, picks: Tensor | None, layer: SparseAttention, batch: Batch) -> Keys:
-    views = view_of(layer.window, batch), view_of(layer.entries or layer.window, batch)
-    by_token = batch.origins, batch.rows, batch.positions, batch.before, batch.after, batch.floors
-    constants = layer.causal, layer.window_size, layer.ratio, 0 if picks is None else picks.shape[1]
-    picks = batch.rows if picks is None else picks
-    return Keys(fresh, fresh.stride(0), picks, *views, *by_token, *map(constant, constants))
+def keys_of(fresh: Tensor, picks: Tensor | None, layer: SparseAttentionParams, batch: Batch) -> Keys:
+    views = (
+        build_region_view(layer.window_region, batch),
+        build_region_view(layer.entry_region or layer.window_region, batch),
+    )
+    by_token = (
+        batch.unsharded_indices,
+        batch.seq_indices,
+        batch.positions,
+        batch.tokens_before,
+        batch.tokens_after,
+        batch.window_start,
+    )
+    constants = layer.is_causal, layer.sliding_window, layer.compress_ratio, 0 if picks is None else picks.shape[1]
+    picks = batch.seq_indices if picks is None else picks
+    return Keys(fresh, fresh.stride(0), picks, *views, *by_token, *map(cached_constexpr, constants))
 
 
 @triton.jit
@@ -84,7 +94,7 @@ def locate_window(keys: Keys, span: Span, lane: tl.tensor) -> tuple[tl.tensor, t
     """As `locate`, counting from the window's oldest key."""
     back = tl.maximum(span.in_window - 1 - lane, 0)
     cached = back > span.in_chunk
-    data, scales = locate(keys.window, span.row, span.position - back, cached)
+    data, scales = locate_records(keys.window, span.row, span.position - back, cached)
     own = keys.fresh + (span.newest - back).to(tl.int64) * keys.fresh_stride
     return tl.where(cached, data, own), tl.where(cached, scales, own + keys.window.data_bytes)
 

@@ -20,12 +20,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.batch.batch import Batch
-from rorqual.batch.host_metadata import KeyTable
-from rorqual.ops.common.barriers import new_barriers, signal, synchronize, wait_full
+from rorqual.batch.host_metadata import KeyTablePlan
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, sync_warps, wait_full
 from rorqual.ops.common.gluon_compat import reinterpret, tma_async_load
-from rorqual.ops.common.launch import MULTIPROCESSORS, await_inputs, launch, power_of_two
+from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
 from rorqual.ops.sparse_attention.key_spans import LOG2_E, Keys, live_keys
-from rorqual.ops.sparse_attention.reference import SparseAttention
+from rorqual.ops.sparse_attention.reference import SparseAttentionParams
 from rorqual.ops.sparse_attention.sm90_key_blocks import (
     ROWS,
     Blocks,
@@ -37,7 +37,7 @@ from rorqual.ops.sparse_attention.sm90_key_blocks import (
     unpack_blocks,
 )
 from rorqual.ops.sparse_attention.sm90_records import SHRINK
-from rorqual.sizes import blocks
+from rorqual.sizes import cdiv
 
 _FEWEST_TABLED = 1024  # tokens
 _ROWS_PER_TOKEN = 64  # with more, filling the table takes longer than it saves
@@ -83,7 +83,7 @@ def _rotated(x: gl.tensor, turn: gl.tensor, sign: gl.constexpr) -> gl.tensor:
 def _load_queries(tiled: tma.tensor_descriptor, items: Items, buffers: _Buffers, item: gl.tensor) -> None:
     if item < items.end:
         token, head = token_and_head(items, item)
-        synchronize()
+        sync_warps()
         mbarrier.expect(buffers.loaded.index(0), 64 * 512 * 2)
         target = reinterpret(buffers.queries, gl.bfloat16, [1, 64, 512], tiled.layout)
         tma_async_load(tiled, [token, head, 0], buffers.loaded.index(0), target)
@@ -122,7 +122,7 @@ def _weigh(
         wait_full(buffers.loaded, (item - items.first) // gl.num_programs(0))
         tail.store(_rotated(tail.load(ROWS), turn, 1))
         fence_async_shared()
-        synchronize()
+        sync_warps()
         factor = _logit_factor(_afresh(buffers.queries, item), work.eps)
         if span.first == span.last:
             _load_queries(tiled, items, buffers, item + gl.num_programs(0))
@@ -144,7 +144,7 @@ def _weigh(
             if not work.partial:
                 buffers.inverses.index(step & 1).store(2.0**SHRINK / (total + gl.exp2(sink - peak)))
             fence_async_shared()
-            signal(buffers.weighed, step)
+            arrive(buffers.weighed, step)
             step += 1
         if work.partial:
             statistics = work.statistics + 2 * ((span.token * items.heads + head) * items.splits + item % items.splits)
@@ -187,7 +187,7 @@ def _sum(keys: Keys, items: Items, work: _Work, blocks: Blocks, buffers: _Buffer
             pending = warpgroup_mma(weights, values.slice(first, 128, dim=1), low * decay, is_async=True)
             later = warpgroup_mma(weights, values.slice(first + 128, 128, dim=1), high * decay, is_async=True)
             low, high = warpgroup_mma_wait(0, deps=[pending, later])
-            signal(blocks.used, step)
+            arrive(blocks.used, step)
             step += 1
         _store_sums(low * inverse[:, None], items, work, item, first)
         _store_sums(high * inverse[:, None], items, work, item, first + 128)
@@ -213,17 +213,17 @@ def _divide(
     middles: gl.tensor | None,
 ) -> None:
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    filled = new_barriers(2, 1 if table is None else 128)
-    blocks = Blocks(gl.allocate_shared_memory(gl.bfloat16, [2, 64, 512], _SWIZZLED), filled, new_barriers(2, 2))
+    filled = allocate_mbarriers(2, 1 if table is None else 128)
+    blocks = Blocks(gl.allocate_shared_memory(gl.bfloat16, [2, 64, 512], _SWIZZLED), filled, allocate_mbarriers(2, 2))
     buffers = _Buffers(
         gl.allocate_shared_memory(gl.bfloat16, [64, 512], _SWIZZLED),
         gl.allocate_shared_memory(gl.bfloat16, [2, 64, 64], _SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [2, 64], flat),
         gl.allocate_shared_memory(gl.float32, [2, 64], flat),
-        *(new_barriers(1, 1), new_barriers(2, 1)),
+        *(allocate_mbarriers(1, 1), allocate_mbarriers(2, 1)),
     )
     fence_async_shared()
-    await_inputs()
+    pdl_wait()
     gl.warp_specialize(
         [
             (_fetch, (keys, items, work, blocks, table, middles)),
@@ -237,7 +237,7 @@ def _divide(
 
 
 @gluon.jit(do_not_specialize=["first", "end", "splits"])
-def _attend_on_hopper(
+def _sparse_attention_sm90_kernel(
     tiled: tma.tensor_descriptor,
     keys: Keys,
     queries: gl.tensor,
@@ -265,22 +265,28 @@ def _attend_on_hopper(
     )
 
 
-def _table_plan(layer: SparseAttention, batch: Batch) -> KeyTable | None:
+def _table_plan(layer: SparseAttentionParams, batch: Batch) -> KeyTablePlan | None:
     """If the prompts' keys fit the workspace and are worth unpacking. Rounding up lets a rehearsal reach both cases."""
-    spans, whole, tokens = batch.outline.spans, batch.whole.outline.spans, len(batch.rows)
-    if spans is None or whole is None or not layer.causal or power_of_two(tokens) < _FEWEST_TABLED:
+    spans, whole, tokens = (
+        batch.descriptor.host_metadata,
+        batch.unsharded.descriptor.host_metadata,
+        len(batch.seq_indices),
+    )
+    if spans is None or whole is None or not layer.is_causal or next_power_of_2(tokens) < _FEWEST_TABLED:
         return None
-    plan = spans.key_table(whole.sizes, layer.ratio, layer.window_size, tokens, batch.rows.device)
-    if plan is None or plan.rows > _ROWS_PER_TOKEN * (tokens - plan.first):
+    plan = spans.plan_key_table(
+        whole.query_lens, layer.compress_ratio, layer.sliding_window, tokens, batch.seq_indices.device
+    )
+    if plan is None or plan.num_rows > _ROWS_PER_TOKEN * (tokens - plan.first_prefill_token):
         return None
-    return plan if max(plan.rows, 2 * power_of_two(tokens)) * 512 * 2 <= batch.workspace.nbytes else None
+    return plan if max(plan.num_rows, 2 * next_power_of_2(tokens)) * 512 * 2 <= batch.workspace.nbytes else None
 
 
 def attend(
     queries: Tensor,
     keys: Keys,
     turn: Tensor,
-    layer: SparseAttention,
+    layer: SparseAttentionParams,
     batch: Batch,
     out: Tensor,
     statistics: Tensor | None,
@@ -291,13 +297,13 @@ def attend(
 
     def run(first: int, end: int, table: Tensor | None = None, middles: Tensor | None = None) -> None:
         if first < end:
-            first, end = (token * blocks(heads, 64) * splits for token in (first, end))
-            arguments = *tensors, table, middles, first, end, splits, heads, layer.eps or 0, splits > 1
-            launch(_attend_on_hopper, (min(end - first, MULTIPROCESSORS),), *arguments, maxnreg=128)
+            first, end = (token * cdiv(heads, 64) * splits for token in (first, end))
+            arguments = *tensors, table, middles, first, end, splits, heads, layer.q_norm_eps or 0, splits > 1
+            launch(_sparse_attention_sm90_kernel, (min(end - first, SPLIT_SMS),), *arguments, maxnreg=128)
 
     if (plan := _table_plan(layer, batch)) is None:
         return run(0, tokens)
     table = batch.workspace.view(queries.dtype)
     fill_table(table, keys, plan)
-    run(0, plan.first)
-    run(plan.first, tokens, table, plan.middles)
+    run(0, plan.first_prefill_token)
+    run(plan.first_prefill_token, tokens, table, plan.base_rows)

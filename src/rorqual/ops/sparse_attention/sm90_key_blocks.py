@@ -11,14 +11,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from rorqual.batch.host_metadata import KeyTable
-from rorqual.ops.common.barriers import signal, wait_free
+from rorqual.batch.host_metadata import KeyTablePlan
+from rorqual.ops.common.barriers import arrive, wait_empty
 from rorqual.ops.common.gluon_compat import async_load
-from rorqual.ops.common.launch import await_inputs, launch
-from rorqual.ops.kv_records.kernels import View, locate
+from rorqual.ops.common.launch import launch, pdl_wait
+from rorqual.ops.kv_records.kernels import RegionView, locate_records
 from rorqual.ops.sparse_attention.key_spans import Keys, Span, locate_window, picked_entries, span_of
 from rorqual.ops.sparse_attention.sm90_records import BY_RECORD, load_records, unpacked
-from rorqual.sizes import blocks
+from rorqual.sizes import cdiv
 
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _PREFETCH = gl.constexpr("""{
@@ -56,11 +56,11 @@ def item_span(keys: Keys, items: Items, item: gl.tensor) -> Span:
 
 
 @gluon.jit
-def _publish(blocks: Blocks, step: gl.tensor, words: gl.tuple, view: View) -> None:
-    wait_free(blocks.used, step)
+def _publish(blocks: Blocks, step: gl.tensor, words: gl.tuple, view: RegionView) -> None:
+    wait_empty(blocks.used, step)
     for chunk in gl.static_range(8):
         blocks.keys.index(step & 1).slice(64 * chunk, 64, dim=1).store(unpacked(words, chunk, view))
-    signal(blocks.filled, step)
+    arrive(blocks.filled, step)
 
 
 @gluon.jit
@@ -78,11 +78,11 @@ def unpack_blocks(keys: Keys, items: Items, blocks: Blocks) -> None:
             )
             step += 1
         if keys.ratio:
-            data, scales = locate(keys.entries, span.row, entry, entry >= 0)
+            data, scales = locate_records(keys.entries, span.row, entry, entry >= 0)
             entry = picked_entries(keys, span, (first + 1) * 64 + lane)
             for block in range(first, last):
                 words = load_records(data, scales, keys.entries)
-                data, scales = locate(keys.entries, span.row, entry, entry >= 0)
+                data, scales = locate_records(keys.entries, span.row, entry, entry >= 0)
                 entry = picked_entries(keys, span, (block + 2) * 64 + lane)
                 _publish(blocks, step, words, keys.entries)
                 step += 1
@@ -112,7 +112,7 @@ def copy_blocks(
             if keys.ratio and block >= span.window_blocks:
                 row = middle - 1 - picked_entries(keys, span, (block - span.window_blocks) * 64 + lane)
             sources = (table + row.to(gl.int64) * 512)[:, None] + channel[None, :]
-            wait_free(blocks.used, step)
+            wait_empty(blocks.used, step)
             async_load(blocks.keys.index(step & 1), sources)
             async_copy.mbarrier_arrive(blocks.filled.index(step & 1), increment_count=False)
             step += 1
@@ -125,7 +125,7 @@ def _rows_until(keys: Keys, span: Span) -> gl.tensor:
 
 
 @gluon.jit
-def _store_rows(rows: gl.tensor, live: gl.tensor, words: gl.tuple, view: View) -> None:
+def _store_rows(rows: gl.tensor, live: gl.tensor, words: gl.tuple, view: RegionView) -> None:
     rows, live = gl.convert_layout(rows, gl.SliceLayout(1, ROWS)), gl.convert_layout(live, gl.SliceLayout(1, ROWS))
     targets = gl.multiple_of(rows, 16)[:, None] + gl.arange(0, 64, gl.SliceLayout(0, ROWS))[None, :]
     for chunk in gl.static_range(8):
@@ -133,8 +133,10 @@ def _store_rows(rows: gl.tensor, live: gl.tensor, words: gl.tuple, view: View) -
 
 
 @gluon.jit(do_not_specialize=["window_blocks"])
-def _fill_table(keys: Keys, table: gl.tensor, middles: gl.tensor, lasts: gl.tensor, window_blocks: int) -> None:
-    await_inputs()
+def _fill_key_table_sm90_kernel(
+    keys: Keys, table: gl.tensor, middles: gl.tensor, lasts: gl.tensor, window_blocks: int
+) -> None:
+    pdl_wait()
     span = span_of(keys, gl.load(lasts + gl.program_id(1)), 0, 1, 64)
     table += gl.load(middles + span.token).to(gl.int64) * 512
     block, lane = gl.program_id(0), gl.arange(0, 64, BY_RECORD)
@@ -148,11 +150,13 @@ def _fill_table(keys: Keys, table: gl.tensor, middles: gl.tensor, lasts: gl.tens
     elif keys.ratio:
         entry, count = (block - window_blocks) * 64 + lane, (span.position + 1) // keys.ratio
         if (block - window_blocks) * 64 < count:
-            words = load_records(*locate(keys.entries, span.row, gl.minimum(entry, count - 1), True), keys.entries)
+            words = load_records(
+                *locate_records(keys.entries, span.row, gl.minimum(entry, count - 1), True), keys.entries
+            )
             _store_rows(table - (entry + 1).to(gl.int64) * 512, entry < count, words, keys.entries)
 
 
-def fill_table(table: Tensor, keys: Keys, plan: KeyTable) -> None:
-    window_blocks = blocks(plan.most_window_rows, 64)
-    grid = window_blocks + blocks(plan.most_entries, 64), len(plan.lasts)
-    launch(_fill_table, grid, keys, table, plan.middles, plan.lasts, window_blocks)
+def fill_table(table: Tensor, keys: Keys, plan: KeyTablePlan) -> None:
+    window_blocks = cdiv(plan.max_window_rows, 64)
+    grid = window_blocks + cdiv(plan.max_entries, 64), len(plan.last_token_indices)
+    launch(_fill_key_table_sm90_kernel, grid, keys, table, plan.base_rows, plan.last_token_indices, window_blocks)

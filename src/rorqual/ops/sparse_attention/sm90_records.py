@@ -7,7 +7,7 @@ and applies the scale. So that its factor stays finite, every value comes out 2^
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rorqual.ops.kv_records.kernels import FP8_WITH_TAIL, NVFP4, View, as_pointer
+from rorqual.ops.kv_records.kernels import FP8_BF16_ROPE, NVFP4, RegionView, as_pointer
 
 SHRINK = gl.constexpr(32)
 
@@ -48,15 +48,15 @@ def _load_words(pointers: gl.tensor, count: gl.constexpr, run: gl.constexpr) -> 
 
 
 @gluon.jit
-def _load_chunk(data: gl.tensor, chunk: gl.constexpr, view: View) -> gl.tensor:
+def _load_chunk(data: gl.tensor, chunk: gl.constexpr, view: RegionView) -> gl.tensor:
     """The words of 64 channels."""
     size: gl.constexpr = 8 if view.format == NVFP4 else 16
-    count: gl.constexpr = 32 if view.format == FP8_WITH_TAIL and chunk == 7 else size
+    count: gl.constexpr = 32 if view.format == FP8_BF16_ROPE and chunk == 7 else size
     return _load_words(data + 4 * size * chunk, count, count // 4)
 
 
 @gluon.jit
-def load_records(data: gl.tensor, scales: gl.tensor, view: View) -> gl.tuple:
+def load_records(data: gl.tensor, scales: gl.tensor, view: RegionView) -> gl.tuple:
     """The words of their scales, then those of each chunk. Nothing here waits for them."""
     words: gl.tuple = (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
     for chunk in gl.static_range(8):
@@ -81,14 +81,14 @@ def _interleave(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> gl.te
 
 
 @gluon.jit
-def unpacked(words: gl.tuple, chunk: gl.constexpr, view: View) -> gl.tensor:
+def unpacked(words: gl.tuple, chunk: gl.constexpr, view: RegionView) -> gl.tensor:
     scales, packed = words[0], words[1 + chunk]
     if view.format == NVFP4:
         scale = (_scale_bytes(scales, chunk, 8) << 20).to(gl.float32, bitcast=True) * 2.0**120
         factor = ((scale * 2.0 ** (126 - SHRINK)).to(gl.int32, bitcast=True) >> 16) * 0x10001
         x = gl.inline_asm_elementwise(_FROM_FP4, "=h," * 8 + "r,r", [packed, factor], (gl.bfloat16,) * 8, True, 1)
         values = gl.join(_interleave(x[0], x[2], x[4], x[6]), _interleave(x[1], x[3], x[5], x[7]))
-    elif view.format == FP8_WITH_TAIL and chunk == 7:
+    elif view.format == FP8_BF16_ROPE and chunk == 7:
         factor = gl.full_like(packed, (127 - SHRINK) * 0x800080)
         x = gl.inline_asm_elementwise(_FROM_BF16, "=h,=h,r,r", [packed, factor], (gl.bfloat16,) * 2, True, 1)
         values = gl.join(x[0], x[1])

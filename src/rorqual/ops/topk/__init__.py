@@ -1,5 +1,5 @@
 """The topk package."""
 
-from rorqual.ops.topk.reference import score_blocks, top_entries
+from rorqual.ops.topk.reference import score_blocks, topk
 
-__all__ = ["score_blocks", "top_entries"]
+__all__ = ["score_blocks", "topk"]

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.launch import MULTIPROCESSORS, await_inputs, launch, power_of_two
-from rorqual.sizes import blocks, round_up
+from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
+from rorqual.sizes import cdiv, round_up
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _FEW_ROWS = 256
@@ -20,7 +20,7 @@ _MAY_REORDER = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) <
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts"])
-def _score_blocks(
+def _score_blocks_kernel(
     scores: tl.tensor,
     stride: int,
     counts: tl.tensor,
@@ -30,7 +30,7 @@ def _score_blocks(
     size: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     count = tl.cdiv(tl.load(counts + token), size)
     tl.store(out_counts + token, count)
@@ -42,10 +42,10 @@ def _score_blocks(
 
 
 def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    out = scores.new_empty(len(scores), round_up(blocks(scores.shape[1], size), 16))
+    out = scores.new_empty(len(scores), round_up(cdiv(scores.shape[1], size), 16))
     out_counts, step = counts.new_empty(len(counts)), 4096 // size
-    grid = len(scores), min(blocks(out.shape[1], step), 8)
-    launch(_score_blocks, grid, scores, scores.stride(0), counts, out, out.stride(0), out_counts, size, step)
+    grid = len(scores), min(cdiv(out.shape[1], step), 8)
+    launch(_score_blocks_kernel, grid, scores, scores.stride(0), counts, out, out.stride(0), out_counts, size, step)
     return out, out_counts
 
 
@@ -158,7 +158,7 @@ def _store_maxima(scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: 
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts"])
-def _first_maxima(
+def _block_maxima_kernel(
     scores: tl.tensor,
     stride: int,
     counts: tl.tensor,
@@ -167,7 +167,7 @@ def _first_maxima(
     k: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    await_inputs()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     count = tl.load(counts + token)
     if count > 8 * k:
@@ -175,7 +175,7 @@ def _first_maxima(
 
 
 @triton.jit(do_not_specialize_on_alignment=["counts", "picks"])
-def _top_entries(
+def _topk_kernel(
     scores: tl.tensor,
     stride: int,
     counts: tl.tensor,
@@ -188,7 +188,7 @@ def _top_entries(
     given: tl.constexpr,
 ) -> None:
     """The pyramid has `given` levels already."""
-    await_inputs()
+    pdl_wait()
     token, block = tl.program_id(0).to(tl.int64), tl.arange(0, size)
     scores, picks, maxima = scores + token * stride, picks + token * k, maxima + token * maxima_stride
     visible = tl.load(counts + token)
@@ -213,13 +213,13 @@ def _top_entries(
         low, level = _narrow(source, chosen, count, low, picks, k, 8), level - 1
 
 
-def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
+def topk(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
     """A few rows would leave the GPU idle. So they get more warps, and many programs for their first level."""
-    (tokens, k), size = picks.shape, power_of_two(picks.shape[1])
+    (tokens, k), size = picks.shape, next_power_of_2(picks.shape[1])
     maxima, few = scores.new_empty(tokens, round_up(scores.shape[1] // 7 + 128, 16)), tokens <= _FEW_ROWS
     rows, room = (scores, scores.stride(0), counts), (maxima, maxima.stride(0))
     if few:
-        grid = tokens, min(blocks(scores.shape[1], 8 * 512), blocks(4 * MULTIPROCESSORS, tokens))
-        launch(_first_maxima, grid, *rows, *room, k, 512)
-    warps = power_of_two(size // (64 if few else 128) or 1, highest=16)
-    launch(_top_entries, (tokens,), *rows, picks, *room, k, size, 256 * warps, int(few), num_warps=warps)
+        grid = tokens, min(cdiv(scores.shape[1], 8 * 512), cdiv(4 * SPLIT_SMS, tokens))
+        launch(_block_maxima_kernel, grid, *rows, *room, k, 512)
+    warps = next_power_of_2(size // (64 if few else 128) or 1, maximum=16)
+    launch(_topk_kernel, (tokens,), *rows, picks, *room, k, size, 256 * warps, int(few), num_warps=warps)

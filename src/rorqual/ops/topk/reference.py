@@ -18,7 +18,7 @@ def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Ten
 
 
 @operation
-def top_entries(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
+def topk(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
     """Fills `picks` from the first `counts` scores of each row. Among equal scores the earliest wins."""
     wanted, counts = picks.shape[1], counts[:, None]
     entries = torch.arange(max(int(counts.max()), wanted), device=scores.device)

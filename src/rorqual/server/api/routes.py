@@ -7,69 +7,74 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from rorqual.errors import allocating
-from rorqual.frontend.async_client import EngineClient
-from rorqual.server.api.anthropic.request import MessagesBody, MessagesConversation
-from rorqual.server.api.base import Answer
-from rorqual.server.api.openai.request import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from rorqual.server.api.responses.request import ResponsesBody
-from rorqual.server.api.service import Service
-from rorqual.server.http.errors import ANTHROPIC_FAILURES, FAILURES
-from rorqual.server.http.responses import Delivery, json_response
-from rorqual.server.http.threads import ThreadedRoute
+from rorqual.errors import explain_oom
+from rorqual.frontend.async_client import AsyncEngineClient
+from rorqual.server.api.anthropic.request import AnthropicCountTokensRequest, AnthropicMessagesRequest
+from rorqual.server.api.base import ResponseBuilder
+from rorqual.server.api.openai.request import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from rorqual.server.api.responses.request import ResponsesRequest
+from rorqual.server.api.service import ApiService
+from rorqual.server.http.errors import OPENAPI_ANTHROPIC_ERRORS, OPENAPI_ERRORS
+from rorqual.server.http.responses import CancellableResponse, build_json_response
+from rorqual.server.http.threads import ThreadedParsingRoute
 
-_MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+_OPENAPI_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def model_routes(service: Service, engine: EngineClient) -> APIRouter:
-    router, created = APIRouter(responses=FAILURES, route_class=ThreadedRoute), int(time.time())
+def create_router(service: ApiService, engine: AsyncEngineClient) -> APIRouter:
+    router, created = APIRouter(responses=OPENAPI_ERRORS, route_class=ThreadedParsingRoute), int(time.time())
 
-    async def deliver(prepare: Callable[[Any], Answer], body: Any) -> Response:
-        engine.check()
-        with allocating("this request", "send a smaller one, or lower the server's max_num_queued_reqs"):
+    async def deliver(prepare: Callable[[Any], ResponseBuilder], body: Any) -> Response:
+        engine.check_can_accept()
+        with explain_oom("this request", "send a smaller one, or lower the server's max_num_queued_reqs"):
             answer = await asyncio.to_thread(prepare, body)
-        engine.check(answer.requests)
-        return Delivery(answer, engine)
+        engine.check_can_accept(answer.engine_requests)
+        return CancellableResponse(answer, engine)
 
     def describe(name: str) -> dict[str, Any]:
-        length = service.factory.limits.max_model_len
+        length = service.input_processor.limits.max_model_len
         return {"id": name, "object": "model", "created": created, "owned_by": "rorqual", "max_model_len": length}
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(name) for name in service.names]}
+        return {"object": "list", "data": [describe(name) for name in service.model_names]}
 
     @router.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
         service.check_model(model)
-        return describe(model or service.names[0])
+        return describe(model or service.model_names[0])
 
-    @router.post("/v1/completions", responses=_MAY_STREAM)
-    async def completions(body: CompletionBody) -> Response:
-        return await deliver(service.completion, body)
+    @router.post("/v1/completions", responses=_OPENAPI_STREAM)
+    async def completions(body: CompletionRequest) -> Response:
+        return await deliver(service.prepare_completion, body)
 
-    @router.post("/v1/chat/completions", responses=_MAY_STREAM)
-    async def chat_completions(body: ChatBody) -> Response:
-        return await deliver(service.chat, body)
+    @router.post("/v1/chat/completions", responses=_OPENAPI_STREAM)
+    async def chat_completions(body: ChatCompletionRequest) -> Response:
+        return await deliver(service.prepare_chat, body)
 
-    @router.post("/v1/responses", responses=_MAY_STREAM)
-    async def responses(body: ResponsesBody) -> Response:
-        return await deliver(service.chat, body)
+    @router.post("/v1/responses", responses=_OPENAPI_STREAM)
+    async def responses(body: ResponsesRequest) -> Response:
+        return await deliver(service.prepare_chat, body)
 
-    @router.post("/v1/messages", responses=_MAY_STREAM | ANTHROPIC_FAILURES)
-    async def messages(body: MessagesBody) -> Response:
-        return await deliver(service.chat, body)
+    @router.post("/v1/messages", responses=_OPENAPI_STREAM | OPENAPI_ANTHROPIC_ERRORS)
+    async def messages(body: AnthropicMessagesRequest) -> Response:
+        return await deliver(service.prepare_chat, body)
 
-    @router.post("/v1/messages/count_tokens", responses=ANTHROPIC_FAILURES)
-    async def count_tokens(body: MessagesConversation) -> Response:
-        return await json_response(lambda: {"input_tokens": service.count(body)})
+    @router.post("/v1/messages/count_tokens", responses=OPENAPI_ANTHROPIC_ERRORS)
+    async def count_tokens(body: AnthropicCountTokensRequest) -> Response:
+        return await build_json_response(lambda: {"input_tokens": service.count_tokens(body)})
 
     @router.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Response:
-        return await json_response(lambda: service.tokenize(body))
+    async def tokenize(body: TokenizeRequest) -> Response:
+        return await build_json_response(lambda: service.tokenize(body))
 
     @router.post("/detokenize")
-    async def detokenize(body: DetokenizeBody) -> Response:
-        return await json_response(lambda: service.detokenize(body))
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        return await build_json_response(lambda: service.detokenize(body))
 
     return router

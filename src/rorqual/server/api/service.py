@@ -9,58 +9,68 @@ from typing import Any
 import msgspec
 
 from rorqual.errors import RequestError
-from rorqual.frontend.input_processor import Request, RequestFactory
+from rorqual.frontend.input_processor import InputProcessor, Request
 from rorqual.frontend.prompts import Prompt, PromptEncoder
 from rorqual.frontend.sampling_params import SamplingParams, StructuredOutputsParams
-from rorqual.server.api.anthropic.request import MessagesBody
-from rorqual.server.api.anthropic.response import MessagesAnswer
-from rorqual.server.api.base import Answer, Body, Conversation, GenerationBody
-from rorqual.server.api.openai.request import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from rorqual.server.api.openai.response import ChatAnswer, CompletionAnswer
-from rorqual.server.api.responses.request import ResponsesBody
-from rorqual.server.api.responses.response import ResponsesAnswer
+from rorqual.server.api.anthropic.request import AnthropicMessagesRequest
+from rorqual.server.api.anthropic.response import AnthropicResponseBuilder
+from rorqual.server.api.base import BaseRequest, ConversationRequest, GenerationRequest, ResponseBuilder
+from rorqual.server.api.openai.request import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from rorqual.server.api.openai.response import ChatCompletionResponseBuilder, CompletionResponseBuilder
+from rorqual.server.api.responses.request import ResponsesRequest
+from rorqual.server.api.responses.response import ResponsesResponseBuilder
 from rorqual.server.http.errors import UnknownModelError
-from rorqual.server.http.threads import key_index
-from rorqual.text.chat.conversation import Chat, Json, settle_thinking
-from rorqual.text.chat.output_parser import ReplyParser
+from rorqual.server.http.threads import current_api_key_idx
+from rorqual.text.chat.conversation import Chat, Json, normalize_thinking_kwargs
+from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.tokenizer import Tokenizer
-from rorqual.text.tools.tool_grammar import tool_grammar
+from rorqual.text.tools.tool_grammar import build_tool_grammar
 
 MAX_CHOICES = 1024  # in one HTTP request: prompts times n
-MAX_COUNTED = 2**21  # tokens of a text that is only counted, unless the context is longer
+MAX_TOKENIZE_LEN = 2**21  # tokens of a text that is only counted, unless the context is longer
 
-_ANSWERS: dict[type, type[Answer]] = {
-    ChatBody: ChatAnswer,
-    MessagesBody: MessagesAnswer,
-    ResponsesBody: ResponsesAnswer,
+_CHAT_RESPONSE_BUILDERS: dict[type, type[ResponseBuilder]] = {
+    ChatCompletionRequest: ChatCompletionResponseBuilder,
+    AnthropicMessagesRequest: AnthropicResponseBuilder,
+    ResponsesRequest: ResponsesResponseBuilder,
 }
 
 
 @dataclass(frozen=True)
-class Service:
-    names: Sequence[str]  # answers carry the first
+class ApiService:
+    model_names: Sequence[str]  # answers carry the first
     encoder: PromptEncoder
-    factory: RequestFactory
-    defaults: Json  # for sampling
-    template_defaults: Json = field(default_factory=dict)
+    input_processor: InputProcessor
+    default_sampling_params: Json  # for sampling
+    default_chat_template_kwargs: Json = field(default_factory=dict)
 
-    def completion(self, body: CompletionBody) -> Answer:
-        with self._checked(body):
-            params, most = self._params(body, len(body.prompts)), self.factory.limits.max_model_len
+    def prepare_completion(self, body: CompletionRequest) -> ResponseBuilder:
+        with self._check_request(body):
+            params, most = (
+                self._build_sampling_params(body, len(body.prompts)),
+                self.input_processor.limits.max_model_len,
+            )
             prompts = (self.encoder.encode(prompt, body.add_special_tokens, most) for prompt in body.prompts)
-            requests = self._requests(body, prompts, params, body.prompt_only)
-            return CompletionAnswer(body, requests, self.names[0], self.encoder.tokenizer)
+            requests = self._create_engine_requests(body, prompts, params, body.is_prompt_only)
+            return CompletionResponseBuilder(body, requests, self.model_names[0], self.encoder.tokenizer)
 
-    def chat(self, body: ChatBody | MessagesBody | ResponsesBody) -> Answer:
-        with self._checked(body):
-            params, chat = self._params(body, 1), self._chat(body)
-            prompt = self.encoder.encode_chat(chat, self.factory.limits.max_model_len)
-            calls, functions = self.encoder.chat_format().calls, chat.callable_functions()
-            schema = _answer_schema(params) if functions and chat.tool_choice.mode == "auto" else None
-            if grammar := tool_grammar(calls, functions, chat.tool_choice, schema):
+    def prepare_chat(
+        self, body: ChatCompletionRequest | AnthropicMessagesRequest | ResponsesRequest
+    ) -> ResponseBuilder:
+        with self._check_request(body):
+            params, chat = self._build_sampling_params(body, 1), self._build_chat(body)
+            prompt = self.encoder.encode_chat(chat, self.input_processor.limits.max_model_len)
+            calls, functions = self.encoder.get_chat_format().tool_format, chat.get_callable_functions()
+            schema = _extract_content_schema(params) if functions and chat.tool_choice.mode == "auto" else None
+            if grammar := build_tool_grammar(calls, functions, chat.tool_choice, schema):
                 params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
             try:
-                [request] = self._requests(body, [prompt], params)
+                [request] = self._create_engine_requests(body, [prompt], params)
             except RequestError as error:
                 if not grammar or error.field != "structured_outputs":
                     raise
@@ -70,84 +80,90 @@ class Service:
                 )  # of a grammar of ours
                 raise RequestError(f"{what} cannot be enforced: {cause}", "tools") from None
             rules = calls if functions else None, chat.tool_choice, params.structured_outputs is not None
-            parser = ReplyParser(self._tokenizer("messages"), prompt.token_ids, *rules)
+            parser = OutputParser(self._require_tokenizer("messages"), prompt.token_ids, *rules)
             for choice in request.choices:
                 choice.parser = parser.clone()
-            return _ANSWERS[type(body)](body, [request], self.names[0], self.encoder.tokenizer)
+            return _CHAT_RESPONSE_BUILDERS[type(body)](body, [request], self.model_names[0], self.encoder.tokenizer)
 
-    def count(self, body: Conversation) -> int:
-        with self._checked(body):
-            return len(self.encoder.encode_chat(self._chat(body), self._most_counted).token_ids)
+    def count_tokens(self, body: ConversationRequest) -> int:
+        with self._check_request(body):
+            return len(self.encoder.encode_chat(self._build_chat(body), self._max_tokenize_len).token_ids)
 
-    def tokenize(self, body: TokenizeBody) -> Json:
-        with self._checked(body):
-            tokenizer = self._tokenizer("prompt")
+    def tokenize(self, body: TokenizeRequest) -> Json:
+        with self._check_request(body):
+            tokenizer = self._require_tokenizer("prompt")
             if body.prompt is None:
-                prompt = self.encoder.encode_chat(self._chat(body), self._most_counted)
+                prompt = self.encoder.encode_chat(self._build_chat(body), self._max_tokenize_len)
             else:
-                prompt = self.encoder.encode(body.prompt, body.add_special_tokens is not False, self._most_counted)
+                prompt = self.encoder.encode(body.prompt, body.add_special_tokens is not False, self._max_tokenize_len)
             ids = prompt.token_ids
-            pieces = [tokenizer.piece(id) for id in ids] if body.return_token_strs else None
-            length = self.factory.limits.max_model_len
+            pieces = [tokenizer.id_to_token(id) for id in ids] if body.return_token_strs else None
+            length = self.input_processor.limits.max_model_len
             return {"count": len(ids), "max_model_len": length, "tokens": ids, "token_strs": pieces}
 
-    def detokenize(self, body: DetokenizeBody) -> Json:
-        with self._checked(body):
-            if len(body.tokens) > self._most_counted:
-                raise RequestError(f"tokens has more than {self._most_counted} ids", "tokens")
-            if (token := max(body.tokens, default=0)) >= (size := self.factory.limits.vocab_size):
+    def detokenize(self, body: DetokenizeRequest) -> Json:
+        with self._check_request(body):
+            if len(body.tokens) > self._max_tokenize_len:
+                raise RequestError(f"tokens has more than {self._max_tokenize_len} ids", "tokens")
+            if (token := max(body.tokens, default=0)) >= (size := self.input_processor.limits.vocab_size):
                 raise RequestError(f"tokens holds token id {token}, but the vocabulary is 0 to {size - 1}", "tokens")
-            return {"prompt": self._tokenizer("tokens").decode_long(body.tokens)}
+            return {"prompt": self._require_tokenizer("tokens").decode_without_gil(body.tokens)}
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise UnknownModelError(f"there is no model {name[:200]!r}: this is {self.names[0]!r}", "model")
+        if name and name not in self.model_names:
+            raise UnknownModelError(f"there is no model {name[:200]!r}: this is {self.model_names[0]!r}", "model")
 
     @property
-    def _most_counted(self) -> int:
-        return max(MAX_COUNTED, self.factory.limits.max_model_len)
+    def _max_tokenize_len(self) -> int:
+        return max(MAX_TOKENIZE_LEN, self.input_processor.limits.max_model_len)
 
     @contextmanager
-    def _checked(self, body: Body) -> Iterator[None]:
+    def _check_request(self, body: BaseRequest) -> Iterator[None]:
         """An error names the field that the caller wrote."""
         self.check_model(body.model)
-        body.refuse_unsupported()
+        body.check_supported()
         try:
             yield
         except RequestError as error:
-            raise body.in_own_terms(error) from None
+            raise body.rename_error_fields(error) from None
 
-    def _tokenizer(self, field: str) -> Tokenizer:
+    def _require_tokenizer(self, field: str) -> Tokenizer:
         if self.encoder.tokenizer is None:
             raise RequestError("this route needs a tokenizer, and none is loaded", field)
         return self.encoder.tokenizer
 
-    def _chat(self, body: Conversation) -> Chat:
-        chat = body.chat()
-        return replace(chat, variables=settle_thinking(self.template_defaults) | settle_thinking(chat.variables))
+    def _build_chat(self, body: ConversationRequest) -> Chat:
+        chat = body.to_chat()
+        return replace(
+            chat,
+            template_kwargs=normalize_thinking_kwargs(self.default_chat_template_kwargs)
+            | normalize_thinking_kwargs(chat.template_kwargs),
+        )
 
-    def _params(self, body: GenerationBody, prompts: int) -> SamplingParams:
-        params = SamplingParams(**self.defaults | body.sampling_options())
+    def _build_sampling_params(self, body: GenerationRequest, prompts: int) -> SamplingParams:
+        params = SamplingParams(**self.default_sampling_params | body.sampling_kwargs())
         if prompts * params.n > MAX_CHOICES:
             raise RequestError(f"n={params.n} for {prompts} prompts is more than {MAX_CHOICES} choices", "n")
         return params
 
-    def _requests(
-        self, body: GenerationBody, prompts: Iterable[Prompt], params: SamplingParams, prompt_only: bool = False
+    def _create_engine_requests(
+        self, body: GenerationRequest, prompts: Iterable[Prompt], params: SamplingParams, prompt_only: bool = False
     ) -> list[Request]:
-        requests = self.factory.create_all(prompts, params, body.cache_salt, prompt_only, tenant=key_index())
-        room = min(request.choices[0].sequence.sampling.max_tokens for request in requests)
+        requests = self.input_processor.create_requests(
+            prompts, params, body.cache_salt, prompt_only, tenant=current_api_key_idx()
+        )
+        room = min(request.choices[0].sequence.sampling_params.max_tokens for request in requests)
         # Unlike the default, a limit that the caller set is refused if it does not fit, as OpenAI and vLLM do.
-        if (body.sampling_options().get("max_tokens") or 0) > room and not body.shrinks_to_fit:
+        if (body.sampling_kwargs().get("max_tokens") or 0) > room and not body.clamps_max_tokens:
             raise RequestError(
                 f"max_tokens={params.max_tokens} is too large: the maximum context length is "
-                f"{self.factory.limits.max_model_len} tokens, and the prompt leaves {room}",
+                f"{self.input_processor.limits.max_model_len} tokens, and the prompt leaves {room}",
                 "max_tokens",
             )
         return requests
 
 
-def _answer_schema(params: SamplingParams) -> Json | None:
+def _extract_content_schema(params: SamplingParams) -> Json | None:
     """Of a reply that could have called a tool, and does not."""
     form: Any = params.structured_outputs
     if form is None:

@@ -9,43 +9,43 @@ from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from rorqual.errors import RorqualError
-from rorqual.frontend.async_client import EngineClient
-from rorqual.server.api.routes import model_routes
-from rorqual.server.api.service import Service
-from rorqual.server.http.errors import FAILURES, ErrorResponse, error_response
-from rorqual.server.http.validation import explain
+from rorqual.frontend.async_client import AsyncEngineClient
+from rorqual.server.api.routes import create_router
+from rorqual.server.api.service import ApiService
+from rorqual.server.http.errors import OPENAPI_ERRORS, ErrorResponse, create_error_response
+from rorqual.server.http.validation import explain_validation_error
 from rorqual.server.metrics.prometheus import CONTENT_TYPE
 from rorqual.version import __version__
 
 
-def create_app(service: Service, engine: EngineClient, exposition: Callable[[], bytes]) -> FastAPI:
+def create_app(service: ApiService, engine: AsyncEngineClient, exposition: Callable[[], bytes]) -> FastAPI:
     # The interactive pages are off because they load scripts from other sites. A redirect would quote the request.
     app = FastAPI(title="rorqual", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
 
     async def on_error(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
-            return ErrorResponse(400, *explain(error))
-        return error_response(error)
+            return ErrorResponse(400, *explain_validation_error(error))
+        return create_error_response(error)
 
     for kind in (RorqualError, RequestValidationError, HTTPException, MemoryError, Exception):
         app.add_exception_handler(kind, on_error)
 
-    @app.get("/health", responses=FAILURES)
+    @app.get("/health", responses=OPENAPI_ERRORS)
     async def health() -> dict[str, int]:
-        engine.check()
+        engine.check_can_accept()
         return msgspec.structs.asdict(engine.stats.load)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(exposition(), media_type=CONTENT_TYPE)
 
-    @app.get("/version", responses=FAILURES)
+    @app.get("/version", responses=OPENAPI_ERRORS)
     async def version() -> dict[str, str]:
         return {"version": __version__}
 
-    @app.post("/reset_prefix_cache", responses=FAILURES)
+    @app.post("/reset_prefix_cache", responses=OPENAPI_ERRORS)
     async def reset_prefix_cache(reset_running_requests: bool = False) -> dict[str, bool]:
         return {"success": await engine.reset_prefix_cache(reset_running_requests)}
 
-    app.include_router(model_routes(service, engine))
+    app.include_router(create_router(service, engine))
     return app

@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rorqual.errors import BusyError, EngineError, RequestError, ulimit_advice
+from rorqual.errors import BusyError, EngineError, RequestError, format_ulimit_advice
 
-_LONGEST_MESSAGE = 1000
-_ANTHROPIC_TYPES = {
+_MAX_MESSAGE_LEN = 1000
+_ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -24,7 +24,7 @@ _ANTHROPIC_TYPES = {
 }
 
 
-def _failures(**types: Any) -> dict[int | str, dict[str, Any]]:
+def _build_openapi_errors(**types: Any) -> dict[int | str, dict[str, Any]]:
     """For the OpenAPI document."""
     fields = {name: {"type": kind} for name, kind in ({"message": "string", "type": "string"} | types).items()}
     error = {"type": "object", "properties": fields, "required": list(fields)}
@@ -33,7 +33,10 @@ def _failures(**types: Any) -> dict[int | str, dict[str, Any]]:
     return {"4XX": {"description": "Refused", **content}, 503: {"description": "Starting or stopping", **content}}
 
 
-FAILURES, ANTHROPIC_FAILURES = _failures(param=["string", "null"], code="integer"), _failures()
+OPENAPI_ERRORS, OPENAPI_ANTHROPIC_ERRORS = (
+    _build_openapi_errors(param=["string", "null"], code="integer"),
+    _build_openapi_errors(),
+)
 
 
 class UnknownModelError(RequestError):
@@ -46,25 +49,25 @@ class ErrorResponse(Response):
     ) -> None:
         self.message, field = _fit_to_show(message), field and _fit_to_show(field)
         kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-        self.openai = {"error": {"message": self.message, "type": kind, "param": field, "code": status}}
-        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        self.anthropic = {"type": "error", "error": {"type": kind, "message": self.message}}
-        super().__init__(json.dumps(self.openai), status, headers, "application/json")
+        self.openai_body = {"error": {"message": self.message, "type": kind, "param": field, "code": status}}
+        kind = _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        self.anthropic_body = {"type": "error", "error": {"type": kind, "message": self.message}}
+        super().__init__(json.dumps(self.openai_body), status, headers, "application/json")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"].startswith("/v1/messages"):
-            self.body = json.dumps(self.anthropic).encode()
+            self.body = json.dumps(self.anthropic_body).encode()
             self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
 
 
 def _fit_to_show(text: str) -> str:
     """It may quote the request, and end up in a terminal or a log."""
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[: _LONGEST_MESSAGE + 1])
-    return escaped if len(escaped) <= _LONGEST_MESSAGE else escaped[: _LONGEST_MESSAGE - 3] + "..."
+    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[: _MAX_MESSAGE_LEN + 1])
+    return escaped if len(escaped) <= _MAX_MESSAGE_LEN else escaped[: _MAX_MESSAGE_LEN - 3] + "..."
 
 
-def error_response(error: Exception) -> ErrorResponse:
+def create_error_response(error: Exception) -> ErrorResponse:
     match error:
         case RequestError():
             return ErrorResponse(404 if isinstance(error, UnknownModelError) else 400, str(error), error.field)
@@ -77,6 +80,6 @@ def error_response(error: Exception) -> ErrorResponse:
         case EngineError():
             return ErrorResponse(503, str(error))
         case MemoryError():
-            advice = f"send a smaller one, or lower --max-num-queued-reqs{ulimit_advice()}"
+            advice = f"send a smaller one, or lower --max-num-queued-reqs{format_ulimit_advice()}"
             return ErrorResponse(503, f"the server ran out of host memory while allocating this request: {advice}")
     return ErrorResponse(500, "the server failed: its log has the details")

@@ -7,24 +7,24 @@ from itertools import accumulate
 from starlette.exceptions import HTTPException
 
 MAX_DEPTH = 64
-MAX_PARTS = 1 << 18  # strings, keys, lists and objects
+MAX_STRINGS_AND_CONTAINERS = 1 << 18  # strings, keys, lists and objects
 MAX_VALUES = 1 << 21  # numbers too: twice the longest context, as token ids
 
-_SLICE = 1 << 16
-_IRRELEVANT = bytes(set(range(256)) - set(b'"[]{},'))
+_SLICE_BYTES = 1 << 16
+_NON_STRUCTURAL_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 
 
-async def check_outline(body: bytes) -> None:
+async def check_json_limits(body: bytes) -> None:
     """What is not JSON at all may pass, since the parser stops at its first fault."""
     if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
         body = body.decode(encoding, "replace").encode()
     depth = quotes = containers = commas = 0
     escape = b""  # a backslash that ended the slice before
-    for start in range(0, len(body), _SLICE):
-        unescaped = (escape + body[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+    for start in range(0, len(body), _SLICE_BYTES):
+        unescaped = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if unescaped.endswith(b"\\") else b""
-        pieces = unescaped.translate(None, _IRRELEVANT).split(b'"')
+        pieces = unescaped.translate(None, _NON_STRUCTURAL_BYTES).split(b'"')
         outside = b"".join(pieces[quotes % 2 :: 2])
         brackets = outside.replace(b",", b"")
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
@@ -32,8 +32,8 @@ async def check_outline(body: bytes) -> None:
         containers += brackets.count(b"[") + brackets.count(b"{")
         if max(depths) > MAX_DEPTH:
             raise HTTPException(400, f"the body is nested too deeply: the limit is {MAX_DEPTH} levels")
-        if quotes // 2 + containers > MAX_PARTS:
-            raise HTTPException(413, f"the body has more than {MAX_PARTS} strings, lists and objects")
+        if quotes // 2 + containers > MAX_STRINGS_AND_CONTAINERS:
+            raise HTTPException(413, f"the body has more than {MAX_STRINGS_AND_CONTAINERS} strings, lists and objects")
         if commas >= MAX_VALUES:
             raise HTTPException(413, f"the body has more than {MAX_VALUES} values")
         await asyncio.sleep(0)

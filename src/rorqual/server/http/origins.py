@@ -8,9 +8,9 @@ from rorqual.errors import ConfigError
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
-_AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::(?P<port>[0-9]{0,5}))?")
+_AUTHORITY_PATTERN = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::(?P<port>[0-9]{0,5}))?")
 # Extensions and desktop applications have schemes of their own, as in chrome-extension://ID, app://. and file://.
-_OTHER_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]*")
+_CUSTOM_ORIGIN_PATTERN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]*")
 
 
 class Authority(NamedTuple):
@@ -22,7 +22,7 @@ class Authority(NamedTuple):
 
 def parse_authority(text: str) -> Authority | None:
     """Parses `HOST` or `HOST:PORT`, and returns None for anything else."""
-    found = _AUTHORITY.fullmatch(text.lower())
+    found = _AUTHORITY_PATTERN.fullmatch(text.lower())
     if found is None:
         return None
     try:
@@ -32,7 +32,7 @@ def parse_authority(text: str) -> Authority | None:
     return Authority(host, int(found["port"]) if found["port"] else None)
 
 
-def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def parse_ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     """Returns None for a name. An IPv4 address in IPv6's notation counts as IPv4."""
     try:
         address = ipaddress.ip_address(host)
@@ -44,11 +44,11 @@ def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
 
 
 def is_loopback(host: str) -> bool:
-    address = ip_address(host)
+    address = parse_ip_address(host)
     return address is not None and address.is_loopback
 
 
-def allowed_origin(text: str) -> str:
+def normalize_origin(text: str) -> str:
     """Spells a value of `--allowed-origins` as a browser sends it, since CORS compares origins as text."""
     if text in ("*", "null"):
         return text
@@ -56,16 +56,16 @@ def allowed_origin(text: str) -> str:
     scheme = scheme.lower()
     rest = rest.removesuffix("/")
     if scheme in DEFAULT_PORTS:
-        if authority := parse_authority(_punycode(rest)):
+        if authority := parse_authority(_to_punycode(rest)):
             host = f"[{authority.host}]" if ":" in authority.host else authority.host
             port = "" if authority.port in (None, DEFAULT_PORTS[scheme]) else f":{authority.port}"
             return f"{scheme}://{host}{port}"
-    elif "://" in text and _OTHER_ORIGIN.fullmatch(f"{scheme}://{rest}"):
+    elif "://" in text and _CUSTOM_ORIGIN_PATTERN.fullmatch(f"{scheme}://{rest}"):
         return f"{scheme}://{rest}"
     raise ConfigError(f"--allowed-origins {text} is not an origin: give SCHEME://HOST[:PORT] with no path, or only *")
 
 
-def _punycode(authority: str) -> str:
+def _to_punycode(authority: str) -> str:
     if authority.isascii():
         return authority
     host, colon, port = authority.partition(":")

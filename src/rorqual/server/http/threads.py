@@ -14,32 +14,32 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-_LARGE_BYTES = 1 << 18
+_LARGE_BODY_BYTES = 1 << 18
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
 @dataclass
-class Visit:
-    arrived: float  # in `time.monotonic` seconds
+class RequestContext:
+    arrival_time: float  # in `time.monotonic` seconds
     body_bytes: int = 0
-    key_index: int = 0  # of its API key, among the server's
+    api_key_idx: int = 0  # of its API key, among the server's
 
 
-VISIT: ContextVar[Visit] = ContextVar("visit")
+REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("visit")
 
 
-def key_index() -> int:
-    visit = VISIT.get(None)
-    return visit.key_index if visit else 0
+def current_api_key_idx() -> int:
+    visit = REQUEST_CONTEXT.get(None)
+    return visit.api_key_idx if visit else 0
 
 
-def is_large() -> bool:
-    return (visit := VISIT.get(None)) is not None and visit.body_bytes > _LARGE_BYTES
+def has_large_body() -> bool:
+    return (visit := REQUEST_CONTEXT.get(None)) is not None and visit.body_bytes > _LARGE_BODY_BYTES
 
 
-class Lanes(ThreadPoolExecutor):
+class BodySizeExecutor(ThreadPoolExecutor):
     """The executor of `asyncio.to_thread`.
 
     Large bodies queue for two threads of their own. So they never hold up a small one, and few are tokenised at once,
@@ -48,37 +48,37 @@ class Lanes(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(256)
-        self._large = ThreadPoolExecutor(2)
+        self._large_body_pool = ThreadPoolExecutor(2)
 
     def submit(
         self, work: Callable[_Arguments, _Result], /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs
     ) -> Future[_Result]:
-        return (self._large.submit if is_large() else super().submit)(work, *arguments, **keywords)
+        return (self._large_body_pool.submit if has_large_body() else super().submit)(work, *arguments, **keywords)
 
 
-class _Parsed(Request):
-    value: BaseModel | None = None  # which FastAPI takes as it is
+class _PreparsedRequest(Request):
+    parsed_body: BaseModel | None = None  # which FastAPI takes as it is
 
     async def json(self) -> Any:
-        return await super().json() if self.value is None else self.value
+        return await super().json() if self.parsed_body is None else self.parsed_body
 
 
-class ThreadedRoute(APIRoute):
+class ThreadedParsingRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         model: Any = self.body_field and self.body_field.field_info.annotation
 
         async def parse_and_handle(request: Request) -> Response:
-            if model and is_large():
-                request = _Parsed(request.scope, request.receive)
+            if model and has_large_body():
+                request = _PreparsedRequest(request.scope, request.receive)
                 with suppress(ValueError):  # not JSON, which FastAPI will say
-                    request.value = await asyncio.to_thread(_parse, model, await request.body())
+                    request.parsed_body = await asyncio.to_thread(_parse_body, model, await request.body())
             return await handle(request)
 
         return parse_and_handle
 
 
-def _parse(model: type[BaseModel], body: bytes) -> BaseModel:
+def _parse_body(model: type[BaseModel], body: bytes) -> BaseModel:
     # The parser keeps the interpreter's lock except while it calls a function of ours.
     data = json.loads(body, object_hook=lambda fields: fields, parse_int=lambda digits: int(digits))
     try:

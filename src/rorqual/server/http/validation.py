@@ -5,7 +5,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 
 
-def explain(error: RequestValidationError) -> tuple[str, str | None]:
+def explain_validation_error(error: RequestValidationError) -> tuple[str, str | None]:
     """One sentence, and the field at fault."""
     faults: list[Any] = list(error.errors())
     first = faults[0]
@@ -17,14 +17,14 @@ def explain(error: RequestValidationError) -> tuple[str, str | None]:
         return "the body must be a JSON object, sent with Content-Type: application/json", None
     field = str(first["loc"][1])
     # A field with several allowed types has one fault for each. Those that got furthest say the most.
-    placed = [(_path(fault, error.body), fault["msg"]) for fault in faults if fault["loc"][1] == field]
+    placed = [(_format_path(fault, error.body), fault["msg"]) for fault in faults if fault["loc"][1] == field]
     path = max((path for path, _ in placed), key=lambda path: path.count(".") + path.count("["))
     expected = dict.fromkeys(message for place, message in placed if place == path)
     verdict = "is missing" if "Field required" in expected else f"is invalid: {'; or '.join(expected)}"
     return f"{path[1:] or field:.200} {verdict.replace('Value error, ', '')}", field
 
 
-def _path(fault: Any, value: Any) -> str:
+def _format_path(fault: Any, value: Any) -> str:
     """Such as `.messages[2].content`, without the names and tags of types that pydantic puts in between."""
     path, tagged = "", False
     *steps, last = fault["loc"][1:]

@@ -12,12 +12,16 @@ import deepseek_recipe as recipe
 
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import Chat, Json, to_json
-from rorqual.text.tokenizer import Marker, Tokenizer
-from rorqual.text.tools.dsml import Dsml
+from rorqual.text.tokenizer import AddedTokenText, Tokenizer
+from rorqual.text.tools.dsml import DsmlToolFormat
 
-_EOS, _THINK, _THOUGHT = Marker("<｜end▁of▁sentence｜>"), Marker("<think>"), Marker("</think>")
-_SYSTEM, _USER, _ASSISTANT = Marker("<｜System｜>"), Marker("<｜User｜>"), Marker("<｜Assistant｜>")
-_REMINDER = Marker("<｜latest_reminder｜>")
+_EOS, _THINK, _THOUGHT = AddedTokenText("<｜end▁of▁sentence｜>"), AddedTokenText("<think>"), AddedTokenText("</think>")
+_SYSTEM, _USER, _ASSISTANT = (
+    AddedTokenText("<｜System｜>"),
+    AddedTokenText("<｜User｜>"),
+    AddedTokenText("<｜Assistant｜>"),
+)
+_REMINDER = AddedTokenText("<｜latest_reminder｜>")
 _TASKS = "action", "query", "authority", "domain", "title", "read_url"
 _VARIABLES = "thinking", "enable_thinking", "thinking_mode", "reasoning_effort", "drop_thinking"
 # Keys of a message that the releases' encoders read, and what does their work here.
@@ -26,35 +30,37 @@ _EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "x
 _FIRST_RELEASE = {"low": "low", "high": "low", "max": "high"}  # the recipe's names for that release's headers
 
 
-class DeepseekFormat:
-    def __init__(self, tokenizer: Tokenizer, v41: bool, first_release: bool) -> None:
-        self.calls = Dsml(tokenizer, v41)
-        self._tokenizer, self._v41, self._first_release = tokenizer, v41, first_release
-        self._encoding = recipe.DeepseekV41Encoding() if v41 else recipe.DeepseekV4Encoding()
+class DeepseekChatFormat:
+    def __init__(self, tokenizer: Tokenizer, is_v41: bool, is_first_release: bool) -> None:
+        self.tool_format = DsmlToolFormat(tokenizer, is_v41)
+        self._tokenizer, self._v41, self._first_release = tokenizer, is_v41, is_first_release
+        self._encoding = recipe.DeepseekV41Encoding() if is_v41 else recipe.DeepseekV4Encoding()
         self._start = self._wording(thinking_mode=False)
         self._tools = self._wording(thinking_mode=False, tools=[recipe.ToolDefinition("", parameters={})])
         self._schema = self._wording(thinking_mode=False, response_schema={})
         needed = [*self._tools, _EOS, _USER, _ASSISTANT]
-        self.missing = sorted({it for it in needed if isinstance(it, Marker) and it not in tokenizer.added_ids})
+        self.missing_tokens = sorted(
+            {it for it in needed if isinstance(it, AddedTokenText) and it not in tokenizer.added_token_ids}
+        )
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], tokenizer: Tokenizer) -> Self | None:
+    def from_config(cls, config: Mapping[str, Any], tokenizer: Tokenizer) -> Self | None:
         """The format that a `config.json` calls for, if it is DeepSeek's."""
         family = str(config.get("architectures") or config.get("model_type")).lower().replace("_", "")
         if "deepseekv4" not in family:
             return None
         v41 = "deepseekv41" in family
-        return cls(tokenizer, v41, first_release=not v41 and not config.get("dspark_block_size"))
+        return cls(tokenizer, v41, is_first_release=not v41 and not config.get("dspark_block_size"))
 
-    def encode_chat(self, chat: Chat, most_tokens: int | None = None) -> tuple[str, list[int]]:
+    def encode_chat(self, chat: Chat, max_tokens: int | None = None) -> tuple[str, list[int]]:
         """The prompt's text and tokens. A marker that a message quotes stays text."""
         pieces = self._render(chat)
         text = "".join(pieces)
-        self._tokenizer.refuse_huge(text, most_tokens)
+        self._tokenizer.refuse_oversized_text(text, max_tokens)
         return text, self._tokenizer.encode_pieces(pieces)
 
     def _render(self, chat: Chat) -> list[str]:
-        thinking, effort, drops = self._settings(chat.variables)
+        thinking, effort, drops = self._settings(chat.template_kwargs)
         turns = self._turns(chat)
         last = turns[-1]
         goes_on = chat.continue_final_message or last.get("prefix") is True
@@ -65,13 +71,13 @@ class DeepseekFormat:
 
         asking = {"user", "developer", "system"} if self._v41 else {"user", "developer"}
         last_question = max((n for n, turn in enumerate(turns) if turn["role"] in asking), default=0)
-        kept_from = last_question if drops and not chat.all_functions() else 0
+        kept_from = last_question if drops and not chat.get_all_functions() else 0
         for n, (before, turn) in enumerate(pairwise(turns), 1):
             if turn["role"] != "assistant":
                 markers = {"system": [_SYSTEM] * self._v41, "latest_reminder": [_REMINDER]}.get(turn["role"], [_USER])
                 pieces += [*markers, turn["content"], *turn.get("passages", ())]
                 continue
-            keeps, calls = thinking and n > kept_from, self.calls.write(turn.get("tool_calls", ()))
+            keeps, calls = thinking and n > kept_from, self.tool_format.render_calls(turn.get("tool_calls", ()))
             pieces += self._opener(before, keeps)
             if keeps and "task" not in before:
                 still_thinking = goes_on and turn is last and not turn["content"] and not calls
@@ -96,7 +102,7 @@ class DeepseekFormat:
 
     def _turns(self, chat: Chat) -> list[Json]:
         """The first is the system's, or stands in for it. Adjacent user and tool messages are one turn."""
-        messages = chat.turns("\n\n")
+        messages = chat.normalize_messages("\n\n")
         for n, message in enumerate(messages):
             if message["role"] == "developer" and self._v41:
                 message["role"] = "system"
@@ -106,9 +112,9 @@ class DeepseekFormat:
                 raise RequestError(f"messages[{n}].task must be one of {', '.join(_TASKS)}", "messages")
             for key in filter(message.get, _REPLACED):
                 raise RequestError(f"messages[{n}].{key} is not supported: use {_REPLACED[key]}", "messages")
-            message["passages"] = self._about_tools(chat.functions(message))
+            message["passages"] = self._about_tools(chat.get_functions(message))
         system: Json = messages.pop(0) if messages[0]["role"] == "system" else {"role": None, "content": ""}
-        system["passages"] = self._about_tools(chat.functions() + chat.functions(system))
+        system["passages"] = self._about_tools(chat.get_functions() + chat.get_functions(system))
         if chat.response_schema is not None:
             system["passages"] += self._fill(self._schema, "{}", to_json(chat.response_schema))
 
@@ -123,7 +129,7 @@ class DeepseekFormat:
 
     def _opener(self, before: Json, thinking: bool) -> list[str]:
         """A task asks for a label. Only `action` asks the assistant for it."""
-        task: list[str] = [Marker(f"<｜{before['task']}｜>")] if "task" in before else []
+        task: list[str] = [AddedTokenText(f"<｜{before['task']}｜>")] if "task" in before else []
         if before.get("task", "action") != "action":
             return task
         return [_ASSISTANT, _THINK if thinking else _THOUGHT, *task]
@@ -148,7 +154,7 @@ class DeepseekFormat:
         rendered = self._encoding.render_conversation(recipe.Conversation([recipe.SystemMessage("")], **settings))
         text, pieces, done = rendered.prompt, [], 0
         for start, end in rendered.special_ranges:
-            pieces += [text[done:start], Marker(text[start:end])]
+            pieces += [text[done:start], AddedTokenText(text[start:end])]
             done = end
         return [piece for piece in pieces if piece][:-2]
 

@@ -14,7 +14,7 @@ from itertools import filterfalse
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from rorqual.errors import RequestError, one_line
+from rorqual.errors import RequestError, summarize_error
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # llguidance's own bounds on the work of a mask
 _TRIAL_BYTES = 1 << 30
@@ -36,25 +36,25 @@ class _Tokens:
         return []
 
 
-def vocabulary(tokens: Sequence[bytes], added: Collection[int], eos: Sequence[int]) -> LLTokenizer:
+def build_llguidance_tokenizer(tokens: Sequence[bytes], added: Collection[int], eos: Sequence[int]) -> LLTokenizer:
     """A grammar's text matches neither an added token nor an empty one."""
     return LLTokenizer(TokenizerWrapper(_Tokens(tokens, sorted({*added, *eos}), eos[0])), eos_token=list(eos))
 
 
-def new_matcher(tokens: LLTokenizer, lark: str) -> LLMatcher:
+def create_matcher(tokens: LLTokenizer, lark: str) -> LLMatcher:
     """It keeps any error, for `check`."""
     return LLMatcher(tokens, lark + _ANY_SPELLING, log_level=0, limits=_LIMITS)
 
 
-def check(matcher: LLMatcher) -> None:
+def check_matcher(matcher: LLMatcher) -> None:
     if not matcher.is_error():
         return
     message = re.split(r"\n +\d+ \| |\n<", matcher.get_error())[0]  # less the quoted source and state
     message = re.sub(r'invalid regex ".*" \(in regex\): (regex parse error:\n.*\nerror: )?', "", message, flags=re.S)
-    raise RequestError(one_line(ValueError(message.replace("NoExtensionBias", "no token can come next"))))
+    raise RequestError(summarize_error(ValueError(message.replace("NoExtensionBias", "no token can come next"))))
 
 
-def allows(mask: bytes, token: int) -> bool:
+def is_token_allowed(mask: bytes, token: int) -> bool:
     return bool(mask[token // 8] >> token % 8 & 1)
 
 
@@ -71,13 +71,15 @@ def _as_lark(form: str, text: str) -> str:
 
 
 def _try(tokens: LLTokenizer, form: str, text: str) -> str:
-    matcher = new_matcher(tokens, lark := _as_lark(form, text))
+    matcher = create_matcher(tokens, lark := _as_lark(form, text))
     mask = matcher.compute_bitmask()
-    allowed = (token for token in range(tokens.vocab_size) if allows(mask, token) and token not in tokens.eos_tokens)
+    allowed = (
+        token for token in range(tokens.vocab_size) if is_token_allowed(mask, token) and token not in tokens.eos_tokens
+    )
     if (first := next(allowed, None)) is not None:  # drafts need a grammar that can take a token back
         matcher.consume_token(first)
         matcher.rollback(1)
-    check(matcher)
+    check_matcher(matcher)
     return lark
 
 
@@ -87,13 +89,13 @@ def _answer_trials() -> None:
     added = dict.fromkeys(eos, b"") | {id: spelling.encode() for id, spelling in spellings}
     ordinary = filterfalse(added.__contains__, range(sys.maxsize))
     known = added | {id: bytes([byte]) for byte, id in zip(range(256), ordinary, strict=False)}
-    tokens = vocabulary([known.get(id, b"") for id in range(max(size, len(known)))], added, eos)
+    tokens = build_llguidance_tokenizer([known.get(id, b"") for id in range(max(size, len(known)))], added, eos)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
         try:
             answer = _try(tokens, *json.loads(line)), ""
         except Exception as error:  # the reader of GBNF raises nothing narrower
-            answer = "", one_line(error)
+            answer = "", summarize_error(error)
         print(json.dumps(answer), flush=True)
 
 

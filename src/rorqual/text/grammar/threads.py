@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 _PREFIX = "rorqual-grammar"
 
 
-class Threads(ThreadPoolExecutor):
+class GrammarThreadPool(ThreadPoolExecutor):
     def __init__(self, count: int) -> None:
         super().__init__(count, _PREFIX)
 

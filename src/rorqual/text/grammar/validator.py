@@ -15,16 +15,16 @@ from functools import lru_cache
 from typing import Any
 
 from rorqual.errors import EngineError, RequestError
-from rorqual.text.grammar.threads import Threads
+from rorqual.text.grammar.threads import GrammarThreadPool
 
-MAX_BYTES = 1 << 20
+MAX_GRAMMAR_BYTES = 1 << 20
 MAX_NESTING = 64  # of a schema's objects and arrays
 MAX_CPU_S = 5.0
 _CHILDREN = 8
 _REMEMBERED = 128  # verdicts
 
 
-class GrammarTrials:
+class GrammarValidator:
     """Safe to share between threads. Children start on demand, and end with `close`, this object or the process."""
 
     def __init__(self, vocab_size: int, added: Mapping[int, str], eos: Sequence[int]) -> None:
@@ -37,15 +37,15 @@ class GrammarTrials:
         """Kills the children, busy ones too. A caller that waits for a verdict gets an `EngineError`."""
         self._close()
 
-    def lark(self, form: str, value: Any) -> str:
+    def validate(self, form: str, value: Any) -> str:
         """`form` is json, regex, choice or grammar. The message of a `RequestError` lacks its subject."""
         try:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
             size = len(text.encode())
         except (TypeError, ValueError) as error:
             raise RequestError(f"is not valid JSON or Unicode: {error}") from None
-        if size > MAX_BYTES:
-            raise RequestError(f"has {size} bytes, and the limit is {MAX_BYTES}")
+        if size > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
         try:
             lark, problem = self._verdict(form, text).result()
         except CancelledError:
@@ -72,7 +72,7 @@ class _Children:
 
     def __init__(self, setup: str) -> None:
         self._setup = setup
-        self._threads = Threads(_CHILDREN)
+        self._threads = GrammarThreadPool(_CHILDREN)
         self._lock = threading.RLock()  # reentrant, since the garbage collector may call `close` at any point
         self._idle: list[subprocess.Popen[str]] = []
         self._busy: set[subprocess.Popen[str]] = set()

@@ -10,11 +10,11 @@ import deepseek_recipe as recipe
 import msgspec
 
 from rorqual.text.chat.conversation import Json
-from rorqual.text.chat.output_parser import Part
-from rorqual.text.tokenizer import Marker
-from rorqual.text.tools.json_strings import StringMasker
+from rorqual.text.chat.output_parser import OutputPart
+from rorqual.text.tokenizer import AddedTokenText
+from rorqual.text.tools.json_strings import JsonStringMasker
 
-MARKER = Marker("｜DSML｜")
+DSML_TOKEN = AddedTokenText("｜DSML｜")
 
 # The recipe finds markers in text by their spelling, so it is given spellings that no reply can hold.
 _ALIAS = f"\ufdd0{secrets.randbits(64)}"
@@ -46,7 +46,7 @@ class _Arguments:
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self._strings = StringMasker()
+        self._strings = JsonStringMasker()
         self._depth = 0
         self._closed = False
 
@@ -81,10 +81,12 @@ class DsmlParser:
         self._broken = False
         self._kept = 0  # characters that the recipe got and has not returned as content; never 0 after a marker
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str) -> list[OutputPart]:
         self._before = (self._before + text)[-2:]
         if not self._kept and not _MAY_BEGIN_MARKUP.search(text):
-            return [Part("content", text)] if text else []  # the recipe would only return it, at several times the cost
+            return (
+                [OutputPart("content", text)] if text else []
+            )  # the recipe would only return it, at several times the cost
         if self._json:
             self._json[1].append(text)
             return []
@@ -103,7 +105,7 @@ class DsmlParser:
         self._tag = None
         return self._feed(tag)
 
-    def push_marker(self, spelling: str) -> list[Part]:
+    def push_added_token(self, spelling: str) -> list[OutputPart]:
         if (self._json or self._in_string) and self._before != "</":
             return self.push(spelling)  # part of the value
         text, opens = self._tag or "", self._before.endswith("<") and self._arguments is not None
@@ -113,41 +115,41 @@ class DsmlParser:
         self._tag, self._json, self._in_string, self._before = "" if opens else None, None, False, ""
         return self._feed(text + _ALIAS)
 
-    def finish(self, cut_off: bool) -> list[Part]:
+    def finish(self, is_truncated: bool) -> list[OutputPart]:
         self._in_string = True  # nothing can complete a call now
         end = recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop)
         return self._parts(self._recipe.push(end) + self._recipe.finish())
 
-    def _feed(self, text: str) -> list[Part]:
+    def _feed(self, text: str) -> list[OutputPart]:
         self._kept += len(text)
         return self._parts(self._recipe.push(recipe.InferenceChunk.text(text))) if text else []
 
-    def _parts(self, chunks: Sequence[Any]) -> list[Part]:
+    def _parts(self, chunks: Sequence[Any]) -> list[OutputPart]:
         parts = []
         for chunk in chunks:
-            delta = _CHUNKS.decode(chunk.to_json().replace(_ALIAS, MARKER)).choices[0].delta
+            delta = _CHUNKS.decode(chunk.to_json().replace(_ALIAS, DSML_TOKEN)).choices[0].delta
             if delta.content:
                 self._kept -= len(delta.content)
-                parts.append(Part("content", delta.content))
+                parts.append(OutputPart("content", delta.content))
             for call in delta.tool_calls or ():
                 parts += self._call(call["function"])
         return parts
 
-    def _call(self, function: Json) -> list[Part]:
+    def _call(self, function: Json) -> list[OutputPart]:
         self._broken |= "name" in function and self._arguments is not None  # nothing follows an unfinished call
         if self._broken:
             return []
         if "name" in function:
             self._arguments = _Arguments()
-            return [Part("name", function["name"])]
+            return [OutputPart("name", function["name"])]
         if self._arguments is None:
             return []
         piece = function["arguments"]
         is_whole = self._arguments.add(piece)
         if self._in_string or not is_whole:
-            return [Part("arguments", piece)]
+            return [OutputPart("arguments", piece)]
         self._arguments = None
-        return [Part("arguments", piece), Part("end")]
+        return [OutputPart("arguments", piece), OutputPart("end")]
 
 
 def _parameter_tag(name: str, string: str) -> str:

@@ -5,7 +5,7 @@ import re
 _STRING_BODY = re.compile(r'(?s)(?:[^"\\]++|\\.)*+')
 
 
-class StringMasker:
+class JsonStringMasker:
     """Reads each character once, and does not check that the text is JSON."""
 
     def __init__(self) -> None:

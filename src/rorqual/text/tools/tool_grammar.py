@@ -8,13 +8,13 @@ from urllib.parse import unquote
 
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import Json, ToolChoice
-from rorqual.text.chat.output_parser import CallSyntax
-from rorqual.text.grammar.validator import MAX_BYTES
+from rorqual.text.chat.output_parser import ToolFormat
+from rorqual.text.grammar.validator import MAX_GRAMMAR_BYTES
 
 ANY_TEXT = "/(?s:.*)/"
 # Keywords of an object that say more than its list of properties can.
-JOINT_KEYWORDS = {"anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"}
-JOINT_KEYWORDS |= {"patternProperties", "propertyNames", "dependentRequired", "dependentSchemas", "dependencies"}
+WHOLE_OBJECT_KEYWORDS = {"anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"}
+WHOLE_OBJECT_KEYWORDS |= {"patternProperties", "propertyNames", "dependentRequired", "dependentSchemas", "dependencies"}
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -23,28 +23,36 @@ _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _MOST_BRANCHES = 64
 
 
-def tool_grammar(syntax: CallSyntax, functions: list[Json], choice: ToolChoice, answer: Json | None) -> str | None:
+def build_tool_grammar(
+    tool_format: ToolFormat, functions: list[Json], tool_choice: ToolChoice, response_schema: Json | None
+) -> str | None:
     """None if the model may write what it likes. `answer` is the schema of a reply that calls nothing."""
     known = {function["name"] for function in functions}
-    chosen = known if choice.names is None else set(choice.names)
+    chosen = known if tool_choice.names is None else set(tool_choice.names)
     for name in chosen - known:
         raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools", "tool_choice")
     allowed = [function for function in functions if function["name"] in chosen]
-    if not allowed and (choice.mode == "required" or choice.names is not None):
+    if not allowed and (tool_choice.mode == "required" or tool_choice.names is not None):
         raise RequestError("tool_choice needs at least one tool", "tool_choice")
-    if choice.mode == "required":
-        return _joined(["start: calls"], syntax.grammar(allowed, choice.parallel, text_first=False))
-    if allowed and not syntax.unprompted:
+    if tool_choice.mode == "required":
+        return _joined(["start: calls"], tool_format.build_rules(allowed, tool_choice.parallel, text_first=False))
+    if allowed and not tool_format.supports_auto_choice:
         advice = 'use "required" or name a tool, or give a --chat-template with <tool_call> tags'
         raise RequestError(
             f'tool_choice "auto" cannot read the calls of this model\'s template: {advice}', "tool_choice"
         )
-    if not allowed or (answer is None and len(allowed) == len(functions) and not any(f.get("strict") for f in allowed)):
+    if not allowed or (
+        response_schema is None and len(allowed) == len(functions) and not any(f.get("strict") for f in allowed)
+    ):
         return None
     # A tool that is not strict stays as free as it would be without a grammar.
     allowed = [f if f.get("strict") else {"name": f["name"], "parameters": {"type": "object"}} for f in allowed]
-    start = [] if answer is None else ["start: answer | calls", f"answer: {json_rule(answer, strict=True)}"]
-    return _joined(start, syntax.grammar(allowed, choice.parallel, text_first=answer is None))
+    start = (
+        []
+        if response_schema is None
+        else ["start: answer | calls", f"answer: {build_json_rule(response_schema, strict=True)}"]
+    )
+    return _joined(start, tool_format.build_rules(allowed, tool_choice.parallel, text_first=response_schema is None))
 
 
 def _joined(start: list[str], rules: Iterable[str]) -> str:
@@ -52,27 +60,27 @@ def _joined(start: list[str], rules: Iterable[str]) -> str:
     lines, size = [], 0
     for rule in chain(start, rules):
         lines.append(rule)
-        if (size := size + len(rule)) > MAX_BYTES:
-            raise RequestError(f"tools cannot be enforced: their grammar has over {MAX_BYTES} bytes", "tools")
+        if (size := size + len(rule)) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"tools cannot be enforced: their grammar has over {MAX_GRAMMAR_BYTES} bytes", "tools")
     return "\n".join(lines)
 
 
-def parameters_of(function: Json) -> Json:
+def get_parameters_schema(function: Json) -> Json:
     return function.get("parameters") or _NO_PARAMETERS
 
 
-def json_rule(schema: Json, strict: bool) -> str:
+def build_json_rule(schema: Json, strict: bool) -> str:
     """Unless it is `strict`, keywords that llguidance cannot enforce are passed over."""
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": not strict}}, ensure_ascii=False)
 
 
-class Schemas:
+class SchemaResolver:
     """The parts of one JSON schema, for a markup that writes each parameter by itself."""
 
     def __init__(self, root: Json) -> None:
         self.root = root
 
-    def follow(self, schema: Any) -> Json:
+    def resolve(self, schema: Any) -> Json:
         """What a chain of plain references leads to."""
         for _ in range(_MOST_BRANCHES):
             if not isinstance(schema, dict) or schema.keys() - _NOTES != {"$ref"}:
@@ -80,12 +88,12 @@ class Schemas:
             schema = self._target(schema["$ref"])
         raise RequestError("tools: a $ref leads back to itself", "tools")
 
-    def branches(self, schema: Any) -> list[Json]:
+    def split_alternatives(self, schema: Any) -> list[Json]:
         """Its alternatives, so that a string among them can be written as plain text."""
         found: list[Json] = []
         waiting = [schema]
         for _ in range(_MOST_BRANCHES):
-            branch = self.follow(waiting.pop(0))
+            branch = self.resolve(waiting.pop(0))
             if branch.keys() - _NOTES == {"anyOf"} and isinstance(branch["anyOf"], list) and branch["anyOf"]:
                 waiting += branch["anyOf"]
             else:
@@ -94,7 +102,7 @@ class Schemas:
                 return found
         return [schema]
 
-    def alone(self, schema: Json) -> Json:
+    def make_standalone(self, schema: Json) -> Json:
         """A part that can stand by itself: it takes along what its references lead to."""
         places: dict[str, int] = {}
         targets: list[Any] = []

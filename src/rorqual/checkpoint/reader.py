@@ -11,93 +11,97 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rorqual.checkpoint.manifest import TYPES, Header, Spec
-from rorqual.checkpoint.source import SHARD_INDEX, read_json
+from rorqual.checkpoint.manifest import TORCH_DTYPES, TensorHeader, TensorSpec
+from rorqual.checkpoint.source import SAFETENSORS_INDEX, read_json
 from rorqual.errors import CheckpointError
 
 
-class Shards:
+class CheckpointReader:
     """Reads every header at once, so that a damaged file is found before anything is loaded."""
 
     def __init__(self, folder: Path, wanted: Callable[[str], bool]) -> None:
         self.folder = folder
-        self.headers: dict[str, Header] = {}
-        for path in _shard_paths(folder, wanted):
+        self.headers: dict[str, TensorHeader] = {}
+        for path in _find_weight_files(folder, wanted):
             entries, start = _read_header(path)
             for name in filter(wanted, entries):
                 if name in self.headers:
                     raise CheckpointError(f"{name} is in both {self.headers[name].file} and {path.name}")
                 entry = entries[name]
                 first, end = entry["data_offsets"]
-                self.headers[name] = Header(
+                self.headers[name] = TensorHeader(
                     dtype=entry["dtype"],
                     shape=tuple(entry["shape"]),
                     file=path.name,
                     offset=start + first,
-                    bytes=end - first,
+                    num_bytes=end - first,
                 )
 
-    def by_file(self) -> dict[str, list[str]]:
+    def group_by_file(self) -> dict[str, list[str]]:
         """The names of each file's tensors, in the order in which they are stored."""
         files: dict[str, list[str]] = {}
         for name, header in sorted(self.headers.items(), key=lambda item: (item[1].file, item[1].offset)):
             files.setdefault(header.file, []).append(name)
         return files
 
-    def read(self, name: str, spec: Spec) -> Tensor:
+    def read(self, name: str, spec: TensorSpec) -> Tensor:
         """Only the part that the spec holds."""
-        header, (axis, part) = self.headers[name], spec.cut
-        tensor = torch.empty(spec.held_shape, dtype=TYPES[header.dtype])
-        if axis and part.of > 1:
-            tensor.view(torch.uint8).numpy()[:] = np.split(self.map(name, sequential=True), part.of, 1)[part.number]
+        header, (axis, part) = self.headers[name], spec.shard
+        tensor = torch.empty(spec.local_shape, dtype=TORCH_DTYPES[header.dtype])
+        if axis and part.num_ranks > 1:
+            tensor.view(torch.uint8).numpy()[:] = np.split(self.map_bytes(name, sequential=True), part.num_ranks, 1)[
+                part.rank
+            ]
             return tensor
-        return self._fill(tensor, header, part.number * tensor.nbytes)
+        return self._read_into(tensor, header, part.rank * tensor.nbytes)
 
     def read_rows(self, name: str, first: int, count: int) -> Tensor:
         header = self.headers[name]
-        rows = torch.empty(count, *header.shape[1:], dtype=TYPES[header.dtype])
-        return self._fill(rows, header, first * (header.bytes // header.shape[0]))
+        rows = torch.empty(count, *header.shape[1:], dtype=TORCH_DTYPES[header.dtype])
+        return self._read_into(rows, header, first * (header.num_bytes // header.shape[0]))
 
-    def _fill(self, tensor: Tensor, header: Header, skipped_bytes: int) -> Tensor:
+    def _read_into(self, tensor: Tensor, header: TensorHeader, skipped_bytes: int) -> Tensor:
         with (self.folder / header.file).open("rb") as file:
             file.seek(header.offset + skipped_bytes)
             if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise CheckpointError(f"{header.file} was truncated while it was being read")
         return tensor
 
-    def map(self, name: str, sequential: bool = False) -> np.ndarray:
+    def map_bytes(self, name: str, sequential: bool = False) -> np.ndarray:
         """A matrix as read-only uint8 [rows, bytes]. Its pages are read when touched, by default with no read-ahead."""
         header = self.headers[name]
         lead = header.offset % mmap.ALLOCATIONGRANULARITY  # a mapping must start at a page
         with (self.folder / header.file).open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), lead + header.bytes, access=mmap.ACCESS_READ, offset=header.offset - lead)
+            mapped = mmap.mmap(
+                file.fileno(), lead + header.num_bytes, access=mmap.ACCESS_READ, offset=header.offset - lead
+            )
         mapped.madvise(mmap.MADV_NORMAL if sequential else mmap.MADV_RANDOM)
-        return np.frombuffer(mapped, np.uint8, header.bytes, lead).reshape(*header.shape[:1], -1)
+        return np.frombuffer(mapped, np.uint8, header.num_bytes, lead).reshape(*header.shape[:1], -1)
 
 
-def indexed_headers(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Header]:
+def read_headers_from_index(folder: Path, wanted: Callable[[str], bool]) -> dict[str, TensorHeader]:
     """What the index tells of the headers before any shard is here. It gives no shapes, and only hints at types.
 
     A weight with no scale beside it can only be unquantised. Every other type is left empty.
     """
-    files = _weight_map(folder)
+    files = _read_weight_map(folder)
     headers = {}
     for name in filter(wanted, files):
         unquantized = name.endswith(".weight") and name.removesuffix("weight") + "scale" not in files
-        headers[name] = Header("BF16" if unquantized else "", (), files[name])
+        headers[name] = TensorHeader("BF16" if unquantized else "", (), files[name])
     return headers
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
-    files = read_json(folder / SHARD_INDEX).get("weight_map")
+def _read_weight_map(folder: Path) -> dict[str, str]:
+    files = read_json(folder / SAFETENSORS_INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-        raise CheckpointError(f"{folder / SHARD_INDEX} needs a weight_map from tensor names to files beside it")
+        raise CheckpointError(f"{folder / SAFETENSORS_INDEX} needs a weight_map from tensor names to files beside it")
     return files
 
 
-def _shard_paths(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
-    if (folder / SHARD_INDEX).exists():
-        files = _weight_map(folder)
+def _find_weight_files(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
+    if (folder / SAFETENSORS_INDEX).exists():
+        files = _read_weight_map(folder)
         return [folder / file for file in sorted({file for name, file in files.items() if wanted(name)})]
     # A dot starts the files of metadata that macOS leaves beside copies.
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors" and path.name[0] != ".")

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rorqual.cli.compat import add_carried_flags
-from rorqual.cli.flags import add_engine_flags, number
+from rorqual.cli.compat import add_compat_flags
+from rorqual.cli.flags import add_engine_flags, number_in_range
 from rorqual.errors import BenchError
 
 if TYPE_CHECKING:
     from rorqual.bench.workloads import Workload
 
 
-def user_path(text: str) -> Path:
+def parse_path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-COUNT, COUNT_OR_0 = number(int, 1, 10**6), number(int, 0, 10**6)
-LENGTH, _LENGTH_OR_0 = number(int, 1, 2**24), number(int, 0, 2**24)
+POSITIVE_COUNT, NON_NEGATIVE_COUNT = number_in_range(int, 1, 10**6), number_in_range(int, 0, 10**6)
+POSITIVE_LENGTH, _LENGTH_OR_0 = number_in_range(int, 1, 2**24), number_in_range(int, 0, 2**24)
 
 _RANDOM = "random", "multi_turn"
 _FILES = "sharegpt", "custom"
@@ -26,29 +26,44 @@ _REPETITION = ("prefix_repetition",)
 
 # Flag: the datasets that take it, the field of `Workload` that it sets, its type, and its help.
 _DATASET_FLAGS: dict[str, tuple[tuple[str, ...], str, Callable[[str], Any], str]] = {
-    "--dataset-path": (_FILES, "path", user_path, "a JSON or JSON lines file"),
-    "--input-len": (_RANDOM + _REPETITION, "input_len", LENGTH, "the dataset's own input length flag"),
-    "--output-len": (_RANDOM + _REPETITION + _FILES, "output_len", LENGTH, "the dataset's own output length flag"),
+    "--dataset-path": (_FILES, "path", parse_path, "a JSON or JSON lines file"),
+    "--input-len": (_RANDOM + _REPETITION, "input_len", POSITIVE_LENGTH, "the dataset's own input length flag"),
+    "--output-len": (
+        _RANDOM + _REPETITION + _FILES,
+        "output_len",
+        POSITIVE_LENGTH,
+        "the dataset's own output length flag",
+    ),
     "--prefix-len": (_RANDOM + _REPETITION, "prefix_len", _LENGTH_OR_0, "the dataset's own prefix length flag"),
-    "--random-input-len": (_RANDOM, "input_len", LENGTH, "new tokens in each prompt or turn; default: 1024"),
-    "--random-output-len": (_RANDOM, "output_len", LENGTH, "default: 128"),
+    "--random-input-len": (_RANDOM, "input_len", POSITIVE_LENGTH, "new tokens in each prompt or turn; default: 1024"),
+    "--random-output-len": (_RANDOM, "output_len", POSITIVE_LENGTH, "default: 128"),
     "--random-prefix-len": (_RANDOM, "prefix_len", _LENGTH_OR_0, "further tokens that all prompts start with"),
     "--random-range-ratio": (
         _RANDOM,
         "range_ratio",
-        number(float, 0, 0.9999),
+        number_in_range(float, 0, 0.9999),
         "lengths vary by this share, up or down",
     ),
-    "--num-turns": (("multi_turn",), "num_turns", number(int, 1, 10**4), "requests in a conversation; default: 4"),
+    "--num-turns": (
+        ("multi_turn",),
+        "num_turns",
+        number_in_range(int, 1, 10**4),
+        "requests in a conversation; default: 4",
+    ),
     "--prefix-repetition-prefix-len": (_REPETITION, "prefix_len", _LENGTH_OR_0, "default: 256"),
-    "--prefix-repetition-suffix-len": (_REPETITION, "input_len", LENGTH, "default: 256"),
-    "--prefix-repetition-num-prefixes": (_REPETITION, "num_prefixes", COUNT, "default: 10"),
-    "--prefix-repetition-output-len": (_REPETITION, "output_len", LENGTH, "default: 128"),
-    "--sharegpt-output-len": (("sharegpt",), "output_len", LENGTH, "default: the length of each recorded reply"),
+    "--prefix-repetition-suffix-len": (_REPETITION, "input_len", POSITIVE_LENGTH, "default: 256"),
+    "--prefix-repetition-num-prefixes": (_REPETITION, "num_prefixes", POSITIVE_COUNT, "default: 10"),
+    "--prefix-repetition-output-len": (_REPETITION, "output_len", POSITIVE_LENGTH, "default: 128"),
+    "--sharegpt-output-len": (
+        ("sharegpt",),
+        "output_len",
+        POSITIVE_LENGTH,
+        "default: the length of each recorded reply",
+    ),
     "--custom-output-len": (
         ("custom",),
         "output_len",
-        lambda text: -1 if text == "-1" else LENGTH(text),
+        lambda text: -1 if text == "-1" else POSITIVE_LENGTH(text),
         "-1 reads each line's output_tokens; default: 256",
     ),
 }
@@ -66,12 +81,14 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_offline_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--n", type=number(int, 1, 16384), default=1, help="replies to each prompt; default: 1")
+    parser.add_argument(
+        "--n", type=number_in_range(int, 1, 16384), default=1, help="replies to each prompt; default: 1"
+    )
     parser.add_argument("--disable-detokenize", action="store_true", help="leave the making of text out of the time")
-    parser.add_argument("--output-json", type=user_path, metavar="FILE", help="save the results")
+    parser.add_argument("--output-json", type=parse_path, metavar="FILE", help="save the results")
     add_common_flags(parser)
     add_engine_flags(parser)
-    add_carried_flags(parser)
+    add_compat_flags(parser)
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser, multi_turn: bool) -> None:
@@ -83,8 +100,10 @@ def add_dataset_flags(parser: argparse.ArgumentParser, multi_turn: bool) -> None
         choices=names,
         help="default: random, or sharegpt if --dataset-path is given",
     )
-    group.add_argument("--num-prompts", type=COUNT, default=1000, metavar="N", help="requests; default: 1000")
-    group.add_argument("--num-warmups", type=COUNT_OR_0, default=0, metavar="N", help="untimed requests before them")
+    group.add_argument("--num-prompts", type=POSITIVE_COUNT, default=1000, metavar="N", help="requests; default: 1000")
+    group.add_argument(
+        "--num-warmups", type=NON_NEGATIVE_COUNT, default=0, metavar="N", help="untimed requests before them"
+    )
     for flag, (datasets, field, read, description) in _DATASET_FLAGS.items():
         if set(datasets) & set(names):
             metavar = {"path": "FILE", "range_ratio": "X"}.get(field, "N")
@@ -94,7 +113,7 @@ def add_dataset_flags(parser: argparse.ArgumentParser, multi_turn: bool) -> None
     group.add_argument("--skip-chat-template", action="store_true", help="send a custom file's prompts as they are")
 
 
-def workload(arguments: argparse.Namespace, seed: int, chat: bool = False) -> "Workload":
+def build_workload(arguments: argparse.Namespace, seed: int, chat: bool = False) -> "Workload":
     from rorqual.bench.workloads import Workload  # it imports NumPy, which --help does without
 
     name = arguments.dataset_name or ("sharegpt" if arguments.dataset_path else "random")
