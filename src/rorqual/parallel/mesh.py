@@ -43,6 +43,10 @@ class Mesh(NamedTuple):
         parts = self.control_group.all_gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)[None])
         return [msgspec.json.decode(part.numpy().tobytes()) for part in parts]
 
+    def barrier(self) -> None:
+        """Waits until every process has called it."""
+        self.all_gather_object(None)
+
     @property
     def _groups(self) -> list[Group]:
         """Each once, though one may serve in several roles."""

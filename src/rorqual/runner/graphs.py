@@ -133,24 +133,37 @@ class CudaGraphManager:
 
         `between` is called after the forward pass. It may return the chunks again, with fewer that sample.
         """
+        stages = self.load_inputs(chunks, fetch)
+        for index, stage in enumerate(stages):
+            if index and (fewer := between()):
+                count = _round_up_to_capture_size(self.capture_sizes.decode, sum(c.needs_sampling for c in chunks))
+                chunks = fewer
+                self._load_sampling_graph(chunks, count)
+            stage.work() if eagerly else stage.replay()
+        return self.get_outputs(chunks)
+
+    def load_inputs(self, chunks: list[ScheduledChunk], fetch: Fetch) -> list[Stage]:
+        """Copies a step's inputs into the static buffers, and returns the stages that run the step, in order."""
         decodes, size = is_decode_only(chunks), self.count_padded_tokens(chunks)
         stages = [] if decodes else self.forward_graphs[size].load(self._forward_parts(chunks, size)).stages
         if sampling := sum(chunk.needs_sampling for chunk in chunks):
             count = _round_up_to_capture_size(self.capture_sizes.decode, sampling)
-            graphs, parts = (
-                (self.decode_graphs, self._decode_parts) if decodes else (self.sampling_graphs, self._conclusion_parts)
-            )
-            stages = stages + graphs[count].load(parts(chunks, count)).stages
-        if (
-            self.engram_rows is not None and (fetched := fetch()) is not None
-        ):  # last, since it may wait for the step before
+            stages = stages + self._load_sampling_graph(chunks, count).stages
+        # This comes last, since it may wait for the previous step.
+        if self.engram_rows is not None and (fetched := fetch()) is not None:
             self.engram_rows[: len(fetched)].copy_(fetched, non_blocking=True)
-        for index, stage in enumerate(stages):
-            if index and (fewer := between()):
-                graphs[count].load(parts(chunks := fewer, count))
-            stage.work() if eagerly else stage.replay()
-        draws = sum(chunk.num_samples for chunk in chunks)
-        return StepOutputs(None if decodes else self.hidden_states, self.logits[:draws], self.token_ids[:draws])
+        return stages
+
+    def get_outputs(self, chunks: list[ScheduledChunk]) -> StepOutputs:
+        """Returns views of the static output buffers, once the stages of these chunks have been queued."""
+        num_samples = sum(chunk.num_samples for chunk in chunks)
+        hidden_states = None if is_decode_only(chunks) else self.hidden_states
+        return StepOutputs(hidden_states, self.logits[:num_samples], self.token_ids[:num_samples])
+
+    def _load_sampling_graph(self, chunks: list[ScheduledChunk], count: int) -> CapturedGraphs:
+        if is_decode_only(chunks):
+            return self.decode_graphs[count].load(self._decode_parts(chunks, count))
+        return self.sampling_graphs[count].load(self._conclusion_parts(chunks, count))
 
     def _decode_parts(self, chunks: list[ScheduledChunk], size: int) -> IntArrays:
         chunks = chunks + [

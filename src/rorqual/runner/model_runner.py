@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from rorqual.errors import explain_oom
 from rorqual.heartbeat import set_startup_stage
 from rorqual.kv_cache.cache import KVCache
 from rorqual.models.interface import Drafter, Model
+from rorqual.offload.experts.cache import ExpertCache
 from rorqual.ops.kv_records import copy_pages
 from rorqual.ops.sampling import NO_TOKEN, NOT_FINITE
 from rorqual.parallel.mesh import Mesh
@@ -91,6 +93,7 @@ class ModelRunner:
         vocab_size: int,
         settings: ResolvedConfig,
         mesh: Mesh,
+        expert_cache: ExpertCache | None = None,
     ) -> None:
         self.resolved_config, self.device, self.mesh = settings, settings.device, mesh
         sequences, drafts = settings.max_num_seqs, settings.num_speculative_tokens
@@ -102,7 +105,15 @@ class ModelRunner:
         self.graphs: CudaGraphManager | None = None
         self.num_steps_by_mode: Counter[str] = Counter()  # by mode: full, piecewise or eager
         self.num_steps_by_indexer_path: Counter[str] = Counter()  # steps that hold a prompt, by the indexer's path
-        self.expert_traffic: Callable[[], ExpertCacheStats] | None = None
+        self.expert_cache = expert_cache
+        self.expert_traffic: Any = self.get_expert_cache_stats if expert_cache else None
+
+    def get_expert_cache_stats(self) -> ExpertCacheStats | None:
+        """Returns the expert cache's counters without waiting for the step, or None if there is no expert cache."""
+        if self.expert_cache is None:
+            return None
+        allocation = self.expert_cache.allocation
+        return ExpertCacheStats(*self.expert_cache.read_traffic(), sum(allocation.num_resident), allocation.num_experts)
 
     def compile_and_capture(self) -> None:
         """Compiles every kernel that a step can need, then captures the graphs."""
@@ -112,7 +123,7 @@ class ModelRunner:
             set_startup_stage("compiling kernels")
             with compile_only():
                 self.warm_up()
-            self.mesh.all_gather_object()  # ranks compile at their own pace
+            self.mesh.barrier()  # ranks compile at their own pace
             self.warm_up()
             if self.resolved_config.capture_sizes.decode:
                 set_startup_stage("capturing CUDA graphs")

@@ -28,7 +28,6 @@ from rorqual.runner.memory import (
 from rorqual.runner.model_runner import ModelRunner
 from rorqual.runner.offload_plan import check_host_memory, plan_offload
 from rorqual.runner.resolved_config import ResolvedConfig, find_device, resolve_config
-from rorqual.scheduler.messages import ExpertCacheStats
 from rorqual.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -40,16 +39,26 @@ _SAMPLER_REMEDY = "lower max_num_seqs, num_speculative_tokens or kv_cache_memory
 def start_runner(
     config: EngineConfig, loader: ModelLoader, mesh: Mesh, adapt: Callable[[ModelRunner], bool] = lambda _: True
 ) -> ModelRunner:
-    """`adapt` may change the loaded model before graphs freeze it. It returns whether to compile and capture."""
-    loader.check_ranks_agree(mesh)
-    runner, experts = _load_runner(config, loader, mesh)
-    if adapt(runner) and runner.device.type == "cuda":
-        logger.info("Compiling kernels; later starts find them in Triton's cache")
-        rehearsal = experts.warm_up_mode() if experts else nullcontext()
-        with rehearsal, explain_oom("the compiled kernels and the largest step's activations", _STEP_REMEDY):
-            runner.compile_and_capture()
-    mesh.all_gather_object()
+    """Loads a runner, and warms it up if `adapt` returns True."""
+    runner = load_runner(config, loader, mesh)
+    if adapt(runner):
+        warm_up_runner(runner)
+    else:
+        mesh.barrier()
     return runner
+
+
+def warm_up_runner(runner: ModelRunner) -> None:
+    """Compiles the kernels and captures the CUDA graphs on a GPU, and then waits until every rank is ready.
+
+    The graphs freeze the model, so any change to it must come before this call.
+    """
+    if runner.device.type == "cuda":
+        logger.info("Compiling kernels; later starts find them in Triton's cache")
+        warm_up_mode = runner.expert_cache.warm_up_mode() if runner.expert_cache else nullcontext()
+        with warm_up_mode, explain_oom("the compiled kernels and the largest step's activations", _STEP_REMEDY):
+            runner.compile_and_capture()
+    runner.mesh.barrier()
 
 
 def _describe_kernels(device: torch.device, quantized: bool) -> str:
@@ -86,7 +95,8 @@ def _loading_remedy(settings: ResolvedConfig, shares: SlotAllocation | None, has
     return f"stop the GPU's other programs, or {weights_remedy(settings)}"
 
 
-def _load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> tuple[ModelRunner, ExpertCache | None]:
+def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelRunner:
+    loader.check_ranks_agree(mesh)
     set_startup_stage("planning memory")
     architecture = loader.architecture
     device, venue = find_device(config.device, architecture, mesh.rendezvous), mesh.rendezvous
@@ -130,10 +140,7 @@ def _load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> tuple
     set_startup_stage("allocating the cache")
     arena = KVCache(layout, plan.num_pages, settings.max_num_seqs + 1, plan.max_model_len, workspace, device)
     with explain_oom("the sampler's tables", _SAMPLER_REMEDY):
-        runner = ModelRunner(model, drafter, arena, architecture.vocab_size, settings, mesh)
-    if experts:
-        sizes = sum(experts.allocation.num_resident), experts.allocation.num_experts
-        runner.expert_traffic = lambda: ExpertCacheStats(*experts.read_traffic(), *sizes)
+        runner = ModelRunner(model, drafter, arena, architecture.vocab_size, settings, mesh, experts)
 
     path = "torch operations"
     if on_gpu:
@@ -163,4 +170,4 @@ def _load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> tuple
         )
     if settings.max_num_seqs < (config.max_num_seqs or 0):
         logger.warning("max_num_batched_tokens lets only %d sequences decode at once", settings.max_num_seqs)
-    return runner, experts
+    return runner
