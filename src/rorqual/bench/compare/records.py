@@ -1,5 +1,7 @@
-"""Finds the whole JSON records in a result file, whatever damage lies between them."""
+"""Finds the intact JSON records in a result file, whatever damage lies between them."""
 
+import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -7,90 +9,107 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rorqual.errors import BenchError
+from rorqual.files import open_text, read_bytes
 
-_CONTENT = re.compile(r"\S")
-# After damage, reading resumes at an object that starts a line, or that starts as our results and vLLM's do. Any other
-# object may be a part of the damaged record.
+_NON_WHITESPACE = re.compile(r"\S")
+# After damage, reading resumes at an object that starts a line, or whose first key is the first key of one of our
+# results or vLLM's. Any other object may be nested in the damaged record.
 _RECORD_START = re.compile(r'^\{|\{\s*"(?:date|case|elapsed_time|avg_latency)"', re.MULTILINE)
-_BAD_BYTE = re.compile("[\udc80-\udcff]")  # as "surrogateescape" decodes it
 _LIST_PUNCTUATION = "[], \t\n"
+
+# Bytes that cannot be decoded become this lone surrogate, which valid text never holds.
+_BAD_BYTE_MARKER = "\udcff"
+_MARK_BAD_BYTES = "rorqual.mark_bad_bytes"
+
+
+def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return _BAD_BYTE_MARKER, error.end
+
+
+codecs.register_error(_MARK_BAD_BYTES, _mark_bad_bytes)
 
 
 class Record(NamedTuple):
+    """One intact JSON value of a result file."""
+
     value: Any
-    line: int | None  # where it starts; None for a member of a list
+    line: int | None  # The line on which it starts, or None for an item of a list.
 
 
 class DamagedLines(NamedTuple):
+    """A range of lines that hold no intact record. Both ends are included."""
+
     first_line: int
     last_line: int
     reason: str
 
 
 def read_records(path: Path) -> Iterator[Record | DamagedLines]:
-    """The file holds a list, or objects one after another, as `--append-result` writes them."""
-    text = _read(path)
-    position = 0
-    line = 1  # of `position`
-    broken_list: DamagedLines | None = None  # reported only if none of its members is
-    found_damage = False
-    while content := _CONTENT.search(text, position):
-        start = content.start()
-        line += text.count("\n", position, start)
+    """Yields the records of a JSON list, or of objects that follow one another as `--append-result` writes them."""
+    text = _read_damaged_text(path)
+    offset = 0
+    line = 1  # The line that holds `offset`.
+    has_damaged_record = False
+    # A list that does not parse is reported only if no damaged record inside it explains why.
+    broken_list: DamagedLines | None = None
+
+    while match := _NON_WHITESPACE.search(text, offset):
+        start = match.start()
+        line += text.count("\n", offset, start)
         try:
-            value, position = _decode(text, start)
+            value, offset = _decode_value(text, start)
         except (ValueError, RecursionError) as error:
-            resumed = _RECORD_START.search(text, start + 1)
-            position = resumed.start() if resumed else len(text)
-            skipped = text[start:position]
-            if skipped.strip(_LIST_PUNCTUATION):
-                found_damage = True
-                last_line = line + skipped.rstrip().count("\n")
-                yield DamagedLines(line, last_line, _reason(error, last_line))
+            next_record = _RECORD_START.search(text, start + 1)
+            offset = next_record.start() if next_record else len(text)
+            skipped_text = text[start:offset]
+            if skipped_text.strip(_LIST_PUNCTUATION):
+                has_damaged_record = True
+                last_line = line + skipped_text.rstrip().count("\n")
+                yield DamagedLines(line, last_line, _describe_damage(error, last_line))
             elif broken_list is None:
-                at = min(getattr(error, "lineno", line), text.rstrip().count("\n") + 1)
-                broken_list = DamagedLines(at, at, _reason(error, at))
+                num_lines = text.rstrip().count("\n") + 1
+                error_line = min(getattr(error, "lineno", line), num_lines)
+                broken_list = DamagedLines(error_line, error_line, _describe_damage(error, error_line))
         else:
-            yield from [Record(member, None) for member in value] if isinstance(value, list) else [Record(value, line)]
-        line += text.count("\n", start, position)
-    if broken_list and not found_damage:
+            if isinstance(value, list):
+                yield from (Record(item, line=None) for item in value)
+            else:
+                yield Record(value, line)
+        line += text.count("\n", start, offset)
+
+    if broken_list and not has_damaged_record:
         yield broken_list
 
 
-def _decode(text: str, start: int) -> tuple[Any, int]:
+def _read_damaged_text(path: Path) -> str:
+    """Reads a file in such a way that a bad byte spoils only the record that holds it."""
+    data = read_bytes(path, BenchError)
+    # A crash can zero the first bytes of a UTF-8 file, which then looks like UTF-16. Only UTF-8 spells the end of a
+    # JSON key with these bytes, so such a file is given a byte order mark.
+    if b'": ' in data or b'":"' in data:
+        data = codecs.BOM_UTF8 + data.removeprefix(codecs.BOM_UTF8)
+    return open_text(io.BytesIO(data), errors=_MARK_BAD_BYTES).read()
+
+
+def _decode_value(text: str, start: int) -> tuple[Any, int]:
+    """Returns the JSON object or list that begins at `start`, and the offset just past its end."""
     if text[start] not in "{[":
         raise ValueError("Expecting an object or a list")
     value, end = json.JSONDecoder().raw_decode(text, start)
-    if _BAD_BYTE.search(text, start, end):
+    if text.find(_BAD_BYTE_MARKER, start, end) != -1:
         raise UnicodeError
     return value, end
 
 
-def _reason(error: Exception, last_line: int) -> str:
+def _describe_damage(error: Exception, last_line: int) -> str:
     if isinstance(error, UnicodeError):
         return "not valid UTF-8"
     if not isinstance(error, json.JSONDecodeError):
         return f"not valid JSON: {error}"
-    cut = error.lineno > last_line or error.doc[error.pos : error.pos + 1] in ("", "\n")
-    if cut or error.msg.startswith("Unterminated"):
+
+    failed_in_next_record = error.lineno > last_line
+    failed_at_line_end = error.doc[error.pos : error.pos + 1] in ("", "\n")
+    if failed_in_next_record or failed_at_line_end or error.msg.startswith("Unterminated"):
         return "not valid JSON: it is cut short"
     return f"not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-
-
-def _read(path: Path) -> str:
-    """Like `files.read_text`, but a bad byte spoils only its own record."""
-    try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        raise BenchError(f"{path} is missing") from None
-    except OSError as error:
-        raise BenchError(f"{path} cannot be read: {error.strerror}") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise BenchError(f"{path} is only a Git LFS pointer: run `git lfs pull` in that folder")
-    encoding = json.detect_encoding(data)
-    # The detection looks for zeros in the first bytes, which a crash can leave in a UTF-8 file too.
-    if encoding.startswith("utf-8") or b'": ' in data or b'":"' in data:
-        text = data.decode("utf-8-sig", "surrogateescape")
-    else:
-        text = data.decode(encoding, "replace").replace("\ufffd", "\udcff")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
