@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError, summarize_error
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,7 +33,7 @@ _STYLE = {
 def check_plot_path(path: str | Path) -> None:
     """Call it before the benchmark runs."""
     if Path(path).suffix.lower() not in _FORMATS:
-        raise BenchError(f"{printable(str(path))}: a plot's name must end in one of {', '.join(_FORMATS)}")
+        raise BenchError(f"{escape(str(path), 200)}: a plot's name must end in one of {', '.join(_FORMATS)}")
     try:
         import_module("matplotlib")
     except ImportError as error:
@@ -61,7 +61,7 @@ def draw_sweeps(entries: Sequence[Entry]) -> "Figure":
     figure = Figure(figsize=(11, 0.4 + 3.6 * len(sweeps)), layout="constrained")
     first = sweeps[0][0]
     mode = "as served, with host time" if first["served"] else "exact shapes"
-    figure.suptitle(f"{printable(first['model'], 60)} on {printable(first['gpu'] or 'CPU', 40)}, {mode}")
+    figure.suptitle(f"{escape(first['model'], 60)} on {escape(first['gpu'] or 'CPU', 40)}, {mode}")
     for points, (left, right) in zip(sweeps, figure.subplots(len(sweeps), 2, squeeze=False), strict=True):
         floors = [(point.get("floor_us") or math.nan) / 1e3 for point in points]
         _curve(left, points, "step time", "ms", [point["median_us"] / 1e3 for point in points], floors)
@@ -97,7 +97,7 @@ def _curve(
         axes.set_xscale("log", base=2)
     else:
         axes.locator_params("x", integer=True, min_n_ticks=1)
-    axes.set(title=f"{printable(sweep['name'], 40)}: {title}", xlabel=sweep["quantity"], ylabel=unit)
+    axes.set(title=f"{escape(sweep['name'], 40)}: {title}", xlabel=sweep["quantity"], ylabel=unit)
     axes.set_ylim(0, 1.08 * max(height for height in (*heights, *floors) if not math.isnan(height)))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter("{x:,.10g}")

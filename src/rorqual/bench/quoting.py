@@ -1,13 +1,13 @@
 """Makes users' text fit to show on one line of a terminal."""
 
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 
 def quote(value: object) -> str:
     """A value from a file or a flag. Containers are only named, since YAML's aliases can make them endless."""
     match value:
         case str():
-            return f"'{printable(value, 60)}'"
+            return f"'{escape(value, 60)}'"
         case dict():
             return "a mapping" if value else "an empty mapping"
         case list() | tuple():
@@ -18,4 +18,4 @@ def quote(value: object) -> str:
             return str(value).lower()
         case int() if value.bit_length() > 128:  # str() refuses the longest
             return "a huge number"
-    return printable(str(value), 60)
+    return escape(str(value), 60)

@@ -14,7 +14,7 @@ import numpy as np
 from rorqual.bench.documents import DUPLICATE_KEY, parse_int_or_keep_text, read_document
 from rorqual.bench.quoting import quote
 from rorqual.errors import BenchError
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 MAX_LENGTH = 2**31 - 1  # lengths are int32 on the device
 MAX_CASE_REQUESTS = 2**16
@@ -92,10 +92,10 @@ def load_cases(path: str | Path) -> list[BenchCase]:
     try:
         document = read_document(Path(path))
     except ValueError as error:  # it holds the path, and perhaps a piece of the file
-        raise BenchError(printable(str(error), 500)) from None
+        raise BenchError(escape(str(error), 500)) from None
     cases, total = [], 0
     read: dict[int, list[RequestGroup]] = {}  # a YAML alias can repeat a long list thousands of times
-    with error_context(printable(str(path))):
+    with error_context(escape(str(path), 200)):
         for number, case in enumerate(_list(document, "cases"), 1):
             with error_context(f"case {number}"):
                 name = _field(case, "name")

@@ -10,7 +10,7 @@ from types import ModuleType
 from rorqual.cli import bench, chat, check, plan, serve
 from rorqual.cli.flags import Parser, normalize_arguments
 from rorqual.errors import describe_error
-from rorqual.escaping import escaped
+from rorqual.escaping import escape
 from rorqual.logs import configure_logging
 from rorqual.version import __version__
 
@@ -48,7 +48,7 @@ def _add_commands(parser: Parser, modules: Mapping[str, ModuleType]) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model writes characters that the terminal's encoding may lack
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
     try:
         command = normalize_arguments(sys.argv[1:] if argv is None else argv)
         arguments = build_parser().parse_args(command)
@@ -59,5 +59,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         logger.debug("The command failed", exc_info=True)
-        print(f"rorqual: error: {escaped(describe_error(error))}", file=sys.stderr)
+        print(f"rorqual: error: {escape(describe_error(error))}", file=sys.stderr)
         return 1

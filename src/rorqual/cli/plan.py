@@ -7,7 +7,7 @@ import msgspec
 
 from rorqual.cli.compat import add_compat_flags, apply_compat_flags
 from rorqual.cli.flags import add_engine_flags, build_engine_config, parse_size_flag
-from rorqual.escaping import escaped
+from rorqual.escaping import escape
 from rorqual.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -82,6 +82,6 @@ def _report(plan: "CapacityReport", machine: str, document_tokens: int) -> str:
         "capacity": f"{plan.kv_capacity_tokens:,} tokens, or {plan.max_concurrency:,.2f} x {plan.max_model_len:,}",
         "reusable prefixes": f"{plan.reusable_prefix_tokens:,} tokens, in documents of {document_tokens:,}",
         "decode graphs": " ".join(map(str, plan.decode_graph_sizes)) if plan.graph_bytes else None,
-        "would not start": plan.missing and escaped(plan.missing),
+        "would not start": plan.missing and escape(plan.missing),
     }
     return "\n".join(f"{name:20}{value}" for name, value in rows.items() if value)

@@ -1,7 +1,7 @@
 """A conversation in the terminal. Answers go to standard output, and everything else to standard error."""
 
 import io
-import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,8 +9,11 @@ from contextlib import suppress
 from rich.console import Console
 
 from rorqual.client.connection import Connection, ServerError, Turn
-from rorqual.escaping import escaped
+from rorqual.escaping import escape
+from rorqual.files import open_text
 from rorqual.text.chat.conversation import Json
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class TerminalChat:
@@ -55,7 +58,7 @@ class TerminalChat:
             self._line_open["reasoning"] = not reasoning.endswith("\n")
         if content:
             self._end_line("reasoning")
-            print(escaped(content, keep="\n\t"), end="", flush=True)
+            print(escape(content, keep=_is_safe_in_reply), end="", flush=True)
             self._line_open["content"] = not content.endswith("\n")
 
     def _end_line(self, kind: str) -> None:
@@ -64,13 +67,14 @@ class TerminalChat:
             print(file=sys.stdout if kind == "content" else sys.stderr, flush=True)
 
     def _note(self, text: str) -> None:
-        self._aside.out(escaped(text, keep="\n\t"), style="dim", end="", highlight=False)  # `out` reads no markup
+        self._aside.out(
+            escape(text, keep=_is_safe_in_reply), style="dim", end="", highlight=False
+        )  # `out` reads no markup
 
 
 def piped_input() -> io.TextIOWrapper:
     """UTF-8, or UTF-16 as Windows tools save it."""
-    data = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False))
-    return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "replace")
+    return open_text(io.FileIO(sys.stdin.fileno(), closefd=False), errors="replace")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -93,3 +97,7 @@ def _figures(turn: Turn) -> str:
     if turn.usage.prompt_tokens:
         parts.append(f"prompt {turn.usage.prompt_tokens} tokens, {turn.usage.cached_tokens or 0} cached")
     return f"[{', '.join(parts)}]"
+
+
+def _is_safe_in_reply(char: str) -> bool:
+    return _CONTROL_CHARACTER.match(char) is None

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from rorqual.client.checks import CheckFailed, Checks, NotApplicable
 from rorqual.client.connection import Connection, ServerError
 from rorqual.errors import ConfigError
-from rorqual.escaping import escaped
+from rorqual.escaping import escape
 
 _SHORTEST = 384
 
@@ -17,7 +17,7 @@ def check_server(connection: Connection, max_length: int, skip: Collection[str])
     longest = min(max_length, connection.max_model_len or max_length)
     if longest < _SHORTEST:
         raise ConfigError(f"the check needs a context of {_SHORTEST} tokens, and has {longest}")
-    print(f"Checking {escaped(connection.model)}, up to {longest:,} tokens\n")
+    print(f"Checking {escape(connection.model)}, up to {longest:,} tokens\n")
     _row("check", "result", "seconds", "detail")
     results = Counter[str]()
     for kind, title, trial in Checks(connection, longest).each():
@@ -35,4 +35,4 @@ def check_server(connection: Connection, max_length: int, skip: Collection[str])
 
 
 def _row(title: str, result: str, seconds: str, detail: str) -> None:
-    print(f"{title:24}{result:6}{seconds:>9}  {escaped(detail)}", flush=True)
+    print(f"{title:24}{result:6}{seconds:>9}  {escape(detail)}", flush=True)

@@ -15,7 +15,7 @@ import msgspec
 
 from rorqual.client.stream import RequestResult, error_message, read_reply
 from rorqual.errors import BenchError
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Client:
             if time.monotonic() >= deadline and (seconds or not loading):
                 raise BenchError(f"no server is ready at {self.address.url}: {reason}")
             if loading and reason != announced:
-                logger.info("Waiting for the server: %s", printable(reason))
+                logger.info("Waiting for the server: %s", escape(reason, 200))
                 announced = reason
             await asyncio.sleep(0.25)
 

@@ -9,7 +9,7 @@ from statistics import fmean, geometric_mean
 from rorqual.bench.compare.reading import CaseResult, SkippedRecord, read_results
 from rorqual.bench.quoting import quote
 from rorqual.errors import BenchError
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 _ROUNDING = 1e-9  # in percent: a fall from 100 to 90 is one of 10%, whatever floating point makes of it
 
@@ -86,7 +86,7 @@ def compare_files(path_a: Path, path_b: Path) -> Comparison:
     kind_a, cases_a = read_results(path_a, skipped_a)
     kind_b, cases_b = read_results(path_b, skipped_b)
     skipped = list(dict.fromkeys(skipped_a + skipped_b))
-    files = f"{printable(str(path_a))} and {printable(str(path_b))}"
+    files = f"{escape(str(path_a), 200)} and {escape(str(path_b), 200)}"
     if kind_a != kind_b:
         raise BenchError(f"{files} cannot be compared: one is a {kind_a} result and the other a {kind_b} result")
     # The labels of two single runs name the sides, not a case. If both files have lost a run, that is not known.
@@ -118,4 +118,4 @@ def _by_name(cases: list[CaseResult]) -> dict[tuple[str, int], CaseResult]:
 
 
 def _shown(name: str, occurrence: int) -> str:
-    return printable(name, 60) + (f" #{occurrence}" if occurrence > 1 else "")
+    return escape(name, 60) + (f" #{occurrence}" if occurrence > 1 else "")

@@ -17,7 +17,7 @@ from rorqual.bench.quoting import quote
 from rorqual.bench.results import FORMAT_VERSION
 from rorqual.bench.saving import find_earlier_versions
 from rorqual.errors import BenchError
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 from rorqual.files import read_json
 
 _TOP_KERNELS = 10  # a forward result lists no more
@@ -75,7 +75,7 @@ def read_results(path: Path, skipped: list[SkippedRecord] | None = None) -> tupl
         if len(kinds := sorted({kind for kind, _ in results})) != 1:
             raise BenchError(f"{path} mixes {' and '.join(kinds)} results" if kinds else f"{path} holds no results")
     except BenchError as error:
-        raise BenchError(printable(str(error), 500)) from None
+        raise BenchError(escape(str(error), 500)) from None
     if skipped is not None:
         skipped += problems
     return kinds[0], [case for _, case in results]
@@ -88,7 +88,7 @@ def _read_all(path: Path) -> tuple[list[tuple[str, CaseResult]], list[SkippedRec
         if isinstance(record, DamagedLines):
             first, last, reason = record
             place = f"line {first}" if first == last else f"lines {first} to {last}"
-            problems.append(SkippedRecord(printable(f"{path}: {place}: {reason}", 500)))
+            problems.append(SkippedRecord(escape(f"{path}: {place}: {reason}", 500)))
             continue
         keys = record.value if isinstance(record.value, dict) else {}
         if isinstance(version := keys.get("format_version"), int) and version > FORMAT_VERSION:
@@ -101,7 +101,7 @@ def _read_all(path: Path) -> tuple[list[tuple[str, CaseResult]], list[SkippedRec
             place = place if record.line is None else f"line {record.line}"
             if keys.get("completed") == 0:
                 name = keys.get("label") or "serve"
-            description = printable(f"{path}: {place}: {error}", 500)
+            description = escape(f"{path}: {place}: {error}", 500)
             problems.append(SkippedRecord(description, name if isinstance(name, str) else None))
     return results, problems
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rorqual.bench.compare.changes import CasePair, Comparison, SpeedChange
 from rorqual.bench.compare.reading import KernelTimes, Metric
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 
 def format_report(comparison: Comparison, regressions: Sequence[str], top: int) -> str:
@@ -58,7 +58,7 @@ def _kernels(title: str, a: KernelTimes, b: KernelTimes, top: int) -> list[str]:
     for name in shown:
         times = [f"{side[name][0]:,.1f}" if name in side else "?" for side in (before, after)]
         calls = [f"{side[name][1]:g}" if name in side else "?" for side in (before, after)]
-        rows.append([*times, f"{changes[name]:+z,.1f}" if name in changes else "?", *calls, printable(name, 100)])
+        rows.append([*times, f"{changes[name]:+z,.1f}" if name in changes else "?", *calls, escape(name, 100)])
     heading = f"Kernels of {title}: {len(shown)} of {len(names)}, noise unknown"
     if partial := [label for label, side in (("A", a), ("B", b)) if not side.is_complete]:
         heading += f"; only the top kernels of {' and '.join(partial)}, whose full profile was not found"
@@ -104,8 +104,8 @@ def _differing(name: str, a: Any, b: Any) -> Iterator[str]:
         for key in a | b:
             yield from _differing(f"{name}.{key}", a.get(key), b.get(key))
     elif a != b:
-        before, after = (printable(json.dumps(value, ensure_ascii=False), 80) for value in (a, b))
-        yield f"{printable(name, 80)}: {before} in A, {after} in B"
+        before, after = (escape(json.dumps(value, ensure_ascii=False), 80) for value in (a, b))
+        yield f"{escape(name, 80)}: {before} in A, {after} in B"
 
 
 def _table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:

@@ -1,14 +1,13 @@
 """`rorqual bench compare`."""
 
 import argparse
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from rorqual.bench.compare.changes import compare_files
 from rorqual.bench.compare.report import format_report
 from rorqual.bench.quoting import quote
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 SUMMARY = "compare two result files, ours or vLLM's; exits with 2 if the second is too much slower"
 REGRESSION = 2  # an error exits with 1
@@ -28,10 +27,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     comparison = compare_files(arguments.a, arguments.b)
     regressions = comparison.find_regressions(arguments.max_mean_drop, arguments.max_case_drop)
-    text = f"A: {printable(str(arguments.a))}\nB: {printable(str(arguments.b))}\n\n"
+    text = f"A: {escape(str(arguments.a), 200)}\nB: {escape(str(arguments.b), 200)}\n\n"
     text += format_report(comparison, regressions, arguments.top)
-    encoding = sys.stdout.encoding or "utf-8"  # a name that the terminal cannot show must not cost the verdict
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(text)
     return REGRESSION if regressions else 0
 
 
