@@ -5,6 +5,7 @@ from uuid import uuid4
 import pytest
 import torch
 
+from rorqual.device.target import Target, current_target, use_target
 from tests.support.checkpoints import (
     DEEPSEEK,
     DSPARK,
@@ -122,16 +123,18 @@ def assert_real_widths(core, monkeypatch, short, operations):
         else HOPPER_KERNELS - {"_fill_key_table_sm90_kernel", "_moe_matmul_sm90_kernel", "_list_tiles_kernel"}
     )
     assert (
-        launched >= expected if launch.on_hopper() else launched >= PORTABLE_KERNELS and not launched & HOPPER_KERNELS
+        launched >= expected
+        if current_target().is_hopper
+        else launched >= PORTABLE_KERNELS and not launched & HOPPER_KERNELS
     )
     core.close()
 
 
 @pytest.fixture
-def portable(request, monkeypatch):
+def portable(request):
     """Runs the kernels and tiles of other GPUs on this one."""
-    if request.param:
-        monkeypatch.setattr("rorqual.ops.common.launch.capability", lambda: 89)
+    with use_target(Target((8, 9)) if request.param else current_target()):
+        yield
 
 
 @pytest.mark.gpu

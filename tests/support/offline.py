@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from rorqual.checkpoint.routed_experts import find_cacheable_layers
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.config import EngineConfig
+from rorqual.device.target import Target, use_target
 from rorqual.kv_cache.cache import KVCache
 from rorqual.models.loader import ModelLoader
 from rorqual.offload.experts.cache import ExpertCache
@@ -83,7 +84,7 @@ def meta_runner(**options):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGPU(int(sys.argv[1])))
-    with compile_only() as kernels:
+    with use_target(Target(divmod(int(sys.argv[1]), 10))), compile_only() as kernels:
         for options in json.loads(sys.argv[2]):
             meta_runner(**options).warm_up()
     for kernel in kernels:

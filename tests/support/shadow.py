@@ -225,7 +225,7 @@ class KernelChecker:
         torch.testing.assert_close(first, changed, equal_nan=True, atol=0, rtol=0)
         return actual
 
-    sample = sample_drafts = commit = _assert_same_state
+    sample = sample_drafts = accept_tokens = _assert_same_state
 
     def ngram_propose(self, kernel, twin, *arguments):
         return self._pure(kernel, twin, *arguments, limits=(0, 0))

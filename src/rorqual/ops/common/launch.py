@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from rorqual.device.target import current_target
 from rorqual.errors import ConfigError
 
 # Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
@@ -41,14 +42,8 @@ if sys.version_info < (3, 11, 8):
     _serialize_kernel_parsing()
 
 
-@cache
-def capability() -> int:
-    """Such as 90. It decides between Hopper's own kernels and tiles, and those that fit every supported GPU."""
-    return 0 if IS_INTERPRETED else int(triton.runtime.driver.active.get_current_target().arch)
-
-
 def on_hopper() -> bool:
-    return capability() == 90
+    return current_target().is_hopper
 
 
 def import_sm90_kernels(name: str) -> Any:
@@ -58,7 +53,7 @@ def import_sm90_kernels(name: str) -> Any:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **options: Any) -> None:
     """If `early`, it may start before the kernel in front of it has ended. So every kernel calls `await_inputs`."""
-    compiling, pdl = _compiled_kernels.get(), pdl and capability() >= 90
+    compiling, pdl = _compiled_kernels.get(), pdl and current_target().has_pdl
     try:
         # Fusing multiplies with adds is Triton's default, but 3.9 warns of a change unless it is asked for.
         compiled = kernel.run(

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import ScalingType, pad, scaled_mm
 
+from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear.matmul_loops import (
     ActivationArgs,
     WeightArgs,
@@ -103,7 +104,7 @@ def _dequantize(weights: LinearWeight, dtype: torch.dtype) -> Tensor:
 
 def _use_gemv(x: Tensor | Fp8Activations, weights: LinearWeight) -> bool:
     most = 8 if weights.values.nbytes <= _SMALL_WEIGHT_BYTES else 2  # each token reads the weights again
-    return x.shape[0] <= most and on_hopper() and weights.values.shape[-1] % 128 == 0
+    return x.shape[0] <= most and current_target().is_hopper and weights.values.shape[-1] % 128 == 0
 
 
 def _gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, rounds: bool = False) -> Tensor:
@@ -131,8 +132,7 @@ def fp8_linear(x: Tensor | Fp8Activations, weight: LinearWeight, precise: bool) 
     x = x if isinstance(x, Fp8Activations) else quantize_activations(x, weight.block_size)
     if (
         _use_cublas(x, weight, _MIN_CUBLAS_FP8_TOKENS)
-        and on_hopper()
-        and CUBLAS_SCALES_BLOCKS
+        and current_target().has_cublas_block_scaling
         and weight.block_size == 128
     ):
         return _cublas_fp8_matmul(x, weight)

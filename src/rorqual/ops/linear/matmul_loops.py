@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import dot, exponent_to_scale, fp4_bits_to_float, lookup_fp4_half, unpack_fp4_half
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.launch import IS_INTERPRETED, cached_constexpr, on_hopper
+from rorqual.ops.common.launch import IS_INTERPRETED, cached_constexpr
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv, round_up
 
@@ -207,5 +208,5 @@ def choose_matmul_tiles(x: Tensor | Fp8Activations, weights: LinearWeight, input
     if weights.is_fp4:
         return MatmulTiles(64 if members <= 16 else 128, min(max(inputs, 16), 64), 4, 4 if inputs <= 16 else 3)
     if inputs >= 128:
-        return MatmulTiles(128, 128 if inputs > 128 and on_hopper() else 64, 8, 3)
+        return MatmulTiles(128, 128 if inputs > 128 and current_target().is_hopper else 64, 8, 3)
     return MatmulTiles(64, max(inputs, 16), 4, 5 if inputs <= 16 else 4 if inputs == 32 else 3)

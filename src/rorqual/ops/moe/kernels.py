@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
+from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import log1p, round_to_dtype
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear import LinearWeight
 from rorqual.ops.linear.kernels import store_fp8
 from rorqual.ops.linear.matmul_loops import (
@@ -207,7 +208,7 @@ def moe_matmul(
     out = groups.sorted_ids.new_empty(assignments, rows, dtype=x.dtype) if out is None else out
     inputs, stack, per_input = make_activation_args(x), make_weight_args(weights, columns), assignments // x.shape[0]
     whole_blocks = weights.is_fp4 and not weights.has_wide_scales and rows % 128 == 0 and columns % 128 == 0
-    if on_hopper() and whole_blocks and x.dtype == torch.bfloat16 and typical >= _MIN_SM90_ASSIGNMENTS:
+    if current_target().is_hopper and whole_blocks and x.dtype == torch.bfloat16 and typical >= _MIN_SM90_ASSIGNMENTS:
         kernels = import_sm90_kernels("moe")
         listed = groups.sorted_ids.new_empty(assignments // kernels.TILE + count + 1, 3)  # the last is always empty
         sizes = count, next_power_of_2(count), kernels.TILE

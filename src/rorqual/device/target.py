@@ -1,0 +1,111 @@
+"""Describes a GPU's capabilities. This is the only module that asks the hardware what it is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+MIN_FP8_CAPABILITY = (8, 9)
+
+# These are the most shared memory that one thread block can have. The other GPUs from Ampere on allow 99 KiB.
+_SHARED_MEMORY_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
+_DEFAULT_SHARED_MEMORY_KIB = 99
+
+_MIN_BLOCK_SCALING_CUDA = (12, 9)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A GPU, as launchers and start-up checks see it. `Target((9, 0))` describes a Hopper GPU without needing one."""
+
+    compute_capability: tuple[int, int]
+    name: str = ""
+    is_nvidia: bool = True
+    is_integrated: bool = False  # An integrated GPU shares the host's memory.
+    cuda_version: str | None = torch.version.cuda  # It is None in a build of torch without CUDA.
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether the Gluon kernels in `ops/*/sm90.py` and Hopper's larger tiles replace the portable ones."""
+        return self.compute_capability == (9, 0)
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        """The most shared memory that one program of a kernel can have."""
+        return _SHARED_MEMORY_KIB.get(self.compute_capability, _DEFAULT_SHARED_MEMORY_KIB) << 10
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether the tensor cores multiply FP8 values. Quantized models need this."""
+        return self.compute_capability >= MIN_FP8_CAPABILITY
+
+    @property
+    def has_fp4(self) -> bool:
+        """Whether the tensor cores multiply FP4 values. The kernels convert FP4 to FP8 in registers either way."""
+        return self.compute_capability >= (10, 0)
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether a kernel can start before the previous one has ended (programmatic dependent launch)."""
+        return self.compute_capability >= (9, 0)
+
+    @property
+    def has_cublas_block_scaling(self) -> bool:
+        """Whether cuBLAS multiplies FP8 matrices that have one scale for each 128 x 128 block."""
+        return self.is_hopper and _supports_block_scaling(self.cuda_version)
+
+
+# Triton's interpreter runs the portable kernels on a CPU, and has none of the optional features.
+INTERPRETER = Target(compute_capability=(0, 0), name="Triton's interpreter", is_nvidia=False)
+
+_current_target: Target | None = None
+
+
+def query_target(device: torch.device | int) -> Target:
+    """Asks the driver about one of this machine's GPUs."""
+    properties = torch.cuda.get_device_properties(device)
+    return Target(
+        compute_capability=(properties.major, properties.minor),
+        name=properties.name,
+        is_nvidia=not torch.version.hip,
+        is_integrated=bool(properties.is_integrated),
+    )
+
+
+def query_gpu_uuid(device: torch.device | int) -> str:
+    """Returns an identifier that is equal in two processes exactly when they use the same GPU."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def current_target() -> Target:
+    """Returns the target for which launchers choose kernels and tiles.
+
+    A process runs on one GPU, so the answer is that of the device that was current at the first call.
+    """
+    global _current_target
+    if _current_target is None:
+        from triton import knobs  # Only launchers get here, so the CPU path needs no Triton.
+
+        _current_target = INTERPRETER if knobs.runtime.interpret else query_target(torch.cuda.current_device())
+    return _current_target
+
+
+@contextmanager
+def use_target(target: Target) -> Iterator[None]:
+    """Makes launchers choose the kernels and tiles of `target`, whatever GPU this machine has."""
+    global _current_target
+    previous = _current_target
+    _current_target = target
+    try:
+        yield
+    finally:
+        _current_target = previous
+
+
+@cache
+def _supports_block_scaling(cuda_version: str | None) -> bool:
+    if cuda_version is None:  # Such a torch can only compile kernels, so it need not avoid cuBLAS.
+        return True
+    return tuple(map(int, cuda_version.split("."))) >= _MIN_BLOCK_SCALING_CUDA

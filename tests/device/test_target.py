@@ -1,0 +1,59 @@
+"""The capabilities of each GPU architecture, and the choice of the target that launchers see."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from rorqual.device.target import INTERPRETER, Target, current_target, query_target, use_target
+from tests.support.fake_gpu import fake_gpus, make_gpu
+
+FEATURES = ("is_hopper", "has_fp8", "has_fp4", "has_pdl", "has_cublas_block_scaling")
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_memory_kib", "features"),
+    [
+        ((8, 0), 163, set()),
+        ((8, 6), 99, set()),
+        ((8, 9), 99, {"has_fp8"}),
+        ((9, 0), 227, {"is_hopper", "has_fp8", "has_pdl", "has_cublas_block_scaling"}),
+        ((10, 0), 227, {"has_fp8", "has_fp4", "has_pdl"}),
+        ((12, 0), 99, {"has_fp8", "has_fp4", "has_pdl"}),
+    ],
+)
+def test_capabilities_follow_the_architecture(capability, shared_memory_kib, features):
+    target = Target(capability, cuda_version="13.0")
+    assert target.shared_memory_bytes == shared_memory_kib * 1024
+    assert {name for name in FEATURES if getattr(target, name)} == features
+
+
+@pytest.mark.parametrize(("cuda_version", "expected"), [("12.8", False), ("12.9", True), ("12.10", True), (None, True)])
+def test_cublas_block_scaling_needs_cuda_12_9(cuda_version, expected):
+    assert Target((9, 0), cuda_version=cuda_version).has_cublas_block_scaling == expected
+
+
+def test_each_gpu_is_queried_by_its_index(monkeypatch):
+    fake_gpus(monkeypatch, make_gpu(), make_gpu("GB10", (12, 1), integrated=True))
+    assert query_target(0) == Target((9, 0), name="H100")
+    assert query_target(torch.device("cuda", 1)) == Target((12, 1), name="GB10", is_integrated=True)
+
+
+def test_a_rocm_build_of_torch_means_another_vendor(monkeypatch):
+    fake_gpus(monkeypatch, make_gpu("MI300X", (9, 4)))
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert not query_target(0).is_nvidia
+
+
+def test_use_target_overrides_the_machines_target_only_inside_its_block(kernels):
+    own_target = query_target(torch.cuda.current_device()) if torch.cuda.is_available() else INTERPRETER
+    other_target = Target((8, 9))
+    assert current_target() == own_target
+    with use_target(other_target):
+        assert current_target() == other_target
+    assert current_target() == own_target
+
+
+def test_a_target_is_immutable():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Target((9, 0)).compute_capability = (8, 9)
