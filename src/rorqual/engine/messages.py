@@ -1,6 +1,10 @@
-"""What the server, its worker and the other ranks say to each other: MessagePack, each message after its length."""
+"""The messages between the frontend, the engine core process and the workers, and their encoding on a socket.
+
+A frame is the length of its body as an 8-byte integer, followed by the body, which is one message in MessagePack.
+"""
 
 import asyncio
+import select
 import socket
 from array import array
 from collections.abc import Iterator, Sequence
@@ -9,119 +13,141 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from rorqual.parallel.rendezvous import Rendezvous
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, NewRequest
 from rorqual.scheduler.output import GrammarBitmasks, SchedulerOutput
 
 _LENGTH_BYTES = 8
 
+# Creating the process groups cannot be interrupted, so every worker must be known to be running just before that.
+# A worker may be stopped while rank 0 waits for the slowest answer to the first roll call. The second one finds it.
+NUM_ROLL_CALLS = 2
+
 
 class StartEngine(msgspec.Struct, tag=True):
-    config: dict[str, Any]
-    folder: bytes  # a path need not be valid Unicode
+    """Tells the engine core process or a worker which model to load. It is the first message that either gets."""
+
+    config: dict[str, Any]  # The fields of `EngineConfig`.
+    folder: bytes  # The model's folder. It is sent as bytes, because a path need not be valid Unicode.
     log_level: int
-    num_threads: int = 0  # for ranks
+    num_threads: int = 0  # The number of torch threads. Only workers read it.
 
 
 class AddRequests(msgspec.Struct, tag=True):
-    """The prompts of one HTTP request. Their logit bias, stop tokens and grammar are sent and held once."""
+    """Adds the prompts of one HTTP request.
+
+    They have the same logit bias, stop tokens and grammar, which can be large. Only `first_request` carries those
+    three settings, so that they are sent and stored once.
+    """
 
     first_request: NewRequest
-    other_requests: list[NewRequest] = []  # without those three settings, which are the same as in `request`
+    other_requests: list[NewRequest] = []
 
     @classmethod
     def from_requests(cls, requests: Sequence[NewRequest]) -> "AddRequests":
-        first, *others = requests
-        return cls(first, [_replace_shared_settings(other, {}, (), None) for other in others])
+        first_request, *other_requests = requests
+        stripped_requests = [
+            _replace_shared_settings(request, logit_bias={}, stop_token_ids=(), grammar=None)
+            for request in other_requests
+        ]
+        return cls(first_request, stripped_requests)
 
     def iter_requests(self) -> Iterator[NewRequest]:
+        """Yields every request, with the shared settings restored."""
         yield self.first_request
-        sampling, guidance = self.first_request.sampling_params, self.first_request.constraints
-        grammar = guidance.grammar if guidance else None
-        for other in self.other_requests:
-            yield _replace_shared_settings(other, sampling.logit_bias, sampling.stop_token_ids, grammar)
+        sampling_params = self.first_request.sampling_params
+        constraints = self.first_request.constraints
+        grammar = constraints.grammar if constraints else None
+        for request in self.other_requests:
+            yield _replace_shared_settings(request, sampling_params.logit_bias, sampling_params.stop_token_ids, grammar)
 
 
 def _replace_shared_settings(
     request: NewRequest, logit_bias: dict[int, float], stop_token_ids: tuple[int, ...], grammar: str | None
 ) -> NewRequest:
-    sampling = replace(request.sampling_params, logit_bias=logit_bias, stop_token_ids=stop_token_ids)
-    guidance = replace(request.constraints, grammar=grammar) if request.constraints else None
-    return replace(request, sampling_params=sampling, constraints=guidance)
+    sampling_params = replace(request.sampling_params, logit_bias=logit_bias, stop_token_ids=stop_token_ids)
+    constraints = replace(request.constraints, grammar=grammar) if request.constraints else None
+    return replace(request, sampling_params=sampling_params, constraints=constraints)
 
 
 class AbortSequences(msgspec.Struct, tag=True):
+    """Ends sequences at once. The ids of sequences that have already finished are ignored."""
+
     seq_ids: list[int]
 
 
 class ResetPrefixCache(msgspec.Struct, tag=True):
+    """Evicts every cached prefix. It fails while sequences run, unless `reset_running_requests` preempts them."""
+
     reset_running_requests: bool = False
 
 
 class ResetPrefixCacheResult(msgspec.Struct, tag=True):
-    """One for each `ResetPrefixCache`, in their order."""
+    """Answers one `ResetPrefixCache`. The answers come in the order of the commands."""
 
     success: bool
 
 
 class EngineReady(msgspec.Struct, tag=True):
+    """Reports that the engine core has started and accepts requests."""
+
     limits: EngineLimits
     stats: EngineStats
 
 
 class EngineCoreOutputs(msgspec.Struct, tag=True):
+    """Reports the outputs of one iteration of the step loop."""
+
     outputs: list[EngineCoreOutput]
     stats: EngineStats
-    newly_admitted: list[tuple[int, int]] = []  # id and cached tokens of each sequence that got its first row
+    # The id and the number of cached tokens of each sequence that was admitted for the first time.
+    newly_admitted: list[tuple[int, int]] = []
 
 
 class ProcessFailed(msgspec.Struct, tag=True):
-    """The worker's last words."""
+    """Reports a fatal error. The engine core process or the worker that sends it exits next."""
 
     reason: str
 
 
 class Heartbeat(msgspec.Struct, tag=True):
-    """The pulse that the worker and every rank send twice a second."""
+    """Shows that its sender is running. The engine core process and every rank send one twice a second."""
 
-    startup_stage: str = ""  # of the worker's start-up
-    progress_count: int = 0  # a rank's `heartbeat.progress`
-    is_busy: bool = False  # the rank is in a step
-    is_waiting_for_ranks: bool = False  # for another rank
+    # The engine core process sets this field, for the frontend.
+    startup_stage: str = ""
 
-
-class InitWorker(msgspec.Struct, tag=True):
-    start: StartEngine
-    rendezvous: Rendezvous
+    # Ranks set these fields, for the watchdog.
+    progress_count: int = 0  # The value of `heartbeat.get_progress_count()`.
+    is_busy: bool = False  # The rank is in a step, or has a step to execute.
+    is_waiting_for_ranks: bool = False
 
 
 class RollCall(msgspec.Struct, tag=True):
-    """Rank 0's roll call, and the answer of a rank that has found nothing wrong with its share."""
-
-
-# Connecting cannot be interrupted, so every rank must be known to run just before it. One may be stopped while it waits
-# for the slowest to answer, which the second call finds.
-NUM_ROLL_CALLS = 2
+    """Asks a worker whether it is running. The worker sends it back once its shard has passed the start-up checks."""
 
 
 class ExecuteModel(msgspec.Struct, tag=True):
+    """Tells a worker to execute one step."""
+
     scheduler_output: SchedulerOutput
-    needs_bitmasks: bool = False  # then `Conclude` follows
+    needs_bitmasks: bool = False  # If it is true, the worker waits for a `SampleTokens` before it samples.
 
 
 class SampleTokens(msgspec.Struct, tag=True):
+    """Gives a worker the grammar bitmasks for the step that it is executing."""
+
     bitmasks: GrammarBitmasks
 
 
 class StopWorker(msgspec.Struct, tag=True):
-    pass
+    """Tells a worker to exit normally."""
 
 
+# Messages from the frontend to the engine core process.
 EngineCoreCommand = StartEngine | AddRequests | AbortSequences | ResetPrefixCache
+# Messages from the engine core process to the frontend.
 EngineCoreReport = EngineReady | EngineCoreOutputs | ResetPrefixCacheResult | ProcessFailed | Heartbeat
-WorkerMessage = (
-    InitWorker | RollCall | ExecuteModel | SampleTokens | StopWorker | ProcessFailed | Heartbeat
-)  # between ranks
+# Messages between rank 0 and a worker, in either direction.
+WorkerMessage = StartEngine | RollCall | ExecuteModel | SampleTokens | StopWorker | ProcessFailed | Heartbeat
 
 COMMAND_DECODER: msgspec.msgpack.Decoder[EngineCoreCommand] = msgspec.msgpack.Decoder(EngineCoreCommand)
 REPORT_DECODER: msgspec.msgpack.Decoder[EngineCoreReport] = msgspec.msgpack.Decoder(EngineCoreReport)
@@ -129,23 +155,38 @@ WORKER_MESSAGE_DECODER: msgspec.msgpack.Decoder[WorkerMessage] = msgspec.msgpack
 
 
 def encode_frame(message: EngineCoreCommand | EngineCoreReport | WorkerMessage) -> bytes:
-    body = msgspec.msgpack.encode(message, enc_hook=array.tolist)  # The scheduler keeps prompts in arrays.
+    # The scheduler keeps prompts in arrays, which msgspec cannot encode without the hook.
+    body = msgspec.msgpack.encode(message, enc_hook=array.tolist)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
 def receive_frame(channel: socket.socket) -> bytearray:
-    """Reads no further than the end of one frame. Raises `EOFError` or `OSError` once the other side has gone."""
-    return _receive_exactly(channel, int.from_bytes(_receive_exactly(channel, _LENGTH_BYTES)))
+    """Returns the body of the next frame, and reads no further.
+
+    Raises `EOFError` or `OSError` once the other end has gone.
+    """
+    header = _receive_exactly(channel, _LENGTH_BYTES)
+    return _receive_exactly(channel, int.from_bytes(header))
 
 
 async def receive_frame_async(reader: asyncio.StreamReader) -> bytes:
-    return await reader.readexactly(int.from_bytes(await reader.readexactly(_LENGTH_BYTES)))
+    """Returns the body of the next frame."""
+    header = await reader.readexactly(_LENGTH_BYTES)
+    return await reader.readexactly(int.from_bytes(header))
 
 
-def _receive_exactly(channel: socket.socket, size: int) -> bytearray:
+def is_writable(channel: socket.socket) -> bool:
+    """Returns whether a small frame can be sent without blocking, which shows that the other end keeps reading."""
+    poller = select.poll()
+    poller.register(channel, select.POLLOUT)
+    return bool(poller.poll(0))
+
+
+def _receive_exactly(channel: socket.socket, num_bytes: int) -> bytearray:
     data = bytearray()
-    while len(data) < size:
-        if not (part := channel.recv(size - len(data), socket.MSG_WAITALL)):
+    while len(data) < num_bytes:
+        received = channel.recv(num_bytes - len(data), socket.MSG_WAITALL)
+        if not received:
             raise EOFError
-        data += part
+        data += received
     return data

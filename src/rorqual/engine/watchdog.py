@@ -1,8 +1,8 @@
-"""Tells a stuck step from a slow one.
+"""Detects hangs, and tells a stuck step from a slow one.
 
-A hang is found in one of two ways. A process that is stopped, or stuck while it holds the GIL, stops sending its pulse,
-and whoever listens to it notices the silence. A process whose threads still run reports its `heartbeat.progress` in
-each pulse, and rank 0's `Watchdog` notices that some rank is busy while none advances.
+There are two kinds of hang. A process that is stopped, or stuck while it holds the GIL, stops sending heartbeats, and
+the other end of its socket notices the silence. A process whose threads still run keeps sending heartbeats, each with
+its progress count, and rank 0's `Watchdog` notices that some rank is busy while no rank's count changes.
 """
 
 import logging
@@ -14,40 +14,47 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rorqual import heartbeat
-from rorqual.engine import messages as frames
+from rorqual.engine.messages import Heartbeat
 from rorqual.engine.subprocesses import wait_for_thread
 
 logger = logging.getLogger(__name__)
 
-HANG_TIMEOUT_S = 20.0  # This leaves a server time to report the hang and exit within 30 s.
+# This leaves a server enough time to report the hang and exit within 30 s.
+HANG_TIMEOUT_S = 20.0
+# The interval between two heartbeats, and between two checks for a hang.
 TICK_S = 0.5
+# A longer gap between two ticks means that this process was suspended.
 _MAX_TICK_S = 2.0
 
 
 class Stopwatch:
-    """Measures time by frequent ticks. A long gap between two counts for little, as this process was suspended."""
+    """Measures elapsed time, leaving out most of the time for which this process was suspended.
+
+    `tick` must be called often, because the gap between two calls counts for at most `_MAX_TICK_S`.
+    """
 
     def __init__(self) -> None:
         self._elapsed_s = 0.0
-        self._last_tick = time.monotonic()
+        self._last_tick_time = time.monotonic()
 
     def reset(self) -> None:
         self._elapsed_s = 0.0
-        self._last_tick = time.monotonic()
+        self._last_tick_time = time.monotonic()
 
     def tick(self) -> float:
         """Returns the seconds since the last reset."""
         now = time.monotonic()
-        self._elapsed_s += min(now - self._last_tick, _MAX_TICK_S)
-        self._last_tick = now
+        self._elapsed_s += min(now - self._last_tick_time, _MAX_TICK_S)
+        self._last_tick_time = now
         return self._elapsed_s
 
 
 class ActivityTracker:
-    """A context manager that marks a rank as busy, which means that it must make progress. Blocks may nest."""
+    """A context manager that marks this rank as busy, which means that it must make progress. Blocks may nest."""
 
     def __init__(self) -> None:
-        self.has_backlog: Callable[[], bool] = lambda: False  # Work that waits for the rank makes it busy too.
+        # The owner may replace this function. A rank also counts as busy while work is waiting for it.
+        self.has_backlog: Callable[[], bool] = lambda: False
         self._depth = 0
         self._thread_id = threading.get_ident()
 
@@ -63,100 +70,115 @@ class ActivityTracker:
     def is_busy(self) -> bool:
         return self._depth > 0 or self.has_backlog()
 
-    def make_heartbeat(self) -> frames.Heartbeat:
-        return frames.Heartbeat(
+    def make_heartbeat(self) -> Heartbeat:
+        return Heartbeat(
             progress_count=heartbeat.get_progress_count(),
             is_busy=self.is_busy,
             is_waiting_for_ranks=heartbeat.is_waiting_for_ranks(),
         )
 
     def format_stack(self) -> str:
-        """Where the thread that was busy last is now."""
+        """Returns the current call stack of the thread that was busy most recently."""
         frame = sys._current_frames().get(self._thread_id)
-        return "".join(traceback.format_stack(frame)).rstrip() if frame else "a thread that has ended"
+        if frame is None:
+            return "a thread that has ended"
+        return "".join(traceback.format_stack(frame)).rstrip()
 
 
 class PeriodicThread:
-    """A thread that calls `check` every tick until it is closed."""
+    """A thread that calls `callback` every `TICK_S` until it is closed."""
 
-    def __init__(self, name: str, check: Callable[[], None]) -> None:
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(check,), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(callback,), name=name, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
         wait_for_thread(self._thread)
 
-    def _run(self, check: Callable[[], None]) -> None:
+    def _run(self, callback: Callable[[], None]) -> None:
         while not self._closed.wait(TICK_S):
-            check()
+            callback()
 
 
 class Watchdog:
-    """Calls `fail` once, when some rank has been busy for `HANG_S` and no rank has made progress.
+    """Calls `on_hang` once, when some rank has been busy for `HANG_TIMEOUT_S` and no rank has made progress.
 
-    A rank that waits in a collective for a slower one is therefore fine. `others` gives the last pulses of ranks 1 and
-    up. With `names_rank`, every wait for another rank is marked, so the one that is not waiting must be the cause.
+    A rank may therefore wait in a collective for as long as a slower rank keeps working.
+
+    `activity` is rank 0's tracker, and `get_worker_heartbeats` returns the latest heartbeats of ranks 1 and up.
+    `can_identify_rank` says that the heartbeats show every wait for another rank. A busy rank that is not waiting must
+    then be the cause, and the reason names it.
     """
 
     def __init__(
         self,
         activity: ActivityTracker,
-        others: Callable[[], list[frames.Heartbeat]],
-        fail: Callable[[str], None],
-        names_rank: bool,
+        get_worker_heartbeats: Callable[[], list[Heartbeat]],
+        on_hang: Callable[[str], None],
+        can_identify_rank: bool,
     ) -> None:
         self._activity = activity
-        self._get_worker_heartbeats = others
-        self._on_hang = fail
-        self._can_identify_rank = names_rank
+        self._get_worker_heartbeats = get_worker_heartbeats
+        self._on_hang = on_hang
+        self._can_identify_rank = can_identify_rank
         self._last_progress_counts: list[int] = []
         self._stall_timer = Stopwatch()
-        self._has_failed = False
+        self._has_reported = False
 
     def check(self) -> None:
-        pulses = [self._activity.make_heartbeat(), *self._get_worker_heartbeats()]
-        progress = [pulse.progress_count for pulse in pulses]
-        seconds = self._stall_timer.tick()
-        if progress != self._last_progress_counts or not any(pulse.is_busy for pulse in pulses):
-            self._last_progress_counts = progress
-            self._stall_timer.reset()
-        elif seconds >= HANG_TIMEOUT_S and not self._has_failed:
-            self._has_failed = True
-            self._report_hang(pulses)
+        """Compares each rank's progress with that of the previous call. Call it every tick."""
+        heartbeats = [self._activity.make_heartbeat(), *self._get_worker_heartbeats()]
+        progress_counts = [message.progress_count for message in heartbeats]
+        is_any_rank_busy = any(message.is_busy for message in heartbeats)
+        stalled_s = self._stall_timer.tick()
 
-    def _report_hang(self, pulses: list[frames.Heartbeat]) -> None:
-        stuck = [rank for rank, pulse in enumerate(pulses) if pulse.is_busy and not pulse.is_waiting_for_ranks]
+        if progress_counts != self._last_progress_counts or not is_any_rank_busy:
+            self._last_progress_counts = progress_counts
+            self._stall_timer.reset()
+        elif stalled_s >= HANG_TIMEOUT_S and not self._has_reported:
+            self._has_reported = True
+            self._report_hang(heartbeats)
+
+    def _report_hang(self, heartbeats: list[Heartbeat]) -> None:
+        stuck_ranks = [
+            rank for rank, message in enumerate(heartbeats) if message.is_busy and not message.is_waiting_for_ranks
+        ]
         reason = f"a step has hung: it made no progress for {HANG_TIMEOUT_S:g} s"
-        if self._can_identify_rank and stuck:
-            reason += f" on rank {stuck[0]}"
-        # The log comes second, since the stuck thread may hold its lock.
+        if self._can_identify_rank and stuck_ranks:
+            reason += f" on rank {stuck_ranks[0]}"
+
+        # The hang is reported before anything is logged, because the stuck thread may hold the logger's lock.
         self._on_hang(reason)
-        if 0 in stuck:
+        if 0 in stuck_ranks:
             logger.error("The step that hung is at:\n%s", self._activity.format_stack())
 
 
 class DeviceProbe:
-    """Counts a GPU's own progress while the host only waits for it.
+    """Records a GPU's progress while the host only waits for it.
 
-    `read` returns a value that changes as the device works. It is called only after a whole tick in which some rank was
-    busy and this one made no progress, so steps of ordinary length never pay for it. It may block if the device has
-    hung, so `check` must not share the watchdog's thread.
+    `read_device_state` returns a value that changes as the device works. It is called only after a whole tick in which
+    some rank was busy and this rank made no progress, so it costs nothing in steps of ordinary length. It may block if
+    the device has hung, so `check` must not run on the watchdog's thread.
     """
 
-    def __init__(self, read: Callable[[], object], busy: Callable[[], bool]) -> None:
-        self._read_device_state = read
-        self._is_busy = busy
+    def __init__(self, read_device_state: Callable[[], object], is_busy: Callable[[], bool]) -> None:
+        self._read_device_state = read_device_state
+        self._is_busy = is_busy
         self._last_progress_count: int | None = None
         self._last_device_state: object = None
 
     def check(self) -> None:
-        if heartbeat.get_progress_count() != self._last_progress_count or not self._is_busy():
-            self._last_device_state = None
-        else:
-            with suppress(RuntimeError):  # The step meets the same CUDA error, and reports it.
-                previous, self._last_device_state = self._last_device_state, self._read_device_state()
-                if previous is not None and previous != self._last_device_state:
+        """Records progress if the host is stalled but the device's state has changed. Call it every tick."""
+        is_host_stalled = heartbeat.get_progress_count() == self._last_progress_count and self._is_busy()
+        if is_host_stalled:
+            # A CUDA error is ignored here, because the step runs into the same error and reports it.
+            with suppress(RuntimeError):
+                device_state = self._read_device_state()
+                if self._last_device_state is not None and device_state != self._last_device_state:
                     heartbeat.record_progress()
+                self._last_device_state = device_state
+        else:
+            self._last_device_state = None
         self._last_progress_count = heartbeat.get_progress_count()
