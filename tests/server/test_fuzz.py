@@ -65,5 +65,5 @@ def test_no_request_fails_the_server(server, mode):
             seed(SEED)(settings(max_examples=EXAMPLES, **options)(cases(attempt)))()
     print(dict(statuses))
     assert statuses[200] and statuses[400]
-    server.idle()
+    server.wait_until_idle()
     assert_metrics_consistent(server.metrics())

@@ -139,7 +139,7 @@ def test_soak(tmp_path, family):
         processes, tally, memory = [psutil.Process(server.process.pid), server.engine_core], Counter(), []
         for number in range(ROUNDS):
             asyncio.run(one_round(str(server.http.base_url), number, tally))
-            server.idle()
+            server.wait_until_idle()
             assert_metrics_consistent(counts := server.metrics())
             ended = {reason: counts["request_success_total", reason] for reason in ("stop", "length", "abort", "error")}
             assert tally["surely_left"] <= sum(ended.values()) - tally["sequences"] <= tally["left"]

@@ -50,7 +50,7 @@ def ask(server, script="", stream=False, **options):
 def test_a_tool_round_trip(server, stream, display):
     options = {"tools": [TOOL], "system": "Be brief.", "thinking": {"type": "adaptive", "display": display}}
     message = ask(server, SCRIPT, stream, **options)
-    first_prompt, prompt_tokens = server.prompt, len(server.received_requests[-1].prompt_token_ids)
+    first_prompt, prompt_tokens = server.last_prompt, len(server.received_requests[-1].prompt_token_ids)
     thinking, text, *uses = message.content
 
     assert (thinking.thinking, text.text, message.stop_reason) == ("Why?" * (display != "omitted"), "Wait.", "tool_use")
@@ -70,15 +70,18 @@ def test_a_tool_round_trip(server, stream, display):
     history = [*QUESTION, {"role": "assistant", "content": message.content}, {"role": "user", "content": results}]
     ask(server, messages=history, **options)
     turn = "<｜User｜><tool_result>a</tool_result>\n\n<tool_result>b\n\nc</tool_result>\n\nGo on."
-    assert server.prompt == f"{first_prompt}{SCRIPT}<｜end▁of▁sentence｜>{turn}<｜Assistant｜><think>"
+    assert server.last_prompt == f"{first_prompt}{SCRIPT}<｜end▁of▁sentence｜>{turn}<｜Assistant｜><think>"
 
 
 def test_the_prompt_is_that_of_the_same_chat(server):
     ask(server, system="Be brief.", tools=[TOOL], output_config={"effort": "max"})
-    theirs, function = server.prompt, {"name": "weather", "description": "Looks.", "parameters": TOOL["input_schema"]}
+    theirs, function = (
+        server.last_prompt,
+        {"name": "weather", "description": "Looks.", "parameters": TOOL["input_schema"]},
+    )
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
     server.post("chat/completions", messages=messages, tools=[{"function": function}], reasoning_effort="max")
-    assert theirs == server.prompt and "Beyond maximum" in theirs
+    assert theirs == server.last_prompt and "Beyond maximum" in theirs
 
 
 def test_the_order_of_events(server):
@@ -124,9 +127,9 @@ def test_a_request_like_claude_codes(server):
             extra_body={"temperature": 1},
         ) as stream:
             assert stream.get_final_text() == "Hello"
-        prompts.append(server.prompt)
+        prompts.append(server.last_prompt)
     assert prompts[0] == prompts[1] and prompts[0].startswith("<｜begin▁of▁sentence｜>Code.\n\n## Tools")
-    assert server.sampling.max_tokens == CONTEXT - len(server.received_requests[-1].prompt_token_ids)
+    assert server.last_sampling_params.max_tokens == CONTEXT - len(server.received_requests[-1].prompt_token_ids)
 
 
 @whole_and_streamed
@@ -151,23 +154,23 @@ def test_a_call_that_is_cut_off_is_left_out(server):
 def test_a_deferred_tool_is_described_where_it_is_found(server):
     later = {"name": "later", "input_schema": {"type": "object"}, "defer_loading": True}
     search = ask(server, "</think>" + render_dsml_calls(CALLS[1]), tools=[TOOL])
-    first_prompt = server.prompt
+    first_prompt = server.last_prompt
     found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "later"}]}
     history = [*QUESTION, {"role": "assistant", "content": search.content}, {"role": "user", "content": [found]}]
     ask(server, messages=history, tools=[later, TOOL], tool_choice={"type": "any"})
-    assert server.prompt.startswith(first_prompt) and "later" in server.grammar
-    assert '<tool_result>{"name": "later", "parameters": {"type": "object"}}</tool_result>' in server.prompt
+    assert server.last_prompt.startswith(first_prompt) and "later" in server.last_grammar
+    assert '<tool_result>{"name": "later", "parameters": {"type": "object"}}</tool_result>' in server.last_prompt
 
 
 def test_a_last_message_of_the_assistants_is_continued(server):
     message = ask(server, "ny", messages=[*QUESTION, {"role": "assistant", "content": "Sun"}])
-    assert ([block.text for block in message.content], server.prompt[-18:]) == (["ny"], "<think></think>Sun")
+    assert ([block.text for block in message.content], server.last_prompt[-18:]) == (["ny"], "<think></think>Sun")
 
 
 def test_choices_formats_and_budgets_reach_the_engine(server):
     for choice, signs in ({"type": "any"}, "call+"), ({"type": "tool", "name": "weather"}, "call "):
         ask(server, tools=[TOOL], tool_choice=choice)
-        assert f'"tool_calls>" {signs}' in server.grammar
+        assert f'"tool_calls>" {signs}' in server.last_grammar
     one = ask(server, SCRIPT, tools=[TOOL], tool_choice={"type": "auto", "disable_parallel_tool_use": True})
     assert [block.type for block in one.content] == ["thinking", "text", "tool_use"]
     ask(
@@ -176,12 +179,14 @@ def test_choices_formats_and_budgets_reach_the_engine(server):
         tool_choice={"type": "none"},
         output_config={"format": {"type": "json_schema", "schema": {"const": 71}}},
     )
-    assert "71" in server.grammar and "## Tools" not in server.prompt and '{"const": 71}' in server.prompt
+    assert (
+        "71" in server.last_grammar and "## Tools" not in server.last_prompt and '{"const": 71}' in server.last_prompt
+    )
     ask(server, thinking={"type": "enabled", "budget_tokens": 77}, extra_body={"top_k": 3, "temperature": 0.5})
     assert (
         server.received_requests[-1].constraints.thinking_token_budget,
-        server.sampling.top_k,
-        server.sampling.temperature,
+        server.last_sampling_params.top_k,
+        server.last_sampling_params.temperature,
     ) == (77, 3, 0.5)
 
 
@@ -228,7 +233,7 @@ def test_a_refusal_has_anthropics_shape(server, fields, words):
 def test_a_documents_title_and_context_come_before_its_text(server):
     document = DOCUMENT | {"title": "Oslo", "context": "A forecast.", "citations": {"enabled": False}}
     ask(server, messages=[{"role": "user", "content": [document]}])
-    assert "<｜User｜>Oslo\n\nA forecast.\n\nRain.<｜Assistant｜>" in server.prompt
+    assert "<｜User｜>Oslo\n\nA forecast.\n\nRain.<｜Assistant｜>" in server.last_prompt
 
 
 def test_the_client_understands_errors(server):

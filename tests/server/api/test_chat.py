@@ -52,9 +52,9 @@ def calls_of(choice):
 
 @pytest.mark.parametrize(("stream", "per_step"), [(False, 1), (True, 1), (True, 7), (True, 1000)])
 def test_a_tool_round_trip(either, version, stream, per_step):
-    either.per_step, script = per_step, "Why?</think>Wait." + render_dsml_calls(*CALLS, version=version)
+    either.tokens_per_step, script = per_step, "Why?</think>Wait." + render_dsml_calls(*CALLS, version=version)
     answer = ask(either, script, stream=stream, tools=TOOLS)
-    [choice], first_prompt = answer.choices, either.prompt
+    [choice], first_prompt = answer.choices, either.last_prompt
     message = choice.message
 
     assert (message.reasoning, message.reasoning_content, message.content) == ("Why?", "Why?", "Wait.")
@@ -71,7 +71,7 @@ def test_a_tool_round_trip(either, version, stream, per_step):
     for left_out in "reasoning", "reasoning_content":
         ask(either, messages=[*QUESTION, message.model_dump(exclude={left_out}), *reversed(results)], tools=TOOLS)
         results_text = "<｜User｜><tool_result>weather</tool_result>\n\n<tool_result>time</tool_result>"
-        assert either.prompt == f"{first_prompt}{script}<｜end▁of▁sentence｜>{results_text}<｜Assistant｜><think>"
+        assert either.last_prompt == f"{first_prompt}{script}<｜end▁of▁sentence｜>{results_text}<｜Assistant｜><think>"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -87,7 +87,7 @@ def test_each_choice_has_its_own_parser(v41_server, stream):
 
 @pytest.mark.parametrize("last_choice_first", [False, True])
 def test_the_client_adds_several_streamed_choices_up_to_the_whole_answer(v41_server, monkeypatch, last_choice_first):
-    monkeypatch.setattr(v41_server, "last_choice_first", last_choice_first)
+    monkeypatch.setattr(v41_server, "plays_last_choice_first", last_choice_first)
     scripts, options = ("a</think>b", "c</think>d", "e</think>f"), {"n": 3, "logprobs": True}
     whole, streamed = (ask(v41_server, *scripts, stream=stream, **options) for stream in (False, True))
     assert [choice.logprobs.content for choice in streamed.choices] == [
@@ -118,14 +118,18 @@ def test_a_stream_has_no_content_while_it_reasons(v41_server, monkeypatch):
 def test_tool_choice_none_neither_shows_nor_reads_tools(v41_server):
     script = render_dsml_calls(CALLS[0], version="v4.1")
     [choice] = ask(v41_server, "</think>" + script, tools=TOOLS, tool_choice="none").choices
-    assert (choice.message.content, choice.message.tool_calls, "weather" in v41_server.prompt) == (script, None, False)
+    assert (choice.message.content, choice.message.tool_calls, "weather" in v41_server.last_prompt) == (
+        script,
+        None,
+        False,
+    )
 
 
 def test_parallel_calls_can_be_forbidden(v41_server):
     [choice] = ask(
         v41_server, "</think>" + render_dsml_calls(*CALLS, version="v4.1"), tools=TOOLS, parallel_tool_calls=False
     ).choices
-    assert (calls_of(choice), choice.finish_reason, v41_server.grammar) == (CALLS[:1], "tool_calls", None)
+    assert (calls_of(choice), choice.finish_reason, v41_server.last_grammar) == (CALLS[:1], "tool_calls", None)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +142,10 @@ def test_parallel_calls_can_be_forbidden(v41_server):
 )
 def test_a_choice_of_tools_becomes_a_grammar_and_keeps_the_prompt(v41_server, choice, names):
     ask(v41_server, tools=TOOLS)
-    usual = v41_server.prompt
+    usual = v41_server.last_prompt
     ask(v41_server, tools=TOOLS, tool_choice=choice)
-    assert [name for name in ("weather", "time") if f'name=\\"{name}\\"' in v41_server.grammar] == names
-    assert v41_server.prompt == usual and usual.endswith("<think>")
+    assert [name for name in ("weather", "time") if f'name=\\"{name}\\"' in v41_server.last_grammar] == names
+    assert v41_server.last_prompt == usual and usual.endswith("<think>")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,9 @@ def test_a_choice_of_tools_becomes_a_grammar_and_keeps_the_prompt(v41_server, ch
 def test_thinking_and_effort(v41_server, fields, effort):
     [choice] = ask(v41_server, "a", extra_body=fields).choices
     assert (
-        (f"Reasoning Effort: {effort} " in v41_server.prompt) == v41_server.prompt.endswith("<think>") == bool(effort)
+        (f"Reasoning Effort: {effort} " in v41_server.last_prompt)
+        == v41_server.last_prompt.endswith("<think>")
+        == bool(effort)
     )
     assert (choice.message.reasoning, choice.message.content) == (("a", None) if effort else (None, "a"))
 
@@ -169,13 +175,13 @@ def test_a_request_overrides_the_servers_defaults_in_any_spelling(tmp_path):
         prompts = []
         for fields in {}, {"chat_template_kwargs": {"enable_thinking": True}}, {"reasoning_effort": "low"}:
             ask(server, extra_body=fields)
-            prompts.append(server.prompt.partition("Effort: ")[2][:2])
+            prompts.append(server.last_prompt.partition("Effort: ")[2][:2])
     assert prompts == ["", "9 ", "50"]
 
 
 def test_sampling_is_the_callers_even_while_thinking(v41_server):
     ask(v41_server, temperature=0.25, top_p=0.5, max_completion_tokens=9, extra_body={"top_k": 4, "min_p": 0.125})
-    sampling = v41_server.sampling
+    sampling = v41_server.last_sampling_params
     assert (sampling.temperature, sampling.top_p, sampling.max_tokens, sampling.top_k, sampling.min_p) == (
         0.25,
         0.5,
@@ -192,21 +198,24 @@ def test_a_response_schema_is_asked_for_and_enforced(v41_server):
     v41_server.set_replies('cold</think>{"degrees": -3}')
     [choice] = v41_server.openai.chat.completions.parse(model=MODEL, messages=QUESTION, response_format=Weather).choices
     assert (choice.message.parsed, choice.message.reasoning) == (Weather(degrees=-3), "cold")
-    assert 'schema to reply:\n{"properties": {"degrees"' in v41_server.prompt and '"degrees"' in v41_server.grammar
+    assert (
+        'schema to reply:\n{"properties": {"degrees"' in v41_server.last_prompt
+        and '"degrees"' in v41_server.last_grammar
+    )
 
 
 def test_a_past_refusal_is_what_the_assistant_said(v41_server):
     ask(v41_server, messages=[*QUESTION, {"role": "assistant", "content": None, "refusal": "No."}, *QUESTION])
-    assert "</think>No.<｜end▁of▁sentence｜>" in v41_server.prompt
+    assert "</think>No.<｜end▁of▁sentence｜>" in v41_server.last_prompt
 
 
 def test_a_formats_description_reaches_the_prompt(v41_server):
     form = {"name": "a", "description": "A forecast.", "schema": {"description": "In Celsius."}, "strict": True}
     ask(v41_server, response_format={"type": "json_schema", "json_schema": form})
-    assert r'{"description": "A forecast.\n\nIn Celsius."}' in v41_server.prompt
+    assert r'{"description": "A forecast.\n\nIn Celsius."}' in v41_server.last_prompt
     form |= {"type": "json_schema", "schema": {"type": "object"}}
     response = v41_server.openai.responses.create(model=MODEL, input="a", text={"format": form})
-    assert '{"type": "object", "description": "A forecast."}' in v41_server.prompt
+    assert '{"type": "object", "description": "A forecast."}' in v41_server.last_prompt
     assert response.text.format.to_dict() == form
 
 
@@ -225,7 +234,7 @@ def test_a_formats_description_reaches_the_prompt(v41_server):
 def test_each_way_to_constrain_an_answer_reaches_the_engine(v41_server, route, fields, sign):
     question = {"prompt": "a"} if route == "completions" else {"messages": QUESTION}
     assert v41_server.post(route, **question, **fields).status_code == 200
-    assert sign in v41_server.grammar
+    assert sign in v41_server.last_grammar
 
 
 def test_reasoning_can_be_left_out(v41_server):
@@ -291,14 +300,14 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(tmp_path, stream):
     with run_scripted_server(tmp_path) as server:
         [choice] = ask(server, "Wait." + render_hermes_calls(*CALLS), stream=stream, tools=TOOLS).choices
         assert (choice.message.content, calls_of(choice), choice.finish_reason) == ("Wait.", CALLS, "tool_calls")
-        assert server.prompt.startswith(
+        assert server.last_prompt.startswith(
             f"<s><|turn|>system\nYou can call these tools:\n{json.dumps(TOOLS[0]['function'])}\n"
         )
 
         results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in choice.message.tool_calls]
         ask(server, messages=[*QUESTION, choice.message.model_dump(), *results], tools=TOOLS)
         responses = "\nThe tool returned: ok" * 2
-        assert f"assistant\nWait.{render_hermes_calls(*CALLS)}</s><|turn|>user{responses}</s>" in server.prompt
+        assert f"assistant\nWait.{render_hermes_calls(*CALLS)}</s><|turn|>user{responses}</s>" in server.last_prompt
 
 
 def test_a_template_with_calls_of_its_own_kind_takes_only_forced_ones(tmp_path):
@@ -311,4 +320,4 @@ def test_a_template_with_calls_of_its_own_kind_takes_only_forced_ones(tmp_path):
         [choice] = ask(
             server, render_hermes_calls(CALLS[0])[1:], messages=[past], tools=TOOLS, tool_choice="required"
         ).choices
-        assert (calls_of(choice), server.prompt) == (CALLS[:1], json.dumps(TOOLS) + "Oslo")
+        assert (calls_of(choice), server.last_prompt) == (CALLS[:1], json.dumps(TOOLS) + "Oslo")

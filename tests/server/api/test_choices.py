@@ -23,7 +23,7 @@ def running(tmp_path_factory):
 
 @pytest.fixture(params=[False, True], ids=["in order", "last choice first"])
 def server(running, request):
-    running.last_choice_first = request.param
+    running.plays_last_choice_first = request.param
     return running
 
 
@@ -69,7 +69,7 @@ def test_usage_counts_each_prompts_cached_tokens_once(server):
 @pytest.mark.parametrize("route", BODIES)
 def test_a_stream_gets_one_event_for_a_backlog(running, route, monkeypatch):
     """The tokens are in one report, so all of them arrive before the stream can write any."""
-    monkeypatch.setattr(running, "in_one_report", True)
+    monkeypatch.setattr(running, "sends_all_steps_at_once", True)
     running.set_replies("1234567890")
     assert "1234567890" in running.post(route, **BODIES[route], stream=True).text
 

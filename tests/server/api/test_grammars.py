@@ -23,4 +23,4 @@ def test_a_grammar_that_crashes_llguidance_or_fails_in_mid_reply_costs_only_its_
     assert len(texts) == 4 and all(re.fullmatch(PATTERN, text) for text in texts)
     for response, cause in (deep.result(), "lead too deep"), (failed.result(), "failed in mid-reply"):
         assert response.status_code == 400 and cause in response.json()["error"]["message"]
-    server.idle()
+    server.wait_until_idle()

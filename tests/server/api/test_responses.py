@@ -60,7 +60,7 @@ def ask(server, script="", stream=False, **options):
 def test_a_tool_round_trip(server, stream, left_out):
     options = {"tools": [TOOL], "instructions": "Be brief.", "include": ["reasoning.encrypted_content"], "store": False}
     response = ask(server, SCRIPT, stream, **options)
-    first_prompt, usage = server.prompt, response.usage
+    first_prompt, usage = server.last_prompt, response.usage
     reasoning, message, *calls = response.output
 
     assert (reasoning.content[0].text, response.output_text, response.status) == ("Why?", "Wait.", "completed")
@@ -84,7 +84,7 @@ def test_a_tool_round_trip(server, stream, left_out):
         **options,
     )
     turn = "<｜User｜><tool_result>a</tool_result>\n\n<tool_result>b</tool_result>"
-    assert server.prompt == f"{first_prompt}{SCRIPT}{END}{turn}<｜Assistant｜><think>"
+    assert server.last_prompt == f"{first_prompt}{SCRIPT}{END}{turn}<｜Assistant｜><think>"
 
 
 def test_the_order_of_events(server):
@@ -139,7 +139,7 @@ def test_a_request_like_codexs(server, stream):
         ("apply_patch", {"input": patch}), ("mcp__maps__weather", {"a": 1}), version="v4.1"
     )
     response = ask(server, script, stream, input=input, **options)
-    first_prompt, (edit, look) = server.prompt, response.output
+    first_prompt, (edit, look) = server.last_prompt, response.output
 
     assert (edit.type, edit.name, edit.input) == ("custom_tool_call", "apply_patch", patch)
     assert (look.type, look.namespace, look.name, look.arguments) == (
@@ -158,7 +158,7 @@ def test_a_request_like_codexs(server, stream):
         "output": [{"type": "input_text", "text": "ok"}],
     }
     ask(server, input=[*input, edit, look, done], **options)
-    assert server.prompt.startswith(f"{first_prompt}{script}{END}<｜User｜><tool_result>ok</tool_result>")
+    assert server.last_prompt.startswith(f"{first_prompt}{script}{END}<｜User｜><tool_result>ok</tool_result>")
 
 
 @whole_and_streamed
@@ -182,16 +182,16 @@ def test_formats_choices_and_efforts_reach_the_engine(server):
     response = server.openai.responses.parse(
         model=MODEL, input="a", text_format=Weather, reasoning={"effort": "none"}, temperature=0.5
     )
-    assert (response.output_parsed, response.temperature, server.sampling.temperature) == (
+    assert (response.output_parsed, response.temperature, server.last_sampling_params.temperature) == (
         Weather(degrees=-3),
         0.5,
         0.5,
     )
-    assert "degrees" in server.grammar and server.prompt.endswith("</think>")
+    assert "degrees" in server.last_grammar and server.last_prompt.endswith("</think>")
     named = {"type": "function", "name": "weather"}
     for choice in "required", named, {"type": "allowed_tools", "mode": "required", "tools": [named]}:
         ask(server, tools=[TOOL], tool_choice=choice)
-        assert server.grammar.startswith("start: calls")
+        assert server.last_grammar.startswith("start: calls")
 
 
 @whole_and_streamed

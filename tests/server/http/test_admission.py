@@ -142,16 +142,16 @@ def test_the_number_of_values_is_limited(item, most):
 
 def test_a_full_queue_refuses_more(strict):
     before = strict.metrics()
-    with closing(strict.open("completions", **ENDLESS, n=3)):
+    with closing(strict.open_request("completions", **ENDLESS, n=3)):
         wait_until(lambda: strict.health()["waiting"] == 1)
         assert strict.post("completions", prompt="a", n=2).status_code == 429
         assert strict.post("completions", prompt="a", n=5).status_code == 400  # waiting would not help
-        with closing(strict.open("completions", **ENDLESS)):
+        with closing(strict.open_request("completions", **ENDLESS)):
             wait_until(lambda: strict.health()["waiting"] == 2)
             refused = strict.post("messages")
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             assert refused.json()["error"]["type"] == "rate_limit_error"
-    strict.idle()
+    strict.wait_until_idle()
     assert strict.post("completions", prompt="a", n=4, max_tokens=1).is_success
     assert (strict.metrics() - before)["admission_rejections_total", "max_num_queued_reqs"] == 2
 
@@ -167,11 +167,13 @@ def test_clients_that_stall_while_sending_are_dropped(strict):
 
 def test_a_reader_that_never_reads_delays_nobody_and_is_dropped(strict):
     before, verbose = strict.metrics(), {"stream": True, "echo": True, "logprobs": 20, "prompt_logprobs": 20}
-    with closing(strict.open("completions", **ENDLESS | {"prompt": "a" * 3500}, **verbose)):  # fills the socket at once
+    with closing(
+        strict.open_request("completions", **ENDLESS | {"prompt": "a" * 3500}, **verbose)
+    ):  # fills the socket at once
         answered = 0
         while not (moved := strict.metrics() - before)["request_success_total", "abort"]:
             answered += strict.post("completions", prompt="a", max_tokens=50, ignore_eos=True).is_success
-        strict.idle()
+        strict.wait_until_idle()
     assert moved["request_success_total", "length"] == answered > 0
 
 

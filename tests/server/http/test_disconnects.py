@@ -12,7 +12,7 @@ SALTS = itertools.count()
 
 def open_request(server, prompt_tokens=1, **options):
     body = {"prompt": [5] * prompt_tokens, "max_tokens": LONG, "ignore_eos": True, "cache_salt": str(next(SALTS))}
-    return server.open("completions", **body | options)
+    return server.open_request("completions", **body | options)
 
 
 def wait_for(server, running, waiting=0):

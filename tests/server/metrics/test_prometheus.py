@@ -44,20 +44,22 @@ def test_counters_agree_with_usage_and_abandoned_work(chat_model):
         ]
         usages = [server.post("completions", **greedy | body).json()["usage"] for body in bodies]
         assert server.post("completions", prompt=[]).status_code == 400
-        server.idle()
+        server.wait_until_idle()
         finished = server.metrics()
 
         server.engine_core.suspend()
-        with closing(server.open("completions", prompt=[9] * 10, stream=True)) as queued:
+        with closing(server.open_request("completions", prompt=[9] * 10, stream=True)) as queued:
             queued.getresponse()
         wait_until(lambda: server.metrics()["request_success_total", "abort"])
         server.engine_core.resume()
-        with closing(server.open("completions", prompt=[9] * 11, max_tokens=190, stream=True, **greedy)) as decoding:
+        with closing(
+            server.open_request("completions", prompt=[9] * 11, max_tokens=190, stream=True, **greedy)
+        ) as decoding:
             decoding.getresponse().readline()
             server.engine_core.suspend()
         wait_until(lambda: server.metrics()["request_success_total", "abort"] == 2)
         server.engine_core.resume()
-        server.idle()
+        server.wait_until_idle()
         counts = server.metrics()
 
     prompt, output = (sum(usage[f"{part}_tokens"] for usage in usages) for part in ("prompt", "completion"))
@@ -82,12 +84,12 @@ def test_resetting_the_prefix_cache(server):
     def reset(**query):
         return server.http.post("/reset_prefix_cache", params=query).json()["success"]
 
-    server.idle()
+    server.wait_until_idle()
     assert [cached(), cached(), reset(), cached()] == [0, 32, True, 0]
-    with closing(server.open("completions", prompt=[6], max_tokens=100_000, ignore_eos=True)):
+    with closing(server.open_request("completions", prompt=[6], max_tokens=100_000, ignore_eos=True)):
         wait_until(lambda: server.health()["running"])
         assert [reset(), cached(), reset(reset_running_requests=True), cached()] == [False, 32, True, 0]
-    server.idle()
+    server.wait_until_idle()
 
 
 def stats(steps, experts=None, drafts=(0, 0, [0]), prefilled=0, running=0):
