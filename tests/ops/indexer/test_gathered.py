@@ -8,7 +8,7 @@ from rorqual.batch.host_metadata import HostMetadata
 from rorqual.errors import ConfigError
 from rorqual.models.deepseek_v4 import model as v4
 from rorqual.models.deepseek_v41 import model as v41
-from rorqual.ops.indexer import reference as indexer
+from rorqual.ops.indexer import selection as indexer
 from rorqual.parallel.rank import assign_cp_ranks
 from tests.support.driving import DEVICE, EngineDriver, generate, poison_cache, random_prompt, start_engine
 
@@ -57,7 +57,7 @@ def test_both_paths_pick_the_same_entries_at_every_slab_size(request, monkeypatc
         return picked[-1]
 
     for module in v4, v41:
-        monkeypatch.setattr(module, "pick_entries", recording)
+        monkeypatch.setattr(module, "indexer_topk", recording)
 
     def serve(path, scratch):
         options = {"indexer_prefill": path, "indexer_scratch_bytes": scratch, "max_num_batched_tokens": 150}

@@ -1,13 +1,7 @@
-"""The indexer package."""
+"""DeepSeek's indexer, which selects the compressed entries that each token attends to."""
 
-from rorqual.ops.indexer.reference import (
-    CandidateBlocks,
-    IndexerParams,
-    indexer_topk,
-    max_gathered_keys,
-    prepare_indexer_queries,
-    score_row_len,
-)
+from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams, prepare_indexer_queries
+from rorqual.ops.indexer.selection import indexer_topk, max_gathered_keys, score_row_len
 
 __all__ = [
     "CandidateBlocks",

@@ -1,7 +1,5 @@
 """The kernels of `ops.indexer`."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +11,6 @@ from rorqual.kv_cache.region import RecordFormat
 from rorqual.ops.common.arithmetic import (
     dot,
     exponent_to_scale,
-    fp4_bits_to_float,
     hadamard_signs,
     load_and_apply_rope,
     rescale_fp4_to_fp8,
@@ -22,7 +19,6 @@ from rorqual.ops.common.arithmetic import (
 )
 from rorqual.ops.common.launch import (
     SPLIT_SMS,
-    cached_constexpr,
     import_sm90_kernels,
     launch,
     next_power_of_2,
@@ -30,19 +26,11 @@ from rorqual.ops.common.launch import (
     pdl_wait,
 )
 from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams
-from rorqual.ops.kv_records.kernels import RegionView, as_pointer, build_region_view, locate_records
+from rorqual.ops.indexer.scoring import ScoreTile, choose_score_tile, load_keys, load_queries, score_keys
+from rorqual.ops.kv_records.kernels import RegionView, build_region_view
 from rorqual.sizes import cdiv
 
 _TILE_TOKENS = tl.constexpr(TILE_TOKENS)
-
-
-class ScoreTile(NamedTuple):
-    heads: tl.constexpr
-    width: tl.constexpr
-    picks: tl.constexpr
-    head_block: tl.constexpr
-    queries: tl.constexpr  # in one product
-    keys: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -100,50 +88,6 @@ def prepare_indexer_queries(
     return out, out_weights
 
 
-@triton.jit
-def _load_keys(
-    keys: RegionView, row: tl.tensor, entry: tl.tensor, width: tl.constexpr, dtype: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """[n, width] and their scales [n, 1]."""
-    data, scales = locate_records(keys, row, entry, entry >= 0)
-    if keys.scale_bytes:
-        group = tl.arange(0, width // 32)[None, :, None]
-        pairs = tl.load(data[:, None, None] + group * 16 + tl.arange(0, 16)[None, None, :]).to(tl.int32)
-        exponents = tl.load(scales[:, None, None] + group).to(tl.int32)
-        largest = tl.max(exponents, 1)
-        values = rescale_fp4_to_fp8(
-            fp4_bits_to_float(tl.interleave(pairs, pairs >> 4)) * 2.0**14, exponents, largest[:, None, :]
-        )
-        return tl.reshape(values, (entry.shape[0], width)), exponent_to_scale(largest) * 2.0**-6
-    else:
-        values = tl.load(as_pointer(data, dtype)[:, None] + tl.arange(0, width)[None, :])
-        return values, tl.full((entry.shape[0], 1), 1.0, tl.float32)
-
-
-@triton.jit
-def _load_queries(
-    queries: tl.tensor, weights: tl.tensor, last: tl.tensor, shape: ScoreTile
-) -> tuple[tl.tensor, tl.tensor]:
-    """The heads of a few tokens, and their weights. Tokens after the `last` repeat it.
-
-    In the product, four threads share each eight columns. So tokens alternate within those, and a thread sums its own.
-    """
-    run: tl.constexpr = 8 // shape.queries
-    lane = tl.arange(0, shape.queries * shape.head_block)
-    head = lane // 8 * run + lane % run
-    pair = tl.minimum(lane % 8 // run, last) * shape.heads + tl.minimum(head, shape.heads - 1)
-    query = tl.load(queries + pair[:, None] * shape.width + tl.arange(0, shape.width)[None, :])
-    return query, tl.where(head < shape.heads, tl.load(weights + pair), 0.0)
-
-
-@triton.jit
-def _score_keys(key: tl.tensor, query: tl.tensor, weight: tl.tensor, shape: ScoreTile) -> tl.tensor:
-    """[keys, queries]. Both of a prompt's paths sum with this, in tiles of one shape, so they give the same bits."""
-    by_head = tl.maximum(dot(key, query.T), 0.0) * weight[None, :]
-    by_head = tl.reshape(by_head, (shape.keys, weight.shape[0] // 8, shape.queries, 8 // shape.queries))
-    return tl.sum(tl.sum(by_head, 1), 2)
-
-
 @triton.jit(do_not_specialize=["first_token"])
 def _score_decode_kernel(
     scores: tl.tensor,
@@ -165,15 +109,15 @@ def _score_decode_kernel(
     visible, row = tl.load(counts + token), tl.load(rows + token)
     if visible <= shape.picks or tl.program_id(1) * shape.keys >= visible:
         return
-    query, weight = _load_queries(queries + token * shape.heads * shape.width, weights + token * shape.heads, 0, shape)
+    query, weight = load_queries(queries + token * shape.heads * shape.width, weights + token * shape.heads, 0, shape)
     scores += tl.program_id(0).to(tl.int64) * stride
     for start in range(tl.program_id(1) * shape.keys, visible, tl.num_programs(1) * shape.keys):
         entry = start + tl.arange(0, shape.keys)
         live = tl.minimum(entry, visible - 1)
         if pool is not None:
             live = tl.load(pool + token * pool_blocks + live // pool_size) * pool_size + live % pool_size
-        key, key_scale = _load_keys(keys, row, live, shape.width, queries.dtype.element_ty)
-        tl.store(scores + entry[:, None], _score_keys(key, query, weight, shape) * key_scale, entry[:, None] < visible)
+        key, key_scale = load_keys(keys, row, live, shape.width, queries.dtype.element_ty)
+        tl.store(scores + entry[:, None], score_keys(key, query, weight, shape) * key_scale, entry[:, None] < visible)
 
 
 @triton.jit(do_not_specialize=["first_token", "tokens"])
@@ -211,22 +155,15 @@ def _score_tiles_kernel(
     weights += first.to(tl.int64) * shape.heads
     for start in range(turn * shape.keys, visible, turns * shape.keys):
         entry = start + tl.arange(0, shape.keys)
-        key, key_scale = _load_keys(keys, row, tl.minimum(entry, visible - 1), shape.width, queries.dtype.element_ty)
+        key, key_scale = load_keys(keys, row, tl.minimum(entry, visible - 1), shape.width, queries.dtype.element_ty)
         for offset in range(0, size, shape.queries):
             pair = offset * shape.heads
-            query, weight = _load_queries(queries + pair * shape.width, weights + pair, size - 1 - offset, shape)
+            query, weight = load_queries(queries + pair * shape.width, weights + pair, size - 1 - offset, shape)
             token = offset + tl.arange(0, shape.queries)[None, :]
             wanted = (entry[:, None] < visible) & (token < size)
             tl.store(
-                scores + token * stride + entry[:, None], _score_keys(key, query, weight, shape) * key_scale, wanted
+                scores + token * stride + entry[:, None], score_keys(key, query, weight, shape) * key_scale, wanted
             )
-
-
-def choose_score_tile(queries: Tensor, picks: int, singly: bool) -> ScoreTile:
-    (_, heads, width), floats = queries.shape, queries.itemsize == 4
-    head_block = next_power_of_2(heads, 16)
-    tokens = 1 if singly or floats else min(max(128 // head_block, 1), 4)
-    return ScoreTile(*map(cached_constexpr, (heads, width, picks, head_block, tokens, 32 if floats else 64)))
 
 
 def score_paged(
@@ -280,7 +217,7 @@ def _gather_keys_kernel(
     count = tl.load(offsets + tl.program_id(1) + 1) - start
     if tl.program_id(0) * block < count:
         row, place = tl.load(rows + tl.program_id(1)), (start + entry).to(tl.int64)[:, None]
-        key, scale = _load_keys(keys, row, tl.minimum(entry, count - 1), width, out.dtype.element_ty)
+        key, scale = load_keys(keys, row, tl.minimum(entry, count - 1), width, out.dtype.element_ty)
         tl.store(out + place * width + tl.arange(0, width)[None, :], key, entry[:, None] < count)
         tl.store(scales + place, scale, entry[:, None] < count)
 
@@ -324,7 +261,7 @@ def _score_gathered_kernel(
     token, channel = first + tl.arange(0, shape.queries), tl.arange(0, shape.width)
     own_starts, pending = tl.load(starts + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
     pending, pair = tl.where(pending > shape.picks, pending, 0), first.to(tl.int64) * shape.heads
-    query, weight = _load_queries(queries + pair * shape.width, weights + pair, tokens - 1 - first, shape)
+    query, weight = load_queries(queries + pair * shape.width, weights + pair, tokens - 1 - first, shape)
     scores += token[None, :].to(tl.int64) * stride
     while tl.max(pending) > 0:  # once for each prompt among them
         start = tl.max(tl.where(pending > 0, own_starts, 0))
@@ -335,7 +272,7 @@ def _score_gathered_kernel(
         for block in range(tl.program_id(1) * share, stop, shape.keys):
             lane = tl.arange(0, shape.keys)[:, None]
             key = tl.load(keys + (start + block).to(tl.int64) * shape.width + (lane * shape.width + channel[None, :]))
-            total = _score_keys(key, query, weight, shape) * tl.load(scales + (start + block) + lane)
+            total = score_keys(key, query, weight, shape) * tl.load(scales + (start + block) + lane)
             tl.store(scores + block + lane, total, lane < lengths[None, :] - block)
 
 
