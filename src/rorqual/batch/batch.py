@@ -1,4 +1,4 @@
-"""The tokens of one step, and the cache that they read and write."""
+"""The tokens of one step as a flat, ragged batch, together with the KV cache that they read and write."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from rorqual.batch.context_parallel import CPIndices
 from rorqual.batch.host_metadata import HostMetadata
 from rorqual.parallel.group import Group
 
+# The fields of `Batch` whose values follow their token into a smaller batch.
 _PER_TOKEN_FIELDS = (
     "token_ids",
     "positions",
@@ -26,171 +27,282 @@ _PER_TOKEN_FIELDS = (
 
 
 class BatchDescriptor(NamedTuple):
-    """All that the host may decide by. A graph freezes it, so it must hold for every batch that the graph takes."""
+    """Host-side bounds on a batch, from which launchers choose kernels and grids.
 
-    max_seq_len: int  # no position reaches this
-    max_query_len: int  # no chunk has more tokens
-    is_decode: bool = False  # every token is needed
-    host_metadata: HostMetadata | None = None  # None in a graph for many batches
-    use_gathered_indexer: bool = False  # the indexer gathers the prompts' keys
+    A CUDA graph freezes those choices, so a graph's descriptor must hold for every batch that the graph replays.
+    """
+
+    max_seq_len: int  # Every position is less than this.
+    max_query_len: int  # No chunk has more tokens than this.
+    is_decode: bool = False  # If true, all chunks are decodes, so the output of every token is needed.
+    host_metadata: HostMetadata | None = None  # It is None in a CUDA graph that serves many different batches.
+    use_gathered_indexer: bool = False  # If true, the indexer gathers the prefills' keys before it scores them.
 
 
 class TokenTile(NamedTuple):
-    """Its positions ascend, but under context parallelism they have gaps."""
+    """A host-side copy of one tile's metadata, without the tile's padding, for the reference implementations.
 
-    tokens: slice  # of the batch
+    The tokens' positions ascend. Under context parallelism they have gaps.
+    """
+
+    tokens: slice  # The tile's tokens in the batch.
     seq_idx: int
-    first_position: int  # of its first token
-    tokens_before: int  # tokens of the same chunk in front of it
+    first_position: int
+    tokens_before: int  # The number of tokens of the same chunk that precede the tile.
     window_start: int
-    end_position: int  # its last position, plus one
-    last_unsharded_idx: int  # of its last token
+    end_position: int  # The last token's position plus one.
+    last_unsharded_idx: int  # The last token's index in the unsharded batch.
 
 
 class CPShardInfo(NamedTuple):
-    """How a batch is one context rank's part of another."""
+    """Links a context-parallel shard to the batch from which it was taken."""
 
     unsharded: "Batch"
     cp_group: Group
     indices: CPIndices
 
 
+class KeptTokens(NamedTuple):
+    """Links the result of `Batch.drop_unneeded` to the batch with which the step began."""
+
+    original_indices: Tensor  # [num_tokens] int32. Each remaining token's index in the original batch.
+    num_original_tokens: int
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Chunks of different sequences, end to end.
+    """The chunks of one step, concatenated. A chunk is the tokens of one sequence in that step.
 
-    A padding token has position -1: it reads and writes no page. It may stand at either end of any chunk.
+    A padding token has position -1, and neither reads nor writes the cache. It may be at either end of any chunk.
     """
 
-    token_ids: Tensor  # [T] int32, as are the next ten
+    # [num_tokens] int32
+    token_ids: Tensor
+    # [num_tokens] int32. Each token's position in its sequence, or -1 for padding.
     positions: Tensor
-    seq_indices: Tensor  # of the page table
-    tokens_before: Tensor  # tokens of the same chunk in front of this one
-    tokens_after: Tensor  # and behind it
-    window_start: Tensor  # no window row exists before this position
-    needed_from: Tensor  # nothing will ask for the last layer's output at an earlier position
-    is_replayed: Tensor  # 1 if its entries are cached already, and must not be written
-    next_token_ids: Tensor  # the token that follows its chunk, if that is known
-    unsharded_indices: Tensor  # its index in the whole batch
-    tile_indices: Tensor  # a tile is a run of at most TILE_TOKENS tokens of one chunk
-    tile_starts: Tensor  # [tiles + 1] int32; the last tiles may be empty
-    engram_rows: Tensor | None  # [T, bytes] uint8, from tables that stay on the host
+    # [num_tokens] int32. The index of each token's sequence, which is its row in the page table.
+    seq_indices: Tensor
+    # [num_tokens] int32. The number of tokens of the same chunk that precede each token.
+    tokens_before: Tensor
+    # [num_tokens] int32. The number of tokens of the same chunk that follow each token.
+    tokens_after: Tensor
+    # [num_tokens] int32. The first position of the sequence that has a sliding-window record.
+    window_start: Tensor
+    # [num_tokens] int32. The first position of the sequence whose output from the last layer is needed.
+    needed_from: Tensor
+    # [num_tokens] int32. It is 1 for a token that V4.1's bounded replay runs again. The compressed entries of such a
+    # token are already cached and must not be written.
+    is_replayed: Tensor
+    # [num_tokens] int32. The id of the token that follows each token's chunk, if that is known.
+    next_token_ids: Tensor
+    # [num_tokens] int32. Each token's index in the `unsharded` batch.
+    unsharded_indices: Tensor
+    # [num_tokens] int32. The tile that holds each token. A tile is at most TILE_TOKENS consecutive tokens of one chunk.
+    tile_indices: Tensor
+    # [num_tiles + 1] int32. Each tile's first token, followed by num_tokens. The last tiles may be empty.
+    tile_starts: Tensor
+    # [num_tokens, num_bytes] uint8. Each token's rows of V4.1's Engram tables, which stay in host memory.
+    engram_rows: Tensor | None
     descriptor: BatchDescriptor
-    pages: Tensor  # [pages, page bytes] uint8. Bytes that no live record covers are arbitrary, NaN included
-    page_table: Tensor  # [rows, entries] int32
-    workspace: Tensor  # float32, for scratch that grows with the context
+    # [num_pages, page_bytes] uint8. The KV cache. Bytes outside the live records are arbitrary, and may decode to NaN.
+    pages: Tensor
+    # [max_num_seqs + 1, page_table_width] int32
+    page_table: Tensor
+    # [workspace_floats] float32. Scratch memory for temporaries that grow with the context, such as indexer scores.
+    workspace: Tensor
+    # This is set if the batch is one context-parallel rank's shard.
     cp_info: CPShardInfo | None = None
-    kept_tokens: tuple[Tensor, int] | None = None  # once narrowed: the tokens' first indices, and their number then
+    # This is set if `drop_unneeded` has removed tokens. A shard leaves it to its `unsharded` batch.
+    kept_tokens: KeptTokens | None = None
     _num_visible_by_ratio: dict[int, Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def tiles(self) -> list[TokenTile]:
-        """Less their padding. This waits for the device, so it is for the torch twins alone."""
-        tensors = self.seq_indices, self.positions, self.tokens_before, self.window_start, self.unsharded_indices
-        rows, positions, before, floors, origins = (tensor.tolist() for tensor in tensors)
-        real = ([t for t in range(*tile) if positions[t] >= 0] for tile in pairwise(self.tile_starts.tolist()))
-        return [
-            TokenTile(slice(a, z + 1), rows[a], positions[a], before[a], floors[a], positions[z] + 1, origins[z])
-            for a, z in ((run[0], run[-1]) for run in real if run)
-        ]
+        """The tiles that hold any real token. This waits for the device, so only reference implementations use it."""
+        seq_indices = self.seq_indices.tolist()
+        positions = self.positions.tolist()
+        tokens_before = self.tokens_before.tolist()
+        window_start = self.window_start.tolist()
+        unsharded_indices = self.unsharded_indices.tolist()
+
+        tiles = []
+        for start, end in pairwise(self.tile_starts.tolist()):
+            real_tokens = [token for token in range(start, end) if positions[token] >= 0]
+            if not real_tokens:
+                continue
+            first, last = real_tokens[0], real_tokens[-1]
+            tile = TokenTile(
+                tokens=slice(first, last + 1),
+                seq_idx=seq_indices[first],
+                first_position=positions[first],
+                tokens_before=tokens_before[first],
+                window_start=window_start[first],
+                end_position=positions[last] + 1,
+                last_unsharded_idx=unsharded_indices[last],
+            )
+            tiles.append(tile)
+        return tiles
 
     @cached_property
     def non_padding(self) -> Tensor | slice:
-        """Selects all but padding; for the twins too."""
-        real = self.positions >= 0
-        return slice(None) if real.all() else real
+        """An index that selects the real tokens. This waits for the device, so only reference implementations use it.
 
-    def count_visible_entries(self, ratio: int) -> Tensor:
-        """How many finished runs of `ratio` tokens each token can see."""
-        if ratio not in self._num_visible_by_ratio:
-            self._num_visible_by_ratio[ratio] = (self.positions + 1) // ratio
-        return self._num_visible_by_ratio[ratio]
+        It is a [num_tokens] bool mask, or a full slice if the batch has no padding.
+        """
+        is_real = self.positions >= 0
+        return slice(None) if is_real.all() else is_real
 
-    def cp_shard(self, group: Group) -> "Batch":
-        """This context rank's tokens. Every rank keeps the whole cache, so what writes to it runs on the `whole`."""
-        spans = self.descriptor.host_metadata
-        if spans is None or spans.cp_ranks is None:
+    def count_visible_entries(self, compress_ratio: int) -> Tensor:
+        """Returns [num_tokens] int32: the number of compressed entries that are complete at each token's position."""
+        if compress_ratio not in self._num_visible_by_ratio:
+            self._num_visible_by_ratio[compress_ratio] = (self.positions + 1) // compress_ratio
+        return self._num_visible_by_ratio[compress_ratio]
+
+    def cp_shard(self, cp_group: Group) -> "Batch":
+        """Returns this context-parallel rank's tokens, or the batch itself if the step is not sharded.
+
+        Every rank keeps a full copy of the KV cache, so operations that write to it must run on `unsharded`.
+        """
+        metadata = self.descriptor.host_metadata
+        if metadata is None or metadata.cp_ranks is None:
             return self
-        spans, dealing = spans.cp_shard(group.rank, group.size, self.seq_indices.device)
-        part = self._select_tokens(
-            dealing.local_to_token.clamp_min(0), spans, dealing.tile_indices, dealing.tile_starts
+
+        shard_metadata, indices = metadata.cp_shard(cp_group.rank, cp_group.size, self.seq_indices.device)
+        shard = self._select_tokens(
+            indices.local_to_token.clamp_min(0),
+            shard_metadata,
+            tile_indices=indices.tile_indices,
+            tile_starts=indices.tile_starts,
         )
-        positions = part.positions.where(dealing.local_to_token >= 0, -1)
-        return replace(part, positions=positions, cp_info=CPShardInfo(self, group, dealing), kept_tokens=None)
+        return replace(
+            shard,
+            positions=shard.positions.where(indices.local_to_token >= 0, -1),
+            cp_info=CPShardInfo(self, cp_group, indices),
+            kept_tokens=None,
+        )
 
     @property
     def unsharded(self) -> "Batch":
+        """The batch with the tokens of all context-parallel ranks. It is this batch, unless this is a shard."""
         return self if self.cp_info is None else self.cp_info.unsharded
 
     def cp_all_gather(self, x: Tensor) -> Tensor:
-        """From a row for each of these tokens to one for each of the whole's."""
-        return (
-            x
-            if self.cp_info is None
-            else self.cp_info.cp_group.all_gather(x).index_select(0, self.cp_info.indices.token_to_gathered)
-        )
+        """All-gathers each rank's [num_tokens, ...] into [num_unsharded_tokens, ...], in the unsharded order."""
+        if self.cp_info is None:
+            return x
+        gathered = self.cp_info.cp_group.all_gather(x)
+        return gathered.index_select(0, self.cp_info.indices.token_to_gathered)
 
     def cp_select(self, x: Tensor) -> Tensor:
-        """The reverse."""
+        """Selects this context-parallel rank's rows, [num_tokens, ...], from [num_unsharded_tokens, ...]."""
         return x if self.cp_info is None else x.index_select(0, self.unsharded_indices)
 
     def restore_all_tokens(self, x: Tensor) -> Tensor:
-        """A row for each token that the step began with. Those that were dropped get zeros."""
-        x, survivors = self.cp_all_gather(x), self.unsharded.kept_tokens
-        return x if survivors is None else x.new_zeros(survivors[1], *x.shape[1:]).index_put_(survivors[:1], x)
+        """Expands [num_tokens, ...] to one row for each token with which the step began.
+
+        This undoes both `cp_shard` and `drop_unneeded`. The rows of dropped tokens are zero.
+        """
+        x = self.cp_all_gather(x)
+        kept_tokens = self.unsharded.kept_tokens
+        if kept_tokens is None:
+            return x
+        restored = x.new_zeros(kept_tokens.num_original_tokens, *x.shape[1:])
+        return restored.index_put_((kept_tokens.original_indices,), x)
 
     def drop_unneeded(self, lookback: int) -> tuple["Batch", Tensor | None]:
-        """The tokens from `lookback` before what is needed, as if there were no earlier ones.
+        """Drops the tokens that are more than `lookback` positions before `needed_from`.
 
-        The others are dropped, and the indices of the kept ones returned. In a graph they turn into padding instead.
+        V4.1 calls this before each layer of its decoder, where earlier tokens affect no output that is needed. The
+        remaining tokens attend to their sliding windows as if the dropped tokens did not exist.
+
+        Returns:
+            The reduced batch, and [num_kept_tokens] int32: the index in this batch of each token that it kept. The
+            indices are None if no row was removed. That includes a batch without host metadata: its shape is fixed by
+            a CUDA graph, so the unneeded tokens become padding instead.
         """
-        spans = self.descriptor.host_metadata
-        if self.descriptor.is_decode or (spans is not None and spans.needed_from.max() <= lookback):
+        metadata = self.descriptor.host_metadata
+        if self.descriptor.is_decode or (metadata is not None and metadata.needed_from.max() <= lookback):
             return self, None
-        if self.cp_info is not None:  # each token stays on its rank
-            whole, kept = self.unsharded.drop_unneeded(lookback)
-            if kept is None or not len(kept):
-                return whole, kept
-            part = whole.cp_shard(self.cp_info.cp_group)
-            old_places = self.cp_info.indices.token_to_gathered[kept[part.unsharded_indices]]
-            return part, old_places % len(self.seq_indices)  # each rank's part had this many
-        floors = self.window_start.maximum(self.needed_from - lookback)
-        if spans is None:
-            return replace(
-                self, window_start=floors, positions=self.positions.where(self.positions >= floors, -1)
-            ), None
-        spans, (kept, origins, before, *tiling) = spans.drop_unneeded(lookback, floors.device)
-        survivors = (self.kept_tokens[0][kept], self.kept_tokens[1]) if self.kept_tokens else (kept, len(floors))
-        batch = replace(self, window_start=floors)._select_tokens(kept, spans, *tiling)
-        return replace(batch, tokens_before=before, unsharded_indices=origins, kept_tokens=survivors), kept
+        if self.cp_info is not None:
+            return self._drop_unneeded_from_shard(self.cp_info, lookback)
 
-    def _select_tokens(self, index: Tensor, spans: HostMetadata, tile_of: Tensor, tile_starts: Tensor) -> "Batch":
-        names = *_PER_TOKEN_FIELDS, *["engram_rows"] * (self.engram_rows is not None)
-        selected = {name: getattr(self, name).index_select(0, index) for name in names}
-        outline = self.descriptor._replace(host_metadata=spans)
+        window_start = self.window_start.maximum(self.needed_from - lookback)
+        if metadata is None:
+            positions = self.positions.where(self.positions >= window_start, -1)
+            return replace(self, window_start=window_start, positions=positions), None
+
+        reduced_metadata, indices = metadata.drop_unneeded(lookback, window_start.device)
+        kept_indices = indices.kept_indices
+        if self.kept_tokens is None:
+            kept_tokens = KeptTokens(kept_indices, len(window_start))
+        else:
+            original_indices = self.kept_tokens.original_indices[kept_indices]
+            kept_tokens = KeptTokens(original_indices, self.kept_tokens.num_original_tokens)
+
+        reduced = replace(self, window_start=window_start)._select_tokens(
+            kept_indices, reduced_metadata, tile_indices=indices.tile_indices, tile_starts=indices.tile_starts
+        )
+        reduced = replace(
+            reduced,
+            tokens_before=indices.tokens_before,
+            unsharded_indices=indices.unsharded_indices,
+            kept_tokens=kept_tokens,
+        )
+        return reduced, kept_indices
+
+    def _drop_unneeded_from_shard(self, cp_info: CPShardInfo, lookback: int) -> tuple["Batch", Tensor | None]:
+        """Reduces the unsharded batch and shards it again. Each token stays on its rank, so no rows are exchanged."""
+        unsharded, kept_indices = cp_info.unsharded.drop_unneeded(lookback)
+        if kept_indices is None or not len(kept_indices):
+            return unsharded, kept_indices
+
+        shard = unsharded.cp_shard(cp_info.cp_group)
+        old_unsharded_indices = kept_indices[shard.unsharded_indices]
+        old_gathered_indices = cp_info.indices.token_to_gathered[old_unsharded_indices]
+        old_shard_len = len(self.seq_indices)
+        return shard, old_gathered_indices % old_shard_len
+
+    def _select_tokens(
+        self, token_indices: Tensor, metadata: HostMetadata, tile_indices: Tensor, tile_starts: Tensor
+    ) -> "Batch":
+        """Returns a batch of the tokens at `token_indices`, [num_selected] int32, with the given metadata and tiles."""
+        selected = {name: getattr(self, name).index_select(0, token_indices) for name in _PER_TOKEN_FIELDS}
+        engram_rows = None if self.engram_rows is None else self.engram_rows.index_select(0, token_indices)
         return replace(
-            self, **selected, unsharded_indices=index, tile_indices=tile_of, tile_starts=tile_starts, descriptor=outline
+            self,
+            **selected,
+            engram_rows=engram_rows,
+            unsharded_indices=token_indices,
+            tile_indices=tile_indices,
+            tile_starts=tile_starts,
+            descriptor=self.descriptor._replace(host_metadata=metadata),
         )
 
     def expand_for_drafts(self, token_ids: Tensor) -> "Batch":
-        """Of a batch of single tokens: each becomes a chunk, [chunks, size]."""
-        count, size = token_ids.shape
-        index = torch.arange(count * size + 1, dtype=torch.int32, device=token_ids.device)
-        chunk, before = index[:-1] // size, index[:-1] % size
-        positions, zeros = self.positions.index_select(0, chunk), torch.zeros_like(chunk)
+        """Expands a batch of one token per sequence, so that each token becomes a chunk that starts at its position.
+
+        `token_ids` is [num_seqs, query_len] int32. Each chunk becomes one tile.
+        """
+        num_seqs, query_len = token_ids.shape
+        arange = torch.arange(num_seqs * query_len + 1, dtype=torch.int32, device=token_ids.device)
+        token_indices = arange[:-1]
+        chunk_indices = token_indices // query_len
+        tokens_before = token_indices % query_len
+        first_positions = self.positions.index_select(0, chunk_indices)
+        zeros = torch.zeros_like(chunk_indices)
         return replace(
             self,
             token_ids=token_ids.flatten(),
-            positions=(positions + before).where(positions >= 0, -1),
-            seq_indices=self.seq_indices.index_select(0, chunk),
-            tokens_before=before,
-            tokens_after=size - 1 - before,
+            positions=(first_positions + tokens_before).where(first_positions >= 0, -1),
+            seq_indices=self.seq_indices.index_select(0, chunk_indices),
+            tokens_before=tokens_before,
+            tokens_after=query_len - 1 - tokens_before,
             window_start=zeros,
             needed_from=zeros,
             is_replayed=zeros,
             next_token_ids=zeros,
-            unsharded_indices=index[:-1],
-            tile_indices=chunk,
-            tile_starts=index[: count + 1] * size,
-            descriptor=self.descriptor._replace(max_query_len=size),
+            unsharded_indices=token_indices,
+            tile_indices=chunk_indices,
+            tile_starts=arange[: num_seqs + 1] * query_len,
+            descriptor=self.descriptor._replace(max_query_len=query_len),
         )

@@ -1,6 +1,9 @@
-"""What the host knows of a step's chunks, and the index arrays that it derives for the device."""
+"""What the host knows about a step's chunks, and the index tensors that it derives from that for the device.
 
-from collections.abc import Callable
+A chunk is the tokens of one sequence in one step. A tile is at most `TILE_TOKENS` consecutive tokens of one chunk.
+"""
+
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.batch.context_parallel import CPIndices
+from rorqual.batch.context_parallel import CPIndices, compute_gathered_order
 from rorqual.device.transfer import upload_packed
 
 TILE_TOKENS = 64
@@ -16,126 +19,242 @@ TILE_TOKENS = 64
 T = TypeVar("T")
 
 
-class GatherGroup(NamedTuple):
-    """Some neighbouring prompts, whose keys are gathered end to end."""
+class Tiling(NamedTuple):
+    """The division of a batch's chunks into tiles."""
 
-    tokens: slice  # of the batch
-    max_keys_per_seq: int  # the most keys of one
+    tokens_before: np.ndarray  # [num_tokens] int. Each token's offset in its chunk.
+    tile_indices: np.ndarray  # [num_tokens] int. The tile that holds each token.
+    tile_starts: np.ndarray  # [num_tiles + 1] int. Each tile's first token, followed by num_tokens.
+
+
+def compute_tiling(query_lens: np.ndarray) -> Tiling:
+    """Divides chunks of the given lengths, [num_chunks] int, into tiles."""
+    chunk_ends = query_lens.cumsum()
+    chunk_starts = chunk_ends - query_lens
+    num_tokens = chunk_ends[-1]
+
+    tokens_before = np.arange(num_tokens) - chunk_starts.repeat(query_lens)
+    is_tile_start = tokens_before % TILE_TOKENS == 0
+    return Tiling(
+        tokens_before=tokens_before,
+        tile_indices=is_tile_start.cumsum() - 1,
+        tile_starts=np.append(np.flatnonzero(is_tile_start), num_tokens),
+    )
+
+
+class ReducedBatchIndices(NamedTuple):
+    """The index tensors of a batch from which the first tokens of some chunks have been dropped."""
+
+    # [num_kept_tokens] int32. Each kept token's index in the batch before the drop.
+    kept_indices: Tensor
+    # The remaining tensors become the reduced batch's fields of the same names.
+    unsharded_indices: Tensor  # [num_kept_tokens] int32
+    tokens_before: Tensor  # [num_kept_tokens] int32
+    tile_indices: Tensor  # [num_kept_tokens] int32
+    tile_starts: Tensor  # [num_tiles + 1] int32
+
+
+class GatherGroup(NamedTuple):
+    """Consecutive prefills of a batch, whose indexer keys are gathered into one contiguous buffer."""
+
+    tokens: slice  # The group's tokens in the batch.
+    max_keys_per_seq: int
     num_keys: int
-    seq_indices: Tensor  # int32, by prompt: of the page table
-    cu_num_keys: Tensor  # and where its keys start; then `total`
-    key_starts: Tensor  # by token: its prompt's offset
+    seq_indices: Tensor  # [num_prefills] int32
+    cu_num_keys: Tensor  # [num_prefills + 1] int32. Each prefill's first key in the buffer, followed by `num_keys`.
+    key_starts: Tensor  # [num_group_tokens] int32. The first key in the buffer of each token's sequence.
 
 
 class KeyTablePlan(NamedTuple):
-    """Room for every record that the prompts attend to. From a prompt's middle row, entries go down and windows up."""
+    """The layout of the key table, into which Hopper's attention dequantizes every key that the prefills can see.
 
-    first_prefill_token: int  # token of the first prompt
+    Each prefill has a range of rows around its base row. Compressed entry `i` is in row `base - 1 - i`, and the
+    sliding-window keys are in rows `base` and up, oldest first. One number per token therefore locates both kinds.
+    """
+
+    first_prefill_token: int  # The batch index of the first token that uses the table.
     num_rows: int
-    max_entries: int  # of one prompt
-    max_window_rows: int
-    last_token_indices: Tensor  # int32, by prompt: its last token
-    base_rows: Tensor  # by token
+    max_entries: int  # The most compressed entries that one prefill has.
+    max_window_rows: int  # The most sliding-window rows that one prefill has.
+    last_token_indices: Tensor  # [num_prefills] int32. The batch index of each prefill's last token.
+    base_rows: Tensor  # [num_tokens] int32. The base row of each token's sequence. It is 0 for decodes and padding.
 
 
 @dataclass(frozen=True)
 class HostMetadata:
-    """By chunk. Decodes come first, and their ends are only upper bounds.
+    """The lengths of a step's chunks, held on the host so that planning never waits for the device.
 
-    Each method remembers its result. So a step that runs again uploads nothing, and a graph of it can be captured.
+    Decodes come before prefills. Every method memoizes its result, so all layers share one upload. A step that runs a
+    second time uploads nothing, which allows it to be captured in a CUDA graph.
     """
 
+    # [num_chunks] int. Each chunk's row in the page table.
     seq_indices: np.ndarray
+    # [num_chunks] int. The sequence's length after this step. For a decode it is only an upper bound.
     seq_lens: np.ndarray
-    query_lens: np.ndarray  # of a context rank's part, just the tokens that it has
+    # [num_chunks] int. The chunk's number of tokens. A context-parallel shard counts only its own tokens.
+    query_lens: np.ndarray
+    # [num_chunks] int. The first position whose output from the last layer is needed.
     needed_from: np.ndarray
     num_decodes: int
-    cp_ranks: np.ndarray | None = None  # by token: its context rank
-    _memo: dict[Any, Any] = field(default_factory=dict, init=False)
+    # [num_tokens] int. Each token's context-parallel rank. It is None if there is nothing left to shard.
+    cp_ranks: np.ndarray | None = None
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
-    def drop_unneeded(self, lookback: int, device: torch.device) -> tuple["HostMetadata", list[Tensor]]:
-        """Also the kept tokens' indices, their count from 0, and their `offsets`."""
+    def drop_unneeded(self, lookback: int, device: torch.device) -> tuple["HostMetadata", ReducedBatchIndices]:
+        """Describes the batch without the tokens that are more than `lookback` positions before `needed_from`."""
 
-        def derive() -> tuple[HostMetadata, list[Tensor]]:
-            sizes = self.query_lens - (self.needed_from - lookback - (self.seq_lens - self.query_lens).clip(0)).clip(
-                0, self.query_lens
+        def compute() -> tuple[HostMetadata, ReducedBatchIndices]:
+            first_positions = (self.seq_lens - self.query_lens).clip(0)
+            num_dropped = (self.needed_from - lookback - first_positions).clip(0, self.query_lens)
+            query_lens = self.query_lens - num_dropped
+
+            tiling = compute_tiling(query_lens)
+            first_kept = self.query_lens.cumsum() - query_lens
+            kept_indices = first_kept.repeat(query_lens) + tiling.tokens_before
+
+            cp_ranks = None if self.cp_ranks is None else self.cp_ranks[kept_indices]
+            metadata = replace(self, query_lens=query_lens, cp_ranks=cp_ranks)
+            arrays = (
+                kept_indices,
+                np.arange(len(kept_indices)),
+                tiling.tokens_before,
+                tiling.tile_indices,
+                tiling.tile_starts,
             )
-            before, *tiling = compute_tiling(sizes)
-            kept = (self.query_lens.cumsum() - sizes).repeat(sizes) + before
-            spans = replace(self, query_lens=sizes, cp_ranks=None if self.cp_ranks is None else self.cp_ranks[kept])
-            return spans, upload_packed((kept, np.arange(len(kept)), before, *tiling), device)
+            return metadata, ReducedBatchIndices._make(upload_packed(arrays, device))
 
-        return self._memoize(("narrowed", lookback), derive)
+        return self._memoize(("drop_unneeded", lookback), compute)
 
-    def cp_shard(self, rank: int, ranks: int, device: torch.device) -> tuple["HostMetadata", CPIndices]:
-        """One context rank's tokens, padded to the number that the busiest has."""
+    def cp_shard(self, cp_rank: int, cp_size: int, device: torch.device) -> tuple["HostMetadata", CPIndices]:
+        """Describes one context-parallel rank's shard, which is padded to the length of the longest shard."""
 
-        def derive() -> tuple[HostMetadata, CPIndices]:
+        def compute() -> tuple[HostMetadata, CPIndices]:
             assert self.cp_ranks is not None
-            counts = np.bincount(self.cp_ranks, minlength=ranks)
-            width, order = counts.max(), np.empty_like(self.cp_ranks)
-            order[self.cp_ranks.argsort(kind="stable")] = np.flatnonzero(np.arange(width) < counts[:, None])
-            dealt = np.full(ranks * width, -1)
-            dealt[order] = np.arange(len(order))
-            chunks = np.arange(len(self.query_lens)).repeat(self.query_lens)
-            sizes = np.bincount(chunks[self.cp_ranks == rank], minlength=len(self.query_lens))
-            tiling = compute_tiling(np.append(sizes, width - counts[rank]))[1:]
-            parts = order, dealt.clip(0), dealt[rank * width : (rank + 1) * width], *tiling
-            return replace(self, query_lens=sizes, cp_ranks=None), CPIndices(*upload_packed(parts, device))
+            token_to_gathered, shard_tokens = compute_gathered_order(self.cp_ranks, cp_size)
+            local_to_token = shard_tokens[cp_rank]
 
-        return self._memoize("part", derive)
+            num_chunks = len(self.query_lens)
+            token_to_chunk = np.arange(num_chunks).repeat(self.query_lens)
+            local_to_chunk = token_to_chunk[self.cp_ranks == cp_rank]
+            query_lens = np.bincount(local_to_chunk, minlength=num_chunks)
 
-    def plan_gather_groups(self, ratio: int, picks: int, capacity: int, device: torch.device) -> list[GatherGroup]:
-        """For the prompts that have tokens here. One whose every key will be picked needs none gathered."""
+            # The padding is tiled as one more chunk.
+            num_padding = len(local_to_token) - len(local_to_chunk)
+            tiling = compute_tiling(np.append(query_lens, num_padding))
 
-        def derive() -> list[GatherGroup]:
-            chunks, first = self._find_prefills()
-            counts = self.seq_lens[chunks] // ratio
-            counts, runs = counts * (counts > picks), []
-            while len(chunks):
-                taken = max(int(counts.cumsum().searchsorted(capacity, "right")), 1)
-                places, sizes = np.append(0, counts[:taken].cumsum()), self.query_lens[chunks[:taken]]
-                parts = upload_packed((self.seq_indices[chunks[:taken]], places, places[:-1].repeat(sizes)), device)
-                tokens = slice(first, first + int(sizes.sum()))
-                runs.append(GatherGroup(tokens, int(counts[:taken].max()), int(places[-1]), *parts))
-                chunks, counts, first = chunks[taken:], counts[taken:], tokens.stop
-            return runs
+            metadata = replace(self, query_lens=query_lens, cp_ranks=None)
+            arrays = (
+                token_to_gathered,
+                shard_tokens.ravel().clip(0),
+                local_to_token,
+                tiling.tile_indices,
+                tiling.tile_starts,
+            )
+            return metadata, CPIndices._make(upload_packed(arrays, device))
 
-        return self._memoize(("keys", ratio), derive)
+        return self._memoize("cp_shard", compute)
 
-    def plan_key_table(
-        self, whole: np.ndarray, ratio: int, window: int, tokens: int, device: torch.device
-    ) -> KeyTablePlan | None:
-        """For the prompts that have any of these `tokens`, if there are some. `whole` has their sizes on all ranks."""
+    def plan_gather_groups(
+        self, compress_ratio: int, top_k: int, max_keys: int, device: torch.device
+    ) -> list[GatherGroup]:
+        """Divides the prefills that have tokens in this batch into groups of at most `max_keys` indexer keys.
 
-        def derive() -> KeyTablePlan | None:
-            chunks, first = self._find_prefills()
-            if not len(chunks):
-                return None
-            entries, windows = self.seq_lens[chunks] // ratio if ratio else 0 * chunks, whole[chunks] + window
-            ends = (entries + windows).cumsum()
-            middles = np.pad((ends - windows).repeat(self.query_lens[chunks]), (first, tokens - self.query_lens.sum()))
-            parts = upload_packed((self.query_lens.cumsum()[chunks] - 1, middles), device)
-            return KeyTablePlan(first, int(ends[-1]), int(entries.max()), int(windows.max()), *parts)
+        A prefill with more keys than that is a group by itself. A prefill with at most `top_k` keys selects them all
+        without scoring them, so none of its keys is gathered.
+        """
 
-        return self._memoize(("table", ratio), derive)
+        def compute() -> list[GatherGroup]:
+            chunk_indices, first_token = self._find_prefills()
+            num_keys = self.seq_lens[chunk_indices] // compress_ratio
+            num_keys = np.where(num_keys > top_k, num_keys, 0)
 
-    def _find_prefills(self) -> tuple[np.ndarray, int]:
-        """The chunks of those that have tokens here, and the first such token."""
-        return np.flatnonzero(self.query_lens[self.num_decodes :]) + self.num_decodes, int(
-            self.query_lens[: self.num_decodes].sum()
+            groups = []
+            while len(chunk_indices):
+                group_size = max(int(num_keys.cumsum().searchsorted(max_keys, "right")), 1)
+                group = self._build_gather_group(chunk_indices[:group_size], num_keys[:group_size], first_token, device)
+                groups.append(group)
+                chunk_indices = chunk_indices[group_size:]
+                num_keys = num_keys[group_size:]
+                first_token = group.tokens.stop
+            return groups
+
+        return self._memoize(("gather_groups", compress_ratio), compute)
+
+    def _build_gather_group(
+        self, chunk_indices: np.ndarray, num_keys: np.ndarray, first_token: int, device: torch.device
+    ) -> GatherGroup:
+        """Builds the group of the given chunks. `chunk_indices` and `num_keys` are both [num_prefills] int."""
+        query_lens = self.query_lens[chunk_indices]
+        cu_num_keys = np.append(0, num_keys.cumsum())
+        key_starts = cu_num_keys[:-1].repeat(query_lens)
+        arrays = (self.seq_indices[chunk_indices], cu_num_keys, key_starts)
+        device_seq_indices, device_cu_num_keys, device_key_starts = upload_packed(arrays, device)
+        return GatherGroup(
+            tokens=slice(first_token, first_token + int(query_lens.sum())),
+            max_keys_per_seq=int(num_keys.max()),
+            num_keys=int(cu_num_keys[-1]),
+            seq_indices=device_seq_indices,
+            cu_num_keys=device_cu_num_keys,
+            key_starts=device_key_starts,
         )
 
-    def _memoize(self, key: object, derive: Callable[[], T]) -> T:
+    def plan_key_table(
+        self,
+        unsharded_query_lens: np.ndarray,
+        compress_ratio: int,
+        sliding_window: int,
+        num_tokens: int,
+        device: torch.device,
+    ) -> KeyTablePlan | None:
+        """Lays out the key table for the prefills that have tokens in this batch, or returns None if there are none.
+
+        Args:
+            unsharded_query_lens: [num_chunks] int. The chunks' lengths over all context-parallel ranks, since a
+                rank's tokens also attend to the tokens of other ranks.
+            compress_ratio: The number of tokens per compressed entry, or 0 if the layer has no entries.
+            sliding_window: The number of recent tokens that a query attends to.
+            num_tokens: The length of this batch, including a shard's padding.
+            device: The device that receives the plan's tensors.
+        """
+
+        def compute() -> KeyTablePlan | None:
+            chunk_indices, first_token = self._find_prefills()
+            if not len(chunk_indices):
+                return None
+
+            if compress_ratio:
+                num_entries = self.seq_lens[chunk_indices] // compress_ratio
+            else:
+                num_entries = np.zeros_like(chunk_indices)
+            num_window_rows = unsharded_query_lens[chunk_indices] + sliding_window
+            end_rows = (num_entries + num_window_rows).cumsum()
+
+            prefill_base_rows = (end_rows - num_window_rows).repeat(self.query_lens[chunk_indices])
+            num_padding = num_tokens - self.query_lens.sum()
+            base_rows = np.pad(prefill_base_rows, (first_token, num_padding))
+            last_token_indices = self.query_lens.cumsum()[chunk_indices] - 1
+            device_last_token_indices, device_base_rows = upload_packed((last_token_indices, base_rows), device)
+            return KeyTablePlan(
+                first_prefill_token=first_token,
+                num_rows=int(end_rows[-1]),
+                max_entries=int(num_entries.max()),
+                max_window_rows=int(num_window_rows.max()),
+                last_token_indices=device_last_token_indices,
+                base_rows=device_base_rows,
+            )
+
+        return self._memoize(("key_table", compress_ratio), compute)
+
+    def _find_prefills(self) -> tuple[np.ndarray, int]:
+        """Returns the chunk indices of the prefills that have tokens in this batch, and their first token's index."""
+        chunk_indices = np.flatnonzero(self.query_lens[self.num_decodes :]) + self.num_decodes
+        first_token = int(self.query_lens[: self.num_decodes].sum())
+        return chunk_indices, first_token
+
+    def _memoize(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Calls `compute` once for each key. A key leaves out the arguments that are the same throughout a step."""
         if key not in self._memo:
-            self._memo[key] = derive()
+            self._memo[key] = compute()
         result: T = self._memo[key]
         return result
-
-
-def compute_tiling(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each token's place in its chunk, its tile, and where the tiles start."""
-    ends = sizes.cumsum()
-    before = np.arange(ends[-1]) - (ends - sizes).repeat(sizes)
-    opens = before % TILE_TOKENS == 0
-    return before, opens.cumsum() - 1, np.append(np.flatnonzero(opens), ends[-1])
