@@ -1,17 +1,25 @@
-"""Turns the state that a model declares into pages of one size. Arithmetic only."""
+"""Packs the caches that a model declares into pages of a single size. This is arithmetic only, and needs no torch.
+
+A sequence has two kinds of page, which come from one pool:
+
+* Token pages hold the full caches. Each has the records of `block_size` tokens for all layers.
+* Ring pages hold the ring buffers, such as the sliding windows. Every sequence has the same number of them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
-from rorqual.sizes import round_up
+from rorqual.sizes import cdiv, round_up
 
 ALIGNMENT = 16
 
 
 class RecordSpec(NamedTuple):
-    data_bytes: int  # a multiple of ALIGNMENT, in all but the last of a state
+    """The size and number format of a record, which is one cached vector."""
+
+    data_bytes: int  # It must be a multiple of ALIGNMENT, except in the last of a model's cache specs.
     scale_bytes: int = 0
     format: RecordFormat = RecordFormat.PLAIN
 
@@ -21,101 +29,171 @@ class RecordSpec(NamedTuple):
 
 
 def build_record_spec(format: RecordFormat, head_dim: int, rope_dim: int, float_bytes: int) -> RecordSpec:
+    """Computes the size of a vector of `head_dim` channels in the given format.
+
+    The last `rope_dim` channels are those to which RoPE applies. `float_bytes` is the size of the model's dtype.
+    """
     match format:
         case RecordFormat.PLAIN:
-            return RecordSpec(head_dim * float_bytes)
+            return RecordSpec(data_bytes=head_dim * float_bytes)
         case RecordFormat.FP8_BF16_ROPE:
-            return RecordSpec(head_dim + rope_dim, round_up((head_dim - rope_dim) // 64, 8), format)
+            nope_dim = head_dim - rope_dim
+            # The scales are padded, so that a kernel can load them as one 64-bit word.
+            scale_bytes = round_up(nope_dim // 64, 8)
+            return RecordSpec(data_bytes=nope_dim + 2 * rope_dim, scale_bytes=scale_bytes, format=format)
         case RecordFormat.FP8:
-            return RecordSpec(head_dim, head_dim // 32, format)
+            return RecordSpec(data_bytes=head_dim, scale_bytes=head_dim // 32, format=format)
         case RecordFormat.NVFP4:
-            return RecordSpec(head_dim // 2, head_dim // 16, format)
+            return RecordSpec(data_bytes=head_dim // 2, scale_bytes=head_dim // 16, format=format)
         case RecordFormat.MXFP4:
-            return RecordSpec(head_dim // 2, head_dim // 32, format)
+            return RecordSpec(data_bytes=head_dim // 2, scale_bytes=head_dim // 32, format=format)
         case RecordFormat.TOKEN_ID:
-            return RecordSpec(4, 0, format)
+            return RecordSpec(data_bytes=4, format=format)
 
 
 class FullCacheSpec(NamedTuple):
-    """One record for every `tokens` tokens, kept for the life of the sequence and shared between sequences."""
+    """A cache that grows with the sequence. Its records last as long as the sequence, and prefix hits share them."""
 
     record: RecordSpec
     tokens_per_record: int
 
 
 class RingCacheSpec(NamedTuple):
-    """One record per token, of which a token reads at most the last `tokens`, its own included. So a decode can be
-    run twice."""
+    """A cache with one record per token, of which only the latest are kept, in a ring buffer.
+
+    A token reads at most the last `window_len` records, including its own. Since its own record is counted, writing
+    that record overwrites nothing that the token reads, and so a decode step can safely be run twice.
+    """
 
     record: RecordSpec
     window_len: int
-    ring_len_multiple: int = 1  # of the ring's length
+    ring_len_multiple: int = 1  # The ring's length is rounded up to a multiple of this.
 
 
+# A model's caches by name, such as "3.window" for the sliding window of layer 3.
 CacheSpecs = Mapping[str, FullCacheSpec | RingCacheSpec]
 
 
 @dataclass(frozen=True)
 class KVCacheLayout:
-    """A sequence's page table holds `state_pages` pages of rings, then one page for every `block_size` tokens."""
+    """The position of each of a model's caches within a sequence's pages.
 
-    regions: Mapping[str, CacheRegion]
+    A sequence's row of the page table lists `num_ring_pages` ring pages, and then a token page for every `block_size`
+    tokens.
+    """
+
+    regions: Mapping[str, CacheRegion]  # The keys are the names of the cache specs.
     page_bytes: int
     num_ring_pages: int
     block_size: int
-    max_rewind: int
+    max_rewind: int  # The rings keep enough records to resume a sequence this many tokens before its end.
 
     @property
     def bytes_per_token(self) -> float:
-        growing = (region for region in self.regions.values() if not region.ring_len)
-        return (
-            sum(region.records_per_page * (region.data_bytes + region.scale_bytes) for region in growing)
-            / self.block_size
+        """The bytes that the full caches take for each token, without the padding in a page."""
+        bytes_per_page = sum(
+            region.records_per_page * (region.data_bytes + region.scale_bytes)
+            for region in self.regions.values()
+            if not region.ring_len
         )
+        return bytes_per_page / self.block_size
 
     @property
     def ring_bytes(self) -> int:
+        """The bytes that one sequence's rings take, without the padding in their pages."""
         return sum(region.ring_len * (region.data_bytes + region.scale_bytes) for region in self.regions.values())
 
-    def num_pages_for(self, tokens: int) -> int:
-        return self.num_ring_pages + -(-tokens // self.block_size)
+    def num_pages_for(self, num_tokens: int) -> int:
+        """Returns the number of pages that a sequence of `num_tokens` tokens needs, including its ring pages."""
+        return self.num_ring_pages + cdiv(num_tokens, self.block_size)
 
 
 def build_layout(
     cache_specs: CacheSpecs, block_size: int, max_rewind: int, num_speculative_tokens: int = 0
 ) -> KVCacheLayout:
-    """Rings are longer than they need be, so that a sequence can go on from `rewind` tokens before its end.
+    """Chooses the page size, and assigns a region to each cache.
 
-    That holds even if `drafts` more positions have been written.
+    Rings are longer than their windows, so that a sequence can resume from up to `max_rewind` tokens before its end.
+    That holds even after `num_speculative_tokens` further positions have been written.
     """
-    growing = {name: need for name, need in cache_specs.items() if isinstance(need, FullCacheSpec)}
-    recent = {name: need for name, need in cache_specs.items() if isinstance(need, RingCacheSpec)}
-    token_data = round_up(
-        sum(block_size // tokens * record.data_bytes for record, tokens in growing.values()), ALIGNMENT
+    full_specs = {name: spec for name, spec in cache_specs.items() if isinstance(spec, FullCacheSpec)}
+    ring_specs = {name: spec for name, spec in cache_specs.items() if isinstance(spec, RingCacheSpec)}
+
+    # A token page holds the data of every full cache, followed by the scales of every full cache.
+    data_bytes = sum(block_size // spec.tokens_per_record * spec.record.data_bytes for spec in full_specs.values())
+    scale_bytes = sum(block_size // spec.tokens_per_record * spec.record.scale_bytes for spec in full_specs.values())
+    first_scale_offset = round_up(data_bytes, ALIGNMENT)
+
+    # The page size is that of a token page, unless a single record of some ring is larger.
+    max_ring_record_bytes = max((spec.record.total_bytes for spec in ring_specs.values()), default=0)
+    page_bytes = round_up(max(first_scale_offset + scale_bytes, max_ring_record_bytes), ALIGNMENT)
+
+    num_spare_records = max_rewind + num_speculative_tokens
+    ring_regions, num_ring_pages = _place_rings(ring_specs, page_bytes, num_spare_records)
+    full_regions = _place_full_caches(full_specs, block_size, num_ring_pages, first_scale_offset)
+    return KVCacheLayout(
+        regions=ring_regions | full_regions,
+        page_bytes=page_bytes,
+        num_ring_pages=num_ring_pages,
+        block_size=block_size,
+        max_rewind=max_rewind,
     )
-    token_bytes = token_data + sum(block_size // tokens * record.scale_bytes for record, tokens in growing.values())
-    page_bytes = round_up(max([token_bytes, *(need.record.total_bytes for need in recent.values())]), ALIGNMENT)
 
-    # Rings of equal records lie end to end and run across pages, so only the last page of each kind has a gap.
+
+def _place_rings(
+    specs: Mapping[str, RingCacheSpec], page_bytes: int, num_spare_records: int
+) -> tuple[dict[str, CacheRegion], int]:
+    """Returns the regions of the rings, and the number of pages that they take.
+
+    Rings with the same record spec are contiguous and run across page boundaries, so only the last page of each record
+    spec is partly filled.
+    """
     regions = {}
-    state_pages = 0
-    for record in dict.fromkeys(need.record for need in recent.values()):
-        per_page = page_bytes // record.total_bytes
-        start = state_pages * per_page
-        for name, need in recent.items():
-            if need.record == record:
-                ring = round_up(need.window_len + max_rewind + num_speculative_tokens, need.ring_len_multiple)
-                scale_offset = per_page * record.data_bytes
-                regions[name] = CacheRegion(start, ring, per_page, 0, record.data_bytes, scale_offset, *record[1:])
-                start += ring
-        state_pages = -(-start // per_page)
+    num_pages = 0
+    distinct_records = dict.fromkeys(spec.record for spec in specs.values())
+    for record in distinct_records:
+        records_per_page = page_bytes // record.total_bytes
+        next_record = num_pages * records_per_page
+        for name, spec in specs.items():
+            if spec.record != record:
+                continue
+            ring_len = round_up(spec.window_len + num_spare_records, spec.ring_len_multiple)
+            regions[name] = CacheRegion(
+                first_record=next_record,
+                ring_len=ring_len,
+                records_per_page=records_per_page,
+                data_offset=0,
+                data_bytes=record.data_bytes,
+                scale_offset=records_per_page * record.data_bytes,
+                scale_bytes=record.scale_bytes,
+                format=record.format,
+            )
+            next_record += ring_len
+        num_pages = cdiv(next_record, records_per_page)
+    return regions, num_pages
 
-    data_offset, scale_offset = 0, token_data
-    # The widest scales go first, so that a kernel can read each record's as one aligned word.
-    for name, (record, tokens) in sorted(growing.items(), key=lambda item: -item[1].record.scale_bytes):
-        per_page = block_size // tokens
-        start = state_pages * per_page
-        regions[name] = CacheRegion(start, 0, per_page, data_offset, record.data_bytes, scale_offset, *record[1:])
-        data_offset += per_page * record.data_bytes
-        scale_offset += per_page * record.scale_bytes
-    return KVCacheLayout(regions, page_bytes, state_pages, block_size, max_rewind)
+
+def _place_full_caches(
+    specs: Mapping[str, FullCacheSpec], block_size: int, num_ring_pages: int, first_scale_offset: int
+) -> dict[str, CacheRegion]:
+    """Returns the regions of the full caches, each of which has one section of every token page."""
+    regions = {}
+    data_offset = 0
+    scale_offset = first_scale_offset
+    # The records with the most scale bytes go first, so that a kernel can read any record's scales as aligned words.
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].record.scale_bytes):
+        record = spec.record
+        records_per_page = block_size // spec.tokens_per_record
+        regions[name] = CacheRegion(
+            first_record=num_ring_pages * records_per_page,  # This skips the ring pages in the page table.
+            ring_len=0,
+            records_per_page=records_per_page,
+            data_offset=data_offset,
+            data_bytes=record.data_bytes,
+            scale_offset=scale_offset,
+            scale_bytes=record.scale_bytes,
+            format=record.format,
+        )
+        data_offset += records_per_page * record.data_bytes
+        scale_offset += records_per_page * record.scale_bytes
+    return regions

@@ -1,29 +1,47 @@
-"""Where one kind of record lives in the cache. No torch, so that layouts can be planned without it."""
+"""Describes where one kind of record is stored in the KV cache, and in which number format.
+
+A record is one cached vector, such as a token's sliding-window key or a compressed entry. This module does not import
+torch, so that the scheduler and `rorqual plan` can use it.
+"""
 
 from enum import IntEnum
 from typing import NamedTuple
 
 
 class RecordFormat(IntEnum):
-    """How a record holds its vector."""
+    """The number format of a record. The quantized formats have one scale byte for each group of channels."""
 
-    PLAIN = 0  # floats
-    FP8_BF16_ROPE = 1  # e4m3, with a power-of-two scale for every 64; the rotated channels follow in bfloat16
-    FP8 = 2  # e4m3, with a power-of-two scale for every 32
-    NVFP4 = 3  # e2m1, with an e4m3 scale for every 16
-    MXFP4 = 4  # e2m1, with a power-of-two scale for every 32
-    TOKEN_ID = 5  # no vector, but the token's own id, in int32
+    # Unquantized floats in the model's dtype.
+    PLAIN = 0
+    # FP8 (e4m3) with a power-of-two scale for every 64 channels. The RoPE channels follow in bfloat16.
+    FP8_BF16_ROPE = 1
+    # FP8 (e4m3) with a power-of-two scale for every 32 channels.
+    FP8 = 2
+    # FP4 (e2m1) with an e4m3 scale for every 16 channels.
+    NVFP4 = 3
+    # FP4 (e2m1) with a power-of-two scale for every 32 channels.
+    MXFP4 = 4
+    # The token's id as an int32, in place of a vector. The n-gram drafter searches these.
+    TOKEN_ID = 5
 
 
 class CacheRegion(NamedTuple):
-    """Record `i` of a sequence has the number `n = start + (i % ring if ring else i)`.
+    """The addresses of one kind of record, such as one layer's compressed entries, within a sequence's pages.
 
-    Entry `n // per_page` of the sequence's page table names its page. There it is item `n % per_page` of two planes:
-    one of data, which stays 16-byte aligned, and one of scales.
+    A region either grows with the sequence, or is a ring buffer that keeps only the latest records. The bytes of
+    record `i` of sequence `seq_idx` are found as follows:
+
+        record = first_record + (i % ring_len if ring_len else i)
+        page = pages[page_table[seq_idx, record // records_per_page]]
+        slot = record % records_per_page
+        data = page[data_offset + slot * data_bytes :][:data_bytes]
+        scales = page[scale_offset + slot * scale_bytes :][:scale_bytes]
+
+    Scales are stored apart from data, so that the data stays aligned to 16 bytes.
     """
 
     first_record: int
-    ring_len: int  # 0: the region grows with the sequence
+    ring_len: int  # It is 0 for a region that grows with the sequence.
     records_per_page: int
     data_offset: int
     data_bytes: int
