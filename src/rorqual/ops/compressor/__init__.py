@@ -1,4 +1,4 @@
-"""The compressor package."""
+"""DeepSeek's compressor, which pools every `compress_ratio` tokens into one compressed entry of the KV cache."""
 
 from rorqual.ops.compressor.reference import CompressorParams, PoolingParams, compress
 

@@ -1,4 +1,4 @@
-"""The kv_records package."""
+"""Encodes, reads and writes the records of the KV cache. A record is one cached vector with its scales."""
 
 from rorqual.ops.kv_records.reference import (
     copy_pages,

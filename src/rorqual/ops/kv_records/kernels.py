@@ -1,4 +1,8 @@
-"""Addresses in the cache, and the kernels of `ops.pages`."""
+"""Triton code for the records of the KV cache.
+
+The first half of the module has the device functions with which any kernel locates, stores and loads records. The
+second half has the kernels and launchers of the operations in `reference`.
+"""
 
 from typing import NamedTuple
 
@@ -24,13 +28,24 @@ from rorqual.ops.norm import RMSNorm
 from rorqual.ops.norm.kernels import apply_rms_norm
 from rorqual.sizes import cdiv
 
+# A kernel can only read globals that are constexprs, so these mirror `RecordFormat`.
+PLAIN = tl.constexpr(int(RecordFormat.PLAIN))
+FP8_BF16_ROPE = tl.constexpr(int(RecordFormat.FP8_BF16_ROPE))
+FP8 = tl.constexpr(int(RecordFormat.FP8))
+NVFP4 = tl.constexpr(int(RecordFormat.NVFP4))
+
+_COPY_BLOCK_BYTES = 32 * 1024
+
 
 class RegionView(NamedTuple):
-    """A region as a kernel sees it. What differs between layers is not a constant, so that they share kernels."""
+    """A `CacheRegion` and the cache's tensors, bundled as one kernel argument.
 
-    pages_ptr: tl.tensor
+    The fields that differ between layers are runtime values, so that all layers share one compiled kernel.
+    """
+
+    pages_ptr: tl.tensor  # [num_pages, page_bytes] uint8
     page_bytes: int
-    page_table_ptr: tl.tensor
+    page_table_ptr: tl.tensor  # [max_num_seqs + 1, page_table_stride] int32
     page_table_stride: int
     first_record: int
     data_offset: int
@@ -43,183 +58,275 @@ class RegionView(NamedTuple):
 
 
 def build_region_view(region: CacheRegion, batch: Batch) -> RegionView:
-    memory = batch.pages, batch.pages.stride(0), batch.page_table, batch.page_table.stride(0)
-    constants = map(
-        cached_constexpr,
-        (region.ring_len, region.records_per_page, region.data_bytes, region.scale_bytes, int(region.format)),
+    return RegionView(
+        pages_ptr=batch.pages,
+        page_bytes=batch.pages.stride(0),
+        page_table_ptr=batch.page_table,
+        page_table_stride=batch.page_table.stride(0),
+        first_record=region.first_record,
+        data_offset=region.data_offset,
+        scale_offset=region.scale_offset,
+        ring_len=cached_constexpr(region.ring_len),
+        records_per_page=cached_constexpr(region.records_per_page),
+        data_bytes=cached_constexpr(region.data_bytes),
+        scale_bytes=cached_constexpr(region.scale_bytes),
+        format=cached_constexpr(int(region.format)),
     )
-    return RegionView(*memory, region.first_record, region.data_offset, region.scale_offset, *constants)
 
 
 @triton.jit
 def locate_records(
-    view: RegionView, row: tl.tensor, index: tl.tensor, wanted: tl.tensor
+    region: RegionView, seq_idx: tl.tensor, record_idx: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Byte pointers to the data and scales of records. Where not wanted, they must not be used."""
-    if view.ring_len:
-        index %= view.ring_len
-    number = (view.first_record + index).to(tl.uint32)  # which divides faster
-    page = tl.load(
-        view.page_table_ptr + row.to(tl.int64) * view.page_table_stride + number // view.records_per_page, wanted, 0
-    )
-    base, item = view.pages_ptr + page.to(tl.int64) * view.page_bytes, (number % view.records_per_page).to(tl.int32)
-    return base + view.data_offset + item * view.data_bytes, base + view.scale_offset + item * view.scale_bytes
+    """Returns uint8 pointers to the data and to the scales of one sequence's records, as `CacheRegion` defines them.
+
+    `record_idx` is a scalar or a vector, and the pointers have its shape. Where `mask` is false, the page table is not
+    read and the pointers must not be used.
+    """
+    if region.ring_len:
+        record_idx %= region.ring_len
+    record = (region.first_record + record_idx).to(tl.uint32)  # Unsigned division takes fewer instructions.
+
+    page_table_row_ptr = region.page_table_ptr + seq_idx.to(tl.int64) * region.page_table_stride
+    page_id = tl.load(page_table_row_ptr + record // region.records_per_page, mask=mask, other=0)
+    page_ptr = region.pages_ptr + page_id.to(tl.int64) * region.page_bytes
+    slot = (record % region.records_per_page).to(tl.int32)
+
+    data_ptr = page_ptr + region.data_offset + slot * region.data_bytes
+    scales_ptr = page_ptr + region.scale_offset + slot * region.scale_bytes
+    return data_ptr, scales_ptr
 
 
 @triton.jit
-def as_pointer(pointer: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return pointer.to(tl.pointer_type(dtype))
+def as_pointer(ptr: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Reinterprets pointers as pointing to elements of `dtype`."""
+    return ptr.to(tl.pointer_type(dtype))
+
+
+@triton.constexpr_function
+def _get_group_size(format: int) -> int:
+    """Returns the number of channels that share a scale in a quantized record format."""
+    if format == FP8_BF16_ROPE:
+        return 64
+    if format == NVFP4:
+        return 16
+    return 32
 
 
 @triton.jit
-def _write_ring_kernel(
-    records: tl.tensor,
-    stride: int,
-    ring: RegionView,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    after: tl.tensor,
-    block: tl.constexpr,
-) -> None:
-    pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + token)
-    if (position >= 0) & (tl.load(after + token) < (ring.ring_len if ring.ring_len else 2**31 - 1)):
-        data, scales = locate_records(ring, tl.load(rows + token), position, True)
-        records += token * stride
-        byte = tl.arange(0, block)
-        tl.store(data + byte, tl.load(records + byte, byte < ring.data_bytes), byte < ring.data_bytes)
-        if ring.scale_bytes:
-            byte = tl.arange(0, ring.scale_bytes)
-            tl.store(scales + byte, tl.load(records + ring.data_bytes + byte))
-
-
-def write_ring(records: Tensor, ring: CacheRegion, batch: Batch) -> None:
-    place = build_region_view(ring, batch), batch.seq_indices, batch.positions, batch.tokens_after
-    launch(_write_ring_kernel, (len(records),), records, records.stride(0), *place, next_power_of_2(ring.data_bytes))
-
-
-@triton.jit
-def _copy_pages_kernel(pages: tl.tensor, page_bytes: int, pairs: tl.tensor, block: tl.constexpr) -> None:
-    pdl_wait()
-    pairs += 2 * tl.program_id(0)
-    byte = tl.program_id(1) * block + tl.arange(0, block)
-    source, target = tl.load(pairs).to(tl.int64) * page_bytes, tl.load(pairs + 1).to(tl.int64) * page_bytes
-    tl.store(pages + target + byte, tl.load(pages + source + byte, byte < page_bytes), byte < page_bytes)
-
-
-def copy_pages(pages: Tensor, pairs: Tensor) -> None:
-    block = 1 << 15
-    launch(
-        _copy_pages_kernel,
-        (len(pairs), cdiv(pages.stride(0), block)),
-        pages,
-        pages.stride(0),
-        pairs,
-        block,
-        num_warps=8,
-    )
-
-
-PLAIN, FP8_BF16_ROPE, FP8, NVFP4, MXFP4, _ = (tl.constexpr(int(format)) for format in RecordFormat)
-
-
-@triton.jit
-def apply_rope_to_vector(x: tl.tensor, turn: tl.tensor, rotary: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    return tl.reshape(round_to_dtype(load_and_apply_rope(x[None, :], turn, rotary), dtype), x.shape)
+def apply_rope_to_vector(
+    x: tl.tensor, cos_sin_ptr: tl.tensor, ROPE_DIM: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Applies RoPE to one vector, [head_dim] float32. The result is rounded to `dtype`, but stays float32."""
+    rotated = load_and_apply_rope(x[None, :], cos_sin_ptr, ROPE_DIM)
+    return tl.reshape(round_to_dtype(rotated, dtype), x.shape)
 
 
 @triton.jit
 def store_record(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, rotary: tl.constexpr, format: tl.constexpr, dtype: tl.constexpr
+    x: tl.tensor,
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    ROPE_DIM: tl.constexpr,
+    FORMAT: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> None:
-    width: tl.constexpr = x.shape[0]
-    channel = tl.arange(0, width)
-    if format == PLAIN:
-        tl.store(as_pointer(data, dtype) + channel, x.to(dtype))
+    """Encodes one vector, [head_dim] float32, and stores it. An unquantized record is stored as `dtype`."""
+    HEAD_DIM: tl.constexpr = x.shape[0]
+    channels = tl.arange(0, HEAD_DIM)
+    if FORMAT == PLAIN:
+        tl.store(as_pointer(data_ptr, dtype) + channels, x.to(dtype))
     else:
-        size: tl.constexpr = 64 if format == FP8_BF16_ROPE else 16 if format == NVFP4 else 32
-        groups, group = tl.reshape(x, (width // size, size)), tl.arange(0, width // size)[:, None]
-        if format == FP8_BF16_ROPE or format == FP8:  # noqa: SIM109
-            still: tl.constexpr = width - rotary if format == FP8_BF16_ROPE else width
-            values, scale = quantize_fp8(groups)
-            scale = tl.where(group < still // size, scale, 0)
-            tl.store(data + channel, tl.reshape(values, (width,)).to(tl.uint8, bitcast=True), channel < still)
-            tl.store(as_pointer(data + still, tl.bfloat16) + (channel - still), x.to(tl.bfloat16), channel >= still)
+        GROUP_SIZE: tl.constexpr = _get_group_size(FORMAT)
+        groups = tl.reshape(x, (HEAD_DIM // GROUP_SIZE, GROUP_SIZE))
+        group_indices = tl.arange(0, HEAD_DIM // GROUP_SIZE)[:, None]
+
+        if FORMAT == FP8_BF16_ROPE or FORMAT == FP8:  # noqa: SIM109 (Triton has no `in` operator.)
+            # The first FP8_DIM channels are stored in FP8, and the others, if there are any, in bfloat16.
+            FP8_DIM: tl.constexpr = HEAD_DIM - ROPE_DIM if FORMAT == FP8_BF16_ROPE else HEAD_DIM
+            values, scales = quantize_fp8(groups)
+            scales = tl.where(group_indices < FP8_DIM // GROUP_SIZE, scales, 0)
+            fp8_ptrs = data_ptr + channels
+            tl.store(fp8_ptrs, tl.reshape(values, (HEAD_DIM,)).to(tl.uint8, bitcast=True), mask=channels < FP8_DIM)
+            bf16_ptrs = as_pointer(data_ptr + FP8_DIM, tl.bfloat16) + (channels - FP8_DIM)
+            tl.store(bf16_ptrs, x.to(tl.bfloat16), mask=channels >= FP8_DIM)
         else:
-            if format == NVFP4:
-                codes, scale = quantize_nvfp4(groups)
+            if FORMAT == NVFP4:
+                codes, scales = quantize_nvfp4(groups)
             else:
-                codes, scale = quantize_fp4(groups)
-            even, odd = tl.split(tl.reshape(codes, (width // 2, 2)))
-            tl.store(data + tl.arange(0, width // 2), (even | (odd << 4)).to(tl.uint8))
-        tl.store(scales + group, scale.to(tl.uint8))
+                codes, scales = quantize_fp4(groups)
+            even, odd = tl.split(tl.reshape(codes, (HEAD_DIM // 2, 2)))
+            tl.store(data_ptr + tl.arange(0, HEAD_DIM // 2), (even | (odd << 4)).to(tl.uint8))
+
+        tl.store(scales_ptr + group_indices, scales.to(tl.uint8))
 
 
 @triton.jit
 def load_channels(
-    data: tl.tensor,
-    scales: tl.tensor,
-    first: tl.constexpr,
-    count: tl.constexpr,
-    block: tl.constexpr,
-    format: tl.constexpr,
+    data_ptrs: tl.tensor,
+    scales_ptrs: tl.tensor,
+    FIRST_CHANNEL: tl.constexpr,
+    NUM_CHANNELS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    FORMAT: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """From pointers [n] to latents: their unrotated or their rotated channels, padded with zeros to [n, block]."""
-    if format == PLAIN:
-        channel = tl.arange(0, block)[None, :]
-        return tl.load(as_pointer(data, dtype)[:, None] + first + channel, channel < count, 0.0)
-    elif format == FP8_BF16_ROPE and first > 0:
-        return tl.load(as_pointer(data + first, tl.bfloat16)[:, None] + tl.arange(0, block)[None, :]).to(dtype)
+    """Loads and dequantizes one section of some attention keys: the channels without RoPE, or the RoPE channels.
+
+    The pointers are [num_records], as `locate_records` returns them. The result is [num_records, BLOCK_D] in `dtype`,
+    with zeros after the first NUM_CHANNELS columns.
+    """
+    if FORMAT == PLAIN:
+        channels = tl.arange(0, BLOCK_D)[None, :]
+        value_ptrs = as_pointer(data_ptrs, dtype)[:, None] + FIRST_CHANNEL + channels
+        return tl.load(value_ptrs, mask=channels < NUM_CHANNELS, other=0.0)
+    elif FORMAT == FP8_BF16_ROPE and FIRST_CHANNEL > 0:
+        # These are the RoPE channels, which are stored in bfloat16.
+        value_ptrs = as_pointer(data_ptrs + FIRST_CHANNEL, tl.bfloat16)[:, None] + tl.arange(0, BLOCK_D)[None, :]
+        return tl.load(value_ptrs).to(dtype)
     else:
-        size: tl.constexpr = 64 if format == FP8_BF16_ROPE else 16 if format == NVFP4 else 32
-        group = tl.arange(0, block // size)[None, :, None]
-        if format == FP8_BF16_ROPE:
-            scale = (tl.load(as_pointer(scales, tl.int64))[:, None, None] >> (8 * group)) & 255
+        NUM_RECORDS: tl.constexpr = data_ptrs.shape[0]
+        GROUP_SIZE: tl.constexpr = _get_group_size(FORMAT)
+        group_indices = tl.arange(0, BLOCK_D // GROUP_SIZE)[None, :, None]
+
+        # The scales are [num_records, num_groups, 1].
+        if FORMAT == FP8_BF16_ROPE:
+            scale_words = tl.load(as_pointer(scales_ptrs, tl.int64))  # One word holds all of a record's scales.
+            scales = (scale_words[:, None, None] >> (8 * group_indices)) & 0xFF
         else:
-            scale = tl.load(scales[:, None, None] + first // size + group, group < count // size, 0)
-        if format == NVFP4:
-            byte = tl.arange(0, block // 2)[None, :]
-            pairs = tl.load(data[:, None] + first // 2 + byte, byte < count // 2, 0).to(tl.int16)
-            codes = tl.reshape(tl.interleave(pairs, pairs >> 4), (data.shape[0], block // size, size))
-            values = fp4_bits_to_float(codes) * (scale.to(tl.float8e4nv, bitcast=True).to(tl.float32) * 2.0**14)
+            group_scale_ptrs = scales_ptrs[:, None, None] + FIRST_CHANNEL // GROUP_SIZE + group_indices
+            scales = tl.load(group_scale_ptrs, mask=group_indices < NUM_CHANNELS // GROUP_SIZE, other=0)
+
+        # The values are [num_records, num_groups, GROUP_SIZE].
+        if FORMAT == NVFP4:
+            byte_offsets = tl.arange(0, BLOCK_D // 2)[None, :]
+            packed_ptrs = data_ptrs[:, None] + FIRST_CHANNEL // 2 + byte_offsets
+            packed = tl.load(packed_ptrs, mask=byte_offsets < NUM_CHANNELS // 2, other=0).to(tl.int16)
+            codes = tl.reshape(tl.interleave(packed, packed >> 4), (NUM_RECORDS, BLOCK_D // GROUP_SIZE, GROUP_SIZE))
+            # `fp4_bits_to_float` returns 2^-14 times the values, which the scales make up for.
+            values = fp4_bits_to_float(codes) * (scales.to(tl.float8e4nv, bitcast=True).to(tl.float32) * 2.0**14)
         else:
-            channel = group * size + tl.arange(0, size)[None, None, :]
-            values = tl.load(data[:, None, None] + first + channel, channel < count, 0)
-            values = values.to(tl.float8e4nv, bitcast=True).to(tl.float32) * exponent_to_scale(scale)
-        return tl.reshape(values.to(dtype), (data.shape[0], block))
+            channels = group_indices * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, None, :]
+            value_ptrs = data_ptrs[:, None, None] + FIRST_CHANNEL + channels
+            value_bytes = tl.load(value_ptrs, mask=channels < NUM_CHANNELS, other=0)
+            values = value_bytes.to(tl.float8e4nv, bitcast=True).to(tl.float32) * exponent_to_scale(scales)
+        return tl.reshape(values.to(dtype), (NUM_RECORDS, BLOCK_D))
 
 
 @triton.jit
 def _encode_window_records_kernel(
-    x: tl.tensor,
-    stride: int,
-    weight: tl.tensor,
-    eps: float,
-    turn: tl.tensor,
-    out: tl.tensor,
+    x_ptr: tl.tensor,  # [num_tokens, HEAD_DIM] in the model's dtype
+    x_stride: int,
+    norm_weight_ptr: tl.tensor,  # [HEAD_DIM] float32
+    norm_eps: float,
+    cos_sin_ptr: tl.tensor,  # [num_tokens, ROPE_DIM // 2, 2] float32
+    out_ptr: tl.tensor,  # [num_tokens, out_stride] uint8
     out_stride: int,
-    width: tl.constexpr,
-    rotary: tl.constexpr,
-    data_bytes: tl.constexpr,
-    format: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    DATA_BYTES: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
+    """Normalizes, rotates and encodes one token's latent KV vector in each program. The grid is (num_tokens,)."""
     pdl_wait()
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
-    dtype: tl.constexpr = x.dtype.element_ty
-    values = tl.load(x + token * stride + tl.arange(0, width)).to(tl.float32)
-    latent = apply_rope_to_vector(
-        round_to_dtype(apply_rms_norm(values, weight, eps, width), dtype), turn + token * rotary, rotary, dtype
-    )
-    out += token * out_stride
-    store_record(latent, out, out + data_bytes, rotary, format, dtype)
+
+    latent = tl.load(x_ptr + token * x_stride + tl.arange(0, HEAD_DIM)).to(tl.float32)
+    latent = round_to_dtype(apply_rms_norm(latent, norm_weight_ptr, norm_eps, HEAD_DIM), dtype)
+    latent = apply_rope_to_vector(latent, cos_sin_ptr + token * ROPE_DIM, ROPE_DIM, dtype)
+
+    record_ptr = out_ptr + token * out_stride
+    store_record(latent, record_ptr, record_ptr + DATA_BYTES, ROPE_DIM, FORMAT, dtype)
 
 
-def encode_window_records(x: Tensor, norm: RMSNorm, turn: Tensor, window: CacheRegion) -> Tensor:
-    out = x.new_empty(len(x), record_stride(window), dtype=torch.uint8)
-    shape = x.shape[1], 2 * turn.shape[1], window.data_bytes, int(window.format)
+def encode_window_records(x: Tensor, norm: RMSNorm, cos_sin: Tensor, region: CacheRegion) -> Tensor:
+    num_tokens, head_dim = x.shape
+    out = x.new_empty(num_tokens, record_stride(region), dtype=torch.uint8)
     launch(
-        _encode_window_records_kernel, (len(x),), x, x.stride(0), *norm, turn, out, out.stride(0), *shape, num_warps=1
+        _encode_window_records_kernel,
+        (num_tokens,),
+        x,
+        x.stride(0),
+        norm.weight,
+        norm.eps,
+        cos_sin,
+        out,
+        out.stride(0),
+        HEAD_DIM=head_dim,
+        ROPE_DIM=2 * cos_sin.shape[1],
+        DATA_BYTES=region.data_bytes,
+        FORMAT=int(region.format),
+        num_warps=1,
     )
     return out
+
+
+@triton.jit
+def _write_ring_kernel(
+    records_ptr: tl.tensor,  # [num_tokens, records_stride] uint8
+    records_stride: int,
+    region: RegionView,
+    seq_indices_ptr: tl.tensor,  # [num_tokens] int32
+    positions_ptr: tl.tensor,  # [num_tokens] int32
+    tokens_after_ptr: tl.tensor,  # [num_tokens] int32
+    BLOCK_BYTES: tl.constexpr,
+) -> None:
+    """Copies one token's record to the cache in each program. The grid is (num_tokens,).
+
+    A token is skipped if it is padding, or if a later token of its chunk takes the same slot of the ring.
+    """
+    pdl_wait()
+    MAX_WRITTEN_PER_CHUNK: tl.constexpr = region.ring_len if region.ring_len else 2**31 - 1
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions_ptr + token)
+    if (position >= 0) & (tl.load(tokens_after_ptr + token) < MAX_WRITTEN_PER_CHUNK):
+        seq_idx = tl.load(seq_indices_ptr + token)
+        data_ptr, scales_ptr = locate_records(region, seq_idx, position, mask=True)
+        record_ptr = records_ptr + token * records_stride
+
+        offsets = tl.arange(0, BLOCK_BYTES)
+        is_data = offsets < region.data_bytes
+        tl.store(data_ptr + offsets, tl.load(record_ptr + offsets, mask=is_data), mask=is_data)
+        if region.scale_bytes:
+            scale_offsets = tl.arange(0, region.scale_bytes)
+            tl.store(scales_ptr + scale_offsets, tl.load(record_ptr + region.data_bytes + scale_offsets))
+
+
+def write_ring(records: Tensor, region: CacheRegion, batch: Batch) -> None:
+    launch(
+        _write_ring_kernel,
+        (len(records),),
+        records,
+        records.stride(0),
+        build_region_view(region, batch),
+        batch.seq_indices,
+        batch.positions,
+        batch.tokens_after,
+        BLOCK_BYTES=next_power_of_2(region.data_bytes),
+    )
+
+
+@triton.jit
+def _copy_pages_kernel(
+    pages_ptr: tl.tensor,  # [num_pages, page_bytes] uint8
+    page_bytes: int,
+    page_pairs_ptr: tl.tensor,  # [num_copies, 2] int32
+    BLOCK_BYTES: tl.constexpr,
+) -> None:
+    """Copies BLOCK_BYTES bytes of one page in each program. The grid is (num_copies, blocks per page)."""
+    pdl_wait()
+    pair_ptr = page_pairs_ptr + 2 * tl.program_id(0)
+    offsets = tl.program_id(1) * BLOCK_BYTES + tl.arange(0, BLOCK_BYTES)
+    source_start = tl.load(pair_ptr).to(tl.int64) * page_bytes
+    destination_start = tl.load(pair_ptr + 1).to(tl.int64) * page_bytes
+
+    destination_ptrs = pages_ptr + destination_start + offsets
+    in_page = offsets < page_bytes
+    tl.store(destination_ptrs, tl.load(pages_ptr + source_start + offsets, mask=in_page), mask=in_page)
+
+
+def copy_pages(pages: Tensor, page_pairs: Tensor) -> None:
+    page_bytes = pages.stride(0)
+    grid = (len(page_pairs), cdiv(page_bytes, _COPY_BLOCK_BYTES))
+    launch(_copy_pages_kernel, grid, pages, page_bytes, page_pairs, BLOCK_BYTES=_COPY_BLOCK_BYTES, num_warps=8)

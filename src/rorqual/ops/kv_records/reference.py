@@ -1,10 +1,15 @@
-"""Moves bytes into, out of and between cache pages."""
+"""Reference implementations for the records of the KV cache: their encoding, their addresses, and copies of them.
+
+Outside the cache, an encoded record is a row of bytes that holds its data and then its scales. Below, `record_bytes`
+stands for `data_bytes + scale_bytes`.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rorqual.batch.batch import Batch
+from rorqual.kv_cache.layout import ALIGNMENT
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.common import formats
 from rorqual.ops.common.dispatch import operation
@@ -12,99 +17,160 @@ from rorqual.ops.norm import RMSNorm, apply_rms_norm
 from rorqual.ops.rope import apply_rope
 from rorqual.sizes import round_up
 
-
-def get_region_views(pages: Tensor, region: CacheRegion) -> tuple[Tensor, Tensor]:
-    """Views of a region's data and scales, each [pages, per page, bytes]."""
-
-    def plane(offset: int, size: int) -> Tensor:
-        return pages.as_strided((len(pages), region.records_per_page, size), (pages.stride(0), size, 1), offset)
-
-    return plane(region.data_offset, region.data_bytes), plane(region.scale_offset, region.scale_bytes)
-
-
-def _locate_records(batch: Batch, region: CacheRegion, rows: Tensor | int, indices: Tensor) -> tuple[Tensor, Tensor]:
-    numbers = region.first_record + (indices % region.ring_len if region.ring_len else indices)
-    return batch.page_table[rows, numbers // region.records_per_page], numbers % region.records_per_page
-
-
-def read_records(batch: Batch, region: CacheRegion, rows: Tensor | int, indices: Tensor) -> Tensor:
-    """uint8 [..., data bytes + scale bytes]."""
-    places = _locate_records(batch, region, rows, indices)
-    return torch.cat([plane[places] for plane in get_region_views(batch.pages, region)], -1)
-
-
-def write_records(batch: Batch, region: CacheRegion, rows: Tensor | int, indices: Tensor, records: Tensor) -> None:
-    places = _locate_records(batch, region, rows, indices)
-    data, scales = get_region_views(batch.pages, region)
-    data[places] = records[:, : region.data_bytes]
-    scales[places] = records[:, region.data_bytes : region.data_bytes + region.scale_bytes]
-
-
-@operation
-def write_ring(records: Tensor, ring: CacheRegion, batch: Batch) -> None:
-    """Keeps the end of each chunk. Call it after the ring's readers: a chunk may overwrite what its start needs.
-
-    `records` is uint8 [T, at least one record]. A region that grows keeps them all.
-    """
-    kept = (batch.positions >= 0) & (batch.tokens_after < (ring.ring_len or len(records)))
-    write_records(batch, ring, batch.seq_indices[kept], batch.positions[kept], records[kept])
-
-
-@operation
-def copy_pages(pages: Tensor, pairs: Tensor) -> None:
-    """`pairs` is int32 [n, 2]: source, target. No page is both."""
-    for source, target in pairs.tolist():
-        pages[target] = pages[source]
-
-
-def encode_records(x: Tensor, rope_dim: int, region: CacheRegion) -> Tensor:
-    """[n, width] -> uint8 [n, data bytes + scale bytes]."""
-    if region.format == RecordFormat.PLAIN:
-        return x.contiguous().view(torch.uint8)
-    if region.format == RecordFormat.FP8_BF16_ROPE:
-        values, scales = formats.quantize_fp8(x[:, :-rope_dim], 64)
-        parts = [
-            values,
-            x[:, -rope_dim:].bfloat16().contiguous(),
-            pad(scales, (0, region.scale_bytes - scales.shape[1])),
-        ]
-    elif region.format == RecordFormat.FP8:
-        parts = list(formats.quantize_fp8(x, 32))
-    else:
-        codes, scales = formats.quantize_nvfp4(x) if region.format == RecordFormat.NVFP4 else formats.quantize_fp4(x)
-        parts = [formats.pack_nibbles(codes), scales]
-    return torch.cat([part.view(torch.uint8) for part in parts], 1)
-
-
-def decode_records(records: Tensor, rope_dim: int, region: CacheRegion, dtype: torch.dtype) -> Tensor:
-    """Returns float32. `dtype` is that of plain records."""
-    data, scales = records[:, : region.data_bytes], records[:, region.data_bytes :][:, : region.scale_bytes]
-    if region.format == RecordFormat.PLAIN:
-        return data.view(dtype).float()
-    if region.format == RecordFormat.FP8_BF16_ROPE:
-        still = region.data_bytes - 2 * rope_dim
-        body = formats.dequantize_fp8(data[:, :still], scales[:, : still // 64])
-        return torch.cat((body, data[:, still:].view(torch.bfloat16).float()), 1)
-    if region.format == RecordFormat.FP8:
-        return formats.dequantize_fp8(data, scales)
-    decode = formats.dequantize_nvfp4 if region.format == RecordFormat.NVFP4 else formats.dequantize_fp4
-    return decode(formats.unpack_nibbles(data), scales)
-
-
-def record_stride(region: CacheRegion) -> int:
-    return round_up(region.data_bytes + region.scale_bytes, 16)
-
-
-@operation
-def encode_window_records(x: Tensor, norm: RMSNorm, turn: Tensor, window: CacheRegion) -> Tensor:
-    """Normalises, rotates and packs x [T, width] into uint8 [T, record stride]."""
-    records = encode_records(apply_rope(apply_rms_norm(x, norm), turn), 2 * turn.shape[1], window)
-    return pad(records, (0, record_stride(window) - records.shape[1]))
+# The number of channels that share a scale in the two FP8 record formats.
+_FP8_BF16_ROPE_GROUP_SIZE = 64
+_FP8_GROUP_SIZE = 32
 
 
 def hadamard_transform(x: Tensor) -> Tensor:
-    """Sylvester's orthonormal transform of the last axis. It spreads outliers before FP4 rounding."""
+    """Applies Sylvester's orthonormal Hadamard transform to the last axis, and keeps the shape and dtype.
+
+    It spreads outliers over all channels before a vector is quantized to FP4.
+    """
+    num_channels = x.shape[-1]
     signs = torch.ones(1, 1, dtype=torch.float32, device=x.device)
-    while len(signs) < x.shape[-1]:
-        signs = torch.cat((torch.cat((signs, signs), 1), torch.cat((signs, -signs), 1)))
-    return (x.float() @ signs).mul_(x.shape[-1] ** -0.5).to(x.dtype)
+    while len(signs) < num_channels:
+        top_half = torch.cat((signs, signs), 1)
+        bottom_half = torch.cat((signs, -signs), 1)
+        signs = torch.cat((top_half, bottom_half))
+    return (x.float() @ signs).mul_(num_channels**-0.5).to(x.dtype)
+
+
+def encode_records(x: Tensor, rope_dim: int, region: CacheRegion) -> Tensor:
+    """Encodes float vectors, [num_records, head_dim], in the region's format as [num_records, record_bytes] uint8."""
+    if region.format == RecordFormat.PLAIN:
+        return x.contiguous().view(torch.uint8)
+
+    if region.format == RecordFormat.FP8_BF16_ROPE:
+        nope, scales = formats.quantize_fp8(x[:, :-rope_dim], _FP8_BF16_ROPE_GROUP_SIZE)
+        rope = x[:, -rope_dim:].bfloat16().contiguous()
+        padded_scales = pad(scales, (0, region.scale_bytes - scales.shape[1]))
+        sections = [nope, rope, padded_scales]
+    elif region.format == RecordFormat.FP8:
+        values, scales = formats.quantize_fp8(x, _FP8_GROUP_SIZE)
+        sections = [values, scales]
+    else:
+        quantize = formats.quantize_nvfp4 if region.format == RecordFormat.NVFP4 else formats.quantize_fp4
+        codes, scales = quantize(x)
+        sections = [formats.pack_nibbles(codes), scales]
+    return torch.cat([section.view(torch.uint8) for section in sections], 1)
+
+
+def decode_records(records: Tensor, rope_dim: int, region: CacheRegion, dtype: torch.dtype) -> Tensor:
+    """Decodes [num_records, at least record_bytes] uint8 into [num_records, head_dim] float32.
+
+    `dtype` is the type in which unquantized records are stored.
+    """
+    data = records[:, : region.data_bytes]
+    scales = records[:, region.data_bytes : region.data_bytes + region.scale_bytes]
+
+    if region.format == RecordFormat.PLAIN:
+        return data.view(dtype).float()
+    if region.format == RecordFormat.FP8_BF16_ROPE:
+        nope_dim = region.data_bytes - rope_dim * torch.bfloat16.itemsize
+        nope = formats.dequantize_fp8(data[:, :nope_dim], scales[:, : nope_dim // _FP8_BF16_ROPE_GROUP_SIZE])
+        rope = data[:, nope_dim:].view(torch.bfloat16).float()
+        return torch.cat((nope, rope), 1)
+    if region.format == RecordFormat.FP8:
+        return formats.dequantize_fp8(data, scales)
+    dequantize = formats.dequantize_nvfp4 if region.format == RecordFormat.NVFP4 else formats.dequantize_fp4
+    return dequantize(formats.unpack_nibbles(data), scales)
+
+
+def record_stride(region: CacheRegion) -> int:
+    """Returns the bytes in a row of `encode_window_records`. Rows are padded so that each one is aligned."""
+    return round_up(region.data_bytes + region.scale_bytes, ALIGNMENT)
+
+
+@operation
+def encode_window_records(x: Tensor, norm: RMSNorm, cos_sin: Tensor, region: CacheRegion) -> Tensor:
+    """Normalizes each token's latent KV vector, applies RoPE, and encodes it as a sliding-window record.
+
+    The cache is not written. Attention first reads the new records from the result, and `write_ring` then stores them.
+
+    Args:
+        x: [num_tokens, head_dim] in the model's dtype.
+        norm: The norm of the latent KV vectors.
+        cos_sin: [num_tokens, rope_dim // 2, 2] float32.
+        region: The layer's sliding window, which determines the format.
+
+    Returns:
+        [num_tokens, record_stride] uint8.
+    """
+    rope_dim = 2 * cos_sin.shape[1]
+    latents = apply_rope(apply_rms_norm(x, norm), cos_sin)
+    records = encode_records(latents, rope_dim, region)
+    return pad(records, (0, record_stride(region) - records.shape[1]))
+
+
+def get_region_views(pages: Tensor, region: CacheRegion) -> tuple[Tensor, Tensor]:
+    """Returns views of a region's data and of its scales within `pages`, which is [num_pages, page_bytes] uint8.
+
+    They are [num_pages, records_per_page, data_bytes] uint8 and [num_pages, records_per_page, scale_bytes] uint8.
+    """
+
+    def get_view(offset: int, num_bytes: int) -> Tensor:
+        shape = (len(pages), region.records_per_page, num_bytes)
+        strides = (pages.stride(0), num_bytes, 1)
+        return pages.as_strided(shape, strides, offset)
+
+    return get_view(region.data_offset, region.data_bytes), get_view(region.scale_offset, region.scale_bytes)
+
+
+def _locate_records(
+    batch: Batch, region: CacheRegion, seq_indices: Tensor | int, record_indices: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the page of each record and its slot in that page, as `CacheRegion` defines them."""
+    if region.ring_len:
+        record_indices = record_indices % region.ring_len
+    records = region.first_record + record_indices
+    page_ids = batch.page_table[seq_indices, records // region.records_per_page]
+    slots = records % region.records_per_page
+    return page_ids, slots
+
+
+def read_records(batch: Batch, region: CacheRegion, seq_indices: Tensor | int, record_indices: Tensor) -> Tensor:
+    """Reads records from the cache as [num_records, record_bytes] uint8.
+
+    `record_indices` is [num_records] int. `seq_indices` has the same shape, or is one index for all the records.
+    """
+    page_ids, slots = _locate_records(batch, region, seq_indices, record_indices)
+    data, scales = get_region_views(batch.pages, region)
+    return torch.cat((data[page_ids, slots], scales[page_ids, slots]), -1)
+
+
+def write_records(
+    batch: Batch, region: CacheRegion, seq_indices: Tensor | int, record_indices: Tensor, records: Tensor
+) -> None:
+    """Writes `records`, [num_records, at least record_bytes] uint8, to the cache.
+
+    `record_indices` is [num_records] int. `seq_indices` has the same shape, or is one index for all the records.
+    """
+    page_ids, slots = _locate_records(batch, region, seq_indices, record_indices)
+    data, scales = get_region_views(batch.pages, region)
+    data[page_ids, slots] = records[:, : region.data_bytes]
+    scales[page_ids, slots] = records[:, region.data_bytes : region.data_bytes + region.scale_bytes]
+
+
+@operation
+def write_ring(records: Tensor, region: CacheRegion, batch: Batch) -> None:
+    """Writes the last `ring_len` records of each chunk to its sequence's ring.
+
+    Call this after every operation that reads the ring, because the end of a chunk may overwrite records that the
+    start of the chunk needs. If the region grows instead of being a ring, all the records are written.
+
+    `records` is [num_tokens, at least record_bytes] uint8.
+    """
+    max_written_per_chunk = region.ring_len or len(records)
+    is_written = (batch.positions >= 0) & (batch.tokens_after < max_written_per_chunk)
+    write_records(batch, region, batch.seq_indices[is_written], batch.positions[is_written], records[is_written])
+
+
+@operation
+def copy_pages(pages: Tensor, page_pairs: Tensor) -> None:
+    """Copies whole pages within `pages`, which is [num_pages, page_bytes] uint8.
+
+    `page_pairs` is [num_copies, 2] int32, and each row is a source and a destination. No page may be both.
+    """
+    for source, destination in page_pairs.tolist():
+        pages[destination] = pages[source]

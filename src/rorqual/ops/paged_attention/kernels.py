@@ -1,4 +1,4 @@
-"""The kernels of `ops.paged_attention`."""
+"""Triton kernels for Llama's attention. The functions of the same names in `reference` document the launchers."""
 
 import triton
 import triton.language as tl
@@ -12,117 +12,177 @@ from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 from rorqual.ops.kv_records.kernels import RegionView, as_pointer, build_region_view, locate_records
 from rorqual.sizes import cdiv
 
+_ROPE_BLOCK_HEADS = 16
+
 
 @triton.jit
 def _rope_and_cache_kernel(
-    projected: tl.tensor,
-    turn: tl.tensor,
-    cache: RegionView,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    heads: tl.constexpr,
-    kv_heads: tl.constexpr,
-    width: tl.constexpr,
-    head_block: tl.constexpr,
-    pair_block: tl.constexpr,
+    qkv_ptr: tl.tensor,  # [num_tokens, NUM_HEADS + 2 * NUM_KV_HEADS, HEAD_DIM] in the model's dtype
+    cos_sin_ptr: tl.tensor,  # [num_tokens, HEAD_DIM // 2, 2] float32
+    region: RegionView,
+    seq_indices_ptr: tl.tensor,  # [num_tokens] int32
+    positions_ptr: tl.tensor,  # [num_tokens] int32
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
 ) -> None:
+    """Rotates and caches BLOCK_HEADS of one token's query, key and value heads in each program.
+
+    The grid is (num_tokens, number of blocks of heads).
+    """
     pdl_wait()
+    NUM_QKV_HEADS: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
+    NUM_PAIRS: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
-    head, pair = tl.program_id(1) * head_block + tl.arange(0, head_block)[:, None], tl.arange(0, pair_block)[None, :]
-    exists, turning = (head < heads + 2 * kv_heads) & (pair < width // 2), head < heads + kv_heads
-    source = projected + (token * (heads + 2 * kv_heads) + head) * width + pair
-    first, second = tl.load(source, exists).to(tl.float32), tl.load(source + width // 2, exists).to(tl.float32)
-    cos = tl.where(turning, tl.load(turn + token * width + 2 * pair, pair < width // 2), 1.0)
-    sin = tl.where(turning, tl.load(turn + token * width + 2 * pair + 1, pair < width // 2), 0.0)
-    first, second = first * cos - second * sin, first * sin + second * cos
-    tl.debug_barrier()  # in a small tile several threads hold one element, and all must read before any writes
-    tl.store(source, first, exists & turning)
-    tl.store(source + width // 2, second, exists & turning)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
+    in_bounds = (heads < NUM_QKV_HEADS) & (pairs < NUM_PAIRS)
+    has_rope = heads < NUM_HEADS + NUM_KV_HEADS  # The value heads are not rotated.
 
-    position = tl.load(positions + token)
-    record = as_pointer(
-        locate_records(cache, tl.load(rows + token), position, position >= 0)[0], projected.dtype.element_ty
+    x1_ptrs = qkv_ptr + (token * NUM_QKV_HEADS + heads) * HEAD_DIM + pairs
+    x1 = tl.load(x1_ptrs, mask=in_bounds).to(tl.float32)
+    x2 = tl.load(x1_ptrs + NUM_PAIRS, mask=in_bounds).to(tl.float32)
+    cos_ptrs = cos_sin_ptr + token * HEAD_DIM + 2 * pairs
+    cos = tl.where(has_rope, tl.load(cos_ptrs, mask=pairs < NUM_PAIRS), 1.0)
+    sin = tl.where(has_rope, tl.load(cos_ptrs + 1, mask=pairs < NUM_PAIRS), 0.0)
+    rotated1 = x1 * cos - x2 * sin
+    rotated2 = x1 * sin + x2 * cos
+
+    # In a small block, several threads hold the same element, and they must all read it before any overwrites it.
+    tl.debug_barrier()
+    tl.store(x1_ptrs, rotated1, mask=in_bounds & has_rope)
+    tl.store(x1_ptrs + NUM_PAIRS, rotated2, mask=in_bounds & has_rope)
+
+    position = tl.load(positions_ptr + token)
+    seq_idx = tl.load(seq_indices_ptr + token)
+    data_ptr, _ = locate_records(region, seq_idx, position, mask=position >= 0)
+    cache_ptrs = as_pointer(data_ptr, qkv_ptr.dtype.element_ty) + (heads - NUM_HEADS) * HEAD_DIM + pairs
+    is_cached = in_bounds & (heads >= NUM_HEADS) & (position >= 0)
+    tl.store(cache_ptrs, rotated1, mask=is_cached)
+    tl.store(cache_ptrs + NUM_PAIRS, rotated2, mask=is_cached)
+
+
+def rope_and_cache(qkv: Tensor, num_heads: int, cos_sin: Tensor, region: CacheRegion, batch: Batch) -> None:
+    num_tokens, num_qkv_heads, head_dim = qkv.shape
+    launch(
+        _rope_and_cache_kernel,
+        (num_tokens, cdiv(num_qkv_heads, _ROPE_BLOCK_HEADS)),
+        qkv,
+        cos_sin,
+        build_region_view(region, batch),
+        batch.seq_indices,
+        batch.positions,
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=(num_qkv_heads - num_heads) // 2,
+        HEAD_DIM=head_dim,
+        BLOCK_HEADS=_ROPE_BLOCK_HEADS,
+        BLOCK_PAIRS=next_power_of_2(head_dim // 2),
     )
-    target, cached = record + (head - heads) * width + pair, exists & (head >= heads) & (position >= 0)
-    tl.store(target, first, cached)
-    tl.store(target + width // 2, second, cached)
-
-
-def rope_and_cache(projected: Tensor, heads: int, turn: Tensor, region: CacheRegion, batch: Batch) -> None:
-    tokens, all_heads, width = projected.shape
-    shape = heads, (all_heads - heads) // 2, width, 16, next_power_of_2(width // 2)
-    place = build_region_view(region, batch), batch.seq_indices, batch.positions
-    launch(_rope_and_cache_kernel, (tokens, cdiv(all_heads, 16)), projected, turn, *place, *shape)
 
 
 @triton.jit
 def _paged_attention_kernel(
-    queries: tl.tensor,
-    stride: int,
-    cache: RegionView,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    tile_starts: tl.tensor,
-    out: tl.tensor,
-    window: tl.constexpr,
-    group: tl.constexpr,
-    kv_heads: tl.constexpr,
-    width: tl.constexpr,
-    width_block: tl.constexpr,
-    query_block: tl.constexpr,
-    key_block: tl.constexpr,
+    q_ptr: tl.tensor,  # [num_tokens, num_heads, HEAD_DIM] in the model's dtype
+    q_stride: int,
+    region: RegionView,
+    seq_indices_ptr: tl.tensor,  # [num_tokens] int32
+    positions_ptr: tl.tensor,  # [num_tokens] int32
+    tile_starts_ptr: tl.tensor,  # [num_tiles + 1] int32
+    out_ptr: tl.tensor,  # [num_tokens, num_heads, HEAD_DIM] in the model's dtype
+    SLIDING_WINDOW: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """A block of one tile's (token, head) pairs that share a KV head."""
+    """Computes attention for BLOCK_M query rows in each program, with an online softmax over BLOCK_N keys at a time.
+
+    A query row is one head of one token. A program's rows belong to one tile of tokens and share one KV head. The grid
+    is (num_tiles, NUM_KV_HEADS, number of blocks of rows in the longest tile).
+    """
     pdl_wait()
-    dtype: tl.constexpr = queries.dtype.element_ty
-    first = tl.load(tile_starts + tl.program_id(0))
-    pairs = (tl.load(tile_starts + tl.program_id(0) + 1) - first) * group
-    if tl.program_id(2) * query_block >= pairs:
+    dtype: tl.constexpr = q_ptr.dtype.element_ty
+    tile_start = tl.load(tile_starts_ptr + tl.program_id(0))
+    tile_end = tl.load(tile_starts_ptr + tl.program_id(0) + 1)
+    num_rows = (tile_end - tile_start) * QUERIES_PER_KV
+    if tl.program_id(2) * BLOCK_M >= num_rows:
         return
-    lane = tl.program_id(2) * query_block + tl.arange(0, query_block)[:, None]
-    token = (first + tl.minimum(lane, pairs - 1) // group).to(tl.int64)
-    head, channel = tl.program_id(1) * group + lane % group, tl.arange(0, width_block)[None, :]
-    query = tl.load(queries + token * stride + head * width + channel, channel < width, 0.0)
-    position, row = tl.load(positions + token), tl.load(rows + first)
-    last = tl.max(position)
 
-    peak, total = tl.full((query_block,), -1e30, tl.float32), tl.zeros((query_block,), tl.float32)
-    weighted = tl.zeros((query_block, width_block), tl.float32)
-    oldest = tl.min(tl.where(position >= 0, position, last)) - window + 1
-    for start in range(tl.maximum(oldest, 0), last + 1, key_block):
-        key = start + tl.arange(0, key_block)
-        records = as_pointer(locate_records(cache, row, tl.minimum(key, last), key >= 0)[0], dtype)
-        source = records[:, None] + tl.program_id(1) * width + channel
-        logits = dot(query, tl.load(source, channel < width, 0.0).T) * width**-0.5
-        logits = tl.where((key[None, :] <= position) & (key[None, :] > position - window), logits, -float("inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        decay, weights = tl.exp(peak - higher), tl.exp(logits - higher[:, None])
-        peak, total = higher, total * decay + tl.sum(weights, 1)
-        values = tl.load(source + kv_heads * width, channel < width, 0.0)
-        weighted = dot(weights.to(dtype), values, weighted * decay[:, None])
-    target = out + (token * kv_heads * group + head) * width + channel
-    tl.store(target, weighted / tl.maximum(total, 1e-30)[:, None], (lane < pairs) & (channel < width))
+    # Rows beyond the end of the tile repeat its last token, and are not stored.
+    rows = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    tokens = (tile_start + tl.minimum(rows, num_rows - 1) // QUERIES_PER_KV).to(tl.int64)
+    kv_head = tl.program_id(1)
+    heads = kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    q = tl.load(q_ptr + tokens * q_stride + heads * HEAD_DIM + channels, mask=channels < HEAD_DIM, other=0.0)
+    positions = tl.load(positions_ptr + tokens)
+    seq_idx = tl.load(seq_indices_ptr + tile_start)
+    last_position = tl.max(positions)
+
+    max_logit = tl.full((BLOCK_M,), -1e30, tl.float32)  # It is finite, so that a fully masked row gives no NaN.
+    exp_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    first_position = tl.min(tl.where(positions >= 0, positions, last_position))
+    for start in range(tl.maximum(first_position - SLIDING_WINDOW + 1, 0), last_position + 1, BLOCK_N):
+        # Positions beyond the last token read that token's record again, since unwritten slots may hold NaN.
+        key_positions = start + tl.arange(0, BLOCK_N)
+        record_indices = tl.minimum(key_positions, last_position)
+        data_ptrs, _ = locate_records(region, seq_idx, record_indices, mask=key_positions >= 0)
+        k_ptrs = as_pointer(data_ptrs, dtype)[:, None] + kv_head * HEAD_DIM + channels
+        k = tl.load(k_ptrs, mask=channels < HEAD_DIM, other=0.0)
+
+        logits = dot(q, k.T) * HEAD_DIM**-0.5
+        is_visible = (key_positions[None, :] <= positions) & (key_positions[None, :] > positions - SLIDING_WINDOW)
+        logits = tl.where(is_visible, logits, -float("inf"))
+
+        new_max_logit = tl.maximum(max_logit, tl.max(logits, 1))
+        rescale = tl.exp(max_logit - new_max_logit)
+        probs = tl.exp(logits - new_max_logit[:, None])
+        max_logit = new_max_logit
+        exp_sum = exp_sum * rescale + tl.sum(probs, 1)
+
+        v = tl.load(k_ptrs + NUM_KV_HEADS * HEAD_DIM, mask=channels < HEAD_DIM, other=0.0)
+        acc = dot(probs.to(dtype), v, acc * rescale[:, None])
+
+    # A padding token attends to nothing, so its sum is zero.
+    out_ptrs = out_ptr + (tokens * NUM_KV_HEADS * QUERIES_PER_KV + heads) * HEAD_DIM + channels
+    out = acc / tl.maximum(exp_sum, 1e-30)[:, None]
+    tl.store(out_ptrs, out, mask=(rows < num_rows) & (channels < HEAD_DIM))
 
 
-def paged_attention(queries: Tensor, window: int, region: CacheRegion, batch: Batch) -> Tensor:
-    _, heads, width = queries.shape
-    kv_heads = region.data_bytes // (2 * width * queries.itemsize)
-    longest, small = min(batch.descriptor.max_query_len, TILE_TOKENS), queries.itemsize == 4 or width > 128
-    query_block = 16 if longest == 1 or small else 64
-    out = queries.new_empty(queries.shape)
+def paged_attention(q: Tensor, sliding_window: int, region: CacheRegion, batch: Batch) -> Tensor:
+    _, num_heads, head_dim = q.shape
+    num_kv_heads = region.data_bytes // (2 * head_dim * q.itemsize)
+    queries_per_kv = num_heads // num_kv_heads
+    num_tiles = len(batch.tile_starts) - 1
+    max_tile_len = min(batch.descriptor.max_query_len, TILE_TOKENS)
+
+    # Float32 and wide heads take smaller blocks and a shorter pipeline, in order to fit in shared memory.
+    use_small_blocks = q.itemsize == 4 or head_dim > 128
+    block_m = 16 if max_tile_len == 1 or use_small_blocks else 64
+
+    out = q.new_empty(q.shape)
     launch(
         _paged_attention_kernel,
-        (len(batch.tile_starts) - 1, kv_heads, cdiv(longest * heads // kv_heads, query_block)),
-        *(
-            queries,
-            queries.stride(0),
-            build_region_view(region, batch),
-            batch.seq_indices,
-            batch.positions,
-            batch.tile_starts,
-            out,
-        ),
-        *(window, heads // kv_heads, kv_heads, width, next_power_of_2(width, 16), query_block, 32 if small else 64),
-        num_stages=2 if small else 3,
+        (num_tiles, num_kv_heads, cdiv(max_tile_len * queries_per_kv, block_m)),
+        q,
+        q.stride(0),
+        build_region_view(region, batch),
+        batch.seq_indices,
+        batch.positions,
+        batch.tile_starts,
+        out,
+        SLIDING_WINDOW=sliding_window,
+        QUERIES_PER_KV=queries_per_kv,
+        NUM_KV_HEADS=num_kv_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_D=next_power_of_2(head_dim, minimum=16),
+        BLOCK_M=block_m,
+        BLOCK_N=32 if use_small_blocks else 64,
+        num_stages=2 if use_small_blocks else 3,
     )
     return out

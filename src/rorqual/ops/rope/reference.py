@@ -1,4 +1,7 @@
-"""Rotary position embeddings. A step computes the turns of its own tokens once; there is no table over the context."""
+"""Rotary position embeddings (RoPE) in torch.
+
+Each step computes the cosines and sines of its own positions once. There is no table that covers the whole context.
+"""
 
 import math
 
@@ -6,8 +9,9 @@ import torch
 from torch import Tensor
 
 
-def compute_inv_freq(width: int, theta: float) -> Tensor:
-    return 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+def compute_inv_freq(rope_dim: int, theta: float) -> Tensor:
+    """Returns [rope_dim // 2] float32: the angle, in radians per position, by which each pair of channels rotates."""
+    return 1.0 / theta ** (torch.arange(0, rope_dim, 2, dtype=torch.float32) / rope_dim)
 
 
 def compute_yarn_inv_freq(
@@ -18,27 +22,61 @@ def compute_yarn_inv_freq(
     beta_fast: float,
     beta_slow: float,
 ) -> Tensor:
-    """Pairs that turn over `fast` times in the original context stay; those under `slow` times slow by `factor`."""
+    """Returns [rope_dim // 2] float32: the inverse frequencies with YaRN's scaling.
 
-    def pair_that_turns(times: float) -> float:
-        return rope_dim * math.log(original_max_position_embeddings / (2 * math.pi * times)) / (2 * math.log(theta))
+    A pair of channels that makes more than `beta_fast` rotations over the original context keeps its frequency. A pair
+    that makes fewer than `beta_slow` has its frequency divided by `factor`. A linear ramp blends the pairs in between.
+    """
 
-    low, high = max(math.floor(pair_that_turns(beta_fast)), 0), min(math.ceil(pair_that_turns(beta_slow)), rope_dim - 1)
-    kept = 1 - ((torch.arange(rope_dim // 2, dtype=torch.float32) - low) / ((high - low) or 1e-3)).clamp(0, 1)
-    base = compute_inv_freq(rope_dim, theta)
-    return base / factor * (1 - kept) + base * kept
+    def find_pair_idx(num_rotations: float) -> float:
+        """Returns the fractional index of the pair that makes this many rotations over the original context."""
+        positions_per_radian = original_max_position_embeddings / (2 * math.pi * num_rotations)
+        return rope_dim * math.log(positions_per_radian) / (2 * math.log(theta))
+
+    ramp_start = max(math.floor(find_pair_idx(beta_fast)), 0)
+    ramp_end = min(math.ceil(find_pair_idx(beta_slow)), rope_dim - 1)
+    ramp_len = (ramp_end - ramp_start) or 1e-3  # An empty ramp would divide by zero.
+    pair_indices = torch.arange(rope_dim // 2, dtype=torch.float32)
+    unscaled_weight = 1 - ((pair_indices - ramp_start) / ramp_len).clamp(0, 1)
+
+    inv_freq = compute_inv_freq(rope_dim, theta)
+    return inv_freq / factor * (1 - unscaled_weight) + inv_freq * unscaled_weight
 
 
-def rope_cos_sin(positions: Tensor, frequencies: Tensor, magnitude: Tensor) -> Tensor:
-    """Positions [..., T] and frequencies [..., 1, pairs] -> float32 [..., T, pairs, 2]: cosine, sine."""
-    return torch.view_as_real(torch.polar(magnitude, positions[..., None] * frequencies))
+def rope_cos_sin(positions: Tensor, inv_freq: Tensor, magnitude: Tensor) -> Tensor:
+    """Computes the cosine and sine of the angle of each pair of channels at each position.
+
+    Args:
+        positions: [..., num_tokens] int32.
+        inv_freq: [..., 1, rope_dim // 2] float32.
+        magnitude: A float32 scalar by which the cosines and sines are multiplied.
+
+    Returns:
+        [..., num_tokens, rope_dim // 2, 2] float32. The last axis holds the cosine and then the sine.
+    """
+    angles = positions[..., None] * inv_freq
+    return torch.view_as_real(torch.polar(magnitude, angles))
 
 
-def apply_rope(x: Tensor, turn: Tensor, inverse: bool = False) -> Tensor:
-    """DeepSeek's form: the last channels of x [T, ..., width] turn in adjacent pairs."""
-    width = 2 * turn.shape[1]
-    cos, sin = turn.view(len(x), *[1] * (x.dim() - 2), width // 2, 2).unbind(-1)
-    sin = -sin if inverse else sin
-    even, odd = x[..., -width::2].float(), x[..., 1 - width :: 2].float()
-    tail = torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(-2)
-    return torch.cat((x[..., :-width], tail.to(x.dtype)), -1)
+def apply_rope(x: Tensor, cos_sin: Tensor, inverse: bool = False) -> Tensor:
+    """Applies DeepSeek's RoPE, which rotates adjacent pairs among the last `rope_dim` channels.
+
+    Args:
+        x: [num_tokens, ..., head_dim], of any float dtype.
+        cos_sin: [num_tokens, rope_dim // 2, 2] float32.
+        inverse: Whether to rotate by the opposite angles.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+    """
+    num_pairs = cos_sin.shape[1]
+    rope_dim = 2 * num_pairs
+    broadcast_axes = [1] * (x.dim() - 2)
+    cos, sin = cos_sin.view(len(x), *broadcast_axes, num_pairs, 2).unbind(-1)
+    if inverse:
+        sin = -sin
+
+    even = x[..., -rope_dim::2].float()
+    odd = x[..., 1 - rope_dim :: 2].float()
+    rotated = torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(-2)
+    return torch.cat((x[..., :-rope_dim], rotated.to(x.dtype)), -1)
