@@ -1,3 +1,5 @@
+"""Tests of the top-k kernel and its reference implementation against Python's stable sort."""
+
 import pytest
 import torch
 
@@ -5,44 +7,70 @@ from rorqual.ops.common.dispatch import find_launcher
 from rorqual.ops.topk import topk
 from tests.support.driving import DEVICE
 
-twin = topk.__wrapped__
+reference_topk = topk.__wrapped__
 
 
-def hard_rows(length):
-    entry, noise = torch.arange(length), torch.randn(length, generator=torch.Generator().manual_seed(0))
-    few_blocks, zeros = (entry % 512 < 64).float(), torch.where(noise > 0, 0.0, -0.0)
-    outliers = (noise * 12).exp().where(entry != 3, torch.inf)  # defeat interpolation
-    rows = noise, noise.round(), entry, -entry, zeros, -noise.abs(), few_blocks * entry + noise, few_blocks, outliers
+def build_difficult_rows(row_len):
+    """Returns [9, row_len] float32 scores, in which each row is difficult for the kernel in a different way."""
+    columns = torch.arange(row_len)
+    noise = torch.randn(row_len, generator=torch.Generator().manual_seed(0))
+    in_few_blocks = (columns % 512 < 64).float()
+    rows = [
+        noise,
+        noise.round(),  # Many scores tie.
+        columns,
+        -columns,
+        torch.where(noise > 0, 0.0, -0.0),  # The two zeros must tie.
+        -noise.abs(),
+        in_few_blocks * columns + noise,  # The best scores are concentrated in a few blocks.
+        in_few_blocks,
+        (noise * 12).exp().where(columns != 3, torch.inf),  # Outliers defeat the interpolating search.
+    ]
     return torch.stack(rows)
 
 
-def kernel_picks(scores, visible, picks):
-    counts = torch.full((len(scores),), visible, dtype=torch.int32, device=DEVICE)
-    find_launcher(twin)(scores, counts, out := torch.empty(len(scores), picks, dtype=torch.int32, device=DEVICE))
-    return out
+def run_topk(implementation, scores, num_scores, top_k):
+    """Selects among the first `num_scores` columns of every row, and returns the indices as nested lists."""
+    num_rows = len(scores)
+    num_scores_per_row = torch.full((num_rows,), num_scores, dtype=torch.int32, device=DEVICE)
+    topk_indices = torch.empty(num_rows, top_k, dtype=torch.int32, device=DEVICE)
+    implementation(scores, num_scores_per_row, topk_indices)
+    return topk_indices.tolist()
+
+
+def select_by_sorting(row, top_k):
+    """Returns the ascending indices of a list's `top_k` highest values, padded with -1."""
+    best_first = sorted(range(len(row)), key=lambda column: -row[column])
+    selected = sorted(best_first[:top_k])
+    return selected + [-1] * (top_k - len(selected))
 
 
 @pytest.mark.parametrize(
-    ("picks", "length", "copies"),
+    ("top_k", "row_len", "num_copies"),
     [
         (12, 912, 1),
-        *(pytest.param(*sizes, marks=pytest.mark.gpu) for sizes in [(512, 300_000, 1), (2048, 140_000, 30)]),
+        pytest.param(512, 300_000, 1, marks=pytest.mark.gpu),
+        pytest.param(2048, 140_000, 30, marks=pytest.mark.gpu),  # 270 rows take the large-batch path.
     ],
 )
-def test_picks_are_exact_and_ties_go_to_the_earliest(kernels, picks, length, copies):
-    """The sizes are those at which the kernel's pyramid changes."""
-    for visible in 0, picks, picks + 1, 4 * picks + 1, 8 * picks, 8 * picks + 1, length - 3:
-        scores = hard_rows(length).to(DEVICE)
-        expected = [sorted(sorted(range(visible), key=lambda e, row=row: -row[e])[:picks]) for row in scores.tolist()]
-        expected = [row + [-1] * (picks - len(row)) for row in expected]
-        scores[:, visible:] = torch.nan
-        counts = torch.full((len(scores),), visible, dtype=torch.int32, device=DEVICE)
-        twin(scores, counts, out := torch.empty(len(scores), picks, dtype=torch.int32, device=DEVICE))
-        assert out.tolist() == expected
-        assert kernel_picks(scores.repeat(copies, 1), visible, picks).tolist() == expected * copies
+def test_selection_is_exact_and_ties_go_to_the_lowest_index(kernels, top_k, row_len, num_copies):
+    kernel_topk = find_launcher(reference_topk)
+
+    # These are the lengths at which the kernel's pyramid of maxima changes its shape.
+    for num_scores in (0, top_k, top_k + 1, 4 * top_k + 1, 8 * top_k, 8 * top_k + 1, row_len - 3):
+        scores = build_difficult_rows(row_len).to(DEVICE)
+        expected = [select_by_sorting(row, top_k) for row in scores[:, :num_scores].tolist()]
+        scores[:, num_scores:] = torch.nan
+
+        assert run_topk(reference_topk, scores, num_scores, top_k) == expected
+        assert run_topk(kernel_topk, scores.repeat(num_copies, 1), num_scores, top_k) == expected * num_copies
 
 
-def test_scores_that_are_not_numbers_still_give_valid_picks(kernels):
+def test_nan_and_infinite_scores_still_give_valid_indices(kernels):
     scores = torch.tensor([[torch.nan], [-torch.inf], [torch.inf], [torch.nan]], device=DEVICE).repeat(1, 208)
-    scores[3, 100:105] = -1e30
-    assert kernel_picks(scores, 201, 12).tolist() == [[*range(12)]] * 3 + [[*range(7), *range(100, 105)]]
+    scores[3, 100:105] = -1e30  # Even a very low score ranks above NaN.
+
+    topk_indices = run_topk(find_launcher(reference_topk), scores, num_scores=201, top_k=12)
+
+    assert topk_indices[:3] == [list(range(12))] * 3
+    assert topk_indices[3] == [*range(7), *range(100, 105)]

@@ -1,4 +1,11 @@
-"""The kernels of `ops.indexer`."""
+"""Triton kernels for the indexer. The functions of the same names in `reference` document the launchers.
+
+There are three scoring kernels:
+
+* `_score_decode_kernel` is for tokens that share their keys with no other token.
+* `_score_tiles_kernel` is the paged path of a prefill. It dequantizes each key once for each tile of tokens.
+* `_score_gathered_kernel` is the gathered path of a prefill, whose keys have been dequantized once in all.
+"""
 
 import torch
 import triton
@@ -17,276 +24,393 @@ from rorqual.ops.common.arithmetic import (
     round_to_dtype,
     round_to_fp4,
 )
-from rorqual.ops.common.launch import (
-    SPLIT_SMS,
-    import_sm90_kernels,
-    launch,
-    next_power_of_2,
-    on_hopper,
-    pdl_wait,
+from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.indexer.reference import CandidateBlocks, GatheredKeys, IndexerParams
+from rorqual.ops.indexer.scoring import (
+    FP8_SCALE_RATIO,
+    GROUP_SIZE,
+    ScoreTile,
+    choose_score_tile,
+    load_keys,
+    load_queries,
+    score_keys,
 )
-from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams
-from rorqual.ops.indexer.scoring import ScoreTile, choose_score_tile, load_keys, load_queries, score_keys
 from rorqual.ops.kv_records.kernels import RegionView, build_region_view
 from rorqual.sizes import cdiv
 
 _TILE_TOKENS = tl.constexpr(TILE_TOKENS)
 
+# The scoring kernels split each token's keys until the grid has about this many programs.
+_TARGET_PROGRAMS = 16 * SPLIT_SMS
+_TARGET_PROGRAMS_LARGE_BATCH = 64 * SPLIT_SMS
+_MAX_SMALL_BATCH_TOKENS = 512
+# The gathered kernel makes at most one split for this many blocks of keys.
+_MIN_BLOCKS_PER_SPLIT = 16
+_GATHER_BLOCK_N = 64
 
-@triton.jit(do_not_specialize=["tokens"])
+
+@triton.jit(do_not_specialize=["num_tokens"])
 def _prepare_indexer_queries_kernel(
-    queries: tl.tensor,
-    stride: int,
-    weights: tl.tensor,
-    weights_stride: int,
-    turn: tl.tensor,
-    out: tl.tensor,
-    out_weights: tl.tensor,
-    tokens: int,
-    heads: tl.constexpr,
-    block: tl.constexpr,
-    width: tl.constexpr,
-    rotary: tl.constexpr,
-    packed: tl.constexpr,
-    spread: tl.constexpr,
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] in the model's dtype
+    q_stride: int,
+    head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
+    head_weights_stride: int,
+    cos_sin_ptr: tl.tensor,  # [num_tokens, ROPE_DIM // 2, 2] float32
+    out_q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn if QUANTIZE, or else the model's dtype
+    out_head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
+    num_tokens: int,
+    NUM_HEADS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    QUANTIZE: tl.constexpr,
+    USE_HADAMARD: tl.constexpr,
 ) -> None:
-    dtype: tl.constexpr = queries.dtype.element_ty
-    head, channel = tl.program_id(1) * block + tl.arange(0, block)[:, None], tl.arange(0, width)[None, :]
-    if spread:
-        signs = hadamard_signs(width).to(dtype)
+    """Prepares BLOCK_H heads of each of a program's tokens.
+
+    The grid is (num_token_programs, cdiv(NUM_HEADS, BLOCK_H)). Programs stride over the tokens, so that each builds the
+    Hadamard matrix once for many tokens.
+    """
+    dtype: tl.constexpr = q_ptr.dtype.element_ty
+    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    channels = tl.arange(0, HEAD_DIM)[None, :]
+    if USE_HADAMARD:
+        signs = hadamard_signs(HEAD_DIM).to(dtype)
     pdl_wait()
-    for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        token = tl.cast(index, tl.int64)
-        weight = round_to_dtype(
-            tl.load(weights + token * weights_stride + head, head < heads, 0.0).to(tl.float32), dtype
-        )
-        weight = round_to_dtype(weight * (heads * width) ** -0.5, dtype)
-        query = tl.load(queries + token * stride + head * width + channel, head < heads, 0.0).to(tl.float32)
-        query = load_and_apply_rope(query, turn + token * rotary, rotary).to(dtype)
-        if spread:
-            query = (dot(query, signs) * width**-0.5).to(dtype)
-        if packed:
-            values, exponents = round_to_fp4(tl.reshape(query.to(tl.float32), (block, width // 32, 32)))
-            largest = tl.max(exponents, 1)
-            query = tl.reshape(rescale_fp4_to_fp8(values, exponents, largest[:, None, :]), (block, width))
-            weight *= exponent_to_scale(largest) * 2.0**-6
-        tl.store(out + (token * heads + head) * width + channel, query, head < heads)
-        tl.store(out_weights + token * heads + head, weight, head < heads)
+
+    for i in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
+        token = tl.cast(i, tl.int64)
+        weight_ptrs = head_weights_ptr + token * head_weights_stride + heads
+        head_mask = heads < NUM_HEADS
+        head_weights = round_to_dtype(tl.load(weight_ptrs, mask=head_mask, other=0.0).to(tl.float32), dtype)
+        head_weights = round_to_dtype(head_weights * (NUM_HEADS * HEAD_DIM) ** -0.5, dtype)
+
+        q = tl.load(q_ptr + token * q_stride + heads * HEAD_DIM + channels, mask=head_mask, other=0.0).to(tl.float32)
+        q = load_and_apply_rope(q, cos_sin_ptr + token * ROPE_DIM, ROPE_DIM).to(dtype)
+        if USE_HADAMARD:
+            q = (dot(q, signs) * HEAD_DIM**-0.5).to(dtype)
+        if QUANTIZE:
+            groups = tl.reshape(q.to(tl.float32), (BLOCK_H, HEAD_DIM // GROUP_SIZE, GROUP_SIZE))
+            fp4_values, exponents = round_to_fp4(groups)
+            max_exponents = tl.max(exponents, 1)
+            q = tl.reshape(rescale_fp4_to_fp8(fp4_values, exponents, max_exponents[:, None, :]), (BLOCK_H, HEAD_DIM))
+            head_weights *= exponent_to_scale(max_exponents) * FP8_SCALE_RATIO
+
+        tl.store(out_q_ptr + (token * NUM_HEADS + heads) * HEAD_DIM + channels, q, mask=head_mask)
+        tl.store(out_head_weights_ptr + token * NUM_HEADS + heads, head_weights, mask=head_mask)
 
 
 def prepare_indexer_queries(
-    queries: Tensor, weights: Tensor, turn: Tensor, indexer: IndexerParams
+    q: Tensor, head_weights: Tensor, cos_sin: Tensor, indexer: IndexerParams
 ) -> tuple[Tensor, Tensor]:
-    (tokens, heads, width), packed = queries.shape, indexer.key_region.format != RecordFormat.PLAIN
-    out = queries.new_empty(queries.shape, dtype=torch.float8_e4m3fn if packed else queries.dtype)
-    out_weights = weights.new_empty(weights.shape, dtype=torch.float32)
-    block = next_power_of_2(heads, 16, 64 if queries.itemsize == 2 and next_power_of_2(tokens) > 32 else 16)
-    grid = min(tokens, 4 * SPLIT_SMS), cdiv(heads, block)  # a program builds the signs once for many tokens
-    inputs = queries, queries.stride(0), weights, weights.stride(0), turn
-    shape = heads, block, width, 2 * turn.shape[1], packed, indexer.use_hadamard
-    launch(_prepare_indexer_queries_kernel, grid, *inputs, out, out_weights, tokens, *shape)
-    return out, out_weights
+    num_tokens, num_heads, head_dim = q.shape
+    is_quantized = indexer.key_region.format != RecordFormat.PLAIN
+    out_q = q.new_empty(q.shape, dtype=torch.float8_e4m3fn if is_quantized else q.dtype)
+    out_head_weights = head_weights.new_empty(head_weights.shape, dtype=torch.float32)
+
+    # A small batch takes fewer heads per program, so that it has more programs. So do float32 queries.
+    max_block_h = 64 if q.itemsize == 2 and next_power_of_2(num_tokens) > 32 else 16
+    block_h = next_power_of_2(num_heads, minimum=16, maximum=max_block_h)
+    launch(
+        _prepare_indexer_queries_kernel,
+        (min(num_tokens, 4 * SPLIT_SMS), cdiv(num_heads, block_h)),
+        q,
+        q.stride(0),
+        head_weights,
+        head_weights.stride(0),
+        cos_sin,
+        out_q,
+        out_head_weights,
+        num_tokens,
+        NUM_HEADS=num_heads,
+        BLOCK_H=block_h,
+        HEAD_DIM=head_dim,
+        ROPE_DIM=2 * cos_sin.shape[1],
+        QUANTIZE=is_quantized,
+        USE_HADAMARD=indexer.use_hadamard,
+    )
+    return out_q, out_head_weights
 
 
 @triton.jit(do_not_specialize=["first_token"])
 def _score_decode_kernel(
-    scores: tl.tensor,
-    stride: int,
-    queries: tl.tensor,
-    weights: tl.tensor,
-    keys: RegionView,
-    rows: tl.tensor,
-    counts: tl.tensor,
+    scores_ptr: tl.tensor,  # [num_rows, scores_stride] float32
+    scores_stride: int,
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn or the model's dtype
+    head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
+    key_region: RegionView,
+    seq_indices_ptr: tl.tensor,  # [num_tokens] int32
+    num_keys_ptr: tl.tensor,  # [num_tokens] int32
     first_token: int,
-    pool: tl.tensor | None,
-    pool_blocks: tl.constexpr,
-    pool_size: tl.constexpr,
-    shape: ScoreTile,
+    candidate_blocks_ptr: tl.tensor | None,  # [num_tokens, NUM_CANDIDATE_BLOCKS] int32
+    NUM_CANDIDATE_BLOCKS: tl.constexpr,
+    CANDIDATE_BLOCK_SIZE: tl.constexpr,
+    tile: ScoreTile,
 ) -> None:
-    """One token against a share of keys that are its alone."""
-    pdl_wait()
-    token = first_token + tl.program_id(0).to(tl.int64)
-    visible, row = tl.load(counts + token), tl.load(rows + token)
-    if visible <= shape.picks or tl.program_id(1) * shape.keys >= visible:
-        return
-    query, weight = load_queries(queries + token * shape.heads * shape.width, weights + token * shape.heads, 0, shape)
-    scores += tl.program_id(0).to(tl.int64) * stride
-    for start in range(tl.program_id(1) * shape.keys, visible, tl.num_programs(1) * shape.keys):
-        entry = start + tl.arange(0, shape.keys)
-        live = tl.minimum(entry, visible - 1)
-        if pool is not None:
-            live = tl.load(pool + token * pool_blocks + live // pool_size) * pool_size + live % pool_size
-        key, key_scale = load_keys(keys, row, live, shape.width, queries.dtype.element_ty)
-        tl.store(scores + entry[:, None], score_keys(key, query, weight, shape) * key_scale, entry[:, None] < visible)
+    """Scores one split of one token's keys in each program.
 
-
-@triton.jit(do_not_specialize=["first_token", "tokens"])
-def _score_tiles_kernel(
-    scores: tl.tensor,
-    stride: int,
-    queries: tl.tensor,
-    weights: tl.tensor,
-    keys: RegionView,
-    rows: tl.tensor,
-    counts: tl.tensor,
-    first_token: int,
-    tokens: int,
-    tile_of: tl.tensor,
-    tile_starts: tl.tensor,
-    shape: ScoreTile,
-) -> None:
-    """Unpacked keys stay put while a tile's queries stream past.
-
-    Only the device knows how many tiles there are, so it deals the programs out to them.
+    The grid is (num_rows, num_splits), and the programs of one token stride over its blocks of keys.
     """
     pdl_wait()
-    first_tile = tl.load(tile_of + first_token)
-    tiles = tl.load(tile_of + first_token + tokens - 1) + 1 - first_tile
-    tile_starts += first_tile + tl.program_id(0) % tiles
-    first = tl.maximum(tl.load(tile_starts), first_token)
-    size = tl.minimum(tl.load(tile_starts + 1), first_token + tokens) - first
-    visible = tl.max(tl.load(counts + first + tl.arange(0, _TILE_TOKENS), tl.arange(0, _TILE_TOKENS) < size, 0))
-    turn, turns = tl.program_id(0) // tiles, tl.cdiv(tl.num_programs(0) - tl.program_id(0) % tiles, tiles)
-    if visible <= shape.picks or turn * shape.keys >= visible:
+    token = first_token + tl.program_id(0).to(tl.int64)
+    num_keys = tl.load(num_keys_ptr + token)
+    seq_idx = tl.load(seq_indices_ptr + token)
+    if num_keys <= tile.TOP_K or tl.program_id(1) * tile.BLOCK_N >= num_keys:
         return
-    row = tl.load(rows + first)
-    scores += (first - first_token).to(tl.int64) * stride
-    queries += first.to(tl.int64) * shape.heads * shape.width
-    weights += first.to(tl.int64) * shape.heads
-    for start in range(turn * shape.keys, visible, turns * shape.keys):
-        entry = start + tl.arange(0, shape.keys)
-        key, key_scale = load_keys(keys, row, tl.minimum(entry, visible - 1), shape.width, queries.dtype.element_ty)
-        for offset in range(0, size, shape.queries):
-            pair = offset * shape.heads
-            query, weight = load_queries(queries + pair * shape.width, weights + pair, size - 1 - offset, shape)
-            token = offset + tl.arange(0, shape.queries)[None, :]
-            wanted = (entry[:, None] < visible) & (token < size)
-            tl.store(
-                scores + token * stride + entry[:, None], score_keys(key, query, weight, shape) * key_scale, wanted
+
+    q_ptr += token * tile.NUM_HEADS * tile.HEAD_DIM
+    head_weights_ptr += token * tile.NUM_HEADS
+    q, head_weights = load_queries(q_ptr, head_weights_ptr, 0, tile)
+    scores_ptr += tl.program_id(0).to(tl.int64) * scores_stride
+
+    for start in range(tl.program_id(1) * tile.BLOCK_N, num_keys, tl.num_programs(1) * tile.BLOCK_N):
+        columns = start + tl.arange(0, tile.BLOCK_N)
+        key_indices = tl.minimum(columns, num_keys - 1)  # Columns beyond the last key read that key again.
+        if candidate_blocks_ptr is not None:
+            # The columns count candidates, so they are converted to the indices of entries.
+            blocks = tl.load(candidate_blocks_ptr + token * NUM_CANDIDATE_BLOCKS + key_indices // CANDIDATE_BLOCK_SIZE)
+            key_indices = blocks * CANDIDATE_BLOCK_SIZE + key_indices % CANDIDATE_BLOCK_SIZE
+        keys, key_scales = load_keys(key_region, seq_idx, key_indices, tile.HEAD_DIM, q_ptr.dtype.element_ty)
+
+        score_ptrs = scores_ptr + columns[:, None]
+        scores = score_keys(keys, q, head_weights, tile) * key_scales
+        tl.store(score_ptrs, scores, mask=columns[:, None] < num_keys)
+
+
+@triton.jit(do_not_specialize=["first_token", "num_rows"])
+def _score_tiles_kernel(
+    scores_ptr: tl.tensor,  # [num_rows, scores_stride] float32
+    scores_stride: int,
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn or the model's dtype
+    head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
+    key_region: RegionView,
+    seq_indices_ptr: tl.tensor,  # [num_tokens] int32
+    num_keys_ptr: tl.tensor,  # [num_tokens] int32
+    first_token: int,
+    num_rows: int,
+    tile_indices_ptr: tl.tensor,  # [num_tokens] int32
+    tile_starts_ptr: tl.tensor,  # [num_tiles + 1] int32
+    tile: ScoreTile,
+) -> None:
+    """Scores one split of a sequence's keys for one of the batch's token tiles in each program.
+
+    A block of keys is dequantized once, and is then multiplied with all of the tile's queries, BLOCK_T at a time.
+
+    Only the device knows how many token tiles the rows span. The grid therefore has a single axis, and the kernel
+    assigns its programs to the tiles round-robin.
+    """
+    pdl_wait()
+    first_tile = tl.load(tile_indices_ptr + first_token)
+    num_tiles = tl.load(tile_indices_ptr + first_token + num_rows - 1) + 1 - first_tile
+    tile_starts_ptr += first_tile + tl.program_id(0) % num_tiles
+
+    # The first and the last tile may extend beyond the rows of `scores`, and are clipped.
+    tile_start = tl.maximum(tl.load(tile_starts_ptr), first_token)
+    tile_len = tl.minimum(tl.load(tile_starts_ptr + 1), first_token + num_rows) - tile_start
+    num_keys_ptrs = num_keys_ptr + tile_start + tl.arange(0, _TILE_TOKENS)
+    max_keys = tl.max(tl.load(num_keys_ptrs, mask=tl.arange(0, _TILE_TOKENS) < tile_len, other=0))
+
+    split = tl.program_id(0) // num_tiles
+    num_splits = tl.cdiv(tl.num_programs(0) - tl.program_id(0) % num_tiles, num_tiles)
+    if max_keys <= tile.TOP_K or split * tile.BLOCK_N >= max_keys:
+        return
+
+    seq_idx = tl.load(seq_indices_ptr + tile_start)
+    scores_ptr += (tile_start - first_token).to(tl.int64) * scores_stride
+    q_ptr += tile_start.to(tl.int64) * tile.NUM_HEADS * tile.HEAD_DIM
+    head_weights_ptr += tile_start.to(tl.int64) * tile.NUM_HEADS
+
+    for start in range(split * tile.BLOCK_N, max_keys, num_splits * tile.BLOCK_N):
+        columns = start + tl.arange(0, tile.BLOCK_N)
+        key_indices = tl.minimum(columns, max_keys - 1)  # Columns beyond the last key read that key again.
+        keys, key_scales = load_keys(key_region, seq_idx, key_indices, tile.HEAD_DIM, q_ptr.dtype.element_ty)
+
+        for token_offset in range(0, tile_len, tile.BLOCK_T):
+            head_offset = token_offset * tile.NUM_HEADS
+            q, head_weights = load_queries(
+                q_ptr + head_offset * tile.HEAD_DIM, head_weights_ptr + head_offset, tile_len - 1 - token_offset, tile
             )
+            rows = token_offset + tl.arange(0, tile.BLOCK_T)[None, :]
+            in_bounds = (columns[:, None] < max_keys) & (rows < tile_len)
+            score_ptrs = scores_ptr + rows * scores_stride + columns[:, None]
+            tl.store(score_ptrs, score_keys(keys, q, head_weights, tile) * key_scales, mask=in_bounds)
 
 
 def score_paged(
     scores: Tensor,
-    queries: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    pool: CandidateBlocks | None,
+    q: Tensor,
+    head_weights: Tensor,
+    num_keys: Tensor,
+    candidates: CandidateBlocks | None,
     indexer: IndexerParams,
     batch: Batch,
-    offset: int,
+    first_token: int,
 ) -> None:
-    """A graph is sized for the longest context, so programs stride over the keys rather than take one block each."""
-    singly = pool is not None or batch.descriptor.max_query_len == 1
-    shape = choose_score_tile(queries, indexer.top_k, singly)
-    inputs = (
+    """Launches one of the paged kernels.
+
+    A CUDA graph's grid must serve every context length, so programs stride over the keys and do not take a block each.
+    """
+    num_rows, row_len = scores.shape
+    num_tokens, num_heads, head_dim = q.shape
+    tokens_share_keys = candidates is None and batch.descriptor.max_query_len != 1
+    tile = choose_score_tile(q, indexer.top_k, tokens_share_keys)
+    max_splits = cdiv(row_len, tile.BLOCK_N.value)
+    common_args = (
         scores,
         scores.stride(0),
-        queries,
-        weights,
+        q,
+        head_weights,
         build_region_view(indexer.key_region, batch),
         batch.seq_indices,
-        counts,
-        offset,
+        num_keys,
+        first_token,
     )
-    most, (_, heads, width) = cdiv(scores.shape[1], shape.keys.value), queries.shape
-    within = (None, 0, 0) if pool is None else (pool.block_indices, pool.block_indices.shape[1], pool.block_size)
-    if singly and on_hopper() and indexer.key_region.scale_bytes and width == 128 and heads in (32, 64):
-        import_sm90_kernels("indexer").score_decode(*inputs, *within, heads, indexer.top_k)
-    elif singly:
-        grid = len(scores), min(most, cdiv(16 * SPLIT_SMS, len(scores)))
-        launch(_score_decode_kernel, grid, *inputs, *within, shape, num_stages=1)
+
+    if tokens_share_keys:
+        max_tiles = min(num_rows, len(batch.tile_starts) - 1)
+        target_programs = _TARGET_PROGRAMS if num_tokens <= _MAX_SMALL_BATCH_TOKENS else _TARGET_PROGRAMS_LARGE_BATCH
+        grid = (max_tiles * min(max_splits, cdiv(target_programs, max_tiles)),)
+        launch(_score_tiles_kernel, grid, *common_args, num_rows, batch.tile_indices, batch.tile_starts, tile)
+        return
+
+    candidate_args = {
+        "candidate_blocks_ptr": None if candidates is None else candidates.block_indices,
+        "NUM_CANDIDATE_BLOCKS": 0 if candidates is None else candidates.block_indices.shape[1],
+        "CANDIDATE_BLOCK_SIZE": 0 if candidates is None else candidates.block_size,
+    }
+    has_fp4_keys = indexer.key_region.scale_bytes > 0
+    if on_hopper() and has_fp4_keys and head_dim == 128 and num_heads in (32, 64):
+        sm90 = import_sm90_kernels("indexer")
+        sm90.score_decode(*common_args, **candidate_args, NUM_HEADS=num_heads, TOP_K=indexer.top_k)
     else:
-        tiles, programs = min(len(scores), len(batch.tile_starts) - 1), 16 if len(queries) <= 512 else 64
-        programs = tiles * min(most, cdiv(programs * SPLIT_SMS, tiles))
-        launch(_score_tiles_kernel, (programs,), *inputs, len(scores), batch.tile_indices, batch.tile_starts, shape)
+        num_splits = min(max_splits, cdiv(_TARGET_PROGRAMS, num_rows))
+        launch(_score_decode_kernel, (num_rows, num_splits), *common_args, **candidate_args, tile=tile, num_stages=1)
 
 
 @triton.jit
 def _gather_keys_kernel(
-    keys: RegionView,
-    rows: tl.tensor,
-    offsets: tl.tensor,
-    out: tl.tensor,
-    scales: tl.tensor,
-    width: tl.constexpr,
-    block: tl.constexpr,
+    key_region: RegionView,
+    seq_indices_ptr: tl.tensor,  # [num_prefills] int32
+    cu_num_keys_ptr: tl.tensor,  # [num_prefills + 1] int32
+    out_keys_ptr: tl.tensor,  # [num_keys, HEAD_DIM] float8_e4m3fn or the model's dtype
+    out_scales_ptr: tl.tensor,  # [num_keys] float32
+    HEAD_DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
+    """Copies BLOCK_N keys of one prefill in each program. The grid is (most blocks of one prefill, num_prefills)."""
     pdl_wait()
-    start, entry = tl.load(offsets + tl.program_id(1)), tl.program_id(0) * block + tl.arange(0, block)
-    count = tl.load(offsets + tl.program_id(1) + 1) - start
-    if tl.program_id(0) * block < count:
-        row, place = tl.load(rows + tl.program_id(1)), (start + entry).to(tl.int64)[:, None]
-        key, scale = load_keys(keys, row, tl.minimum(entry, count - 1), width, out.dtype.element_ty)
-        tl.store(out + place * width + tl.arange(0, width)[None, :], key, entry[:, None] < count)
-        tl.store(scales + place, scale, entry[:, None] < count)
+    prefill = tl.program_id(1)
+    first_key = tl.load(cu_num_keys_ptr + prefill)
+    key_indices = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    num_keys = tl.load(cu_num_keys_ptr + prefill + 1) - first_key
+    if tl.program_id(0) * BLOCK_N < num_keys:
+        seq_idx = tl.load(seq_indices_ptr + prefill)
+        out_rows = (first_key + key_indices).to(tl.int64)[:, None]
+        valid_indices = tl.minimum(key_indices, num_keys - 1)
+        keys, scales = load_keys(key_region, seq_idx, valid_indices, HEAD_DIM, out_keys_ptr.dtype.element_ty)
+
+        out_key_ptrs = out_keys_ptr + out_rows * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+        in_bounds = key_indices[:, None] < num_keys
+        tl.store(out_key_ptrs, keys, mask=in_bounds)
+        tl.store(out_scales_ptr + out_rows, scales, mask=in_bounds)
 
 
-def gather_keys(queries: Tensor, run: GatherGroup, indexer: IndexerParams, batch: Batch) -> tuple[Tensor, Tensor]:
-    keys = queries.new_empty(run.num_keys + TILE_TOKENS, queries.shape[2])
-    scales, grid = (
-        keys.new_empty(len(keys), dtype=torch.float32),
-        (cdiv(run.max_keys_per_seq or 1, 64), len(run.seq_indices)),
-    )
+def gather_keys(q: Tensor, group: GatherGroup, indexer: IndexerParams, batch: Batch) -> GatheredKeys:
+    head_dim = q.shape[2]
+    values = q.new_empty(group.num_keys + TILE_TOKENS, head_dim)
+    scales = q.new_empty(len(values), dtype=torch.float32)
+    max_blocks = cdiv(max(group.max_keys_per_seq, 1), _GATHER_BLOCK_N)
     launch(
         _gather_keys_kernel,
-        grid,
+        (max_blocks, len(group.seq_indices)),
         build_region_view(indexer.key_region, batch),
-        run.seq_indices,
-        run.cu_num_keys,
-        keys,
+        group.seq_indices,
+        group.cu_num_keys,
+        values,
         scales,
-        keys.shape[1],
-        64,
+        HEAD_DIM=head_dim,
+        BLOCK_N=_GATHER_BLOCK_N,
     )
-    return keys, scales
+    return GatheredKeys(values, scales)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["weights", "starts", "counts"])
+@triton.jit(
+    do_not_specialize=["num_tokens"],
+    do_not_specialize_on_alignment=["head_weights_ptr", "key_starts_ptr", "num_keys_ptr"],
+)
 def _score_gathered_kernel(
-    scores: tl.tensor,
-    stride: int,
-    queries: tl.tensor,
-    weights: tl.tensor,
-    starts: tl.tensor,
-    counts: tl.tensor,
-    keys: tl.tensor,
-    scales: tl.tensor,
-    tokens: int,
-    shape: ScoreTile,
+    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
+    scores_stride: int,
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn or the model's dtype
+    head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
+    key_starts_ptr: tl.tensor,  # [num_tokens] int32
+    num_keys_ptr: tl.tensor,  # [num_tokens] int32
+    keys_ptr: tl.tensor,  # [num_gathered_keys, HEAD_DIM] in the dtype of the queries
+    key_scales_ptr: tl.tensor,  # [num_gathered_keys] float32
+    num_tokens: int,
+    tile: ScoreTile,
 ) -> None:
-    """A few queries stay put while a share of their keys streams past. The last, which see the most, start first."""
+    """Loads the queries of BLOCK_T tokens once in each program, and scores one contiguous split of their keys.
+
+    The grid is (cdiv(num_tokens, BLOCK_T), num_splits). The first programs take the last tokens, since those have the
+    most keys.
+    """
     pdl_wait()
-    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * shape.queries
-    token, channel = first + tl.arange(0, shape.queries), tl.arange(0, shape.width)
-    own_starts, pending = tl.load(starts + token, token < tokens, 0), tl.load(counts + token, token < tokens, 0)
-    pending, pair = tl.where(pending > shape.picks, pending, 0), first.to(tl.int64) * shape.heads
-    query, weight = load_queries(queries + pair * shape.width, weights + pair, tokens - 1 - first, shape)
-    scores += token[None, :].to(tl.int64) * stride
-    while tl.max(pending) > 0:  # once for each prompt among them
-        start = tl.max(tl.where(pending > 0, own_starts, 0))
-        lengths = tl.where(own_starts == start, pending, 0)
-        visible, pending = tl.max(lengths), pending - lengths
-        share = tl.cdiv(tl.cdiv(visible, shape.keys), tl.num_programs(1)) * shape.keys
-        stop = tl.minimum((tl.program_id(1) + 1) * share, visible)
-        for block in range(tl.program_id(1) * share, stop, shape.keys):
-            lane = tl.arange(0, shape.keys)[:, None]
-            key = tl.load(keys + (start + block).to(tl.int64) * shape.width + (lane * shape.width + channel[None, :]))
-            total = score_keys(key, query, weight, shape) * tl.load(scales + (start + block) + lane)
-            tl.store(scores + block + lane, total, lane < lengths[None, :] - block)
+    first_token = (tl.num_programs(0) - 1 - tl.program_id(0)) * tile.BLOCK_T
+    tokens = first_token + tl.arange(0, tile.BLOCK_T)
+    channels = tl.arange(0, tile.HEAD_DIM)
+    key_starts = tl.load(key_starts_ptr + tokens, mask=tokens < num_tokens, other=0)
+    num_keys = tl.load(num_keys_ptr + tokens, mask=tokens < num_tokens, other=0)
+    num_pending = tl.where(num_keys > tile.TOP_K, num_keys, 0)  # Each token's keys that are still to be scored.
+
+    head_offset = first_token.to(tl.int64) * tile.NUM_HEADS
+    q, head_weights = load_queries(
+        q_ptr + head_offset * tile.HEAD_DIM, head_weights_ptr + head_offset, num_tokens - 1 - first_token, tile
+    )
+    row_ptrs = scores_ptr + tokens[None, :].to(tl.int64) * scores_stride
+
+    # The tokens may belong to different sequences. Each iteration scores the tokens of one sequence.
+    while tl.max(num_pending) > 0:
+        first_key = tl.max(tl.where(num_pending > 0, key_starts, 0))
+        seq_num_keys = tl.where(key_starts == first_key, num_pending, 0)  # It is 0 for other sequences' tokens.
+        max_keys = tl.max(seq_num_keys)
+        num_pending -= seq_num_keys
+
+        split_len = tl.cdiv(tl.cdiv(max_keys, tile.BLOCK_N), tl.num_programs(1)) * tile.BLOCK_N
+        split_end = tl.minimum((tl.program_id(1) + 1) * split_len, max_keys)
+        for start in range(tl.program_id(1) * split_len, split_end, tile.BLOCK_N):
+            offsets = tl.arange(0, tile.BLOCK_N)[:, None]
+            block_ptr = keys_ptr + (first_key + start).to(tl.int64) * tile.HEAD_DIM
+            keys = tl.load(block_ptr + (offsets * tile.HEAD_DIM + channels[None, :]))
+            scores = score_keys(keys, q, head_weights, tile) * tl.load(key_scales_ptr + (first_key + start) + offsets)
+            tl.store(row_ptrs + start + offsets, scores, mask=offsets < seq_num_keys[None, :] - start)
 
 
 def score_gathered(
     scores: Tensor,
-    queries: Tensor,
-    weights: Tensor,
-    starts: Tensor,
-    counts: Tensor,
-    keys: tuple[Tensor, Tensor],
-    picks: int,
+    q: Tensor,
+    head_weights: Tensor,
+    key_starts: Tensor,
+    num_keys: Tensor,
+    keys: GatheredKeys,
+    top_k: int,
 ) -> None:
-    shape = choose_score_tile(queries, picks, singly=False)
-    programs = cdiv(len(queries), shape.queries.value)
-    splits = min(cdiv(16 * SPLIT_SMS, programs), cdiv(scores.shape[1], 16 * shape.keys.value))
-    arguments = scores, scores.stride(0), queries, weights, starts, counts, *keys, len(queries), shape
-    launch(_score_gathered_kernel, (programs, splits), *arguments)
+    num_tokens = len(q)
+    tile = choose_score_tile(q, top_k, tokens_share_keys=True)
+    num_token_blocks = cdiv(num_tokens, tile.BLOCK_T.value)
+    max_splits = cdiv(scores.shape[1], _MIN_BLOCKS_PER_SPLIT * tile.BLOCK_N.value)
+    num_splits = min(cdiv(_TARGET_PROGRAMS, num_token_blocks), max_splits)
+    launch(
+        _score_gathered_kernel,
+        (num_token_blocks, num_splits),
+        scores,
+        scores.stride(0),
+        q,
+        head_weights,
+        key_starts,
+        num_keys,
+        keys.values,
+        keys.scales,
+        num_tokens,
+        tile,
+    )

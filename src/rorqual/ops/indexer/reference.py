@@ -1,4 +1,11 @@
-"""Scores the compressed entries that each query can see, and picks the best."""
+"""Reference implementations of the indexer's operations.
+
+Every compressed entry has a small indexer key, which all heads share. A token's score for an entry is
+
+    sum over heads h of head_weights[h] * relu(q[h] . key)
+
+The `selection` module combines these operations with the top-k.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,124 +22,203 @@ from rorqual.ops.common.formats import dequantize_fp4, exponents_to_scales, quan
 from rorqual.ops.kv_records import decode_records, hadamard_transform, read_records
 from rorqual.ops.rope import apply_rope
 
-# e4m3 holds 2^6 times any e2m1 value, and holds it exactly for scales down to 2^-14 of the largest. So a vector of
-# FP4 groups fits one FP8 vector with one scale, and scoring can use FP8 tensor cores.
+# Queries and keys are quantized to FP4 (e2m1) with a scale for each group of channels, but they are multiplied on FP8
+# (e4m3) tensor cores with one scale for the whole vector. That scale is 2^-6 times the largest group scale. FP8 can
+# hold 2^6 times any FP4 value, and the conversion is exact for each group with at least 2^-14 of the largest scale.
 FP4_IN_FP8_SHIFT = 6
-_KEYS_AT_ONCE = 4096
+
+# The reference implementations score this many keys at a time, to bound their temporaries.
+_KEYS_PER_ITERATION = 4096
 
 
 class IndexerParams(NamedTuple):
+    """The settings and key cache of one layer's indexer."""
+
     key_region: CacheRegion
-    compress_ratio: int  # tokens per key
+    compress_ratio: int  # The number of tokens per key.
     top_k: int
-    use_hadamard: bool  # keys and queries pass through the Hadamard transform
+    use_hadamard: bool  # If true, queries and keys go through the Hadamard transform before they are quantized.
 
 
 class CandidateBlocks(NamedTuple):
-    """For each token, the blocks of entries to which later indexers are confined."""
+    """The blocks of compressed entries that one V4.1 layer selects for each token. Later indexers score only these.
 
-    block_indices: Tensor  # int32 [T, count], ascending, then -1. The last is that of the newest entry
-    block_size: int  # entries in a block
+    A token's candidates are the entries of its blocks, numbered consecutively from 0.
+    """
 
-    def count_candidates(self, visible: Tensor) -> Tensor:
-        """How many entries the blocks hold. Only the newest can be part full."""
-        return visible.minimum(
-            (self.block_indices.shape[1] - 1) * self.block_size + (visible - 1) % self.block_size + 1
-        )
+    # [num_tokens, max_blocks] int32. A row ascends, ends with the block of the newest entry, and is padded with -1.
+    block_indices: Tensor
+    block_size: int  # The number of entries in a block.
 
-    def to_entry_indices(self, candidates: Tensor) -> Tensor:
-        """[T, n] places among the candidates, or -1."""
-        blocks = self.block_indices.gather(
-            1, (candidates // self.block_size).clamp(0, self.block_indices.shape[1] - 1).long()
-        )
-        return (blocks * self.block_size + candidates % self.block_size).where(candidates >= 0, -1)
+    @property
+    def max_candidates(self) -> int:
+        return self.block_indices.shape[1] * self.block_size
+
+    def count_candidates(self, num_visible: Tensor) -> Tensor:
+        """Returns each token's number of candidates, from its number of visible entries. Both are [num_tokens] int32.
+
+        Only the newest block can be partly filled.
+        """
+        num_in_older_blocks = self.max_candidates - self.block_size
+        return num_visible.minimum(num_in_older_blocks + (num_visible - 1) % self.block_size + 1)
+
+    def to_entry_indices(self, candidate_indices: Tensor) -> Tensor:
+        """Converts [num_tokens, n] int indices of candidates into indices of entries. An index of -1 stays -1."""
+        max_blocks = self.block_indices.shape[1]
+        columns = (candidate_indices // self.block_size).clamp(0, max_blocks - 1).long()
+        block_indices = self.block_indices.gather(1, columns)
+        entry_indices = block_indices * self.block_size + candidate_indices % self.block_size
+        return entry_indices.where(candidate_indices >= 0, -1)
+
+
+class GatheredKeys(NamedTuple):
+    """The keys of a `GatherGroup` in one contiguous buffer.
+
+    The buffer ends with TILE_TOKENS rows of arbitrary contents, so that a kernel can load whole blocks without a mask.
+    """
+
+    values: Tensor  # [num_keys + TILE_TOKENS, head_dim] in the dtype of the prepared queries
+    scales: Tensor  # [num_keys + TILE_TOKENS] float32
 
 
 @operation
 def prepare_indexer_queries(
-    queries: Tensor, weights: Tensor, turn: Tensor, indexer: IndexerParams
+    q: Tensor, head_weights: Tensor, cos_sin: Tensor, indexer: IndexerParams
 ) -> tuple[Tensor, Tensor]:
-    """Rotates queries [T, heads, width]. For packed keys it also rounds them to FP4, held in e4m3 with the scale in
-    the head's weight [T, heads]."""
-    dtype, (_, heads, width) = queries.dtype, queries.shape
-    weights = (weights.to(dtype).float() * (heads * width) ** -0.5).to(dtype).float()
-    queries = apply_rope(queries, turn)
+    """Applies RoPE to the indexer's queries, quantizes them if the keys are quantized, and scales the head weights.
+
+    Args:
+        q: [num_tokens, num_heads, head_dim] in the model's dtype.
+        head_weights: [num_tokens, num_heads] float32.
+        cos_sin: [num_tokens, rope_dim // 2, 2] float32.
+        indexer: The layer's indexer.
+
+    Returns:
+        The queries and the float32 head weights, in the same shapes. Quantized queries are FP4 values stored as
+        float8_e4m3fn, and each head's scale is folded into its weight.
+    """
+    _, num_heads, head_dim = q.shape
+    weight_scale = (num_heads * head_dim) ** -0.5
+    head_weights = (head_weights.to(q.dtype).float() * weight_scale).to(q.dtype).float()
+    q = apply_rope(q, cos_sin)
     if indexer.key_region.format == RecordFormat.PLAIN:
-        return queries, weights
-    codes, exponents = quantize_fp4(hadamard_transform(queries) if indexer.use_hadamard else queries)
-    largest = exponents_to_scales(exponents.amax(-1))
-    values = dequantize_fp4(codes, exponents) / largest[..., None] * 2.0**FP4_IN_FP8_SHIFT
-    return values.to(torch.float8_e4m3fn), weights * (largest * 2.0**-FP4_IN_FP8_SHIFT)
+        return q, head_weights
+
+    if indexer.use_hadamard:
+        q = hadamard_transform(q)
+    codes, exponents = quantize_fp4(q)
+    max_scales = exponents_to_scales(exponents.amax(-1))
+    values = dequantize_fp4(codes, exponents) / max_scales[..., None] * 2.0**FP4_IN_FP8_SHIFT
+    return values.to(torch.float8_e4m3fn), head_weights * (max_scales * 2.0**-FP4_IN_FP8_SHIFT)
+
+
+def _score_keys(q: Tensor, head_weights: Tensor, keys: Tensor) -> Tensor:
+    """Scores keys, [num_keys, head_dim] float32, for prepared queries. The result is [num_tokens, num_keys] float32."""
+    record_progress()
+    return (q.float() @ keys.T).relu_().mul_(head_weights[..., None]).sum(1)
 
 
 @operation
 def score_paged(
     scores: Tensor,
-    queries: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    pool: CandidateBlocks | None,
+    q: Tensor,
+    head_weights: Tensor,
+    num_keys: Tensor,
+    candidates: CandidateBlocks | None,
     indexer: IndexerParams,
     batch: Batch,
-    offset: int,
+    first_token: int,
 ) -> None:
-    """Fills a row of `scores` for each token from `offset`: its first `counts` columns, if they outnumber the picks."""
+    """Scores some consecutive tokens of the batch, reading their keys through the page table.
+
+    Args:
+        scores: [num_rows, row_len] float32. Row `i` receives the scores of token `first_token + i`, in its first
+            `num_keys` columns. A token with at most `top_k` keys selects them all, so its row may be left unwritten.
+        q: [num_tokens, num_heads, head_dim], from `prepare_indexer_queries`.
+        head_weights: [num_tokens, num_heads] float32, from `prepare_indexer_queries`.
+        num_keys: [num_tokens] int32. The number of keys to score for each token.
+        candidates: If this is given, column `j` holds the score of a token's candidate `j`, and not of entry `j`.
+        indexer: The layer's indexer.
+        batch: The step's tokens.
+        first_token: The batch index of the token in the first row of `scores`.
+    """
     region = indexer.key_region
+    # The tokens of a tile share their keys, unless each has its own candidates.
+    tokens_per_iteration = TILE_TOKENS if candidates is None else 1
+
     for tile in batch.tiles:
-        own = range(max(tile.tokens.start, offset), min(tile.tokens.stop, offset + len(scores)))
-        step = TILE_TOKENS if pool is None else 1  # in a pool, each token has its own keys
-        for tokens in (slice(first, min(first + step, own.stop)) for first in own[::step]):
-            count = int(counts[tokens.stop - 1])
-            for start in range(0, count if count > indexer.top_k else 0, _KEYS_AT_ONCE):
-                entries = torch.arange(start, min(start + _KEYS_AT_ONCE, count), device=scores.device)
-                if pool is not None:
-                    entries = CandidateBlocks(pool.block_indices[tokens], pool.block_size).to_entry_indices(
-                        entries[None]
-                    )[0]
-                keys = decode_records(read_records(batch, region, tile.seq_idx, entries), 0, region, queries.dtype)
-                target = scores[tokens.start - offset : tokens.stop - offset, start : start + len(entries)]
-                target.copy_(_score_keys(queries[tokens], weights[tokens], keys))
+        tile_start, tile_end = max(tile.tokens.start, first_token), min(tile.tokens.stop, first_token + len(scores))
+        for start in range(tile_start, tile_end, tokens_per_iteration):
+            end = min(start + tokens_per_iteration, tile_end)
+            max_keys = int(num_keys[end - 1])
+            if max_keys <= indexer.top_k:
+                continue
 
-
-def _score_keys(queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
-    record_progress()
-    return (queries.float() @ keys.T).relu_().mul_(weights[..., None]).sum(1)
+            for key_start in range(0, max_keys, _KEYS_PER_ITERATION):
+                key_end = min(key_start + _KEYS_PER_ITERATION, max_keys)
+                entry_indices = torch.arange(key_start, key_end, device=scores.device)
+                if candidates is not None:
+                    token_candidates = CandidateBlocks(candidates.block_indices[start:end], candidates.block_size)
+                    entry_indices = token_candidates.to_entry_indices(entry_indices[None])[0]
+                records = read_records(batch, region, tile.seq_idx, entry_indices)
+                keys = decode_records(records, rope_dim=0, region=region, dtype=q.dtype)
+                rows = slice(start - first_token, end - first_token)
+                scores[rows, key_start:key_end] = _score_keys(q[start:end], head_weights[start:end], keys)
 
 
 @operation
-def gather_keys(queries: Tensor, run: GatherGroup, indexer: IndexerParams, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The run's keys end to end, in the queries' type, and a float32 scale for each. Some arbitrary ones follow."""
-    keys = queries.new_zeros(run.num_keys + TILE_TOKENS, queries.shape[2], dtype=torch.float32)
-    scales, region = keys.new_ones(len(keys)), indexer.key_region
-    for row, (start, stop) in zip(run.seq_indices.tolist(), pairwise(run.cu_num_keys.tolist()), strict=True):
-        if stop > start:
-            records = read_records(batch, region, row, torch.arange(stop - start, device=keys.device))
-            keys[start:stop] = decode_records(records, 0, region, queries.dtype)
-            if region.scale_bytes:
-                scales[start:stop] = (
-                    exponents_to_scales(records[:, region.data_bytes :].amax(1)) * 2.0**-FP4_IN_FP8_SHIFT
-                )
-    return (keys / scales[:, None]).to(queries.dtype), scales
+def gather_keys(q: Tensor, group: GatherGroup, indexer: IndexerParams, batch: Batch) -> GatheredKeys:
+    """Copies the keys of a group of prefills from the cache into one buffer.
+
+    `q` holds the prepared queries, and only determines the result's device, dtype and head size.
+    """
+    region = indexer.key_region
+    head_dim = q.shape[2]
+    keys = q.new_zeros(group.num_keys + TILE_TOKENS, head_dim, dtype=torch.float32)
+    scales = keys.new_ones(len(keys))
+
+    key_ranges = pairwise(group.cu_num_keys.tolist())
+    for seq_idx, (start, end) in zip(group.seq_indices.tolist(), key_ranges, strict=True):
+        if start == end:
+            continue
+        records = read_records(batch, region, seq_idx, torch.arange(end - start, device=keys.device))
+        keys[start:end] = decode_records(records, rope_dim=0, region=region, dtype=q.dtype)
+        if region.scale_bytes:
+            max_exponents = records[:, region.data_bytes :].amax(1)
+            scales[start:end] = exponents_to_scales(max_exponents) * 2.0**-FP4_IN_FP8_SHIFT
+    return GatheredKeys(values=(keys / scales[:, None]).to(q.dtype), scales=scales)
 
 
 @operation
 def score_gathered(
     scores: Tensor,
-    queries: Tensor,
-    weights: Tensor,
-    starts: Tensor,
-    counts: Tensor,
-    keys: tuple[Tensor, Tensor],
-    picks: int,
+    q: Tensor,
+    head_weights: Tensor,
+    key_starts: Tensor,
+    num_keys: Tensor,
+    keys: GatheredKeys,
+    top_k: int,
 ) -> None:
-    """As `score_entries`, where a token's keys are the `counts` from its `starts`."""
-    scored = (counts > picks).nonzero()[:, 0]
-    for start in starts[scored].unique().tolist():
-        for tokens in scored[starts[scored] == start].split(TILE_TOKENS):
-            count = int(counts[tokens].max())
-            for first in range(0, count, _KEYS_AT_ONCE):
-                entries = slice(start + first, start + min(first + _KEYS_AT_ONCE, count))
-                values = keys[0][entries].float() * keys[1][entries, None]
-                scores[tokens, first : first + len(values)] = _score_keys(
-                    queries.view(torch.uint8)[tokens].view(queries.dtype), weights[tokens], values
-                )
+    """Scores each token against its range of the gathered keys.
+
+    Args:
+        scores: [num_tokens, row_len] float32. Each row receives its token's scores in its first `num_keys` columns.
+        q: [num_tokens, num_heads, head_dim], from `prepare_indexer_queries`.
+        head_weights: [num_tokens, num_heads] float32, from `prepare_indexer_queries`.
+        key_starts: [at least num_tokens] int32. The index in `keys` of each token's first key.
+        num_keys: [num_tokens] int32. The number of keys to score for each token.
+        keys: The result of `gather_keys`.
+        top_k: A token with at most this many keys selects them all, so its row is left unwritten.
+    """
+    scored_tokens = (num_keys > top_k).nonzero()[:, 0]
+    # The tokens of one sequence have the same first key.
+    for first_key in key_starts[scored_tokens].unique().tolist():
+        seq_tokens = scored_tokens[key_starts[scored_tokens] == first_key]
+        for tokens in seq_tokens.split(TILE_TOKENS):
+            tile_q = q.view(torch.uint8)[tokens].view(q.dtype)  # Viewing as bytes lets torch index FP8 too.
+            max_keys = int(num_keys[tokens].max())
+            for start in range(0, max_keys, _KEYS_PER_ITERATION):
+                end = min(start + _KEYS_PER_ITERATION, max_keys)
+                key_rows = slice(first_key + start, first_key + end)
+                dequantized_keys = keys.values[key_rows].float() * keys.scales[key_rows, None]
+                scores[tokens, start:end] = _score_keys(tile_q, head_weights[tokens], dequantized_keys)

@@ -1,74 +1,130 @@
-"""Runs the indexer's scoring and top-k operations over a batch, on any device."""
+"""Runs the indexer's scoring and top-k operations over a batch, on any device.
+
+The scores of all tokens against a long context would take gigabytes. They are therefore computed in slabs of tokens,
+each as large as the workspace allows, and each slab's top-k is taken before the next slab is scored.
+
+There are two ways to score, which select the same entries:
+
+* The paged path reads keys through the page table. Decodes always take it.
+* The gathered path first dequantizes the keys of a group of prefills into one contiguous buffer.
+"""
 
 import torch
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.batch.host_metadata import TILE_TOKENS
+from rorqual.batch.host_metadata import TILE_TOKENS, GatherGroup
 from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams, gather_keys, score_gathered, score_paged
-from rorqual.ops.topk import score_blocks, topk
+from rorqual.ops.topk import ROW_ALIGNMENT, score_blocks, topk
 from rorqual.sizes import round_up
 
-_MIN_GATHER_CAPACITY = 2**18  # at once, or as many as one sequence has
+_MIN_GATHER_CAPACITY = 2**18
 
 
-def score_row_len(max_length: int, ratio: int) -> int:
-    return round_up(max_length // ratio or 1, 16)
+def score_row_len(max_seq_len: int, compress_ratio: int) -> int:
+    """Returns the number of floats that one token's scores take in the workspace."""
+    max_keys = max_seq_len // compress_ratio
+    return round_up(max(max_keys, 1), ROW_ALIGNMENT)
 
 
-def max_gathered_keys(max_length: int, ratio: int) -> int:
-    return max(max_length // ratio, _MIN_GATHER_CAPACITY)
+def max_gathered_keys(max_seq_len: int, compress_ratio: int) -> int:
+    """Returns the most keys that are gathered at a time. This is always enough for the longest sequence."""
+    return max(max_seq_len // compress_ratio, _MIN_GATHER_CAPACITY)
 
 
 def indexer_topk(
-    queries: Tensor,
-    weights: Tensor,
+    q: Tensor,
+    head_weights: Tensor,
     indexer: IndexerParams,
     batch: Batch,
     candidates: CandidateBlocks | None = None,
     candidates_out: CandidateBlocks | None = None,
 ) -> Tensor:
-    """What `prepare_queries` gives -> int32 [T, picks], ascending, then -1.
+    """Scores the compressed entries that each token can see, and selects the `top_k` best.
 
-    It scores only the entries `within` one pool, or all of them, and can then `fill` another.
+    Args:
+        q: [num_tokens, num_heads, head_dim], from `prepare_indexer_queries`.
+        head_weights: [num_tokens, num_heads] float32, from `prepare_indexer_queries`.
+        indexer: The layer's indexer.
+        batch: The step's tokens.
+        candidates: If this is given, only the entries in each token's candidate blocks are scored.
+        candidates_out: If this is given, it receives each token's best blocks, for the indexers of later layers. It
+            cannot be combined with `candidates`.
+
+    Returns:
+        [num_tokens, top_k] int32: the indices of the selected entries in ascending order, padded with -1.
     """
-    picks = torch.empty(len(queries), indexer.top_k, dtype=torch.int32, device=queries.device)
-    counts, (max_length, _, _, spans, gathers) = batch.count_visible_entries(indexer.compress_ratio), batch.descriptor
-    width = score_row_len(max_length, indexer.compress_ratio)
-    if (
-        candidates is not None
-        and candidates.block_indices.shape[1] * candidates.block_size >= max_length // indexer.compress_ratio
-    ):
-        candidates = None  # it holds every entry, and a tile's tokens can then share their keys
-    if candidates is not None:
-        counts, width = (
-            candidates.count_candidates(counts),
-            round_up(candidates.block_indices.shape[1] * candidates.block_size, 16),
-        )
-    real = len(queries) if spans is None else int(spans.query_lens.sum())  # a context rank's padding follows
-    if real < len(queries):
-        picks[real:] = -1
-    runs = []
-    if gathers and spans is not None and candidates is None:  # in a pool each token has its own keys, as a decode does
-        runs = spans.plan_gather_groups(
-            indexer.compress_ratio, indexer.top_k, max_gathered_keys(max_length, indexer.compress_ratio), queries.device
-        )
-    paged = runs[0].tokens.start if runs else real  # the tokens before the first run
+    num_tokens = len(q)
+    topk_indices = torch.empty(num_tokens, indexer.top_k, dtype=torch.int32, device=q.device)
+    num_keys = batch.count_visible_entries(indexer.compress_ratio)
+    max_seq_len = batch.descriptor.max_seq_len
+    row_len = score_row_len(max_seq_len, indexer.compress_ratio)
 
-    step = len(batch.workspace) // width  # as many tokens at a time as the workspace holds
-    step -= step % TILE_TOKENS if TILE_TOKENS < step < real else 0
-    for first in range(0, real, step):
-        slab = slice(first, min(first + step, real))
-        scores = batch.workspace[: (slab.stop - first) * width].view(-1, width)
-        if first < paged:
-            score_paged(scores[: paged - first], queries, weights, counts, candidates, indexer, batch, first)
-        for run in (run for run in runs if run.tokens.start < slab.stop and run.tokens.stop > first):
-            if run.tokens.start >= first:  # otherwise the slab before has gathered them
-                keys = gather_keys(queries, run, indexer, batch)
-            own = slice(max(first, run.tokens.start), min(slab.stop, run.tokens.stop))
-            rows, starts = scores[own.start - first : own.stop - first], run.key_starts[own.start - run.tokens.start :]
-            score_gathered(rows, queries[own], weights[own], starts, counts[own], keys, indexer.top_k)
-        topk(scores, counts[slab], picks[slab])
+    # In a short context the candidates include every entry. Ignoring them then lets a tile's tokens share their keys.
+    if candidates is not None and candidates.max_candidates >= max_seq_len // indexer.compress_ratio:
+        candidates = None
+    if candidates is not None:
+        num_keys = candidates.count_candidates(num_keys)
+        row_len = round_up(candidates.max_candidates, ROW_ALIGNMENT)
+
+    # A context-parallel shard ends with padding, which is not scored.
+    metadata = batch.descriptor.host_metadata
+    num_real_tokens = num_tokens if metadata is None else int(metadata.query_lens.sum())
+    if num_real_tokens < num_tokens:
+        topk_indices[num_real_tokens:] = -1
+
+    # With candidate blocks, each token has different keys, as in a decode, so gathering would not help.
+    groups = _plan_gather_groups(indexer, batch) if candidates is None else []
+    num_paged_tokens = groups[0].tokens.start if groups else num_real_tokens
+
+    slab_len = _choose_slab_len(len(batch.workspace), row_len, num_real_tokens)
+    for slab_start in range(0, num_real_tokens, slab_len):
+        slab_end = min(slab_start + slab_len, num_real_tokens)
+        scores = batch.workspace[: (slab_end - slab_start) * row_len].view(-1, row_len)
+
+        if slab_start < num_paged_tokens:
+            paged_scores = scores[: num_paged_tokens - slab_start]
+            score_paged(paged_scores, q, head_weights, num_keys, candidates, indexer, batch, slab_start)
+
+        for group in groups:
+            start, end = max(slab_start, group.tokens.start), min(slab_end, group.tokens.stop)
+            if start >= end:
+                continue
+            # A group that began in an earlier slab reuses the keys that were gathered then.
+            if start == group.tokens.start:
+                gathered_keys = gather_keys(q, group, indexer, batch)
+            score_gathered(
+                scores[start - slab_start : end - slab_start],
+                q[start:end],
+                head_weights[start:end],
+                group.key_starts[start - group.tokens.start :],
+                num_keys[start:end],
+                gathered_keys,
+                indexer.top_k,
+            )
+
+        slab_num_keys = num_keys[slab_start:slab_end]
+        topk(scores, slab_num_keys, topk_indices[slab_start:slab_end])
         if candidates_out is not None:
-            topk(*score_blocks(scores, counts[slab], candidates_out.block_size), candidates_out.block_indices[slab])
-    return picks if candidates is None else candidates.to_entry_indices(picks)
+            block_scores, num_blocks = score_blocks(scores, slab_num_keys, candidates_out.block_size)
+            topk(block_scores, num_blocks, candidates_out.block_indices[slab_start:slab_end])
+
+    return topk_indices if candidates is None else candidates.to_entry_indices(topk_indices)
+
+
+def _plan_gather_groups(indexer: IndexerParams, batch: Batch) -> list[GatherGroup]:
+    """Returns the groups of prefills that take the gathered path. The tokens before them take the paged path."""
+    descriptor = batch.descriptor
+    if not descriptor.use_gathered_indexer or descriptor.host_metadata is None:
+        return []
+    max_keys = max_gathered_keys(descriptor.max_seq_len, indexer.compress_ratio)
+    device = batch.positions.device
+    return descriptor.host_metadata.plan_gather_groups(indexer.compress_ratio, indexer.top_k, max_keys, device)
+
+
+def _choose_slab_len(workspace_floats: int, row_len: int, num_tokens: int) -> int:
+    """Returns the number of tokens to score at a time. If there are several slabs, it is a whole number of tiles."""
+    slab_len = workspace_floats // row_len
+    if TILE_TOKENS < slab_len < num_tokens:
+        slab_len -= slab_len % TILE_TOKENS
+    return slab_len

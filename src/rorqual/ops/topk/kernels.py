@@ -1,7 +1,12 @@
-"""The kernels of `ops.selection`.
+"""Triton kernels for top-k selection. The functions of the same names in `reference` document the launchers.
 
-The best k scores lie in the k blocks whose own best are highest, ties included. So a row gets a pyramid of maxima,
-eight to one, and is searched from the top down. No level has more than 8 k candidates, which registers hold.
+Divide a row into blocks of 8 scores. Its k highest scores all lie in the k blocks with the highest maxima, and that
+holds with ties too. The kernel therefore builds a pyramid over each row: level 0 is the scores, and each higher level
+holds the block maxima of the level below, until a level has at most 8 * k values.
+
+It then searches from the top down. The k values that it selects at one level name the k blocks to search at the next.
+No step has more than 8 * k candidates, so they fit in registers. A step does not sort its candidates: it finds a
+threshold that k of them reach, by counting.
 """
 
 import torch
@@ -10,216 +15,382 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
+from rorqual.ops.topk.reference import ROW_ALIGNMENT
 from rorqual.sizes import cdiv, round_up
 
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_FEW_ROWS = 256
-_GUESSES = tl.constexpr(24)  # after which a search only halves its range, so that it ends whatever the scores
-# Triton 3.9 warns when a reshape is allowed to reorder, which only ever saves a change of layout.
-_MAY_REORDER = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
+# The number of values of one level of the pyramid that have one maximum in the level above.
+_FAN_IN = tl.constexpr(8)
+# Each level starts at a multiple of this many floats.
+_LEVEL_ALIGNMENT = tl.constexpr(16)
+_FLOAT32_MIN = tl.constexpr(torch.finfo(torch.float32).min)
+_FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+# After this many probes, the search for a threshold only bisects, so that it ends whatever the scores are.
+_MAX_INTERPOLATED_PROBES = tl.constexpr(24)
+# Triton 3.9 warns when a reshape is allowed to reorder. Allowing it only ever saves a change of layout.
+_TRITON_VERSION = tuple(int(number) for number in triton.__version__.split(".")[:2])
+_CAN_REORDER = tl.constexpr(_TRITON_VERSION < (3, 9))
+
+# With at most this many rows, one program per row would leave most of the GPU idle.
+_MAX_SMALL_BATCH_ROWS = 256
+_MAXIMA_PER_ITERATION = 512  # This is BLOCK_N of `_block_maxima_kernel`.
+_SCORES_PER_ITERATION = 4096  # `_score_blocks_kernel` loads this many scores at a time.
+_MAX_SCORE_BLOCKS_SPLITS = 8
 
 
-@triton.jit(do_not_specialize_on_alignment=["counts"])
+@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr"])
 def _score_blocks_kernel(
-    scores: tl.tensor,
-    stride: int,
-    counts: tl.tensor,
-    out: tl.tensor,
-    out_stride: int,
-    out_counts: tl.tensor,
-    size: tl.constexpr,
-    step: tl.constexpr,
+    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
+    scores_stride: int,
+    num_scores_ptr: tl.tensor,  # [num_tokens] int32
+    block_scores_ptr: tl.tensor,  # [num_tokens, block_scores_stride] float32
+    block_scores_stride: int,
+    num_blocks_ptr: tl.tensor,  # [num_tokens] int32
+    ENTRIES_PER_BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
+    """Scores one token's candidate blocks, BLOCK_N of them at a time.
+
+    The grid is (num_tokens, num_splits), and the programs of one token stride over its row.
+    """
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    count = tl.cdiv(tl.load(counts + token), size)
-    tl.store(out_counts + token, count)
-    for start in range(tl.program_id(1) * step, count, tl.num_programs(1) * step):
-        block = start + tl.arange(0, step)[:, None]
-        values = tl.load(scores + token * stride + block * size + tl.arange(0, size)[None, :], block < count - 1)
-        best = tl.where(block < count - 1, tl.max(values, 1, keep_dims=True), float("inf"))
-        tl.store(out + token * out_stride + block, best, block < count)
+    num_blocks = tl.cdiv(tl.load(num_scores_ptr + token), ENTRIES_PER_BLOCK)
+    tl.store(num_blocks_ptr + token, num_blocks)
+
+    for start in range(tl.program_id(1) * BLOCK_N, num_blocks, tl.num_programs(1) * BLOCK_N):
+        blocks = start + tl.arange(0, BLOCK_N)[:, None]
+        block_ptrs = scores_ptr + token * scores_stride + blocks * ENTRIES_PER_BLOCK
+        score_ptrs = block_ptrs + tl.arange(0, ENTRIES_PER_BLOCK)[None, :]
+        # The newest block scores infinity. It is the only one that can be partly filled, and it is never loaded.
+        is_older_block = blocks < num_blocks - 1
+        scores = tl.load(score_ptrs, mask=is_older_block)
+        block_scores = tl.where(is_older_block, tl.max(scores, 1, keep_dims=True), float("inf"))
+        tl.store(block_scores_ptr + token * block_scores_stride + blocks, block_scores, mask=blocks < num_blocks)
 
 
-def score_blocks(scores: Tensor, counts: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    out = scores.new_empty(len(scores), round_up(cdiv(scores.shape[1], size), 16))
-    out_counts, step = counts.new_empty(len(counts)), 4096 // size
-    grid = len(scores), min(cdiv(out.shape[1], step), 8)
-    launch(_score_blocks_kernel, grid, scores, scores.stride(0), counts, out, out.stride(0), out_counts, size, step)
-    return out, out_counts
+def score_blocks(scores: Tensor, num_scores: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    num_tokens, row_len = scores.shape
+    max_blocks = round_up(cdiv(row_len, block_size), ROW_ALIGNMENT)
+    block_scores = scores.new_empty(num_tokens, max_blocks)
+    num_blocks = num_scores.new_empty(len(num_scores))
+
+    block_n = _SCORES_PER_ITERATION // block_size
+    num_splits = min(cdiv(max_blocks, block_n), _MAX_SCORE_BLOCKS_SPLITS)
+    launch(
+        _score_blocks_kernel,
+        (num_tokens, num_splits),
+        scores,
+        scores.stride(0),
+        num_scores,
+        block_scores,
+        block_scores.stride(0),
+        num_blocks,
+        ENTRIES_PER_BLOCK=block_size,
+        BLOCK_N=block_n,
+    )
+    return block_scores, num_blocks
 
 
 @triton.jit
-def _rank(score: tl.tensor) -> tl.tensor:
-    """An integer in the same order."""
-    bits = score.to(tl.int32, bitcast=True)
+def _to_ordered_int(x: tl.tensor) -> tl.tensor:
+    """Maps float32 values to int32 values that have the same order. Adjacent floats map to adjacent integers."""
+    bits = x.to(tl.int32, bitcast=True)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
-def _score(rank: tl.tensor) -> tl.tensor:
-    return _rank(rank).to(tl.float32, bitcast=True)
+def _from_ordered_int(ordered: tl.tensor) -> tl.tensor:
+    """Maps the results of `_to_ordered_int` back to float32. That function's change of bits is its own inverse."""
+    return _to_ordered_int(ordered).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _load_blocks(
-    scores: tl.tensor, block: tl.tensor, live: tl.tensor, count: tl.tensor, fan: tl.constexpr
-) -> tl.tensor:
-    """[blocks, fan]. Scores become finite, NaN the lowest, and what is not there is lower still."""
-    lane, present = tl.arange(0, fan)[None, :], tl.where(live, count - block * fan, 0)[:, None]
-    values = tl.load(scores + block[:, None] * fan + lane, present > 0)
-    return tl.where(lane < present, tl.minimum(tl.where(values > _LOWEST, values, _LOWEST), -_LOWEST), -float("inf"))
+def _popcount8(byte: tl.tensor) -> tl.tensor:
+    """Counts the set bits of int32 values below 256."""
+    one_bit_per_nibble = (byte * 0x08040201 >> 3) & 0x11111111
+    return (one_bit_per_nibble * 0x11111111 >> 28) & 0xF  # The multiplication sums all nibbles into the top one.
 
 
 @triton.jit
-def _reaching(values: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    """How many do. Adding the signs of differences takes fewer instructions than comparing."""
-    return tl.sum((values + (0.0 - bound)).to(tl.int32, bitcast=True) >> 31) + values.numel
+def _count_at_least(values: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Counts the values that are at least `threshold`.
 
-
-@triton.jit
-def _bound(values: tl.tensor, floor: tl.tensor, k: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A score that k reach and, if more do, how many exceed it. At least k reach `floor`.
-
-    Each probe interpolates between the two ends. One that stays put loses half its pull (the Illinois rule).
+    Summing the signs of the differences, which are -1 or 0, takes fewer instructions than comparing. The difference is
+    written as an addition so that -0.0 counts as equal to 0.0.
     """
-    if floor == _LOWEST:
-        floor = tl.min(tl.where(values >= floor, values, float("inf")))
-    low, high, reach, exceed, probes = _rank(floor), _rank(tl.max(values)), _reaching(values, floor), 0, 0
-    surplus, lack, rose = (reach - k).to(tl.float32), tl.full((), k, tl.float32), -1
-    while (reach > k) & (low < high):  # `reach` are at least `low`, and `exceed` are above `high`
-        guess = _rank(_score(low) + surplus / (surplus + lack) * (_score(high) - _score(low)))
-        probe = tl.where(probes < _GUESSES, guess, (low >> 1) + (high >> 1) + 1)
+    differences = values + (0.0 - threshold)
+    return tl.sum(differences.to(tl.int32, bitcast=True) >> 31) + values.numel
+
+
+@triton.jit
+def _find_threshold(values: tl.tensor, lower_bound: tl.tensor, TOP_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Finds a threshold that separates the TOP_K highest of `values`, [num_candidates] float32, from the others.
+
+    At least TOP_K values must reach `lower_bound`. The search is the Illinois variant of the method of false position:
+    each probe interpolates between the two ends of the interval, and the weight of an end is halved whenever that end
+    stays in place twice in a row.
+
+    Returns:
+        The threshold, and the number of values strictly above it. That number is -1 if exactly TOP_K values reach the
+        threshold, in which case no tie needs to be broken.
+    """
+    if lower_bound == _FLOAT32_MIN:
+        # Nothing is known yet, so the search starts from the lowest value that is present.
+        lower_bound = tl.min(tl.where(values >= lower_bound, values, float("inf")))
+
+    # The threshold is between `low` and `high` inclusive, which are ordered integers.
+    low = _to_ordered_int(lower_bound)
+    high = _to_ordered_int(tl.max(values))
+    num_at_least_low = _count_at_least(values, lower_bound)
+    num_above_high = 0
+    num_probes = 0
+    # These weights of the two ends say by how much the count at each end misses TOP_K.
+    surplus_at_low = (num_at_least_low - TOP_K).to(tl.float32)
+    deficit_at_high = tl.full((), TOP_K, tl.float32)
+    last_moved_low = -1  # It is 1 or 0 after the first probe.
+
+    while (num_at_least_low > TOP_K) & (low < high):
+        low_value = _from_ordered_int(low)
+        fraction = surplus_at_low / (surplus_at_low + deficit_at_high)
+        interpolated = _to_ordered_int(low_value + fraction * (_from_ordered_int(high) - low_value))
+        probe = tl.where(num_probes < _MAX_INTERPOLATED_PROBES, interpolated, (low >> 1) + (high >> 1) + 1)
         probe = tl.minimum(tl.maximum(probe, low + 1), high)
-        count = _reaching(values, _score(probe))
-        rises = count >= k
-        low, reach = tl.where(rises, probe, low), tl.where(rises, count, reach)
-        high, exceed = tl.where(rises, high, probe - 1), tl.where(rises, exceed, count)
-        kept, miss = tl.where(rises.to(tl.int32) == rose, 0.5, 1.0), (count - k).to(tl.float32)
-        surplus, lack = tl.where(rises, miss, surplus * kept), tl.where(rises, lack * kept, -miss)
-        rose, probes = rises.to(tl.int32), probes + 1
-    return _score(low), tl.where(reach > k, exceed, -1)
+
+        count = _count_at_least(values, _from_ordered_int(probe))
+        moves_low = count >= TOP_K
+        low = tl.where(moves_low, probe, low)
+        num_at_least_low = tl.where(moves_low, count, num_at_least_low)
+        high = tl.where(moves_low, high, probe - 1)
+        num_above_high = tl.where(moves_low, num_above_high, count)
+
+        damping = tl.where(moves_low.to(tl.int32) == last_moved_low, 0.5, 1.0)
+        surplus_at_probe = (count - TOP_K).to(tl.float32)
+        surplus_at_low = tl.where(moves_low, surplus_at_probe, surplus_at_low * damping)
+        deficit_at_high = tl.where(moves_low, deficit_at_high * damping, -surplus_at_probe)
+        last_moved_low = moves_low.to(tl.int32)
+        num_probes += 1
+
+    return _from_ordered_int(low), tl.where(num_at_least_low > TOP_K, num_above_high, -1)
 
 
 @triton.jit
-def _narrow(
-    scores: tl.tensor,
-    block: tl.tensor,
-    count: tl.tensor,
-    low: tl.tensor,
-    picks: tl.tensor,
-    k: tl.constexpr,
-    fan: tl.constexpr,
+def _load_candidates(
+    level_ptr: tl.tensor, blocks: tl.tensor, block_mask: tl.tensor, level_len: tl.tensor, BLOCK_LEN: tl.constexpr
 ) -> tl.tensor:
-    """Picks the best k in k ascending blocks, and returns a score that they all reach."""
-    values = _load_blocks(scores, block, tl.arange(0, block.shape[0]) < k, count, fan)
-    bound, exceed = _bound(tl.reshape(values, (values.numel,), can_reorder=_MAY_REORDER), low, k)
-    lane = tl.arange(0, fan)[None, :]
-    kept = tl.sum((values >= bound).to(tl.int32) << lane, 1)  # a bit for each of a block's entries
-    if exceed >= 0:  # the earliest of the ties
-        tied = tl.sum((values == bound).to(tl.int32) << lane, 1)
-        ties = _bits(tied)
-        room = k - exceed - (tl.cumsum(ties, 0) - ties)
-        for bit in tl.static_range(fan):
-            kept ^= tl.where(room > 0, 0, tied & 1 << bit)
-            room -= tied >> bit & 1
-    place = tl.cumsum(_bits(kept), 0) - _bits(kept)
-    for bit in tl.static_range(fan):
-        tl.store(picks + place, block * fan + bit, kept & 1 << bit != 0)
-        place += kept >> bit & 1
-    return bound
+    """Loads some blocks of a level as [BLOCK_K, BLOCK_LEN] float32. `blocks` is [BLOCK_K] int32.
+
+    Values are clamped to the finite range, and NaN becomes the lowest finite value. Elements that are masked out or
+    beyond the end of the level become minus infinity, so that they are never selected.
+    """
+    offsets = tl.arange(0, BLOCK_LEN)[None, :]
+    num_remaining = tl.where(block_mask, level_len - blocks * BLOCK_LEN, 0)[:, None]
+    values = tl.load(level_ptr + blocks[:, None] * BLOCK_LEN + offsets, mask=num_remaining > 0)
+    is_present = offsets < num_remaining
+    finite_values = tl.minimum(tl.where(values > _FLOAT32_MIN, values, _FLOAT32_MIN), _FLOAT32_MAX)
+    return tl.where(is_present, finite_values, -float("inf"))
 
 
 @triton.jit
-def _bits(byte: tl.tensor) -> tl.tensor:
-    """How many are set."""
-    return ((byte * 0x08040201 >> 3 & 0x11111111) * 0x11111111) >> 28 & 15
+def _select_from_blocks(
+    level_ptr: tl.tensor,
+    blocks: tl.tensor,
+    level_len: tl.tensor,
+    lower_bound: tl.tensor,
+    topk_indices_ptr: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK_LEN: tl.constexpr,
+) -> tl.tensor:
+    """Selects the TOP_K highest values in TOP_K blocks of one level, and stores their indices in ascending order.
+
+    `blocks` is [BLOCK_K] int32, and its first TOP_K elements ascend. The result is a threshold that all the selected
+    values reach, which is a lower bound for the level below.
+    """
+    block_mask = tl.arange(0, blocks.shape[0]) < TOP_K
+    values = _load_candidates(level_ptr, blocks, block_mask, level_len, BLOCK_LEN)
+    flat_values = tl.reshape(values, (values.numel,), can_reorder=_CAN_REORDER)
+    threshold, num_above = _find_threshold(flat_values, lower_bound, TOP_K)
+
+    # Each block gets a bitmask, with one bit for each of its values.
+    offsets = tl.arange(0, BLOCK_LEN)[None, :]
+    selected_bits = tl.sum((values >= threshold).to(tl.int32) << offsets, 1)
+    if num_above >= 0:
+        # Too many values equal the threshold, so all but the earliest of them are deselected.
+        tied_bits = tl.sum((values == threshold).to(tl.int32) << offsets, 1)
+        num_ties = _popcount8(tied_bits)
+        num_ties_allowed = TOP_K - num_above - (tl.cumsum(num_ties, 0) - num_ties)
+        for bit in tl.static_range(BLOCK_LEN):
+            selected_bits ^= tl.where(num_ties_allowed > 0, 0, tied_bits & (1 << bit))
+            num_ties_allowed -= (tied_bits >> bit) & 1
+
+    # An exclusive prefix sum gives each block its first offset in the output.
+    num_selected = _popcount8(selected_bits)
+    out_offsets = tl.cumsum(num_selected, 0) - num_selected
+    for bit in tl.static_range(BLOCK_LEN):
+        tl.store(topk_indices_ptr + out_offsets, blocks * BLOCK_LEN + bit, mask=(selected_bits & (1 << bit)) != 0)
+        out_offsets += (selected_bits >> bit) & 1
+    return threshold
 
 
 @triton.jit
-def _level(scores: tl.tensor, maxima: tl.tensor, visible: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Its values and their number. The levels above the scores lie end to end, each on 64 bytes."""
-    count, start = visible, 0
-    for below in range(level):
-        start += tl.where(below > 0, tl.cdiv(count, 16) * 16, 0)
-        count = tl.cdiv(count, 8)
-    return tl.multiple_of(tl.where(level > 0, maxima + start, scores), 16), count
+def _locate_level(
+    scores_ptr: tl.tensor, maxima_ptr: tl.tensor, num_scores: tl.tensor, level: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a pointer to one level of a row's pyramid, and the level's length.
+
+    Level 0 is the row of scores. The higher levels follow one another in the row of maxima.
+    """
+    level_len = num_scores
+    offset = 0
+    for lower_level in range(level):
+        offset += tl.where(lower_level > 0, tl.cdiv(level_len, _LEVEL_ALIGNMENT) * _LEVEL_ALIGNMENT, 0)
+        level_len = tl.cdiv(level_len, _FAN_IN)
+    return tl.multiple_of(tl.where(level > 0, maxima_ptr + offset, scores_ptr), 16), level_len
 
 
 @triton.jit
-def _store_maxima(scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.constexpr) -> None:
-    """The grid's second axis shares them out. Taking the last block apart, which may be part full, spares masks."""
-    lane, last = tl.arange(0, 8), (count - 1) // 8
-    tl.store(maxima + last, tl.max(tl.load(scores + last * 8 + lane, last * 8 + lane < count, -float("inf"))))
-    for start in range(tl.program_id(1) * step, last, tl.num_programs(1) * step):
-        block = start + tl.arange(0, step)[:, None]
-        values = tl.load(scores + tl.minimum(block, last) * 8 + lane[None, :])
-        tl.store(maxima + block, tl.max(values, 1, keep_dims=True), block < last)
+def _store_maxima(level_ptr: tl.tensor, level_len: tl.tensor, maxima_ptr: tl.tensor, BLOCK_N: tl.constexpr) -> None:
+    """Stores the block maxima of one level, BLOCK_N at a time. Programs along the grid's second axis share the work.
+
+    Only the last block can be partly filled. It is handled separately, so that the loads in the loop need no mask.
+    """
+    offsets = tl.arange(0, _FAN_IN)
+    last_block = (level_len - 1) // _FAN_IN
+    last_maximum_ptr = maxima_ptr + last_block
+    last_value_ptrs = level_ptr + last_block * _FAN_IN + offsets
+    last_values = tl.load(last_value_ptrs, mask=last_block * _FAN_IN + offsets < level_len, other=-float("inf"))
+    tl.store(last_maximum_ptr, tl.max(last_values))
+
+    for start in range(tl.program_id(1) * BLOCK_N, last_block, tl.num_programs(1) * BLOCK_N):
+        blocks = start + tl.arange(0, BLOCK_N)[:, None]
+        values = tl.load(level_ptr + tl.minimum(blocks, last_block) * _FAN_IN + offsets[None, :])
+        maximum_ptrs = maxima_ptr + blocks
+        maxima = tl.max(values, 1, keep_dims=True)
+        tl.store(maximum_ptrs, maxima, mask=blocks < last_block)
 
 
-@triton.jit(do_not_specialize_on_alignment=["counts"])
+@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr"])
 def _block_maxima_kernel(
-    scores: tl.tensor,
-    stride: int,
-    counts: tl.tensor,
-    maxima: tl.tensor,
+    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
+    scores_stride: int,
+    num_scores_ptr: tl.tensor,  # [num_tokens] int32
+    maxima_ptr: tl.tensor,  # [num_tokens, maxima_stride] float32
     maxima_stride: int,
-    k: tl.constexpr,
-    step: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
+    """Builds level 1 of the pyramid for each row that needs one.
+
+    The grid is (num_tokens, num_splits), and the programs of one token stride over its row.
+    """
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    count = tl.load(counts + token)
-    if count > 8 * k:
-        _store_maxima(scores + token * stride, count, maxima + token * maxima_stride, step)
+    num_scores = tl.load(num_scores_ptr + token)
+    if num_scores > _FAN_IN * TOP_K:
+        _store_maxima(scores_ptr + token * scores_stride, num_scores, maxima_ptr + token * maxima_stride, BLOCK_N)
 
 
-@triton.jit(do_not_specialize_on_alignment=["counts", "picks"])
+@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr", "topk_indices_ptr"])
 def _topk_kernel(
-    scores: tl.tensor,
-    stride: int,
-    counts: tl.tensor,
-    picks: tl.tensor,
-    maxima: tl.tensor,
+    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
+    scores_stride: int,
+    num_scores_ptr: tl.tensor,  # [num_tokens] int32
+    topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
+    maxima_ptr: tl.tensor,  # [num_tokens, maxima_stride] float32
     maxima_stride: int,
-    k: tl.constexpr,
-    size: tl.constexpr,
-    step: tl.constexpr,
-    given: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_PREBUILT_LEVELS: tl.constexpr,
 ) -> None:
-    """The pyramid has `given` levels already."""
+    """Builds and searches the pyramid of one row in each program. The grid is (num_tokens,).
+
+    BLOCK_K is TOP_K rounded up to a power of two. NUM_PREBUILT_LEVELS is 1 if `_block_maxima_kernel` has run, and
+    otherwise 0. The output row also passes each level's selection to the next level.
+    """
     pdl_wait()
-    token, block = tl.program_id(0).to(tl.int64), tl.arange(0, size)
-    scores, picks, maxima = scores + token * stride, picks + token * k, maxima + token * maxima_stride
-    visible = tl.load(counts + token)
-    if visible <= k:
-        tl.store(picks + block, tl.where(block < visible, block, -1), block < k)
+    token = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK_K)
+    scores_ptr += token * scores_stride
+    topk_indices_ptr += token * TOP_K
+    maxima_ptr += token * maxima_stride
+    num_scores = tl.load(num_scores_ptr + token)
+    if num_scores <= TOP_K:
+        tl.store(topk_indices_ptr + offsets, tl.where(offsets < num_scores, offsets, -1), mask=offsets < TOP_K)
         return
-    source, count, top = scores, visible, 0
-    while count > 8 * k:
-        top += 1
-        target, blocks = _level(scores, maxima, visible, top)
-        if top > given:
-            _store_maxima(source, count, target, step)
-        tl.debug_barrier()
-        source, count = target, blocks
-    low, level = tl.full((), _LOWEST, tl.float32), top
-    if count <= 4 * k:
-        low, level = _narrow(source, block, count, low, picks, k, 4), top - 1
+
+    # Add levels until TOP_K blocks cover the top one.
+    level_ptr = scores_ptr
+    level_len = num_scores
+    top_level = 0
+    while level_len > _FAN_IN * TOP_K:
+        top_level += 1
+        upper_level_ptr, upper_level_len = _locate_level(scores_ptr, maxima_ptr, num_scores, top_level)
+        if top_level > NUM_PREBUILT_LEVELS:
+            _store_maxima(level_ptr, level_len, upper_level_ptr, BLOCK_N)
+        tl.debug_barrier()  # The next level is built from maxima that other threads have stored.
+        level_ptr = upper_level_ptr
+        level_len = upper_level_len
+
+    # If blocks of half the length cover the top level, it is searched with half as many candidates.
+    lower_bound = tl.full((), _FLOAT32_MIN, tl.float32)
+    level = top_level
+    if level_len <= _FAN_IN // 2 * TOP_K:
+        lower_bound = _select_from_blocks(
+            level_ptr, offsets, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=_FAN_IN // 2
+        )
+        level = top_level - 1
+
+    # At the top level every block is a candidate. Below it, the candidates are the blocks that were just selected.
     while level >= 0:
-        source, count = _level(scores, maxima, visible, level)
-        tl.debug_barrier()
-        chosen = tl.where(level == top, block, tl.load(picks + block, (block < k) & (level < top)))
-        low, level = _narrow(source, chosen, count, low, picks, k, 8), level - 1
+        level_ptr, level_len = _locate_level(scores_ptr, maxima_ptr, num_scores, level)
+        tl.debug_barrier()  # Other threads have stored the selection of the level above.
+        is_top_level = level == top_level
+        selected_blocks = tl.load(topk_indices_ptr + offsets, mask=(offsets < TOP_K) & (level < top_level))
+        blocks = tl.where(is_top_level, offsets, selected_blocks)
+        lower_bound = _select_from_blocks(
+            level_ptr, blocks, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=_FAN_IN
+        )
+        level -= 1
 
 
-def topk(scores: Tensor, counts: Tensor, picks: Tensor) -> None:
-    """A few rows would leave the GPU idle. So they get more warps, and many programs for their first level."""
-    (tokens, k), size = picks.shape, next_power_of_2(picks.shape[1])
-    maxima, few = scores.new_empty(tokens, round_up(scores.shape[1] // 7 + 128, 16)), tokens <= _FEW_ROWS
-    rows, room = (scores, scores.stride(0), counts), (maxima, maxima.stride(0))
-    if few:
-        grid = tokens, min(cdiv(scores.shape[1], 8 * 512), cdiv(4 * SPLIT_SMS, tokens))
-        launch(_block_maxima_kernel, grid, *rows, *room, k, 512)
-    warps = next_power_of_2(size // (64 if few else 128) or 1, maximum=16)
-    launch(_topk_kernel, (tokens,), *rows, picks, *room, k, size, 256 * warps, int(few), num_warps=warps)
+def topk(scores: Tensor, num_scores: Tensor, topk_indices: Tensor) -> None:
+    num_tokens, top_k = topk_indices.shape
+    row_len = scores.shape[1]
+    # The levels above the scores take 1/8 + 1/64 + ... < 1/7 of a row, and each is padded for alignment.
+    maxima = scores.new_empty(num_tokens, round_up(row_len // 7 + 128, _LEVEL_ALIGNMENT.value))
+
+    # To fill the GPU, a small batch builds level 1 with many programs per row, and searches with more warps.
+    is_small_batch = num_tokens <= _MAX_SMALL_BATCH_ROWS
+    if is_small_batch:
+        max_splits = cdiv(row_len, _FAN_IN.value * _MAXIMA_PER_ITERATION)
+        num_splits = min(max_splits, cdiv(4 * SPLIT_SMS, num_tokens))
+        launch(
+            _block_maxima_kernel,
+            (num_tokens, num_splits),
+            scores,
+            scores.stride(0),
+            num_scores,
+            maxima,
+            maxima.stride(0),
+            TOP_K=top_k,
+            BLOCK_N=_MAXIMA_PER_ITERATION,
+        )
+
+    block_k = next_power_of_2(top_k)
+    blocks_per_warp = 64 if is_small_batch else 128
+    num_warps = next_power_of_2(max(block_k // blocks_per_warp, 1), maximum=16)
+    launch(
+        _topk_kernel,
+        (num_tokens,),
+        scores,
+        scores.stride(0),
+        num_scores,
+        topk_indices,
+        maxima,
+        maxima.stride(0),
+        TOP_K=top_k,
+        BLOCK_K=block_k,
+        BLOCK_N=256 * num_warps,
+        NUM_PREBUILT_LEVELS=1 if is_small_batch else 0,
+        num_warps=num_warps,
+    )
