@@ -1,4 +1,4 @@
-"""The sparse_attention package."""
+"""DeepSeek's sparse attention, over a sliding window of recent tokens and a selection of compressed entries."""
 
 from rorqual.ops.sparse_attention.reference import SparseAttentionParams, sparse_attention
 

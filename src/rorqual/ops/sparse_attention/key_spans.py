@@ -1,4 +1,11 @@
-"""Which records a token attends to, in blocks: those of its window, then those of its entries."""
+"""Triton device functions that find the keys of one token, for both the portable kernel and Hopper's.
+
+A token's keys are processed in blocks of BLOCK_N: first the blocks of its sliding window, oldest key first, and then
+the blocks of its compressed entries. The last block of each kind may be partly filled. Its unused lanes read a valid
+record again and are masked in the softmax, because unwritten cache bytes may decode to NaN.
+
+When there are few tokens, the blocks of each token are divided into splits, which different programs compute.
+"""
 
 from typing import NamedTuple
 
@@ -11,98 +18,145 @@ from rorqual.ops.common.launch import cached_constexpr
 from rorqual.ops.kv_records.kernels import RegionView, build_region_view, locate_records
 from rorqual.ops.sparse_attention.reference import SparseAttentionParams
 
-LOG2_E = tl.constexpr(1.4426950408889634)  # logits are kept in base 2
+# Logits are multiplied by this, so that the softmax can use exp2.
+LOG2_E = tl.constexpr(1.4426950408889634)
+# The running maximum starts at a finite value, so that a token without keys gives no NaN.
+INITIAL_MAX_LOGIT = tl.constexpr(-1e30)
 
 
-class Keys(NamedTuple):
-    fresh: tl.tensor
-    fresh_stride: int
-    picks: tl.tensor  # read only if `pick_count`
-    window: RegionView
-    entries: RegionView  # and only if `ratio`
-    origins: tl.tensor
-    rows: tl.tensor
-    positions: tl.tensor
-    before: tl.tensor
-    after: tl.tensor
-    floors: tl.tensor
-    causal: tl.constexpr
-    window_size: tl.constexpr
-    ratio: tl.constexpr
-    pick_count: tl.constexpr
+class KeySources(NamedTuple):
+    """Everything that a kernel needs to find the keys of any token, bundled as one kernel argument."""
+
+    new_records_ptr: tl.tensor  # [num_unsharded_tokens, new_records_stride] uint8
+    new_records_stride: int
+    topk_indices_ptr: tl.tensor  # [num_tokens, top_k] int32. It is a placeholder if `top_k` is 0.
+    window_region: RegionView
+    entry_region: RegionView  # It is a placeholder if `compress_ratio` is 0.
+    # These point to the fields of `Batch`, and are all [num_tokens] int32.
+    unsharded_indices_ptr: tl.tensor
+    seq_indices_ptr: tl.tensor
+    positions_ptr: tl.tensor
+    tokens_before_ptr: tl.tensor
+    tokens_after_ptr: tl.tensor
+    window_start_ptr: tl.tensor
+    is_causal: tl.constexpr
+    sliding_window: tl.constexpr
+    compress_ratio: tl.constexpr
+    top_k: tl.constexpr  # If it is 0, a token attends to every entry that it can see.
 
 
-class Span(NamedTuple):
-    """One split of one token's keys."""
+class KeySpan(NamedTuple):
+    """One token's keys, and the range of their blocks that one split covers. Every field is an integer scalar."""
 
     token: tl.tensor
-    row: tl.tensor
-    position: tl.tensor  # of its newest key
-    newest: tl.tensor  # that key's index in `fresh`
-    in_chunk: tl.tensor  # older keys that are in `fresh` too
-    in_window: tl.tensor
-    picked: tl.tensor
-    window_blocks: tl.tensor
-    first: tl.tensor  # of this split's blocks
-    last: tl.tensor  # and their end
+    seq_idx: tl.tensor
+    newest_position: tl.tensor  # The position of the newest key. In causal attention it is the token's own.
+    newest_record_idx: tl.tensor  # The newest key's row in the new records.
+    num_older_in_chunk: tl.tensor  # This many keys before the newest are also new records. The others are in the ring.
+    num_window_keys: tl.tensor
+    num_entries: tl.tensor
+    num_window_blocks: tl.tensor
+    first_block: tl.tensor
+    end_block: tl.tensor
 
 
-def keys_of(fresh: Tensor, picks: Tensor | None, layer: SparseAttentionParams, batch: Batch) -> Keys:
-    views = (
-        build_region_view(layer.window_region, batch),
-        build_region_view(layer.entry_region or layer.window_region, batch),
+def build_key_sources(
+    new_records: Tensor, topk_indices: Tensor | None, layer: SparseAttentionParams, batch: Batch
+) -> KeySources:
+    """Bundles the arguments of `sparse_attention` that determine the keys."""
+    return KeySources(
+        new_records_ptr=new_records,
+        new_records_stride=new_records.stride(0),
+        topk_indices_ptr=batch.seq_indices if topk_indices is None else topk_indices,
+        window_region=build_region_view(layer.window_region, batch),
+        entry_region=build_region_view(layer.entry_region or layer.window_region, batch),
+        unsharded_indices_ptr=batch.unsharded_indices,
+        seq_indices_ptr=batch.seq_indices,
+        positions_ptr=batch.positions,
+        tokens_before_ptr=batch.tokens_before,
+        tokens_after_ptr=batch.tokens_after,
+        window_start_ptr=batch.window_start,
+        is_causal=cached_constexpr(layer.is_causal),
+        sliding_window=cached_constexpr(layer.sliding_window),
+        compress_ratio=cached_constexpr(layer.compress_ratio),
+        top_k=cached_constexpr(0 if topk_indices is None else topk_indices.shape[1]),
     )
-    by_token = (
-        batch.unsharded_indices,
-        batch.seq_indices,
-        batch.positions,
-        batch.tokens_before,
-        batch.tokens_after,
-        batch.window_start,
+
+
+@triton.jit
+def find_key_span(
+    sources: KeySources, token: tl.tensor, split: tl.tensor, num_splits: tl.tensor, BLOCK_N: tl.constexpr
+) -> KeySpan:
+    """Counts a token's keys, and finds the blocks of one split. A padding token has no keys."""
+    newest_position = tl.load(sources.positions_ptr + token)
+    seq_idx = tl.load(sources.seq_indices_ptr + token)
+    newest_record_idx = tl.load(sources.unsharded_indices_ptr + token)
+    num_older_in_chunk = tl.load(sources.tokens_before_ptr + token)
+    window_start = tl.load(sources.window_start_ptr + token)
+    if not sources.is_causal:
+        # The token attends to the keys of its chunk's last token.
+        num_later_tokens = tl.where(newest_position >= 0, tl.load(sources.tokens_after_ptr + token), 0)
+        newest_record_idx += num_later_tokens
+        newest_position += num_later_tokens
+        num_older_in_chunk += num_later_tokens
+
+    num_window_keys = tl.minimum(tl.maximum(newest_position + 1 - window_start, 0), sources.sliding_window)
+    num_entries = (newest_position + 1) // sources.compress_ratio if sources.compress_ratio else newest_position * 0
+    if sources.top_k:
+        num_entries = tl.minimum(num_entries, sources.top_k)
+
+    num_window_blocks = (num_window_keys + BLOCK_N - 1) // BLOCK_N
+    num_blocks = num_window_blocks + (num_entries + BLOCK_N - 1) // BLOCK_N
+    return KeySpan(
+        token=token,
+        seq_idx=seq_idx,
+        newest_position=newest_position,
+        newest_record_idx=newest_record_idx,
+        num_older_in_chunk=num_older_in_chunk,
+        num_window_keys=num_window_keys,
+        num_entries=num_entries,
+        num_window_blocks=num_window_blocks,
+        first_block=split * num_blocks // num_splits,
+        end_block=(split + 1) * num_blocks // num_splits,
     )
-    constants = layer.is_causal, layer.sliding_window, layer.compress_ratio, 0 if picks is None else picks.shape[1]
-    picks = batch.seq_indices if picks is None else picks
-    return Keys(fresh, fresh.stride(0), picks, *views, *by_token, *map(cached_constexpr, constants))
 
 
 @triton.jit
-def span_of(keys: Keys, token: tl.tensor, split: tl.tensor, splits: tl.tensor, block: tl.constexpr) -> Span:
-    position, row = tl.load(keys.positions + token), tl.load(keys.rows + token)
-    newest, in_chunk, floor = tl.load(keys.origins + token), tl.load(keys.before + token), tl.load(keys.floors + token)
-    if not keys.causal:
-        ahead = tl.where(position >= 0, tl.load(keys.after + token), 0)
-        newest, position, in_chunk = newest + ahead, position + ahead, in_chunk + ahead
-    in_window = tl.minimum(tl.maximum(position + 1 - floor, 0), keys.window_size)
-    picked = (position + 1) // keys.ratio if keys.ratio else position * 0
-    if keys.pick_count:
-        picked = tl.minimum(picked, keys.pick_count)
-    window_blocks = (in_window + block - 1) // block
-    blocks = window_blocks + (picked + block - 1) // block
-    first, last = split * blocks // splits, (split + 1) * blocks // splits
-    return Span(token, row, position, newest, in_chunk, in_window, picked, window_blocks, first, last)
+def count_valid_keys(span: KeySpan, block: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Returns the number of valid lanes of a block. For a full block, the result may be greater than BLOCK_N."""
+    is_window_block = block < span.num_window_blocks
+    end_lane = tl.where(is_window_block, span.num_window_keys, span.num_entries + span.num_window_blocks * BLOCK_N)
+    return end_lane - block * BLOCK_N
 
 
 @triton.jit
-def live_keys(span: Span, index: tl.tensor, block: tl.constexpr) -> tl.tensor:
-    """From the start of block `index`. Lanes beyond them read a live record again, never stale bytes."""
-    in_window = index < span.window_blocks
-    return tl.where(in_window, span.in_window, span.picked + span.window_blocks * block) - index * block
+def locate_window_keys(sources: KeySources, span: KeySpan, key_indices: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns uint8 pointers to the data and the scales of window keys, which are in the ring or in the new records.
+
+    `key_indices` is [BLOCK_N] int32, and counts from the window's oldest key. An index past the end gives the newest.
+    """
+    distances = tl.maximum(span.num_window_keys - 1 - key_indices, 0)  # How far each key is before the newest.
+    in_ring = distances > span.num_older_in_chunk
+    ring_data_ptrs, ring_scales_ptrs = locate_records(
+        sources.window_region, span.seq_idx, span.newest_position - distances, in_ring
+    )
+    new_record_indices = (span.newest_record_idx - distances).to(tl.int64)
+    new_record_ptrs = sources.new_records_ptr + new_record_indices * sources.new_records_stride
+
+    data_ptrs = tl.where(in_ring, ring_data_ptrs, new_record_ptrs)
+    scales_ptrs = tl.where(in_ring, ring_scales_ptrs, new_record_ptrs + sources.window_region.data_bytes)
+    return data_ptrs, scales_ptrs
 
 
 @triton.jit
-def locate_window(keys: Keys, span: Span, lane: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `locate`, counting from the window's oldest key."""
-    back = tl.maximum(span.in_window - 1 - lane, 0)
-    cached = back > span.in_chunk
-    data, scales = locate_records(keys.window, span.row, span.position - back, cached)
-    own = keys.fresh + (span.newest - back).to(tl.int64) * keys.fresh_stride
-    return tl.where(cached, data, own), tl.where(cached, scales, own + keys.window.data_bytes)
+def load_entry_indices(sources: KeySources, span: KeySpan, key_indices: tl.tensor) -> tl.tensor:
+    """Returns the indices in the sequence, [BLOCK_N] int32, of the compressed entries that a token attends to.
 
-
-@triton.jit
-def picked_entries(keys: Keys, span: Span, lane: tl.tensor) -> tl.tensor:
-    """Negative if the token has none."""
-    entry = tl.minimum(lane, span.picked - 1)
-    if keys.pick_count:
-        entry = tl.load(keys.picks + span.token.to(tl.int64) * keys.pick_count + entry, entry >= 0, -1)
-    return entry
+    `key_indices` is [BLOCK_N] int32, and counts from the token's first entry. Indices beyond its entries give the last
+    one. If the token has no entries, the result is negative.
+    """
+    entry_indices = tl.minimum(key_indices, span.num_entries - 1)
+    if sources.top_k:
+        topk_ptrs = sources.topk_indices_ptr + span.token.to(tl.int64) * sources.top_k + entry_indices
+        entry_indices = tl.load(topk_ptrs, mask=entry_indices >= 0, other=-1)
+    return entry_indices

@@ -1,7 +1,12 @@
-"""Fills shared memory with the blocks of keys that `hopper.sparse_attention` works through, in one of two ways.
+"""The producer warpgroup of Hopper's sparse attention, which fills shared memory with blocks of bfloat16 keys.
 
-A decode unpacks its records on the way. A prompt's tokens read the same ones over and over, so those are unpacked once,
-into a table, and then only copied. Both ways give the same bits.
+The producer has two forms, which give the same bits:
+
+* `dequantize_key_blocks` reads records from the cache and dequantizes them on the way. Decodes use it.
+* `copy_key_blocks` only copies rows from the key table. The tokens of a prefill read the same records many times, so
+  `fill_key_table` first dequantizes each of those records once. `KeyTablePlan` describes the table's layout.
+
+`sm90` describes the whole pipeline.
 """
 
 from typing import NamedTuple
@@ -16,147 +21,259 @@ from rorqual.ops.common.barriers import arrive, wait_empty
 from rorqual.ops.common.gluon_compat import async_load
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.kv_records.kernels import RegionView, locate_records
-from rorqual.ops.sparse_attention.key_spans import Keys, Span, locate_window, picked_entries, span_of
-from rorqual.ops.sparse_attention.sm90_records import BY_RECORD, load_records, unpacked
+from rorqual.ops.sparse_attention.key_spans import (
+    KeySources,
+    KeySpan,
+    find_key_span,
+    load_entry_indices,
+    locate_window_keys,
+)
+from rorqual.ops.sparse_attention.sm90_records import (
+    BLOCK_N,
+    HEAD_DIM,
+    NUM_SEGMENTS,
+    RECORD_LAYOUT,
+    SEGMENT_DIM,
+    dequantize_segment,
+    load_records,
+)
 from rorqual.sizes import cdiv
 
-ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_PREFETCH = gl.constexpr("""{
+BLOCK_H = gl.constexpr(64)  # The number of heads in a work item, which is the number of rows of a WGMMA.
+ROW_BYTES = gl.constexpr(2 * HEAD_DIM.value)  # The size of one key or one query head in bfloat16.
+
+# A layout for coalesced access to rows of bfloat16. A thread holds 16 consecutive bytes, and eight threads share a row.
+ROW_LAYOUT = gl.constexpr(
+    gl.BlockedLayout(size_per_thread=[1, 8], threads_per_warp=[4, 8], warps_per_cta=[4, 1], order=[1, 0])
+)
+
+# Thread 0 of the program prefetches the $2 bytes at address $1 into the L2 cache.
+_PREFETCH_L2_ASM = gl.constexpr("""{
     .reg .pred first; .reg .b32 thread;
     mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;
     @first cp.async.bulk.prefetch.L2.global [$1], $2;
 }""")
 
 
-class Items(NamedTuple):
-    """An item is one split of one token's keys, for one block of 64 heads. Programs take them in turn."""
+class WorkItems(NamedTuple):
+    """The range of work items of one launch. An item is one split of one token's keys, for one block of heads.
 
-    first: int
+    Items are numbered by token, then by head block, and then by split. Programs take them round-robin.
+    """
+
+    start: int
     end: int
-    splits: int
-    heads: gl.constexpr
+    num_splits: int
+    num_heads: gl.constexpr
 
 
-class Blocks(NamedTuple):
-    keys: gl.shared_memory_descriptor  # [2, 64, 512]
-    filled: gl.shared_memory_descriptor  # barriers
-    used: gl.shared_memory_descriptor
+class KeyBuffers(NamedTuple):
+    """The two buffers of keys in shared memory, each with two mbarriers.
+
+    A warpgroup's `step` counts the blocks that it has handled over all its items. Block `step` uses buffer `step & 1`.
+    """
+
+    keys: gl.shared_memory_descriptor  # [2, BLOCK_N, HEAD_DIM] bfloat16
+    full: gl.shared_memory_descriptor  # The producer arrives here when it has filled a buffer.
+    empty: gl.shared_memory_descriptor  # Both output warpgroups arrive here when they have finished with a buffer.
 
 
 @gluon.jit
-def token_and_head(items: Items, item: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    head_blocks: gl.constexpr = (items.heads + 63) // 64
-    return item // items.splits // head_blocks, item // items.splits % head_blocks * 64
+def get_token_and_head(items: WorkItems, item: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Returns a work item's token and its first head."""
+    NUM_HEAD_BLOCKS: gl.constexpr = (items.num_heads + BLOCK_H - 1) // BLOCK_H
+    head_block_idx = item // items.num_splits  # This counts the head blocks of all tokens.
+    return head_block_idx // NUM_HEAD_BLOCKS, head_block_idx % NUM_HEAD_BLOCKS * BLOCK_H
 
 
 @gluon.jit
-def item_span(keys: Keys, items: Items, item: gl.tensor) -> Span:
-    span: Span = span_of(keys, token_and_head(items, item)[0], item % items.splits, items.splits, 64)
+def find_item_span(sources: KeySources, items: WorkItems, item: gl.tensor) -> KeySpan:
+    """Returns the keys of a work item."""
+    token, _ = get_token_and_head(items, item)
+    span: KeySpan = find_key_span(sources, token, item % items.num_splits, items.num_splits, BLOCK_N)
     return span
 
 
 @gluon.jit
-def _publish(blocks: Blocks, step: gl.tensor, words: gl.tuple, view: RegionView) -> None:
-    wait_empty(blocks.used, step)
-    for chunk in gl.static_range(8):
-        blocks.keys.index(step & 1).slice(64 * chunk, 64, dim=1).store(unpacked(words, chunk, view))
-    arrive(blocks.filled, step)
+def _fill_key_buffer(buffers: KeyBuffers, step: gl.tensor, words: gl.tuple, region: RegionView) -> None:
+    """Waits for the step's buffer to be free, dequantizes the loaded records into it, and marks it as full."""
+    wait_empty(buffers.empty, step)
+    for segment in gl.static_range(NUM_SEGMENTS):
+        segment_smem = buffers.keys.index(step & 1).slice(SEGMENT_DIM * segment, SEGMENT_DIM, dim=1)
+        segment_smem.store(dequantize_segment(words, segment, region))
+    arrive(buffers.full, step)
 
 
 @gluon.jit
-def unpack_blocks(keys: Keys, items: Items, blocks: Blocks) -> None:
-    """Picks are read two blocks ahead and their pages one, so that a block waits for one read and not three."""
-    lane, step = gl.arange(0, 64, BY_RECORD), 0
-    for item in range(items.first + gl.program_id(0), items.end, gl.num_programs(0)):
-        span = item_span(keys, items, item)
-        first, last = gl.maximum(span.first - span.window_blocks, 0), span.last - span.window_blocks
-        if keys.ratio:
-            entry = picked_entries(keys, span, first * 64 + lane)
-        for block in range(span.first, gl.minimum(span.last, span.window_blocks)):
-            _publish(
-                blocks, step, load_records(*locate_window(keys, span, block * 64 + lane), keys.window), keys.window
-            )
+def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuffers) -> None:
+    """Produces the key blocks of all of a program's items from the cache and from the step's new records.
+
+    A compressed entry takes three dependent loads: its top-k index, its page and its record. The loop over entries is
+    software-pipelined, so that a block waits for one load and not for three. While it loads the records of one block,
+    it also loads the pages of the next block, and the top-k indices of the block after that.
+    """
+    lanes = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
+    step = 0
+    for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
+        span = find_item_span(sources, items, item)
+        first_entry_block = gl.maximum(span.first_block - span.num_window_blocks, 0)
+        end_entry_block = span.end_block - span.num_window_blocks
+        if sources.compress_ratio:
+            # This load starts the pipeline, and overlaps with the window blocks.
+            entry_indices = load_entry_indices(sources, span, first_entry_block * BLOCK_N + lanes)
+
+        for block in range(span.first_block, gl.minimum(span.end_block, span.num_window_blocks)):
+            window_data_ptrs, window_scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + lanes)
+            window_words = load_records(window_data_ptrs, window_scales_ptrs, sources.window_region)
+            _fill_key_buffer(buffers, step, window_words, sources.window_region)
             step += 1
-        if keys.ratio:
-            data, scales = locate_records(keys.entries, span.row, entry, entry >= 0)
-            entry = picked_entries(keys, span, (first + 1) * 64 + lane)
-            for block in range(first, last):
-                words = load_records(data, scales, keys.entries)
-                data, scales = locate_records(keys.entries, span.row, entry, entry >= 0)
-                entry = picked_entries(keys, span, (block + 2) * 64 + lane)
-                _publish(blocks, step, words, keys.entries)
+
+        if sources.compress_ratio:
+            data_ptrs, scales_ptrs = locate_records(
+                sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
+            )
+            entry_indices = load_entry_indices(sources, span, (first_entry_block + 1) * BLOCK_N + lanes)
+            for block in range(first_entry_block, end_entry_block):
+                # Here the pointers are those of this block, and `entry_indices` are those of the next block.
+                entry_words = load_records(data_ptrs, scales_ptrs, sources.entry_region)
+                data_ptrs, scales_ptrs = locate_records(
+                    sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
+                )
+                entry_indices = load_entry_indices(sources, span, (block + 2) * BLOCK_N + lanes)
+                _fill_key_buffer(buffers, step, entry_words, sources.entry_region)
                 step += 1
 
 
 @gluon.jit
-def _prefetch_queries(queries: gl.tensor, items: Items, item: gl.tensor) -> None:
-    """Into L2, since shared memory has no room for them until the item before has ended."""
-    token, head = token_and_head(items, item)
-    source, size = queries + (token.to(gl.int64) * items.heads + head) * 512, gl.minimum(items.heads - head, 64) * 1024
-    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [source, size], gl.int32, False, 1)
+def _count_window_rows(sources: KeySources, span: KeySpan) -> gl.tensor:
+    """Returns the number of window rows that the key table has for a token's sequence, up to and including its own.
+
+    The rows start with the oldest key in the window of the chunk's first token.
+    """
+    return gl.minimum(span.newest_position + 1, span.num_older_in_chunk + sources.sliding_window)
 
 
 @gluon.jit
-def copy_blocks(
-    keys: Keys, items: Items, blocks: Blocks, table: gl.tensor, middles: gl.tensor, queries: gl.tensor
+def _prefetch_queries(q_ptr: gl.tensor, items: WorkItems, item: gl.tensor) -> None:
+    """Prefetches an item's queries into L2. Shared memory has no room for them until the previous item has ended."""
+    token, first_head = get_token_and_head(items, item)
+    first_head_ptr = q_ptr + (token.to(gl.int64) * items.num_heads + first_head) * HEAD_DIM
+    num_bytes = gl.minimum(items.num_heads - first_head, BLOCK_H) * ROW_BYTES
+    gl.inline_asm_elementwise(
+        _PREFETCH_L2_ASM, "=r,l,r", [first_head_ptr, num_bytes], dtype=gl.int32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def copy_key_blocks(
+    sources: KeySources,
+    items: WorkItems,
+    buffers: KeyBuffers,
+    key_table_ptr: gl.tensor,
+    base_rows_ptr: gl.tensor,
+    q_ptr: gl.tensor,
 ) -> None:
-    lane, channel = gl.arange(0, 64, gl.SliceLayout(1, ROWS)), gl.arange(0, 512, gl.SliceLayout(0, ROWS))
+    """Produces the key blocks of all of a program's items by asynchronous copies from the key table."""
+    lanes = gl.arange(0, BLOCK_N, gl.SliceLayout(1, ROW_LAYOUT))
+    channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, ROW_LAYOUT))
     step = 0
-    for item in range(items.first + gl.program_id(0), items.end, gl.num_programs(0)):
-        _prefetch_queries(queries, items, item)
-        span = item_span(keys, items, item)
-        middle = gl.load(middles + span.token)
-        oldest = middle + _rows_until(keys, span) - span.in_window
-        for block in range(span.first, span.last):
-            row = oldest + gl.minimum(block * 64 + lane, span.in_window - 1)
-            if keys.ratio and block >= span.window_blocks:
-                row = middle - 1 - picked_entries(keys, span, (block - span.window_blocks) * 64 + lane)
-            sources = (table + row.to(gl.int64) * 512)[:, None] + channel[None, :]
-            wait_empty(blocks.used, step)
-            async_load(blocks.keys.index(step & 1), sources)
-            async_copy.mbarrier_arrive(blocks.filled.index(step & 1), increment_count=False)
+    for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
+        _prefetch_queries(q_ptr, items, item)
+        span = find_item_span(sources, items, item)
+        base_row = gl.load(base_rows_ptr + span.token)
+        oldest_window_row = base_row + _count_window_rows(sources, span) - span.num_window_keys
+
+        for block in range(span.first_block, span.end_block):
+            # Window keys are at and above the base row, and compressed entries are below it.
+            rows = oldest_window_row + gl.minimum(block * BLOCK_N + lanes, span.num_window_keys - 1)
+            if sources.compress_ratio and block >= span.num_window_blocks:
+                rows = (
+                    base_row - 1 - load_entry_indices(sources, span, (block - span.num_window_blocks) * BLOCK_N + lanes)
+                )
+            key_ptrs = (key_table_ptr + rows.to(gl.int64) * HEAD_DIM)[:, None] + channels[None, :]
+
+            # The producer does not wait for the copies. Each of its threads arrives when its own copies have finished.
+            wait_empty(buffers.empty, step)
+            async_load(buffers.keys.index(step & 1), key_ptrs)
+            async_copy.mbarrier_arrive(buffers.full.index(step & 1), increment_count=False)
             step += 1
 
 
 @gluon.jit
-def _rows_until(keys: Keys, span: Span) -> gl.tensor:
-    """How many window rows the table has for its prompt, up to its own."""
-    return gl.minimum(span.position + 1, span.in_chunk + keys.window_size)
+def _store_table_rows(row_ptrs: gl.tensor, row_mask: gl.tensor, words: gl.tuple, region: RegionView) -> None:
+    """Dequantizes the result of `load_records` into rows of the key table. The pointers and the mask are [BLOCK_N]."""
+    row_ptrs = gl.convert_layout(row_ptrs, gl.SliceLayout(1, ROW_LAYOUT))
+    row_mask = gl.convert_layout(row_mask, gl.SliceLayout(1, ROW_LAYOUT))
+    out_ptrs = gl.multiple_of(row_ptrs, 16)[:, None] + gl.arange(0, SEGMENT_DIM, gl.SliceLayout(0, ROW_LAYOUT))[None, :]
+    for segment in gl.static_range(NUM_SEGMENTS):
+        segment_ptrs = out_ptrs + SEGMENT_DIM * segment
+        values = gl.convert_layout(dequantize_segment(words, segment, region), ROW_LAYOUT)
+        gl.store(segment_ptrs, values, mask=row_mask[:, None])
 
 
-@gluon.jit
-def _store_rows(rows: gl.tensor, live: gl.tensor, words: gl.tuple, view: RegionView) -> None:
-    rows, live = gl.convert_layout(rows, gl.SliceLayout(1, ROWS)), gl.convert_layout(live, gl.SliceLayout(1, ROWS))
-    targets = gl.multiple_of(rows, 16)[:, None] + gl.arange(0, 64, gl.SliceLayout(0, ROWS))[None, :]
-    for chunk in gl.static_range(8):
-        gl.store(targets + 64 * chunk, gl.convert_layout(unpacked(words, chunk, view), ROWS), live[:, None])
-
-
-@gluon.jit(do_not_specialize=["window_blocks"])
+@gluon.jit(do_not_specialize=["num_window_blocks"])
 def _fill_key_table_sm90_kernel(
-    keys: Keys, table: gl.tensor, middles: gl.tensor, lasts: gl.tensor, window_blocks: int
+    sources: KeySources,
+    key_table_ptr: gl.tensor,  # [num_rows, HEAD_DIM] bfloat16
+    base_rows_ptr: gl.tensor,  # [num_tokens] int32
+    last_token_indices_ptr: gl.tensor,  # [num_prefills] int32
+    num_window_blocks: int,
 ) -> None:
+    """Dequantizes one block of one prefill's keys into the key table in each program.
+
+    The grid is (num_window_blocks + number of entry blocks, num_prefills), sized for the longest prefill.
+    """
     pdl_wait()
-    span = span_of(keys, gl.load(lasts + gl.program_id(1)), 0, 1, 64)
-    table += gl.load(middles + span.token).to(gl.int64) * 512
-    block, lane = gl.program_id(0), gl.arange(0, 64, BY_RECORD)
-    if block < window_blocks:
-        row, count = block * 64 + lane, _rows_until(keys, span)
-        if block * 64 < count:
-            reach = Span(span.token, span.row, span.position, span.newest, span.in_chunk, count, 0, 0, 0, 0)
-            _store_rows(
-                table + row * 512, row < count, load_records(*locate_window(keys, reach, row), keys.window), keys.window
+    last_token = gl.load(last_token_indices_ptr + gl.program_id(1))
+    span = find_key_span(sources, last_token, split=0, num_splits=1, BLOCK_N=BLOCK_N)
+    base_row_ptr = key_table_ptr + gl.load(base_rows_ptr + span.token).to(gl.int64) * HEAD_DIM
+    block = gl.program_id(0)
+    lanes = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
+
+    if block < num_window_blocks:
+        rows = block * BLOCK_N + lanes
+        num_rows = _count_window_rows(sources, span)
+        if block * BLOCK_N < num_rows:
+            # This is the last token's span, with its window extended to cover the windows of the whole chunk.
+            chunk_span = KeySpan(
+                token=span.token,
+                seq_idx=span.seq_idx,
+                newest_position=span.newest_position,
+                newest_record_idx=span.newest_record_idx,
+                num_older_in_chunk=span.num_older_in_chunk,
+                num_window_keys=num_rows,
+                num_entries=0,
+                num_window_blocks=0,
+                first_block=0,
+                end_block=0,
             )
-    elif keys.ratio:
-        entry, count = (block - window_blocks) * 64 + lane, (span.position + 1) // keys.ratio
-        if (block - window_blocks) * 64 < count:
-            words = load_records(
-                *locate_records(keys.entries, span.row, gl.minimum(entry, count - 1), True), keys.entries
-            )
-            _store_rows(table - (entry + 1).to(gl.int64) * 512, entry < count, words, keys.entries)
+            row_ptrs = base_row_ptr + rows * HEAD_DIM
+            row_mask = rows < num_rows
+            data_ptrs, scales_ptrs = locate_window_keys(sources, chunk_span, rows)
+            words = load_records(data_ptrs, scales_ptrs, sources.window_region)
+            _store_table_rows(row_ptrs, row_mask, words, sources.window_region)
+    elif sources.compress_ratio:
+        first_entry = (block - num_window_blocks) * BLOCK_N
+        entry_indices = first_entry + lanes
+        num_entries = (span.newest_position + 1) // sources.compress_ratio
+        if first_entry < num_entries:
+            valid_indices = gl.minimum(entry_indices, num_entries - 1)
+            data_ptrs, scales_ptrs = locate_records(sources.entry_region, span.seq_idx, valid_indices, mask=True)
+            words = load_records(data_ptrs, scales_ptrs, sources.entry_region)
+            row_ptrs = base_row_ptr - (entry_indices + 1).to(gl.int64) * HEAD_DIM
+            _store_table_rows(row_ptrs, entry_indices < num_entries, words, sources.entry_region)
 
 
-def fill_table(table: Tensor, keys: Keys, plan: KeyTablePlan) -> None:
-    window_blocks = cdiv(plan.max_window_rows, 64)
-    grid = window_blocks + cdiv(plan.max_entries, 64), len(plan.last_token_indices)
-    launch(_fill_key_table_sm90_kernel, grid, keys, table, plan.base_rows, plan.last_token_indices, window_blocks)
+def fill_key_table(key_table: Tensor, sources: KeySources, plan: KeyTablePlan) -> None:
+    """Dequantizes every key that the prefills can see into `key_table`, a flat bfloat16 tensor."""
+    num_window_blocks = cdiv(plan.max_window_rows, BLOCK_N.value)
+    num_entry_blocks = cdiv(plan.max_entries, BLOCK_N.value)
+    launch(
+        _fill_key_table_sm90_kernel,
+        (num_window_blocks + num_entry_blocks, len(plan.last_token_indices)),
+        sources,
+        key_table,
+        plan.base_rows,
+        plan.last_token_indices,
+        num_window_blocks,
+    )

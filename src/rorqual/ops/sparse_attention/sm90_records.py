@@ -1,7 +1,14 @@
-"""Unpacks 64 records of 512 channels to bfloat16, in chunks of 64 channels. Four threads share a record.
+"""Gluon device functions that load a block of 64 quantized keys and dequantize it to bfloat16 in registers.
 
-Moved into a bfloat16, an e4m3's bits mean 2^-120 times as much, and an e2m1's 2^-126. One multiplication undoes that
-and applies the scale. So that its factor stays finite, every value comes out 2^SHRINK times too small.
+A warpgroup of 128 threads handles the block, with four threads for each record. A record is loaded as 32-bit words, and
+is dequantized in eight segments of 64 channels.
+
+The conversion needs no conversion instruction. If the bits of an FP8 (e4m3) value are shifted into the fields of a
+bfloat16, the result is 2^-120 times that value, because the exponent biases differ. For FP4 (e2m1) it is 2^-126 times
+the value. One bfloat16 multiplication then both undoes this and applies the group's scale.
+
+The factor of that multiplication could overflow, so it is divided by 2^KEY_EXPONENT_SHIFT. Every key comes out too
+small by that power of two, and the attention kernel makes up for it in its logits and in its output.
 """
 
 from triton.experimental import gluon
@@ -9,91 +16,161 @@ from triton.experimental.gluon import language as gl
 
 from rorqual.ops.kv_records.kernels import FP8_BF16_ROPE, NVFP4, RegionView, as_pointer
 
-SHRINK = gl.constexpr(32)
+BLOCK_N = gl.constexpr(64)  # The number of keys in a block.
+HEAD_DIM = gl.constexpr(512)
+SEGMENT_DIM = gl.constexpr(64)
+NUM_SEGMENTS = gl.constexpr(HEAD_DIM.value // SEGMENT_DIM.value)
+KEY_EXPONENT_SHIFT = gl.constexpr(32)
+
+# The last segment holds the RoPE channels.
+_ROPE_SEGMENT = gl.constexpr(NUM_SEGMENTS.value - 1)
+_THREADS_PER_RECORD = gl.constexpr(4)
+
+# The number of words in one segment, by the format of its values.
+_FP4_WORDS = gl.constexpr(8)
+_FP8_WORDS = gl.constexpr(16)
+_BF16_WORDS = gl.constexpr(32)
+
+# A biased exponent times this is a word that holds that power of two as a bfloat16, in both halves.
+_EXPONENT_TO_BF16X2 = gl.constexpr(0x0080_0080)
 
 
-def _from_fp8(pair: int) -> str:
-    """Two bytes, each extended by its sign, then shifted into place."""
-    spread = f"prmt.b32 bits, $4, 0, {0x9180 + 0x2222 * pair}; shl.b32 bits, bits, 4; and.b32 bits, bits, 0x87F087F0;"
-    return f"{spread} mul.rn.bf16x2 bits, bits, $5; mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, bits;"
+def _build_fp8_pair_asm(pair: int) -> str:
+    """Returns PTX that converts two bytes of the word in $4, multiplies them by $5, and writes two of $0 to $3."""
+    # Each byte is sign-extended to 16 bits. The shift and the mask then leave its sign in bit 15, and its other seven
+    # bits in bits 10 to 4.
+    return (
+        f"prmt.b32 bits, $4, 0, {0x9180 + 0x2222 * pair}; "
+        "shl.b32 bits, bits, 4; "
+        "and.b32 bits, bits, 0x87F087F0; "
+        "mul.rn.bf16x2 bits, bits, $5; "
+        f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, bits;"
+    )
 
 
-def _from_fp4(pair: int) -> str:
-    """The product copies a nibble to bits 15-12 and 9-6. The mask keeps the sign of one and the rest of the other."""
-    spread = f"prmt.b32 bits, even, odd, {0x8480 + 0x101 * pair}; mul.lo.u32 bits, bits, 0x1040;"
-    scaled = "and.b32 bits, bits, 0x81C081C0; mul.rn.bf16x2 bits, bits, $9;"
-    return f"{spread} {scaled} mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, bits;"
+def _build_fp4_pair_asm(pair: int) -> str:
+    """Returns PTX that converts one byte of `even` and of `odd`, multiplies them by $9, and writes two of $0 to $7."""
+    # The integer multiplication copies a code to bits 15 to 12 and to bits 9 to 6. The mask keeps the sign of the first
+    # copy, and the exponent and mantissa of the second.
+    return (
+        f"prmt.b32 bits, even, odd, {0x8480 + 0x101 * pair}; "
+        "mul.lo.u32 bits, bits, 0x1040; "
+        "and.b32 bits, bits, 0x81C081C0; "
+        "mul.rn.bf16x2 bits, bits, $9; "
+        f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, bits;"
+    )
 
 
-_NIBBLES = "and.b32 even, $8, 0x0F0F0F0F; shr.b32 odd, $8, 4; and.b32 odd, odd, 0x0F0F0F0F;"
-_FROM_FP8 = gl.constexpr(f"{{ .reg .b32 bits; {' '.join(map(_from_fp8, range(2)))} }}")
-_FROM_BF16 = gl.constexpr("{ .reg .b32 bits; mul.rn.bf16x2 bits, $2, $3; mov.b32 {$0, $1}, bits; }")
-_FROM_FP4 = gl.constexpr(f"{{ .reg .b32 bits, even, odd; {_NIBBLES} {' '.join(map(_from_fp4, range(4)))} }}")
+# This puts the codes of the even channels of the word in $8 into the bytes of `even`, and the others into `odd`.
+_SPLIT_NIBBLES_ASM = "and.b32 even, $8, 0x0F0F0F0F; shr.b32 odd, $8, 4; and.b32 odd, odd, 0x0F0F0F0F;"
+_FP4_PAIRS_ASM = " ".join(_build_fp4_pair_asm(pair) for pair in range(4))
+_FP8_PAIRS_ASM = " ".join(_build_fp8_pair_asm(pair) for pair in range(2))
+
+# Each of these takes a word of values and a word of two equal bfloat16 factors, and gives one bfloat16 for each value.
+_DEQUANTIZE_FP4_ASM = gl.constexpr(f"{{ .reg .b32 bits, even, odd; {_SPLIT_NIBBLES_ASM} {_FP4_PAIRS_ASM} }}")
+_DEQUANTIZE_FP8_ASM = gl.constexpr(f"{{ .reg .b32 bits; {_FP8_PAIRS_ASM} }}")
+_SCALE_BF16_ASM = gl.constexpr("{ .reg .b32 bits; mul.rn.bf16x2 bits, $2, $3; mov.b32 {$0, $1}, bits; }")
 
 
 @gluon.constexpr_function
-def _layout(run: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, run], [8, 4], [4, 1], [1, 0])
+def _word_layout(words_per_thread: int) -> gl.BlockedLayout:
+    """Returns the layout of [BLOCK_N, num_words] in which each of a record's four threads holds consecutive words."""
+    return gl.BlockedLayout(
+        size_per_thread=[1, words_per_thread], threads_per_warp=[8, 4], warps_per_cta=[4, 1], order=[1, 0]
+    )
 
 
-BY_RECORD = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])))
-
-
-@gluon.jit
-def _load_words(pointers: gl.tensor, count: gl.constexpr, run: gl.constexpr) -> gl.tensor:
-    """int32 [64, count], of which a thread holds `run` neighbours."""
-    aligned = gl.multiple_of(as_pointer(pointers, gl.int32), min(4 * run, 16))
-    aligned = gl.convert_layout(aligned, gl.SliceLayout(1, _layout(run)), assert_trivial=True)
-    return gl.load(aligned[:, None] + gl.arange(0, count, gl.SliceLayout(0, _layout(run)))[None, :])
+# The layout of a vector with one element per record, such as the records' addresses. All four threads hold the element.
+RECORD_LAYOUT = gl.constexpr(gl.SliceLayout(1, _word_layout(1)))
 
 
 @gluon.jit
-def _load_chunk(data: gl.tensor, chunk: gl.constexpr, view: RegionView) -> gl.tensor:
-    """The words of 64 channels."""
-    size: gl.constexpr = 8 if view.format == NVFP4 else 16
-    count: gl.constexpr = 32 if view.format == FP8_BF16_ROPE and chunk == 7 else size
-    return _load_words(data + 4 * size * chunk, count, count // 4)
+def _load_words(byte_ptrs: gl.tensor, NUM_WORDS: gl.constexpr, WORDS_PER_THREAD: gl.constexpr) -> gl.tensor:
+    """Loads [BLOCK_N, NUM_WORDS] int32 from [BLOCK_N] pointers, with vector loads of up to 16 bytes."""
+    layout: gl.constexpr = _word_layout(WORDS_PER_THREAD)
+    word_ptrs = gl.multiple_of(as_pointer(byte_ptrs, gl.int32), min(4 * WORDS_PER_THREAD, 16))
+    word_ptrs = gl.convert_layout(word_ptrs, gl.SliceLayout(1, layout), assert_trivial=True)
+    return gl.load(word_ptrs[:, None] + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout))[None, :])
 
 
 @gluon.jit
-def load_records(data: gl.tensor, scales: gl.tensor, view: RegionView) -> gl.tuple:
-    """The words of their scales, then those of each chunk. Nothing here waits for them."""
-    words: gl.tuple = (_load_words(scales, view.scale_bytes // 4, view.scale_bytes // 4),)
-    for chunk in gl.static_range(8):
-        words += (_load_chunk(data, chunk, view),)
+def _load_segment(data_ptrs: gl.tensor, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
+    """Loads the words of one segment of each record, as [BLOCK_N, num_words] int32."""
+    QUANTIZED_WORDS: gl.constexpr = _FP4_WORDS if region.format == NVFP4 else _FP8_WORDS
+    IS_BF16: gl.constexpr = region.format == FP8_BF16_ROPE and SEGMENT == _ROPE_SEGMENT
+    NUM_WORDS: gl.constexpr = _BF16_WORDS if IS_BF16 else QUANTIZED_WORDS
+    return _load_words(data_ptrs + 4 * QUANTIZED_WORDS * SEGMENT, NUM_WORDS, NUM_WORDS // _THREADS_PER_RECORD)
+
+
+@gluon.jit
+def load_records(data_ptrs: gl.tensor, scales_ptrs: gl.tensor, region: RegionView) -> gl.tuple:
+    """Issues the loads of a block of records, from [BLOCK_N] pointers. Nothing waits for them until they are used.
+
+    The result is a tuple of [BLOCK_N, num_words] int32 tensors: first the scales, and then each segment. All four of a
+    record's threads get all of its scales.
+    """
+    NUM_SCALE_WORDS: gl.constexpr = region.scale_bytes // 4
+    words: gl.tuple = (_load_words(scales_ptrs, NUM_SCALE_WORDS, NUM_SCALE_WORDS),)
+    for segment in gl.static_range(NUM_SEGMENTS):
+        words += (_load_segment(data_ptrs, segment, region),)
     return words
 
 
 @gluon.jit
-def _scale_bytes(scales: gl.tensor, chunk: gl.constexpr, size: gl.constexpr) -> gl.tensor:
-    """For each of a chunk's `size` words."""
-    groups: gl.constexpr = scales.shape[1] // 2  # in a chunk
-    index = gl.arange(0, scales.shape[1], gl.SliceLayout(0, scales.type.layout))
-    word = gl.sum(gl.where(index[None, :] == chunk * groups // 4, scales, 0), 1)  # a choice among registers
-    word = gl.convert_layout(word, gl.SliceLayout(1, _layout(size // 4)), assert_trivial=True)
-    group = chunk * groups % 4 + gl.arange(0, size, gl.SliceLayout(0, _layout(size // 4))) // (size // groups)
-    return word[:, None] >> 8 * group[None, :] & 255
+def _select_scales(scale_words: gl.tensor, SEGMENT: gl.constexpr, NUM_WORDS: gl.constexpr) -> gl.tensor:
+    """Returns the scale byte for each of a segment's words, as [BLOCK_N, NUM_WORDS] int32."""
+    layout: gl.constexpr = _word_layout(NUM_WORDS // _THREADS_PER_RECORD)
+    NUM_SCALE_WORDS: gl.constexpr = scale_words.shape[1]
+    GROUPS_PER_SEGMENT: gl.constexpr = 4 * NUM_SCALE_WORDS // NUM_SEGMENTS
+    FIRST_GROUP: gl.constexpr = SEGMENT * GROUPS_PER_SEGMENT
+
+    # One word holds all of the segment's scales. A tensor cannot be indexed, so a masked sum selects that word. This
+    # compiles to a choice among the thread's own registers.
+    word_indices = gl.arange(0, NUM_SCALE_WORDS, gl.SliceLayout(0, scale_words.type.layout))
+    word = gl.sum(gl.where(word_indices[None, :] == FIRST_GROUP // 4, scale_words, 0), 1)
+    word = gl.convert_layout(word, gl.SliceLayout(1, layout), assert_trivial=True)
+
+    WORDS_PER_GROUP: gl.constexpr = NUM_WORDS // GROUPS_PER_SEGMENT
+    byte_indices = FIRST_GROUP % 4 + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout)) // WORDS_PER_GROUP
+    return (word[:, None] >> (8 * byte_indices[None, :])) & 0xFF
 
 
 @gluon.jit
-def _interleave(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> gl.tensor:
-    return gl.join(gl.join(a, c), gl.join(b, d))
+def _interleave4(x0: gl.tensor, x1: gl.tensor, x2: gl.tensor, x3: gl.tensor) -> gl.tensor:
+    """Stacks four tensors along two new trailing axes, so that flattening those axes gives x0, x1, x2, x3."""
+    return gl.join(gl.join(x0, x2), gl.join(x1, x3))
 
 
 @gluon.jit
-def unpacked(words: gl.tuple, chunk: gl.constexpr, view: RegionView) -> gl.tensor:
-    scales, packed = words[0], words[1 + chunk]
-    if view.format == NVFP4:
-        scale = (_scale_bytes(scales, chunk, 8) << 20).to(gl.float32, bitcast=True) * 2.0**120
-        factor = ((scale * 2.0 ** (126 - SHRINK)).to(gl.int32, bitcast=True) >> 16) * 0x10001
-        x = gl.inline_asm_elementwise(_FROM_FP4, "=h," * 8 + "r,r", [packed, factor], (gl.bfloat16,) * 8, True, 1)
-        values = gl.join(_interleave(x[0], x[2], x[4], x[6]), _interleave(x[1], x[3], x[5], x[7]))
-    elif view.format == FP8_BF16_ROPE and chunk == 7:
-        factor = gl.full_like(packed, (127 - SHRINK) * 0x800080)
-        x = gl.inline_asm_elementwise(_FROM_BF16, "=h,=h,r,r", [packed, factor], (gl.bfloat16,) * 2, True, 1)
+def dequantize_segment(words: gl.tuple, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
+    """Dequantizes one segment of the result of `load_records` into [BLOCK_N, SEGMENT_DIM] bfloat16.
+
+    The values are 2^KEY_EXPONENT_SHIFT times too small. In each branch, `x[i]` holds value `i` of every word.
+    """
+    scale_words = words[0]
+    packed = words[1 + SEGMENT]
+    if region.format == NVFP4:
+        # The scales are FP8 values, and are converted to float32 by shifting their bits too.
+        scales = (_select_scales(scale_words, SEGMENT, _FP4_WORDS) << 20).to(gl.float32, bitcast=True) * 2.0**120
+        bf16_factors = (scales * 2.0 ** (126 - KEY_EXPONENT_SHIFT)).to(gl.int32, bitcast=True) >> 16
+        factors = bf16_factors * 0x0001_0001  # This copies each factor into both halves of its word.
+        x = gl.inline_asm_elementwise(
+            _DEQUANTIZE_FP4_ASM, "=h," * 8 + "r,r", [packed, factors], dtype=(gl.bfloat16,) * 8, is_pure=True, pack=1
+        )
+        values = gl.join(_interleave4(x[0], x[2], x[4], x[6]), _interleave4(x[1], x[3], x[5], x[7]))
+    elif region.format == FP8_BF16_ROPE and SEGMENT == _ROPE_SEGMENT:
+        # These channels are bfloat16 already, but must be scaled down like the others.
+        factors = gl.full_like(packed, (127 - KEY_EXPONENT_SHIFT) * _EXPONENT_TO_BF16X2)
+        x = gl.inline_asm_elementwise(
+            _SCALE_BF16_ASM, "=h,=h,r,r", [packed, factors], dtype=(gl.bfloat16,) * 2, is_pure=True, pack=1
+        )
         values = gl.join(x[0], x[1])
     else:
-        factor = (_scale_bytes(scales, chunk, 16) + (120 - SHRINK)) * 0x800080
-        x = gl.inline_asm_elementwise(_FROM_FP8, "=h," * 4 + "r,r", [packed, factor], (gl.bfloat16,) * 4, True, 1)
-        values = _interleave(x[0], x[1], x[2], x[3])
-    return gl.reshape(values, (64, 64))
+        # The scales are biased exponents.
+        exponents = _select_scales(scale_words, SEGMENT, _FP8_WORDS) + (120 - KEY_EXPONENT_SHIFT)
+        factors = exponents * _EXPONENT_TO_BF16X2
+        x = gl.inline_asm_elementwise(
+            _DEQUANTIZE_FP8_ASM, "=h," * 4 + "r,r", [packed, factors], dtype=(gl.bfloat16,) * 4, is_pure=True, pack=1
+        )
+        values = _interleave4(x[0], x[1], x[2], x[3])
+    return gl.reshape(values, (BLOCK_N, SEGMENT_DIM))
