@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.batch.host_metadata import TILE_TOKENS, GatherGroup
+from rorqual.device.target import current_target
 from rorqual.kv_cache.region import RecordFormat
 from rorqual.ops.common.arithmetic import (
     dot,
@@ -24,7 +25,7 @@ from rorqual.ops.common.arithmetic import (
     round_to_dtype,
     round_to_fp4,
 )
-from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.indexer.reference import CandidateBlocks, GatheredKeys, IndexerParams
 from rorqual.ops.indexer.scoring import (
     FP8_SCALE_RATIO,
@@ -279,7 +280,7 @@ def score_paged(
         "CANDIDATE_BLOCK_SIZE": 0 if candidates is None else candidates.block_size,
     }
     has_fp4_keys = indexer.key_region.scale_bytes > 0
-    if on_hopper() and has_fp4_keys and head_dim == 128 and num_heads in (32, 64):
+    if current_target().is_hopper and has_fp4_keys and head_dim == 128 and num_heads in (32, 64):
         sm90 = import_sm90_kernels("indexer")
         sm90.score_decode(*common_args, **candidate_args, NUM_HEADS=num_heads, TOP_K=indexer.top_k)
     else:

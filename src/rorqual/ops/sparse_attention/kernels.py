@@ -16,8 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
+from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import apply_rope, dot, load_and_apply_rope, load_cos_sin, round_to_dtype
-from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, on_hopper, pdl_wait
+from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.kv_records.kernels import load_channels, locate_records
 from rorqual.ops.sparse_attention.key_spans import (
     INITIAL_MAX_LOGIT,
@@ -243,7 +244,7 @@ def sparse_attention(
     rope_dim = 2 * cos_sin.shape[1]
     # Hopper's kernel is written for the sizes and the quantized cache of the released models.
     has_released_sizes = head_dim == 512 and rope_dim == 64 and q.dtype == torch.bfloat16
-    use_sm90 = on_hopper() and has_released_sizes and layer.window_region.scale_bytes > 0
+    use_sm90 = current_target().is_hopper and has_released_sizes and layer.window_region.scale_bytes > 0
     block_h, block_n, num_splits = choose_attention_tiles(num_tokens, num_heads, q.itemsize, use_sm90)
 
     out = q.new_empty(q.shape)
