@@ -254,6 +254,13 @@ def score_paged(
     num_rows, row_len = scores.shape
     num_tokens, num_heads, head_dim = q.shape
     tokens_share_keys = candidates is None and batch.descriptor.max_query_len != 1
+
+    fits_sm90_kernel = indexer.key_region.format == RecordFormat.MXFP4 and head_dim == 128 and num_heads in (32, 64)
+    if not tokens_share_keys and fits_sm90_kernel and current_target().is_hopper:
+        sm90 = import_sm90_kernels("indexer")
+        sm90.score_decode(scores, q, head_weights, num_keys, candidates, indexer, batch, first_token)
+        return
+
     tile = choose_score_tile(q, indexer.top_k, tokens_share_keys)
     max_splits = cdiv(row_len, tile.BLOCK_N.value)
     common_args = (
@@ -266,26 +273,22 @@ def score_paged(
         num_keys,
         first_token,
     )
-
     if tokens_share_keys:
         max_tiles = min(num_rows, len(batch.tile_starts) - 1)
         target_programs = _TARGET_PROGRAMS if num_tokens <= _MAX_SMALL_BATCH_TOKENS else _TARGET_PROGRAMS_LARGE_BATCH
         grid = (max_tiles * min(max_splits, cdiv(target_programs, max_tiles)),)
         launch(_score_tiles_kernel, grid, *common_args, num_rows, batch.tile_indices, batch.tile_starts, tile)
-        return
-
-    candidate_args = {
-        "candidate_blocks_ptr": None if candidates is None else candidates.block_indices,
-        "NUM_CANDIDATE_BLOCKS": 0 if candidates is None else candidates.block_indices.shape[1],
-        "CANDIDATE_BLOCK_SIZE": 0 if candidates is None else candidates.block_size,
-    }
-    has_fp4_keys = indexer.key_region.scale_bytes > 0
-    if current_target().is_hopper and has_fp4_keys and head_dim == 128 and num_heads in (32, 64):
-        sm90 = import_sm90_kernels("indexer")
-        sm90.score_decode(*common_args, **candidate_args, NUM_HEADS=num_heads, TOP_K=indexer.top_k)
     else:
-        num_splits = min(max_splits, cdiv(_TARGET_PROGRAMS, num_rows))
-        launch(_score_decode_kernel, (num_rows, num_splits), *common_args, **candidate_args, tile=tile, num_stages=1)
+        launch(
+            _score_decode_kernel,
+            (num_rows, min(max_splits, cdiv(_TARGET_PROGRAMS, num_rows))),
+            *common_args,
+            candidate_blocks_ptr=None if candidates is None else candidates.block_indices,
+            NUM_CANDIDATE_BLOCKS=0 if candidates is None else candidates.block_indices.shape[1],
+            CANDIDATE_BLOCK_SIZE=0 if candidates is None else candidates.block_size,
+            tile=tile,
+            num_stages=1,
+        )
 
 
 @triton.jit

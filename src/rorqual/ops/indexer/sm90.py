@@ -16,12 +16,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from rorqual.batch.batch import Batch
 from rorqual.ops.common.arithmetic import exponent_to_scale, lookup_fp4_half
 from rorqual.ops.common.barriers import sync_warps
 from rorqual.ops.common.launch import SPLIT_SMS, launch, pdl_wait
-from rorqual.ops.indexer.reference import FP4_IN_FP8_SHIFT
+from rorqual.ops.indexer.reference import FP4_IN_FP8_SHIFT, CandidateBlocks, IndexerParams
 from rorqual.ops.indexer.scoring import FP8_SCALE_RATIO
-from rorqual.ops.kv_records.kernels import RegionView, as_pointer, locate_records
+from rorqual.ops.kv_records.kernels import RegionView, as_pointer, build_region_view, locate_records
 from rorqual.sizes import cdiv
 
 _HEAD_DIM = gl.constexpr(128)
@@ -203,8 +204,34 @@ def _score_decode_sm90_kernel(
             gl.store(score_ptrs, scores, mask=columns < num_keys)
 
 
-def score_decode(scores: Tensor, *args: object, **kwargs: object) -> None:
-    """Launches `_score_decode_sm90_kernel`, and takes its arguments. `scores` is [num_rows, row_len] float32."""
+def score_decode(
+    scores: Tensor,
+    q: Tensor,
+    head_weights: Tensor,
+    num_keys: Tensor,
+    candidates: CandidateBlocks | None,
+    indexer: IndexerParams,
+    batch: Batch,
+    first_token: int,
+) -> None:
+    """Launches Hopper's kernel. The arguments are those of `reference.score_paged`."""
     num_rows, row_len = scores.shape
     num_splits = min(cdiv(row_len, _BLOCK_N.value), cdiv(_TARGET_PROGRAMS, num_rows))
-    launch(_score_decode_sm90_kernel, (num_rows, num_splits), scores, *args, maxnreg=128, **kwargs)
+    launch(
+        _score_decode_sm90_kernel,
+        (num_rows, num_splits),
+        scores,
+        scores.stride(0),
+        q,
+        head_weights,
+        build_region_view(indexer.key_region, batch),
+        batch.seq_indices,
+        num_keys,
+        first_token,
+        candidate_blocks_ptr=None if candidates is None else candidates.block_indices,
+        NUM_CANDIDATE_BLOCKS=0 if candidates is None else candidates.block_indices.shape[1],
+        CANDIDATE_BLOCK_SIZE=0 if candidates is None else candidates.block_size,
+        NUM_HEADS=q.shape[1],
+        TOP_K=indexer.top_k,
+        maxnreg=128,
+    )
