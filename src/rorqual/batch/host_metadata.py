@@ -1,4 +1,4 @@
-"""What the host knows about a step's chunks, and the index tensors that it derives from that for the device.
+"""The host-side lengths of a step's chunks, and the index tensors that are derived from them for the device.
 
 A chunk is the tokens of one sequence in one step. A tile is at most `TILE_TOKENS` consecutive tokens of one chunk.
 """

@@ -128,9 +128,9 @@ def build_layout(
     max_ring_record_bytes = max((spec.record.total_bytes for spec in ring_specs.values()), default=0)
     page_bytes = round_up(max(first_scale_offset + scale_bytes, max_ring_record_bytes), ALIGNMENT)
 
-    num_spare_records = max_rewind + num_speculative_tokens
-    ring_regions, num_ring_pages = _place_rings(ring_specs, page_bytes, num_spare_records)
-    full_regions = _place_full_caches(full_specs, block_size, num_ring_pages, first_scale_offset)
+    num_extra_records = max_rewind + num_speculative_tokens
+    ring_regions, num_ring_pages = _build_ring_regions(ring_specs, page_bytes, num_extra_records)
+    full_regions = _build_full_regions(full_specs, block_size, num_ring_pages, first_scale_offset)
     return KVCacheLayout(
         regions=ring_regions | full_regions,
         page_bytes=page_bytes,
@@ -140,8 +140,8 @@ def build_layout(
     )
 
 
-def _place_rings(
-    specs: Mapping[str, RingCacheSpec], page_bytes: int, num_spare_records: int
+def _build_ring_regions(
+    specs: Mapping[str, RingCacheSpec], page_bytes: int, num_extra_records: int
 ) -> tuple[dict[str, CacheRegion], int]:
     """Returns the regions of the rings, and the number of pages that they take.
 
@@ -157,7 +157,7 @@ def _place_rings(
         for name, spec in specs.items():
             if spec.record != record:
                 continue
-            ring_len = round_up(spec.window_len + num_spare_records, spec.ring_len_multiple)
+            ring_len = round_up(spec.window_len + num_extra_records, spec.ring_len_multiple)
             regions[name] = CacheRegion(
                 first_record=next_record,
                 ring_len=ring_len,
@@ -173,7 +173,7 @@ def _place_rings(
     return regions, num_pages
 
 
-def _place_full_caches(
+def _build_full_regions(
     specs: Mapping[str, FullCacheSpec], block_size: int, num_ring_pages: int, first_scale_offset: int
 ) -> dict[str, CacheRegion]:
     """Returns the regions of the full caches, each of which has one section of every token page."""

@@ -8,8 +8,6 @@ import torch
 
 from rorqual.batch.host_metadata import HostMetadata
 from rorqual.errors import ConfigError
-from rorqual.models.deepseek_v4 import model as v4_model
-from rorqual.models.deepseek_v41 import model as v41_model
 from rorqual.ops.indexer import indexer_topk, selection
 from rorqual.parallel.rank import assign_cp_ranks
 from tests.support.driving import DEVICE, EngineDriver, generate, poison_cache, random_prompt, start_engine
@@ -114,8 +112,8 @@ def record_topk_indices(monkeypatch, model_dir, indexer_prefill, indexer_scratch
         recorded.append(topk_indices)
         return topk_indices
 
-    monkeypatch.setattr(v4_model, "indexer_topk", recording_indexer_topk)
-    monkeypatch.setattr(v41_model, "indexer_topk", recording_indexer_topk)
+    monkeypatch.setattr("rorqual.models.deepseek_v4.model.indexer_topk", recording_indexer_topk)
+    monkeypatch.setattr("rorqual.models.deepseek_v41.model.indexer_topk", recording_indexer_topk)
     core = start_engine(
         model_dir,
         enforce_eager=True,

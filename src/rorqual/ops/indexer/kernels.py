@@ -4,7 +4,7 @@ There are three scoring kernels:
 
 * `_score_decode_kernel` is for tokens that share their keys with no other token.
 * `_score_tiles_kernel` is the paged path of a prefill. It dequantizes each key once for each tile of tokens.
-* `_score_gathered_kernel` is the gathered path of a prefill, whose keys have been dequantized once in all.
+* `_score_gathered_kernel` is the gathered path of a prefill, whose keys `gather_keys` has already dequantized.
 """
 
 import torch
@@ -301,7 +301,7 @@ def _gather_keys_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Copies BLOCK_N keys of one prefill in each program. The grid is (most blocks of one prefill, num_prefills)."""
+    """Copies BLOCK_N keys of one prefill in each program. The grid is (max blocks per prefill, num_prefills)."""
     pdl_wait()
     prefill = tl.program_id(1)
     first_key = tl.load(cu_num_keys_ptr + prefill)

@@ -147,7 +147,8 @@ def score_paged(
     tokens_per_iteration = TILE_TOKENS if candidates is None else 1
 
     for tile in batch.tiles:
-        tile_start, tile_end = max(tile.tokens.start, first_token), min(tile.tokens.stop, first_token + len(scores))
+        tile_start = max(tile.tokens.start, first_token)
+        tile_end = min(tile.tokens.stop, first_token + len(scores))
         for start in range(tile_start, tile_end, tokens_per_iteration):
             end = min(start + tokens_per_iteration, tile_end)
             max_keys = int(num_keys[end - 1])

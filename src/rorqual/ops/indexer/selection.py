@@ -87,7 +87,8 @@ def indexer_topk(
             score_paged(paged_scores, q, head_weights, num_keys, candidates, indexer, batch, slab_start)
 
         for group in groups:
-            start, end = max(slab_start, group.tokens.start), min(slab_end, group.tokens.stop)
+            start = max(slab_start, group.tokens.start)
+            end = min(slab_end, group.tokens.stop)
             if start >= end:
                 continue
             # A group that began in an earlier slab reuses the keys that were gathered then.

@@ -70,7 +70,8 @@ def paged_attention(q: Tensor, sliding_window: int, region: CacheRegion, batch: 
 
     for tile in batch.tiles:
         record_progress()
-        start, end = max(tile.first_position - sliding_window + 1, 0), tile.end_position
+        start = max(tile.first_position - sliding_window + 1, 0)
+        end = tile.end_position
         num_pages = cdiv(end, region.records_per_page)
         page_ids = batch.page_table[tile.seq_idx, first_column : first_column + num_pages]
         kv = kv_cache.index_select(0, page_ids).view(1, -1, 2, num_kv_heads, head_dim)[:, start:end]

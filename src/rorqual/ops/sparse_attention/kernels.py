@@ -116,7 +116,7 @@ def _sparse_attention_kernel(
     split = tl.program_id(1)
     num_splits = tl.num_programs(1)
     span = find_key_span(sources, token, split, num_splits, BLOCK_N)
-    lanes = tl.arange(0, BLOCK_N)
+    key_offsets = tl.arange(0, BLOCK_N)
     cos_sin_ptr += token * ROPE_DIM
 
     head_ptrs = q_ptr + (token * q_stride + heads * HEAD_DIM)
@@ -141,16 +141,16 @@ def _sparse_attention_kernel(
         acc_rope=tl.zeros((BLOCK_H, ROPE_DIM), tl.float32),
     )
     for block in range(span.first_block, tl.minimum(span.end_block, span.num_window_blocks)):
-        data_ptrs, scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + lanes)
-        key_mask = lanes < count_valid_keys(span, block, BLOCK_N)
+        data_ptrs, scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + key_offsets)
+        key_mask = key_offsets < count_valid_keys(span, block, BLOCK_N)
         state = _attend_to_block(state, q, data_ptrs, scales_ptrs, key_mask, NOPE_DIM, sources.window_region.format)
     if sources.compress_ratio:
         for block in range(tl.maximum(span.first_block, span.num_window_blocks), span.end_block):
-            entry_indices = load_entry_indices(sources, span, (block - span.num_window_blocks) * BLOCK_N + lanes)
+            entry_indices = load_entry_indices(sources, span, (block - span.num_window_blocks) * BLOCK_N + key_offsets)
             data_ptrs, scales_ptrs = locate_records(
                 sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
             )
-            key_mask = lanes < count_valid_keys(span, block, BLOCK_N)
+            key_mask = key_offsets < count_valid_keys(span, block, BLOCK_N)
             state = _attend_to_block(state, q, data_ptrs, scales_ptrs, key_mask, NOPE_DIM, sources.entry_region.format)
 
     out_nope = state.acc_nope
@@ -161,7 +161,7 @@ def _sparse_attention_kernel(
         normalizer = 1 / (state.exp_sum[:, None] + tl.exp2(sinks - state.max_logit[:, None]))
         out_nope *= normalizer
         out_rope = round_to_dtype(out_rope * normalizer, dtype)
-        out_rope = load_and_apply_rope(out_rope, cos_sin_ptr, ROPE_DIM, -1)  # This is the inverse rotation.
+        out_rope = load_and_apply_rope(out_rope, cos_sin_ptr, ROPE_DIM, sign=-1)  # This is the inverse rotation.
     else:
         tl.store(split_stats_ptr + 2 * out_rows, state.max_logit[:, None], mask=head_mask)
         tl.store(split_stats_ptr + 2 * out_rows + 1, state.exp_sum[:, None], mask=head_mask)
@@ -205,12 +205,13 @@ def _merge_splits_kernel(
     rescale = tl.exp2(max_logits - max_logit)
     denominator = tl.sum(exp_sums * rescale) + tl.exp2(sink * LOG2_E - max_logit)
     out = tl.sum(split_out * rescale, 0, keep_dims=True) / denominator
-    out = apply_rope(round_to_dtype(out, out_ptr.dtype.element_ty), cos_sin, -1)  # This is the inverse rotation.
+    out = round_to_dtype(out, out_ptr.dtype.element_ty)
+    out = apply_rope(out, cos_sin, sign=-1)  # This is the inverse rotation.
     tl.store(out_ptr + out_row * HEAD_DIM + channels, out)
 
 
 class AttentionTiles(NamedTuple):
-    """How attention's work is divided among programs."""
+    """The block sizes and the number of splits of one attention launch."""
 
     block_h: int  # The number of heads per program.
     block_n: int  # The number of keys per iteration.

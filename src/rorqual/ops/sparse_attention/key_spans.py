@@ -1,7 +1,7 @@
 """Triton device functions that find the keys of one token, for both the portable kernel and Hopper's.
 
 A token's keys are processed in blocks of BLOCK_N: first the blocks of its sliding window, oldest key first, and then
-the blocks of its compressed entries. The last block of each kind may be partly filled. Its unused lanes read a valid
+the blocks of its compressed entries. The last block of each kind may be partly filled. Its unused rows read a valid
 record again and are masked in the softmax, because unwritten cache bytes may decode to NaN.
 
 When there are few tokens, the blocks of each token are divided into splits, which different programs compute.
@@ -123,10 +123,10 @@ def find_key_span(
 
 @triton.jit
 def count_valid_keys(span: KeySpan, block: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    """Returns the number of valid lanes of a block. For a full block, the result may be greater than BLOCK_N."""
+    """Returns the number of valid keys in a block. For a full block, the result may be greater than BLOCK_N."""
     is_window_block = block < span.num_window_blocks
-    end_lane = tl.where(is_window_block, span.num_window_keys, span.num_entries + span.num_window_blocks * BLOCK_N)
-    return end_lane - block * BLOCK_N
+    keys_end = tl.where(is_window_block, span.num_window_keys, span.num_entries + span.num_window_blocks * BLOCK_N)
+    return keys_end - block * BLOCK_N
 
 
 @triton.jit

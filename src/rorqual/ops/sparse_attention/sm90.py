@@ -177,9 +177,9 @@ def _softmax_warpgroup(
     key_buffers: KeyBuffers,
     buffers: _SoftmaxBuffers,
 ) -> None:
-    """Loads each item's queries, and turns each block of keys into probabilities for the output warpgroups."""
+    """Loads each item's queries, and converts each block of keys into probabilities for the output warpgroups."""
     per_head: gl.constexpr = gl.SliceLayout(1, _LOGITS_LAYOUT)
-    lanes = gl.arange(0, BLOCK_N, gl.SliceLayout(0, _LOGITS_LAYOUT))
+    key_offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, _LOGITS_LAYOUT))
     step = 0
     _start_query_load(q_desc, items, buffers, items.start + gl.program_id(0))
 
@@ -216,7 +216,7 @@ def _softmax_warpgroup(
 
             num_valid_keys = count_valid_keys(span, block, BLOCK_N)
             if num_valid_keys < BLOCK_N:
-                logits = gl.where(lanes[None, :] < num_valid_keys, logits, -float("inf"))
+                logits = gl.where(key_offsets[None, :] < num_valid_keys, logits, -float("inf"))
             new_max_logit = gl.maximum(max_logit, gl.max(logits, 1) * logit_scale)
             rescale = gl.exp2(max_logit - new_max_logit)
             probs = gl.exp2(logits * logit_scale[:, None] - new_max_logit[:, None])
@@ -458,7 +458,8 @@ def launch_attention(
     def launch_tokens(start: int, end: int, key_table: Tensor | None = None, base_rows: Tensor | None = None) -> None:
         if start >= end:
             return
-        start_item, end_item = start * items_per_token, end * items_per_token
+        start_item = start * items_per_token
+        end_item = end * items_per_token
         launch(
             _sparse_attention_sm90_kernel,
             (min(end_item - start_item, SPLIT_SMS),),

@@ -112,7 +112,7 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
     software-pipelined, so that a block waits for one load and not for three. While it loads the records of one block,
     it also loads the pages of the next block, and the top-k indices of the block after that.
     """
-    lanes = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
+    key_offsets = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
     step = 0
     for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
         span = find_item_span(sources, items, item)
@@ -120,10 +120,10 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
         end_entry_block = span.end_block - span.num_window_blocks
         if sources.compress_ratio:
             # This load starts the pipeline, and overlaps with the window blocks.
-            entry_indices = load_entry_indices(sources, span, first_entry_block * BLOCK_N + lanes)
+            entry_indices = load_entry_indices(sources, span, first_entry_block * BLOCK_N + key_offsets)
 
         for block in range(span.first_block, gl.minimum(span.end_block, span.num_window_blocks)):
-            window_data_ptrs, window_scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + lanes)
+            window_data_ptrs, window_scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + key_offsets)
             window_words = load_records(window_data_ptrs, window_scales_ptrs, sources.window_region)
             _fill_key_buffer(buffers, step, window_words, sources.window_region)
             step += 1
@@ -132,14 +132,14 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
             data_ptrs, scales_ptrs = locate_records(
                 sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
             )
-            entry_indices = load_entry_indices(sources, span, (first_entry_block + 1) * BLOCK_N + lanes)
+            entry_indices = load_entry_indices(sources, span, (first_entry_block + 1) * BLOCK_N + key_offsets)
             for block in range(first_entry_block, end_entry_block):
                 # Here the pointers are those of this block, and `entry_indices` are those of the next block.
                 entry_words = load_records(data_ptrs, scales_ptrs, sources.entry_region)
                 data_ptrs, scales_ptrs = locate_records(
                     sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
                 )
-                entry_indices = load_entry_indices(sources, span, (block + 2) * BLOCK_N + lanes)
+                entry_indices = load_entry_indices(sources, span, (block + 2) * BLOCK_N + key_offsets)
                 _fill_key_buffer(buffers, step, entry_words, sources.entry_region)
                 step += 1
 
@@ -174,7 +174,7 @@ def copy_key_blocks(
     q_ptr: gl.tensor,
 ) -> None:
     """Produces the key blocks of all of a program's items by asynchronous copies from the key table."""
-    lanes = gl.arange(0, BLOCK_N, gl.SliceLayout(1, ROW_LAYOUT))
+    key_offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(1, ROW_LAYOUT))
     channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, ROW_LAYOUT))
     step = 0
     for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
@@ -185,11 +185,11 @@ def copy_key_blocks(
 
         for block in range(span.first_block, span.end_block):
             # Window keys are at and above the base row, and compressed entries are below it.
-            rows = oldest_window_row + gl.minimum(block * BLOCK_N + lanes, span.num_window_keys - 1)
+            rows = oldest_window_row + gl.minimum(block * BLOCK_N + key_offsets, span.num_window_keys - 1)
             if sources.compress_ratio and block >= span.num_window_blocks:
-                rows = (
-                    base_row - 1 - load_entry_indices(sources, span, (block - span.num_window_blocks) * BLOCK_N + lanes)
-                )
+                first_entry_row = base_row - 1
+                entry_block = block - span.num_window_blocks
+                rows = first_entry_row - load_entry_indices(sources, span, entry_block * BLOCK_N + key_offsets)
             key_ptrs = (key_table_ptr + rows.to(gl.int64) * HEAD_DIM)[:, None] + channels[None, :]
 
             # The producer does not wait for the copies. Each of its threads arrives when its own copies have finished.
@@ -228,10 +228,10 @@ def _fill_key_table_sm90_kernel(
     span = find_key_span(sources, last_token, split=0, num_splits=1, BLOCK_N=BLOCK_N)
     base_row_ptr = key_table_ptr + gl.load(base_rows_ptr + span.token).to(gl.int64) * HEAD_DIM
     block = gl.program_id(0)
-    lanes = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
+    key_offsets = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
 
     if block < num_window_blocks:
-        rows = block * BLOCK_N + lanes
+        rows = block * BLOCK_N + key_offsets
         num_rows = _count_window_rows(sources, span)
         if block * BLOCK_N < num_rows:
             # This is the last token's span, with its window extended to cover the windows of the whole chunk.
@@ -254,7 +254,7 @@ def _fill_key_table_sm90_kernel(
             _store_table_rows(row_ptrs, row_mask, words, sources.window_region)
     elif sources.compress_ratio:
         first_entry = (block - num_window_blocks) * BLOCK_N
-        entry_indices = first_entry + lanes
+        entry_indices = first_entry + key_offsets
         num_entries = (span.newest_position + 1) // sources.compress_ratio
         if first_entry < num_entries:
             valid_indices = gl.minimum(entry_indices, num_entries - 1)
