@@ -1,1 +1,1 @@
-"""What DeepSeek V4 and V4.1 have in common."""
+"""The config keys, tensors and model parts that DeepSeek V4 and V4.1 have in common."""

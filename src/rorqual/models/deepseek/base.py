@@ -1,51 +1,52 @@
-"""The parts of a layer that both generations have."""
+"""The base classes of DeepSeek V4's and V4.1's models and layers."""
 
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.models.deepseek.config import DeepseekConfig
-from rorqual.models.layers.embedding import embed, head_logits
+from rorqual.models.deepseek.sizes import build_moe_sizes, build_rope_sizes
+from rorqual.models.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from rorqual.models.layers.mhc import load_hyper_connection
 from rorqual.models.layers.moe import MoE
 from rorqual.models.layers.rope import RotaryEmbedding
 
 
 class DeepseekBase:
-    """The ends of a model, which its drafter borrows."""
+    """A model's RoPE, embedding, final norm and LM head. A drafter shares all but the norm with its target model."""
 
     def __init__(self, config: DeepseekConfig, weights: WeightLoader) -> None:
-        self.config, self.tp_group, self.rope = config, weights.mesh.tp_group, RotaryEmbedding(config, weights.device)
-        self.embedding, self.head = (
-            weights.load_tensor("embed.weight", weights.dtype),
-            weights.load_prepacked_linear("head"),
-        )
+        self.config = config
+        self.rope = RotaryEmbedding(build_rope_sizes(config), weights.device)
+
+        tp_group = weights.mesh.tp_group
+        self.embed = VocabParallelEmbedding(weights.load_tensor("embed.weight", weights.dtype), tp_group)
+        self.embedding = self.embed.weight
+        self.head = ParallelLMHead(weights.load_prepacked_linear("head"), tp_group)
         self.norm = weights.load_norm("norm", config.rms_norm_eps)
-        cached = weights.expert_cache.layers if weights.expert_cache else {}
-        self.cached_layers = [layer for name, layer in cached.items() if name.startswith("layers.")]
+
+        # These are the expert cache's layers, in order, without those of the drafter.
+        all_cached_layers = weights.expert_cache.layers if weights.expert_cache else {}
+        self.cached_layers = [layer for name, layer in all_cached_layers.items() if name.startswith("layers.")]
 
     def prefetch(self, batch: Batch) -> None:
-        """Those of the first layer. Each of the others is announced by the one before."""
+        """Starts copying the first layer's offloaded experts to the GPU. Each layer does the same for the next one."""
         if self.cached_layers:
             self.cached_layers[0].prefetch(batch.unsharded)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return embed(self.embedding, token_ids, self.tp_group)
-
     def embed_residual(self, token_ids: Tensor) -> Tensor:
+        """Returns the first residual, [num_tokens, hc_mult, hidden_size], whose copies all equal the embedding."""
         return self.embed(token_ids)[:, None].repeat(1, self.config.hc_mult, 1)
-
-    def project(self, x: Tensor) -> Tensor:
-        return head_logits(x, self.head, self.tp_group)
 
 
 class DeepseekLayerBase:
-    """A layer's mixers, norms and experts."""
+    """A layer's hyper-connections, norms and MoE. A subclass adds the attention, as `attn`."""
 
-    def __init__(self, config: DeepseekConfig, weights: WeightLoader, index: int) -> None:
-        self.compress_ratio, prefix = config.get_compress_ratio(index), config.get_layer_prefix(index)
-        self.hc_attn = load_hyper_connection(config, weights, f"{prefix}.hc_attn")
+    def __init__(self, config: DeepseekConfig, weights: WeightLoader, layer_idx: int) -> None:
+        prefix = config.get_layer_prefix(layer_idx)
+        self.compress_ratio = config.get_compress_ratio(layer_idx)
+        self.hc_attn = load_hyper_connection(weights, f"{prefix}.hc_attn", config.hc_eps, config.hc_sinkhorn_iters)
         self.attn_norm = weights.load_norm(f"{prefix}.attn_norm", config.rms_norm_eps)
-        self.hc_ffn = load_hyper_connection(config, weights, f"{prefix}.hc_ffn")
+        self.hc_ffn = load_hyper_connection(weights, f"{prefix}.hc_ffn", config.hc_eps, config.hc_sinkhorn_iters)
         self.ffn_norm = weights.load_norm(f"{prefix}.ffn_norm", config.rms_norm_eps)
-        self.ffn = MoE(config, weights, index)
+        self.ffn = MoE(build_moe_sizes(config, layer_idx, weights.mesh.parallel_rank), weights, f"{prefix}.ffn")

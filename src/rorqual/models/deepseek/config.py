@@ -44,6 +44,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     allowed_compress_ratios: ClassVar[tuple[int, ...]]
     has_query_head_norm: ClassVar[bool]  # each query head is normalised
     has_fp8_attention_output: ClassVar[bool]  # attention's output is rounded to FP8
+    markov_weight_names: ClassVar[tuple[str, str]]
     has_window_rings: ClassVar[bool] = True
 
     vocab_size: Size
@@ -120,6 +121,14 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     @property
     def layer_compress_ratios(self) -> list[int]:
         return self.compress_ratios[: self.num_hidden_layers]
+
+    @property
+    def num_draft_layers(self) -> int:
+        return self.num_nextn_predict_layers
+
+    @property
+    def num_hc_gates(self) -> int:
+        return (2 + self.hc_mult) * self.hc_mult
 
     @property
     def block_size_multiple(self) -> int:

@@ -84,7 +84,5 @@ class DeepseekV4(DeepseekV4Config):
         self, model: Any, weights: WeightLoader, layout: KVCacheLayout, speculation: SpeculativeConfig
     ) -> Drafter:
         if speculation.method == "mtp":
-            return MTPDrafter(self, model, weights, layout, speculation.num_speculative_tokens)
-        return DSparkDrafter(
-            self, model, weights, layout, speculation, self.num_draft_layers, ("markov_w1", "markov_w2")
-        )
+            return MTPDrafter(model, weights, layout, speculation.num_speculative_tokens)
+        return DSparkDrafter(model, weights, layout, speculation)

@@ -16,6 +16,7 @@ class DeepseekV4Config(DeepseekConfig, kw_only=True):
     has_query_head_norm: ClassVar[bool] = True
     has_fp8_attention_output: ClassVar[bool] = False
     allowed_compress_ratios: ClassVar[tuple[int, ...]] = (0, CSA_RATIO, 128)
+    markov_weight_names: ClassVar[tuple[str, str]] = ("markov_w1", "markov_w2")
 
     num_hash_layers: Annotated[int, msgspec.Meta(ge=0)]
 

@@ -1,4 +1,8 @@
-"""DeepSeek V4's forward pass."""
+"""DeepSeek V4's forward pass.
+
+Activations have the model's dtype unless a comment gives another. The residual holds `hc_mult` copies of each token's
+hidden state, which hyper-connections (mHC) mix before and after every sublayer.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +15,7 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
+from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.deepseek_v4.config import CSA_RATIO, DeepseekV4Config
 from rorqual.models.interface import ModelOutput
 from rorqual.models.layers.attention import LatentAttention
@@ -24,97 +29,170 @@ from rorqual.ops.mhc import hc_head, hc_post, hc_pre
 
 
 class DeepseekV4Attention:
-    def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, index: int) -> None:
-        prefix, regions = f"layers.{index}.attn", layout.regions
-        self.compress_ratio, self.num_index_heads = config.layer_compress_ratios[index], config.index_n_heads
-        window, entries = regions[f"{index}.window"], regions.get(f"{index}.entries")
-        self.latent_attention = LatentAttention(config, weights, index, window, entries)
-        if not self.compress_ratio:
-            return
-        indexed = self.compress_ratio == CSA_RATIO
-        if indexed:
+    """One layer's attention, with its compressors and indexer.
+
+    Every layer attends to a sliding window. Its compress ratio decides what else it attends to:
+
+    - 0: nothing else.
+    - 4, compressed sparse attention (CSA): the `index_topk` compressed entries that the indexer selects.
+    - 128, heavily compressed attention (HCA): every compressed entry.
+    """
+
+    def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
+        prefix = f"layers.{layer_idx}.attn"
+        self.compress_ratio = config.get_compress_ratio(layer_idx)
+        self.has_indexer = self.compress_ratio == CSA_RATIO
+        self.num_index_heads = config.index_n_heads
+        self.latent_attention = LatentAttention(
+            build_attention_sizes(config, layer_idx),
+            weights,
+            prefix,
+            window_region=layout.regions[f"{layer_idx}.window"],
+            entry_region=layout.regions.get(f"{layer_idx}.entries"),
+        )
+        if self.has_indexer:
             self.indexer = IndexerParams(
-                regions[f"{index}.keys"], self.compress_ratio, config.index_topk, config.is_quantized
+                key_region=layout.regions[f"{layer_idx}.keys"],
+                compress_ratio=self.compress_ratio,
+                top_k=config.index_topk,
+                use_hadamard=config.is_quantized,
             )
             self.indexer_wq_b = weights.load_linear(f"{prefix}.indexer.wq_b")
+        if self.compress_ratio:
+            self._load_compressors(config, weights, layout, layer_idx)
 
-        # One float32 product feeds both compressors and the indexer's head weights.
-        self.compressor_state = regions[f"{index}.carry"]
-        names: list[str] = []
-        self.compressors, column = [], 0
-        for name, target in [("compressor", "entries"), ("indexer.compressor", "keys")][: 1 + indexed]:
-            norm = weights.load_norm(f"{prefix}.{name}.norm", config.rms_norm_eps)
-            bias = weights.load_tensor(f"{prefix}.{name}.ape").view(self.compress_ratio, -1, len(norm.weight))
-            pooling, spread = (
-                PoolingParams(self.compressor_state, column, bias),
-                target == "keys" and config.is_quantized,
-            )
-            self.compressors.append(
-                CompressorParams(
-                    self.compress_ratio, pooling, norm, regions[f"{index}.{target}"], spread, weights.dtype
-                )
-            )
-            names += f"{prefix}.{name}.wkv", f"{prefix}.{name}.wgate"
-            column += 2 * bias[0].numel()
-        self.compressor_proj = weights.load_linear(*names, *[f"{prefix}.indexer.weights_proj"] * indexed)
+    def _load_compressors(
+        self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int
+    ) -> None:
+        """Loads the compressor that writes the entries and, in a CSA layer, the one that writes the indexer's keys.
 
-    def __call__(self, x: Tensor, turn: RopeCosSin, batch: Batch) -> Tensor:
+        One matmul with `compressor_proj` gives each compressor's values and gates, and then the indexer's head weights.
+        """
+        prefix = f"layers.{layer_idx}.attn"
+        region_name_by_compressor = {f"{prefix}.compressor": "entries"}
+        if self.has_indexer:
+            region_name_by_compressor[f"{prefix}.indexer.compressor"] = "keys"
+
+        self.compressor_state = layout.regions[f"{layer_idx}.carry"]
+        self.compressors: list[CompressorParams] = []
+        projection_names = []
+        first_column = 0
+        for name, region_name in region_name_by_compressor.items():
+            norm = weights.load_norm(f"{name}.norm", config.rms_norm_eps)
+            position_bias = weights.load_tensor(f"{name}.ape").view(self.compress_ratio, -1, len(norm.weight))
+            compressor = CompressorParams(
+                compress_ratio=self.compress_ratio,
+                pooling=PoolingParams(self.compressor_state, first_column, position_bias),
+                norm=norm,
+                entry_region=layout.regions[f"{layer_idx}.{region_name}"],
+                use_hadamard=region_name == "keys" and config.is_quantized,
+                dtype=weights.dtype,
+            )
+            self.compressors.append(compressor)
+            projection_names += [f"{name}.wkv", f"{name}.wgate"]
+            num_gates = position_bias[0].numel()
+            first_column += 2 * num_gates  # There is a value for each gate.
+
+        if self.has_indexer:
+            projection_names.append(f"{prefix}.indexer.weights_proj")
+        self.compressor_proj = weights.load_linear(*projection_names)
+
+    def __call__(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch) -> Tensor:
+        """Attends and updates the cache. `x` and the result are [num_tokens, hidden_size]."""
         if not self.compress_ratio:
-            return self.latent_attention(x, None, turn.token, batch)
-        compressed = SideStreamTask(lambda: self._compress(x, turn, batch), len(x), inline=batch.cp_info is not None)
+            return self.latent_attention(x, None, cos_sin.token, batch)
 
-        def pick(low_rank: Tensor) -> SideStreamTask[Tensor | None]:
-            queries = linear(low_rank, self.indexer_wq_b, precise=True) if self.compress_ratio == CSA_RATIO else None
-            return SideStreamTask(lambda: self._run_indexer(queries, compressed.join(), turn, batch), len(x))
+        # Under context parallelism the compressors need an all-gather, which must not run on a side stream.
+        is_sharded = batch.cp_info is not None
+        compress_task = SideStreamTask(lambda: self._compress(x, cos_sin, batch), len(x), inline=is_sharded)
 
-        return self.latent_attention(x, pick, turn.token, batch)
+        def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
+            # An HCA layer selects nothing, but its attention must still wait for the new entries.
+            queries = linear(q_lora, self.indexer_wq_b, precise=True) if self.has_indexer else None
+            return SideStreamTask(lambda: self._run_indexer(queries, compress_task.join(), cos_sin, batch), len(x))
 
-    def _run_indexer(self, queries: Tensor | None, side: Tensor, turn: RopeCosSin, batch: Batch) -> Tensor | None:
+        return self.latent_attention(x, start_indexer, cos_sin.token, batch)
+
+    def _compress(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch) -> Tensor:
+        """Writes the entries and keys that this batch completes, and returns the float32 `compressor_proj` output."""
+        projected = linear(x, self.compressor_proj, torch.float32)
+
+        # Every context-parallel rank keeps the whole cache, so each compresses all the tokens.
+        all_projected = batch.cp_all_gather(projected)
+        unsharded_batch = batch.unsharded
+        tasks = [
+            SideStreamTask(partial(compress, all_projected, compressor, cos_sin.entry, unsharded_batch), len(x))
+            for compressor in self.compressors
+        ]
+        for task in tasks:
+            task.join()
+
+        # An entry that a later chunk completes will pool the projections of this chunk's last tokens.
+        write_ring(all_projected.view(torch.uint8), self.compressor_state, unsharded_batch)
+        return projected
+
+    def _run_indexer(
+        self, queries: Tensor | None, projected: Tensor, cos_sin: RopeCosSin, batch: Batch
+    ) -> Tensor | None:
+        """Returns the selected entries as [num_tokens, index_topk] int32, or None if the layer has no indexer.
+
+        `queries` is [num_tokens, index_n_heads * index_head_dim], and `projected` is the result of `_compress`.
+        """
         if queries is None:
             return None
-        queries, weights = queries.view(len(side), self.num_index_heads, -1), side[:, -self.num_index_heads :]
-        return indexer_topk(*prepare_indexer_queries(queries, weights, turn.token, self.indexer), self.indexer, batch)
-
-    def _compress(self, x: Tensor, turn: RopeCosSin, batch: Batch) -> Tensor:
-        """Returns the product, which ends with the indexer's head weights."""
-        side = linear(x, self.compressor_proj, torch.float32)
-        projected, whole = batch.cp_all_gather(side), batch.unsharded
-        for branch in [
-            SideStreamTask(partial(compress, projected, each, turn.entry, whole), len(x)) for each in self.compressors
-        ]:
-            branch.join()
-        write_ring(projected.view(torch.uint8), self.compressor_state, whole)
-        return side
+        queries = queries.view(len(projected), self.num_index_heads, -1)
+        head_weights = projected[:, -self.num_index_heads :]
+        queries, head_weights = prepare_indexer_queries(queries, head_weights, cos_sin.token, self.indexer)
+        return indexer_topk(queries, head_weights, self.indexer, batch)
 
 
 class DeepseekV4Layer(DeepseekLayerBase):
-    def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, index: int) -> None:
-        super().__init__(config, weights, index)
-        self.attn = DeepseekV4Attention(config, weights, layout, index)
+    """Attention followed by the MoE, each inside a hyper-connection."""
 
-    def __call__(self, streams: Tensor, turn: dict[int, RopeCosSin], batch: Batch) -> Tensor:
-        x, gates = hc_pre(streams, self.hc_attn, self.attn_norm)
-        streams = hc_post(streams, self.attn(x, turn[self.compress_ratio], batch), gates.join())
-        x, gates = hc_pre(streams, self.hc_ffn, self.ffn_norm)
-        return hc_post(streams, self.ffn(x, batch), gates.join())
+    def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
+        super().__init__(config, weights, layer_idx)
+        self.attn = DeepseekV4Attention(config, weights, layout, layer_idx)
+
+    def __call__(self, residual: Tensor, cos_sin_by_ratio: dict[int, RopeCosSin], batch: Batch) -> Tensor:
+        """Returns the next residual, [num_tokens, hc_mult, hidden_size]."""
+        # Only `hc_post` needs the gates, so they are computed while the sublayer runs.
+        x, gates_task = hc_pre(residual, self.hc_attn, self.attn_norm)
+        x = self.attn(x, cos_sin_by_ratio[self.compress_ratio], batch)
+        residual = hc_post(residual, x, gates_task.join())
+
+        x, gates_task = hc_pre(residual, self.hc_ffn, self.ffn_norm)
+        x = self.ffn(x, batch)
+        return hc_post(residual, x, gates_task.join())
 
 
 class DeepseekV4Model(DeepseekBase):
+    """DeepSeek V4 without its drafter. It implements `Model`."""
+
     host_embedding = None
 
     def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout) -> None:
         super().__init__(config, weights)
-        self.layers = [DeepseekV4Layer(config, weights, layout, index) for index in range(config.num_hidden_layers)]
-        self.hc_head = load_hyper_connection(config, weights, "hc_head")
+        self.layers = [
+            DeepseekV4Layer(config, weights, layout, layer_idx) for layer_idx in range(config.num_hidden_layers)
+        ]
+        self.hc_head = load_hyper_connection(weights, "hc_head", config.hc_eps, config.hc_sinkhorn_iters)
 
-    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> ModelOutput:
-        """The states are the streams before they are folded, which is what MTP reads. A tap is a layer's output."""
+    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
+        """Runs all layers, and takes the auxiliary hidden states from the outputs of `aux_hidden_layers`.
+
+        The hidden states are the whole residual, [num_tokens, hc_mult, hidden_size], because MTP reads every copy.
+        """
         self.prefetch(batch)
-        streams, turn, means = self.embed_residual(batch.token_ids), self.rope(batch), []
-        for index, layer in enumerate(self.layers):
-            streams = layer(streams, turn, batch)
-            means += [batch.restore_all_tokens(streams.mean(1)) for tap in taps if tap == index]
-        return ModelOutput(batch.restore_all_tokens(streams), means)
+        residual = self.embed_residual(batch.token_ids)
+        cos_sin_by_ratio = self.rope(batch)
 
-    def compute_logits(self, states: Tensor) -> Tensor:
-        return self.project(hc_head(states, self.hc_head, self.norm))
+        aux_hidden_states = []
+        for layer_idx, layer in enumerate(self.layers):
+            residual = layer(residual, cos_sin_by_ratio, batch)
+            for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
+                if aux_layer_idx == layer_idx:
+                    aux_hidden_states.append(batch.restore_all_tokens(residual.mean(1)))
+        return ModelOutput(batch.restore_all_tokens(residual), aux_hidden_states)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.head(hc_head(hidden_states, self.hc_head, self.norm))

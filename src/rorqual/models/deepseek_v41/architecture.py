@@ -109,5 +109,4 @@ class DeepseekV41(DeepseekV41Config):
     def build_drafter(
         self, model: Any, weights: WeightLoader, layout: KVCacheLayout, speculation: SpeculativeConfig
     ) -> Drafter:
-        stages = self.num_nextn_predict_layers
-        return DSparkDrafter(self, model, weights, layout, speculation, stages, ("embed", "head"), model.initial_gates)
+        return DSparkDrafter(model, weights, layout, speculation, model.initial_gates)

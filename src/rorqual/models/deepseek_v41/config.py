@@ -15,6 +15,7 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
     has_query_head_norm: ClassVar[bool] = False
     has_fp8_attention_output: ClassVar[bool] = True
     allowed_compress_ratios: ClassVar[tuple[int, ...]] = (0, 1, 2, 4)
+    markov_weight_names: ClassVar[tuple[str, str]] = ("embed", "head")
 
     kv_source_layer_ids: list[int]
     index_source_layer_ids: list[int]

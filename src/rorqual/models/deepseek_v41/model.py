@@ -1,4 +1,17 @@
-"""DeepSeek V4.1's forward pass."""
+"""DeepSeek V4.1's forward pass.
+
+Activations have the model's dtype unless a comment gives another. The residual holds `hc_mult` copies of each token's
+hidden state, which hyper-connections (mHC) mix before and after every sublayer.
+
+Each layer has its own sliding window, but layers share the rest of attention:
+
+- A KV source writes the compressed entries and indexer keys for itself and the layers up to the next KV source.
+- An index source selects the top-k entries for itself and the layers up to the next index source.
+- The candidate source is an index source that also selects blocks of entries. Later ones score only those blocks.
+
+The layers from the last KV source on are the decoder. They need an earlier token's activations only while it is in a
+sliding window, so a prefill drops most of its tokens before them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +24,7 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
+from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, EngramTables
 from rorqual.models.interface import ModelOutput
@@ -25,168 +39,244 @@ from rorqual.ops.mhc import hc_head, hc_post, hc_pre
 
 @dataclass
 class IndexerResult:
-    """What the latest index source leaves for the layers after it."""
+    """The selections that index sources pass on to later layers, during one forward pass."""
 
-    topk_indices: Tensor | None = None
-    candidates: CandidateBlocks | None = None
+    topk_indices: Tensor | None = None  # [num_tokens, index_topk] int32, from the latest index source.
+    candidates: CandidateBlocks | None = None  # They are set once the candidate source has run.
 
-    def select_tokens(self, kept: Tensor) -> None:
-        self.topk_indices = None if self.topk_indices is None else self.topk_indices.index_select(0, kept)
-        self.candidates = self.candidates and self.candidates._replace(
-            block_indices=self.candidates.block_indices.index_select(0, kept)
-        )
+    def select_tokens(self, token_indices: Tensor) -> None:
+        """Keeps only the rows of the given tokens, after the batch has dropped the others."""
+        if self.topk_indices is not None:
+            self.topk_indices = self.topk_indices.index_select(0, token_indices)
+        if self.candidates is not None:
+            block_indices = self.candidates.block_indices.index_select(0, token_indices)
+            self.candidates = self.candidates._replace(block_indices=block_indices)
 
 
 class KVSource:
-    """Makes the entries and index keys that the layers up to the next source share."""
+    """The compressors of a KV source layer, which write the compressed entries and the indexer's keys."""
 
-    def __init__(self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, index: int) -> None:
-        prefix, ratio, eps, regions = (
-            f"layers.{index}.attn",
-            config.layer_compress_ratios[index],
-            config.rms_norm_eps,
-            layout.regions,
-        )
-        self.compressor_proj = weights.load_linear(
-            f"{prefix}.compressor.wkv", *[f"{prefix}.compressor.wgate"] * (ratio > 1)
-        )
+    def __init__(self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
+        prefix = f"layers.{layer_idx}.attn"
+        compress_ratio = config.get_compress_ratio(layer_idx)
+
+        # At ratio 1 an entry comes from a single token, so there is no gate and nothing to pool.
+        projection_names = [f"{prefix}.compressor.wkv"]
+        if compress_ratio > 1:
+            projection_names.append(f"{prefix}.compressor.wgate")
+        self.compressor_proj = weights.load_linear(*projection_names)
         self.indexer_wk = weights.load_linear(f"{prefix}.indexer.wk")
-        norm, key_norm = (
-            weights.load_norm(f"{prefix}.compressor.norm", eps),
-            weights.load_norm(f"{prefix}.indexer.k_norm", eps),
-        )
-        no_bias = norm.weight.new_zeros(ratio, 1, config.head_dim)
-        pooling = PoolingParams(regions[f"{index}.carry"], 0, no_bias) if ratio > 1 else None
-        self.entry_compressor = CompressorParams(
-            ratio, pooling, norm, regions[f"{index}.entries"], False, weights.dtype
-        )
-        self.key_compressor = CompressorParams(ratio, None, key_norm, regions[f"{index}.keys"], False, weights.dtype)
+        entry_norm = weights.load_norm(f"{prefix}.compressor.norm", config.rms_norm_eps)
+        key_norm = weights.load_norm(f"{prefix}.indexer.k_norm", config.rms_norm_eps)
 
-    def __call__(self, x: Tensor, turn: RopeCosSin, batch: Batch, replays: bool) -> None:
-        projected, batch = batch.cp_all_gather(linear(x, self.compressor_proj, torch.float32)), batch.unsharded
-        if replays:
+        pooling = None
+        if compress_ratio > 1:
+            pooling = PoolingParams(
+                compressor_state=layout.regions[f"{layer_idx}.carry"],
+                first_column=0,
+                position_bias=entry_norm.weight.new_zeros(compress_ratio, 1, config.head_dim),  # V4.1 has none.
+            )
+        self.entry_compressor = CompressorParams(
+            compress_ratio=compress_ratio,
+            pooling=pooling,
+            norm=entry_norm,
+            entry_region=layout.regions[f"{layer_idx}.entries"],
+            use_hadamard=False,
+            dtype=weights.dtype,
+        )
+        # A key is projected from its entry, which is pooled already.
+        self.key_compressor = CompressorParams(
+            compress_ratio=compress_ratio,
+            pooling=None,
+            norm=key_norm,
+            entry_region=layout.regions[f"{layer_idx}.keys"],
+            use_hadamard=False,
+            dtype=weights.dtype,
+        )
+
+    def __call__(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch, bounded_replay: bool) -> None:
+        """Writes the entries and keys that this batch completes. `x` is [num_tokens, hidden_size]."""
+        # Every context-parallel rank keeps the whole cache, so each compresses all the tokens.
+        projected = batch.cp_all_gather(linear(x, self.compressor_proj, torch.float32))
+        batch = batch.unsharded
+        if bounded_replay:
+            # A replayed token becomes padding here, so that it does not overwrite the entry that is cached for it.
             batch = replace(batch, positions=batch.positions.where(batch.is_replayed == 0, -1))
-        latents = compress(projected, self.entry_compressor, turn.entry, batch)
-        compress(linear(latents, self.indexer_wk, torch.float32), self.key_compressor, turn.entry, batch)
-        if self.entry_compressor.pooling is not None:
-            write_ring(projected.view(torch.uint8), self.entry_compressor.pooling.compressor_state, batch)
+
+        unrotated_entries = compress(projected, self.entry_compressor, cos_sin.entry, batch)
+        keys = linear(unrotated_entries, self.indexer_wk, torch.float32)
+        compress(keys, self.key_compressor, cos_sin.entry, batch)
+
+        # An entry that a later chunk completes will pool the projections of this chunk's last tokens.
+        pooling = self.entry_compressor.pooling
+        if pooling is not None:
+            write_ring(projected.view(torch.uint8), pooling.compressor_state, batch)
 
 
 class DeepseekV41Attention:
-    def __init__(self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, index: int) -> None:
-        prefix, regions, source = f"layers.{index}.attn.indexer", layout.regions, config.find_kv_source(index)
-        self.config, self.compress_ratio, self.is_candidate_source = (
-            config,
-            config.layer_compress_ratios[index],
-            index == config.candidate_source_layer_id,
+    """One layer's attention, with an indexer if the layer is an index source."""
+
+    def __init__(self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
+        prefix = f"layers.{layer_idx}.attn"
+        source_idx = config.find_kv_source(layer_idx)
+        self.config = config
+        self.compress_ratio = config.get_compress_ratio(layer_idx)
+        self.is_candidate_source = layer_idx == config.candidate_source_layer_id
+        self.latent_attention = LatentAttention(
+            build_attention_sizes(config, layer_idx),
+            weights,
+            prefix,
+            window_region=layout.regions[f"{layer_idx}.window"],
+            entry_region=layout.regions[f"{source_idx}.entries"] if self.compress_ratio else None,
         )
-        window, entries = regions[f"{index}.window"], regions[f"{source}.entries"] if self.compress_ratio else None
-        self.latent_attention = LatentAttention(config, weights, index, window, entries)
+
         self.indexer = None
-        if index in config.index_source_layer_ids:
+        if layer_idx in config.index_source_layer_ids:
             self.indexer = IndexerParams(
-                regions[f"{source}.keys"], self.compress_ratio, config.index_topk, use_hadamard=False
+                key_region=layout.regions[f"{source_idx}.keys"],
+                compress_ratio=self.compress_ratio,
+                top_k=config.index_topk,
+                use_hadamard=False,
             )
-            self.indexer_wq_b, self.indexer_weights_proj = (
-                weights.load_linear(f"{prefix}.wq_b"),
-                weights.load_linear(f"{prefix}.weights_proj"),
-            )
+            self.indexer_wq_b = weights.load_linear(f"{prefix}.indexer.wq_b")
+            self.indexer_weights_proj = weights.load_linear(f"{prefix}.indexer.weights_proj")
 
-    def __call__(self, x: Tensor, selection: IndexerResult, turn: RopeCosSin, batch: Batch) -> Tensor:
-        def pick(low_rank: Tensor) -> SideStreamTask[Tensor | None]:
+    def __call__(self, x: Tensor, indexer_result: IndexerResult, cos_sin: RopeCosSin, batch: Batch) -> Tensor:
+        """Attends and updates the sliding window. `x` and the result are [num_tokens, hidden_size].
+
+        An index source updates `indexer_result`, and any other layer reuses it.
+        """
+        num_tokens = len(x)
+
+        def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
             if self.indexer is None:
-                return SideStreamTask(
-                    lambda: selection.topk_indices if self.compress_ratio else None, len(x), inline=True
-                )
-            queries = linear(low_rank, self.indexer_wq_b, precise=True).view(len(x), self.config.index_n_heads, -1)
-            return SideStreamTask(lambda: self._run_indexer(x, queries, selection, turn, batch), len(x))
+                topk_indices = indexer_result.topk_indices if self.compress_ratio else None
+                return SideStreamTask(lambda: topk_indices, num_tokens, inline=True)
+            queries = linear(q_lora, self.indexer_wq_b, precise=True).view(num_tokens, self.config.index_n_heads, -1)
+            return SideStreamTask(lambda: self._run_indexer(x, queries, indexer_result, cos_sin, batch), num_tokens)
 
-        return self.latent_attention(x, pick, turn.token, batch)
+        return self.latent_attention(x, start_indexer, cos_sin.token, batch)
 
     def _run_indexer(
-        self, x: Tensor, queries: Tensor, selection: IndexerResult, turn: RopeCosSin, batch: Batch
+        self, x: Tensor, queries: Tensor, indexer_result: IndexerResult, cos_sin: RopeCosSin, batch: Batch
     ) -> Tensor:
+        """Selects entries for the [num_tokens, index_n_heads, index_head_dim] queries.
+
+        The [num_tokens, index_topk] int32 selection is stored in `indexer_result`, and also returned.
+        """
         assert self.indexer is not None
-        within, fill = selection.candidates, None
+        candidates = indexer_result.candidates
+        candidates_out = None
         if self.is_candidate_source:
-            blocks = batch.seq_indices.new_empty(len(x), self.config.candidate_topk_blocks)
-            selection.candidates = fill = CandidateBlocks(blocks, self.config.candidate_block_size)
-        prepared = prepare_indexer_queries(
-            queries, linear(x, self.indexer_weights_proj, torch.float32), turn.token, self.indexer
-        )
-        selection.topk_indices = indexer_topk(*prepared, self.indexer, batch, within, fill)
-        return selection.topk_indices
+            block_indices = torch.empty(len(x), self.config.candidate_topk_blocks, dtype=torch.int32, device=x.device)
+            candidates_out = CandidateBlocks(block_indices, self.config.candidate_block_size)
+            indexer_result.candidates = candidates_out
+
+        head_weights = linear(x, self.indexer_weights_proj, torch.float32)
+        queries, head_weights = prepare_indexer_queries(queries, head_weights, cos_sin.token, self.indexer)
+        topk_indices = indexer_topk(queries, head_weights, self.indexer, batch, candidates, candidates_out)
+        indexer_result.topk_indices = topk_indices
+        return topk_indices
 
 
 class DeepseekV41Layer(DeepseekLayerBase):
+    """The parts of one layer. The model's `forward` calls them, since it may drop tokens in the middle of a layer."""
+
     def __init__(
         self,
         config: DeepseekV41Config,
         weights: WeightLoader,
         layout: KVCacheLayout,
-        tables: EngramTables | None,
-        index: int,
+        engram_tables: EngramTables | None,
+        layer_idx: int,
     ) -> None:
-        super().__init__(config, weights, index)
-        self.engram = Engram(config, weights, tables, index) if tables and index in config.engram_layers else None
-        self.kv_source = KVSource(config, weights, layout, index) if index in config.kv_source_layer_ids else None
-        self.attn = DeepseekV41Attention(config, weights, layout, index)
+        super().__init__(config, weights, layer_idx)
+        self.engram = None
+        if engram_tables is not None and layer_idx in config.engram_layers:
+            self.engram = Engram(config, weights, engram_tables, layer_idx)
+        self.kv_source = None
+        if layer_idx in config.kv_source_layer_ids:
+            self.kv_source = KVSource(config, weights, layout, layer_idx)
+        self.attn = DeepseekV41Attention(config, weights, layout, layer_idx)
 
 
 class DeepseekV41Model(DeepseekBase):
+    """DeepSeek V4.1's text model without its drafter. It implements `Model`."""
+
     config: DeepseekV41Config
 
     def __init__(
         self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, bounded_replay: bool
     ) -> None:
         super().__init__(config, weights)
-        self.bounded_replay, self.host_embedding = (
-            bounded_replay,
-            EngramTables(config, weights) if config.engram_layers else None,
-        )
+        self.bounded_replay = bounded_replay
+        self.host_embedding = EngramTables(config, weights) if config.engram_layers else None
         self.layers = [
-            DeepseekV41Layer(config, weights, layout, self.host_embedding, index)
-            for index in range(config.num_hidden_layers)
+            DeepseekV41Layer(config, weights, layout, self.host_embedding, layer_idx)
+            for layer_idx in range(config.num_hidden_layers)
         ]
-        self.initial_gates = torch.eye(1, (config.hc_mult + 2) * config.hc_mult, dtype=torch.float32).to(weights.device)
 
-    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> ModelOutput:
-        """The states are the head's normalised input, and a tap is a layer's input. Skipped tokens' are arbitrary."""
+        # A sublayer reads the residual with the gates of the sublayer before it. The first one reads copy 0 alone.
+        self.initial_gates = torch.eye(1, config.num_hc_gates, dtype=torch.float32).to(weights.device)
+
+    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
+        """Runs all layers, and takes the auxiliary hidden states from the inputs of `aux_hidden_layers`.
+
+        The hidden states are the LM head's normalized input, [num_tokens, hidden_size]. The rows of tokens that the
+        decoder skipped hold arbitrary values.
+        """
         self.prefetch(batch)
-        config, count, streams = self.config, len(batch.unsharded.seq_indices), self.embed_residual(batch.token_ids)
-        gates, turn, selection, means = (
-            self.initial_gates.repeat(len(streams), 1),
-            self.rope(batch),
-            IndexerResult(),
-            [],
-        )
-        for index, layer in enumerate(self.layers):
-            if layer.engram is not None and batch.engram_rows is not None:
-                streams = layer.engram(streams, batch.engram_rows)
-            means += [batch.restore_all_tokens(streams.mean(1)) for tap in taps if tap == index]
-            x, later = hc_pre(streams, layer.hc_attn, layer.attn_norm, gates)
-            if layer.kv_source is not None:
-                layer.kv_source(x, turn[layer.compress_ratio], batch, self.bounded_replay)
-            kept = None
-            if index >= config.first_decoder_layer:
-                batch, kept = batch.drop_unneeded(config.compute_lookback(index, self.bounded_replay))
-            if kept is not None:
-                gates = later.join()
-                if not len(kept):
-                    for cached in self.cached_layers:
-                        cached.skip()
-                    nothing = x.new_zeros(count, x.shape[1])
-                    return ModelOutput(nothing, [nothing] * len(taps))
-                streams, x, gates = (tensor.index_select(0, kept) for tensor in (streams, x, gates))
-                turn = self.rope(batch)
-                selection.select_tokens(kept)
-            y = layer.attn(x, selection, turn[layer.compress_ratio], batch)
-            if kept is None:
-                gates = later.join()
-            streams = hc_post(streams, y, gates)
-            x, later = hc_pre(streams, layer.hc_ffn, layer.ffn_norm, gates)
-            streams = hc_post(streams, layer.ffn(x, batch), gates := later.join())
-        return ModelOutput(batch.restore_all_tokens(hc_head(streams, gates, self.norm)), means)
+        num_unsharded_tokens = len(batch.unsharded.token_ids)
+        first_decoder_layer = self.config.first_decoder_layer
+        residual = self.embed_residual(batch.token_ids)
+        gates = self.initial_gates.repeat(len(residual), 1)
+        cos_sin_by_ratio = self.rope(batch)
+        indexer_result = IndexerResult()
 
-    def compute_logits(self, states: Tensor) -> Tensor:
-        return self.project(states)
+        aux_hidden_states = []
+        for layer_idx, layer in enumerate(self.layers):
+            if layer.engram is not None and batch.engram_rows is not None:
+                residual = layer.engram(residual, batch.engram_rows)
+            for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
+                if aux_layer_idx == layer_idx:
+                    aux_hidden_states.append(batch.restore_all_tokens(residual.mean(1)))
+
+            # A KV source compresses every token, including those that are dropped below.
+            x, gates_task = hc_pre(residual, layer.hc_attn, layer.attn_norm, gates)
+            if layer.kv_source is not None:
+                layer.kv_source(x, cos_sin_by_ratio[layer.compress_ratio], batch, self.bounded_replay)
+
+            # Each decoder layer drops the tokens that can no longer affect a needed output.
+            kept_indices = None
+            if layer_idx >= first_decoder_layer:
+                lookback = self.config.compute_lookback(layer_idx, self.bounded_replay)
+                batch, kept_indices = batch.drop_unneeded(lookback)
+            if kept_indices is not None:
+                gates = gates_task.join()
+                if len(kept_indices) == 0:
+                    for cached_layer in self.cached_layers:
+                        cached_layer.skip()
+                    zeros = x.new_zeros(num_unsharded_tokens, self.config.hidden_size)
+                    return ModelOutput(zeros, [zeros] * len(aux_hidden_layers))
+                residual = residual.index_select(0, kept_indices)
+                x = x.index_select(0, kept_indices)
+                gates = gates.index_select(0, kept_indices)
+                cos_sin_by_ratio = self.rope(batch)
+                indexer_result.select_tokens(kept_indices)
+
+            # Unless tokens were dropped, the gates are computed while attention runs.
+            x = layer.attn(x, indexer_result, cos_sin_by_ratio[layer.compress_ratio], batch)
+            if kept_indices is None:
+                gates = gates_task.join()
+            residual = hc_post(residual, x, gates)
+
+            x, gates_task = hc_pre(residual, layer.hc_ffn, layer.ffn_norm, gates)
+            x = layer.ffn(x, batch)
+            gates = gates_task.join()
+            residual = hc_post(residual, x, gates)
+
+        hidden_states = hc_head(residual, gates, self.norm)
+        return ModelOutput(batch.restore_all_tokens(hidden_states), aux_hidden_states)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.head(hidden_states)

@@ -1,4 +1,4 @@
-"""The DSpark drafter."""
+"""DSpark, the drafter of DeepSeek V4.1 and of V4's later releases, which drafts all its tokens in one pass."""
 
 import logging
 
@@ -10,7 +10,7 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.config import SpeculativeConfig
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase
-from rorqual.models.deepseek.config import DeepseekConfig
+from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.drafters.draft_layer import DraftLayer
 from rorqual.models.interface import DraftSampler, ModelOutput
 from rorqual.models.layers.mhc import load_hyper_connection
@@ -23,80 +23,128 @@ logger = logging.getLogger(__name__)
 
 
 class DSparkDrafter:
-    """One pass over the sampled token and some noise tokens gives every draft's logits, but for a Markov term.
+    """Drafts from one pass over a chunk of `dspark_block_size` tokens: the last sampled token, then noise tokens.
 
-    `first_gates` is for V4.1, whose streams are folded by the last sublayer's gates rather than by a mixer.
+    Each row of that chunk gives the base logits of one draft. A low-rank Markov head then adds a term that depends on
+    the token before the draft, so only that head and sampling run once per draft.
     """
 
     def __init__(
         self,
-        config: DeepseekConfig,
-        trunk: DeepseekBase,
+        target: DeepseekBase,
         weights: WeightLoader,
         layout: KVCacheLayout,
         speculation: SpeculativeConfig,
-        stages: int,
-        markov_names: tuple[str, str],
-        first_gates: Tensor | None = None,
+        initial_gates: Tensor | None = None,
     ) -> None:
-        self.config, self.target, self.initial_gates = config, trunk, first_gates
-        self.num_speculative_tokens, self.min_confidence = (
-            speculation.num_speculative_tokens,
-            speculation.min_confidence,
-        )
-        self.aux_hidden_layers = [min(layer, config.num_hidden_layers - 1) for layer in config.dspark_target_layer_ids]
+        """Loads the drafter of the `target` model.
+
+        V4.1 passes its `initial_gates`, [1, num_hc_gates] float32. Its sublayers and its LM head all read the residual
+        with the gates of the sublayer before, so it has no `hc_head`.
+        """
+        config = target.config
+        self.config = config
+        self.target = target
+        self.initial_gates = initial_gates
+        self.num_speculative_tokens = speculation.num_speculative_tokens
+        self.min_confidence = speculation.min_confidence
+
+        # An override of `num_hidden_layers` may have dropped some of the layers that DSpark reads.
+        last_target_layer_idx = config.num_hidden_layers - 1
+        self.aux_hidden_layers = [min(layer_idx, last_target_layer_idx) for layer_idx in config.dspark_target_layer_ids]
         if self.aux_hidden_layers != config.dspark_target_layer_ids:
             logger.warning("DSpark reads layers that this model lacks. It gets the last one, so its drafts are poor")
+
         self.main_proj = weights.load_linear("mtp.0.main_proj")
         self.main_norm = weights.load_norm("mtp.0.main_norm", config.rms_norm_eps)
-        self.layers = [DraftLayer(config, weights, layout, number) for number in range(stages)]
-        for attention in (stage.attn for stage in self.layers):
-            window_size = config.sliding_window + config.dspark_block_size
-            attention.sparse = attention.sparse._replace(sliding_window=window_size, is_causal=False)
-        last = f"mtp.{stages - 1}"
-        self.hc_head = load_hyper_connection(config, weights, f"{last}.hc_head") if first_gates is None else None
-        self.norm = weights.load_norm(f"{last}.norm", config.rms_norm_eps)
-        self.markov_embed = weights.load_tensor(f"{last}.markov_head.{markov_names[0]}.weight", weights.dtype)
-        self.markov_head = weights.load_linear(f"{last}.markov_head.{markov_names[1]}")
-        self.confidence_head = weights.load_tensor(f"{last}.confidence_head.proj.weight")[0]
 
-    def observe(self, hidden: ModelOutput, batch: Batch) -> None:
-        context = rms_norm(linear(torch.cat(list(hidden.aux_hidden_states), 1), self.main_proj), self.main_norm)
-        turn = self.target.rope.compute_window_cos_sin(batch.positions)
-        for stage in self.layers:
-            stage.attn.write_window(context, turn, batch)
-
-    def propose(self, states: Tensor, batch: Batch, draw: DraftSampler) -> Tensor:
-        config, count, tokens = self.config, len(states), [batch.token_ids]
-        ids = batch.token_ids.new_full((count, config.dspark_block_size), config.dspark_noise_token_id)
-        ids[:, 0] = batch.token_ids
-        batch = batch.expand_for_drafts(ids)
-        streams = self.target.embed_residual(batch.token_ids)
-        earlier = None if self.initial_gates is None else self.initial_gates.repeat(len(streams), 1)
-        turn = self.target.rope.compute_window_cos_sin(batch.positions)
-        for stage in self.layers:
-            streams, gates = stage(streams, earlier, turn, batch)
-            earlier = None if earlier is None else gates
-        if self.hc_head is None:
-            x = hc_head(streams, gates, self.norm)
-        else:
-            x, folding = hc_pre(streams, self.hc_head, self.norm)
-            gates = folding.join()
-        by_depth = (
-            x.view(count, -1, x.shape[1])[:, : self.num_speculative_tokens].transpose(0, 1).flatten(0, 1).contiguous()
+        # Every row of the chunk attends to the same keys: the window before the chunk, and the whole chunk.
+        attention_sizes = build_attention_sizes(config, config.num_hidden_layers)._replace(
+            sliding_window=config.sliding_window + config.dspark_block_size,
+            is_causal=False,
         )
-        for depth, base in enumerate(self.target.project(by_depth).split(count)):
-            markov = linear(self.markov_embed.index_select(0, tokens[-1]), self.markov_head, torch.float32)
-            tokens.append(draw(markov.add_(base), depth))
-        chain = torch.stack(tokens, 1)
-        if not self.min_confidence:
-            return chain[:, 1:]
-        # A draft's confidence depends on earlier tokens alone, so dropping by it leaves sampling exact.
-        survival = self.compute_confidence(streams, gates, chain[:, :-1]).sigmoid().cumprod(1)
-        return chain[:, 1:].where(survival >= self.min_confidence, NO_TOKEN)
+        self.layers = [
+            DraftLayer(config, weights, layout, attention_sizes, draft_layer_idx)
+            for draft_layer_idx in range(config.num_draft_layers)
+        ]
 
-    def compute_confidence(self, streams: Tensor, gates: Tensor, previous: Tensor) -> Tensor:
-        """float32 [n, drafts]: the logit of the chance that a draft is accepted, if those before it are."""
-        folded = (gates[:, : streams.shape[1], None] * streams).sum(1).to(streams.dtype)
-        folded = folded.view(len(previous), -1, folded.shape[1])[:, : self.num_speculative_tokens]
-        return (torch.cat((folded, self.markov_embed[previous]), 2).float() * self.confidence_head).sum(2)
+        # The checkpoint stores the heads with the last layer.
+        prefix = f"mtp.{config.num_draft_layers - 1}"
+        self.hc_head = None
+        if initial_gates is None:
+            self.hc_head = load_hyper_connection(weights, f"{prefix}.hc_head", config.hc_eps, config.hc_sinkhorn_iters)
+        self.norm = weights.load_norm(f"{prefix}.norm", config.rms_norm_eps)
+        embed_name, head_name = config.markov_weight_names
+        self.markov_embed = weights.load_tensor(f"{prefix}.markov_head.{embed_name}.weight", weights.dtype)
+        self.markov_head = weights.load_linear(f"{prefix}.markov_head.{head_name}")
+        self.confidence_head = weights.load_tensor(f"{prefix}.confidence_head.proj.weight")[0]
+
+    def observe(self, output: ModelOutput, batch: Batch) -> None:
+        """Writes every layer's sliding window from the target model's auxiliary hidden states. No layer runs."""
+        context = linear(torch.cat(list(output.aux_hidden_states), dim=1), self.main_proj)
+        context = rms_norm(context, self.main_norm)
+        cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
+        for layer in self.layers:
+            layer.attn.write_window(context, cos_sin, batch)
+
+    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
+        """Drafts for each sequence, and replaces the drafts that fall below `min_confidence` with `NO_TOKEN`."""
+        num_seqs = len(hidden_states)
+        sampled_ids = batch.token_ids
+        chunk_ids = sampled_ids.new_full((num_seqs, self.config.dspark_block_size), self.config.dspark_noise_token_id)
+        chunk_ids[:, 0] = sampled_ids
+        residual, gates = self._run_layers(batch.expand_for_drafts(chunk_ids))
+
+        if self.hc_head is None:
+            x = hc_head(residual, gates, self.norm)
+        else:
+            # Unlike `hc_head`, `hc_pre` also returns the gates, which the confidence head needs.
+            x, gates_task = hc_pre(residual, self.hc_head, self.norm)
+            gates = gates_task.join()
+
+        # The rows are ordered by depth first, so that each depth's logits are contiguous.
+        x = x.view(num_seqs, -1, self.config.hidden_size)[:, : self.num_speculative_tokens]
+        x = x.transpose(0, 1).flatten(0, 1).contiguous()
+        token_ids_by_depth = [sampled_ids]
+        for depth, base_logits in enumerate(self.target.head(x).split(num_seqs)):
+            previous_embeddings = self.markov_embed.index_select(0, token_ids_by_depth[-1])
+            logits = linear(previous_embeddings, self.markov_head, torch.float32).add_(base_logits)
+            token_ids_by_depth.append(sample(logits, depth))
+        token_ids = torch.stack(token_ids_by_depth, dim=1)  # [num_seqs, 1 + num_speculative_tokens]
+        draft_ids = token_ids[:, 1:]
+        if not self.min_confidence:
+            return draft_ids
+
+        # A draft's confidence depends only on earlier tokens, so dropping drafts by it keeps sampling exact.
+        confidence_logits = self.compute_confidence(residual, gates, token_ids[:, :-1])
+        acceptance_probs = confidence_logits.sigmoid().cumprod(dim=1)
+        return draft_ids.where(acceptance_probs >= self.min_confidence, NO_TOKEN)
+
+    def _run_layers(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the final residual and the last sublayer's gates, for a batch of one chunk per sequence."""
+        residual = self.target.embed_residual(batch.token_ids)
+        previous_gates = None if self.initial_gates is None else self.initial_gates.repeat(len(residual), 1)
+        cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
+        for layer in self.layers:
+            residual, gates = layer(residual, previous_gates, cos_sin, batch)
+            if previous_gates is not None:
+                previous_gates = gates
+        return residual, gates
+
+    def compute_confidence(self, residual: Tensor, gates: Tensor, previous_ids: Tensor) -> Tensor:
+        """Returns the logit of the probability that each draft is accepted, given that those before it are.
+
+        Args:
+            residual: [num_seqs * dspark_block_size, hc_mult, hidden_size], after the last layer.
+            gates: [num_seqs * dspark_block_size, at least hc_mult] float32, with which the LM head reads the residual.
+            previous_ids: [num_seqs, num_speculative_tokens] int32, the token before each draft.
+
+        Returns:
+            [num_seqs, num_speculative_tokens] float32.
+        """
+        # This is the LM head's input before its norm.
+        pre_gates = gates[:, : self.config.hc_mult, None]
+        x = (pre_gates * residual).sum(dim=1).to(residual.dtype)
+        x = x.view(len(previous_ids), -1, self.config.hidden_size)[:, : self.num_speculative_tokens]
+        features = torch.cat((x, self.markov_embed[previous_ids]), dim=2)
+        return (features.float() * self.confidence_head).sum(dim=2)

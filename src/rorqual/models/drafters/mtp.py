@@ -1,4 +1,4 @@
-"""The multi-token prediction drafter."""
+"""Multi-token prediction (MTP), the drafter of DeepSeek V4's first release, which runs one pass for each draft."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase
-from rorqual.models.deepseek.config import DeepseekConfig
+from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.drafters.draft_layer import DraftLayer
 from rorqual.models.interface import DraftSampler, ModelOutput
 from rorqual.models.layers.mhc import load_hyper_connection
@@ -19,37 +19,62 @@ from rorqual.ops.norm import rms_norm
 
 
 class MTPDrafter:
-    """Row t takes the trunk's streams at t and token t + 1, and predicts the token after that."""
+    """One layer that predicts token t + 2 from the target model's final residual at position t and token t + 1.
+
+    For each further draft, the layer's own output takes the place of the target model's residual.
+    """
 
     aux_hidden_layers = ()
 
     def __init__(
-        self, config: DeepseekConfig, trunk: DeepseekBase, weights: WeightLoader, layout: KVCacheLayout, drafts: int
+        self, target: DeepseekBase, weights: WeightLoader, layout: KVCacheLayout, num_speculative_tokens: int
     ) -> None:
-        self.target, self.num_speculative_tokens, self.layers = trunk, drafts, [DraftLayer(config, weights, layout, 0)]
-        self.enorm, self.hnorm, self.norm = (
-            weights.load_norm(f"mtp.0.{name}", config.rms_norm_eps) for name in ("enorm", "hnorm", "norm")
-        )
-        self.e_proj, self.h_proj = weights.load_linear("mtp.0.e_proj"), weights.load_linear("mtp.0.h_proj")
-        self.hc_head = load_hyper_connection(config, weights, "mtp.0.hc_head")
+        config = target.config
+        self.target = target
+        self.num_speculative_tokens = num_speculative_tokens
 
-    def observe(self, hidden: ModelOutput, batch: Batch) -> None:
-        """With one block, a window row needs no attention. `propose` writes the row before a sampled token again."""
-        [stage], following = self.layers, batch.token_ids.roll(-1).where(batch.tokens_after > 0, batch.next_token_ids)
-        x = hc_head(self._combine_inputs(hidden.hidden_states, following), stage.hc_attn, stage.attn_norm)
-        stage.attn.write_window(x, self.target.rope.compute_window_cos_sin(batch.positions), batch)
+        attention_sizes = build_attention_sizes(config, config.num_hidden_layers)
+        self.layers = [DraftLayer(config, weights, layout, attention_sizes, draft_layer_idx=0)]
+        self.enorm = weights.load_norm("mtp.0.enorm", config.rms_norm_eps)
+        self.hnorm = weights.load_norm("mtp.0.hnorm", config.rms_norm_eps)
+        self.norm = weights.load_norm("mtp.0.norm", config.rms_norm_eps)
+        self.e_proj = weights.load_linear("mtp.0.e_proj")
+        self.h_proj = weights.load_linear("mtp.0.h_proj")
+        self.hc_head = load_hyper_connection(weights, "mtp.0.hc_head", config.hc_eps, config.hc_sinkhorn_iters)
 
-    def propose(self, states: Tensor, batch: Batch, draw: DraftSampler) -> Tensor:
-        tokens = [batch.token_ids]
+    def observe(self, output: ModelOutput, batch: Batch) -> None:
+        """Writes the layer's sliding window. With only one layer, the records do not depend on any attention.
+
+        The token after the last position may not be sampled yet, so `propose` writes that position's record again.
+        """
+        [layer] = self.layers
+        next_token_ids = batch.token_ids.roll(-1).where(batch.tokens_after > 0, batch.next_token_ids)
+        x = hc_head(self._combine_inputs(output.hidden_states, next_token_ids), layer.hc_attn, layer.attn_norm)
+        cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
+        layer.attn.write_window(x, cos_sin, batch)
+
+    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
+        [layer] = self.layers
+        residual = hidden_states
+        token_ids = batch.token_ids
+        draft_ids = []
         for depth in range(self.num_speculative_tokens):
-            rows = replace(batch, positions=(batch.positions + (depth - 1)).where(batch.positions >= 0, -1))
-            turn = self.target.rope.compute_window_cos_sin(rows.positions)
-            states, _ = self.layers[0](self._combine_inputs(states, tokens[-1]), None, turn, rows)
-            logits = self.target.project(hc_head(states, self.hc_head, self.norm))
-            tokens.append(draw(logits, depth))
-        return torch.stack(tokens[1:], 1)
+            # The layer runs one position before its input token. Padding stays at -1.
+            positions = (batch.positions + (depth - 1)).where(batch.positions >= 0, -1)
+            cos_sin = self.target.rope.compute_window_cos_sin(positions)
+            residual = self._combine_inputs(residual, token_ids)
+            residual, _ = layer(residual, None, cos_sin, replace(batch, positions=positions))
 
-    def _combine_inputs(self, streams: Tensor, token_ids: Tensor) -> Tensor:
-        token = linear(rms_norm(self.target.embed(token_ids), self.enorm), self.e_proj)
-        projected = linear(rms_norm(streams.flatten(0, 1), self.hnorm), self.h_proj)
-        return projected.view_as(streams).add_(token[:, None])
+            logits = self.target.head(hc_head(residual, self.hc_head, self.norm))
+            token_ids = sample(logits, depth)
+            draft_ids.append(token_ids)
+        return torch.stack(draft_ids, dim=1)
+
+    def _combine_inputs(self, residual: Tensor, next_token_ids: Tensor) -> Tensor:
+        """Returns the layer's input: each copy of the residual, projected, plus the next token's projected embedding.
+
+        `residual` and the result are [num_tokens, hc_mult, hidden_size], and `next_token_ids` is [num_tokens] int32.
+        """
+        projected_embedding = linear(rms_norm(self.target.embed(next_token_ids), self.enorm), self.e_proj)
+        projected_residual = linear(rms_norm(residual.flatten(0, 1), self.hnorm), self.h_proj)
+        return projected_residual.view_as(residual).add_(projected_embedding[:, None])

@@ -1,4 +1,4 @@
-"""The drafter that needs no weights. Token ids live in the cache's pages, so a prefix hit brings them along."""
+"""The n-gram (prompt lookup) drafter, which needs no weights."""
 
 import torch
 from torch import Tensor
@@ -11,17 +11,29 @@ from rorqual.models.interface import DraftSampler, ModelOutput
 from rorqual.ops.kv_records import write_ring
 from rorqual.ops.ngram import NgramParams, ngram_propose
 
-CACHE_SPECS: CacheSpecs = {"tokens": FullCacheSpec(build_record_spec(RecordFormat.TOKEN_ID, 1, 0, 0), 1)}
+# The token ids are stored in the KV cache's pages, so a prefix hit restores them too.
+_TOKEN_ID_RECORD = build_record_spec(RecordFormat.TOKEN_ID, head_dim=1, rope_dim=0, float_bytes=0)
+CACHE_SPECS: CacheSpecs = {"tokens": FullCacheSpec(_TOKEN_ID_RECORD, tokens_per_record=1)}
 
 
 class NgramDrafter:
+    """Finds a sequence's last few tokens earlier in the same sequence, and drafts the tokens that followed them."""
+
     aux_hidden_layers = ()
 
     def __init__(self, layout: KVCacheLayout, speculation: SpeculativeConfig) -> None:
-        self.ngram = NgramParams(layout.regions["tokens"], *speculation.ngram_range, speculation.num_speculative_tokens)
+        prompt_lookup_min, prompt_lookup_max = speculation.ngram_range
+        self.ngram = NgramParams(
+            token_region=layout.regions["tokens"],
+            prompt_lookup_min=prompt_lookup_min,
+            prompt_lookup_max=prompt_lookup_max,
+            num_speculative_tokens=speculation.num_speculative_tokens,
+        )
 
-    def observe(self, hidden: ModelOutput, batch: Batch) -> None:
-        write_ring(batch.token_ids[:, None].view(torch.uint8), self.ngram.token_region, batch)
+    def observe(self, output: ModelOutput, batch: Batch) -> None:
+        """Stores the batch's token ids. Their region grows with the sequence, so `write_ring` keeps them all."""
+        records = batch.token_ids[:, None].view(torch.uint8)
+        write_ring(records, self.ngram.token_region, batch)
 
-    def propose(self, states: Tensor, batch: Batch, draw: DraftSampler) -> Tensor:
+    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
         return ngram_propose(batch.token_ids, self.ngram, batch)

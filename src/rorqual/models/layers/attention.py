@@ -1,6 +1,7 @@
-"""The attention layer of DeepSeek V4 and V4.1."""
+"""Latent attention over a sliding window and compressed entries, as in DeepSeek V4 and V4.1."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -8,64 +9,101 @@ from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.region import CacheRegion
-from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.ops.kv_records import encode_window_records, write_ring
 from rorqual.ops.linear import grouped_linear, linear, round_to_fp8
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
 
-# Takes the queries' low-rank form, which the indexer shares. What it starts runs beside the queries' own product.
+# Takes the normalized low-rank queries, [num_tokens, q_lora_rank], and starts a task that overlaps the `wq_b` matmul.
+# The task yields the entries to attend to, as [num_tokens, index_topk] int32, or None for all the visible ones.
 StartIndexer = Callable[[Tensor], SideStreamTask[Tensor | None]]
 
 
+class AttentionSizes(NamedTuple):
+    """The sizes and options of one attention layer, on one tensor-parallel rank."""
+
+    num_heads: int
+    q_lora_rank: int
+    o_groups: int
+    sliding_window: int
+    compress_ratio: int  # Tokens per compressed entry, or 0 if the layer attends only to its window.
+    rms_norm_eps: float
+    has_query_head_norm: bool  # Whether each query head passes through an RMS norm that has no weight.
+    output_fp8_group_size: int  # Channels per scale when the heads' output is rounded to FP8, or 0 if it is not.
+    is_causal: bool = True
+
+
 class LatentAttention:
-    """All of attention but the making and picking of compressed entries."""
+    """Attention in which one latent vector per token is both the key and the value of every head.
+
+    The caller writes the compressed entries and selects among them, since the families differ in both.
+    """
 
     def __init__(
         self,
-        config: DeepseekConfig,
+        sizes: AttentionSizes,
         weights: WeightLoader,
-        index: int,
-        window: CacheRegion,
-        entries: CacheRegion | None = None,
+        prefix: str,
+        window_region: CacheRegion,
+        entry_region: CacheRegion | None = None,
     ) -> None:
-        prefix, eps, self.config = f"{config.get_layer_prefix(index)}.attn", config.rms_norm_eps, config
-        self.wq_a_wkv = weights.load_linear(f"{prefix}.wq_a", f"{prefix}.wkv")
-        self.q_norm = weights.load_norm(f"{prefix}.q_norm", eps)
-        self.kv_norm = weights.load_norm(f"{prefix}.kv_norm", eps)
-        self.wq_b = weights.load_linear(f"{prefix}.wq_b")
-        self.wo_a = weights.load_linear(f"{prefix}.wo_a", num_groups=config.o_groups).split_rows(config.o_groups)
+        self.sizes = sizes
         self.tp_group = weights.mesh.tp_group
+
+        self.wq_a_wkv = weights.load_linear(f"{prefix}.wq_a", f"{prefix}.wkv")
+        self.q_norm = weights.load_norm(f"{prefix}.q_norm", sizes.rms_norm_eps)
+        self.kv_norm = weights.load_norm(f"{prefix}.kv_norm", sizes.rms_norm_eps)
+        self.wq_b = weights.load_linear(f"{prefix}.wq_b")
+        self.wo_a = weights.load_linear(f"{prefix}.wo_a", num_groups=sizes.o_groups).split_rows(sizes.o_groups)
         self.wo_b = weights.load_linear(f"{prefix}.wo_b")
-        self.rounds_output = config.has_fp8_attention_output and config.is_quantized
-        sinks, head_eps = weights.load_tensor(f"{prefix}.attn_sink"), eps if config.has_query_head_norm else None
-        self.sparse = SparseAttentionParams(
-            sinks, head_eps, config.sliding_window, window, config.get_compress_ratio(index), entries
+        self.params = SparseAttentionParams(
+            sinks=weights.load_tensor(f"{prefix}.attn_sink"),
+            q_norm_eps=sizes.rms_norm_eps if sizes.has_query_head_norm else None,
+            sliding_window=sizes.sliding_window,
+            window_region=window_region,
+            compress_ratio=sizes.compress_ratio,
+            entry_region=entry_region,
+            is_causal=sizes.is_causal,
         )
 
-    def __call__(self, x: Tensor, pick: StartIndexer | None, turn: Tensor, batch: Batch) -> Tensor:
-        config, rank, window = self.config, self.config.q_lora_rank, self.sparse.window_region
-        down = linear(x, self.wq_a_wkv, precise=True)
-        fresh = batch.cp_all_gather(encode_window_records(down[:, rank:], self.kv_norm, turn, window))
-        low_rank = rms_norm(down[:, :rank], self.q_norm)
-        picks = pick and pick(low_rank)
-        heads = linear(low_rank, self.wq_b).view(len(x), config.num_attention_heads, -1)
-        heads = sparse_attention(heads, fresh, picks.join() if picks else None, turn, self.sparse, batch)
-        # Without a causal mask they are drafts' rows, which nothing reads again.
-        saved = SideStreamTask(
-            lambda: write_ring(fresh, window, batch.unsharded) if self.sparse.is_causal else None, len(x)
-        )
-        if self.rounds_output:
-            heads = round_to_fp8(heads, config.fp8_block_size)
-        out = linear(grouped_linear(heads.view(len(x), config.o_groups, -1), self.wo_a), self.wo_b)
-        saved.join()
-        return self.tp_group.all_reduce(out)
+    def __call__(self, x: Tensor, start_indexer: StartIndexer | None, cos_sin: Tensor, batch: Batch) -> Tensor:
+        """Attends, and then adds the tokens to the sliding window.
 
-    def write_window(self, x: Tensor, turn: Tensor, batch: Batch) -> None:
-        """Writes the tokens' window rows, and attends to nothing."""
-        latents = linear(x, self.wq_a_wkv.drop_first_rows(self.config.q_lora_rank), precise=True)
-        write_ring(
-            encode_window_records(latents, self.kv_norm, turn, self.sparse.window_region),
-            self.sparse.window_region,
-            batch,
-        )
+        `x` and the result are [num_tokens, hidden_size]. `cos_sin` is [num_tokens, rope_dim / 2, 2] float32.
+        """
+        sizes = self.sizes
+        window_region = self.params.window_region
+        num_tokens = len(x)
+
+        q_kv = linear(x, self.wq_a_wkv, precise=True)  # [num_tokens, q_lora_rank + head_dim]
+        new_records = encode_window_records(q_kv[:, sizes.q_lora_rank :], self.kv_norm, cos_sin, window_region)
+        new_records = batch.cp_all_gather(new_records)
+        q_lora = rms_norm(q_kv[:, : sizes.q_lora_rank], self.q_norm)
+
+        indexer_task = start_indexer(q_lora) if start_indexer else None
+        q = linear(q_lora, self.wq_b).view(num_tokens, sizes.num_heads, -1)
+        topk_indices = indexer_task.join() if indexer_task else None
+        output = sparse_attention(q, new_records, topk_indices, cos_sin, self.params, batch)
+        del q  # The memory plan has room for only two tensors of this size.
+
+        def write_new_records() -> None:
+            # Only draft tokens attend without a causal mask, and nothing reads their records again.
+            if sizes.is_causal:
+                write_ring(new_records, window_region, batch.unsharded)
+
+        # The ring is written after attention, because a long chunk overwrites records that its first tokens read.
+        write_task = SideStreamTask(write_new_records, num_tokens)
+        if sizes.output_fp8_group_size:
+            output = round_to_fp8(output, sizes.output_fp8_group_size)
+        output = grouped_linear(output.view(num_tokens, sizes.o_groups, -1), self.wo_a)
+        output = linear(output, self.wo_b)
+        write_task.join()
+        return self.tp_group.all_reduce(output)
+
+    def write_window(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> None:
+        """Adds the tokens to the sliding window without attending. The shapes are those of `__call__`."""
+        window_region = self.params.window_region
+        wkv = self.wq_a_wkv.drop_first_rows(self.sizes.q_lora_rank)
+        kv = linear(x, wkv, precise=True)
+        new_records = encode_window_records(kv, self.kv_norm, cos_sin, window_region)
+        write_ring(new_records, window_region, batch)

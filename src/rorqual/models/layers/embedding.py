@@ -1,4 +1,4 @@
-"""The embedding and the head, of which each rank of a tensor group holds a run of rows."""
+"""The token embedding and the LM head. Tensor parallelism shards both along the vocabulary."""
 
 import torch
 from torch import Tensor
@@ -7,14 +7,37 @@ from rorqual.ops.linear import CpuFp16Weight, LinearWeight, linear
 from rorqual.parallel.group import Group
 
 
-def embed(table: Tensor, token_ids: Tensor, group: Group) -> Tensor:
-    if group.backend is None:
-        return table.index_select(0, token_ids)
-    own = token_ids - group.rank * len(table)
-    rows = own.clamp(0, len(table) - 1)
-    return group.all_reduce(table.index_select(0, rows).masked_fill_((rows != own)[:, None], 0))
+class VocabParallelEmbedding:
+    """An embedding table of which each tensor-parallel rank holds a contiguous range of rows."""
+
+    def __init__(self, weight: Tensor, tp_group: Group) -> None:
+        self.weight = weight  # [vocab_size / tp_size, hidden_size]
+        self.tp_group = tp_group
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        """Maps [num_tokens] int32 ids to [num_tokens, hidden_size] embeddings, on every rank."""
+        if self.tp_group.backend is None:
+            return self.weight.index_select(0, token_ids)
+
+        # A rank contributes zeros for the tokens outside its range.
+        local_vocab_size = len(self.weight)
+        local_ids = token_ids - self.tp_group.rank * local_vocab_size
+        clamped_ids = local_ids.clamp(0, local_vocab_size - 1)
+        embeddings = self.weight.index_select(0, clamped_ids)
+        is_outside_range = clamped_ids != local_ids
+        embeddings.masked_fill_(is_outside_range[:, None], 0)
+        return self.tp_group.all_reduce(embeddings)
 
 
-def head_logits(x: Tensor, head: LinearWeight | CpuFp16Weight, group: Group) -> Tensor:
-    """float32 [n, vocabulary], on every rank."""
-    return group.all_gather(linear(x, head, torch.float32)[None]).transpose(0, 1).flatten(1).contiguous()
+class ParallelLMHead:
+    """An LM head of which each tensor-parallel rank holds a contiguous range of rows."""
+
+    def __init__(self, weight: LinearWeight | CpuFp16Weight, tp_group: Group) -> None:
+        self.weight = weight  # [vocab_size / tp_size, hidden_size]
+        self.tp_group = tp_group
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Maps normalized [num_tokens, hidden_size] states to [num_tokens, vocab_size] float32 logits on every rank."""
+        logits = linear(x, self.weight, torch.float32)
+        logits = self.tp_group.all_gather(logits[None])  # [tp_size, num_tokens, vocab_size / tp_size]
+        return logits.transpose(0, 1).flatten(1).contiguous()

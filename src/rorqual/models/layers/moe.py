@@ -1,6 +1,7 @@
-"""The mixture-of-experts layer."""
+"""The mixture-of-experts layer: a router, the routed experts and one shared expert."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,67 +9,113 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
-from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.linear import linear, quantize_activations
+from rorqual.ops.linear import LinearWeight, linear, quantize_activations
 from rorqual.ops.moe import Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
 
-_MAX_TOKENS_WITHOUT_OVERLAP = 4  # whose experts all start at once, and so must find the whole GPU free
+# Up to this many tokens, the routed experts all start at once and need the whole GPU, so they wait for the shared one.
+_MAX_TOKENS_WITHOUT_OVERLAP = 4
+
+
+class MoESizes(NamedTuple):
+    """The sizes and options of one MoE layer, on one rank."""
+
+    num_experts: int  # The routed experts on all ranks together.
+    top_k: int
+    local_experts: range  # The routed experts that this rank holds, whole or as a slice of each.
+    routed_scaling_factor: float
+    swiglu_limit: float  # SwiGLU's inputs are clamped to this magnitude, unless it is 0.
+    fp8_block_size: int  # Channels per scale when activations are quantized for FP8 or FP4 weights.
+
+
+class SharedExpert(NamedTuple):
+    """The weights of the expert that every token passes through."""
+
+    w13: LinearWeight  # [2 * intermediate_size, hidden_size]: the gate projection `w1`, then the up projection `w3`.
+    w2: LinearWeight  # [hidden_size, intermediate_size]: the down projection.
 
 
 class MoE:
-    """Every rank runs all the tokens through its share of the experts."""
+    """A mixture of experts. Every rank runs all the tokens through its shard of the experts."""
 
-    def __init__(self, config: DeepseekConfig, weights: WeightLoader, index: int) -> None:
-        prefix, (count, choices) = f"{config.get_layer_prefix(index)}.ffn", config.get_expert_counts(index)
-        self.swiglu_limit, self.fp8_block_size, self.mesh = config.swiglu_limit, config.fp8_block_size, weights.mesh
+    def __init__(self, sizes: MoESizes, weights: WeightLoader, prefix: str) -> None:
+        self.swiglu_limit = sizes.swiglu_limit
+        self.fp8_block_size = sizes.fp8_block_size
+        self.mesh = weights.mesh
+        self.spy: Callable[[Tensor], None] | None = None
+
+        # A hash-routed layer looks up its experts by token id, and uses the gate only for their weights.
         self.gate = weights.load_linear(f"{prefix}.gate")
-        hashed = f"{prefix}.gate.tid2eid" in weights.manifest
-        bias = None if hashed else weights.load_tensor(f"{prefix}.gate.bias")
-        table = weights.load_indices(f"{prefix}.gate.tid2eid") if hashed else None
-        held = config.get_local_experts(index, self.mesh.parallel_rank)
-        self.router = Router(count, choices, held, config.routed_scaling_factor, bias, table)
-        self.spy: Callable[[Tensor], None] | None = None  # sees each step's choices, for benchmarks
-        (self.w13, self.w2), self.cached_layer = weights.load_experts(prefix, held, ("w1", "w3"), ("w2",))
+        is_hash_routed = f"{prefix}.gate.tid2eid" in weights.manifest
+        self.router = Router(
+            num_experts=sizes.num_experts,
+            top_k=sizes.top_k,
+            local_experts=sizes.local_experts,
+            routed_scaling_factor=sizes.routed_scaling_factor,
+            bias=None if is_hash_routed else weights.load_tensor(f"{prefix}.gate.bias"),
+            hash_table=weights.load_indices(f"{prefix}.gate.tid2eid") if is_hash_routed else None,
+        )
+
+        stacks, self.cached_layer = weights.load_experts(prefix, sizes.local_experts, ("w1", "w3"), ("w2",))
+        self.w13, self.w2 = stacks
         if self.cached_layer:
             self.cached_layer.router = self.router
-        self.shared_expert, shared = None, f"{prefix}.shared_experts"
-        if weights.manifest[f"{shared}.w1.weight"].is_loaded:
-            self.shared_expert = (
-                weights.load_linear(f"{shared}.w1", f"{shared}.w3"),
-                weights.load_linear(f"{shared}.w2"),
+
+        # A shared expert that cannot be sliced is loaded by rank 0 alone.
+        self.shared_expert = None
+        shared_prefix = f"{prefix}.shared_experts"
+        if weights.manifest[f"{shared_prefix}.w1.weight"].is_loaded:
+            self.shared_expert = SharedExpert(
+                w13=weights.load_linear(f"{shared_prefix}.w1", f"{shared_prefix}.w3"),
+                w2=weights.load_linear(f"{shared_prefix}.w2"),
             )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        share = self._run_local_experts(batch.cp_all_gather(x), batch.unsharded)
+        """Returns the weighted sum of each token's experts. `x` and the result are [num_tokens, hidden_size]."""
+        partial_sums = self._run_local_experts(batch.cp_all_gather(x), batch.unsharded)
         if batch.cp_info is None:
-            return self.mesh.world_group.all_reduce(share)
-        return self.mesh.tp_group.all_reduce(
-            self.mesh.cp_group.reduce_scatter(share.index_select(0, batch.cp_info.indices.gathered_to_token))
-        )
+            return self.mesh.world_group.all_reduce(partial_sums)
+
+        # Under context parallelism, a rank needs the sums for its own tokens only.
+        sums_in_rank_order = partial_sums.index_select(0, batch.cp_info.indices.gathered_to_token)
+        partial_sums = self.mesh.cp_group.reduce_scatter(sums_in_rank_order)
+        return self.mesh.tp_group.all_reduce(partial_sums)
 
     def _run_local_experts(self, x: Tensor, batch: Batch) -> Tensor:
-        packed = x if self.w13.scales is None else quantize_activations(x, self.fp8_block_size)
-        shared = SideStreamTask(lambda: self._run_shared_expert(x, packed), len(x))
-        experts, weights = route(linear(x, self.gate, torch.float32), self.router, batch)
-        if self.spy:
-            self.spy(experts)
-        held = len(self.router.local_experts)
-        groups = group_by_expert(experts, held)._replace(ep_size=self.router.num_experts // held)
-        if len(x) <= _MAX_TOKENS_WITHOUT_OVERLAP:
-            shared.join()
-        routed, group = None, 0 if self.w2.scales is None else self.fp8_block_size
-        for part in self.cached_layer.iter_passes(groups, batch) if self.cached_layer else [groups]:
-            hidden = swiglu(moe_matmul(packed, self.w13, part), self.swiglu_limit, weights, fp8_group_size=group)
-            routed = moe_matmul(hidden, self.w2, part, routed)
-        assert routed is not None
-        return moe_combine(routed, shared.join(), experts)
+        """Returns this rank's term of the output, for all tokens of the unsharded batch."""
+        num_tokens = len(x)
+        expert_input = x if self.w13.scales is None else quantize_activations(x, self.fp8_block_size)
+        shared_task = SideStreamTask(lambda: self._run_shared_expert(x, expert_input), num_tokens)
 
-    def _run_shared_expert(self, x: Tensor, packed: Tensor | Fp8Activations) -> Tensor:
+        topk_indices, topk_weights = route(linear(x, self.gate, torch.float32), self.router, batch)
+        if self.spy:
+            self.spy(topk_indices)
+        num_local_experts = len(self.router.local_experts)
+        ep_size = self.router.num_experts // num_local_experts
+        assignments = group_by_expert(topk_indices, num_local_experts)._replace(ep_size=ep_size)
+        if num_tokens <= _MAX_TOKENS_WITHOUT_OVERLAP:
+            shared_task.join()
+
+        # With an expert cache, the experts on the GPU can run in a first pass while the others are copied there.
+        passes = self.cached_layer.iter_passes(assignments, batch) if self.cached_layer else [assignments]
+        w2_fp8_group_size = 0 if self.w2.scales is None else self.fp8_block_size
+        routed_output = None  # [num_tokens * top_k, hidden_size]
+        for pass_assignments in passes:
+            intermediate = swiglu(
+                moe_matmul(expert_input, self.w13, pass_assignments),
+                self.swiglu_limit,
+                topk_weights,
+                fp8_group_size=w2_fp8_group_size,
+            )
+            routed_output = moe_matmul(intermediate, self.w2, pass_assignments, routed_output)
+        assert routed_output is not None
+        return moe_combine(routed_output, shared_task.join(), topk_indices)
+
+    def _run_shared_expert(self, x: Tensor, quantized_x: Tensor | Fp8Activations) -> Tensor:
+        """Runs the shared expert. If its weights are quantized, it reuses the routed experts' input."""
         if self.shared_expert is None:
             return torch.zeros_like(x)
-        up, down = self.shared_expert
-        return linear(
-            swiglu(linear(x if up.scales is None else packed, up), self.swiglu_limit, fp8_group_size=down.block_size),
-            down,
-        )
+        w13, w2 = self.shared_expert
+        expert_input = x if w13.scales is None else quantized_x
+        intermediate = swiglu(linear(expert_input, w13), self.swiglu_limit, fp8_group_size=w2.block_size)
+        return linear(intermediate, w2)

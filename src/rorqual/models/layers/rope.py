@@ -1,43 +1,77 @@
-"""Computes each step's rotary embeddings."""
+"""Computes a step's RoPE cosines and sines, for a model whose layers may have compressed entries."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.ops.rope import compute_inv_freq, compute_yarn_inv_freq, rope_cos_sin
 
 
+class YarnScaling(NamedTuple):
+    """The parameters of YaRN, under their names in config.json."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float
+    beta_slow: float
+
+
+class RopeSizes(NamedTuple):
+    """The sizes and options of a model's rotary embeddings."""
+
+    rope_dim: int  # The channels at the end of each head that are rotated.
+    theta: float  # The base for layers that attend only to their window.
+    compress_theta: float  # The base for layers with compressed entries.
+    yarn: YarnScaling | None  # It applies only to layers with compressed entries.
+    compress_ratios: Collection[int]  # The ratio of each layer.
+
+
 class RopeCosSin(NamedTuple):
-    token: Tensor  # of each token's position
-    entry: Tensor  # by token of the whole batch: of the first position of the run that it would end
+    """The cosines and sines for the layers of one compress ratio, in one step."""
+
+    # [num_tokens, rope_dim / 2, 2] float32, at each token's position.
+    token: Tensor
+    # [num_unsharded_tokens, rope_dim / 2, 2] float32, at the first position of the entry that each token would end.
+    entry: Tensor
 
 
 class RotaryEmbedding:
-    """Layers with compressed entries use YaRN and a larger base for everything; the others use neither."""
+    """RoPE with two sets of frequencies: one for window-only layers, and one for layers with compressed entries.
 
-    def __init__(self, config: DeepseekConfig, device: torch.device) -> None:
-        width, theta, yarn = config.qk_rope_head_dim, config.compress_rope_theta, config.rope_scaling
-        plain, stretched = compute_inv_freq(width, config.rope_theta), compute_inv_freq(width, theta)
-        if yarn is not None:
-            original = yarn.original_max_position_embeddings
-            stretched = compute_yarn_inv_freq(width, theta, yarn.factor, original, yarn.beta_fast, yarn.beta_slow)
-        self.compress_ratios = sorted({1, *config.layer_compress_ratios} - {0})
-        self.frequencies = torch.stack([plain, *[stretched] * len(self.compress_ratios)])[:, None].to(device)
-        self.offsets = torch.tensor([[0], *([ratio - 1] for ratio in self.compress_ratios)], dtype=torch.int32).to(
-            device
-        )
+    A layer rotates everything with its one set: queries, window records, entries and the indexer's vectors.
+    """
+
+    def __init__(self, sizes: RopeSizes, device: torch.device) -> None:
+        window_inv_freq = compute_inv_freq(sizes.rope_dim, sizes.theta)
+        if sizes.yarn is None:
+            compress_inv_freq = compute_inv_freq(sizes.rope_dim, sizes.compress_theta)
+        else:
+            compress_inv_freq = compute_yarn_inv_freq(sizes.rope_dim, sizes.compress_theta, **sizes.yarn._asdict())
+
+        # One call computes all of a step's tables: the window-only layers' table, then one for each ratio's entries.
+        # Ratio 1 is always included, because its entries start at the tokens' own positions.
+        self.compress_ratios = sorted({1, *sizes.compress_ratios} - {0})
+        inv_freqs = [window_inv_freq] + [compress_inv_freq] * len(self.compress_ratios)
+        offsets = [0] + [ratio - 1 for ratio in self.compress_ratios]
+        self.inv_freq = torch.stack(inv_freqs)[:, None].to(device)  # [num_tables, 1, rope_dim / 2] float32
+        self.position_offsets = torch.tensor(offsets, dtype=torch.int32)[:, None].to(device)  # [num_tables, 1]
         self.magnitude = torch.ones((), dtype=torch.float32, device=device)
 
-    def compute_window_cos_sin(self, positions: Tensor) -> Tensor:
-        return rope_cos_sin(positions, self.frequencies[0], self.magnitude)
-
     def __call__(self, batch: Batch) -> dict[int, RopeCosSin]:
-        """By a layer's ratio."""
-        plain, *runs = rope_cos_sin(batch.unsharded.positions - self.offsets, self.frequencies, self.magnitude)
-        plain, own = batch.cp_select(plain), batch.cp_select(runs[0])
-        return {0: RopeCosSin(plain, plain)} | {
-            ratio: RopeCosSin(own, run) for ratio, run in zip(self.compress_ratios, runs, strict=True)
-        }
+        """Returns the batch's cosines and sines for each compress ratio. Ratio 0 stands for window-only layers."""
+        positions = batch.unsharded.positions - self.position_offsets
+        window_table, *entry_tables = rope_cos_sin(positions, self.inv_freq, self.magnitude)
+        window_table = batch.cp_select(window_table)
+        token_table = batch.cp_select(entry_tables[0])
+
+        cos_sin_by_ratio = {0: RopeCosSin(token=window_table, entry=window_table)}
+        for ratio, entry_table in zip(self.compress_ratios, entry_tables, strict=True):
+            cos_sin_by_ratio[ratio] = RopeCosSin(token=token_table, entry=entry_table)
+        return cos_sin_by_ratio
+
+    def compute_window_cos_sin(self, positions: Tensor) -> Tensor:
+        """Maps [num_tokens] int32 positions to a window-only layer's [num_tokens, rope_dim / 2, 2] float32 table."""
+        return rope_cos_sin(positions, self.inv_freq[0], self.magnitude)
