@@ -1,33 +1,34 @@
-"""How many tokens a second one HTTP process can stream, on each API and in each chat format.
+"""Measures how many tokens a second one HTTP process can stream, on each API and in each chat format.
 
-The server is `rorqual serve`, with its gate, metrics, tokenizer and sockets. Only the worker is a stand-in, which adds
-one token to every sequence in each step. The client counts bytes while it is timed, and checks the text afterwards.
+The server is `rorqual serve`, with its admission control, metrics, tokenizer and sockets. Only the engine core is a
+stand-in. The client merely collects bytes while it is timed, and checks the text afterwards.
 """
 
 import argparse
 import json
-import re
-import select
 import selectors
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
-import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack
 from http.client import HTTPResponse
 from io import BytesIO
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
+import msgspec
 import psutil
 import tokenizers
 
+from benchmarks.results import Results
+from benchmarks.scripted_engine import SCRIPT_NAME, Script
+from benchmarks.servers import run_server
+from rorqual.checkpoint.source import resolve_model
 from rorqual.config import DEFAULT_MODEL, EngineConfig
-from rorqual.engine import messages as frames
-from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, SchedulerStats, SpecDecodeStats
 
 PASSAGE = """The cache keeps a prefix for as long as its pages are free, so I should check `evict` first.
 
@@ -39,179 +40,172 @@ def evict(pool, needed):
 
 That explains the naïve result: 75 small requests erase a prefix of 100,000 tokens.
 """
-DEEPSEEK_MARKERS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
-DEEPSEEK_MARKERS += ["<think>", "</think>", "｜DSML｜"]
-ROUTES = "chat/completions", "completions", "messages", "responses"
-SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
-
-# The server starts this file's `stand_in` where it would start the engine's worker.
-WORKER = f"import runpy, sys; runpy.run_path({__file__!r})['stand_in'](int(sys.argv[1]))"
-SERVER = f"""
-from rorqual.cli.main import main
-from rorqual.engine import process
-assert process._WORKER
-process._WORKER = {WORKER!r}
-raise SystemExit(main())
-"""
-
-
-def stand_in(descriptor):
-    """Plays the model's `script.json` to each full batch of sequences."""
-    channel = socket.socket(fileno=descriptor)
-    start = frames.COMMAND_DECODER.decode(frames.receive_frame(channel))
-    script = json.loads((Path(start.folder.decode()) / "script.json").read_text())
-    stats = EngineStats(SchedulerStats(0, 0, 0, 1, 0, 0), {}, {}, SpecDecodeStats())
-    channel.sendall(frames.encode_frame(frames.EngineReady(EngineLimits(script["vocab_size"], 1 << 20, 20, ()), stats)))
-    with suppress(EOFError, OSError):
-        while True:
-            ids = gather(channel, script["streams"])
-            began = time.monotonic()
-            for step, token in enumerate(script["tokens"], 1):
-                reason = "length" if step == len(script["tokens"]) else None
-                report = frames.encode_frame(
-                    frames.EngineCoreOutputs([EngineCoreOutput(id, [token], reason) for id in ids], stats)
-                )
-                time.sleep(max(0.0, began + step * script["step_s"] - time.monotonic()))
-                channel.sendall(report)
+DEEPSEEK_TOKENS = [
+    "<｜begin▁of▁sentence｜>",
+    "<｜end▁of▁sentence｜>",
+    "<｜User｜>",
+    "<｜Assistant｜>",
+    "<think>",
+    "</think>",
+    "｜DSML｜",
+]
+ROUTES = ("chat/completions", "completions", "messages", "responses")
+CHAT_FORMATS = ("plain", "deepseek")
+TOOL_SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+READ_BYTES = 1 << 16
+POLL_INTERVAL_S = 0.002  # A client that woke for every write would take a whole core from the server.
 
 
-def gather(channel, count):
-    """Waits for `count` sequences, and returns their ids."""
-    ids = []
-    while len(ids) < count:
-        if not select.select([channel], [], [], 1)[0]:
-            channel.sendall(frames.encode_frame(frames.Heartbeat()))
-        elif isinstance(command := frames.COMMAND_DECODER.decode(frames.receive_frame(channel)), frames.AddRequests):
-            ids += command.first_request.seeds
-    return ids
+class Streams(NamedTuple):
+    """The raw HTTP responses of one run. It is timed from the last response's headers to the end of all of them."""
+
+    responses: list[bytes]
+    wall_s: float
+    server_cpu_s: float
 
 
-def write_model(folder, source, chat_format, options):
-    """Writes the text files of a checkpoint and the stand-in's script. Returns the text of a reply."""
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="the model whose tokenizer and chat template to use")
+    parser.add_argument("--num-streams", type=int, default=256)
+    parser.add_argument("--output-len", type=int, default=1000, help="tokens in each stream")
+    parser.add_argument("--step-ms", type=float, default=0, help="the step time; 0 is as fast as the server reads")
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
+    parser.add_argument("--formats", nargs="+", choices=CHAT_FORMATS, default=CHAT_FORMATS)
+
+
+def run(args: argparse.Namespace, results: Results) -> None:
+    source = resolve_model(EngineConfig(model=args.model, load_format="dummy"))
+    for chat_format in args.formats:
+        with tempfile.TemporaryDirectory() as folder:
+            reply = write_model_folder(Path(folder), source, chat_format, args)
+            with run_server([folder], entry=("-m", "benchmarks.scripted_engine")) as (server, port):
+                for route in args.routes:
+                    request = encode_request(route, args.output_len, with_tools=chat_format == "deepseek")
+                    streams = read_streams(server, port, request, args.num_streams)
+                    expected_text = reply if route == "completions" else reply.replace("</think>", "")
+                    num_events = check_streams(streams, expected_text)
+                    num_tokens = args.num_streams * args.output_len
+                    results.add(
+                        case=f"{chat_format} {route}",
+                        tokens_per_s=num_tokens / streams.wall_s,
+                        tokens_per_cpu_s=num_tokens / streams.server_cpu_s,
+                        events_per_token=num_events / num_tokens,
+                    )
+
+
+def write_model_folder(folder: Path, source: Path, chat_format: str, args: argparse.Namespace) -> str:
+    """Writes a checkpoint's text files and the stand-in's script into `folder`. Returns the text of a reply."""
     for name in ("config.json", "tokenizer_config.json"):
         shutil.copyfile(source / name, folder / name)
     tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
-    passage = tokenizer.encode(PASSAGE, add_special_tokens=False).ids
-    tokens = [passage[step % len(passage)] for step in range(options.tokens)]
+    passage_ids = tokenizer.encode(PASSAGE, add_special_tokens=False).ids
+    token_ids = [passage_ids[step % len(passage_ids)] for step in range(args.output_len)]
     if chat_format == "deepseek":
-        tokenizer.add_tokens(DEEPSEEK_MARKERS)
+        tokenizer.add_tokens(DEEPSEEK_TOKENS)
         (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"}))
-        tokens[len(tokens) // 2] = tokenizer.token_to_id("</think>")
+        token_ids[len(token_ids) // 2] = tokenizer.token_to_id("</think>")  # The first half is reasoning.
     tokenizer.save(str(folder / "tokenizer.json"))
-    script = {
-        "tokens": tokens,
-        "vocab_size": tokenizer.get_vocab_size(),
-        "streams": options.streams,
-        "step_s": options.step_ms / 1000,
-    }
-    (folder / "script.json").write_text(json.dumps(script))
-    return tokenizer.decode(tokens)
+
+    script = Script(
+        token_ids=token_ids,
+        vocab_size=tokenizer.get_vocab_size(),
+        num_seqs=args.num_streams,
+        step_s=args.step_ms / 1000,
+    )
+    (folder / SCRIPT_NAME).write_bytes(msgspec.json.encode(script))
+    return tokenizer.decode(token_ids)
 
 
-@contextmanager
-def serving(folder):
-    command = [sys.executable, "-c", SERVER, "serve", str(folder), "--port", "0", "--disable-log-stats"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            for line in server.stderr:
-                if found := re.search(r"Ready on .*:(\d+)", line):
-                    break
-                sys.stderr.write(line)
-            else:
-                raise SystemExit("The server did not start")
-            # Unread, the pipe would hide the server's errors, and stall it once full.
-            threading.Thread(target=sys.stderr.writelines, args=[server.stderr], daemon=True).start()
-            yield psutil.Process(server.pid), int(found[1])
-        finally:
-            server.kill()
-
-
-def request(route, tokens, with_tools):
-    """A chat in DeepSeek's format offers a tool, as an agent's does, so every token passes the parser of calls."""
+def encode_request(route: str, output_len: int, with_tools: bool) -> bytes:
+    """Returns a raw HTTP request. If it offers a tool, as an agent's does, every token passes the tool call parser."""
     messages = [{"role": "user", "content": "Why did the prefix leave the cache?"}]
-    function = {"name": "read", "parameters": SCHEMA}
-    body, tool = {
-        "completions": ({"prompt": "Why?", "max_tokens": tokens}, None),
-        "chat/completions": ({"messages": messages, "max_tokens": tokens}, {"type": "function", "function": function}),
-        "messages": ({"messages": messages, "max_tokens": tokens}, {"name": "read", "input_schema": SCHEMA}),
-        "responses": ({"input": messages, "max_output_tokens": tokens}, {"type": "function", **function}),
-    }[route]
+    function = {"name": "read", "parameters": TOOL_SCHEMA}
+    match route:
+        case "completions":
+            body = {"prompt": "Why?", "max_tokens": output_len}
+            tool = None
+        case "chat/completions":
+            body = {"messages": messages, "max_tokens": output_len}
+            tool = {"type": "function", "function": function}
+        case "messages":
+            body = {"messages": messages, "max_tokens": output_len}
+            tool = {"name": "read", "input_schema": TOOL_SCHEMA}
+        case "responses":
+            body = {"input": messages, "max_output_tokens": output_len}
+            tool = {"type": "function", **function}
     if with_tools and tool:
         body["tools"] = [tool]
-    data = json.dumps(body | {"stream": True})
-    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json"
-    return f"{head}\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+
+    encoded_body = json.dumps(body | {"stream": True})
+    lines = [
+        f"POST /v1/{route} HTTP/1.1",
+        "Host: localhost",
+        "Connection: close",
+        "Content-Type: application/json",
+        f"Content-Length: {len(encoded_body)}",
+        "",
+        encoded_body,
+    ]
+    return "\r\n".join(lines).encode()
 
 
-def stream_all(server, port, data, streams):
-    """Returns the raw responses, and the wall and CPU seconds from the last one's headers to the last one's end."""
+def read_streams(server: psutil.Process, port: int, request: bytes, num_streams: int) -> Streams:
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        received = [[] for _ in range(streams)]
-        for pieces in received:
+        chunks_by_stream = [[] for _ in range(num_streams)]
+        for chunks in chunks_by_stream:
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-            connection.sendall(data)
-            pieces.append(connection.recv(1 << 16))
-            if not pieces[0].startswith(b"HTTP/1.1 200"):
-                raise SystemExit(pieces[0] + connection.recv(1 << 16))
-            selector.register(connection, selectors.EVENT_READ, pieces)
-        wall, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
+            connection.sendall(request)
+            chunks.append(connection.recv(READ_BYTES))
+            if not chunks[0].startswith(b"HTTP/1.1 200"):
+                sys.exit(chunks[0] + connection.recv(READ_BYTES))
+            selector.register(connection, selectors.EVENT_READ, chunks)
+
+        start_time = time.perf_counter()
+        start_cpu_s = get_cpu_seconds(server)
         while selector.get_map():
             for key, _ in selector.select():
-                if piece := key.fileobj.recv(1 << 16):
-                    key.data.append(piece)
+                if chunk := key.fileobj.recv(READ_BYTES):
+                    key.data.append(chunk)
                 else:
                     selector.unregister(key.fileobj)
-            time.sleep(0.002)  # waking for every write would take a core
-        wall, cpu = time.perf_counter() - wall, sum(server.cpu_times()[:2]) - cpu
-    return [b"".join(pieces) for pieces in received], wall, cpu
+            time.sleep(POLL_INTERVAL_S)
+        wall_s = time.perf_counter() - start_time
+        server_cpu_s = get_cpu_seconds(server) - start_cpu_s
+    return Streams([b"".join(chunks) for chunks in chunks_by_stream], wall_s, server_cpu_s)
 
 
-def texts_of(raw):
-    """The text of each event that has any."""
-    response = HTTPResponse(SimpleNamespace(makefile=lambda mode: BytesIO(raw)))
+def get_cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def check_streams(streams: Streams, expected_text: str) -> int:
+    """Checks the text of every stream, and returns the number of events that carried any text."""
+    num_events = 0
+    for response in streams.responses:
+        texts = [text for text in map(get_event_text, parse_events(response)) if text]
+        assert "".join(texts) == expected_text, "a stream's text is wrong"
+        num_events += len(texts)
+    return num_events
+
+
+def parse_events(raw_response: bytes) -> Iterator[dict]:
+    """Yields the JSON of each server-sent event in a raw HTTP response."""
+    response = HTTPResponse(SimpleNamespace(makefile=lambda mode: BytesIO(raw_response)))
     response.begin()
     for line in response.read().splitlines():
-        if not line.startswith(b"data: {"):
-            continue
-        event = json.loads(line.removeprefix(b"data: "))
-        entry = event["choices"][0] if "choices" in event else event
-        delta = entry.get("delta", entry if "choices" in event else {})
-        if not isinstance(delta, str):
-            delta = "".join(delta.get(key) or "" for key in ("reasoning", "thinking", "content", "text"))
-        if delta:
-            yield delta
+        if line.startswith(b"data: {"):
+            yield json.loads(line.removeprefix(b"data: "))
 
 
-def main():
-    from rorqual.checkpoint.source import resolve_model
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="whose tokenizer and chat template to use")
-    parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=1000, help="in each stream")
-    parser.add_argument("--step-ms", type=float, default=0, help="0 steps as fast as the server reads")
-    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
-    parser.add_argument("--formats", nargs="+", choices=["plain", "deepseek"], default=["plain", "deepseek"])
-    options = parser.parse_args()
-    source = resolve_model(EngineConfig(model=options.model, load_format="dummy"))
-    total = options.streams * options.tokens
-
-    print(f"{'format':10}{'route':18}{'tokens/s':>10}{'tokens/CPU-s':>14}{'events/token':>14}")
-    for chat_format in options.formats:
-        with tempfile.TemporaryDirectory() as folder:
-            reply = write_model(Path(folder), source, chat_format, options)
-            with serving(folder) as (server, port):
-                for route in options.routes:
-                    data = request(route, options.tokens, with_tools=chat_format == "deepseek")
-                    responses, wall, cpu = stream_all(server, port, data, options.streams)
-                    expected = reply if route == "completions" else reply.replace("</think>", "")
-                    streams = [list(texts_of(response)) for response in responses]
-                    assert all("".join(texts) == expected for texts in streams), "a stream's text is wrong"
-                    events = sum(map(len, streams))
-                    figures = f"{total / wall:10,.0f}{total / cpu:14,.0f}{events / total:14.3f}"
-                    print(f"{chat_format:10}{route:18}{figures}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def get_event_text(event: dict) -> str:
+    """Returns the reasoning and content that an event of any of the four APIs adds."""
+    if "choices" in event:
+        choice = event["choices"][0]
+        delta = choice.get("delta", choice)
+    else:
+        delta = event.get("delta", {})
+    if isinstance(delta, str):
+        return delta
+    return "".join(delta.get(key) or "" for key in ("reasoning", "thinking", "content", "text"))

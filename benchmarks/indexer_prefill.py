@@ -1,115 +1,142 @@
-"""One indexer layer's prefill on a GPU, scores and top-k: paged, gathered, and whichever `auto` takes.
+"""Times one indexer layer's prefill on a GPU, on the paged and the gathered path, and rates the choice of `auto`.
 
-Keys and queries are random, at the real widths. Each time is the median of replays of a CUDA graph.
+A time covers the scores and the top-k. Keys and queries are random, at the released models' widths.
 """
 
 import argparse
-import json
-import statistics
-from itertools import pairwise, product
-from pathlib import Path
+import sys
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rorqual.batch.batch import Batch, BatchDescriptor
-from rorqual.batch.host_metadata import HostMetadata
-from rorqual.bench.saving import ResultFile
+from benchmarks.batches import build_batch
+from benchmarks.results import Results
+from rorqual.device.target import query_target
+from benchmarks.timing import time_cuda_graph_us
+from rorqual.batch.batch import Batch
 from rorqual.config import EngineConfig
-from rorqual.device.transfer import upload_packed
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.indexer import IndexerParams, indexer_topk, prepare_indexer_queries
 from rorqual.parallel.group import Group
-from rorqual.parallel.rank import assign_cp_ranks
-from rorqual.runner.graphs import graph_capture
 from rorqual.runner.indexer_plan import IndexerPlan
-from rorqual.runner.inputs import ForwardInputs, prepare_forward_inputs
-from rorqual.scheduler.output import ScheduledChunk
 
-MODELS = {"V4": (4, 64), "V4.1": (1, 32)}  # tokens to a key, and heads
-REQUESTS, ROWS, CONTEXTS, RANKS = (1, 4, 16), (512, 2048, 8192), (8 << 10, 32 << 10, 128 << 10, 1 << 20), (1, 4)
-BLOCK, WIDTH, PICKS = 256, 128, 512
+
+class IndexerShape(NamedTuple):
+    compress_ratio: int
+    num_heads: int
+    use_hadamard: bool
+
+
+MODELS = {
+    "V4": IndexerShape(compress_ratio=4, num_heads=64, use_hadamard=True),
+    "V4.1": IndexerShape(compress_ratio=1, num_heads=32, use_hadamard=False),
+}
+NUM_SEQS = (1, 4, 16)
+NUM_TOKENS = (512, 2048, 8192)  # The sequences of a step share these tokens equally.
+SEQ_LENS = (8 << 10, 32 << 10, 128 << 10, 1 << 20)
+CP_SIZES = (1, 4)
+
+BLOCK_SIZE = 256
+HEAD_DIM = 128
+ROPE_DIM = 64
+TOP_K = 512
+KEY_DATA_BYTES = 64  # A key is 128 FP4 values, with a scale for each 32 of them.
+KEY_SCALE_BYTES = 4
 DEVICE = torch.device("cuda")
 
 
-def random_cache(ratio: int) -> tuple[CacheRegion, torch.Tensor, torch.Tensor]:
-    """Every FP4 code is valid, and scales are near 1."""
-    keys, count = BLOCK // ratio, max(REQUESTS) * max(CONTEXTS) // BLOCK
-    pages = torch.randint(256, (count, keys * 68), dtype=torch.uint8, device=DEVICE)
-    pages[:, keys * 64 :] = pages[:, keys * 64 :] % 2 + 126
-    table = torch.randperm(count, device=DEVICE).int().view(max(REQUESTS), -1)
-    return CacheRegion(0, 0, keys, 0, 64, keys * 64, 4, RecordFormat.MXFP4), pages, table
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
 
 
-def first_rank(cache: list[torch.Tensor], requests: int, rows: int, context: int, ranks: int, gathers: bool) -> Batch:
-    """The requests share `rows`, which end at `context`."""
-    size = rows // requests
-    sizes, ends = np.full(requests, size), np.full(requests, context)
-    spans = HostMetadata(
-        np.arange(requests),
-        ends,
-        sizes,
-        0 * ends,
-        0,
-        assign_cp_ranks(sizes, ranks, "interleave") if ranks > 1 else None,
+def run(args: argparse.Namespace, results: Results) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU")
+    for model in args.models:
+        measure_model(model, results)
+    worst = max(row["auto_over_best"] for row in results.rows)
+    print(f"{query_target(0).name}: auto takes at most {worst:.3f} times as long as the faster path")
+
+
+def measure_model(model: str, results: Results) -> None:
+    shape = MODELS[model]
+    region, pages, page_table = build_random_cache(shape.compress_ratio)
+    plan = IndexerPlan.from_config(EngineConfig(), shape.compress_ratio, HEAD_DIM)
+    workspace = torch.empty(plan.count_workspace_floats(max(NUM_TOKENS), max(SEQ_LENS)), device=DEVICE)
+    indexer = IndexerParams(
+        key_region=region, compress_ratio=shape.compress_ratio, top_k=TOP_K, use_hadamard=shape.use_hadamard
     )
-    feed = ForwardInputs(
-        *upload_packed(
-            prepare_forward_inputs([ScheduledChunk(row, context, [0] * size) for row in range(requests)], -1, 1), DEVICE
+
+    for num_seqs, num_tokens, seq_len, cp_size in product(NUM_SEQS, NUM_TOKENS, SEQ_LENS, CP_SIZES):
+        query_len = num_tokens // num_seqs
+        times_us = {}
+        topk_indices = {}
+        for path in ("paged", "gathered"):
+            batch = build_batch(
+                num_seqs=num_seqs,
+                query_len=query_len,
+                seq_len=seq_len,
+                pages=pages,
+                page_table=page_table,
+                workspace=workspace,
+                use_gathered_indexer=path == "gathered",
+                cp_size=cp_size,
+            )
+            first_rank_batch = batch.cp_shard(Group(0, cp_size))
+            times_us[path], topk_indices[path] = time_indexer(indexer, shape.num_heads, first_rank_batch)
+        assert torch.equal(topk_indices["paged"], topk_indices["gathered"]), "the two paths select different entries"
+
+        gathers = plan.should_gather_keys(np.full(num_seqs, query_len / cp_size), np.full(num_seqs, seq_len))
+        auto_path = "gathered" if gathers else "paged"
+        results.add(
+            model=model,
+            num_seqs=num_seqs,
+            num_tokens=num_tokens,
+            seq_len=seq_len,
+            cp_size=cp_size,
+            paged_us=times_us["paged"],
+            gathered_us=times_us["gathered"],
+            auto=auto_path,
+            auto_over_best=times_us[auto_path] / min(times_us.values()),
         )
-    )
-    outline = BatchDescriptor(context, size, False, spans, gathers)
-    return Batch(feed.token_ids, context - 1 - feed.tokens_after, *feed[3:], None, outline, *cache).cp_shard(
-        Group(0, ranks)
-    )
 
 
-def measure(indexer: IndexerParams, heads: int, batch: Batch) -> tuple[float, torch.Tensor]:
-    """Microseconds, and the picks."""
+def build_random_cache(compress_ratio: int) -> tuple[CacheRegion, Tensor, Tensor]:
+    """Returns a region of random keys, its [num_pages, page_bytes] uint8 pages, and their shuffled int32 page table."""
+    keys_per_page = BLOCK_SIZE // compress_ratio
+    region = CacheRegion(
+        first_record=0,
+        ring_len=0,
+        records_per_page=keys_per_page,
+        data_offset=0,
+        data_bytes=KEY_DATA_BYTES,
+        scale_offset=keys_per_page * KEY_DATA_BYTES,
+        scale_bytes=KEY_SCALE_BYTES,
+        format=RecordFormat.MXFP4,
+    )
+
+    # Any byte is a valid pair of FP4 codes. The scales' exponents are 126 or 127, which mean 0.5 and 1.
+    num_pages = max(NUM_SEQS) * max(SEQ_LENS) // BLOCK_SIZE
+    page_bytes = keys_per_page * (KEY_DATA_BYTES + KEY_SCALE_BYTES)
+    pages = torch.randint(256, (num_pages, page_bytes), dtype=torch.uint8, device=DEVICE)
+    pages[:, region.scale_offset :] = pages[:, region.scale_offset :] % 2 + 126
+    page_table = torch.randperm(num_pages, device=DEVICE).int().view(max(NUM_SEQS), -1)
+    return region, pages, page_table
+
+
+def time_indexer(indexer: IndexerParams, num_heads: int, batch: Batch) -> tuple[float, Tensor]:
+    """Returns the time in microseconds, and the [num_tokens, TOP_K] int32 indices of the selected entries."""
     torch.manual_seed(0)
-    count, picks = len(batch.seq_indices), []
-    queries, weights = (
-        torch.randn(count, heads, WIDTH, device=DEVICE).bfloat16(),
-        torch.randn(count, heads, device=DEVICE),
-    )
-    prepared = prepare_indexer_queries(queries, weights, torch.randn(count, 32, 2, device=DEVICE), indexer)
-    with graph_capture() as capture:
-        replay = capture(lambda: picks.append(indexer_topk(*prepared, indexer, batch)))
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
-    for event in events:
-        replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events[1:])) * 1e3, picks[-1]
+    num_tokens = len(batch.seq_indices)
+    queries = torch.randn(num_tokens, num_heads, HEAD_DIM, device=DEVICE).bfloat16()
+    head_weights = torch.randn(num_tokens, num_heads, device=DEVICE)
+    cos_sin = torch.randn(num_tokens, ROPE_DIM // 2, 2, device=DEVICE)
+    queries, head_weights = prepare_indexer_queries(queries, head_weights, cos_sin, indexer)
 
+    def select_entries() -> Tensor:
+        return indexer_topk(queries, head_weights, indexer, batch)
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output-json", type=Path)
-    path = parser.parse_args().output_json
-    output = ResultFile(path) if path else None
-    results = []
-    print("model requests rows context ranks | paged us, gathered us, auto takes, auto over the better")
-    for model, (ratio, heads) in MODELS.items():
-        (region, *cache), indexing = random_cache(ratio), IndexerPlan.from_config(EngineConfig(), ratio, WIDTH)
-        cache.append(torch.empty(indexing.count_workspace_floats(max(ROWS), max(CONTEXTS)), device=DEVICE))
-        indexer = IndexerParams(region, ratio, PICKS, use_hadamard=model == "V4")
-        for shape in product(REQUESTS, ROWS, CONTEXTS, RANKS):
-            requests, rows, context, ranks = shape
-            (paged, picks), (gathered, others) = (
-                measure(indexer, heads, first_rank(cache, *shape, gathers)) for gathers in (False, True)
-            )
-            assert torch.equal(picks, others), shape
-            gathers = indexing.should_gather_keys(
-                np.full(requests, rows / requests / ranks), np.full(requests, context)
-            )
-            loss = (gathered if gathers else paged) / min(paged, gathered)
-            results.append({"model": model, "shape": shape, "paged": paged, "gathered": gathered, "auto": loss})
-            print(model, *shape, f"| {paged:.0f} {gathered:.0f} {'gathered' if gathers else 'paged'} {loss:.3f}")
-            if output:
-                output.write(json.dumps(results).encode())
-    print(f"{torch.cuda.get_device_name()}: auto takes at most {max(row['auto'] for row in results):.3f} of the better")
-
-
-if __name__ == "__main__":
-    main()
+    return time_cuda_graph_us([select_entries], num_replays=5), select_entries()

@@ -1,149 +1,215 @@
-"""The indexer's scores and top-k, from prepared queries. Keys are FP4; the peers get the same values in FP8."""
+"""Cases for the indexer's scores and top-k, from queries that are already quantized.
+
+rorqual reads FP4 keys. The peers get the same values in FP8.
+"""
 
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmarks.batches import build_batch
+from benchmarks.peers.cases import BYTES_PER_S, FP8_FLOPS, Case, Implementation
+from benchmarks.peers.inputs import (
+    NUM_INPUT_SETS,
+    PREFILL_TOKENS,
+    RECORDS_PER_PAGE,
+    TOP_K,
+    WORKSPACE_FLOATS,
+    build_pages,
+    select_checked_rows,
+)
+from benchmarks.peers.libraries import Peers
 from rorqual.kv_cache.region import RecordFormat
 from rorqual.ops.common.formats import dequantize_fp4, pack_nibbles, quantize_fp4
 from rorqual.ops.indexer import IndexerParams, indexer_topk
 
-from .inputs import PAGE, PICKS, PROMPT, SETS, WORKSPACE_FLOATS, checked_rows, paged, step
-from .timing import BYTES_PER_S, FP8_FLOPS, Case, Entrant
 
-MODELS = {"V4": (64, 4), "V4.1 ratio 2": (32, 2), "V4.1 ratio 1": (32, 1)}  # heads, and tokens to a key
-WIDTH, LIMIT = 128, 2e-3
+class IndexerShape(NamedTuple):
+    num_heads: int
+    compress_ratio: int
 
 
-class Scene:
-    def __init__(self, model: str, requests: int, size: int, context: int) -> None:
-        heads, ratio = MODELS[model]
-        self.size, self.width, tokens = size, context // ratio, requests * size
-        codes, exponents = (
-            torch.randint(16, (requests, self.width, WIDTH), dtype=torch.uint8),
-            torch.randint(125, 128, (requests, self.width, 4), dtype=torch.uint8),
-        )
-        self.keys = torch.stack(
-            [dequantize_fp4(*own).to(torch.float8_e4m3fn) for own in zip(codes, exponents, strict=True)]
-        )
-        self.queries = dequantize_fp4(*quantize_fp4(torch.randn(tokens, heads, WIDTH))).to(torch.float8_e4m3fn)
-        self.weights = torch.randn(tokens, heads)
-        region, pages, table = paged(torch.cat((pack_nibbles(codes), exponents), 2), WIDTH // 2, RecordFormat.MXFP4)
-        self.indexer = IndexerParams(region, ratio, PICKS, use_hadamard=False)
+MODELS = {
+    "V4": IndexerShape(num_heads=64, compress_ratio=4),
+    "V4.1 ratio 2": IndexerShape(num_heads=32, compress_ratio=2),
+    "V4.1 ratio 1": IndexerShape(num_heads=32, compress_ratio=1),
+}
+HEAD_DIM = 128
+FP4_SCALES_PER_KEY = 4
+FP8_SCALE_BYTES = 4  # DeepGEMM's keys each have one float32 scale.
+MAX_ERROR = 2e-3
+
+
+class IndexerInputs:
+    """Random inputs of one indexer layer."""
+
+    def __init__(self, model: str, num_seqs: int, query_len: int, seq_len: int) -> None:
+        num_heads, compress_ratio = MODELS[model]
+        num_tokens = num_seqs * query_len
+        self.query_len = query_len
+        self.num_keys = seq_len // compress_ratio
+
+        codes = torch.randint(16, (num_seqs, self.num_keys, HEAD_DIM), dtype=torch.uint8)
+        exponents = torch.randint(125, 128, (num_seqs, self.num_keys, FP4_SCALES_PER_KEY), dtype=torch.uint8)
+        keys_by_seq = [dequantize_fp4(codes[i], exponents[i]).to(torch.float8_e4m3fn) for i in range(num_seqs)]
+        self.keys = torch.stack(keys_by_seq)  # [num_seqs, num_keys, HEAD_DIM] float8
+        fp4_queries = quantize_fp4(torch.randn(num_tokens, num_heads, HEAD_DIM))
+        self.queries = dequantize_fp4(*fp4_queries).to(torch.float8_e4m3fn)
+        self.head_weights = torch.randn(num_tokens, num_heads)
+
+        records = torch.cat((pack_nibbles(codes), exponents), dim=2)
+        region, pages, page_table = build_pages(records, HEAD_DIM // 2, RecordFormat.MXFP4)
+        self.params = IndexerParams(key_region=region, compress_ratio=compress_ratio, top_k=TOP_K, use_hadamard=False)
         workspace = torch.empty(WORKSPACE_FLOATS)
-        self.batches = [
-            step(requests, size, context, pages.clone(), table, workspace) for _ in range(1 if size > 1 else SETS)
-        ]
-        self.counts, *_ = (
-            batch.count_visible_entries(ratio) for batch in self.batches
-        )  # a step derives them once for all layers
-
-    def ours(self) -> Entrant:
-        calls = [partial(indexer_topk, self.queries, self.weights, self.indexer, batch) for batch in self.batches]
-        return Entrant(calls, self.picks_error, LIMIT)
-
-    def _expected(self) -> Iterator[tuple[int, Tensor]]:
-        for row in checked_rows(len(self.queries)).tolist():
-            if count := int(self.counts[row]):
-                products = self.queries[row].float() @ self.keys[row // self.size, :count].float().T
-                yield row, self.weights[row] @ products.relu()
-
-    def scores_error(self, scores: Tensor) -> float:
-        return max(float((scores[row, : len(own)] - own).norm() / own.norm()) for row, own in self._expected())
-
-    def picks_error(self, picks: Tensor) -> float:
-        """Between the picked entries' true scores and the best ones."""
-        errors = []
-        for row, own in self._expected():
-            best, picked = own.topk(min(PICKS, len(own))).values, own[picks[row][picks[row] >= 0].unique()]
-            errors.append(
-                (picked.sort(descending=True).values - best).norm() / best.norm() if len(picked) == len(best) else 1
+        self.batches = []
+        for _ in range(1 if query_len > 1 else NUM_INPUT_SETS):
+            batch = build_batch(
+                num_seqs=num_seqs,
+                query_len=query_len,
+                seq_len=seq_len,
+                pages=pages.clone(),
+                page_table=page_table,
+                workspace=workspace,
             )
-        return float(max(errors))
+            # [num_tokens] int32. The batch caches this for all of a step's layers, so it is not timed.
+            self.num_visible_keys = batch.count_visible_entries(compress_ratio)
+            self.batches.append(batch)
 
-    def floor_s(self) -> float:
-        flops = 2 * int(self.counts.sum()) * self.queries[0].numel()
-        return max(flops / FP8_FLOPS, (self.batches[0].pages.nbytes + self.queries.nbytes) / BYTES_PER_S)
+    def build_rorqual_implementation(self) -> Implementation:
+        calls = [partial(indexer_topk, self.queries, self.head_weights, self.params, batch) for batch in self.batches]
+        return Implementation(calls, self.compute_topk_error, MAX_ERROR)
 
+    def compute_scores_error(self, scores: Tensor) -> float:
+        """Returns the largest relative error in a checked row of the [num_tokens, num_keys] float32 scores."""
+        errors = []
+        for row, expected in self._iter_expected_scores():
+            errors.append(float((scores[row, : len(expected)] - expected).norm() / expected.norm()))
+        return max(errors)
 
-def _paged_scores(peers: SimpleNamespace, scene: Scene, together: int, copies: int) -> Entrant:
-    """`together` queries share a row of the page table."""
-    library, ones = peers.deep_gemm, torch.ones(*scene.keys.shape[:2], 1).view(torch.uint8)
-    _, pages, table = paged(torch.cat((scene.keys.view(torch.uint8), ones), 2), WIDTH, RecordFormat.FP8)
-    counts, tables = scene.counts.view(-1, together), table.repeat_interleave(scene.size // together, 0)
-    plan = library.get_paged_mqa_logits_metadata(counts, PAGE, library.get_num_sms())
-    queries = scene.queries.unflatten(0, (-1, together)), None
-    rest = scene.weights, counts, tables, plan, scene.width
-    caches = (pages.clone().view(-1, PAGE, 1, WIDTH + 4) for _ in range(copies))
-    return Entrant(
-        [partial(library.fp8_fp4_paged_mqa_logits, queries, cache, *rest) for cache in caches],
-        scene.scores_error,
-        LIMIT,
-    )
+    def compute_topk_error(self, topk_indices: Tensor) -> float:
+        """Compares the true scores of the selected entries with the highest true scores, so that ties do not count."""
+        errors = []
+        for row, expected in self._iter_expected_scores():
+            highest = expected.topk(min(TOP_K, len(expected))).values
+            indices = topk_indices[row]
+            selected = expected[indices[indices >= 0].unique()].sort(descending=True).values
+            if len(selected) != len(highest):
+                return 1.0
+            errors.append(float((selected - highest).norm() / highest.norm()))
+        return max(errors)
 
+    def compute_floor_s(self) -> float:
+        flops = 2 * int(self.num_visible_keys.sum()) * self.queries[0].numel()
+        moved_bytes = self.batches[0].pages.nbytes + self.queries.nbytes
+        return max(flops / FP8_FLOPS, moved_bytes / BYTES_PER_S)
 
-def _selectors(peers: SimpleNamespace, scene: Scene, scores: Tensor) -> dict[str, Entrant]:
-    (rows, width), counts, zeros = scores.shape, scene.counts, torch.zeros_like(scene.counts)
-    out, size = counts.new_empty(rows, PICKS), scores.untyped_storage().nbytes()
-    calls = {
-        "DeepSelect": partial(
-            peers.deep_select.topk, scores, None, out, None, counts, None, None, 0, PICKS, size, -1, -torch.inf, False
-        )
-    }
-    if scene.size == 1:
-        plan, scratch = counts.new_zeros(rows + 1, 2), torch.zeros(1 << 20, dtype=torch.uint8)
-        peers.sglang_topk.plan(counts, plan, -1)
-        calls["SGLang"] = partial(peers.sglang_topk.paged, scores, counts, None, out, PAGE, plan, None)
-        calls["vLLM"] = partial(peers.vllm.persistent_topk, scores, counts, out, scratch, PICKS, width)
-    else:
-        calls["SGLang"] = partial(peers.sglang_topk.ragged, scores, counts, None, zeros, out)
-        calls["vLLM"] = partial(
-            peers.vllm.top_k_per_row_prefill, scores, zeros, counts, out, rows, *scores.stride(), PICKS
-        )
-
-    def error(_: object) -> float:
-        picks = out.clone()
-        out.fill_(-1)  # for the next peer
-        return scene.picks_error(picks)
-
-    return {f"{name} top-k": Entrant([call] * len(scene.batches), error, LIMIT) for name, call in calls.items()}
+    def _iter_expected_scores(self) -> Iterator[tuple[int, Tensor]]:
+        """Yields each checked row with the float32 scores of the keys that it can see."""
+        for row in select_checked_rows(len(self.queries)).tolist():
+            num_visible = int(self.num_visible_keys[row])
+            if num_visible:
+                keys = self.keys[row // self.query_len, :num_visible].float()
+                head_scores = self.queries[row].float() @ keys.T
+                yield row, self.head_weights[row] @ head_scores.relu()
 
 
-def prefill(peers: SimpleNamespace, model: str) -> Iterator[Case]:
-    for context in 8 << 10, 32 << 10, 128 << 10:
-        scene = Scene(model, 1, PROMPT, context)
-        keys, starts = (scene.keys[0], torch.ones(scene.width)), torch.zeros_like(scene.counts)
-        flat = partial(
+def prefill_cases(peers: Peers, model: str) -> Iterator[Case]:
+    for seq_len in (8 << 10, 32 << 10, 128 << 10):
+        inputs = IndexerInputs(model, num_seqs=1, query_len=PREFILL_TOKENS, seq_len=seq_len)
+        score_contiguous = partial(
             peers.deep_gemm.fp8_fp4_mqa_logits,
-            (scene.queries, None),
-            keys,
-            scene.weights,
-            starts,
-            scene.counts,
-            scene.width,
+            (inputs.queries, None),
+            (inputs.keys[0], torch.ones(inputs.num_keys)),
+            inputs.head_weights,
+            torch.zeros_like(inputs.num_visible_keys),
+            inputs.num_visible_keys,
+            inputs.num_keys,
         )
         scorers = {
-            "DeepGEMM": Entrant([flat], scene.scores_error, LIMIT),
-            "DeepGEMM, paged": _paged_scores(peers, scene, 2, 1),
+            "DeepGEMM": Implementation([score_contiguous], inputs.compute_scores_error, MAX_ERROR),
+            "DeepGEMM, paged": _build_paged_scorer(peers, inputs, queries_per_row=2),
         }
         yield Case(
-            "indexer prefill",
-            f"{model}, {context >> 10}K",
-            scene.floor_s(),
-            [scorers, _selectors(peers, scene, flat())],
-            scene.ours(),
+            operation="indexer prefill",
+            shape=f"{model}, {seq_len >> 10}K",
+            floor_s=inputs.compute_floor_s(),
+            peer_stages=[scorers, _build_topk_peers(peers, inputs, score_contiguous())],
+            ours=inputs.build_rorqual_implementation(),
         )
 
 
-def decode(peers: SimpleNamespace, model: str) -> Iterator[Case]:
-    for context in (8 << 10, 128 << 10) if model == "V4" else (128 << 10,):
-        for requests in 1, 32, 128:
-            scene = Scene(model, requests, 1, context)
-            scorer = _paged_scores(peers, scene, 1, SETS)
-            stages = [{"DeepGEMM, paged": scorer}, _selectors(peers, scene, scorer.calls[0]())]
+def decode_cases(peers: Peers, model: str) -> Iterator[Case]:
+    seq_lens = (8 << 10, 128 << 10) if model == "V4" else (128 << 10,)
+    for seq_len in seq_lens:
+        for num_seqs in (1, 32, 128):
+            inputs = IndexerInputs(model, num_seqs=num_seqs, query_len=1, seq_len=seq_len)
+            scorer = _build_paged_scorer(peers, inputs, queries_per_row=1)
+            scores = scorer.calls[0]()
             yield Case(
-                "indexer decode", f"{model}, {context >> 10}K, batch {requests}", scene.floor_s(), stages, scene.ours()
+                operation="indexer decode",
+                shape=f"{model}, {seq_len >> 10}K, batch {num_seqs}",
+                floor_s=inputs.compute_floor_s(),
+                peer_stages=[{"DeepGEMM, paged": scorer}, _build_topk_peers(peers, inputs, scores)],
+                ours=inputs.build_rorqual_implementation(),
             )
+
+
+def _build_paged_scorer(peers: Peers, inputs: IndexerInputs, queries_per_row: int) -> Implementation:
+    """Prepares DeepGEMM's paged kernel, in which `queries_per_row` consecutive queries share a page table row."""
+    deep_gemm = peers.deep_gemm
+    unit_scales = torch.ones(*inputs.keys.shape[:2], 1).view(torch.uint8)
+    records = torch.cat((inputs.keys.view(torch.uint8), unit_scales), dim=2)
+    _, pages, page_table = build_pages(records, HEAD_DIM, RecordFormat.FP8)
+
+    queries = inputs.queries.unflatten(0, (-1, queries_per_row))
+    context_lens = inputs.num_visible_keys.view(-1, queries_per_row)
+    page_table = page_table.repeat_interleave(inputs.query_len // queries_per_row, dim=0)
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(context_lens, RECORDS_PER_PAGE, deep_gemm.get_num_sms())
+
+    def score(cache: Tensor) -> Tensor:
+        return deep_gemm.fp8_fp4_paged_mqa_logits(
+            (queries, None), cache, inputs.head_weights, context_lens, page_table, schedule, inputs.num_keys
+        )
+
+    caches = [pages.clone().view(-1, RECORDS_PER_PAGE, 1, HEAD_DIM + FP8_SCALE_BYTES) for _ in inputs.batches]
+    return Implementation([partial(score, cache) for cache in caches], inputs.compute_scores_error, MAX_ERROR)
+
+
+def _build_topk_peers(peers: Peers, inputs: IndexerInputs, scores: Tensor) -> dict[str, Implementation]:
+    """Prepares the peers' top-k kernels on [num_tokens, num_keys] float32 scores. They share one output tensor."""
+    num_tokens, num_keys = scores.shape
+    lengths = inputs.num_visible_keys
+    starts = torch.zeros_like(lengths)
+    output = lengths.new_empty(num_tokens, TOP_K)
+    scores_bytes = scores.untyped_storage().nbytes()
+
+    def run_deep_select() -> None:
+        peers.deep_select.topk(
+            scores, None, output, None, lengths, None, None, 0, TOP_K, scores_bytes, -1, -torch.inf, False
+        )
+
+    calls = {"DeepSelect": run_deep_select}
+    if inputs.query_len == 1:
+        plan = lengths.new_zeros(num_tokens + 1, 2)
+        peers.sglang_topk.plan(lengths, plan, -1)
+        scratch = torch.zeros(1 << 20, dtype=torch.uint8)
+        calls["SGLang"] = partial(peers.sglang_topk.paged, scores, lengths, None, output, RECORDS_PER_PAGE, plan, None)
+        calls["vLLM"] = partial(peers.vllm.persistent_topk, scores, lengths, output, scratch, TOP_K, num_keys)
+    else:
+        calls["SGLang"] = partial(peers.sglang_topk.ragged, scores, lengths, None, starts, output)
+        calls["vLLM"] = partial(
+            peers.vllm.top_k_per_row_prefill, scores, starts, lengths, output, num_tokens, *scores.stride(), TOP_K
+        )
+
+    def compute_error(_: object) -> float:
+        topk_indices = output.clone()
+        output.fill_(-1)  # The next peer must not pass with this one's result.
+        return inputs.compute_topk_error(topk_indices)
+
+    return {
+        f"{name} top-k": Implementation([call] * len(inputs.batches), compute_error, MAX_ERROR)
+        for name, call in calls.items()
+    }

@@ -1,45 +1,57 @@
-"""Batches and caches as the engine would hand them to an operation."""
+"""Sizes, cache pages and error measures that the suites share."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.batch.batch import Batch, BatchDescriptor
-from rorqual.batch.host_metadata import HostMetadata
-from rorqual.device.transfer import upload_packed
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
-from rorqual.runner.inputs import ForwardInputs, prepare_forward_inputs
-from rorqual.scheduler.output import ScheduledChunk
 
-PROMPT, PICKS, WINDOW, PAGE = 8192, 512, 128, 64
-LONGEST = 1 << 20  # a decode's graph is launched for this context, whatever its own
-SETS = 8  # a small kernel runs this often in one graph, each time on other data
-WORKSPACE_FLOATS = 128 << 20  # the engine's default
+PREFILL_TOKENS = 8192
+TOP_K = 512
+RECORDS_PER_PAGE = 64
+WORKSPACE_FLOATS = 128 << 20  # This is the engine's default.
 
-
-def step(requests: int, size: int, end: int, pages: Tensor, table: Tensor, workspace: Tensor | None = None) -> Batch:
-    """Each request's last `size` tokens before position `end`."""
-    ends, decoding = np.full(requests, end), size == 1
-    spans = None if decoding else HostMetadata(np.arange(requests), ends, np.full(requests, size), 0 * ends, 0)
-    chunks = [ScheduledChunk(row, end, [0] * size) for row in range(requests)]
-    feed = ForwardInputs(*upload_packed(prepare_forward_inputs(chunks, -1, 1), pages.device))
-    outline = BatchDescriptor(LONGEST if decoding else end, size, decoding, spans, use_gathered_indexer=not decoding)
-    return Batch(feed.token_ids, end - 1 - feed.tokens_after, *feed[3:], None, outline, pages, table, workspace)
+# A small kernel runs this many times in one graph, each time on other data, so that no run finds its data in L2.
+NUM_INPUT_SETS = 8
+_NUM_CHECKED_ROWS = 24
 
 
-def paged(records: Tensor, data_bytes: int, format: RecordFormat) -> tuple[CacheRegion, Tensor, Tensor]:
-    """uint8 [requests, count, bytes] -> a region, its pages in random order, and their table."""
-    by_page = records.view(-1, PAGE, records.shape[2])
-    pages = torch.cat((by_page[..., :data_bytes].flatten(1), by_page[..., data_bytes:].flatten(1)), 1)
-    table = torch.randperm(len(pages))
-    region = CacheRegion(0, 0, PAGE, 0, data_bytes, PAGE * data_bytes, records.shape[2] - data_bytes, format)
-    return region, pages[table.argsort()], table.int().view(len(records), -1)
+def build_pages(records: Tensor, data_bytes: int, record_format: RecordFormat) -> tuple[CacheRegion, Tensor, Tensor]:
+    """Stores [num_seqs, records per sequence, record_bytes] uint8 records in shuffled pages.
+
+    Returns their region, the [num_pages, page_bytes] uint8 pages, and the [num_seqs, pages per sequence] int32 table.
+    """
+    num_seqs, _, record_bytes = records.shape
+    region = CacheRegion(
+        first_record=0,
+        ring_len=0,
+        records_per_page=RECORDS_PER_PAGE,
+        data_offset=0,
+        data_bytes=data_bytes,
+        scale_offset=RECORDS_PER_PAGE * data_bytes,
+        scale_bytes=record_bytes - data_bytes,
+        format=record_format,
+    )
+    pages = pack_pages(records, data_bytes)
+    page_table = torch.randperm(len(pages))
+    return region, pages[page_table.argsort()], page_table.int().view(num_seqs, -1)
 
 
-def checked_rows(count: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, 24)).long()
+def pack_pages(records: Tensor, data_bytes: int) -> Tensor:
+    """Packs uint8 records into [num_pages, page_bytes] pages, each with all of its data before all of its scales."""
+    records_by_page = records.reshape(-1, RECORDS_PER_PAGE, records.shape[-1])
+    data = records_by_page[..., :data_bytes].flatten(1)
+    scales = records_by_page[..., data_bytes:].flatten(1)
+    return torch.cat((data, scales), dim=1)
 
 
-def worst_row(actual: Tensor, expected: Tensor) -> float:
-    actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
-    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+def select_checked_rows(num_rows: int) -> Tensor:
+    """Returns the int64 indices of the evenly spaced rows that are compared with the reference."""
+    return torch.linspace(0, num_rows - 1, min(num_rows, _NUM_CHECKED_ROWS)).long()
+
+
+def compute_max_row_error(actual: Tensor, expected: Tensor) -> float:
+    """Returns the largest relative L2 error of any row. An error over the whole tensor would hide one bad row."""
+    actual = actual.flatten(1).float()
+    expected = expected.flatten(1).float()
+    row_errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    return float(row_errors.max())

@@ -1,35 +1,53 @@
-"""Loads the peers from a folder. docs/kernels.md says what it must hold."""
+"""Loads the peers' libraries from a folder. docs/benchmarks.md lists what the folder must hold."""
 
 import sys
 import tarfile
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 
 ARCHIVE = "peers.tar.xz"
-TORCH_LIBRARIES = "_flashmla_C.abi3.so", "_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so"
-CONTENTS = "deep_gemm", "humming", "tvm_ffi", "sglang_topk.so", "deep_select.so", *TORCH_LIBRARIES
+TORCH_LIBRARIES = ("_flashmla_C.abi3.so", "_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so")
+REQUIRED_FILES = ("deep_gemm", "humming", "tvm_ffi", "sglang_topk.so", "deep_select.so", *TORCH_LIBRARIES)
 
 
-def find(folder: Path, scratch: Path) -> Path:
-    """The folder itself, or `scratch` with its archive unpacked."""
-    root = folder.resolve()
+class Peers(NamedTuple):
+    """The peers' modules and operator namespaces. Humming is imported where it is used."""
+
+    deep_gemm: Any
+    sglang_topk: Any
+    deep_select: Any
+    flashmla: Any
+    vllm: Any
+    vllm_moe: Any
+
+
+def find_peers(folder: Path, scratch: Path) -> Path:
+    """Returns the folder that holds the libraries. If `folder` holds an archive, it is unpacked into `scratch`."""
+    peers_folder = folder.resolve()
     if (folder / ARCHIVE).is_file():
         with tarfile.open(folder / ARCHIVE) as archive:
-            archive.extractall(root := scratch, filter="data")
-    if missing := [name for name in CONTENTS if not (root / name).exists()]:
+            archive.extractall(scratch, filter="data")
+        peers_folder = scratch
+
+    missing = [name for name in REQUIRED_FILES if not (peers_folder / name).exists()]
+    if missing:
         sys.exit(f"{folder} lacks {', '.join(missing)}; it must hold the peers, or a {ARCHIVE} of them")
-    return root
+    return peers_folder
 
 
-def load(root: Path) -> SimpleNamespace:
-    sys.path.insert(0, str(root))
+def load_peers(peers_folder: Path) -> Peers:
+    sys.path.insert(0, str(peers_folder))
     for name in TORCH_LIBRARIES:
-        torch.ops.load_library(root / name)
-    modules = {
-        name: import_module("tvm_ffi").load_module(str(root / f"{name}.so")) for name in ("sglang_topk", "deep_select")
-    }
-    operators = {"flashmla": torch.ops._flashmla_C, "vllm": torch.ops._C, "vllm_moe": torch.ops._moe_C}
-    return SimpleNamespace(deep_gemm=import_module("deep_gemm"), **modules, **operators)
+        torch.ops.load_library(peers_folder / name)
+    tvm_ffi = import_module("tvm_ffi")
+    return Peers(
+        sglang_topk=tvm_ffi.load_module(str(peers_folder / "sglang_topk.so")),
+        deep_select=tvm_ffi.load_module(str(peers_folder / "deep_select.so")),
+        deep_gemm=import_module("deep_gemm"),
+        flashmla=torch.ops._flashmla_C,
+        vllm=torch.ops._C,
+        vllm_moe=torch.ops._moe_C,
+    )

@@ -1,0 +1,1 @@
+"""Comparisons of rorqual's kernels with the fastest public ones."""

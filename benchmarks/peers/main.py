@@ -1,0 +1,73 @@
+"""Checks and times rorqual's kernels beside DeepGEMM, FlashMLA, three top-k kernels and Humming, on a Hopper GPU."""
+
+import argparse
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+from benchmarks.peers.cases import Comparison
+from benchmarks.peers.libraries import find_peers
+from benchmarks.peers.suites import SUITE_GROUPS, run_suites
+from benchmarks.results import Results
+from rorqual.device.target import query_target
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="a folder that holds the peers' libraries")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="PREFIX",
+        help="run only the suites whose names start like this, such as 'indexer decode'",
+    )
+
+
+def run(args: argparse.Namespace, results: Results) -> None:
+    prefixes = tuple(args.only)
+    groups = [{name: suite for name, suite in group.items() if name.startswith(prefixes)} for group in SUITE_GROUPS]
+    if not any(groups):
+        names = ", ".join(name for group in SUITE_GROUPS for name in group)
+        sys.exit(f"no suite matches --only; the suites are {names}")
+
+    failures: list[str] = []
+    ratios_by_operation = defaultdict(list)
+    with tempfile.TemporaryDirectory() as scratch:
+        peers_folder = find_peers(args.folder, Path(scratch))
+        if not torch.cuda.is_available() or not query_target(0).is_hopper:
+            sys.exit("the peers need a Hopper GPU")
+        print(query_target(0).name)
+        for group in groups:
+            for comparison in run_suites(group, peers_folder, failures):
+                report(comparison, results, failures)
+                ratios_by_operation[comparison.operation].append(comparison.ratio)
+
+    for operation, ratios in ratios_by_operation.items():
+        results.add(
+            operation=operation, mean_ratio=geometric_mean(ratios), min_ratio=min(ratios), max_ratio=max(ratios)
+        )
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+def report(comparison: Comparison, results: Results, failures: list[str]) -> None:
+    case = f"{comparison.operation}: {comparison.shape}"
+    for name, measurement in comparison.measurements.items():
+        if not measurement.is_correct:
+            failures.append(f"{case}: the result of {name} is wrong")
+
+    ours = comparison.measurements["rorqual"]
+    results.add(
+        case=case,
+        floor_us=comparison.floor_us,
+        peers_us=comparison.peers_us,
+        rorqual_us=ours.time_us,
+        ratio=comparison.ratio,
+        rorqual_error=ours.error,
+        fastest_peers=" + ".join(comparison.fastest_peers),
+        details={"measurements": {name: each._asdict() for name, each in comparison.measurements.items()}},
+    )
