@@ -1,1 +1,1 @@
-"""`bench forward`: one step of the real runner, on an exactly specified batch."""
+"""`rorqual bench forward`, which times one step of the real model runner on an exactly specified batch."""

@@ -1,54 +1,50 @@
-"""Every rank runs the benchmark itself, and a replay takes as long as it does on the slowest."""
+"""Starts and joins the benchmark's ranks. Unlike a server's workers, every rank runs the whole command itself."""
 
-import os
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from tempfile import TemporaryDirectory
 
-import msgspec
 import torch
 
 from rorqual.config import EngineConfig
+from rorqual.engine.executor.launch import RankLauncher, read_launcher_rendezvous
 from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import Mesh, init_mesh, open_store
 from rorqual.parallel.rendezvous import Rendezvous
 from rorqual.runner.resolved_config import find_device
 
-_VENUE = "RORQUAL_BENCH_VENUE"  # tells a copy of the command which rank it is
 
-
-def given_venue(config: EngineConfig) -> Rendezvous | None:
-    if _VENUE in os.environ:
-        return msgspec.json.decode(os.environ[_VENUE], type=Rendezvous)
-    return Rendezvous.from_torchrun(config)
+def find_rendezvous(config: EngineConfig) -> Rendezvous | None:
+    """Returns this process's rendezvous if rank 0 or torchrun started it, and None if the user did."""
+    return read_launcher_rendezvous() or Rendezvous.from_torchrun(config)
 
 
 @contextmanager
-def joined_ranks(
-    config: EngineConfig, loader: ModelLoader, venue: Rendezvous | None, command: Sequence[str]
+def join_ranks(
+    config: EngineConfig, loader: ModelLoader, rendezvous: Rendezvous | None, command: Sequence[str]
 ) -> Iterator[Mesh]:
-    """Without a `venue`, this is rank 0, and starts the others as copies of the `command`."""
-    if venue is None and config.world_size == 1:
+    """Yields the mesh of all ranks. Without a rendezvous, this process is rank 0 and starts the others."""
+    if rendezvous is None and config.world_size == 1:
         yield Mesh()
         return
+
+    # A missing device is reported before any other process is started.
+    device = find_device(config.device, loader.architecture, rendezvous or Rendezvous(local_world_size=config.world_size))
     with ExitStack() as cleanup:
-        alone = Rendezvous(local_world_size=config.world_size)
-        device = find_device(config.device, loader.architecture, venue or alone)
-        if venue is None:
-            venue = Rendezvous(
-                0, config.world_size, 0, config.world_size, f"{cleanup.enter_context(TemporaryDirectory())}/store"
-            )
-            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(max(torch.get_num_threads() // config.world_size, 1))
-            for rank in range(1, config.world_size):
-                own = msgspec.json.encode(venue._replace(rank=rank, local_rank=rank)).decode()
-                environment = os.environ | {_VENUE: own, "OMP_NUM_THREADS": str(torch.get_num_threads())}
-                copy = [sys.executable, "-P", "-m", "rorqual", *command, "--log-level=error"]
-                process = cleanup.enter_context(subprocess.Popen(copy, env=environment))
-                cleanup.callback(process.kill)
-        mesh = init_mesh(loader.parallel_rank, venue, open_store(venue), device)
+        if rendezvous is None:
+            rendezvous = _start_other_ranks(config.world_size, command, cleanup)
+        mesh = init_mesh(loader.parallel_rank, rendezvous, open_store(rendezvous), device)
         cleanup.callback(mesh.close)
         yield mesh
-        mesh.all_gather_object()
+        mesh.barrier()
+
+
+def _start_other_ranks(world_size: int, command: Sequence[str], cleanup: ExitStack) -> Rendezvous:
+    """Runs `rorqual` with the same arguments once for each other rank, and returns rank 0's rendezvous."""
+    launcher = RankLauncher(world_size, torch.get_num_threads())
+    cleanup.callback(launcher.close)
+    cleanup.callback(launcher.stop)
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(launcher.num_threads)
+    for rank in range(1, world_size):
+        launcher.spawn(rank, ["-m", "rorqual", *command, "--log-level=error"])
+    return launcher.rendezvous

@@ -1,10 +1,10 @@
-"""Prints and saves each result as it comes, and keeps the failures for the end."""
+"""Prints and saves each case's result as soon as it is measured, and reports the failed cases at the end."""
 
 import logging
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rorqual.bench.plot import plot_sweeps
 from rorqual.bench.quoting import quote
@@ -12,75 +12,117 @@ from rorqual.bench.results import encode_results
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.sweep import CLIFF_PERCENT, Sweep, is_cliff
 from rorqual.errors import BenchError
-from rorqual.escaping import printable
+from rorqual.escaping import escape
 
 logger = logging.getLogger(__name__)
 
-Entry = dict[str, Any]
+ResultEntry = dict[str, Any]  # This is one case's object in the result file.
 
 _HEADER = f"{'case':24} requests  tokens  padded      mode   median ms  spread    floor ms  over floor  graph vs eager"
-_ROW = "{:24} {:8} {:7} {:7} {:>9} {:11.3f} {:6.1f}% {:11.3f} {:11.2f} {:>15}  {}"
+_MAX_NAME_LEN_IN_TABLE = 60
+_MAX_NAME_LEN = 200
 
 
-class Report:
-    def __init__(self, names: list[str], output: Path | None, quiet: bool) -> None:
-        self.quiet, self.several = quiet, len(names) > 1
-        self._output = None if output is None or quiet else ResultFile(output)
-        self.entries: list[Entry] = []
-        self._unfinished = Counter(names)
+class _SweepPoint(NamedTuple):
+    sweep: Sweep
+    size: int
+    median_us: float
+
+
+class ForwardReport:
+    """Collects the results of a run. Every rank has one, but only rank 0 prints and saves."""
+
+    def __init__(self, case_names: list[str], output_path: Path | None, is_first_rank: bool) -> None:
+        self.entries: list[ResultEntry] = []
+        self._is_first_rank = is_first_rank
+        self._has_several_cases = len(case_names) > 1
+        self._output = ResultFile(output_path) if output_path is not None and is_first_rank else None
+        self._unfinished_cases = Counter(case_names)
         self._failures: list[str] = []
-        self._previous: tuple[Sweep | None, int, float] = None, 0, 0.0
+        self._last_sweep_point: _SweepPoint | None = None
 
-    def add(self, entry: Entry, sweep: Sweep | None, value: int) -> None:
+    def add_result(self, entry: ResultEntry, sweep: Sweep | None, sweep_value: int) -> None:
         if sweep:
-            point = value + (sweep.quantity == "draft tokens"), entry["median_us"]  # a token comes before the drafts
-            cliff = self._previous[0] is sweep and is_cliff(*self._previous[1:], *point)
-            entry["sweep"] = {"name": sweep.name, "quantity": sweep.quantity, "value": value, "cliff": cliff}
-            self._previous = sweep, *point
+            entry["sweep"] = self._describe_sweep_point(sweep, sweep_value, entry["median_us"])
         self.entries.append(entry)
-        self._unfinished[entry["case"]] -= 1
-        for error in (rank["profile_error"] for rank in entry["ranks"] if "profile_error" in rank):
-            self.fail(f"case {quote(entry['case'])}: {error}")
-        if self.quiet:
+        self._unfinished_cases[entry["case"]] -= 1
+        for rank_result in entry["ranks"]:
+            if "profile_error" in rank_result:
+                self.add_failure(f"case {quote(entry['case'])}: {rank_result['profile_error']}")
+        if not self._is_first_rank:
             return
+
+        # Saving comes first and printing always follows, so neither a full disk nor a closed pipe loses the result.
         try:
             if self._output and not self._output.is_stream:
                 self._save(self._output)
-        finally:  # neither a full disk nor a closed pipe loses both copies
-            print(*[_HEADER] * (len(self.entries) == 1), _row(entry), sep="\n", flush=True)
+        finally:
+            if len(self.entries) == 1:
+                print(_HEADER)
+            print(_format_row(entry), flush=True)
 
-    def fail(self, reason: str) -> None:
+    def add_failure(self, reason: str) -> None:
         self._failures.append(reason)
-        if self.several:  # the end may be far off
+        if self._has_several_cases:
+            # The remaining cases may take long, so the user hears of this one now.
             logger.warning("%s", reason)
 
-    def conclude(self, plot: Path | None) -> None:
-        if self._output and self._output.is_stream and self.entries:  # a stream cannot take back an earlier version
+    def finish(self, plot_path: Path | None) -> None:
+        # A stream cannot be rewritten after each case, so it gets the results only once.
+        if self._output and self._output.is_stream and self.entries:
             self._save(self._output)
-        if self.quiet or not (swept := [entry for entry in self.entries if "sweep" in entry]):
+
+        sweep_entries = [entry for entry in self.entries if "sweep" in entry]
+        if not self._is_first_rank or not sweep_entries:
             return
-        cliffs = ", ".join(printable(entry["case"]) for entry in swept if entry["sweep"]["cliff"])
+        cliffs = ", ".join(escape(entry["case"], _MAX_NAME_LEN) for entry in sweep_entries if entry["sweep"]["cliff"])
         print(f"Cliffs, where time grows over {CLIFF_PERCENT}% faster than the swept number: {cliffs or 'none'}")
-        if plot:
-            plot_sweeps(plot, self.entries)
+        if plot_path:
+            plot_sweeps(plot_path, self.entries)
 
     def raise_failures(self) -> None:
         if self._failures:
             first, *others = self._failures
-            raise BenchError(first + (f"; {len(others)} more failed" if others else ""))
+            raise BenchError(f"{first}; {len(others)} more failed" if others else first)
+
+    def _describe_sweep_point(self, sweep: Sweep, value: int, median_us: float) -> dict[str, Any]:
+        """Returns the result file's `sweep` object, which tells whether there is a cliff after the previous point."""
+        # A decode runs one token in addition to its drafts.
+        size = value + 1 if sweep.quantity == "draft tokens" else value
+        last = self._last_sweep_point
+        has_cliff = last is not None and last.sweep is sweep and is_cliff(last.size, last.median_us, size, median_us)
+        self._last_sweep_point = _SweepPoint(sweep, size, median_us)
+        return {"name": sweep.name, "quantity": sweep.quantity, "value": value, "cliff": has_cliff}
 
     def _save(self, output: ResultFile) -> None:
-        *earlier, last = self.entries
-        output.write(encode_results([*earlier, last | {"unfinished_cases": [*self._unfinished.elements()]}]))
+        # vLLM's format is a list of cases, so the names of the unfinished ones go in the last entry.
+        last_entry = self.entries[-1] | {"unfinished_cases": list(self._unfinished_cases.elements())}
+        output.write(encode_results([*self.entries[:-1], last_entry]))
 
 
-def _row(entry: Entry) -> str:
-    rank, cliff = entry["ranks"][0], "CLIFF" * entry.get("sweep", {}).get("cliff", False)
-    hits = f"expert hit rate {rank['expert_cache']['hit_rate']:.1%} " if "expert_cache" in rank else ""
-    sizes = len(entry["requests"]), rank["num_tokens"], rank["num_tokens_after_padding"], rank["graph_mode"]
-    times = entry["median_us"] / 1e3, rank["latency_us"]["sample_spread_pct"], entry["floor_us"] / 1e3
-    error = rank["graph_vs_eager"]["relative_rms"]
-    checked = "-" if rank["graph_mode"] == "eager" else f"{math.nan if error is None else error:.1e}"
-    return _ROW.format(
-        printable(entry["case"], 60), *sizes, *times, entry["over_floor"], checked, hits + cliff
-    ).rstrip()
+def _format_row(entry: ResultEntry) -> str:
+    rank_result = entry["ranks"][0]
+    graph_error = "-"
+    if rank_result["graph_mode"] != "eager":
+        relative_rms = rank_result["graph_vs_eager"]["relative_rms"]
+        graph_error = f"{math.nan if relative_rms is None else relative_rms:.1e}"
+
+    notes = []
+    if "expert_cache" in rank_result:
+        notes.append(f"expert hit rate {rank_result['expert_cache']['hit_rate']:.1%}")
+    if "sweep" in entry and entry["sweep"]["cliff"]:
+        notes.append("CLIFF")
+
+    cells = [
+        f"{escape(entry['case'], _MAX_NAME_LEN_IN_TABLE):24}",
+        f"{len(entry['requests']):8}",
+        f"{rank_result['num_tokens']:7}",
+        f"{rank_result['num_tokens_after_padding']:7}",
+        f"{rank_result['graph_mode']:>9}",
+        f"{entry['median_us'] / 1e3:11.3f}",
+        f"{rank_result['latency_us']['sample_spread_pct']:6.1f}%",
+        f"{entry['floor_us'] / 1e3:11.3f}",
+        f"{entry['over_floor']:11.2f}",
+        f"{graph_error:>15}",
+    ]
+    return f"{' '.join(cells)}  {' '.join(notes)}".rstrip()

@@ -1,163 +1,219 @@
-"""The least time that a step could take: the bytes that it must read, or its products, at this device's best rates."""
+"""Computes a step's floor: the time that its memory reads or its FLOPs would take at the device's peak rates."""
 
 import math
 import re
-import time
-from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from rorqual.bench.forward.peak_rates import PeakRates
 from rorqual.checkpoint.manifest import FP4, FP8, Manifest
 from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.interface import Architecture
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.runner.resolved_config import ResolvedConfig
+from rorqual.sizes import cdiv
 
-_LOOKED_UP = re.compile(r"(embed|embed_tokens|markov_w1)\.(weight|scale)$|tid2eid$")  # a row for each token
-_BLOCK = re.compile(r"(?:model\.)?(layers|mtp)\.(\d+)\.")
-
-
-class Ceilings(NamedTuple):
-    bytes_per_s: float
-    flops_per_s: float  # in the model's float type
-    fp8_flops_per_s: float  # the same on a CPU
+# A step reads only one row of these tables for each token, which is too little to count.
+_LOOKUP_TABLE_NAME = re.compile(r"(embed|embed_tokens|markov_w1)\.(weight|scale)$|tid2eid$")
+_LAYER_PREFIX = re.compile(r"(?:model\.)?(?P<kind>layers|mtp)\.(?P<index>\d+)\.")
 
 
-def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    on_gpu = device.type == "cuda"
-
-    def rate(amount: int, work: Callable[[], object]) -> float:
-        best = math.inf
-        for _ in range(4):
-            start = time.perf_counter()
-            for _ in range(repeats := 10 if on_gpu else 1):
-                work()
-            if on_gpu:
-                torch.cuda.synchronize()
-            best = min(best, (time.perf_counter() - start) / repeats)
-        return amount / best
-
-    source, target = torch.rand(2, (32 if on_gpu else 16) << 20, device=device)  # larger than the caches
-    bandwidth = max(rate(2 * source.nbytes, lambda: target.copy_(source)), rate(source.nbytes, source.sum))
-    side = 4096 if on_gpu else 512
-    matrix = source[: side * side].view(side, side) - 0.5
-    # A CPU's twins multiply in float32 whatever the type.
-    plain = max(rate(2 * side**3, partial(torch.mm, m, m.T)) for m in (matrix, matrix.to(dtype)))
-    if not on_gpu or torch.cuda.get_device_capability(device) < (8, 9):
-        return Ceilings(bandwidth, plain, plain)
-    small, one = matrix.to(torch.float8_e4m3fn), torch.ones((), device=device)
-    fp8 = rate(2 * side**3, lambda: torch._scaled_mm(small, small.T, one, one, out_dtype=torch.bfloat16))
-    return Ceilings(bandwidth, plain, max(fp8, plain))
-
-
-class Span(NamedTuple):
-    """The tokens of one request."""
+class TokenRange(NamedTuple):
+    """The positions that one sequence runs in a step."""
 
     start: int
     end: int
-    needed_from: int = 0
-
-
-@dataclass
-class Work:
-    bytes: float = 0
-    flops: Counter[bool] = field(default_factory=Counter)  # by whether FP8 tensor cores could do them
-
-    def report(self, ceilings: Ceilings) -> dict[str, Any]:
-        memory = self.bytes / ceilings.bytes_per_s
-        compute = self.flops[False] / ceilings.flops_per_s + self.flops[True] / ceilings.fp8_flops_per_s
-        amounts = {"bytes": round(self.bytes), "flops": self.flops.total(), "fp8_flops": self.flops[True]}
-        bound = "memory" if memory >= compute else "compute"
-        return {"us": max(memory, compute) * 1e6, "bound": bound, **amounts, **ceilings._asdict()}
+    needed_from: int = 0  # The model's output is not needed at any earlier position.
 
 
 @dataclass(frozen=True)
-class Floor:
-    """Each weight and each cached record counts once. Activations and writes count for nothing."""
+class StepShape:
+    """The sizes that decide a step's cost."""
+
+    token_ranges: Sequence[TokenRange]
+    num_samples: int
+    runs_drafter: bool
+    # This is the number of distinct experts that each MoE layer reads in one pass. The drafter's layers come last.
+    used_experts_by_layer: dict[int, float]
+    cp_size: int = 1  # This many context-parallel ranks share the step's tokens.
+
+
+@dataclass
+class StepCost:
+    """The least that one rank must read and compute in a step."""
+
+    bytes: float = 0
+    flops: int = 0
+    fp8_flops: int = 0  # This is the part of `flops` that FP8 tensor cores could do.
+
+    def add_flops(self, flops: int, is_quantized: bool) -> None:
+        self.flops += flops
+        if is_quantized:
+            self.fp8_flops += flops
+
+    def compute_floor(self, rates: PeakRates) -> dict[str, Any]:
+        """Returns the `floor` object of the result file."""
+        memory_s = self.bytes / rates.bytes_per_s
+        compute_s = (self.flops - self.fp8_flops) / rates.flops_per_s + self.fp8_flops / rates.fp8_flops_per_s
+        return {
+            "us": max(memory_s, compute_s) * 1e6,
+            "bound": "memory" if memory_s >= compute_s else "compute",
+            "bytes": round(self.bytes),
+            "flops": self.flops,
+            "fp8_flops": self.fp8_flops,
+            **rates._asdict(),
+        }
+
+
+class _WeightUse(NamedTuple):
+    num_reads: float  # A step reads the whole weight this many times, on average.
+    num_tokens: float  # A step multiplies the weight with this many tokens, on average.
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Counts the cost of a model's steps.
+
+    Each weight and each cached record is read once in a pass. Activations, writes and a drafter's attention are free.
+    """
 
     architecture: Architecture
     manifest: Manifest
-    settings: ResolvedConfig
-    halved: Container[str] = ()  # weights held in float16 whatever the float type
+    resolved_config: ResolvedConfig
+    float16_weights: Container[str] = ()  # These weights are held in float16 even if the model runs in float32.
 
-    def work(
-        self, spans: Sequence[Span], draws: int, drafts: bool, experts: dict[int, float], context: int = 1
-    ) -> Work:
-        """One rank's, if `context` ranks share the tokens.
+    def compute_cost(self, shape: StepShape) -> StepCost:
+        num_layers = self.architecture.num_hidden_layers
+        ranges_by_layer = [self._find_computed_ranges(shape.token_ranges, layer_idx) for layer_idx in range(num_layers)]
+        tokens_by_layer = [sum(end - start for start, end in ranges) for ranges in ranges_by_layer]
 
-        `experts` has, by block, how many distinct ones a pass reads. Of a drafter only the weights count.
-        """
-        work, layers, settings = Work(), self.architecture.num_hidden_layers, self.settings
-        by_layer = [list(self._running(spans, layer)) for layer in range(layers)]
-        tokens = [sum(end - start for start, end in ranges) for ranges in by_layer]
-        drafter = settings.drafter_shape if drafts else None
-        passes = -(-settings.num_speculative_tokens // drafter.tokens_per_pass) if drafter else 0
-        for name, spec in self.manifest.items():
-            if not spec.is_loaded or spec.is_mapped or (_LOOKED_UP.search(name) and not self._is_head(name)):
-                continue
-            reads, rows, block = 1.0, float(tokens[0]), _BLOCK.match(name)
-            if self._is_head(name):
-                reads, rows = bool(draws) + passes, draws + bool(drafter) * settings.num_speculative_tokens * len(spans)
-            elif block and block[1] == "mtp":
-                reads = settings.num_speculative_tokens * bool(drafter) if "markov" in name else passes
-                rows = reads * len(spans) * (drafter.tokens_per_pass if drafter and "markov" not in name else 1)
-            elif block:
-                rows = tokens[int(block[2])] / (1 if ".ffn." in name else context)
-            if block and ".experts." in name and isinstance(self.architecture, DeepseekConfig):
-                index = int(block[2]) + layers * (block[1] == "mtp")
-                count, choices = self.architecture.get_expert_counts(index)
-                held = len(self.architecture.get_local_experts(index, settings.parallel_rank))
-                reads, rows = reads * experts.get(index, 0) / held, rows * choices / count
-            widened = spec.dtype == "BF16" and name not in self.halved
-            work.bytes += reads * spec.local_bytes * (settings.dtype.itemsize // 2 if widened else 1)
-            if len(spec.shape) == 2 and name.endswith((".weight", "_fn")):
-                values = math.prod(spec.local_shape) * (2 if spec.dtype == FP4 else 1)
-                work.flops[spec.dtype in (FP4, FP8)] += round(2 * rows * values)
-        for layer, ranges in enumerate(by_layer):
+        cost = StepCost()
+        self._add_weights(cost, shape, tokens_by_layer)
+        for layer_idx, ranges in enumerate(ranges_by_layer):
             for start, end in ranges:
-                self._attend(work, layer, start, np.arange(end, start, -context))
-        return work
+                # A query's context includes its own token. Under context parallelism, a rank has every n-th query.
+                context_lens = np.arange(end, start, -shape.cp_size)
+                self._add_attention(cost, layer_idx, num_cached_tokens=start, context_lens=context_lens)
+        return cost
 
-    def _is_head(self, name: str) -> bool:
-        tied = "lm_head.weight" not in self.manifest and name == "model.embed_tokens.weight"
-        return tied or name in ("head.weight", "lm_head.weight")
+    def _find_computed_ranges(self, token_ranges: Sequence[TokenRange], layer_idx: int) -> list[tuple[int, int]]:
+        """Returns the positions that a layer computes. V4.1's decoder skips those that no needed output depends on."""
+        config = self.architecture
+        lookback = math.inf
+        if isinstance(config, DeepseekV41Config) and layer_idx >= config.first_decoder_layer:
+            lookback = config.compute_lookback(layer_idx, bool(self.resolved_config.bounded_replay_len))
+        return [(int(max(tokens.start, tokens.needed_from - lookback)), tokens.end) for tokens in token_ranges]
 
-    def _running(self, spans: Sequence[Span], layer: int) -> Iterator[tuple[int, int]]:
-        """V4.1's decoder skips the tokens that cannot reach what is needed."""
-        config, lookback = self.architecture, math.inf
-        if isinstance(config, DeepseekV41Config) and layer >= config.first_decoder_layer:
-            lookback = config.compute_lookback(layer, bool(self.settings.bounded_replay_len))
-        return ((int(max(start, needed_from - lookback)), end) for start, end, needed_from in spans)
+    def _add_weights(self, cost: StepCost, shape: StepShape, tokens_by_layer: list[int]) -> None:
+        for name, spec in self.manifest.items():
+            is_lookup_table = _LOOKUP_TABLE_NAME.search(name) and not self._is_lm_head(name)
+            if not spec.is_loaded or spec.is_mapped or is_lookup_table:
+                continue
+            use = self._count_weight_use(name, shape, tokens_by_layer)
 
-    def _attend(self, work: Work, layer: int, start: int, seen: np.ndarray) -> None:
-        """`seen` is each query's position plus one."""
-        config, regions = self.architecture, self.settings.layout.regions
+            # A float32 model widens the weights that are stored in bfloat16.
+            widening = 1
+            if spec.dtype == "BF16" and name not in self.float16_weights:
+                widening = self.resolved_config.dtype.itemsize // 2
+            cost.bytes += use.num_reads * spec.local_bytes * widening
+
+            is_matrix = len(spec.shape) == 2 and name.endswith((".weight", "_fn"))
+            if is_matrix:
+                values_per_element = 2 if spec.dtype == FP4 else 1
+                num_values = math.prod(spec.local_shape) * values_per_element
+                cost.add_flops(round(2 * use.num_tokens * num_values), is_quantized=spec.dtype in (FP4, FP8))
+
+    def _count_weight_use(self, name: str, shape: StepShape, tokens_by_layer: list[int]) -> _WeightUse:
+        num_seqs = len(shape.token_ranges)
+        drafter = self.resolved_config.drafter_shape if shape.runs_drafter else None
+        drafts_per_seq = self.resolved_config.num_speculative_tokens if drafter else 0
+        tokens_per_pass = drafter.tokens_per_pass if drafter else 1
+        num_drafter_passes = cdiv(drafts_per_seq, tokens_per_pass)
+
+        if self._is_lm_head(name):
+            num_target_passes = 1 if shape.num_samples else 0
+            return _WeightUse(num_target_passes + num_drafter_passes, shape.num_samples + drafts_per_seq * num_seqs)
+        prefix = _LAYER_PREFIX.match(name)
+        if prefix is None:
+            return _WeightUse(1, tokens_by_layer[0])
+
+        layer_idx = int(prefix["index"])
+        if prefix["kind"] == "layers":
+            # Context parallelism splits the tokens for attention, but every rank's experts see all of them.
+            num_splits = 1 if ".ffn." in name else shape.cp_size
+            use = _WeightUse(1, tokens_by_layer[layer_idx] / num_splits)
+        else:
+            layer_idx += self.architecture.num_hidden_layers
+            if "markov" in name:
+                # DSpark's Markov head runs once for each draft.
+                use = _WeightUse(drafts_per_seq, drafts_per_seq * num_seqs)
+            else:
+                use = _WeightUse(num_drafter_passes, num_drafter_passes * num_seqs * tokens_per_pass)
+
+        if ".experts." in name and isinstance(self.architecture, DeepseekConfig):
+            # Every routed expert gets an equal fraction of its layer's reads and tokens.
+            num_experts, top_k = self.architecture.get_expert_counts(layer_idx)
+            num_local_experts = len(self.architecture.get_local_experts(layer_idx, self.resolved_config.parallel_rank))
+            num_used_experts = shape.used_experts_by_layer.get(layer_idx, 0)
+            return _WeightUse(use.num_reads * num_used_experts / num_local_experts, use.num_tokens * top_k / num_experts)
+        return use
+
+    def _is_lm_head(self, name: str) -> bool:
+        is_tied_embedding = name == "model.embed_tokens.weight" and "lm_head.weight" not in self.manifest
+        return is_tied_embedding or name in ("head.weight", "lm_head.weight")
+
+    def _add_attention(self, cost: StepCost, layer_idx: int, num_cached_tokens: int, context_lens: np.ndarray) -> None:
+        """Adds one sequence's attention in one layer. `context_lens` is [num_queries] int64."""
+        config = self.architecture
         assert isinstance(config, LlamaConfig | DeepseekConfig)
+        if isinstance(config, LlamaConfig):
+            window_len = config.attention_window
+            region_name = f"{layer_idx}.kv"
+        else:
+            window_len = config.sliding_window
+            region_name = f"{layer_idx}.window"
+        self._add_cache_reads(cost, region_name, min(num_cached_tokens, window_len - 1))
+        num_query_key_pairs = int(context_lens.clip(max=window_len).sum())
 
-        def read(name: str, records: int) -> None:
-            work.bytes += records * (regions[name].data_bytes + regions[name].scale_bytes)
+        if isinstance(config, DeepseekConfig) and config.layer_compress_ratios[layer_idx]:
+            num_query_key_pairs += self._add_compressed_entries(
+                cost, config, layer_idx=layer_idx, num_cached_tokens=num_cached_tokens, context_lens=context_lens
+            )
+        # For each pair and head, the score and the weighted value each take a multiply and an add per channel.
+        cost.add_flops(4 * num_query_key_pairs * config.num_attention_heads * config.head_dim, is_quantized=False)
 
-        window = config.attention_window if isinstance(config, LlamaConfig) else config.sliding_window
-        keys = int(seen.clip(max=window).sum())
-        read(f"{layer}.{'kv' if isinstance(config, LlamaConfig) else 'window'}", min(start, window - 1))
-        if isinstance(config, DeepseekConfig) and (ratio := config.layer_compress_ratios[layer]):
-            source, scored = layer, seen // ratio
-            indexes = picks = f"{layer}.keys" in regions
-            if isinstance(config, DeepseekV41Config):
-                source, indexes, picks = config.find_kv_source(layer) or 0, layer in config.index_source_layer_ids, True
-                if 0 <= config.candidate_source_layer_id < layer:
-                    scored = scored.clip(max=config.candidate_topk_blocks * config.candidate_block_size)
-            taken = scored.clip(max=config.index_topk) if picks else scored
-            keys += int(taken.sum())
-            read(f"{source}.entries", min(start // ratio, int(taken.max())))
-            if indexes and scored.max() > config.index_topk:
-                read(f"{source}.keys", min(start // ratio, int(scored.max())))
-                pairs = int(scored[scored > config.index_topk].sum())
-                work.flops[config.is_quantized] += 2 * pairs * config.index_n_heads * config.index_head_dim
-        work.flops[False] += 4 * keys * config.num_attention_heads * config.head_dim
+    def _add_compressed_entries(
+        self, cost: StepCost, config: DeepseekConfig, layer_idx: int, num_cached_tokens: int, context_lens: np.ndarray
+    ) -> int:
+        """Adds the reads of compressed entries and the indexer's cost. Returns the number of query-entry pairs."""
+        compress_ratio = config.layer_compress_ratios[layer_idx]
+        num_cached_entries = num_cached_tokens // compress_ratio
+        num_candidates = context_lens // compress_ratio  # [num_queries]
+        if isinstance(config, DeepseekV41Config):
+            source_layer = config.find_kv_source(layer_idx) or 0
+            runs_indexer = layer_idx in config.index_source_layer_ids
+            uses_topk = True
+            if 0 <= config.candidate_source_layer_id < layer_idx:
+                num_candidates = num_candidates.clip(max=config.candidate_topk_blocks * config.candidate_block_size)
+        else:
+            source_layer = layer_idx
+            runs_indexer = f"{layer_idx}.keys" in self.resolved_config.layout.regions
+            uses_topk = runs_indexer
+
+        num_attended = num_candidates.clip(max=config.index_topk) if uses_topk else num_candidates
+        self._add_cache_reads(cost, f"{source_layer}.entries", min(num_cached_entries, int(num_attended.max())))
+
+        # A query that has at most `index_topk` candidates attends to all of them, and needs no scores.
+        if runs_indexer and num_candidates.max() > config.index_topk:
+            self._add_cache_reads(cost, f"{source_layer}.keys", min(num_cached_entries, int(num_candidates.max())))
+            num_scores = int(num_candidates[num_candidates > config.index_topk].sum())
+            cost.add_flops(2 * num_scores * config.index_n_heads * config.index_head_dim, config.is_quantized)
+        return int(num_attended.sum())
+
+    def _add_cache_reads(self, cost: StepCost, region_name: str, num_records: int) -> None:
+        region = self.resolved_config.layout.regions[region_name]
+        cost.bytes += num_records * (region.data_bytes + region.scale_bytes)

@@ -1,4 +1,4 @@
-"""One case as a hand-built plan, which can run any number of times from the same state."""
+"""Turns a case into a hand-built `SchedulerOutput`, whose step can run any number of times from the same state."""
 
 import zlib
 from typing import NamedTuple
@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from rorqual.bench.forward.cache import FilledCache
-from rorqual.bench.forward.options import Sizing
-from rorqual.bench.forward.routing import Routing
-from rorqual.bench.shapes import BenchCase
+from rorqual.bench.forward.options import CaseSizer
+from rorqual.bench.forward.synthetic_cache import SyntheticCache
+from rorqual.bench.forward.synthetic_routing import SyntheticRouting
+from rorqual.bench.shapes import BenchCase, BenchRequest
 from rorqual.device.transfer import upload
 from rorqual.ops.sampling import NO_TOKEN
 from rorqual.runner.model_runner import ModelRunner
@@ -19,97 +19,156 @@ from rorqual.scheduler.messages import EngineSamplingParams
 from rorqual.scheduler.output import AdmittedSequence, ScheduledChunk, SchedulerOutput
 
 
-class Draw(NamedTuple):
-    """What differs between two replays."""
+class ReplayInputs(NamedTuple):
+    """The random inputs that differ between two replays of a step."""
 
-    upcoming: Tensor
-    experts: Tensor
+    next_input_ids: Tensor  # [num_seqs, 1 + num_speculative_tokens] int32. These are each decode's token and drafts.
+    expert_ids: Tensor  # [num_moe_layers, num_tokens * top_k] int32
 
 
-class Scene:
-    """Decodes come first, as in a scheduler's plan. Row i is request `order[i]`."""
+class SyntheticBatch:
+    """One case, loaded into the model runner's state.
+
+    Decodes come first, as they do in the scheduler's output. The sequence at `seq_idx` is the case's request number
+    `request_order[seq_idx]`.
+    """
 
     def __init__(
         self,
         case: BenchCase,
         runner: ModelRunner,
-        sizing: Sizing,
-        sampling: EngineSamplingParams,
-        cache: FilledCache,
-        routing: Routing,
-        decoder_reach: int,
+        *,
+        sizer: CaseSizer,
+        sampling_params: EngineSamplingParams,
+        cache: SyntheticCache,
+        routing: SyntheticRouting,
+        use_decoder_skip: bool,
     ) -> None:
-        self.runner, self.routing, self.vocab_size = runner, routing, cache.vocab_size
-        self.order = sorted(range(len(case.requests)), key=lambda index: not case.requests[index].is_decode)
-        requests, layout = [case.requests[index] for index in self.order], runner.resolved_config.layout
-        tables = cache.tables([request.kv_len for request in requests])
-        self.pages = sum(map(len, tables))
-        self.random = np.random.default_rng([sampling.seed, zlib.crc32(case.name.encode())])
+        self.runner = runner
+        self._sizer = sizer
+        self._sampling_params = sampling_params
+        self._routing = routing
+        self._use_decoder_skip = use_decoder_skip
+        self._vocab_size = cache.vocab_size
+        self._rng = np.random.default_rng([sampling_params.seed, zlib.crc32(case.name.encode())])
         routing.start_case(case.name)
 
-        self.setup, self.plan = SchedulerOutput(), SchedulerOutput()  # before the case, and what a server would launch
-        overwritten: list[int] = []
-        for row, (request, table) in enumerate(zip(requests, tables, strict=True)):
-            size, end, prefix = sizing.tokens(request), request.kv_len, request.prefix_len
-            start = prefix if request.is_decode else end - size
-            tokens = self.random.integers(self.vocab_size, size=end).tolist()
-            how = replace(sampling, seed=row, max_tokens=2 + sizing.drafts)
-            admission = AdmittedSequence(row, start, tokens, end, how)
-            for plan in [self.setup] if request.is_decode or request.chunked else [self.setup, self.plan]:
-                plan.admitted_seqs.append(admission)
-                plan.page_table_updates.extend((row, entry, page) for entry, page in enumerate(table))
-            if request.is_decode:
-                self.plan.chunks.append(ScheduledChunk(row, end, max_num_drafts=size - 1))
-                continue
-            needed_from = max(end - max(layout.max_rewind, 1), 0) if decoder_reach else 0
-            replay = (start, prefix) if start < prefix else (0, 0)
-            self.plan.chunks.append(
-                ScheduledChunk(row, end, tokens[start:], needed_from=needed_from, bounded_replay_range=replay)
-            )
-            overwritten += table[: layout.num_ring_pages] if start else []  # a long chunk overwrites rows that it reads
-        runner.update_states(self.setup)
+        self.request_order = sorted(range(len(case.requests)), key=lambda index: not case.requests[index].is_decode)
+        requests = [case.requests[index] for index in self.request_order]
+        page_tables = cache.allocate_page_tables([request.kv_len for request in requests])
+        self.num_pages = sum(len(page_table) for page_table in page_tables)
 
-        self.chunks, self.device, sampler = self.plan.chunks, runner.device, runner.step.seq_states.sampler
-        self.tokens = sum(chunk.num_tokens for chunk in self.chunks)
-        self.fed = np.array([request.query_len * request.is_decode for request in requests])
-        self._lengths = sampler.lengths.clone()
-        self._history = sampler.token_history[: len(requests)].clone() if sampling.repetition_penalty != 1 else None
-        self._ring_pages = torch.tensor(overwritten, dtype=torch.long, device=self.device)
-        self._rings = runner.step.kv_cache.pages[self._ring_pages]
-        self.first = self.draw()
+        # The setup admits every sequence once, before timing. `scheduler_output` is what a server would then launch.
+        self._setup = SchedulerOutput()
+        self.scheduler_output = SchedulerOutput()
+        self._overwritten_ring_pages: list[int] = []
+        for seq_idx, (request, page_table) in enumerate(zip(requests, page_tables, strict=True)):
+            self._add_sequence(seq_idx, request, page_table)
+        runner.update_states(self._setup)
+
+        self.chunks = self.scheduler_output.chunks
+        self.num_seqs = len(requests)
+        self.num_tokens = sum(chunk.num_tokens for chunk in self.chunks)
+        # [num_seqs] int64. A decode has its token and its real drafts, without padding. A prefill has 0.
+        self.decode_lens = np.array([request.query_len if request.is_decode else 0 for request in requests])
+
+        self._save_state()
+        self._first_inputs = self.sample_replay_inputs()
         self.restore()
 
     @property
     def restored_bytes(self) -> int:
-        saved = self._lengths, self._history, self._rings, self.first.upcoming
+        """The size of the state that `restore` writes back."""
+        saved = [self._lengths, self._token_history, self._rings, self._first_inputs.next_input_ids]
         return sum(tensor.nbytes for tensor in saved if tensor is not None)
 
-    def draw(self) -> Draw:
-        """New tokens for the decodes, and new routing."""
-        upcoming = self.random.integers(
-            self.vocab_size, size=(len(self.fed), 1 + self.runner.resolved_config.num_speculative_tokens)
+    def sample_replay_inputs(self) -> ReplayInputs:
+        max_decode_len = 1 + self.runner.resolved_config.num_speculative_tokens
+        token_ids = self._rng.integers(self._vocab_size, size=(self.num_seqs, max_decode_len))
+        token_ids[np.arange(max_decode_len) >= self.decode_lens[:, None]] = NO_TOKEN
+        return ReplayInputs(
+            next_input_ids=upload(token_ids.astype(np.int32), self.runner.device),
+            expert_ids=self._routing.sample(self.num_tokens, self.num_seqs),
         )
-        upcoming[np.arange(upcoming.shape[1]) >= self.fed[:, None]] = NO_TOKEN
-        return Draw(upload(upcoming.astype(np.int32), self.device), self.routing.draw(self.tokens, len(self.fed)))
 
-    def rewind(self, draw: Draw) -> None:
-        """The least that lets the step run again: all state is addressed by position."""
+    def rewind(self, inputs: ReplayInputs) -> None:
+        """Prepares the step to run again on new inputs.
+
+        All cache state is addressed by position, so resetting the lengths is enough to repeat the same work.
+        """
         sampler = self.runner.step.seq_states.sampler
         sampler.lengths.copy_(self._lengths)
-        sampler.next_input_ids[: len(self.fed)] = draw.upcoming
-        self.routing.apply(draw.experts)
+        sampler.next_input_ids[: self.num_seqs] = inputs.next_input_ids
+        self._routing.apply(inputs.expert_ids)
 
     def restore(self) -> None:
-        """To the first draw, with every value as it was."""
-        self.rewind(self.first)
-        step, prefetcher = self.runner.step, self.runner.prefetcher
-        step.kv_cache.pages[self._ring_pages] = self._rings
-        if self._history is not None:
-            step.seq_states.sampler.token_history[: len(self.fed)] = self._history
-        if step.seq_states.sampler.draft_logits is not None:
-            step.seq_states.sampler.draft_logits[: len(self.fed)] = 0  # the drafts were drawn uniformly
+        """Returns to the first replay's inputs and state, so that the step gives the same values again."""
+        self.rewind(self._first_inputs)
+        self.runner.step.kv_cache.pages[self._ring_page_ids] = self._rings
+
+        sampler = self.runner.step.seq_states.sampler
+        if self._token_history is not None:
+            sampler.token_history[: self.num_seqs] = self._token_history
+        if sampler.draft_logits is not None:
+            sampler.draft_logits[: self.num_seqs] = 0  # The drafts were sampled uniformly.
+
+        prefetcher = self.runner.prefetcher
         if prefetcher:
             prefetcher.read_pending_steps()
-            prefetcher.admit(self.setup.admitted_seqs)
+            prefetcher.admit(self._setup.admitted_seqs)
             prefetcher.num_accepted_drafts[:] = 0
-            prefetcher.next_input_ids[: len(self.fed)] = self.first.upcoming.cpu().numpy()
+            prefetcher.next_input_ids[: self.num_seqs] = self._first_inputs.next_input_ids.cpu().numpy()
+
+    def _add_sequence(self, seq_idx: int, request: BenchRequest, page_table: list[int]) -> None:
+        num_tokens = self._sizer.count_request_tokens(request)
+        start = request.prefix_len if request.is_decode else request.kv_len - num_tokens
+        token_ids = self._rng.integers(self._vocab_size, size=request.kv_len).tolist()
+        sequence = AdmittedSequence(
+            seq_idx=seq_idx,
+            num_computed_tokens=start,
+            token_ids=token_ids,
+            prompt_len=request.kv_len,
+            sampling_params=replace(
+                self._sampling_params, seed=seq_idx, max_tokens=2 + self._sizer.num_speculative_tokens
+            ),
+        )
+        _admit(self._setup, sequence, page_table)
+        if request.is_decode:
+            self.scheduler_output.chunks.append(ScheduledChunk(seq_idx, request.kv_len, max_num_drafts=num_tokens - 1))
+            return
+
+        # A server admits a prompt in the step that runs its first chunk, so that work is part of the timed step.
+        if not request.chunked:
+            _admit(self.scheduler_output, sequence, page_table)
+        layout = self.runner.resolved_config.layout
+        needed_from = 0
+        if self._use_decoder_skip:
+            needed_from = max(request.kv_len - max(layout.max_rewind, 1), 0)
+        chunk = ScheduledChunk(
+            seq_idx=seq_idx,
+            end=request.kv_len,
+            token_ids=token_ids[start:],
+            needed_from=needed_from,
+            bounded_replay_range=(start, request.prefix_len) if start < request.prefix_len else (0, 0),
+        )
+        self.scheduler_output.chunks.append(chunk)
+
+        # A long chunk overwrites the ring records that it reads from its prefix.
+        if start:
+            self._overwritten_ring_pages.extend(page_table[: layout.num_ring_pages])
+
+    def _save_state(self) -> None:
+        """Copies the device state that a step overwrites."""
+        sampler = self.runner.step.seq_states.sampler
+        self._lengths = sampler.lengths.clone()
+        self._token_history = None
+        if self._sampling_params.repetition_penalty != 1:
+            self._token_history = sampler.token_history[: self.num_seqs].clone()
+        self._ring_page_ids = torch.tensor(self._overwritten_ring_pages, dtype=torch.long, device=self.runner.device)
+        self._rings = self.runner.step.kv_cache.pages[self._ring_page_ids]
+
+
+def _admit(scheduler_output: SchedulerOutput, sequence: AdmittedSequence, page_table: list[int]) -> None:
+    scheduler_output.admitted_seqs.append(sequence)
+    for table_idx, page in enumerate(page_table):
+        scheduler_output.page_table_updates.append((sequence.seq_idx, table_idx, page))

@@ -1,155 +1,207 @@
-"""The two ways to run a scene, and their clocks."""
+"""The two ways to run and time a synthetic batch: exactly as specified, or as a server would launch it."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from rorqual.bench.forward.options import Options
-from rorqual.bench.forward.synthetic_batch import Draw, Scene
+from rorqual.bench.forward.options import ForwardOptions
+from rorqual.bench.forward.synthetic_batch import ReplayInputs, SyntheticBatch
 from rorqual.runner.graphs import graph_capture
 from rorqual.runner.inputs import is_decode_only
 from rorqual.runner.model_runner import PendingOutput
 
 
-class Observed(NamedTuple):
-    """What a run left, copied."""
+class StepResult(NamedTuple):
+    """A copy of what one run of a step computed."""
 
-    values: Tensor  # the states or the logits of the tokens that sample
-    tokens: Tensor | None
-    drafts: Tensor | None
+    values: Tensor  # [num_samples, hidden width or vocab_size]. These are the sampling tokens' hidden states or logits.
+    token_ids: Tensor | None  # [num_samples] int32. It is None if the sampler is excluded.
+    draft_token_ids: Tensor | None  # [num_seqs, num_speculative_tokens] int32. It is None without a drafter.
 
 
-class Subject(Protocol):
-    timer: str
-    mode: str
-    padded_tokens: int
+class TimedStep(Protocol):
+    """A step that can be run, checked and timed."""
+
+    timer: str  # This names the clock in the result file.
+    graph_mode: str  # This is "full", "piecewise" or "eager".
+    num_padded_tokens: int
 
     def run(self) -> None:
-        """One step, from the present state."""
+        """Runs the step once, from the current state."""
 
-    def observe(self, eagerly: bool) -> Observed:
-        """One step, from the scene's first state."""
+    def compute_result(self, eager: bool) -> StepResult:
+        """Runs the step once from the batch's first state. With `eager`, the same work runs without CUDA graphs."""
 
-    def times(self, draws: Sequence[Draw]) -> list[float]:
-        """A step for each, in microseconds."""
+    def time_replays(self, replays: Sequence[ReplayInputs]) -> list[float]:
+        """Runs the step on each of the inputs, and returns the times in microseconds."""
 
 
 class ExactStep:
-    """The step function on this batch alone: one graph of it on a GPU, with no host time. Eager on a CPU."""
+    """The step function on exactly this batch, with no padding.
 
-    def __init__(self, scene: Scene, options: Options) -> None:
-        runner = scene.runner
-        self.scene, self.samples = scene, not options.exclude_sampler
-        self.step = replace(runner.step, drafter=None) if options.exclude_drafter else runner.step
-        self.feed, self.draws, self.outline, self.fetched = runner.prepare_inputs(scene.chunks)
-        self.padded_tokens = scene.tokens
-        self.graphed = scene.device.type == "cuda" and (runner.mesh.world_group.size == 1 or runner.mesh.uses_nccl)
-        self.timer, self.mode = ("graph_events", "full") if self.graphed else ("wall_clock", "eager")
-        self.run = self._work
-        if scene.device.type != "cuda":
-            return
-        from rorqual.ops.common.launch import compile_only
+    On a GPU it is captured as one CUDA graph, so that the times exclude the host. On a CPU it runs eagerly.
+    """
 
-        if is_decode_only(scene.chunks):  # a server's graph serves every context length
-            self.outline = self.outline._replace(max_seq_len=runner.resolved_config.max_model_len)
-        with compile_only():
-            self._work()
-        runner.mesh.all_gather_object()
-        if self.graphed:
-            scene.restore()
-            with graph_capture() as capture:
-                self.run = capture(self._work)
-            self._captured = self._outputs
+    def __init__(self, batch: SyntheticBatch, options: ForwardOptions) -> None:
+        runner = batch.runner
+        self._batch = batch
+        self._step = replace(runner.step, drafter=None) if options.exclude_drafter else runner.step
+        self._runs_sampler = not options.exclude_sampler
+        self._inputs, self._sampling_inputs, self._descriptor, self._engram_rows = runner.prepare_inputs(batch.chunks)
+        self._outputs: tuple[Tensor, Tensor | None] | None = None  # These are the hidden states and the token ids.
 
-    def _work(self) -> None:
-        self._outputs: tuple[Tensor, Tensor | None] = self.feed.seq_indices, None  # frees the last run's
-        states, tokens = self.step.forward(self.feed, self.outline, self.fetched), None
-        if self.samples:
-            tokens = self.step.sample_and_draft(states, self.draws).token_ids
-        elif self.step.drafter:
-            last = self.draws.logits_indices.index_select(0, self.draws.sample_starts[1:] - 1)
-            self.step.draft(states.index_select(0, last), self.draws.chunk_seq_indices)
-        self._outputs = states, tokens
+        # Of the backends for collectives, only NCCL can be captured in a graph.
+        self._on_gpu = runner.device.type == "cuda"
+        self._uses_graph = self._on_gpu and (runner.mesh.world_group.size == 1 or runner.mesh.uses_nccl)
+        self.timer = "graph_events" if self._uses_graph else "wall_clock"
+        self.graph_mode = "full" if self._uses_graph else "eager"
+        self.num_padded_tokens = batch.num_tokens
+        self.run = self._run_eagerly
+        if self._on_gpu:
+            self._compile_and_capture()
 
-    def observe(self, eagerly: bool) -> Observed:
-        self.scene.restore()
-        self._work() if eagerly else self.run()
-        states, tokens = self._captured if self.graphed and not eagerly else self._outputs
-        drafts = _drafts(self.scene) if self.step.drafter else None
-        return Observed(
-            states.index_select(0, self.draws.logits_indices), None if tokens is None else tokens.clone(), drafts
+    def compute_result(self, eager: bool) -> StepResult:
+        self._batch.restore()
+        if self._uses_graph and not eager:
+            self.run()
+            outputs = self._graph_outputs
+        else:
+            self._run_eagerly()
+            outputs = self._outputs
+        assert outputs is not None
+        hidden_states, token_ids = outputs
+        return StepResult(
+            values=hidden_states.index_select(0, self._sampling_inputs.logits_indices),
+            token_ids=None if token_ids is None else token_ids.clone(),
+            draft_token_ids=_copy_drafts(self._batch) if self._step.drafter else None,
         )
 
-    def times(self, draws: Sequence[Draw]) -> list[float]:
-        if not self.graphed:
-            return [self._wall_clock(draw) for draw in draws]
-        # The first replay is not counted. It keeps the GPU busy while the host gets ahead.
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(len(draws) + 1)]
-        for draw, (start, end) in zip([self.scene.draw(), *draws], events, strict=True):
-            self.scene.rewind(draw)
+    def time_replays(self, replays: Sequence[ReplayInputs]) -> list[float]:
+        if not self._uses_graph:
+            return [self._time_by_wall_clock(inputs) for inputs in replays]
+
+        # An extra first replay keeps the GPU busy while the host gets ahead of it. Its time is not reported.
+        replays = [self._batch.sample_replay_inputs(), *replays]
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in replays]
+        for inputs, (start, end) in zip(replays, events, strict=True):
+            self._batch.rewind(inputs)
             start.record()
             self.run()
             end.record()
         torch.cuda.synchronize()
         return [start.elapsed_time(end) * 1e3 for start, end in events[1:]]
 
-    def _wall_clock(self, draw: Draw) -> float:
-        self.scene.rewind(draw)
+    def _compile_and_capture(self) -> None:
+        from rorqual.ops.common.launch import compile_only  # It imports Triton, which a CPU run does not need.
+
+        runner = self._batch.runner
+        if is_decode_only(self._batch.chunks):
+            # A server's decode graph must serve every context length, so its kernels are launched for the longest.
+            self._descriptor = self._descriptor._replace(max_seq_len=runner.resolved_config.max_model_len)
+        with compile_only():
+            self._run_eagerly()
+        runner.mesh.barrier()
+
+        if self._uses_graph:
+            self._batch.restore()
+            with graph_capture() as capture:
+                self.run = capture(self._run_eagerly)
+            self._graph_outputs = self._outputs  # Every replay writes to these tensors.
+
+    def _run_eagerly(self) -> None:
+        self._outputs = None  # This frees the previous run's outputs before the new ones are allocated.
+        sampling_inputs = self._sampling_inputs
+        hidden_states = self._step.forward(self._inputs, self._descriptor, self._engram_rows)
+        token_ids = None
+        if self._runs_sampler:
+            token_ids = self._step.sample_and_draft(hidden_states, sampling_inputs).token_ids
+        elif self._step.drafter:
+            # Without the sampler, the drafter starts from each chunk's last token, as if every draft were accepted.
+            last_tokens = sampling_inputs.logits_indices.index_select(0, sampling_inputs.sample_starts[1:] - 1)
+            self._step.draft(hidden_states.index_select(0, last_tokens), sampling_inputs.chunk_seq_indices)
+        self._outputs = (hidden_states, token_ids)
+
+    def _time_by_wall_clock(self, inputs: ReplayInputs) -> float:
+        self._batch.rewind(inputs)
         start = time.perf_counter()
         self.run()
-        if self.scene.device.type == "cuda":
+        if self._on_gpu:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
 
 class ServedStep:
-    """Launches and reads back as the engine's loop does, less its scheduler. A step's time is from result to result."""
+    """The step as the engine's loop launches it and reads it back, without the scheduler.
+
+    A step's time runs from one output to the next, so it includes the model runner's work on the host.
+    """
 
     timer = "wall_clock"
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene, self.runner, graphs = scene, scene.runner, scene.runner.graphs
-        self.mode = graphs.select_mode(scene.chunks) if graphs else "eager"
-        fed_tokens = sum(chunk.num_tokens for chunk in self.runner.trim_absent_drafts(scene.chunks))
-        self.padded_tokens = graphs.count_padded_tokens(scene.chunks) if graphs else fed_tokens
-        # Draws at absent drafts are padding.
-        fed = zip(scene.chunks, scene.fed, strict=True)
-        self._real = torch.tensor([depth < max(count, 1) for chunk, count in fed for depth in range(chunk.num_samples)])
+    def __init__(self, batch: SyntheticBatch) -> None:
+        self._batch = batch
+        self._runner = batch.runner
+        graphs = self._runner.graphs
+        if graphs:
+            self.graph_mode = graphs.select_mode(batch.chunks)
+            self.num_padded_tokens = graphs.count_padded_tokens(batch.chunks)
+        else:
+            self.graph_mode = "eager"
+            self.num_padded_tokens = sum(chunk.num_tokens for chunk in self._runner.trim_absent_drafts(batch.chunks))
+
+        # A decode with fewer drafts than the configured number has padding among its samples.
+        is_real_sample = []
+        for chunk, decode_len in zip(batch.chunks, batch.decode_lens, strict=True):
+            is_real_sample += [depth < max(decode_len, 1) for depth in range(chunk.num_samples)]
+        self._is_real_sample = torch.tensor(is_real_sample)  # [num_samples] bool
 
     def run(self) -> None:
-        self.runner.launch(self.scene.plan).get_outputs()
+        self._runner.launch(self._batch.scheduler_output).get_outputs()
 
-    def observe(self, eagerly: bool) -> Observed:
-        self.scene.restore()
-        runner, chunks = self.runner, self.scene.chunks
-        if runner.graphs and self.mode != "eager":
-            outputs = runner.graphs.replay(chunks, lambda: runner.fetch_engram_rows(chunks), eagerly)
+    def compute_result(self, eager: bool) -> StepResult:
+        self._batch.restore()
+        chunks = self._batch.chunks
+        graphs = self._runner.graphs
+        if eager and graphs and self.graph_mode != "eager":
+            # This runs the functions that the graphs captured, on the same padded inputs.
+            for stage in graphs.load_inputs(chunks, partial(self._runner.fetch_engram_rows, chunks)):
+                stage.work()
+            outputs = graphs.get_outputs(chunks)
         else:
-            outputs = runner.run(chunks, self.mode)
-        drafts = _drafts(self.scene) if self.runner.step.drafter else None
-        return Observed(outputs.logits[self._real], outputs.token_ids[self._real], drafts)
+            outputs = self._runner.run(chunks, self.graph_mode)
+        return StepResult(
+            values=outputs.logits[self._is_real_sample],
+            token_ids=outputs.token_ids[self._is_real_sample],
+            draft_token_ids=_copy_drafts(self._batch) if self._runner.step.drafter else None,
+        )
 
-    def times(self, draws: Sequence[Draw]) -> list[float]:
-        """With overlap, a step before and one after keep the queue as full as it is in service."""
-        depth = int(self.runner.resolved_config.async_scheduling)
-        launched: deque[PendingOutput] = deque()
-        stamps = []
-        for draw in [self.scene.draw(), *draws, *(self.scene.draw() for _ in range(depth))]:
-            self.scene.rewind(draw)
-            launched.append(self.runner.launch(self.scene.plan))
-            if len(launched) > depth:
-                launched.popleft().get_outputs()
-                stamps.append(time.perf_counter())
-        for last in launched:
-            last.get_outputs()
-        return [(end - start) * 1e6 for start, end in pairwise(stamps)]
+    def time_replays(self, replays: Sequence[ReplayInputs]) -> list[float]:
+        # An extra first step gives the first timestamp. With async scheduling, an extra last step keeps the queue as
+        # full as it is in a server.
+        queue_depth = 1 if self._runner.resolved_config.async_scheduling else 0
+        replays = [self._batch.sample_replay_inputs(), *replays]
+        replays += [self._batch.sample_replay_inputs() for _ in range(queue_depth)]
+
+        pending: deque[PendingOutput] = deque()
+        output_times = []
+        for inputs in replays:
+            self._batch.rewind(inputs)
+            pending.append(self._runner.launch(self._batch.scheduler_output))
+            if len(pending) > queue_depth:
+                pending.popleft().get_outputs()
+                output_times.append(time.perf_counter())
+        for output in pending:
+            output.get_outputs()
+        return [(end - start) * 1e6 for start, end in pairwise(output_times)]
 
 
-def _drafts(scene: Scene) -> Tensor:
-    return scene.runner.step.seq_states.sampler.next_input_ids[: len(scene.chunks), 1:].clone()
+def _copy_drafts(batch: SyntheticBatch) -> Tensor:
+    """Returns the [num_seqs, num_speculative_tokens] int32 drafts that the last step proposed."""
+    return batch.runner.step.seq_states.sampler.next_input_ids[: batch.num_seqs, 1:].clone()

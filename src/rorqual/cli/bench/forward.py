@@ -1,4 +1,4 @@
-"""`rorqual bench forward`."""
+"""The `rorqual bench forward` command."""
 
 import argparse
 from dataclasses import fields
@@ -13,50 +13,101 @@ SUMMARY = "time one step on an exactly specified batch; weights are random unles
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--case", action="append", default=[], help="NAME=[N*]Q[@K][c][:D],... such as decode=8*1@1024; repeatable")
-    add("--shapes", action="append", default=[], type=parse_path, metavar="FILE", help="cases, as JSON or YAML")
-    add("--sweep", action="append", default=[], help="a case with a range in it, such as 'decode={1..100}*1@8192'")
-    add(
+    parser.add_argument(
+        "--case",
+        action="append",
+        default=[],
+        help="a case in the form NAME=[N*]Q[@K][c][:D],..., such as decode=8*1@1024; may be repeated",
+    )
+    parser.add_argument(
+        "--shapes", action="append", default=[], type=parse_path, metavar="FILE", help="a JSON or YAML file of cases"
+    )
+    parser.add_argument(
+        "--sweep", action="append", default=[], help="a case with a range in it, such as 'decode={1..100}*1@8192'"
+    )
+    parser.add_argument(
         "--served",
         action="store_true",
-        help="run it as a server would: padded graph or eager, with the runner's host time",
+        help="run each step as a server would, in a padded graph or eagerly, and include the time on the host",
     )
-    jitter = "scale each prefix by up to this much either way; default: %(default)s"
-    add("--kv-len-jitter", type=number_in_range(float, 0, 1), default=0.5, metavar="X", help=jitter)
-    add("--kv-init", choices=["random", "zeros"], default="random", help="what the cache holds; default: %(default)s")
-    routing = "how tokens choose experts; auto is zipf for random weights, and otherwise real"
-    add("--routing", choices=["auto", "real", "balanced", "zipf"], default="auto", help=routing)
-    add("--exclude-drafter", action="store_true", help="leave a configured drafter out")
-    add("--exclude-sampler", action="store_true", help="leave the head and sampling out")
-    add("--iters", type=POSITIVE_COUNT, default=20, metavar="N", help="replays in a sample; default: %(default)s")
-    add("--samples", type=POSITIVE_COUNT, default=5, metavar="N", help="default: %(default)s")
-    add("--output-json", type=parse_path, metavar="FILE", help="save the results here after every case")
-    add("--profile-dir", type=parse_path, metavar="FOLDER", help="save a trace and each kernel's time here")
-    add("--plot", type=parse_path, metavar="FILE", help="draw the sweeps, as PNG, SVG or PDF")
+    parser.add_argument(
+        "--kv-len-jitter",
+        type=number_in_range(float, 0, 1),
+        default=0.5,
+        metavar="X",
+        help="scale each prefix's length by a random factor between 1 - X and 1 + X; default: %(default)s",
+    )
+    parser.add_argument(
+        "--kv-init", choices=["random", "zeros"], default="random", help="what the KV cache holds; default: %(default)s"
+    )
+    parser.add_argument(
+        "--routing",
+        choices=["auto", "real", "balanced", "zipf"],
+        default="auto",
+        help="how tokens choose experts; auto is zipf for random weights, and otherwise real",
+    )
+    parser.add_argument(
+        "--reshuffle-routing",
+        action="store_true",
+        help="make other experts popular just before each case is timed, to measure how the expert cache adapts",
+    )
+    parser.add_argument(
+        "--disable-decoder-skip",
+        action="store_true",
+        help="run every prompt token through V4.1's decoder layers, as a request for prompt logprobs does",
+    )
+    parser.add_argument("--exclude-drafter", action="store_true", help="do not run the configured drafter")
+    parser.add_argument("--exclude-sampler", action="store_true", help="do not run the LM head and the sampler")
+    parser.add_argument(
+        "--iters", type=POSITIVE_COUNT, default=20, metavar="N", help="replays in each sample; default: %(default)s"
+    )
+    parser.add_argument(
+        "--samples", type=POSITIVE_COUNT, default=5, metavar="N", help="samples of each case; default: %(default)s"
+    )
+    parser.add_argument("--output-json", type=parse_path, metavar="FILE", help="save the results here after every case")
+    parser.add_argument(
+        "--profile-dir", type=parse_path, metavar="FOLDER", help="save a trace and each kernel's time here"
+    )
+    parser.add_argument("--plot", type=parse_path, metavar="FILE", help="plot the sweeps, as PNG, SVG or PDF")
     add_engine_flags(parser)
     add_compat_flags(parser)
     parser.set_defaults(load_format="dummy")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rorqual.bench.forward.options import Options  # --help does without NumPy
+    # These modules import NumPy, which --help should not wait for.
+    from rorqual.bench.forward.options import ForwardOptions
     from rorqual.bench.plot import check_plot_path
     from rorqual.bench.shapes import load_cases, parse_case
     from rorqual.bench.sweep import parse_sweep
 
-    cases = [*map(parse_case, arguments.case), *(case for path in arguments.shapes for case in load_cases(path))]
-    sweeps = list(map(parse_sweep, arguments.sweep))
+    cases = [parse_case(text) for text in arguments.case]
+    for path in arguments.shapes:
+        cases += load_cases(path)
+    sweeps = [parse_sweep(text) for text in arguments.sweep]
     if not cases and not sweeps:
         raise BenchError("there is no case to run: give --case, --shapes or --sweep, such as --case decode=8*1@1024")
-    options = Options(**{option.name: getattr(arguments, option.name) for option in fields(Options)})
+    options = ForwardOptions(**{field.name: getattr(arguments, field.name) for field in fields(ForwardOptions)})
     config = apply_compat_flags(build_engine_config(arguments), arguments)
+
     if arguments.plot:
         if not sweeps:
             raise BenchError("--plot draws a sweep: give --sweep")
         check_plot_path(arguments.plot)
-    for path in filter(None, (arguments.output_json, options.profile_dir and options.profile_dir / "*.kernels.json")):
-        ResultFile(path).check_writable()
-    from rorqual.bench.forward.run import run_forward  # it imports torch, so only now
+    if arguments.output_json:
+        ResultFile(arguments.output_json).check_writable()
+    if options.profile_dir:
+        ResultFile(options.profile_dir / "*.kernels.json").check_writable()
 
-    run_forward(config, cases, sweeps, options, arguments.output_json, arguments.plot, arguments.command)
+    # This module imports torch, so it is loaded only once the input is known to be good.
+    from rorqual.bench.forward.run import run_forward
+
+    run_forward(
+        config,
+        cases=cases,
+        sweeps=sweeps,
+        options=options,
+        output_path=arguments.output_json,
+        plot_path=arguments.plot,
+        command=arguments.command,
+    )
