@@ -14,10 +14,10 @@ from torch import Tensor
 
 from benchmarks.batches import build_batch
 from benchmarks.results import Results
-from rorqual.device.target import query_target
 from benchmarks.timing import time_cuda_graph_us
 from rorqual.batch.batch import Batch
 from rorqual.config import EngineConfig
+from rorqual.device.target import query_target
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.indexer import IndexerParams, indexer_topk, prepare_indexer_queries
 from rorqual.parallel.group import Group

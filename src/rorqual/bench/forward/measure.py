@@ -247,7 +247,7 @@ class ForwardBenchmark:
         }
 
     def _measure_latency(self, batch: SyntheticBatch, step: TimedStep) -> dict[str, Any]:
-        """Returns the `latency_us` object of the result file, and the `expert_cache` object if there is such a cache."""
+        """Returns the result file's `latency_us` object, and its `expert_cache` object if there is such a cache."""
         self._warm_up(batch, step)
         if self.options.reshuffle_routing:
             self.routing.shuffle_popularity()
@@ -291,7 +291,9 @@ class ForwardBenchmark:
         spread_pct = rank_result["latency_us"]["sample_spread_pct"]
         # After a reshuffle, the samples are meant to differ.
         if self.on_gpu and spread_pct > _MAX_QUIET_SPREAD_PCT and not self.options.reshuffle_routing:
-            logger.warning("The samples of case %s differ by %.1f%%: is the machine busy?", quote(case.name), spread_pct)
+            logger.warning(
+                "The samples of case %s differ by %.1f%%: is the machine busy?", quote(case.name), spread_pct
+            )
         if not rank_result["finite"]:
             logger.warning("Case %s gave NaN or infinity, so its time may not be typical", quote(case.name))
 

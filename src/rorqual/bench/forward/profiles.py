@@ -147,7 +147,9 @@ class StepProfiler:
         replays = []
         for annotation in events:
             if annotation.name == label and annotation.category == "user_annotation":
-                replays.append([event for event in kernels if annotation.start_us <= event.start_us <= annotation.end_us])
+                replays.append(
+                    [event for event in kernels if annotation.start_us <= event.start_us <= annotation.end_us]
+                )
 
         # On a GPU, every replay launches the same kernels.
         counts = [len(replay) for replay in replays]

@@ -28,7 +28,9 @@ def join_ranks(
         return
 
     # A missing device is reported before any other process is started.
-    device = find_device(config.device, loader.architecture, rendezvous or Rendezvous(local_world_size=config.world_size))
+    device = find_device(
+        config.device, loader.architecture, rendezvous or Rendezvous(local_world_size=config.world_size)
+    )
     with ExitStack() as cleanup:
         if rendezvous is None:
             rendezvous = _start_other_ranks(config.world_size, command, cleanup)

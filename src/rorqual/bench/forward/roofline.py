@@ -159,7 +159,9 @@ class Roofline:
             num_experts, top_k = self.architecture.get_expert_counts(layer_idx)
             num_local_experts = len(self.architecture.get_local_experts(layer_idx, self.resolved_config.parallel_rank))
             num_used_experts = shape.used_experts_by_layer.get(layer_idx, 0)
-            return _WeightUse(use.num_reads * num_used_experts / num_local_experts, use.num_tokens * top_k / num_experts)
+            return _WeightUse(
+                use.num_reads * num_used_experts / num_local_experts, use.num_tokens * top_k / num_experts
+            )
         return use
 
     def _is_lm_head(self, name: str) -> bool:

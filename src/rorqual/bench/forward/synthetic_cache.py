@@ -64,7 +64,9 @@ class SyntheticCache:
         self._num_seqs_with_filled_rings = min(max(self._num_seqs_with_filled_rings, len(seq_lens)), max_intact_rings)
         self._num_filled_token_pages = min(max(self._num_filled_token_pages, num_token_pages), max_intact_token_pages)
 
-        shuffled = first_token_page + torch.randperm(num_token_pages, generator=torch.Generator().manual_seed(self.seed))
+        shuffled = first_token_page + torch.randperm(
+            num_token_pages, generator=torch.Generator().manual_seed(self.seed)
+        )
         page_tables = []
         for seq_idx, token_pages in enumerate(shuffled.split(token_pages_by_seq)):
             ring_pages = range(seq_idx * ring_pages_per_seq, (seq_idx + 1) * ring_pages_per_seq)

@@ -3,13 +3,13 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.errors import BenchError
+from rorqual.models.layers import moe
 from rorqual.models.layers.moe import MoE
 from rorqual.ops.expert_moves import USAGE_DECAY_ASSIGNMENTS
 from rorqual.ops.moe import Router, route
@@ -38,8 +38,12 @@ def record_routing(layers: list[MoE]) -> Iterator[list[list[Tensor]]]:
         recorded_by_router[id(router)].append(topk_indices)
         return topk_indices, topk_weights
 
-    with patch(f"{MoE.__module__}.route", route_and_record):
+    # The layers call `route` through their module, so replacing it there needs no hook in the model.
+    vars(moe)["route"] = route_and_record
+    try:
         yield recorded
+    finally:
+        vars(moe)["route"] = route
 
 
 class SyntheticRouting:
@@ -83,7 +87,7 @@ class SyntheticRouting:
             self._inverse_weights.append(popularity_ranks**_ZIPF_EXPONENT)
 
     def warm_up_expert_cache(self) -> None:
-        """Sends Zipf traffic through the expert cache, without running the model, until the cache is in steady state."""
+        """Sends Zipf traffic through the expert cache, without running the model, until it is in steady state."""
         if self.mode != "zipf":
             return
         for layer_idx, layer in enumerate(self.layers):
