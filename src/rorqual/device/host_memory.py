@@ -1,66 +1,90 @@
-"""How much of the host's memory this process may still take."""
+"""Measures how much host memory this process may still allocate, within its cgroups' limits and its ulimits."""
 
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 import torch
 
-# By the controller's name in /proc/self/cgroup, which is empty in version 2: limit, usage, and the statistics' prefix.
+
+class _CgroupFiles(NamedTuple):
+    """The names that one version of cgroups gives to a group's memory files."""
+
+    limit: str
+    usage: str
+    stat_prefix: str  # The keys in `memory.stat` that include the child groups start with this.
+
+
+_PROC_CGROUP = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# The key is the controller's name in /proc/self/cgroup, which is empty in version 2.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "": _CgroupFiles(limit="memory.max", usage="memory.current", stat_prefix=""),
+    "memory": _CgroupFiles(limit="memory.limit_in_bytes", usage="memory.usage_in_bytes", stat_prefix="total_"),
 }
-_ELEMENTS_PER_THREAD = 1 << 15  # torch gives a thread no smaller part of an operation.
+_ELEMENTS_PER_THREAD = 1 << 15  # This is the smallest part of an operation that torch gives to a thread.
 
 
-def available_host_bytes(root: Path = Path("/")) -> int:
-    """Pinned memory cannot be reclaimed, so passing the limit of a container or a job gets the process killed."""
-    return max(min([psutil.virtual_memory().available, *_available_cgroup_bytes(root)]), 0)
+def available_host_bytes() -> int:
+    """Returns the host's available memory, or what the tightest cgroup leaves if that is less.
+
+    Pinned memory cannot be reclaimed, so exceeding the limit of a container or a job gets the process killed.
+    """
+    candidates = [psutil.virtual_memory().available, *_available_cgroup_bytes()]
+    return max(min(candidates), 0)
 
 
 def available_ulimit_bytes(mapped_bytes: int) -> int:
-    """What `ulimit -d` and `ulimit -v` leave. Each process has its own limits, so ranks do not share this room.
+    """Returns what `ulimit -d` and `ulimit -v` leave. Each process has its own limits, so ranks do not share this.
 
-    Both count memory when it is allocated, touched or not. Only `-v` counts the `mapped_bytes` of read-only files that
-    the process is yet to map.
+    Both limits count memory when it is allocated, touched or not. Only `-v` counts the `mapped_bytes` of read-only
+    files that the process has yet to map.
     """
     data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
     address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if data_limit == address_limit == resource.RLIM_INFINITY:
         return sys.maxsize
+
     # Each of torch's threads takes a stack and a malloc arena. This starts them, so that they are measured.
     torch.ones(torch.get_num_threads() * _ELEMENTS_PER_THREAD, dtype=torch.uint8)
     used = psutil.Process().memory_info()
-    rooms = []
+
+    candidates = []
     if data_limit != resource.RLIM_INFINITY:
-        rooms.append(data_limit - used.data)
+        candidates.append(data_limit - used.data)
     if address_limit != resource.RLIM_INFINITY:
-        rooms.append(address_limit - used.vms - mapped_bytes)
-    return max(min(rooms), 0)
+        candidates.append(address_limit - used.vms - mapped_bytes)
+    return max(min(candidates), 0)
 
 
-def _available_cgroup_bytes(root: Path) -> Iterator[int]:
-    """In the process's own and in each above it. A container may see its own as the topmost, under another name."""
-    own: dict[str, str] = {}
+def _available_cgroup_bytes() -> Iterator[int]:
+    """Yields the bytes left in the process's cgroup and in each ancestor that has a limit.
+
+    A container may see its own cgroup as the root, although /proc/self/cgroup gives it another path.
+    """
+    path_by_controller: dict[str, str] = {}
     with suppress(OSError, ValueError):
-        own = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
-    for controller, (limit, usage, prefix) in _CGROUP_FILES.items():
-        path = PurePosixPath(own.get(controller, "").lstrip("/"))
-        for level in path, *path.parents:
-            folder = root / "sys/fs/cgroup" / controller / level
-            with suppress(OSError, ValueError):  # no such group, or no limit
-                yield int((folder / limit).read_text()) - _unreclaimable_bytes(folder, usage, prefix)
+        lines = _PROC_CGROUP.read_text().splitlines()  # Each line is "ID:CONTROLLER:PATH".
+        path_by_controller = dict(line.split(":", 2)[1:] for line in lines)
+
+    for controller, files in _CGROUP_FILES.items():
+        own_path = PurePosixPath(path_by_controller.get(controller, "").lstrip("/"))
+        for path in (own_path, *own_path.parents):
+            folder = _CGROUP_ROOT / controller / path
+            with suppress(OSError, ValueError):  # The cgroup does not exist, or it has no limit.
+                limit_bytes = int((folder / files.limit).read_text())
+                yield limit_bytes - _unreclaimable_bytes(folder, files)
 
 
-def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:
-    """Cached files give way, and after a download they fill the group."""
+def _unreclaimable_bytes(folder: Path, files: _CgroupFiles) -> int:
+    """Returns a cgroup's usage without its cached files, which fill it after a download but are freed on demand."""
     try:
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        cached = sum(int(statistics[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
-        return int((folder / usage).read_text()) - cached
-    except (OSError, ValueError, KeyError):  # some sandboxes tell only the limit
+        stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        cached_bytes = sum(int(stats[files.stat_prefix + key]) for key in ("active_file", "inactive_file"))
+        return int((folder / files.usage).read_text()) - cached_bytes
+    except (OSError, ValueError, KeyError):  # Some sandboxes report only the limit.
         return int(psutil.Process().memory_info().rss)
