@@ -1,30 +1,41 @@
-"""Counts of bytes or tokens, as people write and read them."""
+"""Parses, formats and rounds counts of bytes or tokens."""
 
 import re
 
+_SIZE_PATTERN = r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgt])(ib|b)?)?"
+_BYTES_PER_UNIT = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
+
 
 def parse_size(text: str) -> int | str:
-    """`8G` and `8GiB` are binary, `8g` and `8GB` decimal. Other text comes back as it is."""
-    match = re.fullmatch(r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgt])(ib|b)?)?", text.strip(), re.ASCII | re.IGNORECASE)
+    """Parses a size with an optional unit, and returns any other text unchanged.
+
+    `8G` and `8GiB` are powers of 1,024, and `8g` and `8GB` are powers of 1,000.
+    """
+    match = re.fullmatch(_SIZE_PATTERN, text.strip(), re.ASCII | re.IGNORECASE)
     if match is None:
         return text
     number, prefix, unit = match.groups()
     if prefix is None:
         return text if "." in number else int(number)
-    binary = unit.lower() == "ib" if unit else prefix.isupper()
-    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+
+    is_binary = unit.lower() == "ib" if unit else prefix.isupper()
+    base = 1024 if is_binary else 1000
+    power = "kmgt".index(prefix.lower()) + 1
+    return int(float(number) * base**power)
 
 
-def format_bytes(count: int) -> str:
-    for unit, shift in ("GiB", 30), ("MiB", 20), ("KiB", 10):
-        if count >> shift > 0:
-            return f"{count / (1 << shift):.2f} {unit}"
-    return f"{max(count, 0)} bytes"
+def format_bytes(num_bytes: int) -> str:
+    """Formats a size for a message, such as "1.50 GiB". A negative size is shown as "0 bytes"."""
+    for unit, unit_bytes in _BYTES_PER_UNIT.items():
+        if num_bytes >= unit_bytes:
+            return f"{num_bytes / unit_bytes:.2f} {unit}"
+    return f"{max(num_bytes, 0)} bytes"
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    """Divides, and rounds the quotient up."""
+    return -(-dividend // divisor)
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
+    return cdiv(value, multiple) * multiple

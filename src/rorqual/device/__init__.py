@@ -1,1 +1,1 @@
-"""The device package."""
+"""What the engine needs of the machine: the GPU's capabilities, CUDA streams and events, host memory and copies."""

@@ -1,4 +1,4 @@
-"""Large blocks of host memory that a GPU can read and write."""
+"""Allocates large buffers of pinned host memory, which a GPU can read and write directly."""
 
 import mmap
 import weakref
@@ -11,28 +11,39 @@ from torch import Tensor
 from rorqual.errors import OutOfMemoryError, explain_oom
 from rorqual.sizes import format_bytes
 
-_REMEDY = "keep more of them on the GPU with a higher expert_cache_bytes or a lower kv_cache_memory_bytes"
+_OOM_ADVICE = "keep more of them on the GPU with a higher expert_cache_bytes or a lower kv_cache_memory_bytes"
 
 
-def allocate_pinned(size: int, device: torch.device) -> Tensor:
-    """torch's own pinned allocator would round up to a power of two, and never give the memory back."""
-    with explain_oom(f"{format_bytes(size)} of pinned memory for experts", _REMEDY):
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_DONTFORK)  # or a child process would get its own copy at once
-    with suppress(OSError):  # a kernel without huge pages only pins more slowly
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    array, runtime = np.frombuffer(memory, np.uint8), torch.cuda.cudart()
+def allocate_pinned(num_bytes: int, device: torch.device) -> Tensor:
+    """Returns a [num_bytes] uint8 buffer for offloaded experts, which stays pinned until it is garbage collected.
+
+    torch's own pinned allocator would round the size up to a power of two, and never give the memory back.
+    """
+    with explain_oom(f"{format_bytes(num_bytes)} of pinned memory for experts", _OOM_ADVICE):
+        mapping = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    mapping.madvise(mmap.MADV_DONTFORK)  # A fork would otherwise copy all the pinned pages at once.
+    with suppress(OSError):  # Without huge pages, pinning is only slower.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+
+    array = np.frombuffer(mapping, np.uint8)
+    cudart = torch.cuda.cudart()
     tensor = torch.from_numpy(array)
-    tensor[:: mmap.PAGESIZE] = 0  # on all cores; the driver would fault the pages in one by one
-    with torch.cuda.device(device):  # or it would open a context on the first GPU, which may be another rank's
-        error = runtime.cudaHostRegister(tensor.data_ptr(), size, 0)
+    tensor[:: mmap.PAGESIZE] = 0  # This faults the pages in on all cores. The driver would do so one at a time.
+
+    # Without a current device, CUDA would open a context on the first GPU, which may be another rank's.
+    with torch.cuda.device(device):
+        error = cudart.cudaHostRegister(tensor.data_ptr(), num_bytes, 0)
     if int(error):
-        reason = runtime.cudaGetErrorString(error)
-        raise OutOfMemoryError(f"cannot pin {format_bytes(size)} of host memory for experts ({reason}): {_REMEDY}")
+        reason = cudart.cudaGetErrorString(error)
+        raise OutOfMemoryError(
+            f"cannot pin {format_bytes(num_bytes)} of host memory for experts ({reason}): {_OOM_ADVICE}"
+        )
 
-    def unpin(address: int, _alive: mmap.mmap) -> None:
+    def unpin(address: int, _mapping: mmap.mmap) -> None:
+        """Unregisters the memory. Holding the mapping as an argument keeps the memory mapped until then."""
         with torch.cuda.device(device):
-            runtime.cudaHostUnregister(address)
+            cudart.cudaHostUnregister(address)
 
-    weakref.finalize(array, unpin, tensor.data_ptr(), memory).atexit = False
+    finalizer = weakref.finalize(array, unpin, tensor.data_ptr(), mapping)
+    finalizer.atexit = False
     return tensor

@@ -1,7 +1,7 @@
-"""CUDA events between a step's operations, which show how far the device has come.
+"""Records CUDA events between a step's operations, so that the watchdog can see the device make progress.
 
 The host queues about a thousand kernels ahead of the device, and then waits for all of them at once. In a very long
-step that wait could pass for a hang. Graphs hold no such events, so a replayed step pays nothing for them.
+step, that wait could be mistaken for a hang. CUDA graphs hold no such events, so they cost a replayed step nothing.
 """
 
 from collections import deque
@@ -16,13 +16,18 @@ _events: deque[torch.cuda.Event] = deque(maxlen=128)  # These span more kernels 
 
 
 def count_operation() -> None:
-    """Call it before queueing an operation on the current stream. It never waits for the device."""
-    if next(_operation_counter) % _OPERATIONS_PER_EVENT or not torch.cuda.is_initialized():  # Meta tensors need no GPU.
+    """Counts an operation that is about to be queued on the current stream, and records an event at intervals.
+
+    It never waits for the device.
+    """
+    if next(_operation_counter) % _OPERATIONS_PER_EVENT != 0:
+        return
+    if not torch.cuda.is_initialized():  # Operations on meta tensors need no GPU.
         return
     if not torch.cuda.is_current_stream_capturing():
         _events.append(torch.cuda.current_stream().record_event())
 
 
 def count_pending_events() -> int:
-    """The number of recent events that the device has yet to reach. Any thread may ask."""
+    """Returns the number of recent events that the device has yet to reach. Any thread may call it."""
     return sum(not event.query() for event in _events.copy())
