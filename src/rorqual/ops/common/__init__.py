@@ -1,1 +1,1 @@
-"""The common package."""
+"""Code that several operations share: dispatch, kernel launching, number formats and device functions."""

@@ -1,13 +1,22 @@
-"""Device functions that several kernels share. Values are float32 throughout, rounded where the twins round."""
+"""Triton device functions that several kernels share: quantization, RoPE and small pieces of arithmetic.
+
+Values are float32 throughout, and are rounded wherever the reference implementations round. `formats.py` describes the
+number formats. In the quantizers, the last axis of `groups` is one group, and the scales keep that axis with size 1.
+"""
 
 import triton
 import triton.language as tl
 
+# Converts four of the eight FP4 codes in $1 to the four e4m3 bytes of $0. The first `prmt` looks their magnitudes up in
+# the eight bytes of $2 and $6, the second moves their signs to the top of each byte, and `lop3` combines the two.
 _FP4_LOOKUP_ASM = """{{
-    .reg .b32 sizes, signs;
-    and.b32 sizes, $1, 0x77777777; shr.b32 sizes, sizes, {shift}; prmt.b32 sizes, $2, $6, sizes;
-    shl.b32 signs, $1, 4; prmt.b32 signs, signs, $1, {order};
-    lop3.b32 $0, sizes, signs, 0x80808080, 0xF8;
+    .reg .b32 magnitudes, signs;
+    and.b32 magnitudes, $1, 0x77777777;
+    shr.b32 magnitudes, magnitudes, {shift};
+    prmt.b32 magnitudes, $2, $6, magnitudes;
+    shl.b32 signs, $1, 4;
+    prmt.b32 signs, signs, $1, {order};
+    lop3.b32 $0, magnitudes, signs, 0x80808080, 0xF8;
 }}"""
 _FP4_LOOKUP_FIRST_HALF_ASM = tl.constexpr(_FP4_LOOKUP_ASM.format(shift=0, order=0x5140))
 _FP4_LOOKUP_SECOND_HALF_ASM = tl.constexpr(_FP4_LOOKUP_ASM.format(shift=16, order=0x7362))
@@ -15,124 +24,186 @@ _FP4_LOOKUP_SECOND_HALF_ASM = tl.constexpr(_FP4_LOOKUP_ASM.format(shift=16, orde
 
 @triton.jit
 def round_to_dtype(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 values to the precision of `dtype`, and returns them as float32."""
     return x.to(dtype).to(tl.float32)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl.tensor:
-    """Float32 operands would otherwise be cut to TF32."""
+    """Computes `tl.dot` without truncating float32 operands to TF32."""
     return tl.dot(a, b, accumulator, input_precision="ieee")
 
 
 @triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
-    near = 1 + x
-    return tl.where(near == 1, x, tl.log(near) * (x / tl.where(near == 1, 1.0, near - 1)))
+    """Computes log(1 + x), corrected for the rounding of the sum so that it stays accurate for small x."""
+    one_plus_x = 1 + x
+    is_tiny = one_plus_x == 1
+    logarithm = tl.log(one_plus_x)
+    correction = x / tl.where(is_tiny, 1.0, one_plus_x - 1)
+    return tl.where(is_tiny, x, logarithm * correction)
 
 
 @triton.jit
 def exponent_to_scale(exponent: tl.tensor) -> tl.tensor:
+    """Returns 2^(exponent - 127) as float32, or 0 for an exponent of 0."""
     return (exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _scale_groups(groups: tl.tensor, largest: tl.constexpr, floor: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    bound = tl.maximum(tl.max(tl.abs(groups), -1, keep_dims=True), floor) * (1 / largest)
-    exponents = (bound.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
-    return groups * exponent_to_scale(254 - exponents), exponents
+def _scale_groups(groups: tl.tensor, max_value: tl.constexpr, min_amax: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Divides each group by the smallest power of two that brings it within `max_value`.
+
+    A group's largest magnitude counts as at least `min_amax`. Returns the float32 quotients and the int32 exponents.
+    """
+    amax = tl.maximum(tl.max(tl.abs(groups), -1, keep_dims=True), min_amax)
+    min_scales = amax * (1 / max_value)
+    # Adding a mantissa of all ones carries into the exponent, unless the float is a power of two already.
+    exponents = (min_scales.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+    inverse_scales = exponent_to_scale(2 * 127 - exponents)
+    return groups * inverse_scales, exponents
 
 
 @triton.jit
 def quantize_fp8(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The last axis is one group. Returns e4m3 values, and int32 exponents with that axis kept."""
-    values, exponents = _scale_groups(groups, 448.0, 1e-4)
+    """Quantizes float32 groups to e4m3 values and int32 exponents."""
+    values, exponents = _scale_groups(groups, max_value=448.0, min_amax=1e-4)
     return values.to(tl.float8e4nv), exponents
 
 
 @triton.jit
 def _to_fp4_codes(values: tl.tensor) -> tl.tensor:
-    size = tl.abs(values)
-    codes = (values < 0).to(tl.int32) * 8 + (size > 0.25) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
-    return codes + (size > 2.5) + (size >= 3.5) + (size > 5.0)
+    """Rounds float32 values to int32 FP4 codes, by counting the midpoints below them. A tie goes to the even code."""
+    magnitudes = tl.abs(values)
+    codes = (values < 0).to(tl.int32) * 8
+    codes += magnitudes > 0.25
+    codes += magnitudes >= 0.75
+    codes += magnitudes > 1.25
+    codes += magnitudes >= 1.75
+    codes += magnitudes > 2.5
+    codes += magnitudes >= 3.5
+    codes += magnitudes > 5.0
+    return codes
 
 
 @triton.jit
 def quantize_fp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise, with int32 codes."""
-    values, exponents = _scale_groups(groups, 6.0, 6 * 2.0**-126)
+    """Quantizes float32 groups to int32 FP4 codes and int32 exponents."""
+    values, exponents = _scale_groups(groups, max_value=6.0, min_amax=6 * 2.0**-126)
     return _to_fp4_codes(values), exponents
 
 
 @triton.jit
 def round_to_fp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise, with the codes' values. Adding a number whose last bit is the spacing makes the adder round."""
-    values, exponents = _scale_groups(groups, 6.0, 6 * 2.0**-126)
-    binade = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    offset = tl.maximum(binade, 1.0) * (1.5 * 2**22)
+    """Quantizes float32 groups to FP4, and returns the codes' unscaled float32 values and the int32 exponents."""
+    values, exponents = _scale_groups(groups, max_value=6.0, min_amax=6 * 2.0**-126)
+    # Masking off the sign and the mantissa leaves the power of two at or below each magnitude.
+    power_of_2 = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    # The offset's last bit is worth the spacing of FP4 values there, so the addition rounds to that spacing.
+    offset = tl.maximum(power_of_2, 1.0) * (1.5 * 2**22)
     return values + offset - offset, exponents
 
 
 @triton.jit
 def quantize_nvfp4(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise, with the bytes of e4m3 scales. The divisions must be exact, since ties are common."""
-    largest = tl.minimum(tl.maximum(tl.max(tl.abs(groups), -1, keep_dims=True), 6 * 2.0**-9), 6 * 448.0)
-    scales = tl.div_rn(largest, 6.0).to(tl.float8e4nv)
-    return _to_fp4_codes(tl.div_rn(groups, scales.to(tl.float32))), scales.to(tl.uint8, bitcast=True)
+    """Quantizes float32 groups to int32 FP4 codes and e4m3 scales, viewed as uint8."""
+    FP4_MAX: tl.constexpr = 6.0
+    amax = tl.max(tl.abs(groups), -1, keep_dims=True)
+    amax = tl.minimum(tl.maximum(amax, FP4_MAX * 2.0**-9), FP4_MAX * 448.0)  # The scale must be in e4m3's range.
+    # Ties are common, so both divisions must be correctly rounded.
+    scales = tl.div_rn(amax, FP4_MAX).to(tl.float8e4nv)
+    codes = _to_fp4_codes(tl.div_rn(groups, scales.to(tl.float32)))
+    return codes, scales.to(tl.uint8, bitcast=True)
 
 
 @triton.jit
 def fp4_bits_to_float(codes: tl.tensor) -> tl.tensor:
-    """2^-14 times the values: what their bits mean in a float16."""
-    return (((codes & 7) << 9) | ((codes & 8) << 12)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    """Converts int32 FP4 codes to 2^-14 times their values, as float32. The caller folds 2^14 into its scale.
 
-
-@triton.jit
-def unpack_fp4_half(codes: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    """uint8 [n, bytes] -> int32 [n, bytes]: the first or the last four nibbles of every four bytes."""
-    rows: tl.constexpr = codes.shape[0]
-    pairs = tl.split(tl.permute(tl.reshape(codes.to(tl.int32), (rows, codes.shape[1] // 4, 2, 2)), (0, 1, 3, 2)))[half]
-    return tl.reshape(tl.join(pairs & 15, pairs >> 4), codes.shape)
-
-
-@triton.jit
-def lookup_fp4_half(codes: tl.tensor, low: tl.tensor, high: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    """The same nibbles as e4m3 values. A thread must hold whole words.
-
-    The bytes of the int32 tables are the results for magnitudes 0 to 3, and 4 to 7.
+    That is what the same sign, exponent and mantissa bits mean in a float16.
     """
-    assembly: tl.constexpr = _FP4_LOOKUP_SECOND_HALF_ASM if half else _FP4_LOOKUP_FIRST_HALF_ASM
-    return tl.inline_asm_elementwise(assembly, "=r" + ",r" * 9, [codes, low, high], tl.float8e4nv, True, pack=4)
+    float16_bits = ((codes & 7) << 9) | ((codes & 8) << 12)
+    return float16_bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def rescale_fp4_to_fp8(values: tl.tensor, exponents: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """e4m3 values in units of 2^-6 of the scale `largest`; see `indexer.FP4_IN_FP8`."""
-    return (values * exponent_to_scale(tl.maximum(exponents - largest + (127 + 6), 0))).to(tl.float8e4nv)
+def unpack_fp4_half(packed: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    """Unpacks the first four (`half` 0) or the last four (`half` 1) FP4 codes of every four bytes.
+
+    `packed` is [num_rows, num_bytes] uint8, and the result is [num_rows, num_bytes] int32.
+    """
+    NUM_ROWS: tl.constexpr = packed.shape[0]
+    NUM_WORDS: tl.constexpr = packed.shape[1] // 4
+    words = tl.reshape(packed.to(tl.int32), (NUM_ROWS, NUM_WORDS, 2, 2))  # The last axes are the half and its byte.
+    half_bytes = tl.split(tl.permute(words, (0, 1, 3, 2)))[half]
+    return tl.reshape(tl.join(half_bytes & 15, half_bytes >> 4), packed.shape)
 
 
 @triton.jit
-def load_cos_sin(turn: tl.tensor, width: tl.constexpr, rotary: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """One token's cosines and sines, each [1, width / 2]. All but the tail stay still."""
-    pair = tl.arange(0, width // 2)[None, :] - (width - rotary) // 2
-    return tl.load(turn + 2 * pair, pair >= 0, 1.0), tl.load(turn + 2 * pair + 1, pair >= 0, 0.0)
+def lookup_fp4_half(packed: tl.tensor, low_table: tl.tensor, high_table: tl.tensor, half: tl.constexpr) -> tl.tensor:
+    """Converts the codes that `unpack_fp4_half` selects to e4m3 values, by a table lookup in registers.
+
+    The bytes of the int32 `low_table` are the results for magnitude codes 0 to 3, and those of `high_table` for 4 to 7.
+    Each thread must hold whole four-byte words of `packed`.
+    """
+    ASM: tl.constexpr = _FP4_LOOKUP_SECOND_HALF_ASM if half else _FP4_LOOKUP_FIRST_HALF_ASM
+    # Four elements take one register of `packed`, and four registers of each table.
+    return tl.inline_asm_elementwise(
+        ASM, "=r" + ",r" * 9, [packed, low_table, high_table], dtype=tl.float8e4nv, is_pure=True, pack=4
+    )
 
 
 @triton.jit
-def apply_rope(x: tl.tensor, turn: tl.tuple, sign: tl.constexpr = 1) -> tl.tensor:
-    """x is [rows, width]."""
-    cos, sin = turn[0], turn[1] * sign
+def rescale_fp4_to_fp8(values: tl.tensor, exponents: tl.tensor, max_exponent: tl.tensor) -> tl.tensor:
+    """Converts FP4 values with a scale for each group to e4m3 values that share one scale.
+
+    The shared scale is 2^-6 times that of `max_exponent`. e4m3 holds 2^6 times any FP4 value, and holds it exactly for
+    scales down to 2^-14 of the largest.
+    """
+    relative_exponents = tl.maximum(exponents - max_exponent + (127 + 6), 0)
+    return (values * exponent_to_scale(relative_exponents)).to(tl.float8e4nv)
+
+
+@triton.jit
+def load_cos_sin(cos_sin_ptr: tl.tensor, head_dim: tl.constexpr, rope_dim: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Loads one token's interleaved cosines and sines, as two [1, head_dim / 2] float32 tensors.
+
+    RoPE rotates only the last `rope_dim` channels, so the pairs before them get the identity.
+    """
+    pair = tl.arange(0, head_dim // 2)[None, :] - (head_dim - rope_dim) // 2
+    cos_ptrs = cos_sin_ptr + 2 * pair
+    cos = tl.load(cos_ptrs, mask=pair >= 0, other=1.0)
+    sin = tl.load(cos_ptrs + 1, mask=pair >= 0, other=0.0)
+    return cos, sin
+
+
+@triton.jit
+def apply_rope(x: tl.tensor, cos_sin: tl.tuple, sign: tl.constexpr = 1) -> tl.tensor:
+    """Rotates adjacent pairs of [num_rows, head_dim] float32 values. A `sign` of -1 applies the inverse rotation."""
+    cos = cos_sin[0]
+    sin = cos_sin[1] * sign
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), x.shape)
+    rotated_even = even * cos - odd * sin
+    rotated_odd = even * sin + odd * cos
+    return tl.reshape(tl.join(rotated_even, rotated_odd), x.shape)
 
 
 @triton.jit
-def load_and_apply_rope(x: tl.tensor, turn: tl.tensor, rotary: tl.constexpr, sign: tl.constexpr = 1) -> tl.tensor:
-    return apply_rope(x, load_cos_sin(turn, x.shape[1], rotary), sign)
+def load_and_apply_rope(
+    x: tl.tensor, cos_sin_ptr: tl.tensor, rope_dim: tl.constexpr, sign: tl.constexpr = 1
+) -> tl.tensor:
+    """Rotates the last `rope_dim` channels of one token's [num_rows, head_dim] float32 values."""
+    return apply_rope(x, load_cos_sin(cos_sin_ptr, x.shape[1], rope_dim), sign)
 
 
 @triton.jit
 def hadamard_signs(width: tl.constexpr) -> tl.tensor:
-    """Entry (a, b) is -1 where a AND b has an odd number of bits. For widths up to 256."""
+    """Builds the unnormalized [width, width] float32 Hadamard matrix, for widths up to 256.
+
+    Entry (i, j) is -1 if `i & j` has an odd number of set bits, and 1 otherwise.
+    """
+    NIBBLE_PARITIES: tl.constexpr = 0x6996  # Bit n of this is the parity of n.
     bits = tl.arange(0, width)[:, None] & tl.arange(0, width)[None, :]
     bits ^= bits >> 4
-    return 1.0 - 2.0 * ((0x6996 >> (bits & 15)) & 1).to(tl.float32)
+    parity = (NIBBLE_PARITIES >> (bits & 15)) & 1
+    return 1.0 - 2.0 * parity.to(tl.float32)

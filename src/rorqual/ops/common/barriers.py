@@ -1,4 +1,9 @@
-"""Hands buffers from one group of warps to another. Buffers are used in turn, and a step counts their uses."""
+"""Mbarriers for the producer-consumer pipelines of Hopper's warp-specialized kernels.
+
+A pipeline has a few stages of shared memory, which it uses cyclically. Each stage has a "full" mbarrier on which the
+consumer waits, and an "empty" one on which the producer waits. Iteration `i` uses stage `i % num_stages`, and the
+mbarriers' phase flips each time the stages wrap around.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,31 +13,40 @@ from rorqual.ops.common.gluon_compat import barrier
 
 
 @gluon.jit
-def allocate_mbarriers(buffers: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [buffers, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(buffers):
-        mbarrier.init(barriers.index(index), arrivals)
-    return barriers
+def allocate_mbarriers(num_stages: gl.constexpr, num_arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocates one mbarrier for each stage. A phase completes after `num_arrivals` arrivals."""
+    mbarriers = gl.allocate_shared_memory(gl.int64, [num_stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(num_stages):
+        mbarrier.init(mbarriers.index(stage), num_arrivals)
+    return mbarriers
 
 
 @gluon.jit
-def wait_full(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
-    mbarrier.wait(barriers.index(step % barriers.shape[0]), step // barriers.shape[0] & 1)
+def wait_full(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
+    """Waits until the producer has filled this iteration's stage."""
+    NUM_STAGES: gl.constexpr = mbarriers.shape[0]
+    stage_mbarrier = mbarriers.index(iteration % NUM_STAGES)
+    phase = (iteration // NUM_STAGES) & 1
+    mbarrier.wait(stage_mbarrier, phase)
 
 
 @gluon.jit
-def wait_empty(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
-    """For the buffer's use before this one, if there was one."""
-    mbarrier.wait(barriers.index(step % barriers.shape[0]), step // barriers.shape[0] & 1 ^ 1)
+def wait_empty(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
+    """Waits until the consumer has released this iteration's stage. A stage's first use does not wait."""
+    NUM_STAGES: gl.constexpr = mbarriers.shape[0]
+    stage_mbarrier = mbarriers.index(iteration % NUM_STAGES)
+    phase = (iteration // NUM_STAGES) & 1
+    mbarrier.wait(stage_mbarrier, phase ^ 1)
 
 
 @gluon.jit
-def arrive(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
-    """One arrival for the whole group."""
+def arrive(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
+    """Arrives once on this iteration's mbarrier, after every warp of the calling group has reached this point."""
     sync_warps()
-    mbarrier.arrive(barriers.index(step % barriers.shape[0]))
+    mbarrier.arrive(mbarriers.index(iteration % mbarriers.shape[0]))
 
 
 @gluon.jit
 def sync_warps() -> None:
+    """Waits for all warps of the calling group, like CUDA's `__syncthreads`."""
     barrier()

@@ -1,39 +1,41 @@
-"""Pairs each operation's torch twin with its Triton launcher."""
+"""Dispatches each operation to its torch reference implementation on a CPU, or to its launcher on a GPU."""
 
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
-from rorqual.device import progress_events as milestones
+from rorqual.device import progress_events
 from rorqual.heartbeat import record_progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def operation(twin: Callable[P, R]) -> Callable[P, R]:
-    """The decorated function is the CPU path, and the oracle of its namesake in `ops.kernels`.
+def operation(reference: Callable[P, R]) -> Callable[P, R]:
+    """Turns a function in `ops/NAME/reference.py` into an operation that also runs on a GPU.
 
-    Its first argument is a tensor, whose device alone decides which of the two runs.
+    The first argument must be a tensor, and its device alone decides what runs. On a GPU, the call goes to the function
+    of the same name in `ops/NAME/kernels.py`. Every call also tells the watchdog that the step is making progress.
     """
 
-    @wraps(twin)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        first: Any = args[0]
+    @wraps(reference)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        first_arg: Any = args[0]
         record_progress()
-        if not first.is_cpu:
-            milestones.count_operation()
-        return select_implementation(twin, first)(*args, **kwargs)
+        if not first_arg.is_cpu:
+            progress_events.count_operation()
+        return select_implementation(reference, first_arg)(*args, **kwargs)
 
-    return call
+    return dispatch
 
 
-def select_implementation(twin: Callable[P, R], first: Any) -> Callable[P, R]:
-    return twin if first.is_cpu else find_launcher(twin)
+def select_implementation(reference: Callable[P, R], first_arg: Any) -> Callable[P, R]:
+    return reference if first_arg.is_cpu else find_launcher(reference)
 
 
 @cache
-def find_launcher(twin: Callable[..., Any]) -> Any:
-    """Imported on first use, so that the CPU path needs no Triton."""
-    return getattr(import_module(twin.__module__.replace(".reference", ".kernels")), twin.__name__)
+def find_launcher(reference: Callable[..., Any]) -> Any:
+    """Returns an operation's launcher. Its module is imported on first use, so that the CPU path needs no Triton."""
+    kernels = import_module(reference.__module__.replace(".reference", ".kernels"))
+    return getattr(kernels, reference.__name__)

@@ -9,12 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 
-def _get_renamed(owner: Any, name: str, former_name: str) -> Any:
-    """The new name is tried first, since Triton keeps some former names as functions that only raise."""
-    return getattr(owner, name if hasattr(owner, name) else former_name)
+def _get_renamed(owner: Any, name: str, old_name: str) -> Any:
+    """Returns an attribute by its new name if that exists. Triton keeps some old names as functions that only raise."""
+    return getattr(owner, name if hasattr(owner, name) else old_name)
 
 
-barrier = _get_renamed(gl, "barrier", "thread_barrier")  # Renamed in Triton 3.7.
-async_load = _get_renamed(async_copy, "async_load", "async_copy_global_to_shared")  # Renamed in Triton 3.8.
-tma_async_load = _get_renamed(tma, "async_load", "async_copy_global_to_shared")  # Renamed in Triton 3.8.
-reinterpret = _get_renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")  # Renamed in Triton 3.9.
+# The new names arrived in Triton 3.7 (`barrier`), 3.8 (both loads) and 3.9 (`reinterpret`).
+barrier = _get_renamed(gl, "barrier", "thread_barrier")
+async_load = _get_renamed(async_copy, "async_load", "async_copy_global_to_shared")
+tma_async_load = _get_renamed(tma, "async_load", "async_copy_global_to_shared")
+reinterpret = _get_renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")

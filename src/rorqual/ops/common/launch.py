@@ -1,4 +1,4 @@
-"""Launches kernels, or only compiles them."""
+"""Launches Triton and Gluon kernels, or only compiles them, and holds the helpers that launchers share."""
 
 import os
 import sys
@@ -20,58 +20,75 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from rorqual.device.target import current_target
 from rorqual.errors import ConfigError
 
-# Grids are sized for an H100's multiprocessors. A constant, so that sums are split alike on every GPU.
+# Grids are sized for the SMs of an H100. This is a constant, so that reductions are split alike on every GPU.
 SPLIT_SMS = 132
-IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs neither assembly nor Gluon
+# Triton's interpreter runs neither inline assembly nor Gluon.
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-_compiled_kernels: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+_MAX_COMPILE_THREADS = 16
+
+# Inside `compile_only`, this collects the kernels of all launches. It is None outside.
+_compiled_kernels: ContextVar[list[Any] | None] = ContextVar("compiled_kernels", default=None)
 
 
 def _serialize_kernel_parsing() -> None:
-    """Before Python 3.11.8, threads that call `ast.parse` at once can fail with a SystemError (CPython's gh-106905)."""
-    parse, lock = triton.runtime.jit.JITCallable.parse, threading.RLock()
+    """Makes Triton parse one kernel at a time.
 
-    def alone(function: Any) -> Any:
+    Before Python 3.11.8, threads that call `ast.parse` at once can fail with a SystemError (CPython's gh-106905).
+    """
+    parse = triton.runtime.jit.JITCallable.parse
+    lock = threading.RLock()
+
+    def parse_with_lock(function: Any) -> Any:
         with lock:
             return parse(function)
 
-    triton.runtime.jit.JITCallable.parse = alone
+    triton.runtime.jit.JITCallable.parse = parse_with_lock
 
 
 if sys.version_info < (3, 11, 8):
     _serialize_kernel_parsing()
 
 
-def on_hopper() -> bool:
-    return current_target().is_hopper
+def import_sm90_kernels(operation_name: str) -> Any:
+    """Imports an operation's Gluon kernels on first use, since only Hopper needs them."""
+    return import_module(f"rorqual.ops.{operation_name}.sm90")
 
 
-def import_sm90_kernels(name: str) -> Any:
-    """That module of Gluon kernels, which only such a GPU needs to import."""
-    return import_module(f"rorqual.ops.{name}.sm90")
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **kwargs: Any) -> None:
+    """Launches a kernel like `kernel[grid](*args, **kwargs)`, or only compiles it inside `compile_only`.
 
-
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **options: Any) -> None:
-    """If `early`, it may start before the kernel in front of it has ended. So every kernel calls `await_inputs`."""
-    compiling, pdl = _compiled_kernels.get(), pdl and current_target().has_pdl
+    With `pdl` (programmatic dependent launch), a GPU that supports it may start the kernel before the previous one has
+    ended. Every kernel must therefore call `pdl_wait`.
+    """
+    compiled_kernels = _compiled_kernels.get()
     try:
-        # Fusing multiplies with adds is Triton's default, but 3.9 warns of a change unless it is asked for.
         compiled = kernel.run(
-            *args, grid=grid, warmup=compiling is not None, launch_pdl=pdl, enable_fp_fusion=True, **options
+            *args,
+            grid=grid,
+            warmup=compiled_kernels is not None,
+            launch_pdl=pdl and current_target().has_pdl,
+            enable_fp_fusion=True,  # This is Triton's default, but 3.9 warns of a change unless it is explicit.
+            **kwargs,
         )
     except triton.OutOfResources as error:
-        lack = f"{error.name}: {error.required} needed, {error.limit} available"
-        raise ConfigError(f"this GPU cannot run this model's kernels ({lack}); device='cpu' works") from None
-    if compiling is not None:
-        compiling.append(compiled)
+        shortfall = f"{error.name}: {error.required} needed, {error.limit} available"
+        raise ConfigError(f"this GPU cannot run this model's kernels ({shortfall}); device='cpu' works") from None
+
+    if compiled_kernels is not None:
+        compiled_kernels.append(compiled)
         future = getattr(compiled, "future", None)  # A finished kernel has none, and Triton 3.9 sets it to None.
         if future is not None and future.done():
-            compiled.result()  # until then Triton 3.6 hashes the kernel anew for each launch, which adds up to seconds
+            # Until the result is taken, Triton 3.6 hashes the kernel again for each launch, which adds up to seconds.
+            compiled.result()
 
 
 @triton.jit
 def pdl_wait() -> None:
-    """Before this, a program may read only weights. After it, the next kernel may start and do the same."""
+    """Waits until the previous kernel's results are visible, and then lets the next kernel start.
+
+    Before this call, a program may only read weights. It must not read activations or write global memory.
+    """
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
@@ -79,32 +96,50 @@ def pdl_wait() -> None:
 
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
-    """Inside, launches write nothing, and their kernels compile on all cores. On exit the list holds the kernels."""
+    """Makes the launches inside the block compile their kernels in parallel, without running them.
+
+    Their outputs stay unwritten. After the block, the yielded list holds each compiled kernel once.
+    """
     kernels: list[Any] = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        token = _compiled_kernels.set(kernels)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILE_THREADS)) as pool:
+        reset_token = _compiled_kernels.set(kernels)
         try:
             with triton.AsyncCompileMode(pool):
                 yield kernels
         finally:
-            _compiled_kernels.reset(token)
-        new = dict.fromkeys(kernel.result() for kernel in kernels if hasattr(kernel, "result"))
+            _compiled_kernels.reset(reset_token)
+
+        # A launch returns a future unless its kernel was compiled already. `dict.fromkeys` removes duplicates in order.
+        new_kernels = dict.fromkeys(kernel.result() for kernel in kernels if hasattr(kernel, "result"))
         kernels[:] = dict.fromkeys(kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels)
-        # Triton 3.6 builds each launcher with a C compiler, and would do so one at a time, at the first launch.
-        list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), new))
+        list(pool.map(_build_host_stub, new_kernels))
+
+
+def _build_host_stub(kernel: Any) -> None:
+    """Builds the C stub that starts a kernel. Triton 3.6 would run the C compiler serially, at each first launch."""
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 @lru_cache(maxsize=None, typed=True)
 def cached_constexpr(value: Any) -> Any:
-    """For a field of a tuple argument. Triton finds its kernel sooner if equal constants are one object."""
+    """Wraps a value as a `tl.constexpr`, for a field of a tuple that is passed to a kernel.
+
+    Triton looks up the compiled kernel faster when equal constants are the same object.
+    """
     return tl.constexpr(value)
 
 
-def empty_indices_like(like: Tensor) -> Tensor:
-    """For a kernel's result that torch will index with. While kernels only compile, it must be valid unwritten."""
-    return torch.empty_like(like) if _compiled_kernels.get() is None else torch.zeros_like(like)
+def empty_indices_like(tensor: Tensor) -> Tensor:
+    """Allocates a kernel's output that torch will use as indices.
+
+    Inside `compile_only` the kernel does not write it, so it is zeroed there to keep the indices in range.
+    """
+    return torch.empty_like(tensor) if _compiled_kernels.get() is None else torch.zeros_like(tensor)
 
 
 def next_power_of_2(size: int, minimum: int = 1, maximum: int = 1 << 30) -> int:
-    """Tiles are chosen from sizes rounded up like this, so that a few rehearsed steps compile every variant."""
+    """Rounds a positive size up to a power of two, and clamps the result.
+
+    Launchers choose tiles from sizes that are rounded like this, so that a few warm-up steps compile every variant.
+    """
     return min(max(1 << (size - 1).bit_length(), minimum), maximum)
