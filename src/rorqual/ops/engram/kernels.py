@@ -1,4 +1,4 @@
-"""The Triton kernel of Engram's gate."""
+"""The Triton kernel and launcher of Engram's gate."""
 
 import torch
 import triton
@@ -10,42 +10,51 @@ from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 
 @triton.jit
 def _engram_gate_kernel(
-    streams: tl.tensor,
-    memory: tl.tensor,
-    weight: tl.tensor,
+    residual_ptr: tl.tensor,  # [num_tokens, hc_mult, HIDDEN_SIZE] float
+    keys_and_value_ptr: tl.tensor,  # [num_tokens, hc_mult + 1, HIDDEN_SIZE] float
+    weight_ptr: tl.tensor,  # [hc_mult, HIDDEN_SIZE] float32
     eps: float,
-    out: tl.tensor,
-    width: tl.constexpr,
-    block: tl.constexpr,
+    out_ptr: tl.tensor,  # [num_tokens, hc_mult, HIDDEN_SIZE] float
+    HIDDEN_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
+    """One program updates one copy of one token's residual. The grid is (tokens, hc_mult)."""
     pdl_wait()
-    token, stream, count = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    channel = tl.arange(0, block)
-    place, inside = (token * count + stream) * width + channel, channel < width
-    memory += token * (count + 1) * width + channel
-    own, key = (
-        tl.load(streams + place, inside, 0.0).to(tl.float32),
-        tl.load(memory + stream * width, inside, 0.0).to(tl.float32),
-    )
-    match = tl.sum(own * tl.load(weight + stream * width + channel, inside, 0.0) * key) * width**-0.5
-    match *= tl.rsqrt(tl.sum(own * own) / width + eps) * tl.rsqrt(tl.sum(key * key) / width + eps)
-    size = tl.sqrt_rn(tl.maximum(tl.abs(match), 1e-6))
-    gate = 1 / (1 + tl.exp(tl.where(match < 0, size, -size)))
-    tl.store(out + place, own + gate * tl.load(memory + count * width, inside).to(tl.float32), inside)
+    token = tl.program_id(0).to(tl.int64)
+    copy = tl.program_id(1)
+    hc_mult = tl.num_programs(1)
+    channel = tl.arange(0, BLOCK_SIZE)
+    offset = (token * hc_mult + copy) * HIDDEN_SIZE + channel
+    mask = channel < HIDDEN_SIZE
+    token_ptrs = keys_and_value_ptr + (token * (hc_mult + 1) * HIDDEN_SIZE + channel)
+
+    x = tl.load(residual_ptr + offset, mask=mask, other=0.0).to(tl.float32)
+    key = tl.load(token_ptrs + copy * HIDDEN_SIZE, mask=mask, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + copy * HIDDEN_SIZE + channel, mask=mask, other=0.0)
+    score = tl.sum(x * weight * key) * HIDDEN_SIZE**-0.5
+    score *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + eps) * tl.rsqrt(tl.sum(key * key) / HIDDEN_SIZE + eps)
+
+    # The gate is the sigmoid of the score's signed square root.
+    root = tl.sqrt_rn(tl.maximum(tl.abs(score), 1e-6))
+    gate = 1 / (1 + tl.exp(tl.where(score < 0, root, -root)))
+    out_ptrs = out_ptr + offset
+    value = tl.load(token_ptrs + hc_mult * HIDDEN_SIZE, mask=mask).to(tl.float32)
+    tl.store(out_ptrs, x + gate * value, mask=mask)
 
 
-def engram_gate(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
-    (tokens, count, width), out = streams.shape, torch.empty_like(streams)
+def engram_gate(residual: Tensor, keys_and_value: Tensor, weight: Tensor, eps: float) -> Tensor:
+    num_tokens, hc_mult, hidden_size = residual.shape
+    out = torch.empty_like(residual)
     launch(
         _engram_gate_kernel,
-        (tokens, count),
-        streams,
-        memory,
+        (num_tokens, hc_mult),
+        residual,
+        keys_and_value,
         weight,
         eps,
         out,
-        width,
-        next_power_of_2(width),
+        HIDDEN_SIZE=hidden_size,
+        BLOCK_SIZE=next_power_of_2(hidden_size),
         num_warps=8,
     )
     return out

@@ -1,4 +1,4 @@
-"""Adds the values that Engram looked up to the residual."""
+"""The reference implementation of Engram's gate."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,22 @@ from rorqual.ops.norm import inverse_rms
 
 
 @operation
-def engram_gate(streams: Tensor, memory: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Engram. `memory` [T, n + 1, D] is a key for each stream, then a value, which each takes as it matches."""
-    keys, value = memory[:, :-1], memory[:, -1:]
-    match = (streams * weight * keys).sum(2, keepdim=True) * inverse_rms(streams, eps) * inverse_rms(keys, eps)
-    match *= streams.shape[2] ** -0.5
-    return (streams + torch.sigmoid(match.abs().clamp_min(1e-6).sqrt().copysign(match)) * value).to(streams.dtype)
+def engram_gate(residual: Tensor, keys_and_value: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Adds a token's Engram value to each copy of its residual, gated by how well that copy matches its own key.
+
+    Args:
+        residual: [num_tokens, hc_mult, hidden_size] float.
+        keys_and_value: [num_tokens, hc_mult + 1, hidden_size] float, with a key for each copy and then the one value.
+        weight: [hc_mult, hidden_size] float32, the product of the residual's and the keys' norm weights.
+        eps: The epsilon of both RMS norms.
+
+    Returns:
+        The new residual, with the same shape and dtype.
+    """
+    keys = keys_and_value[:, :-1]
+    value = keys_and_value[:, -1:]
+
+    scores = (residual * weight * keys).sum(2, keepdim=True) * inverse_rms(residual, eps) * inverse_rms(keys, eps)
+    scores *= residual.shape[2] ** -0.5
+    signed_sqrt = scores.abs().clamp_min(1e-6).sqrt().copysign(scores)
+    return (residual + torch.sigmoid(signed_sqrt) * value).to(residual.dtype)

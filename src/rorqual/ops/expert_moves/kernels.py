@@ -1,4 +1,4 @@
-"""The kernels of `ops.residency`. The host never learns what was missing."""
+"""The Triton kernels and launchers of the expert cache. The host never learns which experts were missing."""
 
 import torch
 import triton
@@ -8,88 +8,155 @@ from torch import Tensor
 from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 from rorqual.ops.expert_moves.reference import MAX_STEP_WEIGHT, USAGE_DECAY_ASSIGNMENTS, USAGE_UNIT, ExpertResidency
 
-_MEMORY, _HEAVIEST_STEP, _USE = (
-    tl.constexpr(USAGE_DECAY_ASSIGNMENTS),
-    tl.constexpr(MAX_STEP_WEIGHT),
-    tl.constexpr(USAGE_UNIT),
-)
-_NOBODY = tl.constexpr(1 << 62)
-# Enough bytes in flight to fill PCIe, from few enough programs to leave the GPU to the experts that are there.
-_MOVERS, _MOVED_WORDS, _MOVER_WARPS = 8, 8192, 8
+# A kernel can read a global only if it is a constexpr.
+_USAGE_UNIT = tl.constexpr(USAGE_UNIT)
+_USAGE_DECAY_ASSIGNMENTS = tl.constexpr(USAGE_DECAY_ASSIGNMENTS)
+_MAX_STEP_WEIGHT = tl.constexpr(MAX_STEP_WEIGHT)
+_NOT_EVICTABLE = tl.constexpr(1 << 62)  # This key is above that of any idle expert.
+
+# The copy keeps enough bytes in flight to fill PCIe, with few enough programs to leave the GPU to the resident experts.
+_MOVE_PROGRAMS = 8
+_MOVE_WARPS = 8
+_MOVE_BLOCK_WORDS = 8192
 
 
-@triton.jit(do_not_specialize=["staging", "all_staged"])
+@triton.jit(do_not_specialize=["first_staging_slot", "all_staged"])
 def _plan_expert_moves_kernel(
-    starts: tl.tensor,
-    out_homes: tl.tensor,
-    out_uses: tl.tensor,
-    members: tl.tensor,
-    moves: tl.tensor,
-    counts: tl.tensor,
-    staging: int,
+    expert_offsets_ptr: tl.tensor,  # [NUM_EXPERTS + 1] int32
+    locations_ptr: tl.tensor,  # [NUM_EXPERTS] int32
+    usage_ptr: tl.tensor,  # [NUM_EXPERTS] int64
+    slot_maps_ptr: tl.tensor,  # [3, SLOT_MAP_STRIDE] int32
+    moves_ptr: tl.tensor,  # [1 + num_host_slots, 2] int32
+    counters_ptr: tl.tensor,  # [at least 3] int64
+    first_staging_slot: int,
     all_staged: int,
-    count: tl.constexpr,
-    stride: tl.constexpr,
-    block: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    SLOT_MAP_STRIDE: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
 ) -> None:
+    """A single program plans the moves of all of a layer's experts. The grid is (1,)."""
     pdl_wait()
-    expert = tl.arange(0, block)
-    live, total = expert < count, tl.load(starts + count).to(tl.int64)
-    assigned = tl.load(starts + expert + 1, live, 0) - tl.load(starts + expert, live, 0)
-    homes, uses = tl.load(out_homes + expert, live, -1), tl.load(out_uses + expert, live, 0)
-    weight = tl.minimum(total, _HEAVIEST_STEP * count)
-    uses += assigned * weight * _USE // tl.maximum(total, 1) - uses * weight // (_MEMORY * count)
-    missing, places = (assigned > 0) & (homes < 0), -1 - homes
-    slots, moved = tl.where(homes >= 0, homes, staging + places), missing & (all_staged == 0)
-    # Ties go to the lowest expert.
-    comers = tl.where(moved, uses * block + (block - 1 - expert), 0)
-    idle = tl.where((assigned == 0) & (homes >= 0), uses * block + expert, _NOBODY)
-    best, worst = tl.max(comers), tl.min(idle)
-    while best // block > worst // block + _USE:
-        comer, leaver = comers == best, idle == worst
-        slot, place = tl.sum(tl.where(leaver, homes, 0)), tl.sum(tl.where(comer, homes, 0))
-        homes, slots = tl.where(comer, slot, tl.where(leaver, place, homes)), tl.where(comer, slot, slots)
-        comers, idle = tl.where(comer, 0, comers), tl.where(leaver, _NOBODY, idle)
-        best, worst = tl.max(comers), tl.min(idle)
-    tl.debug_barrier()  # another thread may hold a copy of what this one overwrites
-    tl.store(out_homes + expert, homes, live)
-    tl.store(out_uses + expert, uses, live)
-    tl.store(members + expert, slots, live)
-    tl.store(members + stride + expert, tl.where(missing, -1, slots), live)
-    tl.store(members + 2 * stride + expert, tl.where(missing, slots, -1), live)
-    number, fetched = tl.cumsum(moved.to(tl.int32), 0), tl.sum(moved.to(tl.int32))
-    tl.store(moves, fetched)
-    tl.store(moves + 2 * number, places, moved)
-    tl.store(moves + 2 * number + 1, slots, moved)
-    # The next layer may be placed at the same time.
-    tl.atomic_add(counts, tl.sum(((assigned > 0) & ~missing).to(tl.int64)), sem="relaxed")
-    tl.atomic_add(counts + 1, tl.sum(missing.to(tl.int64)), sem="relaxed")
-    tl.atomic_add(counts + 2, fetched.to(tl.int64), sem="relaxed")
+    expert = tl.arange(0, BLOCK_EXPERTS)
+    mask = expert < NUM_EXPERTS
+    total_assigned = tl.load(expert_offsets_ptr + NUM_EXPERTS).to(tl.int64)
+    ends = tl.load(expert_offsets_ptr + expert + 1, mask=mask, other=0)
+    starts = tl.load(expert_offsets_ptr + expert, mask=mask, other=0)
+    num_assigned = ends - starts
+    locations = tl.load(locations_ptr + expert, mask=mask, other=-1)
+    usage = tl.load(usage_ptr + expert, mask=mask, other=0)
+
+    step_weight = tl.minimum(total_assigned, _MAX_STEP_WEIGHT * NUM_EXPERTS)
+    gain = num_assigned * step_weight * _USAGE_UNIT // tl.maximum(total_assigned, 1)
+    decay = usage * step_weight // (_USAGE_DECAY_ASSIGNMENTS * NUM_EXPERTS)
+    usage += gain - decay
+
+    is_missing = (num_assigned > 0) & (locations < 0)
+    host_slots = -1 - locations
+    device_slots = tl.where(locations >= 0, locations, first_staging_slot + host_slots)
+    is_moved = is_missing & (all_staged == 0)
+
+    # A key has the usage in its high part and the expert in its low part, so that a tie goes to the lowest expert.
+    admit_keys = tl.where(is_moved, usage * BLOCK_EXPERTS + (BLOCK_EXPERTS - 1 - expert), 0)
+    is_idle = (num_assigned == 0) & (locations >= 0)
+    evict_keys = tl.where(is_idle, usage * BLOCK_EXPERTS + expert, _NOT_EVICTABLE)
+    max_admit_key = tl.max(admit_keys)
+    min_evict_key = tl.min(evict_keys)
+
+    # Each iteration swaps the locations of the most used missing expert and the least used idle one.
+    while max_admit_key // BLOCK_EXPERTS > min_evict_key // BLOCK_EXPERTS + _USAGE_UNIT:
+        is_admitted = admit_keys == max_admit_key
+        is_evicted = evict_keys == min_evict_key
+        device_location = tl.sum(tl.where(is_evicted, locations, 0))
+        host_location = tl.sum(tl.where(is_admitted, locations, 0))
+        locations = tl.where(is_evicted, host_location, locations)
+        locations = tl.where(is_admitted, device_location, locations)
+        device_slots = tl.where(is_admitted, device_location, device_slots)
+        admit_keys = tl.where(is_admitted, 0, admit_keys)
+        evict_keys = tl.where(is_evicted, _NOT_EVICTABLE, evict_keys)
+        max_admit_key = tl.max(admit_keys)
+        min_evict_key = tl.min(evict_keys)
+
+    tl.debug_barrier()  # Several threads may load the same element, and all must do so before one overwrites it.
+    tl.store(locations_ptr + expert, locations, mask=mask)
+    tl.store(usage_ptr + expert, usage, mask=mask)
+    tl.store(slot_maps_ptr + expert, device_slots, mask=mask)
+    tl.store(slot_maps_ptr + SLOT_MAP_STRIDE + expert, tl.where(is_missing, -1, device_slots), mask=mask)
+    tl.store(slot_maps_ptr + 2 * SLOT_MAP_STRIDE + expert, tl.where(is_missing, device_slots, -1), mask=mask)
+
+    move_row = tl.cumsum(is_moved.to(tl.int32), 0)
+    num_moves = tl.sum(is_moved.to(tl.int32))
+    tl.store(moves_ptr, num_moves)
+    tl.store(moves_ptr + 2 * move_row, host_slots, mask=is_moved)
+    tl.store(moves_ptr + 2 * move_row + 1, device_slots, mask=is_moved)
+
+    # All layers share the counters, and the next layer's moves may be planned at the same time on another stream.
+    is_hit = (num_assigned > 0) & ~is_missing
+    tl.atomic_add(counters_ptr, tl.sum(is_hit.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(counters_ptr + 1, tl.sum(is_missing.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(counters_ptr + 2, num_moves.to(tl.int64), sem="relaxed")
 
 
-def plan_expert_moves(starts: Tensor, residency: ExpertResidency, all_staged: bool) -> None:
-    count = len(residency.locations)
-    shape = count, residency.slot_maps.stride(0), next_power_of_2(count)
-    launch(_plan_expert_moves_kernel, (1,), starts, *residency, int(all_staged), *shape, num_warps=4)
+def plan_expert_moves(expert_offsets: Tensor, residency: ExpertResidency, all_staged: bool) -> None:
+    num_experts = len(residency.locations)
+    launch(
+        _plan_expert_moves_kernel,
+        (1,),
+        expert_offsets,
+        residency.locations,
+        residency.usage,
+        residency.slot_maps,
+        residency.moves,
+        residency.counters,
+        residency.first_staging_slot,
+        int(all_staged),
+        NUM_EXPERTS=num_experts,
+        SLOT_MAP_STRIDE=residency.slot_maps.stride(0),
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        num_warps=4,
+    )
 
 
-@triton.jit(do_not_specialize=["staging"])
+@triton.jit(do_not_specialize=["first_staging_slot"])
 def _move_experts_kernel(
-    slots: tl.tensor, host: tl.tensor, moves: tl.tensor, staging: int, words: tl.constexpr, block: tl.constexpr
+    device_experts_ptr: tl.tensor,  # [num_device_slots, EXPERT_WORDS] int32
+    host_experts_ptr: tl.tensor,  # [num_host_slots, EXPERT_WORDS] int32, in pinned host memory
+    moves_ptr: tl.tensor,  # [1 + num_host_slots, 2] int32
+    first_staging_slot: int,
+    EXPERT_WORDS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
+    """The programs take turns at the BLOCK_SIZE-word blocks of all moves. The grid is (_MOVE_PROGRAMS,)."""
     pdl_wait()
-    pieces: tl.constexpr = (words + block - 1) // block
-    for item in range(tl.program_id(0), tl.load(moves) * pieces, tl.num_programs(0)):
-        move, word = moves + 2 * (1 + item // pieces), item % pieces * block + tl.arange(0, block)
-        slot = tl.load(move + 1)
-        far, near = host + tl.load(move).to(tl.int64) * words + word, slots + slot.to(tl.int64) * words + word
-        comer = tl.load(far, word < words)
-        if slot < staging:
-            tl.store(far, tl.load(near, word < words), word < words)
-        tl.store(near, comer, word < words)
+    BLOCKS_PER_EXPERT: tl.constexpr = (EXPERT_WORDS + BLOCK_SIZE - 1) // BLOCK_SIZE
+    first_block = tl.program_id(0)
+    num_blocks = tl.load(moves_ptr) * BLOCKS_PER_EXPERT
+    for block in range(first_block, num_blocks, tl.num_programs(0)):
+        move_ptr = moves_ptr + 2 * (1 + block // BLOCKS_PER_EXPERT)
+        word = block % BLOCKS_PER_EXPERT * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        device_slot = tl.load(move_ptr + 1)
+        host_slot = tl.load(move_ptr)
+        host_ptrs = host_experts_ptr + host_slot.to(tl.int64) * EXPERT_WORDS + word
+        device_ptrs = device_experts_ptr + device_slot.to(tl.int64) * EXPERT_WORDS + word
+
+        incoming = tl.load(host_ptrs, mask=word < EXPERT_WORDS)
+        if device_slot < first_staging_slot:
+            evicted = tl.load(device_ptrs, mask=word < EXPERT_WORDS)
+            tl.store(host_ptrs, evicted, mask=word < EXPERT_WORDS)
+        tl.store(device_ptrs, incoming, mask=word < EXPERT_WORDS)
 
 
-def move_experts(slots: Tensor, host: Tensor, residency: ExpertResidency) -> None:
-    slots, host = slots.view(torch.int32), host.view(torch.int32)
-    arguments = slots, host, residency.moves, residency.first_staging_slot, slots.shape[1], _MOVED_WORDS
-    launch(_move_experts_kernel, (_MOVERS,), *arguments, num_warps=_MOVER_WARPS, pdl=False)
+def move_experts(device_experts: Tensor, host_experts: Tensor, residency: ExpertResidency) -> None:
+    device_words = device_experts.view(torch.int32)
+    host_words = host_experts.view(torch.int32)
+    launch(
+        _move_experts_kernel,
+        (_MOVE_PROGRAMS,),
+        device_words,
+        host_words,
+        residency.moves,
+        residency.first_staging_slot,
+        EXPERT_WORDS=device_words.shape[1],
+        BLOCK_SIZE=_MOVE_BLOCK_WORDS,
+        num_warps=_MOVE_WARPS,
+        pdl=False,
+    )

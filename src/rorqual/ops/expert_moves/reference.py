@@ -1,8 +1,9 @@
-"""Which of a layer's experts are in device memory, and their moves to and from the host's.
+"""The reference implementations that decide which of a layer's experts are resident on the device, and move them.
 
-Every expert has one home: a slot on the device, or a place on the host. One that a step needs from the host takes
-over the slot of the least used idle expert, if it is used more, and the two change homes. Otherwise it visits a
-staging slot, of which there is one for each place.
+Each expert is stored in exactly one location: a device slot or a host slot. When a step needs an expert that is on the
+host, that expert is admitted if its usage is higher than that of the least used idle resident, and the two swap
+locations. Any other missing expert is copied to a staging slot for this step, and is not cached. There is one staging
+slot for each host slot.
 """
 
 from typing import NamedTuple
@@ -12,45 +13,86 @@ from torch import Tensor
 
 from rorqual.ops.common.dispatch import operation
 
-USAGE_DECAY_ASSIGNMENTS = 48  # uses fade by 1/e over this many assignments for each expert: 2,048 of V4-Flash's tokens
-MAX_STEP_WEIGHT = USAGE_DECAY_ASSIGNMENTS // 8  # so that one long prompt cannot erase what the other requests use
-USAGE_UNIT = 1 << 16  # in fixed point, so that kernel and twin agree exactly
+# An expert's usage is a decaying count of its assignments. It is in fixed point, so that the kernel and the reference
+# implementation agree exactly, and this is the value of one assignment.
+USAGE_UNIT = 1 << 16
+# Usage decays by 1/e while the layer sees this many assignments for each expert. For V4-Flash that is 2,048 tokens.
+USAGE_DECAY_ASSIGNMENTS = 48
+# A step counts as at most this many assignments for each expert, so that one long prompt cannot erase the usage of the
+# other requests.
+MAX_STEP_WEIGHT = USAGE_DECAY_ASSIGNMENTS // 8
 
 
 class ExpertResidency(NamedTuple):
-    locations: Tensor  # int32 [experts]: a slot, or -1 less a place
-    usage: Tensor  # int64 [experts]
-    slot_maps: Tensor  # int32 [3, at least experts]: this step's slots of all; of those that are there; of the others
-    moves: Tensor  # int32 [1 + places, 2]: their number, then the place and the slot of each
-    counters: Tensor  # int64: hits, misses, and experts that were moved
-    first_staging_slot: int  # the first of its staging slots, which come after all that are homes
+    """One layer's state in the expert cache. The tensors are on the device, and the operations update them in place."""
+
+    locations: Tensor  # [num_experts] int32. It is the expert's device slot, or `-1 - host_slot` if it is on the host.
+    usage: Tensor  # [num_experts] int64
+    # [3, at least num_experts] int32, the device slot of each expert in this step. Row 0 has all experts. Row 1 has -1
+    # for the missing experts, and row 2 has -1 for all the others.
+    slot_maps: Tensor
+    # [1 + num_host_slots, 2] int32. Element [0, 0] is the number of moves, and each later row is the host slot and the
+    # device slot of one move.
+    moves: Tensor
+    counters: Tensor  # [at least 3] int64, the running totals of hits, misses and moves
+    first_staging_slot: int  # The staging slots come after the slots of all resident experts.
 
 
 @operation
-def plan_expert_moves(starts: Tensor, residency: ExpertResidency, all_staged: bool) -> None:
-    """Counts a step's assignments, and lists its moves. There are none if the whole host block is staged anyway."""
-    homes, uses, members, moves, counts, staging = residency
-    assigned, total, count = starts.diff().long(), int(starts[-1]), len(homes)
-    weight = min(total, MAX_STEP_WEIGHT * count)
-    uses += assigned * weight * USAGE_UNIT // max(total, 1) - uses * weight // (USAGE_DECAY_ASSIGNMENTS * count)
-    missing, places = (assigned > 0) & (homes < 0), -1 - homes
-    slots, moved = homes.where(homes >= 0, staging + places), missing & (not all_staged)
-    [comers], [idle] = moved.nonzero().T, ((assigned == 0) & (homes >= 0)).nonzero().T
-    comers, idle = comers[uses[comers].argsort(descending=True, stable=True)], idle[uses[idle].argsort(stable=True)]
-    for comer, leaver in zip(comers.tolist(), idle.tolist(), strict=False):
-        if uses[comer] > uses[leaver] + USAGE_UNIT:  # a near tie is not worth writing the leaver back
-            homes[[comer, leaver]] = homes[[leaver, comer]]
-            slots[comer] = homes[comer]
-    members[:, :count] = torch.stack((slots, slots.where(~missing, -1), slots.where(missing, -1)))
-    moves[0, 0], moves[1 : 1 + len(comers)] = len(comers), torch.stack((places, slots), 1)[moved]
-    counts[:3] += torch.stack((((assigned > 0) & ~missing).sum(), missing.sum(), moved.sum()))
+def plan_expert_moves(expert_offsets: Tensor, residency: ExpertResidency, all_staged: bool) -> None:
+    """Updates usage with a step's assignments, admits and evicts experts, and lists the step's moves and slot maps.
+
+    `expert_offsets` is [num_experts + 1] int32, from `group_by_expert`. With `all_staged`, the caller copies all of the
+    host's experts to the staging slots, so there are no moves and no expert is admitted.
+    """
+    locations = residency.locations
+    usage = residency.usage
+    num_experts = len(locations)
+    num_assigned = expert_offsets.diff().long()
+    total_assigned = int(expert_offsets[-1])
+
+    step_weight = min(total_assigned, MAX_STEP_WEIGHT * num_experts)
+    gain = num_assigned * step_weight * USAGE_UNIT // max(total_assigned, 1)
+    decay = usage * step_weight // (USAGE_DECAY_ASSIGNMENTS * num_experts)
+    usage += gain - decay
+
+    is_missing = (num_assigned > 0) & (locations < 0)
+    is_idle = (num_assigned == 0) & (locations >= 0)
+    is_moved = is_missing & (not all_staged)
+    host_slots = -1 - locations
+    device_slots = locations.where(locations >= 0, residency.first_staging_slot + host_slots)
+
+    # The most used missing experts are paired with the least used idle ones.
+    candidates = is_moved.nonzero().flatten()
+    candidates = candidates[usage[candidates].argsort(descending=True, stable=True)]
+    victims = is_idle.nonzero().flatten()
+    victims = victims[usage[victims].argsort(stable=True)]
+    for admitted, evicted in zip(candidates.tolist(), victims.tolist(), strict=False):
+        if usage[admitted] > usage[evicted] + USAGE_UNIT:  # A near tie is not worth writing the evicted expert back.
+            locations[[admitted, evicted]] = locations[[evicted, admitted]]
+            device_slots[admitted] = locations[admitted]
+
+    present_slots = device_slots.where(~is_missing, -1)
+    missing_slots = device_slots.where(is_missing, -1)
+    residency.slot_maps[:, :num_experts] = torch.stack((device_slots, present_slots, missing_slots))
+
+    num_moves = len(candidates)
+    residency.moves[0, 0] = num_moves
+    residency.moves[1 : 1 + num_moves] = torch.stack((host_slots, device_slots), 1)[is_moved]
+
+    is_hit = (num_assigned > 0) & ~is_missing
+    residency.counters[:3] += torch.stack((is_hit.sum(), is_missing.sum(), is_moved.sum()))
 
 
 @operation
-def move_experts(slots: Tensor, host: Tensor, residency: ExpertResidency) -> None:
-    """Both are uint8 [experts, bytes]."""
-    for place, slot in residency.moves[1 : 1 + int(residency.moves[0, 0])].tolist():
-        comer = host[place].clone()
-        if slot < residency.first_staging_slot:
-            host[place] = slots[slot]
-        slots[slot] = comer
+def move_experts(device_experts: Tensor, host_experts: Tensor, residency: ExpertResidency) -> None:
+    """Performs the moves that `plan_expert_moves` listed. A move to a resident's slot writes that expert back first.
+
+    `device_experts` is [num_device_slots, expert_bytes] uint8, and `host_experts` is [num_host_slots, expert_bytes].
+    """
+    num_moves = int(residency.moves[0, 0])
+    for host_slot, device_slot in residency.moves[1 : 1 + num_moves].tolist():
+        incoming = host_experts[host_slot].clone()
+        if device_slot < residency.first_staging_slot:
+            host_experts[host_slot] = device_experts[device_slot]
+        device_experts[device_slot] = incoming

@@ -1,4 +1,4 @@
-"""The linear package."""
+"""Matmuls of activations with float, FP8 or FP4 weights, and the layouts of those weights."""
 
 from rorqual.ops.linear.reference import grouped_linear, linear, quantize_activations, round_to_fp8
 from rorqual.ops.linear.weight import (

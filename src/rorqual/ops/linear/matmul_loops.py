@@ -1,7 +1,9 @@
-"""The inner loops of products with packed weights.
+"""The inner loops, argument tuples and tile sizes that the dense and the MoE matmul kernels share.
 
-Weights are the rows of the tensor cores' product. So they are unpacked in registers, and a batch can be as narrow as
-16 columns. A step is 128 channels.
+The kernels compute `weight @ x.T`, which is the transpose of the usual product. With the weights as the tensor cores'
+left operand, they can be dequantized in registers, and a tile can have as few as 16 tokens.
+
+BLOCK_M counts rows of activations, BLOCK_N counts output features, and a "k-step" is 128 input channels.
 """
 
 from typing import NamedTuple
@@ -18,195 +20,282 @@ from rorqual.ops.common.launch import IS_INTERPRETED, cached_constexpr
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv, round_up
 
-# Four e4m3 values. Shifted into a bfloat16 they mean 2^-120 times as much.
+FP8_GROUP_SIZE = 128  # Kernels quantize activations with one scale for each k-step.
+
+# Converts four e4m3 values to bfloat16. Shifted into a bfloat16, their bits mean 2^-120 times as much, so the result is
+# multiplied by `factor`, which is 2^120.
 _FP8_TO_BFLOAT16_ASM = tl.constexpr("""{
     .reg .b32 a, b, factor, zero;
-    mov.b32 factor, 0x7B807B80; mov.b32 zero, 0x80008000;
-    prmt.b32 a, $2, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
-    prmt.b32 b, $2, 0, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
-    fma.rn.bf16x2 $0, a, factor, zero; fma.rn.bf16x2 $1, b, factor, zero;
+    mov.b32 factor, 0x7B807B80;
+    mov.b32 zero, 0x80008000;
+    prmt.b32 a, $2, 0, 0x9180;
+    shl.b32 a, a, 4;
+    and.b32 a, a, 0x87F087F0;
+    prmt.b32 b, $2, 0, 0xB3A2;
+    shl.b32 b, b, 4;
+    and.b32 b, b, 0x87F087F0;
+    fma.rn.bf16x2 $0, a, factor, zero;
+    fma.rn.bf16x2 $1, b, factor, zero;
 }""")
 
 
 class WeightArgs(NamedTuple):
-    """A stacked Matrix as a kernel sees it. The data stand in for parts that it lacks."""
+    """A stacked `LinearWeight` as a kernel argument. `values_ptr` stands in for any tensor that the format lacks."""
 
-    data: tl.tensor
-    scales: tl.tensor
-    peaks: tl.tensor
-    rows: tl.constexpr
-    columns: tl.constexpr
-    block: tl.constexpr
-    wide: tl.constexpr
-    record: tl.constexpr  # bytes from one member to the next, in every part; 0 if each part is contiguous
+    values_ptr: tl.tensor
+    scales_ptr: tl.tensor
+    row_max_exponents_ptr: tl.tensor
+    out_features: tl.constexpr
+    in_features: tl.constexpr
+    block_size: tl.constexpr
+    has_wide_scales: tl.constexpr
+    # In the expert cache, all three tensors have this stride between matrices. It is 0 if they are contiguous.
+    matrix_stride_bytes: tl.constexpr
 
 
 class ActivationArgs(NamedTuple):
-    """Rows of floats, or an Fp8."""
+    """Float or FP8 activations as a kernel argument. The last two fields are unused for floats."""
 
-    data: tl.tensor
-    scales: tl.tensor
-    scale_stride: int
+    values_ptr: tl.tensor  # [num_rows, width]
+    scales_ptr: tl.tensor  # [ceil(width / 128), num_rows] float32
+    scale_stride: int  # This is the stride of the scales' first dimension.
 
 
 class MatmulTiles(NamedTuple):
-    rows: int
-    inputs: int
-    warps: int
-    stages: int
+    """The tile sizes and launch options of a matmul kernel."""
+
+    block_n: int
+    block_m: int
+    num_warps: int
+    num_stages: int
 
 
-def make_weight_args(weights: LinearWeight, columns: int) -> WeightArgs:
-    parts = (weights.values if part is None else part for part in weights[:3])
-    record = 0 if weights.values.is_contiguous() else weights.values.stride(0) * weights.values.itemsize
+def make_weight_args(weights: LinearWeight, in_features: int) -> WeightArgs:
+    """Wraps a stack of matrices for a kernel. `in_features` does not count the padding of an FP4 matrix."""
+    values = weights.values
+    matrix_stride_bytes = 0 if values.is_contiguous() else values.stride(0) * values.itemsize
     return WeightArgs(
-        *parts,
-        *map(cached_constexpr, (weights.out_features, columns, weights.block_size, weights.has_wide_scales, record)),
+        values_ptr=values,
+        scales_ptr=values if weights.scales is None else weights.scales,
+        row_max_exponents_ptr=values if weights.row_max_exponents is None else weights.row_max_exponents,
+        out_features=cached_constexpr(weights.out_features),
+        in_features=cached_constexpr(in_features),
+        block_size=cached_constexpr(weights.block_size),
+        has_wide_scales=cached_constexpr(weights.has_wide_scales),
+        matrix_stride_bytes=cached_constexpr(matrix_stride_bytes),
     )
 
 
 def make_activation_args(x: Tensor | Fp8Activations) -> ActivationArgs:
-    return (
-        ActivationArgs(x.values, x.scales, x.scales.stride(0))
-        if isinstance(x, Fp8Activations)
-        else ActivationArgs(x, x, 0)
-    )
+    if isinstance(x, Fp8Activations):
+        return ActivationArgs(x.values, x.scales, x.scales.stride(0))
+    return ActivationArgs(x, x, 0)
 
 
 def allocate_fp8_activations(like: Tensor, width: int) -> Fp8Activations:
-    """Both parts are views of a multiple of 16 rows, which cuBLAS needs, and which keeps the stride's alignment."""
-    rows = round_up(len(like), 16)
-    values = like.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    scales = like.new_empty(cdiv(width, 128), rows, dtype=torch.float32)
-    return Fp8Activations(values[: len(like)], scales[:, : len(like)], 128, like.dtype)
+    """Allocates a kernel's [len(like), width] FP8 output, which takes its device and original dtype from `like`.
+
+    Both tensors are views of a multiple of 16 rows, which cuBLAS needs, and which keeps the scales' stride aligned.
+    """
+    num_rows = len(like)
+    num_padded_rows = round_up(num_rows, 16)
+    values = like.new_empty(num_padded_rows, width, dtype=torch.float8_e4m3fn)
+    scales = like.new_empty(cdiv(width, FP8_GROUP_SIZE), num_padded_rows, dtype=torch.float32)
+    return Fp8Activations(
+        values=values[:num_rows], scales=scales[:, :num_rows], group_size=FP8_GROUP_SIZE, dtype=like.dtype
+    )
+
+
+def choose_matmul_tiles(
+    x: Tensor | Fp8Activations, weights: LinearWeight, rows_per_matrix: int, num_matrices: int
+) -> MatmulTiles:
+    """Chooses the tiles for about `num_matrices` matrices that each get about `rows_per_matrix`, a power of two."""
+    if isinstance(x, Tensor) and x.dtype == torch.float32:
+        return MatmulTiles(block_n=32, block_m=16, num_warps=4, num_stages=1)
+
+    if weights.is_fp4:
+        return MatmulTiles(
+            block_n=64 if num_matrices <= 16 else 128,
+            block_m=min(max(rows_per_matrix, 16), 64),
+            num_warps=4,
+            num_stages=4 if rows_per_matrix <= 16 else 3,
+        )
+
+    if rows_per_matrix <= 16:
+        return MatmulTiles(block_n=64, block_m=16, num_warps=4, num_stages=5)
+    if rows_per_matrix == 32:
+        return MatmulTiles(block_n=64, block_m=32, num_warps=4, num_stages=4)
+    if rows_per_matrix == 64:
+        return MatmulTiles(block_n=64, block_m=64, num_warps=4, num_stages=3)
+    if rows_per_matrix > 128 and current_target().is_hopper:
+        return MatmulTiles(block_n=128, block_m=128, num_warps=8, num_stages=3)
+    return MatmulTiles(block_n=128, block_m=64, num_warps=8, num_stages=3)
 
 
 @triton.jit
-def locate_matrix(part: tl.tensor, member: tl.tensor, size: tl.constexpr, record: tl.constexpr) -> tl.tensor:
-    """Where a member starts in one part of a stack, in which it has `size` elements."""
-    return part + member.to(tl.int64) * (record * 8 // part.dtype.element_ty.primitive_bitwidth if record else size)
+def locate_matrix(
+    stack_ptr: tl.tensor, matrix_idx: tl.tensor, matrix_numel: tl.constexpr, matrix_stride_bytes: tl.constexpr
+) -> tl.tensor:
+    """Returns a pointer to one matrix's `matrix_numel` elements in any of the three tensors of a `WeightArgs`."""
+    ELEMENT_BITS: tl.constexpr = stack_ptr.dtype.element_ty.primitive_bitwidth
+    STRIDE: tl.constexpr = matrix_stride_bytes * 8 // ELEMENT_BITS if matrix_stride_bytes else matrix_numel
+    return stack_ptr + matrix_idx.to(tl.int64) * STRIDE
 
 
 @triton.jit
 def dequantize_fp4_half(
-    codes: tl.tensor, depths: tl.tensor, byte: tl.tensor, half: tl.constexpr, wide: tl.constexpr
+    packed: tl.tensor, shifts: tl.tensor, byte_offset: tl.tensor, half: tl.constexpr, has_wide_scales: tl.constexpr
 ) -> tl.tensor:
-    """From these bytes of a step, the weights in one half of it, in units of 2^-6 of their row's peak."""
-    depth = depths >> 8 * (2 * half + byte // 32) & 255
-    if wide or IS_INTERPRETED:
-        values = fp4_bits_to_float(unpack_fp4_half(codes, half)) * exponent_to_scale(
-            tl.maximum(127 + 14 + 6 - depth, 0)
-        )
-        return values.to(tl.bfloat16 if wide else tl.float8e4nv)
+    """Converts the FP4 weights of one half of a k-step to multiples of 2^-6 times their row's largest scale.
+
+    Args:
+        packed: [num_rows, num_bytes] uint8, from the k-step's 64 bytes of each row.
+        shifts: [num_rows, 1] int32, with one byte for each of the k-step's four quantization groups.
+        byte_offset: The position of those bytes among the 64, which tells their group.
+        half: 0 selects the k-step's first 64 channels, and 1 the others.
+
+    Returns:
+        [num_rows, num_bytes] e4m3, or bfloat16 if the weight `has_wide_scales`.
+    """
+    shift = (shifts >> (8 * (2 * half + byte_offset // 32))) & 255
+    if has_wide_scales or IS_INTERPRETED:
+        values = fp4_bits_to_float(unpack_fp4_half(packed, half))
+        values *= exponent_to_scale(tl.maximum(127 + 14 + 6 - shift, 0))  # The 14 undoes `fp4_bits_to_float`'s factor.
+        return values.to(tl.bfloat16 if has_wide_scales else tl.float8e4nv)
     else:
-        return lookup_fp4_half(codes, 0x6C686000 - depth * 0x08080800, 0x7C787470 - depth * 0x08080808, half)
+        # The tables hold 2^6 times the eight magnitudes in e4m3. Subtracting 8 from a byte halves its value.
+        low_table = 0x6C686000 - shift * 0x08080800
+        high_table = 0x7C787470 - shift * 0x08080808
+        return lookup_fp4_half(packed, low_table, high_table, half)
 
 
 @triton.jit
 def _upcast_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.bfloat16 and not IS_INTERPRETED:
-        return tl.inline_asm_elementwise(_FP8_TO_BFLOAT16_ASM, "=r,=r,r", [x], tl.bfloat16, True, pack=4)
+        return tl.inline_asm_elementwise(_FP8_TO_BFLOAT16_ASM, "=r,=r,r", [x], dtype=tl.bfloat16, is_pure=True, pack=4)
     else:
         return x.to(dtype)
 
 
 @triton.jit
-def _load_weights(rows: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
-    if columns % 128 == 0:
-        return tl.load(rows + column)
+def _load_weights(row_ptrs: tl.tensor, channel: tl.tensor, in_features: tl.constexpr) -> tl.tensor:
+    """Loads a [BLOCK_N, num_channels] tile of float or FP8 weights. Only a partial last k-step needs a mask."""
+    ptrs = row_ptrs + channel
+    if in_features % 128 == 0:
+        return tl.load(ptrs)
     else:
-        return tl.load(rows + column, column < columns, 0.0)
+        return tl.load(ptrs, mask=channel < in_features, other=0.0)
 
 
 @triton.jit
-def _load_activations(inputs: tl.tensor, live: tl.tensor, column: tl.tensor, columns: tl.constexpr) -> tl.tensor:
-    """Spare lanes are masked. If they read a live row again, every program would queue for the same lines of L2."""
-    return tl.load(inputs + column, live if columns % 128 == 0 else live & (column < columns), 0.0).T
+def _load_activations(
+    row_ptrs: tl.tensor, row_mask: tl.tensor, channel: tl.tensor, in_features: tl.constexpr
+) -> tl.tensor:
+    """Loads a tile of activations, transposed to [num_channels, BLOCK_M].
+
+    Unused rows are masked. If they read a valid row again instead, all programs would contend for the same L2 lines.
+    """
+    ptrs = row_ptrs + channel
+    mask = row_mask if in_features % 128 == 0 else row_mask & (channel < in_features)
+    return tl.load(ptrs, mask=mask, other=0.0).T
 
 
 @triton.jit
-def _load_block_scale(weights: WeightArgs, scales: tl.tensor, step: tl.tensor, part: tl.constexpr) -> tl.tensor:
-    index = step * (128 // weights.block) + part
-    return tl.load(
-        scales + (index if weights.columns % 128 == 0 else tl.minimum(index, weights.columns // weights.block - 1))
-    )
+def _load_block_scale(weights: WeightArgs, scale_ptrs: tl.tensor, k_step: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    """Loads the FP8 weights' scale for one quantization block of a k-step."""
+    index = k_step * (128 // weights.block_size) + block
+    if weights.in_features % 128 != 0:  # A block past the end has only masked weights, so any valid scale will do.
+        index = tl.minimum(index, weights.in_features // weights.block_size - 1)
+    return tl.load(scale_ptrs + index)
 
 
 @triton.jit
 def matmul_tile(
     x: ActivationArgs,
-    index: tl.tensor,
-    live: tl.tensor,
+    x_rows: tl.tensor,
+    x_mask: tl.tensor,
     weights: WeightArgs,
-    member: tl.tensor,
+    matrix_idx: tl.tensor,
     first_row: tl.tensor,
-    first_step: tl.tensor,
-    last_step: tl.tensor,
-    row_block: tl.constexpr,
-    stages: tl.constexpr,
+    start_k_step: tl.tensor,
+    end_k_step: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [row_block, n]: some rows of one member, times the n rows of x at `index`. Only `live` ones are read."""
-    dtype: tl.constexpr = x.data.dtype.element_ty
-    rows: tl.constexpr = weights.rows
-    columns: tl.constexpr = weights.columns
-    block: tl.constexpr = weights.block
-    row = first_row + tl.arange(0, row_block)[:, None]
-    inputs, live_rows = x.data + index.to(tl.int64)[:, None] * columns, live[:, None]
-    if rows % row_block != 0:
-        row = tl.minimum(row, rows - 1)
-    total = tl.zeros((row_block, index.shape[0]), tl.float32)
-    if weights.data.dtype.element_ty == tl.uint8:
-        words: tl.constexpr = rows * ((columns + 127) // 128)
-        byte, data = tl.arange(0, 32)[None, :], locate_matrix(weights.data, member, 64 * words, weights.record)
-        scales = locate_matrix(weights.scales, member, words, weights.record)
-        for step in tl.range(first_step, last_step, num_stages=stages):
-            depths, part = tl.load(scales + (step * rows + row)), None
-            for start in tl.static_range(0, 64, 32):  # one group to a product, or Triton would expand in shared memory
-                codes = tl.load(data + ((step * rows + row) * 64 + start + byte))
+    """Multiplies BLOCK_N rows of one matrix, from `first_row`, by some rows of `x`, over a range of k-steps.
+
+    `x_rows` is [BLOCK_M] int32, and rows whose `x_mask` is false are not read. The result is [BLOCK_N, BLOCK_M]
+    float32. FP4 weights need FP8 activations, float weights need floats, and FP8 weights take either.
+    """
+    X_DTYPE: tl.constexpr = x.values_ptr.dtype.element_ty
+    BLOCK_M: tl.constexpr = x_rows.shape[0]
+    N: tl.constexpr = weights.out_features
+    K: tl.constexpr = weights.in_features
+    QUANT_BLOCK: tl.constexpr = weights.block_size
+    STRIDE_BYTES: tl.constexpr = weights.matrix_stride_bytes
+
+    row = first_row + tl.arange(0, BLOCK_N)[:, None]
+    x_ptrs = x.values_ptr + x_rows.to(tl.int64)[:, None] * K
+    x_row_mask = x_mask[:, None]
+    if N % BLOCK_N != 0:  # Rows past the end repeat the last row, and the caller does not store them.
+        row = tl.minimum(row, N - 1)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+
+    if weights.values_ptr.dtype.element_ty == tl.uint8:
+        # FP4 weights. A row has 64 bytes of values and one word of shifts for each k-step.
+        NUM_SHIFT_WORDS: tl.constexpr = N * ((K + 127) // 128)
+        offset = tl.arange(0, 32)[None, :]
+        packed_ptr = locate_matrix(weights.values_ptr, matrix_idx, 64 * NUM_SHIFT_WORDS, STRIDE_BYTES)
+        shifts_ptr = locate_matrix(weights.scales_ptr, matrix_idx, NUM_SHIFT_WORDS, STRIDE_BYTES)
+        for k_step in tl.range(start_k_step, end_k_step, num_stages=NUM_STAGES):
+            shifts = tl.load(shifts_ptr + (k_step * N + row))
+            step_acc = None
+            # Each dot takes one group of 32 channels. With more, Triton would dequantize through shared memory.
+            for first_byte in tl.static_range(0, 64, 32):
+                packed = tl.load(packed_ptr + ((k_step * N + row) * 64 + first_byte + offset))
                 for half in tl.static_range(2):
-                    expanded = dequantize_fp4_half(codes, depths, start, half, weights.wide)
-                    values = _load_activations(inputs, live_rows, step * 128 + half * 64 + start + byte, columns)
-                    part = dot(expanded, values.to(expanded.dtype), part)
-            total += part * tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
-        return total * (
-            exponent_to_scale(tl.load(locate_matrix(weights.peaks, member, rows, weights.record) + row)) * 2.0**-6
-        )
-    elif block == 0:
-        width: tl.constexpr = 32 if dtype == tl.float32 else 64
-        values = locate_matrix(weights.data, member, rows * columns, weights.record) + row * columns
-        for start in tl.range(first_step * 128, tl.minimum(last_step * 128, columns), width, num_stages=stages):
-            column = start + tl.arange(0, width)[None, :]
-            total = dot(
-                _load_weights(values, column, columns), _load_activations(inputs, live_rows, column, columns), total
-            )
-        return total
+                    w_tile = dequantize_fp4_half(packed, shifts, first_byte, half, weights.has_wide_scales)
+                    channel = k_step * 128 + half * 64 + first_byte + offset
+                    x_tile = _load_activations(x_ptrs, x_row_mask, channel, K)
+                    step_acc = dot(w_tile, x_tile.to(w_tile.dtype), step_acc)
+            x_scales = tl.load(x.scales_ptr + k_step * x.scale_stride + x_rows, mask=x_mask, other=0.0)
+            acc += step_acc * x_scales[None, :]
+        row_max_exponents = tl.load(locate_matrix(weights.row_max_exponents_ptr, matrix_idx, N, STRIDE_BYTES) + row)
+        return acc * (exponent_to_scale(row_max_exponents) * 2.0**-6)
+
+    elif QUANT_BLOCK == 0:
+        # Float weights.
+        BLOCK_K: tl.constexpr = 32 if tl.float32 == X_DTYPE else 64
+        w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + row * K
+        for k_start in tl.range(start_k_step * 128, tl.minimum(end_k_step * 128, K), BLOCK_K, num_stages=NUM_STAGES):
+            channel = k_start + tl.arange(0, BLOCK_K)[None, :]
+            w_tile = _load_weights(w_ptrs, channel, K)
+            x_tile = _load_activations(x_ptrs, x_row_mask, channel, K)
+            acc = dot(w_tile, x_tile, acc)
+        return acc
+
     else:
-        values = locate_matrix(weights.data, member, rows * columns, weights.record) + row * columns
-        scales = locate_matrix(weights.scales, member, rows // block * (columns // block), weights.record)
-        scales += (first_row if block >= row_block else row) // block * (columns // block)
-        excess = tl.zeros_like(total)
-        for step in tl.range(first_step, last_step, num_stages=stages):
-            input_scale = 1.0
-            if dtype == tl.float8e4nv:
-                input_scale = tl.load(x.scales + step * x.scale_stride + index, live, 0.0)[None, :]
-            for part in tl.static_range(128 // block):
-                column = step * 128 + part * block + tl.arange(0, block)[None, :]
-                a, b = _load_weights(values, column, columns), _load_activations(inputs, live_rows, column, columns)
-                term = dot(_upcast_fp8(a, b.dtype), b) * (_load_block_scale(weights, scales, step, part) * input_scale)
-                if dtype == tl.bfloat16 and index.shape[0] == 16:
-                    # The terms are nearly exact, and so few inputs leave time for Kahan's sum: fewer roundings flip.
-                    term -= excess
-                    excess = (total + term) - total - term
-                total += term
-        return total
-
-
-def choose_matmul_tiles(x: Tensor | Fp8Activations, weights: LinearWeight, inputs: int, members: int) -> MatmulTiles:
-    """When about `members` matrices each get about `inputs`, a power of two."""
-    if isinstance(x, Tensor) and x.itemsize == 4:
-        return MatmulTiles(32, 16, 4, 1)
-    if weights.is_fp4:
-        return MatmulTiles(64 if members <= 16 else 128, min(max(inputs, 16), 64), 4, 4 if inputs <= 16 else 3)
-    if inputs >= 128:
-        return MatmulTiles(128, 128 if inputs > 128 and current_target().is_hopper else 64, 8, 3)
-    return MatmulTiles(64, max(inputs, 16), 4, 5 if inputs <= 16 else 4 if inputs == 32 else 3)
+        # FP8 weights. Each quantization block has its own dot, whose result is scaled and added in float32.
+        SCALES_PER_ROW: tl.constexpr = K // QUANT_BLOCK
+        w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + row * K
+        scale_ptrs = locate_matrix(weights.scales_ptr, matrix_idx, N // QUANT_BLOCK * SCALES_PER_ROW, STRIDE_BYTES)
+        scale_row = first_row if QUANT_BLOCK >= BLOCK_N else row  # A tile within one block needs one scalar scale.
+        scale_ptrs += scale_row // QUANT_BLOCK * SCALES_PER_ROW
+        compensation = tl.zeros_like(acc)
+        for k_step in tl.range(start_k_step, end_k_step, num_stages=NUM_STAGES):
+            x_scales = 1.0
+            if tl.float8e4nv == X_DTYPE:
+                x_scales = tl.load(x.scales_ptr + k_step * x.scale_stride + x_rows, mask=x_mask, other=0.0)[None, :]
+            for block in tl.static_range(128 // QUANT_BLOCK):
+                channel = k_step * 128 + block * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
+                w_tile = _load_weights(w_ptrs, channel, K)
+                x_tile = _load_activations(x_ptrs, x_row_mask, channel, K)
+                term = dot(_upcast_fp8(w_tile, x_tile.dtype), x_tile)
+                term *= _load_block_scale(weights, scale_ptrs, k_step, block) * x_scales
+                if tl.bfloat16 == X_DTYPE and BLOCK_M == 16:
+                    # These terms are nearly exact, and so small a tile leaves time for Kahan summation, after which
+                    # fewer results round the wrong way.
+                    term -= compensation
+                    compensation = (acc + term) - acc - term
+                acc += term
+        return acc

@@ -1,4 +1,4 @@
-"""Products of activations and weights."""
+"""The `linear` function that models call, and the reference implementations of the matmuls behind it."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,8 +10,8 @@ from rorqual.ops.common.dispatch import operation
 from rorqual.ops.common.formats import Fp8Activations, dequantize_fp8, quantize_fp8
 from rorqual.ops.linear.weight import CpuFp16Weight, LinearWeight
 
-_MIN_CPU_FLOPS = 1e9  # What one CPU core reaches in a type that it has no instructions for.
-_LONG_MATMUL_S = 10
+_MIN_CPU_FLOPS = 1e9  # One CPU core reaches this rate in a dtype that it has no instructions for.
+_LONG_MATMUL_S = 10  # The watchdog is told in advance of a matmul that may take longer than this.
 
 
 def linear(
@@ -20,56 +20,81 @@ def linear(
     dtype: torch.dtype | None = None,
     precise: bool = False,
 ) -> Tensor:
-    """[T, in] -> [T, out], in x's type or in float32. FP8 weights take FP8 activations.
+    """Computes `x @ weight.T`.
 
-    Hopper's FP8 tensor cores add with about 14 bits. `precise` sends FP8 values through the 16-bit ones instead, for
-    results that are rounded into the cache or that decide the indexer's picks, where a flipped rounding spreads.
+    Args:
+        x: [num_tokens, in_features]. FP8 weights take FP8 activations, so floats are quantized for them first.
+        weight: A float or FP8 matrix of [out_features, in_features].
+        dtype: `torch.float32` keeps the float32 sums of a matmul with 16-bit weights. By default, the result has the
+            dtype of `x`.
+        precise: Multiplies FP8 values on the 16-bit tensor cores, because Hopper's FP8 ones accumulate with only about
+            14 bits. Use it where a flipped rounding spreads: for results that are quantized into the KV cache, or that
+            decide the indexer's top-k.
+
+    Returns:
+        [num_tokens, out_features].
     """
     if isinstance(weight, LinearWeight) and weight.scales is not None:
         return fp8_linear(x, weight, precise)
+
     assert isinstance(x, Tensor)
     if isinstance(weight, CpuFp16Weight):
         with _allow_slow_matmul(x, weight.out_features):
-            product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
-        return product.mul_(weight.scale)
+            out: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
+        return out.mul_(weight.scale)
     if dtype in (None, x.dtype):
         with _allow_slow_matmul(x, weight.out_features):
             return torch.mm(x, weight.values.T)
     return linear_fp32_out(x, weight)
 
 
-def _allow_slow_matmul(x: Tensor, rows: int) -> AbstractContextManager[None]:
-    """On a CPU, one library call on a large matrix can outlast the watchdog's limit."""
+def _allow_slow_matmul(x: Tensor, out_features: int) -> AbstractContextManager[None]:
+    """Keeps the watchdog from mistaking one long library call on a CPU for a hang."""
     record_progress()
-    longest_s = 2 * x.numel() * rows / _MIN_CPU_FLOPS
-    return assume_progress(longest_s) if longest_s > _LONG_MATMUL_S and x.is_cpu else nullcontext()
+    max_duration_s = 2 * x.numel() * out_features / _MIN_CPU_FLOPS
+    if max_duration_s > _LONG_MATMUL_S and x.is_cpu:
+        return assume_progress(max_duration_s)
+    return nullcontext()
 
 
 @operation
 def linear_fp32_out(x: Tensor, weight: LinearWeight) -> Tensor:
+    """Multiplies [num_tokens, in_features] by a float weight, and returns [num_tokens, out_features] float32."""
     return weight.matmul(x)
 
 
 @operation
-def quantize_activations(x: Tensor, group: int) -> Fp8Activations:
-    return Fp8Activations.quantize(x, group)
+def quantize_activations(x: Tensor, group_size: int) -> Fp8Activations:
+    """Quantizes contiguous [num_tokens, width] floats to FP8, for one or more matmuls."""
+    return Fp8Activations.quantize(x, group_size)
 
 
 @operation
-def round_to_fp8(x: Tensor, group: int) -> Tensor:
-    """The values that an FP8 matmul sees. They are exact in bfloat16."""
-    return dequantize_fp8(*quantize_fp8(x, group)).to(x.dtype)
+def round_to_fp8(x: Tensor, group_size: int) -> Tensor:
+    """Quantizes contiguous [..., width] floats to FP8 and back, which gives the values that an FP8 matmul sees.
+
+    The result has the shape and dtype of `x`. Those values are exact in bfloat16.
+    """
+    values, exponents = quantize_fp8(x, group_size)
+    return dequantize_fp8(values, exponents).to(x.dtype)
 
 
 @operation
 def fp8_linear(x: Tensor | Fp8Activations, weight: LinearWeight, precise: bool) -> Tensor:
-    return weight.matmul(
-        (x if isinstance(x, Fp8Activations) else Fp8Activations.quantize(x, weight.block_size)).float()
-    ).to(x.dtype)
+    """Multiplies [num_tokens, in_features], quantized to FP8, by an FP8 weight.
+
+    The result is [num_tokens, out_features] in the dtype of `x`. `precise` matters only to the launcher; see `linear`.
+    """
+    x_fp8 = x if isinstance(x, Fp8Activations) else Fp8Activations.quantize(x, weight.block_size)
+    return weight.matmul(x_fp8.float()).to(x.dtype)
 
 
 @operation
 def grouped_linear(x: Tensor, weights: LinearWeight) -> Tensor:
-    """[T, groups, in] by [groups, out, in] -> [T, groups * out]. Activations are not quantised."""
-    groups = range(x.shape[1])
-    return torch.cat([weights.select(group).matmul(x[:, group]) for group in groups], 1).to(x.dtype)
+    """Multiplies each group of a token's channels by its own float or FP8 matrix, without quantizing the activations.
+
+    `x` is [num_tokens, num_groups, in_features], and `weights` is a stack of [num_groups, out_features, in_features].
+    The result is [num_tokens, num_groups * out_features] in the dtype of `x`.
+    """
+    outputs = [weights.select(group).matmul(x[:, group]) for group in range(x.shape[1])]
+    return torch.cat(outputs, 1).to(x.dtype)

@@ -1,7 +1,8 @@
-"""Products of one token at a time. They need no tensor cores, so sums are float32 throughout and nothing is split.
+"""Hopper's GEMV, which multiplies a few tokens by float or FP8 weights, one token at a time.
 
-A program loads all of its weights into registers while the kernel before it still runs. Neighbouring programs take the
-same rows for different tokens, so only the first reads them from memory, and the others from L2.
+It uses no tensor cores and no split-K, so its sums are float32 throughout. A program loads all of its weights into
+registers while the previous kernel is still running. Neighboring programs take the same rows for different tokens, so
+only the first reads them from memory, and the others read them from L2.
 """
 
 import torch
@@ -16,82 +17,132 @@ from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, make_act
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
-_MAX_BYTES_PER_PROGRAM = 64 << 10
+# These count bytes of weights.
 _BYTES_PER_WARP = 8 << 10
+_MIN_BYTES_PER_PROGRAM = 2 * _BYTES_PER_WARP
+_MAX_BYTES_PER_PROGRAM = 64 << 10
+_BYTES_PER_WARP_LOAD = 32 * 16  # Each of a warp's threads loads 16 bytes at once.
 
 
 @gluon.constexpr_function
-def _weight_layout(chunk: int, bits: int, warps: int) -> gl.BlockedLayout:
-    """A thread takes 16 bytes from each of its rows. Threads spread along a row first, so few share an input."""
-    run = 128 // bits
-    lanes, along = min(chunk // run, 32), max(chunk // run // 32, 1)
-    return gl.BlockedLayout([1, run], [32 // lanes, lanes], [warps // along, along], [1, 0])
+def _weight_layout(block_k: int, element_bits: int, num_warps: int) -> gl.BlockedLayout:
+    """Returns the register layout of a [BLOCK_N, BLOCK_K] tile, in which a thread has 16 bytes of each of its rows.
+
+    Threads spread along a row first, so that few of them need the same activations.
+    """
+    elements_per_thread = 128 // element_bits
+    threads_per_row = block_k // elements_per_thread
+    lanes_per_row = min(threads_per_row, 32)
+    warps_per_row = max(threads_per_row // 32, 1)
+    return gl.BlockedLayout(
+        size_per_thread=[1, elements_per_thread],
+        threads_per_warp=[32 // lanes_per_row, lanes_per_row],
+        warps_per_cta=[num_warps // warps_per_row, warps_per_row],
+        order=[1, 0],
+    )
 
 
 @gluon.jit
 def _gemv_sm90_kernel(
-    x: ActivationArgs,
-    weights: WeightArgs,
-    out: gl.tensor,
-    members: gl.constexpr,
-    rounds: gl.constexpr,
-    row_block: gl.constexpr,
-    chunk: gl.constexpr,
+    x: ActivationArgs,  # [num_tokens, NUM_GROUPS, in_features] float or FP8
+    weights: WeightArgs,  # [NUM_GROUPS, out_features, in_features] float or FP8
+    out_ptr: gl.tensor,  # [num_tokens, NUM_GROUPS * out_features] float
+    NUM_GROUPS: gl.constexpr,
+    ROUND_INPUT: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    BLOCK_K: gl.constexpr,
 ) -> None:
-    columns: gl.constexpr = weights.columns
-    layout: gl.constexpr = _weight_layout(chunk, weights.data.dtype.element_ty.primitive_bitwidth, gl.num_warps())
-    tokens = gl.num_programs(0) // (members * weights.rows // row_block)
-    token, first_row = gl.program_id(0) % tokens, gl.program_id(0) // tokens * row_block
-    column = gl.arange(0, chunk, gl.SliceLayout(0, layout))
-    row = gl.arange(0, row_block, gl.SliceLayout(1, layout))
-    rows = weights.data + first_row.to(gl.int64) * columns + row[:, None] * columns
-    values: gl.tuple = ()
-    scales: gl.tuple = ()
-    for first in gl.static_range(0, columns, chunk):
-        values += (gl.load(rows + (first + column)[None, :]),)
-        if weights.block:  # the program's rows lie in one block
-            own = weights.scales + first_row // weights.block * (columns // weights.block)
-            scales += (gl.load(own + (first + column) // weights.block),)
-    pdl_wait()
-    source = x.data + (token * members + first_row // weights.rows) * columns
-    vectors: gl.tuple = ()
-    for first in gl.static_range(0, columns, chunk):
-        vector = gl.load(source + first + column).to(gl.float32)
-        if x.data.dtype.element_ty == gl.float8e4nv:
-            vector *= gl.load(x.scales + (first + column) // 128 * x.scale_stride + token)
-        vectors += (vector,)
-    sums = 0.0
-    for index in gl.static_range(columns // chunk):
-        vector = vectors[index]
-        if rounds:
-            codes, exponents = quantize_fp8(gl.reshape(vector, (chunk // 128, 128)))
-            vector = gl.reshape(codes.to(gl.float32) * exponent_to_scale(exponents), (chunk,))
-            vector = gl.convert_layout(vector, column.type.layout, assert_trivial=True)
-        if weights.block:
-            vector *= scales[index]
-        products = values[index].to(gl.float32) * vector[None, :]
-        sums += gl.sum(
-            gl.reshape(products, (row_block, chunk // layout.size_per_thread[1], layout.size_per_thread[1])), 2
-        )
-    out += token * members * weights.rows + first_row
-    gl.store(out + row, gl.convert_layout(gl.sum(sums, 1), row.type.layout))
-
-
-def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, rounds: bool = False) -> Tensor:
-    """Each token of x has a vector for each member of the stack. It `rounds` them to FP8 first."""
-    (members, rows, columns), size = weights.values.shape, weights.values.itemsize
-    # Enough programs to fill the GPU, if each still gets a few warps' worth.
-    share = min(max(weights.values.nbytes // SPLIT_SMS, 2 * _BYTES_PER_WARP), _MAX_BYTES_PER_PROGRAM)
-    row_block = min(next_power_of_2(share // (columns * size) + 1) // 2 or 1, rows & -rows, weights.block_size or rows)
-    warps = next_power_of_2(cdiv(row_block * columns * size, _BYTES_PER_WARP), maximum=16)
-    chunk, tokens = min(columns & -columns, 512 * warps // size), x.shape[0]
-    out = weights.values.new_empty(tokens, members * rows, dtype=dtype)
-    arguments = (
-        make_activation_args(x if isinstance(x, Fp8Activations) else x.contiguous()),
-        make_weight_args(weights, columns),
-        out,
+    """One program computes BLOCK_N outputs of one token. The grid is (row tiles * tokens,), with tokens innermost."""
+    K: gl.constexpr = weights.in_features
+    LAYOUT: gl.constexpr = _weight_layout(
+        BLOCK_K, weights.values_ptr.dtype.element_ty.primitive_bitwidth, gl.num_warps()
     )
+    ELEMENTS_PER_THREAD: gl.constexpr = LAYOUT.size_per_thread[1]
+
+    num_tokens = gl.num_programs(0) // (NUM_GROUPS * weights.out_features // BLOCK_N)
+    token = gl.program_id(0) % num_tokens
+    first_row = gl.program_id(0) // num_tokens * BLOCK_N  # Rows are counted through the whole stack.
+    channel = gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
+    row = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
+
+    # The weights do not depend on the previous kernel, so they are loaded before the wait.
+    w_ptrs = weights.values_ptr + first_row.to(gl.int64) * K + row[:, None] * K
+    w_tiles: gl.tuple = ()
+    w_scales: gl.tuple = ()
+    for k_start in gl.static_range(0, K, BLOCK_K):
+        w_tiles += (gl.load(w_ptrs + (k_start + channel)[None, :]),)
+        if weights.block_size:  # The program's rows lie in one row of quantization blocks.
+            scale_row_ptr = weights.scales_ptr + first_row // weights.block_size * (K // weights.block_size)
+            w_scales += (gl.load(scale_row_ptr + (k_start + channel) // weights.block_size),)
+
+    pdl_wait()
+    x_ptr = x.values_ptr + (token * NUM_GROUPS + first_row // weights.out_features) * K
+    x_tiles: gl.tuple = ()
+    for k_start in gl.static_range(0, K, BLOCK_K):
+        x_tile = gl.load(x_ptr + k_start + channel).to(gl.float32)
+        if x.values_ptr.dtype.element_ty == gl.float8e4nv:
+            x_tile *= gl.load(x.scales_ptr + (k_start + channel) // 128 * x.scale_stride + token)
+        x_tiles += (x_tile,)
+
+    thread_sums = 0.0
+    for i in gl.static_range(K // BLOCK_K):
+        x_tile = x_tiles[i]
+        if ROUND_INPUT:
+            values, exponents = quantize_fp8(gl.reshape(x_tile, (BLOCK_K // 128, 128)))
+            x_tile = gl.reshape(values.to(gl.float32) * exponent_to_scale(exponents), (BLOCK_K,))
+            x_tile = gl.convert_layout(x_tile, channel.type.layout, assert_trivial=True)
+        if weights.block_size:
+            x_tile *= w_scales[i]
+        products = w_tiles[i].to(gl.float32) * x_tile[None, :]
+        # Each thread adds only its own products here, so threads exchange values just once, at the end.
+        products = gl.reshape(products, (BLOCK_N, BLOCK_K // ELEMENTS_PER_THREAD, ELEMENTS_PER_THREAD))
+        thread_sums += gl.sum(products, 2)
+
+    out_ptr += token * NUM_GROUPS * weights.out_features + first_row
+    gl.store(out_ptr + row, gl.convert_layout(gl.sum(thread_sums, 1), row.type.layout))
+
+
+def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, round_input: bool = False) -> Tensor:
+    """Multiplies [num_tokens, num_groups, in_features] by a stack, and returns [num_tokens, num_groups * out_features].
+
+    With `round_input`, float activations are first rounded to FP8 in groups of 128.
+    """
+    num_groups, out_features, in_features = weights.values.shape
+    num_tokens = x.shape[0]
+    itemsize = weights.values.itemsize
+    row_bytes = in_features * itemsize
+
+    # Aim for one program on each SM, as long as each still has work for a few warps.
+    program_bytes = min(max(weights.values.nbytes // SPLIT_SMS, _MIN_BYTES_PER_PROGRAM), _MAX_BYTES_PER_PROGRAM)
+    # A tile is a power of two that divides the matrix's rows and lies within one quantization block.
+    block_n = min(_previous_power_of_2(program_bytes // row_bytes), _largest_power_of_2_factor(out_features))
+    if weights.block_size:
+        block_n = min(block_n, weights.block_size)
+    num_warps = next_power_of_2(cdiv(block_n * row_bytes, _BYTES_PER_WARP), maximum=16)
+    block_k = min(_largest_power_of_2_factor(in_features), num_warps * _BYTES_PER_WARP_LOAD // itemsize)
+
+    out = weights.values.new_empty(num_tokens, num_groups * out_features, dtype=dtype)
+    if isinstance(x, Tensor):
+        x = x.contiguous()
     launch(
-        _gemv_sm90_kernel, (out.numel() // row_block,), *arguments, members, rounds, row_block, chunk, num_warps=warps
+        _gemv_sm90_kernel,
+        (out.numel() // block_n,),
+        make_activation_args(x),
+        make_weight_args(weights, in_features),
+        out,
+        NUM_GROUPS=num_groups,
+        ROUND_INPUT=round_input,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=num_warps,
     )
     return out
+
+
+def _previous_power_of_2(size: int) -> int:
+    """Rounds down to a power of two, which is at least 1."""
+    return 1 << max(size.bit_length() - 1, 0)
+
+
+def _largest_power_of_2_factor(size: int) -> int:
+    return size & -size

@@ -1,4 +1,4 @@
-"""Weight matrices as they lie in memory."""
+"""The in-memory layouts of weight matrices, and the conversions that produce them while a checkpoint loads."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,31 +11,47 @@ from torch.nn.functional import pad
 from rorqual.heartbeat import record_progress
 from rorqual.ops.common.formats import FP4_GROUP_SIZE, dequantize_fp4, unpack_nibbles
 
+# The input channels of an FP4 matrix are stored in tiles of this size, and zeros pad the last tile.
+FP4_TILE_SIZE = 128
+# Kernels convert an FP4 value to e4m3 as value * 2^(6 - shift), which is a normal number up to this shift.
+FP4_MAX_SCALE_SHIFT = 11
+
 _CPU_SLAB_ROWS = 128
-_MERGE_SLAB_VALUES = 1 << 21  # larger temporaries would leave gaps among the weights that are loaded after them
+_MERGED_BLOCK_SIZE = 128
+_MAX_MERGE_ERROR = 2.0**-16  # This is relative to the norm of a row.
+_MERGE_SLAB_VALUES = 1 << 21  # Larger temporaries would leave gaps among the weights that are loaded after them.
 _ALL = slice(None)
-FP4_TILE_SIZE = 128  # zeros pad the input channels of an FP4 matrix to a multiple of this
-FP4_MAX_SCALE_SHIFT = 11  # e4m3 holds any e2m1 value as a normal number, at this many halvings from 2^6 times it
 
 
 class LinearWeight(NamedTuple):
-    """[out, in], or a stack of such. The type of `values` tells the format:
+    """An [out_features, in_features] weight matrix, or a stack of them with one more leading dimension in each tensor.
 
-    float   no scales.
-    e4m3    float32 scales [out / block, in / block].
-    uint8   FP4, as [in / 128, out, 64]. Word w holds channels 4 w to 4 w + 3 of its 128, then those 64 further on, so a
-            kernel unpacks it with no shuffle. A group's scale is its row's peak, halved as often as byte g of the
-            int32 scales [in / 128, out] says. Zeros pad `in` to a multiple of 128.
+    The dtype of `values` tells the format:
+
+    Float
+        values: [out_features, in_features]
+    FP8
+        values: [out_features, in_features] e4m3
+        scales: [out_features / block_size, in_features / block_size] float32
+    FP4
+        values: [num_tiles, out_features, 64] uint8, for tiles of 128 input channels. In a row of a tile, the 32-bit
+            word w holds channels 4w to 4w + 3 and then 64 + 4w to 64 + 4w + 3, so that a kernel unpacks it without a
+            shuffle.
+        scales: [num_tiles, out_features] int32. Byte g is the "shift" of the tile's group g: the group's scale is the
+            row's largest scale divided by 2^shift.
+        row_max_exponents: [out_features] uint8, the e8m0 exponent of each row's largest scale.
     """
 
     values: Tensor
     scales: Tensor | None = None
-    row_max_exponents: Tensor | None = None  # uint8 [out]: the exponent of each FP4 row's largest scale
-    has_wide_scales: bool = False  # some group lies deeper than FP4_DEEPEST, so FP8 tensor cores cannot take the values
+    row_max_exponents: Tensor | None = None
+    # If some FP4 shift exceeds FP4_MAX_SCALE_SHIFT, kernels must convert the values to bfloat16 instead of FP8.
+    has_wide_scales: bool = False
 
     @classmethod
     def from_tensors(cls, tensors: list[Tensor]) -> "LinearWeight":
-        return cls(**dict(zip(cls._fields, tensors, strict=False)))  # type: ignore[arg-type]
+        """Builds a weight from a list in the order of the `tensors` property."""
+        return cls(*tensors)  # type: ignore[arg-type]
 
     @property
     def is_fp4(self) -> bool:
@@ -47,142 +63,197 @@ class LinearWeight(NamedTuple):
 
     @property
     def block_size(self) -> int:
-        """Of an FP8 matrix; otherwise 0."""
-        return 0 if self.scales is None or self.is_fp4 else self.values.shape[-1] // self.scales.shape[-1]
+        """The side of an FP8 matrix's quantization blocks, or 0 for the other formats."""
+        if self.scales is None or self.is_fp4:
+            return 0
+        return self.values.shape[-1] // self.scales.shape[-1]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [part for part in (self.values, self.scales, self.row_max_exponents) if part is not None]
+        """The tensors that this format has, in the order of the fields."""
+        return [tensor for tensor in (self.values, self.scales, self.row_max_exponents) if tensor is not None]
 
     def select(self, index: int) -> "LinearWeight":
-        scales, peaks = (None if part is None else part[index] for part in (self.scales, self.row_max_exponents))
-        return LinearWeight(self.values[index], scales, peaks, self.has_wide_scales)
-
-    def drop_first_rows(self, first: int) -> "LinearWeight":
-        """Not for FP4."""
+        """Returns a view of one matrix of a stack."""
         return LinearWeight(
-            self.values[first:], None if self.scales is None else self.scales[first // self.block_size :]
+            values=self.values[index],
+            scales=None if self.scales is None else self.scales[index],
+            row_max_exponents=None if self.row_max_exponents is None else self.row_max_exponents[index],
+            has_wide_scales=self.has_wide_scales,
         )
 
-    def split_rows(self, parts: int) -> "LinearWeight":
-        """A stack of equal runs of rows. Not for FP4."""
-        scales = None if self.scales is None else self.scales.unflatten(0, (parts, -1))
-        return LinearWeight(self.values.unflatten(0, (parts, -1)), scales)
+    def drop_first_rows(self, num_rows: int) -> "LinearWeight":
+        """Returns a view of a float or FP8 matrix without its first rows, which must be whole quantization blocks."""
+        scales = None if self.scales is None else self.scales[num_rows // self.block_size :]
+        return LinearWeight(self.values[num_rows:], scales)
+
+    def split_rows(self, num_matrices: int) -> "LinearWeight":
+        """Views a float or FP8 matrix as a stack of matrices with equal numbers of consecutive rows."""
+        scales = None if self.scales is None else self.scales.unflatten(0, (num_matrices, -1))
+        return LinearWeight(self.values.unflatten(0, (num_matrices, -1)), scales)
 
     def dequantize(self) -> Tensor:
-        """One matrix in float32."""
+        """Returns a single matrix as [out_features, in_features] float32. An FP4 matrix keeps its padding."""
         if self.scales is None:
             return self.values.float()
+
         if self.row_max_exponents is not None:
-            fours = self.values.view(torch.int16).unflatten(2, (-1, 2)).permute(1, 0, 3, 2).flatten(1)
-            exponents = self.row_max_exponents[:, None] - self.scales.T.flatten().view(torch.uint8).view(
-                self.out_features, -1
-            )
-            return dequantize_fp4(unpack_nibbles(fours.view(torch.uint8)), exponents)
-        # In a float16, the same bits mean 2^-8 times as much. A CPU does this several times faster than a cast.
-        small = (self.values.view(torch.int8).to(torch.int16) << 7).bitwise_and_(~0x4000).view(torch.float16)
-        blocks = small.float().view(len(self.scales), self.block_size, -1, self.block_size)
+            # Each int16 holds four codes, and the two of a word belong to the two halves of the tile.
+            words = self.values.view(torch.int16).unflatten(2, (-1, 2))  # [num_tiles, out_features, 16, 2]
+            packed = words.permute(1, 0, 3, 2).flatten(1).view(torch.uint8)  # [out_features, in_features / 2]
+            shifts = self.scales.T.flatten().view(torch.uint8).view(self.out_features, -1)
+            return dequantize_fp4(unpack_nibbles(packed), self.row_max_exponents[:, None] - shifts)
+
+        # In a float16, the bits of an e4m3 value mean 2^-8 times as much. On a CPU, moving them there is several times
+        # faster than a cast. The mask clears the copy of the sign that lands in the exponent's top bit.
+        float16_bits = (self.values.view(torch.int8).to(torch.int16) << 7).bitwise_and_(~0x4000)
+        blocks = float16_bits.view(torch.float16).float().view(len(self.scales), self.block_size, -1, self.block_size)
         return blocks.mul_(self.scales[:, None, :, None] * 2.0**8).view(self.values.shape)
 
     def matmul(self, x: Tensor) -> Tensor:
-        """x [T, in] by one matrix, in float32. It is expanded a slab at a time, small enough for a CPU's cache."""
-        step, x, products = _CPU_SLAB_ROWS if x.is_cpu else self.out_features, x.float(), []
-        for start in range(0, self.out_features, step):
-            record_progress()  # a long product on a CPU must not look like a hang
-            rows = slice(start, start + step)
-            if self.scales is None:
-                slab = LinearWeight(self.values[rows])
-            elif self.row_max_exponents is not None:
-                slab = LinearWeight(self.values[:, rows], self.scales[:, rows], self.row_max_exponents[rows])
-            else:
-                slab = LinearWeight(
-                    self.values[rows], self.scales[start // self.block_size : rows.stop // self.block_size]
-                )
-            products.append(x @ slab.dequantize()[:, : x.shape[1]].T)
-        return torch.cat(products, 1)
+        """Multiplies [num_tokens, in_features] by a single matrix, and returns [num_tokens, out_features] float32.
+
+        A CPU dequantizes a slab of rows at a time, so that the float32 weights stay in its cache.
+        """
+        slab_rows = _CPU_SLAB_ROWS if x.is_cpu else self.out_features
+        x = x.float()
+        outputs = []
+        for start in range(0, self.out_features, slab_rows):
+            record_progress()  # The watchdog must not mistake a long matmul on a CPU for a hang.
+            slab = self._slice_rows(start, start + slab_rows)
+            outputs.append(x @ slab.dequantize()[:, : x.shape[1]].T)  # The slice drops an FP4 matrix's padding.
+        return torch.cat(outputs, 1)
+
+    def _slice_rows(self, start: int, end: int) -> "LinearWeight":
+        """Returns a view of a single matrix's rows. For FP8, the bounds must be multiples of the block size."""
+        if self.scales is None:
+            return LinearWeight(self.values[start:end])
+        if self.row_max_exponents is not None:
+            return LinearWeight(self.values[:, start:end], self.scales[:, start:end], self.row_max_exponents[start:end])
+        return LinearWeight(self.values[start:end], self.scales[start // self.block_size : end // self.block_size])
 
 
 def repack_fp4_weight(packed: Tensor, exponents: Tensor) -> LinearWeight:
-    """From a checkpoint's uint8 [out, in / 2] and [out, in / 32]. `stacked` finds out whether it is wide."""
-    if missing := -exponents.shape[1] % (FP4_TILE_SIZE // FP4_GROUP_SIZE):
-        packed, exponents = pad(packed, (0, missing * FP4_GROUP_SIZE // 2)), pad(exponents, (0, missing))
-    used = (
-        (packed & 0x77).view(len(packed), -1, FP4_GROUP_SIZE // 2).any(2).bool()
-    )  # a group of zeros may have any scale
-    peaks = (exponents * used).amax(1)
-    depths = (peaks[:, None] - exponents) * used
-    fours = packed.view(torch.int16).view(len(packed), -1, 2, 16).permute(1, 0, 3, 2).contiguous()
-    return LinearWeight(fours.flatten(2).view(torch.uint8), depths.view(torch.int32).T.contiguous(), peaks)
+    """Converts a checkpoint's FP4 matrix to the kernels' layout. `mark_wide_scales` sets `has_wide_scales` later.
 
-
-def merge_fp8_blocks(matrix: LinearWeight) -> LinearWeight:
-    """FP8 blocks merged to 128 x 128, which tensor cores can sum without stopping, if no row changes by over 2^-16.
-
-    Scales are powers of two, so only weights under 2^-14 of their block's largest lose bits. It changes the
-    values in place.
+    `packed` is [out_features, in_features / 2] uint8, and `exponents` is [out_features, in_features / 32] uint8.
     """
-    (rows, columns), merged = matrix.values.shape, 128 // (matrix.block_size or 128)
-    if matrix.scales is None or merged == 1 or rows % 128 or columns % 128:
-        return matrix
-    scales = matrix.scales.view(rows // 128, merged, -1, merged).amax((1, 3))
-    step, block = max(_MERGE_SLAB_VALUES // columns // 128, 1) * 128, matrix.block_size
+    out_features = len(packed)
+    group_bytes = FP4_GROUP_SIZE // 2
+    num_padding_groups = -exponents.shape[1] % (FP4_TILE_SIZE // FP4_GROUP_SIZE)
+    if num_padding_groups:
+        packed = pad(packed, (0, num_padding_groups * group_bytes))
+        exponents = pad(exponents, (0, num_padding_groups))
 
-    def slabs(old_scales: Tensor) -> Iterator[tuple[Tensor, Tensor, LinearWeight]]:
-        for start in range(0, rows, step):
-            values, blocks = matrix.values[start : start + step], scales[start // 128 : (start + step) // 128]
-            exact = LinearWeight(values, old_scales[start // block : (start + step) // block]).dequantize()
-            rescaled = (exact.view(len(blocks), 128, -1, 128) / blocks[:, None, :, None]).view_as(exact)
-            yield values, exact, LinearWeight(rescaled.to(values.dtype), blocks)
+    # A group of zeros may have any scale, so its scale is ignored. The mask drops the sign bits of both codes.
+    is_nonzero = (packed & 0x77).view(out_features, -1, group_bytes).any(2).bool()
+    row_max_exponents = (exponents * is_nonzero).amax(1)
+    shifts = (row_max_exponents[:, None] - exponents) * is_nonzero
 
-    if not scales.is_meta:
-        changes = [
-            (new.dequantize() - old).norm(dim=1) - 2.0**-16 * old.norm(dim=1) for _, old, new in slabs(matrix.scales)
-        ]
-        if float(torch.cat(changes).max()) > 0:
-            return matrix
-        for values, _, new in slabs(matrix.scales):
-            values.copy_(new.values)
-    return LinearWeight(matrix.values, scales)
+    halves = packed.view(torch.int16).view(out_features, -1, 2, 16)  # Each int16 holds four codes.
+    words = halves.permute(1, 0, 3, 2).contiguous()  # [num_tiles, out_features, 16, 2]
+    return LinearWeight(
+        values=words.flatten(2).view(torch.uint8),
+        scales=shifts.view(torch.int32).T.contiguous(),
+        row_max_exponents=row_max_exponents,
+    )
 
 
-def stack_weights(matrices: Iterable[LinearWeight], count: int) -> LinearWeight:
-    """Filled in place, so that loading needs no second copy."""
+def merge_fp8_blocks(weight: LinearWeight) -> LinearWeight:
+    """Requantizes an FP8 matrix to 128 x 128 blocks, within which tensor cores can accumulate without rescaling.
+
+    It overwrites `weight.values`. Scales are powers of two, so only values under 2^-14 of their new block's largest
+    lose bits. The weight is returned unchanged if some row would change by more than 2^-16 of its norm, or if it has no
+    smaller blocks that can be merged.
+    """
+    out_features, in_features = weight.values.shape
+    if weight.scales is None or weight.block_size == _MERGED_BLOCK_SIZE:
+        return weight
+    if out_features % _MERGED_BLOCK_SIZE or in_features % _MERGED_BLOCK_SIZE:
+        return weight
+
+    blocks_per_side = _MERGED_BLOCK_SIZE // weight.block_size
+    old_scales = weight.scales.view(out_features // _MERGED_BLOCK_SIZE, blocks_per_side, -1, blocks_per_side)
+    merged = LinearWeight(weight.values, old_scales.amax((1, 3)))
+    if weight.scales.is_meta:
+        return merged
+
+    # The first pass only measures the error, since the values cannot be restored once they are overwritten.
+    excess_errors = []
+    for _, exact, requantized in _requantize_slabs(weight, merged):
+        errors = (requantized.dequantize() - exact).norm(dim=1)
+        excess_errors.append(errors - _MAX_MERGE_ERROR * exact.norm(dim=1))
+    if float(torch.cat(excess_errors).max()) > 0:
+        return weight
+
+    for values, _, requantized in _requantize_slabs(weight, merged):
+        values.copy_(requantized.values)
+    return merged
+
+
+def _requantize_slabs(weight: LinearWeight, merged: LinearWeight) -> Iterator[tuple[Tensor, Tensor, LinearWeight]]:
+    """Requantizes an FP8 matrix to the scales of `merged`, a slab of rows at a time.
+
+    For each slab, it yields a view of the old e4m3 values, the same rows in float32, and the requantized copy.
+    """
+    out_features, in_features = weight.values.shape
+    slab_rows = max(_MERGE_SLAB_VALUES // in_features // _MERGED_BLOCK_SIZE, 1) * _MERGED_BLOCK_SIZE
+    for start in range(0, out_features, slab_rows):
+        slab = weight._slice_rows(start, start + slab_rows)
+        scales = merged._slice_rows(start, start + slab_rows).scales
+        assert scales is not None
+        exact = slab.dequantize()
+        blocks = exact.view(len(scales), _MERGED_BLOCK_SIZE, -1, _MERGED_BLOCK_SIZE)
+        rescaled = (blocks / scales[:, None, :, None]).view_as(exact)
+        yield slab.values, exact, LinearWeight(rescaled.to(slab.values.dtype), scales)
+
+
+def stack_weights(weights: Iterable[LinearWeight], num_weights: int) -> LinearWeight:
+    """Stacks matrices of one shape and format. Each is copied as it arrives, so loading never holds them all twice."""
     stacks: list[Tensor] = []
-    for index, matrix in enumerate(matrices):
-        stacks = stacks or [part.new_empty(count, *part.shape) for part in matrix.tensors]
-        for stack, part in zip(stacks, matrix.tensors, strict=True):
-            stack[index] = part
+    for index, weight in enumerate(weights):
+        if not stacks:
+            stacks = [tensor.new_empty(num_weights, *tensor.shape) for tensor in weight.tensors]
+        for stack, tensor in zip(stacks, weight.tensors, strict=True):
+            stack[index] = tensor
     return mark_wide_scales(LinearWeight.from_tensors(stacks))
 
 
-def mark_wide_scales(stack: LinearWeight, members: slice | list[int] = _ALL) -> LinearWeight:
+def mark_wide_scales(stack: LinearWeight, indices: slice | list[int] = _ALL) -> LinearWeight:
+    """Returns the stack with `has_wide_scales` set from the matrices at `indices`. Only FP4 can have wide scales."""
     if stack.scales is None or not stack.is_fp4 or stack.scales.is_meta:
         return stack
-    return stack._replace(has_wide_scales=int(stack.scales[members].view(torch.uint8).max()) > FP4_MAX_SCALE_SHIFT)
+    max_shift = int(stack.scales[indices].view(torch.uint8).max())
+    return stack._replace(has_wide_scales=max_shift > FP4_MAX_SCALE_SHIFT)
 
 
 class CpuFp16Weight(NamedTuple):
-    """Weights held in float16 for a float32 product on a CPU, which halves the bytes that a decode step reads."""
+    """A matrix stored in float16 for a float32 matmul on a CPU, which halves the bytes that a decode step reads."""
 
-    packed: Any  # FBGEMM's own layout
+    packed: Any  # This holds weight / scale, in FBGEMM's own layout.
     scale: float
     out_features: int
 
 
 def pack_cpu_fp16_weight(weight: Tensor) -> CpuFp16Weight | None:
-    """None unless this CPU has the kernel, and float16 holds the weights after a change of exponent.
+    """Packs an [out_features, in_features] float matrix for FBGEMM, or returns None if that cannot be done.
 
-    It does hold bfloat16 weights, but for the last bits of those under 2^-32 of the largest: far below what a
+    The CPU must have FBGEMM's kernel, and float16 must hold the weights once they are scaled by a power of two. It
+    holds bfloat16 weights, except for the last bits of those under 2^-32 of the largest, which is far below what a
     float32 sum resolves.
     """
     if torch.backends.quantized.engine not in ("x86", "fbgemm") or not weight.is_cpu:
         return None
-    lowest, highest = torch.aminmax(weight)
-    largest = max(-float(lowest), float(highest))
-    if not 2.0**-60 < largest < 2.0**60:
+    minimum, maximum = torch.aminmax(weight)
+    amax = max(-float(minimum), float(maximum))
+    if not 2.0**-60 < amax < 2.0**60:
         return None
-    scale = 2.0 ** (math.frexp(largest)[1] - 15)
+
+    _, exponent = math.frexp(amax)
+    scale = 2.0 ** (exponent - 15)  # This brings the largest weight just under 2^15, near the top of float16's range.
     scaled = weight.to(torch.float32, copy=True).div_(scale)
-    if weight.dtype == torch.float32 and float(scaled.half().float().sub_(scaled).abs_().max()) > 2.0**-24:
-        return None
+    if weight.dtype == torch.float32:
+        max_error = float(scaled.half().float().sub_(scaled).abs_().max())
+        if max_error > 2.0**-24:  # This is the smallest float16.
+            return None
     return CpuFp16Weight(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale, len(weight))

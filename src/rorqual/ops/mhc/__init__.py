@@ -1,4 +1,4 @@
-"""The mhc package."""
+"""Manifold-constrained hyper-connections (mHC), which replace the plain residual connection in DeepSeek V4 and V4.1."""
 
 from rorqual.ops.mhc.reference import HyperConnection, hc_head, hc_post, hc_pre, split_fp32_weight
 

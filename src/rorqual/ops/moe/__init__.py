@@ -1,4 +1,4 @@
-"""The moe package."""
+"""The operations of a mixture-of-experts layer: routing, grouping, the experts' matmuls, SwiGLU and the final sum."""
 
 from rorqual.ops.moe.reference import ExpertAssignments, Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
 

@@ -1,4 +1,7 @@
-"""The kernels of `ops.experts`. The host never learns which experts were chosen."""
+"""The Triton kernels and launchers of the MoE operations.
+
+The host never learns which experts were chosen, so every grid is sized for the worst possible routing.
+"""
 
 import torch
 import triton
@@ -13,6 +16,7 @@ from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of
 from rorqual.ops.linear import LinearWeight
 from rorqual.ops.linear.kernels import store_fp8
 from rorqual.ops.linear.matmul_loops import (
+    FP8_GROUP_SIZE,
     ActivationArgs,
     WeightArgs,
     allocate_fp8_activations,
@@ -24,61 +28,82 @@ from rorqual.ops.linear.matmul_loops import (
 from rorqual.ops.moe.reference import ExpertAssignments, Router
 from rorqual.sizes import cdiv
 
-_MIN_SM90_ASSIGNMENTS = 32  # assignments to an expert
+_MIN_SM90_ASSIGNMENTS = 32  # Hopper's own kernel takes over when an expert has about this many assignments.
 
 
 @triton.jit
 def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
-    return tl.sqrt_rn(tl.where(logits > 20, logits, log1p(tl.exp(tl.minimum(logits, 20.0)))))
+    """Computes the router's scores. As in torch, softplus is the identity above 20."""
+    softplus = tl.where(logits > 20, logits, log1p(tl.exp(tl.minimum(logits, 20.0))))
+    return tl.sqrt_rn(softplus)
 
 
 @triton.jit
 def _route_kernel(
-    logits: tl.tensor,
-    bias: tl.tensor | None,
-    table: tl.tensor | None,
-    forced: tl.tensor | None,
-    scale: float,
-    token_ids: tl.tensor,
-    positions: tl.tensor,
-    out_experts: tl.tensor,
-    out_weights: tl.tensor,
-    first_held: tl.constexpr,
-    held: tl.constexpr,
-    count: tl.constexpr,
-    choices: tl.constexpr,
-    expert_block: tl.constexpr,
-    choice_block: tl.constexpr,
+    logits_ptr: tl.tensor,  # [num_tokens, NUM_EXPERTS] float32
+    bias_ptr: tl.tensor | None,  # [NUM_EXPERTS] float32
+    hash_table_ptr: tl.tensor | None,  # [vocab_size, TOP_K] int32
+    forced_ptr: tl.tensor | None,  # [num_tokens, TOP_K] int32
+    routed_scaling_factor: float,
+    token_ids_ptr: tl.tensor,  # [num_tokens] int32
+    positions_ptr: tl.tensor,  # [num_tokens] int32
+    topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
+    topk_weights_ptr: tl.tensor,  # [num_tokens, TOP_K] float32
+    FIRST_LOCAL_EXPERT: tl.constexpr,
+    NUM_LOCAL_EXPERTS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
 ) -> None:
+    """One program chooses the experts of one token, and computes their weights. The grid is (tokens,)."""
     pdl_wait()
-    token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, choice_block)
-    logits += token * count
-    if table is None:
-        expert = tl.arange(0, expert_block)
-        scores = _sqrt_softplus(tl.load(logits + expert, expert < count, 0.0)) + tl.load(
-            bias + expert, expert < count, 0.0
-        )
-        scores = tl.where(expert < count, tl.where(scores > -1e30, scores, -1e30), -float("inf"))  # NaN picks too
-        chosen = tl.zeros((choice_block,), tl.int32)
-        for index in tl.static_range(choices):
+    token = tl.program_id(0).to(tl.int64)
+    k = tl.arange(0, BLOCK_TOP_K)
+    logits_ptr += token * NUM_EXPERTS
+
+    if hash_table_ptr is None:
+        expert = tl.arange(0, BLOCK_EXPERTS)
+        logit_ptrs = logits_ptr + expert
+        scores = _sqrt_softplus(tl.load(logit_ptrs, mask=expert < NUM_EXPERTS, other=0.0))
+        scores += tl.load(bias_ptr + expert, mask=expert < NUM_EXPERTS, other=0.0)
+        scores = tl.where(scores > -1e30, scores, -1e30)  # This replaces NaN, so even then valid experts are chosen.
+        scores = tl.where(expert < NUM_EXPERTS, scores, -float("inf"))
+        topk_indices = tl.zeros((BLOCK_TOP_K,), tl.int32)
+        for i in tl.static_range(TOP_K):
             best = tl.argmax(scores, 0, tie_break_left=True)
-            chosen, scores = tl.where(choice == index, best, chosen), tl.where(expert == best, -float("inf"), scores)
+            topk_indices = tl.where(k == i, best, topk_indices)
+            scores = tl.where(expert == best, -float("inf"), scores)
     else:
-        chosen = tl.load(table + tl.load(token_ids + token) * choices + choice, choice < choices, 0)
-    place = token * choices + choice
-    if forced is not None:  # written so that the compiler keeps the real choice, whose time a benchmark must count
-        chosen = tl.minimum(chosen, 0) + tl.load(forced + place, choice < choices, 0)
-    weights = tl.where(choice < choices, _sqrt_softplus(tl.load(logits + chosen)), 0.0)
-    tl.store(out_weights + place, weights / tl.maximum(tl.sum(weights), 1e-30) * scale, choice < choices)
-    chosen -= first_held
-    here = (tl.load(positions + token) >= 0) & (chosen >= 0) & (chosen < held)
-    tl.store(out_experts + place, tl.where(here, chosen, -1), choice < choices)
+        token_id = tl.load(token_ids_ptr + token)
+        hash_ptrs = hash_table_ptr + token_id * TOP_K + k
+        topk_indices = tl.load(hash_ptrs, mask=k < TOP_K, other=0)
+
+    assignment = token * TOP_K + k
+    if forced_ptr is not None:
+        # Deriving zeros from the real choice keeps the compiler from removing it, since a benchmark must time it.
+        zeros = tl.minimum(topk_indices, 0)
+        forced_ptrs = forced_ptr + assignment
+        topk_indices = zeros + tl.load(forced_ptrs, mask=k < TOP_K, other=0)
+
+    topk_scores = tl.where(k < TOP_K, _sqrt_softplus(tl.load(logits_ptr + topk_indices)), 0.0)
+    topk_weights_ptrs = topk_weights_ptr + assignment
+    topk_weights = topk_scores / tl.maximum(tl.sum(topk_scores), 1e-30) * routed_scaling_factor
+    tl.store(topk_weights_ptrs, topk_weights, mask=k < TOP_K)
+
+    local_indices = topk_indices - FIRST_LOCAL_EXPERT
+    is_real_token = tl.load(positions_ptr + token) >= 0
+    is_computed_here = is_real_token & (local_indices >= 0) & (local_indices < NUM_LOCAL_EXPERTS)
+    tl.store(topk_indices_ptr + assignment, tl.where(is_computed_here, local_indices, -1), mask=k < TOP_K)
 
 
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-    (tokens, count), choices = logits.shape, router.top_k
-    experts, weights = logits.new_empty(tokens, choices, dtype=torch.int32), logits.new_empty(tokens, choices)
-    inputs = (
+    num_tokens, num_experts = logits.shape
+    topk_indices = logits.new_empty(num_tokens, router.top_k, dtype=torch.int32)
+    topk_weights = logits.new_empty(num_tokens, router.top_k)
+    launch(
+        _route_kernel,
+        (num_tokens,),
         logits,
         router.bias,
         router.hash_table,
@@ -86,213 +111,333 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
         router.routed_scaling_factor,
         batch.token_ids,
         batch.positions,
+        topk_indices,
+        topk_weights,
+        FIRST_LOCAL_EXPERT=router.local_experts.start,
+        NUM_LOCAL_EXPERTS=len(router.local_experts),
+        NUM_EXPERTS=num_experts,
+        TOP_K=router.top_k,
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        BLOCK_TOP_K=next_power_of_2(router.top_k),
+        num_warps=1,
     )
-    shape = (
-        router.local_experts.start,
-        len(router.local_experts),
-        count,
-        choices,
-        next_power_of_2(count),
-        next_power_of_2(choices),
-    )
-    launch(_route_kernel, (tokens,), *inputs, experts, weights, *shape, num_warps=1)
-    return experts, weights
+    return topk_indices, topk_weights
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["num_assignments"])
 def _group_by_expert_kernel(
-    experts: tl.tensor, size: int, order: tl.tensor, starts: tl.tensor, block: tl.constexpr
+    topk_indices_ptr: tl.tensor,  # [num_assignments] int32
+    num_assignments: int,
+    sorted_ids_ptr: tl.tensor,  # [num_assignments] int32
+    expert_offsets_ptr: tl.tensor,  # [num_experts + 1] int32
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Each program finds its own expert's assignments, so the order needs no atomics and always repeats."""
+    """One program scans all assignments for those of one expert. The grid is (num_experts + 1,).
+
+    This needs no atomics, so the order is deterministic. The last program only writes the total.
+    """
     pdl_wait()
-    own, lane = tl.program_id(0), tl.arange(0, block)
-    earlier = tl.zeros((block,), tl.int32)
-    for start in range(0, size, block):
-        expert = tl.load(experts + start + lane, start + lane < size, -1)
-        earlier += (expert >= 0) & (expert < own)
-    place = tl.sum(earlier)
-    tl.store(starts + own, place)
-    for start in range(0, size, block):
-        mine = (tl.load(experts + start + lane, start + lane < size, -1) == own).to(tl.int32)
-        tl.store(order + place + tl.cumsum(mine, 0) - 1, start + lane, mine != 0)
-        place += tl.sum(mine)
+    own_expert = tl.program_id(0)
+    lane = tl.arange(0, BLOCK_SIZE)
+
+    # The first pass counts the assignments to lower experts, which gives this expert's offset.
+    lower_counts = tl.zeros((BLOCK_SIZE,), tl.int32)
+    for start in range(0, num_assignments, BLOCK_SIZE):
+        expert_ptrs = topk_indices_ptr + start + lane
+        expert = tl.load(expert_ptrs, mask=start + lane < num_assignments, other=-1)
+        lower_counts += (expert >= 0) & (expert < own_expert)
+    offset = tl.sum(lower_counts)
+    tl.store(expert_offsets_ptr + own_expert, offset)
+
+    for start in range(0, num_assignments, BLOCK_SIZE):
+        expert_ptrs = topk_indices_ptr + start + lane
+        expert = tl.load(expert_ptrs, mask=start + lane < num_assignments, other=-1)
+        matches = (expert == own_expert).to(tl.int32)
+        out_ptrs = sorted_ids_ptr + offset + tl.cumsum(matches, 0) - 1
+        tl.store(out_ptrs, start + lane, mask=matches != 0)
+        offset += tl.sum(matches)
 
 
-def group_by_expert(experts: Tensor, count: int) -> ExpertAssignments:
-    order, starts = experts.new_empty(experts.numel()), experts.new_empty(count + 1)
-    block, warps = (512, 2) if next_power_of_2(len(experts)) <= 256 else (4096, 8)
-    launch(_group_by_expert_kernel, (count + 1,), experts, experts.numel(), order, starts, block, num_warps=warps)
-    return ExpertAssignments(order, starts, len(experts))
+def group_by_expert(topk_indices: Tensor, num_experts: int) -> ExpertAssignments:
+    num_tokens = len(topk_indices)
+    num_assignments = topk_indices.numel()
+    sorted_ids = topk_indices.new_empty(num_assignments)
+    expert_offsets = topk_indices.new_empty(num_experts + 1)
+    is_small = next_power_of_2(num_tokens) <= 256
+    launch(
+        _group_by_expert_kernel,
+        (num_experts + 1,),
+        topk_indices,
+        num_assignments,
+        sorted_ids,
+        expert_offsets,
+        BLOCK_SIZE=512 if is_small else 4096,
+        num_warps=2 if is_small else 8,
+    )
+    return ExpertAssignments(sorted_ids=sorted_ids, expert_offsets=expert_offsets, num_tokens=num_tokens)
 
 
 @triton.jit
 def _find_tile(
-    starts: tl.tensor,
-    members: tl.tensor | None,
-    tile: tl.tensor,
-    count: tl.constexpr,
-    expert_block: tl.constexpr,
-    size: tl.constexpr,
+    expert_offsets_ptr: tl.tensor,
+    slot_map_ptr: tl.tensor | None,
+    tile_idx: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile is up to `size` assignments of one expert. Returns its member, the first of them, and how many, or 0."""
-    experts = tl.arange(0, expert_block)
-    begins, ends = tl.load(starts + experts, experts < count, 0), tl.load(starts + experts + 1, experts < count, 0)
-    if members is not None:
-        experts = tl.load(members + experts, experts < count, 0)
-        ends = tl.where(experts >= 0, ends, begins)
-    tiles = tl.cdiv(ends - begins, size)
-    before = tl.cumsum(tiles, 0) - tiles
-    own, begins = (before <= tile) & (tile < before + tiles), begins + (tile - before) * size
-    place = (begins.to(tl.int64) << 32) | (experts << 8) | tl.minimum(ends - begins, size)
-    place = tl.max(tl.where(own, place, 0))  # one reduction for all three
-    return place.to(tl.int32) >> 8, (place >> 32).to(tl.int32), place.to(tl.int32) & 0xFF
+    """Finds a tile, which is up to BLOCK_M assignments of one expert. Tiles are numbered in order of expert.
+
+    Returns the expert's index in the stacked weights, the tile's offset in `sorted_ids`, and its number of assignments.
+    All three are 0 beyond the last tile. BLOCK_M must be under 256.
+    """
+    expert = tl.arange(0, BLOCK_EXPERTS)
+    offset_ptrs = expert_offsets_ptr + expert
+    starts = tl.load(offset_ptrs, mask=expert < NUM_EXPERTS, other=0)
+    ends = tl.load(offset_ptrs + 1, mask=expert < NUM_EXPERTS, other=0)
+    slots = expert
+    if slot_map_ptr is not None:
+        slots = tl.load(slot_map_ptr + expert, mask=expert < NUM_EXPERTS, other=0)
+        ends = tl.where(slots >= 0, ends, starts)  # A skipped expert has no tiles.
+
+    num_tiles = tl.cdiv(ends - starts, BLOCK_M)
+    first_tile = tl.cumsum(num_tiles, 0) - num_tiles
+    owns_tile = (first_tile <= tile_idx) & (tile_idx < first_tile + num_tiles)
+    tile_starts = starts + (tile_idx - first_tile) * BLOCK_M
+
+    # The three results share an int64, so that one reduction selects them all.
+    candidates = (tile_starts.to(tl.int64) << 32) | (slots << 8) | tl.minimum(ends - tile_starts, BLOCK_M)
+    packed = tl.max(tl.where(owns_tile, candidates, 0))
+    slot = packed.to(tl.int32) >> 8
+    tile_start = (packed >> 32).to(tl.int32)
+    tile_size = packed.to(tl.int32) & 0xFF
+    return slot, tile_start, tile_size
 
 
 @triton.jit
 def _list_tiles_kernel(
-    starts: tl.tensor,
-    members: tl.tensor | None,
-    out: tl.tensor,
-    count: tl.constexpr,
-    expert_block: tl.constexpr,
-    size: tl.constexpr,
+    expert_offsets_ptr: tl.tensor,  # [NUM_EXPERTS + 1] int32
+    slot_map_ptr: tl.tensor | None,  # [NUM_EXPERTS] int32
+    tiles_ptr: tl.tensor,  # [max_tiles, 3] int32
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
+    """One program stores the three results of `_find_tile` for one tile. The grid is (max_tiles,)."""
     pdl_wait()
-    found = _find_tile(starts, members, tl.program_id(0), count, expert_block, size)
+    tile = _find_tile(expert_offsets_ptr, slot_map_ptr, tl.program_id(0), NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     for field in tl.static_range(3):
-        tl.store(out + 3 * tl.program_id(0) + field, found[field])
+        tl.store(tiles_ptr + 3 * tl.program_id(0) + field, tile[field])
 
 
 @triton.jit
 def _moe_matmul_kernel(
-    x: ActivationArgs,
-    weights: WeightArgs,
-    order: tl.tensor,
-    starts: tl.tensor,
-    members: tl.tensor | None,
-    out: tl.tensor,
-    per_input: tl.constexpr,
-    count: tl.constexpr,
-    expert_block: tl.constexpr,
-    row_block: tl.constexpr,
-    input_block: tl.constexpr,
-    stages: tl.constexpr,
+    x: ActivationArgs,  # [num_assignments / ASSIGNMENTS_PER_ROW, in_features] float or FP8
+    weights: WeightArgs,  # [num_slots, out_features, in_features] float, FP8 or FP4
+    sorted_ids_ptr: tl.tensor,  # [num_assignments] int32
+    expert_offsets_ptr: tl.tensor,  # [NUM_EXPERTS + 1] int32
+    slot_map_ptr: tl.tensor | None,  # [NUM_EXPERTS] int32
+    out_ptr: tl.tensor,  # [num_assignments, out_features] float
+    ASSIGNMENTS_PER_ROW: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
-    """The grid's second axis counts tiles, and is sized for the worst routing."""
+    """One program computes BLOCK_N features for one tile of assignments. The grid is (feature tiles, max_tiles)."""
     pdl_wait()
-    expert, first, size = _find_tile(starts, members, tl.program_id(1), count, expert_block, input_block)
-    if size == 0:
-        return
-    lane, first_row = tl.arange(0, input_block), tl.program_id(0) * row_block
-    assignment = tl.load(order + first + lane, lane < size, 0)
-    steps: tl.constexpr = (weights.columns + 127) // 128
-    total = matmul_tile(
-        x, assignment // per_input, lane < size, weights, expert, first_row, 0, steps, row_block, stages
+    slot, tile_start, tile_size = _find_tile(
+        expert_offsets_ptr, slot_map_ptr, tl.program_id(1), NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M
     )
-    row = first_row + tl.arange(0, row_block)[:, None]
-    out += assignment[None, :].to(tl.int64) * weights.rows + row
-    tl.store(out, total, (lane[None, :] < size) & (row < weights.rows))
+    if tile_size == 0:
+        return
+
+    lane = tl.arange(0, BLOCK_M)
+    first_row = tl.program_id(0) * BLOCK_N
+    assignment_ptrs = sorted_ids_ptr + tile_start + lane
+    assignment = tl.load(assignment_ptrs, mask=lane < tile_size, other=0)
+    NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
+    x_rows = assignment // ASSIGNMENTS_PER_ROW
+    x_mask = lane < tile_size
+    acc = matmul_tile(x, x_rows, x_mask, weights, slot, first_row, 0, NUM_K_STEPS, BLOCK_N, NUM_STAGES)
+
+    feature = first_row + tl.arange(0, BLOCK_N)[:, None]
+    out_ptrs = out_ptr + (assignment[None, :].to(tl.int64) * weights.out_features + feature)
+    tl.store(out_ptrs, acc, mask=(lane[None, :] < tile_size) & (feature < weights.out_features))
 
 
 def moe_matmul(
-    x: Tensor | Fp8Activations, weights: LinearWeight, groups: ExpertAssignments, out: Tensor | None = None
+    x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments, out: Tensor | None = None
 ) -> Tensor:
-    assignments, count, rows, columns = (
-        len(groups.sorted_ids),
-        len(groups.expert_offsets) - 1,
-        weights.out_features,
-        x.shape[1],
-    )
-    bucket = cdiv(next_power_of_2(groups.num_tokens) * (assignments // groups.num_tokens), groups.ep_size)
-    typical = next_power_of_2(cdiv(bucket, count))
-    out = groups.sorted_ids.new_empty(assignments, rows, dtype=x.dtype) if out is None else out
-    inputs, stack, per_input = make_activation_args(x), make_weight_args(weights, columns), assignments // x.shape[0]
-    whole_blocks = weights.is_fp4 and not weights.has_wide_scales and rows % 128 == 0 and columns % 128 == 0
-    if current_target().is_hopper and whole_blocks and x.dtype == torch.bfloat16 and typical >= _MIN_SM90_ASSIGNMENTS:
-        kernels = import_sm90_kernels("moe")
-        listed = groups.sorted_ids.new_empty(assignments // kernels.TILE + count + 1, 3)  # the last is always empty
-        sizes = count, next_power_of_2(count), kernels.TILE
-        launch(_list_tiles_kernel, (len(listed),), groups.expert_offsets, groups.slot_map, listed, *sizes, num_warps=1)
-        kernels.multiply(inputs, stack, groups.sorted_ids, listed, out, per_input)
+    num_assignments = len(assignments.sorted_ids)
+    num_experts = len(assignments.expert_offsets) - 1
+    num_rows, in_features = x.shape
+    assignments_per_row = num_assignments // num_rows
+    if out is None:
+        out = assignments.sorted_ids.new_empty(num_assignments, weights.out_features, dtype=x.dtype)
+    x_args = make_activation_args(x)
+    weight_args = make_weight_args(weights, in_features)
+
+    # Kernels and tiles are chosen for evenly routed tokens, whose number is rounded up to a power of two.
+    top_k = num_assignments // assignments.num_tokens
+    expected_assignments = cdiv(next_power_of_2(assignments.num_tokens) * top_k, assignments.ep_size)
+    expected_per_expert = next_power_of_2(cdiv(expected_assignments, num_experts))
+
+    if expected_per_expert >= _MIN_SM90_ASSIGNMENTS and _supports_sm90(x, weights):
+        sm90 = import_sm90_kernels("moe")
+        tile_list = _list_tiles(assignments, sm90.MAX_TILE_SIZE)
+        sm90.moe_matmul(x_args, weight_args, assignments.sorted_ids, tile_list, out, assignments_per_row)
         return out
-    tiles = choose_matmul_tiles(x, weights, typical, min(bucket, count))
-    grid = cdiv(rows, tiles.rows), min(assignments, assignments // tiles.inputs + count)
-    shape = per_input, count, next_power_of_2(count), tiles.rows, tiles.inputs, tiles.stages
-    arguments = inputs, stack, groups.sorted_ids, groups.expert_offsets, groups.slot_map, out, *shape
-    # Started early, beside the shared expert, the first product's programs would crowd onto a few multiprocessors.
-    launch(_moe_matmul_kernel, grid, *arguments, num_warps=tiles.warps, pdl=per_input == 1)
+
+    tiles = choose_matmul_tiles(
+        x, weights, rows_per_matrix=expected_per_expert, num_matrices=min(expected_assignments, num_experts)
+    )
+    max_tiles = min(num_assignments, num_assignments // tiles.block_m + num_experts)
+    launch(
+        _moe_matmul_kernel,
+        (cdiv(weights.out_features, tiles.block_n), max_tiles),
+        x_args,
+        weight_args,
+        assignments.sorted_ids,
+        assignments.expert_offsets,
+        assignments.slot_map,
+        out,
+        ASSIGNMENTS_PER_ROW=assignments_per_row,
+        NUM_EXPERTS=num_experts,
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        BLOCK_N=tiles.block_n,
+        BLOCK_M=tiles.block_m,
+        NUM_STAGES=tiles.num_stages,
+        num_warps=tiles.num_warps,
+        # If the first projection started early, beside the shared expert, its programs would all land on a few SMs.
+        pdl=assignments_per_row == 1,
+    )
     return out
+
+
+def _supports_sm90(x: Tensor | Fp8Activations, weights: LinearWeight) -> bool:
+    """Whether Hopper's own kernel can run this matmul."""
+    return (
+        current_target().is_hopper
+        and weights.is_fp4
+        and not weights.has_wide_scales
+        and weights.out_features % 128 == 0
+        and x.shape[1] % 128 == 0
+        and x.dtype == torch.bfloat16
+    )
+
+
+def _list_tiles(assignments: ExpertAssignments, max_tile_size: int) -> Tensor:
+    """Returns the [max_tiles, 3] int32 results of `_find_tile`. The last tile is always empty, and marks the end."""
+    num_experts = len(assignments.expert_offsets) - 1
+    max_tiles = len(assignments.sorted_ids) // max_tile_size + num_experts + 1
+    tile_list = assignments.sorted_ids.new_empty(max_tiles, 3)
+    launch(
+        _list_tiles_kernel,
+        (max_tiles,),
+        assignments.expert_offsets,
+        assignments.slot_map,
+        tile_list,
+        NUM_EXPERTS=num_experts,
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        BLOCK_M=max_tile_size,
+        num_warps=1,
+    )
+    return tile_list
 
 
 @triton.jit
 def _swiglu_kernel(
-    gate_up: tl.tensor,
-    weights: tl.tensor | None,
-    out: ActivationArgs,
-    limit: tl.constexpr,
-    width: tl.constexpr,
-    groups: tl.constexpr,
+    gate_up_ptr: tl.tensor,  # [num_rows, 2 * WIDTH] float
+    topk_weights_ptr: tl.tensor | None,  # [num_rows] float32
+    out: ActivationArgs,  # [num_rows, WIDTH] float or FP8
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
 ) -> None:
+    """One program computes BLOCK_GROUPS groups of 128 channels of one row. The grid is (rows, group blocks)."""
     pdl_wait()
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * groups
-    channel = (first + tl.arange(0, groups)[:, None]) * 128 + tl.arange(0, 128)[None, :]
-    gate = tl.load(gate_up + 2 * row * width + channel, channel < width, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * width + channel, channel < width, 0.0).to(tl.float32)
-    if limit > 0:
-        gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit)
+    row = tl.program_id(0).to(tl.int64)
+    first_group = tl.program_id(1) * BLOCK_GROUPS
+    channel = (first_group + tl.arange(0, BLOCK_GROUPS)[:, None]) * 128 + tl.arange(0, 128)[None, :]
+    gate_ptrs = gate_up_ptr + 2 * row * WIDTH + channel
+    gate = tl.load(gate_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
+    up_ptrs = gate_up_ptr + (2 * row + 1) * WIDTH + channel
+    up = tl.load(up_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
+
+    if LIMIT > 0:
+        gate = tl.minimum(gate, LIMIT)
+        up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
     hidden = gate * tl.sigmoid(gate) * up
-    if weights is not None:
-        hidden *= tl.load(weights + row)
-    if out.data.dtype.element_ty == tl.float8e4nv:
-        store_fp8(round_to_dtype(hidden, gate_up.dtype.element_ty), out, row, first, width)
+    if topk_weights_ptr is not None:
+        hidden *= tl.load(topk_weights_ptr + row)
+
+    if out.values_ptr.dtype.element_ty == tl.float8e4nv:
+        store_fp8(round_to_dtype(hidden, gate_up_ptr.dtype.element_ty), out, row, first_group, WIDTH)
     else:
-        tl.store(out.data + row * width + channel, hidden, channel < width)
+        tl.store(out.values_ptr + row * WIDTH + channel, hidden, mask=channel < WIDTH)
 
 
 def swiglu(
-    gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group_size: int = 0
+    gate_up: Tensor, limit: float = 0.0, topk_weights: Tensor | None = None, fp8_group_size: int = 0
 ) -> Tensor | Fp8Activations:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = allocate_fp8_activations(gate_up, width) if fp8_group_size else gate_up.new_empty(rows, width)
-    groups = next_power_of_2(cdiv(width, 128), maximum=16)
+    num_rows = len(gate_up)
+    width = gate_up.shape[1] // 2
+    out = allocate_fp8_activations(gate_up, width) if fp8_group_size else gate_up.new_empty(num_rows, width)
+    num_groups = cdiv(width, FP8_GROUP_SIZE)
+    block_groups = next_power_of_2(num_groups, maximum=16)
     launch(
         _swiglu_kernel,
-        (rows, cdiv(width, 128 * groups)),
+        (num_rows, cdiv(num_groups, block_groups)),
         gate_up,
-        weights,
+        topk_weights,
         make_activation_args(out),
-        limit,
-        width,
-        groups,
+        LIMIT=limit,
+        WIDTH=width,
+        BLOCK_GROUPS=block_groups,
     )
     return out
 
 
 @triton.jit
 def _moe_combine_kernel(
-    routed: tl.tensor,
-    shared: tl.tensor,
-    experts: tl.tensor,
-    out: tl.tensor,
-    choices: tl.constexpr,
-    width: tl.constexpr,
-    block: tl.constexpr,
+    routed_ptr: tl.tensor,  # [num_tokens * TOP_K, HIDDEN_SIZE] float
+    shared_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] float
+    topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
+    out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] float
+    TOP_K: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
+    """One program sums BLOCK_SIZE channels of one token's expert outputs. The grid is (tokens, channel blocks)."""
     pdl_wait()
-    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    total = tl.zeros((block,), tl.float32)
-    for choice in tl.static_range(choices):
-        assignment = token * choices + choice
-        values = tl.load(routed + assignment * width + channel, channel < width).to(tl.float32)
-        total += tl.where(tl.load(experts + assignment) >= 0, values, 0.0)
-    total += tl.load(shared + token * width + channel, channel < width).to(tl.float32)
-    tl.store(out + token * width + channel, total, channel < width)
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+
+    total = tl.zeros((BLOCK_SIZE,), tl.float32)
+    for k in tl.static_range(TOP_K):
+        assignment = token * TOP_K + k
+        routed_ptrs = routed_ptr + assignment * HIDDEN_SIZE + channel
+        routed = tl.load(routed_ptrs, mask=channel < HIDDEN_SIZE).to(tl.float32)
+        total += tl.where(tl.load(topk_indices_ptr + assignment) >= 0, routed, 0.0)
+    total += tl.load(shared_ptr + token * HIDDEN_SIZE + channel, mask=channel < HIDDEN_SIZE).to(tl.float32)
+    tl.store(out_ptr + token * HIDDEN_SIZE + channel, total, mask=channel < HIDDEN_SIZE)
 
 
-def moe_combine(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
-    (tokens, width), out = shared.shape, torch.empty_like(shared)
-    block = next_power_of_2(width, maximum=1024)
+def moe_combine(routed: Tensor, shared: Tensor, topk_indices: Tensor) -> Tensor:
+    num_tokens, hidden_size = shared.shape
+    out = torch.empty_like(shared)
+    block_size = next_power_of_2(hidden_size, maximum=1024)
     launch(
-        _moe_combine_kernel, (tokens, cdiv(width, block)), routed, shared, experts, out, experts.shape[1], width, block
+        _moe_combine_kernel,
+        (num_tokens, cdiv(hidden_size, block_size)),
+        routed,
+        shared,
+        topk_indices,
+        out,
+        TOP_K=topk_indices.shape[1],
+        HIDDEN_SIZE=hidden_size,
+        BLOCK_SIZE=block_size,
     )
     return out

@@ -1,4 +1,8 @@
-"""A mixture of experts. An assignment is one of a token's k choices; assignment `a` belongs to token `a // k`."""
+"""The reference implementations of the MoE operations.
+
+An "assignment" is one of a token's `top_k` experts. Assignment `a` is element `a` of the flattened `topk_indices`, so
+it belongs to token `a // top_k`, and there are `num_tokens * top_k` assignments.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,83 +18,131 @@ from rorqual.ops.linear import LinearWeight
 
 
 class Router(NamedTuple):
+    """The parameters with which one layer chooses experts. It has either a `bias` or a `hash_table`."""
+
     num_experts: int
     top_k: int
-    local_experts: range  # the experts on this rank, which it numbers from 0
+    local_experts: range  # These experts are on this rank, which numbers them from 0.
     routed_scaling_factor: float
-    bias: Tensor | None  # float32 [experts]; steers the choice but not the weights
-    hash_table: Tensor | None  # int32 [vocabulary, choices]; replaces the choice
-    forced: Tensor | None = None  # int32 [at least T, choices]; overrules the choice, for benchmarks
+    bias: Tensor | None  # [num_experts] float32. It affects which experts are chosen, but not their weights.
+    hash_table: Tensor | None  # [vocab_size, top_k] int32. It gives the experts of each token id.
+    forced: Tensor | None = None  # [at least num_tokens, top_k] int32. Benchmarks replay recorded routing with it.
 
 
 class ExpertAssignments(NamedTuple):
-    sorted_ids: Tensor  # int32 [assignments], by expert; those of padding are left out, so the end is arbitrary
-    expert_offsets: Tensor  # int32 [experts + 1], into `order`
+    """A step's assignments, grouped by local expert."""
+
+    # [num_assignments] int32, the assignments in order of expert. Those to expert -1 are omitted, so the elements from
+    # `expert_offsets[-1]` on are arbitrary.
+    sorted_ids: Tensor
+    expert_offsets: Tensor  # [num_local_experts + 1] int32, where each expert's assignments start in `sorted_ids`
     num_tokens: int
-    ep_size: int = 1  # that the assignments are spread over
-    slot_map: Tensor | None = None  # int32, by expert: its index in the weights, if not its own; -1 leaves it out
+    ep_size: int = 1  # The assignments are spread over this many ranks, which affects only the choice of tiles.
+    # [at least num_local_experts] int32, each expert's index in the stacked weights, or -1 to skip that expert. If it
+    # is None, the weights are in order of expert.
+    slot_map: Tensor | None = None
 
 
 @operation
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-    """float32 [T, experts] -> int32 experts and float32 weights, each [T, k]. Padding, and a choice of
-    another rank's expert, goes to expert -1."""
+    """Chooses each token's experts from [num_tokens, num_experts] float32 logits.
+
+    Returns:
+        topk_indices: [num_tokens, top_k] int32 local experts. It is -1 for padding and for another rank's expert.
+        topk_weights: [num_tokens, top_k] float32.
+    """
     scores = softplus(logits).sqrt()
     if router.hash_table is None:
         assert router.bias is not None
-        experts = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.top_k]
+        topk_indices = (scores + router.bias).argsort(dim=1, descending=True, stable=True)[:, : router.top_k]
     else:
-        experts = router.hash_table[batch.token_ids].long()
+        topk_indices = router.hash_table[batch.token_ids].long()
     if router.forced is not None:
-        experts = router.forced[: len(logits)].long()
-    weights = scores.gather(1, experts)
-    weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30) * router.routed_scaling_factor
-    own = experts.int() - router.local_experts.start
-    return own.where((batch.positions[:, None] >= 0) & (own >= 0) & (own < len(router.local_experts)), -1), weights
+        topk_indices = router.forced[: len(logits)].long()
+
+    topk_scores = scores.gather(1, topk_indices)
+    topk_weights = topk_scores / topk_scores.sum(1, keepdim=True).clamp_min(1e-30) * router.routed_scaling_factor
+
+    local_indices = topk_indices.int() - router.local_experts.start
+    is_real_token = batch.positions[:, None] >= 0
+    is_local = (local_indices >= 0) & (local_indices < len(router.local_experts))
+    return local_indices.where(is_real_token & is_local, -1), topk_weights
 
 
 @operation
-def group_by_expert(experts: Tensor, count: int) -> ExpertAssignments:
-    keys, order = experts.flatten().where(experts.flatten() >= 0, count).sort(stable=True)
-    starts = torch.searchsorted(keys, torch.arange(count + 1, device=keys.device))
-    return ExpertAssignments(order.int(), starts.int(), len(experts))
+def group_by_expert(topk_indices: Tensor, num_experts: int) -> ExpertAssignments:
+    """Sorts the assignments in [num_tokens, top_k] int32 `topk_indices` by local expert, keeping the tokens' order."""
+    experts = topk_indices.flatten()
+    sorted_experts, sorted_ids = experts.where(experts >= 0, num_experts).sort(stable=True)  # Expert -1 sorts last.
+    expert_offsets = torch.searchsorted(sorted_experts, torch.arange(num_experts + 1, device=experts.device))
+    return ExpertAssignments(
+        sorted_ids=sorted_ids.int(), expert_offsets=expert_offsets.int(), num_tokens=len(topk_indices)
+    )
 
 
 @operation
 def moe_matmul(
-    x: Tensor | Fp8Activations, weights: LinearWeight, groups: ExpertAssignments, out: Tensor | None = None
+    x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments, out: Tensor | None = None
 ) -> Tensor:
-    """x has a row per token or per assignment; the result has one per assignment. Rows of padding, and of experts that
-    are left out, stay as they are in `out`, or are arbitrary."""
-    inputs, members = (
-        x.float(),
-        range(len(groups.expert_offsets)) if groups.slot_map is None else groups.slot_map.tolist(),
-    )
-    out = inputs.new_zeros(len(groups.sorted_ids), weights.out_features, dtype=x.dtype) if out is None else out
-    for member, (start, stop) in zip(members, pairwise(groups.expert_offsets.tolist()), strict=False):
-        if stop > start and member >= 0:
-            assignments = groups.sorted_ids[start:stop]
-            out[assignments] = (
-                weights.select(member).matmul(inputs[assignments // (len(out) // len(inputs))]).to(x.dtype)
-            )
+    """Multiplies each assignment's input by its expert's matrix.
+
+    Args:
+        x: [num_tokens, in_features] for the first projection, or [num_assignments, in_features] for the second.
+        weights: A stack of [out_features, in_features] matrices.
+        assignments: The result of `group_by_expert`, possibly with a `slot_map`.
+        out: The result of an earlier call, to which this one adds the rows of other experts.
+
+    Returns:
+        [num_assignments, out_features] in the dtype of `x`. Rows of expert -1 and of skipped experts keep their values
+        in `out`, and are arbitrary without it.
+    """
+    inputs = x.float()
+    num_assignments = len(assignments.sorted_ids)
+    if out is None:
+        out = inputs.new_zeros(num_assignments, weights.out_features, dtype=x.dtype)
+
+    offsets = assignments.expert_offsets.tolist()
+    slots = range(len(offsets) - 1) if assignments.slot_map is None else assignments.slot_map.tolist()
+    for slot, (start, end) in zip(slots, pairwise(offsets), strict=False):
+        if end > start and slot >= 0:
+            assignment_ids = assignments.sorted_ids[start:end]
+            input_rows = assignment_ids // (num_assignments // len(inputs))
+            out[assignment_ids] = weights.select(slot).matmul(inputs[input_rows]).to(x.dtype)
     return out
 
 
 @operation
 def swiglu(
-    gate_up: Tensor, limit: float = 0.0, weights: Tensor | None = None, fp8_group_size: int = 0
+    gate_up: Tensor, limit: float = 0.0, topk_weights: Tensor | None = None, fp8_group_size: int = 0
 ) -> Tensor | Fp8Activations:
-    """[rows, 2 I] -> [rows, I]. A limit of 0 is none. Each row is scaled by its weight before it is rounded."""
+    """Computes `silu(gate) * up` in float32.
+
+    Args:
+        gate_up: [num_rows, 2 * intermediate_size] float, with the gate in the first half of each row.
+        limit: Unless it is 0, the gate is clamped to at most `limit`, and `up` to between `-limit` and `limit`.
+        topk_weights: float32, with one element for each row, which scales the row before it is rounded.
+        fp8_group_size: Unless it is 0, the result is quantized to FP8 for the next matmul.
+
+    Returns:
+        [num_rows, intermediate_size] in the dtype of `gate_up`, or quantized from that dtype.
+    """
     gate, up = gate_up.float().chunk(2, 1)
     if limit:
-        gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
+        gate = gate.clamp_max(limit)
+        up = up.clamp(-limit, limit)
     hidden = silu(gate).mul_(up)
-    hidden = (hidden if weights is None else hidden.mul_(weights.view(-1, 1))).to(gate_up.dtype)
+    if topk_weights is not None:
+        hidden.mul_(topk_weights.view(-1, 1))
+    hidden = hidden.to(gate_up.dtype)
     return Fp8Activations.quantize(hidden, fp8_group_size) if fp8_group_size else hidden
 
 
 @operation
-def moe_combine(routed: Tensor, shared: Tensor, experts: Tensor) -> Tensor:
-    """[assignments, D] and [T, D] -> [T, D]."""
-    outputs = routed.view(*experts.shape, -1).float().where(experts[..., None] >= 0, 0)
+def moe_combine(routed: Tensor, shared: Tensor, topk_indices: Tensor) -> Tensor:
+    """Adds each token's routed experts' outputs and the shared expert's output in float32.
+
+    `routed` is [num_assignments, hidden_size], and its rows are ignored where the [num_tokens, top_k] int32
+    `topk_indices` is -1. `shared` and the result are [num_tokens, hidden_size] in the model's dtype.
+    """
+    outputs = routed.view(*topk_indices.shape, -1).float().where(topk_indices[..., None] >= 0, 0)
     return (outputs.sum(1) + shared).to(shared.dtype)

@@ -1,4 +1,4 @@
-"""The norm package."""
+"""RMS normalization."""
 
 from rorqual.ops.norm.reference import RMSNorm, apply_rms_norm, inverse_rms, rms_norm
 

@@ -1,4 +1,4 @@
-"""The kernel of `ops.norm`."""
+"""The Triton kernel and launcher of RMS normalization, and a device function for kernels that fuse it."""
 
 import triton
 import triton.language as tl
@@ -6,28 +6,59 @@ from torch import Tensor
 
 from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 from rorqual.ops.norm.reference import RMSNorm
+from rorqual.sizes import cdiv
+
+_CHANNELS_PER_WARP = 512
 
 
 @triton.jit
-def apply_rms_norm(x: tl.tensor, weight: tl.tensor, eps: float, width: tl.constexpr) -> tl.tensor:
-    """x is one float32 vector, zero beyond `width`."""
+def apply_rms_norm(x: tl.tensor, weight_ptr: tl.tensor, eps: float, width: tl.constexpr) -> tl.tensor:
+    """Normalizes one float32 vector, which must be zero beyond `width`."""
     channel = tl.arange(0, x.shape[0])
-    weight = tl.load(weight + channel, channel < width, 0.0)  # before the sum, which waits for x
+    weight_ptrs = weight_ptr + channel
+    # The weight is loaded before the sum, so that this load overlaps the wait for x.
+    weight = tl.load(weight_ptrs, mask=channel < width, other=0.0)
     return x * tl.rsqrt(tl.sum(x * x) / width + eps) * weight
 
 
 @triton.jit
 def _rms_norm_kernel(
-    x: tl.tensor, stride: int, weight: tl.tensor, eps: float, out: tl.tensor, width: tl.constexpr, block: tl.constexpr
+    x_ptr: tl.tensor,  # [num_tokens, WIDTH] float
+    x_stride: int,
+    weight_ptr: tl.tensor,  # [WIDTH] float32
+    eps: float,
+    out_ptr: tl.tensor,  # [num_tokens, WIDTH] float
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
+    """One program normalizes one token. The grid is (tokens,)."""
     pdl_wait()
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    values = tl.load(x + token * stride + channel, channel < width, 0.0).to(tl.float32)
-    tl.store(out + token * width + channel, apply_rms_norm(values, weight, eps, width), channel < width)
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.arange(0, BLOCK_SIZE)
+    x_ptrs = x_ptr + token * x_stride + channel
+    x = tl.load(x_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + channel, apply_rms_norm(x, weight_ptr, eps, WIDTH), mask=channel < WIDTH)
+
+
+def choose_norm_warps(block_size: int) -> int:
+    """Chooses the number of warps for a program that normalizes one vector of `block_size` channels."""
+    return next_power_of_2(cdiv(block_size, _CHANNELS_PER_WARP), maximum=16)
 
 
 def rms_norm(x: Tensor, norm: RMSNorm) -> Tensor:
-    out, block = x.new_empty(x.shape), next_power_of_2(x.shape[1])
-    warps = next_power_of_2(block // 512 or 1, maximum=16)
-    launch(_rms_norm_kernel, (len(x),), x, x.stride(0), *norm, out, x.shape[1], block, num_warps=warps)
+    num_tokens, width = x.shape
+    out = x.new_empty(num_tokens, width)
+    block_size = next_power_of_2(width)
+    launch(
+        _rms_norm_kernel,
+        (num_tokens,),
+        x,
+        x.stride(0),
+        norm.weight,
+        norm.eps,
+        out,
+        WIDTH=width,
+        BLOCK_SIZE=block_size,
+        num_warps=choose_norm_warps(block_size),
+    )
     return out
