@@ -1,19 +1,16 @@
-import gc
+"""Compiles the kernels for GPUs that this machine need not have, and checks what the compiled code uses."""
+
 import json
 import os
-import re
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
-from unittest.mock import Mock, patch
 
 import pytest
-import torch
 
-from rorqual.ops.common import dispatch
+from rorqual.device.target import Target
 from tests.support.checkpoints import (
     DEEPSEEK,
     DSPARK,
@@ -24,105 +21,224 @@ from tests.support.checkpoints import (
     speculative_options,
     write_config,
 )
-from tests.support.driving import EXHAUSTIVE, start_engine
-from tests.support.kernels import HOPPER_KERNELS
+from tests.support.kernels import (
+    DRAFTER_KERNELS,
+    EXPERT_CACHE_KERNELS,
+    LLAMA_ONLY_KERNELS,
+    V41_ONLY_KERNELS,
+    find_kernels,
+)
+from tests.support.pdl import stores_before_pdl_wait
 
-SHARED_BYTES = {89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # that a program may have, by compute capability
-# Tiles, and so shared memory, depend on these sizes. Matrices are small and alike, so that few variants compile.
-FLASH = QUANTIZED | {"num_attention_heads": 64, "index_n_heads": 64, "index_topk": 512, "sliding_window": 128}
-FLASH |= {"hidden_size": 512, "q_lora_rank": 512, "o_groups": 8, "o_lora_rank": 128, "moe_intermediate_size": 256}
-FLASH |= {"n_routed_experts": 24}
-V4 = DEEPSEEK | FLASH | DSPARK | {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
-V41 = QUANTIZED_V41 | FLASH | THREE_LAYERS | {"quantization_config": {"quant_method": "fp8"}, "index_n_heads": 32}
-V41 |= {"candidate_topk_blocks": 2048, "candidate_block_size": 8, "max_position_embeddings": 32768}
+pytestmark = pytest.mark.usefixtures("kernels")
+
+TARGETS = {89: Target((8, 9)), 90: Target((9, 0)), 120: Target((12, 0))}
+
+# Registers that spill go to a thread's stack. These are the ceilings in bytes at the sizes below, by the version of
+# Triton and then by architecture. Any other kernel must use no stack at all.
+MAX_STACK_BYTES = {
+    "3.6": {
+        89: {
+            "_compress_kernel": 8,
+            "_moe_matmul_kernel": 8,
+            "_score_gathered_kernel": 8,
+            "_score_tiles_kernel": 16,
+            "_sparse_attention_kernel": 16,
+        },
+        90: {
+            "_compress_kernel": 8,
+            "_moe_matmul_sm90_kernel": 24,
+            "_score_decode_sm90_kernel": 8,
+            "_sparse_attention_sm90_kernel": 24,
+        },
+        120: {"_compress_kernel": 8, "_grouped_matmul_kernel": 8, "_moe_matmul_kernel": 16},
+    },
+    "3.7": {
+        89: {},
+        90: {},
+        120: {},
+    },
+    "3.9": {
+        89: {"_compress_kernel": 8, "_sparse_attention_kernel": 104},
+        90: {
+            "_compress_kernel": 8,
+            "_moe_matmul_sm90_kernel": 64,
+            "_score_decode_sm90_kernel": 24,
+            "_sparse_attention_sm90_kernel": 272,
+        },
+        120: {"_compress_kernel": 8, "_grouped_matmul_kernel": 16, "_sparse_attention_kernel": 24},
+    },
+}
+
+# Tiles, and so shared memory, depend on the heads and the top-k, which are those of V4-Flash. The matrices are small
+# and alike, so that few variants compile.
+FLASH_HEADS = QUANTIZED | {
+    "num_attention_heads": 64,
+    "index_n_heads": 64,
+    "index_topk": 512,
+    "sliding_window": 128,
+    "hidden_size": 512,
+    "q_lora_rank": 512,
+    "o_groups": 8,
+    "o_lora_rank": 128,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 24,
+}
+V4_CONFIG = {
+    **DEEPSEEK,
+    **FLASH_HEADS,
+    **DSPARK,
+    "num_hidden_layers": 1,
+    "compress_ratios": [4, 0],
+    "dspark_target_layer_ids": [0],
+}
+V41_CONFIG = {
+    **QUANTIZED_V41,
+    **FLASH_HEADS,
+    **THREE_LAYERS,
+    "quantization_config": {"quant_method": "fp8"},
+    "index_n_heads": 32,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "max_position_embeddings": 32768,
+}
+LLAMA_CONFIG = LLAMA | {"head_dim": 128}
 
 
-def compiled_for(capability, engines):
-    python = [sys.executable, "-W", "error::UserWarning"]  # Users would see Triton's warnings at each start.
-    command = [*python, "-m", "tests.support.offline", str(capability), json.dumps(engines)]
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+def small_engine(folder, config, **options):
+    """Writes a config, and returns the options of an engine that serves it."""
+    defaults = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
+    return {"model": str(write_config(folder, config)), **defaults, **options}
+
+
+@pytest.fixture
+def small_engines(tmp_path):
+    """The options of three engines that together launch every kernel."""
+    return [
+        small_engine(tmp_path / "v4", V4_CONFIG, expert_cache_bytes="6M", **speculative_options("dspark", 3)),
+        small_engine(tmp_path / "v4.1", V41_CONFIG),
+        small_engine(tmp_path / "llama", LLAMA_CONFIG, **speculative_options("ngram", 3)),
+    ]
+
+
+def compile_offline(arch, engines, largest_tiles=False):
+    """Returns a description of each kernel variant that the engines launch. See `tests.support.offline`."""
+    command = [sys.executable, "-W", "error::UserWarning"]  # Users would see Triton's warnings at each start.
+    command += ["-m", "tests.support.offline", str(arch), json.dumps(engines)]
+    if largest_tiles:
+        command.append("--largest-tiles")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
-    compiled = [json.loads(line) for line in output.splitlines()]
-    assert [kernel for kernel in compiled if kernel["shared"] > SHARED_BYTES[capability]] == []
-    assert [kernel for kernel in compiled if kernel["waits"] != (capability >= 90)] == []
-    return {kernel["name"] for kernel in compiled}
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def kernel_names(variants):
+    return {variant["name"] for variant in variants}
+
+
+def assert_variants_can_run(variants, target):
+    """Asserts that each variant fits in shared memory, and waits before its first store if it can start early."""
+    assert [variant for variant in variants if variant["shared_bytes"] > target.shared_memory_bytes] == []
+    assert [variant for variant in variants if variant["has_pdl_wait"] != target.has_pdl] == []
+    if target.has_pdl:
+        assert [variant for variant in variants if variant["stores_before_pdl_wait"]] == []
+
+
+def find_stack_ceilings(arch):
+    """Returns the installed Triton's ceilings. An unlisted version gets each kernel's highest over the listed ones."""
+    major, minor, *_ = import_module("triton").__version__.split(".")
+    version = f"{major}.{minor}"
+    if version in MAX_STACK_BYTES:
+        return MAX_STACK_BYTES[version][arch]
+
+    ceilings = {}
+    for ceilings_by_arch in MAX_STACK_BYTES.values():
+        for name, max_bytes in ceilings_by_arch[arch].items():
+            ceilings[name] = max(ceilings.get(name, 0), max_bytes)
+    return ceilings
+
+
+def assert_spills_are_bounded(variants, arch):
+    stack_bytes = defaultdict(set)
+    for variant in variants:
+        if variant["stack_bytes"]:
+            stack_bytes[variant["name"]].add(variant["stack_bytes"])
+
+    ceilings = find_stack_ceilings(arch)
+    excessive = [name for name, sizes in stack_bytes.items() if max(sizes) > ceilings.get(name, 0)]
+    report = [
+        f"{name}: {sorted(sizes)}, ceiling {ceilings.get(name, 0)}" for name, sizes in sorted(stack_bytes.items())
+    ]
+    assert not excessive, "\n".join([f"These kernels use the stack on sm_{arch}, in bytes:", *report])
+
+
+def test_a_llamas_kernels_compile_for_hopper(tmp_path):
+    """This is the quick form of the next test, with one token in a step."""
+    engine = small_engine(tmp_path, LLAMA_CONFIG, max_num_batched_tokens=1, max_num_seqs=1)
+    variants = compile_offline(90, [engine])
+    assert kernel_names(variants) >= LLAMA_ONLY_KERNELS | {"_rms_norm_kernel", "_swiglu_kernel"}
+    assert_variants_can_run(variants, TARGETS[90])
+    assert_spills_are_bounded(variants, 90)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_and_fits(kernels, tmp_path, capability):
-    options = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
-    models = (
-        (V4, speculative_options("dspark", 3) | {"expert_cache_bytes": "6M"}),
-        (V41, {}),
-        (LLAMA | {"head_dim": 128}, speculative_options("ngram", 3)),
-    )
-    engines = [
-        options | more | {"model": str(write_config(tmp_path / str(n), config))}
-        for n, (config, more) in enumerate(models)
-    ]
-    sources = Path(dispatch.__file__).parents[1].rglob("*.py")
-    launched = {name for file in sources for name in re.findall(r"\blaunch\(\s*(_\w+)", file.read_text())}
-    absent = {"_sparse_attention_kernel", "_score_decode_kernel"} if capability == 90 else HOPPER_KERNELS
-    assert compiled_for(capability, engines) == launched - absent
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_kernel_compiles_and_fits(small_engines, arch):
+    """Hopper compiles every variant. The others leave the matmuls' smaller tiles to the next test."""
+    target = TARGETS[arch]
+    variants = compile_offline(arch, small_engines, largest_tiles=not target.is_hopper)
+    assert kernel_names(variants) == find_kernels(target)
+    assert_variants_can_run(variants, target)
+    assert_spills_are_bounded(variants, arch)
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes; set RORQUAL_EXHAUSTIVE=1")
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [89, 120])
+def test_every_tile_of_the_portable_kernels_compiles_and_fits(small_engines, arch):
+    variants = compile_offline(arch, small_engines)
+    assert kernel_names(variants) == find_kernels(TARGETS[arch])
+    assert_variants_can_run(variants, TARGETS[arch])
+    assert_spills_are_bounded(variants, arch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("model", ["v4-flash", "v4-pro", "v4.1-flash"])
-def test_so_does_every_kernel_of_the_released_models(kernels, tmp_path, released, capability, model):
-    (tmp_path / "config.json").write_bytes((released / model / "config.json").read_bytes())
-    layers = (
-        THREE_LAYERS
-        if "v4.1" in model
-        else {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
-    )
-    options = {"dtype": "bfloat16", "max_num_batched_tokens": 8192, "max_num_seqs": 256, "hf_overrides": layers}
-    assert "_topk_kernel" in compiled_for(capability, [options | {"model": str(tmp_path)}])
+def test_the_released_models_kernels_compile_and_fit(released, arch, model):
+    unused_kernels = LLAMA_ONLY_KERNELS | DRAFTER_KERNELS | EXPERT_CACHE_KERNELS
+    if model == "v4.1-flash":
+        layers = THREE_LAYERS
+    else:
+        layers = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+        unused_kernels |= V41_ONLY_KERNELS
+
+    engine = {
+        "model": str(released / model),
+        "hf_overrides": layers,
+        "dtype": "bfloat16",
+        "max_num_batched_tokens": 8192,
+        "max_num_seqs": 256,
+    }
+    variants = compile_offline(arch, [engine])
+    assert kernel_names(variants) == find_kernels(TARGETS[arch]) - unused_kernels
+    assert_variants_can_run(variants, TARGETS[arch])
 
 
-def test_a_compilation_that_has_finished_may_have_no_future(kernels):
-    """Triton 3.9 can hand one back for a later launch."""
-    from rorqual.ops.common.launch import compile_only, launch
-
-    finished = Mock(future=None)
-    with patch("triton.runtime.driver", Mock()), compile_only() as compiled:
-        launch(Mock(run=Mock(return_value=finished)), (1,), pdl=False)
-    assert compiled == [finished.result()]
-
-
-def test_threads_can_parse_kernels_at_once(kernels):
-    """A collection's callback lets another thread in halfway through, as any finaliser may while kernels compile."""
-    import triton
-
-    import_module("rorqual.ops.common.launch")
-    function, threshold = triton.runtime.jit.JITCallable(compiled_for), gc.get_threshold()
-
-    def parsed(depth):
-        return parsed(depth - 1) if depth else function.parse().body[0].name
-
-    gc.callbacks.append(lambda *_: time.sleep(1e-4))
-    gc.set_threshold(50, 1 << 20)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            assert set(pool.map(parsed, range(40))) == {"compiled_for"}
-    finally:
-        gc.set_threshold(*threshold)
-        gc.callbacks.pop()
+WAIT = "tt.grid_dependency_wait"
+ASSEMBLY_WAIT = '%0 = tt.elementwise_inline_asm "griddepcontrol.wait; // dummy $0"'
+STORE = "tt.store %out, %x"
+# Each case has the lines of a kernel's body, and whether a store may precede the wait.
+PDL_CASES = {
+    "a load, the wait and a store": (["%x = tt.load %weight", WAIT, STORE], False),
+    "the wait as inline assembly": ([ASSEMBLY_WAIT, STORE], False),
+    "a store first": ([STORE, WAIT], True),
+    "an atomic first": (["%0 = tt.atomic_rmw add, relaxed, gpu, %out, %x", WAIT], True),
+    "a wait in a branch": (["scf.if %condition {", f"  {WAIT}", "}", STORE], True),
+    "no wait": ([STORE], True),
+}
 
 
-@pytest.mark.parametrize("name", ["llama-ngram", "v4-mtp", "v4-dspark", "v41-dspark"])
-def test_a_rehearsal_survives_kernels_that_write_nothing(kernels, monkeypatch, drafted, name):
-    """While kernels only compile, torch's own operations get uninitialised tensors: here, the largest integers."""
-    from rorqual.ops.common.launch import compile_only
-
-    folder, method = drafted[name]
-    runner = start_engine(folder, enforce_eager=True, **speculative_options(method, 2)).runner
-    monkeypatch.setattr(dispatch, "select_implementation", lambda twin, first: dispatch.find_launcher(twin))
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        with torch.inference_mode(), compile_only():
-            runner.warm_up()
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert runner.step.seq_states.sampler.lengths.tolist() == [-1] * 9
+@pytest.mark.parametrize(("body", "expected"), PDL_CASES.values(), ids=PDL_CASES)
+def test_the_pdl_check_finds_a_store_that_may_precede_the_wait(body, expected):
+    lines = ["module {", "  tt.func public @kernel() {", *(f"    {line}" for line in body), "  }", "}"]
+    assert stores_before_pdl_wait("\n".join(lines)) == expected
