@@ -1,9 +1,9 @@
-"""Every kernel against its twin, on the tensors that real steps give it."""
+"""Compares every kernel with its reference implementation, on the tensors that real steps give it."""
 
+from typing import NamedTuple
 from uuid import uuid4
 
 import pytest
-import torch
 
 from rorqual.device.target import Target, current_target, use_target
 from tests.support.checkpoints import (
@@ -18,171 +18,290 @@ from tests.support.checkpoints import (
     speculative_options,
     write_config,
 )
-from tests.support.driving import DEVICE, EngineDriver, generate, random_prompt, start_engine, start_engine_with_graphs
+from tests.support.driving import (
+    DEVICE,
+    EngineDriver,
+    generate,
+    poison_cache,
+    random_prompt,
+    start_engine,
+    start_engine_with_graphs,
+)
 from tests.support.experts import expert_cache_options
-from tests.support.kernels import HOPPER_KERNELS, PORTABLE_KERNELS
+from tests.support.kernels import HOPPER_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_KERNELS
 from tests.support.shadow import KernelChecker
 
-LLAMA_OPERATIONS = {"rms_norm", "rope_and_cache", "paged_attention", "swiglu", "sample", "accept_tokens"}
+pytestmark = pytest.mark.usefixtures("kernels")
+
+LLAMA_OPERATIONS = {"accept_tokens", "paged_attention", "rms_norm", "rope_and_cache", "sample", "swiglu"}
 DEEPSEEK_OPERATIONS = {
-    *("rms_norm", "encode_window_records", "compress", "write_ring", "prepare_indexer_queries", "score_paged", "topk"),
-    *("sparse_attention", "grouped_linear", "hc_collapse", "hc_gates", "hc_post", "route", "group_by_expert"),
-    *("moe_matmul", "swiglu", "moe_combine", "sample", "copy_pages", "gather_keys", "score_gathered"),
+    "compress",
+    "copy_pages",
+    "encode_window_records",
+    "gather_keys",
+    "group_by_expert",
+    "grouped_linear",
+    "hc_collapse",
+    "hc_gates",
+    "hc_post",
+    "moe_combine",
+    "moe_matmul",
+    "prepare_indexer_queries",
+    "rms_norm",
+    "route",
+    "sample",
+    "score_gathered",
+    "score_paged",
+    "sparse_attention",
+    "swiglu",
+    "topk",
+    "write_ring",
 }
-QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "quantize_activations", "linear_fp32_out"}
+QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "quantize_activations"}
+if DEVICE == "cuda":
+    QUANTIZED_OPERATIONS.add("linear_fp32_out")  # Triton's interpreter cannot run its launcher.
 V41_OPERATIONS = {"engram_gate", "score_blocks"}
-TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
-CASES = {
-    "llama-float32": (LLAMA, "float32", LLAMA_OPERATIONS),
-    "llama-bfloat16-odd-heads": (
-        LLAMA | {"num_attention_heads": 6, "head_dim": 24},
-        "bfloat16",
-        LLAMA_OPERATIONS,
+QUANTIZED_V41_OPERATIONS = QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"}
+
+# The checker copies the whole KV cache for each operation that writes it, so the cache is small.
+SMALL_OPTIONS = {"load_format": "dummy", "prefix_match_unit": 4, "max_num_seqs": 2, "kv_cache_memory_bytes": 6 << 20}
+V4_TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
+
+
+class SmallModel(NamedTuple):
+    config: dict
+    dtype: str
+    operations: set  # The traffic must reach at least these operations.
+    use_expert_cache: bool = False
+
+
+SMALL_MODELS = {
+    "llama-float32": SmallModel(LLAMA, "float32", LLAMA_OPERATIONS),
+    "llama-bfloat16-odd-heads": SmallModel(
+        LLAMA | {"num_attention_heads": 6, "head_dim": 24}, "bfloat16", LLAMA_OPERATIONS
     ),
-    "mistral-float16": (
-        LLAMA | {"architectures": ["MistralForCausalLM"], "sliding_window": 20},
-        "float16",
-        LLAMA_OPERATIONS,
+    "mistral-float16": SmallModel(
+        LLAMA | {"architectures": ["MistralForCausalLM"], "sliding_window": 20}, "float16", LLAMA_OPERATIONS
     ),
-    "deepseek-float32": (DEEPSEEK, "float32", DEEPSEEK_OPERATIONS),
-    "deepseek-fp4": (DEEPSEEK | QUANTIZED | TWO_LAYERS, "bfloat16", QUANTIZED_OPERATIONS),
-    "v4.1-float32": (V41 | THREE_LAYERS, "float32", DEEPSEEK_OPERATIONS | V41_OPERATIONS),
-    "v4.1-fp4": (QUANTIZED_V41 | THREE_LAYERS, "bfloat16", QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"}),
-    "deepseek-fp8-experts": (
-        DEEPSEEK | QUANTIZED | {"expert_dtype": "fp8", "num_hidden_layers": 1},
-        "bfloat16",
-        {"moe_matmul", "sparse_attention"},
+    "deepseek-float32": SmallModel(DEEPSEEK, "float32", DEEPSEEK_OPERATIONS),
+    "deepseek-fp4": SmallModel(
+        config=DEEPSEEK | QUANTIZED | V4_TWO_LAYERS,
+        dtype="bfloat16",
+        operations=QUANTIZED_OPERATIONS | {"plan_expert_moves", "move_experts"},
+        use_expert_cache=True,
     ),
+    "deepseek-fp8-experts": SmallModel(
+        config=DEEPSEEK | QUANTIZED | {"expert_dtype": "fp8", "num_hidden_layers": 1},
+        dtype="bfloat16",
+        operations={"moe_matmul", "sparse_attention"},
+    ),
+    "v4.1-float32": SmallModel(V41 | THREE_LAYERS, "float32", DEEPSEEK_OPERATIONS | V41_OPERATIONS),
+    "v4.1-fp4": SmallModel(QUANTIZED_V41 | THREE_LAYERS, "bfloat16", QUANTIZED_V41_OPERATIONS),
 }
-CACHED = {"deepseek-fp4"}
 
-
-def mixed_traffic(core, monkeypatch, long, short):
-    """Most of a long prompt runs unchecked. Then its end, a short prompt, a hit inside a page, and decodes."""
-    driver = EngineDriver(core)
-    core.runner.step.kv_cache.pages.fill_(255)  # NaN in every float format
-    core.runner.step.kv_cache.workspace.fill_(torch.nan)
-    prompt = random_prompt(long)
-    driver.add(prompt, logprobs=None)
-    driver.finish()
-    shadow = KernelChecker(monkeypatch)
-    driver.add(prompt + random_prompt(short, 1), 3, logprobs=None)
-    driver.add(random_prompt(short, 2), 4, logprobs=None, temperature=0.8, top_p=0.9, frequency_penalty=0.5)
-    driver.finish()
-    return shadow
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_small_models(kernels, monkeypatch, tmp_path, case):
-    config, dtype, operations = CASES[case]
-    options = {"load_format": "dummy", "enforce_eager": True, "prefix_match_unit": 4, "max_num_seqs": 2}
-    if case in CACHED:
-        options = expert_cache_options(write_config(tmp_path, config), 1.5, 2, **options)
-        operations = operations | {"plan_expert_moves", "move_experts"}
-    core = start_engine(write_config(tmp_path, config), dtype=dtype, indexer_prefill="gathered", **options)
-    shadow = mixed_traffic(core, monkeypatch, 254, 150 if DEVICE == "cuda" else 5)
-    assert set(shadow.calls) >= operations
-
-
-ONE_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
-DRAFTING = {
+ONE_DRAFTED_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
+# Each method has a model's config, and the operation with which it drafts.
+DRAFTERS = {
     "ngram": (LLAMA, "ngram_propose"),
-    "mtp": (DEEPSEEK | MTP | ONE_LAYER, "sample_drafts"),
-    "dspark": (DEEPSEEK | DSPARK | ONE_LAYER, "sample_drafts"),
+    "mtp": (DEEPSEEK | MTP | ONE_DRAFTED_LAYER, "sample_drafts"),
+    "dspark": (DEEPSEEK | DSPARK | ONE_DRAFTED_LAYER, "sample_drafts"),
 }
 
 
-@pytest.mark.parametrize("method", DRAFTING)
-def test_drafters_in_padded_steps(kernels, monkeypatch, tmp_path, method):
-    """The last steps reach the requests' limits, so some drafts are padding."""
-    config, operation = DRAFTING[method]
-    options = {"load_format": "dummy", "prefix_match_unit": 4, "max_num_seqs": 2, "enforce_eager": DEVICE == "cuda"}
+def check_mixed_traffic(core, monkeypatch, prefix_len, new_len, skip_repeats=False):
+    """Serves two requests together under a `KernelChecker`, and returns the names of the checked operations.
+
+    Each request prefills `new_len` tokens and then decodes. The first follows a cached prefix that ends inside a page,
+    which is computed unchecked beforehand. The second has no prefix, and samples at random.
+    """
+    poison_cache(core)
+    driver = EngineDriver(core)
+    prefix = random_prompt(prefix_len)
+    driver.add(prefix, logprobs=None)
+    driver.finish()
+
+    checker = KernelChecker(monkeypatch, skip_repeats)
+    driver.add(prefix + random_prompt(new_len, seed=1), max_tokens=3, logprobs=None)
+    driver.add(
+        random_prompt(new_len, seed=2), max_tokens=4, logprobs=None, temperature=0.8, top_p=0.9, frequency_penalty=0.5
+    )
+    driver.finish()
+    return set(checker.calls)
+
+
+def check_small_model(model, folder, monkeypatch, skip_repeats):
+    write_config(folder, model.config)
+    options = SMALL_OPTIONS | {"enforce_eager": True}
+    if model.use_expert_cache:
+        options = expert_cache_options(folder, 1.5, 2, **options)
+    core = start_engine(folder, dtype=model.dtype, indexer_prefill="gathered", **options)
+
+    new_len = 150 if DEVICE == "cuda" else 5
+    assert check_mixed_traffic(core, monkeypatch, 254, new_len, skip_repeats) >= model.operations
+
+
+def check_drafter(method, folder, monkeypatch, skip_repeats):
+    """Checks steps that are padded as for CUDA graphs. The last ones reach `max_tokens`, so some drafts are padding."""
+    config, operation = DRAFTERS[method]
     core = start_engine_with_graphs(
-        write_config(tmp_path, config), dtype="float32", **speculative_options(method, 2), **options
+        write_config(folder, config),
+        dtype="float32",
+        enforce_eager=DEVICE == "cuda",  # A real graph's replay would bypass the checker.
+        **SMALL_OPTIONS,
+        **speculative_options(method, 2),
     )
-    assert operation in mixed_traffic(core, monkeypatch, 62, 4).calls
+    assert operation in check_mixed_traffic(core, monkeypatch, 62, 4, skip_repeats)
 
 
-def assert_real_widths(core, monkeypatch, short, operations):
-    """Every kernel matches its twin, and the same traffic gives the same bits again."""
-    from rorqual.ops.common import launch
+@pytest.mark.parametrize(
+    "name",
+    ["llama-float32", "llama-bfloat16-odd-heads", "mistral-float16", "deepseek-float32", "deepseek-fp4", "v4.1-fp4"],
+)
+def test_each_kernel_variant_in_a_small_model(monkeypatch, tmp_path, name):
+    """This is the quick form of the next test, on models that together cover each operation and record format."""
+    check_small_model(SMALL_MODELS[name], tmp_path, monkeypatch, skip_repeats=True)
 
-    def serve():
-        runs = generate(core, [random_prompt(length, 5) for length in (3, 2500)], 4, cache_salt=uuid4().hex)
-        return [(run.tokens, [entry.top_logprobs for entry in run.logprob_entries]) for run in runs]
 
-    assert serve() == serve()
-    launched, run = set(), launch.triton.JITFunction.run
-    monkeypatch.setattr(
-        launch.triton.JITFunction, "run", lambda kernel, *a, **k: launched.add(kernel.__name__) or run(kernel, *a, **k)
-    )
-    assert set(mixed_traffic(core, monkeypatch, 20_000 - 43, short).calls) >= operations
-    expected = (
-        HOPPER_KERNELS
-        if short > 1024
-        else HOPPER_KERNELS - {"_fill_key_table_sm90_kernel", "_moe_matmul_sm90_kernel", "_list_tiles_kernel"}
-    )
-    assert (
-        launched >= expected
-        if current_target().is_hopper
-        else launched >= PORTABLE_KERNELS and not launched & HOPPER_KERNELS
-    )
-    core.close()
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_every_call_in_a_small_model(monkeypatch, tmp_path, name):
+    check_small_model(SMALL_MODELS[name], tmp_path, monkeypatch, skip_repeats=False)
+
+
+@pytest.mark.parametrize("method", ["ngram", "dspark"])
+def test_each_kernel_variant_in_a_drafters_padded_steps(monkeypatch, tmp_path, method):
+    """This is the quick form of the next test. MTP runs no kernel that DSpark does not."""
+    check_drafter(method, tmp_path, monkeypatch, skip_repeats=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", DRAFTERS)
+def test_every_call_in_a_drafters_padded_steps(monkeypatch, tmp_path, method):
+    check_drafter(method, tmp_path, monkeypatch, skip_repeats=False)
+
+
+RELEASED_OPTIONS = {"load_format": "dummy", "max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2}
+RELEASED_PREFIX_LEN = 20_000 - 43
 
 
 @pytest.fixture
-def portable(request):
-    """Runs the kernels and tiles of other GPUs on this one."""
-    with use_target(Target((8, 9)) if request.param else current_target()):
-        yield
+def target(request):
+    """Runs this GPU's own kernels and tiles for the parameter "native", and those of sm_89 for "portable"."""
+    target = Target((8, 9)) if request.param == "portable" else current_target()
+    with use_target(target):
+        yield target
+
+
+def record_launches(monkeypatch):
+    """Returns a set to which every later launch adds its kernel's name."""
+    from triton import JITFunction
+
+    names = set()
+    run = JITFunction.run
+
+    def record_and_run(kernel, *args, **kwargs):
+        names.add(kernel.__name__)
+        return run(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(JITFunction, "run", record_and_run)
+    return names
+
+
+def generate_uncached(core):
+    """Returns the tokens and logprobs of a short and a long request, which cannot hit the prefix cache."""
+    prompts = [random_prompt(length, seed=5) for length in (3, 2500)]
+    generations = generate(core, prompts, max_tokens=4, cache_salt=uuid4().hex)
+    tokens = [generation.tokens for generation in generations]
+    logprobs = [[entry.top_logprobs for entry in generation.logprob_entries] for generation in generations]
+    return tokens, logprobs
+
+
+def check_released_widths(core, monkeypatch, new_len, operations):
+    """Checks that a run repeats bit for bit, that the target's kernels run, and that each matches its reference."""
+    assert generate_uncached(core) == generate_uncached(core)
+
+    launched = record_launches(monkeypatch)
+    assert check_mixed_traffic(core, monkeypatch, RELEASED_PREFIX_LEN, new_len) >= operations
+    if not current_target().is_hopper:
+        assert launched >= PORTABLE_KERNELS
+        assert launched.isdisjoint(HOPPER_KERNELS)
+    elif new_len > 1024:
+        assert launched >= HOPPER_KERNELS
+    else:
+        assert launched >= HOPPER_KERNELS - HOPPER_PREFILL_KERNELS
+    core.close()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("config", "short", "portable"),
+    ("model", "new_len", "target"),
     [
-        ("v4-flash", 1100, False),
-        ("v4-flash", 20, False),
-        ("v4-pro", 1100, False),
-        ("v4-flash", 1100, True),
+        ("v4-flash", 1100, "native"),
+        ("v4-flash", 20, "native"),
+        ("v4-pro", 1100, "native"),
+        ("v4-flash", 1100, "portable"),
     ],
-    indirect=["portable"],
+    indirect=["target"],
 )
-def test_real_widths(kernels, monkeypatch, tmp_path, released, config, short, portable):
-    """Also failure kind 10: the pool passes 4 GiB and hands out its last pages first, and Pro's experts pass 8 GiB."""
-    (tmp_path / "config.json").write_bytes((released / config / "config.json").read_bytes())
-    overrides = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
-    if "pro" in config:
+def test_v4_at_released_widths(monkeypatch, released, model, new_len, target):
+    """This also catches offsets that overflow 32 bits.
+
+    The KV cache exceeds 4 GiB and hands out its last pages first, and one layer of V4-Pro's experts exceeds 8 GiB.
+    """
+    overrides = V4_TWO_LAYERS | {"num_hash_layers": 1}
+    if model == "v4-pro":
         overrides |= {"num_hidden_layers": 1, "num_hash_layers": 0}
-    options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "kv_cache_memory_bytes": 4400 << 20}
-    options |= {"indexer_prefill": "gathered"}
     core = start_engine(
-        tmp_path, load_format="dummy", hf_overrides=overrides, enforce_eager=True, max_num_seqs=2, **options
+        released / model,
+        hf_overrides=overrides,
+        enforce_eager=True,
+        kv_cache_memory_bytes=4400 << 20,
+        indexer_prefill="gathered",
+        **RELEASED_OPTIONS,
     )
-    assert_real_widths(core, monkeypatch, short, QUANTIZED_OPERATIONS)
+    check_released_widths(core, monkeypatch, new_len, QUANTIZED_OPERATIONS)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("short", "portable"), [(1100, False), (20, False), (300, True)], indirect=["portable"])
-def test_real_widths_of_v41(kernels, monkeypatch, released, short, portable):
-    """Past the 16,384 tokens at which the candidate pool starts to leave entries out."""
-    options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "enforce_eager": True}
-    overrides = THREE_LAYERS | {"n_routed_experts": 48}
-    overrides |= {"num_nextn_predict_layers": 1, "dspark_n_routed_experts": 16, "dspark_target_layer_ids": [0, 1, 2]}
-    options |= {"kv_cache_memory_bytes": "4400M", "indexer_prefill": "gathered"} | (
-        speculative_options("dspark", 3) if short == 20 else {}
+@pytest.mark.parametrize(
+    ("new_len", "use_drafter", "target"),
+    [(1100, False, "native"), (20, True, "native"), (300, False, "portable")],
+    indirect=["target"],
+)
+def test_v41_at_released_widths(monkeypatch, released, new_len, use_drafter, target):
+    """The prefix is longer than the 16,384 tokens at which the candidate blocks start to leave entries out."""
+    overrides = THREE_LAYERS | {
+        "n_routed_experts": 48,
+        "num_nextn_predict_layers": 1,
+        "dspark_n_routed_experts": 16,
+        "dspark_target_layer_ids": [0, 1, 2],
+    }
+    drafter_options = speculative_options("dspark", 3) if use_drafter else {}
+    core = start_engine(
+        released / "v4.1-flash",
+        hf_overrides=overrides,
+        enforce_eager=True,
+        kv_cache_memory_bytes="4400M",
+        indexer_prefill="gathered",
+        **RELEASED_OPTIONS,
+        **drafter_options,
     )
-    core = start_engine(released / "v4.1-flash", load_format="dummy", hf_overrides=overrides, **options)
-    assert_real_widths(core, monkeypatch, short, QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"})
+    check_released_widths(core, monkeypatch, new_len, QUANTIZED_V41_OPERATIONS)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model", "strategy"), [("v4-flash", "interleave"), ("v4.1-flash", "zigzag")])
-def test_real_widths_on_a_context_rank(kernels, monkeypatch, released, model, strategy):
-    """A rank has over 512 tokens, so attention goes through its table of keys. The other rank runs unchecked."""
-    layers = THREE_LAYERS if "4.1" in model else {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
-    options = {"max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2, "device": "cuda:0"}
-    options |= {"prefill_context_parallel_size": 2, "cp_strategy": strategy, "kv_cache_memory_bytes": "200M"}
-    options |= {"hf_overrides": layers | {"n_routed_experts": 24}, "enable_expert_parallel": True}
-    core = start_engine(released / model, load_format="dummy", **options)
-    assert_real_widths(core, monkeypatch, 1100, {"sparse_attention", "topk"})
+@pytest.mark.parametrize(("model", "cp_strategy"), [("v4-flash", "interleave"), ("v4.1-flash", "zigzag")])
+def test_a_context_parallel_rank_at_released_widths(monkeypatch, released, model, cp_strategy):
+    """Each rank gets over 512 tokens, so attention first unpacks its keys into a table. Only rank 0 is checked."""
+    layers = THREE_LAYERS if model == "v4.1-flash" else V4_TWO_LAYERS
+    core = start_engine(
+        released / model,
+        hf_overrides=layers | {"n_routed_experts": 24},
+        device="cuda:0",
+        prefill_context_parallel_size=2,
+        cp_strategy=cp_strategy,
+        enable_expert_parallel=True,
+        kv_cache_memory_bytes="200M",
+        **RELEASED_OPTIONS,
+    )
+    check_released_widths(core, monkeypatch, 1100, {"sparse_attention", "topk"})

@@ -1,4 +1,7 @@
-"""Corrects what Triton's interpreter gets wrong: narrowing casts, bfloat16 products and run-time loop bounds."""
+"""Patches Triton's interpreter, so that kernels compute on a CPU what they would on a GPU.
+
+Unpatched, it gets narrowing casts, bfloat16 matmuls and run-time loop bounds wrong.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -8,7 +11,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-FLOATS = {
+# This maps each of Triton's float types to torch's, and to the integer type in which the interpreter holds its bits.
+TORCH_DTYPES = {
     "fp32": (torch.float32, torch.uint32),
     "fp16": (torch.float16, torch.uint16),
     "bf16": (torch.bfloat16, torch.uint16),
@@ -16,43 +20,62 @@ FLOATS = {
 }
 
 
-def cast_with_torch(data, source, target, rounding_mode):
-    values = torch.from_numpy(np.ascontiguousarray(data).copy()).view(FLOATS[source.name][0])
-    dtype, bits = FLOATS[target.name]
-    return values.to(dtype).view(bits).numpy().reshape(np.shape(data))
-
-
-def widened(handle):
-    data = cast_with_torch(handle.data, handle.dtype.scalar, tl.float32, None).view(np.float32)
-    return interpreter.TensorHandle(data, tl.float32)
-
-
-def _hasten():
-    """Half its time goes on patching the language for each call, and on overflow checks that nothing reads."""
-    patch, patched = interpreter._patch_lang, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch(function)
-        return interpreter._LangPatchScope()
-
-    builder, interpreter._patch_lang = interpreter.interpreter_builder, patch_once
-    builder.options = replace(builder.options, sanitize_overflow=False)
-
-
 @cache
 def patch_interpreter():
-    original_dot, original_patch = interpreter.InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+    """Applies all the patches, once in each process."""
+    _remove_overhead()
+    interpreter._convert_float = _cast_with_torch
+    _compute_dots_in_float32()
+    _allow_tensors_as_loop_bounds()
 
-    def create_dot(builder, a, b, *rest):
-        return original_dot(builder, widened(a), widened(b), *rest)
 
-    def patch_tensor(tensor, scope):
-        original_patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+def _cast_with_torch(data, source_type, target_type, rounding_mode):
+    """Casts between float types with rounding to nearest even, and returns the result's bits as a NumPy array."""
+    source_dtype, _ = TORCH_DTYPES[source_type.name]
+    target_dtype, bits_dtype = TORCH_DTYPES[target_type.name]
+    values = torch.from_numpy(np.ascontiguousarray(data).copy()).view(source_dtype)
+    return values.to(target_dtype).view(bits_dtype).numpy().reshape(np.shape(data))
 
-    _hasten()
-    interpreter._convert_float = cast_with_torch
-    interpreter.InterpreterBuilder.create_dot = create_dot
-    interpreter._patch_lang_tensor = patch_tensor
+
+def _compute_dots_in_float32():
+    """NumPy has no bfloat16, so the interpreter would multiply the operands' bits as integers."""
+    create_dot = interpreter.InterpreterBuilder.create_dot
+
+    def to_float32(handle):
+        bits = _cast_with_torch(handle.data, handle.dtype.scalar, tl.float32, rounding_mode=None)
+        return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+
+    def create_float32_dot(builder, a, b, *args):
+        return create_dot(builder, to_float32(a), to_float32(b), *args)
+
+    interpreter.InterpreterBuilder.create_dot = create_float32_dot
+
+
+def _allow_tensors_as_loop_bounds():
+    """Lets `range` take a scalar that the kernel computed, which the interpreter holds as an array of one element."""
+    patch_lang_tensor = interpreter._patch_lang_tensor
+
+    def patch_lang_tensor_with_index(tensor, scope):
+        patch_lang_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_lang_tensor_with_index
+
+
+def _remove_overhead():
+    """Halves the interpreter's time, by patching `triton.language` once for each module and skipping overflow checks.
+
+    By default it patches the language again for each call, and computes overflow flags that nothing reads.
+    """
+    patch_lang = interpreter._patch_lang
+    patched_modules = set()
+
+    def patch_lang_once(function):
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            patch_lang(function)
+        return interpreter._LangPatchScope()  # An empty scope leaves the patches in place after the call.
+
+    interpreter._patch_lang = patch_lang_once
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)

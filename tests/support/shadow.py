@@ -1,11 +1,8 @@
-"""Runs every operation twice, as its kernel and as its torch twin, on whatever the engine feeds it.
+"""Runs each operation that the engine calls as its kernel and as its reference implementation, and compares them."""
 
-Errors are taken row by row, so that one bad token cannot hide among good ones.
-"""
-
+import inspect
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -13,219 +10,396 @@ from rorqual.kv_cache.region import RecordFormat
 from rorqual.ops.common import dispatch
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.kv_records import decode_records, read_records, write_records
+from tests.support.tolerances import (
+    EXACT,
+    FLOAT_TOLERANCES,
+    FP4_TOLERANCE,
+    FP8_TENSOR_CORE_TOLERANCE,
+    FP8_TOLERANCE,
+    LARGER_GROUP_TOLERANCE,
+    Tolerance,
+    assert_rows_close,
+)
 
-# Worst row, and mean over rows. Kernel and twin sum in different orders, so a rounding may fall the other way: one
-# bfloat16 step is 0.4% of a value, one FP8 step 6% and one FP4 step 33%.
-LIMITS = {torch.float32: (1e-4, 1e-5), torch.float16: (2e-3, 1e-3), torch.bfloat16: (1e-2, 4e-3)}
-FP8_LIMITS, FP4_LIMITS = (4e-2, 4e-3), (0.15, 2e-2)
-WIDER_GROUP_LIMITS = 2**-16, 2**-18  # only values under 2^-14 of the largest round differently
-FP8_TENSOR_CORE_LIMITS = (2e-3, 1e-3)  # Hopper adds FP8 products with about 14 bits
-
-
-def record_limits(region, dtype):
-    return {RecordFormat.PLAIN: LIMITS[dtype], RecordFormat.NVFP4: FP4_LIMITS, RecordFormat.MXFP4: FP4_LIMITS}.get(
-        region.format, FP8_LIMITS
-    )
-
-
-def assert_rows_close(actual, expected, limits=None):
-    assert actual.shape == expected.shape and actual.dtype == expected.dtype
-    actual, expected = (x.float() if isinstance(x, Fp8Activations) else x for x in (actual, expected))
-    if expected.numel():
-        worst, mean = limits or LIMITS[expected.dtype]
-        actual, expected = (x.float().reshape(-1, x.shape[-1]) for x in (actual, expected))
-        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-20)
-        assert errors.max() <= worst and errors.mean() <= mean, f"worst row {errors.max()}, mean {errors.mean()}"
+# These operations read neither positions nor the KV cache, so calls with the same shapes take the same path.
+STATELESS_OPERATIONS = {
+    "engram_gate",
+    "fp8_linear",
+    "grouped_linear",
+    "hc_collapse",
+    "hc_gates",
+    "hc_post",
+    "moe_combine",
+    "moe_matmul",
+    "quantize_activations",
+    "rms_norm",
+    "round_to_fp8",
+    "swiglu",
+}
 
 
 class KernelChecker:
-    """Each method takes the kernel, the twin and the operation's arguments, and returns the kernel's result."""
+    """Checks the operations that are called from its creation until the test ends, and counts them in `calls`.
 
-    def __init__(self, monkeypatch):
+    With `skip_repeats`, a stateless operation is checked only once for each combination of shapes, dtypes and
+    constants. Its other calls run the reference alone, which is many times faster than Triton's interpreter.
+    """
+
+    def __init__(self, monkeypatch, skip_repeats=False):
         self.calls = Counter()
-        monkeypatch.setattr(dispatch, "select_implementation", self._implementation)
+        self._skip_repeats = skip_repeats
+        self._checked_variants = set()
+        monkeypatch.setattr(dispatch, "select_implementation", self._select_implementation)
 
-    def _implementation(self, twin, first):
-        def run(*args, **kwargs):
-            self.calls[twin.__name__] += 1
+    def _select_implementation(self, reference, first_arg):
+        name = reference.__name__
+        if name == "linear_fp32_out" and first_arg.is_cpu:
+            return reference  # Its launcher needs cuBLAS or Gluon, so it is neither checked nor counted.
+
+        def check_call(*args, **kwargs):
+            bound = inspect.signature(reference).bind(*args, **kwargs)
+            bound.apply_defaults()
+
+            if self._skip_repeats and name in STATELESS_OPERATIONS:
+                variant = (name, describe_argument(bound.args))
+                if variant in self._checked_variants:
+                    return reference(*bound.args)
+                self._checked_variants.add(variant)
+
+            self.calls[name] += 1
+            check = CHECKS.get(name, check_outputs)
             try:
-                return getattr(self, twin.__name__, self._pure)(dispatch.find_launcher(twin), twin, *args, **kwargs)
+                return check(dispatch.find_launcher(reference), reference, *bound.args)
             except AssertionError as error:
-                raise AssertionError(f"{twin.__name__} on {list(first.shape)}: {error}") from error
+                raise AssertionError(f"{name} on {list(first_arg.shape)}: {error}") from error
 
-        return run
+        return check_call
 
-    def _pure(self, kernel, twin, *args, limits=None, **kwargs):
-        actual, expected = kernel(*args, **kwargs), twin(*args, **kwargs)
-        for pair in zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]:
-            assert_rows_close(*pair, limits)
-        return actual
 
-    def _assert_same_records(self, batch, copy, region, tokens, ratio, decode, limits):
-        """The records of these tokens are close, and no other byte differs."""
-        place = region, batch.seq_indices[tokens], batch.positions[tokens] // ratio
-        if len(place[1]):
-            records = read_records(batch, *place)
-            assert_rows_close(decode(records), decode(read_records(copy, *place)), limits)
-            write_records(copy, *place, records)
-        assert torch.equal(batch.pages, copy.pages)
+def describe_argument(argument):
+    """Returns everything about an argument except its tensors' values, in a hashable form."""
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.stride(), argument.dtype
+    if isinstance(argument, Fp8Activations):
+        return describe_argument(argument.values), argument.dtype
+    if isinstance(argument, tuple):
+        return tuple(map(describe_argument, argument))
+    return argument
 
-    def round_to_fp8(self, kernel, twin, x, group):
-        return self._pure(kernel, twin, x, group, limits=(0, 0))
 
-    def quantize_activations(self, kernel, twin, x, group):
-        return self._pure(kernel, twin, x, group, limits=(0, 0) if group == 128 else WIDER_GROUP_LIMITS)
+def record_tolerance(region, dtype):
+    """Returns the tolerance for values that have been rounded to the format of a cache region's records."""
+    if region.format == RecordFormat.PLAIN:
+        return FLOAT_TOLERANCES[dtype]
+    if region.format in (RecordFormat.NVFP4, RecordFormat.MXFP4):
+        return FP4_TOLERANCE
+    return FP8_TOLERANCE
 
-    def linear_fp32_out(self, kernel, twin, x, weight):
-        return self._pure(twin if x.is_cpu else kernel, twin, x, weight)  # it needs cuBLAS or Gluon
 
-    def fp8_linear(self, kernel, twin, x, weight, precise):
-        if not precise:
-            return self._pure(kernel, twin, x, weight, precise, limits=max(LIMITS[x.dtype], FP8_TENSOR_CORE_LIMITS))
-        # The twin's own float32 sums flip enough roundings to use up this limit, so its product is taken in float64.
-        exact = (
-            x if isinstance(x, Fp8Activations) else Fp8Activations.quantize(x, weight.block_size)
-        ).float().double() @ weight.dequantize().double().T
-        return self._pure(kernel, lambda *_: exact.to(x.dtype), x, weight, precise, limits=(LIMITS[x.dtype][0], 1e-4))
+def with_cloned_pages(batch):
+    """Returns a batch with its own copy of the KV cache, for the reference implementation to write."""
+    return replace(batch, pages=batch.pages.clone())
 
-    def swiglu(self, kernel, twin, *args, fp8_group_size=0):
-        return self._pure(
-            kernel, twin, *args, fp8_group_size=fp8_group_size, limits=FP8_LIMITS if fp8_group_size else None
-        )
 
-    def encode_window_records(self, kernel, twin, x, norm, turn, window):
-        records = [function(x, norm, turn, window) for function in (kernel, twin)]
-        latents = (decode_records(part, 2 * turn.shape[1], window, x.dtype) for part in records)
-        assert_rows_close(*latents, record_limits(window, x.dtype))
-        return records[0]
+def clone_tensors(record):
+    """Copies a named tuple and the tensors in it."""
+    return record._make(field.clone() if isinstance(field, torch.Tensor) else field for field in record)
 
-    def write_ring(self, kernel, twin, records, ring, batch):
-        copy = replace(batch, pages=batch.pages.clone())
-        twin(records, ring, copy)
-        kernel(records, ring, batch)
-        assert torch.equal(copy.pages, batch.pages)
 
-    def copy_pages(self, kernel, twin, pages, pairs):
-        expected = pages.clone()
-        twin(expected, pairs)
-        kernel(pages, pairs)
-        assert torch.equal(pages, expected)
+def assert_written_records_close(batch, expected_batch, region, seq_indices, record_indices, decode, tolerance):
+    """Asserts that these records decode to close values in both batches' caches, and that no other byte differs."""
+    if len(seq_indices):
+        records = read_records(batch, region, seq_indices, record_indices)
+        expected_records = read_records(expected_batch, region, seq_indices, record_indices)
+        assert_rows_close(decode(records), decode(expected_records), tolerance)
+        write_records(expected_batch, region, seq_indices, record_indices, records)
+    assert torch.equal(batch.pages, expected_batch.pages)
 
-    def compress(self, kernel, twin, projected, compressor, turn, batch):
-        region, ratio, dtype = compressor.entry_region, compressor.compress_ratio, compressor.dtype
-        copy = replace(batch, pages=batch.pages.clone())
-        expected, latents = twin(projected, compressor, turn, copy), kernel(projected, compressor, turn, batch)
-        assert_rows_close(latents, expected)
-        ends = (batch.positions >= 0) & (batch.positions % ratio == ratio - 1)
-        decode = partial(decode_records, rope_dim=2 * turn.shape[1], region=region, dtype=dtype)
-        self._assert_same_records(batch, copy, region, ends, ratio, decode, record_limits(region, dtype))
-        return latents
 
-    def rope_and_cache(self, kernel, twin, projected, heads, turn, region, batch):
-        expected, copy = projected.clone(), replace(batch, pages=batch.pages.clone())
-        twin(expected, heads, turn, region, copy)
-        kernel(projected, heads, turn, region, batch)
-        assert_rows_close(projected, expected)
-        self._assert_same_records(batch, copy, region, batch.positions >= 0, 1, lambda r: r.view(expected.dtype), None)
+def assert_scores_close(scores, expected, num_keys, top_k, is_fp8):
+    """Compares the indexer's scores that top-k reads: the first `num_keys` of each row that has more than `top_k`."""
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    is_read = (columns < num_keys[:, None]) & (num_keys[:, None] > top_k)
+    tolerance = FP8_TENSOR_CORE_TOLERANCE if is_fp8 else None
+    assert_rows_close(scores.where(is_read, 0), expected.where(is_read, 0), tolerance)
 
-    def prepare_indexer_queries(self, kernel, twin, queries, weights, turn, indexer):
-        results = [function(queries, weights, turn, indexer) for function in (kernel, twin)]
-        weighted = ((values.float() * scales[..., None]).flatten(1) for values, scales in results)
-        assert_rows_close(*weighted, record_limits(indexer.key_region, queries.dtype))
-        return results[0]
 
-    def score_paged(self, kernel, twin, scores, queries, weights, counts, pool, indexer, batch, offset):
-        expected = torch.zeros_like(scores)
-        twin(expected, queries, weights, counts, pool, indexer, batch, offset)
-        kernel(scores, queries, weights, counts, pool, indexer, batch, offset)
-        counts = counts[offset:][: len(scores), None]
-        read = (torch.arange(scores.shape[1], device=scores.device) < counts) & (counts > indexer.top_k)
-        limits = FP8_TENSOR_CORE_LIMITS if indexer.key_region.scale_bytes else None
-        assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
+def matmul_in_float64(x, weight):
+    """Computes `x @ weight.T` a slab of rows at a time, since an LM head would take gigabytes in float64."""
+    x = x.double()
+    return torch.cat([x @ slab.double().T for slab in weight.split(8192)], 1)
 
-    def gather_keys(self, kernel, twin, queries, run, indexer, batch):
-        actual, expected = kernel(queries, run, indexer, batch), twin(queries, run, indexer, batch)
-        assert all(
-            torch.equal(a[: run.num_keys].float(), b[: run.num_keys].float())
-            for a, b in zip(actual, expected, strict=True)
-        )
-        return actual
 
-    def score_gathered(self, kernel, twin, scores, queries, weights, starts, counts, keys, picks):
-        expected = torch.zeros_like(scores)
-        twin(expected, queries, weights, starts, counts, keys, picks)
-        kernel(scores, queries, weights, starts, counts, keys, picks)
-        read = (torch.arange(scores.shape[1], device=scores.device) < counts[:, None]) & (counts[:, None] > picks)
-        limits = FP8_TENSOR_CORE_LIMITS if queries.itemsize == 1 else None
-        assert_rows_close(scores.where(read, 0), expected.where(read, 0), limits)
+# Each check takes the launcher, the reference implementation and the operation's arguments. It leaves the launcher's
+# effects on those arguments, and returns the launcher's result.
 
-    def score_blocks(self, kernel, twin, scores, counts, size):
-        (best, blocks), (expected, expected_blocks) = kernel(scores, counts, size), twin(scores, counts, size)
-        read = (torch.arange(best.shape[1], device=best.device) < blocks[:, None]) & ~expected.isnan()  # not scored
-        assert torch.equal(blocks, expected_blocks) and torch.equal(best[read], expected[read])
-        return best, blocks
 
-    def topk(self, kernel, twin, scores, counts, picks):
-        expected = torch.empty_like(picks)
-        twin(scores, counts, expected)
-        kernel(scores, counts, picks)
-        assert torch.equal(picks, expected)
+def check_outputs(launcher, reference, *args, tolerance=None):
+    """Checks an operation that changes none of its arguments. It serves every operation that is not in `CHECKS`."""
+    actual = launcher(*args)
+    expected = reference(*args)
+    if isinstance(actual, tuple):
+        for actual_tensor, expected_tensor in zip(actual, expected, strict=True):
+            assert_rows_close(actual_tensor, expected_tensor, tolerance)
+    else:
+        assert_rows_close(actual, expected, tolerance)
+    return actual
 
-    def route(self, kernel, twin, logits, router, batch):
-        (experts, weights), (expected, expected_weights) = kernel(logits, router, batch), twin(logits, router, batch)
-        same = (experts == expected).all(1)
-        assert_rows_close(weights[same], expected_weights[same])
-        if not same.all():  # only scores that tie to within rounding may swap
-            scores = (torch.nn.functional.softplus(logits).sqrt() + router.bias)[~same]
-            assert_rows_close(*(scores.gather(1, ids[~same].long()) for ids in (experts, expected)), (1e-6, 1e-6))
-        return experts, weights
 
-    def group_by_expert(self, kernel, twin, experts, count):
-        actual, expected = kernel(experts, count), twin(experts, count)
-        used = int(expected.expert_offsets[-1])
-        assert torch.equal(actual.expert_offsets, expected.expert_offsets) and torch.equal(
-            actual.sorted_ids[:used], expected.sorted_ids[:used]
-        )
-        return actual
+def check_exact_outputs(launcher, reference, *args):
+    return check_outputs(launcher, reference, *args, tolerance=EXACT)
 
-    def moe_matmul(self, kernel, twin, x, weights, groups, out=None):
-        expected = twin(x, weights, groups, None if out is None else out.clone())
-        actual, real = kernel(x, weights, groups, out), groups.sorted_ids[: int(groups.expert_offsets[-1])]
-        if groups.slot_map is not None and out is None:
-            real = real[
-                groups.slot_map[: len(groups.expert_offsets) - 1].repeat_interleave(groups.expert_offsets.diff()) >= 0
-            ]
-        assert_rows_close(actual[real], expected[real])
-        return expected.index_put((real,), actual[real])  # the other rows are arbitrary
 
-    def plan_expert_moves(self, kernel, twin, starts, residency, all_staged):
-        expected = type(residency)(*(table.clone() for table in residency[:-1]), residency.first_staging_slot)
-        twin(starts, expected, all_staged)
-        kernel(starts, residency, all_staged)
-        assert all(map(torch.equal, residency[:-1], expected[:-1]))
+def check_quantize_activations(launcher, reference, x, group_size):
+    tolerance = EXACT if group_size == 128 else LARGER_GROUP_TOLERANCE
+    return check_outputs(launcher, reference, x, group_size, tolerance=tolerance)
 
-    def move_experts(self, kernel, twin, slots, host, residency):
-        expected = slots.clone(), host.clone()
-        twin(*expected, residency)
-        kernel(slots, host, residency)
-        assert torch.equal(slots, expected[0]) and torch.equal(host, expected[1])
 
-    def _assert_same_state(self, kernel, twin, first, *arguments):
-        """For the sampler's operations, which may change their first argument and the state, their last."""
-        *middle, state = arguments
-        copy, changed = type(state)(*(None if table is None else table.clone() for table in state)), first.clone()
-        expected, actual = twin(changed, *middle, copy), kernel(first, *middle, state)
-        real = state.lengths[middle[0]] >= 0  # padding's logits are arbitrary, and its rows are one and the same
-        assert torch.equal(actual[real], expected[real])
-        for table, reference in zip(state, copy, strict=True):
-            if table is not None:  # a division may round a guess the other way
-                torch.testing.assert_close(
-                    table[:-1], reference[:-1], equal_nan=True, atol=0, rtol=1e-3 * (table.dtype == torch.half)
-                )
-        torch.testing.assert_close(first, changed, equal_nan=True, atol=0, rtol=0)
-        return actual
+def check_linear_fp32_out(launcher, reference, x, weight):
+    actual = launcher(x, weight)
+    assert_rows_close(actual, matmul_in_float64(x, weight.values).float())
+    return actual
 
-    sample = sample_drafts = accept_tokens = _assert_same_state
 
-    def ngram_propose(self, kernel, twin, *arguments):
-        return self._pure(kernel, twin, *arguments, limits=(0, 0))
+def check_fp8_linear(launcher, reference, x, weight, precise):
+    dtype_tolerance = FLOAT_TOLERANCES[x.dtype]
+    if not precise:
+        tolerance = max(dtype_tolerance, FP8_TENSOR_CORE_TOLERANCE)
+        return check_outputs(launcher, reference, x, weight, precise, tolerance=tolerance)
+
+    # The reference's own float32 sums flip enough roundings to exceed this mean, so the expected result is in float64.
+    x_fp8 = x if isinstance(x, Fp8Activations) else Fp8Activations.quantize(x, weight.block_size)
+    expected = matmul_in_float64(x_fp8.float(), weight.dequantize()).to(x.dtype)
+    actual = launcher(x, weight, precise)
+    assert_rows_close(actual, expected, Tolerance(worst=dtype_tolerance.worst, mean=1e-4))
+    return actual
+
+
+def check_swiglu(launcher, reference, gate_up, limit, topk_weights, fp8_group_size):
+    tolerance = FP8_TOLERANCE if fp8_group_size else None
+    return check_outputs(launcher, reference, gate_up, limit, topk_weights, fp8_group_size, tolerance=tolerance)
+
+
+def check_route(launcher, reference, logits, router, batch):
+    topk_indices, topk_weights = launcher(logits, router, batch)
+    expected_indices, expected_weights = reference(logits, router, batch)
+    is_same = (topk_indices == expected_indices).all(1)
+    assert_rows_close(topk_weights[is_same], expected_weights[is_same])
+
+    if not is_same.all():  # Experts may differ only if their scores are equal to within rounding.
+        scores = (torch.nn.functional.softplus(logits).sqrt() + router.bias)[~is_same]
+        chosen_scores = scores.gather(1, topk_indices[~is_same].long())
+        expected_scores = scores.gather(1, expected_indices[~is_same].long())
+        assert_rows_close(chosen_scores, expected_scores, Tolerance(worst=1e-6, mean=1e-6))
+    return topk_indices, topk_weights
+
+
+def check_group_by_expert(launcher, reference, topk_indices, num_experts):
+    actual = launcher(topk_indices, num_experts)
+    expected = reference(topk_indices, num_experts)
+    num_listed = int(expected.expert_offsets[-1])
+    assert torch.equal(actual.expert_offsets, expected.expert_offsets)
+    assert torch.equal(actual.sorted_ids[:num_listed], expected.sorted_ids[:num_listed])
+    return actual
+
+
+def check_moe_matmul(launcher, reference, x, weights, assignments, out):
+    expected = reference(x, weights, assignments, None if out is None else out.clone())
+    actual = launcher(x, weights, assignments, out)
+
+    offsets = assignments.expert_offsets
+    defined_rows = assignments.sorted_ids[: int(offsets[-1])]
+    if assignments.slot_map is not None and out is None:  # The rows of skipped experts are arbitrary.
+        slots = assignments.slot_map[: len(offsets) - 1].repeat_interleave(offsets.diff())
+        defined_rows = defined_rows[slots >= 0]
+    assert_rows_close(actual[defined_rows], expected[defined_rows])
+    # The arbitrary rows could hold NaN, which would fail the next operation's check. The reference's rows replace them.
+    return expected.index_put((defined_rows,), actual[defined_rows])
+
+
+def check_plan_expert_moves(launcher, reference, expert_offsets, residency, all_staged):
+    expected = clone_tensors(residency)
+    reference(expert_offsets, expected, all_staged)
+    launcher(expert_offsets, residency, all_staged)
+    torch.testing.assert_close(residency._asdict(), expected._asdict(), atol=0, rtol=0)
+
+
+def check_move_experts(launcher, reference, device_experts, host_experts, residency):
+    expected_device_experts = device_experts.clone()
+    expected_host_experts = host_experts.clone()
+    reference(expected_device_experts, expected_host_experts, residency)
+    launcher(device_experts, host_experts, residency)
+    assert torch.equal(device_experts, expected_device_experts)
+    assert torch.equal(host_experts, expected_host_experts)
+
+
+def check_encode_window_records(launcher, reference, x, norm, cos_sin, region):
+    records = launcher(x, norm, cos_sin, region)
+    expected_records = reference(x, norm, cos_sin, region)
+    rope_dim = 2 * cos_sin.shape[1]
+    assert_rows_close(
+        decode_records(records, rope_dim, region, x.dtype),
+        decode_records(expected_records, rope_dim, region, x.dtype),
+        record_tolerance(region, x.dtype),
+    )
+    return records
+
+
+def check_write_ring(launcher, reference, records, ring, batch):
+    expected_batch = with_cloned_pages(batch)
+    reference(records, ring, expected_batch)
+    launcher(records, ring, batch)
+    assert torch.equal(batch.pages, expected_batch.pages)
+
+
+def check_copy_pages(launcher, reference, pages, page_pairs):
+    expected_pages = pages.clone()
+    reference(expected_pages, page_pairs)
+    launcher(pages, page_pairs)
+    assert torch.equal(pages, expected_pages)
+
+
+def check_compress(launcher, reference, projected, compressor, cos_sin, batch):
+    expected_batch = with_cloned_pages(batch)
+    expected = reference(projected, compressor, cos_sin, expected_batch)
+    actual = launcher(projected, compressor, cos_sin, batch)
+    assert_rows_close(actual, expected)
+
+    region = compressor.entry_region
+    compress_ratio = compressor.compress_ratio
+    rope_dim = 2 * cos_sin.shape[1]
+    completes_entry = (batch.positions >= 0) & (batch.positions % compress_ratio == compress_ratio - 1)
+    assert_written_records_close(
+        batch,
+        expected_batch,
+        region,
+        seq_indices=batch.seq_indices[completes_entry],
+        record_indices=batch.positions[completes_entry] // compress_ratio,
+        decode=lambda records: decode_records(records, rope_dim, region, compressor.dtype),
+        tolerance=record_tolerance(region, compressor.dtype),
+    )
+    return actual
+
+
+def check_rope_and_cache(launcher, reference, qkv, num_heads, cos_sin, region, batch):
+    expected_qkv = qkv.clone()
+    expected_batch = with_cloned_pages(batch)
+    reference(expected_qkv, num_heads, cos_sin, region, expected_batch)
+    launcher(qkv, num_heads, cos_sin, region, batch)
+    assert_rows_close(qkv, expected_qkv)
+
+    is_real_token = batch.positions >= 0
+    assert_written_records_close(
+        batch,
+        expected_batch,
+        region,
+        seq_indices=batch.seq_indices[is_real_token],
+        record_indices=batch.positions[is_real_token],
+        decode=lambda records: records.view(qkv.dtype),
+        tolerance=FLOAT_TOLERANCES[qkv.dtype],
+    )
+
+
+def check_prepare_indexer_queries(launcher, reference, queries, head_weights, cos_sin, indexer):
+    """Compares the products of queries and head weights, since a query's scale may be moved into its weight."""
+
+    def apply_weights(prepared_queries, prepared_weights):
+        return (prepared_queries.float() * prepared_weights[..., None]).flatten(1)
+
+    actual = launcher(queries, head_weights, cos_sin, indexer)
+    expected = reference(queries, head_weights, cos_sin, indexer)
+    tolerance = record_tolerance(indexer.key_region, queries.dtype)
+    assert_rows_close(apply_weights(*actual), apply_weights(*expected), tolerance)
+    return actual
+
+
+def check_score_paged(launcher, reference, scores, queries, weights, num_keys, candidates, indexer, batch, first_token):
+    expected = torch.zeros_like(scores)
+    reference(expected, queries, weights, num_keys, candidates, indexer, batch, first_token)
+    launcher(scores, queries, weights, num_keys, candidates, indexer, batch, first_token)
+    keys_per_row = num_keys[first_token : first_token + len(scores)]
+    assert_scores_close(scores, expected, keys_per_row, indexer.top_k, is_fp8=indexer.key_region.scale_bytes > 0)
+
+
+def check_gather_keys(launcher, reference, queries, gather_group, indexer, batch):
+    actual = launcher(queries, gather_group, indexer, batch)
+    expected = reference(queries, gather_group, indexer, batch)
+    num_keys = gather_group.num_keys
+    for actual_tensor, expected_tensor in zip(actual, expected, strict=True):
+        assert torch.equal(actual_tensor[:num_keys].float(), expected_tensor[:num_keys].float())
+    return actual
+
+
+def check_score_gathered(launcher, reference, scores, queries, weights, key_starts, num_keys, keys, top_k):
+    expected = torch.zeros_like(scores)
+    reference(expected, queries, weights, key_starts, num_keys, keys, top_k)
+    launcher(scores, queries, weights, key_starts, num_keys, keys, top_k)
+    assert_scores_close(scores, expected, num_keys, top_k, is_fp8=queries.itemsize == 1)
+
+
+def check_score_blocks(launcher, reference, scores, num_keys, block_size):
+    block_scores, num_blocks = launcher(scores, num_keys, block_size)
+    expected_scores, expected_num_blocks = reference(scores, num_keys, block_size)
+    assert torch.equal(num_blocks, expected_num_blocks)
+
+    blocks = torch.arange(block_scores.shape[1], device=block_scores.device)
+    # A NaN is the poisoned workspace, in a row that had too few keys to be scored.
+    is_read = (blocks < num_blocks[:, None]) & ~expected_scores.isnan()
+    assert torch.equal(block_scores[is_read], expected_scores[is_read])
+    return block_scores, num_blocks
+
+
+def check_topk(launcher, reference, scores, num_keys, topk_indices):
+    expected = torch.empty_like(topk_indices)
+    reference(scores, num_keys, expected)
+    launcher(scores, num_keys, topk_indices)
+    assert torch.equal(topk_indices, expected)
+
+
+def check_sampler_operation(launcher, reference, first_arg, seq_indices, *args):
+    """Checks an operation of the sampler. It may change its first argument, and the `SamplerState` that comes last."""
+    *other_args, state = args
+    expected_first_arg = first_arg.clone()
+    expected_state = clone_tensors(state)
+    expected = reference(expected_first_arg, seq_indices, *other_args, expected_state)
+    actual = launcher(first_arg, seq_indices, *other_args, state)
+
+    is_real_seq = state.lengths[seq_indices] >= 0  # The logits of padding are arbitrary.
+    assert torch.equal(actual[is_real_seq], expected[is_real_seq])
+    torch.testing.assert_close(first_arg, expected_first_arg, equal_nan=True, atol=0, rtol=0)
+
+    for table, expected_table in zip(state, expected_state, strict=True):
+        if table is not None:
+            # A division may round the float16 draft logits the other way. All padding shares the last row.
+            rtol = 1e-3 if table.dtype == torch.float16 else 0
+            torch.testing.assert_close(table[:-1], expected_table[:-1], equal_nan=True, atol=0, rtol=rtol)
+    return actual
+
+
+CHECKS = {
+    "accept_tokens": check_sampler_operation,
+    "compress": check_compress,
+    "copy_pages": check_copy_pages,
+    "encode_window_records": check_encode_window_records,
+    "fp8_linear": check_fp8_linear,
+    "gather_keys": check_gather_keys,
+    "group_by_expert": check_group_by_expert,
+    "linear_fp32_out": check_linear_fp32_out,
+    "moe_matmul": check_moe_matmul,
+    "move_experts": check_move_experts,
+    "ngram_propose": check_exact_outputs,
+    "plan_expert_moves": check_plan_expert_moves,
+    "prepare_indexer_queries": check_prepare_indexer_queries,
+    "quantize_activations": check_quantize_activations,
+    "rope_and_cache": check_rope_and_cache,
+    "round_to_fp8": check_exact_outputs,
+    "route": check_route,
+    "sample": check_sampler_operation,
+    "sample_drafts": check_sampler_operation,
+    "score_blocks": check_score_blocks,
+    "score_gathered": check_score_gathered,
+    "score_paged": check_score_paged,
+    "swiglu": check_swiglu,
+    "topk": check_topk,
+    "write_ring": check_write_ring,
+}

@@ -1,4 +1,4 @@
-"""Weights whose scales differ, which random checkpoints' do not."""
+"""The matmul kernels on weights whose scales vary, which those of the random checkpoints do not."""
 
 import logging
 
@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.common.formats import Fp8Activations, dequantize_fp4, unpack_nibbles
+from rorqual.ops.common.formats import FP4_GROUP_SIZE, Fp8Activations, dequantize_fp4, unpack_nibbles
 from rorqual.ops.linear import (
     FP4_MAX_SCALE_SHIFT,
     LinearWeight,
@@ -21,84 +21,121 @@ from rorqual.ops.linear.reference import fp8_linear
 from rorqual.ops.moe import group_by_expert, moe_matmul
 from tests.support.checkpoints import QUANTIZED, write_deepseek
 from tests.support.driving import DEVICE, start_engine
-from tests.support.shadow import assert_rows_close
+from tests.support.tolerances import Tolerance, assert_rows_close
 
-gpu = pytest.mark.gpu
+
+def gpu_only(*values):
+    return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seed_torch():
     torch.manual_seed(0)
 
 
-def fp8_matrix(rows, columns, block, spread=3):
-    scales = torch.randint(-spread, 1, (rows // block, columns // block)).float().exp2()
-    values = (torch.randn(rows, columns) * 80).clamp(-448, 448).to(torch.float8_e4m3fn)
+def run_launcher(operation, *args, **kwargs):
+    """Runs an operation's launcher, even on CPU tensors."""
+    return find_launcher(operation.__wrapped__)(*args, **kwargs)
+
+
+def assert_launcher_matches_reference(operation, *args, **kwargs):
+    assert_rows_close(run_launcher(operation, *args, **kwargs), operation.__wrapped__(*args, **kwargs))
+
+
+def random_fp8_weight(out_features, in_features, block_size):
+    """Returns an FP8 matrix whose blocks have scales from 2^-3 to 1."""
+    scales = torch.randint(-3, 1, (out_features // block_size, in_features // block_size)).float().exp2()
+    values = (torch.randn(out_features, in_features) * 80).clamp(-448, 448).to(torch.float8_e4m3fn)
     return LinearWeight(values.to(DEVICE), scales.to(DEVICE))
 
 
-@pytest.mark.parametrize("depth", [FP4_MAX_SCALE_SHIFT, FP4_MAX_SCALE_SHIFT + 9])
-@pytest.mark.parametrize("tokens", [3, pytest.param(700, marks=gpu)])
-def test_fp4_scales_of_any_spread_are_exact(kernels, depth, tokens):
-    """Only the deepest groups get any input, so an error in them cannot hide. A group of zeros has no say."""
-    codes = torch.randint(256, (5, 128, 128), dtype=torch.uint8, device=DEVICE)
-    exponents = torch.randint(100, 130, (5, 128, 1), dtype=torch.uint8, device=DEVICE).repeat(1, 1, 8)
-    exponents[:, :, 1::2] -= depth
+@pytest.mark.parametrize("max_shift", [FP4_MAX_SCALE_SHIFT, FP4_MAX_SCALE_SHIFT + 9])
+@pytest.mark.parametrize("num_tokens", [3, *gpu_only(700)])
+def test_fp4_weights_are_exact_however_widely_their_scales_vary(kernels, max_shift, num_tokens):
+    num_experts = 5
+    num_groups = 8
+    packed = torch.randint(256, (num_experts, 128, num_groups * FP4_GROUP_SIZE // 2), dtype=torch.uint8, device=DEVICE)
+    exponents = torch.randint(100, 130, (num_experts, 128, 1), dtype=torch.uint8, device=DEVICE)
+    exponents = exponents.repeat(1, 1, num_groups)
+    exponents[:, :, 1::2] -= max_shift
     exponents[:, :, 3] += 1
-    codes[:, :, 32:48], exponents[:, :, 2] = 0x88, 0
-    weights = stack_weights(map(repack_fp4_weight, codes, exponents), 5)
-    assert weights.has_wide_scales == (depth > FP4_MAX_SCALE_SHIFT)
-    assert torch.equal(weights.select(4).dequantize(), dequantize_fp4(unpack_nibbles(codes[4]), exponents[4]))
-    x = torch.randn(tokens, 8, 32, device=DEVICE).bfloat16()
+    # Group 2 holds only negative zeros, so its tiny scale must not make the scales count as wide.
+    packed[:, :, 32:48] = 0x88
+    exponents[:, :, 2] = 0
+
+    weights = stack_weights(map(repack_fp4_weight, packed, exponents), num_experts)
+    assert weights.has_wide_scales == (max_shift > FP4_MAX_SCALE_SHIFT)
+    assert torch.equal(weights.select(4).dequantize(), dequantize_fp4(unpack_nibbles(packed[4]), exponents[4]))
+
+    # Only the odd groups, which have the small scales, get any input. Larger terms would hide an error in them.
+    x = torch.randn(num_tokens, num_groups, FP4_GROUP_SIZE, device=DEVICE).bfloat16()
     x[:, 0::2] = 0
-    x = find_launcher(quantize_activations.__wrapped__)(x.flatten(1), 128)
-    # Uneven, so that tiles of every size occur.
-    groups = group_by_expert((torch.rand(tokens, 5) * torch.arange(2, 7)).topk(2).indices.int().to(DEVICE), 5)
-    twin = moe_matmul.__wrapped__
-    assert_rows_close(find_launcher(twin)(x, weights, groups), twin(x, weights, groups))
+    x_fp8 = run_launcher(quantize_activations, x.flatten(1), 128)
+
+    # The routing is uneven, so that tiles of every size occur.
+    router_scores = torch.rand(num_tokens, num_experts) * torch.arange(2, 2 + num_experts)
+    topk_indices = router_scores.topk(2).indices.int().to(DEVICE)
+    assert_launcher_matches_reference(moe_matmul, x_fp8, weights, group_by_expert(topk_indices, num_experts))
 
 
-@pytest.mark.parametrize("block", [32, 128])
-@pytest.mark.parametrize("tokens", [1, *(pytest.param(size, marks=gpu) for size in (2, 7, 12, 100, 601))])
-def test_fp8_products_use_each_blocks_scale(kernels, block, tokens):
-    weights, x = fp8_matrix(256, 384, block), torch.randn(tokens, 2, 384, device=DEVICE).bfloat16()
-    first = x[:, 0].contiguous()
-    for operation, *arguments in (
-        (fp8_linear, first, weights, False),
-        (fp8_linear, first, weights, True),
-        (fp8_linear, find_launcher(quantize_activations.__wrapped__)(first, block), weights, False),
-        (grouped_linear, x, weights.split_rows(2)),
-    ):
-        assert_rows_close(find_launcher(operation.__wrapped__)(*arguments), operation.__wrapped__(*arguments))
+@pytest.mark.parametrize("block_size", [32, 128])
+@pytest.mark.parametrize("num_tokens", [1, *gpu_only(2, 7, 12, 100, 601)])
+def test_fp8_matmuls_use_each_blocks_scale(kernels, block_size, num_tokens):
+    weight = random_fp8_weight(256, 384, block_size)
+    grouped_x = torch.randn(num_tokens, 2, 384, device=DEVICE).bfloat16()
+    x = grouped_x[:, 0].contiguous()
+    x_fp8 = run_launcher(quantize_activations, x, block_size)
+
+    assert_launcher_matches_reference(fp8_linear, x, weight, precise=False)
+    assert_launcher_matches_reference(fp8_linear, x, weight, precise=True)
+    assert_launcher_matches_reference(fp8_linear, x_fp8, weight, precise=False)
+    assert_launcher_matches_reference(grouped_linear, grouped_x, weight.split_rows(2))
 
 
-def test_small_blocks_merge_only_if_no_row_suffers():
-    usual, extreme = fp8_matrix(256, 256, 32), fp8_matrix(256, 256, 32)
-    extreme.scales[5] *= 2.0**-12
-    before, untouched, merged = usual.dequantize(), extreme.dequantize(), merge_fp8_blocks(usual)
-    assert (
-        merged.block_size == 128
-        and merge_fp8_blocks(extreme) is extreme
-        and torch.equal(extreme.dequantize(), untouched)
-    )
-    assert_rows_close(merged.dequantize(), before, (2**-16, 2**-18))
-    assert (merged.dequantize() != before).float().mean() < 1e-3
+def test_fp8_experts_use_each_blocks_scale(kernels):
+    num_experts = 3
+    weights = stack_weights((random_fp8_weight(256, 256, block_size=128) for _ in range(num_experts)), num_experts)
+    x_fp8 = run_launcher(quantize_activations, torch.randn(3, 256, device=DEVICE).bfloat16(), 128)
+    topk_indices = torch.tensor([[0, 2], [2, 1], [1, 2]], dtype=torch.int32, device=DEVICE)
+    assert_launcher_matches_reference(moe_matmul, x_fp8, weights, group_by_expert(topk_indices, num_experts))
 
 
-def test_an_outlier_changes_only_values_far_below_it(kernels):
+def test_small_fp8_blocks_are_merged_with_almost_no_error():
+    weight = random_fp8_weight(256, 256, block_size=32)
+    original = weight.dequantize()
+    merged = merge_fp8_blocks(weight)
+    assert merged.block_size == 128
+    assert_rows_close(merged.dequantize(), original, Tolerance(worst=2**-16, mean=2**-18))
+    assert (merged.dequantize() != original).float().mean() < 1e-3
+
+
+def test_small_fp8_blocks_are_not_merged_if_some_rows_would_lose_precision():
+    weight = random_fp8_weight(256, 256, block_size=32)
+    weight.scales[5] *= 2.0**-12
+    original = weight.dequantize()
+    assert merge_fp8_blocks(weight) is weight
+    assert torch.equal(weight.dequantize(), original)
+
+
+def test_the_kernels_groups_of_128_change_only_values_far_below_an_outlier(kernels):
+    outlier = 3000
     x = torch.randn(4, 160, device=DEVICE).bfloat16()
-    x[:, 5] = 3000
-    wide, exact = find_launcher(quantize_activations.__wrapped__)(x, 32).float(), Fp8Activations.quantize(x, 32).float()
-    assert torch.equal(wide[x.abs() > 3000 * 2**-14], exact[x.abs() > 3000 * 2**-14])
-    assert 0 < (wide - exact).abs().max() <= 3000 * 2**-17
+    x[:, 5] = outlier
+    in_groups_of_128 = run_launcher(quantize_activations, x, 32).float()
+    in_groups_of_32 = Fp8Activations.quantize(x, 32).float()
+
+    is_large = x.abs() > outlier * 2**-14
+    assert torch.equal(in_groups_of_128[is_large], in_groups_of_32[is_large])
+    assert 0 < (in_groups_of_128 - in_groups_of_32).abs().max() <= outlier * 2**-17
 
 
-@gpu
-def test_slower_experts_are_announced(tmp_path, caplog, monkeypatch):
+@pytest.mark.gpu
+def test_wide_fp4_scales_log_a_warning_about_slower_experts(tmp_path, caplog, monkeypatch):
     file = write_deepseek(tmp_path, **QUANTIZED, num_hidden_layers=1) / "model.safetensors"
     tensors = load_file(file)
     tensors["layers.0.ffn.experts.3.w2.scale"].view(torch.uint8)[7, 1] -= 20
     save_file(tensors, file)
+
     monkeypatch.setattr(logging.getLogger("rorqual"), "propagate", True)
     start_engine(tmp_path, enforce_eager=True, max_num_batched_tokens=8).close()
     assert "Slower experts: a row of layers.0.ffn.experts.0.w2" in caplog.text
