@@ -1,4 +1,14 @@
-"""Decides which waiters may enter the cache now, where simply fitting would be unfair or wasteful."""
+"""Decides which waiting sequences may be admitted, in the cases where admitting whatever fits is unfair or wasteful.
+
+A sequence that fits normally overtakes an older one that does not. There are three exceptions:
+
+- The oldest waiting sequence is *displaced* if it would fit but for younger running sequences. Further admissions are
+  then limited, and in the end those younger sequences are preempted, so that a large request cannot starve.
+- The oldest waiting sequence is *deferred* for a few steps if admitting it could evict the prefixes of other waiting
+  sequences, which are admitted first.
+- A *short* sequence needs little memory besides its rings. A burst of them is throttled, so that their rings do not
+  evict valuable prefixes.
+"""
 
 from collections.abc import Callable
 
@@ -6,130 +16,143 @@ from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.sequence import Sequence
 from rorqual.scheduler.waiting import WaitingQueue, by_arrival
 
-MAX_OVERTAKING_STEPS = 256  # The longest that younger sequences may keep a waiter out of the cache.
-_MAX_DEFERRAL_STEPS = 32  # The longest that the oldest waiter lets hits go first.
-# A sequence is brief if its own tokens can fill at most this share of the pages that its rings take. What it leaves in
-# the cache is then worth less than this.
+# After a sequence has been displaced for this many steps, younger sequences are preempted until it fits.
+MAX_OVERTAKING_STEPS = 256
+# The oldest waiting sequence is deferred for at most this many steps.
+_MAX_DEFERRAL_STEPS = 32
+# A sequence is short if its own token pages can number at most this fraction of its ring pages. The value of the cache
+# entry that it leaves behind is then less than this fraction too.
 _SHORT_SEQ_FRACTION = 1 / 8
+# A sequence may still overtake a displaced one if it is this many times smaller than what keeps that one out.
+_SMALL_OVERTAKER_RATIO = 4
 
 
 class AdmissionPolicy:
-    """`running` is the scheduler's own list, by arrival. `step` is always the number of steps planned so far."""
+    """Applies the rules of this module for the scheduler.
 
-    def __init__(self, allocator: KVCacheManager, queue: WaitingQueue, running: list[Sequence]) -> None:
-        self._kv_cache_manager = allocator
-        self._waiting_queue = queue
+    `running` is the scheduler's own list, in order of arrival. A `step` argument counts the steps scheduled so far.
+    """
+
+    def __init__(self, kv_cache_manager: KVCacheManager, waiting_queue: WaitingQueue, running: list[Sequence]) -> None:
+        self._kv_cache_manager = kv_cache_manager
+        self._cache_config = kv_cache_manager.config
+        self._waiting_queue = waiting_queue
         self._running = running
-        self._running_short_seqs: set[Sequence] = set()  # Of those that run.
+        self._running_short_seqs: set[Sequence] = set()
 
     def limit_overtaking(self, step: int, preempt: Callable[[Sequence], None]) -> Sequence | None:
-        """Returns the oldest waiter if it is *displaced*: it would fit but for younger sequences.
+        """Returns the oldest waiting sequence if it is displaced, and preempts for it if it has waited too long.
 
-        In the end this preempts them. Until it is displaced, a waiter that does not fit holds nobody back.
+        Until it is displaced, a sequence that does not fit holds back no other.
         """
-        waiter = self._waiting_queue.find_oldest_unblocked()
         pool = self._kv_cache_manager.pool
         running = self._running
-        if waiter is None or (
-            waiter.displaced_since_step is None and waiter.num_pages_needed <= pool.num_available_pages
-        ):
+        seq = self._waiting_queue.find_oldest_unblocked()
+        if seq is None:
             return None
-        overdue = waiter.displaced_since_step is not None and step - waiter.displaced_since_step >= MAX_OVERTAKING_STEPS
-        if overdue:
-            self._waiting_queue.refresh_estimates(waiter)
-        # Shared pages are counted once for each holder, which can only postpone this until more have finished.
-        older_pages = sum(
-            len(sequence.page_table) for sequence in running if sequence.arrival_order < waiter.arrival_order
-        )
-        if (
-            waiter.num_pages_needed > pool.num_available_pages
-            and older_pages + waiter.num_pages_needed > pool.num_pages
-        ):
-            waiter.displaced_since_step = None
+        if seq.displaced_since_step is None and seq.num_pages_needed <= pool.num_available_pages:
             return None
-        if waiter.displaced_since_step is None:
-            waiter.displaced_since_step = step
-        while overdue and waiter.num_pages_needed > pool.num_available_pages:
-            if not running or running[-1].arrival_order < waiter.arrival_order:
+
+        is_overdue = seq.displaced_since_step is not None and step - seq.displaced_since_step >= MAX_OVERTAKING_STEPS
+        if is_overdue:
+            self._waiting_queue.refresh_estimates(seq)
+
+        # A shared page is counted once for each sequence that holds it. At worst, that delays the displacement until
+        # more of the older sequences have finished.
+        num_older_pages = sum(len(other.page_table) for other in running if other.arrival_order < seq.arrival_order)
+        fits_now = seq.num_pages_needed <= pool.num_available_pages
+        fits_beside_older_seqs = num_older_pages + seq.num_pages_needed <= pool.num_pages
+        if not fits_now and not fits_beside_older_seqs:
+            seq.displaced_since_step = None
+            return None
+        if seq.displaced_since_step is None:
+            seq.displaced_since_step = step
+
+        while is_overdue and seq.num_pages_needed > pool.num_available_pages:
+            if not running or running[-1].arrival_order < seq.arrival_order:
                 break
             preempt(running[-1])
-            self._waiting_queue.refresh_estimates(waiter)
-        if not running:
+            self._waiting_queue.refresh_estimates(seq)
+        if not running:  # Only pinned pages could still keep it out.
             self._kv_cache_manager.unpin_snapshots()
-        return waiter
+        return seq
 
     def count_admissible_pages(self, displaced: Sequence | None) -> int:
-        """Returns the pages that another waiter may take while a displaced one waits for its own."""
-        available = self._kv_cache_manager.pool.num_available_pages
-        if displaced is None or displaced.seq_idx >= 0 or displaced.leader:
-            return available
-        missing = displaced.num_pages_needed - available
-        if missing <= 0:
-            return -missing
-        # A sequence that is small beside those that keep it out hardly delays it, and is preempted if it does.
-        younger = (
-            len(sequence.page_table) for sequence in self._running if sequence.arrival_order > displaced.arrival_order
-        )
-        return min(min(missing, max(younger, default=0)) // 4, available)
+        """Returns the number of pages that another sequence may take while `displaced`, if any, waits for its own."""
+        num_available_pages = self._kv_cache_manager.pool.num_available_pages
+        if displaced is None or displaced.is_running or displaced.leader:
+            return num_available_pages
+        if displaced.num_pages_needed <= num_available_pages:
+            return num_available_pages - displaced.num_pages_needed
+
+        # A sequence hardly delays the displaced one if it is small, compared both with the missing pages and with the
+        # largest younger sequence. If it does delay it, it is preempted.
+        num_missing_pages = displaced.num_pages_needed - num_available_pages
+        younger_seqs = (seq for seq in self._running if seq.arrival_order > displaced.arrival_order)
+        max_younger_pages = max((len(seq.page_table) for seq in younger_seqs), default=0)
+        max_overtaker_pages = min(num_missing_pages, max_younger_pages) // _SMALL_OVERTAKER_RATIO
+        return min(max_overtaker_pages, num_available_pages)
 
     def select_priority_prompt(self, candidates: list[Sequence], step: int) -> Sequence:
-        """Returns the prompt that gets the first half of the budget. A leader is as old as its oldest follower."""
+        """Returns the sequence that gets the first half of the prefill budget, which is normally the oldest.
+
+        `candidates` are the running sequences still in prefill, and the waiting ones that fit. A leader counts as being
+        as old as its oldest follower.
+        """
         oldest: Sequence = min(candidates, key=by_arrival)
         waiting = self._waiting_queue.sequences
         if waiting and waiting[0].arrival_order < oldest.arrival_order and waiting[0].leader:
             return waiting[0].leader
-        if (
-            oldest.seq_idx >= 0
-            or _is_mostly_cached(oldest)
-            or oldest.num_pages_needed <= self._kv_cache_manager.pool.num_free_pages
-        ):
+        fits_without_eviction = oldest.num_pages_needed <= self._kv_cache_manager.pool.num_free_pages
+        if oldest.is_running or fits_without_eviction or _is_mostly_cached(oldest):
             return oldest
-        # Admitting it could evict the prefix of another waiter, which would evict the next one's in turn.
-        hits = [sequence for sequence in candidates if sequence.seq_idx < 0 and _is_mostly_cached(sequence)]
-        if hits and oldest.deferred_since_step is None:
+
+        # Admitting the oldest could evict the prefix of another waiting sequence, whose recomputation would in turn
+        # evict that of the next. So the sequences that are mostly cached go first.
+        mostly_cached = [seq for seq in candidates if not seq.is_running and _is_mostly_cached(seq)]
+        if not mostly_cached:
+            return oldest
+        if oldest.deferred_since_step is None:
             oldest.deferred_since_step = step
-        if hits and step - (oldest.deferred_since_step or 0) < _MAX_DEFERRAL_STEPS:
-            prefilling = [sequence for sequence in candidates if sequence.seq_idx >= 0]
-            return min(hits + prefilling, key=by_arrival)
-        return oldest
+        if step - oldest.deferred_since_step >= _MAX_DEFERRAL_STEPS:
+            return oldest
+        prefilling = [seq for seq in candidates if seq.is_running]
+        return min(mostly_cached + prefilling, key=by_arrival)
 
-    def should_delay_short_seq(self, waiter: Sequence) -> bool:
-        """Returns whether a brief waiter must wait for the pages of other brief sequences, which end soon.
+    def should_delay_short_seq(self, seq: Sequence) -> bool:
+        """Returns whether a sequence is short and must wait for the pages of other short ones, which will end soon.
 
-        Once their rings fill half of the cache, more may evict only what is worth as little as they are. Otherwise one
-        burst of them would erase every long prefix.
+        Once the rings of short sequences fill half of the cache, a further one may evict only entries that are worth as
+        little as its own will be. Otherwise one burst of them would evict every long prefix. This call evicts those
+        entries.
         """
         pool = self._kv_cache_manager.pool
-        if 2 * len(
-            self._running_short_seqs
-        ) * self._kv_cache_manager.layout.num_ring_pages < pool.num_pages or not self._is_short(waiter):
+        num_short_seqs = len(self._running_short_seqs)
+        num_short_ring_pages = num_short_seqs * self._cache_config.layout.num_ring_pages
+        if 2 * num_short_ring_pages < pool.num_pages or not self._is_short(seq):
             return False
-        # The margin lets each of them grow by a page.
-        has_room = pool.make_room(
-            waiter.num_pages_needed + len(self._running_short_seqs),
-            pool.eviction_queue.compute_priority(_SHORT_SEQ_FRACTION),
-        )
+
+        # The extra pages let each running short sequence grow by one.
+        priority_limit = pool.eviction_queue.compute_priority(_SHORT_SEQ_FRACTION)
+        has_room = pool.make_room(seq.num_pages_needed + num_short_seqs, priority_limit)
         has_valuable_prefix = pool.num_free_pages < pool.num_available_pages
         return has_valuable_prefix and not has_room
 
-    def record_admission(self, sequence: Sequence) -> None:
-        if self._is_short(sequence):
-            self._running_short_seqs.add(sequence)
+    def record_admission(self, seq: Sequence) -> None:
+        if self._is_short(seq):
+            self._running_short_seqs.add(seq)
 
-    def record_exit(self, sequence: Sequence) -> None:
-        self._running_short_seqs.discard(sequence)
+    def record_exit(self, seq: Sequence) -> None:
+        """Records that a sequence has stopped running, because it has finished or been preempted."""
+        self._running_short_seqs.discard(seq)
 
-    def _is_short(self, waiter: Sequence) -> bool:
-        layout = self._kv_cache_manager.layout
-        most_pages = (
-            waiter.num_pages_needed
-            + layout.num_pages_for(waiter.max_computed_len)
-            - layout.num_pages_for(waiter.num_tokens)
-        )
-        return (
-            self._kv_cache_manager.keeps_snapshots and most_pages <= (1 + _SHORT_SEQ_FRACTION) * layout.num_ring_pages
-        )
+    def _is_short(self, seq: Sequence) -> bool:
+        if not self._cache_config.keeps_snapshots:
+            return False
+        layout = self._cache_config.layout
+        max_output_pages = layout.num_pages_for(seq.max_computed_len) - layout.num_pages_for(seq.num_tokens)
+        return seq.num_pages_needed + max_output_pages <= (1 + _SHORT_SEQ_FRACTION) * layout.num_ring_pages
 
 
-def _is_mostly_cached(waiter: Sequence) -> bool:
-    return 2 * waiter.expected_hit_len > waiter.num_tokens
+def _is_mostly_cached(seq: Sequence) -> bool:
+    return 2 * seq.expected_hit_len > seq.num_tokens

@@ -1,7 +1,8 @@
-"""The order in which cached prefixes are evicted: the least valuable first, with value decaying as they age.
+"""Orders the cached prefixes for eviction: the least valuable goes first, and value decays with age.
 
-Time is counted in tokens that have entered the cache, so an idle server ages nothing and every run is the same. All
-values decay at one rate. The order of two entries therefore never changes while they wait, and a heap can hold it.
+Time is counted in tokens that have entered the cache, so an idle server ages nothing, and runs are repeatable. All
+values decay at the same rate. The order of two entries therefore never changes while neither is used, and a heap can
+hold it.
 """
 
 import heapq
@@ -11,52 +12,67 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-# Of a backdated entry's value. A conversation gains a little with each turn, which must not undo its backdating.
+# A backdated entry's value is multiplied by this. A conversation gains a little value with each turn, and that gain
+# must not undo the backdating.
 _BACKDATED_VALUE_FACTOR = 0.9
-_AWAITED_VALUE_FACTOR = 4  # An entry that a waiting request will hit is certain to be used, so it counts for this many.
+# An entry that a waiting sequence will hit is certain to be used, so its value is multiplied by this.
+_AWAITED_VALUE_FACTOR = 4
+# The heap is rebuilt when its stale items outnumber its live ones by this many.
+_MAX_EXCESS_STALE_ITEMS = 64
 
 
 @dataclass(eq=False, slots=True)
 class CacheEntry:
-    """A unit of eviction: a snapshot, if the model has them, and the token pages that nothing more valuable needs."""
+    """Cached pages that are valued and evicted together.
 
-    ring_pages: list[int] = field(default_factory=list)  # The snapshot.
-    prefix_hashes: list[bytes] = field(default_factory=list)  # The hashes of the prefixes that the snapshot restores.
-    token_pages: dict[int, None] = field(default_factory=dict)  # An ordered set, from the head to the tail.
-    value: float = 0.0  # Tokens that it saves, over the tokens that its memory could hold. At most 1.
-    last_used: int = 0
-    priority: float = -math.inf  # The logarithm of the value, plus the time of use in half-lives.
-    is_anchor: bool = False  # Requests are expected to resume from it. See `retention`.
-    is_fork: bool = False  # Requests have parted here.
+    An entry has a snapshot, if the cache keeps snapshots, and the token pages of its prefix that no more valuable entry
+    needs. `retention.py` decides its value, and explains anchors and forks.
+    """
+
+    ring_pages: list[int] = field(default_factory=list)  # The pages of the snapshot.
+    prefix_hashes: list[bytes] = field(default_factory=list)  # The prefixes that can resume from the snapshot.
+    token_pages: dict[int, None] = field(default_factory=dict)  # An ordered set, from the first token to the last.
+    # The number of tokens that the entry saves, divided by the number that its memory could hold. It is at most 1.
+    value: float = 0.0
+    last_used: int = 0  # The queue's time at the last use.
+    priority: float = -math.inf  # The base-2 logarithm of the value, plus the time of the last use in half-lives.
+    is_anchor: bool = False  # Requests are expected to resume from its snapshot.
+    is_fork: bool = False  # Requests have diverged at its snapshot.
     continuations: tuple[bytes, ...] = ()  # The hashes of the first few different units that have followed it.
-    is_boosted: bool = False  # Its priority is raised while a running sequence holds its token pages.
-    is_thrashing: bool = False  # Its priority is backdated. See `Eviction`.
+    is_boosted: bool = False  # Its priority is raised because a running sequence holds its token pages.
+    is_thrashing: bool = False  # Its priority is backdated. See `EvictionRecord`.
 
 
 class EvictionRecord(NamedTuple):
-    """What is remembered of an evicted page, in order to notice thrashing.
+    """The record of an evicted page, which the cache keeps in order to detect thrashing.
 
-    If conversations take turns and do not all fit, evicting the oldest always evicts the next, and none ever hits. The
-    sign is a prefix that misses because recomputing another miss has evicted it. Such a prefix is cached with the age
-    that it had before, so the few that do not fit evict one another and the rest stay whole.
+    If conversations take turns and do not all fit, the oldest one is always the next to be needed, so evicting it makes
+    every turn miss. The sign of this is a prefix that misses because it was evicted to recompute another miss. Such a
+    prefix is *backdated*: it is cached again with its earlier time of use. The few conversations that do not fit then
+    evict one another, and the rest stay cached.
     """
 
     last_used: int
-    is_thrashing: bool
+    is_thrashing: bool  # The page was evicted to recompute an evicted prefix, or its entry was already backdated.
 
 
 class EvictionQueue:
-    """A priority queue of cache entries. `half_life` is in tokens, and `history` is the evictions to remember."""
+    """A priority queue of cache entries, with a history of the last `max_history_len` evicted pages.
 
-    def __init__(self, half_life: float, history: int) -> None:
-        self.now = 0
-        self.eviction_history: OrderedDict[bytes, EvictionRecord] = OrderedDict()  # By the hash of a page's last unit.
+    An entry's value halves whenever `half_life` tokens enter the cache without it being used.
+    """
+
+    def __init__(self, half_life: float, max_history_len: int) -> None:
+        self.now = 0  # The number of tokens that have entered the cache. The KV cache manager advances it.
+        # The key is the hash of the evicted page's last unit.
+        self.eviction_history: OrderedDict[bytes, EvictionRecord] = OrderedDict()
         self._half_life = half_life
-        self._max_history_len = history
-        # An item of the heap is void unless `_tickets` has its ticket. Tickets also break ties, oldest first.
+        self._max_history_len = max_history_len
+        # A heap cannot update or remove an item. Each push therefore gets a new ticket, and an item is stale unless it
+        # has its entry's current ticket. Tickets also break ties, in the order of the pushes.
         self._heap: list[tuple[float, int, CacheEntry]] = []
         self._tickets: dict[CacheEntry, int] = {}
-        self._next_ticket = count()
+        self._ticket_counter = count()
 
     def compute_priority(self, value: float, backdated_to: int | None = None) -> float:
         """Returns the priority of an entry that is used now, or is treated as if last used at `backdated_to`."""
@@ -67,7 +83,10 @@ class EvictionQueue:
         return math.log2(value * _BACKDATED_VALUE_FACTOR) + backdated_to / self._half_life
 
     def update(self, entry: CacheEntry, value: float, backdated_to: int | None = None, boost: float = 1.0) -> None:
-        """Queues an entry that has just been used. A `boost` multiplies its value until it is next used."""
+        """Sets the value of an entry that has just been used, and queues it.
+
+        `boost` multiplies the value until the entry is next used.
+        """
         entry.value = value
         entry.last_used = self.now
         entry.is_thrashing = backdated_to is not None
@@ -75,23 +94,24 @@ class EvictionQueue:
         entry.priority = self.compute_priority(value * boost, backdated_to)
         self.push(entry)
 
-    def touch(self, entry: CacheEntry, awaited: bool) -> None:
-        """Counts an entry as used now, at the value that it has."""
+    def touch(self, entry: CacheEntry, is_awaited: bool) -> None:
+        """Marks an entry as used now, and keeps its value. `is_awaited` says that a waiting sequence will hit it."""
         entry.last_used = self.now
         entry.is_thrashing = False
         entry.is_boosted = False
-        entry.priority = self.compute_priority(entry.value * _AWAITED_VALUE_FACTOR if awaited else entry.value)
+        entry.priority = self.compute_priority(entry.value * _AWAITED_VALUE_FACTOR if is_awaited else entry.value)
         self.push(entry)
 
     def push(self, entry: CacheEntry) -> None:
-        ticket = next(self._next_ticket)
+        """Queues an entry at its current priority, in place of any earlier position."""
+        ticket = next(self._ticket_counter)
         self._tickets[entry] = ticket
         heapq.heappush(self._heap, (entry.priority, ticket, entry))
-        if len(self._heap) > 2 * len(self._tickets) + 64:
-            self._heap = [(each.priority, ticket, each) for each, ticket in self._tickets.items()]
-            heapq.heapify(self._heap)
+        if len(self._heap) > 2 * len(self._tickets) + _MAX_EXCESS_STALE_ITEMS:
+            self._rebuild_heap()
 
     def remove(self, entry: CacheEntry) -> None:
+        """Takes an entry out of the queue, if it is there."""
         self._tickets.pop(entry, None)
 
     def peek(self) -> CacheEntry | None:
@@ -103,8 +123,13 @@ class EvictionQueue:
             heapq.heappop(self._heap)
         return None
 
-    def record_eviction(self, prefix: bytes, eviction: EvictionRecord) -> None:
-        self.eviction_history.pop(prefix, None)
-        self.eviction_history[prefix] = eviction
+    def record_eviction(self, prefix_hash: bytes, record: EvictionRecord) -> None:
+        """Adds an evicted page to the history as its newest item, and drops the oldest if the history is full."""
+        self.eviction_history.pop(prefix_hash, None)
+        self.eviction_history[prefix_hash] = record
         if len(self.eviction_history) > self._max_history_len:
             self.eviction_history.popitem(last=False)
+
+    def _rebuild_heap(self) -> None:
+        self._heap = [(entry.priority, ticket, entry) for entry, ticket in self._tickets.items()]
+        heapq.heapify(self._heap)

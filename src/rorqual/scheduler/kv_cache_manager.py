@@ -1,7 +1,9 @@
-"""Gives pages to sequences, and starts them from the longest prefix that the cache can restore exactly.
+"""Gives KV cache pages to sequences, and starts each from the longest prefix that the cache can restore exactly.
 
-Steps run in the order in which they were planned. So a page may be indexed, or given away, as soon as the step that
-writes it, or the last step that reads it, has been planned.
+Steps run in the order in which they were scheduled. A page may therefore be indexed as soon as the step that writes it
+has been scheduled, and reallocated as soon as the last step that reads it has been scheduled.
+
+`prefix_cache_config.py` defines units, hits, token pages, ring pages and snapshots.
 """
 
 import math
@@ -14,352 +16,434 @@ from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.scheduler.eviction import CacheEntry, EvictionRecord
 from rorqual.scheduler.output import SchedulerOutput
 from rorqual.scheduler.page_pool import PagePool
+from rorqual.scheduler.prefix_cache_config import build_prefix_cache_config
 from rorqual.scheduler.retention import RetentionPolicy, record_continuation
 from rorqual.scheduler.sequence import Sequence
 
-SNAPSHOT_INTERVAL = 8192  # so a first branch in a cached prefix recomputes at most this many tokens
-_ABOVE_MAX_VALUE = 1.001  # Only an entry that a waiting request will hit, or a running one has made, ranks higher.
-_MIN_COVERAGE_TO_TOUCH = 15 / 16  # A hit counts as a use of an entry only if it covers this share of its token pages.
+# The default number of tokens between periodic snapshots. The first request to diverge inside a cached prefix
+# recomputes at most this many.
+SNAPSHOT_INTERVAL = 8192
+# Values are at most 1, so only an entry that a waiting sequence will hit, or a boosted one, ranks above this value.
+_ABOVE_MAX_VALUE = 1.001
+# A hit counts as a use of an entry only if it covers this fraction of the entry's token pages.
+_MIN_COVERAGE_TO_TOUCH = 15 / 16
 
 
 class PrefixHit(NamedTuple):
-    num_tokens: int  # tokens that can be restored
-    num_matched_tokens: int  # tokens whose pages are cached; more than `length` where a snapshot is lacking
-    full_pages: list[int]  # token pages that it fills, and that a sequence can therefore share
-    pages_to_copy: list[int]  # those that a sequence will write to: the snapshot's, then one that the hit ends in
+    """The longest cached prefix from which a sequence can resume."""
+
+    num_tokens: int
+    # The number of tokens whose token pages are cached. It exceeds `num_tokens` if there is no snapshot that far.
+    num_matched_tokens: int
+    full_pages: list[int]  # The token pages that the hit fills, which the sequence can share.
+    # The pages that the sequence will write to: the snapshot's, and then the token page in which the hit ends, if any.
+    pages_to_copy: list[int]
 
 
 class PageDemand(NamedTuple):
-    num_pages: int  # that an admission would take from those available
-    num_shared_tokens: int  # tokens at the start of its hit whose pages running sequences hold already
+    """The cost, in pages, of admitting a sequence now."""
+
+    num_pages: int  # The number of available pages that the admission would take.
+    num_shared_tokens: int  # The number of the hit's leading tokens whose pages running sequences already hold.
 
 
 class KVCacheManager:
-    """`unit` is the granularity of hits; with 0, nothing is reused.
+    """Allocates each sequence's pages, finds prefix hits, and takes snapshots.
 
-    With `replay`, no snapshots are kept, and a hit runs its last `replay` tokens again to fill its rings.
+    Methods that take a `SchedulerOutput` append to it the page table updates and page copies that they need. The
+    scheduler ends each step's calls with `finish_step`. `PrefixCacheConfig` explains the constructor's arguments.
     """
 
     def __init__(
-        self, layout: KVCacheLayout, pages: int, unit: int, replay: int = 0, interval: int = SNAPSHOT_INTERVAL
+        self,
+        layout: KVCacheLayout,
+        num_pages: int,
+        prefix_match_unit: int,
+        bounded_replay_len: int = 0,
+        snapshot_interval: int = SNAPSHOT_INTERVAL,
     ) -> None:
-        self.layout = layout
-        self.pool = PagePool(pages, layout.block_size)
-        self.prefix_match_unit = unit
-        self.bounded_replay_len = replay
-        self.keeps_snapshots = bool(unit and layout.num_ring_pages and not replay)
-        self.snapshot_interval = max(interval // unit, 1) * unit if unit else 0
-        self.max_pinned_len = 0  # tokens
-        self._retention = RetentionPolicy(
-            layout=layout,
-            unit=unit,
-            interval=self.snapshot_interval,
-            replay=replay,
-            keeps_snapshots=self.keeps_snapshots,
-        )
-        # These three are held while a plan is made.
+        self.config = build_prefix_cache_config(layout, prefix_match_unit, bounded_replay_len, snapshot_interval)
+        self.pool = PagePool(num_pages, layout.block_size)
+        self.max_pinned_len = 0  # The length of the longest hit whose snapshot is pinned.
+        self._retention = RetentionPolicy(self.config)
+        # The manager holds the pages in these three lists while a step is being scheduled.
         self._pinned_pages: list[int] = []
         self._copy_source_pages: list[int] = []
         self._new_snapshots: list[CacheEntry] = []
 
     def reset_prefix_cache(self) -> None:
-        """Forgets every cached prefix. No sequence may be running."""
-        self.pool = PagePool(self.pool.num_pages, self.layout.block_size)
+        """Evicts every cached prefix. No sequence may be running."""
+        self.pool = PagePool(self.pool.num_pages, self.config.layout.block_size)
 
-    def count_reusable_units(self, sequence: Sequence) -> int:
-        """The most that a hit could cover: the last token must run, for its logits."""
-        if not self.prefix_match_unit:
+    def count_reusable_units(self, seq: Sequence) -> int:
+        """Returns the most units that a hit could cover, and brings the sequence's hashes up to date.
+
+        The last token must always run, for its logits. With prompt logprobs, every token must.
+        """
+        unit_len = self.config.prefix_match_unit
+        if not unit_len:
             return 0
-        sequence.update_unit_hashes(self.prefix_match_unit)
-        return 0 if sequence.needs_prompt_logprobs else (sequence.num_tokens - 1) // self.prefix_match_unit
+        seq.update_unit_hashes(unit_len)
+        return 0 if seq.needs_prompt_logprobs else (seq.num_tokens - 1) // unit_len
 
-    def find_longest_hit(self, sequence: Sequence) -> PrefixHit:
-        """Returns its longest hit. This takes time in proportion to the hit's length."""
-        most = self.count_reusable_units(sequence)
-        if not most:
+    def find_longest_hit(self, seq: Sequence) -> PrefixHit:
+        """Returns the sequence's longest hit, in time proportional to the matched length. It changes no page."""
+        max_units = self.count_reusable_units(seq)
+        if max_units == 0:
             return PrefixHit(num_tokens=0, num_matched_tokens=0, full_pages=[], pages_to_copy=[])
-        pool = self.pool
-        block_size = self.layout.block_size
-        units_per_page = block_size // self.prefix_match_unit
-        page_ends = islice(sequence.unit_hashes, units_per_page - 1, most, units_per_page)
-        pages = [pool.pages_by_hash[prefix][0] for prefix in takewhile(pool.pages_by_hash.__contains__, page_ends)]
-        units = len(pages) * units_per_page
-        rest = list(
-            takewhile(pool.pages_by_hash.__contains__, sequence.unit_hashes[units : min(units + units_per_page, most)])
-        )
-        if rest:
-            pages.append(pool.pages_by_hash[rest[-1]][0])
-            units += len(rest)
+        config = self.config
+        unit_len = config.prefix_match_unit
+        token_pages, num_matched_units = self._match_token_pages(seq, max_units)
+        num_matched_tokens = num_matched_units * unit_len
 
-        matched = units * self.prefix_match_unit
-        rings: list[int] = []
-        if self.keeps_snapshots:
-            has_snapshot = map(pool.snapshots_by_hash.__contains__, reversed(sequence.unit_hashes[:units]))
-            length = next(compress(range(matched, 0, -self.prefix_match_unit), has_snapshot), 0)
-            rings = self._get_snapshot(sequence, length).ring_pages if length else []
+        ring_pages: list[int] = []
+        if config.keeps_snapshots:
+            # The hit ends at the last matched unit that has a snapshot.
+            has_snapshot = map(self.pool.snapshots_by_hash.__contains__, reversed(seq.unit_hashes[:num_matched_units]))
+            snapshot_lens = compress(range(num_matched_tokens, 0, -unit_len), has_snapshot)
+            hit_len = next(snapshot_lens, 0)
+            if hit_len > 0:
+                ring_pages = self._get_snapshot(seq, hit_len).ring_pages
         else:
-            if matched <= self.bounded_replay_len:  # All of it would be run again.
-                matched = 0
-            length = matched
-        whole = length // block_size
-        partial = pages[whole : whole + 1] if length % block_size else []
+            if num_matched_tokens <= config.bounded_replay_len:  # Bounded replay would run the whole hit again.
+                num_matched_tokens = 0
+            hit_len = num_matched_tokens
+
+        num_full_pages, num_tokens_in_partial_page = divmod(hit_len, config.layout.block_size)
+        partial_pages = [token_pages[num_full_pages]] if num_tokens_in_partial_page else []
         return PrefixHit(
-            num_tokens=length, num_matched_tokens=matched, full_pages=pages[:whole], pages_to_copy=rings + partial
+            num_tokens=hit_len,
+            num_matched_tokens=num_matched_tokens,
+            full_pages=token_pages[:num_full_pages],
+            pages_to_copy=ring_pages + partial_pages,
         )
 
-    def compute_page_demand(self, sequence: Sequence, hit: PrefixHit) -> PageDemand:
-        held = list(map(self.pool.ref_counts.__contains__, hit.full_pages))
-        shared = hit.num_tokens if all(held) else held.index(False) * self.layout.block_size
-        return PageDemand(self.layout.num_pages_for(sequence.num_tokens) - sum(held), shared)
+    def compute_page_demand(self, seq: Sequence, hit: PrefixHit) -> PageDemand:
+        layout = self.config.layout
+        is_page_held = list(map(self.pool.ref_counts.__contains__, hit.full_pages))
+        num_shared_tokens = hit.num_tokens if all(is_page_held) else is_page_held.index(False) * layout.block_size
+        num_pages = layout.num_pages_for(seq.num_tokens) - is_page_held.count(True)
+        return PageDemand(num_pages, num_shared_tokens)
 
-    def touch(self, hit: PrefixHit, awaited: bool) -> None:
-        """Counts a hit as used. It is `awaited` if its sequence has yet to be admitted."""
-        owners = Counter(map(self.pool.entry_by_page.get, hit.pages_to_copy + hit.full_pages))
-        for entry, count in owners.items():
-            # A longer text that merely starts like the hit must go on ageing.
-            if entry is not None and count >= _MIN_COVERAGE_TO_TOUCH * len(entry.token_pages):
-                self.pool.eviction_queue.touch(entry, awaited)
+    def touch(self, hit: PrefixHit, is_awaited: bool) -> None:
+        """Marks the entries that a hit covers as used. `is_awaited` says that the hit's sequence is still waiting."""
+        num_hit_pages_by_entry = Counter(map(self.pool.entry_by_page.get, hit.pages_to_copy + hit.full_pages))
+        for entry, num_hit_pages in num_hit_pages_by_entry.items():
+            # A longer prefix that merely starts like the hit must keep aging.
+            if entry is not None and num_hit_pages >= _MIN_COVERAGE_TO_TOUCH * len(entry.token_pages):
+                self.pool.eviction_queue.touch(entry, is_awaited)
 
-    def pin_snapshot(self, sequence: Sequence, length: int) -> None:
-        """Holds the snapshot of a waiting sequence's hit for this plan, if running sequences hold its token pages.
+    def pin_snapshot(self, seq: Sequence, hit_len: int) -> None:
+        """Holds the snapshot of a waiting sequence's hit for this step, if running sequences hold its token pages.
 
-        Otherwise the last of many requests about one document to fit would take the snapshot that the rest need.
+        Suppose that many requests ask about one document. Without the pin, the last of them to fit in the cache would
+        take over the snapshot that the others still need.
         """
         pool = self.pool
-        whole_pages_end = length - length % self.layout.block_size
-        if not whole_pages_end or self._get_prefix_hash(sequence, length) not in pool.snapshots_by_hash:
+        full_pages_len = hit_len - hit_len % self.config.layout.block_size
+        if full_pages_len == 0:
             return
-        last_whole_page = pool.pages_by_hash.get(self._get_prefix_hash(sequence, whole_pages_end), ())
-        if last_whole_page and last_whole_page[0] in pool.ref_counts:
-            last_page = pool.pages_by_hash.get(self._get_prefix_hash(sequence, length), [])[:1]
-            pages = self._get_snapshot(sequence, length).ring_pages + last_page
-            pool.acquire(pages)
-            self._pinned_pages += pages
-            self.max_pinned_len = max(self.max_pinned_len, length)
+        hit_hash = self._get_prefix_hash(seq, hit_len)
+        if hit_hash not in pool.snapshots_by_hash:
+            return
+        last_full_page_copies = pool.pages_by_hash.get(self._get_prefix_hash(seq, full_pages_len))
+        if not last_full_page_copies or last_full_page_copies[0] not in pool.ref_counts:
+            return
+
+        # The token page in which the hit ends is pinned too, because running sequences hold only their own copies.
+        last_page_copies = pool.pages_by_hash.get(hit_hash, [])
+        pages = self._get_snapshot(seq, hit_len).ring_pages + last_page_copies[:1]
+        pool.acquire(pages)
+        self._pinned_pages += pages
+        self.max_pinned_len = max(self.max_pinned_len, hit_len)
 
     def unpin_snapshots(self) -> None:
         self.pool.release(self._pinned_pages)
         self._pinned_pages = []
         self.max_pinned_len = 0
 
-    def admit(self, sequence: Sequence, row: int, plan: SchedulerOutput, hit: PrefixHit | None = None) -> bool:
-        """Gives it pages for all its known tokens, or changes nothing and returns False. A `hit` must be current."""
+    def admit(self, seq: Sequence, seq_idx: int, scheduler_output: SchedulerOutput, hit: PrefixHit) -> None:
+        """Starts a sequence from its hit, and gives it pages for all the tokens that it has so far.
+
+        `hit` must be up to date, and the caller must have checked with `compute_page_demand` that the sequence fits.
+        """
         pool = self.pool
-        state_pages = self.layout.num_ring_pages
-        hit = hit or self.find_longest_hit(sequence)
-        if self.compute_page_demand(sequence, hit).num_pages > pool.num_available_pages:
-            return False
-        shared = hit.full_pages
-        sources = hit.pages_to_copy
-        needed = self.layout.num_pages_for(sequence.num_tokens) - len(shared)
-        idle_sources = {page for page in sources if page not in pool.ref_counts}
-        pool.acquire(shared)
-        pool.acquire(sources)
-        self.touch(hit, awaited=False)
-        self._record_hit(sequence, hit)
+        layout = self.config.layout
+        unheld_sources = {page for page in hit.pages_to_copy if page not in pool.ref_counts}
+        pool.acquire(hit.full_pages)
+        pool.acquire(hit.pages_to_copy)
+        self.touch(hit, is_awaited=False)
+        self._record_hit(seq, hit)
 
-        # It takes the originals if there is no room for copies, or if they would evict what other waiters will hit.
-        is_shared = any(pool.entry_by_page[page].is_fork for page in idle_sources)
-        limit = math.inf if is_shared else pool.eviction_queue.compute_priority(_ABOVE_MAX_VALUE)
-        can_copy = needed <= pool.num_available_pages and pool.make_room(
-            needed, limit, sequence.recomputes_evicted_prefix
-        )
-        adopted = set() if can_copy else idle_sources
-        for page in adopted:
+        # A page that the sequence will write to is normally copied. If there is no room for the copies, the sequence
+        # takes over the originals instead, and they leave the cache.
+        num_private_pages = layout.num_pages_for(seq.num_tokens) - len(hit.full_pages)
+        can_copy = self._make_room_for_copies(seq, num_private_pages, unheld_sources)
+        taken_over = set() if can_copy else unheld_sources
+        for page in taken_over:
             self._evict_page(page)
-        fresh = pool.allocate(needed - len(adopted), sequence.recomputes_evicted_prefix)
-        own = []
-        for source in sources:
-            if source in adopted:
-                own.append(source)
-            else:
-                own.append(fresh.pop())
-                plan.page_copies_before.append((source, own[-1]))
-                self._copy_source_pages.append(source)
-        if not (hit.num_tokens and self.keeps_snapshots):
-            own = [fresh.pop() for _ in range(state_pages)] + own
-        own += fresh
+        new_pages = pool.allocate(num_private_pages - len(taken_over), seq.recomputes_evicted_prefix)
 
-        sequence.seq_idx = row
-        sequence.page_table = own[:state_pages] + shared + own[state_pages:]
-        sequence.num_indexed_units = len(shared) * self.layout.block_size // self.prefix_match_unit if shared else 0
-        plan.page_table_updates.extend((row, entry, page) for entry, page in enumerate(sequence.page_table))
-        return True
+        # The private pages are the rings, then any page in which the hit ends, and then the pages for new tokens.
+        private_pages = []
+        for source in hit.pages_to_copy:
+            if source in taken_over:
+                private_pages.append(source)
+            else:
+                target = new_pages.pop()
+                private_pages.append(target)
+                scheduler_output.page_copies_before.append((source, target))
+                self._copy_source_pages.append(source)
+        num_ring_pages = layout.num_ring_pages
+        restores_snapshot = hit.num_tokens > 0 and self.config.keeps_snapshots
+        if not restores_snapshot:
+            private_pages = [new_pages.pop() for _ in range(num_ring_pages)] + private_pages
+        private_pages += new_pages
+
+        seq.seq_idx = seq_idx
+        seq.page_table = private_pages[:num_ring_pages] + hit.full_pages + private_pages[num_ring_pages:]
+        shared_len = len(hit.full_pages) * layout.block_size
+        seq.num_indexed_units = shared_len // self.config.prefix_match_unit if shared_len else 0
+        scheduler_output.page_table_updates.extend((seq_idx, index, page) for index, page in enumerate(seq.page_table))
 
     def release_copy_sources(self) -> None:
-        """Ends a plan's admissions. Their copies come before the step, so its snapshots may reuse what they read."""
+        """Releases the pages that this step's admissions copy from. Call it after the step's last admission.
+
+        Those copies run before the forward pass and snapshots are taken after it, so a snapshot may reuse the pages.
+        """
         self.pool.release(self._copy_source_pages)
         self._copy_source_pages = []
 
-    def allocate_slots(self, sequence: Sequence, length: int, plan: SchedulerOutput) -> bool:
-        """Makes room for `length` tokens, or changes nothing and returns False."""
-        missing = self.layout.num_pages_for(length) - len(sequence.page_table)
-        if missing > self.pool.num_available_pages:
+    def allocate_slots(self, seq: Sequence, num_tokens: int, scheduler_output: SchedulerOutput) -> bool:
+        """Extends a running sequence's pages to hold `num_tokens` in all, or changes nothing and returns False."""
+        num_new_pages = self.config.layout.num_pages_for(num_tokens) - len(seq.page_table)
+        if num_new_pages <= 0:
+            return True
+        if num_new_pages > self.pool.num_available_pages:
             return False
-        for page in self.pool.allocate(missing, sequence.recomputes_evicted_prefix) if missing > 0 else ():
-            plan.page_table_updates.append((sequence.seq_idx, len(sequence.page_table), page))
-            sequence.page_table.append(page)
+        for page in self.pool.allocate(num_new_pages, seq.recomputes_evicted_prefix):
+            scheduler_output.page_table_updates.append((seq.seq_idx, len(seq.page_table), page))
+            seq.page_table.append(page)
         return True
 
-    def next_snapshot_len(self, sequence: Sequence) -> int:
-        """The furthest that it may run without one."""
-        return (
-            sequence.last_snapshot_len + self.snapshot_interval + self.prefix_match_unit - 1
-            if self.keeps_snapshots
-            else sys.maxsize
-        )
+    def next_snapshot_len(self, seq: Sequence) -> int:
+        """Returns the greatest length that the sequence may reach before it must take a periodic snapshot."""
+        config = self.config
+        if not config.keeps_snapshots:
+            return sys.maxsize
+        # A snapshot also serves the unit boundary just before it, so it may come up to a unit late.
+        return seq.last_snapshot_len + config.snapshot_interval + config.prefix_match_unit - 1
 
-    def take_snapshot(self, sequence: Sequence, plan: SchedulerOutput) -> None:
-        """Saves its rings after this step, so that others can go on from there.
+    def take_snapshot(self, seq: Sequence, scheduler_output: SchedulerOutput) -> None:
+        """Copies the sequence's rings after this step, so that other sequences can resume from that length.
 
-        The copy evicts only what is worth less than itself, unless other sequences are waiting for it.
+        To make room, it evicts only entries of lower priority than the snapshot, unless followers are waiting for it.
+        If that is not enough, no snapshot is taken.
         """
-        if not self.keeps_snapshots:
+        if not self.config.keeps_snapshots:
             return
         pool = self.pool
-        count = self.layout.num_ring_pages
-        entry = self._build_snapshot_entry(sequence)
-        sequence.last_snapshot_len = self._count_computed_units(sequence) * self.prefix_match_unit
-        if entry is None or count > pool.num_available_pages:
+        num_ring_pages = self.config.layout.num_ring_pages
+        entry = self._build_snapshot_entry(seq)
+        seq.last_snapshot_len = self._count_computed_units(seq) * self.config.prefix_match_unit
+        if entry is None or num_ring_pages > pool.num_available_pages:
             return
-        entry.is_fork = sequence.fork_points.get(sequence.num_scheduled_tokens, False)
-        # The snapshot that it supersedes may now give it room.
-        self._retention.update_priorities(pool, sequence, sequence.last_snapshot_len, entry)
-        pool.eviction_queue.remove(entry)
-        if not pool.make_room(
-            count, math.inf if sequence.followers else entry.priority, sequence.recomputes_evicted_prefix
-        ):
-            self._retention.update_priorities(pool, sequence, sequence.last_snapshot_len)
+
+        # Priorities are updated first, so that an earlier snapshot which this one supersedes can be evicted for it.
+        entry.is_fork = seq.fork_points.get(seq.num_scheduled_tokens, False)
+        self._retention.update_priorities(pool, seq, seq.last_snapshot_len, new_snapshot=entry)
+        pool.eviction_queue.remove(entry)  # `finish_step` queues it again.
+        priority_limit = math.inf if seq.followers else entry.priority
+        if not pool.make_room(num_ring_pages, priority_limit, seq.recomputes_evicted_prefix):
+            # Without the new snapshot, the earlier ones get their values back.
+            self._retention.update_priorities(pool, seq, seq.last_snapshot_len)
             return
-        entry.ring_pages = pool.allocate(count)
-        plan.page_copies_after.extend(zip(sequence.page_table[:count], entry.ring_pages, strict=True))
+
+        entry.ring_pages = pool.allocate(num_ring_pages)
+        scheduler_output.page_copies_after.extend(zip(seq.page_table[:num_ring_pages], entry.ring_pages, strict=True))
         self._new_snapshots.append(entry)
 
-    def finish_step(self, stepped: list[Sequence]) -> None:
-        """Ends a plan. Later plans may read what it writes."""
-        for sequence in stepped:
-            self._cache_pages(sequence)
+    def finish_step(self, scheduled_seqs: list[Sequence]) -> None:
+        """Indexes the pages and snapshots that the step just scheduled will write, so that later steps can hit them."""
+        pool = self.pool
+        for seq in scheduled_seqs:
+            self._cache_pages(seq)
         for entry in self._new_snapshots:
-            if any(prefix not in self.pool.snapshots_by_hash for prefix in entry.prefix_hashes):
-                self.pool.index_snapshot(entry)
-                self.pool.eviction_queue.push(entry)
-            self.pool.release(entry.ring_pages)
+            # Another sequence may have taken the same snapshot in this step.
+            if self._has_prefix_without_snapshot(entry.prefix_hashes):
+                pool.index_snapshot(entry)
+                pool.eviction_queue.push(entry)
+            pool.release(entry.ring_pages)
         self._new_snapshots = []
         self.unpin_snapshots()
 
-    def free(self, sequence: Sequence) -> None:
-        """Leaves its tokens in the cache. Its rings become a snapshot as they are."""
-        if self.prefix_match_unit:
-            self._cache_pages(sequence)
-            self._create_cache_entries(sequence)
-        self.pool.release(reversed(sequence.page_table))
-        sequence.page_table = []
+    def free(self, seq: Sequence) -> None:
+        """Releases a sequence's pages, and leaves its tokens cached. Its rings become a snapshot without a copy."""
+        if self.config.prefix_match_unit:
+            self._cache_pages(seq)
+            self._create_cache_entries(seq)
+        self.pool.release(reversed(seq.page_table))
+        seq.page_table = []
 
-    def discard(self, sequence: Sequence) -> None:
-        """Releases its pages, and takes all that its request has computed out of the cache."""
+    def discard(self, seq: Sequence) -> None:
+        """Releases a sequence's pages, and evicts everything that its request has computed."""
         pool = self.pool
-        if self.prefix_match_unit:
-            own = set(sequence.page_table)
-            for prefix in sequence.unit_hashes[
-                sequence.num_cached_tokens // self.prefix_match_unit : sequence.num_indexed_units
-            ]:
-                for entry in list(pool.snapshots_by_hash.get(prefix, ())):
+        if self.config.prefix_match_unit:
+            num_hit_units = seq.num_cached_tokens // self.config.prefix_match_unit
+            own_pages = set(seq.page_table)
+            # A preempted sequence has left pages in the cache that are no longer in its page table.
+            was_preempted = seq.epoch > 0
+            for prefix_hash in seq.unit_hashes[num_hit_units : seq.num_indexed_units]:
+                for entry in list(pool.snapshots_by_hash.get(prefix_hash, ())):
                     pool.evict_snapshot(entry)
-                for page in list(pool.pages_by_hash.get(prefix, ())):
-                    if page in own or sequence.epoch:  # A preemption has left its earlier pages in the cache.
+                for page in list(pool.pages_by_hash.get(prefix_hash, ())):
+                    if page in own_pages or was_preempted:
                         pool.evict(page)
-            sequence.num_indexed_units = min(
-                sequence.num_indexed_units, sequence.num_cached_tokens // self.prefix_match_unit
-            )
-            sequence.rings_complete = False
-            self._create_cache_entries(sequence)
-        pool.release(reversed(sequence.page_table))
-        sequence.page_table = []
 
-    def _record_hit(self, sequence: Sequence, hit: PrefixHit) -> None:
-        """Records a hit, in the sequence and in the cache."""
-        origin = None
-        if hit.num_tokens and self.keeps_snapshots:
-            origin = self._get_snapshot(sequence, hit.num_tokens)
-        if sequence.prompt.num_cached_tokens is None:
-            sequence.prompt.num_cached_tokens = hit.num_tokens
-            if origin is not None and hit.num_tokens < self.count_reusable_units(sequence) * self.prefix_match_unit:
-                record_continuation(origin, sequence.unit_hashes[hit.num_tokens // self.prefix_match_unit])
-        sequence.num_scheduled_tokens = max(hit.num_tokens - self.bounded_replay_len, 0)
-        sequence.prefill_end = sequence.num_tokens
-        sequence.prefix_hit_len = hit.num_tokens
-        sequence.last_snapshot_len = hit.num_tokens
-        sequence.rings_complete = True
-        # A turn often parts from the reply before it, soon after an anchor. No later request will part there.
+            # The prefix that it hit was computed by other requests, and stays cached.
+            seq.num_indexed_units = min(seq.num_indexed_units, num_hit_units)
+            seq.rings_complete = False
+            self._create_cache_entries(seq)
+        pool.release(reversed(seq.page_table))
+        seq.page_table = []
+
+    def _match_token_pages(self, seq: Sequence, max_units: int) -> tuple[list[int], int]:
+        """Returns the cached token pages of the sequence's longest matching prefix, and the number of units in it."""
+        pages_by_hash = self.pool.pages_by_hash
+        is_cached = pages_by_hash.__contains__
+        units_per_page = self.config.layout.block_size // self.config.prefix_match_unit
+
+        # Full pages are matched by the hashes of their last units.
+        page_end_hashes = islice(seq.unit_hashes, units_per_page - 1, max_units, units_per_page)
+        pages = [pages_by_hash[prefix_hash][0] for prefix_hash in takewhile(is_cached, page_end_hashes)]
+        num_units = len(pages) * units_per_page
+
+        # The next page may match in part.
+        next_page_hashes = seq.unit_hashes[num_units : min(num_units + units_per_page, max_units)]
+        matched_hashes = list(takewhile(is_cached, next_page_hashes))
+        if matched_hashes:
+            pages.append(pages_by_hash[matched_hashes[-1]][0])
+            num_units += len(matched_hashes)
+        return pages, num_units
+
+    def _make_room_for_copies(self, seq: Sequence, num_pages: int, unheld_sources: set[int]) -> bool:
+        """Tries to free `num_pages` while the originals of a hit's copied pages stay cached. Returns whether it could.
+
+        It spares the entries that other waiting sequences will hit, unless an original belongs to a fork, which more
+        requests are expected to need.
+        """
+        pool = self.pool
+        if num_pages > pool.num_available_pages:
+            return False
+        has_fork = any(pool.entry_by_page[page].is_fork for page in unheld_sources)
+        priority_limit = math.inf if has_fork else pool.eviction_queue.compute_priority(_ABOVE_MAX_VALUE)
+        return pool.make_room(num_pages, priority_limit, seq.recomputes_evicted_prefix)
+
+    def _record_hit(self, seq: Sequence, hit: PrefixHit) -> None:
+        """Initializes an admitted sequence's lengths from its hit, and updates the values of the snapshots in it."""
+        config = self.config
+        unit_len = config.prefix_match_unit
+        hit_len = hit.num_tokens
+        snapshot = self._get_snapshot(seq, hit_len) if hit_len > 0 and config.keeps_snapshots else None
+
+        is_first_admission_of_request = seq.prompt.num_cached_tokens is None
+        if is_first_admission_of_request:
+            seq.prompt.num_cached_tokens = hit_len
+            if snapshot is not None and hit_len < self.count_reusable_units(seq) * unit_len:
+                record_continuation(snapshot, seq.unit_hashes[hit_len // unit_len])
+
+        seq.num_scheduled_tokens = max(hit_len - config.bounded_replay_len, 0)
+        seq.prefill_end = seq.num_tokens
+        seq.prefix_hit_len = hit_len
+        seq.last_snapshot_len = hit_len
+        seq.rings_complete = True
+
+        # The sequence diverges from the cache where the match ends. Soon after an anchor, that is usually a new turn
+        # which differs from the previous reply, and no later request will diverge at the same length.
+        num_recomputed_tokens = hit.num_matched_tokens - hit_len
         follows_anchor = (
-            origin is not None and origin.is_anchor and hit.num_matched_tokens - hit.num_tokens < self.snapshot_interval
+            snapshot is not None and snapshot.is_anchor and num_recomputed_tokens < config.snapshot_interval
         )
-        sequence.fork_points = {hit.num_matched_tokens: not follows_anchor}
+        seq.fork_points = {hit.num_matched_tokens: not follows_anchor}
 
-        eviction = self._find_eviction_record(sequence, hit)
-        sequence.recomputes_evicted_prefix = eviction is not None
-        sequence.backdated_to = eviction.last_used if eviction and eviction.is_thrashing else None
-        if origin is not None:
-            self._retention.update_priorities(self.pool, sequence, hit.num_tokens)
+        eviction = self._find_eviction_record(seq, hit)
+        seq.recomputes_evicted_prefix = eviction is not None
+        seq.backdated_to = eviction.last_used if eviction is not None and eviction.is_thrashing else None
+        if snapshot is not None:
+            self._retention.update_priorities(self.pool, seq, hit_len)
 
-    def _find_eviction_record(self, sequence: Sequence, hit: PrefixHit) -> EvictionRecord | None:
-        """Returns the record of the first page that a new sequence lacks, if eviction has cost it most of its hit."""
-        if not self.prefix_match_unit or sequence.epoch or 2 * hit.num_tokens > sequence.num_tokens:
+    def _find_eviction_record(self, seq: Sequence, hit: PrefixHit) -> EvictionRecord | None:
+        """Returns the eviction record of the first page that a new sequence misses, if that page was evicted.
+
+        Returns None if the sequence was preempted, or if its hit covers more than half of it anyway.
+        """
+        unit_len = self.config.prefix_match_unit
+        was_preempted = seq.epoch > 0
+        if not unit_len or was_preempted or 2 * hit.num_tokens > seq.num_tokens:
             return None
-        page_end = (hit.num_matched_tokens // self.layout.block_size + 1) * self.layout.block_size
-        if page_end > self.count_reusable_units(sequence) * self.prefix_match_unit:
+        block_size = self.config.layout.block_size
+        missed_page_end = (hit.num_matched_tokens // block_size + 1) * block_size
+        if missed_page_end > self.count_reusable_units(seq) * unit_len:
             return None
-        return self.pool.eviction_queue.eviction_history.get(self._get_prefix_hash(sequence, page_end))
+        return self.pool.eviction_queue.eviction_history.get(self._get_prefix_hash(seq, missed_page_end))
 
     def _evict_page(self, page: int) -> None:
+        """Evicts a token page, or the whole snapshot to which a ring page belongs."""
         entry = self.pool.entry_by_page.get(page)
         if entry is not None and page in entry.ring_pages:
             self.pool.evict_snapshot(entry)
         else:
             self.pool.evict(page)
 
-    def _create_cache_entries(self, sequence: Sequence) -> None:
-        """Makes cache entries of what a sequence leaves behind."""
-        rings = self._build_snapshot_entry(sequence) if self.keeps_snapshots and sequence.rings_complete else None
-        if rings is not None:
-            rings.ring_pages = sequence.page_table[: self.layout.num_ring_pages]
-            self.pool.index_snapshot(rings)
-            self.pool.eviction_queue.push(rings)
-        self._retention.assign_pages(self.pool, sequence)
+    def _create_cache_entries(self, seq: Sequence) -> None:
+        """Turns an ending sequence's rings into a snapshot, and assigns its token pages to cache entries."""
+        entry = self._build_snapshot_entry(seq) if self.config.keeps_snapshots and seq.rings_complete else None
+        if entry is not None:
+            entry.ring_pages = seq.page_table[: self.config.layout.num_ring_pages]
+            self.pool.index_snapshot(entry)
+            self.pool.eviction_queue.push(entry)
+        self._retention.assign_pages(self.pool, seq)
 
-    def _build_snapshot_entry(self, sequence: Sequence) -> CacheEntry | None:
-        """Returns an entry for the committed prefixes to which its rings can rewind, unless all have a snapshot."""
-        shortest = max(sequence.num_scheduled_tokens - self.layout.max_rewind, sequence.prefix_hit_len, 1)
-        units = self._count_computed_units(sequence)
-        prefixes = list(sequence.unit_hashes[(shortest - 1) // self.prefix_match_unit : units])
-        return (
-            CacheEntry(prefix_hashes=prefixes)
-            if any(prefix not in self.pool.snapshots_by_hash for prefix in prefixes)
-            else None
-        )
+    def _build_snapshot_entry(self, seq: Sequence) -> CacheEntry | None:
+        """Returns an entry, as yet without pages, for the prefixes that can resume from the sequence's rings.
 
-    def _count_computed_units(self, sequence: Sequence) -> int:
-        """Returns the number of units that are both committed and computed.
-
-        The newest token of a reply does not count: if its masks are late, it is run again and rewrites its page.
+        Returns None if each of those prefixes already has a snapshot.
         """
-        sequence.update_unit_hashes(self.prefix_match_unit)
-        settled = max(sequence.num_tokens - 1, sequence.prompt_len)
-        return min(sequence.num_scheduled_tokens, settled) // self.prefix_match_unit
+        min_prefix_len = max(seq.num_scheduled_tokens - self.config.layout.max_rewind, seq.prefix_hit_len, 1)
+        first_unit_idx = (min_prefix_len - 1) // self.config.prefix_match_unit
+        num_computed_units = self._count_computed_units(seq)
+        prefix_hashes = list(seq.unit_hashes[first_unit_idx:num_computed_units])
+        return CacheEntry(prefix_hashes=prefix_hashes) if self._has_prefix_without_snapshot(prefix_hashes) else None
 
-    def _cache_pages(self, sequence: Sequence) -> None:
-        """Indexes the units that are both committed and computed."""
-        if not self.prefix_match_unit:
+    def _has_prefix_without_snapshot(self, prefix_hashes: list[bytes]) -> bool:
+        return any(prefix_hash not in self.pool.snapshots_by_hash for prefix_hash in prefix_hashes)
+
+    def _count_computed_units(self, seq: Sequence) -> int:
+        """Returns the number of units that are both committed and scheduled, and brings their hashes up to date.
+
+        The newest output token does not count. If its bitmasks are late, it runs again and rewrites its page.
+        """
+        unit_len = self.config.prefix_match_unit
+        seq.update_unit_hashes(unit_len)
+        num_final_tokens = max(seq.num_tokens - 1, seq.prompt_len)
+        return min(seq.num_scheduled_tokens, num_final_tokens) // unit_len
+
+    def _cache_pages(self, seq: Sequence) -> None:
+        """Indexes the sequence's token pages under the hashes of its newly computed units."""
+        unit_len = self.config.prefix_match_unit
+        if not unit_len:
             return
-        for index in range(sequence.num_indexed_units, self._count_computed_units(sequence)):
-            end = (index + 1) * self.prefix_match_unit
-            self.pool.index_page(sequence.unit_hashes[index], sequence.page_table[self.layout.num_pages_for(end) - 1])
-            sequence.num_indexed_units = index + 1
-            if end > sequence.prefix_hit_len:
-                self.pool.eviction_queue.now += self.prefix_match_unit
+        for unit_idx in range(seq.num_indexed_units, self._count_computed_units(seq)):
+            unit_end = (unit_idx + 1) * unit_len
+            page = seq.page_table[self.config.layout.num_pages_for(unit_end) - 1]
+            self.pool.index_page(seq.unit_hashes[unit_idx], page)
+            seq.num_indexed_units = unit_idx + 1
+            # Only tokens that are new to the cache age its entries.
+            if unit_end > seq.prefix_hit_len:
+                self.pool.eviction_queue.now += unit_len
 
-    def _get_prefix_hash(self, sequence: Sequence, length: int) -> bytes:
-        return sequence.unit_hashes[length // self.prefix_match_unit - 1]
+    def _get_prefix_hash(self, seq: Sequence, prefix_len: int) -> bytes:
+        return seq.unit_hashes[prefix_len // self.config.prefix_match_unit - 1]
 
-    def _get_snapshot(self, sequence: Sequence, length: int) -> CacheEntry:
-        return self.pool.snapshots_by_hash[self._get_prefix_hash(sequence, length)][0]
+    def _get_snapshot(self, seq: Sequence, prefix_len: int) -> CacheEntry:
+        return self.pool.snapshots_by_hash[self._get_prefix_hash(seq, prefix_len)][0]

@@ -1,4 +1,7 @@
-"""What enters and leaves the step loop. All of it can cross a process boundary through msgspec."""
+"""The requests that enter the step loop, and the outputs and statistics that leave it.
+
+All of them are msgspec structs, so that they can be sent between processes.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -11,152 +14,172 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class EngineSamplingParams(msgspec.Struct, frozen=True, kw_only=True):
-    """How one sequence draws tokens and when it ends. The sender has checked every value."""
+    """The part of a user's `SamplingParams` that the engine core needs. The frontend has checked every value."""
 
-    max_tokens: int  # at least 1; prompt plus max_tokens is within max_model_len
-    seed: int = 0  # in [0, 2**63). A token's noise depends on this and its position alone
-    is_draft_invariant: bool = False  # its tokens must not depend on drafts, at the cost of accepting fewer
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is off; at most the vocabulary's size
+    max_tokens: int  # It is at least 1, and together with the prompt at most `max_model_len`.
+    seed: int = 0  # It is in [0, 2**63). A token's sampling noise depends only on the seed and the token's position.
+    is_draft_invariant: bool = False  # The sampled tokens must not depend on drafts, even if fewer are then accepted.
+    temperature: float = 0.0  # Zero means greedy sampling.
+    top_k: int = 0  # Zero turns it off. It is at most the size of the vocabulary.
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    stop_token_ids: tuple[int, ...] = ()  # sorted; holds the end-of-sequence ids too, unless they are ignored
-    min_tokens: int = 0  # stop tokens cannot be drawn until this many others have been
-    logprobs: int | None = None  # alternatives to report at each position
-    prompt_logprobs: int | None = None
+    stop_token_ids: tuple[int, ...] = ()  # They are sorted, and include the EOS ids unless those are ignored.
+    min_tokens: int = 0  # Stop tokens cannot be sampled until this many other tokens have been.
+    logprobs: int | None = None  # The number of alternatives to report for each generated token.
+    prompt_logprobs: int | None = None  # The number of alternatives to report for each prompt token.
 
-    def is_stop_token(self, token: int) -> bool:
-        index = bisect_left(self.stop_token_ids, token)
-        return index < len(self.stop_token_ids) and self.stop_token_ids[index] == token
+    def is_stop_token(self, token_id: int) -> bool:
+        index = bisect_left(self.stop_token_ids, token_id)
+        return index < len(self.stop_token_ids) and self.stop_token_ids[index] == token_id
 
 
 class OutputConstraints(msgspec.Struct, frozen=True):
-    """Which tokens a reply may hold."""
+    """The grammar and the thinking budget that restrict a reply. A reply is optional reasoning and then an answer."""
 
-    grammar: str | None = None  # of the answer, in llguidance's Lark
-    think_end_id: int | None = None  # the token that ends the reasoning; None if the reply has none
-    thinking_token_budget: int | None = None  # tokens before the closer, at most
-    think_start_id: int | None = None  # if given, the reply reasons only if this is its first token
+    grammar: str | None = None  # The answer's grammar, in llguidance's Lark syntax.
+    think_end_id: int | None = None  # The token that ends the reasoning, or None if the reply has no reasoning.
+    thinking_token_budget: int | None = None  # The maximum number of tokens before the think-end token.
+    think_start_id: int | None = None  # If it is set, the reply has reasoning only if it starts with this token.
 
 
 class NewSequence(msgspec.Struct, frozen=True):
-    seq_id: int  # never reused
-    prompt_token_ids: list[int]  # not empty; every id is in the vocabulary
+    """One sequence to generate, which is one of the `n` choices of a prompt."""
+
+    seq_id: int  # An id is never reused.
+    prompt_token_ids: list[int]  # The list is not empty, and every id is in the vocabulary.
     sampling_params: EngineSamplingParams
     cache_salt: str | None = None
     constraints: OutputConstraints | None = None
-    first_choice_id: int | None = None  # the id of the request's first sequence, whose prompt it shares
+    first_choice_id: int | None = None  # The id of the request's first sequence, whose prompt this one shares.
 
 
 class NewRequest(msgspec.Struct, frozen=True):
-    """The `n` choices of one prompt. They differ only in id and seed, so everything else is sent and held once."""
+    """The `n` choices of one prompt. They differ only in id and seed, so everything else is sent and stored once."""
 
     prompt_token_ids: list[int]
-    sampling_params: EngineSamplingParams  # each choice replaces its seed
-    seeds: dict[int, int]  # by sequence id, in the order of the choices
+    sampling_params: EngineSamplingParams  # Each choice replaces the seed with its own.
+    seeds: dict[int, int]  # Maps each choice's sequence id to its seed, in the order of the choices.
     cache_salt: str | None = None
     constraints: OutputConstraints | None = None
 
     @classmethod
     def from_sequences(cls, choices: Sequence[NewSequence]) -> "NewRequest":
-        first = choices[0]
-        seeds = {choice.seq_id: choice.sampling_params.seed for choice in choices}
-        return cls(first.prompt_token_ids, first.sampling_params, seeds, first.cache_salt, first.constraints)
+        first_choice = choices[0]
+        return cls(
+            prompt_token_ids=first_choice.prompt_token_ids,
+            sampling_params=first_choice.sampling_params,
+            seeds={choice.seq_id: choice.sampling_params.seed for choice in choices},
+            cache_salt=first_choice.cache_salt,
+            constraints=first_choice.constraints,
+        )
 
     def iter_sequences(self) -> Iterator[NewSequence]:
-        """Yields one sequence for each choice. Only the first scores the prompt, as the scores are the same for all."""
-        first_choice = next(iter(self.seeds))
-        for id, seed in self.seeds.items():
-            prompt_logprobs = self.sampling_params.prompt_logprobs if id == first_choice else None
+        """Yields one sequence for each choice. Only the first computes prompt logprobs, which are the same for all."""
+        first_choice_id = next(iter(self.seeds))
+        for seq_id, seed in self.seeds.items():
+            prompt_logprobs = self.sampling_params.prompt_logprobs if seq_id == first_choice_id else None
             yield NewSequence(
-                seq_id=id,
+                seq_id=seq_id,
                 prompt_token_ids=self.prompt_token_ids,
                 sampling_params=replace(self.sampling_params, seed=seed, prompt_logprobs=prompt_logprobs),
                 cache_salt=self.cache_salt,
                 constraints=self.constraints,
-                first_choice_id=first_choice,
+                first_choice_id=first_choice_id,
             )
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
-    """The model's own distribution at one position, before penalties, bias and temperature."""
+    """One token's logprob and its likeliest alternatives, taken before penalties, logit bias and temperature."""
 
     token_id: int
     logprob: float
-    rank: int  # 1 is the likeliest
-    top_token_ids: list[int]  # likeliest first
+    rank: int  # The likeliest token has rank 1.
+    top_token_ids: list[int]  # The likeliest token comes first.
     top_logprobs: list[float]
 
 
 class EngineCoreOutput(msgspec.Struct, frozen=True, array_like=True):
-    """What one step added to one sequence. The first update comes with the first token."""
+    """The tokens that one step added to one sequence, or its failure. A prefill has no output until its last chunk."""
 
     seq_id: int
-    new_token_ids: list[int]  # one or more, unless it failed; a stop token is included
+    new_token_ids: list[int]  # It is empty only if the sequence has failed. A stop token is included.
     finish_reason: FinishReason | None = None
-    num_cached_tokens: int = 0
-    logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
-    prompt_logprobs: list[TokenLogprobs] | None = None  # first update only; for prompt[1:]
-    error: str | None = None  # with the reason "error": why it failed
-    is_model_error: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
+    num_cached_tokens: int = 0  # The number of prompt tokens that came from the prefix cache.
+    logprobs: list[TokenLogprobs] | None = None  # There is one item for each of `new_token_ids`.
+    # Only the first output has them. There is one item for each prompt token except the first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    error: str | None = None  # The cause, if `finish_reason` is "error".
+    is_model_error: bool = False  # The model is at fault and not the request, as when logits are not finite.
 
 
 class EngineLimits(msgspec.Struct, frozen=True):
-    """What a sender needs in order to check requests."""
+    """The engine's limits and geometry, against which the frontend checks requests."""
 
     vocab_size: int
     max_model_len: int
     max_logprobs: int
     eos_token_ids: tuple[int, ...]
     block_size: int = 0
-    prefix_match_unit: int = 0  # 0: no prefix caching
+    prefix_match_unit: int = 0  # It is zero if prefix caching is off.
 
-    def merge_eos_token_ids(self, tokenizers_own: int | None) -> list[int]:
-        return sorted({id for id in (*self.eos_token_ids, tokenizers_own) if id is not None and id < self.vocab_size})
+    def merge_eos_token_ids(self, tokenizer_eos_token_id: int | None) -> list[int]:
+        """Returns the sorted EOS ids of the model and the tokenizer, without any that are outside the vocabulary."""
+        token_ids = set(self.eos_token_ids)
+        if tokenizer_eos_token_id is not None:
+            token_ids.add(tokenizer_eos_token_id)
+        return sorted(token_id for token_id in token_ids if token_id < self.vocab_size)
+
+
+# `LLM.stats()` returns the four structs below, so the names of their fields are public.
 
 
 class SchedulerStats(msgspec.Struct, frozen=True):
-    running: int
-    waiting: int
-    used_pages: int  # neither free nor evictable
+    """The scheduler's current load, and its counts since start-up."""
+
+    running: int  # The number of running sequences.
+    waiting: int  # The number of waiting sequences.
+    used_pages: int  # The number of KV cache pages that are neither free nor evictable.
     total_pages: int
-    preemptions: int  # since start-up
-    steps: int  # since start-up
+    preemptions: int
+    steps: int
 
 
 class SpecDecodeStats(msgspec.Struct):
-    """Of drafts, since start-up."""
+    """Counts the draft tokens that have been verified and accepted since start-up."""
 
-    verifications: int = 0  # of one sequence's drafts in one step
-    drafted: int = 0
-    accepted: list[int] = []  # by position among the drafts
+    verifications: int = 0  # The number of times that one step has verified one sequence's drafts.
+    drafted: int = 0  # The number of draft tokens that have been verified.
+    accepted: list[int] = []  # The number of accepted tokens at each draft position.
 
-    def observe_draft(self, drafted: int, accepted: int) -> None:
-        self.verifications += drafted > 0
-        self.drafted += drafted
-        for position in range(accepted):
+    def observe_draft(self, num_draft_tokens: int, num_accepted_tokens: int) -> None:
+        if num_draft_tokens > 0:
+            self.verifications += 1
+        self.drafted += num_draft_tokens
+        for position in range(num_accepted_tokens):
             self.accepted[position] += 1
 
 
 class ExpertCacheStats(msgspec.Struct, frozen=True):
-    """Of the cache of experts. The first three count from start-up."""
+    """The expert cache's traffic since start-up, and its size."""
 
     hits: int
     misses: int
     fetched_bytes: int
-    cached: int  # experts that fit in GPU memory
-    total: int
+    cached: int  # The number of experts that fit in GPU memory.
+    total: int  # The number of experts in all.
 
 
 class EngineStats(msgspec.Struct, frozen=True):
+    """All of the engine's statistics. Counts run from start-up."""
+
     load: SchedulerStats
-    steps: dict[str, int]  # by mode, since start-up
-    indexed: dict[str, int]  # steps that held a prompt, by the indexer's path
+    steps: dict[str, int]  # The number of steps in each execution mode.
+    indexed: dict[str, int]  # The number of steps with a prefill chunk that took each of the indexer's paths.
     speculation: SpecDecodeStats
-    experts: ExpertCacheStats | None = None
-    prefilled: int = 0  # tokens of prompts that were run since start-up, again after a preemption too
-    stepped: int = 0  # those, and the tokens and drafts of decodes
+    experts: ExpertCacheStats | None = None  # It is None unless experts are offloaded.
+    prefilled: int = 0  # The number of tokens in prefill chunks, including those recomputed after a preemption.
+    stepped: int = 0  # The number of all scheduled tokens: prefilled tokens, decoded tokens and drafts.

@@ -1,33 +1,40 @@
-"""Reference counts for pages, and the index through which a page outlives its sequence."""
+"""Allocates KV cache pages, counts their references, and indexes the cached ones by the hashes of their prefixes."""
 
 import math
+import sys
 from collections.abc import Iterable
 
 from rorqual.scheduler.eviction import CacheEntry, EvictionQueue, EvictionRecord
 
-# A cached prefix loses half its value whenever this share of the cache's capacity has been computed without using it.
+# A cached prefix loses half its value whenever this fraction of the cache's capacity is computed without using it.
 _HALF_LIFE_FRACTION = 0.5
 
 
 class PagePool:
-    """A page is held, evictable (part of a cache entry but not held) or free.
+    """The pages of the KV cache. It corresponds to vLLM's `BlockPool`.
 
-    The index knows two things by the hash of a prefix: the token pages that reach its end, and the snapshots, which are
-    sets of ring pages from which it can go on. Where there are several, the first is used.
+    Each page is in one of three states. It is *held* if its reference count is above zero, *evictable* if it belongs to
+    a `CacheEntry` and is not held, and otherwise *free*. Free and evictable pages together are *available*.
+
+    Two indexes are keyed by the hash of a prefix. `pages_by_hash` gives the token pages that contain the prefix's last
+    unit, and `snapshots_by_hash` gives the entries whose snapshots can resume it. If there are several, the first is
+    used.
     """
 
-    def __init__(self, size: int, block_size: int) -> None:
-        self.num_pages = size
-        self.ref_counts: dict[int, int] = {}
+    def __init__(self, num_pages: int, block_size: int) -> None:
+        self.num_pages = num_pages
+        self.ref_counts: dict[int, int] = {}  # It has only the held pages.
         self.pages_by_hash: dict[bytes, list[int]] = {}
         self.snapshots_by_hash: dict[bytes, list[CacheEntry]] = {}
-        self.entry_by_page: dict[int, CacheEntry] = {}  # By page. An indexed page may lack one only while it is held.
-        self.eviction_queue = EvictionQueue(half_life=_HALF_LIFE_FRACTION * size * block_size, history=2 * size)
-        self._hashes_by_page: dict[int, list[bytes]] = {}
-        self._free_pages: list[int] = []
-        self._num_untouched_pages = (
-            size  # Pages below this were never used. The highest go first, so overflows show at once.
+        self.entry_by_page: dict[int, CacheEntry] = {}  # An indexed page may lack an entry only while it is held.
+        self.eviction_queue = EvictionQueue(
+            half_life=_HALF_LIFE_FRACTION * num_pages * block_size, max_history_len=2 * num_pages
         )
+        self._hashes_by_page: dict[int, list[bytes]] = {}  # The inverse of `pages_by_hash`.
+        self._free_pages: list[int] = []
+        # The pages below this number have never been used, and are free too. The highest page is allocated first, so
+        # that an overflow in a kernel's address arithmetic shows at once.
+        self._num_untouched_pages = num_pages
 
     @property
     def num_available_pages(self) -> int:
@@ -37,66 +44,76 @@ class PagePool:
     def num_free_pages(self) -> int:
         return len(self._free_pages) + self._num_untouched_pages
 
-    def allocate(self, count: int, for_miss: bool = False) -> list[int]:
-        """Returns pages that the caller now holds. `for_miss` says that they will recompute an evicted prefix."""
-        assert count <= self.num_available_pages
-        self.make_room(count, math.inf, for_miss)
+    def allocate(self, num_pages: int, for_evicted_prefix: bool = False) -> list[int]:
+        """Returns pages with a reference count of 1, and evicts entries if too few are free.
+
+        `for_evicted_prefix` says that the pages will recompute an evicted prefix, which helps to detect thrashing.
+        """
+        assert num_pages <= self.num_available_pages
+        self.make_room(num_pages, math.inf, for_evicted_prefix)
         pages = []
-        for _ in range(count):
-            if not self._free_pages:
+        for _ in range(num_pages):
+            if self._free_pages:
+                page = self._free_pages.pop()
+            else:
                 self._num_untouched_pages -= 1
-                self._free_pages.append(self._num_untouched_pages)
-            pages.append(self._free_pages.pop())
-            self.ref_counts[pages[-1]] = 1
+                page = self._num_untouched_pages
+            self.ref_counts[page] = 1
+            pages.append(page)
         return pages
 
-    def make_room(self, count: int, below: float, for_miss: bool = False) -> bool:
-        """Evicts entries whose priority is under `below` until `count` pages are free. Returns whether they are."""
-        in_use = []
-        while self.num_free_pages < count:
+    def make_room(self, num_pages: int, priority_limit: float, for_evicted_prefix: bool = False) -> bool:
+        """Evicts entries whose priority is below the limit until `num_pages` are free. Returns whether they are."""
+        entries_with_held_snapshot = []
+        while self.num_free_pages < num_pages:
             entry = self.eviction_queue.peek()
-            if entry is None or entry.priority >= below:
+            if entry is None or entry.priority >= priority_limit:
                 break
             if not entry.ring_pages:
-                self._evict_tail(entry, count, for_miss)
+                self._evict_tail(entry, num_pages, for_evicted_prefix)
             elif entry.ring_pages[0] in self.ref_counts:
                 self.eviction_queue.remove(entry)
-                in_use.append(entry)
-            else:  # The token pages restore nothing without the snapshot, so they all go with it.
-                self._evict_tail(entry, self.num_pages + 1, for_miss)
+                entries_with_held_snapshot.append(entry)
+            else:
+                # The token pages are useless without the snapshot, so all of them are evicted with it.
+                self._evict_tail(entry, sys.maxsize, for_evicted_prefix)
                 self.evict_snapshot(entry)
-        for entry in in_use:
+
+        # An entry whose snapshot is held goes back in the queue, and loses token pages only as a last resort.
+        for entry in entries_with_held_snapshot:
             self.eviction_queue.push(entry)
-            if below == math.inf:
-                self._evict_tail(entry, count, for_miss)
-        return self.num_free_pages >= count
+            if priority_limit == math.inf:
+                self._evict_tail(entry, num_pages, for_evicted_prefix)
+        return self.num_free_pages >= num_pages
 
     def acquire(self, pages: Iterable[int]) -> None:
+        """Adds a reference to each page."""
         for page in pages:
             self.ref_counts[page] = self.ref_counts.get(page, 0) + 1
 
     def release(self, pages: Iterable[int]) -> None:
-        """A page that loses its last holder stays cached if it is part of an entry, and is otherwise freed."""
+        """Drops a reference to each page. After the last, a page becomes evictable if it has an entry, or else free."""
         for page in pages:
             self.ref_counts[page] -= 1
-            if not self.ref_counts[page]:
+            if self.ref_counts[page] == 0:
                 del self.ref_counts[page]
                 if page not in self.entry_by_page:
                     self._unindex_page(page)
                     self._free_pages.append(page)
 
-    def index_page(self, prefix: bytes, page: int) -> None:
-        self.pages_by_hash.setdefault(prefix, []).append(page)
-        self._hashes_by_page.setdefault(page, []).append(prefix)
+    def index_page(self, prefix_hash: bytes, page: int) -> None:
+        """Records that a token page contains the last unit of a prefix."""
+        self.pages_by_hash.setdefault(prefix_hash, []).append(page)
+        self._hashes_by_page.setdefault(page, []).append(prefix_hash)
 
     def index_snapshot(self, entry: CacheEntry) -> None:
-        """Rings that can rewind may serve several prefixes."""
-        for prefix in entry.prefix_hashes:
-            self.snapshots_by_hash.setdefault(prefix, []).append(entry)
+        """Makes an entry's snapshot findable by each of the prefixes that can resume from it."""
+        for prefix_hash in entry.prefix_hashes:
+            self.snapshots_by_hash.setdefault(prefix_hash, []).append(entry)
         self.entry_by_page.update(dict.fromkeys(entry.ring_pages, entry))
 
     def assign_to_entry(self, page: int, entry: CacheEntry) -> None:
-        """Makes a token page part of an entry, unless it is part of one that will last longer."""
+        """Adds a token page to an entry, unless the page belongs to an entry with a higher priority."""
         owner = self.entry_by_page.get(page)
         if owner is entry or (owner is not None and owner.priority > entry.priority):
             return
@@ -105,48 +122,57 @@ class PagePool:
         entry.token_pages[page] = None
 
     def evict(self, page: int) -> None:
-        """Takes a token page out of the index, and frees it unless it is held."""
+        """Removes a token page from the index and from its entry, and frees it unless it is held."""
         self._unindex_page(page)
         self._detach_from_entry(page)
         if page not in self.ref_counts:
             self._free_pages.append(page)
 
     def evict_snapshot(self, entry: CacheEntry) -> None:
-        """Takes an entry's snapshot out of the index, and frees its ring pages unless they are held."""
-        for prefix in entry.prefix_hashes:
-            self.snapshots_by_hash[prefix].remove(entry)
-            if not self.snapshots_by_hash[prefix]:
-                del self.snapshots_by_hash[prefix]
+        """Removes an entry's snapshot from the index, and frees its ring pages unless they are held.
+
+        If the entry still has token pages, it stays in the queue with no value.
+        """
+        for prefix_hash in entry.prefix_hashes:
+            self.snapshots_by_hash[prefix_hash].remove(entry)
+            if not self.snapshots_by_hash[prefix_hash]:
+                del self.snapshots_by_hash[prefix_hash]
         for page in entry.ring_pages:
             del self.entry_by_page[page]
             if page not in self.ref_counts:
                 self._free_pages.append(page)
+
         entry.prefix_hashes = []
         entry.ring_pages = []
         self.eviction_queue.remove(entry)
         if entry.token_pages:
-            self.eviction_queue.update(entry, 0.0)
+            self.eviction_queue.update(entry, value=0.0)
 
-    def _evict_tail(self, entry: CacheEntry, wanted: int, for_miss: bool) -> None:
-        """Takes token pages from the entry, its last first, until `wanted` pages are free. Held ones stay indexed."""
-        eviction = EvictionRecord(entry.last_used, is_thrashing=for_miss or entry.is_thrashing)
-        while entry.token_pages and self.num_free_pages < wanted:
+    def _evict_tail(self, entry: CacheEntry, min_free_pages: int, for_evicted_prefix: bool) -> None:
+        """Evicts an entry's token pages from the last to the first, until the pool has `min_free_pages`.
+
+        A held page leaves the entry, but stays in the index.
+        """
+        record = EvictionRecord(entry.last_used, is_thrashing=for_evicted_prefix or entry.is_thrashing)
+        while entry.token_pages and self.num_free_pages < min_free_pages:
             page, _ = entry.token_pages.popitem()
             del self.entry_by_page[page]
             if page not in self.ref_counts:
-                self.eviction_queue.record_eviction(self._hashes_by_page[page][-1], eviction)
+                self.eviction_queue.record_eviction(self._hashes_by_page[page][-1], record)
                 self.evict(page)
-        if not (entry.token_pages or entry.ring_pages):
+        if not entry.token_pages and not entry.ring_pages:
             self.eviction_queue.remove(entry)
 
     def _detach_from_entry(self, page: int) -> None:
-        if owner := self.entry_by_page.pop(page, None):
-            del owner.token_pages[page]
-            if not (owner.token_pages or owner.ring_pages):
-                self.eviction_queue.remove(owner)
+        entry = self.entry_by_page.pop(page, None)
+        if entry is None:
+            return
+        del entry.token_pages[page]
+        if not entry.token_pages and not entry.ring_pages:
+            self.eviction_queue.remove(entry)
 
     def _unindex_page(self, page: int) -> None:
-        for prefix in self._hashes_by_page.pop(page, ()):
-            self.pages_by_hash[prefix].remove(page)
-            if not self.pages_by_hash[prefix]:
-                del self.pages_by_hash[prefix]
+        for prefix_hash in self._hashes_by_page.pop(page, ()):
+            self.pages_by_hash[prefix_hash].remove(page)
+            if not self.pages_by_hash[prefix_hash]:
+                del self.pages_by_hash[prefix_hash]

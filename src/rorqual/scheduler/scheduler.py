@@ -1,4 +1,9 @@
-"""Decides which tokens each step runs. It counts tokens and pages, and never waits for the device."""
+"""Decides which tokens each step runs. It counts tokens and pages, and never waits for the device.
+
+A step first gives one token, and its drafts, to every sequence that is decoding. The rest of the token budget goes to
+chunks of prefills, for which waiting sequences are admitted. When a decode needs a page and none is available, the
+youngest running sequence is preempted, and later resumes from whatever is still cached.
+"""
 
 from bisect import insort
 from collections import deque
@@ -10,334 +15,435 @@ from rorqual.scheduler.admission import AdmissionPolicy
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineCoreOutput, FinishReason, NewSequence, SchedulerStats, SpecDecodeStats
 from rorqual.scheduler.output import AdmittedSequence, ChunkOutput, ScheduledChunk, SchedulerOutput
-from rorqual.scheduler.sequence import Sequence
+from rorqual.scheduler.sequence import NO_SEQ_IDX, Sequence
 from rorqual.scheduler.waiting import MAX_ADMISSION_CANDIDATES, WaitingQueue, by_arrival
+from rorqual.sizes import cdiv
 
-# Every rank is sent each admitted sequence's tokens and logit_bias. A step admits no more once it has this many tokens,
-# so that the choices of a large request are not all copied at once. An entry of logit_bias weighs as three tokens.
+# Every rank is sent the tokens and the logit bias of each admitted sequence. A step stops admitting once those come to
+# this many tokens, so that the choices of a large request are not all copied at once.
 _MAX_ADMITTED_TOKENS_PER_STEP = 2 << 20
+_TOKENS_PER_LOGIT_BIAS_ENTRY = 3
+
 _NONFINITE_LOGITS_ERROR = "the model's logits are not finite: its weights may be damaged, or may overflow this dtype"
 
 
 class Scheduler:
-    """Every `schedule` that returns a plan is followed, in the same order, by one `commit`.
+    """Schedules steps, and commits their outputs.
 
-    `decoder_reach` is for a model whose last layers skip all but that many tokens before each place where their state
-    is needed: a prompt's end, or a snapshot.
+    Each `SchedulerOutput` that `schedule` returns must be followed by one `commit`, in the same order. The next step
+    may be scheduled before that, in which case the scheduler assumes that every draft in flight is accepted.
+
+    `decoder_reach` is zero unless the model's last layers can skip prefill tokens, as V4.1's do. They then run only on
+    that many tokens before each position where their state is needed, which is the end of a prefill or a snapshot.
     """
 
     def __init__(
-        self, allocator: KVCacheManager, max_sequences: int, max_tokens: int, decoder_reach: int = 0, drafts: int = 0
+        self,
+        kv_cache_manager: KVCacheManager,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        decoder_reach: int = 0,
+        num_speculative_tokens: int = 0,
     ) -> None:
-        assert max_sequences * (1 + drafts) <= max_tokens  # every decode fits in every step
-        self.num_speculative_tokens = drafts
-        self.spec_decode_stats = SpecDecodeStats(accepted=[0] * drafts)
-        self.kv_cache_manager = allocator
-        self.max_num_batched_tokens = max_tokens
+        # Every running sequence must be able to decode in every step.
+        assert max_num_seqs * (1 + num_speculative_tokens) <= max_num_batched_tokens
+        self.kv_cache_manager = kv_cache_manager
+        self.max_num_batched_tokens = max_num_batched_tokens
         self.decoder_reach = decoder_reach
-        self.sequences: dict[int, Sequence] = {}
-        self.running: list[Sequence] = []  # both by arrival
-        self._waiting_queue = WaitingQueue(allocator, decoder_reach)
+        self.num_speculative_tokens = num_speculative_tokens
+        self._cache_config = kv_cache_manager.config
+        self._tokens_per_decode = 1 + num_speculative_tokens
+
+        self.sequences: dict[int, Sequence] = {}  # Every unfinished sequence, keyed by its id.
+        self._waiting_queue = WaitingQueue(kv_cache_manager, decoder_reach)
+        # Both lists are in order of arrival.
         self.waiting = self._waiting_queue.sequences
-        self._admission_policy = AdmissionPolicy(allocator, self._waiting_queue, self.running)
-        self.newly_admitted: list[tuple[int, int]] = []  # id and hit of those that the last plan gave their first row
-        self.total_prefill_tokens = self.total_scheduled_tokens = 0  # tokens
-        self._free_seq_indices = list(reversed(range(max_sequences)))
-        self._steps_in_flight: deque[list[tuple[Sequence, int, ScheduledChunk]]] = (
-            deque()
-        )  # with the sequence's epoch then
+        self.running: list[Sequence] = []
+        self._admission_policy = AdmissionPolicy(kv_cache_manager, self._waiting_queue, self.running)
+        self._free_seq_indices = list(reversed(range(max_num_seqs)))
         self._arrival_counter = count()
-        self._num_preemptions = self._num_steps = 0
+        # For each step that is not yet committed, each chunk with its sequence and that sequence's epoch at the time.
+        self._steps_in_flight: deque[list[tuple[Sequence, int, ScheduledChunk]]] = deque()
 
-    def add_sequence(self, new: NewSequence) -> None:
-        assert new.prompt_token_ids and new.sampling_params.max_tokens > 0  # it could never finish
-        first_choice = None if new.first_choice_id is None else self.sequences.get(new.first_choice_id)
-        sequence = Sequence.from_new_sequence(
-            new, next(self._arrival_counter), first_choice.prompt if first_choice else None
-        )
-        self.sequences[new.seq_id] = sequence
-        self._waiting_queue.add(sequence, self._get_prefilling())
+        # The id and the number of cached tokens of each sequence that the last step admitted for the first time.
+        self.newly_admitted: list[tuple[int, int]] = []
+        self.spec_decode_stats = SpecDecodeStats(accepted=[0] * num_speculative_tokens)
+        self.total_prefill_tokens = 0
+        self.total_scheduled_tokens = 0
+        self._num_preemptions = 0
+        self._num_steps = 0
 
-    def abort(self, sequence_id: int) -> None:
-        sequence = self.sequences.pop(sequence_id, None)
-        if sequence is not None and sequence.seq_idx < 0:
-            self._waiting_queue.remove(sequence)
-        elif sequence is not None:
-            self.kv_cache_manager.free(sequence)
-            self._remove_from_running(sequence)
+    def add_sequence(self, new_seq: NewSequence) -> None:
+        # A sequence with no prompt, or with no tokens to generate, could never finish.
+        assert new_seq.prompt_token_ids
+        assert new_seq.sampling_params.max_tokens > 0
+
+        shared_prompt = None
+        if new_seq.first_choice_id is not None and new_seq.first_choice_id in self.sequences:
+            shared_prompt = self.sequences[new_seq.first_choice_id].prompt
+        seq = Sequence.from_new_sequence(new_seq, next(self._arrival_counter), shared_prompt)
+        self.sequences[seq.seq_id] = seq
+        self._waiting_queue.add(seq, self._get_prefilling())
+
+    def abort(self, seq_id: int) -> None:
+        """Removes a sequence, and leaves what it has computed in the prefix cache. An unknown id is ignored."""
+        seq = self.sequences.pop(seq_id, None)
+        if seq is None:
+            return
+        if seq.is_running:
+            self.kv_cache_manager.free(seq)
+            self._remove_from_running(seq)
+        else:
+            self._waiting_queue.remove(seq)
 
     def get_admission_candidates(self) -> list[Sequence]:
-        """Returns the waiting sequences that admission will consider next, paused or not: at most 2 * LOOKAHEAD."""
-        if len(self.waiting) <= MAX_ADMISSION_CANDIDATES:
-            return self.waiting[:]
-        fitting = self._waiting_queue.find_fitting(self.kv_cache_manager.pool.num_available_pages, with_paused=True)
-        return list(dict.fromkeys(self.waiting[:MAX_ADMISSION_CANDIDATES] + fitting))
+        """Returns the waiting sequences that may be admitted next, paused or not: the oldest, and the oldest that fit.
 
-    def reset_prefix_cache(self, preempt: bool) -> bool:
-        while preempt and self.running:
-            self._preempt(self.running[-1])
-        if self.running:
+        There are at most `MAX_ADMISSION_CANDIDATES` of each kind.
+        """
+        oldest = self.waiting[:MAX_ADMISSION_CANDIDATES]
+        if len(oldest) == len(self.waiting):
+            return oldest
+        fitting = self._waiting_queue.find_fitting(self.kv_cache_manager.pool.num_available_pages, include_paused=True)
+        return list(dict.fromkeys(oldest + fitting))
+
+    def reset_prefix_cache(self, preempt_running: bool) -> bool:
+        """Evicts every cached prefix. If sequences are running and may not be preempted, it only returns False."""
+        if self.running and not preempt_running:
             return False
+        while self.running:
+            self._preempt(self.running[-1])
         self.kv_cache_manager.reset_prefix_cache()
-        for sequence in self.waiting:
-            sequence.backdated_to = None
-            self._waiting_queue.refresh_estimates(sequence)
+        for seq in self.waiting:
+            seq.backdated_to = None
+            self._waiting_queue.refresh_estimates(seq)
         return True
 
     def make_stats(self) -> SchedulerStats:
         pool = self.kv_cache_manager.pool
         return SchedulerStats(
-            len(self.running),
-            len(self.waiting),
-            len(pool.ref_counts),
-            pool.num_pages,
-            self._num_preemptions,
-            self._num_steps,
+            running=len(self.running),
+            waiting=len(self.waiting),
+            used_pages=len(pool.ref_counts),
+            total_pages=pool.num_pages,
+            preemptions=self._num_preemptions,
+            steps=self._num_steps,
         )
 
     def schedule(self) -> SchedulerOutput | None:
-        plan, self.newly_admitted = SchedulerOutput(), []
-        if self.running and self.kv_cache_manager.keeps_snapshots:
+        """Returns the next step, or None if no sequence can run now."""
+        scheduler_output = SchedulerOutput()
+        self.newly_admitted = []
+        if self.running and self._cache_config.keeps_snapshots:
             self._waiting_queue.pin_hits()
         displaced = self._admission_policy.limit_overtaking(self._num_steps, self._preempt)
-        preemptions = self._num_preemptions
-        stepped = self._schedule_decodes(plan)
-        prefills = self._schedule_prefills(plan, displaced, admit=preemptions == self._num_preemptions)
-        stepped += prefills
-        self.kv_cache_manager.finish_step(stepped)
-        for leader in prefills:
-            if leader.followers:
-                self._waiting_queue.release_followers(leader, self._get_prefilling())
-        if not stepped:
+
+        num_earlier_preemptions = self._num_preemptions
+        decode_seqs = self._schedule_decodes(scheduler_output)
+        # If a decode had to preempt a sequence, the cache is too full to admit another.
+        may_admit = self._num_preemptions == num_earlier_preemptions
+        prefill_seqs = self._schedule_prefills(scheduler_output, displaced, may_admit)
+        scheduled_seqs = decode_seqs + prefill_seqs
+
+        self.kv_cache_manager.finish_step(scheduled_seqs)
+        for seq in prefill_seqs:
+            if seq.followers:
+                self._waiting_queue.release_followers(seq, self._get_prefilling())
+        if not scheduled_seqs:
             return None
+
+        chunks = scheduler_output.chunks
         self._steps_in_flight.append(
-            [(each, each.epoch, chunk) for each, chunk in zip(stepped, plan.chunks, strict=True)]
+            [(seq, seq.epoch, chunk) for seq, chunk in zip(scheduled_seqs, chunks, strict=True)]
         )
         self._num_steps += 1
-        self.total_scheduled_tokens += sum(chunk.num_tokens for chunk in plan.chunks)
-        return plan
+        self.total_scheduled_tokens += sum(chunk.num_tokens for chunk in chunks)
+        return scheduler_output
 
-    def commit(self, results: list[ChunkOutput]) -> list[EngineCoreOutput]:
-        updates = []
-        for (sequence, epoch, chunk), result in zip(self._steps_in_flight.popleft(), results, strict=True):
-            if epoch != sequence.epoch:
+    def commit(self, chunk_outputs: list[ChunkOutput]) -> list[EngineCoreOutput]:
+        """Applies the runner's outputs for the oldest step in flight, like `update_from_output` in vLLM.
+
+        Returns an output for each sequence that got new tokens or failed.
+        """
+        outputs = []
+        for (seq, epoch, chunk), chunk_output in zip(self._steps_in_flight.popleft(), chunk_outputs, strict=True):
+            if epoch != seq.epoch:  # The sequence has finished or been preempted since this step was scheduled.
                 continue
-            if result.has_nonfinite_logits:
-                updates.append(self._fail_nonfinite(sequence))
+            if chunk_output.has_nonfinite_logits:
+                outputs.append(self._fail_nonfinite(seq))
                 continue
-            sequence.prompt_logprobs += result.prompt_logprobs
-            if result.token_ids:
-                self.spec_decode_stats.observe_draft(result.num_verified_drafts, len(result.token_ids) - 1)
-                updates.append(self._append_tokens(sequence, result))
-            else:  # after late masks, `scheduled` stays: its rings have been written that far
-                sequence.num_pending_steps -= chunk.needs_sampling
-        return updates
+
+            seq.prompt_logprobs += chunk_output.prompt_logprobs
+            if chunk_output.token_ids:
+                num_accepted_drafts = len(chunk_output.token_ids) - 1
+                self.spec_decode_stats.observe_draft(chunk_output.num_verified_drafts, num_accepted_drafts)
+                outputs.append(self._append_tokens(seq, chunk_output))
+            elif chunk.needs_sampling:
+                # Its bitmasks were late. `num_scheduled_tokens` stays, because its rings have been written that far.
+                seq.num_pending_steps -= 1
+        return outputs
 
     def _get_prefilling(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if sequence.num_scheduled_tokens < sequence.prefill_end]
+        """Returns the running sequences whose prefill is not fully scheduled."""
+        return [seq for seq in self.running if seq.num_scheduled_tokens < seq.prefill_end]
 
-    def _schedule_decodes(self, plan: SchedulerOutput) -> list[Sequence]:
-        """Oldest first. Only the youngest is ever preempted, so the oldest always finishes."""
-        stepped = []
-        for sequence in list(self.running):
-            ending = sequence.num_output_tokens + sequence.num_pending_steps >= sequence.sampling_params.max_tokens
-            if sequence.num_prefill_tokens_left or ending or sequence.is_paused:
+    def _schedule_decodes(self, scheduler_output: SchedulerOutput) -> list[Sequence]:
+        """Adds a chunk for each running sequence that can decode, oldest first, and returns those sequences."""
+        manager = self.kv_cache_manager
+        decode_seqs = []
+        for seq in list(self.running):
+            is_prefilling = seq.num_scheduled_tokens < seq.prefill_end
+            is_last_token_in_flight = seq.num_output_tokens + seq.num_pending_steps >= seq.sampling_params.max_tokens
+            # An earlier iteration may have preempted this sequence.
+            if is_prefilling or is_last_token_in_flight or seq.is_paused or not seq.is_running:
                 continue
-            end = min(sequence.num_scheduled_tokens + 1 + self.num_speculative_tokens, sequence.max_computed_len)
-            while sequence.seq_idx >= 0 and not self.kv_cache_manager.allocate_slots(sequence, end, plan):
-                youngest = self.running[-1]
-                pinned = self.kv_cache_manager.max_pinned_len
-                if pinned and (len(self.running) == 1 or youngest.num_tokens - youngest.prefix_hit_len > pinned):
-                    self.kv_cache_manager.unpin_snapshots()  # The waiters have less to recompute than the youngest would.
-                else:
-                    self._preempt(youngest)
-            if sequence.seq_idx >= 0:
-                sequence.num_scheduled_tokens, sequence.num_pending_steps = end, sequence.num_pending_steps + 1
-                plan.chunks.append(
-                    ScheduledChunk(
-                        sequence.seq_idx,
-                        end,
-                        num_logprobs=sequence.sampling_params.logprobs,
-                        max_num_drafts=self.num_speculative_tokens,
-                    )
-                )
-                stepped.append(sequence)
-        for sequence in stepped:  # only now, so that no snapshot takes a page that a decode needs
-            if sequence.num_scheduled_tokens > self.kv_cache_manager.next_snapshot_len(sequence):
-                self.kv_cache_manager.take_snapshot(sequence, plan)
-        return stepped
 
-    def _schedule_prefills(self, plan: SchedulerOutput, displaced: Sequence | None, admit: bool) -> list[Sequence]:
-        """Half the budget goes to the oldest prompt, so none starves, and the rest to those nearest their end."""
-        budget = self.max_num_batched_tokens - len(plan.chunks) * (1 + self.num_speculative_tokens)
-        prefilling = self._get_prefilling()
-        queued = (
-            self._waiting_queue.find_fitting(self._admission_policy.count_admissible_pages(displaced))
-            if admit and self._free_seq_indices
-            else []
-        )
-        candidates = prefilling + queued
-        if (
-            displaced
-            and admit
-            and self._free_seq_indices
-            and displaced.num_pages_needed <= self.kv_cache_manager.pool.num_available_pages
-        ):
-            first = displaced
-        elif candidates:
-            first = self._admission_policy.select_priority_prompt(candidates, self._num_steps)
-        else:
-            return []
-
-        shares: dict[Sequence, int] = {}
-        admitted: list[Sequence] = []
-        admitted_tokens = 0
-        for turn, sequence in enumerate([first, *sorted(candidates, key=attrgetter("num_prefill_tokens_left"))]):
-            if not budget:
-                break
-            if sequence.seq_idx < 0:
-                may_admit = self._free_seq_indices and admitted_tokens < _MAX_ADMITTED_TOKENS_PER_STEP
-                if not (may_admit and self._try_admit(sequence, plan, prefilling, displaced)):
-                    continue
-                prefilling.append(sequence)
-                admitted.append(sequence)
-                admitted_tokens += sequence.num_tokens + 3 * len(sequence.sampling_params.logit_bias)
-            left = self._find_chunk_boundary(sequence) - sequence.num_scheduled_tokens - shares.get(sequence, 0)
-            share = min(left, budget if turn else -(-budget // 2))
-            shares[sequence] = shares.get(sequence, 0) + share
-            budget -= share
-        self.kv_cache_manager.release_copy_sources()
-        self._waiting_queue.update_after_admissions(
-            admitted, prefilling
-        )  # Followers may ask for snapshots, so chunks are cut after this.
-        for sequence, share in shares.items():
-            self._schedule_prefill_chunk(
-                sequence, min(share, self._find_chunk_boundary(sequence) - sequence.num_scheduled_tokens), plan
+            end = min(seq.num_scheduled_tokens + self._tokens_per_decode, seq.max_computed_len)
+            if not self._allocate_or_preempt(seq, end, scheduler_output):
+                continue
+            seq.num_scheduled_tokens = end
+            seq.num_pending_steps += 1
+            chunk = ScheduledChunk(
+                seq_idx=seq.seq_idx,
+                end=end,
+                num_logprobs=seq.sampling_params.logprobs,
+                max_num_drafts=self.num_speculative_tokens,
             )
-        return list(shares)
+            scheduler_output.chunks.append(chunk)
+            decode_seqs.append(seq)
 
-    def _find_chunk_boundary(self, sequence: Sequence) -> int:
-        """A length at which a chunk must end, because a token is sampled or a snapshot taken there."""
-        branches = (length for length in sequence.fork_points if length > sequence.num_scheduled_tokens)
-        return min(sequence.prefill_end, self.kv_cache_manager.next_snapshot_len(sequence), *branches)
+        # Snapshots come last, so that none takes a page that a decode needs.
+        for seq in decode_seqs:
+            if seq.num_scheduled_tokens > manager.next_snapshot_len(seq):
+                manager.take_snapshot(seq, scheduler_output)
+        return decode_seqs
 
-    def _try_admit(
-        self, sequence: Sequence, plan: SchedulerOutput, prefilling: list[Sequence], displaced: Sequence | None
-    ) -> bool:
-        room = self._admission_policy.count_admissible_pages(None if sequence is displaced else displaced)
-        if sequence.num_pages_needed > room or self._admission_policy.should_delay_short_seq(sequence):
-            return False
-        hit = self._waiting_queue.refresh_estimates(sequence)
-        if self._waiting_queue.try_follow_leader(sequence, prefilling) or sequence.num_pages_needed > room:
-            return False
-        fits = self.kv_cache_manager.admit(sequence, self._free_seq_indices.pop(), plan, hit)
-        assert fits
-        record_progress()
-        self._waiting_queue.remove(sequence)
-        self._admission_policy.record_admission(sequence)
-        insort(self.running, sequence, key=by_arrival)
-        if not sequence.epoch:
-            self.newly_admitted.append((sequence.seq_id, sequence.num_cached_tokens))
-        admission = AdmittedSequence(
-            seq_idx=sequence.seq_idx,
-            num_computed_tokens=sequence.num_scheduled_tokens,
-            token_ids=sequence.get_token_ids(0, sequence.num_tokens)
-            if sequence.output_token_ids
-            else sequence.prompt.token_ids,
-            prompt_len=sequence.prompt_len,
-            sampling_params=sequence.sampling_params,
-        )
-        plan.admitted_seqs.append(admission)
+    def _allocate_or_preempt(self, seq: Sequence, num_tokens: int, scheduler_output: SchedulerOutput) -> bool:
+        """Gives a running sequence pages for `num_tokens` in all. Returns False if it was itself preempted instead.
+
+        Only the youngest sequence is ever preempted, so the oldest always finishes.
+        """
+        manager = self.kv_cache_manager
+        while not manager.allocate_slots(seq, num_tokens, scheduler_output):
+            youngest = self.running[-1]
+            # Pinned snapshots are given up first if the waiting sequences would recompute less than the youngest would.
+            is_unpinning_cheaper = youngest.num_tokens - youngest.prefix_hit_len > manager.max_pinned_len
+            if manager.max_pinned_len > 0 and (is_unpinning_cheaper or len(self.running) == 1):
+                manager.unpin_snapshots()
+                continue
+            self._preempt(youngest)
+            if youngest is seq:
+                return False
         return True
 
-    def _schedule_prefill_chunk(self, sequence: Sequence, size: int, plan: SchedulerOutput) -> None:
-        start, end = sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + size
-        allocator, stop = self.kv_cache_manager, self._find_chunk_boundary(sequence)
-        rewind = max(allocator.layout.max_rewind if allocator.keeps_snapshots else 0, 1)
-        # Where a periodic snapshot would cut the next chunk short, it is taken now, if this chunk can stand alone.
-        stands_alone = not self.decoder_reach or size >= self.decoder_reach + rewind
-        if stop == allocator.next_snapshot_len(sequence) < min(end + size, sequence.prefill_end) and stands_alone:
-            stop = end
-        # After a replayed hit, a short tail runs whole: that costs little, and one approximation is better than two.
-        short_tail = (
-            sequence.prefix_hit_len and sequence.prefill_end - sequence.prefix_hit_len <= allocator.bounded_replay_len
-        )
-        skips = self.decoder_reach and not sequence.needs_prompt_logprobs and not short_tail
-        sequence.num_scheduled_tokens, sequence.rings_complete = end, end == stop or not skips
-        sampling, last = sequence.sampling_params, end == sequence.prefill_end
-        sequence.num_pending_steps += last
-        self.total_prefill_tokens += size
-        plan.chunks.append(
-            ScheduledChunk(
-                sequence.seq_idx,
-                end,
-                sequence.get_token_ids(start, end).tolist(),
-                needs_sampling=last,
-                needed_from=max(stop - rewind, 0) if skips else 0,
-                bounded_replay_range=(
-                    max(sequence.prefix_hit_len - allocator.bounded_replay_len, 0),
-                    sequence.prefix_hit_len,
-                )
-                if allocator.bounded_replay_len
-                else (0, 0),
-                num_logprobs=sampling.logprobs if last else None,
-                num_prompt_logprobs=sampling.prompt_logprobs,
-                prompt_target_ids=sequence.get_token_ids(start + 1, end + 1).tolist()
-                if sequence.needs_prompt_logprobs
-                else [],
-                next_prompt_token_id=0 if last else sequence.get_token_ids(end, end + 1)[0],
-            )
-        )
-        if end == stop:
-            allocator.take_snapshot(sequence, plan)
+    def _schedule_prefills(
+        self, scheduler_output: SchedulerOutput, displaced: Sequence | None, may_admit: bool
+    ) -> list[Sequence]:
+        """Divides the rest of the token budget among prefills, admits sequences for them, and returns those scheduled.
 
-    def _append_tokens(self, sequence: Sequence, result: ChunkOutput) -> EngineCoreOutput:
-        prompt_logprobs = sequence.prompt_logprobs if sequence.needs_prompt_logprobs else None
-        reason: FinishReason | None = None
-        sequence.num_pending_steps, sequence.draft_token_ids = sequence.num_pending_steps - 1, result.draft_token_ids
-        fed = sequence.num_tokens + len(result.token_ids) - 1
-        sequence.num_scheduled_tokens = min(
-            fed + sequence.num_pending_steps * (1 + self.num_speculative_tokens), sequence.max_computed_len
-        )
-        tokens = []
-        for token in result.token_ids:
-            tokens.append(token)
-            sequence.output_token_ids.append(token)
-            if (
-                sequence.sampling_params.is_stop_token(token)
-                and sequence.num_output_tokens > sequence.sampling_params.min_tokens
-            ):
-                reason = "stop"
-            elif sequence.num_output_tokens == sequence.sampling_params.max_tokens:
-                reason = "length"
-            if reason:
-                self.abort(sequence.seq_id)
+        Half of the budget goes to the oldest prompt, and the rest to the prompts with the fewest tokens left, so that
+        neither a long prompt nor a short one can starve. `displaced` is explained in `admission.py`.
+        """
+        policy = self._admission_policy
+        may_admit = may_admit and bool(self._free_seq_indices)
+        prefilling = self._get_prefilling()
+        fitting = self._waiting_queue.find_fitting(policy.count_admissible_pages(displaced)) if may_admit else []
+        candidates = prefilling + fitting
+        if displaced and may_admit and displaced.num_pages_needed <= self.kv_cache_manager.pool.num_available_pages:
+            priority_seq = displaced
+        elif candidates:
+            priority_seq = policy.select_priority_prompt(candidates, self._num_steps)
+        else:
+            return []
+        # The priority sequence may appear a second time, and then gets more than its half.
+        ordered_seqs = [priority_seq, *sorted(candidates, key=attrgetter("num_prefill_tokens_left"))]
+
+        token_budget = self.max_num_batched_tokens - len(scheduler_output.chunks) * self._tokens_per_decode
+        num_tokens_by_seq: dict[Sequence, int] = {}
+        admitted: list[Sequence] = []
+        num_admitted_tokens = 0
+        for index, seq in enumerate(ordered_seqs):
+            if token_budget == 0:
                 break
-        logprobs = result.logprobs and result.logprobs[: len(tokens)]
-        return EngineCoreOutput(sequence.seq_id, tokens, reason, sequence.num_cached_tokens, logprobs, prompt_logprobs)
+            if not seq.is_running:
+                if not self._free_seq_indices or num_admitted_tokens >= _MAX_ADMITTED_TOKENS_PER_STEP:
+                    continue
+                if not self._try_admit(seq, scheduler_output, prefilling, displaced):
+                    continue
+                prefilling.append(seq)
+                admitted.append(seq)
+                num_admitted_tokens += seq.num_tokens
+                num_admitted_tokens += _TOKENS_PER_LOGIT_BIAS_ENTRY * len(seq.sampling_params.logit_bias)
 
-    def _fail_nonfinite(self, sequence: Sequence) -> EngineCoreOutput:
-        """Ends a sequence whose logits were not finite. What it has computed may be spoilt, so none of it is cached."""
-        del self.sequences[sequence.seq_id]
-        self.kv_cache_manager.discard(sequence)
-        self._remove_from_running(sequence)
+            num_granted_tokens = num_tokens_by_seq.get(seq, 0)
+            num_wanted_tokens = self._find_chunk_boundary(seq) - seq.num_scheduled_tokens - num_granted_tokens
+            max_new_tokens = cdiv(token_budget, 2) if index == 0 else token_budget
+            num_new_tokens = min(num_wanted_tokens, max_new_tokens)
+            num_tokens_by_seq[seq] = num_granted_tokens + num_new_tokens
+            token_budget -= num_new_tokens
+
+        self.kv_cache_manager.release_copy_sources()
+        # New followers may ask for snapshots, which moves chunk boundaries, so the chunks are built after this call.
+        self._waiting_queue.update_after_admissions(admitted, prefilling)
+        for seq, num_tokens in num_tokens_by_seq.items():
+            max_num_tokens = self._find_chunk_boundary(seq) - seq.num_scheduled_tokens
+            self._schedule_prefill_chunk(seq, min(num_tokens, max_num_tokens), scheduler_output)
+        return list(num_tokens_by_seq)
+
+    def _find_chunk_boundary(self, seq: Sequence) -> int:
+        """Returns the next length at which a prefill chunk must end, in order to sample a token or take a snapshot."""
+        later_fork_points = (length for length in seq.fork_points if length > seq.num_scheduled_tokens)
+        return min(seq.prefill_end, self.kv_cache_manager.next_snapshot_len(seq), *later_fork_points)
+
+    def _try_admit(
+        self, seq: Sequence, scheduler_output: SchedulerOutput, prefilling: list[Sequence], displaced: Sequence | None
+    ) -> bool:
+        """Starts running a waiting sequence, unless it does not fit or should wait. Returns whether it did."""
+        policy = self._admission_policy
+        max_pages = policy.count_admissible_pages(None if seq is displaced else displaced)
+        # The estimate is checked first, because looking up the hit is slow.
+        if seq.num_pages_needed > max_pages or policy.should_delay_short_seq(seq):
+            return False
+        hit = self._waiting_queue.refresh_estimates(seq)
+        if self._waiting_queue.try_follow_leader(seq, prefilling) or seq.num_pages_needed > max_pages:
+            return False
+
+        self.kv_cache_manager.admit(seq, self._free_seq_indices.pop(), scheduler_output, hit)
+        record_progress()
+        self._waiting_queue.remove(seq)
+        policy.record_admission(seq)
+        insort(self.running, seq, key=by_arrival)
+
+        was_preempted = seq.epoch > 0
+        if not was_preempted:
+            self.newly_admitted.append((seq.seq_id, seq.num_cached_tokens))
+        admitted_seq = AdmittedSequence(
+            seq_idx=seq.seq_idx,
+            num_computed_tokens=seq.num_scheduled_tokens,
+            # Without any output, the shared prompt is passed on as it is, which saves a copy.
+            token_ids=seq.get_token_ids(0, seq.num_tokens) if seq.output_token_ids else seq.prompt.token_ids,
+            prompt_len=seq.prompt_len,
+            sampling_params=seq.sampling_params,
+        )
+        scheduler_output.admitted_seqs.append(admitted_seq)
+        return True
+
+    def _schedule_prefill_chunk(self, seq: Sequence, num_tokens: int, scheduler_output: SchedulerOutput) -> None:
+        """Adds a chunk with the next `num_tokens` of a sequence's prefill, and takes a snapshot if one is due."""
+        config = self._cache_config
+        start = seq.num_scheduled_tokens
+        end = start + num_tokens
+        is_last_chunk = end == seq.prefill_end
+        # At a boundary, sampling needs the model's state for the last token, and a snapshot needs it for every token to
+        # which it can be rewound.
+        num_needed_tokens = max(config.layout.max_rewind, 1) if config.keeps_snapshots else 1
+
+        # If a periodic snapshot would cut the next chunk short, it is taken at the end of this chunk instead. That
+        # works only if this chunk is long enough to refill the rings of any layers that have been skipping tokens.
+        boundary = self._find_chunk_boundary(seq)
+        next_chunk_end = min(end + num_tokens, seq.prefill_end)
+        would_cut_next_chunk = boundary == self.kv_cache_manager.next_snapshot_len(seq) and boundary < next_chunk_end
+        can_refill_rings = self.decoder_reach == 0 or num_tokens >= self.decoder_reach + num_needed_tokens
+        if would_cut_next_chunk and can_refill_rings:
+            boundary = end
+
+        # Under bounded replay, no layer skips any of the few tokens that may follow a hit. Running them costs little,
+        # and one approximation is better than two.
+        hit_len = seq.prefix_hit_len
+        has_short_tail = hit_len > 0 and seq.prefill_end - hit_len <= config.bounded_replay_len
+        skips_tokens = self.decoder_reach > 0 and not seq.needs_prompt_logprobs and not has_short_tail
+        bounded_replay_range = (0, 0)
+        if config.bounded_replay_len:
+            bounded_replay_range = (max(hit_len - config.bounded_replay_len, 0), hit_len)
+
+        chunk = ScheduledChunk(
+            seq_idx=seq.seq_idx,
+            end=end,
+            token_ids=seq.get_token_ids(start, end).tolist(),
+            needs_sampling=is_last_chunk,
+            needed_from=max(boundary - num_needed_tokens, 0) if skips_tokens else 0,
+            bounded_replay_range=bounded_replay_range,
+            num_logprobs=seq.sampling_params.logprobs if is_last_chunk else None,
+            num_prompt_logprobs=seq.sampling_params.prompt_logprobs,
+            prompt_target_ids=seq.get_token_ids(start + 1, end + 1).tolist() if seq.needs_prompt_logprobs else [],
+            next_prompt_token_id=0 if is_last_chunk else seq.get_token_ids(end, end + 1)[0],
+        )
+        scheduler_output.chunks.append(chunk)
+        self.total_prefill_tokens += num_tokens
+
+        seq.num_scheduled_tokens = end
+        seq.rings_complete = end == boundary or not skips_tokens
+        if is_last_chunk:
+            seq.num_pending_steps += 1
+        if end == boundary:
+            self.kv_cache_manager.take_snapshot(seq, scheduler_output)
+
+    def _append_tokens(self, seq: Sequence, chunk_output: ChunkOutput) -> EngineCoreOutput:
+        """Appends a step's tokens to a sequence, up to any that finishes it, and returns the frontend's output."""
+        sampling_params = seq.sampling_params
+        prompt_logprobs = seq.prompt_logprobs if seq.needs_prompt_logprobs else None
+        seq.num_pending_steps -= 1
+        seq.draft_token_ids = chunk_output.draft_token_ids
+
+        # This step's accepted drafts are now known, which tightens the bound. Its sampled token has not run yet.
+        num_computed_tokens = seq.num_tokens + len(chunk_output.token_ids) - 1
+        max_tokens_in_flight = seq.num_pending_steps * self._tokens_per_decode
+        seq.num_scheduled_tokens = min(num_computed_tokens + max_tokens_in_flight, seq.max_computed_len)
+
+        new_token_ids = []
+        finish_reason: FinishReason | None = None
+        for token_id in chunk_output.token_ids:
+            new_token_ids.append(token_id)
+            seq.output_token_ids.append(token_id)
+            if sampling_params.is_stop_token(token_id) and seq.num_output_tokens > sampling_params.min_tokens:
+                finish_reason = "stop"
+            elif seq.num_output_tokens == sampling_params.max_tokens:
+                finish_reason = "length"
+            if finish_reason:
+                self.abort(seq.seq_id)
+                break
+
+        logprobs = chunk_output.logprobs
+        if logprobs:
+            logprobs = logprobs[: len(new_token_ids)]
         return EngineCoreOutput(
-            sequence.seq_id, [], "error", sequence.num_cached_tokens, error=_NONFINITE_LOGITS_ERROR, is_model_error=True
+            seq_id=seq.seq_id,
+            new_token_ids=new_token_ids,
+            finish_reason=finish_reason,
+            num_cached_tokens=seq.num_cached_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.kv_cache_manager.free(sequence)
-        self._remove_from_running(sequence)
-        sequence.prompt_logprobs = []
-        self._waiting_queue.add(sequence, self._get_prefilling())
+    def _fail_nonfinite(self, seq: Sequence) -> EngineCoreOutput:
+        """Ends a sequence whose logits were not finite. Its pages may be corrupt, so none of them stays cached."""
+        del self.sequences[seq.seq_id]
+        self.kv_cache_manager.discard(seq)
+        self._remove_from_running(seq)
+        return EngineCoreOutput(
+            seq_id=seq.seq_id,
+            new_token_ids=[],
+            finish_reason="error",
+            num_cached_tokens=seq.num_cached_tokens,
+            error=_NONFINITE_LOGITS_ERROR,
+            is_model_error=True,
+        )
+
+    def _preempt(self, seq: Sequence) -> None:
+        """Moves a running sequence back to the waiting queue. Its pages stay cached until they are evicted."""
+        self.kv_cache_manager.free(seq)
+        self._remove_from_running(seq)
+        seq.prompt_logprobs = []
+        self._waiting_queue.add(seq, self._get_prefilling())
         self._num_preemptions += 1
 
-    def _remove_from_running(self, sequence: Sequence) -> None:
-        """Frees the row of a sequence whose pages have been released."""
-        self.running.remove(sequence)
-        self._admission_policy.record_exit(sequence)
-        self._free_seq_indices.append(sequence.seq_idx)
-        sequence.seq_idx, sequence.num_pending_steps = -1, 0
-        sequence.epoch += 1
-        if sequence.followers:
-            self._waiting_queue.release_followers(sequence, self._get_prefilling())
+    def _remove_from_running(self, seq: Sequence) -> None:
+        """Frees the `seq_idx` of a sequence whose pages have been released, and invalidates its steps in flight."""
+        self.running.remove(seq)
+        self._admission_policy.record_exit(seq)
+        self._free_seq_indices.append(seq.seq_idx)
+        seq.seq_idx = NO_SEQ_IDX
+        seq.num_pending_steps = 0
+        seq.epoch += 1
+        if seq.followers:
+            self._waiting_queue.release_followers(seq, self._get_prefilling())

@@ -1,4 +1,4 @@
-"""The scheduler's record of one sequence."""
+"""The scheduler's state for one sequence, which corresponds to a `Request` in vLLM's scheduler."""
 
 from array import array
 from bisect import bisect_left
@@ -7,77 +7,101 @@ from hashlib import sha256
 
 from rorqual.scheduler.messages import EngineSamplingParams, NewSequence, TokenLogprobs
 
+# The `seq_idx` of a sequence that is waiting or has finished.
+NO_SEQ_IDX = -1
+
 
 @dataclass(eq=False)
 class SharedPrompt:
-    """What the `n` choices of a request have in common."""
+    """The prompt that the `n` choices of a request share.
 
-    # The tokens and hashes are not lists, which every garbage collection would walk while a step is being planned.
+    Its tokens and hashes are not lists, because every garbage collection would walk those and delay a step.
+    """
+
     token_ids: "array[int]"
-    salt_hash: bytes
+    salt_hash: bytes  # The hash of the request's cache salt, which starts the chain of unit hashes.
     unit_hashes: tuple[bytes, ...] = ()
-    num_cached_tokens: int | None = None  # The prefix hit of the first choice to be admitted, at its first admission.
+    # The length of the prefix hit when any of the choices was first admitted. It is None until then.
+    num_cached_tokens: int | None = None
 
     @classmethod
-    def from_new_sequence(cls, new: NewSequence) -> "SharedPrompt":
-        salt = b"" if new.cache_salt is None else b"+" + new.cache_salt.encode(errors="surrogatepass")
-        return cls(array("i", new.prompt_token_ids), sha256(salt).digest())
+    def from_new_sequence(cls, new_seq: NewSequence) -> "SharedPrompt":
+        # The plus sign tells an empty salt from no salt.
+        salt = b"" if new_seq.cache_salt is None else b"+" + new_seq.cache_salt.encode(errors="surrogatepass")
+        return cls(token_ids=array("i", new_seq.prompt_token_ids), salt_hash=sha256(salt).digest())
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One choice of one request. It alternates between waiting and running until it finishes.
+
+    `waiting.py` explains leaders and followers, and `admission.py` explains deferred and displaced sequences.
+    """
+
     seq_id: int
-    arrival_order: int
+    arrival_order: int  # A sequence that arrived earlier has a lower number, and is called older.
     prompt: SharedPrompt
     prompt_len: int
     sampling_params: EngineSamplingParams
-    # hashes[i] names the salt and the first i + 1 units. This is the prompt's tuple until output extends it.
+    # Item i is the hash of the cache salt and the first i + 1 units. This is the prompt's own tuple until the output
+    # completes a unit.
     unit_hashes: tuple[bytes, ...] | list[bytes]
-    output_token_ids: list[int] = field(default_factory=list)  # committed tokens
+    output_token_ids: list[int] = field(default_factory=list)  # Only committed tokens are here.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    epoch: int = 0  # grows when it loses its row, which voids the results still in flight
-    is_paused: bool = False  # it is neither admitted nor decoded, for want of its masks
-    recomputes_evicted_prefix: bool = False  # it recomputes a prefix that was evicted
-    backdated_to: int | None = None  # if its prefix thrashes, the time of last use that it is cached with
+    # It increases whenever the sequence stops running, which invalidates the outputs of its steps in flight.
+    epoch: int = 0
+    is_paused: bool = False  # While its grammar bitmasks are not ready, the sequence is neither admitted nor decoded.
+    recomputes_evicted_prefix: bool = False
+    # If its prefix is thrashing, the earlier time of use with which that prefix will be cached. See `EvictionRecord`.
+    backdated_to: int | None = None
 
-    # While it waits. These are estimates, which spare each step a walk along its hashes.
+    # The fields below apply while the sequence waits. The first three are estimates, which save each step from walking
+    # the sequence's hashes.
     expected_hit_len: int = 0
-    num_pages_needed: int = 0  # that no running sequence holds
-    first_unshared_hash: bytes | None = None  # the hash of its first unit that no running sequence is known to share
-    leader: "Sequence | None" = None  # a running sequence whose prefill it waits for
-    awaited_len: int = 0  # of that prefill
-    deferred_since_step: int | None = None  # the step since which it has let hits go first, although it is the oldest
-    displaced_since_step: int | None = None  # the step since which only younger sequences have kept it out
+    num_pages_needed: int = 0  # It leaves out the pages that running sequences already hold.
+    first_unshared_hash: bytes | None = None  # The hash of the first unit that no running sequence is known to share.
+    leader: "Sequence | None" = None  # The running sequence for whose prefill this one waits.
+    awaited_len: int = 0  # The length of the prefix that it shares with its leader.
+    deferred_since_step: int | None = None  # Since this step it has been the oldest, but has let cache hits go first.
+    displaced_since_step: int | None = None  # Since this step, only younger sequences have kept it from fitting.
 
-    # While it has a row:
-    seq_idx: int = -1
-    page_table: list[int] = field(default_factory=list)  # its page table
-    num_scheduled_tokens: int = (
-        0  # tokens that the steps planned so far will have put in the cache, if all drafts are accepted
-    )
-    num_pending_steps: int = 0  # steps in flight that sample for it
-    draft_token_ids: list[int] = field(default_factory=list)  # as its last result gave them
-    prefill_end: int = 0  # tokens that were known at admission
-    num_indexed_units: int = 0  # units that other sequences can find
-    prefix_hit_len: int = 0  # the length that was restored
-    last_snapshot_len: int = 0  # the last length at which it left a snapshot, or tried to
-    rings_complete: bool = True  # its rings are complete: no layer has skipped their tokens
-    # Lengths at which others part from it, and want a snapshot. Each maps to whether more are likely to.
+    # The fields below apply while the sequence runs.
+    seq_idx: int = NO_SEQ_IDX  # Its index in the runner's device state and page table.
+    page_table: list[int] = field(default_factory=list)  # Its ring pages, followed by its token pages.
+    # The number of its tokens in the KV cache after all the steps scheduled so far, if every draft is accepted. Unlike
+    # vLLM's count of the same name, it is cumulative.
+    num_scheduled_tokens: int = 0
+    num_pending_steps: int = 0  # The number of steps in flight that sample a token for it.
+    draft_token_ids: list[int] = field(default_factory=list)  # They come from its latest `ChunkOutput`.
+    prefill_end: int = 0  # Its length when it was admitted, which is where the prefill ends.
+    num_indexed_units: int = 0  # The number of its leading units that other sequences can find in the prefix cache.
+    prefix_hit_len: int = 0  # The length of the hit from which it was admitted.
+    last_snapshot_len: int = 0  # The latest length at which it took a snapshot, or tried to.
+    rings_complete: bool = True  # No layer has skipped a token that its rings cover, so they can become a snapshot.
+    # The lengths at which other sequences diverge from this one, and need a snapshot. Each maps to whether more
+    # sequences are likely to diverge there.
     fork_points: dict[int, bool] = field(default_factory=dict)
-    # The waiters that it leads, as an ordered set for each awaited length.
+    # The sequences that wait for its prefill, as an ordered set for each awaited length.
     followers: "dict[int, dict[Sequence, None]]" = field(default_factory=dict)
 
     @classmethod
-    def from_new_sequence(cls, new: NewSequence, arrival: int, prompt: SharedPrompt | None = None) -> "Sequence":
-        prompt = prompt or SharedPrompt.from_new_sequence(new)
+    def from_new_sequence(
+        cls, new_seq: NewSequence, arrival_order: int, prompt: SharedPrompt | None = None
+    ) -> "Sequence":
+        """Creates a waiting sequence. `prompt` is that of an earlier choice of the same request, if there is one."""
+        prompt = prompt or SharedPrompt.from_new_sequence(new_seq)
         return cls(
-            seq_id=new.seq_id,
-            arrival_order=arrival,
+            seq_id=new_seq.seq_id,
+            arrival_order=arrival_order,
             prompt=prompt,
             prompt_len=len(prompt.token_ids),
-            sampling_params=new.sampling_params,
+            sampling_params=new_seq.sampling_params,
             unit_hashes=prompt.unit_hashes,
         )
+
+    @property
+    def is_running(self) -> bool:
+        return self.seq_idx != NO_SEQ_IDX
 
     @property
     def num_tokens(self) -> int:
@@ -90,55 +114,65 @@ class Sequence:
 
     @property
     def num_cached_tokens(self) -> int:
-        """The hit to report, which leaves out whatever its own request has computed."""
+        """The length of the prefix hit to report to the user. It leaves out whatever the same request has computed."""
         return self.prompt.num_cached_tokens or 0
 
     @property
     def max_computed_len(self) -> int:
-        """The most tokens that it can ever feed: all but its last."""
+        """The most tokens that the sequence can ever have in the KV cache. The model never runs on its last token."""
         return self.prompt_len + self.sampling_params.max_tokens - 1
 
     @property
     def num_prefill_tokens_left(self) -> int:
-        return (
-            self.num_tokens - self.expected_hit_len
-            if self.seq_idx < 0
-            else max(self.prefill_end - self.num_scheduled_tokens, 0)
-        )
+        """The number of prefill tokens that are not yet scheduled. For a waiting sequence it is an estimate."""
+        if self.seq_idx == NO_SEQ_IDX:
+            return self.num_tokens - self.expected_hit_len
+        return max(self.prefill_end - self.num_scheduled_tokens, 0)
 
     @property
     def needs_prompt_logprobs(self) -> bool:
+        """Whether prompt logprobs were requested and have not been returned yet."""
         return self.sampling_params.prompt_logprobs is not None and not self.output_token_ids
 
     def get_token_ids(self, start: int, end: int) -> "array[int]":
-        """Returns a slice of the prompt and the output."""
-        output = self.output_token_ids[max(start - self.prompt_len, 0) : max(end - self.prompt_len, 0)]
-        return self.prompt.token_ids[start:end] + array("i", output)
+        """Returns the tokens from `start` to `end` of the prompt followed by the output."""
+        output_start = max(start - self.prompt_len, 0)
+        output_end = max(end - self.prompt_len, 0)
+        return self.prompt.token_ids[start:end] + array("i", self.output_token_ids[output_start:output_end])
 
-    def count_common_units(self, other: "Sequence", most: int, guess: int = 0) -> int:
-        """Hashes are chained, so they agree up to some unit and never after. A right `guess` spares the search."""
-        ours = self.unit_hashes
-        theirs = other.unit_hashes
-        most = min(most, len(ours), len(theirs))
-        agrees_so_far = 0 < guess <= most and ours[guess - 1] == theirs[guess - 1]
-        if agrees_so_far and (guess == most or ours[guess] != theirs[guess]):
+    def count_common_units(self, other: "Sequence", max_units: int, guess: int = 0) -> int:
+        """Returns the number of leading units that two sequences share, up to `max_units`.
+
+        Hashes are chained, so they agree up to some unit and never after it, which allows a binary search. A correct
+        `guess` of the result saves that search.
+        """
+        hashes = self.unit_hashes
+        other_hashes = other.unit_hashes
+        max_units = min(max_units, len(hashes), len(other_hashes))
+        agrees_before_guess = 0 < guess <= max_units and hashes[guess - 1] == other_hashes[guess - 1]
+        if agrees_before_guess and (guess == max_units or hashes[guess] != other_hashes[guess]):
             return guess
-        return bisect_left(range(most), True, key=lambda unit: ours[unit] != theirs[unit])
+        return bisect_left(range(max_units), True, key=lambda unit_idx: hashes[unit_idx] != other_hashes[unit_idx])
 
-    def update_unit_hashes(self, unit: int) -> None:
-        start = len(self.unit_hashes) * unit
-        end = self.num_tokens // unit * unit
+    def update_unit_hashes(self, unit_len: int) -> None:
+        """Extends `unit_hashes` to cover every complete unit of `unit_len` tokens."""
+        start = len(self.unit_hashes) * unit_len
+        end = self.num_tokens // unit_len * unit_len
         if start >= end:
             return
-        tokens = self.get_token_ids(start, end)
+
+        token_ids = self.get_token_ids(start, end)
         digest = self.unit_hashes[-1] if self.unit_hashes else self.prompt.salt_hash
-        digests = []
-        for offset in range(0, len(tokens), unit):
-            digest = sha256(digest + tokens[offset : offset + unit].tobytes()).digest()
-            digests.append(digest)
+        new_hashes = []
+        for offset in range(0, len(token_ids), unit_len):
+            digest = sha256(digest + token_ids[offset : offset + unit_len].tobytes()).digest()
+            new_hashes.append(digest)
+
         if not self.output_token_ids:
-            self.prompt.unit_hashes = self.unit_hashes = tuple(digests)
+            # These are all of the prompt's hashes, which the request's later choices reuse.
+            self.unit_hashes = tuple(new_hashes)
+            self.prompt.unit_hashes = self.unit_hashes
         elif isinstance(self.unit_hashes, tuple):
-            self.unit_hashes = [*self.unit_hashes, *digests]
+            self.unit_hashes = [*self.unit_hashes, *new_hashes]
         else:
-            self.unit_hashes += digests
+            self.unit_hashes += new_hashes
