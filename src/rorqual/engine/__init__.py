@@ -1,1 +1,1 @@
-"""The step loop, and the two ways to drive it: `LLM` and a worker process."""
+"""The engine core: the step loop, the process that runs it for a server, and the checks made before it starts."""

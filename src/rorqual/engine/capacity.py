@@ -1,4 +1,4 @@
-"""What an engine would do with memory, by its own arithmetic and checks, without reading a weight."""
+"""Computes the report of `rorqual plan` with the engine's own arithmetic and checks, without reading any weight."""
 
 import sys
 from dataclasses import replace
@@ -12,178 +12,236 @@ from rorqual.checkpoint.source import SAFETENSORS_INDEX, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.engine.planned_machine import count_ranks_per_device, plan_machine, resolve_planned_device
 from rorqual.errors import CheckpointError, ConfigError, explain_oom
+from rorqual.models.interface import Architecture
 from rorqual.models.loader import ModelLoader, check_speculation
-from rorqual.runner.memory import count_mapped_bytes, estimate_graph_bytes, plan_memory
-from rorqual.runner.offload_plan import check_host_memory, plan_offload
+from rorqual.runner.memory import MemoryPlan, count_mapped_bytes, estimate_graph_bytes, plan_memory
+from rorqual.runner.offload_plan import OffloadPlan, check_host_memory, plan_offload
 from rorqual.runner.resolved_config import ResolvedConfig, resolve_config
 
-DOCUMENT_TOKENS = 100_000  # the length of the documents that `reusable_prefix_tokens` counts
+# The length of the documents that `reusable_prefix_tokens` counts.
+DOCUMENT_TOKENS = 100_000
 
 
 class CapacityReport(msgspec.Struct, kw_only=True):
+    """The memory plan of one rank. The field names are public: they are the keys of `rorqual plan --json`."""
+
     model: str
     architecture: str
     device: str
-    memory_measured: bool  # False if the flags describe the machine
-    gpu_name: str | None  # of a GPU that is present
-    compute_capability: str | None  # such as "9.0"; None on a CPU
-    compute_capability_assumed: bool  # If so, it is the lowest that runs the model.
+    memory_measured: bool  # It is False if the flags describe the machine.
+    gpu_name: str | None  # It is None unless the GPU is in this machine.
+    compute_capability: str | None  # It has the form "9.0", and is None on a CPU.
+    compute_capability_assumed: bool  # If it is true, the capability is the lowest that runs the model.
     unified_memory: bool
-    ranks: int  # all figures are those of one
+    ranks: int
     dtype: str
     config_hash: str
-    weights_bytes: int  # on the device and on the host
-    expert_cache_bytes: int  # 0 if all experts stay on the device, and then so are the next five
+    weights_bytes: int  # It includes the experts in host memory.
+
+    # These six fields describe offloaded experts, and are all zero if every expert stays on the device.
+    expert_cache_bytes: int
     host_expert_bytes: int
-    other_weights_bytes: int  # on the device, beside the expert cache
+    other_weights_bytes: int  # The weights on the device, apart from the expert cache.
     cached_experts: int
     total_experts: int
     fetches_experts_ahead: bool
-    mapped_bytes: int  # tables that stay in their files
+
+    mapped_bytes: int  # The size of the tables that stay in their files.
     scratch_bytes: int
-    graph_bytes: int  # the part of the scratch that CUDA graphs take
+    graph_bytes: int  # The part of the scratch that CUDA graphs take.
     kv_cache_bytes: int
-    missing: str | None  # why the engine would not start
+    missing: str | None  # The reasons why the engine would not start.
+
     block_size: int
     swa_block_size: int | None
     prefix_match_unit: int | None
     page_bytes: int
     pages: int
     bytes_per_token: float
-    bytes_per_sequence: int  # whatever its length
-    waste_fraction: float  # of the cache, which holds no record when it is full of the longest sequences
+    bytes_per_sequence: int  # The memory that a sequence holds whatever its length.
+    waste_fraction: float  # The fraction of the cache that holds no record when it is full of the longest sequences.
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_concurrency: float  # sequences of max_model_len that fit
+    max_concurrency: float  # The number of sequences of `max_model_len` tokens that fit in the cache.
     kv_capacity_tokens: int
     reusable_prefix_tokens: int
-    decode_graph_sizes: tuple[int, ...]  # in sequences; what a GPU captures, also in a plan for a CPU
-    mixed_graph_sizes: tuple[int, ...]  # in tokens
+
+    # The capture sizes of a GPU, which are given even in a plan for a CPU.
+    decode_graph_sizes: tuple[int, ...]  # They count sequences.
+    mixed_graph_sizes: tuple[int, ...]  # They count tokens.
 
 
 def plan_capacity(
-    config: EngineConfig, gpu_bytes: int | None, host_bytes: int | None = None, *, downloaded: bool = True
+    config: EngineConfig, gpu_bytes: int | None, host_bytes: int | None = None, *, is_downloaded: bool = True
 ) -> CapacityReport:
-    """With `gpu_bytes` it plans for a GPU of that size, on a host with `host_bytes` or with enough; otherwise for the
-    device that the engine would take here. Until the model is `downloaded`, its folder may lack shards."""
-    dummy = replace(config, load_format="dummy", skip_tokenizer_init=True, speculative_config=None)
-    folder = resolve_model(dummy)
-    loader = ModelLoader(dummy, folder)
+    """Plans the memory of an engine with these options.
+
+    With `gpu_bytes`, the plan is for a GPU of that size, on a host that has `host_bytes` free or else enough memory.
+    Otherwise it is for the device that the engine would use on this machine. Unless the model `is_downloaded`, its
+    folder may lack shards.
+
+    Most errors that would stop the engine are not raised, but collected in the report's `missing` field.
+    """
+    # With these options, the loader reads nothing but config.json.
+    dummy_config = replace(config, load_format="dummy", skip_tokenizer_init=True, speculative_config=None)
+    folder = resolve_model(dummy_config)
+    loader = ModelLoader(dummy_config, folder)
     architecture = loader.architecture
     device = resolve_planned_device(config, gpu_bytes)
     if count_ranks_per_device(config, device) > 1 and device.type == "cuda":
         config = replace(config, enforce_eager=True)  # Ranks that share a GPU use no CUDA graphs.
-    speculation_fault = _find_speculation_error(config, loader)
-    settings = resolve_config(config, architecture, loader.checkpoint_dtype, device)
-    layout = settings.layout
-    faults = [speculation_fault]
 
-    manifest: Manifest | None = None
-    # The engine would fetch the shards that a Hub model lacks, so only a local folder's headers are checked.
-    is_complete = downloaded and Path(config.model).expanduser().is_dir()
-    has_shards = is_complete and any(folder.glob("*.safetensors"))
-    if not speculation_fault and (has_shards or (folder / SAFETENSORS_INDEX).exists()):
-        try:
-            manifest = ModelLoader(config, folder, is_downloaded=has_shards).manifest
-        except (CheckpointError, ConfigError) as error:
-            faults.append(str(error))
+    errors: list[str] = []
+    speculation_error = _find_speculation_error(config, architecture)
+    resolved_config = resolve_config(config, architecture, loader.checkpoint_dtype, device)
+    layout = resolved_config.layout
+
+    manifest = None
+    if speculation_error:
+        errors.append(speculation_error)
+    else:
+        manifest = _read_manifest(config, folder, is_downloaded, errors)
     if manifest is None:
-        manifest = loader.shard_manifest(
-            loader.unsharded_architecture.build_manifest({}, settings.drafter_shape is not None), settings.parallel_rank
-        )
-    weights = count_resident_bytes(manifest, settings.dtype.itemsize)
+        has_drafter = resolved_config.drafter_shape is not None
+        unsharded_manifest = loader.unsharded_architecture.build_manifest({}, has_drafter)
+        manifest = loader.shard_manifest(unsharded_manifest, resolved_config.parallel_rank)
+    weight_bytes = count_resident_bytes(manifest, resolved_config.dtype.itemsize)
 
-    mapped = 0 if config.load_format == "dummy" else count_mapped_bytes(manifest)
+    mapped_bytes = 0 if config.load_format == "dummy" else count_mapped_bytes(manifest)
     with explain_oom("the device's context", "stop other programs, or describe the machine with --gpu-memory"):
-        planned = plan_machine(config, architecture, gpu_bytes, host_bytes, mapped)
-    faults.append(planned.device_error)
-    machine = planned.memory
-    asked = config.kv_cache_memory_bytes
-    layers = find_cacheable_layers(manifest, settings.dtype.itemsize)
-    division = plan_offload(config, architecture, settings, machine, weights, layers)
-    settings, budget, held, shares, gaps = division
-    try:
-        check_host_memory(division, machine)
-    except ConfigError as error:
-        faults.append(str(error))
-    try:
-        plan = plan_memory(config, architecture, settings, budget, held + gaps)
-    except ConfigError as error:
-        faults.append(str(error))
-        plan = plan_memory(config, architecture, settings, sys.maxsize, held)
-        plan = plan if asked else plan._replace(num_pages=0)
+        machine = plan_machine(config, architecture, gpu_bytes, host_bytes, mapped_bytes)
+    if machine.device_error:
+        errors.append(machine.device_error)
 
-    longest, cache = layout.num_pages_for(plan.max_model_len), asked or plan.num_pages * layout.page_bytes
-    useful = (plan.max_model_len * layout.bytes_per_token + layout.ring_bytes) * plan.num_pages / longest
+    moe_layers = find_cacheable_layers(manifest, resolved_config.dtype.itemsize)
+    offload_plan = plan_offload(config, architecture, resolved_config, machine.memory, weight_bytes, moe_layers)
+    resolved_config = offload_plan.resolved_config
+    expert_slots = offload_plan.expert_slots
+    try:
+        check_host_memory(offload_plan, machine.memory)
+    except ConfigError as error:
+        errors.append(str(error))
+    memory_plan = _plan_device_memory(config, architecture, offload_plan, errors)
+
+    num_pages = memory_plan.num_pages
+    max_model_len = memory_plan.max_model_len
+    kv_cache_bytes = config.kv_cache_memory_bytes or num_pages * layout.page_bytes
+    pages_per_longest_seq = layout.num_pages_for(max_model_len)
+    record_bytes_per_longest_seq = max_model_len * layout.bytes_per_token + layout.ring_bytes
+    record_bytes = record_bytes_per_longest_seq * num_pages / pages_per_longest_seq
+    all_expert_bytes = sum(layer.stored_bytes for layer in moe_layers)
+    capability = machine.compute_capability
+
     return CapacityReport(
         model=config.model,
         architecture=type(architecture).__name__,
         device=device.type,
-        memory_measured=planned.is_measured,
-        gpu_name=planned.gpu_name,
-        compute_capability="{}.{}".format(*planned.capability) if planned.capability else None,
-        compute_capability_assumed=planned.capability is not None and not planned.is_measured,
-        unified_memory=machine.is_unified,
+        memory_measured=machine.is_measured,
+        gpu_name=machine.gpu_name,
+        compute_capability=f"{capability[0]}.{capability[1]}" if capability else None,
+        compute_capability_assumed=capability is not None and not machine.is_measured,
+        unified_memory=machine.memory.is_unified,
         ranks=config.world_size,
-        dtype=str(settings.dtype).removeprefix("torch."),
-        config_hash=settings.config_hash,
-        weights_bytes=weights,
-        expert_cache_bytes=shares.device_bytes if shares else 0,
-        host_expert_bytes=shares.host_bytes if shares else 0,
-        other_weights_bytes=weights - sum(layer.stored_bytes for layer in layers) if shares else 0,
-        cached_experts=sum(shares.num_resident) if shares else 0,
-        total_experts=shares.num_experts if shares else 0,
-        fetches_experts_ahead=bool(shares and shares.num_staging_buffers > 1),
+        dtype=str(resolved_config.dtype).removeprefix("torch."),
+        config_hash=resolved_config.config_hash,
+        weights_bytes=weight_bytes,
+        expert_cache_bytes=expert_slots.device_bytes if expert_slots else 0,
+        host_expert_bytes=expert_slots.host_bytes if expert_slots else 0,
+        other_weights_bytes=weight_bytes - all_expert_bytes if expert_slots else 0,
+        cached_experts=sum(expert_slots.num_resident) if expert_slots else 0,
+        total_experts=expert_slots.num_experts if expert_slots else 0,
+        fetches_experts_ahead=expert_slots.num_staging_buffers > 1 if expert_slots else False,
         mapped_bytes=count_mapped_bytes(manifest),
-        scratch_bytes=plan.scratch_bytes + gaps,
-        graph_bytes=estimate_graph_bytes(architecture, settings),
-        kv_cache_bytes=cache,
-        missing="; ".join(filter(None, faults)) or None,
+        scratch_bytes=memory_plan.scratch_bytes + offload_plan.fragmentation_bytes,
+        graph_bytes=estimate_graph_bytes(architecture, resolved_config),
+        kv_cache_bytes=kv_cache_bytes,
+        missing="; ".join(errors) or None,
         block_size=layout.block_size,
-        swa_block_size=settings.swa_block_size or None,
-        prefix_match_unit=settings.prefix_match_unit or None,
+        swa_block_size=resolved_config.swa_block_size or None,
+        prefix_match_unit=resolved_config.prefix_match_unit or None,
         page_bytes=layout.page_bytes,
-        pages=plan.num_pages,
+        pages=num_pages,
         bytes_per_token=layout.bytes_per_token,
         bytes_per_sequence=layout.num_ring_pages * layout.page_bytes,
-        waste_fraction=1 - useful / cache if cache else 0.0,
-        max_model_len=plan.max_model_len,
-        max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
-        max_concurrency=plan.num_pages / longest,
-        kv_capacity_tokens=plan.num_pages * plan.max_model_len // longest,
-        reusable_prefix_tokens=count_reusable_prefix_tokens(settings, plan.num_pages, plan.max_model_len),
-        decode_graph_sizes=settings.capture_sizes.decode,
-        mixed_graph_sizes=settings.capture_sizes.mixed,
+        waste_fraction=1 - record_bytes / kv_cache_bytes if kv_cache_bytes else 0.0,
+        max_model_len=max_model_len,
+        max_num_seqs=resolved_config.max_num_seqs,
+        max_num_batched_tokens=resolved_config.max_num_batched_tokens,
+        max_concurrency=num_pages / pages_per_longest_seq,
+        kv_capacity_tokens=num_pages * max_model_len // pages_per_longest_seq,
+        reusable_prefix_tokens=count_reusable_prefix_tokens(resolved_config, num_pages, max_model_len),
+        decode_graph_sizes=resolved_config.capture_sizes.decode,
+        mixed_graph_sizes=resolved_config.capture_sizes.mixed,
     )
 
 
-def count_reusable_prefix_tokens(settings: ResolvedConfig, pages: int, max_length: int) -> int:
-    """The tokens that stay as prefix hits when the cache is full of distinct long documents.
+def count_reusable_prefix_tokens(resolved_config: ResolvedConfig, num_pages: int, max_model_len: int) -> int:
+    """Returns the number of tokens that stay as prefix hits when the cache is full of distinct long documents.
 
-    Each document keeps its token pages and one snapshot of its rings, and the sequence that runs has rings of its own.
+    Each document keeps its token pages and one snapshot of its rings, and the running sequence has rings of its own.
     """
-    if not settings.prefix_match_unit:
+    if not resolved_config.prefix_match_unit:
         return 0
-    layout = settings.layout
-    length = min(DOCUMENT_TOKENS, max_length)
-    document_pages = layout.num_pages_for(length)
-    if settings.bounded_replay_len:  # Bounded replay keeps no snapshots.
-        document_pages -= layout.num_ring_pages
-    documents = max(pages - layout.num_ring_pages, 0) // document_pages
-    return documents * length
+    layout = resolved_config.layout
+    document_len = min(DOCUMENT_TOKENS, max_model_len)
+    pages_per_document = layout.num_pages_for(document_len)
+    if resolved_config.bounded_replay_len:  # Bounded replay keeps no snapshots.
+        pages_per_document -= layout.num_ring_pages
+    num_documents = max(num_pages - layout.num_ring_pages, 0) // pages_per_document
+    return num_documents * document_len
 
 
-def _find_speculation_error(config: EngineConfig, loader: ModelLoader) -> str | None:
-    """One config.json often stands in for both of V4's releases, so the wrong drafter still gets a report."""
-    speculation, drafter = config.speculation, loader.architecture.drafter_shape
+def _find_speculation_error(config: EngineConfig, architecture: Architecture) -> str | None:
+    """Returns the reason why the speculative config does not suit the model's drafter, or None if it does.
+
+    The error is raised only if the model has no drafter. One config.json is often used for both releases of V4, which
+    have different drafters, so asking for the wrong drafter still gets a report.
+    """
+    speculation = config.speculation
+    drafter_shape = architecture.drafter_shape
     try:
-        check_speculation(speculation, loader.architecture)
+        check_speculation(speculation, architecture)
     except ConfigError as error:
-        if drafter is None:
+        if drafter_shape is None:
             raise
-        if speculation and speculation.method != drafter.method:
-            return f"{error}; its {drafter.method} drafter is counted"
+        if speculation and speculation.method != drafter_shape.method:
+            return f"{error}; its {drafter_shape.method} drafter is counted"
         return str(error)
     return None
+
+
+def _read_manifest(config: EngineConfig, folder: Path, is_downloaded: bool, errors: list[str]) -> Manifest | None:
+    """Returns the manifest of the checkpoint's shards or of their index, or None if the folder has neither.
+
+    If the checkpoint is damaged, it appends the reason to `errors` and returns None.
+    """
+    # The engine would fetch the shards that a Hub model lacks, so only a local folder's headers are checked.
+    is_local = is_downloaded and Path(config.model).expanduser().is_dir()
+    has_shards = is_local and any(folder.glob("*.safetensors"))
+    if not has_shards and not (folder / SAFETENSORS_INDEX).exists():
+        return None
+    try:
+        return ModelLoader(config, folder, is_downloaded=has_shards).manifest
+    except (CheckpointError, ConfigError) as error:
+        errors.append(str(error))
+        return None
+
+
+def _plan_device_memory(
+    config: EngineConfig, architecture: Architecture, offload_plan: OffloadPlan, errors: list[str]
+) -> MemoryPlan:
+    """Divides the device's memory. If it does not suffice, appends the reason to `errors` and still returns a plan."""
+    resolved_config = offload_plan.resolved_config
+    reserved_bytes = offload_plan.weight_bytes + offload_plan.fragmentation_bytes
+    try:
+        return plan_memory(config, architecture, resolved_config, offload_plan.budget_bytes, reserved_bytes)
+    except ConfigError as error:
+        errors.append(str(error))
+
+    # A plan without a memory limit gives the other figures. Its cache counts only if the user chose the size.
+    unlimited_plan = plan_memory(config, architecture, resolved_config, sys.maxsize, offload_plan.weight_bytes)
+    if config.kv_cache_memory_bytes:
+        return unlimited_plan
+    return unlimited_plan._replace(num_pages=0)

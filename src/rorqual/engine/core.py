@@ -1,4 +1,4 @@
-"""The step loop: schedule, launch, commit."""
+"""The step loop, which schedules a step, launches it on the device, and commits the outputs of a finished step."""
 
 from collections import deque
 from contextlib import ExitStack, nullcontext, suppress
@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from rorqual import heartbeat
 from rorqual.config import EngineConfig
-from rorqual.engine import messages as frames
+from rorqual.engine import messages
 from rorqual.engine.device_progress import start_device_probe
 from rorqual.engine.executor.executor import Executor
-from rorqual.engine.structured_output import MAX_MASK_TIME_S, StructuredOutputManager
+from rorqual.engine.grammar_state import MAX_MASK_TIME_S
+from rorqual.engine.structured_output import StructuredOutputManager
 from rorqual.errors import EngineError, explain_oom
 from rorqual.models.loader import ModelLoader
 from rorqual.runner.memory import release_freed_memory
 from rorqual.runner.model_runner import ModelRunner, PendingOutput
-from rorqual.runner.startup import start_runner
+from rorqual.runner.startup import load_runner, warm_up_runner
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, NewSequence, SchedulerStats
 from rorqual.scheduler.output import GrammarBitmasks
@@ -25,9 +26,13 @@ from rorqual.scheduler.scheduler import Scheduler
 
 
 class EngineCore:
-    """Token ids in, token ids out. For one thread at a time. `patience` is as in `Guides`.
+    """Owns the scheduler, rank 0's model runner and the executor, and turns prompts' token ids into new token ids.
 
-    A caller that wants to hear of failures while this starts passes a new `crew`, which is closed with the engine.
+    Only one thread at a time may call it.
+
+    `mask_timeout_s` is how long a step waits for grammar bitmasks. With None, a step waits for all of them, so that
+    runs are repeatable. A caller that wants to learn of failures during start-up passes a new `executor`, which is
+    closed with the engine.
     """
 
     def __init__(
@@ -40,7 +45,8 @@ class EngineCore:
     ) -> None:
         self.executor = executor or Executor()
         self._waits_for_bitmasks = mask_timeout_s is None
-        self._cleanup = ExitStack()  # closes the threads that work for the runner and the scheduler
+        self._pending_outputs: deque[PendingOutput] = deque()  # Steps that are launched but not yet committed.
+        self._cleanup = ExitStack()  # Ends the background threads of the runner and of structured output.
         try:
             self._start(config, folder, mask_timeout_s)
         except BaseException:
@@ -48,109 +54,143 @@ class EngineCore:
                 self.executor.close()
             raise
 
-    def _start(self, config: EngineConfig, folder: Path, patience: float | None) -> None:
-        def adopt(runner: ModelRunner) -> bool:
-            """Rehearsed steps may start the prefetcher's threads, and then fail."""
-            if runner.prefetcher:
-                self._cleanup.callback(runner.prefetcher.close)
-            return True
-
+    def _start(self, config: EngineConfig, folder: Path, mask_timeout_s: float | None) -> None:
         heartbeat.set_startup_stage("reading the checkpoint's headers")
         with explain_oom("the mappings of the checkpoint's files", "no setting shrinks them"):
             loader = ModelLoader(config, folder)
         if config.world_size > 1:
             heartbeat.set_startup_stage("starting the other ranks")
             self.executor.start_workers(config, folder, loader)
-        with self.executor.supervise():
-            self.runner = start_runner(config, loader, self.executor.mesh, adopt)
-        self.resolved_config = settings = self.runner.resolved_config
-        allocator = KVCacheManager(
-            settings.layout,
-            len(self.runner.step.kv_cache.pages),
-            settings.prefix_match_unit,
-            settings.bounded_replay_len,
+        self.runner = self._start_runner(config, loader)
+        resolved_config = self.runner.resolved_config
+        self.resolved_config = resolved_config
+
+        kv_cache_manager = KVCacheManager(
+            layout=resolved_config.layout,
+            num_pages=len(self.runner.step.kv_cache.pages),
+            prefix_match_unit=resolved_config.prefix_match_unit,
+            bounded_replay_len=resolved_config.bounded_replay_len,
         )
-        limits = settings.max_num_seqs, settings.max_num_batched_tokens
         self.scheduler = Scheduler(
-            allocator, *limits, loader.architecture.decoder_reach, settings.num_speculative_tokens
+            kv_cache_manager,
+            max_num_seqs=resolved_config.max_num_seqs,
+            max_num_batched_tokens=resolved_config.max_num_batched_tokens,
+            decoder_reach=loader.architecture.decoder_reach,
+            num_speculative_tokens=resolved_config.num_speculative_tokens,
         )
-        vocab_size = loader.architecture.vocab_size
-        geometry = settings.layout.block_size, settings.prefix_match_unit
         self.limits = EngineLimits(
-            vocab_size, settings.max_model_len, config.max_logprobs, loader.eos_token_ids, *geometry
+            vocab_size=loader.architecture.vocab_size,
+            max_model_len=resolved_config.max_model_len,
+            max_logprobs=config.max_logprobs,
+            eos_token_ids=loader.eos_token_ids,
+            block_size=resolved_config.layout.block_size,
+            prefix_match_unit=resolved_config.prefix_match_unit,
         )
-        self.structured_output_manager = StructuredOutputManager(self.scheduler, self.limits, folder, patience)
+        self.structured_output_manager = StructuredOutputManager(self.scheduler, self.limits, folder, mask_timeout_s)
         self._cleanup.callback(self.structured_output_manager.close)
-        self._pending_outputs: deque[PendingOutput] = deque()
+
         self.executor.start_watchdog()
-        if self.executor.has_watchdog and settings.device.type == "cuda":
-            self._cleanup.callback(start_device_probe(self.runner, self.executor.is_busy).close)
+        if self.executor.has_watchdog and resolved_config.device.type == "cuda":
+            device_probe = start_device_probe(self.runner, self.executor.is_busy)
+            self._cleanup.callback(device_probe.close)
+
+    def _start_runner(self, config: EngineConfig, loader: ModelLoader) -> ModelRunner:
+        with self.executor.supervise():
+            runner = load_runner(config, loader, self.executor.mesh)
+            # The warm-up may start the prefetcher's threads and then fail, so their cleanup is registered first.
+            if runner.prefetcher:
+                self._cleanup.callback(runner.prefetcher.close)
+            warm_up_runner(runner)
+        return runner
 
     @explain_oom("the waiting requests", "send fewer at once; a server limits them with max_num_queued_reqs")
-    def add_sequence(self, sequence: NewSequence) -> None:
+    def add_sequence(self, new_seq: NewSequence) -> None:
         heartbeat.record_progress()
-        self.scheduler.add_sequence(sequence)
-        if sequence.constraints:
-            self.structured_output_manager.add(sequence.seq_id, sequence.constraints)
+        self.scheduler.add_sequence(new_seq)
+        if new_seq.constraints:
+            self.structured_output_manager.add(new_seq.seq_id, new_seq.constraints)
 
-    def abort(self, sequence_id: int) -> None:
+    def abort(self, seq_id: int) -> None:
+        """Ends a sequence at once, without a final output. Does nothing if the sequence has already finished."""
         heartbeat.record_progress()
-        self.scheduler.abort(sequence_id)
-        self.structured_output_manager.remove(sequence_id)
+        self.scheduler.abort(seq_id)
+        self.structured_output_manager.remove(seq_id)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        """Forgets every cached prefix. Returns False, having done nothing, if sequences run and must go on."""
+        """Evicts every cached prefix, and returns whether it could.
+
+        While sequences are running, it does nothing unless `reset_running_requests` allows it to preempt them.
+        """
         return self.scheduler.reset_prefix_cache(reset_running_requests)
 
     def has_work(self) -> bool:
+        """Returns whether any sequence is unfinished, or any step is still in flight."""
         return bool(self.scheduler.sequences or self._pending_outputs)
 
     def step(self) -> list[EngineCoreOutput]:
-        """With overlap, it launches one step and returns the results of the step before."""
-        updates = self.structured_output_manager.prepare_step()
-        plan = self.scheduler.schedule()
-        watched = self.structured_output_manager.find_constrained_seqs(plan) if plan else {}
+        """Schedules and launches one step, and returns the outputs that it committed.
 
-        def masks() -> GrammarBitmasks:
-            updates.extend(self._commit_oldest_step(leave=0))
-            with heartbeat.assume_progress(MAX_MASK_TIME_S) if self._waits_for_bitmasks else nullcontext():
-                order = frames.SampleTokens(self.structured_output_manager.collect_bitmasks(watched))
-            self.executor.broadcast(order)
-            return order.bitmasks
+        With asynchronous scheduling, these are the outputs of the previous step, so that the host schedules while the
+        device works.
+        """
+        outputs = self.structured_output_manager.prepare_step()
+        scheduler_output = self.scheduler.schedule()
+        constrained_seqs = {}
+        if scheduler_output is not None:
+            constrained_seqs = self.structured_output_manager.find_constrained_seqs(scheduler_output)
+
+        def get_bitmasks() -> GrammarBitmasks:
+            """Called by the runner between the forward pass and sampling."""
+            # The bitmasks depend on the previous step's tokens, so that step is committed first.
+            outputs.extend(self._commit_oldest_step(max_in_flight=0))
+            return self._collect_and_broadcast_bitmasks(constrained_seqs)
 
         with self.executor.supervise():
-            if plan is not None:
-                self.executor.broadcast(frames.ExecuteModel(plan, bool(watched)))
-                self._pending_outputs.append(self.runner.launch(plan, masks) if watched else self.runner.launch(plan))
-            elif not (self._pending_outputs or updates):
-                self.structured_output_manager.wait_for_any_job()
-            return updates + self._commit_oldest_step(leave=self.resolved_config.async_scheduling and plan is not None)
+            if scheduler_output is None:
+                if not self._pending_outputs and not outputs:
+                    self.structured_output_manager.wait_for_any_job()
+                return outputs + self._commit_oldest_step(max_in_flight=0)
 
-    def _commit_oldest_step(self, leave: int) -> list[EngineCoreOutput]:
-        if len(self._pending_outputs) <= leave:
+            self.executor.broadcast(messages.ExecuteModel(scheduler_output, needs_bitmasks=bool(constrained_seqs)))
+            pending_output = self.runner.launch(scheduler_output, get_bitmasks if constrained_seqs else None)
+            self._pending_outputs.append(pending_output)
+            return outputs + self._commit_oldest_step(max_in_flight=1 if self.resolved_config.async_scheduling else 0)
+
+    def _collect_and_broadcast_bitmasks(self, constrained_seqs: dict[int, int]) -> GrammarBitmasks:
+        # Without a mask timeout this wait can be long, and the watchdog must not take it for a hang.
+        with heartbeat.assume_progress(MAX_MASK_TIME_S) if self._waits_for_bitmasks else nullcontext():
+            bitmasks = self.structured_output_manager.collect_bitmasks(constrained_seqs)
+        self.executor.broadcast(messages.SampleTokens(bitmasks))
+        return bitmasks
+
+    def _commit_oldest_step(self, max_in_flight: int) -> list[EngineCoreOutput]:
+        """Waits for the oldest step and commits it, if more than `max_in_flight` steps are in flight."""
+        if len(self._pending_outputs) <= max_in_flight:
             return []
-        updates = self.scheduler.commit(self._pending_outputs.popleft().get_outputs())
-        self.structured_output_manager.advance(updates)
-        return updates
+        chunk_outputs = self._pending_outputs.popleft().get_outputs()
+        outputs = self.scheduler.commit(chunk_outputs)
+        self.structured_output_manager.advance(outputs)
+        return outputs
 
     def get_scheduler_stats(self) -> SchedulerStats:
         return self.scheduler.make_stats()
 
     def stats(self) -> EngineStats:
-        drafts = self.scheduler.spec_decode_stats
+        """Returns a copy of the engine's counters, which later steps do not change."""
+        spec_decode_stats = self.scheduler.spec_decode_stats
         return EngineStats(
-            self.get_scheduler_stats(),
-            dict(self.runner.num_steps_by_mode),
-            dict(self.runner.num_steps_by_indexer_path),
-            replace(drafts, accepted=drafts.accepted[:]),
-            self.runner.expert_traffic() if self.runner.expert_traffic else None,
-            self.scheduler.total_prefill_tokens,
-            self.scheduler.total_scheduled_tokens,
+            load=self.get_scheduler_stats(),
+            steps=dict(self.runner.num_steps_by_mode),
+            indexed=dict(self.runner.num_steps_by_indexer_path),
+            speculation=replace(spec_decode_stats, accepted=spec_decode_stats.accepted.copy()),
+            experts=self.runner.get_expert_cache_stats(),
+            prefilled=self.scheduler.total_prefill_tokens,
+            stepped=self.scheduler.total_scheduled_tokens,
         )
 
     def close(self) -> None:
-        """Returns when every process and thread that the engine started has ended."""
-        if not hasattr(self, "runner"):
+        """Frees the model, and returns when every process and thread that the engine started has ended."""
+        if not hasattr(self, "runner"):  # The engine is already closed.
             return
         try:
             if self.resolved_config.device.type == "cuda" and not self.executor.failure:

@@ -1,8 +1,12 @@
-"""The step loop's process. It sees token ids only, and lives exactly as long as its socket to the server."""
+"""The main program of the engine core process, which runs the step loop for a server.
+
+The process sees only token ids, so that text processing and HTTP never delay a step. It exits as soon as its socket to
+the frontend closes. The main thread runs the step loop, and three other threads read commands, send heartbeats and
+report failures.
+"""
 
 import logging
 import os
-import select
 import signal
 import socket
 import sys
@@ -15,7 +19,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from rorqual import heartbeat
 from rorqual.config import EngineConfig
-from rorqual.engine import messages as frames
+from rorqual.engine import messages
+from rorqual.engine.messages import EngineCoreCommand, EngineCoreReport
 from rorqual.engine.watchdog import TICK_S
 from rorqual.errors import EngineError, describe_error
 from rorqual.logs import configure_logging
@@ -25,124 +30,140 @@ if TYPE_CHECKING:
     from rorqual.engine.core import EngineCore
     from rorqual.engine.executor.executor import Executor
 
-logger = logging.getLogger("rorqual.engine.core_main")  # __name__ is __main__
+logger = logging.getLogger("rorqual.engine.core_main")  # `__name__` is "__main__" here.
 _send_lock = threading.Lock()
 
-_START_FAILURE_DELAY_S = 3  # Ranks often fail to start for one cause, and rank 0's own words for it are the best.
+# All ranks often fail to start for the same cause, which rank 0 describes best. So during start-up, the report of a
+# worker's failure waits this long for rank 0 to fail too.
+_STARTUP_FAILURE_DELAY_S = 3
 
 
 def main(channel: socket.socket) -> NoReturn:
-    commands: SimpleQueue[frames.EngineCoreCommand] = SimpleQueue()
+    """Starts the engine, and serves the frontend at the other end of `channel` until either side ends."""
+    commands: SimpleQueue[EngineCoreCommand] = SimpleQueue()
     threading.Thread(target=_read_commands, args=(channel, commands), daemon=True).start()
     start = commands.get()
-    assert isinstance(start, frames.StartEngine)
+    assert isinstance(start, messages.StartEngine)
     configure_logging(start.log_level)
     # With OpenMP's long default spin, a CPU step stalls for as long as the HTTP process needs one of its cores.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
     ready = threading.Event()
     try:
         threading.Thread(target=_send_heartbeats, args=(channel,), daemon=True).start()
-        from rorqual.engine.core import EngineCore  # takes seconds, in which the server may go
-        from rorqual.engine.executor.executor import Executor
-        from rorqual.engine.structured_output import SERVER_MASK_TIMEOUT_S
-
-        crew = Executor(watch_single_rank=True)
-        threading.Thread(target=_report_failure, args=(channel, crew, ready), daemon=True).start()
-        core = EngineCore(
-            EngineConfig(**start.config), Path(os.fsdecode(start.folder)), SERVER_MASK_TIMEOUT_S, executor=crew
-        )
-        if core.resolved_config.device.type == "cuda":  # where a start is long anyway, and steps are short
-            heartbeat.set_startup_stage("preparing structured output")
-            core.structured_output_manager.warm_up()
-        _send(channel, frames.EngineReady(core.limits, core.stats()))
+        core = _start_engine(channel, start, ready)
+        _send(channel, messages.EngineReady(core.limits, core.stats()))
         ready.set()
         _run_busy_loop(channel, commands, core)
     except Exception as error:
-        unforeseen = ready.is_set() and not isinstance(error, EngineError)
-        logger.log(logging.ERROR if unforeseen else logging.DEBUG, "The engine failed", exc_info=True)
-        _send(channel, frames.ProcessFailed(describe_error(error)))
+        is_unexpected = ready.is_set() and not isinstance(error, EngineError)
+        logger.log(logging.ERROR if is_unexpected else logging.DEBUG, "The engine failed", exc_info=True)
+        _send(channel, messages.ProcessFailed(describe_error(error)))
         os._exit(1)
 
 
-def _run_busy_loop(
-    channel: socket.socket, commands: SimpleQueue[frames.EngineCoreCommand], core: "EngineCore"
-) -> NoReturn:
-    """All but the waits for the server count as busy, since the server may be idle or suspended for any time."""
+def _start_engine(channel: socket.socket, start: messages.StartEngine, ready: threading.Event) -> "EngineCore":
+    # These imports take seconds, so they wait until a thread is watching for the frontend to exit.
+    from rorqual.engine.core import EngineCore
+    from rorqual.engine.executor.executor import Executor
+    from rorqual.engine.structured_output import SERVER_MASK_TIMEOUT_S
+
+    executor = Executor(watch_single_rank=True)
+    threading.Thread(target=_report_failure, args=(channel, executor, ready), daemon=True).start()
+    config = EngineConfig(**start.config)
+    folder = Path(os.fsdecode(start.folder))
+    core = EngineCore(config, folder, mask_timeout_s=SERVER_MASK_TIMEOUT_S, executor=executor)
+
+    # On a GPU, start-up is long anyway, and steps are so short that loading the vocabulary later would stall many.
+    if core.resolved_config.device.type == "cuda":
+        heartbeat.set_startup_stage("preparing structured output")
+        core.structured_output_manager.warm_up()
+    return core
+
+
+def _run_busy_loop(channel: socket.socket, commands: SimpleQueue[EngineCoreCommand], core: "EngineCore") -> NoReturn:
+    """Handles the queued commands, runs one step and reports its outputs, forever.
+
+    The watchdog counts everything as busy except the waits for the frontend, which may be idle or suspended for any
+    length of time.
+    """
 
     def has_backlog() -> bool:
-        return (core.has_work() or not commands.empty()) and _has_room(channel)
+        has_work = core.has_work() or not commands.empty()
+        return has_work and messages.is_writable(channel)
 
-    core.executor.activity.has_backlog = has_backlog
+    activity = core.executor.activity
+    activity.has_backlog = has_backlog
     while True:
-        idle = not core.has_work()
-        for _ in range(max(commands.qsize(), int(idle))):  # an idle loop sleeps until a command comes
+        # An idle engine takes at least one command, so it sleeps until one arrives.
+        min_num_commands = 0 if core.has_work() else 1
+        for _ in range(max(commands.qsize(), min_num_commands)):
             command = commands.get()
-            with core.executor.activity:
+            with activity:
                 answer = _handle_command(command, core)
             if answer:
                 _send(channel, answer)
-        with core.executor.activity:
-            updates = core.step()
-            report = frames.EngineCoreOutputs(updates, core.stats(), core.scheduler.newly_admitted)
+
+        with activity:
+            outputs = core.step()
+            report = messages.EngineCoreOutputs(outputs, core.stats(), core.scheduler.newly_admitted)
         _send(channel, report)
 
 
-def _handle_command(command: frames.EngineCoreCommand, core: "EngineCore") -> frames.EngineCoreReport | None:
+def _handle_command(command: EngineCoreCommand, core: "EngineCore") -> EngineCoreReport | None:
+    """Carries out a command, and returns its answer if it has one."""
     match command:
-        case frames.AddRequests():
+        case messages.AddRequests():
             for request in command.iter_requests():
-                for sequence in request.iter_sequences():
-                    core.add_sequence(sequence)
-        case frames.AbortSequences(ids):
-            for id in ids:
-                core.abort(id)
-        case frames.ResetPrefixCache(running):
-            return frames.ResetPrefixCacheResult(core.reset_prefix_cache(running))
+                for new_seq in request.iter_sequences():
+                    core.add_sequence(new_seq)
+        case messages.AbortSequences():
+            for seq_id in command.seq_ids:
+                core.abort(seq_id)
+        case messages.ResetPrefixCache():
+            success = core.reset_prefix_cache(command.reset_running_requests)
+            return messages.ResetPrefixCacheResult(success)
     return None
 
 
-def _read_commands(channel: socket.socket, commands: SimpleQueue[frames.EngineCoreCommand]) -> NoReturn:
-    """Ends the process when the server goes, however it went and whatever the main thread is doing."""
+def _read_commands(channel: socket.socket, commands: SimpleQueue[EngineCoreCommand]) -> NoReturn:
+    """Queues the frontend's commands, and ends the process when the socket closes, whatever the main thread does."""
     try:
         with suppress(EOFError, OSError):
             while True:
-                commands.put(frames.COMMAND_DECODER.decode(frames.receive_frame(channel)))
+                commands.put(messages.COMMAND_DECODER.decode(messages.receive_frame(channel)))
         restore_cursor()
     except Exception as error:
         logger.debug("The engine cannot read the server's command", exc_info=True)
-        _send(channel, frames.ProcessFailed(f"it cannot read the server's command: {describe_error(error)}"))
-    if os.getpgrp() == os.getpid():  # A stopped or stuck rank would not notice that this one has gone.
+        _send(channel, messages.ProcessFailed(f"it cannot read the server's command: {describe_error(error)}"))
+
+    # A stopped or stuck worker would not notice this exit, so the process kills the whole group that it leads.
+    if os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
 def _send_heartbeats(channel: socket.socket) -> NoReturn:
-    """Shows the server that this process runs, whatever its main thread is doing."""
+    """Shows the frontend that this process is running, whatever its main thread is doing."""
     while True:
-        _send(channel, frames.Heartbeat(startup_stage=heartbeat.get_startup_stage()))
+        _send(channel, messages.Heartbeat(startup_stage=heartbeat.get_startup_stage()))
         time.sleep(TICK_S)
 
 
-def _report_failure(channel: socket.socket, crew: "Executor", ready: threading.Event) -> NoReturn:
-    """Tells the server of a hang or of a lost rank, even while the main thread loads, sleeps or is stuck."""
-    reason = crew.wait_for_failure()
-    ready.wait(_START_FAILURE_DELAY_S)
-    _send(channel, frames.ProcessFailed(reason))
-    time.sleep(TICK_S)  # The watchdog logs where the step was.
+def _report_failure(channel: socket.socket, executor: "Executor", ready: threading.Event) -> NoReturn:
+    """Reports a hang or a lost worker and exits, even while the main thread is loading, sleeping or stuck."""
+    reason = executor.wait_for_failure()
+    ready.wait(_STARTUP_FAILURE_DELAY_S)
+    _send(channel, messages.ProcessFailed(reason))
+    time.sleep(TICK_S)  # This gives the watchdog time to log the stack of the step that hung.
     os._exit(1)
 
 
-def _has_room(channel: socket.socket) -> bool:
-    """Whether the server keeps up with the reports."""
-    room = select.poll()
-    room.register(channel, select.POLLOUT)
-    return bool(room.poll(0))
-
-
-def _send(channel: socket.socket, report: frames.EngineCoreReport) -> None:
-    with _send_lock, suppress(ConnectionError):  # the server has gone, which `_listen` acts on
-        channel.sendall(frames.encode_frame(report))
+def _send(channel: socket.socket, report: EngineCoreReport) -> None:
+    # A connection error means that the frontend has gone, which `_read_commands` handles.
+    with _send_lock, suppress(ConnectionError):
+        channel.sendall(messages.encode_frame(report))
 
 
 if __name__ == "__main__":

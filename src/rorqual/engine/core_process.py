@@ -1,4 +1,4 @@
-"""Starts and stops the worker process."""
+"""Starts, watches and stops the engine core process, from the frontend's side."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Self
 
 from rorqual.config import EngineConfig
-from rorqual.engine import messages as frames
+from rorqual.engine import messages
 from rorqual.engine.subprocesses import (
     EXIT_TIMEOUT_S,
     describe_exit,
@@ -26,100 +26,125 @@ from rorqual.engine.subprocesses import (
 from rorqual.engine.watchdog import HANG_TIMEOUT_S, TICK_S, Stopwatch
 from rorqual.errors import EngineError
 
-# A service manager may signal every process at once, and the worker must still finish the requests in flight.
+# The program that the engine core process runs. It ignores SIGINT and SIGTERM, because a service manager may signal
+# every process at once, and the engine must still finish the requests in flight.
 _ENGINE_CORE_BOOTSTRAP = (
-    "import runpy, signal; [signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)]; "
+    "import runpy, signal; "
+    "signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "signal.signal(signal.SIGTERM, signal.SIG_IGN); "
     "runpy.run_module('rorqual.engine.core_main', run_name='__main__')"
 )
 
 
 class EngineCoreProcess:
-    """The model starts loading at once, so the caller can do its own start-up before `wait_until_ready`."""
+    """A handle on the engine core process, and a context manager that stops it.
+
+    The constructor starts the process, which begins to load the model at once. The caller can do its own start-up
+    before it calls `wait_until_ready`, and afterwards exchanges messages with the process through `channel`.
+    """
 
     def __init__(self, config: EngineConfig, folder: Path) -> None:
-        level = logging.getLogger("rorqual").getEffectiveLevel()
-        start = frames.encode_frame(frames.StartEngine(asdict(config), os.fsencode(folder), level))
-        self.startup_stage = "starting the engine"  # until it is ready: what it is doing, in words for a user
-        self._silence = Stopwatch()
-        self._hang_reason: str | None = None  # why it was killed, if it hung
-        self._temp_dir = TemporaryDirectory(ignore_cleanup_errors=True)  # the worker leaves without tidying up
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the current folder, which may be a model's, off the import path. A session of its own makes
-            # the worker and its ranks one group, to be killed together.
+        start = messages.StartEngine(
+            config=asdict(config),
+            folder=os.fsencode(folder),
+            log_level=logging.getLogger("rorqual").getEffectiveLevel(),
+        )
+        start_frame = messages.encode_frame(start)
+        self.startup_stage = "starting the engine"  # What the process is doing until it is ready, in a user's words.
+        self._silence_timer = Stopwatch()
+        self._hang_reason: str | None = None  # It is set if the process was killed because it hung.
+        # The process exits without cleaning up, so its temporary files go in a folder that this side removes.
+        self._temp_dir = TemporaryDirectory(ignore_cleanup_errors=True)
+
+        self.channel, core_channel = socket.socketpair()
+        with core_channel:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _ENGINE_CORE_BOOTSTRAP, str(theirs.fileno())],
+                # -P keeps the current folder, which may be a model's, off the import path.
+                [sys.executable, "-P", "-c", _ENGINE_CORE_BOOTSTRAP, str(core_channel.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[core_channel.fileno()],
+                # A new session makes the process and its workers one process group, which can be killed together.
                 start_new_session=True,
                 env=os.environ | {"TMPDIR": self._temp_dir.name},
             )
-        self.channel.sendall(start)
+        self.channel.sendall(start_frame)
 
-    def wait_until_ready(self) -> frames.EngineReady:
-        """Keeps `stage` up to date meanwhile. Another thread may end the wait with `kill`."""
+    def wait_until_ready(self) -> messages.EngineReady:
+        """Blocks until the engine has started, and keeps `startup_stage` up to date meanwhile.
+
+        Raises `EngineError` if the start fails. Another thread may end the wait with `kill`.
+        """
         try:
-            while isinstance(report := self._receive_while_loading(), frames.Heartbeat):
+            while isinstance(report := self._receive_while_loading(), messages.Heartbeat):
                 self.startup_stage = report.startup_stage or self.startup_stage
-        except (EOFError, OSError, ValueError):  # A socket that another thread has closed gives a ValueError.
+        except (EOFError, OSError, ValueError):  # A socket that another thread has closed raises ValueError.
             raise EngineError(f"the engine died while loading: {self.describe_failure()}") from None
-        if isinstance(report, frames.ProcessFailed):
+        if isinstance(report, messages.ProcessFailed):
             raise EngineError(report.reason)
-        assert isinstance(report, frames.EngineReady)
+        assert isinstance(report, messages.EngineReady)
         return report
 
-    def _receive_while_loading(self) -> frames.EngineCoreReport:
-        """An import may hold the GIL for minutes, so here silence is a hang only while the process is stopped."""
-        incoming, stopped = select.poll(), Stopwatch()
-        incoming.register(self.channel, select.POLLIN)
-        while not incoming.poll(TICK_S * 1000):
+    def _receive_while_loading(self) -> messages.EngineCoreReport:
+        """Returns the next report. An import may hold the GIL for minutes, so only a stopped process counts as hung."""
+        poller = select.poll()
+        poller.register(self.channel, select.POLLIN)
+        stopped_timer = Stopwatch()
+        while not poller.poll(TICK_S * 1000):
             if not is_stopped(self._process.pid):
-                stopped.reset()
-            elif stopped.tick() > HANG_TIMEOUT_S:
+                stopped_timer.reset()
+            elif stopped_timer.tick() > HANG_TIMEOUT_S:
                 self._kill_after_hang(f"its process has been stopped for {HANG_TIMEOUT_S:g} s")
-        return frames.REPORT_DECODER.decode(frames.receive_frame(self.channel))
+        return messages.REPORT_DECODER.decode(messages.receive_frame(self.channel))
 
-    def record_report(self, report: frames.EngineCoreReport) -> None:
-        self._silence.reset()
+    def record_report(self, report: messages.EngineCoreReport) -> None:
+        """Tells `watch_for_hang` that the process is alive. The reader of `channel` calls it for every report."""
+        self._silence_timer.reset()
 
     async def watch_for_hang(self) -> None:
-        """Kills a worker that has fallen silent, and ends its socket. One whose step is stuck reports that itself."""
-        unread = select.poll()
-        unread.register(self.channel, select.POLLIN)
-        self._silence.reset()
-        while self._silence.tick() <= HANG_TIMEOUT_S:
+        """Kills the process and ends its socket once it has been silent for `HANG_TIMEOUT_S`.
+
+        A process that still sends heartbeats while its step is stuck reports that hang itself.
+        """
+        poller = select.poll()
+        poller.register(self.channel, select.POLLIN)
+        self._silence_timer.reset()
+        while self._silence_timer.tick() <= HANG_TIMEOUT_S:
             await asyncio.sleep(TICK_S)
-            if unread.poll(0):  # A busy event loop may take long over one large report, and pulses wait behind it.
-                self._silence.reset()
+            # Unread data is not silence, because heartbeats can queue behind a large report that is slow to handle.
+            if poller.poll(0):
+                self._silence_timer.reset()
         self._kill_after_hang(f"its process has hung: it has not answered for {HANG_TIMEOUT_S:g} s")
 
-    def _kill_after_hang(self, cause: str) -> None:
-        self._hang_reason = cause
+    def _kill_after_hang(self, reason: str) -> None:
+        self._hang_reason = reason
         self.kill()
 
     def describe_failure(self) -> str:
-        """For a worker whose socket has closed."""
+        """Returns the reason why the process's socket has closed, for an error message."""
         if self._hang_reason:
             return self._hang_reason
         wait_for_processes([self._process], EXIT_TIMEOUT_S)
-        status = self._process.returncode
-        return "its process closed the connection" if status is None else describe_exit(status)
+        if self._process.returncode is None:
+            return "its process closed the connection"
+        return describe_exit(self._process.returncode)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        # Closing the socket makes a healthy process exit by itself.
         self._shut_down_channel()
         self.channel.close()
         if not self._hang_reason:
             wait_for_processes([self._process], EXIT_TIMEOUT_S)
+
         self.kill()
         wait_for_process_group(self._process.pid, EXIT_TIMEOUT_S)
         wait_for_processes([self._process], TICK_S)
         self._temp_dir.cleanup()
 
     def kill(self) -> None:
-        """Its ranks too, even stopped ones."""
+        """Kills the process and its workers, even if they are stopped."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._shut_down_channel()

@@ -1,4 +1,4 @@
-"""Compiles each grammar once, for all the sequences that use it."""
+"""Compiles each grammar once, on a background thread, for all the sequences that use it."""
 
 import time
 from collections import OrderedDict
@@ -16,64 +16,78 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _NUM_COMPILE_THREADS = 8
-_MAX_UNUSED_GRAMMARS = 32  # compiled grammars that no sequence uses
+# This many compiled grammars are kept after their last sequence has finished.
+_MAX_UNUSED_GRAMMARS = 32
 
 
 class CompiledGrammar(NamedTuple):
-    """A grammar at the start of an answer. Sequences copy the matcher, and never advance it."""
+    """A grammar in its state at the start of an answer. Sequences copy the matcher, and never advance this one."""
 
     matcher: "LLMatcher"
-    first_bitmask: bytes
+    first_bitmask: bytes  # One bit for each token id, set if an answer may start with that token.
     eos_token_ids: list[int]
 
 
 @dataclass(eq=False)
 class CachedGrammar:
-    lark: str
+    """A grammar's text and its compilation, shared by all the sequences that use it."""
+
+    lark: str  # The grammar in llguidance's Lark syntax.
     ref_count: int = 0
-    job: Future[CompiledGrammar] | None = None  # None until one of its users nears the head of the queue
-    busy_since: float | None = None  # set while its first mask is computed
+    # The compilation. It starts only when one of the grammar's sequences nears the head of the waiting queue.
+    job: Future[CompiledGrammar] | None = None
+    # The time at which computing the first bitmask began. It is None before and after that work.
+    busy_since: float | None = None
 
 
 class GrammarCache:
-    """Call it from the step loop's thread only."""
+    """Holds the grammars that sequences use, and the most recently used others. Only the step loop may call it."""
 
     def __init__(self, limits: EngineLimits, folder: Path) -> None:
         self._limits = limits
         self._folder = folder
+        # Both are keyed by the grammar's text. The least recently used of the unused grammars comes first.
         self._used: dict[str, CachedGrammar] = {}
-        self._unused: OrderedDict[str, CachedGrammar] = OrderedDict()  # least recently used first
+        self._unused: OrderedDict[str, CachedGrammar] = OrderedDict()
         self._threads = GrammarThreadPool(_NUM_COMPILE_THREADS)
         self._vocabulary_lock = Lock()
         self._vocabulary: LLTokenizer | None = None
 
     def acquire(self, lark: str) -> CachedGrammar:
-        """Equal texts give the same object, so a long grammar is held once. Pair each call with a `release`."""
+        """Returns the one object for this text, so that a long grammar is stored once. Pair it with `release`."""
         grammar = self._used.get(lark) or self._unused.pop(lark, None) or CachedGrammar(lark)
         self._used[grammar.lark] = grammar
         grammar.ref_count += 1
         return grammar
 
     def release(self, grammar: CachedGrammar) -> None:
+        """Drops one reference. After the last one, the grammar stays cached only if it has compiled successfully."""
         grammar.ref_count -= 1
-        if grammar.ref_count:
+        if grammar.ref_count > 0:
             return
         del self._used[grammar.lark]
+
         job = grammar.job
-        if job is None or job.cancel() or not job.done() or job.exception():
+        if job is None:
+            return
+        was_cancelled = job.cancel()
+        if was_cancelled or not job.done() or job.exception():
             return
         self._unused[grammar.lark] = grammar
         if len(self._unused) > _MAX_UNUSED_GRAMMARS:
             self._unused.popitem(last=False)
 
     def compile(self, grammar: CachedGrammar) -> Future[CompiledGrammar]:
-        """Only the first call starts a job."""
+        """Returns the grammar's compilation job, which the first call starts."""
         if grammar.job is None:
             grammar.job = self._threads.submit(self._compile, grammar)
         return grammar.job
 
     def warm_up(self) -> None:
-        """Loading the vocabulary holds the interpreter for up to half a second. If it fails, so will each grammar."""
+        """Loads the vocabulary now, because that holds the GIL for up to half a second.
+
+        An error is not raised here. Each grammar tries again, and fails with that error.
+        """
         wait([self._threads.submit(self._load_vocabulary)])
 
     def close(self) -> None:
@@ -87,21 +101,21 @@ class GrammarCache:
         vocabulary = self._load_vocabulary()
         matcher = create_matcher(vocabulary, grammar.lark)
         grammar.busy_since = time.monotonic()
-        first_mask = matcher.compute_bitmask()
+        first_bitmask = matcher.compute_bitmask()
         grammar.busy_since = None
         check_matcher(matcher)
-        return CompiledGrammar(matcher, first_mask, vocabulary.eos_tokens)
+        return CompiledGrammar(matcher, first_bitmask, vocabulary.eos_tokens)
 
     def _load_vocabulary(self) -> "LLTokenizer":
+        """Returns llguidance's view of the tokenizer, which the first call builds."""
         from rorqual.text.grammar.matcher import build_llguidance_tokenizer
 
         with self._vocabulary_lock:
             if self._vocabulary is None:
                 tokenizer = Tokenizer(self._folder)
-                size = self._limits.vocab_size
-                spellings = [tokenizer.token_bytes(token) for token in range(size)]
-                added = [token for token in tokenizer.added_tokens if token < size]
-                self._vocabulary = build_llguidance_tokenizer(
-                    spellings, added, self._limits.merge_eos_token_ids(tokenizer.eos_token_id)
-                )
+                vocab_size = self._limits.vocab_size
+                token_bytes = [tokenizer.token_bytes(token_id) for token_id in range(vocab_size)]
+                added_token_ids = [token_id for token_id in tokenizer.added_tokens if token_id < vocab_size]
+                eos_token_ids = self._limits.merge_eos_token_ids(tokenizer.eos_token_id)
+                self._vocabulary = build_llguidance_tokenizer(token_bytes, added_token_ids, eos_token_ids)
             return self._vocabulary

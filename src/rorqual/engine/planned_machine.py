@@ -1,4 +1,7 @@
-"""The machine that a plan is for: this one, checked and measured as the engine would, or one that flags describe."""
+"""Describes the machine that `rorqual plan` plans for.
+
+That is either this machine, checked and measured as the engine would do it, or another one that the flags describe.
+"""
 
 import sys
 from typing import NamedTuple
@@ -6,22 +9,30 @@ from typing import NamedTuple
 import torch
 
 from rorqual.config import EngineConfig
+from rorqual.device.target import query_target
 from rorqual.errors import ConfigError
 from rorqual.models.interface import Architecture
 from rorqual.parallel.rendezvous import Rendezvous
 from rorqual.runner.memory import AvailableMemory
 from rorqual.runner.resolved_config import find_device, min_compute_capability
 
+# The size of a memory that the flags leave open, and that is therefore assumed to suffice.
+_UNLIMITED_BYTES = sys.maxsize
+
 
 class PlannedMachine(NamedTuple):
+    """The memory and the GPU that one rank would have."""
+
     memory: AvailableMemory
-    is_measured: bool  # Otherwise it is another machine, of which only the flags tell.
+    is_measured: bool  # It is False for another machine, which only the flags describe.
     gpu_name: str | None = None
-    capability: tuple[int, int] | None = None  # of the GPU; for another machine, the lowest that runs the model
-    device_error: str | None = None  # why the engine would refuse the device
+    # The GPU's compute capability. For another machine, it is the lowest one that runs the model.
+    compute_capability: tuple[int, int] | None = None
+    device_error: str | None = None  # The reason why the engine would refuse the device.
 
 
 def resolve_planned_device(config: EngineConfig, gpu_bytes: int | None) -> torch.device:
+    """Returns the device to plan for. `gpu_bytes` is the value of --gpu-memory, which implies a GPU."""
     if gpu_bytes and config.device == "cpu":
         raise ConfigError("--gpu-memory and --device cpu contradict each other")
     if config.device != "auto":
@@ -30,74 +41,90 @@ def resolve_planned_device(config: EngineConfig, gpu_bytes: int | None) -> torch
 
 
 def count_ranks_per_device(config: EngineConfig, device: torch.device) -> int:
-    """The ranks that use each device. They take a GPU each, unless its name has an index."""
+    """Returns how many ranks use each device. Each rank takes its own GPU, unless the device has an index."""
     return 1 if device.type == "cuda" and device.index is None else config.world_size
 
 
 def plan_machine(
-    config: EngineConfig, architecture: Architecture, gpu_bytes: int | None, host_bytes: int | None, mapped: int
+    config: EngineConfig, architecture: Architecture, gpu_bytes: int | None, host_bytes: int | None, mapped_bytes: int
 ) -> PlannedMachine:
-    """`mapped` is the bytes of files that each rank maps."""
+    """Measures this machine, or describes another one.
+
+    `gpu_bytes` and `host_bytes` are the values of --gpu-memory and --host-memory. `mapped_bytes` is the size of the
+    files that each rank maps into its memory.
+    """
     device = resolve_planned_device(config, gpu_bytes)
-    sharers = count_ranks_per_device(config, device)
-    host = host_bytes // config.world_size if host_bytes else sys.maxsize
+    ranks_per_device = count_ranks_per_device(config, device)
+    host_bytes_per_rank = host_bytes // config.world_size if host_bytes else _UNLIMITED_BYTES
+
     if device.type == "cpu":
-        # A cache's size and no device ask for the capacity of that cache, wherever the model runs.
+        # Giving the cache's size and no device asks for the capacity of that cache, wherever the model runs.
         if host_bytes or (config.kv_cache_memory_bytes and config.device == "auto"):
-            return PlannedMachine(AvailableMemory(host, host, sys.maxsize), is_measured=False)
-        return PlannedMachine(AvailableMemory.measure(device, sharers, config.world_size, mapped), is_measured=True)
+            memory = AvailableMemory(
+                free_bytes=host_bytes_per_rank, total_bytes=host_bytes_per_rank, free_host_bytes=_UNLIMITED_BYTES
+            )
+            return PlannedMachine(memory, is_measured=False)
+        memory = AvailableMemory.measure(device, ranks_per_device, config.world_size, mapped_bytes)
+        return PlannedMachine(memory, is_measured=True)
 
     if not gpu_bytes and torch.cuda.is_available():
-        here = _measure_local_gpus(config, architecture, device, mapped)
-        if not host_bytes:
-            return here
-        if here.memory.is_unified:
-            return here._replace(
-                memory=AvailableMemory.for_integrated_gpu(host, here.memory.total_bytes, config.world_size)
-            )
-        return here._replace(memory=here.memory._replace(free_host_bytes=host))
+        machine = _measure_local_gpus(config, architecture, device, mapped_bytes)
+        memory = machine.memory
+        if host_bytes and memory.is_unified:
+            memory = AvailableMemory.for_integrated_gpu(host_bytes_per_rank, memory.total_bytes, config.world_size)
+        elif host_bytes:
+            memory = memory._replace(free_host_bytes=host_bytes_per_rank)
+        return machine._replace(memory=memory)
 
     if not gpu_bytes and not config.kv_cache_memory_bytes:
         raise ConfigError("there is no GPU here: give its size with --gpu-memory, or --kv-cache-memory-bytes")
-    size = gpu_bytes // sharers if gpu_bytes else sys.maxsize
-    memory = AvailableMemory(free_bytes=size, total_bytes=size, free_host_bytes=host, ranks_per_host=config.world_size)
-    planned = PlannedMachine(memory, is_measured=False, capability=min_compute_capability(architecture))
+    gpu_bytes_per_rank = gpu_bytes // ranks_per_device if gpu_bytes else _UNLIMITED_BYTES
+    memory = AvailableMemory(
+        free_bytes=gpu_bytes_per_rank,
+        total_bytes=gpu_bytes_per_rank,
+        free_host_bytes=host_bytes_per_rank,
+        ranks_per_host=config.world_size,
+    )
+    machine = PlannedMachine(memory, is_measured=False, compute_capability=min_compute_capability(architecture))
     try:
         architecture.check_kernel_support()
     except ConfigError as error:
-        return planned._replace(device_error=str(error))
-    return planned
+        return machine._replace(device_error=str(error))
+    return machine
 
 
 def _measure_local_gpus(
-    config: EngineConfig, architecture: Architecture, device: torch.device, mapped: int
+    config: EngineConfig, architecture: Architecture, device: torch.device, mapped_bytes: int
 ) -> PlannedMachine:
-    """Makes each rank's checks on the GPU that it would take, and measures those GPUs that exist."""
-    ranks = config.world_size
-    sharers = count_ranks_per_device(config, device)
-    wanted = range(ranks) if device.index is None else [device.index]
-    present = [index for index in wanted if index < torch.cuda.device_count()]
-    fault = None
-    try:
-        for rank in range(len(wanted)):
-            find_device(
-                config.device,
-                architecture,
-                Rendezvous(rank=rank, world_size=ranks, local_rank=rank, local_world_size=ranks),
-            )
-    except ConfigError as error:
-        if not present:
-            raise
-        fault = str(error)
+    """Runs each rank's start-up checks on the GPU that it would use, and measures those GPUs that exist.
 
+    The result has the smallest memory and the oldest GPU of any rank.
+    """
+    world_size = config.world_size
+    needed_indices = range(world_size) if device.index is None else [device.index]
+    present_indices = [index for index in needed_indices if index < torch.cuda.device_count()]
+
+    device_error = None
+    try:
+        for rank in range(len(needed_indices)):
+            rendezvous = Rendezvous(rank=rank, world_size=world_size, local_rank=rank, local_world_size=world_size)
+            find_device(config.device, architecture, rendezvous)
+    except ConfigError as error:
+        if not present_indices:
+            raise
+        device_error = str(error)
+
+    ranks_per_device = count_ranks_per_device(config, device)
     memory = AvailableMemory.min_over_ranks(
-        AvailableMemory.measure(torch.device("cuda", index), sharers, ranks, mapped) for index in present
+        AvailableMemory.measure(torch.device("cuda", index), ranks_per_device, world_size, mapped_bytes)
+        for index in present_indices
     )
-    oldest = min(present, key=torch.cuda.get_device_capability)
+    targets = [query_target(index) for index in present_indices]
+    oldest_target = min(targets, key=lambda target: target.compute_capability)
     return PlannedMachine(
         memory=memory,
         is_measured=True,
-        gpu_name=torch.cuda.get_device_name(oldest),
-        capability=torch.cuda.get_device_capability(oldest),
-        device_error=fault,
+        gpu_name=oldest_target.name,
+        compute_capability=oldest_target.compute_capability,
+        device_error=device_error,
     )

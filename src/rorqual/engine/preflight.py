@@ -1,4 +1,4 @@
-"""The start-up checks that need no weights, for `resolve_model` to run before it downloads any."""
+"""The start-up checks that need no weights. `resolve_model` runs them before it downloads any."""
 
 import json
 import sys
@@ -17,35 +17,47 @@ from rorqual.text.tokenizer import Tokenizer
 
 
 def check_model(config: EngineConfig, folder: Path) -> None:
-    """Checks the config, the index's tensor names, the device and the options, but not whether memory suffices."""
+    """Checks the model's config, the index's tensor names, the device and the options, but not the memory.
+
+    The results of the calls are not needed: each one raises an error if start-up would.
+    """
     loader = ModelLoader(config, folder, is_downloaded=False)
     loader.unsharded_architecture.compute_file_fingerprints(folder)
-    launched = Rendezvous.from_torchrun(config) if config.world_size > 1 else None
-    venue = launched or Rendezvous(world_size=config.world_size, local_world_size=config.world_size)
-    device = find_device(config.device, loader.architecture, venue)
+
+    rendezvous = Rendezvous.from_torchrun(config) if config.world_size > 1 else None
+    if rendezvous is None:
+        rendezvous = Rendezvous(world_size=config.world_size, local_world_size=config.world_size)
+    device = find_device(config.device, loader.architecture, rendezvous)
     resolve_config(config, loader.architecture, loader.checkpoint_dtype, device)
 
 
 def check_engine(config: EngineConfig, folder: Path) -> None:
-    """Also checks the tokenizer and the memory plan, for an engine that will start with exactly these options."""
+    """Runs `check_model`, and checks the tokenizer and the memory plan of an engine with exactly these options."""
     check_model(config, folder)
     if not config.skip_tokenizer_init:
         Tokenizer(folder)
     if Rendezvous.from_torchrun(config):
-        return  # the plan assumes that all ranks share this machine
-    # With the device named, the plan is for this machine even if the cache's size is given.
-    here = replace(config, model=str(folder), device=str(resolve_planned_device(config, None)))
-    if shortage := plan_capacity(here, None, downloaded=False).missing:
-        raise ConfigError(shortage)
+        return  # The memory plan assumes that all ranks share this machine.
+
+    # Naming the device makes the plan one for this machine, even if the cache's size is given.
+    device = resolve_planned_device(config, gpu_bytes=None)
+    local_config = replace(config, model=str(folder), device=str(device))
+    report = plan_capacity(local_config, gpu_bytes=None, is_downloaded=False)
+    if report.missing:
+        raise ConfigError(report.missing)
 
 
 def main() -> None:
-    """The other end of `check_engine_in_subprocess`."""
+    """Runs `check_engine` in the process that `check_engine_in_subprocess` starts."""
     try:
-        check_engine(EngineConfig(**json.load(sys.stdin)), Path(sys.argv[1]))
+        config = EngineConfig(**json.load(sys.stdin))
+        check_engine(config, Path(sys.argv[1]))
     except (ConfigError, CheckpointError) as error:
+        # The leading newline puts the message on a line of its own, whatever a library has printed before it.
         print(f"\n{json.dumps(str(error))}")
-        sys.exit(next(status for status, kind in ERROR_BY_EXIT_STATUS.items() if isinstance(error, kind)))
+        for exit_status, error_type in ERROR_BY_EXIT_STATUS.items():
+            if isinstance(error, error_type):
+                sys.exit(exit_status)
 
 
 if __name__ == "__main__":

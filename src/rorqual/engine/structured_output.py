@@ -1,251 +1,185 @@
-"""Says which tokens each guided sequence may draw: the closer at its thinking budget, and then what its grammar allows.
+"""Runs structured output for the step loop: starts the jobs that compute bitmasks, and collects them for each step.
 
-A reply that has a grammar cannot end inside its reasoning, which would leave it without the answer that was asked for.
+A *constrained* sequence has a grammar or a thinking budget. Its bitmasks depend on the tokens and drafts of the
+previous step, so threads compute them during the next step's forward pass.
 
-Masks depend on the tokens and drafts of the step before. Threads compute them during the next step's forward pass.
-
-Both gates fail closed. A guided sequence is paused from `add` until its first masks exist, and a watched row draws only
-if its job has finished. Only a finished job that returns no masks means that every token is allowed.
+No token is ever sampled without its bitmask. A constrained sequence is paused from `add` until its first bitmasks
+exist, and in each step it samples only if its job has finished. Only a finished job that returns no bitmasks allows
+every token.
 """
 
 import math
-import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rorqual.engine.grammar_cache import CachedGrammar, CompiledGrammar, GrammarCache
-from rorqual.errors import summarize_error
+from rorqual.engine.grammar_cache import GrammarCache
+from rorqual.engine.grammar_state import MAX_MASK_TIME_S, GrammarState
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, OutputConstraints
 from rorqual.scheduler.output import GrammarBitmasks, SchedulerOutput
 from rorqual.scheduler.scheduler import Scheduler
 from rorqual.scheduler.sequence import Sequence
 from rorqual.text.grammar.threads import GrammarThreadPool
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-SERVER_MASK_TIMEOUT_S = 0.003  # how long a server's step waits for masks, once its forward pass is launched
-MAX_MASK_TIME_S = 30.0  # that a sequence's masks may take before it fails
-_MASK_TIMEOUT_PER_SEQ_S = 0.0002  # a step waits this much longer for each guided sequence
-_IDLE_WAIT_S = 0.02  # with nothing else to do, the loop waits this long before it looks for new requests
-# The pools are separate, so that no quick job queues behind a slow one.
+# How long a server's step waits for bitmasks once its forward pass has been launched.
+SERVER_MASK_TIMEOUT_S = 0.003
+# A step waits this much longer for each constrained sequence in it.
+_MASK_TIMEOUT_PER_SEQ_S = 0.0002
+# When nothing can run, the step loop waits this long for a job before it looks for new requests.
+_IDLE_WAIT_S = 0.02
+# Slow jobs have a thread pool of their own, so that a quick job never queues behind one.
 _NUM_MASK_THREADS = 16
 _NUM_SLOW_MASK_THREADS = 4
 
 
-class GrammarState:
-    """Of one sequence. It has one job at a time, which alone touches the matcher."""
-
-    def __init__(self, guidance: OutputConstraints, grammar: CachedGrammar | None, vocab_size: int) -> None:
-        self.grammar = grammar  # stands for `guidance.grammar`, whose copy of the text is not kept
-        self.think_start_id = guidance.think_start_id
-        self.think_end_id = guidance.think_end_id
-        self.thinking_token_budget = guidance.thinking_token_budget
-        self._mask_bytes = -(-vocab_size // 32) * 4
-        self._compiled: CompiledGrammar | None = None
-        self._matcher: LLMatcher | None = None  # copied at the answer's first token, so a waiting sequence has none
-        self._num_output_tokens = 0  # of the reply
-        self.is_reasoning = guidance.think_end_id is not None
-        self.job: Future[list[bytes]] | None = None  # for its next step; None until its grammar is compiled
-        self.is_ready = False  # `job` is known to have succeeded
-        self.busy_since: float | None = None
-        self.last_job_cpu_s = 0.0  # that its last job took; more than any patience once a job is late
-
-    def accept_tokens(self, tokens: list[int]) -> list[int]:
-        """Returns those that belong to the answer."""
-        answer = []
-        if tokens and not self._num_output_tokens and self.think_start_id not in (None, tokens[0]):
-            self.is_reasoning = False
-        for token in tokens:
-            answer += [] if self.is_reasoning else [token]
-            self.is_reasoning &= token != self.think_end_id
-        self._num_output_tokens += len(tokens)
-        return answer
-
-    def needs_matcher(self, drafts: list[int]) -> bool:
-        """Whether its next step may reach its grammar. Otherwise its masks cost too little to be worth a thread."""
-        return self.grammar is not None and (not self.is_reasoning or self.think_end_id in drafts)
-
-    def compute_first_bitmasks(self, compiled: CompiledGrammar | None) -> list[bytes]:
-        """The masks of its first step, which cost no work on the grammar."""
-        self._compiled = compiled
-        return self.compute_bitmasks([], [])
-
-    def compute_bitmasks(self, answer: list[int], drafts: list[int]) -> list[bytes]:
-        """A mask for each draw, up to the last that has any ban and that the drafts before it can reach."""
-        self.busy_since, started = time.monotonic(), time.thread_time()
-        masks: list[bytes] = []
-        reasons = self.is_reasoning
-        free = _build_bitmask_without((), self._mask_bytes)
-        reasoning = (
-            _build_bitmask_without(tuple(self._compiled.eos_token_ids), self._mask_bytes) if self._compiled else free
-        )
-        ahead: list[int | None] = [*drafts, None]
-        while reasons and ahead:
-            draft, closer = ahead.pop(0), self.think_end_id
-            assert closer is not None
-            forced = (
-                self.thinking_token_budget is not None
-                and self._num_output_tokens + len(masks) >= self.thinking_token_budget
-            )
-            masks.append((1 << closer).to_bytes(self._mask_bytes, "little") if forced else reasoning)
-            if (reasons := draft != closer) and forced:
-                break
-        if self.grammar is not None and not reasons:
-            masks += self._compute_grammar_bitmasks(answer, ahead)
-        while masks and masks[-1] is free:
-            masks.pop()
-        self.busy_since, self.last_job_cpu_s = None, time.thread_time() - started
-        return masks
-
-    def get_pending_job(self) -> Future[Any] | None:
-        """The job that stands between the sequence and its next masks."""
-        return self.job or (self.grammar.job if self.grammar else None)
-
-    def describe_failure(self) -> str | None:
-        job = self.get_pending_job()
-        if job is not None and job.done() and (error := job.exception()):
-            when = "in mid-reply" if self._num_output_tokens else "at the reply's first token"
-            return f"the grammar of structured_outputs failed {when}: {summarize_error(error)}"
-        since = self.busy_since or (self.grammar.busy_since if self.grammar else None)
-        if since and time.monotonic() - since > MAX_MASK_TIME_S:
-            return f"the grammar of structured_outputs is too costly: one step of it took over {MAX_MASK_TIME_S:g} s"
-        return None
-
-    def _compute_grammar_bitmasks(self, answer: list[int], ahead: list[int | None]) -> list[bytes]:
-        from rorqual.text.grammar.matcher import check_matcher, is_token_allowed
-
-        assert self._compiled is not None
-        if self._matcher is None:
-            if not answer and ahead == [None]:
-                return [self._compiled.first_bitmask[: self._mask_bytes]]
-            self._matcher = self._compiled.matcher.deep_copy()
-        matcher = self._matcher
-        masks = []
-        if answer:
-            matcher.consume_tokens(answer)
-        for draft in ahead:
-            masks.append(matcher.compute_bitmask()[: self._mask_bytes])
-            if draft is None or draft in self._compiled.eos_token_ids or not is_token_allowed(masks[-1], draft):
-                break
-            matcher.consume_token(draft)
-        if len(masks) > 1:
-            matcher.rollback(len(masks) - 1)
-        check_matcher(matcher)
-        return masks
-
-
 class StructuredOutputManager:
-    """A sequence whose masks are late sits a step out. With no `patience`, steps wait, and so every run is the same."""
+    """Holds the `GrammarState` of each constrained sequence, and pauses the sequences whose bitmasks are not ready.
 
-    def __init__(self, scheduler: Scheduler, limits: EngineLimits, folder: Path, patience: float | None) -> None:
+    A sequence whose grammar bitmask is not ready within `mask_timeout_s` samples nothing and repeats the step. If
+    `mask_timeout_s` is None, steps wait for every bitmask, so that runs are repeatable.
+
+    In each step, the engine core calls `prepare_step`, `find_constrained_seqs` and, if that found any,
+    `collect_bitmasks`. It passes the outputs of each committed step to `advance`.
+    """
+
+    def __init__(self, scheduler: Scheduler, limits: EngineLimits, folder: Path, mask_timeout_s: float | None) -> None:
         self._scheduler = scheduler
         self._vocab_size = limits.vocab_size
-        self._mask_timeout_s = patience
-        self._slow_threshold_s = patience or MAX_MASK_TIME_S
-        self._states: dict[int, GrammarState] = {}
-        self._unready_seq_ids: set[int] = set()  # ids whose latest job is not yet known to have succeeded
+        self._mask_timeout_s = mask_timeout_s
+        self._slow_threshold_s = mask_timeout_s or MAX_MASK_TIME_S
+        self._states: dict[int, GrammarState] = {}  # The key is the sequence id.
+        self._unready_seq_ids: set[int] = set()  # Their latest jobs are not yet known to have succeeded.
         self._grammar_cache = GrammarCache(limits, folder)
         self._mask_threads = GrammarThreadPool(_NUM_MASK_THREADS)
         self._slow_mask_threads = GrammarThreadPool(_NUM_SLOW_MASK_THREADS)
 
-    def add(self, sequence_id: int, guidance: OutputConstraints) -> None:
-        """Call it as soon as the scheduler has the sequence."""
-        grammar = None if guidance.grammar is None else self._grammar_cache.acquire(guidance.grammar)
-        self._states[sequence_id] = GrammarState(guidance, grammar, self._vocab_size)
-        self._scheduler.sequences[sequence_id].is_paused = True
+    def add(self, seq_id: int, constraints: OutputConstraints) -> None:
+        """Registers a constrained sequence and pauses it. Call it right after adding the sequence to the scheduler."""
+        grammar = None if constraints.grammar is None else self._grammar_cache.acquire(constraints.grammar)
+        self._states[seq_id] = GrammarState(constraints, grammar, self._vocab_size)
+        self._scheduler.sequences[seq_id].is_paused = True
 
-    def remove(self, sequence_id: int) -> None:
-        guide = self._states.pop(sequence_id, None)
-        if guide is None:
+    def remove(self, seq_id: int) -> None:
+        """Drops a sequence's state, if it has any, and cancels its job."""
+        state = self._states.pop(seq_id, None)
+        if state is None:
             return
-        self._unready_seq_ids.discard(sequence_id)
-        if guide.job:
-            guide.job.cancel()
-        if guide.grammar:
-            self._grammar_cache.release(guide.grammar)
+        self._unready_seq_ids.discard(seq_id)
+        if state.job:
+            state.job.cancel()
+        if state.grammar:
+            self._grammar_cache.release(state.grammar)
 
     def warm_up(self) -> None:
+        """Loads the vocabulary now, so that the first request with a grammar does not stall the step loop."""
         self._grammar_cache.warm_up()
 
     def prepare_step(self) -> list[EngineCoreOutput]:
-        """Before a step is planned: starts the grammars near the head of the queue, and ends those that failed."""
+        """Pauses or resumes sequences before a step is scheduled, and starts compiling the grammars needed next.
+
+        Sequences whose grammar has failed are aborted. Returns their error outputs.
+        """
         if not self._states:
             return []
-        failures = []
-        for sequence, error in self._update_paused_seqs():
-            failures.append(EngineCoreOutput(sequence.seq_id, [], "error", sequence.num_cached_tokens, error=error))
-            self._scheduler.abort(sequence.seq_id)
-            self.remove(sequence.seq_id)
-        if failures:
-            self._update_paused_seqs()  # others have moved up; any of them that fails stays paused, and ends in the next step
-        return failures
+        error_outputs = []
+        for seq, error in self._update_paused_seqs():
+            error_output = EngineCoreOutput(
+                seq_id=seq.seq_id,
+                new_token_ids=[],
+                finish_reason="error",
+                num_cached_tokens=seq.num_cached_tokens,
+                error=error,
+            )
+            error_outputs.append(error_output)
+            self._scheduler.abort(seq.seq_id)
+            self.remove(seq.seq_id)
 
-    def find_constrained_seqs(self, plan: SchedulerOutput) -> dict[int, int]:
-        """By row, the sequences that may need masks in this step, or in their next, which needs this one's drafts."""
+        if error_outputs:
+            # Other sequences have moved up the queue. Any of them that fails stays paused, and ends in the next step.
+            self._update_paused_seqs()
+        return error_outputs
+
+    def find_constrained_seqs(self, scheduler_output: SchedulerOutput) -> dict[int, int]:
+        """Maps `seq_idx` to sequence id for the sequences of this step that may need bitmasks.
+
+        A sequence that may need them only in its next step is included, because that needs this step's drafts.
+        """
         if not self._states:
             return {}
-        watched, ends = {}, {chunk.seq_idx: chunk.end for chunk in plan.chunks if chunk.needs_sampling}
-        for sequence in self._scheduler.running:
-            if sequence.seq_idx in ends and (guide := self._states.get(sequence.seq_id)):
-                reach = ends[sequence.seq_idx] + 1 + self._scheduler.num_speculative_tokens - sequence.prompt_len
-                if guide.grammar is not None or reach >= (guide.thinking_token_budget or 0):
-                    watched[sequence.seq_idx] = sequence.seq_id
-        return watched
+        end_by_seq_idx = {chunk.seq_idx: chunk.end for chunk in scheduler_output.chunks if chunk.needs_sampling}
+        max_tokens_per_step = 1 + self._scheduler.num_speculative_tokens
 
-    def collect_bitmasks(self, watched: dict[int, int]) -> GrammarBitmasks:
-        """Call it when every earlier step is committed."""
-        guides = {row: self._states[id] for row, id in watched.items() if id in self._states}
-        jobs = [guide.job for guide in guides.values() if guide.job]
-        wait(
-            jobs,
-            MAX_MASK_TIME_S
-            if self._mask_timeout_s is None
-            else self._mask_timeout_s + _MASK_TIMEOUT_PER_SEQ_S * len(jobs),
-        )
-        masks = GrammarBitmasks()
-        owners: dict[tuple[int, ...], int] = {}  # the first row that has these very objects as its masks
-        for row, guide in guides.items():
-            if guide.job is None or not _has_succeeded(guide.job):
-                masks.late_seq_indices.append(row)
-                guide.last_job_cpu_s = math.inf
-            elif bits := guide.job.result():
-                owner = owners.setdefault(tuple(map(id, bits)), row)
-                if owner == row:
-                    masks.by_seq_idx[row] = bits
-                else:
-                    masks.shared_with[row] = owner
-        return masks
+        constrained_seqs = {}
+        for seq in self._scheduler.running:
+            state = self._states.get(seq.seq_id)
+            if state is None or seq.seq_idx not in end_by_seq_idx:
+                continue
+            max_output_len_in_next_step = end_by_seq_idx[seq.seq_idx] + max_tokens_per_step - seq.prompt_len
+            if state.grammar is not None or max_output_len_in_next_step >= (state.thinking_token_budget or 0):
+                constrained_seqs[seq.seq_idx] = seq.seq_id
+        return constrained_seqs
 
-    def advance(self, updates: list[EngineCoreOutput]) -> None:
-        for update in updates if self._states else ():
-            if (guide := self._states.get(update.seq_id)) is None:
+    def collect_bitmasks(self, constrained_seqs: dict[int, int]) -> GrammarBitmasks:
+        """Waits for the bitmasks of the sequences that `find_constrained_seqs` returned, up to the timeout.
+
+        Every earlier step must have been committed.
+        """
+        states = {
+            seq_idx: self._states[seq_id] for seq_idx, seq_id in constrained_seqs.items() if seq_id in self._states
+        }
+        jobs = [state.job for state in states.values() if state.job]
+        if self._mask_timeout_s is None:
+            wait(jobs, MAX_MASK_TIME_S)
+        else:
+            wait(jobs, self._mask_timeout_s + _MASK_TIMEOUT_PER_SEQ_S * len(jobs))
+
+        result = GrammarBitmasks()
+        # Sequences that have the very same bitmask objects share one copy, which belongs to the first of them.
+        owner_by_object_ids: dict[tuple[int, ...], int] = {}
+        for seq_idx, state in states.items():
+            if state.job is None or not _has_succeeded(state.job):
+                result.late_seq_indices.append(seq_idx)
+                state.last_job_cpu_s = math.inf
                 continue
-            answer = guide.accept_tokens(update.new_token_ids)
-            if update.finish_reason:
-                self.remove(update.seq_id)
+            bitmasks = state.job.result()
+            if not bitmasks:
                 continue
-            sequence = self._scheduler.sequences[update.seq_id]
-            if guide.grammar is None and not guide.is_reasoning:  # the rest of its reply is free
-                self.remove(update.seq_id)
-                sequence.is_paused = False
-                continue
-            drafts = sequence.draft_token_ids
-            guide.is_ready = False
-            self._unready_seq_ids.add(update.seq_id)
-            if guide.needs_matcher(drafts):
-                threads = (
-                    self._slow_mask_threads if guide.last_job_cpu_s > self._slow_threshold_s else self._mask_threads
-                )
-                guide.job = threads.submit(guide.compute_bitmasks, answer, drafts)
+            owner_idx = owner_by_object_ids.setdefault(tuple(map(id, bitmasks)), seq_idx)
+            if owner_idx == seq_idx:
+                result.by_seq_idx[seq_idx] = bitmasks
             else:
-                guide.job = _make_finished_job(guide.compute_bitmasks(answer, drafts))
+                result.shared_with[seq_idx] = owner_idx
+        return result
+
+    def advance(self, outputs: list[EngineCoreOutput]) -> None:
+        """Gives each constrained sequence its committed tokens, and starts the job for its next bitmasks."""
+        if not self._states:
+            return
+        for output in outputs:
+            state = self._states.get(output.seq_id)
+            if state is None:
+                continue
+            answer_token_ids = state.accept_tokens(output.new_token_ids)
+            if output.finish_reason:
+                self.remove(output.seq_id)
+                continue
+            seq = self._scheduler.sequences[output.seq_id]
+            if state.grammar is None and not state.is_reasoning:  # The rest of the reply is unconstrained.
+                self.remove(output.seq_id)
+                seq.is_paused = False
+                continue
+
+            state.is_ready = False
+            self._unready_seq_ids.add(output.seq_id)
+            if state.needs_matcher(seq.draft_token_ids):
+                threads = self._slow_mask_threads if self._is_slow(state) else self._mask_threads
+                state.job = threads.submit(state.compute_bitmasks, answer_token_ids, seq.draft_token_ids)
+            else:
+                state.job = _make_finished_job(state.compute_bitmasks(answer_token_ids, seq.draft_token_ids))
 
     def wait_for_any_job(self) -> None:
-        """For when nothing can run: waits briefly for a job that may change that."""
-        jobs = {guide.get_pending_job() for _, guide in self._get_upcoming_states() if not guide.is_ready}
+        """Waits briefly for a job that may unpause a sequence. The step loop calls it when nothing can run."""
+        jobs = {state.get_pending_job() for _, state in self._get_upcoming_states() if not state.is_ready}
         wait([job for job in jobs if job], _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def close(self) -> None:
@@ -254,60 +188,71 @@ class StructuredOutputManager:
         self._slow_mask_threads.close()
         self._grammar_cache.close()
 
-    def _get_upcoming_states(self) -> list[tuple[Sequence, GrammarState]]:
-        """The guided sequences that the next step may run. Their number does not grow with the queue.
+    def _is_slow(self, state: GrammarState) -> bool:
+        """Returns whether the sequence's last job took longer than a step waits."""
+        return state.last_job_cpu_s > self._slow_threshold_s
 
-        One that was preempted while its job ran is among them wherever it waits, since it has yet to be paused.
+    def _get_upcoming_states(self) -> list[tuple[Sequence, GrammarState]]:
+        """Returns the constrained sequences that the next step may run. Their number does not grow with the queue.
+
+        A sequence that was preempted while its job ran is included wherever it waits, because it has yet to be paused.
         """
-        ids = [sequence.seq_id for sequence in (*self._scheduler.running, *self._scheduler.get_admission_candidates())]
-        near = dict.fromkeys(id for id in (*ids, *self._unready_seq_ids) if id in self._states)
-        return [(self._scheduler.sequences[id], self._states[id]) for id in near]
+        seqs = self._scheduler.running + self._scheduler.get_admission_candidates()
+        seq_ids = [seq.seq_id for seq in seqs]
+        seq_ids.extend(self._unready_seq_ids)
+        unique_seq_ids = dict.fromkeys(seq_id for seq_id in seq_ids if seq_id in self._states)
+        return [(self._scheduler.sequences[seq_id], self._states[seq_id]) for seq_id in unique_seq_ids]
 
     def _update_paused_seqs(self) -> list[tuple[Sequence, str]]:
-        """Pauses or resumes each sequence that the next step may run. Returns those that failed, with the causes."""
-        near = self._get_upcoming_states()
-        for _, guide in near:  # all are started before any is awaited
-            if guide.job is None and guide.grammar is not None:
-                self._grammar_cache.compile(guide.grammar)
+        """Pauses or resumes each sequence that the next step may run. Returns the failed ones, with their errors."""
+        upcoming = self._get_upcoming_states()
+        # Every compilation is started before any is awaited, so that they run in parallel.
+        for _, state in upcoming:
+            if state.job is None and state.grammar is not None:
+                self._grammar_cache.compile(state.grammar)
+
         failures = []
-        for sequence, guide in near:
-            waiting = sequence.seq_idx < 0
-            if not guide.is_ready and (error := self._poll(guide, block=waiting and self._mask_timeout_s is None)):
-                failures.append((sequence, error))
-                sequence.is_paused = True
-            elif waiting:
-                sequence.is_paused = not guide.is_ready
+        for seq, state in upcoming:
+            is_waiting = not seq.is_running
+            error = None
+            if not state.is_ready:
+                error = self._poll(state, block=is_waiting and self._mask_timeout_s is None)
+
+            if error:
+                failures.append((seq, error))
+                seq.is_paused = True
+            elif is_waiting:
+                seq.is_paused = not state.is_ready
             else:
-                # A slow one runs only with its masks in hand, so that no step waits for it a second time.
-                slow = guide.last_job_cpu_s > self._slow_threshold_s
-                sequence.is_paused = slow and bool(sequence.num_pending_steps or not guide.is_ready)
-            if guide.is_ready:
-                self._unready_seq_ids.discard(sequence.seq_id)
+                # A slow sequence runs only once its bitmasks are ready, so that no step waits for it a second time.
+                has_next_bitmasks = state.is_ready and seq.num_pending_steps == 0
+                seq.is_paused = self._is_slow(state) and not has_next_bitmasks
+            if state.is_ready:
+                self._unready_seq_ids.discard(seq.seq_id)
         return failures
 
-    def _poll(self, guide: GrammarState, block: bool) -> str | None:
-        """Updates `guide.ready`, and returns the cause if the guide has failed."""
-        job = guide.get_pending_job()
-        while block and job is not None and not job.done() and not guide.describe_failure():
-            wait([job], _IDLE_WAIT_S)
-        if guide.job is None and (job is None or _has_succeeded(job)):
-            guide.job = _make_finished_job(guide.compute_first_bitmasks(job.result() if job else None))
-        guide.is_ready = guide.job is not None and _has_succeeded(guide.job)
-        return None if guide.is_ready else guide.describe_failure()
+    def _poll(self, state: GrammarState, block: bool) -> str | None:
+        """Updates `state.is_ready`, and returns an error message if the sequence has failed.
+
+        With `block`, it first waits until the pending job has finished or has run for too long.
+        """
+        job = state.get_pending_job()
+        if block and job is not None:
+            while not job.done() and not state.describe_failure():
+                wait([job], _IDLE_WAIT_S)
+
+        # Until a sequence has a job of its own, the pending job is its grammar's compilation, if it has a grammar.
+        if state.job is None and (job is None or _has_succeeded(job)):
+            compiled = job.result() if job else None
+            state.job = _make_finished_job(state.compute_first_bitmasks(compiled))
+        state.is_ready = state.job is not None and _has_succeeded(state.job)
+        return None if state.is_ready else state.describe_failure()
 
 
-def _make_finished_job(masks: list[bytes]) -> Future[list[bytes]]:
+def _make_finished_job(bitmasks: list[bytes]) -> Future[list[bytes]]:
     job: Future[list[bytes]] = Future()
-    job.set_result(masks)
+    job.set_result(bitmasks)
     return job
-
-
-@cache
-def _build_bitmask_without(banned: tuple[int, ...], size: int) -> bytes:
-    mask = bytearray(b"\xff" * size)
-    for token in banned:
-        mask[token // 8] &= ~(1 << token % 8)
-    return bytes(mask)
 
 
 def _has_succeeded(job: Future[Any]) -> bool:
