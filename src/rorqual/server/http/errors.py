@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rorqual.errors import BusyError, EngineError, RequestError, format_ulimit_advice
+from rorqual.escaping import escape
 
 _MAX_MESSAGE_LEN = 1000
 _ANTHROPIC_ERROR_TYPES = {
@@ -47,7 +48,7 @@ class ErrorResponse(Response):
     def __init__(
         self, status: int, message: str, field: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
-        self.message, field = _fit_to_show(message), field and _fit_to_show(field)
+        self.message, field = escape(message, _MAX_MESSAGE_LEN), field and escape(field, _MAX_MESSAGE_LEN)
         kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
         self.openai_body = {"error": {"message": self.message, "type": kind, "param": field, "code": status}}
         kind = _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
@@ -59,12 +60,6 @@ class ErrorResponse(Response):
             self.body = json.dumps(self.anthropic_body).encode()
             self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
-
-
-def _fit_to_show(text: str) -> str:
-    """It may quote the request, and end up in a terminal or a log."""
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[: _MAX_MESSAGE_LEN + 1])
-    return escaped if len(escaped) <= _MAX_MESSAGE_LEN else escaped[: _MAX_MESSAGE_LEN - 3] + "..."
 
 
 def create_error_response(error: Exception) -> ErrorResponse:
