@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from rorqual.server.http.threads import REQUEST_CONTEXT, BodySizeExecutor, RequestContext
+from rorqual.server.http.context import REQUEST_CONTEXT, RequestContext
+from rorqual.server.http.threads import BodySizeExecutor
 
 CHAT = {"messages": [{"role": "user", "content": "a", "name": None}]}
 

@@ -10,7 +10,7 @@ from rorqual.engine import messages as frames
 from rorqual.frontend.input_processor import InputProcessor
 from rorqual.frontend.prompts import Prompt
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, SchedulerStats, SpecDecodeStats
-from rorqual.server.http.threads import RequestContext
+from rorqual.server.http.context import RequestContext
 from rorqual.server.metrics import prometheus as metrics
 
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from rorqual.errors import explain_oom
 from rorqual.frontend.async_client import AsyncEngineClient
 from rorqual.server.api.anthropic.request import AnthropicCountTokensRequest, AnthropicMessagesRequest
-from rorqual.server.api.base import ResponseBuilder
+from rorqual.server.api.base.response import ResponseBuilder
 from rorqual.server.api.openai.request import (
     ChatCompletionRequest,
     CompletionRequest,

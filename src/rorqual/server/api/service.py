@@ -14,7 +14,8 @@ from rorqual.frontend.prompts import Prompt, PromptEncoder
 from rorqual.frontend.sampling_params import SamplingParams, StructuredOutputsParams
 from rorqual.server.api.anthropic.request import AnthropicMessagesRequest
 from rorqual.server.api.anthropic.response import AnthropicResponseBuilder
-from rorqual.server.api.base import BaseRequest, ConversationRequest, GenerationRequest, ResponseBuilder
+from rorqual.server.api.base.request import BaseRequest, ConversationRequest, GenerationRequest
+from rorqual.server.api.base.response import ResponseBuilder
 from rorqual.server.api.openai.request import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -24,8 +25,8 @@ from rorqual.server.api.openai.request import (
 from rorqual.server.api.openai.response import ChatCompletionResponseBuilder, CompletionResponseBuilder
 from rorqual.server.api.responses.request import ResponsesRequest
 from rorqual.server.api.responses.response import ResponsesResponseBuilder
+from rorqual.server.http.context import current_api_key_idx
 from rorqual.server.http.errors import UnknownModelError
-from rorqual.server.http.threads import current_api_key_idx
 from rorqual.text.chat.conversation import Chat, Json, normalize_thinking_kwargs
 from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.tokenizer import Tokenizer

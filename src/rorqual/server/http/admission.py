@@ -10,9 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rorqual.errors import BusyError, EngineError, RorqualError
 from rorqual.frontend.async_client import AsyncEngineClient
 from rorqual.server.http.access import API_KEY_IDX_SCOPE_KEY, MONITORING_PATHS
+from rorqual.server.http.context import REQUEST_CONTEXT, RequestContext
 from rorqual.server.http.errors import create_error_response
 from rorqual.server.http.json_limits import check_json_limits
-from rorqual.server.http.threads import REQUEST_CONTEXT, RequestContext
 from rorqual.server.metrics.prometheus import PrometheusStatLogger
 from rorqual.server.options import ServerOptions
 from rorqual.sizes import format_bytes

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from rorqual.errors import RequestError, RorqualError, explain_oom
 from rorqual.frontend.async_client import OUTPUT_OOM_ADVICE, AsyncEngineClient
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
-from rorqual.server.api.base import ResponseBuilder
+from rorqual.server.api.base.response import ResponseBuilder
 from rorqual.server.http.encoding import encode_events, encode_json
 from rorqual.server.http.errors import create_error_response
 from rorqual.text.chat.conversation import Json

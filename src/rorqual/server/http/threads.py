@@ -5,8 +5,6 @@ import json
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from fastapi import Request, Response
@@ -14,25 +12,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
+from rorqual.server.http.context import REQUEST_CONTEXT
+
 _LARGE_BODY_BYTES = 1 << 18
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-
-@dataclass
-class RequestContext:
-    arrival_time: float  # in `time.monotonic` seconds
-    body_bytes: int = 0
-    api_key_idx: int = 0  # of its API key, among the server's
-
-
-REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("visit")
-
-
-def current_api_key_idx() -> int:
-    visit = REQUEST_CONTEXT.get(None)
-    return visit.api_key_idx if visit else 0
 
 
 def has_large_body() -> bool:

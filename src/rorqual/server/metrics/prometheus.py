@@ -16,7 +16,7 @@ from rorqual.frontend.async_client import StatLogger
 from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.scheduler.messages import ExpertCacheStats, SpecDecodeStats
-from rorqual.server.http.threads import REQUEST_CONTEXT
+from rorqual.server.http.context import REQUEST_CONTEXT
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

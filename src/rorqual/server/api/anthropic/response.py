@@ -7,7 +7,8 @@ import msgspec
 
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.server.api.anthropic.request import AnthropicMessagesRequest
-from rorqual.server.api.base import ResponseBuilder, encode_reasoning, random_id
+from rorqual.server.api.base.reasoning import encode_reasoning
+from rorqual.server.api.base.response import ResponseBuilder, random_id
 from rorqual.server.http.encoding import encode_json
 from rorqual.server.http.errors import ErrorResponse
 from rorqual.text.chat.conversation import Json

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from rorqual.errors import RequestError
-from rorqual.server.api.base import (
+from rorqual.server.api.base.request import (
     MAX_N,
     ApiObject,
     BaseRequest,

@@ -11,7 +11,7 @@ from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.frontend.outputs import Logprob, build_logprob_dict
 from rorqual.scheduler.messages import TokenLogprobs
-from rorqual.server.api.base import MIN_LOGPROB, ResponseBuilder, random_id
+from rorqual.server.api.base.response import MIN_LOGPROB, ResponseBuilder, random_id
 from rorqual.server.api.openai.request import ChatCompletionRequest, OpenAIGenerationRequest
 from rorqual.server.http.encoding import encode_array_items, encode_json, encode_raw, join_array
 from rorqual.server.http.errors import ErrorResponse

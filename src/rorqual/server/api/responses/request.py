@@ -9,7 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from rorqual.errors import RequestError
-from rorqual.server.api.base import (
+from rorqual.server.api.base.reasoning import decode_reasoning
+from rorqual.server.api.base.request import (
     ApiObject,
     ContentParts,
     ConversationRequest,
@@ -18,7 +19,6 @@ from rorqual.server.api.base import (
     StrictObject,
     TaggedUnion,
     VerbatimObject,
-    decode_reasoning,
 )
 from rorqual.server.api.openai.request import (
     OPENAI_IGNORED_FIELDS,

@@ -7,7 +7,9 @@ from typing import Any
 import msgspec
 
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
-from rorqual.server.api.base import ResponseBuilder, VerbatimObject, encode_reasoning, random_id
+from rorqual.server.api.base.reasoning import encode_reasoning
+from rorqual.server.api.base.request import VerbatimObject
+from rorqual.server.api.base.response import ResponseBuilder, random_id
 from rorqual.server.api.responses.request import CustomTool, ResponsesRequest
 from rorqual.server.http.encoding import encode_json
 from rorqual.server.http.errors import ErrorResponse

@@ -1,0 +1,1 @@
+"""Base classes for the requests and responses of all APIs."""
