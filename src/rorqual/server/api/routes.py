@@ -1,4 +1,4 @@
-"""The routes that use the model."""
+"""Declares the routes that use the model or its tokenizer. The routes for operators are in `http/app.py`."""
 
 import asyncio
 import time
@@ -23,47 +23,58 @@ from rorqual.server.http.errors import OPENAPI_ANTHROPIC_ERRORS, OPENAPI_ERRORS
 from rorqual.server.http.responses import CancellableResponse, build_json_response
 from rorqual.server.http.threads import ThreadedParsingRoute
 
+# This tells the OpenAPI document that a route may respond with server-sent events.
 _OPENAPI_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
 def create_router(service: ApiService, engine: AsyncEngineClient) -> APIRouter:
-    router, created = APIRouter(responses=OPENAPI_ERRORS, route_class=ThreadedParsingRoute), int(time.time())
+    router = APIRouter(responses=OPENAPI_ERRORS, route_class=ThreadedParsingRoute)
+    start_time = int(time.time())
 
-    async def deliver(prepare: Callable[[Any], ResponseBuilder], body: Any) -> Response:
+    async def generate(prepare: Callable[[Any], ResponseBuilder], body: Any) -> Response:
+        """Tokenizes the request in a thread, and returns a response that submits it to the engine when it is sent."""
         engine.check_can_accept()
         with explain_oom("this request", "send a smaller one, or lower the server's max_num_queued_reqs"):
-            answer = await asyncio.to_thread(prepare, body)
-        engine.check_can_accept(answer.engine_requests)
-        return CancellableResponse(answer, engine)
+            builder = await asyncio.to_thread(prepare, body)
+        # A stream sends its status before it submits, so a full queue must be detected here.
+        engine.check_can_accept(builder.engine_requests)
+        return CancellableResponse(builder, engine)
 
-    def describe(name: str) -> dict[str, Any]:
-        length = service.input_processor.limits.max_model_len
-        return {"id": name, "object": "model", "created": created, "owned_by": "rorqual", "max_model_len": length}
+    def build_model_card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": start_time,
+            "owned_by": "rorqual",
+            "max_model_len": service.max_model_len,
+        }
+
+    # FastAPI derives the operation ids in the OpenAPI document from the names of the functions below.
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(name) for name in service.model_names]}
+        return {"object": "list", "data": [build_model_card(name) for name in service.model_names]}
 
     @router.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
         service.check_model(model)
-        return describe(model or service.model_names[0])
+        return build_model_card(model or service.model_names[0])
 
     @router.post("/v1/completions", responses=_OPENAPI_STREAM)
     async def completions(body: CompletionRequest) -> Response:
-        return await deliver(service.prepare_completion, body)
+        return await generate(service.prepare_completion, body)
 
     @router.post("/v1/chat/completions", responses=_OPENAPI_STREAM)
     async def chat_completions(body: ChatCompletionRequest) -> Response:
-        return await deliver(service.prepare_chat, body)
+        return await generate(service.prepare_chat, body)
 
     @router.post("/v1/responses", responses=_OPENAPI_STREAM)
     async def responses(body: ResponsesRequest) -> Response:
-        return await deliver(service.prepare_chat, body)
+        return await generate(service.prepare_chat, body)
 
     @router.post("/v1/messages", responses=_OPENAPI_STREAM | OPENAPI_ANTHROPIC_ERRORS)
     async def messages(body: AnthropicMessagesRequest) -> Response:
-        return await deliver(service.prepare_chat, body)
+        return await generate(service.prepare_chat, body)
 
     @router.post("/v1/messages/count_tokens", responses=OPENAPI_ANTHROPIC_ERRORS)
     async def count_tokens(body: AnthropicCountTokensRequest) -> Response:

@@ -1,4 +1,7 @@
-"""Turns request bodies into engine requests. A long prompt makes this slow, so the routes call it in a thread."""
+"""Validates and tokenizes API requests, and turns them into engine requests.
+
+This takes a long time for a long prompt, so the routes call it in a thread.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,8 +35,15 @@ from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.tool_grammar import build_tool_grammar
 
-MAX_CHOICES = 1024  # in one HTTP request: prompts times n
-MAX_TOKENIZE_LEN = 2**21  # tokens of a text that is only counted, unless the context is longer
+# This limits the number of prompts times `n` in one HTTP request.
+MAX_CHOICES = 1024
+# The routes that only tokenize accept this many tokens, or `max_model_len` if that is larger.
+MAX_TOKENIZE_LEN = 2**21
+
+# A grammar error starts with the name of the field, and perhaps with a line and column in the grammar.
+_GRAMMAR_ERROR_PREFIX = re.compile(r"^\S+ (cannot be enforced: )?(at \d+\(\d+\): )?")
+
+ChatRequest = ChatCompletionRequest | AnthropicMessagesRequest | ResponsesRequest
 
 _CHAT_RESPONSE_BUILDERS: dict[type, type[ResponseBuilder]] = {
     ChatCompletionRequest: ChatCompletionResponseBuilder,
@@ -44,71 +54,106 @@ _CHAT_RESPONSE_BUILDERS: dict[type, type[ResponseBuilder]] = {
 
 @dataclass(frozen=True)
 class ApiService:
-    model_names: Sequence[str]  # answers carry the first
+    """Does the blocking work of the API routes. It never talks to the engine core."""
+
+    model_names: Sequence[str]  # Requests may use any of these names, and responses carry the first.
     encoder: PromptEncoder
     input_processor: InputProcessor
-    default_sampling_params: Json  # for sampling
+    default_sampling_params: Json
     default_chat_template_kwargs: Json = field(default_factory=dict)
 
-    def prepare_completion(self, body: CompletionRequest) -> ResponseBuilder:
-        with self._check_request(body):
-            params, most = (
-                self._build_sampling_params(body, len(body.prompts)),
-                self.input_processor.limits.max_model_len,
+    @property
+    def max_model_len(self) -> int:
+        return self.input_processor.limits.max_model_len
+
+    def prepare_completion(self, api_request: CompletionRequest) -> ResponseBuilder:
+        """Returns the response builder for a completion, which holds an engine request for each prompt."""
+        with self._check_request(api_request):
+            params = self._build_sampling_params(api_request, num_prompts=len(api_request.prompts))
+            prompts = (
+                self.encoder.encode(prompt, api_request.add_special_tokens, self.max_model_len)
+                for prompt in api_request.prompts
             )
-            prompts = (self.encoder.encode(prompt, body.add_special_tokens, most) for prompt in body.prompts)
-            requests = self._create_engine_requests(body, prompts, params, body.is_prompt_only)
-            return CompletionResponseBuilder(body, requests, self.model_names[0], self.encoder.tokenizer)
+            engine_requests = self._create_engine_requests(api_request, prompts, params, api_request.is_prompt_only)
+            return CompletionResponseBuilder(
+                api_request, engine_requests, model_name=self.model_names[0], tokenizer=self.encoder.tokenizer
+            )
 
-    def prepare_chat(
-        self, body: ChatCompletionRequest | AnthropicMessagesRequest | ResponsesRequest
-    ) -> ResponseBuilder:
-        with self._check_request(body):
-            params, chat = self._build_sampling_params(body, 1), self._build_chat(body)
-            prompt = self.encoder.encode_chat(chat, self.input_processor.limits.max_model_len)
-            calls, functions = self.encoder.get_chat_format().tool_format, chat.get_callable_functions()
-            schema = _extract_content_schema(params) if functions and chat.tool_choice.mode == "auto" else None
-            if grammar := build_tool_grammar(calls, functions, chat.tool_choice, schema):
-                params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
+    def prepare_chat(self, api_request: ChatRequest) -> ResponseBuilder:
+        """Returns the response builder for a conversation in any API, which holds its one engine request."""
+        with self._check_request(api_request):
+            params = self._build_sampling_params(api_request, num_prompts=1)
+            chat = self._build_chat(api_request)
+            prompt = self.encoder.encode_chat(chat, self.max_model_len)
+
+            # A sequence has one grammar, so the grammar for tool calls also enforces any schema for the content.
+            tool_format = self.encoder.get_chat_format().tool_format
+            functions = chat.get_callable_functions()
+            content_schema = None
+            if functions and chat.tool_choice.mode == "auto":
+                content_schema = _extract_content_schema(params)
+            tool_grammar = build_tool_grammar(tool_format, functions, chat.tool_choice, content_schema)
+            if tool_grammar:
+                params = replace(params, structured_outputs=StructuredOutputsParams(grammar=tool_grammar))
+
             try:
-                [request] = self._create_engine_requests(body, [prompt], params)
+                [engine_request] = self._create_engine_requests(api_request, [prompt], params)
             except RequestError as error:
-                if not grammar or error.field != "structured_outputs":
-                    raise
-                what = "tools, with the schema of the answer," if schema is not None else "tools"
-                cause = re.sub(
-                    r"^\S+ (cannot be enforced: )?(at \d+\(\d+\): )?", "", str(error)
-                )  # of a grammar of ours
-                raise RequestError(f"{what} cannot be enforced: {cause}", "tools") from None
-            rules = calls if functions else None, chat.tool_choice, params.structured_outputs is not None
-            parser = OutputParser(self._require_tokenizer("messages"), prompt.token_ids, *rules)
-            for choice in request.choices:
+                if tool_grammar and error.field == "structured_outputs":
+                    raise _attribute_error_to_tools(error, has_content_schema=content_schema is not None) from None
+                raise
+
+            parser = OutputParser(
+                self._require_tokenizer("messages"),
+                prompt.token_ids,
+                tool_format=tool_format if functions else None,
+                tool_choice=chat.tool_choice,
+                has_grammar=params.structured_outputs is not None,
+            )
+            for choice in engine_request.choices:
                 choice.parser = parser.clone()
-            return _CHAT_RESPONSE_BUILDERS[type(body)](body, [request], self.model_names[0], self.encoder.tokenizer)
 
-    def count_tokens(self, body: ConversationRequest) -> int:
-        with self._check_request(body):
-            return len(self.encoder.encode_chat(self._build_chat(body), self._max_tokenize_len).token_ids)
+            builder_class = _CHAT_RESPONSE_BUILDERS[type(api_request)]
+            return builder_class(
+                api_request, [engine_request], model_name=self.model_names[0], tokenizer=self.encoder.tokenizer
+            )
 
-    def tokenize(self, body: TokenizeRequest) -> Json:
-        with self._check_request(body):
+    def count_tokens(self, api_request: ConversationRequest) -> int:
+        with self._check_request(api_request):
+            prompt = self.encoder.encode_chat(self._build_chat(api_request), self._max_tokenize_len)
+            return len(prompt.token_ids)
+
+    def tokenize(self, api_request: TokenizeRequest) -> Json:
+        with self._check_request(api_request):
             tokenizer = self._require_tokenizer("prompt")
-            if body.prompt is None:
-                prompt = self.encoder.encode_chat(self._build_chat(body), self._max_tokenize_len)
+            if api_request.prompt is None:
+                prompt = self.encoder.encode_chat(self._build_chat(api_request), self._max_tokenize_len)
             else:
-                prompt = self.encoder.encode(body.prompt, body.add_special_tokens is not False, self._max_tokenize_len)
-            ids = prompt.token_ids
-            pieces = [tokenizer.id_to_token(id) for id in ids] if body.return_token_strs else None
-            length = self.input_processor.limits.max_model_len
-            return {"count": len(ids), "max_model_len": length, "tokens": ids, "token_strs": pieces}
+                add_special_tokens = api_request.add_special_tokens is not False
+                prompt = self.encoder.encode(api_request.prompt, add_special_tokens, self._max_tokenize_len)
 
-    def detokenize(self, body: DetokenizeRequest) -> Json:
-        with self._check_request(body):
-            if len(body.tokens) > self._max_tokenize_len:
+            token_strs = None
+            if api_request.return_token_strs:
+                token_strs = [tokenizer.id_to_token(token_id) for token_id in prompt.token_ids]
+            return {
+                "count": len(prompt.token_ids),
+                "max_model_len": self.max_model_len,
+                "tokens": prompt.token_ids,
+                "token_strs": token_strs,
+            }
+
+    def detokenize(self, api_request: DetokenizeRequest) -> Json:
+        with self._check_request(api_request):
+            token_ids = api_request.tokens
+            if len(token_ids) > self._max_tokenize_len:
                 raise RequestError(f"tokens has more than {self._max_tokenize_len} ids", "tokens")
-            if (token := max(body.tokens, default=0)) >= (size := self.input_processor.limits.vocab_size):
-                raise RequestError(f"tokens holds token id {token}, but the vocabulary is 0 to {size - 1}", "tokens")
-            return {"prompt": self._require_tokenizer("tokens").decode_without_gil(body.tokens)}
+
+            max_token_id = max(token_ids, default=0)
+            vocab_size = self.input_processor.limits.vocab_size
+            if max_token_id >= vocab_size:
+                message = f"tokens holds token id {max_token_id}, but the vocabulary is 0 to {vocab_size - 1}"
+                raise RequestError(message, "tokens")
+            return {"prompt": self._require_tokenizer("tokens").decode_without_gil(token_ids)}
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.model_names:
@@ -116,64 +161,79 @@ class ApiService:
 
     @property
     def _max_tokenize_len(self) -> int:
-        return max(MAX_TOKENIZE_LEN, self.input_processor.limits.max_model_len)
+        return max(MAX_TOKENIZE_LEN, self.max_model_len)
 
     @contextmanager
-    def _check_request(self, body: BaseRequest) -> Iterator[None]:
-        """An error names the field that the caller wrote."""
-        self.check_model(body.model)
-        body.check_supported()
+    def _check_request(self, api_request: BaseRequest) -> Iterator[None]:
+        """Checks the model name and the fields, and makes errors in the block name the field that the client sent."""
+        self.check_model(api_request.model)
+        api_request.check_supported()
         try:
             yield
         except RequestError as error:
-            raise body.rename_error_fields(error) from None
+            raise api_request.rename_error_fields(error) from None
 
-    def _require_tokenizer(self, field: str) -> Tokenizer:
+    def _require_tokenizer(self, error_field: str) -> Tokenizer:
         if self.encoder.tokenizer is None:
-            raise RequestError("this route needs a tokenizer, and none is loaded", field)
+            raise RequestError("this route needs a tokenizer, and none is loaded", error_field)
         return self.encoder.tokenizer
 
-    def _build_chat(self, body: ConversationRequest) -> Chat:
-        chat = body.to_chat()
-        return replace(
-            chat,
-            template_kwargs=normalize_thinking_kwargs(self.default_chat_template_kwargs)
-            | normalize_thinking_kwargs(chat.template_kwargs),
-        )
+    def _build_chat(self, api_request: ConversationRequest) -> Chat:
+        """Converts the request to a `Chat`, with the server's default template kwargs filled in."""
+        chat = api_request.to_chat()
+        defaults = normalize_thinking_kwargs(self.default_chat_template_kwargs)
+        overrides = normalize_thinking_kwargs(chat.template_kwargs)
+        return replace(chat, template_kwargs=defaults | overrides)
 
-    def _build_sampling_params(self, body: GenerationRequest, prompts: int) -> SamplingParams:
-        params = SamplingParams(**self.default_sampling_params | body.sampling_kwargs())
-        if prompts * params.n > MAX_CHOICES:
-            raise RequestError(f"n={params.n} for {prompts} prompts is more than {MAX_CHOICES} choices", "n")
+    def _build_sampling_params(self, api_request: GenerationRequest, num_prompts: int) -> SamplingParams:
+        kwargs = self.default_sampling_params | api_request.sampling_kwargs()
+        params = SamplingParams(**kwargs)
+        if num_prompts * params.n > MAX_CHOICES:
+            raise RequestError(f"n={params.n} for {num_prompts} prompts is more than {MAX_CHOICES} choices", "n")
         return params
 
     def _create_engine_requests(
-        self, body: GenerationRequest, prompts: Iterable[Prompt], params: SamplingParams, prompt_only: bool = False
+        self,
+        api_request: GenerationRequest,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        is_prompt_only: bool = False,
     ) -> list[Request]:
-        requests = self.input_processor.create_requests(
-            prompts, params, body.cache_salt, prompt_only, tenant=current_api_key_idx()
+        engine_requests = self.input_processor.create_requests(
+            prompts, params, api_request.cache_salt, is_prompt_only, tenant=current_api_key_idx()
         )
-        room = min(request.choices[0].sequence.sampling_params.max_tokens for request in requests)
-        # Unlike the default, a limit that the caller set is refused if it does not fit, as OpenAI and vLLM do.
-        if (body.sampling_kwargs().get("max_tokens") or 0) > room and not body.clamps_max_tokens:
+
+        # The input processor lowers `max_tokens` to fit the context. That is fine for the default, but a value that
+        # the client has set is rejected if it does not fit, as in OpenAI's API and vLLM.
+        allowed_max_tokens = min(request.choices[0].sequence.sampling_params.max_tokens for request in engine_requests)
+        requested_max_tokens = api_request.sampling_kwargs().get("max_tokens") or 0
+        if requested_max_tokens > allowed_max_tokens and not api_request.clamps_max_tokens:
             raise RequestError(
                 f"max_tokens={params.max_tokens} is too large: the maximum context length is "
-                f"{self.input_processor.limits.max_model_len} tokens, and the prompt leaves {room}",
+                f"{self.max_model_len} tokens, and the prompt leaves {allowed_max_tokens}",
                 "max_tokens",
             )
-        return requests
+        return engine_requests
 
 
 def _extract_content_schema(params: SamplingParams) -> Json | None:
-    """Of a reply that could have called a tool, and does not."""
-    form: Any = params.structured_outputs
-    if form is None:
+    """Returns the JSON schema that the content must follow if the model chooses not to call a tool."""
+    structured_outputs: Any = params.structured_outputs
+    if structured_outputs is None:
         return None
-    schema = {"type": "object"} if form.json_object else form.json
-    if schema is None or form.disable_additional_properties or form.whitespace_pattern:
+
+    schema = {"type": "object"} if structured_outputs.json_object else structured_outputs.json
+    if schema is None or structured_outputs.disable_additional_properties or structured_outputs.whitespace_pattern:
         message = 'structured_outputs can go with tools only as a plain JSON schema: or else set tool_choice to "none"'
         raise RequestError(message, "structured_outputs")
     try:
         return msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else schema
     except (ValueError, RecursionError):
         raise RequestError("structured_outputs has a schema that is not a JSON object", "structured_outputs") from None
+
+
+def _attribute_error_to_tools(error: RequestError, has_content_schema: bool) -> RequestError:
+    """Rewrites an error in the generated tool grammar, which the client never saw, as an error in `tools`."""
+    subject = "tools, with the schema of the answer," if has_content_schema else "tools"
+    cause = _GRAMMAR_ERROR_PREFIX.sub("", str(error))
+    return RequestError(f"{subject} cannot be enforced: {cause}", "tools")

@@ -1,1 +1,1 @@
-"""The http package."""
+"""The HTTP layer under the APIs: connections, access control, admission, errors and shutdown."""

@@ -1,4 +1,4 @@
-"""The limits that can refuse a request before its body is parsed."""
+"""Enforces the limits that can reject a request before its body is parsed."""
 
 import asyncio
 import time
@@ -13,77 +13,104 @@ from rorqual.server.http.access import API_KEY_IDX_SCOPE_KEY, MONITORING_PATHS
 from rorqual.server.http.context import REQUEST_CONTEXT, RequestContext
 from rorqual.server.http.errors import create_error_response
 from rorqual.server.http.json_limits import check_json_limits
-from rorqual.server.metrics.prometheus import PrometheusStatLogger
+from rorqual.server.metrics.prometheus import NO_HANDLER, PrometheusStatLogger
 from rorqual.server.options import ServerOptions
 from rorqual.sizes import format_bytes
 
 STOPPING_MESSAGE = "the server is stopping"
 
-_MAX_BUFFERED_BODIES = 64  # in all, counted in bodies of the largest size
+# The bodies of all requests in flight may total this many times `max_body_bytes`.
+_MAX_BUFFERED_BODIES = 64
 
 
 class AdmissionMiddleware:
-    """Wraps the application, which gets each body whole."""
+    """ASGI middleware that reads each POST body in full, within the server's limits, before the application sees it.
+
+    It also counts the responses for the metrics, and rejects new requests during shutdown.
+    """
 
     def __init__(
         self, app: ASGIApp, engine: AsyncEngineClient, metrics: PrometheusStatLogger, options: ServerOptions
     ) -> None:
-        self.is_closed = False
-        self.num_in_flight = 0  # POST requests, from their headers to the end of their replies
+        self._app = app
+        self._engine = engine
+        self._metrics = metrics
+        self._options = options
+
+        self.is_closed = False  # Once this is set, every route but /metrics responds with a 503.
+        self.num_in_flight = 0  # A POST request counts from its headers until the end of its response.
         self._buffered_bytes = 0
-        self._app, self._engine, self._metrics, self._options = app, engine, metrics, options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counted(message: Message) -> None:
+        async def record_and_send(message: Message) -> None:
             if message["type"] == "http.response.start" and scope["path"] not in MONITORING_PATHS:
-                # The route's own path and not the caller's, so that no label holds request text.
-                self._metrics.record_response(getattr(scope.get("route"), "path", "none"), message["status"])
+                # The label is the route's pattern and not the requested path, so that it holds no text from a client.
+                handler = getattr(scope.get("route"), "path", NO_HANDLER)
+                self._metrics.record_response(handler, message["status"])
             await send(message)
 
         if self.is_closed and scope["path"] != "/metrics":
-            return await create_error_response(EngineError(STOPPING_MESSAGE))(scope, receive, counted)
-        has_body = scope["method"] == "POST" and scope["path"] not in MONITORING_PATHS
-        await (self._handle_post if has_body else self._app)(scope, receive, counted)
+            response = create_error_response(EngineError(STOPPING_MESSAGE))
+            await response(scope, receive, record_and_send)
+        elif scope["method"] == "POST" and scope["path"] not in MONITORING_PATHS:
+            await self._handle_post(scope, receive, record_and_send)
+        else:
+            await self._app(scope, receive, record_and_send)
 
     async def _handle_post(self, scope: Scope, receive: Receive, send: Send) -> None:
-        REQUEST_CONTEXT.set(visit := RequestContext(time.monotonic(), api_key_idx=scope.get(API_KEY_IDX_SCOPE_KEY, 0)))
+        context = RequestContext(arrival_time=time.monotonic(), api_key_idx=scope.get(API_KEY_IDX_SCOPE_KEY, 0))
+        REQUEST_CONTEXT.set(context)
         self.num_in_flight += 1
         try:
-            try:
-                self._engine.check_can_accept()
-                self._engine.check_queue_space(1, num_http_requests=self.num_in_flight - 1)
-                unread = [await self._read_body(Request(scope, receive), visit)]
-                await check_json_limits(unread[0])
-            except (HTTPException, RorqualError, MemoryError) as error:
-                return await create_error_response(error)(scope, receive, send)
-            except ClientDisconnect:
-                return
-
-            async def replay() -> Message:
-                return {"type": "http.request", "body": unread.pop()} if unread else await receive()
-
-            await self._app(scope, replay, send)
+            await self._admit_and_forward(context, scope, receive, send)
         finally:
             self.num_in_flight -= 1
-            self._buffered_bytes -= visit.body_bytes
+            self._buffered_bytes -= context.body_bytes
 
-    async def _read_body(self, request: Request, visit: RequestContext) -> bytes:
-        most, patience = self._options.max_body_bytes, self._options.client_timeout
-        too_large = f"the body is larger than {format_bytes(most)}, the limit of --max-body-bytes"
-        if int(request.headers.get("content-length", 0)) > most:
-            raise HTTPException(413, too_large)
-        parts = []
+    async def _admit_and_forward(self, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
+        """Checks the queue and the body, and then either sends an error or passes the request to the application."""
         try:
-            async with asyncio.timeout(patience) as timer:
-                async for part in request.stream():
-                    timer.reschedule(asyncio.get_running_loop().time() + patience)
-                    parts.append(part)
-                    visit.body_bytes += len(part)
-                    self._buffered_bytes += len(part)
-                    if visit.body_bytes > most:
-                        raise HTTPException(413, too_large)
-                    if self._buffered_bytes > _MAX_BUFFERED_BODIES * most:
+            self._engine.check_can_accept()
+            self._engine.check_queue_space(1, num_http_requests=self.num_in_flight - 1)
+            body = await self._read_body(Request(scope, receive), context)
+            await check_json_limits(body)
+        except (HTTPException, RorqualError, MemoryError) as error:
+            response = create_error_response(error)
+            await response(scope, receive, send)
+            return
+        except ClientDisconnect:
+            return
+
+        unread_messages = [{"type": "http.request", "body": body}]
+        del body  # The application makes its own copy, so this one must not live as long as the request.
+
+        async def receive_buffered_body() -> Message:
+            """Returns the body on the first call. Later calls wait for the client to disconnect."""
+            return unread_messages.pop() if unread_messages else await receive()
+
+        await self._app(scope, receive_buffered_body, send)
+
+    async def _read_body(self, request: Request, context: RequestContext) -> bytes:
+        """Reads the body, and raises as soon as it is too large or its sender stalls."""
+        max_body_bytes = self._options.max_body_bytes
+        timeout_s = self._options.client_timeout
+        too_large_message = f"the body is larger than {format_bytes(max_body_bytes)}, the limit of --max-body-bytes"
+        if int(request.headers.get("content-length", 0)) > max_body_bytes:
+            raise HTTPException(413, too_large_message)
+
+        pieces = []
+        try:
+            async with asyncio.timeout(timeout_s) as timeout:
+                async for piece in request.stream():
+                    timeout.reschedule(asyncio.get_running_loop().time() + timeout_s)
+                    pieces.append(piece)
+                    context.body_bytes += len(piece)
+                    self._buffered_bytes += len(piece)
+                    if context.body_bytes > max_body_bytes:
+                        raise HTTPException(413, too_large_message)
+                    if self._buffered_bytes > _MAX_BUFFERED_BODIES * max_body_bytes:
                         raise BusyError("the server holds too many large requests: try again later")
         except TimeoutError:
-            raise HTTPException(408, f"no more of the body came for {patience:g} s", {"Connection": "close"}) from None
-        return b"".join(parts)
+            message = f"no more of the body came for {timeout_s:g} s"
+            raise HTTPException(408, message, headers={"Connection": "close"}) from None
+        return b"".join(pieces)

@@ -1,4 +1,4 @@
-"""The application: its error handlers, and the routes for operators."""
+"""Creates the FastAPI application, with its error handlers and the routes for operators."""
 
 from collections.abc import Callable
 
@@ -18,17 +18,18 @@ from rorqual.server.metrics.prometheus import CONTENT_TYPE
 from rorqual.version import __version__
 
 
-def create_app(service: ApiService, engine: AsyncEngineClient, exposition: Callable[[], bytes]) -> FastAPI:
-    # The interactive pages are off because they load scripts from other sites. A redirect would quote the request.
-    app = FastAPI(title="rorqual", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
-
-    async def on_error(request: Request, error: Exception) -> Response:
-        if isinstance(error, RequestValidationError):
-            return ErrorResponse(400, *explain_validation_error(error))
-        return create_error_response(error)
-
-    for kind in (RorqualError, RequestValidationError, HTTPException, MemoryError, Exception):
-        app.add_exception_handler(kind, on_error)
+def create_app(service: ApiService, engine: AsyncEngineClient, render_metrics: Callable[[], bytes]) -> FastAPI:
+    app = FastAPI(
+        title="rorqual",
+        version=__version__,
+        # The interactive documentation pages are off, because they load scripts from other sites.
+        docs_url=None,
+        redoc_url=None,
+        # A redirect would copy text from the request into a response header.
+        redirect_slashes=False,
+    )
+    for error_type in (RorqualError, RequestValidationError, HTTPException, MemoryError, Exception):
+        app.add_exception_handler(error_type, _handle_error)
 
     @app.get("/health", responses=OPENAPI_ERRORS)
     async def health() -> dict[str, int]:
@@ -37,7 +38,7 @@ def create_app(service: ApiService, engine: AsyncEngineClient, exposition: Calla
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(exposition(), media_type=CONTENT_TYPE)
+        return Response(render_metrics(), media_type=CONTENT_TYPE)
 
     @app.get("/version", responses=OPENAPI_ERRORS)
     async def version() -> dict[str, str]:
@@ -49,3 +50,10 @@ def create_app(service: ApiService, engine: AsyncEngineClient, exposition: Calla
 
     app.include_router(create_router(service, engine))
     return app
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        message, field = explain_validation_error(error)
+        return ErrorResponse(400, message, field)
+    return create_error_response(error)

@@ -1,4 +1,4 @@
-"""The current request."""
+"""Holds the arrival time, body size and API key of the HTTP request that the current task or thread is serving."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -6,14 +6,20 @@ from dataclasses import dataclass
 
 @dataclass
 class RequestContext:
-    arrival_time: float  # in `time.monotonic` seconds
-    body_bytes: int = 0
-    api_key_idx: int = 0  # of its API key, among the server's
+    arrival_time: float  # This is the value of `time.monotonic()` when the headers arrived.
+    body_bytes: int = 0  # This grows while the body is read.
+    api_key_idx: int = 0  # This is an index into `ServerOptions.api_key`, or 0 if the server has no keys.
 
 
-REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("visit")
+# `AdmissionMiddleware` sets this for each POST request, and `asyncio.to_thread` carries it into threads.
+REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("request_context")
 
 
 def current_api_key_idx() -> int:
-    visit = REQUEST_CONTEXT.get(None)
-    return visit.api_key_idx if visit else 0
+    context = REQUEST_CONTEXT.get(None)
+    return context.api_key_idx if context else 0
+
+
+def current_body_bytes() -> int:
+    context = REQUEST_CONTEXT.get(None)
+    return context.body_bytes if context else 0

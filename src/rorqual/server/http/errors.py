@@ -1,4 +1,4 @@
-"""Every failure becomes a JSON error in OpenAI's shape, or in Anthropic's on its routes.
+"""Turns every failure into a JSON error in OpenAI's shape, or in Anthropic's shape under /v1/messages.
 
 This module does not import FastAPI, which is slow to load, because errors are sent before the model starts loading.
 """
@@ -25,19 +25,20 @@ _ANTHROPIC_ERROR_TYPES = {
 }
 
 
-def _build_openapi_errors(**types: Any) -> dict[int | str, dict[str, Any]]:
-    """For the OpenAPI document."""
-    fields = {name: {"type": kind} for name, kind in ({"message": "string", "type": "string"} | types).items()}
-    error = {"type": "object", "properties": fields, "required": list(fields)}
-    schema = {"type": "object", "properties": {"error": error}, "required": ["error"]}
-    content = {"content": {"application/json": {"schema": schema}}}
-    return {"4XX": {"description": "Refused", **content}, 503: {"description": "Starting or stopping", **content}}
+def _build_openapi_errors(**field_types: str | list[str]) -> dict[int | str, dict[str, Any]]:
+    """Describes a route's error responses for the OpenAPI document, given the JSON types of the error's fields."""
+    properties = {name: {"type": json_type} for name, json_type in field_types.items()}
+    error_schema = {"type": "object", "properties": properties, "required": list(properties)}
+    body_schema = {"type": "object", "properties": {"error": error_schema}, "required": ["error"]}
+    content = {"application/json": {"schema": body_schema}}
+    return {
+        "4XX": {"description": "Refused", "content": content},
+        503: {"description": "Starting or stopping", "content": content},
+    }
 
 
-OPENAPI_ERRORS, OPENAPI_ANTHROPIC_ERRORS = (
-    _build_openapi_errors(param=["string", "null"], code="integer"),
-    _build_openapi_errors(),
-)
+OPENAPI_ERRORS = _build_openapi_errors(message="string", type="string", param=["string", "null"], code="integer")
+OPENAPI_ANTHROPIC_ERRORS = _build_openapi_errors(message="string", type="string")
 
 
 class UnknownModelError(RequestError):
@@ -45,15 +46,27 @@ class UnknownModelError(RequestError):
 
 
 class ErrorResponse(Response):
+    """An error response that chooses OpenAI's or Anthropic's shape from the request's path when it is sent.
+
+    `field` is the request field that caused the error. A stream sends `openai_body` or `anthropic_body` as an event.
+    """
+
     def __init__(
         self, status: int, message: str, field: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
-        self.message, field = escape(message, _MAX_MESSAGE_LEN), field and escape(field, _MAX_MESSAGE_LEN)
-        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-        self.openai_body = {"error": {"message": self.message, "type": kind, "param": field, "code": status}}
-        kind = _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        self.anthropic_body = {"type": "error", "error": {"type": kind, "message": self.message}}
-        super().__init__(json.dumps(self.openai_body), status, headers, "application/json")
+        # Both strings may quote the request, and may end up in a client's terminal or log.
+        self.message = escape(message, _MAX_MESSAGE_LEN)
+        param = None if field is None else escape(field, _MAX_MESSAGE_LEN)
+
+        # This gives names such as BadRequestError and InternalServerError.
+        openai_type = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        self.openai_body = {"error": {"message": self.message, "type": openai_type, "param": param, "code": status}}
+
+        anthropic_type = _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        self.anthropic_body = {"type": "error", "error": {"type": anthropic_type, "message": self.message}}
+
+        content = json.dumps(self.openai_body)
+        super().__init__(content, status_code=status, headers=headers, media_type="application/json")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"].startswith("/v1/messages"):
@@ -63,9 +76,12 @@ class ErrorResponse(Response):
 
 
 def create_error_response(error: Exception) -> ErrorResponse:
+    """Maps an exception to its HTTP status and message. An unexpected exception becomes a 500 without details."""
     match error:
+        case UnknownModelError():
+            return ErrorResponse(404, str(error), error.field)
         case RequestError():
-            return ErrorResponse(404 if isinstance(error, UnknownModelError) else 400, str(error), error.field)
+            return ErrorResponse(400, str(error), error.field)
         case HTTPException(__cause__=UnicodeDecodeError(start=start)):
             return ErrorResponse(400, f"the body is not valid JSON: byte {start} is not UTF-8")
         case HTTPException():

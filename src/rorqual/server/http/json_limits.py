@@ -1,4 +1,7 @@
-"""Measures JSON without parsing it. A parser recurses, and holds the interpreter's lock for as long as it runs."""
+"""Limits the depth and size of a JSON body without parsing it.
+
+The check must come first, because the parser is recursive and holds the GIL for as long as it runs.
+"""
 
 import asyncio
 import json
@@ -7,33 +10,53 @@ from itertools import accumulate
 from starlette.exceptions import HTTPException
 
 MAX_DEPTH = 64
-MAX_STRINGS_AND_CONTAINERS = 1 << 18  # strings, keys, lists and objects
-MAX_VALUES = 1 << 21  # numbers too: twice the longest context, as token ids
+MAX_STRINGS_AND_CONTAINERS = 1 << 18  # Keys count as strings. The containers are lists and objects.
+MAX_VALUES = 1 << 21  # This includes numbers, and allows twice the longest context as token ids.
 
-_SLICE_BYTES = 1 << 16
+_SLICE_BYTES = 64 << 10
 _NON_STRUCTURAL_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_CHANGE = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 async def check_json_limits(body: bytes) -> None:
-    """What is not JSON at all may pass, since the parser stops at its first fault."""
-    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
-        body = body.decode(encoding, "replace").encode()
-    depth = quotes = containers = commas = 0
-    escape = b""  # a backslash that ended the slice before
+    """Raises `HTTPException` if the body is nested too deeply or has too many values.
+
+    It scans one slice at a time, and yields to the event loop in between. A body that is not JSON may pass, which is
+    harmless because the parser stops at the first syntax error.
+    """
+    # `json.loads` also accepts UTF-16 and UTF-32, which it detects with this same call.
+    encoding = json.detect_encoding(body)
+    if not encoding.startswith("utf-8"):
+        body = body.decode(encoding, errors="replace").encode()
+
+    depth = 0
+    num_quotes = 0
+    num_containers = 0
+    num_commas = 0
+    pending_backslash = b""  # A backslash at the end of a slice escapes the first byte of the next slice.
+
     for start in range(0, len(body), _SLICE_BYTES):
-        unescaped = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" if unescaped.endswith(b"\\") else b""
-        pieces = unescaped.translate(None, _NON_STRUCTURAL_BYTES).split(b'"')
-        outside = b"".join(pieces[quotes % 2 :: 2])
-        brackets = outside.replace(b",", b"")
+        # Once escaped backslashes and escaped quotes are gone, every remaining quote opens or closes a string.
+        text = pending_backslash + body[start : start + _SLICE_BYTES]
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        pending_backslash = b"\\" if text.endswith(b"\\") else b""
+
+        # The segments alternate between outside and inside a string. After an odd number of quotes, inside is first.
+        segments = text.translate(None, _NON_STRUCTURAL_BYTES).split(b'"')
+        first_outside_idx = num_quotes % 2
+        punctuation = b"".join(segments[first_outside_idx::2])
+        brackets = punctuation.replace(b",", b"")
+
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
-        depth, quotes, commas = depths[-1], quotes + len(pieces) - 1, commas + len(outside) - len(brackets)
-        containers += brackets.count(b"[") + brackets.count(b"{")
+        depth = depths[-1]
+        num_quotes += len(segments) - 1
+        num_commas += len(punctuation) - len(brackets)
+        num_containers += brackets.count(b"[") + brackets.count(b"{")
+
         if max(depths) > MAX_DEPTH:
             raise HTTPException(400, f"the body is nested too deeply: the limit is {MAX_DEPTH} levels")
-        if quotes // 2 + containers > MAX_STRINGS_AND_CONTAINERS:
+        if num_quotes // 2 + num_containers > MAX_STRINGS_AND_CONTAINERS:
             raise HTTPException(413, f"the body has more than {MAX_STRINGS_AND_CONTAINERS} strings, lists and objects")
-        if commas >= MAX_VALUES:
+        if num_commas >= MAX_VALUES:
             raise HTTPException(413, f"the body has more than {MAX_VALUES} values")
         await asyncio.sleep(0)

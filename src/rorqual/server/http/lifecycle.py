@@ -1,4 +1,4 @@
-"""Serves a loaded model until a signal or the engine's death, and then ends requests in good order."""
+"""Serves a loaded model until a signal arrives or the engine dies, and then shuts down gracefully."""
 
 import asyncio
 import gc
@@ -16,16 +16,22 @@ from rorqual.frontend.async_client import AsyncEngineClient
 from rorqual.server.http.admission import STOPPING_MESSAGE, AdmissionMiddleware
 from rorqual.server.http.listener import FLUSH_TIMEOUT_S, HttpServer
 from rorqual.server.http.threads import BodySizeExecutor
-from rorqual.server.metrics.prometheus import PrometheusStatLogger
+from rorqual.server.metrics.prometheus import NO_HANDLER, PrometheusStatLogger
 from rorqual.server.metrics.status import log_status_periodically
 from rorqual.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
-_EXIT_DELAY_AFTER_FAILURE_S = 5  # for /health to tell of the engine's death
+# The server stays up this long after the engine dies, so that /health can report the cause.
+_EXIT_DELAY_AFTER_FAILURE_S = 5
 
 
 class ServerLifecycle:
+    """Installs the application in a running `HttpServer`, and decides when that server stops.
+
+    After a signal, new requests are rejected, and those in flight have `shutdown_timeout` seconds to finish.
+    """
+
     def __init__(
         self,
         server: HttpServer,
@@ -35,68 +41,83 @@ class ServerLifecycle:
         options: ServerOptions,
     ) -> None:
         self._server = server
-        self._admission = AdmissionMiddleware(app, engine, metrics, options)
+        self._admission = AdmissionMiddleware(app, engine, metrics=metrics, options=options)
         self._engine = engine
         self._metrics = metrics
         self._options = options
+
         self._engine_failure: str | None = None
         self._first_signal: int | None = None
         self._has_logged_shutdown = False
         self._shutdown_deadline = math.inf
 
     def run_until_stopped(self, url: str, on_stop: Callable[[], None]) -> None:
-        """Returns after SIGINT or SIGTERM. Raises `EngineError` if the engine dies.
+        """Serves until SIGINT or SIGTERM. Raises `EngineError` if the engine dies.
 
-        `on_stop` must end whatever the executor's threads wait for, since closing the event loop joins them.
+        `on_stop` must unblock every thread in the thread pool, because closing the event loop joins them.
         """
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, self._on_signal)
         self._server.run_on_this_thread(self._serve(url, on_stop))
         if self._engine_failure:
             raise EngineError(self._engine_failure)
 
     async def _serve(self, url: str, on_stop: Callable[[], None]) -> None:
         asyncio.get_running_loop().set_default_executor(BodySizeExecutor())
-        gc.freeze()  # a collection stops every thread, and need not walk what start-up made
-        gc.set_threshold(10_000)  # At the default of 700, the objects of one step set off several collections.
+        # A garbage collection pauses every thread, so it should skip the objects that start-up has created.
+        gc.freeze()
+        # At the default threshold of 700, the objects of a single step would trigger several collections.
+        gc.set_threshold(10_000)
+
         await self._engine.connect()
-        chores = [asyncio.create_task(self._watch_engine())]
+        background_tasks = [asyncio.create_task(self._watch_engine())]
         if not self._options.disable_log_stats:
-            chores.append(asyncio.create_task(log_status_periodically(self._metrics)))
+            background_tasks.append(asyncio.create_task(log_status_periodically(self._metrics)))
+
         self._server.app = self._admission
-        self._server.on_rejection = lambda status: self._metrics.record_response("none", status)
+        self._server.on_rejection = lambda status: self._metrics.record_response(NO_HANDLER, status)
         self._server.should_stop = self._stop_if_due
         logger.info("Ready on %s", url)
         await self._server.serve_task
-        for chore in chores:
-            chore.cancel()
+
+        for task in background_tasks:
+            task.cancel()
         on_stop()
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, signum: int, frame: FrameType | None) -> None:
         if self._first_signal is None:
-            self._first_signal = number
+            self._first_signal = signum
             self._admission.is_closed = True
-            self._shutdown_deadline = min(self._shutdown_deadline, time.monotonic() + self._options.shutdown_timeout)
-        elif signal.SIGINT in (number, self._first_signal):  # SIGTERM comes twice where a wrapper passes it on
+            self._stop_within(self._options.shutdown_timeout)
+        # A second signal ends the grace period, unless both are SIGTERM. A wrapper that forwards it can send it twice.
+        elif signal.SIGINT in (signum, self._first_signal):
             self._shutdown_deadline = 0
 
+    def _stop_within(self, delay_s: float) -> None:
+        self._shutdown_deadline = min(self._shutdown_deadline, time.monotonic() + delay_s)
+
     def _stop_if_due(self) -> bool:
-        if self._admission.is_closed and not self._has_logged_shutdown:  # a signal's handler may not log
+        """Stops the engine client and returns True once the requests have drained or the deadline has passed."""
+        admission = self._admission
+        # Logging is not safe inside a signal handler, so the shutdown is logged here.
+        if admission.is_closed and not self._has_logged_shutdown:
             self._has_logged_shutdown = True
-            limit = self._options.shutdown_timeout
+            timeout_s = self._options.shutdown_timeout
             logger.info(
-                "Stopping. Requests in flight: %d, which have %g s to finish", self._admission.num_in_flight, limit
+                "Stopping. Requests in flight: %d, which have %g s to finish", admission.num_in_flight, timeout_s
             )
-        drained = (
-            self._admission.is_closed and not self._admission.num_in_flight and not self._server.has_unsent_bytes()
-        )
-        if time.monotonic() < self._shutdown_deadline and not drained:
+
+        is_drained = admission.is_closed and not admission.num_in_flight and not self._server.has_unsent_bytes()
+        if time.monotonic() < self._shutdown_deadline and not is_drained:
             return False
-        self._engine.stop(STOPPING_MESSAGE)  # what is left gets an error, and not a broken connection
+
+        # The remaining requests get an error response instead of a broken connection.
+        self._engine.stop(STOPPING_MESSAGE)
         asyncio.get_running_loop().call_later(FLUSH_TIMEOUT_S, self._server.abort_all_connections)
         return True
 
     async def _watch_engine(self) -> None:
+        """Handles the engine core's outputs until it dies, and then schedules the shutdown."""
         self._engine_failure = await self._engine.run_output_handler()
         logger.error("Stopping: %s", self._engine_failure)
-        self._shutdown_deadline = min(self._shutdown_deadline, time.monotonic() + _EXIT_DELAY_AFTER_FAILURE_S)
+        self._stop_within(_EXIT_DELAY_AFTER_FAILURE_S)

@@ -1,4 +1,4 @@
-"""Parses the values of `Host` and `Origin` headers, and those of `--allowed-origins`."""
+"""Parses the values of the `Host` and `Origin` headers, and of `--allowed-origins`."""
 
 import ipaddress
 import re
@@ -9,12 +9,12 @@ from rorqual.errors import ConfigError
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 _AUTHORITY_PATTERN = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::(?P<port>[0-9]{0,5}))?")
-# Extensions and desktop applications have schemes of their own, as in chrome-extension://ID, app://. and file://.
+# Browser extensions and desktop applications have their own schemes, as in chrome-extension://ID, app://. and file://.
 _CUSTOM_ORIGIN_PATTERN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#@*\s]*")
 
 
 class Authority(NamedTuple):
-    """The host is in lower case, and an IPv6 address is in its shortest form, without brackets."""
+    """The host and port of a URL. The host is in lower case, and an IPv6 address is compressed and has no brackets."""
 
     host: str
     port: int | None
@@ -22,18 +22,19 @@ class Authority(NamedTuple):
 
 def parse_authority(text: str) -> Authority | None:
     """Parses `HOST` or `HOST:PORT`, and returns None for anything else."""
-    found = _AUTHORITY_PATTERN.fullmatch(text.lower())
-    if found is None:
+    match = _AUTHORITY_PATTERN.fullmatch(text.lower())
+    if match is None:
         return None
     try:
-        host = found["name"] or str(ipaddress.IPv6Address(found["ipv6"]))
+        host = match["name"] or str(ipaddress.IPv6Address(match["ipv6"]))
     except ValueError:
         return None
-    return Authority(host, int(found["port"]) if found["port"] else None)
+    port = int(match["port"]) if match["port"] else None
+    return Authority(host, port)
 
 
 def parse_ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """Returns None for a name. An IPv4 address in IPv6's notation counts as IPv4."""
+    """Parses an IP address, and returns None for a host name. An IPv4-mapped IPv6 address is returned as IPv4."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -44,28 +45,31 @@ def parse_ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 def is_loopback(host: str) -> bool:
+    """Returns whether `host` is a loopback IP address. Names such as localhost are not resolved."""
     address = parse_ip_address(host)
     return address is not None and address.is_loopback
 
 
-def normalize_origin(text: str) -> str:
-    """Spells a value of `--allowed-origins` as a browser sends it, since CORS compares origins as text."""
-    if text in ("*", "null"):
-        return text
-    scheme, _, rest = text.partition("://")
+def normalize_origin(origin: str) -> str:
+    """Rewrites a value of `--allowed-origins` the way a browser sends it, since CORS compares origins as text."""
+    if origin in ("*", "null"):
+        return origin
+    scheme, separator, authority_text = origin.partition("://")
     scheme = scheme.lower()
-    rest = rest.removesuffix("/")
+    authority_text = authority_text.removesuffix("/")
+
     if scheme in DEFAULT_PORTS:
-        if authority := parse_authority(_to_punycode(rest)):
+        if authority := parse_authority(_to_punycode(authority_text)):
             host = f"[{authority.host}]" if ":" in authority.host else authority.host
             port = "" if authority.port in (None, DEFAULT_PORTS[scheme]) else f":{authority.port}"
             return f"{scheme}://{host}{port}"
-    elif "://" in text and _CUSTOM_ORIGIN_PATTERN.fullmatch(f"{scheme}://{rest}"):
-        return f"{scheme}://{rest}"
-    raise ConfigError(f"--allowed-origins {text} is not an origin: give SCHEME://HOST[:PORT] with no path, or only *")
+    elif separator and _CUSTOM_ORIGIN_PATTERN.fullmatch(f"{scheme}://{authority_text}"):
+        return f"{scheme}://{authority_text}"
+    raise ConfigError(f"--allowed-origins {origin} is not an origin: give SCHEME://HOST[:PORT] with no path, or only *")
 
 
 def _to_punycode(authority: str) -> str:
+    """Converts an internationalized host name to ASCII. An invalid name is returned as is, and then fails to parse."""
     if authority.isascii():
         return authority
     host, colon, port = authority.partition(":")

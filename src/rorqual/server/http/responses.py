@@ -1,4 +1,4 @@
-"""Runs an answer's requests for as long as its client is there to receive it."""
+"""Submits a request to the engine and sends its response, for as long as the client stays connected."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -16,104 +16,131 @@ from rorqual.server.http.encoding import encode_events, encode_json
 from rorqual.server.http.errors import create_error_response
 from rorqual.text.chat.conversation import Json
 
-KEEP_ALIVE_INTERVAL_S = 15.0  # agents give up on a silent stream, and a long prompt is silent for minutes
+# Coding agents give up on a silent stream, and the prefill of a long prompt can take minutes.
+KEEP_ALIVE_INTERVAL_S = 15.0
 
-# Encoding pauses once it has this much to write, and goes on when the client has taken it.
-_STREAM_WRITE_BYTES = 1 << 16
+# Encoding pauses once it has this many bytes to write, and resumes when the client has read them.
+_STREAM_WRITE_BYTES = 64 << 10
 _FULL_RESPONSE_WRITE_BYTES = 1 << 20
 
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
-_allocating_reply = partial(explain_oom, "the reply", OUTPUT_OOM_ADVICE)
+_explain_response_oom = partial(explain_oom, "the reply", OUTPUT_OOM_ADVICE)
 
 
 class CancellableResponse(Response):
-    """A disconnect cancels the work wherever it waits, streamed or not, and that aborts its sequences."""
+    """A response that runs its engine requests while it is being sent, whether it is streamed or not.
 
-    def __init__(self, answer: ResponseBuilder, engine: AsyncEngineClient) -> None:
+    If the client disconnects, the sending task is cancelled wherever it is waiting, which aborts its sequences.
+    """
+
+    def __init__(self, builder: ResponseBuilder, engine: AsyncEngineClient) -> None:
         super().__init__()
-        self._builder = answer
+        self._builder = builder
         self._engine = engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streams = self._builder.api_request.stream
         async with asyncio.TaskGroup() as group:
-            work = group.create_task(
-                self._send_stream(send) if streams else self._send_full_response(scope, receive, send)
-            )
-            watch = group.create_task(_wait_for_disconnect(receive))
-            work.add_done_callback(lambda _: watch.cancel())
-            watch.add_done_callback(lambda _: work.cancel())
+            if self._builder.api_request.stream:
+                send_task = group.create_task(self._send_stream(send))
+            else:
+                send_task = group.create_task(self._send_full_response(scope, receive, send))
+            disconnect_task = group.create_task(_wait_for_disconnect(receive))
+
+            # Whichever task ends first cancels the other.
+            send_task.add_done_callback(lambda _: disconnect_task.cancel())
+            disconnect_task.add_done_callback(lambda _: send_task.cancel())
 
     async def _send_full_response(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces = self._builder.encode_full_response()  # Nothing is encoded until it is asked for.
+        """Waits for every choice to finish, and sends one JSON document. A large one is sent in HTTP chunks."""
+        pieces = self._builder.encode_full_response()  # This generator encodes nothing until it is iterated.
         try:
-            with _allocating_reply(), self._engine.submit(self._builder.engine_requests, stream=False) as inbox:
-                while inbox.num_unfinished:
-                    await inbox.wait()
-                    for _, ending in iter(inbox.get_nowait, None):
-                        self._raise_if_failed(ending)
-                data, more = await asyncio.to_thread(_collect_next_write, pieces)
+            with _explain_response_oom(), self._engine.submit(self._builder.engine_requests, stream=False) as queue:
+                while queue.num_unfinished:
+                    await queue.wait()
+                    while item := queue.get_nowait():
+                        _, final_delta = item
+                        self._raise_if_failed(final_delta)
+                data, has_more = await asyncio.to_thread(_collect_next_write, pieces)
         except (RorqualError, HTTPException) as error:
-            return await create_error_response(error)(scope, receive, send)
+            error_response = create_error_response(error)
+            await error_response(scope, receive, send)
+            return
 
-        if not more:
-            return await Response(data, media_type="application/json")(scope, receive, send)
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-        while more:
+        if not has_more:
+            response = Response(data, media_type="application/json")
+            await response(scope, receive, send)
+            return
+
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        while has_more:
             await _write_body(send, data)
-            with _allocating_reply():  # The status has been sent, so only the log can name the cause.
-                data, more = await asyncio.to_thread(_collect_next_write, pieces)
+            # The status has been sent, so from here on only the log can report an error.
+            with _explain_response_oom():
+                data, has_more = await asyncio.to_thread(_collect_next_write, pieces)
         await _write_body(send, data, more_body=False)
 
     async def _send_stream(self, send: Send) -> None:
-        answer = self._builder
+        """Sends server-sent events as outputs arrive. All the outputs that are waiting go out in one write."""
+        builder = self._builder
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        pulse = asyncio.create_task(self._send_keep_alives(send))
+        keep_alive_task = asyncio.create_task(self._send_keep_alives(send))
         unsent = b""
+
         try:
-            with _allocating_reply(), self._engine.submit(answer.engine_requests, stream=True) as inbox:
-                while inbox.num_unfinished:
-                    await inbox.wait()
-                    while len(unsent) < _STREAM_WRITE_BYTES and (item := inbox.get_nowait()):
-                        choice, new = item
-                        self._raise_if_failed(new)
-                        if answer.needs_thread(choice):
-                            unsent += await asyncio.to_thread(self._encode_events, choice, new)
+            with _explain_response_oom(), self._engine.submit(builder.engine_requests, stream=True) as queue:
+                while queue.num_unfinished:
+                    await queue.wait()
+                    while len(unsent) < _STREAM_WRITE_BYTES:
+                        item = queue.get_nowait()
+                        if item is None:
+                            break
+                        choice, delta = item
+                        self._raise_if_failed(delta)
+                        if builder.needs_thread(choice):
+                            unsent += await asyncio.to_thread(self._encode_events, choice, delta)
                         else:
-                            unsent += self._encode_events(choice, new)
+                            unsent += self._encode_events(choice, delta)
                     if unsent:
                         await _write_body(send, unsent)
                         unsent = b""
-                ending = answer.build_final_events()
+                final_events = builder.build_final_events()
         except (RorqualError, HTTPException) as error:
-            ending = answer.build_error_events(create_error_response(error))
+            final_events = builder.build_error_events(create_error_response(error))
         finally:
-            pulse.cancel()
-        await _write_body(send, unsent + encode_events(ending) + answer.stream_terminator, more_body=False)
+            keep_alive_task.cancel()
 
-    def _encode_events(self, choice: OutputProcessor, new: ChoiceOutput) -> bytes:
-        return encode_events(self._builder.build_events(choice, new))
+        await _write_body(send, unsent + encode_events(final_events) + builder.stream_terminator, more_body=False)
 
-    def _raise_if_failed(self, new: ChoiceOutput) -> None:
-        """One choice's failure ends the whole request."""
-        if new.is_model_error:  # not a 503, because the engine lives on
-            raise HTTPException(500, new.error)
-        if new.error:
-            raise self._builder.api_request.rename_error_fields(RequestError(new.error, "structured_outputs"))
+    def _encode_events(self, choice: OutputProcessor, delta: ChoiceOutput) -> bytes:
+        return encode_events(self._builder.build_events(choice, delta))
+
+    def _raise_if_failed(self, delta: ChoiceOutput) -> None:
+        """Raises if a choice has failed, which ends the whole request."""
+        if delta.is_model_error:
+            # This is a 500 and not a 503, because the engine is still running.
+            raise HTTPException(500, delta.error)
+        if delta.error:
+            # A grammar is the only part of a request that can fail during generation.
+            raise self._builder.api_request.rename_error_fields(RequestError(delta.error, "structured_outputs"))
 
     async def _send_keep_alives(self, send: Send) -> None:
-        while self._builder.keep_alive_event:
+        if not self._builder.keep_alive_event:
+            return
+        while True:
             await asyncio.sleep(KEEP_ALIVE_INTERVAL_S)
             await _write_body(send, self._builder.keep_alive_event)
 
 
-async def build_json_response(build: Callable[[], Json]) -> Response:
-    return Response(await asyncio.to_thread(lambda: encode_json(build())), media_type="application/json")
+async def build_json_response(build_content: Callable[[], Json]) -> Response:
+    """Calls `build_content` and encodes its result in a thread, since both can be slow for a long text."""
+    content = await asyncio.to_thread(lambda: encode_json(build_content()))
+    return Response(content, media_type="application/json")
 
 
 def _collect_next_write(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
-    """The next write of a whole answer, and whether there may be more."""
+    """Returns the bytes for the next write of a full response, and whether more pieces may follow."""
     data = bytearray()
     for piece in pieces:
         data += piece
@@ -123,10 +150,12 @@ def _collect_next_write(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
 
 
 async def _write_body(send: Send, data: bytes, more_body: bool = True) -> None:
-    """Waits while the client has not taken what was written before."""
+    """Writes part of the response body. It first waits if the client is behind in reading earlier writes."""
     await send({"type": "http.response.body", "body": data, "more_body": more_body})
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return

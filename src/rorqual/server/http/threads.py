@@ -1,4 +1,4 @@
-"""What is known of the HTTP request that a task works for, and the threads that its size earns it."""
+"""Parses and tokenizes large request bodies in a separate thread pool, so that they cannot delay small ones."""
 
 import asyncio
 import json
@@ -12,62 +12,72 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from rorqual.server.http.context import REQUEST_CONTEXT
+from rorqual.server.http.context import current_body_bytes
 
-_LARGE_BODY_BYTES = 1 << 18
+_LARGE_BODY_BYTES = 256 << 10
+# Tokenizing takes far more memory than the text itself, so only a few large bodies are processed at once.
+_NUM_LARGE_BODY_THREADS = 2
+# A small body can block its thread for seconds on a costly grammar, so there are many of these threads.
+_NUM_SMALL_BODY_THREADS = 256
 
-_Arguments = ParamSpec("_Arguments")
+_Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
 
 
-def has_large_body() -> bool:
-    return (visit := REQUEST_CONTEXT.get(None)) is not None and visit.body_bytes > _LARGE_BODY_BYTES
+def _has_large_body() -> bool:
+    return current_body_bytes() > _LARGE_BODY_BYTES
 
 
 class BodySizeExecutor(ThreadPoolExecutor):
-    """The executor of `asyncio.to_thread`.
-
-    Large bodies queue for two threads of their own. So they never hold up a small one, and few are tokenised at once,
-    which takes far more memory than their text. The other threads are many, as a small body may hold a costly grammar.
-    """
+    """The executor behind `asyncio.to_thread`. It chooses a thread pool by the size of the current request's body."""
 
     def __init__(self) -> None:
-        super().__init__(256)
-        self._large_body_pool = ThreadPoolExecutor(2)
+        super().__init__(_NUM_SMALL_BODY_THREADS)
+        self._large_body_pool = ThreadPoolExecutor(_NUM_LARGE_BODY_THREADS)
 
     def submit(
-        self, work: Callable[_Arguments, _Result], /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs
+        self, function: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> Future[_Result]:
-        return (self._large_body_pool.submit if has_large_body() else super().submit)(work, *arguments, **keywords)
-
-
-class _PreparsedRequest(Request):
-    parsed_body: BaseModel | None = None  # which FastAPI takes as it is
-
-    async def json(self) -> Any:
-        return await super().json() if self.parsed_body is None else self.parsed_body
+        if _has_large_body():
+            return self._large_body_pool.submit(function, *args, **kwargs)
+        return super().submit(function, *args, **kwargs)
 
 
 class ThreadedParsingRoute(APIRoute):
+    """A route that parses and validates a large body in a thread. FastAPI would do both on the event loop."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        model: Any = self.body_field and self.body_field.field_info.annotation
+        body_type: Any = self.body_field.field_info.annotation if self.body_field else None
 
         async def parse_and_handle(request: Request) -> Response:
-            if model and has_large_body():
+            if body_type and _has_large_body():
                 request = _PreparsedRequest(request.scope, request.receive)
-                with suppress(ValueError):  # not JSON, which FastAPI will say
-                    request.parsed_body = await asyncio.to_thread(_parse_body, model, await request.body())
+                # If the body is not valid JSON, FastAPI parses it again and reports the error.
+                with suppress(ValueError):
+                    request.parsed_body = await asyncio.to_thread(_parse_body, body_type, await request.body())
             return await handle(request)
 
         return parse_and_handle
 
 
-def _parse_body(model: type[BaseModel], body: bytes) -> BaseModel:
-    # The parser keeps the interpreter's lock except while it calls a function of ours.
+class _PreparsedRequest(Request):
+    """A request whose `json()` returns a validated model, which FastAPI passes to the route as it is."""
+
+    parsed_body: BaseModel | None = None
+
+    async def json(self) -> Any:
+        if self.parsed_body is None:
+            return await super().json()
+        return self.parsed_body
+
+
+def _parse_body(body_type: type[BaseModel], body: bytes) -> BaseModel:
+    """Parses and validates a body, and raises the same validation error as FastAPI would."""
+    # The C parser holds the GIL except while it calls Python code. These no-op hooks let other threads run.
     data = json.loads(body, object_hook=lambda fields: fields, parse_int=lambda digits: int(digits))
     try:
-        return model.model_validate(data)
+        return body_type.model_validate(data)
     except ValidationError as error:
-        faults = [fault | {"loc": ("body", *fault["loc"])} for fault in error.errors(include_url=False)]
-        raise RequestValidationError(faults, body=data) from None
+        details = [detail | {"loc": ("body", *detail["loc"])} for detail in error.errors(include_url=False)]
+        raise RequestValidationError(details, body=data) from None

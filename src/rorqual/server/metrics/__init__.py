@@ -1,1 +1,1 @@
-"""The metrics package."""
+"""Reports what the engine is doing, as Prometheus metrics and as a periodic log line."""

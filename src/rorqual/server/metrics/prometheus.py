@@ -1,9 +1,12 @@
-"""Metrics for Prometheus. Where vLLM has the same one, its name, type, labels and buckets differ only in the prefix."""
+"""Records the engine's activity as Prometheus metrics.
+
+A metric that vLLM also has takes vLLM's name, type, labels and buckets, with the prefix `rorqual:` instead of `vllm:`.
+"""
 
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,7 +14,7 @@ from prometheus_client import CollectorRegistry, Histogram, disable_created_metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from rorqual.config import EngineConfig
-from rorqual.engine import messages as frames
+from rorqual.engine.messages import EngineCoreOutputs, EngineReady
 from rorqual.frontend.async_client import StatLogger
 from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
@@ -19,64 +22,32 @@ from rorqual.scheduler.messages import ExpertCacheStats, SpecDecodeStats
 from rorqual.server.http.context import REQUEST_CONTEXT
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+NO_HANDLER = "none"  # This is the `handler` label of a request that reached no route.
 
+# fmt: off
 _TIME_TO_FIRST_TOKEN_BUCKETS = [
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-    20,
-    40,
-    80,
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560,
 ]
-_TIME_TO_FIRST_TOKEN_BUCKETS += [160, 640, 2560]
-_TOKEN_LATENCY_BUCKETS = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
+_TOKEN_LATENCY_BUCKETS = [
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+]
 _REQUEST_LATENCY_BUCKETS = [
-    0.3,
-    0.5,
-    0.8,
-    1,
-    1.5,
-    2,
-    2.5,
-    5,
-    10,
-    15,
-    20,
-    30,
-    40,
-    50,
-    60,
-    120,
-    240,
-    480,
-    960,
-    1920,
-    7680,
+    0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
 ]
-_STEP_TOKENS_BUCKETS = [1, *(1 << power for power in range(3, 15))]
-
-_CountsByLabels = dict[tuple[str, ...], int]  # by the values of a metric's own labels
+# fmt: on
+_STEP_TOKENS_BUCKETS = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384]
+_PARAMS_N_BUCKETS = [1, 2, 5, 10, 20]
 
 
 @dataclass(slots=True)
 class _SequenceStats:
-    """One sequence so far. Times are taken when the worker's reports arrive."""
+    """The progress of one sequence.
+
+    Times are values of `time.monotonic()` in this process, so a token's time is when its step's outputs arrived.
+    """
 
     request: Request
-    siblings: list["_SequenceStats"]  # the request's choices, this one among them
+    siblings: list["_SequenceStats"]  # This list has all the choices of the request, including this one.
     arrival_time: float
     queued_time: float
     scheduled_time: float | None = None
@@ -88,187 +59,190 @@ class _SequenceStats:
 
 
 class PrometheusStatLogger(StatLogger):
-    """Tokens are counted as `usage` counts them: a prompt once, whatever its `n`."""
+    """Records metrics as the engine client reports progress, and renders them for /metrics.
 
-    def __init__(self, model: str, config: EngineConfig, ready: frames.EngineReady) -> None:
+    Tokens are counted the way `usage` counts them, so a prompt counts once whatever its `n`. Most histograms are
+    `prometheus_client` objects. Everything else is a plain number, which `collect` exports at each scrape.
+    """
+
+    def __init__(self, model_name: str, config: EngineConfig, ready: EngineReady) -> None:
+        self._config = config
+        self._limits = ready.limits
+        self._labels = {"model_name": model_name, "engine": "0"}
+
         self.stats = ready.stats
-        self.num_prompt_tokens = self.num_cached_tokens = self.num_generation_tokens = 0
-        self._config, self._limits = config, ready.limits
-        self._labels = {"model_name": model, "engine": "0"}
-        self._seq_stats: dict[int, _SequenceStats] = {}
-        self._last_step_time = 0.0  # when the latest step's report came
-        self._finish_reason_counts: _CountsByLabels = {(reason,): 0 for reason in ("stop", "length", "abort", "error")}
-        self._response_counts = Counter[tuple[str, ...]]()
-        # The gaps between tokens are counted here, since a `Histogram` takes two locks for each observation.
-        self._inter_token_bucket_counts = [0] * (len(_TOKEN_LATENCY_BUCKETS) + 1)  # by bucket, not cumulative
+        self.num_prompt_tokens = 0
+        self.num_cached_tokens = 0
+        self.num_generation_tokens = 0
+        self._seq_stats: dict[int, _SequenceStats] = {}  # The keys are the ids of the unfinished sequences.
+        self._last_step_time = 0.0
+        self._finish_reason_counts = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self._response_counts = Counter[tuple[str, int]]()  # The keys are pairs of a handler and a status.
+
+        # Inter-token latency is observed for every token, and a `Histogram` would take two locks each time. These
+        # counts are not cumulative, and the last one is for the +Inf bucket.
+        self._inter_token_bucket_counts = [0] * (len(_TOKEN_LATENCY_BUCKETS) + 1)
         self._inter_token_total_s = 0.0
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
 
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        sizes = [size for power in range(10) for size in (10**power, 2 * 10**power, 5 * 10**power)]
-        sizes = [size for size in sizes if size <= ready.limits.max_model_len]
-        new = self._register_histogram
-        self._time_to_first_token = new(
-            "time_to_first_token_seconds", "From arrival to the first token", _TIME_TO_FIRST_TOKEN_BUCKETS
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._register_latency_histograms()
+        self._register_size_histograms()
+
+    def _register_latency_histograms(self) -> None:
+        self._time_to_first_token = self._register_histogram(
+            "time_to_first_token_seconds", "Time from arrival to the first token.", _TIME_TO_FIRST_TOKEN_BUCKETS
         )
-        self._time_per_output_token = new(
-            "request_time_per_output_token_seconds", "A sequence's mean time for a token", _TOKEN_LATENCY_BUCKETS
+        self._time_per_output_token = self._register_histogram(
+            "request_time_per_output_token_seconds", "Mean time between a sequence's tokens.", _TOKEN_LATENCY_BUCKETS
         )
-        self._e2e_latency = new("e2e_request_latency_seconds", "From arrival to the end", _REQUEST_LATENCY_BUCKETS)
-        self._queue_time = new("request_queue_time_seconds", "From submission to admission", _REQUEST_LATENCY_BUCKETS)
-        self._prefill_time = new(
-            "request_prefill_time_seconds", "From admission to the first token", _REQUEST_LATENCY_BUCKETS
+        self._e2e_latency = self._register_histogram(
+            "e2e_request_latency_seconds", "Time from arrival until a sequence finishes.", _REQUEST_LATENCY_BUCKETS
         )
-        self._decode_time = new(
-            "request_decode_time_seconds", "From the first token to the last", _REQUEST_LATENCY_BUCKETS
+        self._queue_time = self._register_histogram(
+            "request_queue_time_seconds", "Time from being queued to being scheduled.", _REQUEST_LATENCY_BUCKETS
         )
-        self._inference_time = new(
-            "request_inference_time_seconds", "From admission to the last token", _REQUEST_LATENCY_BUCKETS
+        self._prefill_time = self._register_histogram(
+            "request_prefill_time_seconds", "Time from being scheduled to the first token.", _REQUEST_LATENCY_BUCKETS
         )
-        self._request_prompt_tokens = new("request_prompt_tokens", "Tokens in a prompt", sizes)
-        self._request_computed_tokens = new(
-            "request_prefill_kv_computed_tokens", "Tokens of a prompt that were not cached", sizes
+        self._decode_time = self._register_histogram(
+            "request_decode_time_seconds", "Time from the first token to the last.", _REQUEST_LATENCY_BUCKETS
         )
-        self._request_generation_tokens = new("request_generation_tokens", "Tokens in a reply", sizes)
-        self._request_max_generation_tokens = new(
-            "request_max_num_generation_tokens", "Tokens in the longest of n replies", sizes
+        self._inference_time = self._register_histogram(
+            "request_inference_time_seconds", "Time from being scheduled to the last token.", _REQUEST_LATENCY_BUCKETS
         )
-        self._params_max_tokens = new("request_params_max_tokens", "A sequence's max_tokens", sizes)
-        self._params_n = new("request_params_n", "A request's n", [1, 2, 5, 10, 20])
-        self._iteration_tokens = new("iteration_tokens_total", "Tokens in a step", _STEP_TOKENS_BUCKETS)
+
+    def _register_size_histograms(self) -> None:
+        token_buckets = _build_1_2_5_buckets(self._limits.max_model_len)
+        self._request_prompt_tokens = self._register_histogram(
+            "request_prompt_tokens", "Tokens in a prompt.", token_buckets
+        )
+        self._request_computed_tokens = self._register_histogram(
+            "request_prefill_kv_computed_tokens", "Tokens in a prompt that were not cached.", token_buckets
+        )
+        self._request_generation_tokens = self._register_histogram(
+            "request_generation_tokens", "Tokens generated by a sequence.", token_buckets
+        )
+        self._request_max_generation_tokens = self._register_histogram(
+            "request_max_num_generation_tokens", "Largest number of tokens among a request's choices.", token_buckets
+        )
+        self._params_max_tokens = self._register_histogram(
+            "request_params_max_tokens", "The max_tokens of a sequence.", token_buckets
+        )
+        self._params_n = self._register_histogram("request_params_n", "The n of a request.", _PARAMS_N_BUCKETS)
+        self._iteration_tokens = self._register_histogram(
+            "iteration_tokens_total", "Tokens processed in a step.", _STEP_TOKENS_BUCKETS
+        )
 
     def render(self) -> bytes:
+        """Returns all the metrics in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def record_response(self, handler: str, status: int) -> None:
-        self._response_counts[handler, str(status)] += 1
+        self._response_counts[handler, status] += 1
 
     def record_request(self, request: Request) -> None:
-        traces: list[_SequenceStats] = []
-        traces += [
-            _SequenceStats(request, traces, REQUEST_CONTEXT.get().arrival_time, time.monotonic())
-            for _ in request.choices
-        ]
-        self._seq_stats.update(zip((choice.sequence.seq_id for choice in request.choices), traces, strict=True))
+        arrival_time = REQUEST_CONTEXT.get().arrival_time
+        siblings: list[_SequenceStats] = []
+        for choice in request.choices:
+            seq_stats = _SequenceStats(
+                request=request, siblings=siblings, arrival_time=arrival_time, queued_time=time.monotonic()
+            )
+            siblings.append(seq_stats)
+            self._seq_stats[choice.sequence.seq_id] = seq_stats
 
-    def record_step(self, report: frames.EngineCoreOutputs) -> None:
-        if tokens := report.stats.stepped - self.stats.stepped:
-            self._iteration_tokens.observe(tokens)
-        before, self._last_step_time = self._last_step_time, time.monotonic()
+    def record_step(self, report: EngineCoreOutputs) -> None:
+        num_step_tokens = report.stats.stepped - self.stats.stepped
+        if num_step_tokens:
+            self._iteration_tokens.observe(num_step_tokens)
         self.stats = report.stats
-        for id, cached_tokens in report.newly_admitted:
-            if trace := self._seq_stats.get(id):  # it was admitted when this step began
-                trace.scheduled_time, trace.num_cached_tokens = max(before, trace.queued_time), cached_tokens
 
-    def record_output(self, choice: OutputProcessor, new: ChoiceOutput) -> None:
-        trace, now = self._seq_stats[choice.sequence.seq_id], self._last_step_time
-        if trace.first_token_time is None:
-            trace.first_token_time, trace.num_cached_tokens = now, choice.num_cached_tokens
-            self._time_to_first_token.observe(now - trace.arrival_time)
-            self._record_prompt(trace)
+        previous_step_time = self._last_step_time
+        self._last_step_time = time.monotonic()
+        for seq_id, num_cached_tokens in report.newly_admitted:
+            if seq_stats := self._seq_stats.get(seq_id):
+                # The sequence was scheduled when this step began, which is about when the previous step ended.
+                seq_stats.scheduled_time = max(previous_step_time, seq_stats.queued_time)
+                seq_stats.num_cached_tokens = num_cached_tokens
+
+    def record_output(self, choice: OutputProcessor, delta: ChoiceOutput) -> None:
+        seq_stats = self._seq_stats[choice.sequence.seq_id]
+        now = self._last_step_time
+        if seq_stats.first_token_time is None:
+            seq_stats.first_token_time = now
+            seq_stats.num_cached_tokens = choice.num_cached_tokens
+            self._time_to_first_token.observe(now - seq_stats.arrival_time)
+            self._record_prompt(seq_stats)
         else:
-            gap = now - trace.last_token_time
-            self._inter_token_bucket_counts[bisect_left(_TOKEN_LATENCY_BUCKETS, gap)] += 1
-            self._inter_token_total_s += gap
-        trace.last_token_time = now
-        trace.num_generation_tokens += len(new.token_ids)
-        self.num_generation_tokens += len(new.token_ids)
+            latency_s = now - seq_stats.last_token_time
+            self._inter_token_bucket_counts[bisect_left(_TOKEN_LATENCY_BUCKETS, latency_s)] += 1
+            self._inter_token_total_s += latency_s
+
+        seq_stats.last_token_time = now
+        seq_stats.num_generation_tokens += len(delta.token_ids)
+        self.num_generation_tokens += len(delta.token_ids)
 
     def record_finish(self, choice: OutputProcessor, reason: str) -> None:
-        trace, now = self._seq_stats.pop(choice.sequence.seq_id), time.monotonic()
-        trace.is_finished = True
-        self._finish_reason_counts[reason,] += 1
-        self._e2e_latency.observe(now - trace.arrival_time)
-        self._queue_time.observe((trace.scheduled_time or now) - trace.queued_time)
-        self._request_generation_tokens.observe(trace.num_generation_tokens)
-        self._params_max_tokens.observe(choice.sequence.sampling_params.max_tokens)
-        if trace.scheduled_time and trace.first_token_time:
-            self._prefill_time.observe(trace.first_token_time - trace.scheduled_time)
-            self._decode_time.observe(trace.last_token_time - trace.first_token_time)
-            self._inference_time.observe(trace.last_token_time - trace.scheduled_time)
-            if trace.num_generation_tokens > 1:
-                self._time_per_output_token.observe(
-                    (trace.last_token_time - trace.first_token_time) / (trace.num_generation_tokens - 1)
-                )
-        elif trace.scheduled_time:  # abandoned in its prefill
-            self._record_prompt(trace)
-        if all(sibling.is_finished for sibling in trace.siblings):
-            self._params_n.observe(len(trace.siblings))
-            self._request_max_generation_tokens.observe(
-                max(sibling.num_generation_tokens for sibling in trace.siblings)
-            )
-            trace.siblings.clear()  # a cycle would keep the prompt until the next full collection
+        seq_stats = self._seq_stats.pop(choice.sequence.seq_id)
+        seq_stats.is_finished = True
+        now = time.monotonic()
 
-    def _record_prompt(self, trace: _SequenceStats) -> None:
-        if trace is trace.siblings[0]:
-            length = len(trace.request.prompt.token_ids)
-            self.num_prompt_tokens += length
-            self.num_cached_tokens += trace.num_cached_tokens
-            self._request_prompt_tokens.observe(length)
-            self._request_computed_tokens.observe(length - trace.num_cached_tokens)
+        self._finish_reason_counts[reason] += 1
+        self._e2e_latency.observe(now - seq_stats.arrival_time)
+        self._queue_time.observe((seq_stats.scheduled_time or now) - seq_stats.queued_time)
+        self._request_generation_tokens.observe(seq_stats.num_generation_tokens)
+        self._params_max_tokens.observe(choice.sequence.sampling_params.max_tokens)
+
+        if seq_stats.scheduled_time and seq_stats.first_token_time:
+            decode_time_s = seq_stats.last_token_time - seq_stats.first_token_time
+            self._prefill_time.observe(seq_stats.first_token_time - seq_stats.scheduled_time)
+            self._decode_time.observe(decode_time_s)
+            self._inference_time.observe(seq_stats.last_token_time - seq_stats.scheduled_time)
+            if seq_stats.num_generation_tokens > 1:
+                self._time_per_output_token.observe(decode_time_s / (seq_stats.num_generation_tokens - 1))
+        elif seq_stats.scheduled_time:
+            # The sequence was aborted during its prefill, so its prompt has not been counted yet.
+            self._record_prompt(seq_stats)
+
+        siblings = seq_stats.siblings
+        if all(sibling.is_finished for sibling in siblings):
+            self._params_n.observe(len(siblings))
+            self._request_max_generation_tokens.observe(max(sibling.num_generation_tokens for sibling in siblings))
+            # This breaks a reference cycle, which would keep the prompt alive until the next full garbage collection.
+            siblings.clear()
+
+    def _record_prompt(self, seq_stats: _SequenceStats) -> None:
+        """Counts a prompt's tokens. Only a request's first choice does so, since all choices share the prompt."""
+        if seq_stats is not seq_stats.siblings[0]:
+            return
+        prompt_len = len(seq_stats.request.prompt.token_ids)
+        self.num_prompt_tokens += prompt_len
+        self.num_cached_tokens += seq_stats.num_cached_tokens
+        self._request_prompt_tokens.observe(prompt_len)
+        self._request_computed_tokens.observe(prompt_len - seq_stats.num_cached_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        """The metrics that the registry does not keep itself."""
-        stats, load, gauge, counter = self.stats, self.stats.load, self._build_gauge, self._build_counter
-        yield gauge("num_requests_running", "Sequences that hold a row", load.running)
-        yield gauge("num_requests_waiting", "Sequences that wait for one", load.waiting)
-        yield gauge("kv_cache_usage_perc", "Share of the cache in use, from 0 to 1", load.used_pages / load.total_pages)
-        yield gauge("cache_config_info", "The cache's settings, as labels", 1, **self._build_cache_config_labels())
-
+        """Yields the metrics that are kept as plain numbers. The registry calls this at each scrape."""
+        yield from self._collect_gauges()
         yield self._build_inter_token_histogram()
-        yield counter("request_success", "Sequences that have ended", self._finish_reason_counts, "finished_reason")
-        yield counter("http_requests", "Responses", self._response_counts, "handler", "status")
-        busy = sum(count for (_, status), count in self._response_counts.items() if status == "429")
-        yield counter("admission_rejections", "Answers of 429", {("max_num_queued_reqs",): busy}, "reason")
-        yield counter("num_preemptions", "Times that a sequence gave up its pages", load.preemptions)
+        yield from self._collect_request_counters()
+        yield from self._collect_token_counters()
+        yield from self._collect_step_counters()
+        if self.stats.speculation.accepted:  # The list has an entry for each speculative token, if there are any.
+            yield from self._collect_spec_decode(self.stats.speculation)
+        if self.stats.experts:
+            yield from self._collect_expert_cache(self.stats.experts)
 
-        prompt, cached = self.num_prompt_tokens, self.num_cached_tokens
-        yield counter("generation_tokens", "Tokens of replies", self.num_generation_tokens)
-        yield counter("prompt_tokens", "Tokens of prompts", prompt)
-        yield counter("prompt_tokens_cached", "Tokens of prompts that came from the prefix cache", cached)
-        sources: _CountsByLabels = {("local_compute",): prompt - cached, ("local_cache_hit",): cached}
-        yield counter("prompt_tokens_by_source", "Tokens of prompts", sources, "source")
-        yield counter(
-            "prefix_cache_queries", "Tokens that were looked up", prompt if self._limits.prefix_match_unit else 0
-        )
-        yield counter("prefix_cache_hits", "Tokens that were found", cached)
+    def _collect_gauges(self) -> Iterator[Metric]:
+        load = self.stats.load
+        yield self._build_gauge("num_requests_running", "Sequences that are running.", load.running)
+        yield self._build_gauge("num_requests_waiting", "Sequences that are waiting to be scheduled.", load.waiting)
 
-        modes: _CountsByLabels = {(mode,): stats.steps.get(mode, 0) for mode in ("full", "piecewise", "eager")}
-        yield counter("steps", "Steps, by how they used CUDA graphs", modes, "mode")
-        paths: _CountsByLabels = {(path,): stats.indexed.get(path, 0) for path in ("paged", "gathered")}
-        yield counter("indexer_prefill_steps", "Steps that held a prompt, by the indexer's path", paths, "path")
-        if stats.speculation.accepted:
-            yield from self._collect_spec_decode(stats.speculation)
-        if stats.experts:
-            yield from self._collect_expert_cache(stats.experts)
-
-    def _build_inter_token_histogram(self) -> Metric:
-        name, meaning = "rorqual:inter_token_latency_seconds", "Between the steps that add to a sequence"
-        histogram = HistogramMetricFamily(name, meaning, labels=list(self._labels))
-        bounds = [*(str(float(bound)) for bound in _TOKEN_LATENCY_BUCKETS), "+Inf"]
-        buckets = list(zip(bounds, accumulate(self._inter_token_bucket_counts), strict=True))
-        histogram.add_metric(list(self._labels.values()), buckets, self._inter_token_total_s)
-        return histogram
-
-    def _collect_spec_decode(self, drafts: SpecDecodeStats) -> Iterator[Metric]:
-        by_position: _CountsByLabels = {(str(position),): count for position, count in enumerate(drafts.accepted)}
-        yield self._build_counter(
-            "spec_decode_num_drafts", "Verifications of a sequence's drafts", drafts.verifications
-        )
-        yield self._build_counter("spec_decode_num_draft_tokens", "Drafted tokens", drafts.drafted)
-        yield self._build_counter("spec_decode_num_accepted_tokens", "Accepted drafts", sum(drafts.accepted))
-        yield self._build_counter("spec_decode_num_accepted_tokens_per_pos", "Accepted drafts", by_position, "position")
-
-    def _collect_expert_cache(self, experts: ExpertCacheStats) -> Iterator[Metric]:
-        rate = experts.hits / max(experts.hits + experts.misses, 1)
-        yield self._build_counter("expert_cache_hits", "Experts that a step found on the GPU", experts.hits)
-        yield self._build_counter("expert_cache_misses", "Experts that a step had to fetch", experts.misses)
-        yield self._build_counter("expert_cache_fetched_bytes", "Bytes that it fetched", experts.fetched_bytes)
-        yield self._build_gauge("expert_cache_hit_rate", "Since start-up, from 0 to 1", rate)
-        yield self._build_gauge(
-            "expert_cache_capacity_perc", "Share of experts that fit", experts.cached / experts.total
-        )
+        cache_usage = load.used_pages / load.total_pages
+        yield self._build_gauge("kv_cache_usage_perc", "Fraction of the KV cache in use, from 0 to 1.", cache_usage)
+        cache_labels = self._build_cache_config_labels()
+        yield self._build_gauge("cache_config_info", "The KV cache's settings, as labels.", 1, **cache_labels)
 
     def _build_cache_config_labels(self) -> dict[str, str]:
         settings = {
@@ -281,17 +255,119 @@ class PrometheusStatLogger(StatLogger):
         }
         return {name: str(value) for name, value in settings.items()}
 
-    def _register_histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-        family = Histogram(f"rorqual:{name}", meaning, self._labels, registry=self._registry, buckets=buckets)
+    def _build_inter_token_histogram(self) -> Metric:
+        histogram = HistogramMetricFamily(
+            "rorqual:inter_token_latency_seconds",
+            "Time between the steps that add tokens to a sequence.",
+            labels=list(self._labels),
+        )
+        upper_bounds = [str(float(bound)) for bound in _TOKEN_LATENCY_BUCKETS] + ["+Inf"]
+        buckets = list(zip(upper_bounds, accumulate(self._inter_token_bucket_counts), strict=True))
+        histogram.add_metric(list(self._labels.values()), buckets, sum_value=self._inter_token_total_s)
+        return histogram
+
+    def _collect_request_counters(self) -> Iterator[Metric]:
+        yield self._build_labeled_counter(
+            "request_success", "Finished sequences.", label="finished_reason", counts=self._finish_reason_counts
+        )
+
+        responses = CounterMetricFamily(
+            "rorqual:http_requests", "HTTP responses.", labels=[*self._labels, "handler", "status"]
+        )
+        for (handler, status), count in self._response_counts.items():
+            responses.add_metric([*self._labels.values(), handler, str(status)], count)
+        yield responses
+
+        num_rejections = sum(count for (_, status), count in self._response_counts.items() if status == 429)
+        yield self._build_labeled_counter(
+            "admission_rejections",
+            "Requests rejected with status 429.",
+            label="reason",
+            counts={"max_num_queued_reqs": num_rejections},
+        )
+        yield self._build_counter("num_preemptions", "Preemptions of sequences.", self.stats.load.preemptions)
+
+    def _collect_token_counters(self) -> Iterator[Metric]:
+        num_prompt_tokens = self.num_prompt_tokens
+        num_cached_tokens = self.num_cached_tokens
+        yield self._build_counter("generation_tokens", "Generated tokens.", self.num_generation_tokens)
+        yield self._build_counter("prompt_tokens", "Prompt tokens.", num_prompt_tokens)
+        yield self._build_counter("prompt_tokens_cached", "Prompt tokens from the prefix cache.", num_cached_tokens)
+        yield self._build_labeled_counter(
+            "prompt_tokens_by_source",
+            "Prompt tokens, by whether they were computed or cached.",
+            label="source",
+            counts={"local_compute": num_prompt_tokens - num_cached_tokens, "local_cache_hit": num_cached_tokens},
+        )
+
+        has_prefix_caching = self._limits.prefix_match_unit > 0
+        num_queried_tokens = num_prompt_tokens if has_prefix_caching else 0
+        yield self._build_counter("prefix_cache_queries", "Tokens looked up in the prefix cache.", num_queried_tokens)
+        yield self._build_counter("prefix_cache_hits", "Tokens found in the prefix cache.", num_cached_tokens)
+
+    def _collect_step_counters(self) -> Iterator[Metric]:
+        yield self._build_labeled_counter(
+            "steps",
+            "Steps, by how they used CUDA graphs.",
+            label="mode",
+            counts={mode: self.stats.steps.get(mode, 0) for mode in ("full", "piecewise", "eager")},
+        )
+        yield self._build_labeled_counter(
+            "indexer_prefill_steps",
+            "Steps that included a prefill, by how the indexer read its keys.",
+            label="path",
+            counts={path: self.stats.indexed.get(path, 0) for path in ("paged", "gathered")},
+        )
+
+    def _collect_spec_decode(self, stats: SpecDecodeStats) -> Iterator[Metric]:
+        yield self._build_counter(
+            "spec_decode_num_drafts", "Times that a sequence's draft tokens were verified.", stats.verifications
+        )
+        yield self._build_counter("spec_decode_num_draft_tokens", "Draft tokens.", stats.drafted)
+        yield self._build_counter("spec_decode_num_accepted_tokens", "Accepted draft tokens.", sum(stats.accepted))
+        yield self._build_labeled_counter(
+            "spec_decode_num_accepted_tokens_per_pos",
+            "Accepted draft tokens, by their position in the draft.",
+            label="position",
+            counts={str(position): count for position, count in enumerate(stats.accepted)},
+        )
+
+    def _collect_expert_cache(self, stats: ExpertCacheStats) -> Iterator[Metric]:
+        yield self._build_counter("expert_cache_hits", "Experts that a step found in GPU memory.", stats.hits)
+        yield self._build_counter("expert_cache_misses", "Experts that a step fetched from the host.", stats.misses)
+        yield self._build_counter("expert_cache_fetched_bytes", "Bytes of experts fetched.", stats.fetched_bytes)
+
+        hit_rate = stats.hits / max(stats.hits + stats.misses, 1)
+        yield self._build_gauge("expert_cache_hit_rate", "Hit rate since start-up, from 0 to 1.", hit_rate)
+        capacity = stats.cached / stats.total
+        yield self._build_gauge("expert_cache_capacity_perc", "Fraction of experts that fit in GPU memory.", capacity)
+
+    def _register_histogram(self, name: str, documentation: str, buckets: Sequence[float]) -> Histogram:
+        family = Histogram(
+            f"rorqual:{name}", documentation, labelnames=self._labels, registry=self._registry, buckets=buckets
+        )
         return family.labels(**self._labels)
 
-    def _build_gauge(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
-        gauge = GaugeMetricFamily(f"rorqual:{name}", meaning, labels=[*self._labels, *labels])
-        gauge.add_metric([*self._labels.values(), *labels.values()], value)
+    def _build_gauge(self, name: str, documentation: str, value: float, **extra_labels: str) -> Metric:
+        labels = self._labels | extra_labels
+        gauge = GaugeMetricFamily(f"rorqual:{name}", documentation, labels=list(labels))
+        gauge.add_metric(list(labels.values()), value)
         return gauge
 
-    def _build_counter(self, name: str, meaning: str, counts: int | _CountsByLabels, *labels: str) -> Metric:
-        counter = CounterMetricFamily(f"rorqual:{name}", meaning, labels=[*self._labels, *labels])
-        for values, count in counts.items() if isinstance(counts, dict) else [((), counts)]:
-            counter.add_metric([*self._labels.values(), *values], count)
+    def _build_counter(self, name: str, documentation: str, count: int) -> Metric:
+        counter = CounterMetricFamily(f"rorqual:{name}", documentation, labels=list(self._labels))
+        counter.add_metric(list(self._labels.values()), count)
         return counter
+
+    def _build_labeled_counter(self, name: str, documentation: str, label: str, counts: Mapping[str, int]) -> Metric:
+        """Builds a counter with one extra label, whose values are the keys of `counts`."""
+        counter = CounterMetricFamily(f"rorqual:{name}", documentation, labels=[*self._labels, label])
+        for label_value, count in counts.items():
+            counter.add_metric([*self._labels.values(), label_value], count)
+        return counter
+
+
+def _build_1_2_5_buckets(max_value: int) -> list[int]:
+    """Returns the buckets 1, 2, 5, 10, 20, 50 and so on, up to `max_value`."""
+    buckets = [mantissa * 10**exponent for exponent in range(10) for mantissa in (1, 2, 5)]
+    return [bucket for bucket in buckets if bucket <= max_value]

@@ -1,1 +1,1 @@
-"""The anthropic package."""
+"""Anthropic's Messages API."""

@@ -1,5 +1,6 @@
-"""The body of Anthropic's Messages API, which becomes a chat."""
+"""The request bodies of Anthropic's Messages API, and their conversion to a `Chat`."""
 
+# Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
 # ruff: noqa: RUF012
 
 import re
@@ -28,8 +29,17 @@ from rorqual.server.api.openai.request import (
 )
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice, to_json
 
-# Claude Code's first system block, which would spoil every prefix hit.
+# Claude Code's first system block differs between requests. It is dropped, as it would prevent every prefix cache hit.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header.*+\s*", re.IGNORECASE)
+
+# This maps the fields of an Anthropic tool to the keys of an OpenAI function definition.
+_FUNCTION_KEYS = {
+    "name": "name",
+    "description": "description",
+    "input_schema": "parameters",
+    "input_examples": "input_examples",
+    "strict": "strict",
+}
 
 
 class TextSource(ApiObject):
@@ -54,6 +64,8 @@ class DocumentBlock(ApiObject):
 
 
 class ToolReferenceBlock(ApiObject):
+    """A tool that a tool search has found. The prompt shows the definition of a deferred tool at this point."""
+
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -77,6 +89,7 @@ class ToolResultBlock(ApiObject):
     content: str | ContentParts[TaggedUnion[TextPart | DocumentBlock | ToolReferenceBlock]] = ""
 
 
+# These blocks may appear only in messages of one role.
 _REQUIRED_ROLES: dict[type, str] = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
 
 
@@ -86,11 +99,13 @@ class AnthropicMessage(ApiObject):
 
     @property
     def blocks(self) -> list[Any]:
-        return [TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        if isinstance(self.content, str):
+            return [TextPart(type="text", text=self.content)]
+        return self.content
 
 
 class AnthropicTool(ApiObject):
-    """Tools that Anthropic's servers define or run have another `type`."""
+    """A tool that the client runs. Tools that Anthropic's servers define or run have another type, and are rejected."""
 
     type: Literal["custom"] = "custom"
     name: str
@@ -101,9 +116,8 @@ class AnthropicTool(ApiObject):
     defer_loading: bool = False
 
     def to_function(self) -> Json:
-        names = {name: name for name in ("name", "description", "input_schema", "input_examples", "strict")}
-        names["input_schema"] = "parameters"
-        return {theirs: getattr(self, ours) for ours, theirs in names.items() if ours in self.model_fields_set}
+        """Returns the function definition that the model sees, which has only the fields that the client sent."""
+        return {key: getattr(self, field) for field, key in _FUNCTION_KEYS.items() if field in self.model_fields_set}
 
 
 class AnthropicToolChoice(StrictObject):
@@ -132,8 +146,23 @@ class OutputConfig(StrictObject):
 
 
 class AnthropicCountTokensRequest(ConversationRequest):
-    ignored_fields: ClassVar = {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
-    ignored_fields |= {"max_tokens", "stream", "stop_sequences", "temperature", "top_k", "top_p"}  # to a count
+    """The body of POST /v1/messages/count_tokens, which has the fields of a message that determine its prompt."""
+
+    ignored_fields: ClassVar = {
+        "cache_control",
+        "diagnostics",
+        "inference_geo",
+        "metadata",
+        "service_tier",
+        "speed",
+        # The rest do not change a token count. `AnthropicMessagesRequest` declares them, and so does not ignore them.
+        "max_tokens",
+        "stop_sequences",
+        "stream",
+        "temperature",
+        "top_k",
+        "top_p",
+    }
     unsupported_fields: ClassVar = {
         "context_management": [{}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}],
         "mcp_servers": [[]],
@@ -145,90 +174,145 @@ class AnthropicCountTokensRequest(ConversationRequest):
     tool_choice: TaggedUnion[AnthropicToolChoice | AnthropicNamedToolChoice] = AnthropicToolChoice(type="auto")
     thinking: AnthropicThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # its older place
+    output_format: OutputFormat | None = None  # This is the older name of `output_config.format`.
 
     @property
     def response_schema(self) -> Json | None:
-        format = self.output_config.format or self.output_format
-        return format.schema_ if format else None
+        output_format = self.output_config.format or self.output_format
+        return output_format.schema_ if output_format else None
 
     def to_chat(self) -> Chat:
-        system = [self.system] if isinstance(self.system, str) else [part.text for part in self.system]
-        system = [text for text in system if text and not _BILLING_HEADER.fullmatch(text)]
-        messages: list[Json] = [{"role": "system", "content": "\n\n".join(system)}] if system else []
-        # A deferred tool is described where it is found, so that finding it leaves the cached prefix as it is.
-        deferred = {tool.name: tool.to_function() for tool in self.tools if tool.defer_loading}
-        unlisted = [{"function": function} for function in deferred.values()]
-        for role, turns in groupby(self.messages, lambda turn: turn.role):
-            messages += _convert_blocks(role, [block for turn in turns for block in turn.blocks], deferred)
-        given, prefilled = self.tool_choice, self.messages[-1].role == "assistant"
-        if isinstance(given, AnthropicNamedToolChoice):
-            choice = ToolChoice("required", [given.name], parallel=False)
-        else:
-            mode: Any = "required" if given.type == "any" else given.type
-            choice = ToolChoice(mode, None, not given.disable_parallel_tool_use)
+        # A deferred tool is described in the tool result that finds it, and not at the start of the prompt, so that
+        # finding it does not invalidate the cached prefix.
+        deferred_functions = {tool.name: tool.to_function() for tool in self.tools if tool.defer_loading}
+        messages = self._build_messages(undescribed_tools=dict(deferred_functions))
         tools = [{"function": tool.to_function()} for tool in self.tools if not tool.defer_loading]
-        if unlisted and not tools:
+        if deferred_functions and not tools:
             raise RequestError("tools cannot all have defer_loading", "tools")
-        variables = thinking_template_kwargs(self.thinking, self.output_config.effort) | self.chat_template_kwargs
-        return Chat(messages, tools, choice, self.response_schema, not prefilled, prefilled, variables, unlisted)
+
+        ends_with_assistant = self.messages[-1].role == "assistant"
+        thinking_kwargs = thinking_template_kwargs(self.thinking, self.output_config.effort)
+        return Chat(
+            messages=messages,
+            tools=tools,
+            tool_choice=self._convert_tool_choice(),
+            response_schema=self.response_schema,
+            add_generation_prompt=not ends_with_assistant,
+            continue_final_message=ends_with_assistant,
+            template_kwargs=thinking_kwargs | self.chat_template_kwargs,
+            deferred_tools=[{"function": function} for function in deferred_functions.values()],
+        )
 
     def rename_error_fields(self, error: RequestError) -> RequestError:
-        if "maximum context length" in str(error):  # Claude Code compacts its history when it sees these words
+        if "maximum context length" in str(error):
+            # Claude Code compacts its history when an error says "prompt is too long".
             return RequestError(f"prompt is too long: {error}", "messages")
         return super().rename_error_fields(error)
 
+    def _build_messages(self, undescribed_tools: dict[str, Json]) -> list[Json]:
+        """Converts the system prompt and the messages. Consecutive messages of one role are merged first."""
+        messages: list[Json] = []
+        system_texts = [self.system] if isinstance(self.system, str) else [part.text for part in self.system]
+        system_texts = [text for text in system_texts if text and not _BILLING_HEADER.fullmatch(text)]
+        if system_texts:
+            messages.append({"role": "system", "content": "\n\n".join(system_texts)})
 
-def _convert_blocks(role: str, blocks: list[Any], deferred: dict[str, Json]) -> Iterator[Json]:
-    for block in blocks:
-        if _REQUIRED_ROLES.get(type(block), role) != role:
-            raise RequestError(f"messages: a {block.type} block cannot be in a message of the {role}", "messages")
-    if role == "assistant":
-        thoughts = [decode_reasoning(b.signature) or b.thinking for b in blocks if isinstance(b, ThinkingBlock)]
-        calls = [
-            {"id": b.id, "type": "function", "function": {"name": b.name, "arguments": b.input}}
-            for b in blocks
-            if isinstance(b, ToolUseBlock)
-        ]
-        turn = {
-            "role": role,
-            "content": _join_text([b for b in blocks if isinstance(b, TextPart | DocumentBlock)], deferred),
-        }
-        yield turn | {"reasoning": "\n\n".join(filter(None, thoughts)) or None, "tool_calls": calls or None}
-        return
-    for are_results, run in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
-        if are_results:
-            yield from (
-                {"role": "tool", "tool_call_id": b.tool_use_id, "content": _join_text(b.content, deferred)} for b in run
-            )
-        else:
-            yield {"role": role, "content": _join_text(list(run), deferred)}
+        for role, group in groupby(self.messages, lambda message: message.role):
+            blocks = [block for message in group for block in message.blocks]
+            _check_block_roles(role, blocks)
+            if role == "assistant":
+                messages.append(_build_assistant_message(blocks))
+            else:
+                messages += _iter_input_messages(role, blocks, undescribed_tools)
+        return messages
 
-
-def _join_text(content: str | list[Any], deferred: dict[str, Json]) -> str:
-    """Only the first reference to a tool describes it."""
-    if isinstance(content, str):
-        return content
-    return "\n\n".join(
-        to_json(deferred.pop(b.tool_name, {"name": b.tool_name})) if isinstance(b, ToolReferenceBlock) else b.text
-        for b in content
-    )
+    def _convert_tool_choice(self) -> ToolChoice:
+        tool_choice = self.tool_choice
+        if isinstance(tool_choice, AnthropicNamedToolChoice):
+            return ToolChoice("required", names=[tool_choice.name], parallel=False)
+        mode: Any = "required" if tool_choice.type == "any" else tool_choice.type
+        return ToolChoice(mode, parallel=not tool_choice.disable_parallel_tool_use)
 
 
 class AnthropicMessagesRequest(AnthropicCountTokensRequest, GenerationRequest):
+    """The body of POST /v1/messages."""
+
     clamps_max_tokens: ClassVar = True
 
     max_tokens: int
     stop_sequences: FailFastList[str] = []
 
     def sampling_kwargs(self) -> Json:
-        return thinking_sampling_kwargs(self.thinking) | super().sampling_kwargs() | {"stop": self.stop_sequences}
+        kwargs = thinking_sampling_kwargs(self.thinking) | super().sampling_kwargs()
+        kwargs["stop"] = self.stop_sequences
+        return kwargs
 
     def structured_output_fields(self) -> dict[str, Json]:
-        formats = {"output_config": self.output_config.format, "output_format": self.output_format}
-        return super().structured_output_fields() | {
-            name: {"json": given.schema_} for name, given in formats.items() if given
-        }
+        constraints = super().structured_output_fields()
+        if self.output_config.format:
+            constraints["output_config"] = {"json": self.output_config.format.schema_}
+        if self.output_format:
+            constraints["output_format"] = {"json": self.output_format.schema_}
+        return constraints
 
     def error_field_names(self) -> dict[str, str]:
         return super().error_field_names() | {"stop": "stop_sequences", "prompt": "messages"}
+
+
+def _check_block_roles(role: str, blocks: list[Any]) -> None:
+    for block in blocks:
+        if _REQUIRED_ROLES.get(type(block), role) != role:
+            raise RequestError(f"messages: a {block.type} block cannot be in a message of the {role}", "messages")
+
+
+def _build_assistant_message(blocks: list[Any]) -> Json:
+    """Merges the assistant's thinking, text and tool use blocks into one chat message."""
+    texts: list[str] = []
+    reasoning_texts: list[str] = []
+    tool_calls: list[Json] = []
+    for block in blocks:
+        if isinstance(block, ThinkingBlock):
+            reasoning_texts.append(decode_reasoning(block.signature) or block.thinking)
+        elif isinstance(block, ToolUseBlock):
+            function = {"name": block.name, "arguments": block.input}
+            tool_calls.append({"id": block.id, "type": "function", "function": function})
+        else:
+            texts.append(block.text)
+
+    reasoning = "\n\n".join(filter(None, reasoning_texts))
+    return {
+        "role": "assistant",
+        "content": "\n\n".join(texts),
+        "reasoning": reasoning or None,
+        "tool_calls": tool_calls or None,
+    }
+
+
+def _iter_input_messages(role: str, blocks: list[Any], undescribed_tools: dict[str, Json]) -> Iterator[Json]:
+    """Yields a `tool` message for each tool result, and a message of `role` for each run of other blocks."""
+    for is_tool_result, group in groupby(blocks, lambda block: isinstance(block, ToolResultBlock)):
+        if is_tool_result:
+            for block in group:
+                content = _join_text(block.content, undescribed_tools)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+        else:
+            yield {"role": role, "content": _join_text(list(group), undescribed_tools)}
+
+
+def _join_text(content: str | list[Any], undescribed_tools: dict[str, Json]) -> str:
+    """Joins the text of some blocks.
+
+    The first reference to a deferred tool becomes its definition, and removes it from `undescribed_tools`. Any other
+    tool reference shows only the tool's name.
+    """
+    if isinstance(content, str):
+        return content
+
+    texts = []
+    for block in content:
+        if isinstance(block, ToolReferenceBlock):
+            definition = undescribed_tools.pop(block.tool_name, {"name": block.tool_name})
+            texts.append(to_json(definition))
+        else:
+            texts.append(block.text)
+    return "\n\n".join(texts)

@@ -1,10 +1,10 @@
-"""A reply as Anthropic's blocks and events."""
+"""Builds the content blocks and stream events of Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
+from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.server.api.anthropic.request import AnthropicMessagesRequest
 from rorqual.server.api.base.reasoning import encode_reasoning
@@ -12,35 +12,66 @@ from rorqual.server.api.base.response import ResponseBuilder, random_id
 from rorqual.server.http.encoding import encode_json
 from rorqual.server.http.errors import ErrorResponse
 from rorqual.text.chat.conversation import Json
-from rorqual.text.chat.output_parser import OutputPart, merge_parts
+from rorqual.text.chat.output_parser import merge_parts
+from rorqual.text.tokenizer import Tokenizer
 
 
 class AnthropicResponseBuilder(ResponseBuilder):
-    """A whole message is what the events would add up to."""
+    """Builds the response of POST /v1/messages.
 
-    id_prefix, keep_alive_event = "msg_", b'event: ping\ndata: {"type": "ping"}\n\n'
+    The content is a list of blocks: thinking, text and tool use. One block at a time is open and receives text.
+    A full response is built by the same code as a stream, so it always equals what the events add up to.
+    """
+
+    id_prefix = "msg_"
+    keep_alive_event = b'event: ping\ndata: {"type": "ping"}\n\n'
     api_request: AnthropicMessagesRequest
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        [self._choice] = self.engine_requests[0].choices
-        self._finished_blocks: list[Json] = []  # the finished ones
+    def __init__(
+        self,
+        api_request: AnthropicMessagesRequest,
+        engine_requests: list[Request],
+        model_name: str,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        super().__init__(api_request, engine_requests, model_name, tokenizer)
+        [self._choice] = engine_requests[0].choices
+        self._hides_thinking = api_request.thinking is not None and api_request.thinking.display == "omitted"
+        self._num_blocks = 0  # This counts the blocks that have started.
+        self._finished_blocks: list[Json] = []
+
+        # These hold the open block, and the pieces of text that it has received so far.
         self._open_block: Json | None = None
-        self._open_text: list[str] = []  # of the open one
-        self._num_blocks = 0  # of blocks that have begun
+        self._open_text: list[str] = []
 
     def encode_full_response(self) -> Iterator[bytes]:
+        # The events are discarded. Building them fills in `_finished_blocks`.
         self.build_events(self._choice, self._choice.output)
-        yield encode_json(self._build_empty_message() | self._build_stop_fields() | {"content": self._finished_blocks})
+        message = self._build_empty_message() | self._build_stop_fields()
+        message["content"] = self._finished_blocks
+        yield encode_json(message)
 
-    def build_events(self, choice: OutputProcessor, new: ChoiceOutput) -> list[Json]:
-        events: list[Json] = (
-            [] if self._started_choices else [{"type": "message_start", "message": self._build_empty_message()}]
-        )
-        self._record_output(choice, new)
-        for part in merge_parts(new.parts):
-            events += self._add_part(part)
-        if new.finish_reason:
+    def build_events(self, choice: OutputProcessor, delta: ChoiceOutput) -> list[Json]:
+        events: list[Json] = []
+        if not self._started_choices:
+            events.append({"type": "message_start", "message": self._build_empty_message()})
+        self._record_output(choice, delta)
+
+        for part in merge_parts(delta.parts):
+            match part.kind:
+                case "reasoning":
+                    events += self._add_thinking(part.text)
+                case "content":
+                    events += self._add_text(part.text)
+                case "name":
+                    block = {"type": "tool_use", "id": random_id("toolu_"), "name": part.text, "input": {}}
+                    events += self._start_block(block)
+                case "arguments":
+                    events += self._add_arguments(part.text)
+                case "end":
+                    events += self._finish_block(is_call_complete=True)
+
+        if delta.finish_reason:
             events += self._finish_block()
         return events
 
@@ -53,81 +84,100 @@ class AnthropicResponseBuilder(ResponseBuilder):
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
         return [error.anthropic_body]
 
-    @property
-    def _hides_thinking(self) -> bool:
-        return self.api_request.thinking is not None and self.api_request.thinking.display == "omitted"
+    def _add_thinking(self, text: str) -> list[Json]:
+        events = []
+        if self._open_block is None or self._open_block["type"] != "thinking":
+            events = self._start_block({"type": "thinking", "thinking": "", "signature": ""})
+        self._open_text.append(text)
+        if not self._hides_thinking:
+            events.append(self._build_block_event("delta", delta={"type": "thinking_delta", "thinking": text}))
+        return events
 
-    def _add_part(self, part: OutputPart) -> list[Json]:
-        events: list[Json]
-        match part.kind:
-            case "name":
-                return self._start_block(
-                    {"type": "tool_use", "id": random_id("toolu_"), "name": part.text, "input": {}}
-                )
-            case "end":
-                return self._finish_block(is_call_complete=True)
-            case "arguments":
-                events, delta = [], {"type": "input_json_delta", "partial_json": part.text}
-            case kind:
-                name = "thinking" if kind == "reasoning" else "text"
-                events = []
-                if not self._open_block or self._open_block["type"] != name:
-                    events = self._start_block(
-                        {"type": name, name: ""} | ({"signature": ""} if kind == "reasoning" else {})
-                    )
-                delta = {"type": f"{name}_delta", name: part.text}
-        self._open_text.append(part.text)
-        return (
-            events
-            if part.kind == "reasoning" and self._hides_thinking
-            else [*events, self._build_block_event("delta", delta=delta)]
-        )
+    def _add_text(self, text: str) -> list[Json]:
+        events = []
+        if self._open_block is None or self._open_block["type"] != "text":
+            events = self._start_block({"type": "text", "text": ""})
+        self._open_text.append(text)
+        events.append(self._build_block_event("delta", delta={"type": "text_delta", "text": text}))
+        return events
+
+    def _add_arguments(self, text: str) -> list[Json]:
+        self._open_text.append(text)
+        return [self._build_block_event("delta", delta={"type": "input_json_delta", "partial_json": text})]
 
     def _start_block(self, block: Json) -> list[Json]:
+        """Finishes the open block, if there is one, and opens `block`."""
         events = self._finish_block()
-        self._open_block, self._open_text, self._num_blocks = block, [], self._num_blocks + 1
-        return [*events, self._build_block_event("start", content_block=block)]
+        self._open_block = block
+        self._open_text = []
+        self._num_blocks += 1
+        events.append(self._build_block_event("start", content_block=block))
+        return events
 
     def _finish_block(self, is_call_complete: bool = False) -> list[Json]:
-        block, text, events = self._open_block, "".join(self._open_text), []
+        """Moves the open block, if there is one, to the finished blocks, and returns the events that close it.
+
+        A tool call whose arguments were cut off is left out of the finished blocks.
+        """
+        block = self._open_block
         if block is None:
             return []
+        text = "".join(self._open_text)
+
+        events = []
         if block["type"] == "thinking":
-            # Clients send a block back as it came, so hidden thinking travels in its signature.
+            # Clients send a block back unchanged, so hidden thinking can be recovered from its signature.
             signature = encode_reasoning(text) if self._hides_thinking else self._id
-            self._finished_blocks.append(
-                block | {"thinking": "" if self._hides_thinking else text, "signature": signature}
-            )
+            visible_text = "" if self._hides_thinking else text
+            self._finished_blocks.append(block | {"thinking": visible_text, "signature": signature})
             events.append(self._build_block_event("delta", delta={"type": "signature_delta", "signature": signature}))
         elif block["type"] == "text":
             self._finished_blocks.append(block | {"text": text})
         elif is_call_complete:
             self._finished_blocks.append(block | {"input": msgspec.Raw(text)})
-        self._open_block = None
-        return [*events, self._build_block_event("stop")]
 
-    def _build_block_event(self, stage: str, **content: Json) -> Json:
-        return {"type": f"content_block_{stage}", "index": self._num_blocks - 1, **content}
+        self._open_block = None
+        events.append(self._build_block_event("stop"))
+        return events
+
+    def _build_block_event(self, stage: str, **fields: Json) -> Json:
+        """Builds the start, delta or stop event of the latest block."""
+        return {"type": f"content_block_{stage}", "index": self._num_blocks - 1, **fields}
 
     def _build_empty_message(self) -> Json:
-        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model_name, "content": []}
-        return head | {"stop_reason": None, "stop_sequence": None, "usage": self._build_usage()}
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model_name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._build_usage(),
+        }
 
     def _build_stop_fields(self) -> Json:
-        reply, room = self._choice.output, self._choice.sequence.sampling_params.max_tokens
-        sequence = reply.stop_reason if isinstance(reply.stop_reason, str) else None
-        if reply.finish_reason == "length":
-            full = len(reply.token_ids) == room < self.api_request.max_tokens
-            reason = "model_context_window_exceeded" if full else "max_tokens"
+        output = self._choice.output
+        stop_sequence = output.stop_reason if isinstance(output.stop_reason, str) else None
+
+        if output.finish_reason == "length":
+            # The sequence's limit is below the request's if the context had no room for more.
+            max_tokens = self._choice.sequence.sampling_params.max_tokens
+            is_context_full = len(output.token_ids) == max_tokens and max_tokens < self.api_request.max_tokens
+            stop_reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
+        elif stop_sequence:
+            stop_reason = "stop_sequence"
+        elif output.has_tool_calls:
+            stop_reason = "tool_use"
         else:
-            reason = "stop_sequence" if sequence else "tool_use" if reply.has_tool_calls else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": sequence}
+            stop_reason = "end_turn"
+        return {"stop_reason": stop_reason, "stop_sequence": stop_sequence}
 
     def _build_usage(self) -> Json:
-        """Anthropic's three counts of input add up to the prompt."""
-        cached = {"cache_read_input_tokens": self._num_cached_tokens, "cache_creation_input_tokens": 0}
+        # Anthropic's three input counts add up to the prompt, so `input_tokens` excludes the cached tokens.
         return {
             "input_tokens": self._num_prompt_tokens - self._num_cached_tokens,
             "output_tokens": self._num_output_tokens,
-            **cached,
+            "cache_read_input_tokens": self._num_cached_tokens,
+            "cache_creation_input_tokens": 0,
         }

@@ -1,4 +1,4 @@
-"""Response builders."""
+"""The base class of the builders that turn the engine's outputs into an API's response."""
 
 import time
 import uuid
@@ -17,82 +17,107 @@ from rorqual.server.http.errors import ErrorResponse
 from rorqual.text.chat.conversation import Json
 from rorqual.text.tokenizer import Tokenizer
 
+MIN_LOGPROB = -9999.0  # JSON cannot represent -inf.
+
 
 def random_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
 class ResponseBuilder(ABC):
-    """Everything that one HTTP request gets back, whole or as events. A subclass words it for one route."""
+    """Builds the response to one HTTP request, either as one JSON document or as a stream of events.
+
+    Each generating route has a subclass. There is one engine request for each prompt, and each engine request has an
+    `OutputProcessor` for each of its `n` choices.
+    """
 
     id_prefix: str
-    keep_alive_event = b""  # what a stream may send while it has nothing to say
-    stream_terminator = b""
+    keep_alive_event = b""  # A stream sends this periodically, unless it is empty.
+    stream_terminator = b""  # A stream sends this after its last event.
 
     def __init__(
-        self, body: GenerationRequest, requests: list[Request], model: str, tokenizer: Tokenizer | None
+        self,
+        api_request: GenerationRequest,
+        engine_requests: list[Request],
+        model_name: str,
+        tokenizer: Tokenizer | None,
     ) -> None:
-        self.api_request = body
-        self.engine_requests = requests
+        self.api_request = api_request
+        self.engine_requests = engine_requests
+        self._model_name = model_name
         self._tokenizer = tokenizer
-        self._id, self._created, self._model_name = random_id(self.id_prefix), int(time.time()), model
+        self._id = random_id(self.id_prefix)
+        self._created = int(time.time())
+        self._num_prompt_tokens = sum(len(request.prompt.token_ids) for request in engine_requests)
+
+        # These cover only the outputs that have been passed to `_record_output` so far.
         self._started_choices: set[OutputProcessor] = set()
-        self._num_prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
-        self._num_output_tokens = self._num_reasoning_tokens = 0  # of what has been worded
+        self._num_output_tokens = 0
+        self._num_reasoning_tokens = 0
 
     @abstractmethod
     def encode_full_response(self) -> Iterator[bytes]:
-        """The JSON of the finished answer, in pieces that are encoded as they are asked for."""
+        """Yields the JSON of the non-streaming response in pieces, each of which is encoded on demand."""
 
     @abstractmethod
-    def build_events(self, choice: OutputProcessor, new: ChoiceOutput) -> list[Json]: ...
+    def build_events(self, choice: OutputProcessor, delta: ChoiceOutput) -> list[Json]:
+        """Returns the stream events for the output that one choice has just added."""
 
     @abstractmethod
-    def build_final_events(self) -> list[Json]: ...
+    def build_final_events(self) -> list[Json]:
+        """Returns the events that end a stream once every choice has finished."""
 
     @abstractmethod
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
-        """The events that end a stream in place of `last_events`."""
+        """Returns the events that end a failed stream, instead of the final events."""
 
     def needs_thread(self, choice: OutputProcessor) -> bool:
-        """Whether this choice's next events take time in proportion to its prompt."""
+        """Returns whether this choice's next events grow with the prompt, and so could block the event loop."""
         return False
 
     @property
     def _num_cached_tokens(self) -> int:
-        """For a route with one prompt."""
+        """The length of the prefix cache hit, for a route that takes a single prompt."""
         return self.engine_requests[0].choices[0].num_cached_tokens
 
-    def _record_output(self, choice: OutputProcessor, reply: ChoiceOutput) -> None:
+    def _record_output(self, choice: OutputProcessor, output: ChoiceOutput) -> None:
         self._started_choices.add(choice)
-        self._num_output_tokens += len(reply.token_ids)
-        self._num_reasoning_tokens += reply.num_reasoning_tokens
+        self._num_output_tokens += len(output.token_ids)
+        self._num_reasoning_tokens += output.num_reasoning_tokens
 
-    def _token_text(self, token: int) -> str:
-        return _token_text_and_bytes(self._tokenizer, token)[0] if self._tokenizer else f"token_id:{token}"
+    def _token_text(self, token_id: int) -> str:
+        """Returns the text that stands for a token in logprobs."""
+        if not self._tokenizer:
+            return f"token_id:{token_id}"
+        text, _ = _token_text_and_bytes(self._tokenizer, token_id)
+        return text
 
-    def _encode_logprobs(self, at: TokenLogprobs) -> msgspec.Raw:
-        top = [
-            self._build_logprob_entry(token, logprob)
-            for token, logprob in zip(at.top_token_ids, at.top_logprobs, strict=True)
+    def _encode_logprobs(self, logprobs: TokenLogprobs) -> msgspec.Raw:
+        """Encodes one position's logprobs in the form that the Chat Completions and Responses APIs share."""
+        top_logprobs = [
+            self._build_logprob_entry(token_id, logprob)
+            for token_id, logprob in zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True)
         ]
-        return encode_raw(self._build_logprob_entry(at.token_id, at.logprob) | {"top_logprobs": top})
+        entry = self._build_logprob_entry(logprobs.token_id, logprobs.logprob)
+        entry["top_logprobs"] = top_logprobs
+        return encode_raw(entry)
 
-    def _build_logprob_entry(self, token: int, logprob: float) -> Json:
-        data = _token_text_and_bytes(self._tokenizer, token)[1] if self._tokenizer else None
-        return {"token": self._token_text(token), "logprob": max(logprob, MIN_LOGPROB), "bytes": data}
-
-
-MIN_LOGPROB = -9999.0  # JSON has no -inf
+    def _build_logprob_entry(self, token_id: int, logprob: float) -> Json:
+        token_bytes = None
+        if self._tokenizer:
+            _, token_bytes = _token_text_and_bytes(self._tokenizer, token_id)
+        return {"token": self._token_text(token_id), "logprob": max(logprob, MIN_LOGPROB), "bytes": token_bytes}
 
 
 @lru_cache(maxsize=1 << 15)
-def _token_text_and_bytes(tokenizer: Tokenizer, token: int) -> tuple[str, tuple[int, ...]]:
-    """A token's spelling and bytes. The alternatives at different positions are mostly the same common tokens."""
-    data = tokenizer.token_bytes(token)
-    if not tokenizer.has_token(token):
-        return f"token_id:{token}", tuple(data)
+def _token_text_and_bytes(tokenizer: Tokenizer, token_id: int) -> tuple[str, tuple[int, ...]]:
+    """Returns a token's text and its bytes. It is cached, because the same common tokens fill most top logprobs."""
+    token_bytes = tokenizer.token_bytes(token_id)
+    if not tokenizer.has_token(token_id):
+        return f"token_id:{token_id}", tuple(token_bytes)
     try:
-        return data.decode(), tuple(data)
-    except UnicodeDecodeError:  # parts of characters must stay distinct, since they are keys of top_logprobs
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), tuple(data)
+        text = token_bytes.decode()
+    except UnicodeDecodeError:
+        # Tokens that hold part of a character need distinct texts, because the texts are keys of `top_logprobs`.
+        text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+    return text, tuple(token_bytes)

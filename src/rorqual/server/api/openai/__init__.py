@@ -1,1 +1,1 @@
-"""The openai package."""
+"""OpenAI's Completions and Chat Completions APIs, and vLLM's tokenization routes."""

@@ -1,14 +1,15 @@
-"""The bodies of OpenAI's completions and chat completions, and of vLLM's routes for tokens."""
+"""The request bodies of OpenAI's Completions and Chat Completions APIs, and of vLLM's tokenization routes."""
 
+# Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
 # ruff: noqa: RUF012
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from rorqual.errors import RequestError
 from rorqual.server.api.base.request import (
-    MAX_N,
     ApiObject,
     BaseRequest,
     ContentParts,
@@ -21,8 +22,19 @@ from rorqual.server.api.base.request import (
 )
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice
 
-OPENAI_IGNORED_FIELDS = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-OPENAI_IGNORED_FIELDS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+MAX_N = 128
+
+OPENAI_IGNORED_FIELDS = {
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
 
 
 class StreamOptions(ApiObject):
@@ -31,6 +43,8 @@ class StreamOptions(ApiObject):
 
 
 class PlainResponseFormat(StrictObject):
+    """A response format that has no schema."""
+
     type: Literal["text", "json_object"]
 
 
@@ -38,15 +52,16 @@ class JsonSchema(StrictObject):
     name: str = ""
     description: str | None = None
     schema_: Json = Field({}, alias="schema")
-    strict: bool | None = None  # it is enforced either way
+    strict: bool | None = None  # The schema is enforced whatever this says.
 
     @property
     def schema_with_description(self) -> Json:
-        """The schema is all that a prompt shows of a format, so the format's description joins it."""
-        own = self.schema_.get("description")
-        if not self.description or self.description == own:
+        """The schema with the format's description merged into it, because the prompt shows only the schema."""
+        schema_description = self.schema_.get("description")
+        if not self.description or self.description == schema_description:
             return self.schema_
-        return self.schema_ | {"description": f"{self.description}\n\n{own}" if own else self.description}
+        description = f"{self.description}\n\n{schema_description}" if schema_description else self.description
+        return self.schema_ | {"description": description}
 
 
 class JsonSchemaResponseFormat(ApiObject):
@@ -54,11 +69,14 @@ class JsonSchemaResponseFormat(ApiObject):
     json_schema: JsonSchema
 
 
-def to_structured_outputs(field: str, kind: str, schema: Json | None) -> dict[str, Json]:
-    return {} if kind == "text" else {field: {"json_object": True} if schema is None else {"json": schema}}
+def to_structured_outputs(schema: Json | None) -> Json:
+    """Returns the value of `structured_outputs` for a JSON response format. Without a schema, any object matches."""
+    return {"json_object": True} if schema is None else {"json": schema}
 
 
 class OpenAIGenerationRequest(GenerationRequest):
+    """The fields that completions and chat completions share."""
+
     ignored_fields: ClassVar = OPENAI_IGNORED_FIELDS | {"prediction", "parallel_tool_calls", "guided_decoding_backend"}
     unsupported_fields: ClassVar = {
         "tools": [[]],
@@ -94,11 +112,9 @@ class OpenAIGenerationRequest(GenerationRequest):
 
     @property
     def response_schema(self) -> Json | None:
-        return (
-            self.response_format.json_schema.schema_with_description
-            if isinstance(self.response_format, JsonSchemaResponseFormat)
-            else None
-        )
+        if isinstance(self.response_format, JsonSchemaResponseFormat):
+            return self.response_format.json_schema.schema_with_description
+        return None
 
     def check_supported(self) -> None:
         super().check_supported()
@@ -106,35 +122,46 @@ class OpenAIGenerationRequest(GenerationRequest):
             raise RequestError("best_of is not supported, unless it equals n: leave it out", "best_of")
 
     def structured_output_fields(self) -> dict[str, Json]:
-        guided = {kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
-        forms = {f"guided_{kind}": {kind: value} for kind, value in guided.items() if value is not None}
-        return (
-            super().structured_output_fields()
-            | forms
-            | to_structured_outputs("response_format", self.response_format.type, self.response_schema)
-        )
+        constraints = super().structured_output_fields()
+        guided_values = {
+            "json": self.guided_json,
+            "regex": self.guided_regex,
+            "choice": self.guided_choice,
+            "grammar": self.guided_grammar,
+        }
+        for kind, value in guided_values.items():
+            if value is not None:
+                constraints[f"guided_{kind}"] = {kind: value}
+        if self.response_format.type != "text":
+            constraints["response_format"] = to_structured_outputs(self.response_schema)
+        return constraints
 
 
 class CompletionRequest(OpenAIGenerationRequest):
+    """The body of POST /v1/completions."""
+
     prompt: str | FailFastList[int] | FailFastList[str] | FailFastList[FailFastList[int]]
     logprobs: int | None = None
     add_special_tokens: bool = True
 
     @property
     def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
+        """The request's prompts, each of which is a string or a list of token ids."""
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
 
     @property
     def is_prompt_only(self) -> bool:
-        """Then the engine draws one token, which no reply shows."""
+        """True if the client wants only the prompt echoed. The engine still samples one token, which is dropped."""
         return self.echo and self.max_tokens == 0
 
     def sampling_kwargs(self) -> Json:
-        options = super().sampling_kwargs()
+        kwargs = super().sampling_kwargs()
         if self.echo and self.prompt_logprobs is None:
-            options["prompt_logprobs"] = self.logprobs
-        return options | ({"max_tokens": 1} if self.is_prompt_only else {})
+            kwargs["prompt_logprobs"] = self.logprobs
+        if self.is_prompt_only:
+            kwargs["max_tokens"] = 1
+        return kwargs
 
 
 class TextPart(ApiObject):
@@ -171,7 +198,7 @@ class ToolCall(ApiObject):
 
 
 class ChatMessage(VerbatimObject):
-    """Other keys, such as `name`, go to the chat template."""
+    """A message in a chat. Keys that are not declared here, such as `name`, are passed to the chat template."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
     content: str | ContentParts[TaggedUnion[TextPart | RefusalPart]] | None = None
@@ -182,10 +209,12 @@ class ChatMessage(VerbatimObject):
     tool_call_id: str = ""
     tools: FailFastList[Tool] = []
     prefix: bool = False
+    # These two are unsupported, and are declared so that any value other than null is rejected.
     function_call: None = None
     audio: None = None
 
     def to_message(self) -> Json:
+        """Returns the message as the client sent it, except that refusals become ordinary text."""
         if self.refusal and not self.content:
             return self.raw | {"content": self.refusal}
         if isinstance(self.content, list):
@@ -199,6 +228,8 @@ class AllowedToolList(ApiObject):
 
 
 class AllowedToolsChoice(ApiObject):
+    """A `tool_choice` that shows the model every tool, but lets it call only some."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedToolList
 
@@ -207,22 +238,30 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 
 
 class ThinkingConfig(StrictObject):
-    """As DeepSeek's and Anthropic's APIs have it."""
+    """The `thinking` field of DeepSeek's and Anthropic's APIs."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
 
 def thinking_sampling_kwargs(thinking: ThinkingConfig | None) -> Json:
+    """Returns the `SamplingParams` keywords that a `thinking` field implies."""
     return {"thinking_token_budget": thinking.budget_tokens} if thinking else {}
 
 
 def thinking_template_kwargs(thinking: ThinkingConfig | None, effort: str | int | None) -> Json:
-    given = {"thinking": thinking and thinking.type != "disabled", "reasoning_effort": effort}
-    return {name: value for name, value in given.items() if value is not None}
+    """Returns the chat template kwargs that a `thinking` field and a reasoning effort imply."""
+    kwargs: Json = {}
+    if thinking is not None:
+        kwargs["thinking"] = thinking.type != "disabled"
+    if effort is not None:
+        kwargs["reasoning_effort"] = effort
+    return kwargs
 
 
 class OpenAIConversationRequest(ConversationRequest):
+    """The fields that determine a chat's prompt, which chat completions and /tokenize share."""
+
     messages: FailFastList[ChatMessage]
     tools: FailFastList[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
@@ -232,49 +271,55 @@ class OpenAIConversationRequest(ConversationRequest):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def to_chat(self, response_schema: Json | None = None) -> Chat:
+    def to_chat(self) -> Chat:
+        return Chat(
+            messages=[message.to_message() for message in self.messages],
+            tools=[{"function": tool.function.raw} for tool in self.tools],
+            tool_choice=self._convert_tool_choice(),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=thinking_template_kwargs(self.thinking, self.reasoning_effort) | self.chat_template_kwargs,
+        )
+
+    def _convert_tool_choice(self) -> ToolChoice:
         match self.tool_choice:
             case Tool(function=function):
-                choice = ToolChoice("required", [function.name], parallel=False)
+                return ToolChoice("required", names=[function.name], parallel=False)
             case AllowedToolsChoice(allowed_tools=allowed):
-                choice = ToolChoice(allowed.mode, [t.function.name for t in allowed.tools], self.parallel_tool_calls)
+                names = [tool.function.name for tool in allowed.tools]
+                return ToolChoice(allowed.mode, names=names, parallel=self.parallel_tool_calls)
             case mode:
-                choice = ToolChoice(mode, None, self.parallel_tool_calls)
-        return Chat(
-            [message.to_message() for message in self.messages],
-            [{"function": tool.function.raw} for tool in self.tools],
-            choice,
-            response_schema,
-            self.add_generation_prompt,
-            self.continue_final_message,
-            thinking_template_kwargs(self.thinking, self.reasoning_effort) | self.chat_template_kwargs,
-        )
+                return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
 
 class ChatCompletionRequest(OpenAIConversationRequest, OpenAIGenerationRequest):
+    """The body of POST /v1/chat/completions."""
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True
 
-    def to_chat(self, response_schema: Json | None = None) -> Chat:
-        return super().to_chat(self.response_schema)
+    def to_chat(self) -> Chat:
+        return replace(super().to_chat(), response_schema=self.response_schema)
 
     def sampling_kwargs(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs=true", "top_logprobs")
-        return (thinking_sampling_kwargs(self.thinking) | super().sampling_kwargs()) | {
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+        kwargs = thinking_sampling_kwargs(self.thinking) | super().sampling_kwargs()
+        kwargs["max_tokens"] = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        kwargs["logprobs"] = self.top_logprobs if self.logprobs else None
+        return kwargs
 
     def error_field_names(self) -> dict[str, str]:
-        limit = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
-        return super().error_field_names() | limit | {"logprobs": "top_logprobs", "prompt": "messages"}
+        names = super().error_field_names() | {"logprobs": "top_logprobs", "prompt": "messages"}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
 
 
 class TokenizeRequest(OpenAIConversationRequest):
-    """Either `prompt` or `messages`."""
+    """The body of POST /tokenize, which has either `prompt` or `messages`."""
 
     ignored_fields: ClassVar = OPENAI_IGNORED_FIELDS
 
@@ -285,14 +330,19 @@ class TokenizeRequest(OpenAIConversationRequest):
 
     def check_supported(self) -> None:
         super().check_supported()
-        if (self.prompt is None) == ("messages" not in self.model_fields_set):
+        has_prompt = self.prompt is not None
+        has_messages = "messages" in self.model_fields_set
+        if has_prompt == has_messages:
             raise RequestError("give either prompt or messages", "prompt")
-        if self.prompt is None and self.add_special_tokens:
+        if has_messages and self.add_special_tokens:
             raise RequestError("add_special_tokens is for a prompt: messages get theirs anyway", "add_special_tokens")
-        for name in ("tools", "chat_template_kwargs") if self.prompt is not None else ():
-            if getattr(self, name):
-                raise RequestError(f"{name} is for messages, and not for a prompt", name)
+        if has_prompt:
+            for name in ("tools", "chat_template_kwargs"):
+                if getattr(self, name):
+                    raise RequestError(f"{name} is for messages, and not for a prompt", name)
 
 
 class DetokenizeRequest(BaseRequest):
+    """The body of POST /detokenize."""
+
     tokens: FailFastList[Annotated[int, Field(ge=0)]]

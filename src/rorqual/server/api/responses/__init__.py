@@ -1,1 +1,1 @@
-"""The responses package."""
+"""OpenAI's Responses API, without stored state."""

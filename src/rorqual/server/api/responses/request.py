@@ -1,5 +1,9 @@
-"""The body of OpenAI's Responses API, which becomes a chat. Nothing is stored, so it holds the whole history."""
+"""The request body of OpenAI's Responses API, and its conversion to a `Chat`.
 
+The server stores no responses, so a request must hold the whole conversation.
+"""
+
+# Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
 # ruff: noqa: RUF012
 
 from collections.abc import Iterable, Iterator
@@ -32,7 +36,8 @@ from rorqual.server.api.openai.request import (
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice, to_json
 
 _CUSTOM_TOOL_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_MAX_NAMESPACE_CHARS = 1 << 25  # characters that namespaces add to their tools: about eight times the longest context
+# This limits the characters that namespaces add to their tools. It is about eight times the longest context.
+_MAX_NAMESPACE_CHARS = 1 << 25
 
 
 class TextContent(ApiObject):
@@ -57,6 +62,8 @@ class ReasoningItem(ApiObject):
 
 
 class ToolCallItem(ApiObject):
+    """An earlier tool call. A function call has `arguments`, and a custom tool call has `input`."""
+
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
@@ -71,10 +78,21 @@ class ToolOutputItem(ApiObject):
     output: Content
 
 
+InputItem = MessageItem | ReasoningItem | ToolCallItem | ToolOutputItem
+
+
+def _add_default_item_type(item: Any) -> Any:
+    """Marks an input item that has no `type` as a message, so that the tagged union can select it."""
+    if not isinstance(item, dict):
+        return item
+    return item | {"type": item.get("type") or "message"}
+
+
 class FunctionTool(FunctionDefinition):
     type: Literal["function"]
 
     def to_function(self) -> Json:
+        """Returns the function definition that the model sees, with its keys in the client's order."""
         return {
             key: value
             for key, value in self.raw.items()
@@ -89,7 +107,7 @@ class CustomToolFormat(ApiObject):
 
 
 class CustomTool(VerbatimObject):
-    """Its input is free text. The model sees a function of one string."""
+    """A tool whose input is free text. The model sees it as a function with one string parameter."""
 
     type: Literal["custom"]
     name: str
@@ -97,12 +115,16 @@ class CustomTool(VerbatimObject):
     format: CustomToolFormat = CustomToolFormat(type="text")
 
     def to_function(self) -> Json:
-        grammar = f"\n\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
-        description = self.description + (grammar if self.format.type == "grammar" else "")
+        """Returns the function definition that the model sees. A grammar is described in it, but not enforced."""
+        description = self.description
+        if self.format.type == "grammar":
+            description += f"\n\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
         return {"name": self.name, "description": description, "parameters": _CUSTOM_TOOL_PARAMETERS}
 
 
 class NamespaceTool(VerbatimObject):
+    """A named group of tools. The model sees each tool as NAMESPACE__NAME."""
+
     type: Literal["namespace"]
     name: str
     description: str = ""
@@ -110,7 +132,7 @@ class NamespaceTool(VerbatimObject):
 
 
 class CachedWebSearchTool(ApiObject):
-    """Codex offers it unasked. It may search only what the server has cached, which is nothing."""
+    """A search of the server's cached web pages, which Codex sends by default. There are none, so it is dropped."""
 
     type: Literal["web_search"]
     external_web_access: Literal[False]
@@ -130,6 +152,8 @@ class NamedToolChoice(VerbatimObject):
 
 
 class AllowedToolNames(VerbatimObject):
+    """A `tool_choice` that shows the model every tool, but lets it call only some."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: FailFastList[NamedToolChoice]
@@ -151,11 +175,9 @@ class TextConfig(StrictObject):
     verbosity: Literal["medium"] = "medium"
 
 
-def _add_default_item_type(item: Any) -> Any:
-    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
-
-
 class ResponsesRequest(ConversationRequest, GenerationRequest):
+    """The body of POST /v1/responses."""
+
     ignored_fields: ClassVar = OPENAI_IGNORED_FIELDS | {"client_metadata", "stream_options", "max_tool_calls"}
     unsupported_fields: ClassVar = {
         "background": [False],
@@ -164,15 +186,7 @@ class ResponsesRequest(ConversationRequest, GenerationRequest):
         "priority": [0],
     }
 
-    input: (
-        str
-        | FailFastList[
-            Annotated[
-                TaggedUnion[MessageItem | ReasoningItem | ToolCallItem | ToolOutputItem],
-                BeforeValidator(_add_default_item_type),
-            ]
-        ]
-    )
+    input: str | FailFastList[Annotated[TaggedUnion[InputItem], BeforeValidator(_add_default_item_type)]]
     instructions: str | None = None
     tools: FailFastList[TaggedUnion[FunctionTool | CustomTool | NamespaceTool | CachedWebSearchTool]] = []
     tool_choice: Literal["none", "auto", "required"] | TaggedUnion[NamedToolChoice | AllowedToolNames] = "auto"
@@ -187,111 +201,148 @@ class ResponsesRequest(ConversationRequest, GenerationRequest):
 
     @property
     def response_schema(self) -> Json | None:
-        return self.text.format.schema_with_description if isinstance(self.text.format, JsonSchemaTextFormat) else None
+        if isinstance(self.text.format, JsonSchemaTextFormat):
+            return self.text.format.schema_with_description
+        return None
 
     def check_supported(self) -> None:
-        for name in {"previous_response_id", "conversation"} & (self.model_extra or {}).keys():
-            raise RequestError(f"{name} is not supported, as nothing is stored: send the whole history as input", name)
-        spaces = [tool for tool in self.tools if isinstance(tool, NamespaceTool)]
-        if (
-            sum((len(space.name) + len(space.description)) * len(space.tools) for space in spaces)
-            > _MAX_NAMESPACE_CHARS
-        ):
-            cause = "a namespace's name and description are repeated in each of its tools"
+        for name in ("previous_response_id", "conversation"):
+            if name in (self.model_extra or {}):
+                message = f"{name} is not supported, as nothing is stored: send the whole history as input"
+                raise RequestError(message, name)
+
+        num_repeated_chars = sum(
+            (len(tool.name) + len(tool.description)) * len(tool.tools)
+            for tool in self.tools
+            if isinstance(tool, NamespaceTool)
+        )
+        if num_repeated_chars > _MAX_NAMESPACE_CHARS:
             raise RequestError(
-                f"tools are too long: {cause}, which makes over {_MAX_NAMESPACE_CHARS} characters", "tools"
+                "tools are too long: a namespace's name and description are repeated in each of its tools, "
+                f"which makes over {_MAX_NAMESPACE_CHARS} characters",
+                "tools",
             )
         super().check_supported()
 
-    def callable_tools(self) -> Iterator[tuple[str, NamespaceTool | None, FunctionTool | CustomTool]]:
-        """Each with the name by which the model knows it."""
+    def iter_callable_tools(self) -> Iterator[tuple[str, NamespaceTool | None, FunctionTool | CustomTool]]:
+        """Yields the name that the model sees, the namespace and the definition of each tool that it may call."""
         for tool in self.tools:
             if isinstance(tool, NamespaceTool):
-                yield from ((_qualify_tool_name(tool.name, inner.name), tool, inner) for inner in tool.tools)
+                for member in tool.tools:
+                    yield _qualify_tool_name(tool.name, member.name), tool, member
             elif not isinstance(tool, CachedWebSearchTool):
                 yield tool.name, None, tool
 
     def to_chat(self) -> Chat:
+        return Chat(
+            messages=self._build_messages(),
+            tools=self._convert_tools(),
+            tool_choice=self._convert_tool_choice(),
+            response_schema=self.response_schema,
+            template_kwargs={"reasoning_effort": self.reasoning.effort} | self.chat_template_kwargs,
+        )
+
+    def sampling_kwargs(self) -> Json:
+        kwargs = super().sampling_kwargs()
+        kwargs["max_tokens"] = self.max_output_tokens
+        kwargs["logprobs"] = None
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            kwargs["logprobs"] = self.top_logprobs or 0
+        return kwargs
+
+    def structured_output_fields(self) -> dict[str, Json]:
+        constraints = super().structured_output_fields()
+        if self.text.format.type != "text":
+            constraints["text"] = to_structured_outputs(self.response_schema)
+        return constraints
+
+    def error_field_names(self) -> dict[str, str]:
+        return super().error_field_names() | {
+            "max_tokens": "max_output_tokens",
+            "logprobs": "top_logprobs",
+            "prompt": "input",
+            "messages": "input",
+        }
+
+    def _build_messages(self) -> list[Json]:
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+
+        items: list[Any] = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        # Consecutive items from the assistant (reasoning, text and tool calls) make up a single chat message.
+        for is_from_assistant, group in groupby(items, _is_from_assistant):
+            if is_from_assistant:
+                messages.append(_build_assistant_message(group))
+            else:
+                messages += map(_build_input_message, group)
+        return messages
+
+    def _convert_tools(self) -> list[Json]:
         tools = []
-        for name, namespace, tool in self.callable_tools():
+        for name, namespace, tool in self.iter_callable_tools():
             function = tool.to_function() | {"name": name}
             if namespace and namespace.description:
                 function["description"] = f"{namespace.description}\n{function.get('description', '')}"
             tools.append({"function": function})
+        return tools
+
+    def _convert_tool_choice(self) -> ToolChoice:
         match self.tool_choice:
-            case NamedToolChoice(namespace=space, name=name):
-                choice = ToolChoice("required", [_qualify_tool_name(space, name)], parallel=False)
-            case AllowedToolNames(mode=mode, tools=allowed):
-                choice = ToolChoice(
-                    mode, [_qualify_tool_name(t.namespace, t.name) for t in allowed], self.parallel_tool_calls
-                )
+            case NamedToolChoice(namespace=namespace, name=name):
+                return ToolChoice("required", names=[_qualify_tool_name(namespace, name)], parallel=False)
+            case AllowedToolNames(mode=mode, tools=allowed_tools):
+                names = [_qualify_tool_name(tool.namespace, tool.name) for tool in allowed_tools]
+                return ToolChoice(mode, names=names, parallel=self.parallel_tool_calls)
             case mode:
-                choice = ToolChoice(mode, None, self.parallel_tool_calls)
-        variables = {"reasoning_effort": self.reasoning.effort} | self.chat_template_kwargs
-        return Chat(self._build_messages(), tools, choice, self.response_schema, template_kwargs=variables)
-
-    def _build_messages(self) -> list[Json]:
-        """One turn of the assistant's is a run of items: its reasoning, its message and its calls."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items: list[Any] = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        for from_assistant, run in groupby(items, _is_from_assistant):
-            if from_assistant:
-                messages.append(_build_assistant_message(run))
-            else:
-                messages += map(_build_input_message, run)
-        return messages
-
-    def sampling_kwargs(self) -> Json:
-        scored = "message.output_text.logprobs" in self.include or self.top_logprobs
-        logprobs = (self.top_logprobs or 0) if scored else None
-        return super().sampling_kwargs() | {"max_tokens": self.max_output_tokens, "logprobs": logprobs}
-
-    def structured_output_fields(self) -> dict[str, Json]:
-        return super().structured_output_fields() | to_structured_outputs(
-            "text", self.text.format.type, self.response_schema
-        )
-
-    def error_field_names(self) -> dict[str, str]:
-        names = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs", "prompt": "input", "messages": "input"}
-        return super().error_field_names() | names
+                return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
 
-def _is_from_assistant(item: MessageItem | ReasoningItem | ToolCallItem | ToolOutputItem) -> bool:
-    return item.role == "assistant" if isinstance(item, MessageItem) else not isinstance(item, ToolOutputItem)
+def _is_from_assistant(item: InputItem) -> bool:
+    if isinstance(item, MessageItem):
+        return item.role == "assistant"
+    return not isinstance(item, ToolOutputItem)
 
 
 def _build_assistant_message(items: Iterable[MessageItem | ReasoningItem | ToolCallItem]) -> Json:
+    """Merges consecutive items from the assistant into one chat message."""
     texts: list[str] = []
-    thoughts: list[str] = []
-    calls: list[Json] = []
+    reasoning_texts: list[str] = []
+    tool_calls: list[Json] = []
     for item in items:
         if isinstance(item, ToolCallItem):
             arguments = item.arguments if item.type == "function_call" else to_json({"input": item.input})
             function = {"name": _qualify_tool_name(item.namespace, item.name), "arguments": arguments}
-            calls.append({"id": item.call_id, "type": "function", "function": function})
+            tool_calls.append({"id": item.call_id, "type": "function", "function": function})
         elif isinstance(item, MessageItem):
             texts.append(_join_text(item.content))
         else:
-            thoughts.append(
-                _join_text(item.content) or decode_reasoning(item.encrypted_content) or _join_text(item.summary)
-            )
-    turn: Json = {"role": "assistant", "content": "\n\n".join(filter(None, texts))}
-    if thoughts:
-        turn["reasoning"] = "\n\n".join(filter(None, thoughts))
-    if calls:
-        turn["tool_calls"] = calls
-    return turn
+            # Clients send reasoning back in any of these three fields. The summary is the last resort.
+            reasoning = _join_text(item.content) or decode_reasoning(item.encrypted_content) or _join_text(item.summary)
+            reasoning_texts.append(reasoning)
+
+    message: Json = {"role": "assistant", "content": "\n\n".join(filter(None, texts))}
+    if reasoning_texts:
+        message["reasoning"] = "\n\n".join(filter(None, reasoning_texts))
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return message
 
 
 def _build_input_message(item: MessageItem | ToolOutputItem) -> Json:
+    """Converts an item that is not from the assistant to a chat message."""
     if isinstance(item, ToolOutputItem):
         return {"role": "tool", "tool_call_id": item.call_id, "content": _join_text(item.output)}
     return {"role": item.role, "content": _join_text(item.content)}
 
 
 def _qualify_tool_name(namespace: str, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    if not namespace:
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 def _join_text(content: str | list[Any]) -> str:
-    return content if isinstance(content, str) else "\n\n".join(part.text for part in content)
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(part.text for part in content)

@@ -1,4 +1,4 @@
-"""A reply as the items and events of OpenAI's Responses API."""
+"""Builds the output items and stream events of OpenAI's Responses API."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.server.api.base.reasoning import encode_reasoning
 from rorqual.server.api.base.request import VerbatimObject
@@ -14,168 +15,240 @@ from rorqual.server.api.responses.request import CustomTool, ResponsesRequest
 from rorqual.server.http.encoding import encode_json
 from rorqual.server.http.errors import ErrorResponse
 from rorqual.text.chat.conversation import Json, parse_call_arguments
-from rorqual.text.chat.output_parser import OutputPart, merge_parts
+from rorqual.text.chat.output_parser import merge_parts
+from rorqual.text.tokenizer import Tokenizer
+
+_ECHOED_REQUEST_FIELDS = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text"}
 
 
 class ResponsesResponseBuilder(ResponseBuilder):
-    """A whole response is what the events would add up to."""
+    """Builds the response of POST /v1/responses.
 
-    id_prefix, keep_alive_event = "resp_", b": waiting\n\n"
+    The output is a list of items: reasoning, messages and tool calls. One item at a time is open and receives text.
+    A full response is built by the same code as a stream, so it always equals what the events add up to.
+    """
+
+    id_prefix = "resp_"
+    keep_alive_event = b": waiting\n\n"
     api_request: ResponsesRequest
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        [self._choice] = self.engine_requests[0].choices
-        self._tools = {name: (namespace, tool) for name, namespace, tool in self.api_request.callable_tools()}
+    def __init__(
+        self,
+        api_request: ResponsesRequest,
+        engine_requests: list[Request],
+        model_name: str,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        super().__init__(api_request, engine_requests, model_name, tokenizer)
+        [self._choice] = engine_requests[0].choices
+        self._tools = {name: (namespace, tool) for name, namespace, tool in api_request.iter_callable_tools()}
         self._sequence_numbers = count()
-        self._finished_items: list[Json] = []  # the finished ones
+        self._num_calls = 0  # This counts the tool calls that have started.
+        self._finished_items: list[Json] = []
+
+        # These hold the open item, and the pieces of text and the encoded logprobs that it has received so far.
         self._open_item: Json | None = None
-        self._open_text: list[str] = []  # of the open one
-        self._open_logprobs: list[msgspec.Raw] = []  # of its tokens
-        self._num_calls = 0  # that have begun
+        self._open_text: list[str] = []
+        self._open_logprobs: list[msgspec.Raw] = []
 
     def encode_full_response(self) -> Iterator[bytes]:
+        # The events are discarded. Building them fills in `_finished_items`.
         self.build_events(self._choice, self._choice.output)
         yield encode_json(self._build_final_response())
 
-    def build_events(self, choice: OutputProcessor, new: ChoiceOutput) -> list[Json]:
+    def build_events(self, choice: OutputProcessor, delta: ChoiceOutput) -> list[Json]:
         events = self._build_opening_events()
-        self._record_output(choice, new)
-        scores: dict[int, list[msgspec.Raw]] = {}  # Calls divide the content into messages, each with its own scores.
-        for calls, at in new.content_logprobs:
-            scores.setdefault(calls, []).append(self._encode_logprobs(at))
-        for part in merge_parts(new.parts):
-            self._num_calls += part.kind == "name"
-            events += self._add_part(part, scores.pop(self._num_calls, []) if part.kind == "content" else [])
-        return events + (self._finish_item(new.finish_reason == "stop") if new.finish_reason else [])
+        self._record_output(choice, delta)
+
+        # Tool calls split the content into several messages, so logprobs are grouped by the number of earlier calls.
+        logprobs_by_num_calls: dict[int, list[msgspec.Raw]] = {}
+        for num_calls, logprobs in delta.content_logprobs:
+            logprobs_by_num_calls.setdefault(num_calls, []).append(self._encode_logprobs(logprobs))
+
+        for part in merge_parts(delta.parts):
+            match part.kind:
+                case "reasoning":
+                    events += self._add_reasoning(part.text)
+                case "content":
+                    events += self._add_content(part.text, logprobs_by_num_calls.pop(self._num_calls, []))
+                case "name":
+                    events += self._start_tool_call(part.text)
+                case "arguments":
+                    events += self._add_arguments(part.text)
+                case "end":
+                    events += self._finish_item()
+
+        if delta.finish_reason:
+            events += self._finish_item(is_complete=delta.finish_reason == "stop")
+        return events
 
     def build_final_events(self) -> list[Json]:
         response = self._build_final_response()
         return [self._build_event(response["status"], response=response)]
 
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
-        cause = {"code": "server_error" if error.status_code >= 500 else "invalid_prompt", "message": error.message}
-        return [
-            *self._build_opening_events(),
-            self._build_event("failed", response=self._build_response("failed") | {"error": cause}),
-        ]
+        events = self._build_opening_events()
+        response = self._build_response("failed")
+        code = "server_error" if error.status_code >= 500 else "invalid_prompt"
+        response["error"] = {"code": code, "message": error.message}
+        events.append(self._build_event("failed", response=response))
+        return events
 
     def _build_opening_events(self) -> list[Json]:
-        stages = () if self._started_choices else ("created", "in_progress")
-        return [self._build_event(stage, response=self._build_response("in_progress")) for stage in stages]
+        """Returns the two events that open a stream, unless they have been sent already."""
+        if self._started_choices:
+            return []
+        return [
+            self._build_event("created", response=self._build_response("in_progress")),
+            self._build_event("in_progress", response=self._build_response("in_progress")),
+        ]
 
-    def _add_part(self, part: OutputPart, scores: list[msgspec.Raw]) -> list[Json]:
-        if part.kind == "end":
-            return self._finish_item()
-        if part.kind == "name":
-            namespace, tool = self._tools.get(part.text, (None, None))
-            kind, field = (
-                ("custom_tool_call", "input") if isinstance(tool, CustomTool) else ("function_call", "arguments")
-            )
-            call = {"id": random_id("fc_"), "type": kind, "call_id": random_id("call_"), field: ""}
-            return self._start_item(
-                call | ({"namespace": namespace.name, "name": tool.name} if namespace and tool else {"name": part.text})
-            )
-        events, kind = [], self._open_item["type"] if self._open_item else ""
-        if part.kind == "reasoning" and kind != "reasoning":
+    def _add_reasoning(self, text: str) -> list[Json]:
+        events = []
+        if self._open_item is None or self._open_item["type"] != "reasoning":
             events = self._start_item({"id": random_id("rs_"), "type": "reasoning", "summary": [], "content": []})
-        elif part.kind == "content" and kind != "message":
-            events = self._start_item({"id": random_id("msg_"), "type": "message", "role": "assistant", "content": []})
-        self._open_text.append(part.text)
-        if part.kind == "reasoning":
-            events.append(self._build_item_event("reasoning_text.delta", content_index=0, delta=part.text))
-        elif part.kind == "content":
-            self._open_logprobs += scores
-            events.append(
-                self._build_item_event("output_text.delta", content_index=0, delta=part.text, logprobs=scores)
-            )
-        elif kind == "function_call":  # a custom tool's input is known only once its JSON is whole
-            events.append(self._build_item_event("function_call_arguments.delta", delta=part.text))
+        self._open_text.append(text)
+        events.append(self._build_item_event("reasoning_text.delta", content_index=0, delta=text))
         return events
+
+    def _add_content(self, text: str, logprobs: list[msgspec.Raw]) -> list[Json]:
+        events = []
+        if self._open_item is None or self._open_item["type"] != "message":
+            events = self._start_item({"id": random_id("msg_"), "type": "message", "role": "assistant", "content": []})
+        self._open_text.append(text)
+        self._open_logprobs += logprobs
+        events.append(self._build_item_event("output_text.delta", content_index=0, delta=text, logprobs=logprobs))
+        return events
+
+    def _start_tool_call(self, name: str) -> list[Json]:
+        self._num_calls += 1
+        # The model may name a tool that does not exist. That is reported as an ordinary function call.
+        namespace, tool = self._tools.get(name, (None, None))
+        if isinstance(tool, CustomTool):
+            item = {"id": random_id("fc_"), "type": "custom_tool_call", "call_id": random_id("call_"), "input": ""}
+        else:
+            item = {"id": random_id("fc_"), "type": "function_call", "call_id": random_id("call_"), "arguments": ""}
+
+        if namespace and tool:
+            item["namespace"] = namespace.name
+            item["name"] = tool.name
+        else:
+            item["name"] = name
+        return self._start_item(item)
+
+    def _add_arguments(self, text: str) -> list[Json]:
+        self._open_text.append(text)
+        # A custom tool's input cannot be streamed, because it is known only once the JSON around it is complete.
+        if self._open_item is None or self._open_item["type"] != "function_call":
+            return []
+        return [self._build_item_event("function_call_arguments.delta", delta=text)]
 
     def _start_item(self, item: Json) -> list[Json]:
+        """Finishes the open item, if there is one, and opens `item`."""
         events = self._finish_item()
-        self._open_item, self._open_text, self._open_logprobs = item | {"status": "in_progress"}, [], []
-        events.append(
-            self._build_event("output_item.added", output_index=len(self._finished_items), item=self._open_item)
-        )
+        self._open_item = item | {"status": "in_progress"}
+        self._open_text = []
+        self._open_logprobs = []
+
+        output_index = len(self._finished_items)
+        events.append(self._build_event("output_item.added", output_index=output_index, item=self._open_item))
         if "content" in item:
-            events.append(
-                self._build_item_event("content_part.added", content_index=0, part=self._build_content_part(item, ""))
-            )
+            empty_part = self._build_content_part(item, "")
+            events.append(self._build_item_event("content_part.added", content_index=0, part=empty_part))
         return events
 
-    def _finish_item(self, complete: bool = True) -> list[Json]:
+    def _finish_item(self, is_complete: bool = True) -> list[Json]:
+        """Moves the open item, if there is one, to the finished items, and returns the events that close it."""
         if self._open_item is None:
             return []
-        item, text = self._open_item | {"status": "completed" if complete else "incomplete"}, "".join(self._open_text)
+        item = self._open_item | {"status": "completed" if is_complete else "incomplete"}
+        text = "".join(self._open_text)
+
         if "content" in item:
-            [part] = item["content"] = [self._build_content_part(item, text)]
-            scores = {"logprobs": self._open_logprobs} if item["type"] == "message" else {}
-            events = [self._build_item_event(f"{part['type']}.done", content_index=0, text=text, **scores)]
-            events.append(self._build_item_event("content_part.done", content_index=0, part=part))
-            if item["type"] == "reasoning" and "reasoning.encrypted_content" in self.api_request.include:
-                item["encrypted_content"] = encode_reasoning(text)
-        elif not complete:  # Codex runs every call whose item is done
+            events = self._finish_text_item(item, text)
+        elif not is_complete:
+            # A truncated tool call is dropped, because Codex runs every call whose item is reported as done.
             self._open_item = None
             return []
         elif item["type"] == "function_call":
             item["arguments"] = text
             events = [self._build_item_event("function_call_arguments.done", arguments=text, name=item["name"])]
         else:
-            given = parse_call_arguments({"function": {"arguments": text}}).get("input")
-            item["input"] = given if isinstance(given, str) else text
-            events = [self._build_item_event("custom_tool_call_input.delta", delta=item["input"])]
-            events.append(self._build_item_event("custom_tool_call_input.done", input=item["input"]))
+            events = self._finish_custom_tool_call(item, text)
+
         events.append(self._build_event("output_item.done", output_index=len(self._finished_items), item=item))
         self._finished_items.append(item)
         self._open_item = None
         return events
 
+    def _finish_text_item(self, item: Json, text: str) -> list[Json]:
+        """Stores the text in a reasoning or message item, and returns the events that close its content part."""
+        part = self._build_content_part(item, text)
+        item["content"] = [part]
+        if item["type"] == "message":
+            done = self._build_item_event("output_text.done", content_index=0, text=text, logprobs=self._open_logprobs)
+        else:
+            done = self._build_item_event("reasoning_text.done", content_index=0, text=text)
+            if "reasoning.encrypted_content" in self.api_request.include:
+                item["encrypted_content"] = encode_reasoning(text)
+        return [done, self._build_item_event("content_part.done", content_index=0, part=part)]
+
+    def _finish_custom_tool_call(self, item: Json, arguments: str) -> list[Json]:
+        """Stores the tool's input in the item, and returns the events that send the input in one piece."""
+        tool_input = parse_call_arguments({"function": {"arguments": arguments}}).get("input")
+        item["input"] = tool_input if isinstance(tool_input, str) else arguments
+        return [
+            self._build_item_event("custom_tool_call_input.delta", delta=item["input"]),
+            self._build_item_event("custom_tool_call_input.done", input=item["input"]),
+        ]
+
     def _build_content_part(self, item: Json, text: str) -> Json:
         if item["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._open_logprobs[:]}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._open_logprobs.copy()}
 
-    def _build_item_event(self, kind: str, **content: Any) -> Json:
-        """An event of the open item."""
+    def _build_item_event(self, event_type: str, **fields: Any) -> Json:
+        """Builds an event that refers to the open item."""
         assert self._open_item is not None
-        return self._build_event(kind, item_id=self._open_item["id"], output_index=len(self._finished_items), **content)
+        output_index = len(self._finished_items)
+        return self._build_event(event_type, item_id=self._open_item["id"], output_index=output_index, **fields)
 
-    def _build_event(self, kind: str, **content: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **content}
+    def _build_event(self, event_type: str, **fields: Any) -> Json:
+        return {"type": f"response.{event_type}", "sequence_number": next(self._sequence_numbers), **fields}
 
     def _build_final_response(self) -> Json:
-        cut_off = self._choice.output.finish_reason == "length"
-        usage = {
+        is_truncated = self._choice.output.finish_reason == "length"
+        response = self._build_response("incomplete" if is_truncated else "completed")
+        if is_truncated:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        response["usage"] = {
             "input_tokens": self._num_prompt_tokens,
             "input_tokens_details": {"cached_tokens": self._num_cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self._num_output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
             "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
         }
-        details = {"reason": "max_output_tokens"} if cut_off else None
-        return self._build_response("incomplete" if cut_off else "completed") | {
-            "usage": usage,
-            "incomplete_details": details,
-        }
+        return response
 
     def _build_response(self, status: str) -> Json:
-        body, params = self.api_request, self.engine_requests[0].params
-        repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text"}
+        """Returns the response object with the items that have finished so far, and without usage."""
+        api_request = self.api_request
+        tool_choice = api_request.tool_choice
+        params = self.engine_requests[0].params
         return {
             "id": self._id,
             "object": "response",
             "created_at": self._created,
             "model": self._model_name,
             "status": status,
-            "output": self._finished_items[:],
+            "output": self._finished_items.copy(),
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            **body.model_dump(include=repeated, by_alias=True),
-            "tools": [tool.raw for tool in body.tools if isinstance(tool, VerbatimObject)],
-            "tool_choice": body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.raw,
+            **api_request.model_dump(include=_ECHOED_REQUEST_FIELDS, by_alias=True),
+            # The dropped web search is the only kind of tool that is not a `VerbatimObject`.
+            "tools": [tool.raw for tool in api_request.tools if isinstance(tool, VerbatimObject)],
+            "tool_choice": tool_choice if isinstance(tool_choice, str) else tool_choice.raw,
             "temperature": params.temperature,
             "top_p": params.top_p,
             "top_logprobs": params.logprobs or 0,
