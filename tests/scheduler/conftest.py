@@ -1,9 +1,10 @@
-from functools import partial
+"""Fixtures that run the scheduler alone, with the cache layouts of the released models."""
 
 import pytest
 
 from benchmarks.scheduler import DryEngine
 
+# Each model is a folder of the `released` fixture, and the engine options to use with it.
 MODELS = {
     "v4": ("v4-flash", {}),
     "v4.1": ("v4.1-flash", {}),
@@ -11,14 +12,20 @@ MODELS = {
 }
 
 
+@pytest.fixture(scope="session")
+def layouts(released):
+    """Maps the name of each model to its cache layout."""
+    return {model: DryEngine(released / folder, 0, **options).layout for model, (folder, options) in MODELS.items()}
+
+
 @pytest.fixture
-def dry_engine(released):
-    """Makes a scheduler with a released model's cache layout, and a cache of so many tokens or pages."""
+def dry_engine(released, layouts):
+    """A function that creates a `DryEngine` for a model, with a cache of either `num_tokens` or `num_pages`."""
 
-    def make(model, tokens=0, pages=0, **options):
-        name, own_options = MODELS[model]
-        sized = partial(DryEngine, released / name, **own_options, **options)
-        layout = sized(0).layout
-        return sized((pages or tokens // layout.block_size) * layout.page_bytes)
+    def create(model, num_tokens=0, num_pages=0, **options):
+        folder, model_options = MODELS[model]
+        layout = layouts[model]
+        num_pages = num_pages or num_tokens // layout.block_size
+        return DryEngine(released / folder, num_pages * layout.page_bytes, **model_options, **options)
 
-    return make
+    return create

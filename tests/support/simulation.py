@@ -1,4 +1,8 @@
-"""The scheduler, against a runner that stores whole prefixes where a model would store their vectors."""
+"""Runs the real scheduler against a simulated model runner that checks every read of the KV cache.
+
+Where a model would store a token's vectors, the simulated runner stores the whole prefix that ends with that token. It
+can therefore tell whether a page holds exactly the past of the sequence that reads it.
+"""
 
 import random
 from collections import deque
@@ -9,164 +13,268 @@ from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
 from rorqual.scheduler.output import ChunkOutput
 from rorqual.scheduler.scheduler import Scheduler
 
-WINDOW = 3  # earlier tokens that a layer reads
-RINGS = {"plain": (), "rings": ("encoder",), "skip": ("encoder", "late", "last"), "replay": ("encoder",)}
+# The number of earlier tokens that a sliding window layer reads.
+WINDOW = 3
+# Every model has a region named "full", which grows with the sequence. These are its rings.
+RINGS_BY_MODEL = {
+    "plain": (),
+    "rings": ("encoder",),
+    # Like V4.1, this model has decoder layers that run only on the tokens that a sample or a snapshot depends on.
+    "skip": ("encoder", "first_decoder", "second_decoder"),
+    # This model uses bounded replay in place of snapshots.
+    "replay": ("encoder",),
+}
+MODELS = list(RINGS_BY_MODEL)
+# How many tokens before `needed_from` each decoder layer starts to run.
+_LOOKBACK_BY_DECODER = {"first_decoder": 2 * WINDOW, "second_decoder": WINDOW}
+
+_RECORD = RecordSpec(16)
+_WRONG_DRAFT = "wrong draft"
+_DRAFTER_TOKEN = "drafter token"
+_MAX_STEPS = 50_000
 
 
 def next_token(prefix):
+    """Returns the simulated model's next token, which is 0, 1 or 2 and depends on the whole prefix."""
     return hash(tuple(prefix)) % 3
 
 
 class Simulation:
-    """Before each token it checks that the pages hold exactly that sequence's past.
+    """A step loop around the real scheduler and a `SimulatedRunner`.
 
-    A `skip` model has two decoder layers, which run only where the plan needs them. `lateness` is the chance that
-    a sequence sits out, and that a decode's masks are late. Running that again takes a ring's row for the token itself.
+    `late_probability` is the chance that a sequence is paused in a step, and also that a decode's bitmasks are late.
     """
 
     def __init__(
         self,
-        pages=10_000,
-        rows=8,
-        budget=16,
-        block=4,
-        unit=2,
+        num_pages=10_000,
+        max_num_seqs=8,
+        token_budget=16,
+        block_size=4,
+        prefix_match_unit=2,
         model="rings",
-        overlap=False,
-        interval=8,
-        drafts=0,
-        lateness=0,
+        async_scheduling=False,
+        snapshot_interval=8,
+        num_speculative_tokens=0,
+        late_probability=0,
     ):
-        self.lateness, ring = lateness, RingCacheSpec(RecordSpec(16), WINDOW + bool(lateness))
-        state = {"all": FullCacheSpec(RecordSpec(16), 1)} | dict.fromkeys(RINGS[model], ring)
-        budget, self.drafts, self.random, self.limits = max(budget, 1 + drafts), drafts, random.Random(0), {}
-        self.layout = build_layout(state, block, unit + max(1, 2 * drafts), drafts)
-        self.overlap, self.budget, rows = overlap, budget, min(rows, budget // (1 + drafts))
-        allocator = KVCacheManager(self.layout, pages, unit, WINDOW + 1 if model == "replay" else 0, interval)
-        self.scheduler = Scheduler(allocator, rows, budget, 2 * WINDOW if model == "skip" else 0, drafts)
-        self.memory, self.tables, self.fed, self.last = {}, {}, {}, {}
-        self.in_flight, self.outputs, self.cached, self.finished, self.steps = deque(), {}, {}, {}, 0
-        self.overflowing = set()  # Sequences whose next logits are not finite.
+        # A decode that runs twice needs a ring slot for the token itself, in addition to the window before it.
+        ring_spec = RingCacheSpec(_RECORD, window_len=WINDOW + 1 if late_probability else WINDOW)
+        cache_specs = {"full": FullCacheSpec(_RECORD, tokens_per_record=1)}
+        cache_specs |= dict.fromkeys(RINGS_BY_MODEL[model], ring_spec)
+        max_rewind = prefix_match_unit + max(1, 2 * num_speculative_tokens)
+        self.layout = build_layout(cache_specs, block_size, max_rewind, num_speculative_tokens)
+
+        kv_cache_manager = KVCacheManager(
+            layout=self.layout,
+            num_pages=num_pages,
+            prefix_match_unit=prefix_match_unit,
+            bounded_replay_len=WINDOW + 1 if model == "replay" else 0,
+            snapshot_interval=snapshot_interval,
+        )
+        tokens_per_decode = 1 + num_speculative_tokens
+        token_budget = max(token_budget, tokens_per_decode)
+        self.scheduler = Scheduler(
+            kv_cache_manager,
+            max_num_seqs=min(max_num_seqs, token_budget // tokens_per_decode),
+            max_num_batched_tokens=token_budget,
+            decoder_reach=2 * WINDOW if model == "skip" else 0,
+            num_speculative_tokens=num_speculative_tokens,
+        )
+
+        self.async_scheduling = async_scheduling
+        self.late_probability = late_probability
+        self.rng = random.Random(0)
+        self.num_steps = 0
+        self.overflowing_seq_ids = set()  # These sequences' next logits are not finite.
+        # These three are keyed by sequence id.
+        self.output_token_ids = {}
+        self.num_cached_tokens = {}
+        self.finished_at_step = {}
+        self._runner = SimulatedRunner(self)
+        self._steps_in_flight = deque()
 
     def add(self, prompt, max_tokens, **sampling):
-        number = len(self.outputs)
-        self.outputs[number] = []
-        self.scheduler.add_sequence(
-            NewSequence(number, list(prompt), EngineSamplingParams(max_tokens=max_tokens, **sampling))
-        )
-        return number
+        """Adds a sequence, and returns its id. Ids count up from 0."""
+        seq_id = len(self.output_token_ids)
+        sampling_params = EngineSamplingParams(max_tokens=max_tokens, **sampling)
+        self.add_sequence(NewSequence(seq_id, list(prompt), sampling_params))
+        return seq_id
+
+    def add_sequence(self, new_seq):
+        self.output_token_ids[new_seq.seq_id] = []
+        self.scheduler.add_sequence(new_seq)
 
     def step(self):
-        sequences = self.scheduler.sequences.values()
-        for sequence in sequences:
-            sequence.is_paused = self.is_late()
-        plan = self.scheduler.schedule()
-        assert plan or self.in_flight or not sequences or any(each.is_paused for each in sequences), "stalled with work"
-        if plan:
-            self.in_flight.append(self.run(plan))
-        if len(self.in_flight) > (self.overlap and plan is not None):
-            for update in self.scheduler.commit(self.in_flight.popleft()):
-                self.outputs[update.seq_id] += update.new_token_ids
-                self.cached[update.seq_id] = update.num_cached_tokens
-                if update.finish_reason:
-                    self.finished[update.seq_id] = self.steps
-        self.steps += 1
+        seqs = self.scheduler.sequences.values()
+        for seq in seqs:
+            seq.is_paused = self.is_late()
 
-    def is_late(self):
-        return self.lateness and self.random.random() < self.lateness
+        scheduler_output = self.scheduler.schedule()
+        if scheduler_output is not None:
+            self._steps_in_flight.append(self._runner.execute(scheduler_output))
+        elif seqs and not self._steps_in_flight:
+            assert any(seq.is_paused for seq in seqs), "the scheduler has stalled"
+
+        max_in_flight = 1 if self.async_scheduling and scheduler_output is not None else 0
+        if len(self._steps_in_flight) > max_in_flight:
+            for output in self.scheduler.commit(self._steps_in_flight.popleft()):
+                self.output_token_ids[output.seq_id] += output.new_token_ids
+                self.num_cached_tokens[output.seq_id] = output.num_cached_tokens
+                if output.finish_reason:
+                    self.finished_at_step[output.seq_id] = self.num_steps
+        self.num_steps += 1
 
     def drain(self):
-        while self.scheduler.sequences or self.in_flight:
-            assert self.steps < 50_000
+        """Runs steps until every sequence has finished."""
+        while self.scheduler.sequences or self._steps_in_flight:
+            assert self.num_steps < _MAX_STEPS
             self.step()
 
-    def place(self, name, row, position):
-        region = self.layout.regions[name]
-        number = region.first_record + (position % region.ring_len if region.ring_len else position)
-        return self.tables[row][number // region.records_per_page], number % region.records_per_page
+    def is_late(self):
+        return self.late_probability > 0 and self.rng.random() < self.late_probability
 
-    def holds(self, name, row, first):
-        """Whether the region has this row's past, from `first` on."""
-        fed = self.fed[row]
-        places = ((position, *self.place(name, row, position)) for position in range(max(first, 0), len(fed)))
-        return all(self.memory.get(page, {}).get(item) == (name, fed[: at + 1]) for at, page, item in places)
 
-    def write(self, name, row, token, valid=True):
-        page, item = self.place(name, row, len(self.fed[row]))
-        assert self.scheduler.kv_cache_manager.pool.ref_counts[page] == 1, "it wrote to a shared page"
-        self.memory.setdefault(page, {})[item] = (name, [*self.fed[row], token]) if valid else None
+class SimulatedRunner:
+    """Executes a `SchedulerOutput` one token at a time, and checks before each that the cache holds its past."""
 
-    def copy(self, pairs):
-        assert not {source for source, _ in pairs} & {target for _, target in pairs}
-        for source, target in pairs:
-            self.memory[target] = dict(self.memory.get(source, {}))
+    def __init__(self, simulation):
+        self._simulation = simulation
+        self._scheduler = simulation.scheduler
+        self._regions = simulation.layout.regions
+        # Each page maps an offset to a record, which is a region's name and a prefix, or None for a wrong value.
+        self._pages = {}
+        # These four are keyed by `seq_idx`.
+        self._page_tables = {}
+        self._computed_tokens = {}
+        self._last_sampled_token = {}
+        self._max_computed_len = {}
 
-    def forward(self, chunk, token):
-        """Returns whether the last layer's output is right."""
-        row, position, regions = chunk.seq_idx, len(self.fed[chunk.seq_idx]), self.layout.regions
-        assert self.holds("all", row, 0)
-        if position >= chunk.bounded_replay_range[1]:
-            self.write("all", row, token)
-        if "encoder" in regions:
-            assert self.holds("encoder", row, max(position - WINDOW, chunk.bounded_replay_range[0]))
-            self.write("encoder", row, token)
-        valid = True
-        for name, lookback in ("late", 2 * WINDOW), ("last", WINDOW):
-            if name in regions:
-                runs = position >= chunk.needed_from - lookback
-                sees_all = max(position - WINDOW, 0) >= chunk.needed_from - lookback
-                right = valid and sees_all and self.holds(name, row, position - WINDOW)
-                if runs:
-                    self.write(name, row, token, valid)
-                valid = runs and right
-        self.fed[row].append(token)
-        return valid
+    def execute(self, scheduler_output):
+        """Returns a `ChunkOutput` for each chunk."""
+        chunks = scheduler_output.chunks
+        assert 0 < sum(chunk.num_tokens for chunk in chunks) <= self._scheduler.max_num_batched_tokens
+        for admitted in scheduler_output.admitted_seqs:
+            self._computed_tokens[admitted.seq_idx] = list(admitted.token_ids[: admitted.num_computed_tokens])
+            self._page_tables[admitted.seq_idx] = {}
+            self._max_computed_len[admitted.seq_idx] = admitted.prompt_len + admitted.sampling_params.max_tokens - 1
+        for seq_idx, index, page in scheduler_output.page_table_updates:
+            self._page_tables[seq_idx][index] = page
 
-    def run(self, plan):
-        assert 0 < sum(chunk.num_tokens for chunk in plan.chunks) <= self.budget
-        for admission in plan.admitted_seqs:
-            self.fed[admission.seq_idx], self.tables[admission.seq_idx] = (
-                list(admission.token_ids[: admission.num_computed_tokens]),
-                {},
-            )
-            self.limits[admission.seq_idx] = admission.prompt_len + admission.sampling_params.max_tokens - 1
-        for row, entry, page in plan.page_table_updates:
-            self.tables[row][entry] = page
-        self.copy(plan.page_copies_before)
-        results = [self.decode(chunk) if chunk.token_ids is None else self.prefill(chunk) for chunk in plan.chunks]
-        self.copy(plan.page_copies_after)
-        failing = {sequence.seq_idx for sequence in self.scheduler.running if sequence.seq_id in self.overflowing}
-        failure = ChunkOutput([], has_nonfinite_logits=True)
-        return [failure if chunk.seq_idx in failing else each for chunk, each in zip(plan.chunks, results, strict=True)]
+        self._copy_pages(scheduler_output.page_copies_before)
+        overflowing_seq_ids = self._simulation.overflowing_seq_ids
+        overflowing_seq_indices = {seq.seq_idx for seq in self._scheduler.running if seq.seq_id in overflowing_seq_ids}
+        chunk_outputs = []
+        for chunk in chunks:
+            chunk_output = self._decode(chunk) if chunk.token_ids is None else self._prefill(chunk)
+            if chunk.seq_idx in overflowing_seq_indices:
+                chunk_output = ChunkOutput([], has_nonfinite_logits=True)
+            chunk_outputs.append(chunk_output)
+        self._copy_pages(scheduler_output.page_copies_after)
+        return chunk_outputs
 
-    def prefill(self, chunk):
-        *_, valid = [self.forward(chunk, token) for token in chunk.token_ids]
-        assert len(self.fed[chunk.seq_idx]) == chunk.end and (valid or not chunk.needs_sampling)
-        return ChunkOutput([self.sample(chunk.seq_idx)] if chunk.needs_sampling else [])
-
-    def decode(self, chunk):
-        """Some drafts are right. The wrong ones that follow are written too."""
-        fed, tokens = self.fed[chunk.seq_idx], []
-        start, size = len(fed), min(chunk.num_tokens, self.limits[chunk.seq_idx] - len(fed))
-        for _ in range(min(1 + self.random.randint(0, chunk.max_num_drafts), size)):
-            assert self.forward(chunk, tokens[-1] if tokens else self.last[chunk.seq_idx])
-            tokens.append(next_token(fed))
-        for _ in range(size - len(tokens)):
-            self.forward(chunk, "wrong")
-        assert len(fed) <= chunk.end
-        if self.is_late():
-            del fed[start:]
+    def _prefill(self, chunk):
+        is_output_correct = [self._forward(chunk, token) for token in chunk.token_ids]
+        assert len(self._computed_tokens[chunk.seq_idx]) == chunk.end
+        if not chunk.needs_sampling:
             return ChunkOutput([])
-        del fed[start + len(tokens) :]
-        self.sample(chunk.seq_idx)
-        return ChunkOutput(tokens or ["finished"], num_verified_drafts=max(size - 1, 0))
+        assert is_output_correct[-1]
+        return ChunkOutput([self._sample(chunk.seq_idx)])
 
-    def sample(self, row):
-        """Like MTP, a drafter then writes ahead in a ring."""
-        fed = self.fed[row]
-        for _ in range(self.drafts * ("encoder" in self.layout.regions)):
-            self.write("encoder", row, "draft")
-            fed.append("draft")
-        self.fed[row] = [token for token in fed if token != "draft"]
-        self.last[row] = next_token(self.fed[row])
-        return self.last[row]
+    def _decode(self, chunk):
+        """Runs a decode in which a random number of drafts are right. The wrong ones after them are written too."""
+        computed_tokens = self._computed_tokens[chunk.seq_idx]
+        start = len(computed_tokens)
+        num_tokens = min(chunk.num_tokens, self._max_computed_len[chunk.seq_idx] - start)
+        num_right_drafts = self._simulation.rng.randint(0, chunk.max_num_drafts)
+
+        new_tokens = []
+        token = self._last_sampled_token[chunk.seq_idx]
+        for _ in range(min(1 + num_right_drafts, num_tokens)):
+            assert self._forward(chunk, token)
+            token = next_token(computed_tokens)
+            new_tokens.append(token)
+        for _ in range(num_tokens - len(new_tokens)):
+            self._forward(chunk, _WRONG_DRAFT)
+        assert len(computed_tokens) <= chunk.end
+
+        if self._simulation.is_late():
+            del computed_tokens[start:]
+            return ChunkOutput([])
+        del computed_tokens[start + len(new_tokens) :]
+        self._sample(chunk.seq_idx)
+        # There are no new tokens only if an earlier step finished the sequence. The scheduler must ignore this output.
+        return ChunkOutput(new_tokens or ["finished"], num_verified_drafts=max(num_tokens - 1, 0))
+
+    def _forward(self, chunk, token):
+        """Runs one token through every layer, and returns whether the last layer's output is correct."""
+        seq_idx = chunk.seq_idx
+        position = len(self._computed_tokens[seq_idx])
+        replay_start, replay_end = chunk.bounded_replay_range
+
+        assert self._holds_past("full", seq_idx, start=0)
+        if position >= replay_end:
+            self._write("full", seq_idx, token)
+        if "encoder" in self._regions:
+            assert self._holds_past("encoder", seq_idx, start=max(position - WINDOW, replay_start))
+            self._write("encoder", seq_idx, token)
+
+        # A decoder layer's output is correct if its input is, and if it ran on its whole window with correct inputs.
+        is_correct = True
+        for region_name, lookback in _LOOKBACK_BY_DECODER.items():
+            if region_name not in self._regions:
+                continue
+            first_run_position = chunk.needed_from - lookback
+            if position < first_run_position:
+                is_correct = False
+                continue
+            window_start = max(position - WINDOW, 0)
+            has_window = window_start >= first_run_position and self._holds_past(region_name, seq_idx, window_start)
+            self._write(region_name, seq_idx, token, is_correct)
+            is_correct = is_correct and has_window
+
+        self._computed_tokens[seq_idx].append(token)
+        return is_correct
+
+    def _sample(self, seq_idx):
+        """Returns the next token. Like MTP, the drafter then writes to a ring beyond the end of the sequence."""
+        computed_tokens = self._computed_tokens[seq_idx]
+        num_computed_tokens = len(computed_tokens)
+        if "encoder" in self._regions:
+            for _ in range(self._scheduler.num_speculative_tokens):
+                self._write("encoder", seq_idx, _DRAFTER_TOKEN)
+                computed_tokens.append(_DRAFTER_TOKEN)
+            del computed_tokens[num_computed_tokens:]
+        self._last_sampled_token[seq_idx] = next_token(computed_tokens)
+        return self._last_sampled_token[seq_idx]
+
+    def _locate(self, region_name, seq_idx, position):
+        """Returns the page and the offset of a position's record."""
+        region = self._regions[region_name]
+        record_idx = region.first_record + (position % region.ring_len if region.ring_len else position)
+        table_index, offset = divmod(record_idx, region.records_per_page)
+        return self._page_tables[seq_idx][table_index], offset
+
+    def _holds_past(self, region_name, seq_idx, start):
+        """Returns whether a region holds the right record for each of the sequence's positions from `start` on."""
+        computed_tokens = self._computed_tokens[seq_idx]
+        for position in range(start, len(computed_tokens)):
+            page, offset = self._locate(region_name, seq_idx, position)
+            if self._pages.get(page, {}).get(offset) != (region_name, computed_tokens[: position + 1]):
+                return False
+        return True
+
+    def _write(self, region_name, seq_idx, token, is_correct=True):
+        """Writes the record for a token at the sequence's next position."""
+        computed_tokens = self._computed_tokens[seq_idx]
+        page, offset = self._locate(region_name, seq_idx, len(computed_tokens))
+        assert self._scheduler.kv_cache_manager.pool.ref_counts[page] == 1, "a sequence wrote to a shared page"
+        record = (region_name, [*computed_tokens, token]) if is_correct else None
+        self._pages.setdefault(page, {})[offset] = record
+
+    def _copy_pages(self, copies):
+        sources = {source for source, _ in copies}
+        targets = {target for _, target in copies}
+        assert sources.isdisjoint(targets)
+        for source, target in copies:
+            self._pages[target] = dict(self._pages.get(source, {}))

@@ -1,7 +1,8 @@
-"""Plants a fault in one of an engine's processes. Python runs this at start-up when its folder is on PYTHONPATH.
+"""Injects a fault into one of an engine's processes. Python imports this at start-up if its folder is on PYTHONPATH.
 
-FAULT_KIND names a function below, and FAULT_PROCESS is `worker` or `follower`. SIGUSR1 sets the fault off in the main
-thread, wherever that is. `slow_tables` needs no signal.
+FAULT_PROCESS names the process by its module under `rorqual.engine`, which is `core_main` or `executor.worker`.
+FAULT_KIND is either `slow_tables`, which applies from the start, or a key of `HANGS`. A hang begins when the process
+gets SIGUSR1, and happens in its main thread, wherever that thread is.
 """
 
 import os
@@ -12,9 +13,10 @@ import threading
 import time
 
 
-def lock():
-    (held := threading.Lock()).acquire()
-    held.acquire()
+def deadlock():
+    lock = threading.Lock()
+    lock.acquire()
+    lock.acquire()
 
 
 def spin():
@@ -23,22 +25,27 @@ def spin():
 
 
 def spin_with_gil():
+    # This match backtracks for an exponential time, and never releases the GIL.
     re.fullmatch("(a*)*b", "a" * 100)
 
 
-def slow_tables():
-    """Each of Engram's rows takes FAULT_ROW_S to read."""
+def slow_down_engram_tables(seconds_per_row):
     from rorqual.models.deepseek_v41 import engram
 
-    def gather(table, rows, out, gather=engram._gather):
-        time.sleep(rows.size * float(os.environ["FAULT_ROW_S"]))
-        gather(table, rows, out)
+    real_gather = engram._gather
 
-    engram._gather = gather
+    def slow_gather(table, rows, out):
+        time.sleep(rows.size * seconds_per_row)
+        real_gather(table, rows, out)
 
+    engram._gather = slow_gather
+
+
+HANGS = {"deadlock": deadlock, "spin": spin, "spin_with_gil": spin_with_gil}
 
 if f"rorqual.engine.{os.environ['FAULT_PROCESS']}" in " ".join(sys.orig_argv):
-    if (fault := globals()[os.environ["FAULT_KIND"]]) is slow_tables:
-        slow_tables()
+    if os.environ["FAULT_KIND"] == "slow_tables":
+        slow_down_engram_tables(float(os.environ["FAULT_ROW_S"]))
     else:
-        signal.signal(signal.SIGUSR1, lambda *_: fault())
+        hang = HANGS[os.environ["FAULT_KIND"]]
+        signal.signal(signal.SIGUSR1, lambda *_: hang())
