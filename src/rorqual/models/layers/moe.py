@@ -1,6 +1,5 @@
 """The mixture-of-experts layer: a router, the routed experts and one shared expert."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -42,7 +41,6 @@ class MoE:
         self.swiglu_limit = sizes.swiglu_limit
         self.fp8_block_size = sizes.fp8_block_size
         self.mesh = weights.mesh
-        self.spy: Callable[[Tensor], None] | None = None
 
         # A hash-routed layer looks up its experts by token id, and uses the gate only for their weights.
         self.gate = weights.load_linear(f"{prefix}.gate")
@@ -88,8 +86,6 @@ class MoE:
         shared_task = SideStreamTask(lambda: self._run_shared_expert(x, expert_input), num_tokens)
 
         topk_indices, topk_weights = route(linear(x, self.gate, torch.float32), self.router, batch)
-        if self.spy:
-            self.spy(topk_indices)
         num_local_experts = len(self.router.local_experts)
         ep_size = self.router.num_experts // num_local_experts
         assignments = group_by_expert(topk_indices, num_local_experts)._replace(ep_size=ep_size)
