@@ -1,1 +1,1 @@
-"""Finding, checking and reading checkpoints, and random weights in their formats."""
+"""Finds, checks and reads checkpoints, and generates random weights in their formats."""

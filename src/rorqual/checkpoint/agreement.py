@@ -16,53 +16,68 @@ from rorqual.errors import CheckpointError
 from rorqual.parallel.mesh import Mesh
 
 _SAMPLE_BYTES = 4096
-_TOTAL_SAMPLES = 1 << 16  # shared equally by the tensors, so that a small checkpoint is compared whole
-_MIN_SAMPLES = 3  # a tensor's start, middle and end
-_NUM_THREADS = 16  # a cold disk or a network file system needs many reads in flight
+_TOTAL_SAMPLES = 1 << 16  # The tensors get equal numbers of these, so a small checkpoint is compared in full.
+_MIN_SAMPLES = 3  # Every tensor is sampled at least at its start, middle and end.
+_NUM_THREADS = 16  # A cold disk or a network file system needs many reads in flight.
 
 
-def compute_tensor_fingerprints(shards: CheckpointReader) -> dict[str, str]:
-    """Each tensor's type, shape and a checksum of samples. They do not depend on how the checkpoint is sharded."""
-    samples = max(_TOTAL_SAMPLES // len(shards.headers), _MIN_SAMPLES)
+def compute_tensor_fingerprints(reader: CheckpointReader) -> dict[str, str]:
+    """Describes each tensor by its dtype, its shape and a checksum of evenly spaced samples of its bytes.
 
-    def of_file(file: str, names: list[str]) -> dict[str, str]:
-        with (shards.folder / file).open("rb", buffering=0) as stream:
-            return {name: _compute_fingerprint(stream.fileno(), shards.headers[name], samples) for name in names}
+    The fingerprints do not depend on how the tensors are divided among files.
+    """
+    num_samples = max(_TOTAL_SAMPLES // len(reader.headers), _MIN_SAMPLES)
 
-    files = shards.group_by_file()
-    with ThreadPoolExecutor(_NUM_THREADS) as threads:
-        return {name: value for part in threads.map(of_file, files, files.values()) for name, value in part.items()}
+    def fingerprint_file(filename: str, names: list[str]) -> dict[str, str]:
+        with (reader.folder / filename).open("rb", buffering=0) as file:
+            return {name: _compute_fingerprint(file.fileno(), reader.headers[name], num_samples) for name in names}
+
+    names_by_file = reader.group_by_file()
+    fingerprints: dict[str, str] = {}
+    with ThreadPoolExecutor(_NUM_THREADS) as thread_pool:
+        for file_fingerprints in thread_pool.map(fingerprint_file, names_by_file.keys(), names_by_file.values()):
+            fingerprints |= file_fingerprints
+    return fingerprints
 
 
-def _compute_fingerprint(descriptor: int, header: TensorHeader, samples: int) -> str:
-    if header.num_bytes <= samples * _SAMPLE_BYTES:
-        checksum = zlib.crc32(os.pread(descriptor, header.num_bytes, header.offset))
+def _compute_fingerprint(fd: int, header: TensorHeader, num_samples: int) -> str:
+    if header.num_bytes <= num_samples * _SAMPLE_BYTES:
+        checksum = zlib.crc32(os.pread(fd, header.num_bytes, header.offset))
     else:
         checksum = 0
-        for sample in range(samples):
-            start = (header.num_bytes - _SAMPLE_BYTES) * sample // (samples - 1)
-            checksum = zlib.crc32(os.pread(descriptor, _SAMPLE_BYTES, header.offset + start), checksum)
+        for sample_idx in range(num_samples):
+            start = (header.num_bytes - _SAMPLE_BYTES) * sample_idx // (num_samples - 1)
+            checksum = zlib.crc32(os.pread(fd, _SAMPLE_BYTES, header.offset + start), checksum)
     return f"{header.dtype} {list(header.shape)} with checksum {checksum:08x}"
 
 
 def require_agreement(mesh: Mesh, values: Mapping[str, Any], kind: str) -> None:
-    """Every rank calls this, and every rank raises if their values differ.
+    """Raises CheckpointError on every rank unless all ranks pass equal `values`. Every rank must call it.
 
-    The error names the ranks that differ from the majority, or from rank 0 in a tie.
+    The error names the ranks that differ from the majority, or from rank 0 in a tie. `kind` is its word for what the
+    keys of `values` name, such as "tensor".
     """
-    digests = mesh.all_gather_object(hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest())
+    local_digest = hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
+    digests = mesh.all_gather_object(local_digest)
     if len(set(digests)) == 1:
         return
-    [(usual_digest, _)] = Counter(digests).most_common(1)
-    usual = digests.index(usual_digest)
-    odd, *others = (rank for rank, digest in enumerate(digests) if digest != usual_digest)
-    held = mesh.all_gather_object(values if mesh.rendezvous.rank in (usual, odd) else None)
-    keys = [key for key in held[usual] | held[odd] if held[usual].get(key) != held[odd].get(key)]
-    first = keys[0]
-    message = f"rank {odd} holds a different model from rank {usual}: its {kind} {first} is "
-    message += f"{held[odd].get(first, 'absent')}, not {held[usual].get(first, 'absent')}"
-    if len(keys) > 1:
-        message += f" ({len(keys) - 1} more differ)"
-    if others:
-        message += f". Other ranks that differ: {', '.join(map(str, others))}"
+
+    # Only one rank of the majority and the first rank that differs send their values.
+    [(majority_digest, _)] = Counter(digests).most_common(1)
+    majority_rank = digests.index(majority_digest)
+    outlier_rank, *other_outliers = [rank for rank, digest in enumerate(digests) if digest != majority_digest]
+    is_compared = mesh.rendezvous.rank in (majority_rank, outlier_rank)
+    values_by_rank = mesh.all_gather_object(values if is_compared else None)
+    expected = values_by_rank[majority_rank]
+    actual = values_by_rank[outlier_rank]
+
+    first_key, *other_keys = [key for key in expected | actual if expected.get(key) != actual.get(key)]
+    message = (
+        f"rank {outlier_rank} holds a different model from rank {majority_rank}: "
+        f"its {kind} {first_key} is {actual.get(first_key, 'absent')}, not {expected.get(first_key, 'absent')}"
+    )
+    if other_keys:
+        message += f" ({len(other_keys)} more differ)"
+    if other_outliers:
+        message += f". Other ranks that differ: {', '.join(map(str, other_outliers))}"
     raise CheckpointError(f"{message}. Give every rank a copy of the same checkpoint")

@@ -1,4 +1,4 @@
-"""Reads a folder of safetensors files."""
+"""Reads headers and tensors from a folder of safetensors files."""
 
 import json
 import mmap
@@ -11,122 +11,158 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rorqual.checkpoint.manifest import TORCH_DTYPES, TensorHeader, TensorSpec
+from rorqual.checkpoint.manifest import TORCH_DTYPES, TensorHeader, TensorSpec, get_scale_name
 from rorqual.checkpoint.source import SAFETENSORS_INDEX, read_json
 from rorqual.errors import CheckpointError
 
+_GIT_LFS_POINTER_START = b"version https://git-lfs"
+
+# Takes a tensor's name, and returns false if the checkpoint is to be read as though it lacked that tensor.
+TensorFilter = Callable[[str], bool]
+
 
 class CheckpointReader:
-    """Reads every header at once, so that a damaged file is found before anything is loaded."""
+    """Reads tensors from a checkpoint's files into CPU memory, in their stored dtypes.
 
-    def __init__(self, folder: Path, wanted: Callable[[str], bool]) -> None:
+    The constructor reads every file's header, so that a damaged file is found before anything is loaded.
+    """
+
+    def __init__(self, folder: Path, is_wanted: TensorFilter) -> None:
         self.folder = folder
         self.headers: dict[str, TensorHeader] = {}
-        for path in _find_weight_files(folder, wanted):
-            entries, start = _read_header(path)
-            for name in filter(wanted, entries):
+        for path in _find_weight_files(folder, is_wanted):
+            entries, data_offset = _read_header(path)
+            for name in filter(is_wanted, entries):
                 if name in self.headers:
                     raise CheckpointError(f"{name} is in both {self.headers[name].file} and {path.name}")
                 entry = entries[name]
-                first, end = entry["data_offsets"]
+                start, end = entry["data_offsets"]
                 self.headers[name] = TensorHeader(
                     dtype=entry["dtype"],
                     shape=tuple(entry["shape"]),
                     file=path.name,
-                    offset=start + first,
-                    num_bytes=end - first,
+                    offset=data_offset + start,
+                    num_bytes=end - start,
                 )
 
     def group_by_file(self) -> dict[str, list[str]]:
-        """The names of each file's tensors, in the order in which they are stored."""
-        files: dict[str, list[str]] = {}
-        for name, header in sorted(self.headers.items(), key=lambda item: (item[1].file, item[1].offset)):
-            files.setdefault(header.file, []).append(name)
-        return files
+        """Maps each file's name to the names of its tensors, in their stored order."""
+        names_by_file: dict[str, list[str]] = {}
+        for name in sorted(self.headers, key=lambda name: (self.headers[name].file, self.headers[name].offset)):
+            names_by_file.setdefault(self.headers[name].file, []).append(name)
+        return names_by_file
 
     def read(self, name: str, spec: TensorSpec) -> Tensor:
-        """Only the part that the spec holds."""
-        header, (axis, part) = self.headers[name], spec.shard
-        tensor = torch.empty(spec.local_shape, dtype=TORCH_DTYPES[header.dtype])
-        if axis and part.num_ranks > 1:
-            tensor.view(torch.uint8).numpy()[:] = np.split(self.map_bytes(name, sequential=True), part.num_ranks, 1)[
-                part.rank
-            ]
-            return tensor
-        return self._read_into(tensor, header, part.rank * tensor.nbytes)
-
-    def read_rows(self, name: str, first: int, count: int) -> Tensor:
+        """Reads the shard of a tensor that `spec` gives this rank, with the shape `spec.local_shape`."""
         header = self.headers[name]
-        rows = torch.empty(count, *header.shape[1:], dtype=TORCH_DTYPES[header.dtype])
-        return self._read_into(rows, header, first * (header.num_bytes // header.shape[0]))
+        shard = spec.shard
+        tensor = torch.empty(spec.local_shape, dtype=TORCH_DTYPES[header.dtype])
+        if spec.shard_dim == 0 or shard.num_ranks == 1:
+            return self._read_into(tensor, header, start_byte=shard.rank * tensor.nbytes)
 
-    def _read_into(self, tensor: Tensor, header: TensorHeader, skipped_bytes: int) -> Tensor:
-        with (self.folder / header.file).open("rb") as file:
-            file.seek(header.offset + skipped_bytes)
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise CheckpointError(f"{header.file} was truncated while it was being read")
+        # A range of columns is not contiguous in the file, so it is copied out of a memory map.
+        column_ranges = np.split(self.map_bytes(name, sequential=True), shard.num_ranks, axis=1)
+        tensor.view(torch.uint8).numpy()[:] = column_ranges[shard.rank]
         return tensor
 
-    def map_bytes(self, name: str, sequential: bool = False) -> np.ndarray:
-        """A matrix as read-only uint8 [rows, bytes]. Its pages are read when touched, by default with no read-ahead."""
+    def read_rows(self, name: str, first_row: int, num_rows: int) -> Tensor:
         header = self.headers[name]
-        lead = header.offset % mmap.ALLOCATIONGRANULARITY  # a mapping must start at a page
+        rows = torch.empty(num_rows, *header.shape[1:], dtype=TORCH_DTYPES[header.dtype])
+        row_bytes = header.num_bytes // header.shape[0]
+        return self._read_into(rows, header, start_byte=first_row * row_bytes)
+
+    def _read_into(self, out: Tensor, header: TensorHeader, start_byte: int) -> Tensor:
+        """Fills `out` with a stored tensor's bytes from `start_byte` on, and returns it."""
+        buffer = out.view(-1).view(torch.uint8).numpy().data
         with (self.folder / header.file).open("rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(), lead + header.num_bytes, access=mmap.ACCESS_READ, offset=header.offset - lead
+            file.seek(header.offset + start_byte)
+            if file.readinto(buffer) != out.nbytes:
+                raise CheckpointError(f"{header.file} was truncated while it was being read")
+        return out
+
+    def map_bytes(self, name: str, sequential: bool = False) -> np.ndarray:
+        """Memory-maps a tensor as a read-only [num_rows, row_bytes] uint8 array.
+
+        The operating system reads the file as the array is accessed, and reads ahead only if `sequential` is set.
+        """
+        header = self.headers[name]
+        leading_bytes = header.offset % mmap.ALLOCATIONGRANULARITY  # A mapping must start at an aligned offset.
+        with (self.folder / header.file).open("rb") as file:
+            mapping = mmap.mmap(
+                file.fileno(),
+                length=leading_bytes + header.num_bytes,
+                access=mmap.ACCESS_READ,
+                offset=header.offset - leading_bytes,
             )
-        mapped.madvise(mmap.MADV_NORMAL if sequential else mmap.MADV_RANDOM)
-        return np.frombuffer(mapped, np.uint8, header.num_bytes, lead).reshape(*header.shape[:1], -1)
+        mapping.madvise(mmap.MADV_NORMAL if sequential else mmap.MADV_RANDOM)
+        raw_bytes = np.frombuffer(mapping, np.uint8, count=header.num_bytes, offset=leading_bytes)
+        return raw_bytes.reshape(*header.shape[:1], -1)
 
 
-def read_headers_from_index(folder: Path, wanted: Callable[[str], bool]) -> dict[str, TensorHeader]:
-    """What the index tells of the headers before any shard is here. It gives no shapes, and only hints at types.
+def read_headers_from_index(folder: Path, is_wanted: TensorFilter) -> dict[str, TensorHeader]:
+    """Builds partial headers from the safetensors index, for checks that run before the weights are downloaded.
 
-    A weight with no scale beside it can only be unquantised. Every other type is left empty.
+    The index has no shapes or dtypes, so both are left empty. The exception is a weight that has no scales, which must
+    be unquantized and is given as BF16.
     """
-    files = _read_weight_map(folder)
+    weight_map = _read_weight_map(folder)
     headers = {}
-    for name in filter(wanted, files):
-        unquantized = name.endswith(".weight") and name.removesuffix("weight") + "scale" not in files
-        headers[name] = TensorHeader("BF16" if unquantized else "", (), files[name])
+    for name in filter(is_wanted, weight_map):
+        is_unquantized = name.endswith(".weight") and get_scale_name(name) not in weight_map
+        headers[name] = TensorHeader(dtype="BF16" if is_unquantized else "", shape=(), file=weight_map[name])
     return headers
 
 
 def _read_weight_map(folder: Path) -> dict[str, str]:
-    files = read_json(folder / SAFETENSORS_INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-        raise CheckpointError(f"{folder / SAFETENSORS_INDEX} needs a weight_map from tensor names to files beside it")
-    return files
+    """Returns the index's map from each tensor's name to the name of its file."""
+    index_path = folder / SAFETENSORS_INDEX
+    weight_map = read_json(index_path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(map(_is_bare_filename, weight_map.values())):
+        raise CheckpointError(f"{index_path} needs a weight_map from tensor names to files beside it")
+    return weight_map
 
 
-def _find_weight_files(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
+def _is_bare_filename(value: object) -> bool:
+    return isinstance(value, str) and Path(value).name == value
+
+
+def _find_weight_files(folder: Path, is_wanted: TensorFilter) -> list[Path]:
+    """Returns the files in which the index puts a wanted tensor or, without an index, the safetensors files.
+
+    If some of the latter have names that start with "model", it returns only those.
+    """
     if (folder / SAFETENSORS_INDEX).exists():
-        files = _read_weight_map(folder)
-        return [folder / file for file in sorted({file for name, file in files.items() if wanted(name)})]
-    # A dot starts the files of metadata that macOS leaves beside copies.
-    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".safetensors" and path.name[0] != ".")
+        filenames = {filename for name, filename in _read_weight_map(folder).items() if is_wanted(name)}
+        return [folder / filename for filename in sorted(filenames)]
+
+    # macOS leaves a hidden metadata file, with the same suffix, beside each file that it copies.
+    visible_paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    paths = sorted(path for path in visible_paths if path.suffix.lower() == ".safetensors")
     if not paths:
-        pickled = any(path.suffix.lower() in (".bin", ".pt", ".pth") for path in folder.iterdir())
-        hint = "pickled weights are never loaded" if pickled else "load format 'dummy' needs none"
+        has_pickles = any(path.suffix.lower() in (".bin", ".pt", ".pth") for path in folder.iterdir())
+        hint = "pickled weights are never loaded" if has_pickles else "load format 'dummy' needs none"
         raise CheckpointError(f"{folder} has no safetensors files ({hint})")
-    return [path for path in paths if path.stem.lower().startswith("model")] or paths
+    model_paths = [path for path in paths if path.stem.lower().startswith("model")]
+    return model_paths or paths
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """The tensors, and where their data starts.
+    """Returns a safetensors file's header entries by tensor name, and the offset at which the tensors' data starts.
 
-    The library checks the file, but does not read it for us: for torch it maps the whole file writable, which Linux
-    refuses for a shard larger than memory, and it does not tell offsets.
+    The safetensors library only validates the file. It does not report offsets, and for torch it maps the whole file
+    as writable, which Linux refuses for a file that is larger than memory.
     """
     if not path.exists():
         raise CheckpointError(f"the shard {path} is missing")
     try:
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
+            if file.read(len(_GIT_LFS_POINTER_START)) == _GIT_LFS_POINTER_START:
                 raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull` in that folder")
             safe_open(path, framework="np")
+
             file.seek(0)
-            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header_bytes = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(header_bytes))
             entries.pop("__metadata__", None)
             return entries, file.tell()
     except SafetensorError as error:

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub, and reads the ones that people edit."""
+"""Finds a model's files, in a local folder or on the Hugging Face Hub, and reads its text and JSON files."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -16,15 +16,17 @@ SAFETENSORS_INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
-# Takes a folder that has every file but the weights, and raises if the model will be refused.
+# Takes a folder that has every file except the weights, and raises if the engine would refuse the model.
 Preflight = Callable[[EngineConfig, Path], None]
 
 
 def read_text(path: Path) -> str:
+    """Reads a checkpoint's text file, and raises CheckpointError if it cannot."""
     return files.read_text(path, CheckpointError)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a checkpoint's JSON file, and raises CheckpointError unless it holds an object."""
     value = files.read_json(path, CheckpointError)
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
@@ -32,9 +34,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def resolve_model(config: EngineConfig, preflight: Preflight | None = None) -> Path:
-    """The folder that holds the model, downloaded first if need be. A complete cached copy needs no network.
+    """Returns the folder that holds the model, and downloads it if needed. A complete cached copy needs no network.
 
-    `preflight` runs only if weights must be downloaded, and before the first of them is.
+    `preflight` runs only if weights must be downloaded, and before the first weight file is.
     """
     path = Path(config.model).expanduser()
     if config.model and path.is_dir():
@@ -42,53 +44,61 @@ def resolve_model(config: EngineConfig, preflight: Preflight | None = None) -> P
     elif path.is_file():
         raise CheckpointError(f"{path} is a file: give the folder that holds config.json and the safetensors files")
     else:
-        folder = _download_from_hub(config, preflight)
+        folder = _find_in_hub_cache(config) or _download_from_hub(config, preflight)
+
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{config.model} has no config.json")
     return folder
 
 
+def _find_in_hub_cache(config: EngineConfig) -> Path | None:
+    """Returns the model's folder in the local Hugging Face cache, or None if a needed file is not there."""
+    # This import is slow, and a model in a local folder does not need it.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        snapshot = snapshot_download(
+            config.model, revision=config.revision, allow_patterns=_list_small_files(config), local_files_only=True
+        )
+        folder = Path(snapshot)
+
+        # The cache may hold a partial download by another tool, which the Hub's client cannot always detect.
+        needed_files = ["config.json", *_list_weight_files(folder, config)]
+        if not config.skip_tokenizer_init:
+            needed_files.append("tokenizer.json")
+        return folder if _has_files(folder, needed_files) else None
+    except errors.HFValidationError:
+        raise CheckpointError(f"{config.model!r} is neither a folder nor a Hugging Face model id") from None
+    except OSError:
+        return None
+
+
 def _download_from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
-    # A folder does without this slow import.
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    """Downloads the small files, runs `preflight` on them, and then downloads the weights."""
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    model, revision = config.model, config.revision
-    small = _CONFIG_FILES + ([] if config.skip_tokenizer_init else _TOKENIZER_FILES)
-    small += (
-        [] if config.load_format == "dummy" else [SAFETENSORS_INDEX, "tokenizer.json"]
-    )  # V4.1's weights depend on it
-    try:
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=small, local_files_only=True))
-        # The cache may hold what another tool left, and the Hub's client cannot always tell that it is partial.
-        needed = [
-            "config.json",
-            *([] if config.skip_tokenizer_init else ["tokenizer.json"]),
-            *_list_weight_files(folder, config),
-        ]
-        if all((folder / name).is_file() for name in needed):
-            return folder
-    except errors.HFValidationError:
-        raise CheckpointError(f"{model!r} is neither a folder nor a Hugging Face model id") from None
-    except OSError:
-        pass  # not in the cache, or only in part
+    logger.info("Downloading %s", config.model)
+    tqdm.monitor_interval = 0  # Otherwise the progress bars start a thread that outlives the engine.
+    with _explain_hub_errors(config):
+        snapshot = snapshot_download(config.model, revision=config.revision, allow_patterns=_list_small_files(config))
+    folder = Path(snapshot)
 
-    logger.info("Downloading %s", model)
-    tqdm.monitor_interval = 0  # otherwise the progress bars start a thread that outlives the engine
-    with _explain_hub_errors(config):
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
-    shards = _list_weight_files(folder, config) if (folder / "config.json").is_file() else []
-    if preflight and not all((folder / name).is_file() for name in shards):
+    weight_files = _list_weight_files(folder, config) if (folder / "config.json").is_file() else []
+    if preflight and not _has_files(folder, weight_files):
         preflight(config, folder)
+
+    # The files are downloaded one by one on this thread, so that Ctrl-C acts at once and finished files are kept.
+    commit_hash = folder.name
     with _explain_hub_errors(config):
-        # One by one and on this thread, so that Ctrl-C acts at once and the finished shards are kept.
-        for name in shards:
-            hf_hub_download(model, name, revision=folder.name)
+        for filename in weight_files:
+            hf_hub_download(config.model, filename, revision=commit_hash)
     return folder
 
 
 @contextmanager
 def _explain_hub_errors(config: EngineConfig) -> Iterator[None]:
+    """Turns any error of the Hub's client into a CheckpointError that gives the cause in one line."""
     from huggingface_hub import errors
 
     try:
@@ -102,15 +112,34 @@ def _explain_hub_errors(config: EngineConfig) -> Iterator[None]:
         reason = "the Hub has no such model, or it is private and needs HF_TOKEN"
     except errors.RemoteEntryNotFoundError:
         reason = "its safetensors weights are missing, and other formats are not loaded"
-    except Exception as error:  # the Hub's client changes its HTTP library, and so its errors, between versions
+    except Exception as error:  # The client's HTTP library, and so the types of its errors, differ between versions.
         reason = summarize_error(error.__cause__ or error)
     raise CheckpointError(f"{config.model} is not a folder here, and cannot be downloaded: {reason}")
 
 
+def _list_small_files(config: EngineConfig) -> list[str]:
+    """Returns the files to download before the weights. A repository need not have all of them."""
+    filenames = list(_CONFIG_FILES)
+    if not config.skip_tokenizer_init:
+        filenames += _TOKENIZER_FILES
+    if config.load_format != "dummy":
+        # V4.1 needs tokenizer.json to address its Engram tables, even if it is given only token ids.
+        filenames += [SAFETENSORS_INDEX, "tokenizer.json"]
+    return filenames
+
+
 def _list_weight_files(folder: Path, config: EngineConfig) -> list[str]:
-    """The files to fetch. An index cannot ask for anything but top-level safetensors files."""
+    """Returns the weight files to download. Whatever an index names, these are top-level safetensors files."""
     if config.load_format == "dummy":
         return []
-    shards = read_json(folder / SAFETENSORS_INDEX).get("weight_map") if (folder / SAFETENSORS_INDEX).is_file() else None
-    names = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
-    return sorted(name for name in names if name.endswith(".safetensors") and Path(name).name == name)
+
+    index_path = folder / SAFETENSORS_INDEX
+    weight_map = read_json(index_path).get("weight_map") if index_path.is_file() else None
+    if not isinstance(weight_map, dict):
+        return ["model.safetensors"]
+    filenames = set(map(str, weight_map.values()))
+    return sorted(name for name in filenames if name.endswith(".safetensors") and Path(name).name == name)
+
+
+def _has_files(folder: Path, filenames: list[str]) -> bool:
+    return all((folder / filename).is_file() for filename in filenames)

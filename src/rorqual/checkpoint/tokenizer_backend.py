@@ -16,10 +16,12 @@ from rorqual.errors import CheckpointError, summarize_error
 
 _NEEDS_COMPILE = hasattr(tokenizers.Tokenizer, "compile")
 
-# Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 onwards.
+# A byte-level vocabulary spells each printable byte as itself, and the other bytes as the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
-    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
+_UNPRINTABLE_BYTES = [byte for byte in range(0x100) if byte not in _PRINTABLE_BYTES]
+BYTE_OF_CHARACTER = {
+    **{chr(byte): byte for byte in _PRINTABLE_BYTES},
+    **{chr(0x100 + i): byte for i, byte in enumerate(_UNPRINTABLE_BYTES)},
 }
 
 
@@ -27,7 +29,7 @@ class TokenizerBackend:
     """A tokenizer that never truncates or pads, whatever its file says. It is safe to share between threads."""
 
     def __init__(self, specification: Any) -> None:
-        """Takes over a `tokenizers.Tokenizer`, which is untyped here because its methods depend on the version."""
+        """Takes ownership of a `tokenizers.Tokenizer`, which is untyped here because its methods vary by version."""
         self._specification = specification
         if _NEEDS_COMPILE:
             specification.truncation = None
@@ -37,13 +39,15 @@ class TokenizerBackend:
         else:
             specification.no_truncation()
             specification.no_padding()
+            # The word cache is turned off, because each thread would fill its own and a server has hundreds of threads.
             if resize_cache := getattr(specification.model, "_resize_cache", None):
-                resize_cache(0)  # Each thread would fill a cache of words of its own, and a server has hundreds.
+                resize_cache(0)
             self._tokenizer = specification
             added_tokens = specification.get_added_tokens_decoder()
+
         self.added_tokens: dict[int, tokenizers.AddedToken] = added_tokens
         self.is_byte_level = "ByteLevel" in repr(specification.decoder)
-        # Other decoders, and sequences of them, may strip or add spaces by a token's position.
+        # Any decoder but a lone ByteLevel may strip or add spaces, depending on a token's position.
         self.decodes_bytes_only = isinstance(specification.decoder, tokenizers.decoders.ByteLevel)
 
     @classmethod
@@ -51,11 +55,11 @@ class TokenizerBackend:
         source = read_text(path)
         try:
             return cls(tokenizers.Tokenizer.from_str(source))
-        except Exception as error:  # The library raises nothing narrower.
+        except Exception as error:  # The library raises only plain `Exception`.
             raise CheckpointError(f"{path} is not a valid tokenizer: {summarize_error(error)}") from None
 
     def with_added_tokens(self, added_tokens: Sequence[tokenizers.AddedToken]) -> Self:
-        """Returns a tokenizer that encodes ordinary text alike, but has only these added tokens and no template."""
+        """Returns a tokenizer with the same model and text pipeline, only these added tokens, and no post-processor."""
         specification = tokenizers.Tokenizer(self._specification.model)
         stages = (
             ["normalizer", "piece_normalizer", "pre_tokenizer"] if _NEEDS_COMPILE else ["normalizer", "pre_tokenizer"]
@@ -66,29 +70,29 @@ class TokenizerBackend:
         return type(self)(specification)
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        """Releases the interpreter lock while it works."""
+        """Returns the token ids of each text, and releases the GIL while it encodes."""
         encode = self._tokenizer.encode_batch if _NEEDS_COMPILE else self._tokenizer.encode_batch_fast
         return [encoding.ids for encoding in encode(texts, add_special_tokens=add_special_tokens)]
 
-    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
-    def decode_long(self, ids: list[int]) -> str:
-        """Releases the interpreter lock while it works, which before 1.0 only a batch does."""
+    def decode_long(self, token_ids: list[int]) -> str:
+        """Decodes with the special tokens, and releases the GIL. Before 1.0, only `decode_batch` releases it."""
         if _NEEDS_COMPILE:
-            return self.decode(ids)
-        return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
+            return self.decode(token_ids)
+        return str(self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
-    def id_to_token(self, id: int) -> str | None:
-        token: str | None = self._tokenizer.id_to_token(id)
+    def id_to_token(self, token_id: int) -> str | None:
+        token: str | None = self._tokenizer.id_to_token(token_id)
         return token
 
     def token_to_id(self, token: str) -> int | None:
-        id: int | None = self._tokenizer.token_to_id(token)
-        return id
+        token_id: int | None = self._tokenizer.token_to_id(token)
+        return token_id
 
     def vocab_size(self) -> int:
-        """The number of tokens, with the added ones."""
+        """Returns the number of tokens, including the added tokens."""
         # From 1.0, `get_vocab_size` counts twice each added token that a byte-level model also has and that is not
         # ASCII, such as DeepSeek's first three.
         return len(set(self._tokenizer.get_vocab().values()))
@@ -108,4 +112,4 @@ def normalize(texts: list[str], normalizers: list[dict[str, Any]]) -> list[str]:
         "model": {"type": "BPE", "vocab": BYTE_OF_CHARACTER, "merges": []},
     }
     backend = TokenizerBackend(tokenizers.Tokenizer.from_str(json.dumps(source)))
-    return [bytes(ids).decode() for ids in backend.encode_batch(texts, add_special_tokens=False)]
+    return [bytes(token_ids).decode() for token_ids in backend.encode_batch(texts, add_special_tokens=False)]

@@ -1,10 +1,9 @@
-"""What the engine asks of a model family."""
+"""The protocols through which the engine uses a model family: `Architecture`, `Model` and `Drafter`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-import msgspec
 import numpy as np
 from torch import Tensor
 
@@ -12,81 +11,96 @@ from rorqual.batch.batch import Batch
 from rorqual.checkpoint.manifest import Manifest, TensorHeader, TensorSpec
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.config import EngineConfig, SpeculativeConfig
-from rorqual.errors import CheckpointError, ConfigError
 from rorqual.kv_cache.layout import CacheSpecs, KVCacheLayout
 from rorqual.parallel.rank import ParallelRank
 
-Size = Annotated[int, msgspec.Meta(ge=1, le=2**30)]
-NumLayers = Annotated[int, msgspec.Meta(ge=1, le=1024)]
-PositiveFloat = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
-
-T = TypeVar("T")
-DraftSampler = Callable[[Tensor, int], Tensor]  # logits [n, vocabulary] and the depth of the draft -> int32 [n]
+# Takes [num_seqs, vocab_size] float32 logits and the draft's depth, which is 0 for the first draft. Returns the sampled
+# tokens as [num_seqs] int32.
+DraftSampler = Callable[[Tensor, int], Tensor]
 
 
 class HostEmbedding(Protocol):
-    """Tables that stay on the host. Which of their rows a token needs depends on the last few token ids alone."""
+    """Embedding tables that stay on the host. The rows that a token needs depend only on the last few token ids."""
 
-    history_len: int  # earlier tokens that matter
+    history_len: int  # How many tokens before a token affect its rows.
     bytes_per_token: int
 
-    def __call__(self, grams: np.ndarray, out: np.ndarray) -> None:
-        """[T, 1 + history] ids, newest first, -1 before the start -> uint8 [T, token_bytes], for `Batch.fetched`."""
+    def __call__(self, ngrams: np.ndarray, out: np.ndarray) -> None:
+        """Gathers each token's rows into `out`, [num_tokens, bytes_per_token] uint8, for `Batch.engram_rows`.
+
+        `ngrams` is [num_tokens, 1 + history_len] integer token ids, newest first, with -1 before a sequence's start.
+        """
 
     def close(self) -> None:
-        """Ends its threads."""
+        """Stops the threads that gather rows."""
 
 
 class ModelOutput(NamedTuple):
-    """By token."""
+    """The result of a forward pass, with a row for every token of the unsharded batch."""
 
+    # [num_tokens, ...], the input of `compute_logits`. The other dimensions depend on the family.
     hidden_states: Tensor
-    aux_hidden_states: Sequence[Tensor] = ()  # the mean of the residual streams at some layers
+    # For each layer that the drafter reads, [num_tokens, hidden_size]: the mean of the residual's copies.
+    aux_hidden_states: Sequence[Tensor] = ()
 
 
 class Model(Protocol):
+    """One rank's shard of a model, with its weights loaded."""
+
     @property
-    def host_embedding(self) -> HostEmbedding | None: ...
+    def host_embedding(self) -> HostEmbedding | None:
+        """The tables whose rows the host must gather before each forward pass, if the model has any."""
 
-    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> ModelOutput:
-        """Updates the cache and returns the whole batch's final states, where needed. It never waits for a GPU."""
+    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
+        """Runs the layers and updates the KV cache, without ever waiting for the GPU.
 
-    def compute_logits(self, states: Tensor) -> Tensor:
-        """float32 [n, vocabulary], for some rows of the states that `forward` returned."""
+        A token's hidden states are valid only if its position is at least its `batch.needed_from`.
+        """
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Maps some rows of `ModelOutput.hidden_states` to [num_rows, vocab_size] float32 logits."""
 
 
 class Drafter(Protocol):
-    """Its state is addressed by position, like the model's, so a rejected draft needs no undoing."""
+    """Proposes tokens for speculative decoding.
+
+    Its cache is addressed by position, like the model's, so nothing has to be undone when a draft is rejected.
+    """
 
     @property
     def aux_hidden_layers(self) -> Sequence[int]:
-        """The layers whose streams it wants."""
+        """The model's layers whose hidden states `observe` needs."""
 
-    def observe(self, hidden: ModelOutput, batch: Batch) -> None:
-        """Caches what it needs of the tokens that the model has just run."""
+    def observe(self, output: ModelOutput, batch: Batch) -> None:
+        """Updates the drafter's cache with the tokens that the model has just run."""
 
-    def propose(self, states: Tensor, batch: Batch, draw: DraftSampler) -> Tensor:
-        """int32 [n, drafts], which may end in NO_TOKEN.
+    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
+        """Returns the drafts as [num_seqs, num_speculative_tokens] int32. A shorter row is padded with `NO_TOKEN`.
 
-        The batch holds the token that each sequence has just sampled, from `states`.
+        `batch` holds the one token that each sequence has just sampled, and `hidden_states` holds the rows of the
+        model's output from which those tokens were sampled.
         """
 
 
 class DrafterShape(NamedTuple):
-    """Of the drafter that comes with a checkpoint."""
+    """The sizes of the drafter that comes with a checkpoint, from which its cache and memory are planned."""
 
-    method: str
-    num_layers: int  # layers, each with a window of its own
-    max_drafts: int
-    tokens_per_pass: int  # that it runs at once for a sequence
-    aux_hidden_size: int
+    method: str  # Its name in `speculative_config`.
+    num_layers: int  # Each layer has its own sliding window.
+    max_drafts: int  # The largest `num_speculative_tokens` that it supports.
+    tokens_per_pass: int  # How many tokens of each sequence go through its layers at once.
+    aux_hidden_size: int  # The total width of the auxiliary hidden states that it reads.
 
 
 class Architecture(Protocol):
-    """A checked config.json. All but `build` is arithmetic."""
+    """A validated config.json, which describes a model's tensors, cache and memory before any weight is read.
 
-    default_block_size: ClassVar[int]
-    has_window_rings: ClassVar[bool]
+    Only `build_model` and `build_drafter` touch a device. Wherever a method takes `float_bytes`, it is the size of the
+    dtype in which the model computes.
+    """
+
+    default_block_size: ClassVar[int]  # The tokens per page of the KV cache, unless the user sets `block_size`.
+    has_window_rings: ClassVar[bool]  # Whether sliding windows are cached in rings, apart from the growing cache.
     vocab_size: int
     num_hidden_layers: int
     max_position_embeddings: int
@@ -96,72 +110,67 @@ class Architecture(Protocol):
 
     @property
     def block_size_multiple(self) -> int:
-        """Pages span a multiple of this many tokens."""
+        """The number of tokens that `block_size` must be a multiple of."""
 
     @property
     def decoder_reach(self) -> int:
-        """How far before a needed token its last layers must run. 0 if they cannot skip any."""
+        """The number of tokens before a needed one that must also run the model's last layers.
+
+        Only V4.1 lets earlier tokens skip those layers, which are its decoder. For other models this is 0.
+        """
 
     @property
     def bounded_replay_len(self) -> int:
-        """Tokens that bounded replay runs again. 0 if the model has no such mode."""
-
-    @property
-    def drafter_shape(self) -> DrafterShape | None: ...
-
-    def build_manifest(self, headers: Mapping[str, TensorHeader], with_drafter: bool = False) -> Manifest:
-        """Where there are headers, each weight is taken in the format in which it is stored."""
-
-    def compute_file_fingerprints(self, folder: Path) -> dict[str, str]:
-        """Of the files, besides the config and the shards, that the logits depend on. Raises if one is unfit."""
-
-    def cache_specs(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> CacheSpecs: ...
-
-    def scratch_bytes_per_token(self, float_bytes: int) -> int:
-        """An upper bound on the bytes of activations that are alive at once."""
+        """The number of cached tokens that bounded replay runs again, or 0 if the model has no such mode."""
 
     @property
     def indexer_shape(self) -> tuple[int, int] | None:
-        """The fewest tokens to a key, and a key's width."""
+        """The smallest compress ratio of any indexer and the size of its keys, or None if there is no indexer."""
+
+    @property
+    def drafter_shape(self) -> DrafterShape | None:
+        """The sizes of the checkpoint's own drafter, or None if it has none."""
+
+    def build_manifest(self, headers: Mapping[str, TensorHeader], with_drafter: bool = False) -> Manifest:
+        """Lists the checkpoint's tensors. The drafter's are loaded only if `with_drafter` is set.
+
+        A weight that is in `headers` keeps the format in which it is stored. Any other has its released format.
+        """
+
+    def compute_file_fingerprints(self, folder: Path) -> dict[str, str]:
+        """Returns a fingerprint of each file that affects the logits, other than config.json and the weights.
+
+        It raises CheckpointError if such a file is missing or does not fit the model.
+        """
+
+    def cache_specs(self, float_bytes: int, window_multiple: int, num_draft_layers: int = 0) -> CacheSpecs:
+        """Declares what the model caches for each sequence, by the name of its region in the KV cache.
+
+        The length of a sliding window's ring is a multiple of `window_multiple`. Each draft layer adds one such ring.
+        """
+
+    def scratch_bytes_per_token(self, float_bytes: int) -> int:
+        """Returns an upper bound on the activations that one token of a step holds at any time."""
 
     def build_parallel_rank(self, config: EngineConfig, rank: int) -> ParallelRank:
-        """Decides between whole and sliced experts, if the user has not. `divided` does not change the answer."""
+        """Returns a rank's index in each parallel group, and decides on expert parallelism if the user has not.
 
-    def shard_config(self, place: ParallelRank) -> Self:
-        """With one rank's heads. Raises ConfigError if the ranks do not divide the model."""
+        An architecture that `shard_config` returned gives the same answer.
+        """
 
-    def shard_tensor(self, name: str, spec: TensorSpec, place: ParallelRank) -> TensorSpec:
-        """What a rank loads of a tensor of the undivided model."""
+    def shard_config(self, parallel_rank: ParallelRank) -> Self:
+        """Returns a copy with one rank's number of heads. Raises ConfigError if the ranks do not divide a size."""
+
+    def shard_tensor(self, name: str, spec: TensorSpec, parallel_rank: ParallelRank) -> TensorSpec:
+        """Returns the spec with the shard that a rank loads. It must be called on the unsharded architecture."""
 
     def check_kernel_support(self) -> None:
-        """Raises ConfigError if only the CPU path can run these shapes."""
+        """Raises ConfigError if the GPU kernels do not support these sizes, so that only a CPU can run the model."""
 
-    def build_model(self, weights: WeightLoader, layout: KVCacheLayout, bounded_replay: bool = False) -> Model: ...
+    def build_model(self, weights: WeightLoader, layout: KVCacheLayout, bounded_replay: bool = False) -> Model:
+        """Loads the model's weights."""
 
     def build_drafter(
         self, model: Any, weights: WeightLoader, layout: KVCacheLayout, speculation: SpeculativeConfig
     ) -> Drafter:
-        """The checkpoint's own, for what `build` returned."""
-
-
-def parse_config(raw: Mapping[str, Any], kind: type[T]) -> T:
-    """A null counts as absent, and 1.0 as 1, since some tools save every number as a float."""
-    given = {key: value for key, value in raw.items() if value is not None}
-    given |= {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
-    try:
-        return msgspec.convert(given, kind, strict=False)
-    except msgspec.ValidationError as error:
-        if isinstance(error.__cause__, CheckpointError):
-            raise error.__cause__ from None
-        raise CheckpointError(f"config.json is invalid: {error}") from None
-
-
-def require(condition: object, complaint: str) -> None:
-    if not condition:
-        raise CheckpointError(f"config.json is not supported: {complaint}")
-
-
-def require_divisible(ranks: str, count: int, **sizes: int) -> None:
-    for key, size in sizes.items():
-        if size % count:
-            raise ConfigError(f"{ranks} is {count}, which does not divide the model's {key} of {size}")
+        """Loads the checkpoint's own drafter, for the model that `build_model` returned."""

@@ -1,4 +1,4 @@
-"""The keys of config.json that both generations have."""
+"""The part of config.json that DeepSeek V4 and V4.1 share, and the sizes and sharding that follow from it."""
 
 import re
 from typing import Annotated, ClassVar, Literal, Self
@@ -10,19 +10,23 @@ from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.kv_cache.layout import RecordSpec, build_record_spec
 from rorqual.kv_cache.region import RecordFormat
-from rorqual.models.interface import DrafterShape, NumLayers, PositiveFloat, Size, require, require_divisible
+from rorqual.models.interface import DrafterShape
+from rorqual.models.validation import NumLayers, PositiveFloat, Size, require, require_divisible
 from rorqual.ops.common.formats import FP4_GROUP_SIZE
 from rorqual.ops.linear import FP4_TILE_SIZE
 from rorqual.parallel.rank import ParallelRank
 
-_SHARDED_BY_ROWS = re.compile(r"^(embed|head)\.|\.attn\.(wq_b\.|wo_a\.|attn_sink)")
-_SHARDED_BY_COLUMNS = re.compile(r"\.attn\.wo_b\.")
+# Weights are stored as [out_features, in_features], so these are vLLM's column-parallel and row-parallel layers.
+_SHARDED_BY_OUTPUT = re.compile(r"^(embed|head)\.|\.attn\.(wq_b\.|wo_a\.|attn_sink)")
+_SHARDED_BY_INPUT = re.compile(r"\.attn\.wo_b\.")
 _EXPERT_NAME = re.compile(
-    r"(?P<kind>\w+)\.(?P<block>\d+)\.ffn\.(?:shared_experts|experts\.(?P<number>\d+))\.(?P<matrix>w\d)"
+    r"(?P<root>\w+)\.(?P<layer_idx>\d+)\.ffn\.(?:shared_experts|experts\.(?P<expert_idx>\d+))\.(?P<projection>w\d)"
 )
 
 
 class YarnConfig(msgspec.Struct, kw_only=True):
+    """The `rope_scaling` object of config.json."""
+
     factor: PositiveFloat
     original_max_position_embeddings: Size
     type: Literal["yarn"] = "yarn"
@@ -32,6 +36,8 @@ class YarnConfig(msgspec.Struct, kw_only=True):
 
 
 class QuantizationConfig(msgspec.Struct, kw_only=True):
+    """The `quantization_config` object of config.json."""
+
     quant_method: Literal["fp8"]
     fmt: Literal["e4m3"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
@@ -40,11 +46,17 @@ class QuantizationConfig(msgspec.Struct, kw_only=True):
 
 
 class DeepseekConfig(msgspec.Struct, kw_only=True):
-    fp8_block_size: ClassVar[int]  # the side of a block of FP8 weights, and the length of a group of FP8 activations
+    """The keys that V4 and V4.1 both have, and the methods of `Architecture` that depend only on those keys.
+
+    The class variables are facts about a generation that its config.json does not state. In a `layer_idx`, the
+    drafter's layers are numbered from `num_hidden_layers` on.
+    """
+
+    fp8_block_size: ClassVar[int]  # The side of an FP8 weight's quantization block, and the activations' group size.
     allowed_compress_ratios: ClassVar[tuple[int, ...]]
-    has_query_head_norm: ClassVar[bool]  # each query head is normalised
-    has_fp8_attention_output: ClassVar[bool]  # attention's output is rounded to FP8
-    markov_weight_names: ClassVar[tuple[str, str]]
+    has_query_head_norm: ClassVar[bool]  # Whether each query head passes through an RMS norm that has no weight.
+    has_fp8_attention_output: ClassVar[bool]  # Whether a quantized model rounds the heads' output to FP8 for `wo_a`.
+    markov_weight_names: ClassVar[tuple[str, str]]  # The names of the embedding and projection in DSpark's Markov head.
     has_window_rings: ClassVar[bool] = True
 
     vocab_size: Size
@@ -52,20 +64,20 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     num_hidden_layers: NumLayers
     max_position_embeddings: Size
     rms_norm_eps: PositiveFloat = 1e-6
-    quantization_config: QuantizationConfig | None = (
-        None  # None: activations, cache and indexer are not quantised either
-    )
+    # Without it, the activations, the KV cache and the indexer are not quantized either.
+    quantization_config: QuantizationConfig | None = None
     tie_word_embeddings: bool = False
 
+    # Attention and the indexer.
     num_attention_heads: Size
     num_key_value_heads: Literal[1] = 1
     head_dim: Size
-    qk_rope_head_dim: Size
+    qk_rope_head_dim: Size  # The rotated channels at the end of a head. They count toward `head_dim`.
     q_lora_rank: Size
-    o_groups: Size
+    o_groups: Size  # The groups of heads, each of which has its own low-rank output projection.
     o_lora_rank: Size
     sliding_window: Size
-    compress_ratios: list[int]  # the trunk's layers, then the draft blocks
+    compress_ratios: list[int]  # Tokens per compressed entry, or 0, for each of the model's and the drafter's layers.
     index_n_heads: Size
     index_head_dim: Size
     index_topk: Size
@@ -73,6 +85,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     compress_rope_theta: PositiveFloat = 160000.0
     rope_scaling: YarnConfig | None = None
 
+    # The mixture of experts.
     n_routed_experts: Annotated[int, msgspec.Meta(ge=1, le=4096)]
     n_shared_experts: Literal[1] = 1
     num_experts_per_tok: Size
@@ -83,36 +96,49 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     hidden_act: Literal["silu"] = "silu"
     expert_dtype: Literal["fp4", "fp8"] = "fp4"
 
-    hc_mult: Size = 4
+    # The hyper-connections (mHC).
+    hc_mult: Size = 4  # The copies of the hidden state in the residual.
     hc_sinkhorn_iters: Size = 20
     hc_eps: PositiveFloat = 1e-6
 
+    # The drafter. It is DSpark if `dspark_block_size`, the number of tokens that it drafts at once, is not 0.
     num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=16)] = 0
-    dspark_block_size: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0  # not 0: the draft blocks are DSpark's stages
+    dspark_block_size: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
     dspark_target_layer_ids: list[int] = []
     dspark_markov_rank: int = 0
     dspark_noise_token_id: Annotated[int, msgspec.Meta(ge=0)] = 128799
 
     def __post_init__(self) -> None:
-        layers, rotary, keys = self.num_hidden_layers, self.qk_rope_head_dim, self.index_head_dim
-        require(len(self.compress_ratios) >= layers, f"compress_ratios is shorter than the {layers} layers")
-        require(
-            {*self.compress_ratios} <= {*self.allowed_compress_ratios},
-            f"compress_ratios must be in {self.allowed_compress_ratios}",
-        )
+        num_layers = self.num_hidden_layers
+        allowed_ratios = self.allowed_compress_ratios
+        require(len(self.compress_ratios) >= num_layers, f"compress_ratios is shorter than the {num_layers} layers")
+        require(set(self.compress_ratios) <= set(allowed_ratios), f"compress_ratios must be in {allowed_ratios}")
         require(not self.tie_word_embeddings, "DeepSeek's head is never tied")
         require(self.num_attention_heads % self.o_groups == 0, "o_groups must divide num_attention_heads")
         require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
-        require(self.head_dim % 8 == keys % 8 == 0, "head_dim and index_head_dim must be multiples of 8")
-        require(rotary % 2 == 0 and rotary <= min(self.head_dim, keys), "qk_rope_head_dim must be even and fit a head")
-        if self.quantization_config is not None:
-            block = self.fp8_block_size
-            self.expert_dtype = self.quantization_config.expert_dtype or self.expert_dtype
-            given = self.quantization_config.weight_block_size
-            require(given in (None, (block, block)), f"weight_block_size must be [{block}, {block}]")
-            require(keys % FP4_GROUP_SIZE == 0 and keys.bit_count() == 1, "index_head_dim must be 32, 64, 128, ...")
-            for key in "hidden_size", "o_lora_rank":
-                require(getattr(self, key) % block == 0, f"a quantised {key} must be a multiple of {block}")
+        require(
+            self.head_dim % 8 == 0 and self.index_head_dim % 8 == 0,
+            "head_dim and index_head_dim must be multiples of 8",
+        )
+        require(
+            self.qk_rope_head_dim % 2 == 0 and self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim),
+            "qk_rope_head_dim must be even and fit a head",
+        )
+        if self.quantization_config is None:
+            return
+
+        self.expert_dtype = self.quantization_config.expert_dtype or self.expert_dtype
+        block_size = self.fp8_block_size
+        require(
+            self.quantization_config.weight_block_size in (None, (block_size, block_size)),
+            f"weight_block_size must be [{block_size}, {block_size}]",
+        )
+        require(
+            self.index_head_dim % FP4_GROUP_SIZE == 0 and self.index_head_dim.bit_count() == 1,
+            "index_head_dim must be 32, 64, 128, ...",
+        )
+        require(self.hidden_size % block_size == 0, f"a quantised hidden_size must be a multiple of {block_size}")
+        require(self.o_lora_rank % block_size == 0, f"a quantised o_lora_rank must be a multiple of {block_size}")
 
     @property
     def is_quantized(self) -> bool:
@@ -120,6 +146,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
 
     @property
     def layer_compress_ratios(self) -> list[int]:
+        """The compress ratios of the model's layers, without the drafter's."""
         return self.compress_ratios[: self.num_hidden_layers]
 
     @property
@@ -128,115 +155,176 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
 
     @property
     def num_hc_gates(self) -> int:
+        """The gates of a sublayer's hyper-connection: `hc_mult` to read, as many to write, and a matrix to mix."""
         return (2 + self.hc_mult) * self.hc_mult
 
     @property
     def block_size_multiple(self) -> int:
+        """A page must hold a whole number of every layer's compressed entries."""
         return max(*self.layer_compress_ratios, 1)
 
-    def get_layer_prefix(self, block: int) -> str:
-        """The drafter's blocks are numbered on from the trunk's layers."""
-        return f"layers.{block}" if block < self.num_hidden_layers else f"mtp.{block - self.num_hidden_layers}"
+    def get_layer_prefix(self, layer_idx: int) -> str:
+        """Returns the start of a layer's tensor names in the checkpoint."""
+        if layer_idx < self.num_hidden_layers:
+            return f"layers.{layer_idx}"
+        return f"mtp.{layer_idx - self.num_hidden_layers}"
 
-    def get_compress_ratio(self, block: int) -> int:
-        return self.compress_ratios[block] if block < self.num_hidden_layers else 0
+    def get_compress_ratio(self, layer_idx: int) -> int:
+        """Returns a layer's compress ratio. A draft layer has only a window, whatever `compress_ratios` says."""
+        return self.compress_ratios[layer_idx] if layer_idx < self.num_hidden_layers else 0
 
-    def get_expert_counts(self, block: int) -> tuple[int, int]:
-        """How many it has, and how many a token takes."""
+    def get_expert_counts(self, layer_idx: int) -> tuple[int, int]:
+        """Returns the number of routed experts in a layer, and how many of them each token uses."""
         return self.n_routed_experts, self.num_experts_per_tok
 
-    def build_dspark_shape(self, stages: int) -> DrafterShape | None:
-        size, taps = self.dspark_block_size, len(self.dspark_target_layer_ids)
-        return DrafterShape("dspark", stages, size, size, taps * self.hidden_size) if stages and size else None
+    def build_dspark_shape(self) -> DrafterShape | None:
+        """Returns the sizes of the checkpoint's DSpark drafter, or None if it has none."""
+        if not self.dspark_block_size or not self.num_draft_layers:
+            return None
+        return DrafterShape(
+            method="dspark",
+            num_layers=self.num_draft_layers,
+            max_drafts=self.dspark_block_size,
+            tokens_per_pass=self.dspark_block_size,
+            aux_hidden_size=len(self.dspark_target_layer_ids) * self.hidden_size,
+        )
 
     def check_drafter(self) -> None:
-        """Its keys matter only if it is used."""
+        """Validates DSpark's keys. `__post_init__` does not, because they matter only if the drafter is used."""
         if not self.dspark_block_size:
             return
         require(self.dspark_noise_token_id < self.vocab_size, "dspark_noise_token_id is not in the vocabulary")
         require(min(self.dspark_target_layer_ids, default=-1) >= 0, "dspark_target_layer_ids must name layers")
-        count, choices = self.get_expert_counts(self.num_hidden_layers)
-        require(choices <= count, "dspark_num_experts_per_tok exceeds dspark_n_routed_experts")
+        num_experts, top_k = self.get_expert_counts(self.num_hidden_layers)
+        require(top_k <= num_experts, "dspark_num_experts_per_tok exceeds dspark_n_routed_experts")
 
     def build_parallel_rank(self, config: EngineConfig, rank: int) -> ParallelRank:
         return ParallelRank.from_config(config, rank, expert_parallel_by_default=self._prefers_expert_parallel(config))
 
     def _prefers_expert_parallel(self, config: EngineConfig) -> bool:
-        """Slices balance the ranks' load, but a padded FP4 slice wastes memory and misses Hopper's kernel."""
-        ranks = config.world_size
-        counts = [self.n_routed_experts]
-        if config.speculation and config.speculation.uses_weights:
-            counts.append(self.get_expert_counts(self.num_hidden_layers)[0])
-        if ranks == 1 or any(count % ranks for count in counts):
+        """Returns whether each rank should hold whole experts, rather than a slice of every expert.
+
+        Slices balance the ranks' load, so they are the default. Whole experts are chosen if slicing is impossible, or
+        if FP4 slices would need padding, which wastes memory and rules out the Hopper kernel.
+        """
+        world_size = config.world_size
+        if world_size == 1 or self.n_routed_experts % world_size:
             return False
-        if not self.can_slice_experts(ranks):
+        if config.speculation and config.speculation.uses_weights:
+            num_draft_experts, _ = self.get_expert_counts(self.num_hidden_layers)
+            if num_draft_experts % world_size:
+                return False
+
+        if not self.can_slice_experts(world_size):
             return True
         is_fp4 = self.is_quantized and self.expert_dtype == "fp4"
-        return is_fp4 and self.moe_intermediate_size % (ranks * FP4_TILE_SIZE) != 0
+        return is_fp4 and self.moe_intermediate_size % (world_size * FP4_TILE_SIZE) != 0
 
-    def shard_config(self, place: ParallelRank) -> Self:
-        tensor, world = place.tp.num_ranks, place.world.num_ranks
-        require_divisible("tensor_parallel_size", tensor, o_groups=self.o_groups, vocab_size=self.vocab_size)
-        if place.enable_expert_parallel:
-            require_divisible("the number of ranks", world, n_routed_experts=self.n_routed_experts)
-        elif not self.can_slice_experts(world):
-            into = f" into multiples of {self.fp8_block_size}" if self.is_quantized else ""
-            size = f"the model's moe_intermediate_size of {self.moe_intermediate_size}"
-            if self.n_routed_experts % world:
-                raise ConfigError(f"{world} ranks divide neither {size}{into} nor its {self.n_routed_experts} experts")
-            raise ConfigError(f"{world} ranks do not divide {size}{into}; try enable_expert_parallel")
-        heads, groups = self.num_attention_heads // tensor, self.o_groups // tensor
-        return msgspec.structs.replace(self, num_attention_heads=heads, o_groups=groups)
+    def can_slice_experts(self, world_size: int) -> bool:
+        """Returns whether an expert's intermediate channels divide among the ranks, in whole quantization blocks."""
+        block_size = self.fp8_block_size if self.is_quantized else 1
+        return self.moe_intermediate_size % (world_size * block_size) == 0
 
-    def can_slice_experts(self, ranks: int) -> bool:
-        return self.moe_intermediate_size % (ranks * (self.fp8_block_size if self.is_quantized else 1)) == 0
+    def shard_config(self, parallel_rank: ParallelRank) -> Self:
+        tp_size = parallel_rank.tp.num_ranks
+        world_size = parallel_rank.world.num_ranks
+        require_divisible("tensor_parallel_size", tp_size, o_groups=self.o_groups, vocab_size=self.vocab_size)
 
-    def get_local_experts(self, block: int, place: ParallelRank) -> range:
-        count, (number, ranks) = (
-            self.get_expert_counts(block)[0],
-            place.world if place.enable_expert_parallel else (0, 1),
+        if parallel_rank.enable_expert_parallel:
+            require_divisible("the number of ranks", world_size, n_routed_experts=self.n_routed_experts)
+        elif not self.can_slice_experts(world_size):
+            undivided = f"the model's moe_intermediate_size of {self.moe_intermediate_size}"
+            if self.is_quantized:
+                undivided += f" into multiples of {self.fp8_block_size}"
+            if self.n_routed_experts % world_size:
+                raise ConfigError(
+                    f"{world_size} ranks divide neither {undivided} nor its {self.n_routed_experts} experts"
+                )
+            raise ConfigError(f"{world_size} ranks do not divide {undivided}; try enable_expert_parallel")
+
+        return msgspec.structs.replace(
+            self, num_attention_heads=self.num_attention_heads // tp_size, o_groups=self.o_groups // tp_size
         )
-        if count % ranks:
-            raise ConfigError(f"{ranks} ranks do not divide the drafter's {count} experts")
-        return range(number * count // ranks, (number + 1) * count // ranks)
 
-    def shard_tensor(self, name: str, spec: TensorSpec, place: ParallelRank) -> TensorSpec:
-        """Experts are spread over all ranks. A shared one that cannot be sliced lies on the first."""
+    def get_local_experts(self, layer_idx: int, parallel_rank: ParallelRank) -> range:
+        """Returns the routed experts that a rank holds. Without expert parallelism, it holds a slice of them all."""
+        num_experts, _ = self.get_expert_counts(layer_idx)
+        if not parallel_rank.enable_expert_parallel:
+            return range(num_experts)
+
+        # `shard_config` has checked the model's own experts, so only the drafter's can fail here.
+        ep_rank, ep_size = parallel_rank.world
+        if num_experts % ep_size:
+            raise ConfigError(f"{ep_size} ranks do not divide the drafter's {num_experts} experts")
+        num_local_experts = num_experts // ep_size
+        return range(ep_rank * num_local_experts, (ep_rank + 1) * num_local_experts)
+
+    def shard_tensor(self, name: str, spec: TensorSpec, parallel_rank: ParallelRank) -> TensorSpec:
+        """Shards the vocabulary and the attention heads over the tensor-parallel group, and the experts over all ranks.
+
+        Every other tensor is replicated.
+        """
         if not spec.is_loaded:
             return spec
-        if _SHARDED_BY_ROWS.search(name) or _SHARDED_BY_COLUMNS.search(name):
-            return spec._replace(shard=(int(bool(_SHARDED_BY_COLUMNS.search(name))), place.tp))
-        if not (expert := _EXPERT_NAME.match(name)):
+        if _SHARDED_BY_INPUT.search(name):
+            return spec._replace(shard_dim=1, shard=parallel_rank.tp)
+        if _SHARDED_BY_OUTPUT.search(name):
+            return spec._replace(shard_dim=0, shard=parallel_rank.tp)
+        match = _EXPERT_NAME.match(name)
+        if match is None:
             return spec
-        if expert["number"] and place.enable_expert_parallel:
-            block = int(expert["block"]) + self.num_hidden_layers * (expert["kind"] == "mtp")
-            return spec._replace(is_loaded=int(expert["number"]) in self.get_local_experts(block, place))
-        if not self.can_slice_experts(place.world.num_ranks):
-            return spec._replace(is_loaded=place.world.rank == 0)
-        return spec._replace(shard=(int(expert["matrix"] == "w2"), place.world))
 
-    def build_record(self, format: RecordFormat, width: int, float_bytes: int) -> RecordSpec:
-        return build_record_spec(
-            format if self.is_quantized else RecordFormat.PLAIN, width, self.qk_rope_head_dim, float_bytes
-        )
+        is_routed = match["expert_idx"] is not None
+        if is_routed and parallel_rank.enable_expert_parallel:
+            layer_idx = int(match["layer_idx"])
+            if match["root"] == "mtp":
+                layer_idx += self.num_hidden_layers
+            return spec._replace(is_loaded=int(match["expert_idx"]) in self.get_local_experts(layer_idx, parallel_rank))
+
+        # A shared expert that cannot be sliced is loaded by rank 0 alone.
+        if not self.can_slice_experts(parallel_rank.world.num_ranks):
+            return spec._replace(is_loaded=parallel_rank.world.rank == 0)
+        intermediate_dim = 1 if match["projection"] == "w2" else 0
+        return spec._replace(shard_dim=intermediate_dim, shard=parallel_rank.world)
+
+    def build_record(self, quantized_format: RecordFormat, head_dim: int, float_bytes: int) -> RecordSpec:
+        """Returns the spec of one cached vector, which is stored in plain floats if the model is not quantized."""
+        record_format = quantized_format if self.is_quantized else RecordFormat.PLAIN
+        return build_record_spec(record_format, head_dim, self.qk_rope_head_dim, float_bytes)
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:
-        hidden, choices, inner = self.hidden_size, self.num_experts_per_tok, self.moe_intermediate_size
-        heads, index = self.num_attention_heads * self.head_dim, self.index_n_heads * self.index_head_dim
-        streams = (3 * self.hc_mult + 3) * hidden
-        attention = 2 * (heads + index + self.q_lora_rank + self.head_dim + self.o_groups * self.o_lora_rank) + hidden
-        moe = (choices + 1) * (3 * inner + 2 * hidden)
-        floats = 6 * (self.head_dim + self.index_head_dim) + 9 * self.index_topk + self.n_routed_experts + 1024
-        return float_bytes * (streams + max(attention, moe)) + 4 * floats
+        # These terms count values in the model's dtype. Attention's and the MoE's are never held at the same time.
+        residual_values = (3 * self.hc_mult + 3) * self.hidden_size
+        projection_values = (
+            self.num_attention_heads * self.head_dim
+            + self.index_n_heads * self.index_head_dim
+            + self.q_lora_rank
+            + self.head_dim
+            + self.o_groups * self.o_lora_rank
+        )
+        attention_values = 2 * projection_values + self.hidden_size
+        num_active_experts = self.num_experts_per_tok + self.n_shared_experts
+        moe_values = num_active_experts * (3 * self.moe_intermediate_size + 2 * self.hidden_size)
+
+        # These terms count float32 and int32 values.
+        compressor_words = 6 * (self.head_dim + self.index_head_dim)
+        topk_words = 9 * self.index_topk
+        router_words = self.n_routed_experts
+        small_tensor_words = 1024
+
+        num_values = residual_values + max(attention_values, moe_values)
+        num_words = compressor_words + topk_words + router_words + small_tensor_words
+        return float_bytes * num_values + 4 * num_words
 
     def check_kernel_support(self) -> None:
-        for key, lowest, highest in (
-            ("hc_mult", 2, 8),
-            ("head_dim", 16, 512),
-            ("qk_rope_head_dim", 32 if self.is_quantized else 16, 128),
-            ("index_head_dim", 32, 128),
-        ):
-            size = getattr(self, key)
-            if size.bit_count() != 1 or not lowest <= size <= highest:
-                allowed = f"a power of two from {lowest} to {highest}"
-                raise ConfigError(f"the GPU kernels need {key} to be {allowed}, not {size}; use the CPU")
+        min_rope_dim = 32 if self.is_quantized else 16
+        _require_power_of_two("hc_mult", self.hc_mult, min_size=2, max_size=8)
+        _require_power_of_two("head_dim", self.head_dim, min_size=16, max_size=512)
+        _require_power_of_two("qk_rope_head_dim", self.qk_rope_head_dim, min_size=min_rope_dim, max_size=128)
+        _require_power_of_two("index_head_dim", self.index_head_dim, min_size=32, max_size=128)
+
+
+def _require_power_of_two(key: str, size: int, min_size: int, max_size: int) -> None:
+    if size.bit_count() != 1 or not min_size <= size <= max_size:
+        allowed = f"a power of two from {min_size} to {max_size}"
+        raise ConfigError(f"the GPU kernels need {key} to be {allowed}, not {size}; use the CPU")

@@ -1,4 +1,7 @@
-"""Which rows of Engram's tables a token reads. None of these constants is in the checkpoint."""
+"""Computes which rows of Engram's tables a token reads.
+
+The checkpoint stores none of the hash's constants, so they are derived here as DeepSeek's reference code derives them.
+"""
 
 from collections.abc import Iterator
 from itertools import count, islice
@@ -12,6 +15,7 @@ from rorqual.checkpoint.tokenizer_backend import TokenizerBackend, normalize
 from rorqual.errors import CheckpointError
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 
+# These normalizers are in the format of tokenizer.json.
 _NORMALIZERS: list[dict[str, Any]] = [
     {"type": "NFKC"},
     {"type": "NFD"},
@@ -21,53 +25,93 @@ _NORMALIZERS: list[dict[str, Any]] = [
 ]
 _STRIP_NORMALIZERS = [{"type": "Strip", "strip_left": True, "strip_right": True}]
 
+_SEED_PER_LAYER = 10007  # A layer's multipliers come from a generator seeded with this times the layer's index.
+_INT64_MAX = 2**63 - 1
+
 
 def read_token_map(path: Path, config: DeepseekV41Config) -> np.ndarray:
-    """Gives one number to all the tokens that differ only in case, accents or surrounding space."""
+    """Maps each token id of a tokenizer.json to its id in Engram's compressed vocabulary, as an int64 array.
+
+    Tokens that differ only in case, accents or surrounding whitespace get the same id.
+    """
     if not path.is_file():
         raise CheckpointError(f"{path} is missing: V4.1 needs it even for token ids, since Engram hashes tokens' text")
     tokenizer = TokenizerBackend.from_file(path)
-    texts = [tokenizer.decode([token]) for token in range(tokenizer.vocab_size())]
-    folded = normalize(texts, _NORMALIZERS)
-    trimmed = normalize(folded, _STRIP_NORMALIZERS)
-    numbers: dict[str, int] = {}
-    mapped = []
-    for token, text in enumerate(texts):
-        if "\ufffd" in text:  # part of a character
-            key = tokenizer.id_to_token(token) or text
+    texts = [tokenizer.decode([token_id]) for token_id in range(tokenizer.vocab_size())]
+    normalized_texts = normalize(texts, _NORMALIZERS)
+    stripped_texts = normalize(normalized_texts, _STRIP_NORMALIZERS)
+
+    # Distinct keys are numbered in the order in which they first appear.
+    compressed_id_by_key: dict[str, int] = {}
+    token_map = []
+    for token_id, text in enumerate(texts):
+        if "\N{REPLACEMENT CHARACTER}" in text:  # The token holds only some of a character's bytes.
+            key = tokenizer.id_to_token(token_id) or text
+        elif normalized_texts[token_id] == " ":
+            key = " "
         else:
-            key = " " if folded[token] == " " else trimmed[token] or text
-        mapped.append(numbers.setdefault(key, len(numbers)))
-    if len(numbers) != config.engram_compressed_vocab_size or len(mapped) < config.vocab_size:
-        found, wanted = (len(mapped), len(numbers)), (config.vocab_size, config.engram_compressed_vocab_size)
-        sizes = "{} tokens, which Engram folds into {}; config.json calls for {} and {}".format(*found, *wanted)
-        raise CheckpointError(f"{path} is not this model's tokenizer: it has {sizes}")
-    return np.array(mapped)
+            key = stripped_texts[token_id] or text
+        token_map.append(compressed_id_by_key.setdefault(key, len(compressed_id_by_key)))
+
+    compressed_vocab_size = len(compressed_id_by_key)
+    if compressed_vocab_size != config.engram_compressed_vocab_size or len(token_map) < config.vocab_size:
+        raise CheckpointError(
+            f"{path} is not this model's tokenizer: "
+            f"it has {len(token_map)} tokens, which Engram folds into {compressed_vocab_size}; "
+            f"config.json calls for {config.vocab_size} and {config.engram_compressed_vocab_size}"
+        )
+    return np.array(token_map)
 
 
 def _iter_primes(start: int) -> Iterator[int]:
-    return (n for n in count(max(start, 2)) if (n % np.arange(2, isqrt(n) + 1)).all())
+    """Yields the primes that are at least `start`, in ascending order."""
+    for candidate in count(max(start, 2)):
+        divisors = np.arange(2, isqrt(candidate) + 1)
+        if (candidate % divisors).all():
+            yield candidate
 
 
 class NgramHasher:
+    """Hashes the n-grams that end at each token to row indices in every Engram layer's table.
+
+    An n-gram's hash is the XOR of its compressed token ids, each times the multiplier for its distance from the newest
+    token. Each head reduces that hash modulo its own prime, and adds the offset of its own range of rows.
+    """
+
     def __init__(self, config: DeepseekV41Config, token_map: np.ndarray) -> None:
         self.num_heads = config.engram_n_heads
-        self.token_map = np.append(token_map, token_map[config.engram_pad_token_id])  # so id -1 reads as padding
-        bound, size = (2**63 - 1) // config.engram_compressed_vocab_size // 2, config.engram_max_ngram_size
-        draws = [np.random.default_rng(10007 * layer).integers(0, bound, size) for layer in config.engram_layers]
-        self.multipliers = 2 * np.array(draws) + 1  # [layers, n]
+        # The pad token is appended, so that the id -1, which stands before a sequence's start, maps to it.
+        self.token_map = np.append(token_map, token_map[config.engram_pad_token_id])
 
-        # Each column has a stretch of its table to itself, whose length is the next unused prime.
-        unused = _iter_primes(config.engram_vocab_size)
-        primes = {layer: list(islice(unused, config.engram_num_hashes)) for layer in config.engram_layer_ids}
-        self.primes = np.array([primes[layer] for layer in config.engram_layers])  # [layers, columns]
-        self.offsets = self.primes.cumsum(1) - self.primes
+        # The multipliers are odd, and small enough that no product with a compressed id overflows.
+        upper_bound = _INT64_MAX // config.engram_compressed_vocab_size // 2
+        multipliers = []
+        for layer_idx in config.engram_layers:
+            generator = np.random.default_rng(_SEED_PER_LAYER * layer_idx)
+            multipliers.append(2 * generator.integers(0, upper_bound, config.engram_max_ngram_size) + 1)
+        self.multipliers = np.array(multipliers)  # [num_engram_layers, engram_max_ngram_size] int64
 
-    def check_table(self, rank: int, name: str, rows: int) -> None:
-        if rows != (needed := int(self.primes[rank].sum())):
-            raise CheckpointError(f"{name} has {rows} rows, but engram_vocab_size calls for {needed}")
+        # Each hash takes the next unused prime. Layers that an override has dropped still use up their primes.
+        primes = _iter_primes(config.engram_vocab_size)
+        primes_by_layer = {
+            layer_idx: list(islice(primes, config.engram_num_hashes)) for layer_idx in config.engram_layer_ids
+        }
+        # Both arrays are [num_engram_layers, num_hashes] int64.
+        self.primes = np.array([primes_by_layer[layer_idx] for layer_idx in config.engram_layers])
+        self.offsets = self.primes.cumsum(axis=1) - self.primes
 
-    def __call__(self, grams: np.ndarray) -> np.ndarray:
-        """Token ids [T, n], newest first -> rows [T, layers, columns]."""
-        hashes = np.bitwise_xor.accumulate(self.token_map[grams][:, None] * self.multipliers, axis=2)
-        return np.asarray(hashes[:, :, 1:].repeat(self.num_heads, 2) % self.primes + self.offsets)
+    def check_table(self, engram_idx: int, name: str, num_rows: int) -> None:
+        """Raises CheckpointError unless the table of `engram_layers[engram_idx]` has the rows that its hashes span."""
+        expected_rows = int(self.primes[engram_idx].sum())
+        if num_rows != expected_rows:
+            raise CheckpointError(f"{name} has {num_rows} rows, but engram_vocab_size calls for {expected_rows}")
+
+    def __call__(self, ngrams: np.ndarray) -> np.ndarray:
+        """Returns [num_tokens, num_engram_layers, num_hashes] int64 row indices.
+
+        `ngrams` is [num_tokens, engram_max_ngram_size] token ids, newest first.
+        """
+        products = self.token_map[ngrams][:, None] * self.multipliers
+        hashes = np.bitwise_xor.accumulate(products, axis=2)[:, :, 1:]  # Unigrams are not looked up.
+        hashes_by_head = hashes.repeat(self.num_heads, axis=2)
+        return np.asarray(hashes_by_head % self.primes + self.offsets)

@@ -1,4 +1,4 @@
-"""Llama, and Mistral and Qwen2, which differ from it by a window and by biases."""
+"""The Llama family: Llama itself, Mistral, which adds a sliding window, and Qwen2, which adds biases."""
 
 from rorqual.models.llama.architecture import Llama
 

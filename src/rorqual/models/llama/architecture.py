@@ -1,10 +1,10 @@
-"""What a Llama stores: its tensors and its cache."""
+"""The Llama family's implementation of `Architecture`: its manifest, its cache and its sharding."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from msgspec.structs import replace
+import msgspec
 
 from rorqual.checkpoint.manifest import Manifest, TensorHeader, TensorSpec, linear_specs, norm_spec
 from rorqual.checkpoint.weights import WeightLoader
@@ -12,21 +12,26 @@ from rorqual.config import EngineConfig, SpeculativeConfig
 from rorqual.errors import CheckpointError, ConfigError
 from rorqual.kv_cache.layout import CacheSpecs, FullCacheSpec, KVCacheLayout, RecordSpec
 from rorqual.models.config_keys import KeyRules
-from rorqual.models.interface import Drafter, Model, parse_config, require, require_divisible
-from rorqual.models.llama.config import LlamaConfig
+from rorqual.models.interface import Drafter, Model
+from rorqual.models.llama.config import DEFAULT_MAX_POSITION_EMBEDDINGS, LlamaConfig
 from rorqual.models.llama.keys import KEY_RULES, standardize
 from rorqual.models.llama.model import LlamaModel
+from rorqual.models.validation import parse_config, require, require_divisible
 from rorqual.parallel.rank import ParallelRank, Shard
 
-# What transformers assumes for an absent key, where that differs from Llama's default.
+# For each `model_type`, these are the defaults of transformers that differ from those of `LlamaConfig`.
 _DEFAULTS: dict[str, dict[str, int]] = {
     "llama": {},
     "mistral": {"sliding_window": 4096, "max_position_embeddings": 131072},
     "qwen2": {"max_position_embeddings": 32768},
 }
+_DEFAULT_ROPE_THETA = 10000.0
+_MAX_KERNEL_HEAD_DIM = 256
 
 
 class Llama(LlamaConfig):
+    """The architecture of `LlamaForCausalLM`, `MistralForCausalLM` and `Qwen2ForCausalLM`."""
+
     default_block_size: ClassVar[int] = 16
     has_window_rings: ClassVar[bool] = False
     is_quantized: ClassVar[bool] = False
@@ -39,105 +44,132 @@ class Llama(LlamaConfig):
     standardize = staticmethod(standardize)
 
     @classmethod
-    def from_json(cls, raw: Mapping[str, Any]) -> "Llama":
-        raw = {**_DEFAULTS[raw["model_type"]], **raw}
-        scaling = raw["rope_scaling"] or {}
-        require("rope_type" in scaling or scaling.get("factor", 1) == 1, "rope_scaling has a factor but no rope_type")
-        scales = scaling.get("rope_type") in ("linear", "llama3", "yarn")
-        require("factor" in scaling or not scales, "rope_scaling needs a factor")
-        rope = {
-            "rope_type": "default",
-            "rope_theta": 10000.0 if raw.get("rope_theta") is None else raw["rope_theta"],
-            "original_max_position_embeddings": raw.get("max_position_embeddings") or 2048,
-        }
-        architecture = parse_config({**raw, "rope": rope | scaling}, cls)
-        longest = raw["max_model_len"] or architecture.max_position_embeddings
-        architecture._check_windows(raw, longest)
-        if raw.get("dual_chunk_attention_config"):
-            _check_dual_chunk_attention(raw["dual_chunk_attention_config"], longest)
+    def from_json(cls, settings: Mapping[str, Any]) -> "Llama":
+        """Parses and validates the settings that `standardize` returned, with `model_type` and `max_model_len` set."""
+        settings = {**_DEFAULTS[settings["model_type"]], **settings}
+        architecture = parse_config({**settings, "rope": _collect_rope_settings(settings)}, cls)
+
+        max_model_len = settings["max_model_len"] or architecture.max_position_embeddings
+        architecture._check_windows(settings, max_model_len)
+        if settings.get("dual_chunk_attention_config"):
+            _check_dual_chunk_attention(settings["dual_chunk_attention_config"], max_model_len)
         return architecture
 
-    def _check_windows(self, raw: Mapping[str, Any], longest: int) -> None:
-        """All of Mistral's layers slide if it has a window, and no layer of the other families does."""
-        limits = self.sliding_window is not None and self.sliding_window < longest
-        if self.model_type == "llama" and raw.get("use_sliding_window") is None:
-            # transformers applies such a window in its cache but not in its mask, so there is no one right answer.
-            advice = (
-                f"set max_model_len to at most {self.sliding_window}, override the window with null, "
-                "or override architectures with MistralForCausalLM to apply it"
+    def _check_windows(self, settings: Mapping[str, Any], max_model_len: int) -> None:
+        """Refuses any use of a sliding window except Mistral's, which applies it in every layer."""
+        window_has_effect = self.sliding_window is not None and self.sliding_window < max_model_len
+        if self.model_type == "llama" and settings.get("use_sliding_window") is None:
+            # transformers applies a Llama's window in its cache but not in its mask, so there is no one right answer.
+            require(
+                not window_has_effect,
+                f"a Llama has no sliding_window: set max_model_len to at most {self.sliding_window}, override the "
+                "window with null, or override architectures with MistralForCausalLM to apply it",
             )
-            require(not limits, f"a Llama has no sliding_window: {advice}")
-        kinds = raw.get("layer_types") or []
-        allowed = ["sliding_attention" if self.model_type == "mistral" and limits else "full_attention"]
-        if self.model_type == "mistral" and not limits:
-            allowed.append("sliding_attention")
-        fits = isinstance(kinds, list) and all(kind in allowed for kind in kinds[: self.num_hidden_layers])
-        require(fits, f"layer_types must all be {allowed[0]}")
+
+        if self.model_type != "mistral":
+            allowed_types = ["full_attention"]
+        elif window_has_effect:
+            allowed_types = ["sliding_attention"]
+        else:
+            allowed_types = ["full_attention", "sliding_attention"]
+        layer_types = settings.get("layer_types") or []
+        reason = f"layer_types must all be {allowed_types[0]}"
+        require(isinstance(layer_types, list), reason)
+        require(all(layer_type in allowed_types for layer_type in layer_types[: self.num_hidden_layers]), reason)
 
     def build_manifest(self, headers: Mapping[str, TensorHeader], with_drafter: bool = False) -> Manifest:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        input_bias = self.attention_bias or self.model_type == "qwen2"
-        projections = {
-            "self_attn.q_proj": (queries, hidden, input_bias),
-            "self_attn.k_proj": (keys, hidden, input_bias),
-            "self_attn.v_proj": (keys, hidden, input_bias),
-            "self_attn.o_proj": (hidden, queries, self.attention_bias),
-            "mlp.gate_proj": (inner, hidden, self.mlp_bias),
-            "mlp.up_proj": (inner, hidden, self.mlp_bias),
-            "mlp.down_proj": (hidden, inner, self.mlp_bias),
+        table_names = ["model.embed_tokens.weight", "lm_head.weight"]
+        if self.tie_word_embeddings:
+            # Either name may stand for both tables, and a fine-tuned model may have untied them.
+            stored_names = [name for name in table_names if name in headers]
+            table_names = stored_names or ["model.embed_tokens.weight"]
+        table_shape = (self.vocab_size, self.hidden_size)
+        table_spec = TensorSpec("BF16", table_shape, std=self.hidden_size**-0.5, must_be_nonzero=True)
+
+        manifest = dict.fromkeys(table_names, table_spec)
+        manifest["model.norm.weight"] = norm_spec(self.hidden_size)
+        for layer_idx in range(self.num_hidden_layers):
+            manifest |= self._layer_specs(f"model.layers.{layer_idx}")
+        return manifest
+
+    def _layer_specs(self, prefix: str) -> Manifest:
+        q_size = self.num_attention_heads * self.head_dim
+        kv_size = self.num_key_value_heads * self.head_dim
+        has_qkv_bias = self.attention_bias or self.model_type == "qwen2"
+        return {
+            f"{prefix}.input_layernorm.weight": norm_spec(self.hidden_size),
+            f"{prefix}.post_attention_layernorm.weight": norm_spec(self.hidden_size),
+            **_projection_specs(f"{prefix}.self_attn.q_proj", q_size, self.hidden_size, has_qkv_bias),
+            **_projection_specs(f"{prefix}.self_attn.k_proj", kv_size, self.hidden_size, has_qkv_bias),
+            **_projection_specs(f"{prefix}.self_attn.v_proj", kv_size, self.hidden_size, has_qkv_bias),
+            **_projection_specs(f"{prefix}.self_attn.o_proj", self.hidden_size, q_size, self.attention_bias),
+            **_projection_specs(f"{prefix}.mlp.gate_proj", self.intermediate_size, self.hidden_size, self.mlp_bias),
+            **_projection_specs(f"{prefix}.mlp.up_proj", self.intermediate_size, self.hidden_size, self.mlp_bias),
+            **_projection_specs(f"{prefix}.mlp.down_proj", self.hidden_size, self.intermediate_size, self.mlp_bias),
         }
-        table = TensorSpec("BF16", (self.vocab_size, hidden), std=hidden**-0.5, must_be_nonzero=True)
-        tables = ["model.embed_tokens.weight", "lm_head.weight"]
-        if self.tie_word_embeddings:  # either may stand for both, and a fine-tune may have untied them
-            tables = [name for name in tables if name in headers] or tables[:1]
-        specs = dict.fromkeys(tables, table) | {"model.norm.weight": norm_spec(hidden)}
-        for layer in range(self.num_hidden_layers):
-            prefix = f"model.layers.{layer}"
-            for name in "input_layernorm", "post_attention_layernorm":
-                specs[f"{prefix}.{name}.weight"] = norm_spec(hidden)
-            for name, (rows, columns, biased) in projections.items():
-                specs |= linear_specs(f"{prefix}.{name}", rows, columns)
-                if biased:
-                    specs[f"{prefix}.{name}.bias"] = TensorSpec("BF16", (rows,), std=0.1)
-        return specs
 
     def compute_file_fingerprints(self, folder: Path) -> dict[str, str]:
         return {}
 
-    def cache_specs(self, float_bytes: int, window_multiple: int, draft_windows: int = 0) -> CacheSpecs:
-        record = RecordSpec(2 * self.num_key_value_heads * self.head_dim * float_bytes)
-        return {f"{layer}.kv": FullCacheSpec(record, 1) for layer in range(self.num_hidden_layers)}
+    def cache_specs(self, float_bytes: int, window_multiple: int, num_draft_layers: int = 0) -> CacheSpecs:
+        """Caches the keys and values of every token, even if a sliding window will never read some of them again."""
+        kv_record = RecordSpec(2 * self.num_key_value_heads * self.head_dim * float_bytes)
+        spec = FullCacheSpec(kv_record, tokens_per_record=1)
+        return {f"{layer_idx}.kv": spec for layer_idx in range(self.num_hidden_layers)}
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:
-        attention = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
-        return float_bytes * (4 * self.hidden_size + attention + 3 * self.intermediate_size) + 8 * self.head_dim + 64
+        residual_values = 4 * self.hidden_size
+        attention_values = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
+        mlp_values = 3 * self.intermediate_size
+        rope_bytes = 8 * self.head_dim
+        small_tensor_bytes = 64
+        return float_bytes * (residual_values + attention_values + mlp_values) + rope_bytes + small_tensor_bytes
 
     def build_parallel_rank(self, config: EngineConfig, rank: int) -> ParallelRank:
         return ParallelRank.from_config(config, rank)
 
-    def shard_config(self, place: ParallelRank) -> Self:
-        """If there are more ranks than KV heads, several hold the same one."""
-        ranks, kv_heads = place.tp.num_ranks, self.num_key_value_heads
-        if place.enable_expert_parallel and place.world.num_ranks > 1:
+    def shard_config(self, parallel_rank: ParallelRank) -> Self:
+        """Divides the heads and the MLP. If there are more ranks than KV heads, several ranks hold the same one."""
+        if parallel_rank.enable_expert_parallel and parallel_rank.world.num_ranks > 1:
             raise ConfigError("enable_expert_parallel needs a model with experts")
-        sizes = {"num_attention_heads": self.num_attention_heads, "intermediate_size": self.intermediate_size}
-        shared = {"num_key_value_heads": kv_heads} if ranks % kv_heads else {}
-        require_divisible("tensor_parallel_size", ranks, **sizes, **shared, vocab_size=self.vocab_size)
-        divided = {key: size // ranks for key, size in sizes.items()}
-        return replace(self, **divided, num_key_value_heads=max(kv_heads // ranks, 1))
 
-    def shard_tensor(self, name: str, spec: TensorSpec, place: ParallelRank) -> TensorSpec:
-        (*_, module, kind), part = name.split("."), place.tp
-        if module in ("o_proj", "down_proj"):  # the ranks' outputs are summed, so only one adds the bias
-            return spec._replace(shard=(1, part)) if kind == "weight" else spec._replace(is_loaded=part.rank == 0)
-        if module in ("k_proj", "v_proj") and part.num_ranks > self.num_key_value_heads:
-            part = Shard(part.rank * self.num_key_value_heads // part.num_ranks, self.num_key_value_heads)
-        return spec if module.endswith("norm") else spec._replace(shard=(0, part))
+        tp_size = parallel_rank.tp.num_ranks
+        divided_sizes = {"num_attention_heads": self.num_attention_heads, "intermediate_size": self.intermediate_size}
+        can_replicate_kv_heads = tp_size % self.num_key_value_heads == 0
+        if not can_replicate_kv_heads:
+            divided_sizes["num_key_value_heads"] = self.num_key_value_heads
+        require_divisible("tensor_parallel_size", tp_size, **divided_sizes, vocab_size=self.vocab_size)
+
+        return msgspec.structs.replace(
+            self,
+            num_attention_heads=self.num_attention_heads // tp_size,
+            intermediate_size=self.intermediate_size // tp_size,
+            num_key_value_heads=max(self.num_key_value_heads // tp_size, 1),
+        )
+
+    def shard_tensor(self, name: str, spec: TensorSpec, parallel_rank: ParallelRank) -> TensorSpec:
+        module, parameter = name.split(".")[-2:]
+        shard = parallel_rank.tp
+        if module.endswith("norm"):
+            return spec
+
+        if module in ("o_proj", "down_proj"):
+            if parameter == "weight":
+                return spec._replace(shard_dim=1, shard=shard)
+            # An all-reduce adds up the ranks' outputs, so only one rank adds the bias.
+            return spec._replace(is_loaded=shard.rank == 0)
+
+        num_kv_heads = self.num_key_value_heads
+        if module in ("k_proj", "v_proj") and shard.num_ranks > num_kv_heads:
+            kv_head_idx = shard.rank * num_kv_heads // shard.num_ranks
+            shard = Shard(kv_head_idx, num_kv_heads)
+        return spec._replace(shard_dim=0, shard=shard)
 
     def check_kernel_support(self) -> None:
-        if self.head_dim > 256:
-            raise ConfigError(f"the GPU kernels take a head_dim of at most 256, not {self.head_dim}; use the CPU")
+        if self.head_dim > _MAX_KERNEL_HEAD_DIM:
+            raise ConfigError(
+                f"the GPU kernels take a head_dim of at most {_MAX_KERNEL_HEAD_DIM}, not {self.head_dim}; use the CPU"
+            )
 
     def build_model(self, weights: WeightLoader, layout: KVCacheLayout, bounded_replay: bool = False) -> Model:
         return LlamaModel(self, weights, layout)
@@ -148,15 +180,44 @@ class Llama(LlamaConfig):
         raise ConfigError("a Llama-family checkpoint has no drafter; use ngram")
 
 
-def _check_dual_chunk_attention(chunks: Any, longest: int) -> None:
-    """Qwen2.5-1M's dual chunk attention equals plain attention on a sequence that fits in its first chunk."""
-    key = "dual_chunk_attention_config"
-    sizes = chunks if isinstance(chunks, dict) else {}
-    chunk, local = sizes.get("chunk_size"), sizes.get("local_size")
-    original = sizes.get("original_max_position_embeddings") or chunk  # Beyond it, the scores are scaled too.
-    unsupported = f"this engine does not implement {key}"
-    if not (isinstance(chunk, int) and isinstance(local, int) and isinstance(original, int)):
+def _projection_specs(name: str, out_features: int, in_features: int, has_bias: bool) -> Manifest:
+    specs = linear_specs(name, out_features, in_features)
+    if has_bias:
+        specs[f"{name}.bias"] = TensorSpec("BF16", (out_features,), std=0.1)
+    return specs
+
+
+def _collect_rope_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields of `RopeConfig`, from `rope_scaling` and the top level of config.json."""
+    rope_scaling = settings["rope_scaling"] or {}
+    if "rope_type" not in rope_scaling:
+        require(rope_scaling.get("factor", 1) == 1, "rope_scaling has a factor but no rope_type")
+    elif rope_scaling["rope_type"] in ("linear", "llama3", "yarn"):
+        require("factor" in rope_scaling, "rope_scaling needs a factor")
+
+    rope_theta = settings.get("rope_theta")
+    return {
+        "rope_type": "default",
+        "rope_theta": _DEFAULT_ROPE_THETA if rope_theta is None else rope_theta,
+        "original_max_position_embeddings": settings.get("max_position_embeddings") or DEFAULT_MAX_POSITION_EMBEDDINGS,
+        **rope_scaling,
+    }
+
+
+def _check_dual_chunk_attention(dual_chunk_config: Any, max_model_len: int) -> None:
+    """Accepts Qwen2.5-1M's dual chunk attention only if no sequence leaves its first chunk, where it has no effect."""
+    unsupported = "this engine does not implement dual_chunk_attention_config"
+    options = dual_chunk_config if isinstance(dual_chunk_config, dict) else {}
+    chunk_size = options.get("chunk_size")
+    local_size = options.get("local_size")
+    # Beyond this length, the attention scores are scaled too.
+    original_len = options.get("original_max_position_embeddings") or chunk_size
+    if not (isinstance(chunk_size, int) and isinstance(local_size, int) and isinstance(original_len, int)):
         raise CheckpointError(f"config.json is not supported: {unsupported}")
-    require(not sizes.get("sparse_attention_enabled"), f"{unsupported}.sparse_attention_enabled")
-    plain = min(chunk - local, original)
-    require(longest <= plain, f"{unsupported}: set max_model_len to at most {plain}, up to which it changes nothing")
+    require(not options.get("sparse_attention_enabled"), f"{unsupported}.sparse_attention_enabled")
+
+    max_unaffected_len = min(chunk_size - local_size, original_len)
+    require(
+        max_model_len <= max_unaffected_len,
+        f"{unsupported}: set max_model_len to at most {max_unaffected_len}, up to which it changes nothing",
+    )

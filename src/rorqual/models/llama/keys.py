@@ -1,4 +1,4 @@
-"""Which keys of a Llama-family config.json are obeyed, and which are refused."""
+"""The rules for the keys of a Llama-family config.json, and their other spellings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +10,10 @@ from rorqual.models.rope_keys import YARN_VARIANTS, merge_rope_objects, read_rop
 _ROPE_RULES = KeyRules(
     read=(*RopeConfig.__struct_fields__, "type", "partial_rotary_factor"),
     restricted=YARN_VARIANTS,
-    # Multimodal RoPE gives every section the same position in text, so it equals the plain kind.
+    # For text, multimodal RoPE gives every section the same position, so it equals plain RoPE.
     ignored=("finetuned", "mrope_section", "mrope_interleaved"),
 )
+# The field `rope` is built from other keys, and is not a key of config.json itself.
 _FIELDS = [name for name in LlamaConfig.__struct_fields__ if name != "rope"]
 
 KEY_RULES = KeyRules(
@@ -29,14 +30,20 @@ KEY_RULES = KeyRules(
 )
 
 
-def standardize(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """With RoPE in transformers 4's spelling, in which an override can change the base and the scaling separately."""
-    settings = {key: value for key, value in raw.items() if key != "rope_parameters"}
-    rope = merge_rope_objects(raw, read_rope_object(raw, "rope_parameters"))
-    for key in "rope_theta", "partial_rotary_factor":
-        if key in rope:
-            settings[key] = rope.pop(key)
-    # In transformers this one key at the top level takes precedence over its twin in the object.
-    if rope and (original := settings.pop("original_max_position_embeddings", None)):
-        rope["original_max_position_embeddings"] = original
-    return settings | {"rope_scaling": rope or None}
+def standardize(flat_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings with RoPE spelled as in transformers 4.
+
+    In that spelling, an override can change `rope_theta` and `rope_scaling` separately.
+    """
+    settings = {key: value for key, value in flat_config.items() if key != "rope_parameters"}
+    rope_scaling = merge_rope_objects(flat_config, read_rope_object(flat_config, "rope_parameters"))
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in rope_scaling:
+            settings[key] = rope_scaling.pop(key)
+
+    # For this one key, transformers prefers the top-level value to the one in the RoPE object.
+    if rope_scaling:
+        original_len = settings.pop("original_max_position_embeddings", None)
+        if original_len:
+            rope_scaling["original_max_position_embeddings"] = original_len
+    return settings | {"rope_scaling": rope_scaling or None}
