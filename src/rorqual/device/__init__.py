@@ -1,1 +1,1 @@
-"""What the engine needs of the machine: the GPU's capabilities, CUDA streams and events, host memory and copies."""
+"""Access to the machine: the GPU's capabilities, CUDA streams and events, host memory, and copies to the device."""

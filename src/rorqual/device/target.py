@@ -9,7 +9,7 @@ import torch
 
 MIN_FP8_CAPABILITY = (8, 9)
 
-# These are the most shared memory that one thread block can have. The other GPUs from Ampere on allow 99 KiB.
+# This is the limit on one thread block's shared memory, by compute capability. Other supported GPUs allow 99 KiB.
 _SHARED_MEMORY_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
 _DEFAULT_SHARED_MEMORY_KIB = 99
 
@@ -28,32 +28,32 @@ class Target:
 
     @property
     def is_hopper(self) -> bool:
-        """Whether the Gluon kernels in `ops/*/sm90.py` and Hopper's larger tiles replace the portable ones."""
+        """Tells whether the Gluon kernels in `ops/*/sm90.py` and Hopper's larger tiles replace the portable ones."""
         return self.compute_capability == (9, 0)
 
     @property
     def shared_memory_bytes(self) -> int:
-        """The most shared memory that one program of a kernel can have."""
+        """Returns the limit on the shared memory of one program of a kernel."""
         return _SHARED_MEMORY_KIB.get(self.compute_capability, _DEFAULT_SHARED_MEMORY_KIB) << 10
 
     @property
     def has_fp8(self) -> bool:
-        """Whether the tensor cores multiply FP8 values. Quantized models need this."""
+        """Tells whether the tensor cores multiply FP8 values. Quantized models need this."""
         return self.compute_capability >= MIN_FP8_CAPABILITY
 
     @property
     def has_fp4(self) -> bool:
-        """Whether the tensor cores multiply FP4 values. The kernels convert FP4 to FP8 in registers either way."""
+        """Tells whether the tensor cores multiply FP4 values. The kernels convert FP4 to FP8 either way."""
         return self.compute_capability >= (10, 0)
 
     @property
     def has_pdl(self) -> bool:
-        """Whether a kernel can start before the previous one has ended (programmatic dependent launch)."""
+        """Tells whether a kernel can start before the previous one has ended (programmatic dependent launch)."""
         return self.compute_capability >= (9, 0)
 
     @property
     def has_cublas_block_scaling(self) -> bool:
-        """Whether cuBLAS multiplies FP8 matrices that have one scale for each 128 x 128 block."""
+        """Tells whether cuBLAS multiplies FP8 matrices that have one scale for each 128 x 128 block."""
         return self.is_hopper and _supports_block_scaling(self.cuda_version)
 
 

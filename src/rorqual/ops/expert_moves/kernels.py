@@ -125,7 +125,10 @@ def _move_experts_kernel(
     EXPERT_WORDS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """The programs take turns at the BLOCK_SIZE-word blocks of all moves. The grid is (_MOVE_PROGRAMS,)."""
+    """One program copies every `num_programs`-th block of BLOCK_SIZE words, counting through all the moves.
+
+    The grid is (_MOVE_PROGRAMS,).
+    """
     pdl_wait()
     BLOCKS_PER_EXPERT: tl.constexpr = (EXPERT_WORDS + BLOCK_SIZE - 1) // BLOCK_SIZE
     first_block = tl.program_id(0)

@@ -1,6 +1,6 @@
 """The inner loops, argument tuples and tile sizes that the dense and the MoE matmul kernels share.
 
-The kernels compute `weight @ x.T`, which is the transpose of the usual product. With the weights as the tensor cores'
+The kernels compute `weight @ x.T`, which is the transpose of the usual matmul. With the weights as the tensor cores'
 left operand, they can be dequantized in registers, and a tile can have as few as 16 tokens.
 
 BLOCK_M counts rows of activations, BLOCK_N counts output features, and a "k-step" is 128 input channels.

@@ -67,7 +67,7 @@ def _hc_collapse_kernel(
 ) -> None:
     """One program collapses and normalizes one token's residual. The grid is (tokens,).
 
-    Either `previous_gates_ptr` is None, or the six arguments before it are unused.
+    If `previous_gates_ptr` is given, the six arguments before it are unused.
     """
     token = tl.program_id(0).to(tl.int64)
     channel = tl.arange(0, BLOCK_SIZE)

@@ -138,23 +138,23 @@ def _group_by_expert_kernel(
     """
     pdl_wait()
     own_expert = tl.program_id(0)
-    lane = tl.arange(0, BLOCK_SIZE)
+    i = tl.arange(0, BLOCK_SIZE)
 
     # The first pass counts the assignments to lower experts, which gives this expert's offset.
     lower_counts = tl.zeros((BLOCK_SIZE,), tl.int32)
     for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + lane
-        expert = tl.load(expert_ptrs, mask=start + lane < num_assignments, other=-1)
+        expert_ptrs = topk_indices_ptr + start + i
+        expert = tl.load(expert_ptrs, mask=start + i < num_assignments, other=-1)
         lower_counts += (expert >= 0) & (expert < own_expert)
     offset = tl.sum(lower_counts)
     tl.store(expert_offsets_ptr + own_expert, offset)
 
     for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + lane
-        expert = tl.load(expert_ptrs, mask=start + lane < num_assignments, other=-1)
+        expert_ptrs = topk_indices_ptr + start + i
+        expert = tl.load(expert_ptrs, mask=start + i < num_assignments, other=-1)
         matches = (expert == own_expert).to(tl.int32)
         out_ptrs = sorted_ids_ptr + offset + tl.cumsum(matches, 0) - 1
-        tl.store(out_ptrs, start + lane, mask=matches != 0)
+        tl.store(out_ptrs, start + i, mask=matches != 0)
         offset += tl.sum(matches)
 
 
@@ -253,18 +253,18 @@ def _moe_matmul_kernel(
     if tile_size == 0:
         return
 
-    lane = tl.arange(0, BLOCK_M)
+    tile_row = tl.arange(0, BLOCK_M)
     first_row = tl.program_id(0) * BLOCK_N
-    assignment_ptrs = sorted_ids_ptr + tile_start + lane
-    assignment = tl.load(assignment_ptrs, mask=lane < tile_size, other=0)
+    assignment_ptrs = sorted_ids_ptr + tile_start + tile_row
+    assignment = tl.load(assignment_ptrs, mask=tile_row < tile_size, other=0)
     NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
     x_rows = assignment // ASSIGNMENTS_PER_ROW
-    x_mask = lane < tile_size
+    x_mask = tile_row < tile_size
     acc = matmul_tile(x, x_rows, x_mask, weights, slot, first_row, 0, NUM_K_STEPS, BLOCK_N, NUM_STAGES)
 
     feature = first_row + tl.arange(0, BLOCK_N)[:, None]
     out_ptrs = out_ptr + (assignment[None, :].to(tl.int64) * weights.out_features + feature)
-    tl.store(out_ptrs, acc, mask=(lane[None, :] < tile_size) & (feature < weights.out_features))
+    tl.store(out_ptrs, acc, mask=(tile_row[None, :] < tile_size) & (feature < weights.out_features))
 
 
 def moe_matmul(
@@ -317,7 +317,7 @@ def moe_matmul(
 
 
 def _supports_sm90(x: Tensor | Fp8Activations, weights: LinearWeight) -> bool:
-    """Whether Hopper's own kernel can run this matmul."""
+    """Returns whether Hopper's own kernel can run this matmul."""
     return (
         current_target().is_hopper
         and weights.is_fp4

@@ -84,12 +84,12 @@ def _load_item(
     sorted_ids_ptr += gl.load(tile_ptr + 1)
     size = gl.load(tile_ptr + 2)
     first_row = item_idx % ITEMS_PER_TILE * 128
-    return _WorkItem(slot, sorted_ids_ptr, size, first_row)
+    return _WorkItem(slot=slot, sorted_ids_ptr=sorted_ids_ptr, size=size, first_row=first_row)
 
 
 @gluon.jit
 def _has_subtile(item: _WorkItem, subtile: gl.constexpr) -> gl.tensor:
-    """Whether the item uses a subtile. Its size, rounded up to a multiple of 32, has one bit for each subtile."""
+    """Returns whether the item uses a subtile. Its size, rounded up to a multiple of 32, has a bit for each one."""
     return ((item.size + 31) & (128 >> subtile)) != 0
 
 
@@ -287,7 +287,14 @@ def _moe_matmul_sm90_kernel(
     shifts_smem = gl.allocate_shared_memory(gl.int32, [_NUM_STAGES, 128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full_mbarriers = allocate_mbarriers(_NUM_STAGES, num_arrivals=128)  # Each of the producer's threads arrives.
     empty_mbarriers = allocate_mbarriers(_NUM_STAGES, num_arrivals=2)  # Each consumer arrives once.
-    buffers = _Buffers(x_smem, x_scales_smem, packed_smem, shifts_smem, full_mbarriers, empty_mbarriers)
+    buffers = _Buffers(
+        x=x_smem,
+        x_scales=x_scales_smem,
+        packed=packed_smem,
+        shifts=shifts_smem,
+        full_mbarriers=full_mbarriers,
+        empty_mbarriers=empty_mbarriers,
+    )
 
     pdl_wait()
     gl.warp_specialize(
