@@ -1,4 +1,7 @@
-"""A serving engine for DeepSeek V4, V4.1 and Llama-family models."""
+"""A serving engine for DeepSeek V4, V4.1 and Llama-family models.
+
+`LLM` generates text in the calling process, and `rorqual.errors` holds the errors that it raises.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -20,8 +23,9 @@ __all__ = [
     "__version__",
 ]
 
-# Imported on first use: `LLM` brings torch, which the command line and the HTTP process do without.
-_HOMES = {
+# Each name is imported from its module in `frontend` on first use, because `LLM` imports torch, which the command line
+# and the HTTP process do not need.
+_MODULE_BY_NAME = {
     "LLM": "llm",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
@@ -32,9 +36,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'rorqual' has no attribute {name!r}")
-    return getattr(import_module(f"rorqual.frontend.{_HOMES[name]}"), name)
+    return getattr(import_module(f"rorqual.frontend.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The engine's options: one frozen record, from which `LLM` keywords and command-line flags derive."""
+"""The engine's options, as one frozen record from which the `LLM` keywords and the command-line flags derive."""
 
 import re
 from dataclasses import dataclass, field, fields
@@ -12,28 +12,32 @@ from rorqual.sizes import parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-Bytes = Annotated[int, msgspec.Meta(ge=1, le=2**60)]
-Ranks = Annotated[int, msgspec.Meta(ge=1, le=256)]
+PositiveInt32 = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+PositiveInt64 = Annotated[int, msgspec.Meta(ge=1, le=2**60)]
+ParallelSize = Annotated[int, msgspec.Meta(ge=1, le=256)]
 Seed = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
+# Values that vLLM accepts and that mean one of rorqual's. They are here rather than in `compat` because `EngineConfig`
+# applies them while it validates its fields.
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_SAFETENSORS_ALIASES = ("fastsafetensors", "instanttensor", "runai_streamer")
+_SPECULATIVE_METHOD_ALIASES = {"deepseek_mtp": "mtp", "ngram_gpu": "ngram"}
 
-def _option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+# These are the numbers of draft tokens for which DeepSeek trained its drafters.
+_DEFAULT_NUM_SPECULATIVE_TOKENS = {"mtp": 1, "dspark": 5}
 
-
-# Keys of vLLM's `speculative_config` that choose how drafts are made, placed or verified, with the values that each may
-# have. None of these changes the output's distribution, so they are checked and then have no effect.
+# Keys of vLLM's `speculative_config` that choose how and where drafts are made or verified, with the type of each.
+# None of them changes the output's distribution, so they are validated and then have no effect.
 IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "rejection_sample_method": Literal["standard", "block", "strict", "probabilistic"],
     "acceptance_method": Literal["rejection_sampler"],
     "enable_adaptive_verification": bool,
     "num_speculative_tokens_per_batch_size": list[tuple[int, int, int]],
-    "disable_by_batch_size": Count,
-    "max_model_len": Count,
+    "disable_by_batch_size": PositiveInt32,
+    "max_model_len": PositiveInt32,
     "draft_temperature_scale": Annotated[float, msgspec.Meta(ge=0)],
-    "dspark_draft_topk": Count,
+    "dspark_draft_topk": PositiveInt32,
     "xpress_topc": int,
     "parallel_drafting": bool,
     "index_share_for_mtp_iteration": bool,
@@ -42,8 +46,8 @@ IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "prefill_skip_draft_verification": bool,
     "prefill_context_kv_only": bool,
     "enforce_eager": bool,
-    "draft_tensor_parallel_size": Count,
-    "draft_decode_context_parallel_size": Count,
+    "draft_tensor_parallel_size": PositiveInt32,
+    "draft_decode_context_parallel_size": PositiveInt32,
     "draft_enable_eplb": bool,
     "attention_backend": str,
     "moe_backend": str,
@@ -53,7 +57,7 @@ IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "draft_load_config": dict[str, Any],
     "revision": str,
     "code_revision": str,
-    # These tune methods that are refused when chosen.
+    # The keys below tune methods that rorqual refuses, so they can never take effect.
     "suffix_decoding_max_tree_depth": int,
     "suffix_decoding_max_cached_requests": int,
     "suffix_decoding_corpus_tokens": int,
@@ -63,7 +67,13 @@ IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "fly_entropy_threshold": float,
     "fly_entropy_top_k": int,
 }
-_LOSSY_ACCEPTANCE = "synthetic", "fly", "typical_acceptance_sampler"
+# vLLM's ways of verifying drafts that do change the output's distribution.
+_LOSSY_ACCEPTANCE_METHODS = ("synthetic", "fly", "typical_acceptance_sampler")
+
+# The keys of `speculative_config` that only one method accepts.
+_METHOD_BY_KEY = {"prompt_lookup_min": "ngram", "prompt_lookup_max": "ngram", "min_confidence": "dspark"}
+_DEFAULT_MIN_NGRAM_LEN = 2
+_DEFAULT_MAX_NGRAM_LEN = 5
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -71,183 +81,256 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
     method: Literal["mtp", "dspark", "ngram"]
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=64)]
+    # The n-gram drafter looks for a match whose length lies between these two.
     prompt_lookup_min: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     prompt_lookup_max: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
+    # DSpark drops a draft token if its confidence head gives it a lower chance of being reached and accepted.
     min_confidence: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
 
     def __post_init__(self) -> None:
-        for key, method in ("prompt_lookup_min", "ngram"), ("prompt_lookup_max", "ngram"), ("min_confidence", "dspark"):
+        for key, method in _METHOD_BY_KEY.items():
             if getattr(self, key) and self.method != method:
                 raise ValueError(f"{key} is for the method {method}")
-        if self.ngram_range[0] > self.ngram_range[1]:
+        min_len, max_len = self.ngram_range
+        if min_len > max_len:
             raise ValueError("prompt_lookup_min exceeds prompt_lookup_max")
 
     @property
     def ngram_range(self) -> tuple[int, int]:
-        """The shortest and the longest n-gram."""
-        longest = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
-        return self.prompt_lookup_min or min(longest, 2), longest
+        """The minimum and maximum length of an n-gram match. A default bound gives way to one that the user set."""
+        max_len = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, _DEFAULT_MAX_NGRAM_LEN)
+        min_len = self.prompt_lookup_min or min(max_len, _DEFAULT_MIN_NGRAM_LEN)
+        return min_len, max_len
 
     @property
     def uses_weights(self) -> bool:
+        """True if the drafter is a network whose weights come from the checkpoint."""
         return self.method != "ngram"
 
     @property
     def samples_drafts(self) -> bool:
+        """True if draft tokens are sampled from the drafter's distribution, rather than chosen deterministically."""
         return self.uses_weights and self.draft_sample_method == "probabilistic"
+
+
+def _option(default: Any, help_text: str) -> Any:
+    """Declares a field of `EngineConfig`. `--help` shows the text, followed by any default but None and False."""
+    return field(default=default, metadata={"help": help_text})
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """`None` leaves a choice to the engine, which makes it from the model and the device and logs it."""
+    """The options of one engine. Each field is a keyword of `LLM`, and a flag that `rorqual serve --help` describes.
 
-    model: str = _option(DEFAULT_MODEL, "a Hugging Face model id or a folder")
-    revision: str | None = _option(None, "branch, tag or commit of a model id")
+    Passing None for a field selects its default. Where the default is itself None, the engine chooses a value from the
+    model and the device, and logs it. Sizes may be strings with a suffix, such as "8G". An invalid value raises
+    `ConfigError`.
+    """
+
+    model: str = _option(DEFAULT_MODEL, "A Hugging Face model id or a local folder.")
+    revision: str | None = _option(None, "The branch, tag or commit of a Hugging Face model.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
-        "auto", "type of activations; auto is the checkpoint's, but float32 for unquantised weights on a CPU"
+        "auto",
+        "The data type of activations. `auto` is the checkpoint's type, or float32 for unquantized weights on a CPU.",
     )
-    device: str = _option("auto", "auto, cpu, cuda or cuda:N")
-    seed: Seed = _option(0, "seeds random weights, and requests that bring no seed")
+    device: str = _option("auto", "The device to run on: auto, cpu, cuda or cuda:N.")
+    seed: Seed = _option(0, "The seed for random weights, and for requests that have no seed of their own.")
     load_format: Literal["auto", "safetensors", "dummy"] = _option(
-        "auto", "dummy makes random weights from config.json alone"
+        "auto", "The source of the weights. `dummy` makes random weights, and needs only config.json."
     )
-    hf_overrides: dict[str, Any] | None = _option(None, "JSON object that replaces keys of config.json")
-    skip_tokenizer_init: bool = _option(False, "load no tokenizer: prompts and outputs are token ids")
-    max_model_len: Count | None = _option(
-        None, "most tokens in a prompt plus its output; default: the model's limit, or as many as fit"
+    hf_overrides: dict[str, Any] | None = _option(None, "A JSON object whose keys replace those of config.json.")
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer. Prompts and outputs are then token ids.")
+
+    max_model_len: PositiveInt32 | None = _option(
+        None,
+        "The maximum number of tokens in a prompt plus its output. "
+        "Default: the model's limit, or as many as fit in the KV cache.",
     )
-    max_num_seqs: Count | None = _option(
-        None, "most sequences in one step; default: 256 on a GPU that holds the whole model, and otherwise 64"
+    max_num_seqs: PositiveInt32 | None = _option(
+        None,
+        "The maximum number of sequences in one step. "
+        "Default: 256 on a GPU that holds the whole model, and otherwise 64.",
     )
-    max_num_batched_tokens: Count | None = _option(
-        None, "most tokens in one step; default: 8192 on a GPU, 512 on a CPU"
+    max_num_batched_tokens: PositiveInt32 | None = _option(
+        None, "The maximum number of tokens in one step. Default: 8192 on a GPU, and 512 on a CPU."
     )
     max_logprobs: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = _option(
-        20, "most alternatives that a request may ask for at each position; -1 is all"
+        20, "The maximum number of top logprobs that a request may ask for at each position. -1 means no limit."
     )
+
     gpu_memory_utilization: Fraction | None = _option(
-        None, "share of the GPU's memory that the engine may use; default: 0.92, or up to 0.99 if the model needs it"
+        None,
+        "The fraction of the GPU's memory that the engine may use. Default: 0.92, or up to 0.99 if the model needs it.",
     )
-    kv_cache_memory_bytes: Bytes | None = _option(
-        None, "size of the cache, such as 8G; takes precedence over gpu_memory_utilization"
+    kv_cache_memory_bytes: PositiveInt64 | None = _option(
+        None, "The size of the KV cache, such as 8G. It takes precedence over gpu_memory_utilization."
     )
-    block_size: Count | None = _option(None, "tokens in a cache page; default: 256 for DeepSeek, 16 for Llama")
+    block_size: PositiveInt32 | None = _option(
+        None, "The number of tokens in a page of the KV cache. Default: 256 for DeepSeek, and 16 for Llama."
+    )
     swa_block_size: Literal[32, 64, 128, None] = _option(
-        None, "DeepSeek's window rings hold a multiple of this many rows: 32, 64 (the default) or 128"
+        None, "The ring buffers of DeepSeek's sliding windows hold a multiple of this many tokens. Default: 64."
     )
-    prefix_match_unit: Count | None = _option(
-        None, "prefix hits are multiples of this many tokens; default: 32, or its common divisor with the block size"
+    prefix_match_unit: PositiveInt32 | None = _option(
+        None,
+        "A prefix cache hit is a multiple of this many tokens. "
+        "Default: the greatest common divisor of 32 and the block size.",
     )
-    enable_prefix_caching: bool = _option(True, "reuse the cache between requests that start alike")
-    async_scheduling: bool | None = _option(None, "schedule the next step while this one runs; default: on a GPU")
-    enforce_eager: bool = _option(False, "use no CUDA graphs")
-    cudagraph_capture_sizes: tuple[Count, ...] | None = _option(None, "further sizes of step to capture, in tokens")
-    max_cudagraph_capture_size: Count | None = _option(
-        None, "capture no step of more tokens, except the largest of each kind, which covers the rest"
+    enable_prefix_caching: bool = _option(True, "Reuse the KV cache between requests that share a prefix.")
+
+    async_scheduling: bool | None = _option(
+        None, "Schedule the next step while the current one runs. Default: on for a GPU, and off for a CPU."
     )
-    swa_bounded_replay: bool = _option(False, "V4.1 only: DeepSeek's approximate, faster prefill and prefix hits")
+    enforce_eager: bool = _option(False, "Run without CUDA graphs.")
+    cudagraph_capture_sizes: tuple[PositiveInt32, ...] | None = _option(
+        None, "Batch sizes, in tokens, for which to capture CUDA graphs in addition to the default sizes."
+    )
+    max_cudagraph_capture_size: PositiveInt32 | None = _option(
+        None,
+        "Drop the default capture sizes above this many tokens. "
+        "The largest size of each kind of graph stays, and larger batches are padded to it.",
+    )
+    swa_bounded_replay: bool = _option(
+        False, "Use DeepSeek's bounded replay, which makes V4.1's prefills and prefix hits faster but approximate."
+    )
     speculative_config: dict[str, Any] | None = _option(
-        None, "method (dspark, mtp or ngram) and num_speculative_tokens, as JSON"
+        None, "A JSON object that enables speculative decoding: method (dspark, mtp or ngram), num_speculative_tokens."
     )
-    tensor_parallel_size: Ranks = _option(1, "ranks that share each token's heads")
+
+    tensor_parallel_size: ParallelSize = _option(1, "The number of ranks across which the attention heads are sharded.")
     enable_expert_parallel: bool | None = _option(
-        None, "give each rank whole experts, rather than a slice of each. Default: only if slices would need padding"
+        None,
+        "Give each rank whole experts, rather than a shard of every expert. "
+        "Default: on only if the shards would need padding.",
     )
-    prefill_context_parallel_size: Ranks = _option(1, "groups of ranks that share a prefill's tokens")
-    cp_strategy: Literal["interleave", "zigzag"] = _option("interleave", "how those tokens are dealt out")
+    prefill_context_parallel_size: ParallelSize = _option(
+        1, "The number of tensor-parallel groups among which the tokens of a prefill are divided."
+    )
+    cp_strategy: Literal["interleave", "zigzag"] = _option(
+        "interleave", "The rule that assigns the tokens of a prefill to context-parallel ranks."
+    )
+
     indexer_prefill: Literal["auto", "paged", "gathered"] = _option(
-        "auto", "whether the indexer reads a prompt's keys through the page table, or gathers them first"
+        "auto",
+        "In a prefill, the sparse attention's indexer either reads keys through the page table (paged), "
+        "or first copies them into one buffer (gathered).",
     )
-    indexer_gather_work: Bytes = _option(1 << 18, "auto gathers from this many rows times keys on a rank")
-    indexer_scratch_bytes: Bytes = _option(512 << 20, "most memory for the indexer's scores")
-    expert_cache_bytes: Bytes | None = _option(
-        None, "GPU memory for routed experts, such as 100G; the rest stay in host memory. Default: as much as fits"
+    indexer_gather_work: PositiveInt64 = _option(
+        1 << 18, "With indexer_prefill=auto, keys are gathered only if a rank has this many query-key pairs to score."
+    )
+    indexer_scratch_bytes: PositiveInt64 = _option(512 << 20, "The maximum memory for the indexer's scores.")
+    expert_cache_bytes: PositiveInt64 | None = _option(
+        None,
+        "The GPU memory for routed experts, such as 100G. Experts that do not fit stay in host memory. "
+        "Default: as much as fits.",
     )
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            given = getattr(self, option.name)
-            if given is None and option.name != "model":
-                given = option.default
-            try:
-                value = msgspec.convert(_plain(option.name, given), option.type)
-            except msgspec.ValidationError as error:
-                choices = [str(choice) for choice in get_args(option.type) if get_origin(option.type) is Literal]
-                reason = f"expected {', '.join(choices[:-1])} or {choices[-1]}" if choices else error
-                raise ConfigError(f"{option.name}={given!r} is invalid: {reason}") from None
-            object.__setattr__(self, option.name, value)
+            value = getattr(self, option.name)
+            if value is None and option.name != "model":
+                value = option.default
+            object.__setattr__(self, option.name, _validate_option(option.name, value, option.type))
+
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(f"device={self.device!r} is invalid: expected auto, cpu, cuda or cuda:N")
+        # Reading the property validates `speculative_config`.
         _ = self.speculation
 
     @property
     def world_size(self) -> int:
+        """The total number of ranks."""
         return self.tensor_parallel_size * self.prefill_context_parallel_size
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
+        """The parsed `speculative_config`, or None if speculative decoding is off."""
         if not self.speculative_config:
             return None
-        given = {key: value for key, value in self.speculative_config.items() if value is not None}
-        if given.get("model") in ("ngram", "[ngram]"):
-            given.setdefault("method", given.pop("model").strip("[]"))
-        if given.get("model") == self.model:
-            del given["model"]
-        _check_draft_keys(given)
-        given = {key: value for key, value in given.items() if key not in IGNORED_SPECULATIVE_KEYS}
-        if isinstance(method := given.get("method"), str):
-            given["method"] = method = _METHOD_ALIASES.get(method.lower(), method.lower())
-            if method in _USUAL_DRAFTS:
-                given.setdefault("num_speculative_tokens", _USUAL_DRAFTS[method])
-        try:
-            return msgspec.convert(given, SpeculativeConfig)
-        except msgspec.ValidationError as error:
-            methods = "; the methods are dspark, mtp and ngram" if re.search(r"[`.]method`", str(error)) else ""
-            raise ConfigError(f"speculative_config is invalid: {error}{methods}") from None
+        return _parse_speculative_config(self.speculative_config, self.model)
 
 
-_METHOD_ALIASES = {"deepseek_mtp": "mtp", "ngram_gpu": "ngram"}
-_USUAL_DRAFTS = {"mtp": 1, "dspark": 5}  # what DeepSeek trained them for
-_SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"  # vLLM's other ways to read the same files
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+def _validate_option(name: str, value: Any, annotation: Any) -> Any:
+    """Returns `value` converted to the annotated type of its field, or raises `ConfigError`."""
+    try:
+        return msgspec.convert(_normalize_option(name, value), annotation)
+    except msgspec.ValidationError as error:
+        reason = str(error)
+        if get_origin(annotation) is Literal:
+            choices = [str(choice) for choice in get_args(annotation)]
+            reason = f"expected {', '.join(choices[:-1])} or {choices[-1]}"
+        raise ConfigError(f"{name}={value!r} is invalid: {reason}") from None
 
 
-def _check_draft_keys(given: dict[str, Any]) -> None:
-    """Checks the keys of vLLM's that `Speculation` lacks."""
-    for key, value in given.items():
-        is_lossy = key in ("rejection_sample_method", "acceptance_method") and value in _LOSSY_ACCEPTANCE
-        if is_lossy or key.startswith("synthetic_acceptance_"):
-            reason = "it accepts drafts that the model would reject, which changes the output"
-            raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
-        if key in ("model", "subfolder"):
-            reason = "the drafter comes from the served checkpoint"
-            raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
-        try:
-            msgspec.convert(value, IGNORED_SPECULATIVE_KEYS.get(key, Any))
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"speculative_config: {key}={value!r} is invalid: {error}") from None
-
-
-def _plain(name: str, value: Any) -> Any:
-    """Accept what vLLM accepts: paths, torch's own objects, sizes with a suffix, and -1 for "as many as fit"."""
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        value = int(value)  # NumPy's too
-    elif isinstance(value, float) and name.endswith("_bytes") and value.is_integer():
+def _normalize_option(name: str, value: Any) -> Any:
+    """Converts the other forms that vLLM accepts: paths, torch's dtypes and devices, sizes with a suffix, and -1."""
+    is_byte_size = name.endswith("_bytes")
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)  # NumPy's integers are `Integral` too.
+    if is_integer or (is_byte_size and isinstance(value, float) and value.is_integer()):
         value = int(value)
+
     if name == "swa_block_size" and str(value).lower() == "none":
         return None
-    if name == "load_format" and value in _SAFETENSORS_READERS:
+    if name == "load_format" and value in _SAFETENSORS_ALIASES:
         return "safetensors"
     if name == "max_logprobs" and value == -1:
         return 2**31 - 1
     if name in ("model", "device") and value is not None:
         return str(value)
     if name == "dtype":
-        text = str(value).lower().removeprefix("torch.")
-        return _DTYPE_ALIASES.get(text, text)
-    if isinstance(value, str) and (name.endswith("_bytes") or name in ("max_model_len", "max_num_batched_tokens")):
+        dtype_name = str(value).lower().removeprefix("torch.")
+        return _DTYPE_ALIASES.get(dtype_name, dtype_name)
+
+    if isinstance(value, str) and (is_byte_size or name in ("max_model_len", "max_num_batched_tokens")):
         value = parse_size(value)
-        if isinstance(value, str) and name.endswith("_bytes"):
+        if isinstance(value, str) and is_byte_size:
             raise ConfigError(f"{name}={value[:40]!r} is not a size, such as 80G")
-    return None if name == "max_model_len" and value in (-1, "auto") else value
+    if name == "max_model_len" and value in (-1, "auto"):
+        return None
+    return value
+
+
+def _parse_speculative_config(speculative_config: dict[str, Any], model: str) -> SpeculativeConfig:
+    """Converts vLLM's `speculative_config` to the keys that have an effect. `model` is the served model."""
+    options = {key: value for key, value in speculative_config.items() if value is not None}
+
+    # In vLLM, `model` names the drafter's checkpoint. It may also name the n-gram method, or the served model itself.
+    if options.get("model") in ("ngram", "[ngram]"):
+        del options["model"]
+        options.setdefault("method", "ngram")
+    if options.get("model") == model:
+        del options["model"]
+
+    for key, value in options.items():
+        _check_speculative_key(key, value)
+    options = {key: value for key, value in options.items() if key not in IGNORED_SPECULATIVE_KEYS}
+
+    if isinstance(options.get("method"), str):
+        method = options["method"].lower()
+        method = _SPECULATIVE_METHOD_ALIASES.get(method, method)
+        options["method"] = method
+        if method in _DEFAULT_NUM_SPECULATIVE_TOKENS:
+            options.setdefault("num_speculative_tokens", _DEFAULT_NUM_SPECULATIVE_TOKENS[method])
+
+    try:
+        return msgspec.convert(options, SpeculativeConfig)
+    except msgspec.ValidationError as error:
+        hint = "; the methods are dspark, mtp and ngram" if re.search(r"[`.]method`", str(error)) else ""
+        raise ConfigError(f"speculative_config is invalid: {error}{hint}") from None
+
+
+def _check_speculative_key(key: str, value: Any) -> None:
+    """Refuses a key of vLLM's `speculative_config` that rorqual cannot honor, and validates an ignored key."""
+    selects_acceptance = key in ("rejection_sample_method", "acceptance_method")
+    if (selects_acceptance and value in _LOSSY_ACCEPTANCE_METHODS) or key.startswith("synthetic_acceptance_"):
+        reason = "it accepts drafts that the model would reject, which changes the output"
+        raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
+    if key in ("model", "subfolder"):
+        reason = "the drafter comes from the served checkpoint"
+        raise ConfigError(f"speculative_config: {key}={value!r} is not supported: {reason}")
+
+    try:
+        msgspec.convert(value, IGNORED_SPECULATIVE_KEYS.get(key, Any))
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"speculative_config: {key}={value!r} is invalid: {error}") from None

@@ -1,4 +1,7 @@
-"""Failures that a user can mend. Each message is one line that names the cause."""
+"""The errors that rorqual raises for failures that a user can fix, and helpers that word such failures.
+
+Every message is one line that names the cause.
+"""
 
 import errno
 import re
@@ -7,17 +10,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
 
-# torch, Triton and NCCL report most failed allocations as a plain RuntimeError, so only the text tells them apart.
-_HOST_TEXT = re.compile(r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
-_GPU_TEXT = re.compile(r"(?i:cuda).*out of memory|CUDA_ERROR_OUT_OF_MEMORY|CU\w+_STATUS_ALLOC_FAILED")
-# The dynamic loader words a refused mapping like this. Without a ulimit, the usual cause is a noexec mount.
-_LIBRARY_TEXT = re.compile(r"failed to map segment from shared object|cannot map zero-fill pages")
-_ULIMITS = {"-d": resource.RLIMIT_DATA, "-v": resource.RLIMIT_AS}
 GENERAL_OOM_ADVICE = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
+
+# torch, Triton and NCCL report most failed allocations as a plain RuntimeError, so only the message identifies them.
+_HOST_OOM_PATTERN = re.compile(r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
+_GPU_OOM_PATTERN = re.compile(r"(?i:cuda).*out of memory|CUDA_ERROR_OUT_OF_MEMORY|CU\w+_STATUS_ALLOC_FAILED")
+# The dynamic loader reports a refused mapping like this. Without a memory ulimit, the usual cause is a noexec mount.
+_FAILED_MAPPING_PATTERN = re.compile(r"failed to map segment from shared object|cannot map zero-fill pages")
+_MEMORY_ULIMITS = {"-d": resource.RLIMIT_DATA, "-v": resource.RLIMIT_AS}
+_MAX_SUMMARY_LEN = 400
 
 
 class RorqualError(Exception):
-    """The command line prints these without a traceback."""
+    """The base class of rorqual's errors. The command line prints such an error without a traceback."""
 
 
 class ConfigError(RorqualError, ValueError):
@@ -29,7 +34,11 @@ class CheckpointError(RorqualError, ValueError):
 
 
 class RequestError(RorqualError, ValueError):
-    """One request is invalid. The engine and all other requests go on."""
+    """One request is invalid. The engine and all other requests are unaffected.
+
+    Attributes:
+        field: The name of the invalid argument or request field, such as "prompt" or "top_p", if it is known.
+    """
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -49,72 +58,89 @@ class EngineError(RorqualError, RuntimeError):
 
 
 class OutOfMemoryError(ConfigError, EngineError):
-    """An allocation failed on the host or the GPU, during start-up or later."""
+    """An allocation failed on the host or the GPU, during start-up or later.
+
+    The message says what the memory was for, and which option reduces it.
+    """
 
 
 def summarize_error(error: BaseException) -> str:
-    """Another library's message, fit to quote in one of ours."""
-    return " ".join(str(error).split())[:400] or type(error).__name__
+    """Returns another library's error message as one short line, to be quoted in one of rorqual's."""
+    line = " ".join(str(error).split())
+    return line[:_MAX_SUMMARY_LEN] or type(error).__name__
 
 
 def describe_error(error: Exception) -> str:
-    """One line for any failure. An unforeseen one keeps the name of its type."""
+    """Returns a one-line message for any exception. For an unexpected one, it starts with the exception's type."""
     if isinstance(error, RorqualError):
         return str(error)
-    shortage = _shortage(error)
-    importing = any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__))
-    if shortage and importing:
-        return f"{shortage} while importing libraries, which no setting shrinks: free some{format_ulimit_advice()}"
-    if shortage:
-        return f"{shortage}: {GENERAL_OOM_ADVICE}{format_ulimit_advice()}"
-    line = f"{type(error).__name__}: {summarize_error(error)}"
-    if importing and format_ulimit_advice():  # An extension module that is refused memory can fail in any way.
-        return f"{line}; perhaps out of host memory while importing libraries: free some{format_ulimit_advice()}"
-    return line
+
+    oom_message = _detect_oom(error)
+    ulimit_advice = format_ulimit_advice()
+    during_import = any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__))
+    if oom_message and during_import:
+        return f"{oom_message} while importing libraries, which no setting shrinks: free some{ulimit_advice}"
+    if oom_message:
+        return f"{oom_message}: {GENERAL_OOM_ADVICE}{ulimit_advice}"
+
+    message = f"{type(error).__name__}: {summarize_error(error)}"
+    if during_import and ulimit_advice:
+        # An extension module that is refused memory can fail in any way.
+        return f"{message}; perhaps out of host memory while importing libraries: free some{ulimit_advice}"
+    return message
 
 
 @contextmanager
-def explain_oom(what: str, remedy: str) -> Iterator[None]:
+def explain_oom(what: str, advice: str) -> Iterator[None]:
     """Turns any library's failure to allocate into an `OutOfMemoryError`. Other errors pass through.
 
-    `what` completes "while allocating", and `remedy` names the settings that shrink it, as in "lower max_num_seqs".
-    Blocks may nest, and the innermost one words the error.
+    The message reads "out of ... memory while allocating `what`: `advice`", so `advice` should name the options that
+    reduce the allocation, as in "lower max_num_seqs". If such blocks are nested, the innermost one words the error.
     """
     try:
         yield
     except OutOfMemoryError:
         raise
     except Exception as error:
-        if shortage := _shortage(error):
-            raise OutOfMemoryError(f"{shortage} while allocating {what}: {remedy}{format_ulimit_advice()}") from error
+        if oom_message := _detect_oom(error):
+            message = f"{oom_message} while allocating {what}: {advice}{format_ulimit_advice()}"
+            raise OutOfMemoryError(message) from error
         raise
 
 
 def format_ulimit_advice() -> str:
-    """A clause to end a message with if this process has a memory ulimit, and otherwise an empty string."""
-    limits = {flag: resource.getrlimit(kind)[0] for flag, kind in _ULIMITS.items()}
-    shown = [f"`ulimit {flag}` from {size >> 10}" for flag, size in limits.items() if size != resource.RLIM_INFINITY]
-    return f", or raise {' and '.join(shown)}" if shown else ""
+    """Returns a clause that advises raising this process's memory ulimits, or an empty string if it has none."""
+    clauses = []
+    for flag, resource_id in _MEMORY_ULIMITS.items():
+        limit_bytes, _ = resource.getrlimit(resource_id)
+        if limit_bytes != resource.RLIM_INFINITY:
+            clauses.append(f"`ulimit {flag}` from {limit_bytes >> 10}")  # The shell counts in KiB.
+    return f", or raise {' and '.join(clauses)}" if clauses else ""
 
 
-def _shortage(error: BaseException | None) -> str | None:
-    """Says which memory ran out, or returns None for another kind of failure.
+def _detect_oom(error: BaseException | None) -> str | None:
+    """Returns a phrase that says which memory ran out, or None if `error` is another kind of failure.
 
-    It follows the chain of exceptions, since clean-up code, such as the end of a graph capture, often fails in turn.
+    This follows the chain of exceptions, because cleanup code, such as the end of a graph capture, often fails too.
     """
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
+    seen_ids = set()
+    while error is not None and id(error) not in seen_ids:
+        seen_ids.add(id(error))
         if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
             return "out of host memory"
-        # Our own messages and a ValueError's may quote a user's text, which must not be taken for an allocator's.
+
+        # A RorqualError or a ValueError may quote a user's text, which must not be mistaken for an allocator's message.
         if isinstance(error, RuntimeError | OSError | ImportError) and not isinstance(error, RorqualError):
-            text = str(error)
-            if _HOST_TEXT.search(text) or (_LIBRARY_TEXT.search(text) and format_ulimit_advice()):
+            message = str(error)
+            if _HOST_OOM_PATTERN.search(message):
                 return "out of host memory"
-            if "can't start new thread" in text:
+            if _FAILED_MAPPING_PATTERN.search(message) and format_ulimit_advice():
+                return "out of host memory"
+            if "can't start new thread" in message:
                 return "out of host memory or threads (`ulimit -u`)"
-            if type(error).__name__ == "OutOfMemoryError" or _GPU_TEXT.search(text):  # This module has no torch.
+            # torch's error is recognized by its name, because this module must not import torch.
+            if type(error).__name__ == "OutOfMemoryError" or _GPU_OOM_PATTERN.search(message):
                 return "out of GPU memory"
+
         error = error.__cause__ or error.__context__
     return None

@@ -1,4 +1,4 @@
-"""Progress bars. They draw on standard error when that is a terminal or a notebook; elsewhere long work is logged."""
+"""Shows the progress of long work, as a bar on standard error in a terminal or a notebook, and otherwise in the log."""
 
 import logging
 import threading
@@ -11,37 +11,39 @@ from rich.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-_LOGGED_EVERY_S = 15
-_REFRESH_S = 0.1
+_LOG_INTERVAL_S = 15
+_REFRESH_INTERVAL_S = 0.1
 
 
 @contextmanager
 def progress_bar(description: str, total: int, enabled: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar."""
+    """Yields a function that advances the progress by a given amount, out of `total`."""
     console = Console(stderr=True)
-    visible = enabled and (console.is_terminal or console.is_jupyter)
-    bar = Progress(console=console, auto_refresh=False, disable=not visible, transient=True, redirect_stdout=False)
-    with bar, _refreshing(bar) if visible else nullcontext():
+    is_visible = enabled and (console.is_terminal or console.is_jupyter)
+    bar = Progress(console=console, auto_refresh=False, disable=not is_visible, transient=True, redirect_stdout=False)
+    refresher = _refresh_in_background(bar) if is_visible else nullcontext()
+
+    with bar, refresher:
         task = bar.add_task(description, total=total)
-        logged = time.monotonic()
+        last_log_time = time.monotonic()
 
         def advance(amount: int) -> None:
-            nonlocal logged
+            nonlocal last_log_time
             bar.advance(task, amount)
-            if enabled and not visible and time.monotonic() - logged >= _LOGGED_EVERY_S:
+            if enabled and not is_visible and time.monotonic() - last_log_time >= _LOG_INTERVAL_S:
                 logger.info("%s: %.0f%%", description, bar.tasks[0].percentage)
-                logged = time.monotonic()
+                last_log_time = time.monotonic()
 
         yield advance
 
 
 @contextmanager
-def _refreshing(bar: Progress) -> Iterator[None]:
-    """Redraws the bar from a thread that has ended when the block has. rich would not wait for its own."""
+def _refresh_in_background(bar: Progress) -> Iterator[None]:
+    """Redraws the bar from a thread that is joined when the block ends. rich does not join its own refresh thread."""
     stop = threading.Event()
 
     def refresh() -> None:
-        while not stop.wait(_REFRESH_S):
+        while not stop.wait(_REFRESH_INTERVAL_S):
             bar.refresh()
 
     thread = threading.Thread(target=refresh, daemon=True)
@@ -54,5 +56,5 @@ def _refreshing(bar: Progress) -> Iterator[None]:
 
 
 def restore_cursor() -> None:
-    """For a process that must exit at once, perhaps while a bar hides the cursor."""
+    """Shows the terminal's cursor, which a bar may have hidden. Call it before exiting without unwinding the stack."""
     Console(stderr=True).show_cursor()
