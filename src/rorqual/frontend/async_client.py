@@ -1,4 +1,4 @@
-"""The server's end of the worker's socket: sends sequences, and routes their updates to whoever waits for them."""
+"""The server's client of the engine core process, which submits requests and routes their outputs to their readers."""
 
 import asyncio
 import logging
@@ -8,33 +8,44 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
-from rorqual.engine import messages as frames
+from rorqual.engine import messages
 from rorqual.engine.core_process import EngineCoreProcess
 from rorqual.errors import BusyError, EngineError, OutOfMemoryError, RequestError, describe_error, format_ulimit_advice
 from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
-from rorqual.frontend.output_queue import OutputQueue
-from rorqual.scheduler.messages import EngineCoreOutput, EngineStats, NewRequest
+from rorqual.frontend.output_queue import OutputQueue, QueueItem
+from rorqual.scheduler.messages import EngineCoreOutput, EngineStats
 
 logger = logging.getLogger(__name__)
 
-# Reports that are already buffered are read without a pause, which lets streams join them. After this many updates,
-# which take some tens of milliseconds, the other tasks get a turn.
-_MAX_OUTPUTS_BEFORE_YIELD = 8192
 OUTPUT_OOM_ADVICE = "ask for fewer choices, tokens or logprobs, or lower the server's max_num_queued_reqs"
+
+# Messages that are already buffered are read without yielding to the event loop, which lets each `OutputQueue` merge
+# their deltas. Other tasks get to run after this many outputs, which take some tens of milliseconds.
+_MAX_OUTPUTS_BEFORE_YIELD = 8192
 
 
 class StatLogger:
-    """Is told of each sequence's progress, and exactly once of its end. This one takes no notice."""
+    """The hooks through which the client reports progress. They do nothing unless a subclass overrides them."""
 
-    def record_request(self, request: Request) -> None: ...
-    def record_step(self, report: frames.EngineCoreOutputs) -> None: ...
-    def record_output(self, choice: OutputProcessor, new: ChoiceOutput) -> None: ...
-    def record_finish(self, choice: OutputProcessor, reason: str) -> None: ...
+    def record_request(self, request: Request) -> None:
+        """Records a request that is being submitted."""
+
+    def record_step(self, report: messages.EngineCoreOutputs) -> None:
+        """Records a step, before its outputs are processed."""
+
+    def record_output(self, choice: OutputProcessor, delta: ChoiceOutput) -> None:
+        """Records what one step added to a choice."""
+
+    def record_finish(self, choice: OutputProcessor, reason: str) -> None:
+        """Records the end of a choice, exactly once. `reason` is a finish reason or "abort"."""
 
 
 class AsyncEngineClient:
-    """Belongs to one event loop. `capacity` is the most sequences that may wait or run."""
+    """Talks to the engine core process over its socket. All calls must come from one event loop.
+
+    At most `max_num_queued_reqs` sequences may be waiting or running at a time.
+    """
 
     def __init__(
         self,
@@ -43,145 +54,171 @@ class AsyncEngineClient:
         stat_logger: StatLogger | None = None,
         max_num_queued_reqs: int = sys.maxsize,
     ) -> None:
-        self.stats = stats  # after the latest step
-        self._core_process, self._stat_logger, self._max_num_queued_reqs = (
-            core_process,
-            stat_logger or StatLogger(),
-            max_num_queued_reqs,
-        )
-        self._pending_resets: deque[asyncio.Queue[bool | None]] = deque()  # awaiting their answers, in order
-        self._in_flight: dict[int, tuple[OutputProcessor, OutputQueue]] = {}
+        self.stats = stats  # The engine's statistics after its latest step.
+        self._core_process = core_process
+        self._stat_logger = stat_logger or StatLogger()
+        self._max_num_queued_reqs = max_num_queued_reqs
+
+        # Each prefix cache reset waits on a queue for its result, or for None if the engine stops. The oldest is first.
+        self._pending_resets: deque[asyncio.Queue[bool | None]] = deque()
+        self._in_flight: dict[int, tuple[OutputProcessor, OutputQueue]] = {}  # The keys are sequence ids.
         self._stop_reason: str | None = None
-        self._num_outputs_since_yield = 0  # updates since `_route_all` last yielded to the event loop
+        self._num_outputs_since_yield = 0
 
     async def connect(self) -> None:
+        """Attaches the engine core's socket to the running event loop."""
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._core_process.channel)
 
     async def run_output_handler(self) -> str:
-        """Routes updates until the worker dies, then returns the reason."""
-        watch = asyncio.create_task(self._core_process.watch_for_hang())
+        """Routes the engine core's outputs until it dies, then fails all requests and returns the reason."""
+        watchdog_task = asyncio.create_task(self._core_process.watch_for_hang())
         try:
-            while not isinstance(
-                report := frames.REPORT_DECODER.decode(await frames.receive_frame_async(self._reader)),
-                frames.ProcessFailed,
-            ):
-                self._core_process.record_report(report)
-                if isinstance(report, frames.EngineCoreOutputs):
-                    self.stats = report.stats
-                    self._stat_logger.record_step(report)
-                    await self._route_all(report.outputs)
-                elif isinstance(report, frames.ResetPrefixCacheResult):
-                    self._pending_resets.popleft().put_nowait(report.success)
-            cause = report.reason
+            cause = await self._handle_reports()
         except (EOFError, OSError):
             cause = await asyncio.to_thread(self._core_process.describe_failure)
         except Exception as error:
             logger.exception("The engine's report cannot be handled")
             cause = describe_error(error)
         finally:
-            watch.cancel()
-        self.stop(reason := f"the engine has died: {cause}")
+            watchdog_task.cancel()
+
+        reason = f"the engine has died: {cause}"
+        self.stop(reason)
         return reason
 
     def stop(self, reason: str) -> None:
         """Fails every request in flight, and all later ones."""
         self._stop_reason = self._stop_reason or reason
-        for _, inbox in self._in_flight.values():
-            inbox.fail(EngineError(self._stop_reason))
-        for answer in self._pending_resets:
-            answer.put_nowait(None)
+        for _, output_queue in self._in_flight.values():
+            output_queue.fail(EngineError(self._stop_reason))
+        for result_queue in self._pending_resets:
+            result_queue.put_nowait(None)
         self._finish(list(self._in_flight), "error")
 
     def check_can_accept(self, requests: Sequence[Request] = ()) -> None:
-        """Raises unless the engine lives, and has room for these."""
+        """Raises an error unless the engine is alive and its queue has room for `requests`."""
         if self._stop_reason:
             raise EngineError(self._stop_reason)
-        if (count := sum(len(request.choices) for request in requests)) > self._max_num_queued_reqs:
-            raise RequestError(
-                f"{count} choices can never fit: --max-num-queued-reqs is {self._max_num_queued_reqs}", "n"
-            )
-        if count:
-            self.check_queue_space(count)
+
+        num_seqs = sum(len(request.choices) for request in requests)
+        limit = self._max_num_queued_reqs
+        if num_seqs > limit:
+            raise RequestError(f"{num_seqs} choices can never fit: --max-num-queued-reqs is {limit}", "n")
+        if num_seqs:
+            self.check_queue_space(num_seqs)
 
     def check_queue_space(self, num_seqs: int, num_http_requests: int = 0) -> None:
-        """For `count` more sequences. Each of the server's `requests` takes a place, even while it has no sequence."""
-        if max(len(self._in_flight), num_http_requests) + num_seqs > self._max_num_queued_reqs:
-            raise BusyError(
-                f"the queue is full, as --max-num-queued-reqs is {self._max_num_queued_reqs}: try again later"
-            )
+        """Raises `BusyError` unless the queue has room for `num_seqs` more sequences.
+
+        Each of the server's `num_http_requests` open requests counts as queued, even while it has no sequence.
+        """
+        num_queued = max(len(self._in_flight), num_http_requests)
+        limit = self._max_num_queued_reqs
+        if num_queued + num_seqs > limit:
+            raise BusyError(f"the queue is full, as --max-num-queued-reqs is {limit}: try again later")
 
     async def reset_prefix_cache(self, reset_running_requests: bool) -> bool:
+        """Asks the engine core to evict every cached prefix, and returns whether it did."""
         self.check_can_accept()
-        self._pending_resets.append(answer := asyncio.Queue[bool | None]())
-        self._send(frames.ResetPrefixCache(reset_running_requests))
-        if (success := await answer.get()) is None:
+        result_queue = asyncio.Queue[bool | None]()
+        self._pending_resets.append(result_queue)
+        self._send(messages.ResetPrefixCache(reset_running_requests))
+
+        success = await result_queue.get()
+        if success is None:
             raise EngineError(self._stop_reason)
         return success
 
     @contextmanager
     def submit(self, requests: Sequence[Request], stream: bool) -> Iterator[OutputQueue]:
-        """Starts the requests, whose replies arrive in the inbox. Leaving the block aborts those still unfinished."""
+        """Starts the requests, and yields the queue of their outputs. Leaving the block aborts unfinished choices."""
         self.check_can_accept(requests)
-        inbox = OutputQueue(requests, stream)
+        output_queue = OutputQueue(requests, stream)
         try:
             for request in requests:
                 self._stat_logger.record_request(request)
                 for choice in request.choices:
                     choice.keeps_logprobs = not stream
-                    self._in_flight[choice.sequence.seq_id] = choice, inbox
-            # Requests that were created together have the same parameters, which one frame carries once.
-            for _, group in groupby(requests, lambda request: id(request.params)):
-                prompts = [
-                    NewRequest.from_sequences([choice.sequence for choice in request.choices]) for request in group
-                ]
-                self._send(frames.AddRequests.from_requests(prompts))
-            yield inbox
-        finally:
-            ids = (choice.sequence.seq_id for request in requests for choice in request.choices)
-            self._finish([each for each in ids if each in self._in_flight], "abort")
+                    self._in_flight[choice.sequence.seq_id] = (choice, output_queue)
 
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[OutputProcessor, ChoiceOutput]]:
-        """Yields what is new of each choice. Closing the generator aborts whatever has not finished."""
-        with self.submit(requests, stream=True) as inbox:
-            while inbox.num_unfinished:
-                await inbox.wait()
-                for item in iter(inbox.get_nowait, None):
+            # Requests that were created together share their parameters, so one message carries those only once.
+            for _, group in groupby(requests, lambda request: id(request.params)):
+                self._send(messages.AddRequests.from_requests([request.to_engine_request() for request in group]))
+            yield output_queue
+        finally:
+            seq_ids = (choice.sequence.seq_id for request in requests for choice in request.choices)
+            self._finish([seq_id for seq_id in seq_ids if seq_id in self._in_flight], "abort")
+
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[QueueItem]:
+        """Yields (choice, delta) pairs until all choices finish. Closing the generator aborts the unfinished ones."""
+        with self.submit(requests, stream=True) as output_queue:
+            while output_queue.num_unfinished:
+                await output_queue.wait()
+                for item in iter(output_queue.get_nowait, None):
                     yield item
 
-    async def _route_all(self, updates: list[EngineCoreOutput]) -> None:
-        for update in updates:
-            self._route(update)
-        self._num_outputs_since_yield += len(updates)
+    async def _handle_reports(self) -> str:
+        """Handles the engine core's messages until one reports a failure, and returns the cause that it gives."""
+        while True:
+            frame = await messages.receive_frame_async(self._reader)
+            report = messages.REPORT_DECODER.decode(frame)
+            if isinstance(report, messages.ProcessFailed):
+                return report.reason
+
+            self._core_process.record_report(report)
+            if isinstance(report, messages.EngineCoreOutputs):
+                self.stats = report.stats
+                self._stat_logger.record_step(report)
+                await self._route_outputs(report.outputs)
+            elif isinstance(report, messages.ResetPrefixCacheResult):
+                self._pending_resets.popleft().put_nowait(report.success)
+
+    async def _route_outputs(self, core_outputs: list[EngineCoreOutput]) -> None:
+        for core_output in core_outputs:
+            self._route_output(core_output)
+        self._num_outputs_since_yield += len(core_outputs)
         if self._num_outputs_since_yield >= _MAX_OUTPUTS_BEFORE_YIELD:
             self._num_outputs_since_yield = 0
             await asyncio.sleep(0)
 
-    def _route(self, update: EngineCoreOutput) -> None:
-        """Text is made here and not by the receiver, so that a stop string ends a sequence whose reader is slow."""
-        if update.seq_id not in self._in_flight:
-            return  # it crossed an abort
-        choice, inbox = self._in_flight[update.seq_id]
+    def _route_output(self, core_output: EngineCoreOutput) -> None:
+        """Processes one sequence's new tokens, and queues the delta for its reader.
+
+        Detokenizing happens here rather than in the reader, so that a stop string ends a sequence whose reader is slow.
+        """
+        seq_id = core_output.seq_id
+        if seq_id not in self._in_flight:
+            return  # The engine core sent this output before it received the sequence's abort.
+        choice, output_queue = self._in_flight[seq_id]
+
         try:
-            new = choice.process(update)
-        except MemoryError:  # `allocating` would cost too much for each token
+            delta = choice.process(core_output)
+        except MemoryError:
+            # Entering `explain_oom` for every token would cost too much.
             message = f"out of host memory while allocating the reply: {OUTPUT_OOM_ADVICE}{format_ulimit_advice()}"
-            inbox.fail(OutOfMemoryError(message))
-            return self._finish([update.seq_id], "error")
-        except Exception:  # parsers read what a model wrote, and a fault in one must not end the other requests
+            output_queue.fail(OutOfMemoryError(message))
+            self._finish([seq_id], "error")
+            return
+        except Exception:
+            # The parsers read whatever a model writes, and a bug in one must not end the other requests.
             logger.exception("A reply cannot be read")
-            inbox.fail(EngineError("the reply cannot be read: the server's log has the details"))
-            return self._finish([update.seq_id], "error")
-        self._stat_logger.record_output(choice, new)
-        inbox.put(choice, new)
-        if new.finish_reason:
-            self._finish([update.seq_id], new.finish_reason, abort=not update.finish_reason)
+            output_queue.fail(EngineError("the reply cannot be read: the server's log has the details"))
+            self._finish([seq_id], "error")
+            return
 
-    def _finish(self, ids: list[int], reason: str, abort: bool = True) -> None:
-        for id in ids:
-            self._stat_logger.record_finish(self._in_flight.pop(id)[0], reason)
-        if ids and abort:
-            self._send(frames.AbortSequences(ids))
+        self._stat_logger.record_output(choice, delta)
+        output_queue.put(choice, delta)
+        if delta.finish_reason:
+            self._finish([seq_id], delta.finish_reason, abort=not core_output.finish_reason)
 
-    def _send(self, command: frames.EngineCoreCommand) -> None:
+    def _finish(self, seq_ids: list[int], reason: str, abort: bool = True) -> None:
+        """Stops tracking the sequences. With `abort`, it also tells the engine core to stop running them."""
+        for seq_id in seq_ids:
+            choice, _ = self._in_flight.pop(seq_id)
+            self._stat_logger.record_finish(choice, reason)
+        if seq_ids and abort:
+            self._send(messages.AbortSequences(seq_ids))
+
+    def _send(self, command: messages.EngineCoreCommand) -> None:
         if not self._writer.is_closing():
-            self._writer.write(frames.encode_frame(command))
+            self._writer.write(messages.encode_frame(command))

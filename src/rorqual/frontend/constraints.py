@@ -1,4 +1,4 @@
-"""Turns a request's structured output and thinking budget into what the engine enforces."""
+"""Turns a request's structured output and thinking budget into the `OutputConstraints` that the engine enforces."""
 
 import json
 from collections.abc import Collection
@@ -10,98 +10,131 @@ from rorqual.scheduler.messages import OutputConstraints
 from rorqual.text.grammar.validator import MAX_NESTING, GrammarValidator, check_nesting
 from rorqual.text.tokenizer import Tokenizer
 
-_WHITESPACE_PATTERN = r"[ \t\r\n]{1,64}"  # bounded, or a model could fill its whole reply with it
-_MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
-_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
+_BYTE_ORDER_MARK = "\ufeff"
+# The whitespace between JSON tokens is bounded, or a model could fill its whole output with it.
+_WHITESPACE_PATTERN = r"[ \t\r\n]{1,64}"
+
+# Keywords of JSON Schema whose value is a schema or a list of schemas.
+_SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+# Keywords whose value maps names to schemas.
+_PROPERTY_KEYWORDS = ("properties", "patternProperties")
+_SCHEMA_MAP_KEYWORDS = (*_PROPERTY_KEYWORDS, "$defs", "definitions")
 
 
 class ConstraintsBuilder:
-    """Safe to share between threads."""
+    """Builds the `OutputConstraints` of requests, and validates their grammars. It is thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        added = {id: token.content for id, token in tokenizer.added_tokens.items()} if tokenizer else {}
-        self._validator = GrammarValidator(vocab_size, added, sorted(eos)) if eos else None
+        added_tokens = tokenizer.added_tokens if tokenizer else {}
+        added_token_texts = {token_id: token.content for token_id, token in added_tokens.items()}
+        self._validator: GrammarValidator | None = None
+        if eos_token_ids:
+            self._validator = GrammarValidator(vocab_size, added_token_texts, sorted(eos_token_ids))
 
-    def build(self, prompt: list[int], params: SamplingParams) -> OutputConstraints | None:
-        """It blocks while a new grammar is tried."""
-        return self.build_for_prompt(prompt, params, self.build_grammar(params))
+    def build(self, prompt_token_ids: list[int], params: SamplingParams) -> OutputConstraints | None:
+        return self.build_for_prompt(prompt_token_ids, params, self.build_grammar(params))
 
     def close(self) -> None:
-        """Ends the processes that try grammars."""
+        """Ends the processes that validate grammars."""
         if self._validator is not None:
             self._validator.close()
 
     def build_grammar(self, params: SamplingParams) -> str | None:
-        """The costly half of `create`, which prompts with the same parameters can share."""
-        if params.structured_outputs is None:
+        """Returns the Lark grammar for `params.structured_outputs`, or None if that is not set.
+
+        This blocks while a new grammar is validated, so prompts with the same parameters should share the result.
+        """
+        structured_outputs = params.structured_outputs
+        if structured_outputs is None:
             return None
         if self._tokenizer is None:
             raise RequestError("structured_outputs needs a tokenizer, and none is loaded", "structured_outputs")
-        return self._grammar(params.structured_outputs, params)
+        for field in ("ignore_eos", "min_tokens"):
+            if getattr(params, field):
+                raise RequestError(f"{field} cannot be used with structured output, which decides the end", field)
+
+        # The messages raised in this block have no subject, and the handler puts the field's name before them.
+        kind, value = structured_outputs.constraint
+        try:
+            if self._validator is None:
+                raise RequestError("needs an end-of-sequence token, and this model names none")
+            if kind in ("json", "json_object"):
+                return self._validator.validate("json", _build_schema(structured_outputs))
+            if kind == "grammar":
+                value = value.removeprefix(_BYTE_ORDER_MARK)
+            return self._validator.validate(kind, value)
+        except RequestError as error:
+            raise RequestError(f"structured_outputs.{kind} {error}", "structured_outputs") from None
 
     def build_for_prompt(
-        self, prompt: list[int], params: SamplingParams, grammar: str | None
+        self, prompt_token_ids: list[int], params: SamplingParams, grammar: str | None
     ) -> OutputConstraints | None:
-        """The cheap half of `create`. `grammar` must be the result of `self.grammar(params)`."""
+        """Returns one prompt's constraints, or None if it has none. `grammar` is the result of `build_grammar`."""
         budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
         if grammar is None and budget is None:
             return None
         if self._tokenizer is None:
             raise RequestError("thinking_token_budget needs a tokenizer, and none is loaded", "thinking_token_budget")
-        markers, reasons = self._tokenizer.think_token_ids, self._tokenizer.ends_in_reasoning(prompt)
-        if markers is None or (grammar is not None and not reasons):
-            return None if grammar is None else OutputConstraints(grammar)
-        opener, closer = markers
-        if budget is not None and params.min_tokens > budget and closer in (params.stop_token_ids or ()):
+
+        starts_in_reasoning = self._tokenizer.ends_in_reasoning(prompt_token_ids)
+        if grammar is not None and not starts_in_reasoning:
+            # The grammar applies from the first token, so the output cannot have any reasoning.
+            return OutputConstraints(grammar=grammar)
+        if self._tokenizer.think_token_ids is None:
+            return None
+
+        think_start_id, think_end_id = self._tokenizer.think_token_ids
+        if budget is not None and params.min_tokens > budget and think_end_id in (params.stop_token_ids or ()):
             raise RequestError("min_tokens forbids the stop token that thinking_token_budget forces", "min_tokens")
-        if reasons or budget is None:
-            return OutputConstraints(grammar, closer, budget)
-        return OutputConstraints(None, closer, budget + 1, opener)
+        if starts_in_reasoning or budget is None:
+            return OutputConstraints(grammar=grammar, think_end_id=think_end_id, thinking_token_budget=budget)
+        # The model may start reasoning by itself. Its `<think>` token must not count against the budget.
+        return OutputConstraints(
+            think_start_id=think_start_id, think_end_id=think_end_id, thinking_token_budget=budget + 1
+        )
 
-    def _grammar(self, form: StructuredOutputsParams, params: SamplingParams) -> str:
-        for field in ("ignore_eos", "min_tokens"):
-            if getattr(params, field):
-                raise RequestError(f"{field} cannot be used with structured output, which decides the end", field)
-        name, value = form.constraint
+
+def _build_schema(structured_outputs: StructuredOutputsParams) -> dict[str, Any]:
+    """Returns the JSON schema to enforce, with llguidance's options under its key `x-guidance`."""
+    schema: Any = {"type": "object"} if structured_outputs.json is None else structured_outputs.json
+    if isinstance(schema, str):
         try:
-            if self._validator is None:
-                raise RequestError("needs an end-of-sequence token, and this model names none")
-            if name in ("json", "json_object"):
-                return self._validator.validate("json", _build_schema(form))
-            return self._validator.validate(name, value.removeprefix("\ufeff") if name == "grammar" else value)
-        except RequestError as error:
-            raise RequestError(f"structured_outputs.{name} {error}", "structured_outputs") from None
-
-
-def _build_schema(form: StructuredOutputsParams) -> dict[str, Any]:
-    schema: Any = {"type": "object"} if form.json is None else form.json
-    try:
-        schema = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
-    except RecursionError:
-        raise RequestError(f"is nested more than {MAX_NESTING} levels deep") from None
-    except ValueError as error:
-        raise RequestError(f"is not valid JSON: {error}") from None
+            schema = json.loads(schema.removeprefix(_BYTE_ORDER_MARK))
+        except RecursionError:
+            raise RequestError(f"is nested more than {MAX_NESTING} levels deep") from None
+        except ValueError as error:
+            raise RequestError(f"is not valid JSON: {error}") from None
     if not isinstance(schema, dict) or not isinstance(schema.get("x-guidance", {}), dict):
         raise RequestError("must be a JSON object, as must its x-guidance")
     check_nesting(schema)
-    own = schema.get("x-guidance", {})
-    if form.disable_additional_properties:
+
+    options = schema.get("x-guidance", {})
+    if structured_outputs.disable_any_whitespace or structured_outputs.whitespace_pattern is not None:
+        options = options | {"whitespace_flexible": False, "whitespace_pattern": structured_outputs.whitespace_pattern}
+    if "whitespace_flexible" not in options:
+        options = {"whitespace_pattern": _WHITESPACE_PATTERN} | options
+
+    if structured_outputs.disable_additional_properties:
         schema = _forbid_additional_properties(schema)
-    if form.disable_any_whitespace or form.whitespace_pattern is not None:
-        own = own | {"whitespace_flexible": False, "whitespace_pattern": form.whitespace_pattern}
-    return {
-        **schema,
-        "x-guidance": own if "whitespace_flexible" in own else {"whitespace_pattern": _WHITESPACE_PATTERN} | own,
-    }
+    return {**schema, "x-guidance": options}
 
 
 def _forbid_additional_properties(schema: Any) -> Any:
-    """A copy in which an object that lists its properties has no others, unless it says so."""
+    """Returns a copy in which `additionalProperties` defaults to false for every object that lists its properties."""
+    if isinstance(schema, list):
+        return [_forbid_additional_properties(item) for item in schema]
     if not isinstance(schema, dict):
-        return [*map(_forbid_additional_properties, schema)] if isinstance(schema, list) else schema
-    closed = schema | {key: _forbid_additional_properties(schema[key]) for key in _SCHEMAS if key in schema}
-    for key in _MAPS_OF_SCHEMAS:
-        if isinstance(schema.get(key), dict):
-            closed[key] = {name: _forbid_additional_properties(member) for name, member in schema[key].items()}
-    return {"additionalProperties": False} | closed if schema.keys() & _MAPS_OF_SCHEMAS[:2] else closed
+        return schema
+
+    result = dict(schema)
+    for keyword in _SUBSCHEMA_KEYWORDS:
+        if keyword in schema:
+            result[keyword] = _forbid_additional_properties(schema[keyword])
+    for keyword in _SCHEMA_MAP_KEYWORDS:
+        if isinstance(schema.get(keyword), dict):
+            result[keyword] = {name: _forbid_additional_properties(item) for name, item in schema[keyword].items()}
+
+    if schema.keys() & _PROPERTY_KEYWORDS:
+        return {"additionalProperties": False} | result
+    return result

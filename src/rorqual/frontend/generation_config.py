@@ -1,40 +1,58 @@
-"""The sampling values that apply where a request gives none."""
+"""Reads the default sampling parameters, which apply wherever a request sets none."""
 
+import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rorqual.errors import ConfigError, RequestError
-from rorqual.frontend.input_processor import read_sampling_defaults
+from rorqual.checkpoint.source import read_json
+from rorqual.errors import CheckpointError, ConfigError, RequestError
 from rorqual.frontend.sampling_params import SamplingParams
 
-_OVERRIDABLE_FIELDS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
+logger = logging.getLogger(__name__)
+
+_GENERATION_CONFIG_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_OVERRIDABLE_FIELDS = (*_GENERATION_CONFIG_FIELDS, "presence_penalty", "frequency_penalty")
 
 
 def resolve_sampling_defaults(
     folder: Path, source: str | PathLike[str], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`source` is "auto" for the model's own `folder`, "vllm" for no file, or another folder."""
+    """Returns the defaults as keywords of `SamplingParams`, with `overrides` taking precedence over `source`.
+
+    `source` is "auto" for the generation_config.json in the model's `folder`, "vllm" for no file, or another folder.
+    """
     if source not in ("auto", "vllm"):
         folder = Path(source)
         if not (folder / "generation_config.json").is_file():
             expected = "auto, vllm or a folder with a generation_config.json"
             raise ConfigError(f"--generation-config {source} is not {expected}")
-    if unknown := overrides.keys() - set(_OVERRIDABLE_FIELDS):
-        raise ConfigError(
-            f"--override-generation-config cannot set {min(unknown)}, only {', '.join(_OVERRIDABLE_FIELDS)}"
-        )
+
+    if unknown_names := overrides.keys() - set(_OVERRIDABLE_FIELDS):
+        allowed = ", ".join(_OVERRIDABLE_FIELDS)
+        raise ConfigError(f"--override-generation-config cannot set {min(unknown_names)}, only {allowed}")
     try:
         SamplingParams(**overrides)
     except RequestError as error:
         raise ConfigError(f"--override-generation-config: {error}") from None
-    return {**({} if source == "vllm" else read_sampling_defaults(folder)), **overrides}
+
+    defaults = {} if source == "vllm" else read_sampling_defaults(folder)
+    return {**defaults, **overrides}
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """Returns the sampling parameters that the folder's generation_config.json recommends, if it has that file."""
+    path = folder / "generation_config.json"
+    generation_config = read_json(path) if path.is_file() else {}
+    defaults = {
+        name: generation_config[name] for name in _GENERATION_CONFIG_FIELDS if generation_config.get(name) is not None
+    }
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+    if defaults:
+        logger.info("Default sampling, from %s: %s", path.name, defaults)
+    return defaults

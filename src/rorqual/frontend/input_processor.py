@@ -1,45 +1,50 @@
-"""Checks a request against the model and turns it into sequences. `LLM` and the server both start here."""
+"""Validates requests against the model's limits, and turns them into sequences. `LLM` and the server share it."""
 
 import hashlib
 import itertools
-import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from rorqual.checkpoint.source import read_json
-from rorqual.errors import CheckpointError, RequestError
+from rorqual.errors import RequestError
 from rorqual.frontend.constraints import ConstraintsBuilder
+from rorqual.frontend.generation_config import read_sampling_defaults as read_sampling_defaults
 from rorqual.frontend.output_processor import OutputProcessor, StopConditions
 from rorqual.frontend.prompts import Prompt
 from rorqual.frontend.sampling_params import SamplingParams
-from rorqual.scheduler.messages import EngineLimits, EngineSamplingParams, NewSequence, TokenLogprobs
+from rorqual.scheduler.messages import EngineLimits, EngineSamplingParams, NewRequest, NewSequence, TokenLogprobs
 from rorqual.text.stop_strings import StopStringIndex
 from rorqual.text.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
-_MIN_TEMPERATURE = 1e-5  # a lower temperature could overflow the logits
-_MAX_SALT_LEN = 256  # characters that are sent to the worker as they are
+# A lower temperature could overflow the logits, so it selects greedy decoding.
+_MIN_TEMPERATURE = 1e-5
+# A longer cache salt is replaced by its digest, because the engine core receives and hashes the salt for every prompt.
+_MAX_SALT_LEN = 256
+# A caller's salt must be printable, so it cannot collide with a derived salt that starts with one of these characters.
+_DIGEST_SALT_PREFIX = "\0"
+_TENANT_SALT_PREFIX = "\1"
 
 
 @dataclass(frozen=True)
 class Request:
+    """One validated prompt, with an `OutputProcessor` for each of its `n` choices. Each choice is one sequence."""
+
     prompt: Prompt
     params: SamplingParams
     choices: list[OutputProcessor]
 
     @property
     def prompt_logprobs(self) -> list[TokenLogprobs] | None:
-        """The scores of `prompt[1:]`, which arrive with the first choice's first token and hold for every choice."""
+        """The logprobs of `prompt[1:]`. They arrive with the first choice's first token, and apply to every choice."""
         return self.choices[0].prompt_logprobs
+
+    def to_engine_request(self) -> NewRequest:
+        return NewRequest.from_sequences([choice.sequence for choice in self.choices])
 
 
 class InputProcessor:
-    """Safe to share between threads."""
+    """Creates requests, and gives each of their sequences an id and a seed. It is thread-safe."""
 
     def __init__(self, limits: EngineLimits, tokenizer: Tokenizer | None, seed: int) -> None:
         self.limits = limits
@@ -49,10 +54,9 @@ class InputProcessor:
         self._eos_token_ids = set(limits.merge_eos_token_ids(tokenizer.eos_token_id if tokenizer else None))
         self._constraints_builder = ConstraintsBuilder(tokenizer, limits.vocab_size, self._eos_token_ids)
 
-    def create_request(
-        self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None, prompt_only: bool = False
-    ) -> Request:
-        return self.create_requests([prompt], params, cache_salt, prompt_only)[0]
+    def create_request(self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None) -> Request:
+        """Creates the request for a single prompt, as `create_requests` does."""
+        return self.create_requests([prompt], params, cache_salt)[0]
 
     def create_requests(
         self,
@@ -62,78 +66,99 @@ class InputProcessor:
         prompt_only: bool = False,
         tenant: int = 0,
     ) -> list[Request]:
-        """One request for each prompt. They share one checked copy of the parameters, and all that is built from it.
+        """Creates one request for each prompt, or raises `RequestError`.
 
-        `max_tokens` shrinks to what the context has room for. A `prompt_only` request has empty replies.
-        Different tenants share no cached prefix, since a hit tells its request what another has sent.
+        The requests share one validated copy of `params`, and everything that is built from it. Each prompt's
+        `max_tokens` is lowered to what fits in the context. A `prompt_only` request runs its prompt and has empty
+        outputs. Different tenants share no cached prefix, because a hit would reveal what another tenant has sent.
         """
-        params = replace(params)  # a private copy, checked again in case the caller has changed it
+        params = replace(params)  # Copying validates the fields again, in case the caller has changed them.
         tokenizer = self._tokenizer if params.detokenize else None
         if params.stop and tokenizer is None:
             raise RequestError("stop strings need a tokenizer and detokenize=True: use stop_token_ids", "stop")
         cache_salt = _normalize_cache_salt(cache_salt)
         if tenant:
-            cache_salt = f"\1{tenant}:{cache_salt or ''}"  # No checked salt starts with that character.
-        rooms = [(prompt, self._room_after(prompt)) for prompt in prompts]
-        shared = self._build_sampling(params)
+            cache_salt = f"{_TENANT_SALT_PREFIX}{tenant}:{cache_salt or ''}"
+
+        # `prompts` may encode lazily, so each is checked before the next is read.
+        checked_prompts = []
+        for prompt in prompts:
+            self._check_prompt(prompt)
+            checked_prompts.append(prompt)
+
+        shared_params = self._build_engine_params(params)
         grammar = self._constraints_builder.build_grammar(params)
-        stops = StopConditions(
+        stop_conditions = StopConditions(
             strings=StopStringIndex(params.stop_strings),
-            token_ids=frozenset(shared.stop_token_ids),
+            token_ids=frozenset(shared_params.stop_token_ids),
             requested_token_ids=frozenset(params.stop_token_ids or ()),
         )
 
         requests = []
-        for prompt, room in rooms:
-            max_tokens = min(shared.max_tokens, room)
-            min_tokens = min(shared.min_tokens, max_tokens)
-            guidance = self._constraints_builder.build_for_prompt(prompt.token_ids, params, grammar)
+        for prompt in checked_prompts:
+            max_tokens = min(shared_params.max_tokens, self.limits.max_model_len - len(prompt.token_ids))
+            min_tokens = min(shared_params.min_tokens, max_tokens)
+            constraints = self._constraints_builder.build_for_prompt(prompt.token_ids, params, grammar)
+
             choices = []
-            for index in range(params.n):
-                id = next(self._seq_ids)
-                source = ("request", params.seed, index) if shared.is_draft_invariant else ("engine", self._seed, id)
-                seed = _derive_seed(source)
-                sampling = msgspec.structs.replace(shared, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens)
-                sequence = NewSequence(id, prompt.token_ids, sampling, cache_salt, guidance)
-                choices.append(OutputProcessor(sequence, params, stops, tokenizer, 0 if prompt_only else max_tokens))
+            for choice_idx in range(params.n):
+                seq_id = next(self._seq_ids)
+                seed = self._derive_seed(params, choice_idx, seq_id)
+                sequence = NewSequence(
+                    seq_id=seq_id,
+                    prompt_token_ids=prompt.token_ids,
+                    sampling_params=msgspec.structs.replace(
+                        shared_params, seed=seed, max_tokens=max_tokens, min_tokens=min_tokens
+                    ),
+                    cache_salt=cache_salt,
+                    constraints=constraints,
+                )
+                choice = OutputProcessor(
+                    sequence=sequence,
+                    params=params,
+                    stop_conditions=stop_conditions,
+                    tokenizer=tokenizer,
+                    max_tokens=0 if prompt_only else max_tokens,
+                )
+                choices.append(choice)
             requests.append(Request(prompt, params, choices))
         return requests
 
     def close(self) -> None:
-        """Ends the processes that try grammars."""
+        """Ends the processes that validate grammars."""
         self._constraints_builder.close()
 
-    def _room_after(self, prompt: Prompt) -> int:
-        length, most = len(prompt.token_ids), self.limits.max_model_len
-        if length == 0:
+    def _check_prompt(self, prompt: Prompt) -> None:
+        prompt_len = len(prompt.token_ids)
+        max_model_len = self.limits.max_model_len
+        if prompt_len == 0:
             raise RequestError("the prompt is empty: it must have at least one token", prompt.error_field)
-        if length >= most:
-            raise RequestError(
-                f"the prompt has {length} tokens, but the maximum context length is {most} tokens, output included",
-                prompt.error_field,
-            )
+        if prompt_len >= max_model_len:
+            limit = f"the maximum context length is {max_model_len} tokens, output included"
+            raise RequestError(f"the prompt has {prompt_len} tokens, but {limit}", prompt.error_field)
         self._check_token_ids(prompt.token_ids, prompt.error_field)
-        return most - length
 
-    def _build_sampling(self, params: SamplingParams) -> EngineSamplingParams:
-        """Each prompt lowers the limits on tokens to its room, and each choice adds its seed."""
-        alternatives, most = {}, min(self.limits.max_logprobs, self.limits.vocab_size)
-        for field in ("logprobs", "prompt_logprobs"):
-            asked = getattr(params, field)
-            alternatives[field] = self.limits.vocab_size if asked == -1 else asked
-            if (alternatives[field] or 0) > most:
-                raise RequestError(f"{field}={asked} is more than max_logprobs, which is {most}", field)
+    def _build_engine_params(self, params: SamplingParams) -> EngineSamplingParams:
+        """Converts `params` for the engine core. The caller sets each sequence's seed, and fits its token limits."""
+        vocab_size = self.limits.vocab_size
+        num_logprobs = self._resolve_num_logprobs(params.logprobs, "logprobs")
+        num_prompt_logprobs = self._resolve_num_logprobs(params.prompt_logprobs, "prompt_logprobs")
         self._check_token_ids(params.logit_bias or (), "logit_bias")
         self._check_token_ids(params.stop_token_ids or (), "stop_token_ids")
-        stop_token_ids = set(params.stop_token_ids or ()) | (set() if params.ignore_eos else self._eos_token_ids)
-        if params.min_tokens and len(stop_token_ids) == self.limits.vocab_size:
+
+        stop_token_ids = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_token_ids |= self._eos_token_ids
+        if params.min_tokens and len(stop_token_ids) == vocab_size:
             raise RequestError("min_tokens cannot be met when every token is in stop_token_ids", "min_tokens")
+
+        is_greedy = params.temperature < _MIN_TEMPERATURE or params.top_k == 1
         return EngineSamplingParams(
             max_tokens=params.max_tokens or self.limits.max_model_len,
             min_tokens=params.min_tokens,
-            is_draft_invariant=params.seed not in (None, -1),
-            temperature=params.temperature if params.temperature >= _MIN_TEMPERATURE and params.top_k != 1 else 0.0,
-            top_k=params.top_k if 0 < params.top_k < self.limits.vocab_size else 0,
+            is_draft_invariant=_has_seed(params),
+            temperature=0.0 if is_greedy else params.temperature,
+            top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
             top_p=params.top_p,
             min_p=params.min_p,
             repetition_penalty=params.repetition_penalty,
@@ -141,43 +166,47 @@ class InputProcessor:
             frequency_penalty=params.frequency_penalty,
             logit_bias=params.logit_bias or {},
             stop_token_ids=tuple(sorted(stop_token_ids)),
-            logprobs=alternatives["logprobs"],
-            prompt_logprobs=alternatives["prompt_logprobs"],
+            logprobs=num_logprobs,
+            prompt_logprobs=num_prompt_logprobs,
         )
 
-    def _check_token_ids(self, ids: Collection[int], field: str) -> None:
-        size = self.limits.vocab_size
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < size:
-                raise RequestError(f"{field} holds token id {token}, but the vocabulary is 0 to {size - 1}", field)
+    def _resolve_num_logprobs(self, requested: int | None, field: str) -> int | None:
+        """Returns the number of top logprobs to report, with -1 replaced by the size of the vocabulary."""
+        if requested is None:
+            return None
+        num_logprobs = self.limits.vocab_size if requested == -1 else requested
+        max_logprobs = min(self.limits.max_logprobs, self.limits.vocab_size)
+        if num_logprobs > max_logprobs:
+            raise RequestError(f"{field}={requested} is more than max_logprobs, which is {max_logprobs}", field)
+        return num_logprobs
+
+    def _check_token_ids(self, token_ids: Collection[int], field: str) -> None:
+        max_token_id = self.limits.vocab_size - 1
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id <= max_token_id:
+                message = f"{field} holds token id {token_id}, but the vocabulary is 0 to {max_token_id}"
+                raise RequestError(message, field)
+
+    def _derive_seed(self, params: SamplingParams, choice_idx: int, seq_id: int) -> int:
+        """Returns a sequence's 63-bit seed, from the request's seed if it has one and otherwise from the engine's.
+
+        The inputs are hashed, so that the second choice of seed 0 differs from the first choice of seed 1.
+        """
+        inputs = ("request", params.seed, choice_idx) if _has_seed(params) else ("engine", self._seed, seq_id)
+        digest = hashlib.blake2b(repr(inputs).encode(), digest_size=8).digest()
+        return int.from_bytes(digest) >> 1
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
-    """What the model's authors recommend. As in vLLM, it applies wherever the caller says nothing."""
-    path = folder / "generation_config.json"
-    settings = read_json(path) if path.is_file() else {}
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: settings[name] for name in names if settings.get(name) is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise CheckpointError(f"{path}: {error}") from None
-    if defaults:
-        logger.info("Default sampling, from %s: %s", path.name, defaults)
-    return defaults
+def _has_seed(params: SamplingParams) -> bool:
+    return params.seed not in (None, -1)
 
 
-def _normalize_cache_salt(salt: str | None) -> str | None:
-    """A long salt is replaced by its digest, as the worker would otherwise get and hash it for every prompt."""
-    if salt is None:
+def _normalize_cache_salt(cache_salt: str | None) -> str | None:
+    """Validates a caller's cache salt, and replaces a long one by its digest."""
+    if cache_salt is None:
         return None
-    if not (isinstance(salt, str) and salt and salt.isprintable()):
+    if not (isinstance(cache_salt, str) and cache_salt and cache_salt.isprintable()):
         raise RequestError("cache_salt must be printable text, and not empty", "cache_salt")
-    if len(salt) <= _MAX_SALT_LEN:
-        return salt
-    return "\0" + hashlib.sha256(salt.encode()).hexdigest()  # no caller's salt has that first character
-
-
-def _derive_seed(source: tuple[str, int | None, int]) -> int:
-    """Hashed, so that the second choice of seed 0 is not the first choice of seed 1."""
-    return int.from_bytes(hashlib.blake2b(repr(source).encode(), digest_size=8).digest()) >> 1
+    if len(cache_salt) <= _MAX_SALT_LEN:
+        return cache_salt
+    return _DIGEST_SALT_PREFIX + hashlib.sha256(cache_salt.encode()).hexdigest()

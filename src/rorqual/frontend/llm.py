@@ -1,4 +1,4 @@
-"""The engine as a Python object, in the caller's process."""
+"""The `LLM` class, which runs the engine in the caller's process."""
 
 import difflib
 import gc
@@ -14,7 +14,7 @@ from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rorqual import compat
 from rorqual.checkpoint.source import resolve_model
@@ -26,30 +26,49 @@ from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestErr
 from rorqual.files import read_text
 from rorqual.frontend.generation_config import resolve_sampling_defaults
 from rorqual.frontend.input_processor import InputProcessor, Request
-from rorqual.frontend.output_processor import ChoiceOutput
-from rorqual.frontend.outputs import CompletionOutput, RequestOutput, build_logprob_dict
+from rorqual.frontend.outputs import RequestOutput, build_request_output
 from rorqual.frontend.prompts import Prompt, PromptEncoder
 from rorqual.frontend.sampling_params import SamplingParams
 from rorqual.logs import configure_logging
 from rorqual.models.loader import ModelLoader
 from rorqual.progress import progress_bar
-from rorqual.scheduler.messages import EngineStats, NewRequest
+from rorqual.scheduler.messages import EngineStats
 from rorqual.text.chat.conversation import Chat, Message, normalize_thinking_kwargs
 from rorqual.text.tokenizer import Tokenizer
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 SamplingParamsInput = SamplingParams | Sequence[SamplingParams] | None
 
-_allocating_outputs = explain_oom(
+_explain_output_oom = explain_oom(
     "the prompts and their outputs", "pass fewer prompts to each call, or lower n or logprobs"
 )
 
 
-class LLM:
-    """Loads a model and generates from it. `options` are the fields of `EngineConfig`, and vLLM's in `compat`.
+class _ParsedPrompt(NamedTuple):
+    prompt: Prompt
+    cache_salt: str | None = None
 
-    Its memory, threads and processes are released by `close`, at the end of a `with` block, or when the last reference
-    to it goes.
+
+class LLM:
+    """Loads a model and generates text from it, in the calling process.
+
+    An `LLM` may be shared between threads, whose calls run one at a time. Its memory, threads and processes are
+    released by `close`, at the end of a `with` block, or when the last reference to it is dropped.
+
+    Args:
+        model: A Hugging Face model id or a local folder.
+        chat_template: A Jinja template, or the path of one, to use in place of the model's chat format.
+        generation_config: The source of the default sampling parameters: "auto" for the model's
+            generation_config.json, "vllm" for none, or another folder that holds such a file.
+        override_generation_config: Default sampling parameters that take precedence over that source.
+        **options: Engine options, such as `max_model_len` or `tensor_parallel_size`. These are the fields of
+            `rorqual.config.EngineConfig`, which `rorqual serve --help` describes. vLLM's other keywords, such as
+            `trust_remote_code`, are accepted if they cannot change the output, and otherwise refused by name.
+
+    Raises:
+        ConfigError: An option is invalid, or does not suit the model or the machine.
+        CheckpointError: The model's files are missing, damaged or unsupported.
+        OutOfMemoryError: An allocation failed.
     """
 
     def __init__(
@@ -63,27 +82,31 @@ class LLM:
     ) -> None:
         configure_logging()
         self.config = _build_engine_config(model, options)
-        template = _load_chat_template(chat_template)
+        template_source = _load_chat_template(chat_template)
         run_if_torchrun_worker(self.config)
         folder = resolve_model(self.config, check_engine)
+
         with explain_oom("the tokenizer", "set skip_tokenizer_init and send token ids"):
             try:
-                self._prompt_encoder = PromptEncoder(self.config, folder, template)
+                self._prompt_encoder = PromptEncoder(self.config, folder, template_source)
             except CheckpointError:
-                ModelLoader(self.config, folder)  # a fault in the model itself matters more
+                # If the model itself is faulty too, this raises that error, which matters more to the user.
+                ModelLoader(self.config, folder)
                 raise
         self._sampling_defaults = resolve_sampling_defaults(
             folder, generation_config or "auto", override_generation_config or {}
         )
-        self._lock = threading.RLock()  # calls from several threads take turns
-        with ExitStack() as started:  # a failed start ends whatever had started
-            core = started.enter_context(closing(EngineCore(self.config, folder)))
-            self._input_processor = InputProcessor(core.limits, self._prompt_encoder.tokenizer, self.config.seed)
-            started.callback(self._input_processor.close)
-            self._core: EngineCore | None = core
-            self._finalizer = weakref.finalize(self, started.pop_all().close)
+        self._lock = threading.RLock()
 
-    @_allocating_outputs
+        # If start-up fails, the stack closes whatever has started. Otherwise the finalizer takes over its callbacks.
+        with ExitStack() as cleanup:
+            core = cleanup.enter_context(closing(EngineCore(self.config, folder)))
+            self._input_processor = InputProcessor(core.limits, self._prompt_encoder.tokenizer, self.config.seed)
+            cleanup.callback(self._input_processor.close)
+            self._core: EngineCore | None = core
+            self._finalizer = weakref.finalize(self, cleanup.pop_all().close)
+
+    @_explain_output_oom
     def generate(
         self,
         prompts: PromptInput | Sequence[PromptInput],
@@ -93,14 +116,31 @@ class LLM:
         lora_request: None = None,
         priority: None = None,
     ) -> list[RequestOutput]:
-        """A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. Outputs keep their order."""
+        """Completes the prompts as one batch, and returns a `RequestOutput` for each, in the same order.
+
+        Ctrl-C aborts the batch after the current step and leaves the `LLM` usable. A second Ctrl-C interrupts the step
+        and closes the `LLM`.
+
+        Args:
+            prompts: One prompt or a list of prompts. A prompt is a string, a list of token ids, or a dict with
+                `prompt` or `prompt_token_ids` and optionally `cache_salt`.
+            sampling_params: One `SamplingParams` for all prompts, or a list with one for each. None stands for
+                `get_default_sampling_params()`.
+            use_tqdm: Whether to show progress.
+            lora_request: Accepted for compatibility with vLLM, and must be None.
+            priority: Accepted for compatibility with vLLM, and must be None.
+
+        Raises:
+            RequestError: A prompt or a sampling parameter is invalid. No prompt has run.
+            EngineError: The `LLM` is closed, or one of its ranks has failed.
+        """
         _refuse_unsupported(lora_request=lora_request, priority=priority)
         batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if batch and isinstance(batch[0], Integral):
-            batch = [batch]
+            batch = [batch]  # The list holds the token ids of a single prompt.
         return self._generate([self._parse_prompt(prompt) for prompt in batch], sampling_params, use_tqdm)
 
-    @_allocating_outputs
+    @_explain_output_oom
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
@@ -116,48 +156,84 @@ class LLM:
         tools: Sequence[Message] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list of them."""
+        """Renders conversations in the model's chat format, and completes them as `generate` does.
+
+        As in vLLM, an output's `text` is the raw reply, including its reasoning and the markup of its tool calls.
+
+        Args:
+            messages: One conversation or a list of conversations. A conversation is a list of OpenAI-style messages.
+            sampling_params: One `SamplingParams` for all conversations, or a list with one for each. None stands for
+                `get_default_sampling_params()`.
+            use_tqdm: Whether to show progress.
+            lora_request: Accepted for compatibility with vLLM, and must be None.
+            priority: Accepted for compatibility with vLLM, and must be None.
+            chat_template: The source of a Jinja template to use for this call.
+            chat_template_content_format: "auto" or "string". A template always receives content as a string.
+            add_generation_prompt: Whether the prompt ends with the start of a new assistant turn.
+            continue_final_message: Whether the model continues the last message. This needs
+                `add_generation_prompt=False`.
+            tools: OpenAI-style definitions of the tools to show to the model.
+            chat_template_kwargs: Further variables of the chat format, such as `thinking` and `reasoning_effort`.
+
+        Raises:
+            RequestError: A conversation or a sampling parameter is invalid, or the model has no chat format.
+            EngineError: The `LLM` is closed, or one of its ranks has failed.
+        """
         _refuse_unsupported(lora_request=lora_request, priority=priority)
-        format_name = "chat_template_content_format"
-        compat.check_restricted_option(
-            format_name, chat_template_content_format, compat.RESTRICTED_OPTIONS[format_name]
-        )
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[Any] = messages if several else [messages]
-        chats = [
-            Chat(
-                conversation,
-                tools or (),
+        option_name = "chat_template_content_format"
+        restriction = compat.RESTRICTED_OPTIONS[option_name]
+        compat.check_restricted_option(option_name, chat_template_content_format, restriction)
+
+        is_batch = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
+        template_kwargs = normalize_thinking_kwargs(chat_template_kwargs or {})
+        prompts = []
+        for conversation in conversations:
+            chat = Chat(
+                messages=conversation,
+                tools=tools or (),
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                template_kwargs=normalize_thinking_kwargs(chat_template_kwargs or {}),
+                template_kwargs=template_kwargs,
             )
-            for conversation in conversations
-        ]
-        prompts = [(self._prompt_encoder.encode_chat(chat, self.max_model_len, chat_template), None) for chat in chats]
+            prompts.append(_ParsedPrompt(self._prompt_encoder.encode_chat(chat, self.max_model_len, chat_template)))
         return self._generate(prompts, sampling_params, use_tqdm)
 
     @property
     def max_model_len(self) -> int:
+        """The maximum number of tokens in a prompt plus its output, as determined at start-up."""
         return self._input_processor.limits.max_model_len
 
     def get_tokenizer(self) -> Tokenizer:
+        """Returns rorqual's tokenizer, which has `encode` and `decode`. Raises `ConfigError` if none is loaded."""
         if self._prompt_encoder.tokenizer is None:
             raise ConfigError("no tokenizer is loaded")
         return self._prompt_encoder.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the parameters that apply when a call passes none, as set by the generation config."""
         return SamplingParams(**self._sampling_defaults)
 
     def stats(self) -> EngineStats:
+        """Returns the engine's current load, and its counters since start-up.
+
+        In the result, `load` counts running and waiting sequences, pages of the KV cache and preemptions. `steps`
+        counts steps by their CUDA graph mode, `indexed` counts prefill steps by the indexer's path, and `speculation`
+        counts proposed and accepted draft tokens.
+        """
         with self._lock:
             return self._require_core().stats()
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Evicts every cached prefix, and returns whether that succeeded.
+
+        `reset_running_requests` is accepted for compatibility with vLLM. No request runs between the calls of an `LLM`.
+        """
         with self._lock:
             return self._require_core().reset_prefix_cache(reset_running_requests)
 
     def close(self) -> None:
+        """Releases the engine's memory, and ends its threads and processes. Closing again does nothing."""
         with self._lock:
             self._core = None
             self._finalizer()
@@ -166,7 +242,7 @@ class LLM:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.close()
 
     def _require_core(self) -> EngineCore:
@@ -174,86 +250,92 @@ class LLM:
             raise EngineError("this LLM is closed")
         return self._core
 
-    def _parse_prompt(self, prompt: PromptInput) -> tuple[Prompt, str | None]:
-        """The prompt and its cache salt."""
+    def _parse_prompt(self, prompt: PromptInput) -> _ParsedPrompt:
         if not isinstance(prompt, Mapping):
-            return self._prompt_encoder.encode(prompt), None
+            return _ParsedPrompt(self._prompt_encoder.encode(prompt))
+
         if "multi_modal_data" in prompt:
             raise RequestError("images and other media are not supported: rorqual runs text models", "multi_modal_data")
         content = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        if content is None or prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        unknown_keys = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}
+        if content is None or unknown_keys:
             expected = "prompt or prompt_token_ids, and perhaps cache_salt"
             raise RequestError(f"a prompt's dict must hold {expected}; this one holds {list(prompt)}", "prompt")
-        return self._prompt_encoder.encode(content), prompt.get("cache_salt")
+        return _ParsedPrompt(self._prompt_encoder.encode(content), prompt.get("cache_salt"))
 
     def _generate(
-        self, prompts: Sequence[tuple[Prompt, str | None]], params: SamplingParamsInput, bar: bool
+        self, prompts: Sequence[_ParsedPrompt], sampling_params: SamplingParamsInput, use_tqdm: bool
     ) -> list[RequestOutput]:
-        if params is None:
-            params = self.get_default_sampling_params()
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(item, SamplingParams) for item in each):
+        """Validates every request, and only then runs them all to completion."""
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        params_list = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        if len(params_list) != len(prompts) or not all(isinstance(params, SamplingParams) for params in params_list):
             expected = f"one SamplingParams, or a list with one for each of the {len(prompts)} prompts"
             raise RequestError(f"sampling_params must be {expected}", "sampling_params")
-        # All are checked before any runs.
-        requests = self._create_requests(prompts, each)
-        total = sum(len(request.choices) for request in requests)
-        with self._lock, _defer_interrupt() as interrupted, progress_bar("Generating", total, bar) as advance:
+        requests = self._create_requests(prompts, params_list)
+
+        num_seqs = sum(len(request.choices) for request in requests)
+        with (
+            self._lock,
+            _defer_interrupt() as interrupted,
+            progress_bar("Generating", num_seqs, use_tqdm) as advance_progress,
+        ):
             core = self._require_core()
             try:
-                _run_engine(core, requests, interrupted, advance)
+                _run_engine(core, requests, interrupted, advance_progress)
             except BaseException:
-                self.close()  # a step that stopped half-way leaves the cache in an unknown state
+                # A step that stopped halfway leaves the KV cache in an unknown state.
+                self.close()
                 raise
-        return [self._build_request_output(request) for request in requests]
+
+        return [build_request_output(request, self._prompt_encoder.tokenizer) for request in requests]
 
     def _create_requests(
-        self, prompts: Sequence[tuple[Prompt, str | None]], each: Sequence[SamplingParams]
+        self, prompts: Sequence[_ParsedPrompt], params_list: Sequence[SamplingParams]
     ) -> list[Request]:
-        """Neighbours with the same parameters and salt share all that is built from those, such as a grammar."""
-        self._require_core()
-        requests = []
-        for _, group in groupby(range(len(prompts)), lambda index: (id(each[index]), prompts[index][1])):
-            indices = list(group)
-            salt = prompts[indices[0]][1]
-            requests += self._input_processor.create_requests(
-                [prompts[index][0] for index in indices], each[indices[0]], salt
-            )
-        return requests
+        """Creates one request for each prompt.
 
-    def _build_request_output(self, request: Request) -> RequestOutput:
-        tokenizer = self._prompt_encoder.tokenizer if request.params.detokenize else None
-        first, scored = request.choices[0], request.params.prompt_logprobs is not None
-        return RequestOutput(
-            request_id=str(first.sequence.seq_id),
-            prompt=request.prompt.text,
-            prompt_token_ids=request.prompt.token_ids,
-            prompt_logprobs=[None, *(build_logprob_dict(at, tokenizer) for at in first.prompt_logprobs or ())]
-            if scored
-            else None,
-            outputs=[
-                _build_completion_output(index, choice.output, tokenizer)
-                for index, choice in enumerate(request.choices)
-            ],
-            num_cached_tokens=first.num_cached_tokens,
-        )
+        Consecutive prompts with the same parameters and cache salt are created together, so that they share what is
+        built from those, such as a grammar.
+        """
+        self._require_core()
+
+        def group_key(index: int) -> tuple[int, str | None]:
+            return id(params_list[index]), prompts[index].cache_salt
+
+        requests = []
+        for (_, cache_salt), group in groupby(range(len(prompts)), group_key):
+            indices = list(group)
+            group_prompts = [prompts[index].prompt for index in indices]
+            requests += self._input_processor.create_requests(group_prompts, params_list[indices[0]], cache_salt)
+        return requests
 
 
 def _build_engine_config(model: str | PathLike[str], options: Mapping[str, Any]) -> EngineConfig:
-    own = {option.name for option in fields(EngineConfig)}
-    known = own | compat.OPTION_NAMES
+    """Builds the configuration from `LLM`'s keywords, which may be rorqual's own or those listed in `compat`."""
+    field_names = {option.name for option in fields(EngineConfig)}
+    known_names = field_names | compat.OPTION_NAMES
     for name in options:
-        if name not in known:
-            hint = "".join(f": did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
+        if name not in known_names:
+            close_matches = difflib.get_close_matches(name, known_names, n=1)
+            hint = f": did you mean {close_matches[0]}?" if close_matches else ""
             raise ConfigError(f"rorqual has no option {name}{hint}")
-    config = EngineConfig(model=str(model), **{name: value for name, value in options.items() if name in own})
-    return compat.apply_compat_options(config, {name: value for name, value in options.items() if name not in own}, str)
+
+    engine_options = {name: value for name, value in options.items() if name in field_names}
+    compat_options = {name: value for name, value in options.items() if name not in field_names}
+    config = EngineConfig(model=str(model), **engine_options)
+    return compat.apply_compat_options(config, compat_options, format_name=str)
 
 
 def _load_chat_template(template: str | PathLike[str] | None) -> str | None:
-    """As in vLLM, it is a template's source or its file. Text without a Jinja tag cannot show any message."""
-    if template is None or (isinstance(template, str) and (not template or "{" in template)):
+    """Returns the source of a template that is given, as in vLLM, either by its source or by its path."""
+    if template is None:
+        return None
+    # A string without a Jinja tag could not render any message, so it must be a path.
+    if isinstance(template, str) and (not template or "{" in template):
         return template
+
     path = Path(template).expanduser()
     if not os.path.isfile(path):
         raise ConfigError(f"chat_template {str(template)[:200]!r} is neither a Jinja template nor a file")
@@ -264,55 +346,54 @@ def _load_chat_template(template: str | PathLike[str] | None) -> str | None:
 
 
 def _refuse_unsupported(**keywords: object) -> None:
-    """Programs that were written for vLLM often pass these as None."""
+    """Refuses keywords that are not None. Programs written for vLLM often pass these keywords without using them."""
     for name, value in keywords.items():
         if value is not None:
             raise RequestError(f"{name} is not supported, and must be None", name)
 
 
 def _run_engine(
-    core: EngineCore, requests: list[Request], interrupted: threading.Event, done: Callable[[int], None]
+    core: EngineCore, requests: list[Request], interrupted: threading.Event, advance_progress: Callable[[int], None]
 ) -> None:
-    live = {choice.sequence.seq_id: choice for request in requests for choice in request.choices}
+    """Steps the engine until every choice has finished. If `interrupted` is set first, the rest are aborted."""
+    unfinished = {choice.sequence.seq_id: choice for request in requests for choice in request.choices}
     for request in requests:
-        for sequence in NewRequest.from_sequences([choice.sequence for choice in request.choices]).iter_sequences():
+        for sequence in request.to_engine_request().iter_sequences():
             core.add_sequence(sequence)
-    while live and not interrupted.is_set():
-        for update in core.step():
-            if update.seq_id in live and live[update.seq_id].process(update).finish_reason:
-                del live[update.seq_id]
-                core.abort(update.seq_id)  # the core knows nothing of stop strings
-                done(1)
-    for id in live:
-        core.abort(id)
 
+    while unfinished and not interrupted.is_set():
+        for core_output in core.step():
+            seq_id = core_output.seq_id
+            if seq_id not in unfinished:
+                continue
+            delta = unfinished[seq_id].process(core_output)
+            if delta.finish_reason:
+                del unfinished[seq_id]
+                # The engine core does not see stop strings, so it may still be running the sequence.
+                core.abort(seq_id)
+                advance_progress(1)
 
-def _build_completion_output(index: int, reply: ChoiceOutput, tokenizer: Tokenizer | None) -> CompletionOutput:
-    return CompletionOutput(
-        index=index,
-        text=reply.text,
-        token_ids=reply.token_ids,
-        cumulative_logprob=sum(at.logprob for at in reply.logprobs) if reply.logprobs else None,
-        logprobs=[build_logprob_dict(at, tokenizer) for at in reply.logprobs] or None,
-        finish_reason=reply.finish_reason,
-        stop_reason=reply.error or reply.stop_reason,
-    )
+    for seq_id in unfinished:
+        core.abort(seq_id)
 
 
 @contextmanager
 def _defer_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event and is raised when the block ends. A second is raised at once."""
+    """Yields an event that the first Ctrl-C sets, and raises `KeyboardInterrupt` for it only when the block ends.
+
+    A second Ctrl-C is raised at once. Nothing is deferred if the program has a SIGINT handler of its own.
+    """
     interrupted = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield interrupted
         return
 
-    def defer(number: int, frame: FrameType | None) -> None:
+    def handle_sigint(signal_number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         interrupted.set()
 
-    signal.signal(signal.SIGINT, defer)
+    signal.signal(signal.SIGINT, handle_sigint)
     try:
         yield interrupted
     finally:

@@ -1,4 +1,4 @@
-"""Follows one sequence's updates and makes a reply of them."""
+"""Turns one sequence's tokens into its output: detokenizes them, parses reasoning and tool calls, and finds stops."""
 
 from dataclasses import dataclass
 
@@ -11,185 +11,222 @@ from rorqual.text.detokenizer import Detokenizer
 from rorqual.text.stop_strings import StopStringIndex, StopStringMatcher
 from rorqual.text.tokenizer import Tokenizer
 
-_MAX_UNMERGED_PARTS = (
-    256  # a whole reply merges its parts this often, or the garbage collector would walk one for each token
-)
+# An accumulated output merges its parts after this many, or the garbage collector would scan an object for each token.
+_MAX_UNMERGED_PARTS = 256
 
 
 class ChoiceOutput(msgspec.Struct):
-    """A choice's whole output, or the part that some consecutive updates added."""
+    """The whole output of one choice so far, or a delta: what one or more consecutive steps added to it."""
 
     token_ids: list[int] = []
-    text_offsets: list[int] = []  # with `logprobs`: where each token starts in the whole text
-    logprobs: list[TokenLogprobs] = []  # empty unless asked for
+    # The offset at which each token starts in the whole decoded text. It is filled only along with `logprobs`.
+    text_offsets: list[int] = []
+    logprobs: list[TokenLogprobs] = []  # This is empty unless the request asks for logprobs.
     finish_reason: FinishReason | None = None
-    stop_reason: int | str | None = None
-    error: str | None = None  # with the reason "error"
-    is_model_error: bool = False  # the error is the model's, such as logits that are not finite, and not the request's
-    parts: list[OutputPart] = []
+    stop_reason: int | str | None = None  # The request's stop token or stop string that ended the choice.
+    error: str | None = None  # The cause, if `finish_reason` is "error".
+    is_model_error: bool = False  # True if the model is at fault, as with non-finite logits, rather than the request.
+    parts: list[OutputPart] = []  # The text, split into reasoning, content and tool calls.
     num_reasoning_tokens: int = 0
-    # `logprobs` without reasoning and calls, each with the number of calls that began before its text.
+    # The entries of `logprobs` that belong to content, each paired with the number of tool calls that began before it.
     content_logprobs: list[tuple[int, TokenLogprobs]] = []
 
     @property
     def text(self) -> str:
-        """The content. It is joined anew each time, so do not ask a whole reply for it after every token."""
+        """The content. Every access joins all the parts, so avoid reading it from a whole output after each token."""
         return "".join([text for kind, text in self.parts if kind == "content"])
 
     @property
     def has_tool_calls(self) -> bool:
+        """True if at least one tool call is complete."""
         return OutputPart("end") in self.parts
 
-    def extend(self, later: "ChoiceOutput", with_logprobs: bool = True) -> None:
-        self.token_ids += later.token_ids
-        self.parts += later.parts
-        self.num_reasoning_tokens += later.num_reasoning_tokens
-        if later.logprobs and with_logprobs:
-            self.text_offsets += later.text_offsets
-            self.logprobs += later.logprobs
-            self.content_logprobs += later.content_logprobs
-        if later.finish_reason:
-            self.finish_reason = later.finish_reason
-            self.stop_reason = later.stop_reason
-            self.error = later.error
-            self.is_model_error = later.is_model_error
+    def extend(self, delta: "ChoiceOutput", with_logprobs: bool = True) -> None:
+        """Appends the delta that follows this output."""
+        self.token_ids += delta.token_ids
+        self.parts += delta.parts
+        self.num_reasoning_tokens += delta.num_reasoning_tokens
+        if delta.logprobs and with_logprobs:
+            self.text_offsets += delta.text_offsets
+            self.logprobs += delta.logprobs
+            self.content_logprobs += delta.content_logprobs
+        if delta.finish_reason:
+            self.finish_reason = delta.finish_reason
+            self.stop_reason = delta.stop_reason
+            self.error = delta.error
+            self.is_model_error = delta.is_model_error
 
 
 @dataclass(frozen=True)
 class StopConditions:
-    """What ends a reply early. It is built once, for all the prompts and choices that have the same parameters."""
+    """The strings and tokens that end an output. All prompts and choices with the same parameters share one object."""
 
     strings: StopStringIndex
-    token_ids: frozenset[int]  # with the end-of-sequence ids, unless they are ignored
-    requested_token_ids: frozenset[int]  # only these are reported as a `stop_reason`
+    token_ids: frozenset[int]  # This includes the end-of-sequence tokens, unless the request ignores them.
+    requested_token_ids: frozenset[int]  # The request's `stop_token_ids`. Only these are reported as a `stop_reason`.
 
 
 class OutputProcessor:
-    """One of a request's `n` replies. It takes tokens one by one, so how a step groups them changes nothing."""
+    """Builds the output of one of a request's `n` choices.
+
+    Tokens are processed one at a time, so the result does not depend on how many of them each step produces.
+    """
 
     def __init__(
         self,
         sequence: NewSequence,
         params: SamplingParams,
-        stops: StopConditions,
+        stop_conditions: StopConditions,
         tokenizer: Tokenizer | None,
         max_tokens: int,
     ) -> None:
         self.sequence = sequence
         self.output = ChoiceOutput()
         self.num_cached_tokens = 0
-        self.prompt_logprobs: list[TokenLogprobs] | None = None  # only a request's first choice gets them
-        self.parser: OutputParser | None = None  # for a chat; without one, the whole reply is content
-        self.keeps_logprobs = True  # in `reply`; a stream has no use for them once they are sent
+        self.prompt_logprobs: list[TokenLogprobs] | None = None  # Only a request's first choice receives these.
+        # The server sets a parser for a chat. Without one, all the text is content.
+        self.parser: OutputParser | None = None
+        # A streamed request turns this off, because `output` need not keep logprobs that have been sent.
+        self.keeps_logprobs = True
+
         self._params = params
-        self._stop_conditions = stops
+        self._stop_conditions = stop_conditions
         self._max_tokens = max_tokens
-        self._detokenizer = (
-            Detokenizer(tokenizer, sequence.prompt_token_ids, params.skip_special_tokens) if tokenizer else None
-        )
-        self._stop_matcher = StopStringMatcher(stops.strings, params.include_stop_str_in_output)
+        self._detokenizer: Detokenizer | None = None
+        if tokenizer:
+            self._detokenizer = Detokenizer(tokenizer, sequence.prompt_token_ids, params.skip_special_tokens)
+        self._stop_matcher = StopStringMatcher(stop_conditions.strings, params.include_stop_str_in_output)
         self._has_stop_strings = bool(params.stop)
-        self._num_output_tokens = 0  # tokens taken so far
-        self._text_len = 0  # decoded so far, held back or not
-        self._num_merged_parts = 0  # at the start of `reply.parts`
+
+        self._num_output_tokens = 0
+        self._text_len = 0  # The number of characters decoded so far, including any that are held back.
+        self._num_merged_parts = 0  # This many leading parts of `output` are already merged.
         self._in_tool_call = False
-        self._num_tool_calls = 0  # that have begun; counted only with `logprobs`
-        self._pending_logprobs: list[TokenLogprobs] = []  # of tokens whose text is held back
+        self._num_tool_calls = 0  # The number of tool calls that have begun. It is counted only with logprobs.
+        self._pending_logprobs: list[TokenLogprobs] = []  # The logprobs of tokens whose text is held back.
 
-    def process(self, update: EngineCoreOutput) -> ChoiceOutput:
-        """Returns what is new. If that has a finish reason and the update has none, the caller aborts the sequence."""
-        new = ChoiceOutput()
+    def process(self, core_output: EngineCoreOutput) -> ChoiceOutput:
+        """Adds one step's tokens to `output`, and returns the delta.
+
+        If the delta has a finish reason and `core_output` has none, the caller must abort the sequence in the engine.
+        """
+        delta = ChoiceOutput()
         if not self._num_output_tokens:
-            self.num_cached_tokens = update.num_cached_tokens
-            self.prompt_logprobs = update.prompt_logprobs
-        for token in update.new_token_ids:
-            if new.finish_reason or self._num_output_tokens == self._max_tokens:
-                break
-            if update.logprobs:
-                self._add_token_with_logprobs(update.logprobs[len(new.token_ids)], token, new)
-            else:
-                self._add_token(token, new)
-        if update.error and not new.finish_reason:
-            new.finish_reason = "error"
-            new.error = update.error
-            new.is_model_error = update.is_model_error
-        elif not new.finish_reason:
-            new.finish_reason = "length" if self._num_output_tokens == self._max_tokens else update.finish_reason
-        if new.finish_reason and not isinstance(new.stop_reason, str) and self._detokenizer:
-            self._finish(self._detokenizer.flush(), new)
+            self.num_cached_tokens = core_output.num_cached_tokens
+            self.prompt_logprobs = core_output.prompt_logprobs
 
-        self.output.extend(new, self.keeps_logprobs)
+        for token_id in core_output.new_token_ids:
+            if delta.finish_reason or self._num_output_tokens == self._max_tokens:
+                break
+            if core_output.logprobs:
+                self._add_token_with_logprobs(token_id, core_output.logprobs[len(delta.token_ids)], delta)
+            else:
+                self._add_token(token_id, delta)
+
+        if not delta.finish_reason:
+            if core_output.error:
+                delta.finish_reason = "error"
+                delta.error = core_output.error
+                delta.is_model_error = core_output.is_model_error
+            elif self._num_output_tokens == self._max_tokens:
+                delta.finish_reason = "length"
+            else:
+                delta.finish_reason = core_output.finish_reason
+        # Text that is still held back is released at the end, unless it follows a stop string.
+        if delta.finish_reason and not _ended_at_stop_string(delta) and self._detokenizer:
+            self._finish(self._detokenizer.flush(), delta)
+
+        self.output.extend(delta, self.keeps_logprobs)
         parts = self.output.parts
         if len(parts) > self._num_merged_parts + _MAX_UNMERGED_PARTS:
             parts[self._num_merged_parts :] = merge_parts(parts[self._num_merged_parts :])
             self._num_merged_parts = len(parts)
-        return new
+        return delta
 
-    def _add_token(self, token: int, new: ChoiceOutput) -> None:
+    def _add_token(self, token_id: int, delta: ChoiceOutput) -> None:
         self._num_output_tokens += 1
-        new.token_ids.append(token)
-        if token in self._stop_conditions.token_ids:
-            new.finish_reason = "stop"
-            new.stop_reason = token if token in self._stop_conditions.requested_token_ids else None
+        delta.token_ids.append(token_id)
+        if token_id in self._stop_conditions.token_ids:
+            delta.finish_reason = "stop"
+            delta.stop_reason = token_id if token_id in self._stop_conditions.requested_token_ids else None
             if not self._params.include_stop_str_in_output:
                 return
-        if self._detokenizer:
-            text = self._detokenizer.push(token)
-            self._text_len += len(text)
-            self._add_parts(self.parser.push(token, text) if self.parser else [OutputPart("content", text)], new)
-            if self.parser:
-                new.num_reasoning_tokens += self.parser.in_reasoning
-                new.finish_reason = "stop" if self.parser.is_done else new.finish_reason
-
-    def _add_token_with_logprobs(self, score: TokenLogprobs, token: int, new: ChoiceOutput) -> None:
-        before = len(new.parts)
-        in_answer = self.parser is not None and not self.parser.in_reasoning
-        new.text_offsets.append(self._text_len)
-        new.logprobs.append(score)
-        self._add_token(token, new)
-        if in_answer:
-            if token not in self._stop_conditions.token_ids:
-                self._pending_logprobs.append(score)
-            self._assign_pending_logprobs(new.parts[before:], new)
-
-    def _assign_pending_logprobs(self, released: list[OutputPart], new: ChoiceOutput) -> None:
-        """The scores of tokens that were held back go with the parts that they became."""
-        if not released:
+        if not self._detokenizer:
             return
-        if released[0].kind == "content":
-            new.content_logprobs += [(self._num_tool_calls, each) for each in self._pending_logprobs]
-        self._num_tool_calls += sum(part.kind == "name" for part in released)
+
+        text = self._detokenizer.push(token_id)
+        self._text_len += len(text)
+        if not self.parser:
+            self._add_parts([OutputPart("content", text)], delta)
+            return
+
+        self._add_parts(self.parser.push(token_id, text), delta)
+        if self.parser.in_reasoning:
+            delta.num_reasoning_tokens += 1
+        if self.parser.is_done:
+            delta.finish_reason = "stop"
+
+    def _add_token_with_logprobs(self, token_id: int, logprobs: TokenLogprobs, delta: ChoiceOutput) -> None:
+        first_new_part = len(delta.parts)
+        is_after_reasoning = self.parser is not None and not self.parser.in_reasoning
+        delta.text_offsets.append(self._text_len)
+        delta.logprobs.append(logprobs)
+        self._add_token(token_id, delta)
+
+        if is_after_reasoning:
+            if token_id not in self._stop_conditions.token_ids:
+                self._pending_logprobs.append(logprobs)
+            self._assign_pending_logprobs(delta.parts[first_new_part:], delta)
+
+    def _assign_pending_logprobs(self, new_parts: list[OutputPart], delta: ChoiceOutput) -> None:
+        """Moves the pending logprobs to `content_logprobs` if their tokens became content, and otherwise drops them."""
+        if not new_parts:
+            return
+        if new_parts[0].kind == "content":
+            delta.content_logprobs += [(self._num_tool_calls, logprobs) for logprobs in self._pending_logprobs]
+        self._num_tool_calls += sum(1 for part in new_parts if part.kind == "name")
         self._pending_logprobs = []
 
-    def _finish(self, rest: str, new: ChoiceOutput) -> None:
-        before = len(new.parts)
+    def _finish(self, remaining_text: str, delta: ChoiceOutput) -> None:
+        """Releases the detokenizer's `remaining_text`, and whatever the parser and the stop matcher hold back."""
+        first_new_part = len(delta.parts)
         if self.parser:
-            self._add_parts(self.parser.finish(new.finish_reason != "stop", rest), new)
-        if not isinstance(new.stop_reason, str):
-            _add_content(self._stop_matcher.flush() + ("" if self.parser else rest), new)
-        if self._pending_logprobs:
-            self._assign_pending_logprobs(new.parts[before:], new)
-        if self._in_tool_call and new.finish_reason == "stop":
-            new.finish_reason = "length"  # the one sign by which clients know that a call is unfinished
+            is_truncated = delta.finish_reason != "stop"
+            self._add_parts(self.parser.finish(is_truncated, remaining_text), delta)
+            remaining_text = ""
+        if not _ended_at_stop_string(delta):
+            _add_content(self._stop_matcher.flush() + remaining_text, delta)
 
-    def _add_parts(self, parts: list[OutputPart], new: ChoiceOutput) -> None:
-        """Stop strings act on the content alone."""
+        if self._pending_logprobs:
+            self._assign_pending_logprobs(delta.parts[first_new_part:], delta)
+        if self._in_tool_call and delta.finish_reason == "stop":
+            # This finish reason is the only sign by which a client can tell that a tool call is incomplete.
+            delta.finish_reason = "length"
+
+    def _add_parts(self, parts: list[OutputPart], delta: ChoiceOutput) -> None:
+        """Appends parts to the delta, up to the first stop string. Stop strings are matched only in content."""
         for part in parts:
             if part.kind != "content":
                 self._in_tool_call = part.kind in ("name", "arguments")
                 if self._has_stop_strings:
-                    _add_content(self._stop_matcher.flush(), new)
-                new.parts.append(part)
+                    _add_content(self._stop_matcher.flush(), delta)
+                delta.parts.append(part)
             elif self._has_stop_strings:
-                text, stop = self._stop_matcher.push(part.text, self._num_output_tokens > self._params.min_tokens)
-                _add_content(text, new)
-                if stop is not None:
-                    new.finish_reason, new.stop_reason = "stop", stop
+                may_stop = self._num_output_tokens > self._params.min_tokens
+                text, stop_string = self._stop_matcher.push(part.text, may_stop)
+                _add_content(text, delta)
+                if stop_string is not None:
+                    delta.finish_reason = "stop"
+                    delta.stop_reason = stop_string
                     return
             elif part.text:
-                new.parts.append(part)
+                delta.parts.append(part)
 
 
-def _add_content(text: str, reply: ChoiceOutput) -> None:
+def _ended_at_stop_string(output: ChoiceOutput) -> bool:
+    return isinstance(output.stop_reason, str)
+
+
+def _add_content(text: str, output: ChoiceOutput) -> None:
     if text:
-        reply.parts.append(OutputPart("content", text))
+        output.parts.append(OutputPart("content", text))

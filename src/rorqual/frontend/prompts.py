@@ -1,4 +1,4 @@
-"""Text, token ids or a conversation become a prompt."""
+"""Encodes text, token ids or a conversation as a prompt."""
 
 import logging
 import operator
@@ -21,50 +21,63 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
+    """An encoded prompt."""
+
     token_ids: list[int]
-    text: str | None = None
-    error_field: str = "prompt"  # what an error blames
+    text: str | None = None  # This is None if the caller sent token ids.
+    error_field: str = "prompt"  # The request field that an error about this prompt names.
 
 
 class PromptEncoder:
-    """Safe to share between threads."""
+    """Loads a model's tokenizer and chat format, and encodes prompts with them. It is thread-safe."""
 
     def __init__(self, config: EngineConfig, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is the source of a Jinja template that replaces the model's own chat format."""
         self.tokenizer: Tokenizer | None = None
         self._chat_format: ChatTemplate | DeepseekChatFormat | None = None
+        # A DeepSeek model writes tool calls in its own markup, even when a Jinja template renders its prompts.
         self._tool_format: ToolFormat | None = None
         self._no_chat_message = "chat needs a tokenizer, and none is loaded: send a prompt of token ids"
-        if config.skip_tokenizer_init or (config.load_format == "dummy" and not (folder / "tokenizer.json").exists()):
+
+        is_dummy_without_tokenizer = config.load_format == "dummy" and not (folder / "tokenizer.json").exists()
+        if config.skip_tokenizer_init or is_dummy_without_tokenizer:
             logger.info("No tokenizer: prompts and outputs are token ids")
             return
         self.tokenizer = Tokenizer(folder)
-        native = DeepseekChatFormat.from_config(
-            read_json(folder / "config.json") | (config.hf_overrides or {}), self.tokenizer
-        )
-        self._tool_format = native.tool_format if native and native.tool_format.added_tokens else None
-        if native and not native.missing_tokens and not chat_template:
-            self._chat_format = native
-        elif source := chat_template or find_chat_template(folder, self.tokenizer):
-            self._chat_format = ChatTemplate(source, self.tokenizer, self._tool_format)
-        lack = f"its tokenizer lacks {' '.join(native.missing_tokens)}" if native else "it has no chat template"
+
+        hf_config = read_json(folder / "config.json") | (config.hf_overrides or {})
+        deepseek_format = DeepseekChatFormat.from_config(hf_config, self.tokenizer)
+        if deepseek_format and deepseek_format.tool_format.added_tokens:
+            self._tool_format = deepseek_format.tool_format
+
+        if deepseek_format and not deepseek_format.missing_tokens and not chat_template:
+            self._chat_format = deepseek_format
+        else:
+            template_source = chat_template or find_chat_template(folder, self.tokenizer)
+            if template_source:
+                self._chat_format = ChatTemplate(template_source, self.tokenizer, self._tool_format)
+
+        cause = "it has no chat template"
+        if deepseek_format:
+            cause = f"its tokenizer lacks {' '.join(deepseek_format.missing_tokens)}"
         self._no_chat_message = (
-            f"this model cannot chat, because {lack}: send a plain prompt, or supply a chat template with "
+            f"this model cannot chat, because {cause}: send a plain prompt, or supply a chat template with "
             "--chat-template (chat_template= in Python)"
         )
 
     def get_chat_format(self, chat_template: str | None = None) -> ChatTemplate | DeepseekChatFormat:
+        """Returns the model's chat format, or compiles `chat_template` if one is given."""
         if chat_template and self.tokenizer:
             return ChatTemplate(chat_template, self.tokenizer, self._tool_format)
         if self._chat_format is None:
             raise RequestError(self._no_chat_message, "messages")
         return self._chat_format
 
-    def check_default_template_kwargs(self, variables: Mapping[str, Any]) -> None:
-        """Those that would make every chat fail should stop the server from starting."""
+    def check_default_template_kwargs(self, template_kwargs: Mapping[str, Any]) -> None:
+        """Raises `ConfigError` for defaults that would make every chat fail, so that the server does not start."""
+        messages = [{"role": "user", "content": "Hello"}]
         try:
-            self.encode_chat(
-                Chat([{"role": "user", "content": "Hello"}], template_kwargs=normalize_thinking_kwargs(variables))
-            )
+            self.encode_chat(Chat(messages, template_kwargs=normalize_thinking_kwargs(template_kwargs)))
         except RequestError as error:
             if error.field != "messages":
                 raise ConfigError(f"--default-chat-template-kwargs: {error}") from None
@@ -72,17 +85,23 @@ class PromptEncoder:
     def encode(
         self, prompt: str | Iterable[int], add_special_tokens: bool = True, max_tokens: int | None = None
     ) -> Prompt:
-        """Text that is far longer than `most_tokens` is refused early. The exact check is the caller's."""
+        """Encodes text or token ids.
+
+        Text that is far longer than `max_tokens` is refused before it is fully encoded. The caller must still check the
+        exact length.
+        """
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise RequestError("the prompt must be token ids, because no tokenizer is loaded", "prompt")
             self.tokenizer.refuse_oversized_text(prompt, max_tokens)
             return Prompt(self.tokenizer.encode(prompt, add_special_tokens), prompt)
+
         try:
             return Prompt(list(map(operator.index, prompt)))
         except TypeError:
             raise RequestError("a prompt must be a string or a list of token ids", "prompt") from None
 
     def encode_chat(self, chat: Chat, max_tokens: int | None = None, chat_template: str | None = None) -> Prompt:
+        """Renders and encodes a conversation. `max_tokens` has the same meaning as in `encode`."""
         text, token_ids = self.get_chat_format(chat_template).encode_chat(chat, max_tokens)
-        return Prompt(token_ids, text, "messages")
+        return Prompt(token_ids, text, error_field="messages")
