@@ -1,1 +1,4 @@
-"""Text to tokens and back: the tokenizer, chat templates, streamed text and stop strings. No torch."""
+"""Converts between text and tokens: the tokenizer, chat formats, tool calls, grammars and stop strings.
+
+Nothing in this package imports torch.
+"""

@@ -1,4 +1,9 @@
-"""A checkpoint's `tokenizer.json`, with the special tokens that its other files name."""
+"""Loads a checkpoint's tokenizer, and encodes prompts so that a user's text can never produce a control token.
+
+Added tokens are the entries of `added_tokens` in tokenizer.json, such as role markers and `<think>`. A tokenizer
+normally matches them wherever the text spells them, which would let a message forge a turn. There are two defenses:
+`encode_pieces` for formats that know which pieces are tokens, and `SpecialTokenEscaper` for Jinja templates.
+"""
 
 import re
 import secrets
@@ -6,7 +11,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -14,19 +19,33 @@ from rorqual.checkpoint.source import read_json
 from rorqual.checkpoint.tokenizer_backend import BYTE_OF_CHARACTER, TokenizerBackend
 from rorqual.errors import CheckpointError, RequestError
 
-# Runs of digits that no user can guess, and that survive a template's filters and a tokenizer's normaliser.
-_ESCAPE = str(secrets.randbits(128))
-_ALIAS = str(secrets.randbits(128))
+# These are runs of digits that no user can guess, and that survive a template's filters and a tokenizer's normalizer.
+_ESCAPE = str(secrets.randbits(128))  # It is inserted into an added token's spelling, which then no longer matches.
+_ALIAS_DELIMITER = str(secrets.randbits(128))  # An added token's alias is its spelling between two of these.
 
-_COUNT_SEGMENT_LEN = 2**17  # characters of a huge text that are counted at a time
+# A text is counted before it is encoded only if it has at least this many characters for each token of the limit.
+_OVERSIZED_CHARS_PER_TOKEN = 8
+_COUNT_SEGMENT_LEN = 2**17  # Such a text is counted this many characters at a time.
+_MAX_EXTRA_TOKENS_PER_SEGMENT = 64  # Cutting a text changes the tokens near the cut, so the count allows for that.
 
 
 class AddedTokenText(str):
-    """A piece of a prompt that is one added token. Any other piece is text, whatever it spells."""
+    """A piece of a prompt that stands for one added token. Any other piece is ordinary text, whatever it spells."""
+
+
+class _AliasedTokenizer(NamedTuple):
+    """A copy of a tokenizer that knows its added tokens only by aliases, so that their usual spelling is plain text."""
+
+    backend: TokenizerBackend
+    added_token_pattern: re.Pattern[str]  # This matches the usual spelling of any added token.
+    original_ids: dict[int | None, int]  # This maps each alias's id to the id of the added token that it stands for.
 
 
 class Tokenizer:
-    """Safe to share between threads. Encoding releases the interpreter lock."""
+    """A model's tokenizer, loaded from tokenizer.json and the files that name its special tokens.
+
+    It is thread-safe, and encoding releases the GIL. The public methods are `encode` and `decode`.
+    """
 
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
@@ -34,129 +53,166 @@ class Tokenizer:
             raise CheckpointError(f"{path} is missing: add it, or set skip_tokenizer_init and send token ids")
         self._backend = TokenizerBackend.from_file(path)
 
-        self.config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).is_file():
-                self.config |= {key: value for key, value in read_json(folder / name).items() if value is not None}
-        spellings = {k: v.get("content") if isinstance(v, dict) else v for k, v in self.config.items()}
-        self.special_tokens_map = {k: v for k, v in spellings.items() if k.endswith("_token") and isinstance(v, str)}
-        eos = self.special_tokens_map.get("eos_token")
-        self.eos_token_id: int | None = self._backend.token_to_id(eos) if eos else None
+        self.config = _read_tokenizer_config(folder)
+        self.special_tokens_map = _find_special_tokens(self.config)
+        eos_token = self.special_tokens_map.get("eos_token")
+        self.eos_token_id: int | None = self._backend.token_to_id(eos_token) if eos_token else None
 
         self.added_tokens = self._backend.added_tokens
-        self.special_token_ids = frozenset(id for id, token in self.added_tokens.items() if token.special)
-        self.added_token_ids = {token.content: id for id, token in self.added_tokens.items()}
-        opens, closes = self.added_token_ids.get("<think>"), self.added_token_ids.get("</think>")
-        self.think_token_ids = None if opens is None or closes is None else (opens, closes)
-        self._standalone_texts: dict[int, str] = {}  # This holds at most one entry for each of the model's tokens.
+        self.special_token_ids = frozenset(token_id for token_id, token in self.added_tokens.items() if token.special)
+        self.added_token_ids = {token.content: token_id for token_id, token in self.added_tokens.items()}
+
+        # The ids of `<think>` and `</think>`, if the model has both.
+        self.think_token_ids: tuple[int, int] | None = None
+        if "<think>" in self.added_token_ids and "</think>" in self.added_token_ids:
+            self.think_token_ids = (self.added_token_ids["<think>"], self.added_token_ids["</think>"])
+
+        # This cache needs no limit, because it holds at most one entry for each of the model's tokens.
+        self._standalone_texts: dict[int, str] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Returns the token ids of `text`. Text that spells an added token, such as `<think>`, becomes that token.
+
+        Args:
+            text: The text to encode.
+            add_special_tokens: Whether to add the tokens that tokenizer.json puts around every text, such as BOS.
+
+        Raises:
+            RequestError: The text is not valid Unicode.
+        """
         return _encode(self._backend, [text], add_special_tokens)[0]
 
-    def encode_pieces(self, pieces: Iterable[str]) -> list[int]:
-        runs = [(marked, list(run)) for marked, run in groupby(pieces, lambda piece: isinstance(piece, AddedTokenText))]
-        texts = iter(_encode(self._aliased[0], ["".join(run) for marked, run in runs if not marked], False))
-        ids: list[int] = []
-        try:
-            for marked, run in runs:
-                ids += [self.added_token_ids[marker] for marker in run] if marked else next(texts)
-        except KeyError as error:
-            raise RequestError(
-                f"these messages need the token {error}, which the tokenizer lacks", "messages"
-            ) from None
-        return ids
-
-    def encode_escaped(self, text: str) -> list[int]:
-        """Encodes a rendered chat, in which the markers that a `Quoter` has touched are ordinary text."""
-        if _ESCAPE not in text:
-            return self.encode(text, add_special_tokens=False)
-        twin, markers, real_ids = self._aliased
-        aliased = markers.sub(rf"{_ALIAS}\g<0>{_ALIAS}", text).replace(_ESCAPE, "")
-        return [real_ids.get(id, id) for id in _encode(twin, [aliased], add_special_tokens=False)[0]]
-
-    def refuse_oversized_text(self, text: str, most_tokens: int | None) -> None:
-        """Stops counting once a text is far over the limit, as encoding all of it could take gigabytes."""
-        if most_tokens is None or len(text) < max(8 * most_tokens, 2 * _COUNT_SEGMENT_LEN):
-            return
-        count = 0
-        for start in range(0, len(text), _COUNT_SEGMENT_LEN):
-            count += (
-                len(self.encode(text[start : start + _COUNT_SEGMENT_LEN], False)) - 64
-            )  # a cut changes the tokens near it
-            if count > most_tokens:
-                limit = f"the maximum context length is {most_tokens} tokens"
-                raise RequestError(f"the prompt has over {count} tokens, but {limit}", "prompt")
-
-    def ends_in_reasoning(self, prompt: list[int]) -> bool:
-        """Whether a reply to it starts inside `<think>`."""
-        added = filter(self.added_tokens.__contains__, reversed(prompt))
-        return self.think_token_ids is not None and next(added, None) == self.think_token_ids[0]
-
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        """Returns the text of the tokens. Bytes that do not form a character become U+FFFD.
+
+        Args:
+            ids: The token ids to decode.
+            skip_special_tokens: Whether to leave out the tokens that the tokenizer flags as special, such as EOS.
+        """
         return self._backend.decode(ids, skip_special_tokens)
 
-    def decode_without_gil(self, ids: list[int]) -> str:
-        """Unlike `decode`, this releases the interpreter lock."""
-        return self._backend.decode_long(ids)
+    def decode_without_gil(self, token_ids: list[int]) -> str:
+        """Decodes like `decode`, but releases the GIL, so that a long list does not stall other threads."""
+        return self._backend.decode_long(token_ids)
 
-    def get_standalone_text(self, id: int) -> str:
-        """The token's text after any whole character. It is empty if that text depends on the token's neighbours."""
-        text = self._standalone_texts.get(id)
+    def encode_pieces(self, pieces: Iterable[str]) -> list[int]:
+        """Encodes a prompt in which only the `AddedTokenText` pieces become added tokens."""
+        grouped = groupby(pieces, lambda piece: isinstance(piece, AddedTokenText))
+        runs = [(is_added, list(run)) for is_added, run in grouped]
+        texts = ["".join(run) for is_added, run in runs if not is_added]
+        encoded_texts = iter(_encode(self._aliased.backend, texts, add_special_tokens=False))
+
+        token_ids: list[int] = []
+        for is_added, run in runs:
+            if not is_added:
+                token_ids += next(encoded_texts)
+                continue
+            try:
+                token_ids += [self.added_token_ids[piece] for piece in run]
+            except KeyError as error:
+                message = f"these messages need the token {error}, which the tokenizer lacks"
+                raise RequestError(message, "messages") from None
+        return token_ids
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Encodes a rendered chat, in which the spellings that a `SpecialTokenEscaper` has escaped stay plain text."""
+        if _ESCAPE not in text:
+            return self.encode(text, add_special_tokens=False)
+
+        # The spellings that are still intact come from the template. Once they are aliased, the escapes can go.
+        backend, added_token_pattern, original_ids = self._aliased
+        aliased_text = added_token_pattern.sub(rf"{_ALIAS_DELIMITER}\g<0>{_ALIAS_DELIMITER}", text)
+        [token_ids] = _encode(backend, [unescape(aliased_text)], add_special_tokens=False)
+        return [original_ids.get(token_id, token_id) for token_id in token_ids]
+
+    def refuse_oversized_text(self, text: str, max_tokens: int | None) -> None:
+        """Raises `RequestError` for a text that is far over the limit, since encoding it all could take gigabytes."""
+        if max_tokens is None or len(text) < max(_OVERSIZED_CHARS_PER_TOKEN * max_tokens, 2 * _COUNT_SEGMENT_LEN):
+            return
+
+        min_num_tokens = 0
+        for start in range(0, len(text), _COUNT_SEGMENT_LEN):
+            segment = text[start : start + _COUNT_SEGMENT_LEN]
+            min_num_tokens += len(self.encode(segment, add_special_tokens=False)) - _MAX_EXTRA_TOKENS_PER_SEGMENT
+            if min_num_tokens > max_tokens:
+                limit = f"the maximum context length is {max_tokens} tokens"
+                raise RequestError(f"the prompt has over {min_num_tokens} tokens, but {limit}", "prompt")
+
+    def ends_in_reasoning(self, prompt_token_ids: list[int]) -> bool:
+        """Returns whether the prompt's last added token is `<think>`, so that its output starts as reasoning."""
+        if self.think_token_ids is None:
+            return False
+        think_start_id, _ = self.think_token_ids
+        last_added_id = next(filter(self.added_tokens.__contains__, reversed(prompt_token_ids)), None)
+        return last_added_id == think_start_id
+
+    def get_standalone_text(self, token_id: int) -> str:
+        """Returns the text that the token adds after any complete character, or "" if that depends on its neighbors."""
+        text = self._standalone_texts.get(token_id)
         if text is None:
-            text = self.decode([id]) if self._backend.decodes_bytes_only else ""
+            text = self.decode([token_id]) if self._backend.decodes_bytes_only else ""
             if "\ufffd" in text:  # The token holds part of a character.
                 text = ""
-            self._standalone_texts[id] = text
+            self._standalone_texts[token_id] = text
         return text
 
-    def id_to_token(self, id: int) -> str:
-        """As the vocabulary spells it."""
-        return self._backend.id_to_token(id) or ""
+    def id_to_token(self, token_id: int) -> str:
+        """Returns the token as the vocabulary spells it, or "" for an unknown id."""
+        return self._backend.id_to_token(token_id) or ""
 
-    def has_token(self, id: int) -> bool:
-        """Models often have more rows than their tokenizer has tokens."""
-        return self._backend.id_to_token(id) is not None
+    def has_token(self, token_id: int) -> bool:
+        """Returns whether the tokenizer knows the id. A model's vocabulary is often padded beyond its tokenizer's."""
+        return self._backend.id_to_token(token_id) is not None
 
-    def token_bytes(self, id: int) -> bytes:
-        """What one token stands for, which may be part of a character."""
-        piece = self.id_to_token(id)
-        if id in self.added_tokens:
-            return self.added_tokens[id].content.encode()
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns the UTF-8 bytes that one token stands for, which may be only part of a character."""
+        token = self.id_to_token(token_id)
+        if token_id in self.added_tokens:
+            return self.added_tokens[token_id].content.encode()
         if self._backend.is_byte_level:
-            return b"".join(bytes([BYTE_OF_CHARACTER[c]]) if c in BYTE_OF_CHARACTER else c.encode() for c in piece)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("▁", " ").encode()
+            return b"".join(
+                bytes([BYTE_OF_CHARACTER[char]]) if char in BYTE_OF_CHARACTER else char.encode() for char in token
+            )
+
+        # SentencePiece spells a raw byte as `<0xAB>`, and a space as `▁`.
+        if byte_token := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte_token[1])
+        return token.replace("▁", " ").encode()
 
     @cached_property
-    def _aliased(self) -> tuple[TokenizerBackend, re.Pattern[str], dict[int | None, int]]:
-        """The same tokenizer, but knowing its added tokens only by aliases, so that their usual spelling is text."""
-        aliases = {
-            id: tokenizers.AddedToken(
-                _ALIAS + token.content + _ALIAS, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+    def _aliased(self) -> _AliasedTokenizer:
+        aliases = {}
+        for token_id, token in self.added_tokens.items():
+            content = _ALIAS_DELIMITER + token.content + _ALIAS_DELIMITER
+            aliases[token_id] = tokenizers.AddedToken(
+                content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
-            for id, token in self.added_tokens.items()
-        }
-        twin = self._backend.with_added_tokens(list(aliases.values()))
+        backend = self._backend.with_added_tokens(list(aliases.values()))
+        original_ids = {backend.token_to_id(alias.content): token_id for token_id, alias in aliases.items()}
+
+        # Longer spellings come first, so that a token wins over another that is a prefix of it.
         spellings = sorted((token.content for token in self.added_tokens.values()), key=len, reverse=True)
-        real_ids = {twin.token_to_id(alias.content): id for id, alias in aliases.items()}
-        return twin, re.compile("|".join(map(re.escape, spellings))), real_ids
+        added_token_pattern = re.compile("|".join(map(re.escape, spellings)))
+        return _AliasedTokenizer(backend, added_token_pattern, original_ids)
 
 
 class SpecialTokenEscaper:
-    """Defuses markers in text that a user wrote. `Tokenizer.encode_quoted` restores their spelling."""
+    """Escapes the spellings of added tokens in a user's text, which `Tokenizer.encode_escaped` then keeps as text."""
 
-    def __init__(self, markers: Iterable[str]) -> None:
-        tails: dict[str, list[str]] = {}
-        for marker in markers:
-            tails.setdefault(re.escape(marker[0]), []).append(re.escape(marker[1:]))
-        # Only a marker's first character is consumed, so overlapping markers are all found.
-        self._starts = re.compile("|".join(f"{head}(?={'|'.join(rest)})" for head, rest in tails.items()) or "(?!)")
+    def __init__(self, spellings: Iterable[str]) -> None:
+        tails_by_first_char: dict[str, list[str]] = {}
+        for spelling in spellings:
+            tails_by_first_char.setdefault(re.escape(spelling[0]), []).append(re.escape(spelling[1:]))
+
+        # The pattern consumes only the first character of a spelling, so it also finds spellings that overlap.
+        alternatives = [f"{first_char}(?={'|'.join(tails)})" for first_char, tails in tails_by_first_char.items()]
+        never_matches = "(?!)"
+        self._pattern = re.compile("|".join(alternatives) or never_matches)
 
     def __call__(self, value: Any) -> Any:
-        """A copy of JSON-like data, with every string quoted."""
+        """Returns a copy of JSON-like data in which every string is escaped."""
         if isinstance(value, str):
-            return self._starts.sub(rf"\g<0>{_ESCAPE}", value)
+            return self._pattern.sub(rf"\g<0>{_ESCAPE}", value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -165,10 +221,31 @@ class SpecialTokenEscaper:
 
 
 def unescape(text: str) -> str:
+    """Removes the escapes that a `SpecialTokenEscaper` has inserted."""
     return text.replace(_ESCAPE, "")
 
 
+def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """Merges special_tokens_map.json and tokenizer_config.json, of which the latter takes precedence."""
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            config |= {key: value for key, value in read_json(folder / name).items() if value is not None}
+    return config
+
+
+def _find_special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Returns the spellings of `bos_token`, `eos_token` and the like, which may be given as strings or as objects."""
+    special_tokens = {}
+    for key, value in config.items():
+        spelling = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(spelling, str):
+            special_tokens[key] = spelling
+    return special_tokens
+
+
 def _encode(backend: TokenizerBackend, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """Encodes a batch of texts, after checking that they are valid Unicode."""
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""A conversation, in the one form that every route and `LLM.chat` bring it to: OpenAI's."""
+"""A conversation in OpenAI's chat format, to which every HTTP API and `LLM.chat` convert their input."""
 
 import json
 import re
@@ -11,126 +11,166 @@ from rorqual.errors import RequestError
 Json = dict[str, Any]
 Message = Mapping[str, Any]
 
-_THINKING_SWITCHES = "thinking", "enable_thinking"
-_TOOL_NAME = re.compile(r'[^"<>\x00-\x1f]{1,256}')  # anything else could not be told from the markup around it
+_THINKING_SWITCHES = ("thinking", "enable_thinking")
+# A tool's name may not contain characters that could be confused with the markup around it.
+_TOOL_NAME_PATTERN = re.compile(r'[^"<>\x00-\x1f]{1,256}')
 
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """A request's `tool_choice` and `parallel_tool_calls`."""
+
     mode: Literal["none", "auto", "required"] = "auto"
-    names: Sequence[str] | None = None  # the tools that may be called; None is all
-    parallel: bool = True
+    names: Sequence[str] | None = None  # The tools that may be called, or None for all of them.
+    parallel: bool = True  # True if one output may hold several calls.
 
 
 @dataclass(frozen=True)
 class Chat:
+    """The messages of a chat request, with everything else that affects its prompt.
+
+    The fields hold the caller's data as given. The methods validate what they read, and raise `RequestError`.
+    """
+
     messages: Sequence[Message]
     tools: Sequence[Message] = ()
     tool_choice: ToolChoice = ToolChoice()
-    response_schema: Json | None = None  # only asked for in the prompt: a grammar enforces it
+    response_schema: Json | None = None  # The prompt only asks for this JSON schema. A grammar enforces it.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # vLLM's chat_template_kwargs
-    deferred_tools: Sequence[Message] = ()  # tools that can be called, but that only the messages describe
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # This is vLLM's `chat_template_kwargs`.
+    # Tools that may be called but are left out of the prompt's list, because a message describes them.
+    deferred_tools: Sequence[Message] = ()
 
     def normalize_messages(self, separator: str) -> list[Json]:
-        """Checked copies of the messages. Content is one string, and reasoning is under both of its names."""
+        """Returns validated copies of the messages.
+
+        In each copy, `content` is one string whose text parts are joined by `separator`, and any reasoning is under
+        both `reasoning` and `reasoning_content`.
+        """
         if not isinstance(self.messages, list | tuple) or not self.messages:
             raise RequestError("messages must be a list with at least one message", "messages")
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt=false", "continue_final_message")
-        return [_normalize_message(message, separator, f"messages[{n}]") for n, message in enumerate(self.messages)]
+        return [_normalize_message(message, separator, f"messages[{i}]") for i, message in enumerate(self.messages)]
 
     def get_functions(self, message: Message | None = None) -> list[Json]:
-        """The definitions that the model is shown: the request's, or those that one message brings."""
-        tools, where = (self.tools, "tools") if message is None else (message.get("tools") or (), "messages")
-        if message is not None and message["role"] not in ("system", "developer") and tools:
-            raise RequestError("only system and developer messages can have tools", "messages")
-        functions = _unwrap_functions(tools, where, "a tool")
+        """Returns the function definitions to show to the model: the request's, or those attached to `message`."""
+        if message is None:
+            functions = _unwrap_functions(self.tools, "tools", "a tool")
+        else:
+            tools = message.get("tools") or ()
+            if message["role"] not in ("system", "developer") and tools:
+                raise RequestError("only system and developer messages can have tools", "messages")
+            functions = _unwrap_functions(tools, "messages", "a tool")
         return [] if self.tool_choice.mode == "none" else functions
 
     def get_all_functions(self) -> list[Json]:
-        return self.get_functions() + [
-            function for message in self.messages for function in self.get_functions(message)
-        ]
+        """Returns the request's function definitions, followed by those of every message."""
+        functions = self.get_functions()
+        for message in self.messages:
+            functions += self.get_functions(message)
+        return functions
 
     def get_callable_functions(self) -> list[Json]:
-        listed = self.get_all_functions()
-        return listed and listed + _unwrap_functions(self.deferred_tools, "tools", "a tool")
+        """Returns every function that the model may call. Deferred tools count only if the prompt lists some tool."""
+        functions = self.get_all_functions()
+        if not functions:
+            return []
+        return functions + _unwrap_functions(self.deferred_tools, "tools", "a tool")
 
 
-def normalize_thinking_kwargs(variables: Mapping[str, Any]) -> Json:
-    """Whichever way thinking is switched, the result says it under both names. It can then override a default."""
-    settled = {name: value for name, value in variables.items() if value is not None}
-    switches = [settled[name] for name in _THINKING_SWITCHES if name in settled]
-    if settled.get("thinking_mode") in ("chat", "thinking"):
-        switches.append(settled["thinking_mode"] == "thinking")
-    if settled.get("reasoning_effort") == "none":
-        del settled["reasoning_effort"]
+def normalize_thinking_kwargs(template_kwargs: Mapping[str, Any]) -> Json:
+    """Returns a copy in which both `thinking` and `enable_thinking` say whether to think, if any of the keys does.
+
+    `thinking_mode` and `reasoning_effort` also switch thinking. After this, a request's keys override the server's
+    defaults, whichever spelling each of them used.
+    """
+    normalized = {name: value for name, value in template_kwargs.items() if value is not None}
+    switches = [normalized[name] for name in _THINKING_SWITCHES if name in normalized]
+    if normalized.get("thinking_mode") in ("chat", "thinking"):
+        switches.append(normalized["thinking_mode"] == "thinking")
+
+    if normalized.get("reasoning_effort") == "none":
+        del normalized["reasoning_effort"]
         switches = [False]
-    elif "reasoning_effort" in settled and not switches:
+    elif "reasoning_effort" in normalized and not switches:
         switches = [True]
+
+    # A value that is not a boolean is left for the chat format to refuse or interpret.
     if switches and all(isinstance(switch, bool) for switch in switches):
-        settled |= dict.fromkeys(_THINKING_SWITCHES, any(switches))
-    return settled
+        normalized |= dict.fromkeys(_THINKING_SWITCHES, any(switches))
+    return normalized
 
 
-def parse_call_arguments(call: Message) -> Json:
-    """Of a past call. What is not a JSON object becomes one argument named `arguments`."""
-    given = parsed = call["function"].get("arguments") or {}
-    if isinstance(given, str):
+def parse_call_arguments(tool_call: Message) -> Json:
+    """Returns the arguments of a past tool call. Anything but a JSON object becomes one argument named `arguments`."""
+    raw_arguments = tool_call["function"].get("arguments") or {}
+    arguments = raw_arguments
+    if isinstance(raw_arguments, str):
         try:
-            parsed = json.loads(given)
+            arguments = json.loads(raw_arguments)
         except (ValueError, RecursionError):
-            parsed = None
-    return parsed if isinstance(parsed, dict) else {"arguments": given}
+            arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": raw_arguments}
 
 
 def to_json(value: Any) -> str:
-    """As models see JSON in training: Python's separators, keys in their order, and no needless escapes."""
+    """Writes JSON as models see it in training: Python's separators, keys in their order, and no needless escapes."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(
-            f"a tool or a call in messages is not plain JSON ({type(error).__name__})", "messages"
-        ) from None
+        message = f"a tool or a call in messages is not plain JSON ({type(error).__name__})"
+        raise RequestError(message, "messages") from None
 
 
-def _normalize_message(message: Message, separator: str, where: str) -> Json:
+def _normalize_message(message: Message, separator: str, label: str) -> Json:
+    """Validates and copies one message. `label` names it in errors."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{where} must be an object with a role and content", "messages")
-    turn = {key: value for key, value in message.items() if value is not None}
-    if "content" not in turn and turn["role"] not in ("assistant", "tool"):
-        raise RequestError(f"{where} has no content", "messages")
-    turn["content"] = _join_text_parts(turn.get("content", ""), separator, where)
-    if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):
-        turn["reasoning"] = turn["reasoning_content"] = _join_text_parts(reasoning, separator, where)
-    if _unwrap_functions(turn.get("tool_calls", ()), "messages", f"a call in {where}") and turn["role"] != "assistant":
-        raise RequestError(f"{where} has tool_calls, but is not the assistant's", "messages")
-    return turn
+        raise RequestError(f"{label} must be an object with a role and content", "messages")
+    normalized = {key: value for key, value in message.items() if value is not None}
+
+    if "content" not in normalized and normalized["role"] not in ("assistant", "tool"):
+        raise RequestError(f"{label} has no content", "messages")
+    normalized["content"] = _join_text_parts(normalized.get("content", ""), separator, label)
+
+    reasoning = normalized.get("reasoning") or normalized.get("reasoning_content")
+    if reasoning:
+        normalized["reasoning"] = _join_text_parts(reasoning, separator, label)
+        normalized["reasoning_content"] = normalized["reasoning"]
+
+    called_functions = _unwrap_functions(normalized.get("tool_calls", ()), "messages", f"a call in {label}")
+    if called_functions and normalized["role"] != "assistant":
+        raise RequestError(f"{label} has tool_calls, but is not the assistant's", "messages")
+    return normalized
 
 
-def _join_text_parts(content: Any, separator: str, where: str) -> str:
+def _join_text_parts(content: Any, separator: str, label: str) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    ):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         return separator.join(part["text"] for part in content)
-    raise RequestError(
-        f"{where}.content must be a string or text parts: images and other media are not supported", "messages"
-    )
+    message = f"{label}.content must be a string or text parts: images and other media are not supported"
+    raise RequestError(message, "messages")
 
 
-def _unwrap_functions(items: Any, field: str, what: str) -> list[Json]:
-    """Tools and calls have the same wrapping."""
-    listed = items if isinstance(items, list | tuple) else [None]
-    functions: list[Any] = [item.get("function") if isinstance(item, Mapping) else None for item in listed]
-    for function in functions:
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _unwrap_functions(items: Any, field: str, label: str) -> list[Json]:
+    """Returns the `function` object of each item in a list of tools or of tool calls. `label` names an item."""
+    shape_message = f'{field}: {label} must be {{"type": "function", "function": {{"name": ...}}}}'
+    if not isinstance(items, list | tuple):
+        raise RequestError(shape_message, field)
+
+    functions = []
+    for item in items:
+        function = item.get("function") if isinstance(item, Mapping) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise RequestError(f'{field}: {what} must be {{"type": "function", "function": {{"name": ...}}}}', field)
-        if not _TOOL_NAME.fullmatch(function["name"]):
+            raise RequestError(shape_message, field)
+        if not _TOOL_NAME_PATTERN.fullmatch(function["name"]):
             rule = '1 to 256 characters, and no ", <, > or control character'
-            raise RequestError(f"{field}: {what} is named {function['name']!r:.80}, but a name has {rule}", field)
+            raise RequestError(f"{field}: {label} is named {function['name']!r:.80}, but a name has {rule}", field)
+        functions.append(function)
     return functions

@@ -1,168 +1,296 @@
-"""The prompts of DeepSeek V4 and V4.1, as the releases' own encoders write them.
+"""Renders the prompts of DeepSeek V4 and V4.1, exactly as the encoders in DeepSeek's model repositories do.
 
-`deepseek-recipe` words the fixed passages. The turns are laid out here, because it follows the hosted API instead: it
-moves later system messages, rewrites tools, and spells some past calls differently.
+DeepSeek's `deepseek-recipe` package supplies the fixed passages, such as the instructions for tools. The turns are laid
+out here, because the package follows DeepSeek's hosted API rather than those encoders: it moves later system messages,
+rewrites tools, and spells some past tool calls differently.
+
+A prompt is built as a list of pieces. An `AddedTokenText` piece is one added token, and any other piece is plain text.
 """
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import deepseek_recipe as recipe
+import deepseek_recipe
 
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import Chat, Json, to_json
 from rorqual.text.tokenizer import AddedTokenText, Tokenizer
 from rorqual.text.tools.dsml import DsmlToolFormat
 
-_EOS, _THINK, _THOUGHT = AddedTokenText("<｜end▁of▁sentence｜>"), AddedTokenText("<think>"), AddedTokenText("</think>")
-_SYSTEM, _USER, _ASSISTANT = (
-    AddedTokenText("<｜System｜>"),
-    AddedTokenText("<｜User｜>"),
-    AddedTokenText("<｜Assistant｜>"),
-)
-_REMINDER = AddedTokenText("<｜latest_reminder｜>")
-_TASKS = "action", "query", "authority", "domain", "title", "read_url"
-_VARIABLES = "thinking", "enable_thinking", "thinking_mode", "reasoning_effort", "drop_thinking"
-# Keys of a message that the releases' encoders read, and what does their work here.
-_REPLACED = {"response_format": "the request's response_format", "wo_eos": '"prefix": true on the last message'}
-_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "high", "max": "max"}
-_FIRST_RELEASE = {"low": "low", "high": "low", "max": "high"}  # the recipe's names for that release's headers
+_EOS = AddedTokenText("<｜end▁of▁sentence｜>")
+_THINK_START = AddedTokenText("<think>")
+_THINK_END = AddedTokenText("</think>")
+_SYSTEM = AddedTokenText("<｜System｜>")
+_USER = AddedTokenText("<｜User｜>")
+_ASSISTANT = AddedTokenText("<｜Assistant｜>")
+_LATEST_REMINDER = AddedTokenText("<｜latest_reminder｜>")
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+# A message's `task` asks the model for a short label, such as a title, in place of an ordinary reply.
+_TASKS = ("action", "query", "authority", "domain", "title", "read_url")
+_TEMPLATE_KWARGS = ("thinking", "enable_thinking", "thinking_mode", "reasoning_effort", "drop_thinking")
+# Keys of a message that DeepSeek's encoders read and rorqual refuses, each with the alternative that the error offers.
+_UNSUPPORTED_MESSAGE_KEYS = {
+    "response_format": "the request's response_format",
+    "wo_eos": '"prefix": true on the last message',
+}
+
+# The effort level of `deepseek-recipe` for each named `reasoning_effort`.
+_EFFORT_LEVELS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "high", "max": "max"}
+# The first release of V4 has no header for "high", and its header for "max" is the one that later ones use for "high".
+_FIRST_RELEASE_EFFORT_LEVELS = {"low": "low", "high": "low", "max": "high"}
+# V4.1's header states the effort as a number from 1 to 100. This is the number for the level "high".
+_V41_HIGH_EFFORT = 75
+
+
+class _ThinkingOptions(NamedTuple):
+    is_enabled: bool
+    effort: str | int
+    drops_old_reasoning: bool  # This is DeepSeek's `drop_thinking`.
 
 
 class DeepseekChatFormat:
+    """The chat format of one release of DeepSeek V4 or V4.1."""
+
     def __init__(self, tokenizer: Tokenizer, is_v41: bool, is_first_release: bool) -> None:
         self.tool_format = DsmlToolFormat(tokenizer, is_v41)
-        self._tokenizer, self._v41, self._first_release = tokenizer, is_v41, is_first_release
-        self._encoding = recipe.DeepseekV41Encoding() if is_v41 else recipe.DeepseekV4Encoding()
-        self._start = self._wording(thinking_mode=False)
-        self._tools = self._wording(thinking_mode=False, tools=[recipe.ToolDefinition("", parameters={})])
-        self._schema = self._wording(thinking_mode=False, response_schema={})
-        needed = [*self._tools, _EOS, _USER, _ASSISTANT]
-        self.missing_tokens = sorted(
-            {it for it in needed if isinstance(it, AddedTokenText) and it not in tokenizer.added_token_ids}
-        )
+        self._tokenizer = tokenizer
+        self._is_v41 = is_v41
+        self._is_first_release = is_first_release
+        self._encoding = deepseek_recipe.DeepseekV41Encoding() if is_v41 else deepseek_recipe.DeepseekV4Encoding()
+
+        # The passages about tools and about a response schema are rendered once, around an empty placeholder.
+        self._plain_preamble = self._render_preamble(thinking_mode=False)
+        empty_tool = deepseek_recipe.ToolDefinition("", parameters={})
+        self._tools_preamble = self._render_preamble(thinking_mode=False, tools=[empty_tool])
+        self._schema_preamble = self._render_preamble(thinking_mode=False, response_schema={})
+
+        # The format can be used only if the tokenizer has all the added tokens that an ordinary chat needs.
+        pieces = [*self._tools_preamble, _EOS, _USER, _ASSISTANT]
+        required_tokens = {piece for piece in pieces if isinstance(piece, AddedTokenText)}
+        self.missing_tokens = sorted(token for token in required_tokens if token not in tokenizer.added_token_ids)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], tokenizer: Tokenizer) -> Self | None:
-        """The format that a `config.json` calls for, if it is DeepSeek's."""
-        family = str(config.get("architectures") or config.get("model_type")).lower().replace("_", "")
+    def from_config(cls, hf_config: Mapping[str, Any], tokenizer: Tokenizer) -> Self | None:
+        """Returns the format for a model's config.json, or None if the model is neither DeepSeek V4 nor V4.1."""
+        family = str(hf_config.get("architectures") or hf_config.get("model_type")).lower().replace("_", "")
         if "deepseekv4" not in family:
             return None
-        v41 = "deepseekv41" in family
-        return cls(tokenizer, v41, is_first_release=not v41 and not config.get("dspark_block_size"))
+        is_v41 = "deepseekv41" in family
+        # Only the first release of V4 has no DSpark drafter.
+        is_first_release = not is_v41 and not hf_config.get("dspark_block_size")
+        return cls(tokenizer, is_v41=is_v41, is_first_release=is_first_release)
 
     def encode_chat(self, chat: Chat, max_tokens: int | None = None) -> tuple[str, list[int]]:
-        """The prompt's text and tokens. A marker that a message quotes stays text."""
+        """Returns the prompt's text and token ids, or refuses a prompt that is far longer than `max_tokens`.
+
+        A message that spells an added token is encoded as plain text.
+        """
         pieces = self._render(chat)
         text = "".join(pieces)
         self._tokenizer.refuse_oversized_text(text, max_tokens)
         return text, self._tokenizer.encode_pieces(pieces)
 
     def _render(self, chat: Chat) -> list[str]:
-        thinking, effort, drops = self._settings(chat.template_kwargs)
-        turns = self._turns(chat)
-        last = turns[-1]
-        goes_on = chat.continue_final_message or last.get("prefix") is True
-        pieces = self._header(effort) if thinking else self._start[:]
-        if not thinking and self._v41 and not (turns[0]["role"] or turns[0]["passages"]):
-            pieces.pop()  # without a system turn there is no system marker
-        pieces += [turns[0]["content"], *turns[0]["passages"]]
+        thinking = self._parse_thinking_options(chat.template_kwargs)
+        turns = self._build_turns(chat)
+        last_turn = turns[-1]
+        continues_final_message = chat.continue_final_message or last_turn.get("prefix") is True
 
-        asking = {"user", "developer", "system"} if self._v41 else {"user", "developer"}
-        last_question = max((n for n, turn in enumerate(turns) if turn["role"] in asking), default=0)
-        kept_from = last_question if drops and not chat.get_all_functions() else 0
-        for n, (before, turn) in enumerate(pairwise(turns), 1):
-            if turn["role"] != "assistant":
-                markers = {"system": [_SYSTEM] * self._v41, "latest_reminder": [_REMINDER]}.get(turn["role"], [_USER])
-                pieces += [*markers, turn["content"], *turn.get("passages", ())]
-                continue
-            keeps, calls = thinking and n > kept_from, self.tool_format.render_calls(turn.get("tool_calls", ()))
-            pieces += self._opener(before, keeps)
-            if keeps and "task" not in before:
-                still_thinking = goes_on and turn is last and not turn["content"] and not calls
-                pieces += [turn.get("reasoning") or "", *([] if still_thinking else [_THOUGHT])]
-            pieces += [turn["content"], *calls, *([] if goes_on and turn is last else [_EOS])]
-        return pieces + (self._opener(last, thinking) if chat.add_generation_prompt and not goes_on else [])
+        # Reasoning from before the latest question is dropped, unless the conversation has tools.
+        drops_old_reasoning = thinking.drops_old_reasoning and not chat.get_all_functions()
+        keep_reasoning_after = self._find_last_question(turns) if drops_old_reasoning else 0
 
-    def _settings(self, variables: Mapping[str, Any]) -> tuple[bool, Any, bool]:
-        for name, value in variables.items():
-            if name not in _VARIABLES:
-                message = f"chat_template_kwargs has {name!r:.80}, but DeepSeek's format takes {', '.join(_VARIABLES)}"
+        pieces = self._render_first_turn(turns[0], thinking)
+        for turn_idx, (previous_turn, turn) in enumerate(pairwise(turns), start=1):
+            if turn["role"] == "assistant":
+                pieces += self._render_assistant_turn(
+                    turn,
+                    previous_turn,
+                    keeps_reasoning=thinking.is_enabled and turn_idx > keep_reasoning_after,
+                    is_continued=continues_final_message and turn is last_turn,
+                )
+            else:
+                pieces += [*self._get_role_tokens(turn["role"]), turn["content"], *turn["passages"]]
+
+        if chat.add_generation_prompt and not continues_final_message:
+            pieces += _render_reply_prefix(last_turn, thinking.is_enabled)
+        return pieces
+
+    def _parse_thinking_options(self, template_kwargs: Mapping[str, Any]) -> _ThinkingOptions:
+        """Validates `chat_template_kwargs`, which have been through `normalize_thinking_kwargs`."""
+        for name, value in template_kwargs.items():
+            if name not in _TEMPLATE_KWARGS:
+                allowed = ", ".join(_TEMPLATE_KWARGS)
+                message = f"chat_template_kwargs has {name!r:.80}, but DeepSeek's format takes {allowed}"
                 raise RequestError(message, "chat_template_kwargs")
-            valid = value in ("chat", "thinking") if name == "thinking_mode" else isinstance(value, bool)
-            if not valid and name != "reasoning_effort":
+            if name == "reasoning_effort":
+                continue
+            is_valid = value in ("chat", "thinking") if name == "thinking_mode" else isinstance(value, bool)
+            if not is_valid:
                 raise RequestError(f"chat_template_kwargs.{name}={value!r:.80} is invalid", "chat_template_kwargs")
-        effort = variables.get("reasoning_effort", "high" if self._v41 else "low")
-        numbered = self._v41 and type(effort) is int and 1 <= effort <= 100
-        if not numbered and effort not in list(_EFFORTS):
-            allowed = ", ".join(["none", *_EFFORTS]) + ", or 1 to 100" * self._v41
+
+        effort = template_kwargs.get("reasoning_effort", "high" if self._is_v41 else "low")
+        is_named_effort = isinstance(effort, str) and effort in _EFFORT_LEVELS
+        is_numeric_effort = self._is_v41 and type(effort) is int and 1 <= effort <= 100
+        if not is_named_effort and not is_numeric_effort:
+            allowed = ", ".join(["none", *_EFFORT_LEVELS])
+            if self._is_v41:
+                allowed += ", or 1 to 100"
             raise RequestError(f"reasoning_effort={effort!r:.80} is invalid: use {allowed}", "reasoning_effort")
-        return variables.get("thinking", True), effort, variables.get("drop_thinking", True)
 
-    def _turns(self, chat: Chat) -> list[Json]:
-        """The first is the system's, or stands in for it. Adjacent user and tool messages are one turn."""
+        return _ThinkingOptions(
+            is_enabled=template_kwargs.get("thinking", True),
+            effort=effort,
+            drops_old_reasoning=template_kwargs.get("drop_thinking", True),
+        )
+
+    def _build_turns(self, chat: Chat) -> list[Json]:
+        """Groups the messages into turns. Consecutive user and tool messages form one user turn.
+
+        A turn is a message with the further key `passages`, which holds the pieces that follow its content. The first
+        turn is the system message. If there is none, it is an empty turn whose role is None.
+        """
         messages = chat.normalize_messages("\n\n")
-        for n, message in enumerate(messages):
-            if message["role"] == "developer" and self._v41:
+        for message_idx, message in enumerate(messages):
+            if message["role"] == "developer" and self._is_v41:
                 message["role"] = "system"
-            if message["role"] not in ("system", "developer", "user", "assistant", "tool", "latest_reminder"):
-                raise RequestError(f"messages[{n}] has the unknown role {message['role']!r:.80}", "messages")
-            if message.get("task", "action") not in _TASKS:
-                raise RequestError(f"messages[{n}].task must be one of {', '.join(_TASKS)}", "messages")
-            for key in filter(message.get, _REPLACED):
-                raise RequestError(f"messages[{n}].{key} is not supported: use {_REPLACED[key]}", "messages")
-            message["passages"] = self._about_tools(chat.get_functions(message))
-        system: Json = messages.pop(0) if messages[0]["role"] == "system" else {"role": None, "content": ""}
-        system["passages"] = self._about_tools(chat.get_functions() + chat.get_functions(system))
-        if chat.response_schema is not None:
-            system["passages"] += self._fill(self._schema, "{}", to_json(chat.response_schema))
+            _check_message(message, f"messages[{message_idx}]")
+            message["passages"] = self._render_tools_passage(chat.get_functions(message))
 
-        turns = [system]
-        places: dict[str, int] = {}  # of the latest calls, by id
-        for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
-            run = list(group)
-            turns += [_user_turn(run, places)] if from_user else run
-            if ids := [call.get("id") for turn in run for call in turn.get("tool_calls", ())]:
-                places = {id: place for place, id in enumerate(ids) if isinstance(id, str)}
+        first_turn: Json = messages.pop(0) if messages[0]["role"] == "system" else {"role": None, "content": ""}
+        first_turn["passages"] = self._render_tools_passage(chat.get_functions() + chat.get_functions(first_turn))
+        if chat.response_schema is not None:
+            first_turn["passages"] += self._fill_passage(self._schema_preamble, "{}", to_json(chat.response_schema))
+
+        turns = [first_turn]
+        call_order: dict[str, int] = {}  # This maps the ids of the latest tool calls to their positions.
+        for is_user_turn, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+            group_messages = list(group)
+            if is_user_turn:
+                turns.append(_merge_user_turn(group_messages, call_order))
+                continue
+            turns += group_messages
+            call_ids = [call.get("id") for message in group_messages for call in message.get("tool_calls", ())]
+            if call_ids:
+                call_order = {call_id: i for i, call_id in enumerate(call_ids) if isinstance(call_id, str)}
         return turns
 
-    def _opener(self, before: Json, thinking: bool) -> list[str]:
-        """A task asks for a label. Only `action` asks the assistant for it."""
-        task: list[str] = [AddedTokenText(f"<｜{before['task']}｜>")] if "task" in before else []
-        if before.get("task", "action") != "action":
-            return task
-        return [_ASSISTANT, _THINK if thinking else _THOUGHT, *task]
+    def _find_last_question(self, turns: list[Json]) -> int:
+        """Returns the index of the last turn that asks the assistant for a reply, or 0 if none does."""
+        asking_roles = {"user", "developer", "system"} if self._is_v41 else {"user", "developer"}
+        return max((i for i, turn in enumerate(turns) if turn["role"] in asking_roles), default=0)
 
-    def _header(self, effort: str | int) -> list[str]:
-        if isinstance(effort, int):  # the recipe knows only names
-            *markers, sentence = self._header("high")
-            return [*markers, sentence.replace("75", str(effort))]
-        level = _EFFORTS[effort]
-        return self._wording(reasoning_effort=_FIRST_RELEASE[level] if self._first_release else level)
+    def _get_role_tokens(self, role: str) -> list[str]:
+        """Returns the tokens that start a later turn which is not the assistant's. V4 has no system token."""
+        if role == "system":
+            return [_SYSTEM] if self._is_v41 else []
+        if role == "latest_reminder":
+            return [_LATEST_REMINDER]
+        return [_USER]
 
-    def _about_tools(self, functions: Sequence[Json]) -> list[str]:
-        example = to_json({"name": "", "description": "", "parameters": {}})
-        return self._fill(self._tools, example, "\n".join(map(to_json, functions))) if functions else []
+    def _render_first_turn(self, turn: Json, thinking: _ThinkingOptions) -> list[str]:
+        """Renders the start of the prompt: the BOS token, any effort header, and the system message."""
+        if thinking.is_enabled:
+            preamble = self._render_thinking_preamble(thinking.effort)
+        elif self._is_v41 and not turn["role"] and not turn["passages"]:
+            preamble = self._plain_preamble[:-1]  # Without a system turn, V4.1 has no system token either.
+        else:
+            preamble = self._plain_preamble
+        return [*preamble, turn["content"], *turn["passages"]]
 
-    def _fill(self, passage: list[str], example: str, actual: str) -> list[str]:
-        *pieces, end = passage[len(self._start) :]
-        return [*pieces, end.replace(example, actual)]
+    def _render_assistant_turn(
+        self, turn: Json, previous_turn: Json, keeps_reasoning: bool, is_continued: bool
+    ) -> list[str]:
+        """Renders a past reply. If it `is_continued`, it is left open for the model to go on writing."""
+        tool_calls = self.tool_format.render_calls(turn.get("tool_calls", ()))
+        pieces = _render_reply_prefix(previous_turn, keeps_reasoning)
+        if keeps_reasoning and "task" not in previous_turn:
+            pieces.append(turn.get("reasoning") or "")
+            is_still_reasoning = is_continued and not turn["content"] and not tool_calls
+            if not is_still_reasoning:
+                pieces.append(_THINK_END)
 
-    def _wording(self, **settings: Any) -> list[str]:
-        """What the recipe writes before the assistant's marker, if the only message is an empty system message."""
-        rendered = self._encoding.render_conversation(recipe.Conversation([recipe.SystemMessage("")], **settings))
-        text, pieces, done = rendered.prompt, [], 0
+        pieces += [turn["content"], *tool_calls]
+        if not is_continued:
+            pieces.append(_EOS)
+        return pieces
+
+    def _render_thinking_preamble(self, effort: str | int) -> list[str]:
+        """Renders the start of a prompt in thinking mode, including the header that states the effort."""
+        if isinstance(effort, int):
+            # `deepseek-recipe` knows only named levels, so the number is substituted into the header of one of them.
+            *tokens, header = self._render_thinking_preamble("high")
+            return [*tokens, header.replace(str(_V41_HIGH_EFFORT), str(effort))]
+
+        level = _EFFORT_LEVELS[effort]
+        if self._is_first_release:
+            level = _FIRST_RELEASE_EFFORT_LEVELS[level]
+        return self._render_preamble(reasoning_effort=level)
+
+    def _render_tools_passage(self, functions: Sequence[Json]) -> list[str]:
+        """Renders the instructions for calling tools, followed by the definitions of `functions`."""
+        if not functions:
+            return []
+        placeholder = to_json({"name": "", "description": "", "parameters": {}})
+        definitions = "\n".join(map(to_json, functions))
+        return self._fill_passage(self._tools_preamble, placeholder, definitions)
+
+    def _fill_passage(self, preamble: list[str], placeholder: str, text: str) -> list[str]:
+        """Returns what `preamble` adds to the plain preamble, with `text` for the placeholder in its last piece."""
+        *pieces, last_piece = preamble[len(self._plain_preamble) :]
+        return [*pieces, last_piece.replace(placeholder, text)]
+
+    def _render_preamble(self, **options: Any) -> list[str]:
+        """Returns what `deepseek-recipe` writes before the assistant's turn, given only an empty system message."""
+        conversation = deepseek_recipe.Conversation([deepseek_recipe.SystemMessage("")], **options)
+        rendered = self._encoding.render_conversation(conversation)
+        text = rendered.prompt
+
+        pieces = []
+        offset = 0
         for start, end in rendered.special_ranges:
-            pieces += [text[done:start], AddedTokenText(text[start:end])]
-            done = end
-        return [piece for piece in pieces if piece][:-2]
+            pieces += [text[offset:start], AddedTokenText(text[start:end])]
+            offset = end
+        pieces = [piece for piece in pieces if piece]
+        # The last two pieces are the assistant's token, and `<think>` or `</think>`.
+        return pieces[:-2]
 
 
-def _user_turn(messages: list[Json], places: dict[str, int]) -> Json:
-    """Results take each other's places, so that they come in the order of their calls."""
+def _check_message(message: Json, label: str) -> None:
+    """Refuses a role, a task or a key that the format does not support. `label` names the message in errors."""
+    if message["role"] not in _ROLES:
+        raise RequestError(f"{label} has the unknown role {message['role']!r:.80}", "messages")
+    if "task" in message and message["task"] not in _TASKS:
+        raise RequestError(f"{label}.task must be one of {', '.join(_TASKS)}", "messages")
+    for key, alternative in _UNSUPPORTED_MESSAGE_KEYS.items():
+        if message.get(key):
+            raise RequestError(f"{label}.{key} is not supported: use {alternative}", "messages")
+
+
+def _merge_user_turn(messages: list[Json], call_order: dict[str, int]) -> Json:
+    """Joins user and tool messages into one turn.
+
+    The tool results are sorted into the order of their calls, while the user's messages keep their positions.
+    """
     results = [message for message in messages if message["role"] == "tool"]
-    results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), 0))
-    wrapped = (f"<tool_result>{result['content']}</tool_result>" for result in results)
-    parts = [next(wrapped) if message["role"] == "tool" else message["content"] for message in messages]
-    return messages[-1] | {"role": "user", "content": "\n\n".join(parts)}
+    results.sort(key=lambda result: call_order.get(str(result.get("tool_call_id")), 0))
+    wrapped_results = (f"<tool_result>{result['content']}</tool_result>" for result in results)
+
+    texts = [next(wrapped_results) if message["role"] == "tool" else message["content"] for message in messages]
+    return messages[-1] | {"role": "user", "content": "\n\n".join(texts)}
+
+
+def _render_reply_prefix(previous_turn: Json, has_reasoning: bool) -> list[str]:
+    """Returns the tokens between a turn and the model's reply to it.
+
+    A task's token directly follows its message, except that the token of "action" follows the assistant's prefix.
+    """
+    assistant_prefix: list[str] = [_ASSISTANT, _THINK_START if has_reasoning else _THINK_END]
+    if "task" not in previous_turn:
+        return assistant_prefix
+
+    task = previous_turn["task"]
+    task_token = AddedTokenText(f"<｜{task}｜>")
+    return [*assistant_prefix, task_token] if task == "action" else [task_token]

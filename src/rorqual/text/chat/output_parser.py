@@ -1,4 +1,4 @@
-"""Splits a chat's reply, as its tokens arrive, into reasoning, content and tool calls."""
+"""Splits a chat's output into reasoning, content and tool calls, as its tokens arrive."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -9,16 +9,22 @@ from typing import Literal, NamedTuple, Protocol, Self
 from rorqual.text.chat.conversation import Json, ToolChoice
 from rorqual.text.tokenizer import Tokenizer
 
+_NO_TOKEN_ID = -1
+
 
 class OutputPart(NamedTuple):
-    """A call is its `name`, then pieces of its `arguments`, and then, only if they make a JSON object, its `end`."""
+    """A piece of an output's text, labeled with its kind.
+
+    A tool call is one "name" part and any number of "arguments" parts. An "end" part follows only if the arguments
+    form a complete JSON object.
+    """
 
     kind: Literal["reasoning", "content", "name", "arguments", "end"]
     text: str = ""
 
 
 def merge_parts(parts: list[OutputPart]) -> list[OutputPart]:
-    """Makes one part of each run of reasoning, content or arguments."""
+    """Joins each run of reasoning, content or arguments into one part."""
     if len(parts) < 2:
         return parts
     merged: list[OutputPart] = []
@@ -31,85 +37,119 @@ def merge_parts(parts: list[OutputPart]) -> list[OutputPart]:
 
 
 class ToolCallParser(Protocol):
-    def push(self, text: str) -> list[OutputPart]: ...
+    """Splits one output's text into content and tool calls. It may hold back text that could be the start of a call."""
 
-    def push_added_token(self, spelling: str) -> list[OutputPart]: ...
+    def push(self, text: str) -> list[OutputPart]:
+        """Reads ordinary text, and returns the parts that it completes."""
 
-    def finish(self, is_truncated: bool) -> list[OutputPart]: ...
+    def push_added_token(self, spelling: str) -> list[OutputPart]:
+        """Reads one of the format's `added_tokens`, and returns the parts that it completes."""
+
+    def finish(self, is_truncated: bool) -> list[OutputPart]:
+        """Returns the remaining parts. The output `is_truncated` if it ended for another reason than a stop."""
 
 
 class ToolFormat(Protocol):
-    """How a model writes tool calls."""
+    """The markup in which a model writes tool calls."""
 
-    added_tokens: dict[int, str]  # the added tokens in that markup
-    supports_auto_choice: bool  # whether the model uses it without a grammar
-    call_ends_reasoning: bool  # whether a call may begin inside the reasoning
+    added_tokens: dict[int, str]  # The added tokens that the markup uses, by id.
+    supports_auto_choice: bool  # True if the model writes this markup without being forced to by a grammar.
+    call_ends_reasoning: bool  # True if a call may begin before `</think>`, and then ends the reasoning.
 
     def create_parser(self) -> ToolCallParser: ...
 
     def build_rules(self, functions: Sequence[Json], parallel: bool, text_first: bool) -> Iterable[str]:
-        """Lines of Lark that define `calls`. With `text_first`, `start` too: any text, and then perhaps calls."""
+        """Returns lines of Lark that define the rule `calls`, which matches one call, or several if `parallel`.
+
+        With `text_first`, the lines also define `start` as any text, optionally followed by calls.
+        """
 
 
 class OutputParser:
-    """Markers count only as tokens of their own, so a reply can spell one out."""
+    """Separates the reasoning of one choice from the rest, and passes the rest to a `ToolCallParser`.
+
+    `<think>`, `</think>` and the tool format's added tokens are recognized by their ids. An output can therefore spell
+    them with ordinary tokens, which stay text.
+    """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt: list[int],
+        prompt_token_ids: list[int],
         tool_format: ToolFormat | None,
         tool_choice: ToolChoice,
         has_grammar: bool,
     ) -> None:
-        self.in_reasoning = tokenizer.ends_in_reasoning(prompt)
-        self.is_done = False  # it has made the only call that it may
-        self._open, self._close = tokenizer.think_token_ids or (-1, -1)
-        self._syntax, self._choice = tool_format, tool_choice
-        self._parser = tool_format.create_parser() if tool_format else None
-        # A grammar starts after the closing marker, and could not vouch for a call before it.
-        self._calls_in_reasoning = tool_format is not None and tool_format.call_ends_reasoning and not has_grammar
-        self._first = True
+        """`tool_format` is None if no tool can be called."""
+        self.in_reasoning = tokenizer.ends_in_reasoning(prompt_token_ids)
+        self.is_done = False  # This is set after the first complete call, if parallel calls are not allowed.
+        self._think_start_id, self._think_end_id = tokenizer.think_token_ids or (_NO_TOKEN_ID, _NO_TOKEN_ID)
+        self._tool_format = tool_format
+        self._tool_choice = tool_choice
+        self._tool_parser = self._create_tool_parser()
+        # A grammar applies only after `</think>`, so it could not guarantee that an earlier call is valid.
+        self._allows_calls_in_reasoning = (
+            tool_format is not None and tool_format.call_ends_reasoning and not has_grammar
+        )
+        self._is_first_token = True
 
     def clone(self) -> Self:
-        """A parser for another choice, made without searching the prompt again. This one must be unused."""
+        """Returns a parser for another choice, without searching the prompt again. This parser must still be unused."""
         other = copy.copy(self)
-        other._parser = self._syntax.create_parser() if self._syntax else None
+        other._tool_parser = self._create_tool_parser()
         return other
 
-    def push(self, token: int, text: str) -> list[OutputPart]:
-        """`text` is what the token added to the decoded reply."""
-        first, self._first = self._first, False
-        if first and token == self._open:
-            self.in_reasoning = True
-            return []
-        if self.in_reasoning and token == self._close:
-            parts = self._read(None, text.removesuffix("</think>")) + self.finish(is_truncated=False)
-            self.in_reasoning, self._parser = False, self._syntax.create_parser() if self._syntax else None
+    def push(self, token_id: int, text: str) -> list[OutputPart]:
+        """Reads one token, whose `text` comes from the detokenizer, and returns the parts that it completes."""
+        if self._is_first_token:
+            self._is_first_token = False
+            if token_id == self._think_start_id:
+                self.in_reasoning = True
+                return []
+
+        if self.in_reasoning and token_id == self._think_end_id:
+            # The detokenizer may release the end of an earlier character along with this token.
+            parts = self._parse(None, text.removesuffix("</think>"))
+            parts += self.finish(is_truncated=False)
+            self.in_reasoning = False
+            self._tool_parser = self._create_tool_parser()
             return parts
-        return self._read(token, text)
+        return self._parse(token_id, text)
 
     def finish(self, is_truncated: bool, text: str = "") -> list[OutputPart]:
-        """Releases what was held back."""
-        return self._read(None, text) + (self._label(self._parser.finish(is_truncated)) if self._parser else [])
+        """Reads the last `text` of the output, and returns the parts that were still held back."""
+        parts = self._parse(None, text)
+        if self._tool_parser:
+            parts += self._label_parts(self._tool_parser.finish(is_truncated))
+        return parts
 
-    def _read(self, token: int | None, text: str) -> list[OutputPart]:
-        if not (self._parser and self._syntax) or (self.in_reasoning and not self._calls_in_reasoning):
-            return self._label([OutputPart("content", text)])
-        if token is not None and (spelling := self._syntax.added_tokens.get(token)):
-            return self._label(self._parser.push(text.removesuffix(spelling)) + self._parser.push_added_token(spelling))
-        return self._label(self._parser.push(text))
+    def _create_tool_parser(self) -> ToolCallParser | None:
+        return self._tool_format.create_parser() if self._tool_format else None
 
-    def _label(self, parts: list[OutputPart]) -> list[OutputPart]:
-        labelled = []
+    def _parse(self, token_id: int | None, text: str) -> list[OutputPart]:
+        if not (self._tool_parser and self._tool_format) or (self.in_reasoning and not self._allows_calls_in_reasoning):
+            return self._label_parts([OutputPart("content", text)])
+
+        spelling = None if token_id is None else self._tool_format.added_tokens.get(token_id)
+        if not spelling:
+            return self._label_parts(self._tool_parser.push(text))
+        parts = self._tool_parser.push(text.removesuffix(spelling))
+        return self._label_parts(parts + self._tool_parser.push_added_token(spelling))
+
+    def _label_parts(self, parts: list[OutputPart]) -> list[OutputPart]:
+        """Relabels content as reasoning while the model is reasoning, and drops the parts that must not be emitted."""
+        labeled = []
         for part in parts:
+            if self.is_done:
+                break
             kind, text = part
-            # Where a call is required, what looks like content is the start of a tag that was cut off.
-            if self.is_done or (
-                kind == "content" and not (text and (self.in_reasoning or self._choice.mode != "required"))
-            ):
-                continue
-            self.in_reasoning &= kind == "content"
-            self.is_done = kind == "end" and not self._choice.parallel
-            labelled.append(OutputPart("reasoning", text) if self.in_reasoning else part)
-        return labelled
+            if kind != "content":
+                self.in_reasoning = False
+                self.is_done = kind == "end" and not self._tool_choice.parallel
+                labeled.append(part)
+            elif text and self.in_reasoning:
+                labeled.append(OutputPart("reasoning", text))
+            elif text and self._tool_choice.mode != "required":
+                # If a call is required, anything that looks like content is the start of a tag that was truncated.
+                labeled.append(part)
+        return labeled

@@ -1,1 +1,1 @@
-"""The grammar package."""
+"""Compiles and validates the grammars of structured output, using llguidance."""

@@ -1,108 +1,177 @@
-"""DSML, DeepSeek's markup for tool calls: how it is written and enforced."""
+"""Renders and constrains tool calls in DSML, DeepSeek's markup for them. `dsml_parser` reads it.
+
+`｜DSML｜` is one added token, and everything else is ordinary text. V4 writes a call like this:
+
+    <｜DSML｜tool_calls>
+    <｜DSML｜invoke name="get_weather">
+    <｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>
+    <｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>
+    </｜DSML｜invoke>
+    </｜DSML｜tool_calls>
+
+A value is raw text if `string="true"`, and otherwise JSON. V4.1 differs only in the names of the tags.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import Json, Message, parse_call_arguments, to_json
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.dsml_parser import DSML_TOKEN, DsmlParser
-from rorqual.text.tools.tool_grammar import (
-    ANY_TEXT,
-    WHOLE_OBJECT_KEYWORDS,
-    SchemaResolver,
-    build_json_rule,
-    get_parameters_schema,
-)
+from rorqual.text.tools.schema_resolver import SchemaResolver
+from rorqual.text.tools.tool_grammar import ANY_TEXT, WHOLE_OBJECT_KEYWORDS, build_json_rule, get_parameters_schema
+
+# Only llguidance's JSON grammar can enforce these keywords of a string's schema.
+_JSON_ONLY_KEYWORDS = {"enum", "const", "allOf", "anyOf", "oneOf", "not", "$ref", "pattern"}
+
+
+class _Parameter(NamedTuple):
+    """One element in the sequence of parameters that a call's grammar allows."""
+
+    name: str | None  # None stands for additional parameters, which may have any name.
+    schema: Any
+    quantifier: str  # This is Lark's suffix: "" if the parameter is required, "?" if optional, and "*" if repeated.
 
 
 class DsmlToolFormat:
-    supports_auto_choice = call_ends_reasoning = True
+    """The `ToolFormat` of DeepSeek V4 and V4.1."""
+
+    supports_auto_choice = True
+    call_ends_reasoning = True
 
     def __init__(self, tokenizer: Tokenizer, is_v41: bool) -> None:
-        self.added_tokens = (
-            {tokenizer.added_token_ids[DSML_TOKEN]: str(DSML_TOKEN)} if DSML_TOKEN in tokenizer.added_token_ids else {}
-        )
-        names = (" calls", " invoke", " parameter") if is_v41 else ("tool_calls", "invoke", "parameter")
-        self._block, self._invoke, self._parameter = names
+        self.added_tokens: dict[int, str] = {}
+        if DSML_TOKEN in tokenizer.added_token_ids:
+            self.added_tokens[tokenizer.added_token_ids[DSML_TOKEN]] = str(DSML_TOKEN)
+        self._calls_tag = " calls" if is_v41 else "tool_calls"
+        self._invoke_tag = " invoke" if is_v41 else "invoke"
+        self._parameter_tag = " parameter" if is_v41 else "parameter"
 
     def create_parser(self) -> DsmlParser:
         return DsmlParser()
 
-    def render_calls(self, calls: Sequence[Message]) -> list[str]:
-        """Past calls, as pieces of a prompt."""
-        pieces: list[str] = []
-        for call in calls:
-            pieces += ["\n<", DSML_TOKEN, f'{self._invoke} name="{call["function"]["name"]}">']
+    def render_calls(self, tool_calls: Sequence[Message]) -> list[str]:
+        """Renders the tool calls of a past message as pieces of a prompt, for `Tokenizer.encode_pieces`."""
+        if not tool_calls:
+            return []
+
+        pieces = ["\n\n<", DSML_TOKEN, f"{self._calls_tag}>"]
+        for call in tool_calls:
+            pieces += ["\n<", DSML_TOKEN, f'{self._invoke_tag} name="{call["function"]["name"]}">']
             arguments = parse_call_arguments(call)
             for name, value in arguments.items():
-                typed = f'"true">{value}' if isinstance(value, str) else f'"false">{to_json(value)}'
-                pieces += ["\n<", DSML_TOKEN, f'{self._parameter} name="{name}" string={typed}</', DSML_TOKEN]
-                pieces += [f"{self._parameter}>"]
-            pieces += ["\n</" if arguments else "\n\n</", DSML_TOKEN, f"{self._invoke}>"]
-        return pieces and ["\n\n<", DSML_TOKEN, f"{self._block}>", *pieces, "\n</", DSML_TOKEN, f"{self._block}>"]
+                string_attribute = "true" if isinstance(value, str) else "false"
+                text = value if isinstance(value, str) else to_json(value)
+                pieces += ["\n<", DSML_TOKEN, f'{self._parameter_tag} name="{name}" string="{string_attribute}">{text}']
+                pieces += ["</", DSML_TOKEN, f"{self._parameter_tag}>"]
+            # A call without arguments has a blank line between its tags.
+            pieces += ["\n</" if arguments else "\n\n</", DSML_TOKEN, f"{self._invoke_tag}>"]
+        pieces += ["\n</", DSML_TOKEN, f"{self._calls_tag}>"]
+        return pieces
 
     def build_rules(self, functions: Sequence[Json], parallel: bool, text_first: bool) -> Iterator[str]:
-        [id] = self.added_tokens
-        names = [f"call_{n}" for n in range(len(functions))]
+        [token_id] = self.added_tokens
+        dsml = f"<[{token_id}]>"  # This is llguidance's syntax for a token id.
+        call_rules = [f"call_{i}" for i in range(len(functions))]
+        calls = "call+" if parallel else "call"
+
         if text_first:
-            yield from ["start: TEXT? | LEAD block", "TEXT: /(?s:.+)/", f'LEAD: {ANY_TEXT} "<"']
-        yield from [
-            r'calls: "\n\n<" block',
-            rf'block: <[{id}]> "{self._block}>" call{"+" * parallel} "\n</" <[{id}]> "{self._block}>"',
-            rf'call: open ({" | ".join(names)}) ("\n</" | "\n\n</") <[{id}]> "{self._invoke}>"',
-            rf'open: "\n<" <[{id}]>',
-            f'close: <[{id}]> "{self._parameter}>"',
-            rf'ANY_NAME: "{self._parameter} name=" /"[^"<>\n]+"/',
-        ]
-        for name, function in zip(names, functions, strict=True):
-            schemas, strict = SchemaResolver(get_parameters_schema(function)), function.get("strict") is True
-            steps = [_literal(f'{self._invoke} name="{function["name"]}">')]
-            for n, (key, schema, how_often) in enumerate(_parameters(schemas, strict)):
-                branches = {f"{name}_{n}_{m}": branch for m, branch in enumerate(schemas.split_alternatives(schema))}
-                head = "ANY_NAME" if key is None else _literal(f'{self._parameter} name="{key}"')
-                steps.append(f"(open {head} ({' | '.join(branches)}) close){how_often}")
-                yield from (_value_rules(rule, schemas, branch, strict) for rule, branch in branches.items())
-            yield f"{name}: {' '.join(steps)}"
+            yield "start: TEXT? | LEAD block"
+            yield "TEXT: /(?s:.+)/"
+            yield f'LEAD: {ANY_TEXT} "<"'
+        yield r'calls: "\n\n<" block'
+        yield rf'block: {dsml} "{self._calls_tag}>" {calls} "\n</" {dsml} "{self._calls_tag}>"'
+        yield rf'call: open ({" | ".join(call_rules)}) ("\n</" | "\n\n</") {dsml} "{self._invoke_tag}>"'
+        yield rf'open: "\n<" {dsml}'
+        yield f'close: {dsml} "{self._parameter_tag}>"'
+        yield rf'ANY_NAME: "{self._parameter_tag} name=" /"[^"<>\n]+"/'
+        for call_rule, function in zip(call_rules, functions, strict=True):
+            yield from self._build_call_rules(call_rule, function)
+
+    def _build_call_rules(self, call_rule: str, function: Json) -> Iterator[str]:
+        """Yields the rule `call_rule`, which matches one function's name and parameters, and the rules that it uses."""
+        resolver = SchemaResolver(get_parameters_schema(function))
+        strict = function.get("strict") is True
+        elements = [_quote(f'{self._invoke_tag} name="{function["name"]}">')]
+
+        for parameter_idx, parameter in enumerate(_iter_parameters(resolver, strict)):
+            value_rules = []
+            for alternative_idx, schema in enumerate(resolver.split_alternatives(parameter.schema)):
+                value_rule = f"{call_rule}_{parameter_idx}_{alternative_idx}"
+                value_rules.append(value_rule)
+                yield _build_value_rules(value_rule, resolver, schema, strict)
+
+            name = "ANY_NAME" if parameter.name is None else _quote(f'{self._parameter_tag} name="{parameter.name}"')
+            elements.append(f"(open {name} ({' | '.join(value_rules)}) close){parameter.quantifier}")
+        yield f"{call_rule}: {' '.join(elements)}"
 
 
-def _parameters(schemas: SchemaResolver, strict: bool) -> Iterator[tuple[str | None, Any, str]]:
-    """Each one's name, schema and quantifier, in order. Others follow only if the schema lists none, or says so."""
-    schema = schemas.resolve(schemas.root)
-    if strict and (joint := WHOLE_OBJECT_KEYWORDS & schema.keys()):
-        raise RequestError(f"tools: a strict tool's parameters cannot use {min(joint)} at the top", "tools")
-    listed, names = schema.get("properties", {}), schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(names, list) or not all(isinstance(it, str) for it in names):
+def _iter_parameters(resolver: SchemaResolver, strict: bool) -> Iterator[_Parameter]:
+    """Yields a function's parameters in the order of its schema.
+
+    Additional parameters are allowed only if the schema has no `properties`, or allows them explicitly.
+    """
+    schema = resolver.resolve(resolver.root)
+    unsupported_keywords = WHOLE_OBJECT_KEYWORDS & schema.keys()
+    if strict and unsupported_keywords:
+        keyword = min(unsupported_keywords)
+        raise RequestError(f"tools: a strict tool's parameters cannot use {keyword} at the top", "tools")
+
+    properties = schema.get("properties", {})
+    required_names = schema.get("required", [])
+    are_names_valid = isinstance(required_names, list) and all(isinstance(name, str) for name in required_names)
+    if not isinstance(properties, dict) or not are_names_valid:
         raise RequestError("tools: properties must be an object, and required a list of names", "tools")
-    others = schema.get("additionalProperties", "properties" not in schema)
-    required = dict.fromkeys(names)
-    for name in listed | required:
-        if (inner := listed.get(name, others or {})) is not False:
-            yield name, inner, "" if name in required else "?"
-    if others is not False and not (strict and listed):  # another could repeat a listed name
-        yield None, others, "*"
+
+    additional_schema = schema.get("additionalProperties", "properties" not in schema)
+    required = dict.fromkeys(required_names)
+    # A required name that `properties` does not list follows the listed names.
+    for name in properties | required:
+        parameter_schema = properties.get(name, additional_schema or {})
+        if parameter_schema is not False:
+            yield _Parameter(name, parameter_schema, quantifier="" if name in required else "?")
+
+    # An additional parameter could repeat a listed name with another type, which a strict tool must not allow.
+    if additional_schema is not False and not (strict and properties):
+        yield _Parameter(None, additional_schema, quantifier="*")
 
 
-def _value_rules(name: str, schemas: SchemaResolver, schema: Json, strict: bool) -> str:
-    """From the `string` attribute to the `</` after the value."""
-    if (text := _raw_text(schema, strict)) is not None:
-        return rf'{name}: " string=\"true\">" {name.upper()}' + f'\n{name.upper()}: ({text}) "</"'
-    json_value = build_json_rule(schemas.make_standalone(schema), strict)
-    return rf'{name}: " string=\"false\">" {name}_json "</"' + f"\n{name}_json: {json_value}"
+def _build_value_rules(rule: str, resolver: SchemaResolver, schema: Json, strict: bool) -> str:
+    """Returns two lines that define `rule`, which matches from the `string` attribute to the `</` after the value."""
+    pattern = _build_raw_string_pattern(schema, strict)
+    if pattern is not None:
+        terminal = rule.upper()
+        lines = [rf'{rule}: " string=\"true\">" {terminal}', f'{terminal}: ({pattern}) "</"']
+    else:
+        json_rule = build_json_rule(resolver.make_standalone(schema), strict)
+        lines = [rf'{rule}: " string=\"false\">" {rule}_json "</"', f"{rule}_json: {json_rule}"]
+    return "\n".join(lines)
 
 
-def _raw_text(schema: Json, strict: bool) -> str | None:
-    """None unless it is a string. One that only JSON's grammar can check is written as JSON, which DSML allows."""
-    options = [schema["const"]] if "const" in schema else schema.get("enum")
-    if options and isinstance(options, list) and all(isinstance(option, str) for option in options):
-        return " | ".join(map(_literal, options))
-    checked = {"enum", "const", "allOf", "anyOf", "oneOf", "not", "$ref", "pattern", *["format"] * strict}
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
-    if schema.get("type") != "string" or checked & schema.keys() or {type(least), type(most or 0)} != {int}:
+def _build_raw_string_pattern(schema: Json, strict: bool) -> str | None:
+    """Returns the Lark for a string value that is written as raw text, or None if the value is written as JSON.
+
+    DSML allows a string to be written as JSON too, which is used where only the JSON grammar can enforce its schema.
+    """
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if choices and isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
+        return " | ".join(map(_quote, choices))
+
+    if schema.get("type") != "string":
         return None
-    return f"/(?s:.{{{least},{'' if most is None else most}}})/"
+    if _JSON_ONLY_KEYWORDS & schema.keys() or (strict and "format" in schema):
+        return None
+
+    min_len = schema.get("minLength", 0)
+    max_len = schema.get("maxLength")
+    if type(min_len) is not int or type(max_len or 0) is not int:
+        return None
+    bounds = f"{min_len}," if max_len is None else f"{min_len},{max_len}"
+    return f"/(?s:.{{{bounds}}})/"
 
 
-def _literal(text: str) -> str:
+def _quote(text: str) -> str:
+    """Returns `text` as a string literal of Lark."""
     return json.dumps(text, ensure_ascii=False)

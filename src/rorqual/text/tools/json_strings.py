@@ -1,38 +1,40 @@
-"""Tells what is outside the strings of a JSON text that arrives in pieces."""
+"""Masks the strings of a JSON text that arrives in pieces, so that a search finds only what is outside them."""
 
 import re
 
-_STRING_BODY = re.compile(r'(?s)(?:[^"\\]++|\\.)*+')
+# This matches a string's characters up to its closing quote, or up to a backslash that ends the piece.
+_STRING_BODY_PATTERN = re.compile(r'(?s)(?:[^"\\]++|\\.)*+')
 
 
 class JsonStringMasker:
-    """Reads each character once, and does not check that the text is JSON."""
+    """Tracks the strings of one JSON text. It reads each character once, and does not check that the text is valid."""
 
     def __init__(self) -> None:
         self._in_string = False
-        self._escaped = False  # the last piece ended in a string, with a backslash that escapes the next character
+        # True if the previous piece ended inside a string, with a backslash that escapes the next character.
+        self._has_pending_escape = False
 
     def mask(self, text: str) -> str:
-        """The next piece, with every character of a string replaced by a quote. Its length stays the same."""
+        """Returns the next piece with every character of a string replaced by a quote, so its length is unchanged."""
         masked: list[str] = []
         start = 0
         while start < len(text):
             if self._in_string:
-                end = self._string_end(text, start)
+                end = self._skip_string(text, start)
                 masked.append('"' * (end - start))
             else:
-                quote = text.find('"', start)
-                self._in_string = quote >= 0
-                end = quote + 1 if self._in_string else len(text)
+                quote_idx = text.find('"', start)
+                self._in_string = quote_idx >= 0
+                end = quote_idx + 1 if self._in_string else len(text)
                 masked.append(text[start:end])
             start = end
         return "".join(masked)
 
-    def _string_end(self, text: str, start: int) -> int:
-        """The position after the open string's closing quote, or else the end of the piece."""
-        body = _STRING_BODY.match(text, start + self._escaped)
+    def _skip_string(self, text: str, start: int) -> int:
+        """Returns the offset after the open string's closing quote, or the end of the piece if the string goes on."""
+        body = _STRING_BODY_PATTERN.match(text, start + 1 if self._has_pending_escape else start)
         assert body is not None
-        after = text[body.end() : body.end() + 1]
-        self._in_string = after != '"'
-        self._escaped = after == "\\"
-        return body.end() + len(after)
+        next_char = text[body.end() : body.end() + 1]
+        self._in_string = next_char != '"'
+        self._has_pending_escape = next_char == "\\"
+        return body.end() + len(next_char)

@@ -1,0 +1,120 @@
+"""Takes a tool's JSON schema apart, for a format such as DSML that writes each parameter separately."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from rorqual.errors import RequestError
+from rorqual.text.chat.conversation import Json
+
+# These keywords do not constrain a value.
+_ANNOTATION_KEYWORDS = {"title", "description", "default", "examples", "$comment", "$schema", "$defs", "definitions"}
+_ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_MAX_REFERENCE_CHAIN_LEN = 64
+_MAX_ALTERNATIVES = 64
+
+
+class SchemaResolver:
+    """Resolves the `$ref`s within one JSON schema, and extracts subschemas from it."""
+
+    def __init__(self, root: Json) -> None:
+        self.root = root
+
+    def resolve(self, schema: Any) -> Json:
+        """Follows `$ref` for as long as it is the schema's only constraint. A boolean schema becomes an empty one."""
+        for _ in range(_MAX_REFERENCE_CHAIN_LEN):
+            if not isinstance(schema, dict):
+                return {}
+            if _get_constraint_keywords(schema) != {"$ref"}:
+                return schema
+            schema = self._look_up(schema["$ref"])
+        raise RequestError("tools: a $ref leads back to itself", "tools")
+
+    def split_alternatives(self, schema: Any) -> list[Json]:
+        """Splits a union into its alternatives, so that a string among them can be written as raw text.
+
+        A schema with too many alternatives is returned whole.
+        """
+        alternatives: list[Json] = []
+        pending = [schema]
+        for _ in range(_MAX_ALTERNATIVES):
+            current = self.resolve(pending.pop(0))
+            members = current.get("anyOf")
+            if _get_constraint_keywords(current) == {"anyOf"} and isinstance(members, list) and members:
+                pending += members
+            else:
+                alternatives += _split_off_strings(current)
+            if not pending:
+                return alternatives
+        return [schema]
+
+    def make_standalone(self, schema: Json) -> Json:
+        """Returns a copy of a subschema whose `$defs` hold everything that it references, directly or indirectly."""
+        index_by_reference: dict[str, int] = {}
+        targets: list[Any] = []
+
+        def rewrite_references(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(rewrite_references, value))
+            if not isinstance(value, dict):
+                return value
+
+            # An `$id` would change the base against which the rewritten references resolve.
+            rewritten = {
+                key: rewrite_references(item)
+                for key, item in value.items()
+                if not (key == "$id" and isinstance(item, str))
+            }
+            reference = value.get("$ref")
+            if isinstance(reference, str):
+                if reference not in index_by_reference:
+                    index_by_reference[reference] = len(targets)
+                    targets.append(self._look_up(reference))
+                rewritten["$ref"] = f"#/$defs/{index_by_reference[reference]}"
+            return rewritten
+
+        standalone: Json = rewrite_references(schema)
+        # Rewriting a target can append further targets, which this loop then reaches too.
+        definitions = {}
+        for index, target in enumerate(targets):
+            definitions[str(index)] = rewrite_references(target)
+        if definitions:
+            standalone["$defs"] = definitions
+        return standalone
+
+    def _look_up(self, reference: Any) -> Any:
+        """Returns the part of the root schema at a JSON pointer such as `#/$defs/name`."""
+        target: Any = self.root
+        try:
+            document, *segments = unquote(reference).split("/")
+            for segment in segments:
+                key = int(segment) if isinstance(target, list) else segment.replace("~1", "/").replace("~0", "~")
+                target = target[key]
+            is_found = document == "#"
+        except (LookupError, TypeError, ValueError, AttributeError):
+            is_found = False
+        if not is_found:
+            raise RequestError(f"tools: the $ref {reference!r:.80} leads to nothing in its schema", "tools")
+        return target
+
+
+def _get_constraint_keywords(schema: Json) -> set[str]:
+    return schema.keys() - _ANNOTATION_KEYWORDS
+
+
+def _split_off_strings(schema: Json) -> list[Json]:
+    """Splits a schema that allows several types into one schema for strings and one for the other types."""
+    types = schema.get("type") if _get_constraint_keywords(schema) else _ALL_TYPES
+    if not isinstance(types, list) or "string" not in types or "const" in schema:
+        return [schema]
+
+    values = schema.get("enum")
+    if isinstance(values, list) and values:
+        strings = [value for value in values if isinstance(value, str)]
+        other_values = [value for value in values if not isinstance(value, str)]
+        return [schema | {"enum": group} for group in (strings, other_values) if group]
+
+    alternatives = [schema | {"type": "string"}]
+    other_types = [name for name in types if name != "string"]
+    if other_types:
+        alternatives.append(schema | {"type": other_types})
+    return alternatives
