@@ -19,7 +19,3 @@ def _shorten(text: str, limit: int | None) -> str:
         return text
     end_len = limit // 2 - 2
     return f"{text[:end_len]}...{text[-end_len:]}"
-
-
-def printable(text: str, limit: int = 200) -> str:
-    return escape(text, limit)
