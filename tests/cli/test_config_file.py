@@ -1,63 +1,66 @@
-"""A setting that protects the server never fails open, and no error shows a key."""
+"""Tests `rorqual serve --config`, above all that a security setting never fails open and no error shows a key."""
 
+import re
 import traceback
 from pathlib import Path
 
 import pytest
 
 from rorqual.errors import ConfigError
-from tests.cli.test_serve_flags import models, parse  # noqa: F401 (`models` is an autouse fixture)
+from tests.support.cli import parse_serve_flags
+
+pytestmark = pytest.mark.usefixtures("serve_environment")
 
 SECRET = "sk-SECRET"
+EMPTY_VALUES = ["", "null", "~", "Null", '""', "' '", "[]", "[~]", '[""]', "#x7", "&anchor", "|"]
 
 
-def parse_file(text, flags=""):
+def parse_config(text, flags=""):
+    """Saves `text` as the config file, and returns the `EngineConfig` and the `ServerOptions`."""
     Path("c.yaml").write_text(text, "utf-8")
-    return parse(f"llama --config c.yaml {flags}")
+    return parse_serve_flags(f"llama --config c.yaml {flags}")
 
 
-def keys(text, flags=""):
-    return parse_file(text, flags)[1].api_key
+def get_api_keys(text, flags=""):
+    _, options = parse_config(text, flags)
+    return options.api_key
 
 
-def refusal(text, flags=""):
-    """The message, after checking that not even the traceback of `--log-level debug` shows the key."""
+def get_error(text, flags=""):
+    """Returns the error's message, after checking that not even the traceback of `--log-level debug` shows the key."""
     with pytest.raises(ConfigError) as caught:
-        parse_file(text, flags)
+        parse_config(text, flags)
     assert SECRET not in "".join(traceback.format_exception(caught.value, limit=0))
     return str(caught.value)
 
 
-EMPTY = ["", "null", "~", "Null", '""', "' '", "[]", "[~]", '[""]', "#x7", "&anchor", "|"]
-
-
-@pytest.mark.parametrize("value", EMPTY)
-def test_an_empty_key_in_the_file_stops_the_start_unless_another_source_has_one(monkeypatch, value):
+@pytest.mark.parametrize("value", EMPTY_VALUES)
+def test_an_empty_key_in_the_file_is_refused_unless_another_source_has_one(monkeypatch, value):
     text = f"port: 1\napi_key: {value}\n"
-    assert refusal(text).startswith("c.yaml, line 2: --api-key is empty")
-    assert keys(text, "--api-key given") == ["given"]
+    assert get_error(text).startswith("c.yaml, line 2: --api-key is empty")
+    assert get_api_keys(text, "--api-key given") == ["given"]
     monkeypatch.setenv("VLLM_API_KEY", "inherited")
-    assert keys(text) == ["inherited"]
+    assert get_api_keys(text) == ["inherited"]
 
 
 @pytest.mark.parametrize("value", ["", " \n"])
 @pytest.mark.parametrize(("name", "other"), [("RORQUAL_API_KEY", "VLLM_API_KEY"), ("VLLM_API_KEY", "RORQUAL_API_KEY")])
-def test_so_does_an_empty_variable(monkeypatch, name, other, value):
+def test_an_empty_key_variable_is_refused_unless_another_source_has_one(monkeypatch, name, other, value):
     monkeypatch.setenv(name, value)
-    assert refusal("").startswith(f"${name}: --api-key is empty")
-    assert keys("api-key: written") == ["written"]
-    assert keys("", "--api-key given") == ["given"]
+    assert get_error("").startswith(f"${name}: --api-key is empty")
+    assert get_api_keys("api-key: written") == ["written"]
+    assert get_api_keys("", "--api-key given") == ["given"]
     monkeypatch.setenv(other, "inherited")
-    assert keys("") == ["inherited"]
+    assert get_api_keys("") == ["inherited"]
 
 
-def test_so_does_an_empty_flag():
-    assert "--api-key is empty" in refusal("", "--api-key ''")
-    assert keys("api-key: written", "--api-key ''") == ["written"]
+def test_an_empty_key_flag_is_refused_unless_another_source_has_one():
+    assert "--api-key is empty" in get_error("", "--api-key ''")
+    assert get_api_keys("api-key: written", "--api-key ''") == ["written"]
 
 
 @pytest.mark.parametrize(
-    ("text", "flags", "reason"),
+    ("text", "flags", "message"),
     [
         (f"api-key: [{SECRET}, null]", "", "--api-key is empty for one of its keys"),
         ("", f"--api-key {SECRET} ''", "--api-key is empty for one of its keys"),
@@ -91,19 +94,19 @@ def test_so_does_an_empty_flag():
         (f"api-key: {SECRET}", "--config c.yaml", "--config is given more than once"),
     ],
 )
-def test_a_setting_that_would_not_protect_is_refused(text, flags, reason):
-    assert reason in refusal(text, flags)
+def test_a_setting_that_could_leave_the_server_exposed_is_refused(text, flags, message):
+    assert message in get_error(text, flags)
 
 
 @pytest.mark.parametrize("model", ["llama", "deepseek-ai/DeepSeek-V4-Flash"])
 def test_the_model_does_not_become_the_only_key(model):
-    """This is what `--api-key $UNSET MODEL` leaves."""
+    """A shell turns `--api-key $UNSET MODEL` into this command line."""
     with pytest.raises(ConfigError, match="put MODEL first"):
-        parse(f"--api-key {model}")
+        parse_serve_flags(f"--api-key {model}")
 
 
-def test_empty_settings_that_leave_the_server_closed_are_defaults():
-    assert parse_file("host:\nallowed-origins: []\nrevision: ~") == parse("llama")
+def test_empty_settings_with_safe_defaults_are_accepted():
+    assert parse_config("host:\nallowed-origins: []\nrevision: ~") == parse_serve_flags("llama")
 
 
 @pytest.mark.parametrize(
@@ -123,12 +126,12 @@ def test_empty_settings_that_leave_the_server_closed_are_defaults():
     ],
 )
 def test_keys_are_taken_as_written(text, expected):
-    assert keys(text) == expected
+    assert get_api_keys(text) == expected
 
 
-def test_variables_are_filled_in_and_stay_text(monkeypatch):
-    odd = "a: #b ${PORT} '\"\\1"
-    for name, value in {"SERVE_KEY": odd + "\n", "PORT": "8123", "SWITCH": "False"}.items():
+def test_variables_are_substituted_but_never_parsed_as_yaml(monkeypatch):
+    yaml_like_key = "a: #b ${PORT} '\"\\1"
+    for name, value in {"SERVE_KEY": yaml_like_key + "\n", "PORT": "8123", "SWITCH": "False"}.items():
         monkeypatch.setenv(name, value)
     lines = [
         "# ${UNSET} is only in a comment.",
@@ -137,8 +140,8 @@ def test_variables_are_filled_in_and_stay_text(monkeypatch):
         "enable-prefix-caching: ${SWITCH}",
         'hf-overrides: {a: ${PORT}, b: "${PORT}", c: [${SWITCH}]}',
     ]
-    config, options = parse_file("\n".join(lines))
-    assert options.api_key == [odd, "x8123y8123"]
+    config, options = parse_config("\n".join(lines))
+    assert options.api_key == [yaml_like_key, "x8123y8123"]
     assert options.port == 8123
     assert config.enable_prefix_caching is False
     assert config.hf_overrides == {"a": 8123, "b": "8123", "c": [False]}
@@ -147,9 +150,9 @@ def test_variables_are_filled_in_and_stay_text(monkeypatch):
 @pytest.mark.parametrize("text", ["api-key: ${SERVE_KEY}", "api-key: a${SERVE_KEY}", 'host: "${SERVE_KEY}"'])
 def test_an_unset_or_empty_variable_is_named(monkeypatch, text):
     monkeypatch.delenv("SERVE_KEY", raising=False)
-    assert refusal(text) == "c.yaml, line 1: the environment variable SERVE_KEY is not set"
+    assert get_error(text) == "c.yaml, line 1: the environment variable SERVE_KEY is not set"
     monkeypatch.setenv("SERVE_KEY", "")
-    assert refusal(text) == "c.yaml, line 1: the environment variable SERVE_KEY is empty"
+    assert get_error(text) == "c.yaml, line 1: the environment variable SERVE_KEY is empty"
 
 
 @pytest.mark.parametrize(
@@ -185,13 +188,15 @@ def test_an_unset_or_empty_variable_is_named(monkeypatch, text):
 )
 def test_an_error_gives_the_line_and_not_the_key(monkeypatch, line):
     monkeypatch.setenv("SERVE_KEY", SECRET)
-    text = f'# Settings\nrevision: "a"\n{line.replace("KEY", SECRET).replace("SERVE_" + SECRET, "SERVE_KEY")}\n'
-    assert refusal(text).startswith("c.yaml, line 3: ")
-    assert refusal(text + 'host: "127.0.0.1"\n').startswith("c.yaml, line 3: ")
+    faulty_line = re.sub(r"\bKEY\b", SECRET, line)
+    text = f'# Settings\nrevision: "a"\n{faulty_line}\n'
+    assert get_error(text).startswith("c.yaml, line 3: ")
+    # A later quoted value must not move the blame for an unclosed quote.
+    assert get_error(text + 'host: "127.0.0.1"\n').startswith("c.yaml, line 3: ")
 
 
 @pytest.mark.parametrize(
-    ("text", "reason"),
+    ("text", "message"),
     [
         (f"api-key: {SECRET}\napi-key: b", "line 2: api-key is repeated: line 1"),
         (f"api-key: {SECRET}\nport: 1\napi_key:", "line 3: api_key is repeated: line 1"),
@@ -205,12 +210,12 @@ def test_an_error_gives_the_line_and_not_the_key(monkeypatch, line):
         ("port: 1\n---\nport: 2", "line 3: port is repeated"),
     ],
 )
-def test_a_repeated_setting_is_refused_by_name(text, reason):
-    assert reason in refusal(text)
+def test_a_repeated_setting_is_refused_by_name(text, message):
+    assert message in get_error(text)
 
 
 @pytest.mark.parametrize(
-    ("text", "reason"),
+    ("text", "message"),
     [
         ("```yaml\nport: 1\n```", "Markdown fence"),
         ("hf-overrides:\n\ta: 1", "tab"),
@@ -218,28 +223,28 @@ def test_a_repeated_setting_is_refused_by_name(text, reason):
         (f"api-key: \u201c{SECRET}\u201d", "curly quotes"),
     ],
 )
-def test_the_cause_is_named_for_text_that_was_pasted(text, reason):
-    assert reason in refusal(text)
+def test_a_fault_that_comes_from_pasting_text_is_named(text, message):
+    assert message in get_error(text)
 
 
 def test_json_can_be_set_key_by_key():
-    config, _ = parse_file("hf-overrides.a: 1\nhf-overrides.b.c: no\nhf-overrides.b.d: [1, x]")
+    config, _ = parse_config("hf-overrides.a: 1\nhf-overrides.b.c: no\nhf-overrides.b.d: [1, x]")
     assert config.hf_overrides == {"a": 1, "b": {"c": False, "d": [1, "x"]}}
 
 
-def test_null_is_a_value_of_a_json_key():
-    config, _ = parse_file("hf-overrides.a: null\nhf-overrides.b: ~\nhf-overrides.c:")
+def test_a_json_key_can_be_set_to_null():
+    config, _ = parse_config("hf-overrides.a: null\nhf-overrides.b: ~\nhf-overrides.c:")
     assert config.hf_overrides == {"a": None, "b": None}
 
 
 def test_a_number_may_have_an_exponent_as_in_json():
-    config, _ = parse_file("hf-overrides: {a: 1e-6, b: 1.5E6, c: '1e3'}")
+    config, _ = parse_config("hf-overrides: {a: 1e-6, b: 1.5E6, c: '1e3'}")
     assert config.hf_overrides == {"a": 1e-6, "b": 1.5e6, "c": "1e3"}
 
 
 def test_vllms_switches_are_accepted_at_the_same_values_as_on_the_command_line():
-    assert parse_file("enable-lora: false\nhf-token: true") == parse("llama")
-    assert refusal("enable-lora: true").startswith("c.yaml, line 1: unrecognized arguments: --enable-lora")
+    assert parse_config("enable-lora: false\nhf-token: true") == parse_serve_flags("llama")
+    assert get_error("enable-lora: true").startswith("c.yaml, line 1: unrecognized arguments: --enable-lora")
 
 
 @pytest.mark.parametrize(
@@ -253,19 +258,26 @@ def test_vllms_switches_are_accepted_at_the_same_values_as_on_the_command_line()
 )
 def test_a_refused_value_has_a_line_only_if_it_came_from_the_file(name, value):
     text = f"port: 1\n{name}: {value}"
-    assert refusal(text).startswith("c.yaml, line 2: ")
-    assert "c.yaml" not in refusal(text, f"--{name} {value}")
+    assert get_error(text).startswith("c.yaml, line 2: ")
+    assert "c.yaml" not in get_error(text, f"--{name} {value}")
 
 
-def test_aliases_cannot_grow_without_end():
-    assert "contains itself" in refusal("hf-overrides: &a {b: *a}")
-    levels = [f"  k{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 10)}]" for level in range(1, 12)]
-    assert "more than 100,000" in refusal("\n".join(["hf-overrides:", "  k: &a0 []", *levels]))
+def test_an_alias_that_contains_itself_is_refused():
+    assert "contains itself" in get_error("hf-overrides: &a {b: *a}")
+
+
+def test_aliases_that_multiply_into_a_huge_value_are_refused():
+    lines = ["hf-overrides:", "  k: &a0 []"]
+    for level in range(1, 12):
+        aliases = ", ".join([f"*a{level - 1}"] * 10)
+        lines.append(f"  k{level}: &a{level} [{aliases}]")
+    assert "more than 100,000" in get_error("\n".join(lines))
 
 
 def test_origins_are_spelled_as_browsers_send_them():
     written = "HTTPS://Site.Example:443/ http://bücher.example:81 http://[0:0::1]:80 safari-web-extension://A1 null"
-    assert parse(f"--allowed-origins {written}")[1].allowed_origins == [
+    _, options = parse_serve_flags(f"--allowed-origins {written}")
+    assert options.allowed_origins == [
         "https://site.example",
         "http://xn--bcher-kva.example:81",
         "http://[::1]",

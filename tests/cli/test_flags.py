@@ -1,17 +1,19 @@
+"""Tests that engine flags, in vLLM's and SGLang's spellings, become the right `EngineConfig`."""
+
 import pytest
 
-from rorqual.cli.flags import build_engine_config, normalize_arguments
-from rorqual.cli.main import build_parser
+from rorqual.cli.flags import build_engine_config
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
+from tests.support.cli import parse_command
 
 
-def parse(line):
-    return build_engine_config(build_parser().parse_args(normalize_arguments(["serve", *line.split()])))
+def parse_engine_flags(flags):
+    return build_engine_config(parse_command("serve", *flags.split()))
 
 
 @pytest.mark.parametrize(
-    ("line", "options"),
+    ("flags", "options"),
     [
         ("", {}),
         ("my_org/my_model --max_model_len 64", {"model": "my_org/my_model", "max_model_len": 64}),
@@ -25,8 +27,11 @@ def parse(line):
         ),
         (
             "--hf_overrides.rope_scaling.type yarn --hf-overrides.tie_word_embeddings=True -sc.method mtp a.b",
-            {"hf_overrides": {"rope_scaling": {"type": "yarn"}, "tie_word_embeddings": True}}
-            | {"speculative_config": {"method": "mtp"}, "model": "a.b"},
+            {
+                "hf_overrides": {"rope_scaling": {"type": "yarn"}, "tie_word_embeddings": True},
+                "speculative_config": {"method": "mtp"},
+                "model": "a.b",
+            },
         ),
         ("--model-path m --context-length 8 --page-size 4", {"model": "m", "max_model_len": 8, "block_size": 4}),
         (
@@ -47,12 +52,12 @@ def parse(line):
         ),
     ],
 )
-def test_flags_become_options(line, options):
-    assert parse(line) == EngineConfig(**options)
+def test_flags_become_options(flags, options):
+    assert parse_engine_flags(flags) == EngineConfig(**options)
 
 
 @pytest.mark.parametrize(
-    ("line", "reason"),
+    ("flags", "message"),
     [
         ("--max-num-seqs many", "max_num_seqs"),
         ("--gpu-memory-utilization nan", "gpu_memory_utilization"),
@@ -69,13 +74,13 @@ def test_flags_become_options(line, options):
         ("a --model b", "two models"),
     ],
 )
-def test_a_bad_flag_is_named(line, reason):
-    with pytest.raises(ConfigError, match=reason):
-        parse(line)
+def test_a_bad_flag_is_named(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        parse_engine_flags(flags)
 
 
-@pytest.mark.parametrize("line", ["m --apikey sk-SECRET", "m --apikey=sk-SECRET", "m --apikey -SECRET1 SECRET"])
-def test_the_value_of_an_unknown_flag_is_not_shown(line):
+@pytest.mark.parametrize("flags", ["m --apikey sk-SECRET", "m --apikey=sk-SECRET", "m --apikey -SECRET1 SECRET"])
+def test_the_value_of_an_unknown_flag_is_not_shown(flags):
     with pytest.raises(ConfigError, match="unrecognized arguments: --apikey") as caught:
-        parse(line)
+        parse_engine_flags(flags)
     assert "SECRET" not in str(caught.value)

@@ -1,1 +1,1 @@
-"""The `rorqual` command: flags in, one call out."""
+"""The `rorqual` command. Each subcommand's module parses its flags, and then calls into the rest of the package."""

@@ -6,86 +6,110 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rorqual.cli.compat import setting_name
-from rorqual.cli.config_file import Setting, is_safe_to_show, line_error, read_settings
-from rorqual.cli.flags import normalize_arguments
+from rorqual.cli.compat import get_option_name
+from rorqual.cli.config_file import Setting, build_line_error, is_safe_to_show, read_settings
+from rorqual.cli.flags import format_flag, normalize_arguments
 from rorqual.cli.keys import KeySource
 from rorqual.errors import ConfigError
 
-_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+# What one line sets: an option's name, followed by the keys within its JSON value if the line's name is dotted.
+_OptionPath = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class FileFlags:
-    """API keys bypass argparse, which would quote them in errors and take one that starts with `-` for a flag."""
+    """The parsed flags of a config file."""
 
     path: Path
-    arguments: argparse.Namespace
-    api_keys: KeySource | None  # None if no line names the flag
-    lines: dict[str, int]  # by the flags' names, spelled as keywords
+    args: argparse.Namespace
+    # API keys bypass argparse, which would quote them in errors and take one that starts with `-` for a flag. This is
+    # None if no line sets `api-key`.
+    api_keys: KeySource | None
+    line_numbers: dict[str, int]  # The line that sets each option, by the option's name with underscores.
 
     def add_line_number(self, error: ConfigError) -> ConfigError:
-        """Adds the line's number to an error that begins with the name of one of this file's settings.
+        """Adds the file and line to an error that begins with the name of an option that this file sets.
 
-        `EngineConfig` quotes a value that it refuses, which is left out.
+        `EngineConfig` quotes a value that it refuses. That value is removed, since it may be a misplaced API key.
         """
-        for name, line in self.lines.items():
-            flag = "--" + name.replace("_", "-")
-            if found := re.match(rf"{name}=.*?( is (invalid|not a size).*)", str(error)):
-                return line_error(self.path, line, flag + found[1])
-            if re.match(rf"({name}|{flag})[ :.]", str(error)):
-                return line_error(self.path, line, str(error))
+        message = str(error)
+        for name, line in self.line_numbers.items():
+            flag = format_flag(name)
+            if match := re.match(rf"{name}=.*?(?P<reason> is (invalid|not a size).*)", message):
+                return build_line_error(self.path, line, flag + match["reason"])
+            if re.match(rf"({name}|{flag})[ :.]", message):
+                return build_line_error(self.path, line, message)
         return error
 
 
 def parse_config_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
-    actions = {flag: action for action in parser._actions for flag in action.option_strings}
-    flags: list[str] = []
+    """Parses each line of the file as one of `parser`'s flags. Every error names the line, and none quotes a value."""
+    actions_by_flag = {flag: action for action in parser._actions for flag in action.option_strings}
+    argv: list[str] = []
     api_keys = None
-    lines: dict[str, int] = {}
-    seen: dict[tuple[str, ...], int] = {}  # A flag's name and the keys of its JSON that a line sets.
+    line_numbers: dict[str, int] = {}
+    line_by_option_path: dict[_OptionPath, int] = {}
+
     for setting in read_settings(path):
         name, *json_keys = setting.name.split(".")
-        flag = "--" + name.replace("_", "-")
+        flag = format_flag(name)
         try:
-            action = actions.get(flag) or actions.get(_opposite(flag))  # Some switches have only a `--no-` form.
-            if action is None or not _can_be_set(action, flag, json_keys):
+            # Some switches have only a `--no-` form.
+            action = actions_by_flag.get(flag) or actions_by_flag.get(_negate_flag(flag))
+            if action is None or not _can_be_set_in_file(action, flag, json_keys):
                 shown = f"--{setting.name}" if is_safe_to_show(setting.name) else "the name on this line"
                 raise ConfigError(f"{shown} is not a flag that this file can set")
             if action.dest == "config":
                 raise ConfigError("--config cannot name another file: put its lines in this one")
-            target = (setting_name(action.dest), *json_keys)
-            _refuse_repeat(setting, target, seen)
-            seen[target] = lines[target[0]] = setting.line
+
+            option_name = get_option_name(action.dest)
+            option_path = (option_name, *json_keys)
+            _check_not_repeated(setting, option_path, line_by_option_path)
+            line_by_option_path[option_path] = setting.line
+            line_numbers[option_name] = setting.line
+
             if action.dest == "api_key":
-                api_keys = KeySource(f"{path}, line {setting.line}", _values(setting))
+                api_keys = KeySource(f"{path}, line {setting.line}", _get_values(setting))
             else:
-                flags += _checked(_as_flags(setting, ".".join([flag, *json_keys]), action), setting, parser)
+                line_argv = _build_argv(setting, ".".join([flag, *json_keys]), action)
+                _check_argv(line_argv, setting, parser)
+                argv += line_argv
         except ConfigError as error:
-            raise line_error(path, setting.line, str(error)) from None
-    return FileFlags(path=path, arguments=parser.parse_args(normalize_arguments(flags)), api_keys=api_keys, lines=lines)
+            raise build_line_error(path, setting.line, str(error)) from None
+
+    args = parser.parse_args(normalize_arguments(argv))
+    return FileFlags(path=path, args=args, api_keys=api_keys, line_numbers=line_numbers)
 
 
-def _can_be_set(action: argparse.Action, flag: str, json_keys: list[str]) -> bool:
-    if action.dest == "help" or (json_keys and action.dest == "api_key"):
+def _can_be_set_in_file(action: argparse.Action, flag: str, json_keys: list[str]) -> bool:
+    if action.dest == "help" or (action.dest == "api_key" and json_keys):
         return False
-    return flag in action.option_strings or (action.nargs == 0 and not flag.startswith("--no-"))
+    if flag in action.option_strings:
+        return True
+    # `name: false` may stand for a switch that has only the form `--no-name`.
+    is_switch = action.nargs == 0
+    return is_switch and not flag.startswith("--no-")
 
 
-def _opposite(flag: str) -> str:
-    return "--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag.removeprefix("--")
+def _negate_flag(flag: str) -> str:
+    if flag.startswith("--no-"):
+        return "--" + flag.removeprefix("--no-")
+    return "--no-" + flag.removeprefix("--")
 
 
-def _refuse_repeat(setting: Setting, target: tuple[str, ...], seen: dict[tuple[str, ...], int]) -> None:
-    """Spellings and aliases of a flag share a name. A JSON value also overlaps each of its own keys."""
-    for other, line in seen.items():
-        shared = min(len(other), len(target))
-        if other[:shared] == target[:shared]:
+def _check_not_repeated(setting: Setting, option_path: _OptionPath, earlier_lines: dict[_OptionPath, int]) -> None:
+    """Refuses a line that overlaps an earlier one, under any alias. A whole JSON value overlaps each of its keys."""
+    for earlier_path, line in earlier_lines.items():
+        common_len = min(len(earlier_path), len(option_path))
+        if earlier_path[:common_len] == option_path[:common_len]:
             name = setting.name if is_safe_to_show(setting.name) else setting.name.partition(".")[0]
-            raise ConfigError(f"{name} is repeated: line {line} already sets --{target[0].replace('_', '-')}")
+            raise ConfigError(f"{name} is repeated: line {line} already sets {format_flag(option_path[0])}")
 
 
-def _values(setting: Setting) -> list[str]:
+def _get_values(setting: Setting) -> list[str]:
+    """Returns a setting's value as the words that would follow its flag on a command line."""
     match setting.value:
         case None:
             return []
@@ -97,36 +121,43 @@ def _values(setting: Setting) -> list[str]:
             return [setting.value]
 
 
-def _as_flags(setting: Setting, flag: str, action: argparse.Action) -> list[str]:
-    values = _values(setting)
+def _build_argv(setting: Setting, flag: str, action: argparse.Action) -> list[str]:
+    """Returns the command-line arguments that mean the same as one line. An empty value leaves the default."""
+    values = _get_values(setting)
     if not values:
         return []
     if action.nargs == "+" and isinstance(setting.value, list):
-        if any(value.startswith("-") for value in values):  # It would be read as a further flag.
+        if any(value.startswith("-") for value in values):  # argparse would read it as another flag.
             raise ConfigError(f"a value of {flag} starts with -")
         return [flag, *values]
     if len(values) > 1:
         raise ConfigError(f"{flag} takes one value, not a list")
-    switch = _SWITCH_WORDS.get(values[0].strip().lower())
-    if action.nargs == "?" and switch:
+
+    [value] = values
+    boolean = _BOOLEAN_WORDS.get(value.strip().lower())
+    if action.nargs == "?" and boolean:
         return [flag]
-    if action.nargs != 0 or "." in flag:
-        return [f"{flag}={values[0]}"]
-    if switch is None:
+    is_switch = action.nargs == 0 and "." not in flag
+    if not is_switch:
+        return [f"{flag}={value}"]
+
+    if boolean is None:
         raise ConfigError(f"{flag} must be true or false")
-    if switch:
+    if boolean:
         return [flag]
-    return [_opposite(flag)] if _opposite(flag) in action.option_strings else []
+    negated_flag = _negate_flag(flag)
+    return [negated_flag] if negated_flag in action.option_strings else []
 
 
-def _checked(flags: list[str], setting: Setting, parser: argparse.ArgumentParser) -> list[str]:
-    """Parses one line's flags alone, so that an error has a line. The value is cut out of argparse's message."""
+def _check_argv(argv: list[str], setting: Setting, parser: argparse.ArgumentParser) -> None:
+    """Parses one line's arguments alone, so that an error has a line, and removes their values from its message."""
     try:
-        parser.parse_args(normalize_arguments(flags))
+        parser.parse_args(normalize_arguments(argv))
     except ConfigError as error:
         message = str(error)
-        for value in _values(setting) + [flag.partition("=")[2] for flag in normalize_arguments(flags)]:
-            message = message.replace(f": {value!r} is", ": its value is").replace(f": {value!r}", "")
+        normalized_values = [argument.partition("=")[2] for argument in normalize_arguments(argv)]
+        for value in _get_values(setting) + normalized_values:
+            message = message.replace(f": {value!r} is", ": its value is")
+            message = message.replace(f": {value!r}", "")
             message = message.replace(repr(value), "its value")
         raise ConfigError(message) from None
-    return flags

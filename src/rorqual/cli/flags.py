@@ -1,4 +1,4 @@
-"""Argument parsing, and the flags that derive from `EngineConfig`."""
+"""Parses command lines as vLLM does, and defines the flag types and the engine flags that the commands share."""
 
 import argparse
 import json
@@ -10,92 +10,107 @@ from typing import Any, NoReturn
 
 from msgspec import inspect
 
+from rorqual.compat import FLAG_ALIASES
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.sizes import parse_size
 
-_ALIASES = {
-    "tensor_parallel_size": ("-tp", "--tp", "--tp-size"),
-    "prefill_context_parallel_size": ("-pcp",),
-    "enable_expert_parallel": ("-ep",),
-    "speculative_config": ("-sc",),
-    # SGLang's names.
-    "model": ("--model-path",),
-    "max_model_len": ("--context-length",),
-    "max_num_seqs": ("--max-running-requests",),
-    "max_num_batched_tokens": ("--chunked-prefill-size",),
-    "block_size": ("--page-size",),
-}
+_FLAG = re.compile(r"--?[a-zA-Z][\w.-]*")
+# An unknown argument is quoted only if it is a long flag, a short one, or a long one with a single leading hyphen.
+_QUOTABLE_FLAG = re.compile(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,4}|(-[a-z]+){2,}")
 
 
 class Parser(argparse.ArgumentParser):
-    """A mistake is one line, like every other failure."""
+    """An argument parser that raises `ConfigError`, so that a bad flag is reported in one line like any failure."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Names the unknown flags, but only counts the other words: the value of a misspelt flag may be a key."""
-        arguments, extra = self.parse_known_args(args, namespace)
-        if not extra:
-            return arguments
-        names = [word.partition("=")[0] for word in extra]
-        shown = [name for name in names if re.fullmatch(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,4}|(-[a-z]+){2,}", name)]
-        if others := len(extra) - len(shown):
-            shown.append(f"{others} value{'s' if others > 1 else ''} that no flag takes")
+        """Names unknown flags, but only counts other unknown words, since a misspelled flag's value may be a key."""
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if not unknown:
+            return parsed
+        names = [argument.partition("=")[0] for argument in unknown]
+        shown = [name for name in names if _QUOTABLE_FLAG.fullmatch(name)]
+        num_hidden = len(unknown) - len(shown)
+        if num_hidden:
+            noun = "value" if num_hidden == 1 else "values"
+            shown.append(f"{num_hidden} {noun} that no flag takes")
         self.error(f"unrecognized arguments: {', '.join(shown)}")
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message} (see `{self.prog} --help`)")
 
 
-def normalize_arguments(arguments: Sequence[str]) -> list[str]:
-    """As in vLLM, `--max_model_len` means `--max-model-len`, and `--flag.key value` sets a key of a flag's JSON."""
-    plain: list[str] = []
-    objects: dict[str, Any] = {}
-    for argument in (rest := iter(arguments)):
-        name, sign, value = argument.partition("=")
-        flag, *keys = name.split(".")
-        if not re.fullmatch(r"--?[a-zA-Z][\w.-]*", name):
-            plain.append(argument)
-        elif not keys:
-            plain.append(flag.replace("_", "-") + sign + value)
-        else:
-            holder, path = objects, [flag.replace("_", "-"), *keys]
-            for key in path[:-1]:
-                if not isinstance(holder := holder.setdefault(key, {}), dict):
-                    raise ConfigError(f"{name} sets a key of something that already has a value")
-            holder[path[-1]] = _json_or_text(value if sign else next(rest, ""))
-    if both := objects.keys() & {argument.partition("=")[0] for argument in plain}:
-        raise ConfigError(f"give {min(both)} either as JSON or key by key")
-    return plain + [f"{flag}={json.dumps(keys)}" for flag, keys in objects.items()]
+def format_flag(name: str) -> str:
+    """Spells an option's name as a flag: `max_model_len` becomes `--max-model-len`."""
+    return "--" + name.replace("_", "-")
 
 
-def number_in_range(kind: type[float], least: float, most: float) -> Callable[[str], float]:
-    def read(text: str) -> float:
+def normalize_arguments(argv: Sequence[str]) -> list[str]:
+    """Rewrites vLLM's alternative spellings into ones that argparse knows.
+
+    `--max_model_len` becomes `--max-model-len`, and `--flag.key value` becomes `--flag={"key": value}`.
+    """
+    normalized: list[str] = []
+    json_values: dict[str, Any] = {}  # The objects that dotted flags build up, by flag.
+    remaining = iter(argv)
+    for argument in remaining:
+        name, separator, value = argument.partition("=")
+        if not _FLAG.fullmatch(name):
+            normalized.append(argument)
+            continue
+        flag, *json_keys = name.split(".")
+        flag = flag.replace("_", "-")
+        if not json_keys:
+            normalized.append(flag + separator + value)
+            continue
+
+        *parent_keys, last_key = [flag, *json_keys]
+        parent = json_values
+        for key in parent_keys:
+            parent = parent.setdefault(key, {})
+            if not isinstance(parent, dict):
+                raise ConfigError(f"{name} sets a key of something that already has a value")
+        if not separator:
+            value = next(remaining, "")
+        parent[last_key] = _parse_json_or_keep_text(value)
+
+    conflicts = json_values.keys() & {argument.partition("=")[0] for argument in normalized}
+    if conflicts:
+        raise ConfigError(f"give {min(conflicts)} either as JSON or key by key")
+    return normalized + [f"{flag}={json.dumps(value)}" for flag, value in json_values.items()]
+
+
+def number_in_range(number_type: type[float], min_value: float, max_value: float) -> Callable[[str], float]:
+    """Returns an argparse type that accepts an `int` or a `float` from `min_value` to `max_value`, inclusive."""
+
+    def parse_number(text: str) -> float:
         try:
-            value = kind(text)
+            value = number_type(text)
         except ValueError:
             value = math.nan
-        if not least <= value <= most:
-            what = "a whole number" if kind is int else "a number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not {what} from {least:,} to {most:,}")
+        if not min_value <= value <= max_value:
+            expected = "a whole number" if number_type is int else "a number"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {expected} from {min_value:,} to {max_value:,}")
         return value
 
-    return read
+    return parse_number
 
 
 def parse_size_flag(text: str) -> int:
-    count = parse_size(text)
-    if not isinstance(count, int) or count < 1:
+    """Parses a positive number of bytes or tokens, which may have a suffix such as `K` or `G`."""
+    size = parse_size(text)
+    if not isinstance(size, int) or size < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 80G")
-    return count
+    return size
 
 
 def parse_json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-        json.dumps(value, allow_nan=False)
+        value = json.loads(text, object_pairs_hook=_build_dict_without_duplicates)
+        json.dumps(value, allow_nan=False)  # This refuses NaN and infinities, which `loads` accepts.
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -104,98 +119,111 @@ def parse_json_object(text: str) -> dict[str, Any]:
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="the same as --model")
+    """Adds the MODEL argument, a flag for each field of `EngineConfig`, and SGLang's flags for parallelism."""
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="The same as --model.")
+
     group = parser.add_argument_group("engine options")
     for option in fields(EngineConfig):
-        default = "" if option.default in (None, False) else f"; default: {option.default}"
+        help_text = option.metadata["help"]
+        if option.default not in (None, False):
+            help_text += f" Default: {option.default}."
         group.add_argument(
-            "--" + option.name.replace("_", "-"),
-            *_ALIASES.get(option.name, ()),
+            format_flag(option.name),
+            *FLAG_ALIASES.get(option.name, ()),
             default=argparse.SUPPRESS,
-            help=(option.metadata["help"] + default).replace("%", "%%"),
-            **_how_to_read(inspect.type_info(option.type)),
+            help=help_text.replace("%", "%%"),
+            **_get_argparse_kwargs(inspect.type_info(option.type)),
         )
-    sglang = parser.add_argument_group("SGLang's spelling, in which --tp-size counts all ranks")
-    sglang.add_argument("--ep-size", type=int, metavar="N", help="1, or all ranks: --enable-expert-parallel")
-    sglang.add_argument("--enable-prefill-cp", action="store_true", help="make the ranks context ranks")
-    sglang.add_argument("--attn-cp-size", type=int, metavar="N", help="make only so many groups of them")
+
+    add = parser.add_argument_group("SGLang's parallelism flags, with which --tp-size counts all ranks").add_argument
+    add("--ep-size", type=int, metavar="N", help="Either 1, or the number of ranks for --enable-expert-parallel.")
+    add("--enable-prefill-cp", action="store_true", help="Use the ranks for context parallelism.")
+    add("--attn-cp-size", type=int, metavar="N", help="Split the ranks into this many context-parallel groups.")
 
 
-def build_engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    options = {
-        option.name: getattr(arguments, option.name) for option in fields(EngineConfig) if option.name in arguments
-    }
-    if arguments.model_name is not None and options.setdefault("model", arguments.model_name) != arguments.model_name:
-        raise ConfigError(f"two models are named: {arguments.model_name} and {options['model']}")
-    return _with_sglang_flags(EngineConfig(**options), arguments)
+def build_engine_config(args: argparse.Namespace) -> EngineConfig:
+    """Builds the configuration from the flags of `add_engine_flags`."""
+    options = {option.name: getattr(args, option.name) for option in fields(EngineConfig) if option.name in args}
+    if args.model_name is not None:
+        options.setdefault("model", args.model_name)
+        if options["model"] != args.model_name:
+            raise ConfigError(f"two models are named: {args.model_name} and {options['model']}")
+    return _apply_sglang_parallel_flags(EngineConfig(**options), args)
 
 
-def _with_sglang_flags(config: EngineConfig, arguments: argparse.Namespace) -> EngineConfig:
-    ranks = config.world_size
-    if arguments.enable_prefill_cp or arguments.attn_cp_size is not None:
+def _apply_sglang_parallel_flags(config: EngineConfig, args: argparse.Namespace) -> EngineConfig:
+    """Translates SGLang's flags, which divide the ranks of `--tp-size` where vLLM's multiply them."""
+    world_size = config.world_size
+    if args.enable_prefill_cp or args.attn_cp_size is not None:
         if config.prefill_context_parallel_size > 1:
             raise ConfigError("give either --prefill-context-parallel-size, or SGLang's --enable-prefill-cp")
-        context = ranks if arguments.attn_cp_size is None else arguments.attn_cp_size
-        if context < 1 or ranks % context:
-            raise ConfigError(f"--attn-cp-size {context} must divide --tp-size {ranks}")
-        config = replace(config, tensor_parallel_size=ranks // context, prefill_context_parallel_size=context)
-    if arguments.ep_size not in (None, 1, ranks):
-        raise ConfigError(f"--ep-size {arguments.ep_size} must be 1 or the number of ranks, {ranks}")
-    if arguments.ep_size is None:
+        cp_size = world_size if args.attn_cp_size is None else args.attn_cp_size
+        if cp_size < 1 or world_size % cp_size:
+            raise ConfigError(f"--attn-cp-size {cp_size} must divide --tp-size {world_size}")
+        config = replace(config, tensor_parallel_size=world_size // cp_size, prefill_context_parallel_size=cp_size)
+
+    if args.ep_size is None:
         return config
-    return replace(config, enable_expert_parallel=arguments.ep_size > 1 or bool(config.enable_expert_parallel))
+    if args.ep_size not in (1, world_size):
+        raise ConfigError(f"--ep-size {args.ep_size} must be 1 or the number of ranks, {world_size}")
+    return replace(config, enable_expert_parallel=args.ep_size > 1 or bool(config.enable_expert_parallel))
 
 
-def _how_to_read(kind: inspect.Type) -> dict[str, Any]:
-    """Only turns text into values. `EngineConfig` checks them."""
-    match kind:
+def _get_argparse_kwargs(field_type: inspect.Type) -> dict[str, Any]:
+    """Returns the `add_argument` keywords for a field's type. They only convert text, and `EngineConfig` validates."""
+    match field_type:
         case inspect.UnionType():
-            return _how_to_read(kind.types[0])
+            return _get_argparse_kwargs(field_type.types[0])
         case inspect.BoolType():
             return {"action": argparse.BooleanOptionalAction}
         case inspect.LiteralType():
-            return {"type": _or_text(int), "metavar": "{" + ",".join(map(str, kind.values)) + "}"}
+            choices = ",".join(str(value) for value in field_type.values)
+            return {"type": _number_or_text(int), "metavar": "{" + choices + "}"}
         case inspect.IntType():
-            return {"type": _or_text(int), "metavar": "N"}
+            return {"type": _number_or_text(int), "metavar": "N"}
         case inspect.FloatType():
-            return {"type": _or_text(float), "metavar": "X"}
+            return {"type": _number_or_text(float), "metavar": "X"}
         case inspect.VarTupleType():
-            return _how_to_read(kind.item_type) | {"nargs": "+"}
+            return _get_argparse_kwargs(field_type.item_type) | {"nargs": "+"}
         case inspect.DictType():
-            return {"type": _json, "metavar": "JSON"}
+            return {"type": _parse_json, "metavar": "JSON"}
     return {}
 
 
-def _or_text(number: Callable[[str], float]) -> Callable[[str], float | str]:
-    def read(text: str) -> float | str:
+def _number_or_text(number_type: Callable[[str], float]) -> Callable[[str], float | str]:
+    """Returns an argparse type that converts a number and keeps other text, such as `auto` or the size `8G`."""
+
+    def parse(text: str) -> float | str:
         try:
-            return number(text)
+            return number_type(text)
         except ValueError:
-            return text  # perhaps a name, or a size such as 8G
+            return text
 
-    return read
+    return parse
 
 
-def _json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_build_dict_without_duplicates)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
 
 
-def _json_or_text(text: str) -> Any:
+def _parse_json_or_keep_text(text: str) -> Any:
+    """Parses the value of a dotted flag, which may be JSON, Python's `True` or `False`, or unquoted text."""
+    json_text = text.lower() if text in ("True", "False") else text
     try:
-        return json.loads({"True": "true", "False": "false"}.get(text, text), object_pairs_hook=_without_repeats)
+        return json.loads(json_text, object_pairs_hook=_build_dict_without_duplicates)
     except json.JSONDecodeError:
         return text
     except ValueError as error:
         raise ConfigError(f"a flag's value is not valid JSON: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
+def _build_dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
     for key, value in pairs:
-        if key in members:
+        if key in result:
             raise ValueError(f"the key {key!r} is repeated")
-        members[key] = value
-    return members
+        result[key] = value
+    return result

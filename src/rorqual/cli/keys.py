@@ -1,4 +1,4 @@
-"""Chooses the server's API keys. A source that was meant to give one, and gives none, never leaves the server open."""
+"""Chooses the server's API keys. A source that was meant to give a key and gives none never leaves the server open."""
 
 import os
 import re
@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from rorqual.errors import ConfigError
 
-_VARIABLES = "RORQUAL_API_KEY", "VLLM_API_KEY"
-# What shells, Kubernetes, Windows and template engines leave behind when they do not fill a value in.
+_API_KEY_VARIABLES = ("RORQUAL_API_KEY", "VLLM_API_KEY")
+# This is what shells, Kubernetes, Windows and template engines leave behind when they fail to substitute a value.
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_][A-Z0-9_]*|\$[a-z]+(_[a-z]+)+|%[A-Z_][A-Z0-9_]*%")
+_FORBIDDEN_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class KeySource(NamedTuple):
-    origin: str  # for errors, as in "the command line"
+    """The API keys that the command line, the config file or an environment variable gives."""
+
+    origin: str  # How errors name the source, such as "the command line".
     keys: Sequence[str]
 
 
@@ -21,22 +24,31 @@ def is_placeholder(key: str) -> bool:
     return _PLACEHOLDER.fullmatch(key.strip()) is not None
 
 
-def choose_api_keys(command_line: Sequence[str] | None, file: KeySource | None) -> list[str]:
-    """Returns the keys of the first source that has any: the command line, the file, and then the environment."""
-    sources = [] if command_line is None else [KeySource("the command line", command_line)]
-    sources += [file] if file else []
-    sources += [KeySource(f"${name}", [os.environ[name]]) for name in _VARIABLES if name in os.environ]
+def choose_api_keys(command_line_keys: Sequence[str] | None, file_source: KeySource | None) -> list[str]:
+    """Returns the keys of the first source that has any: the command line, the config file, then the environment.
+
+    An argument is None if that source does not mention keys. The result is empty only if no source does.
+    """
+    sources = []
+    if command_line_keys is not None:
+        sources.append(KeySource("the command line", command_line_keys))
+    if file_source is not None:
+        sources.append(file_source)
+    sources += [KeySource(f"${name}", [os.environ[name]]) for name in _API_KEY_VARIABLES if name in os.environ]
+
     for source in sources:
-        keys = [key.strip() for key in source.keys]  # A key from a file often ends in a line break.
+        keys = [key.strip() for key in source.keys]  # A key that was read from a file often ends in a line break.
         if not any(keys):
             continue
         if not all(keys):
             raise ConfigError(f"{source.origin}: --api-key is empty for one of its keys")
-        if any(re.search(r"[\x00-\x08\x0a-\x1f\x7f]", key) for key in keys):
+        if any(_FORBIDDEN_IN_HEADER.search(key) for key in keys):
             raise ConfigError(f"{source.origin}: --api-key holds a line break or another character that HTTP forbids")
-        if source is not file and any(map(is_placeholder, keys)):  # The file's were checked before substitution.
+        # The config file's keys were checked for placeholders before their variables were substituted.
+        if source is not file_source and any(is_placeholder(key) for key in keys):
             raise ConfigError(f"{source.origin}: --api-key is a placeholder that was never filled in")
         return keys
+
     if sources:
         advice = "give a key (in YAML, put it in quotes), or remove that setting to serve without one"
         raise ConfigError(f"{sources[0].origin}: --api-key is empty: {advice}")

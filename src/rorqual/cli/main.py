@@ -1,4 +1,4 @@
-"""Picks the command, and reports a failure in one line."""
+"""The entry point of the `rorqual` command. It runs a subcommand, and reports any failure in one line."""
 
 import io
 import logging
@@ -19,45 +19,52 @@ logger = logging.getLogger(__name__)
 _COMMANDS = {"serve": serve, "chat": chat, "check": check, "plan": plan, "bench": bench}
 
 
-def build_parser() -> Parser:
-    parser = Parser(prog="rorqual", description="A serving engine for DeepSeek V4, V4.1 and Llama-family models.")
-    parser.add_argument("--version", action="version", version=f"rorqual {__version__}")
-    _add_commands(parser, _COMMANDS)
-    return parser
-
-
-def _add_commands(parser: Parser, modules: Mapping[str, ModuleType]) -> None:
-    """A module has a SUMMARY, and either further COMMANDS or `add_flags` and `run`, which may return an exit status."""
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in modules.items():
-        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
-        if hasattr(module, "COMMANDS"):
-            _add_commands(command, module.COMMANDS)
-            continue
-        module.add_flags(command)
-        command.set_defaults(run=module.run)
-        command.add_argument(
-            "--log-level",
-            type=str.lower,
-            choices=["debug", "info", "warning", "error"],
-            default="info",
-            help="debug adds a traceback to a failure; default: %(default)s",
-        )
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Runs the command, and returns its exit status."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then cleans up as Ctrl-C does.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
+        # A model's reply or a case's name may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
     try:
-        command = normalize_arguments(sys.argv[1:] if argv is None else argv)
-        arguments = build_parser().parse_args(command)
-        arguments.command = command
-        configure_logging(logging.getLevelNamesMapping()[arguments.log_level.upper()])
-        return int(arguments.run(arguments) or 0)
+        command_line = normalize_arguments(sys.argv[1:] if argv is None else argv)
+        args = build_parser().parse_args(command_line)
+        args.command = command_line  # Some commands parse it again, or pass it on to other ranks.
+        configure_logging(logging.getLevelNamesMapping()[args.log_level.upper()])
+        return int(args.run(args) or 0)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
         logger.debug("The command failed", exc_info=True)
         print(f"rorqual: error: {escape(describe_error(error))}", file=sys.stderr)
         return 1
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="rorqual", description="A serving engine for DeepSeek V4, V4.1 and Llama-family models.")
+    parser.add_argument("--version", action="version", version=f"rorqual {__version__}")
+    _add_subcommands(parser, _COMMANDS)
+    return parser
+
+
+def _add_subcommands(parser: Parser, modules: Mapping[str, ModuleType]) -> None:
+    """Adds a subcommand for each module.
+
+    Every module has a `SUMMARY`. A group of commands has its own `COMMANDS`. Any other module has `add_flags(parser)`
+    and `run(args)`, which may return an exit status.
+    """
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in modules.items():
+        subparser = subparsers.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        if hasattr(module, "COMMANDS"):
+            _add_subcommands(subparser, module.COMMANDS)
+            continue
+        module.add_flags(subparser)
+        subparser.set_defaults(run=module.run)
+        subparser.add_argument(
+            "--log-level",
+            type=str.lower,
+            choices=["debug", "info", "warning", "error"],
+            default="info",
+            help="With debug, a failure also shows its traceback. Default: %(default)s.",
+        )

@@ -1,4 +1,4 @@
-"""`rorqual serve`."""
+"""Defines `rorqual serve`, which takes its settings from flags, a `--config` file and the environment."""
 
 import argparse
 import os
@@ -7,11 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rorqual.cli.compat import add_compat_flags, apply_compat_flags, setting_name
+from rorqual.cli.compat import add_compat_flags, apply_compat_flags, get_option_name
 from rorqual.cli.flags import (
     Parser,
     add_engine_flags,
     build_engine_config,
+    format_flag,
     number_in_range,
     parse_json_object,
     parse_size_flag,
@@ -24,50 +25,27 @@ from rorqual.server.options import ServerOptions
 
 SUMMARY = "serve a model through OpenAI's and Anthropic's APIs"
 
+_HUGGING_FACE_ID = re.compile(r"[\w.-]+/[\w.-]+")
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "vLLM's parser, tokenizer and kernel flags are accepted too, and are not needed."
     parser.add_argument(
-        "--config", type=_file, action="append", metavar="FILE", help="YAML with further flags; the command line wins"
+        "--config",
+        type=_parse_file_path,
+        action="append",
+        metavar="FILE",
+        help="A YAML file of further flags. The command line overrides it.",
     )
-    group = parser.add_argument_group("server options")
-
-    def add(flag: str, metavar: str | None, meaning: str, **how: Any) -> None:
-        default = getattr(ServerOptions(), flag.replace("-", "_"))
-        meaning += f"; default: {default}" if default else ""
-        if metavar:  # From Python 3.14, a switch refuses even None.
-            how["metavar"] = metavar
-        group.add_argument(f"--{flag}", help=meaning, default=argparse.SUPPRESS, **how)
-
-    add("host", None, "address to listen on", type=_host)
-    add("port", "N", "0 picks a free one", type=int)
-    add("api-key", "KEY", "require one; default: $RORQUAL_API_KEY or $VLLM_API_KEY", nargs="+", action="extend")
-    add("allowed-origins", "ORIGIN", "sites whose pages may call the server, or *", nargs="+")
-    add("ssl-certfile", "FILE", "serve HTTPS with this certificate", type=_file)
-    add("ssl-keyfile", "FILE", "its key, unless that is in the same file", type=_file)
-    add("served-model-name", "NAME", "the model's names in the API", nargs="+")
-    add("chat-template", "FILE", "use this Jinja template for chats", type=Path)
-    add("default-chat-template-kwargs", "JSON", "apply where a request is silent", type=parse_json_object)
-    add("generation-config", "FOLDER", "holds default sampling values; auto is the model's, and vllm is none")
-    add("override-generation-config", "JSON", "replaces some of those values", type=parse_json_object)
-    add("max-body-bytes", "SIZE", "a larger body gets a 413", type=parse_size_flag)
-    add(
-        "max-num-queued-reqs",
-        "N",
-        "most sequences that wait or run; more get a 429",
-        type=number_in_range(int, 1, 10**9),
-    )
-    add("client-timeout", "SECONDS", "drop a client that stalls for so long", type=number_in_range(float, 0.1, 10**6))
-    add("shutdown-timeout", "SECONDS", "for requests to finish after a signal", type=number_in_range(float, 0, 10**6))
-    add("disable-log-stats", None, "log no status line", action=argparse.BooleanOptionalAction)
+    _add_server_flags(parser)
     add_engine_flags(parser)
     add_compat_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from rorqual.server.launch import serve  # --help does without it
+def run(args: argparse.Namespace) -> None:
+    from rorqual.server.launch import serve  # Imported late, so that --help is fast.
 
-    config, options = resolve_settings(arguments)
+    config, options = resolve_settings(args)
     if config.world_size > 1:
         from rorqual.engine.executor.worker import run_if_torchrun_worker
 
@@ -75,73 +53,154 @@ def run(arguments: argparse.Namespace) -> None:
     serve(config, options)
 
 
-def resolve_settings(arguments: argparse.Namespace) -> tuple[EngineConfig, ServerOptions]:
+def resolve_settings(args: argparse.Namespace) -> tuple[EngineConfig, ServerOptions]:
     """Combines the command line, the `--config` file and the environment, and checks the result."""
-    arguments = merge_config_file(arguments)
+    if args.config:
+        args = merge_config_file(args)
     try:
-        options = build_server_options(arguments)
-        return apply_compat_flags(build_engine_config(arguments), arguments), options
+        options = build_server_options(args)
+        config = apply_compat_flags(build_engine_config(args), args)
     except ConfigError as error:
-        raise (arguments.file.add_line_number(error) if arguments.config else error) from None
+        if args.config:
+            raise args.config_file.add_line_number(error) from None
+        raise
+    return config, options
 
 
-def build_server_options(arguments: argparse.Namespace) -> ServerOptions:
-    given = {field.name: getattr(arguments, field.name) for field in fields(ServerOptions) if field.name in arguments}
-    if arguments.model_name is None and "model" not in arguments:
-        _refuse_swallowed_model(given)
-    file_keys = arguments.file.api_keys if arguments.config else None
-    given["api_key"] = choose_api_keys(given.get("api_key"), file_keys)
-    origins = " ".join(given.get("allowed_origins", ()))
-    if origins.startswith("["):  # vLLM takes a JSON list
-        origins = origins[1:-1]
-    given["allowed_origins"] = [normalize_origin(origin) for origin in re.findall(r"""[^\s,"']+""", origins)]
-    return ServerOptions(**given)
+def build_server_options(args: argparse.Namespace) -> ServerOptions:
+    options = {field.name: getattr(args, field.name) for field in fields(ServerOptions) if field.name in args}
+    if args.model_name is None and "model" not in args:
+        _check_no_flag_took_the_model(options)
+    file_keys = args.config_file.api_keys if args.config else None
+    options["api_key"] = choose_api_keys(options.get("api_key"), file_keys)
+    options["allowed_origins"] = _parse_origins(options.get("allowed_origins", []))
+    return ServerOptions(**options)
 
 
-def _host(text: str) -> str:
+def merge_config_file(args: argparse.Namespace) -> argparse.Namespace:
+    """Returns the flags of the `--config` file, overridden by those of the command line.
+
+    The result's `config_file` holds the file's API keys and line numbers.
+    """
+    # These are imported late, so that a start without --config does not load the YAML parser.
+    from rorqual.cli.config_file import build_line_error
+    from rorqual.cli.config_flags import parse_config_file
+
+    if len(args.config) > 1:
+        raise ConfigError("--config is given more than once: put all the flags in one file")
+    [path] = args.config
+    parser = Parser(prog="rorqual serve")
+    add_flags(parser)
+    config_file = parse_config_file(path, parser)
+
+    if args.model_name:
+        vars(config_file.args).pop("model", None)
+    merged, _ = parser.parse_known_args(args.command[1:], config_file.args)
+
+    # An empty TLS setting must not silently lead to plain HTTP.
+    for name in ("ssl_certfile", "ssl_keyfile"):
+        is_empty_in_file = name in config_file.line_numbers and name not in merged
+        if is_empty_in_file and "ssl_certfile" not in merged:
+            problem = f"{format_flag(name)} is empty: give a file, or remove the line to serve HTTP"
+            raise build_line_error(path, config_file.line_numbers[name], problem)
+
+    # An error in a flag that the command line sets must not be blamed on the file.
+    for dest in vars(args):
+        config_file.line_numbers.pop(get_option_name(dest), None)
+    merged.config_file = config_file
+    return merged
+
+
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for each field of `ServerOptions`."""
+    group = parser.add_argument_group("server options")
+    defaults = ServerOptions()
+
+    def add(name: str, help: str, **kwargs: Any) -> None:
+        if default := getattr(defaults, name):
+            help += f" Default: {default}."
+        group.add_argument(format_flag(name), help=help, default=argparse.SUPPRESS, **kwargs)
+
+    add("host", type=_parse_host, help="The address to listen on.")
+    add("port", type=int, metavar="N", help="The port to listen on, or 0 for a free one.")
+    add(
+        "api_key",
+        nargs="+",
+        action="extend",
+        metavar="KEY",
+        help="Require one of these keys. Default: $RORQUAL_API_KEY or $VLLM_API_KEY.",
+    )
+    add("allowed_origins", nargs="+", metavar="ORIGIN", help="The sites whose pages may call the server, or *.")
+    add("ssl_certfile", type=_parse_file_path, metavar="FILE", help="Serve HTTPS with this certificate.")
+    add("ssl_keyfile", type=_parse_file_path, metavar="FILE", help="The private key, unless --ssl-certfile holds it.")
+    add("served_model_name", nargs="+", metavar="NAME", help="The model's names in the API.")
+    add("chat_template", type=Path, metavar="FILE", help="Use this Jinja template for chats.")
+    add(
+        "default_chat_template_kwargs",
+        type=parse_json_object,
+        metavar="JSON",
+        help="Template arguments that apply unless a request sets them.",
+    )
+    add(
+        "generation_config",
+        metavar="FOLDER",
+        help="The folder with the default sampling values: auto is the model's, and vllm means none.",
+    )
+    add(
+        "override_generation_config",
+        type=parse_json_object,
+        metavar="JSON",
+        help="Replace some of the default sampling values.",
+    )
+    add("max_body_bytes", type=parse_size_flag, metavar="SIZE", help="A larger request body gets a 413.")
+    add(
+        "max_num_queued_reqs",
+        type=number_in_range(int, 1, 10**9),
+        metavar="N",
+        help="The maximum number of waiting and running sequences. Further requests get a 429.",
+    )
+    add(
+        "client_timeout",
+        type=number_in_range(float, 0.1, 10**6),
+        metavar="SECONDS",
+        help="Drop a client that stalls for this long.",
+    )
+    add(
+        "shutdown_timeout",
+        type=number_in_range(float, 0, 10**6),
+        metavar="SECONDS",
+        help="How long requests may take to finish after a signal.",
+    )
+    add("disable_log_stats", action=argparse.BooleanOptionalAction, help="Log no status line.")
+
+
+def _parse_host(text: str) -> str:
     if not text.strip():  # An unset shell variable gives this, and a socket takes it to mean every interface.
         raise argparse.ArgumentTypeError("it is empty: give an address, or 0.0.0.0 to listen on all of them")
     return text.strip()
 
 
-def _file(text: str) -> Path:
+def _parse_file_path(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty: give a file")
     return Path(text)
 
 
-def _refuse_swallowed_model(given: dict[str, Any]) -> None:
-    """A flag of several values takes a MODEL that follows it, which would make a public name into a key."""
-    for name in "api_key", "served_model_name", "allowed_origins":
-        suspects = given.get(name, [])[1:]
-        if name == "api_key":
-            # After `--api-key $UNSET`, the model is the only value. A key in base64 may have a slash, but no - or dot.
-            suspects += [key for key in given.get(name, [])[:1] if os.path.isdir(key) or re.search(r"[.-]", key)]
-        if any(os.path.isdir(value) or re.fullmatch(r"[\w.-]+/[\w.-]+", value) for value in suspects):
-            flag = "--" + name.replace("_", "-")
-            raise ConfigError(f"no model is named, and a value of {flag} looks like one: put MODEL first")
+def _parse_origins(values: list[str]) -> list[str]:
+    """Accepts origins as separate values, or as vLLM's JSON list, whose quotes a shell may have removed."""
+    text = " ".join(values)
+    if text.startswith("["):
+        text = text[1:-1]
+    return [normalize_origin(origin) for origin in re.findall(r"""[^\s,"']+""", text)]
 
 
-def merge_config_file(arguments: argparse.Namespace) -> argparse.Namespace:
-    """Adds the file's flags under the command line's. Its API keys stay apart, in `file`."""
-    if arguments.config is None:
-        return arguments
-    from rorqual.cli.config_file import line_error  # Other starts do without the YAML parser.
-    from rorqual.cli.config_flags import parse_config_file
-
-    path, *others = arguments.config
-    if others:
-        raise ConfigError("--config is given more than once: put all the flags in one file")
-    add_flags(parser := Parser(prog="rorqual serve"))
-    file = parse_config_file(path, parser)
-    if arguments.model_name:
-        vars(file.arguments).pop("model", None)
-    merged = parser.parse_known_args(arguments.command[1:], file.arguments)[0]
-    for name in "ssl_certfile", "ssl_keyfile":
-        if name in file.lines and name not in merged and "ssl_certfile" not in merged:
-            flag = "--" + name.replace("_", "-")
-            raise line_error(path, file.lines[name], f"{flag} is empty: give a file, or remove the line to serve HTTP")
-    for dest in vars(arguments):  # An error in a flag of the command line is not the file's.
-        file.lines.pop(setting_name(dest), None)
-    merged.file = file
-    return merged
+def _check_no_flag_took_the_model(options: dict[str, Any]) -> None:
+    """Refuses a MODEL that follows a flag with several values, since a public name could become an API key."""
+    for name in ("api_key", "served_model_name", "allowed_origins"):
+        values = options.get(name, [])
+        suspects = values[1:]
+        # After `--api-key $UNSET`, the model is the first value. A base64 key may have a slash, but no hyphen or dot.
+        if name == "api_key" and values and (os.path.isdir(values[0]) or re.search(r"[.-]", values[0])):
+            suspects.append(values[0])
+        if any(os.path.isdir(value) or _HUGGING_FACE_ID.fullmatch(value) for value in suspects):
+            raise ConfigError(f"no model is named, and a value of {format_flag(name)} looks like one: put MODEL first")
