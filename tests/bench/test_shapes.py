@@ -1,3 +1,5 @@
+"""Tests the grammar of benchmark cases, their files and their jitter, partly against vLLM's recorded outputs."""
+
 import json
 from dataclasses import asdict
 from itertools import groupby
@@ -10,80 +12,112 @@ from rorqual.bench.shapes import BenchCase, BenchRequest, jitter_kv_lens, load_c
 from rorqual.errors import BenchError
 from tests.support.golden import DATA
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
-REQUEST = "{query_len: 1, kv_len: 9}"
+REQUEST_YAML = "{query_len: 1, kv_len: 9}"
+deterministic = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
 @pytest.fixture
-def vllm():
+def vllm_outputs():
+    """vLLM's recorded output for each input. A row with a `quirk` is doubtful input, which vLLM accepts."""
     return json.loads((DATA / "bench-shapes.json").read_text())
 
 
 @pytest.fixture
-def load(tmp_path):
-    def load(content, name="cases.yaml"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_cases(str(tmp_path / name))
+def load_file(tmp_path):
+    """Returns a function that saves text or bytes as a case file, and loads it."""
+
+    def load(content, file_name="cases.yaml"):
+        path = tmp_path / file_name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_cases(str(path))
 
     return load
 
 
-def folded(case):
-    requests = [
-        asdict(request) | {"count": len(list(run)), "is_decode": request.is_decode, "prefix_hit": request.prefix_hit}
-        for request, run in groupby(case.requests)
-    ]
+def summarize_case(case):
+    """Returns a case in the form of the recorded outputs, in which consecutive identical requests have a count."""
+    requests = []
+    for request, repeats in groupby(case.requests):
+        derived = {"count": len(list(repeats)), "is_decode": request.is_decode, "prefix_hit": request.prefix_hit}
+        requests.append(asdict(request) | derived)
     return {"name": case.name, "num_tokens": case.num_tokens, "requests": requests}
 
 
-def refusal(function, *arguments):
+def get_error(function, *args, **kwargs):
+    """Returns the message of the `BenchError` that a call raises, which must be one short, printable line."""
     with pytest.raises(BenchError) as caught:
-        function(*arguments)
+        function(*args, **kwargs)
     message = str(caught.value)
-    assert message.isprintable() and len(message) <= 500
+    assert message.isprintable()
+    assert len(message) <= 500
     return message
 
 
-def one_case(request=REQUEST, name="a"):
-    return f"cases:\n- name: {name}\n  requests: [{request}]\n"
+def format_case_file(requests=REQUEST_YAML, name="a"):
+    return f"cases:\n- name: {name}\n  requests: [{requests}]\n"
 
 
-def test_case_strings_agree_with_vllm(vllm):
-    for row in vllm["parse"]:
+def format_nested_aliases(template):
+    """Returns YAML whose anchor `a30` stands for 9**30 requests. Each level is `template` around nine aliases."""
+    lines = [f"a0: &a0 {REQUEST_YAML}"]
+    for level in range(1, 31):
+        aliases = ", ".join([f"*a{level - 1}"] * 9)
+        lines.append(f"a{level}: &a{level} {template % aliases}")
+    return "\n".join(lines) + "\n"
+
+
+def test_case_strings_agree_with_vllm(vllm_outputs):
+    for row in vllm_outputs["parse"]:
         if row["expected"] == "error" or row.get("quirk"):
-            assert refusal(parse_case, row["text"]).startswith("case '")
+            assert get_error(parse_case, row["text"]).startswith("case '")
         else:
-            assert folded(parse_case(row["text"])) == row["expected"]
+            assert summarize_case(parse_case(row["text"])) == row["expected"]
 
 
-def test_case_files_agree_with_vllm(vllm, load):
-    for row in vllm["files"]:
-        name, content = row["filename"], row["content"]
-        if name == "upper.YAML":
-            assert load(content, name) == [parse_case("a=1@2")]
-        elif row["expected"] == "error" or (row.get("quirk") and name != "same-name.json"):
-            assert name in refusal(load, content, name)
+def test_case_files_agree_with_vllm(vllm_outputs, load_file):
+    for row in vllm_outputs["files"]:
+        file_name = row["filename"]
+        content = row["content"]
+        # rorqual refuses vLLM's quirks, but allows two cases with one name, and an extension in upper case.
+        is_refused_quirk = row.get("quirk") and file_name != "same-name.json"
+        if file_name == "upper.YAML":
+            assert load_file(content, file_name) == [parse_case("a=1@2")]
+        elif row["expected"] == "error" or is_refused_quirk:
+            assert file_name in get_error(load_file, content, file_name)
         else:
-            assert [folded(case) for case in load(content, name)] == row["expected"]
+            assert [summarize_case(case) for case in load_file(content, file_name)] == row["expected"]
 
 
-def test_jitter_agrees_with_vllm(vllm):
-    for row in vllm["jitter"]:
-        case, options = parse_case(row["text"]), {key: row[key] for key in ("jitter", "max_kv_len", "seed")}
+def test_jitter_agrees_with_vllm(vllm_outputs):
+    for row in vllm_outputs["jitter"]:
+        case = parse_case(row["text"])
+        options = {key: row[key] for key in ("jitter", "max_kv_len", "seed")}
         if row["expected"] == "error":
-            assert "case 'over': kv_len" in refusal(jitter_kv_lens, case, *options.values())
+            assert "case 'over': kv_len" in get_error(jitter_kv_lens, case, **options)
         else:
             assert [request.kv_len for request in jitter_kv_lens(case, **options).requests] == row["expected"]
 
 
-def test_the_six_kinds():
-    requests = parse_case("8,1@1,1@9,4@9:3,4@9,4@9c").requests
-    kinds = [(request.prefix_len, request.is_decode, request.prefix_hit) for request in requests]
-    assert kinds == [(0, 0, 0), (0, 0, 0), (8, 1, 0), (5, 1, 0), (5, 0, 1), (5, 0, 0)]
+@pytest.mark.parametrize(
+    ("text", "prefix_len", "is_decode", "prefix_hit"),
+    [
+        pytest.param("8", 0, False, False, id="prefill"),
+        pytest.param("1@1", 0, False, False, id="prefill of one token"),
+        pytest.param("1@9", 8, True, False, id="decode"),
+        pytest.param("4@9:3", 5, True, False, id="decode with drafts"),
+        pytest.param("4@9", 5, False, True, id="prefill after a prefix hit"),
+        pytest.param("4@9c", 5, False, False, id="later chunk of a prefill"),
+    ],
+)
+def test_each_kind_of_request_is_recognized(text, prefix_len, is_decode, prefix_hit):
+    [request] = parse_case(text).requests
+    assert request.prefix_len == prefix_len
+    assert request.is_decode == is_decode
+    assert request.prefix_hit == prefix_hit
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("999999999*1", "count must be an integer from 1 to 65,536"),
         ("a=65536*1,1", "add up to 65,537"),
@@ -102,12 +136,12 @@ def test_the_six_kinds():
     ],
     ids=lambda value: ascii(value)[:30],
 )
-def test_a_bad_case_names_its_fault(text, words):
-    assert words in refusal(parse_case, text)
+def test_a_bad_case_names_its_fault(text, message):
+    assert message in get_error(parse_case, text)
 
 
 @pytest.mark.parametrize(
-    ("request_", "words"),
+    ("bad_request", "message"),
     [
         ("{query_len: true, kv_len: 9}", "query_len must be an integer from 1 to 2,147,483,647, not true"),
         ("{query_len: 1, kv_len: '9'}", "kv_len must be"),
@@ -127,13 +161,14 @@ def test_a_bad_case_names_its_fault(text, words):
     ],
     ids=lambda value: value[:45],
 )
-def test_a_bad_request_names_file_case_and_field(load, request_, words):
-    message = refusal(load, one_case(f"{REQUEST}, {request_}"))
-    assert "cases.yaml: case 'a': request 2: " in message and words in message
+def test_a_bad_request_names_its_file_case_and_field(load_file, bad_request, message):
+    error = get_error(load_file, format_case_file(f"{REQUEST_YAML}, {bad_request}"))
+    assert "cases.yaml: case 'a': request 2: " in error
+    assert message in error
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "words"),
+    ("file_name", "content", "message"),
     [
         ("a.json", '{"cases": [], "cases": []}', "cases is given twice"),
         ("a.json", '{"cases": [{"name": null}]}', "case 1: name must be"),
@@ -141,7 +176,7 @@ def test_a_bad_request_names_file_case_and_field(load, request_, words):
         ("a.json", '{"cases": [{"name": "a\\nb", "requests": []}]}', r"case 'a\nb': a case needs 1 to"),
         ("a.json", '{"cases": [{"name": 1, "requests": [{"query_len": 1, "kv_len": ' + "9" * 5000 + "}]}]}", "kv_len"),
         ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.json", one_case(), "must end in .yaml"),
+        ("a.json", format_case_file(), "must end in .yaml"),
         ("a.yaml", "- " * 2000, "nested too deeply"),
         ("a.yaml", "cases: {}", "cases must be a list"),
         ("a.yaml", "cases:\n\t- a", "line 2 column 1"),
@@ -150,75 +185,94 @@ def test_a_bad_request_names_file_case_and_field(load, request_, words):
         ("a.yaml", "cases: !!python/name:os.getcwd ''", "not valid YAML"),
         ("a.yaml", "? [1]\n: 2", "not valid YAML"),
         ("a.yaml", "cases: []\n---\ncases: []", "single document"),
-        ("a.yaml", one_case(name="a\n  name: b"), "case 1: name is given twice"),
-        ("a.yaml", one_case(name="[a]"), "case 1: name must be"),
-        ("a.yaml", one_case(name=""), "case 1: name must be"),
+        ("a.yaml", format_case_file(name="a\n  name: b"), "case 1: name is given twice"),
+        ("a.yaml", format_case_file(name="[a]"), "case 1: name must be"),
+        ("a.yaml", format_case_file(name=""), "case 1: name must be"),
         ("a.yaml", b"\x89PNG\r\n\x1a\n", "not Unicode text"),
         ("a.yaml", "cases: \x01", "not valid YAML"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
-def test_a_bad_file_is_one_line(load, name, content, words):
-    message = refusal(load, content, name)
-    assert name in message and words in message
+def test_a_bad_file_is_named_in_one_line(load_file, file_name, content, message):
+    error = get_error(load_file, content, file_name)
+    assert file_name in error
+    assert message in error
 
 
-def test_a_path_that_is_no_file(tmp_path):
-    assert r"a\nb.json is missing" in refusal(load_cases, tmp_path / "a\nb.json")
-    assert f"{tmp_path} cannot be read" in refusal(load_cases, tmp_path)
+def test_a_missing_file_or_a_folder_is_named(tmp_path):
+    assert r"a\nb.json is missing" in get_error(load_cases, tmp_path / "a\nb.json")
+    assert f"{tmp_path} cannot be read" in get_error(load_cases, tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_files_from_windows_load(load, encoding):
-    as_json = json.dumps({"cases": [{"name": "é", "requests": [{"query_len": 1, "kv_len": 9}]}]}, indent=1)
-    for name, text in ("A.YML", one_case(name="é")), ("A.JSON", as_json):
-        assert load(text.replace("\n", "\r\n").encode(encoding), name) == [parse_case("é=1@9")]
+def test_files_that_windows_tools_saved_load(load_file, encoding):
+    text_by_file_name = {
+        "A.YML": format_case_file(name="é"),
+        "A.JSON": json.dumps({"cases": [{"name": "é", "requests": [{"query_len": 1, "kv_len": 9}]}]}, indent=1),
+    }
+    for file_name, text in text_by_file_name.items():
+        content = text.replace("\n", "\r\n").encode(encoding)
+        assert load_file(content, file_name) == [parse_case("é=1@9")]
 
 
 @pytest.mark.parametrize("name", ["8192", "007", "1.10", "no", "2024-13-45", "4:3"])
-def test_a_yaml_name_is_the_text_as_written(load, name):
-    assert load(one_case(name=name))[0].name == name
+def test_a_yaml_name_is_the_text_as_written(load_file, name):
+    [case] = load_file(format_case_file(name=name))
+    assert case.name == name
 
 
-def test_yaml_numbers_are_not_octal(load):
-    assert load(one_case("{query_len: 010, kv_len: 8_192, count: 0x10}")) == [parse_case("a=16*10@8192")]
+def test_yaml_numbers_are_not_octal(load_file):
+    text = format_case_file("{query_len: 010, kv_len: 8_192, count: 0x10}")
+    assert load_file(text) == [parse_case("a=16*10@8192")]
 
 
-def test_anchors_and_merges_work(load):
-    text = one_case(f"&r {REQUEST}, *r, &s {{<<: *r, kv_len: &n 20}}, {{<<: [*s, *r], count: 2}}")
-    assert load(text + "- {name: *n, requests: [*r]}") == [parse_case("a=2*1@9,3*1@20"), parse_case("20=1@9")]
+def test_yaml_anchors_and_merges_work(load_file):
+    text = format_case_file(f"&r {REQUEST_YAML}, *r, &s {{<<: *r, kv_len: &n 20}}, {{<<: [*s, *r], count: 2}}")
+    text += "- {name: *n, requests: [*r]}"
+    assert load_file(text) == [parse_case("a=2*1@9,3*1@20"), parse_case("20=1@9")]
 
 
-def test_aliases_do_not_explode(load):
-    def layers(form):
-        rows = [f"a{n + 1}: &a{n + 1} " + form % ", ".join([f"*a{n}"] * 9) for n in range(30)]
-        return "\n".join([f"a0: &a0 {REQUEST}", *rows, ""])
+def test_yaml_aliases_are_not_expanded_without_bound(load_file):
+    nested_merges = format_nested_aliases("{<<: [%s]}") + format_case_file("*a30")
+    assert load_file(nested_merges) == [parse_case("a=1@9")]
 
-    assert load(layers("{<<: [%s]}") + one_case("*a30")) == [parse_case("a=1@9")]
-    assert "kv_len must be" in refusal(load, layers("[%s]") + one_case("{query_len: 1, kv_len: *a30}"))
-    wide = "c: &c {name: a, requests: [{query_len: 1, kv_len: 9, count: 65536}]}\ncases: [" + "*c, " * 1000 + "]"
-    assert "more than 4,194,304 requests" in refusal(load, wide)
+    nested_lists = format_nested_aliases("[%s]") + format_case_file("{query_len: 1, kv_len: *a30}")
+    assert "kv_len must be" in get_error(load_file, nested_lists)
+
+    large_case = "c: &c {name: a, requests: [{query_len: 1, kv_len: 9, count: 65536}]}\n"
+    repeated_large_case = large_case + "cases: [" + "*c, " * 1000 + "]"
+    assert "more than 4,194,304 requests" in get_error(load_file, repeated_large_case)
 
 
 @pytest.mark.parametrize(("jitter", "seed"), [(1, 0), (-0.1, 0), (float("nan"), 0), (0.5, -1)])
-def test_bad_jitter_is_refused(jitter, seed):
-    assert "must be at least 0" in refusal(jitter_kv_lens, parse_case("1@9"), jitter, 100, seed)
+def test_a_bad_jitter_or_seed_is_refused(jitter, seed):
+    error = get_error(jitter_kv_lens, parse_case("1@9"), jitter=jitter, max_kv_len=100, seed=seed)
+    assert "must be at least 0" in error
 
 
-@seeded
+@deterministic
 @given(st.text("0123456789*@c:,= \n", max_size=12))
-def test_any_text_is_a_case_or_one_line(text):
+def test_any_text_is_a_case_or_a_printable_error(text):
     try:
         assert parse_case(text).num_tokens > 0
     except BenchError as error:
         assert str(error).isprintable()
 
 
-@seeded
+@deterministic
 @given(st.integers(1, 500), st.floats(0, 1, exclude_max=True), st.integers(0, 2**32))
-def test_jitter_keeps_each_kind_and_its_bounds(prefix, jitter, seed):
-    shapes = [(4, 4), (1, 1 + prefix), (4, 4 + prefix, 3), (4, 4 + prefix), (4, 4 + prefix, 0, True)]
-    case = BenchCase("a", tuple(BenchRequest(*shape) for shape in shapes))
-    for old, new in zip(case.requests, jitter_kv_lens(case, jitter, 600, seed).requests, strict=True):
-        assert (new.query_len, new.is_decode, new.prefix_hit) == (old.query_len, old.is_decode, old.prefix_hit)
-        assert new.kv_len <= 600 and abs(new.prefix_len - old.prefix_len) <= jitter * old.prefix_len + 0.5
+def test_jitter_keeps_each_kind_of_request_and_stays_in_bounds(prefix_len, jitter, seed):
+    requests = (
+        BenchRequest(query_len=4, kv_len=4),
+        BenchRequest(query_len=1, kv_len=1 + prefix_len),
+        BenchRequest(query_len=4, kv_len=4 + prefix_len, num_draft_tokens=3),
+        BenchRequest(query_len=4, kv_len=4 + prefix_len),
+        BenchRequest(query_len=4, kv_len=4 + prefix_len, chunked=True),
+    )
+    jittered_case = jitter_kv_lens(BenchCase("a", requests), jitter, max_kv_len=600, seed=seed)
+    for original, jittered in zip(requests, jittered_case.requests, strict=True):
+        assert jittered.query_len == original.query_len
+        assert jittered.is_decode == original.is_decode
+        assert jittered.prefix_hit == original.prefix_hit
+        assert jittered.kv_len <= 600
+        assert abs(jittered.prefix_len - original.prefix_len) <= jitter * original.prefix_len + 0.5

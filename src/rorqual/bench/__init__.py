@@ -1,1 +1,1 @@
-"""Benchmarks, with vLLM's case grammar, flags and result files."""
+"""The benchmarks behind `rorqual bench`. Their flags, case grammar and result files follow vLLM's."""

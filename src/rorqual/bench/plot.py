@@ -1,4 +1,4 @@
-"""Draws the sweeps of a forward result."""
+"""Plots the sweeps of a `rorqual bench forward` result. matplotlib is optional, so it is imported only when used."""
 
 import io
 import math
@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rorqual.bench.quoting import MAX_NAME_LEN, format_path
 from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError, summarize_error
 from rorqual.escaping import escape
@@ -15,12 +16,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Entry = Mapping[str, Any]  # one case of a result file
+CaseEntry = Mapping[str, Any]  # One case of a result file.
 
 # The metadata leaves out the date, so that the same results give the same file.
-_FORMATS: dict[str, dict[str, Any]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+_METADATA_BY_SUFFIX: dict[str, dict[str, Any]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 _STYLE = {
-    "text.parse_math": False,  # a `$` in a name is a dollar sign
+    "text.parse_math": False,  # A `$` in a name is just a dollar sign.
     "svg.hashsalt": "rorqual",
     "axes.grid": True,
     "axes.spines.right": False,
@@ -28,12 +29,15 @@ _STYLE = {
     "grid.alpha": 0.3,
     "lines.markersize": 3,
 }
+_MAX_LABEL_LEN = 40
+# The x axis is logarithmic if the largest value is this many times the median, since points would crowd at the left.
+_LOG_SCALE_RATIO = 8
 
 
 def check_plot_path(path: str | Path) -> None:
-    """Call it before the benchmark runs."""
-    if Path(path).suffix.lower() not in _FORMATS:
-        raise BenchError(f"{escape(str(path), 200)}: a plot's name must end in one of {', '.join(_FORMATS)}")
+    """Raises `BenchError` unless a plot can be saved at `path`. Call it before the benchmark runs."""
+    if Path(path).suffix.lower() not in _METADATA_BY_SUFFIX:
+        raise BenchError(f"{format_path(path)}: a plot's name must end in one of {', '.join(_METADATA_BY_SUFFIX)}")
     try:
         import_module("matplotlib")
     except ImportError as error:
@@ -41,63 +45,92 @@ def check_plot_path(path: str | Path) -> None:
     ResultFile(Path(path)).check_writable()
 
 
-def plot_sweeps(path: str | Path, entries: Sequence[Entry]) -> None:
-    """Cases that belong to no sweep are left out."""
+def plot_sweeps(path: str | Path, entries: Sequence[CaseEntry]) -> None:
+    """Saves the plot in the format that the path's suffix names. Cases that belong to no sweep are left out."""
     check_plot_path(path)
     from matplotlib import style
 
-    image, suffix = io.BytesIO(), Path(path).suffix.lower()
+    suffix = Path(path).suffix.lower()
+    image = io.BytesIO()
     with style.context(["default", _STYLE]):
-        draw_sweeps(entries).savefig(image, format=suffix[1:], dpi=150, metadata=_FORMATS[suffix])
+        figure = draw_sweeps(entries)
+        figure.savefig(image, format=suffix.removeprefix("."), dpi=150, metadata=_METADATA_BY_SUFFIX[suffix])
     ResultFile(Path(path)).write(image.getvalue())
 
 
-def draw_sweeps(entries: Sequence[Entry]) -> "Figure":
-    """A row for each sweep: step time, and tokens per second."""
-    from matplotlib.figure import Figure  # unlike pyplot, it needs no display
+def draw_sweeps(entries: Sequence[CaseEntry]) -> "Figure":
+    """Draws one row for each sweep, with step time on the left and tokens per second on the right."""
+    from matplotlib.figure import Figure  # Unlike pyplot, this needs no display.
 
-    if not (sweeps := _sweeps(entries)):
+    sweeps = _group_into_sweeps(entries)
+    if not sweeps:
         raise BenchError("there is nothing to plot: no case belongs to a sweep")
+
     figure = Figure(figsize=(11, 0.4 + 3.6 * len(sweeps)), layout="constrained")
-    first = sweeps[0][0]
-    mode = "as served, with host time" if first["served"] else "exact shapes"
-    figure.suptitle(f"{escape(first['model'], 60)} on {escape(first['gpu'] or 'CPU', 40)}, {mode}")
-    for points, (left, right) in zip(sweeps, figure.subplots(len(sweeps), 2, squeeze=False), strict=True):
-        floors = [(point.get("floor_us") or math.nan) / 1e3 for point in points]
-        _curve(left, points, "step time", "ms", [point["median_us"] / 1e3 for point in points], floors)
-        rates = [point["num_tokens"] / point["median_us"] * 1e6 for point in points]
-        _curve(right, points, "throughput", "tokens per second", rates, floors=[])
+    first_entry = sweeps[0][0]
+    model = escape(first_entry["model"], MAX_NAME_LEN)
+    gpu = escape(first_entry["gpu"] or "CPU", _MAX_LABEL_LEN)
+    mode = "as served, with host time" if first_entry["served"] else "exact shapes"
+    figure.suptitle(f"{model} on {gpu}, {mode}")
+
+    axes_rows = figure.subplots(len(sweeps), 2, squeeze=False)
+    for points, (time_axes, rate_axes) in zip(sweeps, axes_rows, strict=True):
+        times_ms = [point["median_us"] / 1e3 for point in points]
+        rooflines_ms = [(point.get("floor_us") or math.nan) / 1e3 for point in points]
+        tokens_per_s = [point["num_tokens"] / point["median_us"] * 1e6 for point in points]
+        _draw_curve(time_axes, points, times_ms, title="step time", unit="ms", rooflines=rooflines_ms)
+        _draw_curve(rate_axes, points, tokens_per_s, title="throughput", unit="tokens per second")
     return figure
 
 
-def _sweeps(entries: Sequence[Entry]) -> list[list[Entry]]:
-    sweeps: list[dict[int, Entry]] = []
-    previous = None
+def _group_into_sweeps(entries: Sequence[CaseEntry]) -> list[list[CaseEntry]]:
+    """Returns the entries of each sweep, in ascending order of the swept value."""
+    sweeps: list[dict[int, CaseEntry]] = []
+    previous_key = None
     for entry in entries:
-        if sweep := entry.get("sweep"):
-            if (sweep["name"], sweep["quantity"]) != previous or sweep["value"] in sweeps[-1]:  # names may repeat
-                sweeps.append({})
-            sweeps[-1][sweep["value"]] = entry
-            previous = sweep["name"], sweep["quantity"]
-    return [[points[value] for value in sorted(points)] for points in sweeps]
+        sweep = entry.get("sweep")
+        if not sweep:
+            continue
+        key = (sweep["name"], sweep["quantity"])
+        # Two sweeps may have the same name, so a repeated value also starts a new one.
+        if key != previous_key or sweep["value"] in sweeps[-1]:
+            sweeps.append({})
+        sweeps[-1][sweep["value"]] = entry
+        previous_key = key
+    return [[entry_by_value[value] for value in sorted(entry_by_value)] for entry_by_value in sweeps]
 
 
-def _curve(
-    axes: "Axes", points: Sequence[Entry], title: str, unit: str, heights: Sequence[float], floors: Sequence[float]
+def _draw_curve(
+    axes: "Axes",
+    points: Sequence[CaseEntry],
+    y_values: Sequence[float],
+    title: str,
+    unit: str,
+    rooflines: Sequence[float] = (),
 ) -> None:
-    sweep, values = points[0]["sweep"], [point["sweep"]["value"] for point in points]
-    axes.plot(values, heights, "o-", label="measured")
-    if not all(map(math.isnan, floors)):
-        axes.plot(values, floors, "--", color="gray", label="floor from bytes and FLOPs")
-    if cliffs := [(x, y) for x, y, point in zip(values, heights, points, strict=True) if point["sweep"]["cliff"]]:
-        axes.plot(*zip(*cliffs, strict=True), "o", color="tab:red", markersize=9, fillstyle="none", label="cliff")
+    """Draws one quantity over a sweep, and circles its cliffs. A roofline is NaN where it is unknown."""
+    x_values = [point["sweep"]["value"] for point in points]
+    known_rooflines = [roofline for roofline in rooflines if not math.isnan(roofline)]
+    cliff_indices = [i for i, point in enumerate(points) if point["sweep"]["cliff"]]
+
+    axes.plot(x_values, y_values, "o-", label="measured")
+    if known_rooflines:
+        axes.plot(x_values, rooflines, "--", color="gray", label="floor from bytes and FLOPs")
+    if cliff_indices:
+        cliff_xs = [x_values[i] for i in cliff_indices]
+        cliff_ys = [y_values[i] for i in cliff_indices]
+        axes.plot(cliff_xs, cliff_ys, "o", color="tab:red", markersize=9, fillstyle="none", label="cliff")
     if len(axes.lines) > 1:
         axes.legend()
-    if values[0] > 0 and 8 * values[len(values) // 2] <= values[-1]:  # most points would crowd at the left
+
+    median_x = x_values[len(x_values) // 2]
+    if x_values[0] > 0 and x_values[-1] >= _LOG_SCALE_RATIO * median_x:
         axes.set_xscale("log", base=2)
     else:
         axes.locator_params("x", integer=True, min_n_ticks=1)
-    axes.set(title=f"{escape(sweep['name'], 40)}: {title}", xlabel=sweep["quantity"], ylabel=unit)
-    axes.set_ylim(0, 1.08 * max(height for height in (*heights, *floors) if not math.isnan(height)))
-    for axis in axes.xaxis, axes.yaxis:
+
+    sweep = points[0]["sweep"]
+    axes.set(title=f"{escape(sweep['name'], _MAX_LABEL_LEN)}: {title}", xlabel=sweep["quantity"], ylabel=unit)
+    axes.set_ylim(0, 1.08 * max([*y_values, *known_rooflines]))
+    for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,.10g}")

@@ -1,13 +1,20 @@
-"""Makes users' text fit to show on one line of a terminal."""
+"""Formats users' values and paths so that they fit safely into a one-line message."""
+
+from pathlib import Path
 
 from rorqual.escaping import escape
 
+MAX_NAME_LEN = 60
+MAX_MESSAGE_LEN = 500
+_MAX_PATH_LEN = 200
+_MAX_INT_BITS = 128
+
 
 def quote(value: object) -> str:
-    """A value from a file or a flag. Containers are only named, since YAML's aliases can make them endless."""
+    """Describes a value from a file or a flag. A container is only named, since YAML's aliases can make it endless."""
     match value:
         case str():
-            return f"'{escape(value, 60)}'"
+            return f"'{escape(value, MAX_NAME_LEN)}'"
         case dict():
             return "a mapping" if value else "an empty mapping"
         case list() | tuple():
@@ -16,6 +23,10 @@ def quote(value: object) -> str:
             return "null"
         case bool():
             return str(value).lower()
-        case int() if value.bit_length() > 128:  # str() refuses the longest
+        case int() if value.bit_length() > _MAX_INT_BITS:  # `str` refuses an integer with thousands of digits.
             return "a huge number"
-    return escape(str(value), 60)
+    return escape(str(value), MAX_NAME_LEN)
+
+
+def format_path(path: str | Path) -> str:
+    return escape(str(path), _MAX_PATH_LEN)

@@ -1,4 +1,4 @@
-"""What every result file says of its run, beside vLLM's keys."""
+"""Encodes result files, and builds the keys that every result has in addition to vLLM's."""
 
 import json
 import platform
@@ -10,17 +10,27 @@ from typing import Any
 from rorqual.bench.saving import ResultFile
 from rorqual.version import __version__
 
-FORMAT_VERSION = 1  # a new key does not change it; a key that goes or changes its meaning does
+# Increase this when a key is removed or changes its meaning. A new key does not need a new version.
+FORMAT_VERSION = 1
 
 
 def build_provenance(benchmark: str, model: str, gpu: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """`gpu` is None on a CPU, and where the benchmark cannot know it. `options` must hold no secret."""
+    """Returns the keys that say how a result was produced.
+
+    `gpu` is None on a CPU, and where the benchmark cannot know it. `options` must hold no secret.
+    """
     versions = {"rorqual": __version__, "python": platform.python_version()}
-    for package in "torch", "triton":
+    for package in ("torch", "triton"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    facts = {"model": model, "gpu": gpu, "versions": versions, "options": options}
-    return {"format_version": FORMAT_VERSION, "benchmark": benchmark} | facts
+    return {
+        "format_version": FORMAT_VERSION,
+        "benchmark": benchmark,
+        "model": model,
+        "gpu": gpu,
+        "versions": versions,
+        "options": options,
+    }
 
 
 def encode_results(results: Any) -> bytes:

@@ -1,78 +1,93 @@
-"""One damaged record does not cost the others."""
+"""Tests that a damaged record in a result file does not make the other records unreadable."""
 
 import json
 
 import pytest
 
 from rorqual.bench.compare.reading import read_results
-from rorqual.cli.main import main
+from tests.support.cli import run_cli
 
 LABELS = ["é1", "é2", "é3"]
 
+# Each function damages a record at a byte offset, and returns what replaces the record and its newline.
+DAMAGE_FUNCTIONS = {
+    "cut": lambda record, offset: record[:offset] + b"\n",
+    "cut and joined": lambda record, offset: record[:offset],
+    "zeroed start": lambda record, offset: b"\0" * offset + record[offset:] + b"\n",
+    "bad byte": lambda record, offset: record[:offset] + b"\xff" + record[offset + 1 :] + b"\n",
+    "lost start": lambda record, offset: record[offset:] + b"\n",
+}
 
-def line(label, **keys):
+
+def encode_record(label, **overrides):
+    """Returns a `bench serve` result as one line, without its newline."""
     record = {"date": "today", "label": label, "num_prompts": 1, "options": {"a": {}}, "output_throughput": 10.5}
-    return json.dumps(record | keys, ensure_ascii=False).encode()
+    return json.dumps(record | overrides, ensure_ascii=False).encode()
 
 
-def read(tmp_path, data):
-    (path := tmp_path / "a.json").write_bytes(data)
-    skipped = []
-    _, cases = read_results(path, skipped)
-    return [case.name for case in cases], [each.description.removeprefix(f"{path}: ") for each in skipped]
+def read_damaged(tmp_path, data):
+    """Returns the names of the cases that `data` gives, and the location of each part that is skipped."""
+    path = tmp_path / "a.json"
+    path.write_bytes(data)
+    results = read_results(path)
+    locations = [record.description.removeprefix(f"{path}: ").partition(":")[0] for record in results.skipped]
+    return [case.name for case in results.cases], locations
 
 
-@pytest.mark.parametrize("victim", range(3))
-@pytest.mark.parametrize("damage", ["cut", "cut and joined", "zeros", "bad byte", "lost start"])
-def test_damage_at_any_byte_costs_one_line(tmp_path, victim, damage):
-    whole = line(LABELS[victim])
-    for at in range(1, len(whole)):
-        lines = [line(label) + b"\n" for label in LABELS]
-        lines[victim] = {
-            "cut": whole[:at] + b"\n",
-            "cut and joined": whole[:at],
-            "zeros": b"\0" * at + whole[at:] + b"\n",
-            "bad byte": whole[:at] + b"\xff" + whole[at + 1 :] + b"\n",
-            "lost start": whole[at:] + b"\n",
-        }[damage]
-        names, skipped = read(tmp_path, b"".join(lines))
-        assert names == LABELS[:victim] + LABELS[victim + 1 :]
-        assert {description.split(":")[0] for description in skipped} == {f"line {victim + 1}"}
+@pytest.mark.parametrize("damaged_idx", range(len(LABELS)))
+@pytest.mark.parametrize("damage", DAMAGE_FUNCTIONS)
+def test_damage_at_any_byte_loses_only_that_line(tmp_path, damaged_idx, damage):
+    record = encode_record(LABELS[damaged_idx])
+    other_labels = LABELS[:damaged_idx] + LABELS[damaged_idx + 1 :]
+    for offset in range(1, len(record)):
+        lines = [encode_record(label) + b"\n" for label in LABELS]
+        lines[damaged_idx] = DAMAGE_FUNCTIONS[damage](record, offset)
+        names, skipped_locations = read_damaged(tmp_path, b"".join(lines))
+        assert names == other_labels
+        assert set(skipped_locations) == {f"line {damaged_idx + 1}"}
 
 
 def test_each_damaged_line_is_named(tmp_path):
-    lines = [line("a")[:30], line("b"), b"", line("c", output_throughput="fast"), line("d"), line("e")[:9]]
-    names, skipped = read(tmp_path, b"\r\n".join(lines))
+    lines = [
+        encode_record("a")[:30],
+        encode_record("b"),
+        b"",
+        encode_record("c", output_throughput="fast"),
+        encode_record("d"),
+        encode_record("e")[:9],
+    ]
+    names, skipped_locations = read_damaged(tmp_path, b"\r\n".join(lines))
     assert names == ["b", "d"]
-    assert [description.split(":")[0] for description in skipped] == ["line 1", "line 4", "line 6"]
+    assert skipped_locations == ["line 1", "line 4", "line 6"]
 
 
-def test_a_utf_16_file_that_is_cut_inside_a_character(tmp_path):
-    data = b"\n".join(map(line, LABELS)).decode().encode("utf-16")
-    assert read(tmp_path, data[:-21])[0] == LABELS[:2]
+def test_a_utf_16_file_that_is_cut_inside_a_character_gives_its_whole_records(tmp_path):
+    text = "\n".join(encode_record(label).decode() for label in LABELS)
+    names, _ = read_damaged(tmp_path, text.encode("utf-16")[:-21])
+    assert names == LABELS[:2]
 
 
-def test_a_cut_list_gives_its_whole_cases(tmp_path):
-    request = {"query_len": 1, "kv_len": 9}
-    text = json.dumps([{"case": name, "requests": [request], "median_us": 1} for name in "ab"], indent=2)
-    for end in range(text.index("\n  },") + 4, text.rindex("}")):
-        names, skipped = read(tmp_path, text[:end].encode())
+def test_a_list_that_is_cut_gives_its_whole_cases(tmp_path):
+    requests = [{"query_len": 1, "kv_len": 9}]
+    text = json.dumps([{"case": name, "requests": requests, "median_us": 1} for name in ("a", "b")], indent=2)
+    first_case_end = text.index("\n  },") + len("\n  }")
+    for end in range(first_case_end, text.rindex("}")):
+        names, skipped_locations = read_damaged(tmp_path, text[:end].encode())
         assert names == ["a"]
-        assert len(skipped) == 1
+        assert len(skipped_locations) == 1
 
 
 @pytest.mark.parametrize(
-    ("second", "status", "reason"),
+    ("second_record", "expected_status", "reason"),
     [
-        (line("b")[:40], 0, "not valid JSON: it is cut short"),
-        (line("b", completed=0, output_throughput=0), 2, "no request completed"),
+        (encode_record("b")[:40], 0, "not valid JSON: it is cut short"),
+        (encode_record("b", completed=0, output_throughput=0), 2, "no request completed"),
     ],
     ids=["cut", "failed"],
 )
-def test_the_report_names_the_line(tmp_path, monkeypatch, capsys, second, status, reason):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
+def test_the_report_names_the_skipped_line(tmp_path, monkeypatch, capsys, second_record, expected_status, reason):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "a.json").write_bytes(b"\n".join(map(line, "abc")))
-    (tmp_path / "b.json").write_bytes(b"\n".join([line("a"), second, line("c")]))
-    assert main(["bench", "compare", "a.json", "b.json"]) == status
+    (tmp_path / "a.json").write_bytes(b"\n".join([encode_record("a"), encode_record("b"), encode_record("c")]))
+    (tmp_path / "b.json").write_bytes(b"\n".join([encode_record("a"), second_record, encode_record("c")]))
+    assert run_cli("bench", "compare", "a.json", "b.json") == expected_status
     assert f"Skipped b.json: line 2: {reason}\n" in capsys.readouterr().out

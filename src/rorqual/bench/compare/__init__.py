@@ -1,1 +1,1 @@
-"""Compares two result files, ours or vLLM's."""
+"""The comparison behind `rorqual bench compare`. It reads two result files, ours or vLLM's: a baseline A, and B."""

@@ -1,87 +1,107 @@
-"""The keys that a comparison reads from each kind of result. Other keys are ignored."""
+"""Schemas for the keys that a comparison reads from each kind of result. Other keys are ignored."""
 
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-# Both bounds also refuse NaN, and keep every ratio finite.
+# The bounds also refuse NaN, and keep every ratio of two values finite.
 Positive = Annotated[float, Meta(ge=1e-9, le=1e18)]
-Amount = Annotated[float, Meta(ge=0, le=1e18)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e18)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Provenance(Struct):
-    """vLLM's files have none of it."""
+    """The keys that rorqual adds to every result. vLLM's files have none of them."""
 
     format_version: Annotated[int, Meta(ge=1)] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, Any] = field(default_factory=dict)
 
 
-class Kernel(Struct):
+class KernelRow(Struct):
+    """The time and the number of calls of one kernel in a profiled step."""
+
     name: str
-    us: Amount
-    calls: Amount
+    us: NonNegative
+    calls: NonNegative
 
 
-class Profile(Struct):
+class KernelProfile(Struct):
+    """A `*.kernels.json` file, which lists every kernel of one rank's step."""
+
     span_us: Positive
-    kernels: list[Kernel]
+    kernels: list[KernelRow]
     busy_us: Positive | None = None
 
 
 class ProfileSummary(Struct):
-    top_kernels: list[Kernel]
-    summary: str = ""
-    span_us: Amount | None = None
+    """The part of a kernel profile that a forward result repeats."""
+
+    top_kernels: list[KernelRow]
+    summary: str = ""  # The path of the full `*.kernels.json` file.
+    span_us: NonNegative | None = None
 
 
 class StepTimes(Struct):
+    """The timed replays of one forward case."""
+
     timer: str | None = None
     samples_us: list[Positive] = field(default_factory=list)
-    sample_spread_pct: Amount = 0
+    sample_spread_pct: NonNegative = 0
 
 
-class Rank(Struct):
+class RankResult(Struct):
+    """One rank's measurements of a forward case."""
+
     latency_us: StepTimes = field(default_factory=StepTimes)
     timing_scope: str | None = None
     routing: str | None = None
-    finite: bool = True
+    finite: bool = True  # Whether the step's outputs were free of NaN and infinity.
     profile: ProfileSummary | None = None
 
 
-class Request(Struct):
+class RequestShape(Struct):
+    """One request of a forward case, with the fields of `BenchRequest`."""
+
     query_len: Count
     kv_len: Count
     num_draft_tokens: Count = 0
     chunked: bool = False
 
 
-class Forward(Struct):
+class ForwardResult(Struct):
+    """One case of `bench forward`."""
+
     case: str
     median_us: Positive
-    requests: list[Request] = field(default_factory=list)
-    ranks: list[Rank] = field(default_factory=list)
+    requests: list[RequestShape] = field(default_factory=list)
+    ranks: list[RankResult] = field(default_factory=list)
     served: bool = False
-    unfinished_cases: list[str] = []
+    unfinished_cases: list[str] = field(default_factory=list)
 
 
-class Serve(Struct):
+class ServeResult(Struct):
+    """One run of `bench serve`. Its latency statistics, such as `median_ttft_ms`, are read by name."""
+
     output_throughput: Positive
     label: str | None = None
     num_prompts: Count = 0
     completed: Count | None = None
     failed: Count | None = None
     interrupted: bool = False
-    latencies: list[Amount | None] | None = None
-    ttfts: list[Amount | None] | None = None
+    latencies: list[NonNegative | None] | None = None
+    ttfts: list[NonNegative | None] | None = None
 
 
-class Throughput(Struct):
+class ThroughputResult(Struct):
+    """One run of `bench throughput`."""
+
     tokens_per_second: Positive
     requests_per_second: Positive | None = None
 
 
-class Latency(Struct):
+class LatencyResult(Struct):
+    """One run of `bench latency`. Its times are in seconds."""
+
     avg_latency: Positive
     latencies: list[Positive] = field(default_factory=list)

@@ -1,8 +1,6 @@
-"""`rorqual bench`."""
+"""Defines `rorqual bench`, the group of benchmark commands."""
 
-from importlib import import_module
+from rorqual.cli.bench import compare, forward, latency, serve, throughput
 
 SUMMARY = "measure speed, and compare results"
-COMMANDS = {
-    name: import_module(f"{__name__}.{name}") for name in ("forward", "serve", "throughput", "latency", "compare")
-}
+COMMANDS = {"forward": forward, "serve": serve, "throughput": throughput, "latency": latency, "compare": compare}
