@@ -1,4 +1,4 @@
-"""Throughput and latency of an engine that the benchmark starts itself, with no HTTP in the way."""
+"""Measures the throughput and latency of an engine that the benchmark starts itself, without HTTP."""
 
 import asyncio
 import gzip
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,10 +16,11 @@ import torch
 from rorqual.bench.forward.profiles import chrome_trace
 from rorqual.bench.results import build_provenance
 from rorqual.bench.saving import ResultFile
-from rorqual.bench.vocabulary import Vocabulary
+from rorqual.bench.vocabulary import Prompt, Vocabulary
 from rorqual.bench.workloads import Conversation, Workload
 from rorqual.checkpoint.source import resolve_model
 from rorqual.config import EngineConfig
+from rorqual.device.target import query_target
 from rorqual.engine.core_process import EngineCoreProcess
 from rorqual.engine.preflight import check_model
 from rorqual.errors import BenchError
@@ -34,121 +35,188 @@ from rorqual.runner.resolved_config import find_device
 
 logger = logging.getLogger(__name__)
 
-Batch = Sequence[tuple[str | list[int], SamplingParams]]
-Generate = Callable[[Batch, bool], tuple[int, int]]  # a batch and whether to show a bar -> prompt and output tokens
+_LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
+
+_Requests = Sequence[tuple[Prompt, SamplingParams]]
+
+
+class _TokenCounts(NamedTuple):
+    num_prompt_tokens: int
+    num_output_tokens: int
+
+
+class _Generate(Protocol):
+    """Runs requests to completion on a started engine."""
+
+    def __call__(self, requests: _Requests, show_progress: bool) -> _TokenCounts: ...
 
 
 class OfflineBenchmark:
-    """Makes its prompts first, so that a bad dataset is found before the weights load."""
+    """A workload and the engine to run it on, with `n` outputs for each prompt.
 
-    def __init__(self, config: EngineConfig, workload: Workload, n: int, detokenize: bool, bar: bool) -> None:
-        self._config, self._bar = config, bar
-        self._folder = folder = resolve_model(config, check_model)
-        loader = ModelLoader(config, folder)
+    The prompts are built on creation and the engine starts later, so a bad dataset is found before the weights load.
+    """
+
+    def __init__(self, config: EngineConfig, workload: Workload, n: int, detokenize: bool, show_progress: bool) -> None:
+        self._config = config
+        self._show_progress = show_progress
+        self._model_folder = resolve_model(config, check_model)
+        loader = ModelLoader(config, self._model_folder)
         self._architecture = loader.architecture
-        tokenized = not config.skip_tokenizer_init and (folder / "tokenizer.json").is_file()
-        if workload.path and not tokenized:
+
+        has_tokenizer = not config.skip_tokenizer_init and (self._model_folder / "tokenizer.json").is_file()
+        if workload.path is None:
+            vocabulary = Vocabulary(size=self._architecture.vocab_size)
+        elif has_tokenizer:
+            vocabulary = Vocabulary(self._model_folder)
+        else:
             raise BenchError(f"the {workload.name} dataset needs a tokenizer, and none is loaded: use a random one")
-        vocabulary = Vocabulary(folder) if workload.path else Vocabulary(size=self._architecture.vocab_size)
+
         measured, warmups = workload.sample(vocabulary)
+        self._requests = _build_requests(measured, n, detokenize)
+        self._warmup_requests = _build_requests(warmups, n, detokenize)
+        self._max_request_len = max(turn.prompt_len + turn.output_len for [turn] in measured + warmups)
+        if config.max_model_len:
+            self._check_requests_fit(config.max_model_len)
 
-        def batch(conversations: list[Conversation]) -> Batch:
-            options: dict[str, Any] = {"n": n, "ignore_eos": True, "detokenize": detokenize}
-            return [(turn.prompt, SamplingParams(max_tokens=turn.output_len, **options)) for [turn] in conversations]
+        self._options = {
+            **asdict(config),
+            **workload.as_options(),
+            "n": n,
+            "detokenize": detokenize and has_tokenizer,
+            # The resolved value is recorded, because the default depends on the model.
+            "enable_expert_parallel": loader.parallel_rank.enable_expert_parallel,
+        }
 
-        self._batch, self._warmups = batch(measured), batch(warmups)
-        self._longest = max(turn.prompt_len + turn.output_len for [turn] in measured + warmups)
-        self._check_fit(config.max_model_len or self._longest)
-        self._options = asdict(config) | workload.as_options() | {"n": n, "detokenize": detokenize and tokenized}
-        self._options["enable_expert_parallel"] = (
-            loader.parallel_rank.enable_expert_parallel
-        )  # Its default depends on the model.
-
-    def measure_throughput(self, in_worker: bool) -> dict[str, Any]:
-        with self._worker() if in_worker else self._llm() as generate:
-            if self._warmups:
-                generate(self._warmups, self._bar)
+    def measure_throughput(self, use_async_engine: bool) -> dict[str, Any]:
+        """Times one pass over all the requests, and returns the content of the result file."""
+        engine = self._start_async_engine() if use_async_engine else self._start_llm()
+        with engine as generate:
+            if self._warmup_requests:
+                generate(self._warmup_requests, self._show_progress)
             start = time.perf_counter()
-            prompt_tokens, output_tokens = generate(self._batch, self._bar)
-            elapsed = time.perf_counter() - start
+            counts = generate(self._requests, self._show_progress)
+            elapsed_s = time.perf_counter() - start
+
+        num_tokens = counts.num_prompt_tokens + counts.num_output_tokens
         return {
-            "elapsed_time": elapsed,
-            "num_requests": len(self._batch),
-            "total_num_tokens": prompt_tokens + output_tokens,
-            "total_input_tokens": prompt_tokens,
-            "total_output_tokens": output_tokens,
-            "requests_per_second": len(self._batch) / elapsed,
-            "tokens_per_second": (prompt_tokens + output_tokens) / elapsed,
-        } | self._about("throughput", async_engine=in_worker)
+            "elapsed_time": elapsed_s,
+            "num_requests": len(self._requests),
+            "total_num_tokens": num_tokens,
+            "total_input_tokens": counts.num_prompt_tokens,
+            "total_output_tokens": counts.num_output_tokens,
+            "requests_per_second": len(self._requests) / elapsed_s,
+            "tokens_per_second": num_tokens / elapsed_s,
+            **self._describe_run("throughput", async_engine=use_async_engine),
+        }
 
     def measure_latency(
-        self, warmups: int, iterations: int, trace: Path | None, report: Callable[[dict[str, Any]], None]
+        self,
+        num_warmup_iters: int,
+        num_iters: int,
+        trace_path: Path | None,
+        on_result: Callable[[dict[str, Any]], None],
     ) -> None:
-        """`report` gets the result before the trace is taken, so that a failure there does not lose it."""
-        seconds = []
-        with self._llm() as generate:
-            with progress_bar("Iterations", warmups + iterations, self._bar) as advance:
-                for _ in range(warmups + iterations):
-                    start = time.perf_counter()
-                    generate(self._batch, False)
-                    seconds.append(time.perf_counter() - start)
-                    advance(1)
-            seconds = seconds[warmups:]
-            figures = {
-                "avg_latency": float(np.mean(seconds)),
-                "latencies": seconds,
-                "percentiles": {str(rank): float(np.percentile(seconds, rank)) for rank in (10, 25, 50, 75, 90, 99)},
+        """Times repeated passes over all the requests, and then traces one more if there is a `trace_path`.
+
+        `on_result` gets the content of the result file before the trace is taken, so a failure there cannot lose it.
+        """
+        with self._start_llm() as generate:
+            latencies_s = self._time_iterations(generate, num_warmup_iters + num_iters)[num_warmup_iters:]
+            percentiles = {str(rank): float(np.percentile(latencies_s, rank)) for rank in _LATENCY_PERCENTILES}
+            result = {
+                "avg_latency": float(np.mean(latencies_s)),
+                "latencies": latencies_s,
+                "percentiles": percentiles,
+                **self._describe_run("latency", num_iters_warmup=num_warmup_iters, num_iters=num_iters),
             }
-            report(figures | self._about("latency", num_iters_warmup=warmups, num_iters=iterations))
-            if trace:
+            on_result(result)
+
+            if trace_path:
                 with torch.profiler.profile() as profile:
-                    generate(self._batch, False)
-                ResultFile(trace).write(gzip.compress(chrome_trace(profile), 1))
-                logger.info("Saved %s", trace)
+                    generate(self._requests, show_progress=False)
+                ResultFile(trace_path).write(gzip.compress(chrome_trace(profile), compresslevel=1))
+                logger.info("Saved %s", trace_path)
+
+    def _time_iterations(self, generate: _Generate, num_iters: int) -> list[float]:
+        latencies_s = []
+        with progress_bar("Iterations", num_iters, self._show_progress) as advance:
+            for _ in range(num_iters):
+                start = time.perf_counter()
+                generate(self._requests, show_progress=False)
+                latencies_s.append(time.perf_counter() - start)
+                advance(1)
+        return latencies_s
 
     @contextmanager
-    def _llm(self) -> Iterator[Generate]:
-        def generate(batch: Batch, bar: bool) -> tuple[int, int]:
-            outputs = llm.generate([prompt for prompt, _ in batch], [params for _, params in batch], use_tqdm=bar)
-            replies = [reply for output in outputs for reply in output.outputs]
-            return sum(len(output.prompt_token_ids) for output in outputs), sum(len(r.token_ids) for r in replies)
+    def _start_llm(self) -> Iterator[_Generate]:
+        """Starts an engine in this process."""
+
+        def generate(requests: _Requests, show_progress: bool) -> _TokenCounts:
+            prompts = [prompt for prompt, _ in requests]
+            sampling_params = [params for _, params in requests]
+            outputs = llm.generate(prompts, sampling_params, use_tqdm=show_progress)
+            completions = [completion for output in outputs for completion in output.outputs]
+            return _TokenCounts(
+                num_prompt_tokens=sum(len(output.prompt_token_ids) for output in outputs),
+                num_output_tokens=sum(len(completion.token_ids) for completion in completions),
+            )
 
         with LLM(**asdict(self._config)) as llm:
-            self._check_fit(llm.max_model_len)
+            self._check_requests_fit(llm.max_model_len)
             yield generate
 
     @contextmanager
-    def _worker(self) -> Iterator[Generate]:
-        """The server's arrangement: steps in a second process, and text in this one."""
+    def _start_async_engine(self) -> Iterator[_Generate]:
+        """Starts an engine as the server does, with the engine core in a second process."""
 
-        async def generate(batch: Batch, bar: bool) -> tuple[int, int]:
-            requests = [factory.create_request(encoder.encode(prompt), params) for prompt, params in batch]
-            output_tokens = 0
-            with progress_bar("Generating", sum(len(request.choices) for request in requests), bar) as advance:
-                async for _, new in engine.generate(requests):
-                    output_tokens += len(new.token_ids)
-                    if new.finish_reason:
+        async def generate_async(requests: _Requests, show_progress: bool) -> _TokenCounts:
+            engine_requests = [
+                input_processor.create_request(encoder.encode(prompt), params) for prompt, params in requests
+            ]
+            num_choices = sum(len(request.choices) for request in engine_requests)
+            num_output_tokens = 0
+            with progress_bar("Generating", num_choices, show_progress) as advance:
+                async for _, output in engine.generate(engine_requests):
+                    num_output_tokens += len(output.token_ids)
+                    if output.finish_reason:
                         advance(1)
-            return sum(len(request.prompt.token_ids) for request in requests), output_tokens
+            num_prompt_tokens = sum(len(request.prompt.token_ids) for request in engine_requests)
+            return _TokenCounts(num_prompt_tokens, num_output_tokens)
 
-        with EngineCoreProcess(self._config, self._folder) as worker, asyncio.Runner() as runner:
-            encoder, ready = PromptEncoder(self._config, self._folder), worker.wait_until_ready()
-            self._check_fit(ready.limits.max_model_len)
-            factory = InputProcessor(ready.limits, encoder.tokenizer, self._config.seed)
-            engine = AsyncEngineClient(worker, ready.stats)
-            runner.run(engine.connect())
-            listener = runner.get_loop().create_task(engine.run_output_handler())
-            yield lambda batch, bar: runner.run(generate(batch, bar))
-            listener.cancel()
+        def generate(requests: _Requests, show_progress: bool) -> _TokenCounts:
+            return loop_runner.run(generate_async(requests, show_progress))
 
-    def _check_fit(self, max_model_len: int) -> None:
-        """The engine would shorten the output, and the figures would be those of another load."""
-        if self._longest > max_model_len:
+        with EngineCoreProcess(self._config, self._model_folder) as core_process, asyncio.Runner() as loop_runner:
+            encoder = PromptEncoder(self._config, self._model_folder)
+            ready = core_process.wait_until_ready()
+            self._check_requests_fit(ready.limits.max_model_len)
+
+            input_processor = InputProcessor(ready.limits, encoder.tokenizer, self._config.seed)
+            engine = AsyncEngineClient(core_process, ready.stats)
+            loop_runner.run(engine.connect())
+            output_handler = loop_runner.get_loop().create_task(engine.run_output_handler())
+            yield generate
+            output_handler.cancel()
+
+    def _check_requests_fit(self, max_model_len: int) -> None:
+        """Refuses requests whose outputs the engine would cut short, since that would measure a different workload."""
+        if self._max_request_len > max_model_len:
             raise BenchError(
-                f"a prompt and its output take {self._longest} tokens, but max_model_len is {max_model_len}"
+                f"a prompt and its output take {self._max_request_len} tokens, but max_model_len is {max_model_len}"
             )
 
-    def _about(self, benchmark: str, **options: Any) -> dict[str, Any]:
-        device, model = find_device(self._config.device, self._architecture), self._config.model
-        gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-        return {"model_id": model} | build_provenance(benchmark, model, gpu, self._options | options)
+    def _describe_run(self, benchmark: str, **benchmark_options: Any) -> dict[str, Any]:
+        """Returns the keys of a result file that name the model, the machine and the options."""
+        model = self._config.model
+        device = find_device(self._config.device, self._architecture)
+        gpu_name = query_target(device).name if device.type == "cuda" else None
+        return {"model_id": model} | build_provenance(benchmark, model, gpu_name, self._options | benchmark_options)
+
+
+def _build_requests(conversations: list[Conversation], n: int, detokenize: bool) -> _Requests:
+    """Pairs the prompt of each single-turn conversation with parameters that generate exactly its output length."""
+    return [
+        (turn.prompt, SamplingParams(max_tokens=turn.output_len, n=n, ignore_eos=True, detokenize=detokenize))
+        for [turn] in conversations
+    ]

@@ -1,4 +1,4 @@
-"""What a load generator knows of a model's tokens, and random prompts made from that."""
+"""Counts tokens and builds random prompts, from whatever a load generator can find out about a model's tokens."""
 
 import itertools
 import logging
@@ -20,99 +20,132 @@ logger = logging.getLogger(__name__)
 
 Prompt = str | list[int]
 
-# After a space, each of these is one token in the usual vocabularies.
+# With its leading space, each of these words is one token in the usual vocabularies.
 _COMMON_WORDS = re.findall(
     r" \w+",
     " the of and to in is that for it as was with be by on not he this are or his from at which but have an had they"
     " you were their one all we can her has there been if more when will would who so no time year people way day man"
     " thing life world school state family group country problem hand part place case week company system work number",
 )
-_FEWEST_WORDS = 100  # a vocabulary with fewer is a toy, and any of its letters will do
-_MOST_CORRECTIONS = 20
+_MIN_WHOLE_WORDS = 100  # A vocabulary with fewer is a toy, and prompts then use any of its alphanumeric tokens.
+_MAX_LENGTH_CORRECTIONS = 20
+_HUGGING_FACE_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class Vocabulary:
-    """Prompts are ids below `size` if that is given, or else the tokenizer's text, or else common words."""
+    """The source of a benchmark's random prompts, which take one of three forms.
+
+    With `size`, they are token ids below it. With `folder`, which holds a tokenizer, they are text of an exact length.
+    With neither, they are common English words, each of which stands for one token.
+    """
 
     def __init__(self, folder: Path | None = None, size: int | None = None) -> None:
-        """`folder` holds the tokenizer."""
         self.tokenizer = Tokenizer(folder) if folder else None
         self._folder = folder
         self._size = size
 
-    def count_tokens(self, text: str, whole_prompt: bool = True) -> int:
-        return len(self.tokenizer.encode(text, whole_prompt) if self.tokenizer else text.split())
+    def count_tokens(self, text: str, add_special_tokens: bool = True) -> int:
+        """Returns the number of tokens in `text`, or the number of words if there is no tokenizer."""
+        if self.tokenizer:
+            return len(self.tokenizer.encode(text, add_special_tokens))
+        return len(text.split())
 
-    def sample_token_ids(self, length: int, random: np.random.Generator) -> list[int]:
+    def sample_token_ids(self, num_tokens: int, rng: np.random.Generator) -> list[int]:
+        """Returns random ids for `build_prompt`. Without a size or a tokenizer, they index the common words."""
         if self._size or not self.tokenizer:
-            return list(random.integers(self._size or len(_COMMON_WORDS), size=length).tolist())
-        return list(random.choice(self._words, length).tolist())
+            return list(rng.integers(self._size or len(_COMMON_WORDS), size=num_tokens).tolist())
+        return list(rng.choice(self._word_token_ids, num_tokens).tolist())
 
-    def build_prompt(self, ids: list[int], random: np.random.Generator, whole_prompt: bool = True) -> Prompt:
-        """A prompt of as many tokens, counting any start token. Text is corrected at its end, so prefixes survive."""
+    def build_prompt(self, token_ids: list[int], rng: np.random.Generator, add_special_tokens: bool = True) -> Prompt:
+        """Returns a prompt of `len(token_ids)` tokens, including any BOS token that the tokenizer adds.
+
+        Text may encode to another length than it was decoded from. It is then corrected at its end, so that prompts
+        that share a prefix still do.
+        """
         if self._size:
-            return ids
+            return token_ids
         if not self.tokenizer:
-            return "".join(_COMMON_WORDS[id] for id in ids)
-        length = len(ids)
-        for _ in range(_MOST_CORRECTIONS):
-            text = self.tokenizer.decode(ids)
-            excess = self.count_tokens(text, whole_prompt) - length
-            if excess == 0:
+            return "".join(_COMMON_WORDS[word_idx] for word_idx in token_ids)
+
+        target_len = len(token_ids)
+        for _ in range(_MAX_LENGTH_CORRECTIONS):
+            text = self.tokenizer.decode(token_ids)
+            num_extra_tokens = self.count_tokens(text, add_special_tokens) - target_len
+            if num_extra_tokens == 0:
                 break
-            ids = ids[: max(1, len(ids) - excess)] if excess > 0 else ids + self.sample_token_ids(-excess, random)
+            if num_extra_tokens > 0:
+                token_ids = token_ids[: max(1, len(token_ids) - num_extra_tokens)]
+            else:
+                token_ids = token_ids + self.sample_token_ids(-num_extra_tokens, rng)
         return text
 
     def apply_chat_template(self, text: str) -> str:
-        return self._format.encode_chat(Chat([{"role": "user", "content": text}]), None)[0]
+        """Returns the prompt of a chat whose only message is `text`, from the user."""
+        chat = Chat([{"role": "user", "content": text}])
+        return self._chat_format.encode_chat(chat, None)[0]
 
     @cached_property
-    def _format(self) -> ChatTemplate | DeepseekChatFormat:
+    def _chat_format(self) -> ChatTemplate | DeepseekChatFormat:
         if self._folder and self.tokenizer:
-            config = self._folder / "config.json"
-            native = DeepseekChatFormat.from_config(read_json(config), self.tokenizer) if config.exists() else None
-            if native and not native.missing_tokens:
-                return native
-            if source := find_chat_template(self._folder, self.tokenizer):
-                return ChatTemplate(source, self.tokenizer)
-        raise BenchError("the model's chat template is not at hand: pass --skip-chat-template to send prompts bare")
+            config_path = self._folder / "config.json"
+            if config_path.exists():
+                deepseek_format = DeepseekChatFormat.from_config(read_json(config_path), self.tokenizer)
+                if deepseek_format and not deepseek_format.missing_tokens:
+                    return deepseek_format
+            if template_source := find_chat_template(self._folder, self.tokenizer):
+                return ChatTemplate(template_source, self.tokenizer)
+        raise BenchError(
+            "the model's chat template was not found: pass --skip-chat-template to send prompts without it"
+        )
 
     @cached_property
-    def _words(self) -> np.ndarray:
-        """Tokens that are whole words, since those seldom merge or split when their text is encoded again."""
+    def _word_token_ids(self) -> np.ndarray:
+        """[num_words] int64: the tokens that are whole words, which seldom merge or split when text is re-encoded."""
         assert self.tokenizer
-        ids = itertools.takewhile(self.tokenizer.has_token, itertools.count())
-        pieces = {id: self.tokenizer.token_bytes(id) for id in ids if id not in self.tokenizer.added_tokens}
-        words = [id for id, piece in pieces.items() if piece[:1] == b" " and piece[1:].isalpha()]
-        if len(words) < _FEWEST_WORDS:
-            words = [id for id, piece in pieces.items() if piece.strip().isalnum()]
-        if not words:
+        all_ids = itertools.takewhile(self.tokenizer.has_token, itertools.count())
+        token_bytes = {
+            token_id: self.tokenizer.token_bytes(token_id)
+            for token_id in all_ids
+            if token_id not in self.tokenizer.added_tokens
+        }
+        word_ids = [token_id for token_id, data in token_bytes.items() if data[:1] == b" " and data[1:].isalpha()]
+        if len(word_ids) < _MIN_WHOLE_WORDS:
+            word_ids = [token_id for token_id, data in token_bytes.items() if data.strip().isalnum()]
+        if not word_ids:
             raise BenchError(f"the tokenizer in {self._folder} has no words or letters to make prompts from")
-        return np.array(words)
+        return np.array(word_ids)
 
 
-def find_vocabulary(model: str, tokenizer: str | None, skip_tokenizer: bool, ids_allowed: bool) -> Vocabulary:
-    """For a server's model, whose name may be only an alias. A `tokenizer` that is named must load."""
-    if tokenizer:
-        return Vocabulary(_folder_of(tokenizer, False))
+def find_vocabulary(model: str, tokenizer_name: str | None, skip_tokenizer: bool, allow_token_ids: bool) -> Vocabulary:
+    """Returns the most exact vocabulary that can be found for a server's model, whose name may be only an alias.
+
+    A tokenizer that `tokenizer_name` names must load. Any less exact choice is logged.
+    """
+    if tokenizer_name:
+        return Vocabulary(_resolve_folder(tokenizer_name, skip_tokenizer=False))
+
     reason = "it is neither a folder nor a Hugging Face id"
     try:
-        if Path(model).expanduser().is_dir() or re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-            folder = _folder_of(model, skip_tokenizer)
+        if Path(model).expanduser().is_dir() or _HUGGING_FACE_ID.fullmatch(model):
+            folder = _resolve_folder(model, skip_tokenizer)
             if not skip_tokenizer and (folder / "tokenizer.json").is_file():
                 return Vocabulary(folder)
+
             reason = "--skip-tokenizer-init is set" if skip_tokenizer else "it has no tokenizer.json"
             config = read_json(folder / "config.json")
-            if ids_allowed and (size := (config.get("text_config") or config).get("vocab_size")):
+            text_config = config.get("text_config") or config
+            if allow_token_ids and text_config.get("vocab_size"):
                 logger.info("No tokenizer for %s (%s): random prompts are token ids", model, reason)
-                return Vocabulary(size=size)
+                return Vocabulary(size=text_config["vocab_size"])
     except CheckpointError as error:
         reason = str(error)
     logger.warning("No tokenizer for %s (%s): a word stands for a token; --tokenizer is exact", model, reason)
     return Vocabulary()
 
 
-def _folder_of(name: str, skip_tokenizer: bool) -> Path:
-    if (path := Path(name).expanduser()).is_dir():
+def _resolve_folder(name: str, skip_tokenizer: bool) -> Path:
+    """Returns the local folder of a model, and downloads its files if need be, apart from the weights."""
+    path = Path(name).expanduser()
+    if path.is_dir():
         return path
     return resolve_model(EngineConfig(model=name, load_format="dummy", skip_tokenizer_init=skip_tokenizer))

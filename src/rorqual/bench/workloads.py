@@ -1,4 +1,4 @@
-"""The prompts of a load test: random, with shared prefixes, in several turns, or from a file."""
+"""Builds a benchmark's prompts: random ones, with shared prefixes or several turns, or those of a dataset file."""
 
 import itertools
 import json
@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,19 @@ from rorqual.errors import BenchError
 
 logger = logging.getLogger(__name__)
 
-_MOST_TOKENS = 2**28  # prompts are made before the clock starts, and must fit in memory
-_SHORTEST, _LONGEST_PROMPT, _LONGEST_TOTAL = 4, 1024, 2048  # the ShareGPT entries that vLLM keeps
+_MAX_TOTAL_PROMPT_TOKENS = 2**28  # All prompts are built before the clock starts, so they must fit in memory.
+
+# vLLM keeps only the ShareGPT entries whose lengths are within these limits.
+_SHAREGPT_MIN_LEN = 4
+_SHAREGPT_MAX_PROMPT_LEN = 1024
+_SHAREGPT_MAX_TOTAL_LEN = 2048
 
 
 @dataclass(frozen=True)
 class Turn:
-    prompt: Prompt  # only what this turn adds to the history
+    """One request of a conversation."""
+
+    prompt: Prompt  # Only what this turn adds to the history.
     prompt_len: int
     output_len: int
 
@@ -31,14 +37,23 @@ class Turn:
 Conversation = list[Turn]
 
 
+class _DatasetEntry(NamedTuple):
+    """An entry of a dataset file, before it is tokenized."""
+
+    prompt: str
+    reply: str | int  # The recorded reply, whose length becomes the output length, or that length itself.
+
+
 @dataclass(frozen=True)
 class Workload:
+    """The dataset flags of a benchmark. The names of its fields are keys of `options` in result files."""
+
     name: str = "random"
-    num_prompts: int = 1000  # requests, so every turn counts
+    num_prompts: int = 1000  # It counts requests, so every turn of a conversation counts.
     num_warmups: int = 0
     seed: int = 0
     input_len: int = 1024
-    output_len: int = 128  # -1: each entry of the file has its own
+    output_len: int = 128  # With -1, each entry of the dataset file has its own.
     prefix_len: int = 0
     num_prefixes: int = 1
     range_ratio: float = 0.0
@@ -49,109 +64,162 @@ class Workload:
     chat_template: bool = True
 
     def as_options(self) -> dict[str, Any]:
-        options = {key: value for key, value in asdict(self).items() if key not in ("name", "path")}
-        return {"dataset_name": self.name, "dataset_path": self.path and str(self.path)} | options
+        """Returns the workload as a result file records it."""
+        options = asdict(self)
+        name = options.pop("name")
+        path = options.pop("path")
+        return {"dataset_name": name, "dataset_path": str(path) if path else None} | options
 
     def sample(self, vocabulary: Vocabulary) -> tuple[list[Conversation], list[Conversation]]:
-        """The measured conversations, then the warm-ups, which do not put the measured prompts in the cache."""
-        random = np.random.default_rng(self.seed)
-        source = self._from_file(self.path, vocabulary, random) if self.path else self._random(vocabulary, random)
-        measured = [next(source)[: self.num_prompts - done] for done in range(0, self.num_prompts, self.num_turns)]
-        return measured, [next(source)[:1] for _ in range(self.num_warmups)]
+        """Returns the measured conversations and the warm-ups.
 
-    def _random(self, vocabulary: Vocabulary, random: np.random.Generator) -> Iterator[Conversation]:
-        requests = self.num_prompts + self.num_warmups * self.num_turns
-        if requests * (self.prefix_len + self.input_len) > _MOST_TOKENS:
-            size = f"{requests:,} prompts of {self.prefix_len + self.input_len:,} tokens"
-            raise BenchError(f"{size} are more than {_MOST_TOKENS:,} tokens: lower --num-prompts or the lengths")
+        Warm-ups have one turn and prompts of their own, so that they do not put measured prompts in the prefix cache.
+        """
+        rng = np.random.default_rng(self.seed)
+        if self.path:
+            conversations = self._generate_from_file(self.path, vocabulary, rng)
+        else:
+            conversations = self._generate_random(vocabulary, rng)
 
-        def about(length: int) -> int:
-            least, most = math.floor(length * (1 - self.range_ratio)), math.ceil(length * (1 + self.range_ratio))
-            return int(random.integers(max(1, least), most, endpoint=True))
+        measured = []
+        for num_sampled in range(0, self.num_prompts, self.num_turns):
+            num_remaining = self.num_prompts - num_sampled
+            measured.append(next(conversations)[:num_remaining])
+        warmups = [next(conversations)[:1] for _ in range(self.num_warmups)]
+        return measured, warmups
 
-        def turn(prefix: list[int], first: bool) -> Turn:
-            ids = prefix + vocabulary.sample_token_ids(about(self.input_len), random)
-            return Turn(vocabulary.build_prompt(ids, random, first), len(ids), about(self.output_len))
+    def _generate_random(self, vocabulary: Vocabulary, rng: np.random.Generator) -> Iterator[Conversation]:
+        """Yields random conversations without end. The first turn of each starts with one of the shared prefixes."""
+        num_requests = self.num_prompts + self.num_warmups * self.num_turns
+        prompt_len = self.prefix_len + self.input_len
+        if num_requests * prompt_len > _MAX_TOTAL_PROMPT_TOKENS:
+            raise BenchError(
+                f"{num_requests:,} prompts of {prompt_len:,} tokens are more than {_MAX_TOTAL_PROMPT_TOKENS:,} tokens: "
+                "lower --num-prompts or the lengths"
+            )
 
-        prefixes = [
-            vocabulary.sample_token_ids(self.prefix_len, random)
-            for _ in range(min(self.num_prefixes, self.num_prompts))
-        ]
-        order = np.arange(self.num_prompts) % len(prefixes)
-        for index in itertools.cycle(random.permutation(order) if self.shuffle else np.sort(order)):
-            yield [turn(prefixes[index], True), *(turn([], False) for _ in range(1, self.num_turns))]
+        num_prefixes = min(self.num_prefixes, self.num_prompts)
+        prefixes = [vocabulary.sample_token_ids(self.prefix_len, rng) for _ in range(num_prefixes)]
+        prefix_indices = np.arange(self.num_prompts) % num_prefixes
+        prefix_indices = rng.permutation(prefix_indices) if self.shuffle else np.sort(prefix_indices)
 
-    def _from_file(self, path: Path, vocabulary: Vocabulary, random: np.random.Generator) -> Iterator[Conversation]:
-        read = self._sharegpt if self.name == "sharegpt" else self._custom
-        entries = [entry for place, record in _records(path) if (entry := read(place, record, vocabulary))]
+        for prefix_idx in itertools.cycle(prefix_indices):
+            conversation = [self._sample_turn(vocabulary, rng, prefix=prefixes[prefix_idx], is_first=True)]
+            for _ in range(self.num_turns - 1):
+                conversation.append(self._sample_turn(vocabulary, rng, prefix=[], is_first=False))
+            yield conversation
+
+    def _sample_turn(self, vocabulary: Vocabulary, rng: np.random.Generator, prefix: list[int], is_first: bool) -> Turn:
+        input_len = self._sample_length(self.input_len, rng)
+        token_ids = prefix + vocabulary.sample_token_ids(input_len, rng)
+        prompt = vocabulary.build_prompt(token_ids, rng, add_special_tokens=is_first)
+        output_len = self._sample_length(self.output_len, rng)
+        return Turn(prompt, prompt_len=len(token_ids), output_len=output_len)
+
+    def _sample_length(self, mean_len: int, rng: np.random.Generator) -> int:
+        min_len = max(1, math.floor(mean_len * (1 - self.range_ratio)))
+        max_len = math.ceil(mean_len * (1 + self.range_ratio))
+        return int(rng.integers(min_len, max_len, endpoint=True))
+
+    def _generate_from_file(
+        self, path: Path, vocabulary: Vocabulary, rng: np.random.Generator
+    ) -> Iterator[Conversation]:
+        """Yields each usable entry of a dataset file as a conversation of one turn, and then repeats them."""
+        entries = self._read_entries(path, vocabulary)
+        entry_indices = rng.permutation(len(entries)) if self.shuffle else range(len(entries))
         usable = []
-        for index in random.permutation(len(entries)) if self.shuffle else range(len(entries)):
-            if turn := self._measure(*entries[index], vocabulary):  # only now: tokenising a whole file is slow
+        for entry_idx in entry_indices:
+            # Entries are tokenized only as they are needed, because tokenizing a whole file is slow.
+            turn = self._tokenize_entry(entries[entry_idx], vocabulary)
+            if self.name == "custom" or self._is_within_sharegpt_limits(turn):
                 usable.append([turn])
                 yield [turn]
+
         if not usable:
-            sizes = f"{_SHORTEST} to {_LONGEST_PROMPT} tokens and a reply, {_LONGEST_TOTAL} in all"
-            raise BenchError(f"{path} has no conversation that opens with a prompt of {sizes}")
+            raise BenchError(
+                f"{path} has no conversation that opens with a prompt of {_SHAREGPT_MIN_LEN} to "
+                f"{_SHAREGPT_MAX_PROMPT_LEN} tokens and a reply, {_SHAREGPT_MAX_TOTAL_LEN} in all"
+            )
         if len(usable) < self.num_prompts and not self.oversample:
             raise BenchError(f"{path} has only {len(usable)} usable prompts: lower --num-prompts, or allow repeats")
         logger.warning("%s has only %d usable prompts: they repeat, and may hit the prefix cache", path, len(usable))
         yield from itertools.cycle(usable)
 
-    def _sharegpt(self, place: str, record: Any, vocabulary: Vocabulary) -> tuple[str, int | str] | None:
-        """The prompt, and the reply or its length."""
+    def _read_entries(self, path: Path, vocabulary: Vocabulary) -> list[_DatasetEntry]:
+        records = _read_json_records(path)
+        if self.name != "sharegpt":
+            return [self._parse_custom_record(record, location) for location, record in records]
+
         if self.output_len < 0 and not vocabulary.tokenizer:
             raise BenchError("ShareGPT's output lengths need a tokenizer: pass --tokenizer, or --sharegpt-output-len")
+        entries = [self._parse_sharegpt_record(record, location) for location, record in records]
+        return [entry for entry in entries if entry is not None]
+
+    def _parse_sharegpt_record(self, record: Any, location: str) -> _DatasetEntry | None:
+        """Returns a conversation's first two messages, or None if it has fewer."""
         match record:
             case {"conversations": [{"value": str(prompt)}, {"value": str(reply)}, *_]}:
-                return _valid(prompt, place), _valid(reply, place) if self.output_len < 0 else self.output_len
+                _check_unicode(prompt, location)
+                if self.output_len >= 0:
+                    return _DatasetEntry(prompt, self.output_len)
+                _check_unicode(reply, location)
+                return _DatasetEntry(prompt, reply)
             case {"conversations": [] | [_]}:
                 return None
-        raise BenchError(f'{place} must be an object whose "conversations" are objects with text in "value"')
+        raise BenchError(f'{location} must be an object whose "conversations" are objects with text in "value"')
 
-    def _custom(self, place: str, record: Any, vocabulary: Vocabulary) -> tuple[str, int | str] | None:
+    def _parse_custom_record(self, record: Any, location: str) -> _DatasetEntry:
         prompt = record.get("prompt") if isinstance(record, dict) else None
         if not prompt or not isinstance(prompt, str):
-            raise BenchError(f'{place} must be an object with text in "prompt"')
-        length = record.get("output_tokens") if self.output_len < 0 else self.output_len
-        if type(length) not in (int, float) or not 1 <= length < 2**31 or length % 1:
-            raise BenchError(f'{place} must have a whole number above 0 in "output_tokens", not {length!r:.40}')
-        return _valid(prompt, place), int(length)
+            raise BenchError(f'{location} must be an object with text in "prompt"')
 
-    def _measure(self, prompt: str, reply: int | str, vocabulary: Vocabulary) -> Turn | None:
+        output_len = record.get("output_tokens") if self.output_len < 0 else self.output_len
+        is_number = type(output_len) in (int, float)  # `isinstance` would accept a bool.
+        if not is_number or not 1 <= output_len < 2**31 or output_len % 1:
+            raise BenchError(f'{location} must have a whole number above 0 in "output_tokens", not {output_len!r:.40}')
+        _check_unicode(prompt, location)
+        return _DatasetEntry(prompt, int(output_len))
+
+    def _tokenize_entry(self, entry: _DatasetEntry, vocabulary: Vocabulary) -> Turn:
+        prompt = entry.prompt
         if self.name == "custom" and self.chat_template:
             prompt = vocabulary.apply_chat_template(prompt)
-        turn = Turn(
-            prompt, vocabulary.count_tokens(prompt), reply if isinstance(reply, int) else vocabulary.count_tokens(reply)
-        )
-        fits = _SHORTEST <= turn.prompt_len <= min(_LONGEST_PROMPT, _LONGEST_TOTAL - turn.output_len)
-        return (
-            turn if self.name == "custom" or (fits and (self.output_len > 0 or turn.output_len >= _SHORTEST)) else None
-        )
+        output_len = entry.reply if isinstance(entry.reply, int) else vocabulary.count_tokens(entry.reply)
+        return Turn(prompt, prompt_len=vocabulary.count_tokens(prompt), output_len=output_len)
+
+    def _is_within_sharegpt_limits(self, turn: Turn) -> bool:
+        max_prompt_len = min(_SHAREGPT_MAX_PROMPT_LEN, _SHAREGPT_MAX_TOTAL_LEN - turn.output_len)
+        if not _SHAREGPT_MIN_LEN <= turn.prompt_len <= max_prompt_len:
+            return False
+        has_fixed_output_len = self.output_len > 0
+        return has_fixed_output_len or turn.output_len >= _SHAREGPT_MIN_LEN
 
 
-def _records(path: Path) -> list[tuple[str, Any]]:
-    """The values of a JSON array or of JSON lines, each with its place in the file."""
+def _read_json_records(path: Path) -> list[tuple[str, Any]]:
+    """Returns the values of a JSON array or of JSON Lines, each after a location with which an error can begin."""
     text = files.read_text(path, BenchError)
 
-    def parse(source: str, first_line: int) -> Any:
+    def parse(json_text: str, first_line: int) -> Any:
         try:
-            return json.loads(source)
+            return json.loads(json_text)
         except json.JSONDecodeError as error:
-            raise BenchError(f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}") from None
+            line = first_line + error.lineno - 1
+            raise BenchError(f"{path}, line {line}, is not valid JSON: {error.msg}") from None
 
     if text.lstrip().startswith("["):
-        records = [(f"{path}, entry {n},", record) for n, record in enumerate(parse(text, 1), 1)]
-    else:  # not splitlines, which also cuts at separators that a JSON string may hold
+        values = parse(text, first_line=1)
+        records = [(f"{path}, entry {number},", value) for number, value in enumerate(values, 1)]
+    else:
+        # `splitlines` would also split at characters such as U+2028, which a JSON string may hold.
         lines = enumerate(text.split("\n"), 1)
-        records = [(f"{path}, line {n},", parse(line, n)) for n, line in lines if line.strip()]
+        records = [(f"{path}, line {number},", parse(line, number)) for number, line in lines if line.strip()]
     if not records:
         raise BenchError(f"{path} holds no prompts")
     return records
 
 
-def _valid(text: str, place: str) -> str:
+def _check_unicode(text: str, location: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise BenchError(f"{place} holds half of a surrogate pair, which is not valid Unicode") from None
-    return text
+        raise BenchError(f"{location} holds half of a surrogate pair, which is not valid Unicode") from None

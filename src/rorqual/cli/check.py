@@ -1,37 +1,39 @@
-"""`rorqual check`."""
+"""Defines `rorqual check`, which tests whether a running server gives correct answers."""
 
 import argparse
 
 from rorqual.cli.connection import add_connection_flags, connect
 from rorqual.cli.flags import number_in_range, parse_size_flag
 
-SUMMARY = "try a running server that has trained weights, and exit with 1 if it fails"
+SUMMARY = "test a running server that has trained weights, and exit with 1 if it fails"
 
-_KINDS = "generation", "concurrency", "retrieval", "prefix", "tools"
+_CHECK_KINDS = ("generation", "concurrency", "retrieval", "prefix", "tools")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_connection_flags(parser)
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--max-length",
         type=parse_size_flag,
         default=131072,
         metavar="N",
-        help="most tokens in a request; default: %(default)s",
+        help="Maximum number of tokens in a request. Default: %(default)s.",
     )
-    add("--skip", nargs="+", action="extend", default=[], choices=_KINDS, help="leave these trials out")
-    add(
+    parser.add_argument(
+        "--skip", nargs="+", action="extend", default=[], choices=_CHECK_KINDS, help="Leave these checks out."
+    )
+    parser.add_argument(
         "--timeout",
         type=number_in_range(float, 0.1, 10**6),
         default=1800,
         metavar="SECONDS",
-        help="a longer silence of the server is a failure; default: %(default)s",
+        help="Fail if the server is silent for longer than this. Default: %(default)s.",
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from rorqual.client.check import check_server
+def run(args: argparse.Namespace) -> int:
+    from rorqual.client.check import check_server  # Imported late, so that --help does not load aiohttp.
 
-    with connect(arguments, arguments.timeout) as connection:
-        return 0 if check_server(connection, arguments.max_length, arguments.skip) else 1
+    client = connect(args, timeout_s=args.timeout)
+    has_passed = check_server(client, args.max_length, skipped_kinds=args.skip)
+    return 0 if has_passed else 1

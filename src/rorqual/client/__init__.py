@@ -1,1 +1,1 @@
-"""Programs that talk to a running server: the terminal chat, and the check."""
+"""The HTTP client for OpenAI-compatible servers, and the terminal chat and server checks that are built on it."""

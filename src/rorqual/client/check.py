@@ -1,38 +1,49 @@
-"""Runs the trials against a live server, and prints a row as each ends."""
+"""Runs the checks of `rorqual check` against a live server, and prints a table row as each one ends."""
 
 import time
 from collections import Counter
 from collections.abc import Collection
 
-from rorqual.client.checks import CheckFailed, Checks, NotApplicable
-from rorqual.client.connection import Connection, ServerError
+from rorqual.client.chat_client import ChatClient
+from rorqual.client.checks import Check, CheckFailed, Checks, NotApplicable
+from rorqual.client.http import ServerError
 from rorqual.errors import ConfigError
 from rorqual.escaping import escape
 
-_SHORTEST = 384
+_MIN_CONTEXT_LEN = 384
 
 
-def check_server(connection: Connection, max_length: int, skip: Collection[str]) -> bool:
-    """Whether nothing failed."""
-    longest = min(max_length, connection.max_model_len or max_length)
-    if longest < _SHORTEST:
-        raise ConfigError(f"the check needs a context of {_SHORTEST} tokens, and has {longest}")
-    print(f"Checking {escape(connection.model)}, up to {longest:,} tokens\n")
-    _row("check", "result", "seconds", "detail")
-    results = Counter[str]()
-    for kind, title, trial in Checks(connection, longest).each():
+def check_server(client: ChatClient, max_length: int, skipped_kinds: Collection[str]) -> bool:
+    """Runs every check within `max_length` tokens or the server's own limit, and returns whether none failed."""
+    context_len = min(max_length, client.max_model_len or max_length)
+    if context_len < _MIN_CONTEXT_LEN:
+        raise ConfigError(f"the check needs a context of {_MIN_CONTEXT_LEN} tokens, and has {context_len}")
+    print(f"Checking {escape(client.model)}, up to {context_len:,} tokens\n")
+    _print_row(title="check", result="result", seconds="seconds", detail="detail")
+
+    counts = Counter[str]()
+    for check in Checks(client, context_len).list_checks():
         start = time.perf_counter()
-        try:
-            result, detail = ("skip", "--skip") if kind in skip else ("pass", trial())
-        except NotApplicable as error:
-            result, detail = "skip", str(error)
-        except (CheckFailed, ServerError) as error:
-            result, detail = "FAIL", str(error)
-        results[result] += 1
-        _row(title, result, f"{time.perf_counter() - start:.1f}", detail)
-    print(f"\n{results['pass']} passed, {results['FAIL']} failed, {results['skip']} skipped")
-    return not results["FAIL"]
+        result, detail = _run_check(check, skipped_kinds)
+        elapsed_s = time.perf_counter() - start
+        counts[result] += 1
+        _print_row(title=check.title, result=result, seconds=f"{elapsed_s:.1f}", detail=detail)
+
+    print(f"\n{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
+    return counts["FAIL"] == 0
 
 
-def _row(title: str, result: str, seconds: str, detail: str) -> None:
+def _run_check(check: Check, skipped_kinds: Collection[str]) -> tuple[str, str]:
+    """Returns "pass", "FAIL" or "skip", and the detail to print beside it."""
+    if check.kind in skipped_kinds:
+        return "skip", "--skip"
+    try:
+        return "pass", check.run()
+    except NotApplicable as error:
+        return "skip", str(error)
+    except (CheckFailed, ServerError) as error:
+        return "FAIL", str(error)
+
+
+def _print_row(title: str, result: str, seconds: str, detail: str) -> None:
     print(f"{title:24}{result:6}{seconds:>9}  {escape(detail)}", flush=True)

@@ -1,24 +1,34 @@
-"""Tasks that any trained chat model gets right on a sound server. Each returns what it saw, or raises `Wrong`."""
+"""The checks of `rorqual check`: tasks that any trained chat model gets right when its server works correctly.
+
+Most of them hide a secret word in a document of filler text, and ask the model for that word.
+"""
 
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from typing import NamedTuple
 
-from rorqual.client.connection import Connection, ServerError, Turn
+from rorqual.client.chat_client import ChatClient, ChatReply, JsonObject, ToolCall
+from rorqual.client.http import HttpStatusError
 from rorqual.errors import RorqualError
-from rorqual.text.chat.conversation import Json
+from rorqual.sizes import cdiv
 
-_LENGTHS = 1024, 4096, 16384, 65536
-_PREFIX_LENGTH = 4096  # beyond the windows, and with more entries than an indexer picks
-_REPLY_TOKENS = 64
-_THINKING_TOKENS = 4096
-_WORDS = "walrus", "pumpkin", "violin", "lantern", "cactus", "trumpet", "blanket", "volcano"
+_RETRIEVAL_LENS = (1024, 4096, 16384, 65536)
+# This is longer than the sliding windows, and gives more compressed entries than an indexer's top-k selects.
+_PREFIX_LEN = 4096
+_MAX_REPLY_TOKENS = 64
+_MAX_THINKING_TOKENS = 4096
+_WORD_MARGIN_TOKENS = 8  # The secret words differ in length by a few tokens.
+
+_WORDS = ("walrus", "pumpkin", "violin", "lantern", "cactus", "trumpet", "blanket", "volcano")
+_CACHED_WORD, _UNRELATED_WORD, _EXTENSION_WORD, _BRANCH_WORD, _TOOL_RESULT_WORD = _WORDS[:5]
 _FILLER = "The tide comes in and goes out. Gulls circle over the harbour. A ferry leaves for the islands. It rains.\n"
 _QUESTION = "What is the secret word?"
-_CALL_MARKUP = re.compile("DSML|<tool_call>")
+
+_TOOL_CALL_MARKUP = re.compile("DSML|<tool_call>")
 _TOOL = {
     "name": "get_locker_code",
     "description": "Returns the code that opens a locker.",
@@ -27,157 +37,234 @@ _TOOL = {
 
 
 class CheckFailed(RorqualError):
-    """The server answered, but not as a sound one would."""
+    """The server answered, but its answer is wrong."""
 
 
 class NotApplicable(RorqualError):
-    """The model lacks what a trial needs."""
+    """The model lacks a feature that the check needs."""
+
+
+class Check(NamedTuple):
+    kind: str  # The name that `--skip` takes.
+    title: str
+    run: Callable[[], str]  # Returns a description of what it saw, or raises `CheckFailed` or `NotApplicable`.
 
 
 class Checks:
-    """`longest` counts a prompt and its reply."""
+    """The checks for one server. No request's prompt and reply together exceed `context_len` tokens."""
 
-    def __init__(self, connection: Connection, longest: int) -> None:
-        self._connection, self._longest = connection, longest
-        self._salt = secrets.token_hex(8)  # so that no earlier run has left a prefix
+    def __init__(self, client: ChatClient, context_len: int) -> None:
+        self._client = client
+        self._context_len = context_len
+        self._cache_salt = secrets.token_hex(8)  # It keeps this run from hitting prefixes that an earlier run cached.
 
-    def each(self) -> Iterator[tuple[str, str, Callable[[], str]]]:
-        """Its kind, its title, and the trial."""
-        yield "generation", "generation", self.generation
-        yield "concurrency", f"{len(_WORDS)} at once", self.concurrency
-        for index, length in enumerate([*(n for n in _LENGTHS if n < self._longest), self._longest]):
-            yield "retrieval", f"retrieval at {length:,}", partial(self.retrieval, length, _WORDS[index])
-        yield "prefix", "prefix reuse", self.reuse
-        yield "prefix", "extension", self.extension
-        yield "prefix", "branch", self.branch
-        yield "tools", "tool round trip", self.tools
+    def list_checks(self) -> list[Check]:
+        checks = [
+            Check("generation", "generation", self.check_generation),
+            Check("concurrency", f"{len(_WORDS)} at once", self.check_concurrency),
+        ]
+        shorter_lens = [length for length in _RETRIEVAL_LENS if length < self._context_len]
+        for length, word in zip([*shorter_lens, self._context_len], _WORDS, strict=False):
+            checks.append(Check("retrieval", f"retrieval at {length:,}", partial(self.check_retrieval, length, word)))
+        return [
+            *checks,
+            Check("prefix", "prefix reuse", self.check_prefix_reuse),
+            Check("prefix", "extension", self.check_prefix_extension),
+            Check("prefix", "branch", self.check_prefix_branch),
+            Check("tools", "tool round trip", self.check_tool_round_trip),
+        ]
 
-    def generation(self) -> str:
-        turn = self._ask("plain", "What is the capital of France?")
-        if "paris" not in turn.content.lower():
-            raise CheckFailed(f"expected Paris, got {_quote(turn)}")
-        return _quote(turn)
+    def check_generation(self) -> str:
+        reply = self._ask("plain", "What is the capital of France?")
+        if "paris" not in reply.content.lower():
+            raise CheckFailed(f"expected Paris, got {_quote(reply)}")
+        return _quote(reply)
 
-    def concurrency(self) -> str:
-        def ask(index: int, word: str) -> None:
-            _expect(self._ask("together", _document(word, index)), word)
+    def check_concurrency(self) -> str:
+        """Sends several documents at once, each with its own word and length, so that mixed-up sequences show."""
+
+        def ask_for_word(num_lines: int, word: str) -> None:
+            reply = self._ask("together", _build_document(word, num_lines))
+            _expect_word(reply, word)
 
         with ThreadPoolExecutor(len(_WORDS)) as pool:
-            list(pool.map(ask, range(len(_WORDS)), _WORDS))
+            list(pool.map(ask_for_word, range(len(_WORDS)), _WORDS))
         return "each got its own word"
 
-    def retrieval(self, length: int, word: str) -> str:
-        turn = _expect(self._ask(f"retrieval {length}", _document(word, self._lines_within(length))), word)
-        return f"found in {turn.usage.prompt_tokens:,} tokens; first token after {turn.first_s:.1f} s"
+    def check_retrieval(self, length: int, word: str) -> str:
+        document = _build_document(word, self._count_lines_that_fit(length))
+        reply = self._ask(f"retrieval {length}", document)
+        _expect_word(reply, word)
+        return f"found in {reply.usage.prompt_tokens:,} tokens; first token after {reply.first_token_s:.1f} s"
 
-    def reuse(self) -> str:
-        """Other work runs in between, so that a hit cannot rest on what the first request left in its row."""
-        document, cold = self._stored
-        _expect(cold, _WORDS[0])
-        self._ask("between", _document(_WORDS[1], 4))
-        return _reused(_expect(self._ask("prefix", document), _WORDS[0]), (cold.usage.prompt_tokens or 0) // 2)
+    def check_prefix_reuse(self) -> str:
+        """Repeats a cached prompt, and expects the same answer and a cache hit."""
+        document, first_reply = self._cached_prompt
+        _expect_word(first_reply, _CACHED_WORD)
+        # Another request runs in between, so that the hit cannot rely on per-sequence state that the first one left.
+        self._ask("between", _build_document(_UNRELATED_WORD, num_lines=4))
 
-    def extension(self) -> str:
-        document, cold = self._stored
-        change = f"The secret word has changed. The new secret word is {_WORDS[2]}. What is the new secret word?"
-        turn = self._ask("prefix", document, cold.content, change)
-        return _reused(_expect(turn, _WORDS[2], may_mention=_WORDS[0]), (cold.usage.prompt_tokens or 0) // 2)
+        reply = self._ask("prefix", document)
+        _expect_word(reply, _CACHED_WORD)
+        return _expect_cache_hit(reply, min_cached_tokens=(first_reply.usage.prompt_tokens or 0) // 2)
 
-    def branch(self) -> str:
-        """The same prompt but for its word, so a hit must end there."""
-        turn = _expect(self._ask("prefix", self._stored[0].replace(_WORDS[0], _WORDS[3])), _WORDS[3])
-        return _reused(turn, 0)
+    def check_prefix_extension(self) -> str:
+        """Adds a turn that changes the word to a cached prompt, and expects the new word and a cache hit."""
+        document, first_reply = self._cached_prompt
+        change = f"The secret word has changed. The new secret word is {_EXTENSION_WORD}. What is the new secret word?"
+        reply = self._ask("prefix", document, first_reply.content, change)
+        _expect_word(reply, _EXTENSION_WORD, may_mention=_CACHED_WORD)
+        return _expect_cache_hit(reply, min_cached_tokens=(first_reply.usage.prompt_tokens or 0) // 2)
 
-    def tools(self) -> str:
-        """In the server's default thinking mode, with the reasoning sent back, as agents do."""
-        messages: list[Json] = [{"role": "user", "content": "Use the tool to find the code of locker 17, and tell me."}]
-        options = {"tools": [{"type": "function", "function": _TOOL}], "temperature": 0}
-        options["max_tokens"] = min(_THINKING_TOKENS, self._longest // 4)
-        turn, forced = self._first_call(messages, options)
-        if len(turn.calls) != 1 or turn.finish_reason != "tool_calls":
-            raise CheckFailed(
-                f"expected one call, got {len(turn.calls)}, the end {turn.finish_reason}, and {_quote(turn)}"
-            )
-        [call] = turn.calls.values()
-        if not call.id or call.name != _TOOL["name"] or _parsed(call.arguments) != {"locker": 17}:
-            raise CheckFailed(f"expected an id and {_TOOL['name']} for locker 17, got {call!r:.200}")
-        made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        messages += [
-            {"role": "assistant", "content": turn.content, "reasoning_content": turn.reasoning, "tool_calls": [made]},
-            {"role": "tool", "tool_call_id": call.id, "content": _WORDS[4]},
+    def check_prefix_branch(self) -> str:
+        """Replaces the word in a cached prompt. A hit that reaches past the word would give the old answer."""
+        document, _ = self._cached_prompt
+        reply = self._ask("prefix", document.replace(_CACHED_WORD, _BRANCH_WORD))
+        _expect_word(reply, _BRANCH_WORD)
+        return _expect_cache_hit(reply, min_cached_tokens=0)
+
+    def check_tool_round_trip(self) -> str:
+        """Asks for a tool call and returns its result, as an agent does.
+
+        It uses the server's default thinking mode, and sends the reasoning back with the call.
+        """
+        messages: list[JsonObject] = [
+            {"role": "user", "content": "Use the tool to find the code of locker 17, and tell me."}
         ]
-        if forced:  # such a model may only repeat its call, but its pick still shows whether the result reached it
+        options: JsonObject = {
+            "tools": [{"type": "function", "function": _TOOL}],
+            "temperature": 0,
+            "max_tokens": min(_MAX_THINKING_TOKENS, self._context_len // 4),
+        }
+        reply, was_forced = self._request_tool_call(messages, options)
+        call = _expect_locker_call(reply)
+
+        function = {"name": call.name, "arguments": call.arguments}
+        messages += [
+            {
+                "role": "assistant",
+                "content": reply.content,
+                "reasoning_content": reply.reasoning,
+                "tool_calls": [{"id": call.id, "type": "function", "function": function}],
+            },
+            {"role": "tool", "tool_call_id": call.id, "content": _TOOL_RESULT_WORD},
+        ]
+        if was_forced:
+            # Such a model may only repeat its call. Choosing among the words still shows whether the result reached it.
             options |= {"tool_choice": "none", "structured_outputs": {"choice": _WORDS}}
-        _expect(self._connection.chat(messages, options), _WORDS[4])
-        if forced:
+        _expect_word(self._client.chat(messages, options), _TOOL_RESULT_WORD)
+
+        if was_forced:
             return f"called only when forced, and picked the result out of {len(_WORDS)} words"
         return "called by choice, and used the result"
 
-    def _first_call(self, messages: list[Json], options: Json) -> tuple[Turn, bool]:
-        """And whether it was forced: a model may talk instead of calling. A call that leaks is not talk."""
+    def _request_tool_call(self, messages: list[JsonObject], options: JsonObject) -> tuple[ChatReply, bool]:
+        """Returns a reply that should hold a tool call, and whether a named `tool_choice` had to force it.
+
+        A model may answer in prose instead of calling, and is then forced. Call markup that leaks into the text is
+        the server's fault, so that reply is returned as it is.
+        """
         try:
-            turn = self._connection.chat(messages, options)
-            if turn.calls or _CALL_MARKUP.search(turn.reasoning + turn.content):
-                return turn, False
-        except ServerError as error:
+            reply = self._client.chat(messages, options)
+            if reply.tool_calls or _TOOL_CALL_MARKUP.search(reply.reasoning + reply.content):
+                return reply, False
+        except HttpStatusError as error:
+            if error.field == "tools":
+                raise NotApplicable(str(error)) from None
             if error.field != "tool_choice":
-                raise NotApplicable(str(error)) if error.field == "tools" else error from None
-        named = {"tool_choice": {"type": "function", "function": {"name": _TOOL["name"]}}}
-        return self._connection.chat(messages, options | named), True
+                raise
+        named_choice = {"tool_choice": {"type": "function", "function": {"name": _TOOL["name"]}}}
+        return self._client.chat(messages, options | named_choice), True
 
     @cached_property
-    def _stored(self) -> tuple[str, Turn]:
-        """A prompt that the server has answered once, with room for another turn."""
-        length = min(_PREFIX_LENGTH, self._longest - 2 * _REPLY_TOKENS)
-        document = _document(_WORDS[0], self._lines_within(length))
+    def _cached_prompt(self) -> tuple[str, ChatReply]:
+        """A document that the server has answered once, and that answer. It leaves room for another turn."""
+        length = min(_PREFIX_LEN, self._context_len - 2 * _MAX_REPLY_TOKENS)
+        document = _build_document(_CACHED_WORD, self._count_lines_that_fit(length))
         return document, self._ask("prefix", document)
 
-    def _lines_within(self, length: int) -> int:
-        fixed, per_line = self._token_counts
-        return max((length - _REPLY_TOKENS - fixed - 8) // per_line, 0)  # words differ by a few tokens
+    def _count_lines_that_fit(self, length: int) -> int:
+        """Returns how many filler lines a document can have, if it and its reply must fit in `length` tokens."""
+        num_fixed_tokens, tokens_per_line = self._document_token_counts
+        num_filler_tokens = length - _MAX_REPLY_TOKENS - num_fixed_tokens - _WORD_MARGIN_TOKENS
+        return max(num_filler_tokens // tokens_per_line, 0)
 
     @cached_property
-    def _token_counts(self) -> tuple[int, int]:
-        """Of a document apart from its filler, and of one line. The server counts, so no tokenizer is needed."""
-        few, more = (self._ask("count", _document(_WORDS[0], n), max_tokens=1).usage.prompt_tokens for n in (3, 6))
-        if not (few and more and more > few):
+    def _document_token_counts(self) -> tuple[int, int]:
+        """The tokens in a document without filler, and in one filler line.
+
+        They come from the server's usage for two short documents, so the client needs no tokenizer.
+        """
+        num_lines = 3
+        short_len = self._count_prompt_tokens(num_lines)
+        long_len = self._count_prompt_tokens(2 * num_lines)
+        if not 0 < short_len < long_len:
             raise CheckFailed("the server's usage does not count the prompt's tokens")
-        per_line = -(-(more - few) // 3)
-        return few - (more - few), per_line
+        filler_len = long_len - short_len
+        return short_len - filler_len, cdiv(filler_len, num_lines)
 
-    def _ask(self, group: str, *texts: str, max_tokens: int = _REPLY_TOKENS) -> Turn:
-        """The user's and the assistant's texts alternate. Only requests of one group can share a prefix."""
-        messages = [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(texts)]
-        options = {"temperature": 0, "max_tokens": max_tokens, "cache_salt": f"{self._salt} {group}"}
-        plain = {"chat_template_kwargs": {"thinking": False, "enable_thinking": False}}
-        return self._connection.chat(messages, options | plain)
+    def _count_prompt_tokens(self, num_lines: int) -> int:
+        reply = self._ask("count", _build_document(_WORDS[0], num_lines), max_tokens=1)
+        return reply.usage.prompt_tokens or 0
+
+    def _ask(self, cache_group: str, *turns: str, max_tokens: int = _MAX_REPLY_TOKENS) -> ChatReply:
+        """Sends alternating user and assistant turns, with greedy sampling and no thinking.
+
+        Only requests with the same `cache_group` can share a cached prefix.
+        """
+        messages = [{"role": "assistant" if i % 2 else "user", "content": text} for i, text in enumerate(turns)]
+        options = {
+            "temperature": 0,
+            "max_tokens": max_tokens,
+            "cache_salt": f"{self._cache_salt} {cache_group}",
+            "chat_template_kwargs": {"thinking": False, "enable_thinking": False},
+        }
+        return self._client.chat(messages, options)
 
 
-def _document(word: str, lines: int) -> str:
-    before = lines // 3
+def _build_document(word: str, num_lines: int) -> str:
+    """Returns filler text with the secret word a third of the way in, followed by the question."""
+    num_lines_before = num_lines // 3
+    num_lines_after = num_lines - num_lines_before
     fact = f'The secret word is "{word}". Remember it.\n'
-    return f"{_FILLER * before}{fact}{_FILLER * (lines - before)}\n{_QUESTION}"
+    return f"{_FILLER * num_lines_before}{fact}{_FILLER * num_lines_after}\n{_QUESTION}"
 
 
-def _expect(turn: Turn, word: str, may_mention: str | None = None) -> Turn:
-    if {other for other in _WORDS if other in turn.content.lower()} - {may_mention} != {word}:
-        raise CheckFailed(f"expected {word}, got {_quote(turn)}; {turn.usage.cached_tokens or 0:,} tokens were cached")
-    return turn
+def _expect_word(reply: ChatReply, word: str, may_mention: str | None = None) -> None:
+    """Fails unless the reply holds `word`, and no other secret word apart from `may_mention`."""
+    content = reply.content.lower()
+    mentioned = {candidate for candidate in _WORDS if candidate in content}
+    if mentioned - {may_mention} != {word}:
+        num_cached_tokens = reply.usage.cached_tokens or 0
+        raise CheckFailed(f"expected {word}, got {_quote(reply)}; {num_cached_tokens:,} tokens were cached")
 
 
-def _reused(turn: Turn, least: int) -> str:
-    cached = f"{turn.usage.cached_tokens or 0:,} of {turn.usage.prompt_tokens or 0:,} tokens were cached"
-    if (turn.usage.cached_tokens or 0) < least:
-        raise CheckFailed(f"right answer, but only {cached}")
-    return f"right answer; {cached}"
+def _expect_cache_hit(reply: ChatReply, min_cached_tokens: int) -> str:
+    """Fails if too little of the prompt was cached, and otherwise returns the check's description."""
+    num_cached_tokens = reply.usage.cached_tokens or 0
+    summary = f"{num_cached_tokens:,} of {reply.usage.prompt_tokens or 0:,} tokens were cached"
+    if num_cached_tokens < min_cached_tokens:
+        raise CheckFailed(f"right answer, but only {summary}")
+    return f"right answer; {summary}"
 
 
-def _parsed(arguments: str) -> object:
+def _expect_locker_call(reply: ChatReply) -> ToolCall:
+    """Returns the reply's only tool call, and fails unless it asks for locker 17 with an integer argument."""
+    if len(reply.tool_calls) != 1 or reply.finish_reason != "tool_calls":
+        raise CheckFailed(
+            f"expected one call, got {len(reply.tool_calls)}, finish_reason {reply.finish_reason}, and {_quote(reply)}"
+        )
+    [call] = reply.tool_calls.values()
     try:
-        return json.loads(arguments)
+        arguments = json.loads(call.arguments)
     except ValueError:
-        return None
+        arguments = None
+    if not call.id or call.name != _TOOL["name"] or arguments != {"locker": 17}:
+        raise CheckFailed(f"expected an id and {_TOOL['name']} for locker 17, got {call!r:.200}")
+    return call
 
 
-def _quote(turn: Turn) -> str:
-    return repr(turn.content[:80]) if turn.content or not turn.reasoning else "only reasoning"
+def _quote(reply: ChatReply) -> str:
+    if reply.reasoning and not reply.content:
+        return "only reasoning"
+    return repr(reply.content[:80])

@@ -1,142 +1,173 @@
-"""The HTTP side of a load test. It talks to the address given and to no other, and its errors hold no secret."""
+"""The HTTP client of `rorqual chat`, `rorqual check` and `rorqual bench serve`.
+
+It talks only to the URLs that it is given, through no proxy or redirect, and its errors never hold a secret.
+"""
 
 import asyncio
 import logging
-import resource
+import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Self
-from urllib.parse import urlsplit
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
 import msgspec
 
-from rorqual.client.stream import RequestResult, error_message, read_reply
-from rorqual.errors import BenchError
+from rorqual.client.stream import StreamChunk, StreamError, error_message, read_chunks
+from rorqual.errors import RorqualError
 from rorqual.escaping import escape
 
 logger = logging.getLogger(__name__)
 
-_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=6 * 3600)
-_LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=10)
-_IDLE_SECONDS = 2  # servers close idle connections after about five, and a request that crosses the close is lost
-_SHORTEST_SECRET = 4
-_FAILURES = aiohttp.ClientError, OSError, BenchError
+# Servers close an idle connection after about five seconds, and a request that is sent as it closes is lost.
+_KEEPALIVE_S = 2
+_POLL_INTERVAL_S = 0.25
+_MIN_SECRET_LEN = 4  # Hiding anything shorter would garble ordinary words.
+_MAX_MESSAGE_LEN = 400
 
 
-@dataclass(frozen=True)
-class Address:
-    url: str
-    models_url: str
-    metrics_url: str
-    chat: bool
-
-    @classmethod
-    def parse(cls, base: str, endpoint: str | None, backend: str | None) -> Self:
-        try:
-            parts = urlsplit(base := base.strip().rstrip("/"))
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or any(sign in base + (endpoint or "") for sign in "@?#"):  # not quoted, as it may hold a key
-            raise BenchError("the address must be like http://HOST:PORT, with no password or query: see --base-url")
-        path = "/" + (endpoint or ("v1/chat/completions" if backend == "openai-chat" else "v1/completions")).strip("/")
-        chat, root = path.endswith("/chat/completions"), base.removesuffix("/v1")
-        if not path.endswith("/completions"):
-            raise BenchError(f"--endpoint {endpoint} is not supported: it must end in /completions")
-        if backend and chat != (backend == "openai-chat"):
-            raise BenchError(f"--endpoint {endpoint} needs --backend {'openai-chat' if chat else 'openai'}")
-        url = (root if path.startswith("/v1/") else base) + path
-        return cls(url, url.removesuffix("/completions").removesuffix("/chat") + "/models", root + "/metrics", chat)
+class ServerError(RorqualError):
+    """The server cannot be reached, refuses a request, or fails during its reply."""
 
 
-class Client:
-    def __init__(self, session: aiohttp.ClientSession, address: Address, headers: dict[str, str]) -> None:
-        self.address = address
+class NetworkError(ServerError):
+    """The connection could not be made, broke, or timed out."""
+
+
+class HttpStatusError(ServerError):
+    """The server answered with a status other than 200."""
+
+    def __init__(self, message: str, status: int, field: str | None = None, is_loading: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.field = field  # The request field that the server blames, if any.
+        # A server that is loading its model answers 503 with Retry-After. One that is stopping omits the header.
+        self.is_loading = is_loading
+
+
+class HttpClient:
+    """Sends requests through one aiohttp session, and turns every failure into a `ServerError`."""
+
+    def __init__(self, session: aiohttp.ClientSession, headers: Mapping[str, str]) -> None:
         self._session = session
-        words = {word for value in headers.values() for word in (value, *value.split()[1:])}
-        self._secrets = sorted((word for word in words if len(word) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self._secrets = _find_secrets(headers)
+        self.loading_message: str | None = None  # The last thing that the server said about loading its model.
 
-    async def wait_until_ready(self, seconds: float) -> tuple[int, bytes]:
-        """The reply to a request for the list of models. A server that has no such list is ready too.
-
-        A 503 with Retry-After comes from a server that is loading its model. With no limit in `seconds`, the wait lasts
-        for as long as the server says so.
-        """
-        deadline = time.monotonic() + seconds
-        announced = None
-        while True:
-            loading = False
-            try:
-                response, body = await self._get(self.address.models_url)
-                if response.status not in (502, 503):
-                    return response.status, body
-                reason = self._describe(BenchError(f"HTTP {response.status}: {error_message(body) or response.reason}"))
-                loading = response.status == 503 and "Retry-After" in response.headers
-                if not (loading or seconds or announced):
-                    return response.status, body  # a proxy may serve completions and yet have no list
-            except _FAILURES as error:
-                reason = self._describe(error)
-            if time.monotonic() >= deadline and (seconds or not loading):
-                raise BenchError(f"no server is ready at {self.address.url}: {reason}")
-            if loading and reason != announced:
-                logger.info("Waiting for the server: %s", escape(reason, 200))
-                announced = reason
-            await asyncio.sleep(0.25)
-
-    def first_model(self, status: int, body: bytes) -> tuple[str, str]:
-        """Its name in the API, and the checkpoint behind that name where the server tells."""
-        with suppress(ValueError):
-            match msgspec.json.decode(body):
-                case {"data": [{"id": str(name)} as model, *_]}:
-                    return name, str(model.get("root") or name)
-        if status in (502, 503):
-            reason = self._describe(BenchError(f"HTTP {status}: {error_message(body)}"))
-            raise BenchError(f"no server is ready at {self.address.url}: {reason}")
-        advice = "set OPENAI_API_KEY" if status in (401, 403) else "pass --model"
-        raise BenchError(f"{self.address.models_url} lists no model (HTTP {status}): {advice}")
-
-    async def metrics(self) -> str:
-        """Empty if the server has none."""
-        with suppress(*_FAILURES):
-            response, body = await self._get(self.address.metrics_url)
-            if response.status == 200:
-                return body.decode(errors="replace")
-        return ""
-
-    async def complete(self, body: dict[str, Any]) -> RequestResult:
-        data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
-        outcome = RequestResult()
+    async def get(self, url: str, timeout_s: float | None = None) -> bytes:
+        """Returns the response body. `timeout_s` replaces the session's timeouts with a limit on the total time."""
+        timeout = self._session.timeout if timeout_s is None else aiohttp.ClientTimeout(total=timeout_s)
         try:
-            async with self._session.post(self.address.url, data=data, allow_redirects=False) as response:
-                if response.status != 200:
-                    raise BenchError(
-                        f"HTTP {response.status}: {error_message(await response.read()) or response.reason}"
-                    )
-                await read_reply(response.content.iter_any(), outcome)
-        except _FAILURES as error:
-            outcome.error = self._describe(error)
-        return outcome
+            async with self._session.get(url, allow_redirects=False, timeout=timeout) as response:
+                await self._check_status(response)
+                return await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise NetworkError(self._describe(error)) from None
 
-    async def _get(self, url: str) -> tuple[aiohttp.ClientResponse, bytes]:
-        async with self._session.get(url, allow_redirects=False, timeout=_LOOKUP_TIMEOUT) as response:
-            return response, await response.read()
+    async def get_when_ready(
+        self, url: str, *, max_wait_s: float | None, retry_if_down: bool = False, timeout_s: float | None = None
+    ) -> bytes:
+        """Repeats `get` while the server says that it is loading, and raises the last error after `max_wait_s`.
+
+        With `retry_if_down`, it also waits for a server that cannot be reached yet.
+        """
+        deadline = math.inf if max_wait_s is None else time.monotonic() + max_wait_s
+        while True:
+            try:
+                return await self.get(url, timeout_s)
+            except ServerError as error:
+                is_loading = isinstance(error, HttpStatusError) and error.is_loading
+                should_retry = is_loading or (retry_if_down and is_server_down(error))
+                if not should_retry or time.monotonic() >= deadline:
+                    raise
+                if is_loading and str(error) != self.loading_message:
+                    self.loading_message = str(error)
+                    logger.info("Waiting for the server: %s", escape(self.loading_message))
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    async def stream(self, url: str, json_body: bytes) -> AsyncGenerator[StreamChunk, None]:
+        """Posts a request, and yields the chunks of its reply. Closing the generator aborts the request."""
+        payload = aiohttp.BytesPayload(json_body, content_type="application/json")
+        try:
+            # aiohttp's read timeout starts only once the body is sent, and a stalled server may never take it all.
+            async with asyncio.timeout(self._session.timeout.sock_read):
+                response = await self._session.post(url, data=payload, allow_redirects=False)
+            async with response:
+                await self._check_status(response)
+                async for chunk in read_chunks(response.content.iter_any()):
+                    yield chunk
+        except StreamError as error:
+            raise ServerError(self._describe(error)) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise NetworkError(self._describe(error)) from None
+
+    async def _check_status(self, response: aiohttp.ClientResponse) -> None:
+        if response.status == 200:
+            return
+        body = await response.read()
+        raise HttpStatusError(
+            self._redact(f"HTTP {response.status}: {error_message(body) or response.reason}"),
+            status=response.status,
+            field=_find_error_param(body),
+            is_loading=response.status == 503 and "Retry-After" in response.headers,
+        )
 
     def _describe(self, error: Exception) -> str:
-        text = str(error) or type(error).__name__
-        for secret in self._secrets:  # servers quote a key that they reject
-            text = text.replace(secret, "***")
-        return " ".join(text.split())[:400]
+        return self._redact(str(error) or type(error).__name__)
+
+    def _redact(self, message: str) -> str:
+        """Returns one short line without secrets. Servers often quote the key that they reject."""
+        for secret in self._secrets:
+            message = message.replace(secret, "***")
+        return " ".join(message.split())[:_MAX_MESSAGE_LEN]
 
 
 @asynccontextmanager
-async def connect(address: Address, headers: dict[str, str], verify: bool) -> AsyncIterator[Client]:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):  # each stream is a file, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=verify)
-    plain = {"accept-encoding": "identity"}  # a compressor would hold tokens back
-    async with aiohttp.ClientSession(connector=connector, headers=plain | headers, timeout=_REQUEST_TIMEOUT) as session:
-        yield Client(session, address, headers)
+async def open_client(
+    headers: Mapping[str, str], timeout: aiohttp.ClientTimeout, verify_tls: bool = True
+) -> AsyncIterator[HttpClient]:
+    """Opens a client with no limit on concurrent connections. Every value in `headers` is treated as a secret."""
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S, ssl=verify_tls)
+    all_headers = {"accept-encoding": "identity", **headers}  # Compression would hold tokens back in a buffer.
+    async with aiohttp.ClientSession(connector=connector, headers=all_headers, timeout=timeout) as session:
+        yield HttpClient(session, headers)
+
+
+def split_base_url(text: str) -> SplitResult | None:
+    """Parses an HTTP or HTTPS URL, or returns None if it is invalid or has a password, query or fragment.
+
+    Callers must not quote a URL that is refused, since it may hold a key.
+    """
+    try:
+        url = urlsplit(text)
+        has_address = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        return None
+    if not has_address or "@" in url.netloc or url.query or url.fragment:
+        return None
+    return url
+
+
+def is_server_down(error: ServerError) -> bool:
+    """Returns whether the server cannot be reached, or it or a proxy before it says that it is unavailable."""
+    if isinstance(error, HttpStatusError):
+        return error.status in (502, 503)
+    return isinstance(error, NetworkError)
+
+
+def _find_secrets(headers: Mapping[str, str]) -> list[str]:
+    """Returns each header value and each word after its scheme, such as the key after "Bearer", longest first."""
+    candidates = set()
+    for value in headers.values():
+        candidates.add(value)
+        candidates.update(value.split()[1:])
+    secrets = [candidate for candidate in candidates if len(candidate) >= _MIN_SECRET_LEN]
+    return sorted(secrets, key=len, reverse=True)
+
+
+def _find_error_param(body: bytes) -> str | None:
+    """Returns the `param` of an error in OpenAI's shape, which names the request field at fault."""
+    try:
+        return str(msgspec.json.decode(body)["error"]["param"])
+    except (ValueError, KeyError, TypeError):
+        return None

@@ -1,173 +1,150 @@
-"""Reads one streamed reply, in the dialects of the OpenAI-compatible servers, and times its chunks."""
+"""Parses a streamed reply into chunks, in the dialects of the various OpenAI-compatible servers."""
 
-import time
 from collections.abc import AsyncIterable, AsyncIterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from rorqual.errors import BenchError
+from rorqual.errors import RorqualError
+
+_UTF8_BOM = b"\xef\xbb\xbf"
+
+
+class StreamError(RorqualError):
+    """A stream reports a failure, is malformed, or ends before its reply does."""
 
 
 class Delta(msgspec.Struct):
+    """The part of a chat message that one chunk carries."""
+
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = None  # DeepSeek's and SGLang's name for `reasoning`.
     tool_calls: list[Any] | None = None
+
+    @property
+    def reasoning_text(self) -> str:
+        return self.reasoning or self.reasoning_content or ""
 
 
 class Choice(msgspec.Struct):
+    """One choice of a chunk. A completion has `text`, and a chat completion has `delta`."""
+
     text: str | None = None
     delta: Delta | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
 
-class PromptDetails(msgspec.Struct):
+class PromptTokensDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
 class Usage(msgspec.Struct):
+    """The server's token counts. A count that it does not report is None."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: PromptDetails | None = None
-    prompt_cache_hit_tokens: int | None = None  # DeepSeek's name
+    prompt_tokens_details: PromptTokensDetails | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek's name for `prompt_tokens_details.cached_tokens`.
 
     @property
     def cached_tokens(self) -> int | None:
-        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else self.prompt_cache_hit_tokens
+        if self.prompt_tokens_details:
+            return self.prompt_tokens_details.cached_tokens
+        return self.prompt_cache_hit_tokens
 
 
 class StreamChunk(msgspec.Struct):
+    """The JSON payload of one server-sent event."""
+
     choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Any = None
     object: str | None = None
 
 
-_CHUNKS = msgspec.json.Decoder(StreamChunk)
+_CHUNK_DECODER = msgspec.json.Decoder(StreamChunk)
 
 
-@dataclass
-class RequestResult:
-    """What became of one request. Times are `perf_counter` seconds."""
+async def read_chunks(body: AsyncIterable[bytes]) -> AsyncIterator[StreamChunk]:
+    """Yields the chunks of a response body, which may arrive split at any byte.
 
-    start: float = field(default_factory=time.perf_counter)
-    queue_time: float = 0.0
-    latency: float = 0.0
-    token_times: list[float] = field(default_factory=list)  # one for each chunk, which may hold several tokens
-    chunk_sizes: list[int] = field(default_factory=list)  # in token ids if the server sends them, or else in characters
-    content: str = ""
-    reasoning: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
-    input_len: int = 0
-    output_len: int = 0
-    error: str = ""
+    It raises `StreamError` if the stream reports a failure or is cut short. A body that holds no events yields nothing.
+    """
+    has_started = False
+    has_finished = False
+    async for event_name, data in _read_events(body):
+        if data == b"[DONE]" and event_name != b"error":
+            return
+        chunk = _decode_chunk(event_name, data)
+        has_started = True
+        finish_reason = chunk.choices[0].finish_reason if chunk.choices else None
+        if finish_reason in ("error", "abort"):
+            raise StreamError(f"the server ended the reply with finish_reason {finish_reason}")
+        if finish_reason:
+            has_finished = True
+        yield chunk
 
-    @property
-    def ttft(self) -> float:
-        return self.token_times[0] - self.start if self.token_times else 0.0
-
-    @property
-    def itls(self) -> list[float]:
-        return [later - earlier for earlier, later in zip(self.token_times, self.token_times[1:], strict=False)]
-
-    @property
-    def tokens_per_chunk(self) -> list[float]:
-        """The tokens in each chunk. Where chunks hold several, the reply's count is shared out by their sizes."""
-        if self.output_len <= len(self.token_times) or not self.chunk_sizes:
-            return [1.0] * len(self.token_times)
-        tokens_per_unit = self.output_len / sum(self.chunk_sizes)
-        return [size * tokens_per_unit for size in self.chunk_sizes]
-
-    @property
-    def tpot(self) -> float:
-        return (self.latency - self.ttft) / (self.output_len - 1) if self.output_len > 1 else 0.0
-
-
-async def read_reply(pieces: AsyncIterable[bytes], outcome: RequestResult) -> None:
-    """Raises `BenchError` if the reply reports a failure or is incomplete."""
-    finished = False
-    async for name, data in _events(pieces):
-        now = time.perf_counter()
-        if name == b"error":
-            raise BenchError(f"the stream reported an error: {error_message(data)}")
-        if data == b"[DONE]":
-            finished = True
-            break
-        try:
-            chunk = _CHUNKS.decode(data)
-        except ValueError as error:
-            raise BenchError(f"a chunk is not in OpenAI's format: {error}") from None
-        if chunk.error or chunk.object == "error":
-            raise BenchError(f"the stream reported an error: {error_message(data)}")
-        outcome.usage = chunk.usage or outcome.usage
-        for choice in (chunk.choices or ())[:1]:
-            if choice.finish_reason in ("error", "abort"):
-                raise BenchError(f"the server ended the reply with finish_reason {choice.finish_reason}")
-            finished |= bool(choice.finish_reason)
-            _add(choice, now, outcome)
-    if not outcome.token_times:
-        raise BenchError("the reply held no streamed tokens")
-    if not finished:
-        raise BenchError("the stream ended before the reply did")
+    if has_started and not has_finished:
+        raise StreamError("the stream ended before the reply did")
 
 
 def error_message(body: bytes) -> str:
-    """The message of an error in any of its usual shapes."""
+    """Extracts the message from an error body in any of the usual shapes, or returns the whole body as text."""
     try:
         value = msgspec.json.decode(body)
     except ValueError:
         return body.decode(errors="replace")
-    for key in "error", "message", "detail":
-        value = value.get(key) or value if isinstance(value, dict) else value
+    for key in ("error", "message", "detail"):
+        if isinstance(value, dict) and value.get(key):
+            value = value[key]
     return str(value)
 
 
-def _add(choice: Choice, now: float, outcome: RequestResult) -> None:
-    delta = choice.delta or Delta(content=choice.text)
-    reasoning = delta.reasoning or delta.reasoning_content or ""
-    outcome.content += delta.content or ""
-    outcome.reasoning += reasoning
-    outcome.token_ids += choice.token_ids or ()
-    # Empty text is a token too, such as half a character, unless its chunk only opens or closes the reply.
-    silent_token = delta.content == "" and not delta.role and not choice.finish_reason
-    token = delta.content or reasoning or delta.tool_calls or choice.token_ids or silent_token
-    if token or (choice.finish_reason and not outcome.token_times):
-        outcome.token_times.append(now)
-        characters = len(delta.content or "") + len(reasoning)
-        outcome.chunk_sizes.append(len(choice.token_ids or ()) or characters or 1)
-    if token or choice.finish_reason:
-        outcome.latency = now - outcome.start
+def _decode_chunk(event_name: bytes, data: bytes) -> StreamChunk:
+    if event_name != b"error":
+        try:
+            chunk = _CHUNK_DECODER.decode(data)
+        except ValueError as error:
+            raise StreamError(f"a chunk is not in OpenAI's format: {error}") from None
+        if not chunk.error and chunk.object != "error":
+            return chunk
+    raise StreamError(f"the stream reported an error: {error_message(data)}")
 
 
-async def _events(pieces: AsyncIterable[bytes]) -> AsyncIterator[tuple[bytes, bytes]]:
-    """The name and data of each server-sent event."""
-    name, data = b"", list[bytes]()
-    async for line in _lines(pieces):
-        key, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
-        if key == b"event":
-            name = value.strip()
-        elif key == b"data":
-            data.append(value)
-        elif key == b"error":  # llama.cpp's
-            yield key, value
-        elif not line:
-            if (payload := b"\n".join(data).strip()) and name != b"ping":
-                yield name, payload
-            name, data = b"", []
-
-
-async def _lines(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """Ends with an empty line, which closes the last event if the server has not."""
-    rest = b""
-    async for piece in pieces:
-        lines = (rest + piece).splitlines(keepends=True)
-        rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""  # a CR may yet get its LF
+async def _read_events(body: AsyncIterable[bytes]) -> AsyncIterator[tuple[bytes, bytes]]:
+    """Yields the name and data of each server-sent event, apart from pings."""
+    event_name = b""
+    data_lines: list[bytes] = []
+    async for lines in _read_lines(body):
         for line in lines:
-            yield line.rstrip(b"\r\n")
-    yield rest.rstrip(b"\r")
-    yield b""
+            field, _, value = line.removeprefix(_UTF8_BOM).rstrip(b"\r\n").partition(b":")
+            if field == b"event":
+                event_name = value.strip()
+            elif field == b"data":
+                data_lines.append(value)
+            elif field == b"error":  # llama.cpp reports errors in this nonstandard field.
+                yield field, value
+            elif not line.rstrip(b"\r\n"):
+                data = b"\n".join(data_lines).strip()
+                if data and event_name != b"ping":
+                    yield event_name, data
+                event_name = b""
+                data_lines = []
+
+
+async def _read_lines(body: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:
+    """Yields the complete lines, with their line ends, that each read from the network adds.
+
+    Lines are split as bytes, because a reply's text may hold U+2028 and Unicode's other line breaks.
+    """
+    partial_line = b""
+    async for received in body:
+        lines = (partial_line + received).splitlines(keepends=True)
+        partial_line = b""
+        if lines and not lines[-1].endswith(b"\n"):  # A line that ends in CR is held too, since its LF may follow.
+            partial_line = lines.pop()
+        yield lines
+    yield [partial_line, b""]  # The empty line closes the last event, in case the server has not.

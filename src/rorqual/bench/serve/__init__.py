@@ -1,1 +1,1 @@
-"""A load test of any OpenAI-compatible server. It needs no torch."""
+"""The load test behind `rorqual bench serve`. It works with any OpenAI-compatible server, and imports no torch."""

@@ -1,4 +1,4 @@
-"""A load test's figures, under vLLM's keys and as a table."""
+"""Computes a load test's metrics under vLLM's result keys, and formats them as a table."""
 
 import itertools
 from collections import Counter
@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rorqual.client.stream import RequestResult
+from rorqual.bench.serve.request import RequestResult
 
-_ROWS = {
+# The labels are vLLM's, for the sake of scripts that search its output.
+_ROW_LABELS = {
     "completed": "Successful requests",
     "failed": "Failed requests",
     "duration": "Benchmark duration (s)",
@@ -25,89 +26,111 @@ _ROWS = {
     "spec_decode_acceptance_rate": "Acceptance rate (%)",
     "spec_decode_acceptance_length": "Acceptance length",
 }
-_MOST_CAUSES = 5
+_MAX_ERRORS_SHOWN = 5
 
 
 def compute_totals(
-    outcomes: Sequence[RequestResult], duration: float, goodput_ms: Mapping[str, float]
+    results: Sequence[RequestResult], duration_s: float, goodput_limits_ms: Mapping[str, float]
 ) -> dict[str, Any]:
-    """At least one request must have succeeded. The failed ones add to no rate."""
-    done = [outcome for outcome in outcomes if not outcome.error]
-    inputs, outputs = sum(one.input_len for one in done), sum(one.output_len for one in done)
-    cached = [one.usage.cached_tokens for one in done if one.usage.cached_tokens is not None]
-    times = ({"ttft": one.ttft, "tpot": one.tpot, "e2el": one.latency} for one in done)
-    good = sum(all(1000 * own[name] <= limit for name, limit in goodput_ms.items()) for own in times)
-    edges = sorted(edge for one in done for edge in ((one.start, 1), (one.start + one.latency, -1)))
+    """Returns the run's counts, rates and peaks. Failed requests add to no rate, and at least one must not fail."""
+    completed = [result for result in results if not result.error]
+    num_input_tokens = sum(result.input_len for result in completed)
+    num_output_tokens = sum(result.output_len for result in completed)
+    cached_lens = [result.usage.cached_tokens for result in completed if result.usage.cached_tokens is not None]
+    good_results = [result for result in completed if _meets_limits(result, goodput_limits_ms)]
+    error_counts = Counter(result.error for result in results if result.error)
     return {
-        "duration": duration,
-        "completed": len(done),
-        "failed": len(outcomes) - len(done),
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
-        "total_cached_tokens": sum(cached) if cached else None,
-        "request_throughput": len(done) / duration,
-        "request_goodput": good / duration if goodput_ms else None,
-        "output_throughput": outputs / duration,
-        "total_token_throughput": (inputs + outputs) / duration,
-        "max_output_tokens_per_s": _peak_tokens_per_second(done),
-        "max_concurrent_requests": max(itertools.accumulate(step for _, step in edges)),
-        "latencies": [one.latency for one in outcomes],
-        "queue_times": [one.queue_time for one in outcomes],
-        "error_counts": dict(Counter(one.error for one in outcomes if one.error).most_common()),
+        "duration": duration_s,
+        "completed": len(completed),
+        "failed": len(results) - len(completed),
+        "total_input_tokens": num_input_tokens,
+        "total_output_tokens": num_output_tokens,
+        "total_cached_tokens": sum(cached_lens) if cached_lens else None,
+        "request_throughput": len(completed) / duration_s,
+        "request_goodput": len(good_results) / duration_s if goodput_limits_ms else None,
+        "output_throughput": num_output_tokens / duration_s,
+        "total_token_throughput": (num_input_tokens + num_output_tokens) / duration_s,
+        "max_output_tokens_per_s": _compute_peak_tokens_per_s(completed),
+        "max_concurrent_requests": _compute_peak_concurrency(completed),
+        "latencies": [result.latency for result in results],
+        "queue_times": [result.queue_time for result in results],
+        "error_counts": dict(error_counts.most_common()),
     }
-
-
-def _peak_tokens_per_second(done: Sequence[RequestResult]) -> float:
-    """The most output tokens that arrived in one of the run's whole seconds."""
-    start = min(one.start for one in done)
-    seconds = [int(at - start) for one in done for at in one.token_times]
-    tokens = [count for one in done for count in one.tokens_per_chunk]
-    return float(np.bincount(seconds, weights=tokens).max().round())
 
 
 def compute_latency_statistics(
-    outcomes: Sequence[RequestResult], metrics: Sequence[str], percentiles: Sequence[float]
+    results: Sequence[RequestResult], metric_names: Sequence[str], percentiles: Sequence[float]
 ) -> dict[str, float]:
-    done = [outcome for outcome in outcomes if not outcome.error]
-    seconds = {
-        "ttft": [one.ttft for one in done],
-        "tpot": [one.tpot for one in done if one.output_len > 1],
-        "itl": [gap for one in done for gap in one.itls],
-        "e2el": [one.latency for one in done],
-        "client_queue_time": [one.queue_time for one in done],
-        "e2el_including_client_queue": [one.queue_time + one.latency for one in done],
+    """Returns the mean, median, standard deviation and percentiles of each metric, under keys such as `p99_itl_ms`."""
+    completed = [result for result in results if not result.error]
+    samples_s = {
+        "ttft": [result.ttft for result in completed],
+        "tpot": [result.tpot for result in completed if result.output_len > 1],
+        "itl": [itl for result in completed for itl in result.itls],
+        "e2el": [result.latency for result in completed],
+        "client_queue_time": [result.queue_time for result in completed],
+        "e2el_including_client_queue": [result.queue_time + result.latency for result in completed],
     }
-    figures: dict[str, float] = {}
-    for metric in metrics:
-        values = 1000 * np.array(seconds[metric] or [0.0])
-        statistics = {"mean": values.mean(), "median": np.median(values), "std": values.std()}
-        statistics |= {f"p{percentile:.15g}": np.percentile(values, percentile) for percentile in percentiles}
-        figures |= {f"{name}_{metric}_ms": float(value) for name, value in statistics.items()}
-    return figures
+    statistics = {}
+    for name in metric_names:
+        samples_ms = 1000 * np.array(samples_s[name] or [0.0])
+        statistics[f"mean_{name}_ms"] = float(samples_ms.mean())
+        statistics[f"median_{name}_ms"] = float(np.median(samples_ms))
+        statistics[f"std_{name}_ms"] = float(samples_ms.std())
+        for percentile in percentiles:
+            statistics[f"p{percentile:.15g}_{name}_ms"] = float(np.percentile(samples_ms, percentile))
+    return statistics
 
 
-def collect_request_details(outcomes: Sequence[RequestResult]) -> dict[str, list[Any]]:
+def collect_request_details(results: Sequence[RequestResult]) -> dict[str, list[Any]]:
+    """Returns the per-request lists that --save-detailed adds to the result file."""
     return {
-        "input_lens": [one.input_len for one in outcomes],
-        "output_lens": [one.output_len for one in outcomes],
-        "cached_lens": [one.usage.cached_tokens for one in outcomes],
-        "start_times": [one.start for one in outcomes],
-        "ttfts": [one.ttft for one in outcomes],
-        "itls": [one.itls for one in outcomes],
-        "generated_texts": [one.reasoning + one.content for one in outcomes],
-        "errors": [one.error for one in outcomes],
+        "input_lens": [result.input_len for result in results],
+        "output_lens": [result.output_len for result in results],
+        "cached_lens": [result.usage.cached_tokens for result in results],
+        "start_times": [result.start for result in results],
+        "ttfts": [result.ttft for result in results],
+        "itls": [result.itls for result in results],
+        "generated_texts": [result.reasoning + result.content for result in results],
+        "errors": [result.error for result in results],
     }
 
 
-def format_table(figures: Mapping[str, Any]) -> str:
-    """Labels are vLLM's, for the scripts that search its output."""
-    rows = {label: figures[key] for key, label in _ROWS.items() if figures.get(key) is not None}
-    for position, rate in enumerate(figures.get("spec_decode_per_position_acceptance_rates", ())):
+def format_table(metrics: Mapping[str, Any]) -> str:
+    """Returns one line for each metric, followed by the most common errors."""
+    rows = {label: metrics[key] for key, label in _ROW_LABELS.items() if metrics.get(key) is not None}
+    for position, rate in enumerate(metrics.get("spec_decode_per_position_acceptance_rates", ())):
         rows[f"  Position {position} (%)"] = 100 * rate
-    for key, value in figures.items():
+    for key, value in metrics.items():
         if key.endswith("_ms") and not key.startswith("std_"):
-            statistic, *metric, _ = key.split("_")
-            rows[f"{statistic.capitalize()} {' '.join(metric).upper()} (ms)"] = value
-    lines = [f"{label + ':':44} {value:{'.2f' if isinstance(value, float) else 'd'}}" for label, value in rows.items()]
-    causes = list(figures["error_counts"].items())[:_MOST_CAUSES]
-    return "\n".join(lines + [f"{count} failed: {cause}" for cause, count in causes])
+            statistic, *name_words = key.removesuffix("_ms").split("_")
+            rows[f"{statistic.capitalize()} {' '.join(name_words).upper()} (ms)"] = value
+
+    lines = []
+    for label, value in rows.items():
+        number_format = ".2f" if isinstance(value, float) else "d"
+        lines.append(f"{label + ':':44} {value:{number_format}}")
+    for error, count in itertools.islice(metrics["error_counts"].items(), _MAX_ERRORS_SHOWN):
+        lines.append(f"{count} failed: {error}")
+    return "\n".join(lines)
+
+
+def _meets_limits(result: RequestResult, limits_ms: Mapping[str, float]) -> bool:
+    times_s = {"ttft": result.ttft, "tpot": result.tpot, "e2el": result.latency}
+    return all(1000 * times_s[name] <= limit_ms for name, limit_ms in limits_ms.items())
+
+
+def _compute_peak_tokens_per_s(completed: Sequence[RequestResult]) -> float:
+    """Returns the largest number of output tokens that arrived in one of the run's whole seconds."""
+    run_start = min(result.start for result in completed)
+    chunk_seconds = [int(chunk_time - run_start) for result in completed for chunk_time in result.chunk_times]
+    chunk_tokens = [num_tokens for result in completed for num_tokens in result.tokens_per_chunk]
+    tokens_per_second = np.bincount(chunk_seconds, weights=chunk_tokens)
+    return float(tokens_per_second.max().round())
+
+
+def _compute_peak_concurrency(completed: Sequence[RequestResult]) -> int:
+    starts = [(result.start, 1) for result in completed]
+    ends = [(result.start + result.latency, -1) for result in completed]
+    changes = [change for _, change in sorted(starts + ends)]
+    return max(itertools.accumulate(changes))

@@ -1,4 +1,4 @@
-"""When conversations arrive, and how each is played against the server."""
+"""Generates a load test's traffic: when each conversation arrives, and the request for each of its turns."""
 
 import asyncio
 import math
@@ -9,109 +9,156 @@ from typing import Any
 
 import numpy as np
 
-from rorqual.bench.vocabulary import Vocabulary
+from rorqual.bench.serve.endpoints import Endpoints
+from rorqual.bench.serve.request import RequestResult, send_request
+from rorqual.bench.vocabulary import Prompt, Vocabulary
 from rorqual.bench.workloads import Conversation
-from rorqual.client.http import Client
-from rorqual.client.stream import RequestResult
+from rorqual.client.http import HttpClient
 from rorqual.errors import BenchError
 
-_HOPELESS_AFTER = 8  # failed conversations, with no success and nothing in flight
+# A run stops early once this many conversations have failed, if none has succeeded and none is in flight.
+_MIN_FAILURES_TO_STOP = 8
 
 
-def compute_ramp_up_rates(strategy: str, start: float, end: float, count: int) -> np.ndarray:
-    """The rate at each arrival."""
-    return np.linspace(start, end, count) if strategy == "linear" else np.geomspace(start, end, count)
+def compute_ramp_up_rates(strategy: str, start_rps: float, end_rps: float, num_arrivals: int) -> np.ndarray:
+    """Returns the request rate at each arrival, as [num_arrivals] float64."""
+    if strategy == "linear":
+        return np.linspace(start_rps, end_rps, num_arrivals)
+    return np.geomspace(start_rps, end_rps, num_arrivals)
 
 
 def sample_arrival_times(rates: np.ndarray, burstiness: float, seed: int) -> list[float]:
-    """Gamma-distributed gaps. A steady rate is met exactly over the whole run, whatever the seed."""
+    """Returns each arrival's time in seconds, for the [num_arrivals] float64 `rates`.
+
+    The gaps are gamma-distributed with shape `burstiness`, so 1 gives a Poisson process and infinity gives even gaps.
+    """
     gaps = 1 / rates
     if math.isfinite(burstiness):
-        drawn = gaps * np.random.default_rng(seed).gamma(burstiness, 1 / burstiness, len(gaps))
-        gaps = drawn * (gaps.sum() / drawn.sum()) if drawn.sum() and rates[0] == rates[-1] else drawn
+        mean_duration = gaps.sum()
+        gaps = gaps * np.random.default_rng(seed).gamma(burstiness, 1 / burstiness, len(gaps))
+        # A constant rate is met exactly over the whole run, whatever the seed.
+        if gaps.sum() and rates[0] == rates[-1]:
+            gaps = gaps * (mean_duration / gaps.sum())
     return list(np.cumsum(gaps).tolist())
 
 
 @dataclass
 class LoadGenerator:
-    client: Client
+    """Sends conversations to the server at their arrival times."""
+
+    client: HttpClient
+    endpoints: Endpoints
     vocabulary: Vocabulary
-    body: dict[str, Any]  # added to every request; None removes a field
-    max_concurrency: int | None
+    common_fields: dict[str, Any]  # These are added to every request. A value of None removes the field.
+    max_concurrency: int | None  # It counts conversations.
     turn_pause_s: float
 
     async def run(
         self,
         conversations: Sequence[Conversation],
-        arrivals: Sequence[float],
-        outcomes: list[list[RequestResult]],
-        advance: Callable[[int], None],
+        arrival_times: Sequence[float],
+        results: list[list[RequestResult]],
+        advance_progress: Callable[[int], None],
     ) -> None:
-        """Adds a list to `outcomes` for each conversation as it goes, so that cancelling it loses nothing finished."""
+        """Sends every conversation, and raises `BenchError` if none of them succeeds.
+
+        It fills `results` as it goes, with one list for each conversation, so cancelling it loses no finished request.
+        """
         slots = asyncio.Semaphore(self.max_concurrency or len(conversations))
         tasks: list[asyncio.Task[None]] = []
-        failures, succeeded = 0, False
+        num_failed = 0
+        has_succeeded = False
 
-        async def converse(conversation: Conversation, own: list[RequestResult], arrival: float) -> None:
-            nonlocal failures, succeeded
+        async def run_when_admitted(
+            conversation: Conversation, turn_results: list[RequestResult], arrived_at: float
+        ) -> None:
+            nonlocal num_failed, has_succeeded
             async with slots:
-                await self._converse(conversation, own, arrival, advance)
-            failures += bool(own[0].error)
-            succeeded |= not own[0].error
+                await self._run_conversation(conversation, turn_results, arrived_at, advance_progress)
+            if turn_results[0].error:
+                num_failed += 1
+            else:
+                has_succeeded = True
 
         start = time.perf_counter()
         try:
-            for conversation, arrival in zip(conversations, arrivals, strict=True):
-                if (wait := start + arrival - time.perf_counter()) > 0:
-                    await asyncio.sleep(wait)
-                if len(tasks) == failures >= _HOPELESS_AFTER:
+            for conversation, arrival_time in zip(conversations, arrival_times, strict=True):
+                wait_s = start + arrival_time - time.perf_counter()
+                if wait_s > 0:
+                    await asyncio.sleep(wait_s)
+                if num_failed == len(tasks) and num_failed >= _MIN_FAILURES_TO_STOP:
                     break
-                outcomes.append([])
-                tasks.append(asyncio.create_task(converse(conversation, outcomes[-1], time.perf_counter())))
+                results.append([])
+                tasks.append(asyncio.create_task(run_when_admitted(conversation, results[-1], time.perf_counter())))
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        if not succeeded:
+
+        if not has_succeeded:
+            first_error = results[0][0].error
             raise BenchError(
-                f"all {failures} requests sent to {self.client.address.url} failed: {outcomes[0][0].error}"
+                f"all {num_failed} requests sent to {self.endpoints.completions_url} failed: {first_error}"
             )
 
-    async def _converse(
-        self, conversation: Conversation, outcomes: list[RequestResult], arrival: float, advance: Callable[[int], None]
+    async def _run_conversation(
+        self,
+        conversation: Conversation,
+        results: list[RequestResult],
+        arrived_at: float,
+        advance_progress: Callable[[int], None],
     ) -> None:
-        chat, ids = self.client.address.chat, isinstance(conversation[0].prompt, list)
-        history: Any = [] if chat or ids else ""
-        length = 0
-        for turn in conversation:
-            if outcomes and not outcomes[-1].error:
-                await asyncio.sleep(self.turn_pause_s)
-            history += [{"role": "user", "content": turn.prompt}] if chat else turn.prompt
-            body = {"messages": history, "max_completion_tokens": turn.output_len} if chat else {"prompt": history}
-            body |= {"max_tokens": turn.output_len, "stream": True, "stream_options": {"include_usage": True}}
-            body |= self.body | ({"return_token_ids": True} if ids and len(conversation) > 1 else {})
-            if outcomes and outcomes[-1].error:
-                outcome = RequestResult(error="not sent, because an earlier turn failed")
-            elif outcomes and ids and not outcomes[-1].token_ids:
-                outcome = RequestResult(error="the server returns no token ids to continue from: pass --tokenizer")
-            else:
-                outcome = await self.client.complete({key: value for key, value in body.items() if value is not None})
-            outcome.queue_time = 0.0 if outcomes else outcome.start - arrival
-            outcome.input_len = outcome.usage.prompt_tokens or length + turn.prompt_len
-            outcome.output_len = 0 if outcome.error else self._output_len(outcome)
-            outcomes.append(outcome)
-            advance(1)
-            length = outcome.input_len + outcome.output_len
-            reply = outcome.token_ids if ids else outcome.content
-            history += [{"role": "assistant", "content": reply}] if chat else reply
+        """Sends the turns in order, each with the whole history, and appends one result for each to `results`."""
+        uses_token_ids = isinstance(conversation[0].prompt, list)
+        needs_reply_ids = uses_token_ids and len(conversation) > 1
+        # The history is a list of messages, a list of token ids, or text.
+        history: Any = [] if self.endpoints.is_chat or uses_token_ids else ""
+        history_len = 0
 
-    def _output_len(self, outcome: RequestResult) -> int:
-        if known := outcome.usage.completion_tokens or len(outcome.token_ids):
-            return known
-        text = outcome.reasoning + outcome.content
-        return (
-            self.vocabulary.count_tokens(text, False)
-            if self.vocabulary.tokenizer and text
-            else len(outcome.token_times)
-        )
+        for turn in conversation:
+            previous = results[-1] if results else None
+            if previous and not previous.error:
+                await asyncio.sleep(self.turn_pause_s)
+            history += self._build_history_entry("user", turn.prompt)
+
+            if previous and previous.error:
+                result = RequestResult(error="not sent, because an earlier turn failed")
+            elif previous and uses_token_ids and not previous.token_ids:
+                result = RequestResult(error="the server returns no token ids to continue from: pass --tokenizer")
+            else:
+                body = self._build_body(history, turn.output_len, needs_reply_ids)
+                result = await send_request(self.client, self.endpoints.completions_url, body)
+
+            result.queue_time = 0.0 if previous else result.start - arrived_at
+            result.input_len = result.usage.prompt_tokens or history_len + turn.prompt_len
+            result.output_len = 0 if result.error else self._count_output_tokens(result)
+            results.append(result)
+            advance_progress(1)
+
+            history_len = result.input_len + result.output_len
+            history += self._build_history_entry("assistant", result.token_ids if uses_token_ids else result.content)
+
+    def _build_history_entry(self, role: str, content: Prompt) -> Prompt | list[dict[str, Any]]:
+        return [{"role": role, "content": content}] if self.endpoints.is_chat else content
+
+    def _build_body(self, history: Any, max_tokens: int, return_token_ids: bool) -> dict[str, Any]:
+        if self.endpoints.is_chat:
+            body = {"messages": history, "max_completion_tokens": max_tokens}
+        else:
+            body = {"prompt": history}
+        body |= {"max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        body |= self.common_fields
+        if return_token_ids:
+            body["return_token_ids"] = True
+        return {key: value for key, value in body.items() if value is not None}
+
+    def _count_output_tokens(self, result: RequestResult) -> int:
+        """Uses the server's count if it gave one, then the tokenizer's, and last the number of chunks."""
+        num_reported_tokens = result.usage.completion_tokens or len(result.token_ids)
+        if num_reported_tokens:
+            return num_reported_tokens
+        text = result.reasoning + result.content
+        if self.vocabulary.tokenizer and text:
+            return self.vocabulary.count_tokens(text, add_special_tokens=False)
+        return len(result.chunk_times)

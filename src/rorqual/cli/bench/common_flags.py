@@ -1,9 +1,9 @@
-"""The flags that `bench serve`, `throughput` and `latency` share."""
+"""The flags and flag types that several `rorqual bench` commands share."""
 
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rorqual.cli.compat import add_compat_flags
 from rorqual.cli.flags import add_engine_flags, number_in_range
@@ -12,62 +12,38 @@ from rorqual.errors import BenchError
 if TYPE_CHECKING:
     from rorqual.bench.workloads import Workload
 
+# These are argparse types.
+POSITIVE_COUNT = number_in_range(int, 1, 10**6)
+NON_NEGATIVE_COUNT = number_in_range(int, 0, 10**6)
+POSITIVE_LENGTH = number_in_range(int, 1, 2**24)
+_NON_NEGATIVE_LENGTH = number_in_range(int, 0, 2**24)
+
 
 def parse_path(text: str) -> Path:
+    """Expands a leading `~`, which shells leave alone in `--flag=~/file`."""
     return Path(text).expanduser()
 
 
-POSITIVE_COUNT, NON_NEGATIVE_COUNT = number_in_range(int, 1, 10**6), number_in_range(int, 0, 10**6)
-POSITIVE_LENGTH, _LENGTH_OR_0 = number_in_range(int, 1, 2**24), number_in_range(int, 0, 2**24)
+def _parse_custom_output_len(text: str) -> float:
+    return -1 if text == "-1" else POSITIVE_LENGTH(text)
 
-_RANDOM = "random", "multi_turn"
-_FILES = "sharegpt", "custom"
-_REPETITION = ("prefix_repetition",)
 
-# Flag: the datasets that take it, the field of `Workload` that it sets, its type, and its help.
-_DATASET_FLAGS: dict[str, tuple[tuple[str, ...], str, Callable[[str], Any], str]] = {
-    "--dataset-path": (_FILES, "path", parse_path, "a JSON or JSON lines file"),
-    "--input-len": (_RANDOM + _REPETITION, "input_len", POSITIVE_LENGTH, "the dataset's own input length flag"),
-    "--output-len": (
-        _RANDOM + _REPETITION + _FILES,
-        "output_len",
-        POSITIVE_LENGTH,
-        "the dataset's own output length flag",
-    ),
-    "--prefix-len": (_RANDOM + _REPETITION, "prefix_len", _LENGTH_OR_0, "the dataset's own prefix length flag"),
-    "--random-input-len": (_RANDOM, "input_len", POSITIVE_LENGTH, "new tokens in each prompt or turn; default: 1024"),
-    "--random-output-len": (_RANDOM, "output_len", POSITIVE_LENGTH, "default: 128"),
-    "--random-prefix-len": (_RANDOM, "prefix_len", _LENGTH_OR_0, "further tokens that all prompts start with"),
-    "--random-range-ratio": (
-        _RANDOM,
-        "range_ratio",
-        number_in_range(float, 0, 0.9999),
-        "lengths vary by this share, up or down",
-    ),
-    "--num-turns": (
-        ("multi_turn",),
-        "num_turns",
-        number_in_range(int, 1, 10**4),
-        "requests in a conversation; default: 4",
-    ),
-    "--prefix-repetition-prefix-len": (_REPETITION, "prefix_len", _LENGTH_OR_0, "default: 256"),
-    "--prefix-repetition-suffix-len": (_REPETITION, "input_len", POSITIVE_LENGTH, "default: 256"),
-    "--prefix-repetition-num-prefixes": (_REPETITION, "num_prefixes", POSITIVE_COUNT, "default: 10"),
-    "--prefix-repetition-output-len": (_REPETITION, "output_len", POSITIVE_LENGTH, "default: 128"),
-    "--sharegpt-output-len": (
-        ("sharegpt",),
-        "output_len",
-        POSITIVE_LENGTH,
-        "default: the length of each recorded reply",
-    ),
-    "--custom-output-len": (
-        ("custom",),
-        "output_len",
-        lambda text: -1 if text == "-1" else POSITIVE_LENGTH(text),
-        "-1 reads each line's output_tokens; default: 256",
-    ),
-}
-_DATASETS: dict[str, dict[str, Any]] = {
+class _DatasetFlag(NamedTuple):
+    """A flag that applies only to some datasets."""
+
+    datasets: tuple[str, ...]
+    field: str  # The field of `Workload` that it sets.
+    parse: Callable[[str], Any]
+    help: str
+    metavar: str = "N"
+
+
+_RANDOM_DATASETS = ("random", "multi_turn")
+_PREFIX_DATASETS = ("prefix_repetition",)
+_FILE_DATASETS = ("sharegpt", "custom")
+
+# Each dataset's name, and the fields in which its defaults differ from those of `Workload`.
+_DATASET_DEFAULTS: dict[str, dict[str, Any]] = {
     "random": {},
     "prefix_repetition": {"prefix_len": 256, "input_len": 256, "num_prefixes": 10},
     "multi_turn": {"num_turns": 4},
@@ -75,59 +51,151 @@ _DATASETS: dict[str, dict[str, Any]] = {
     "custom": {"output_len": 256},
 }
 
+_DATASET_FLAGS = {
+    "--dataset-path": _DatasetFlag(
+        datasets=_FILE_DATASETS, field="path", parse=parse_path, help="A JSON or JSON Lines file.", metavar="FILE"
+    ),
+    "--input-len": _DatasetFlag(
+        datasets=_RANDOM_DATASETS + _PREFIX_DATASETS,
+        field="input_len",
+        parse=POSITIVE_LENGTH,
+        help="Short for the dataset's own input length flag.",
+    ),
+    "--output-len": _DatasetFlag(
+        datasets=_RANDOM_DATASETS + _PREFIX_DATASETS + _FILE_DATASETS,
+        field="output_len",
+        parse=POSITIVE_LENGTH,
+        help="Short for the dataset's own output length flag.",
+    ),
+    "--prefix-len": _DatasetFlag(
+        datasets=_RANDOM_DATASETS + _PREFIX_DATASETS,
+        field="prefix_len",
+        parse=_NON_NEGATIVE_LENGTH,
+        help="Short for the dataset's own prefix length flag.",
+    ),
+    "--random-input-len": _DatasetFlag(
+        datasets=_RANDOM_DATASETS,
+        field="input_len",
+        parse=POSITIVE_LENGTH,
+        help="New tokens in each prompt or turn. Default: 1024.",
+    ),
+    "--random-output-len": _DatasetFlag(
+        datasets=_RANDOM_DATASETS, field="output_len", parse=POSITIVE_LENGTH, help="Default: 128."
+    ),
+    "--random-prefix-len": _DatasetFlag(
+        datasets=_RANDOM_DATASETS,
+        field="prefix_len",
+        parse=_NON_NEGATIVE_LENGTH,
+        help="Extra tokens that all prompts start with.",
+    ),
+    "--random-range-ratio": _DatasetFlag(
+        datasets=_RANDOM_DATASETS,
+        field="range_ratio",
+        parse=number_in_range(float, 0, 0.9999),
+        help="Lengths vary by up to this fraction, up or down.",
+        metavar="X",
+    ),
+    "--num-turns": _DatasetFlag(
+        datasets=("multi_turn",),
+        field="num_turns",
+        parse=number_in_range(int, 1, 10**4),
+        help="Requests in a conversation. Default: 4.",
+    ),
+    "--prefix-repetition-prefix-len": _DatasetFlag(
+        datasets=_PREFIX_DATASETS, field="prefix_len", parse=_NON_NEGATIVE_LENGTH, help="Default: 256."
+    ),
+    "--prefix-repetition-suffix-len": _DatasetFlag(
+        datasets=_PREFIX_DATASETS, field="input_len", parse=POSITIVE_LENGTH, help="Default: 256."
+    ),
+    "--prefix-repetition-num-prefixes": _DatasetFlag(
+        datasets=_PREFIX_DATASETS, field="num_prefixes", parse=POSITIVE_COUNT, help="Default: 10."
+    ),
+    "--prefix-repetition-output-len": _DatasetFlag(
+        datasets=_PREFIX_DATASETS, field="output_len", parse=POSITIVE_LENGTH, help="Default: 128."
+    ),
+    "--sharegpt-output-len": _DatasetFlag(
+        datasets=("sharegpt",),
+        field="output_len",
+        parse=POSITIVE_LENGTH,
+        help="Default: the length of each recorded reply.",
+    ),
+    "--custom-output-len": _DatasetFlag(
+        datasets=("custom",),
+        field="output_len",
+        parse=_parse_custom_output_len,
+        help="With -1, read each line's output_tokens. Default: 256.",
+    ),
+}
 
-def add_common_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--disable-tqdm", action="store_true", help="show no progress bar")
+
+def add_progress_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--disable-tqdm", action="store_true", help="Show no progress bar.")
 
 
 def add_offline_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--n", type=number_in_range(int, 1, 16384), default=1, help="replies to each prompt; default: 1"
-    )
-    parser.add_argument("--disable-detokenize", action="store_true", help="leave the making of text out of the time")
-    parser.add_argument("--output-json", type=parse_path, metavar="FILE", help="save the results")
-    add_common_flags(parser)
+    """Adds the flags of the benchmarks that start their own engine: `throughput` and `latency`."""
+    parser.add_argument("--n", type=number_in_range(int, 1, 16384), default=1, help="Outputs per prompt. Default: 1.")
+    parser.add_argument("--disable-detokenize", action="store_true", help="Leave detokenization out of the time.")
+    parser.add_argument("--output-json", type=parse_path, metavar="FILE", help="Save the results.")
+    add_progress_flag(parser)
     add_engine_flags(parser)
     add_compat_flags(parser)
 
 
-def add_dataset_flags(parser: argparse.ArgumentParser, multi_turn: bool) -> None:
-    group = parser.add_argument_group("dataset")
-    names = [name for name in _DATASETS if multi_turn or name != "multi_turn"]
-    group.add_argument(
+def add_dataset_flags(parser: argparse.ArgumentParser, allow_multi_turn: bool) -> None:
+    """Adds the flags that `build_workload` reads."""
+    dataset_names = [name for name in _DATASET_DEFAULTS if allow_multi_turn or name != "multi_turn"]
+    add = parser.add_argument_group("dataset").add_argument
+    add(
         "--dataset-name",
         type=lambda text: text.replace("-", "_"),
-        choices=names,
-        help="default: random, or sharegpt if --dataset-path is given",
+        choices=dataset_names,
+        help="Default: random, or sharegpt if --dataset-path is given.",
     )
-    group.add_argument("--num-prompts", type=POSITIVE_COUNT, default=1000, metavar="N", help="requests; default: 1000")
-    group.add_argument(
-        "--num-warmups", type=NON_NEGATIVE_COUNT, default=0, metavar="N", help="untimed requests before them"
+    add("--num-prompts", type=POSITIVE_COUNT, default=1000, metavar="N", help="Measured requests. Default: 1000.")
+    add("--num-warmups", type=NON_NEGATIVE_COUNT, default=0, metavar="N", help="Untimed requests to send first.")
+    for flag, spec in _DATASET_FLAGS.items():
+        if any(name in dataset_names for name in spec.datasets):
+            add(flag, type=spec.parse, metavar=spec.metavar, help=spec.help)
+    add("--disable-shuffle", action="store_true", help="Keep a file's order, or keep prompts with one prefix together.")
+    add("--no-oversample", action="store_true", help="Fail rather than repeat a file's prompts.")
+    add("--skip-chat-template", action="store_true", help="Send a custom file's prompts as they are.")
+
+
+def build_workload(args: argparse.Namespace, seed: int, is_chat: bool = False) -> "Workload":
+    """Builds the workload that the dataset flags describe. `is_chat` says that it is sent to a chat endpoint."""
+    from rorqual.bench.workloads import Workload  # Imported late, so that --help does not load NumPy.
+
+    dataset_name = args.dataset_name or ("sharegpt" if args.dataset_path else "random")
+    if dataset_name in _FILE_DATASETS and not args.dataset_path:
+        raise BenchError(f"--dataset-name {dataset_name} needs --dataset-path")
+    fields = _DATASET_DEFAULTS[dataset_name] | _collect_dataset_fields(args, dataset_name)
+    return Workload(
+        name=dataset_name,
+        num_prompts=args.num_prompts,
+        num_warmups=args.num_warmups,
+        seed=seed,
+        shuffle=not args.disable_shuffle,
+        oversample=not args.no_oversample,
+        chat_template=not (args.skip_chat_template or is_chat),  # A chat endpoint applies the template itself.
+        **fields,
     )
-    for flag, (datasets, field, read, description) in _DATASET_FLAGS.items():
-        if set(datasets) & set(names):
-            metavar = {"path": "FILE", "range_ratio": "X"}.get(field, "N")
-            group.add_argument(flag, type=read, metavar=metavar, help=description)
-    group.add_argument("--disable-shuffle", action="store_true", help="keep a file's order, or prefixes together")
-    group.add_argument("--no-oversample", action="store_true", help="fail rather than repeat a file's prompts")
-    group.add_argument("--skip-chat-template", action="store_true", help="send a custom file's prompts as they are")
 
 
-def build_workload(arguments: argparse.Namespace, seed: int, chat: bool = False) -> "Workload":
-    from rorqual.bench.workloads import Workload  # it imports NumPy, which --help does without
-
-    name = arguments.dataset_name or ("sharegpt" if arguments.dataset_path else "random")
-    if name in _FILES and not arguments.dataset_path:
-        raise BenchError(f"--dataset-name {name} needs --dataset-path")
-    options, setters = dict(_DATASETS[name]), dict[str, str]()
-    for flag, (datasets, field, _, _) in _DATASET_FLAGS.items():
-        if (value := getattr(arguments, flag[2:].replace("-", "_"), None)) is None:
+def _collect_dataset_fields(args: argparse.Namespace, dataset_name: str) -> dict[str, Any]:
+    """Returns the `Workload` fields that flags set. It refuses another dataset's flag, and two flags that disagree."""
+    fields: dict[str, Any] = {}
+    flag_by_field: dict[str, str] = {}
+    for flag, spec in _DATASET_FLAGS.items():
+        value = getattr(args, flag.removeprefix("--").replace("-", "_"), None)
+        if value is None:
             continue
-        if name not in datasets:
-            raise BenchError(f"{flag} does not apply to the {name} dataset: it is for {' or '.join(datasets)}")
-        if field in setters and options[field] != value:
-            raise BenchError(f"{setters[field]} {options[field]} and {flag} {value} disagree")
-        options[field], setters[field] = value, flag
-    options |= {"shuffle": not arguments.disable_shuffle, "oversample": not arguments.no_oversample}
-    options |= {"chat_template": not (arguments.skip_chat_template or chat)}  # a chat endpoint applies its own
-    return Workload(name, arguments.num_prompts, arguments.num_warmups, seed, **options)
+        if dataset_name not in spec.datasets:
+            raise BenchError(
+                f"{flag} does not apply to the {dataset_name} dataset: it is for {' or '.join(spec.datasets)}"
+            )
+        if spec.field in fields and fields[spec.field] != value:
+            raise BenchError(f"{flag_by_field[spec.field]} {fields[spec.field]} and {flag} {value} disagree")
+        fields[spec.field] = value
+        flag_by_field[spec.field] = flag
+    return fields
