@@ -1,4 +1,4 @@
-"""What is accepted from vLLM is accepted by `LLM` and by every command that starts or plans an engine."""
+"""`LLM` and every command that starts or plans an engine accept and refuse the same options of vLLM."""
 
 import json
 import shlex
@@ -12,39 +12,56 @@ from rorqual.cli.flags import build_engine_config, normalize_arguments
 from rorqual.cli.main import build_parser
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError, RequestError
-from rorqual.frontend import llm
+from rorqual.frontend.llm import _build_engine_config
 from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
 from tests.support.servers import write_chat_model
 
-COMMANDS = "serve", "plan", "bench latency", "bench throughput", "bench forward"
-V41_SPECULATION = {
+COMMANDS = ["serve", "plan", "bench latency", "bench throughput", "bench forward"]
+V41_SPECULATIVE_CONFIG = {
     "method": "dspark",
     "num_speculative_tokens": 5,
     "draft_sample_method": "probabilistic",
     "rejection_sample_method": "block",
     "enable_adaptive_verification": True,
 }
-V4 = (
+V4_FLAGS = (
     "--trust-remote-code --kv-cache-dtype fp8 --block-size 256 --tokenizer-mode deepseek_v4 --enable-auto-tool-choice "
-    "--tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4 --reasoning-config.reasoning_end_str= "
+    "--tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4 --reasoning-config.reasoning_end_str="
 )
-V41 = (
+V41_FLAGS = (
     "--tokenizer-mode deepseek_v41 --tool-call-parser deepseek_v41 --enable-auto-tool-choice --language-model-only "
-    f"--reasoning-parser deepseek_v41 --speculative-config '{json.dumps(V41_SPECULATION)}' "
+    f"--reasoning-parser deepseek_v41 --speculative-config '{json.dumps(V41_SPECULATIVE_CONFIG)}'"
 )
-RECIPES = [
-    V4 + "-ep -dp 4 --no-enable-flashinfer-autotune --attention_config.use_fp4_indexer_cache True --max-model-len auto",
-    V4 + "--load-format instanttensor --moe-backend b12x --default-chat-template-kwargs.thinking=true -sc "
-    """'{"method":"dspark","num_speculative_tokens":5,"attention_backend":"B12X_MLA_SPARSE"}'""",
-    V4 + """-tp 8 -ep --speculative-config '{"method":"dspark","num_speculative_tokens":7}'""",
-    V41 + """-tp 8 --engram-config '{"cpu_offload":true}' --max-num-batched-tokens 4096 --mm-encoder-tp-mode data""",
-    V41 + "--served-model-name m --host 0.0.0.0 --port 8000 -tp 4 --no-swa-bounded-replay --disable-uvicorn-access-log "
-    """--attention-config '{"indexer_kv_dtype":"mxfp4","indexer_sparse_logits":true}' --no-enable-lora""",
-]
+# These are the flags of launch commands in the style of vLLM's published recipes for DeepSeek's models.
+VLLM_RECIPES = {
+    "v4 data parallel": [
+        V4_FLAGS,
+        "-ep -dp 4 --no-enable-flashinfer-autotune --attention_config.use_fp4_indexer_cache True --max-model-len auto",
+    ],
+    "v4 other backends": [
+        V4_FLAGS,
+        "--load-format instanttensor --moe-backend b12x --default-chat-template-kwargs.thinking=true",
+        """-sc '{"method":"dspark","num_speculative_tokens":5,"attention_backend":"B12X_MLA_SPARSE"}'""",
+    ],
+    "v4 seven drafts": [
+        V4_FLAGS,
+        """-tp 8 -ep --speculative-config '{"method":"dspark","num_speculative_tokens":7}'""",
+    ],
+    "v4.1 engram offload": [
+        V41_FLAGS,
+        """-tp 8 --engram-config '{"cpu_offload":true}' --max-num-batched-tokens 4096 --mm-encoder-tp-mode data""",
+    ],
+    "v4.1 server flags": [
+        V41_FLAGS,
+        "--served-model-name m --host 0.0.0.0 --port 8000 -tp 4 --no-swa-bounded-replay --disable-uvicorn-access-log",
+        """--attention-config '{"indexer_kv_dtype":"mxfp4","indexer_sparse_logits":true}' --no-enable-lora""",
+    ],
+}
 
 
 @pytest.fixture(autouse=True)
-def models(tmp_path, monkeypatch):
+def model_folders(tmp_path, monkeypatch):
+    """Runs each test in a directory whose folders `v4` and `llama` each hold a config.json."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HF_TOKEN", raising=False)
     write_config("v4", DEEPSEEK | QUANTIZED | {"dspark_block_size": 5})
@@ -53,6 +70,7 @@ def models(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def parse():
+    """A function that returns the `EngineConfig` for the arguments of a `rorqual` command."""
     parser = build_parser()
 
     def parse(line):
@@ -62,46 +80,54 @@ def parse():
     return parse
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
-def test_every_command_takes_vllms_recipes(parse, recipe):
-    configs = [parse(f"{command} v4 {recipe}") for command in COMMANDS]
+@pytest.mark.parametrize("recipe", VLLM_RECIPES)
+def test_every_command_accepts_vllms_recipes(parse, recipe):
+    flags = " ".join(VLLM_RECIPES[recipe])
+    configs = [parse(f"{command} v4 {flags}") for command in COMMANDS]
+
     assert len({config.world_size for config in configs}) == 1
-    drafts = {config.speculation and config.speculation.num_speculative_tokens for config in configs}
-    assert drafts == {5 if "dspark" in recipe else None}
+    for config in configs:
+        if "dspark" in flags:
+            assert config.speculation.num_speculative_tokens == 5
+        else:
+            assert config.speculation is None
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_refuses_the_same(parse, command):
+def test_every_command_refuses_an_unsupported_value(parse, command):
     with pytest.raises(ConfigError, match="--kv-cache-dtype fp8 is not supported"):
         parse(f"{command} llama --kv-cache-dtype fp8")
 
 
-def test_a_flag_of_several_values_cannot_hide_the_model(parse):
+def test_a_list_flag_cannot_swallow_the_model_silently(parse):
     with pytest.raises(ConfigError, match="put MODEL first"):
         parse("plan --served-model-name a v4")
 
 
-def test_llm_takes_every_name_in_the_tables():
+def test_llm_accepts_every_option_in_the_tables():
     keywords = dict.fromkeys(compat.IGNORED_OPTIONS, True)
-    keywords |= {
-        name: values[-1]
-        for name, (values, _) in compat.RESTRICTED_OPTIONS.items()
-        if values and isinstance(values, list)
-    }
+    for name, restriction in compat.RESTRICTED_OPTIONS.items():
+        if restriction.allowed and isinstance(restriction.allowed, list):
+            keywords[name] = restriction.allowed[-1]
     keywords |= {"tokenizer": Path("v4"), "cpu_offload_gb": 0.0, "hf_token": True, "compilation_config": {"mode": 3}}
-    assert llm._build_engine_config("./v4", keywords) == EngineConfig("./v4")
-    assert llm._build_engine_config("v4", dict.fromkeys(compat.OPTION_NAMES)) == EngineConfig("v4")
+
+    assert _build_engine_config("./v4", keywords) == EngineConfig("./v4")
 
 
-def test_llm_takes_the_defaults_in_vllms_signature():
-    """Wrappers pass every keyword on, whether or not their caller set it."""
+def test_llm_accepts_none_for_every_option_in_the_tables():
+    assert _build_engine_config("v4", dict.fromkeys(compat.OPTION_NAMES)) == EngineConfig("v4")
+
+
+def test_llm_accepts_the_defaults_in_vllms_signature():
+    # Wrappers pass every keyword on, whether or not their caller set it.
     keywords = dict.fromkeys(["pooler_config", "override_pooler_config", "profiler_config", "logits_processors"])
-    assert llm._build_engine_config("v4", keywords | {"disable_async_output_proc": False}) == EngineConfig("v4")
+    keywords["disable_async_output_proc"] = False
+    assert _build_engine_config("v4", keywords) == EngineConfig("v4")
 
 
-def test_llm_translates_as_serve_does():
+def test_llm_translates_data_parallelism_and_speculative_shorthands():
     keywords = {"data_parallel_size": 2, "enable_expert_parallel": True, "spec_method": "dspark", "spec_tokens": 7}
-    config = llm._build_engine_config("v4", keywords)
+    config = _build_engine_config("v4", keywords)
     assert config.tensor_parallel_size == 2
     assert config.speculative_config == {"method": "dspark", "num_speculative_tokens": 5}
 
@@ -124,36 +150,47 @@ def test_llm_translates_as_serve_does():
         ({"chat_template": "absent.jinja"}, "neither a Jinja template nor a file"),
     ],
 )
-def test_llm_refuses_by_name(keywords, reason):
+def test_llm_refuses_an_unsupported_keyword_by_name(keywords, reason):
     with pytest.raises(ConfigError, match=reason):
         LLM("llama", **keywords)
 
 
 def test_llm_generates_with_vllms_keywords(tmp_path):
-    (tmp_path / "t.jinja").write_text("[{{ messages[0].content }}]")
-    keywords = {"trust_remote_code": True, "tokenizer_mode": "auto", "swap_space": 4, "chat_template": "t.jinja"}
-    keywords |= {"device": "cpu", "kv_cache_memory_bytes": "8M", "max_model_len": 64}
-    with LLM(write_chat_model(tmp_path / "chat"), override_generation_config={"top_k": 7}, **keywords) as model:
-        assert model.get_default_sampling_params().top_k == 7
-        messages = [{"role": "user", "content": "hi"}]
-        [output] = model.chat(messages, SamplingParams(max_tokens=1), False, lora_request=None)
+    (tmp_path / "template.jinja").write_text("[{{ messages[0].content }}]")
+    with LLM(
+        write_chat_model(tmp_path / "chat"),
+        device="cpu",
+        kv_cache_memory_bytes="8M",
+        max_model_len=64,
+        trust_remote_code=True,
+        tokenizer_mode="auto",
+        swap_space=4,
+        chat_template="template.jinja",
+        override_generation_config={"top_k": 7},
+    ) as llm:
+        assert llm.get_default_sampling_params().top_k == 7
+
+        # As in vLLM, the third positional argument is `use_tqdm`.
+        [output] = llm.chat([{"role": "user", "content": "hi"}], SamplingParams(max_tokens=1), False, lora_request=None)
         assert output.prompt == "[hi]"
+
         with pytest.raises(RequestError, match="priority"):
-            model.generate("hi", priority=[1])
+            llm.generate("hi", priority=[1])
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        V41_SPECULATION,
+        V41_SPECULATIVE_CONFIG,
         {"rejection_sample_method": "standard", "enable_adaptive_verification": False, "enforce_eager": True},
         {"model": "v4", "draft_tensor_parallel_size": 1, "num_speculative_tokens_per_batch_size": [[1, 8, 5]]},
         {"synthetic_acceptance_length": None},
     ],
 )
-def test_keys_that_leave_the_distribution_alone_are_accepted(keys):
-    plain = EngineConfig("v4", speculative_config={"method": "dspark"})
-    assert EngineConfig("v4", speculative_config={"method": "dspark"} | keys).speculation == plain.speculation
+def test_speculative_keys_that_cannot_change_the_output_are_ignored(keys):
+    plain_config = EngineConfig("v4", speculative_config={"method": "dspark"})
+    config = EngineConfig("v4", speculative_config={"method": "dspark"} | keys)
+    assert config.speculation == plain_config.speculation
 
 
 @pytest.mark.parametrize(
@@ -168,6 +205,6 @@ def test_keys_that_leave_the_distribution_alone_are_accepted(keys):
         ("unheard_of", 1, ""),
     ],
 )
-def test_the_others_are_refused_by_name(key, value, reason):
+def test_other_speculative_keys_are_refused_by_name(key, value, reason):
     with pytest.raises(ConfigError, match=f"{key}.*{reason}"):
-        EngineConfig("v4", speculative_config=V41_SPECULATION | {key: value})
+        EngineConfig("v4", speculative_config=V41_SPECULATIVE_CONFIG | {key: value})

@@ -1,8 +1,12 @@
+"""The `LLM` class, on a tiny Llama with random weights."""
+
 import gc
+import itertools
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -30,182 +34,240 @@ def llm(folder):
         yield llm
 
 
-def tokens(outputs):
-    return [choice.token_ids for output in outputs for choice in output.outputs]
+def get_token_ids(outputs):
+    """Returns the token ids of every completion of every request, as one list of lists."""
+    return [completion.token_ids for output in outputs for completion in output.outputs]
 
 
-def before_step(monkeypatch, number, action):
-    step, count = EngineCore.step, iter(range(10**9))
+def call_before_step(monkeypatch, step_idx, callback):
+    """Makes the engine call `callback` just before it runs the step with this index, counted from now."""
+    original_step = EngineCore.step
+    step_indices = itertools.count()
 
-    def hooked(core):
-        if next(count) == number:
-            action()
-        return step(core)
+    def step(core):
+        if next(step_indices) == step_idx:
+            callback()
+        return original_step(core)
 
-    monkeypatch.setattr(EngineCore, "step", hooked)
+    monkeypatch.setattr(EngineCore, "step", step)
 
 
 def test_every_form_of_prompt_gives_the_same_output(llm):
-    ids = llm.get_tokenizer().encode("hello world")
-    forms = ["hello world", ids, np.array(ids), {"prompt": "hello world"}, {"prompt_token_ids": ids}]
-    alone = [output for form in forms for output in llm.generate(form, GREEDY)]
-    assert tokens(alone) == tokens(llm.generate(forms, GREEDY)) == tokens(alone[:1]) * 5
-    [choice] = alone[0].outputs
-    assert (alone[0].prompt, alone[0].prompt_token_ids, choice.finish_reason) == ("hello world", ids, "length")
-    assert choice.text == llm.get_tokenizer().decode(choice.token_ids, skip_special_tokens=True)
+    tokenizer = llm.get_tokenizer()
+    token_ids = tokenizer.encode("hello world")
+    prompts = [
+        "hello world",
+        token_ids,
+        np.array(token_ids),
+        {"prompt": "hello world"},
+        {"prompt_token_ids": token_ids},
+    ]
+
+    separate_outputs = [output for prompt in prompts for output in llm.generate(prompt, GREEDY)]
+    first_output = separate_outputs[0]
+    [completion] = first_output.outputs
+
+    expected = [completion.token_ids] * len(prompts)
+    assert get_token_ids(separate_outputs) == expected
+    assert get_token_ids(llm.generate(prompts, GREEDY)) == expected
+    assert first_output.prompt == "hello world"
+    assert first_output.prompt_token_ids == token_ids
+    assert completion.finish_reason == "length"
+    assert completion.text == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
 
 
-def test_outputs_keep_their_order_and_their_own_params(llm):
-    params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in (9, 1, 4)]
+def test_outputs_keep_the_order_and_the_params_of_their_prompts(llm):
+    params = [SamplingParams(max_tokens=max_tokens, ignore_eos=True) for max_tokens in (9, 1, 4)]
     outputs = llm.generate(["a", "b", "c"], params)
-    assert [(out.prompt, len(out.outputs[0].token_ids)) for out in outputs] == [("a", 9), ("b", 1), ("c", 4)]
+    assert [output.prompt for output in outputs] == ["a", "b", "c"]
+    assert [len(token_ids) for token_ids in get_token_ids(outputs)] == [9, 1, 4]
+
+
+def test_an_empty_batch_gives_no_outputs(llm):
     assert llm.generate([]) == []
 
 
-def test_a_seed_repeats_its_choices_and_they_differ(llm):
+def test_a_seed_gives_distinct_choices_that_repeat_in_any_batch(llm):
     params = SamplingParams(n=3, seed=5, temperature=5, ignore_eos=True)
-    first = tokens(llm.generate("hello", params))
-    assert first == tokens(llm.generate(["other", "hello"], params))[3:]
-    assert len({tuple(ids) for ids in first}) == 3
+    alone = get_token_ids(llm.generate("hello", params))
+    _, batched_output = llm.generate(["other", "hello"], params)
+    assert get_token_ids([batched_output]) == alone
+    assert len({tuple(token_ids) for token_ids in alone}) == 3
 
 
-def test_prompt_logprobs_agree_with_logprobs(llm):
-    [out] = llm.generate("hello w", SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True))
-    [choice] = out.outputs
-    [again] = llm.generate(out.prompt_token_ids + choice.token_ids, SamplingParams(max_tokens=1, prompt_logprobs=3))
-    assert again.prompt_logprobs[0] is None
-    scored = [at[token] for at, token in zip(again.prompt_logprobs[-4:], choice.token_ids, strict=True)]
-    assert [entry.rank for entry in scored] == [1] * 4
-    assert sum(entry.logprob for entry in scored) == pytest.approx(choice.cumulative_logprob, abs=1e-4)
-    assert [sorted(entry.rank for entry in at.values()) for at in choice.logprobs] == [[1, 2, 3]] * 4
+def test_prompt_logprobs_agree_with_output_logprobs(llm):
+    [output] = llm.generate("hello w", SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True))
+    [completion] = output.outputs
+    for position in completion.logprobs:
+        assert sorted(logprob.rank for logprob in position.values()) == [1, 2, 3]
+    assert len(completion.logprobs) == 4
+
+    all_token_ids = output.prompt_token_ids + completion.token_ids
+    [rescored] = llm.generate(all_token_ids, SamplingParams(max_tokens=1, prompt_logprobs=3))
+    assert rescored.prompt_logprobs[0] is None
+
+    positions = zip(rescored.prompt_logprobs[-4:], completion.token_ids, strict=True)
+    logprobs = [position[token_id] for position, token_id in positions]
+    assert [logprob.rank for logprob in logprobs] == [1] * 4
+    assert sum(logprob.logprob for logprob in logprobs) == pytest.approx(completion.cumulative_logprob, abs=1e-4)
 
 
-def test_a_cache_salt_keeps_prefixes_apart(llm):
-    prompts = [{"prompt": "salted " * 20, "cache_salt": salt} for salt in "aab"]
-    assert [llm.generate(prompt, GREEDY)[0].num_cached_tokens > 0 for prompt in prompts] == [False, True, False]
+def test_prompts_share_a_cached_prefix_only_with_the_same_salt(llm):
+    def count_cached_tokens(cache_salt):
+        [output] = llm.generate({"prompt": "salted " * 20, "cache_salt": cache_salt}, GREEDY)
+        return output.num_cached_tokens
+
+    assert count_cached_tokens("a") == 0
+    assert count_cached_tokens("a") > 0
+    assert count_cached_tokens("b") == 0
 
 
 def test_a_stop_string_ends_the_sequence_in_the_engine(llm):
-    [x] = llm.get_tokenizer().encode("x")
-    [out] = llm.generate("a", SamplingParams(max_tokens=400, logit_bias={x: 100}, stop="xxx"))
-    assert (out.outputs[0].text, out.outputs[0].token_ids, out.outputs[0].stop_reason) == ("", [x] * 3, "xxx")
-    assert (llm._core.get_scheduler_stats().running, llm._core.get_scheduler_stats().used_pages) == (0, 0)
+    [x_id] = llm.get_tokenizer().encode("x")
+    [output] = llm.generate("a", SamplingParams(max_tokens=400, logit_bias={x_id: 100}, stop="xxx"))
+
+    [completion] = output.outputs
+    assert completion.text == ""
+    assert completion.token_ids == [x_id] * 3
+    assert completion.stop_reason == "xxx"
+    assert llm.stats().load.running == 0
+    assert llm.stats().load.used_pages == 0
 
 
 def test_chat_takes_one_conversation_or_several(llm):
     messages = [{"role": "user", "content": "hello"}]
-    [out] = llm.chat(messages, GREEDY)
-    assert out.prompt == "<s><|turn|>user\nhello</s><|turn|>assistant\n<think>"
-    assert tokens(llm.chat([messages, messages], GREEDY)) == tokens(llm.generate(out.prompt, GREEDY)) * 2
+    [output] = llm.chat(messages, GREEDY)
+    assert output.prompt == "<s><|turn|>user\nhello</s><|turn|>assistant\n<think>"
+
+    expected = get_token_ids(llm.generate(output.prompt, GREEDY))
+    assert get_token_ids(llm.chat([messages, messages], GREEDY)) == expected * 2
 
 
-def test_chat_without_a_template_says_what_to_do(tmp_path):
+def test_chat_needs_a_template_from_the_model_or_from_the_call(tmp_path):
     messages = [{"role": "user", "content": "hello"}]
-    with LLM(write_tokenizer(write_chat_model(tmp_path), chat_template=None), **OPTIONS) as llm:
+    folder = write_tokenizer(write_chat_model(tmp_path), chat_template=None)
+    with LLM(folder, **OPTIONS) as llm:
         with pytest.raises(RequestError, match="no chat template"):
             llm.chat(messages)
-        assert llm.chat(messages, chat_template=CHAT_TEMPLATE)[0].prompt.startswith("<s><|turn|>user")
+        [output] = llm.chat(messages, chat_template=CHAT_TEMPLATE)
+        assert output.prompt.startswith("<s><|turn|>user")
 
 
-@pytest.mark.parametrize("bad", ["", [], [1.5], [10**6], None, "\ud83d", {"text": "a"}, "a" * 512], ids=ascii)
-def test_one_bad_prompt_runs_none(llm, bad):
-    steps = llm._core.get_scheduler_stats().steps
+@pytest.mark.parametrize("bad_prompt", ["", [], [1.5], [10**6], None, "\ud83d", {"text": "a"}, "a" * 512], ids=ascii)
+def test_no_prompt_runs_if_one_is_invalid(llm, bad_prompt):
+    num_steps = llm.stats().load.steps
     with pytest.raises(RequestError, match="prompt"):
-        llm.generate(["fine", bad])
-    assert (llm._core.get_scheduler_stats().steps, llm._core.get_scheduler_stats().waiting) == (steps, 0)
+        llm.generate(["fine", bad_prompt])
+    assert llm.stats().load.steps == num_steps
+    assert llm.stats().load.waiting == 0
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("overlap", [False, True])
-def test_logits_that_are_not_finite_cost_only_their_own_request(llm, folder, overlap):
-    [bad] = llm.get_tokenizer().encode("x")
-    guided = SamplingParams(structured_outputs={"choice": ["axe"]}, n=2, prompt_logprobs=1, logprobs=1)
-    with LLM(folder, async_scheduling=overlap, **OPTIONS) as damaged:
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_non_finite_logits_fail_only_their_own_request(llm, folder, async_scheduling):
+    # Any sequence that contains "x" gets non-finite logits. The grammar makes the prompt "a" generate one.
+    [x_id] = llm.get_tokenizer().encode("x")
+    constrained = SamplingParams(structured_outputs={"choice": ["axe"]}, n=2, prompt_logprobs=1, logprobs=1)
+    with LLM(folder, async_scheduling=async_scheduling, **OPTIONS) as damaged_llm:
         with torch.inference_mode():
-            damaged._core.runner.step.model.embedding[bad] = torch.inf
-        *failed, healthy = damaged.generate(["x", "x", "a", "hello"], [GREEDY, guided, guided, GREEDY])
-        assert not damaged._core.structured_output_manager._states
-    replies = [reply for output in failed for reply in output.outputs]
-    assert [(reply.finish_reason, reply.text) for reply in replies] == [("error", "")] * 3 + [("error", "ax")] * 2
-    assert all("logits are not finite" in reply.stop_reason for reply in replies)
-    assert tokens([healthy]) == tokens(llm.generate("hello", GREEDY))
+            damaged_llm._core.runner.step.model.embed.weight[x_id] = torch.inf
+        outputs = damaged_llm.generate(["x", "x", "a", "hello"], [GREEDY, constrained, constrained, GREEDY])
+        assert not damaged_llm._core.structured_output_manager._states
+
+    *failed_outputs, healthy_output = outputs
+    failed_completions = [completion for output in failed_outputs for completion in output.outputs]
+    assert [completion.text for completion in failed_completions] == ["", "", "", "ax", "ax"]
+    for completion in failed_completions:
+        assert completion.finish_reason == "error"
+        assert "logits are not finite" in completion.stop_reason
+    assert get_token_ids([healthy_output]) == get_token_ids(llm.generate("hello", GREEDY))
 
 
 def test_dummy_weights_need_only_the_config(folder, tmp_path):
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     with LLM(tmp_path, load_format="dummy", **OPTIONS) as llm:
-        [out] = llm.generate([3, 4, 5], GREEDY)
-        assert (len(out.outputs[0].token_ids), out.outputs[0].text) == (12, "")
+        [output] = llm.generate([3, 4, 5], GREEDY)
+        assert len(output.outputs[0].token_ids) == 12
+        assert output.outputs[0].text == ""
         with pytest.raises(RequestError, match="token ids"):
             llm.generate("text")
 
 
-def test_a_misspelt_option_is_named():
+def test_the_error_for_a_misspelled_option_suggests_the_right_one():
     with pytest.raises(ConfigError, match="max_model_length: did you mean max_model_len"):
         LLM(max_model_length=5)
 
 
-def test_threads_take_turns(llm):
+def test_concurrent_calls_give_the_same_outputs_as_one_batch(llm):
     prompts = ["a", "bb", "ccc", "dddd"]
     with ThreadPoolExecutor(4) as pool:
-        outputs = [out for [out] in pool.map(lambda prompt: llm.generate(prompt, GREEDY), prompts)]
-    assert tokens(outputs) == tokens(llm.generate(prompts, GREEDY))
+        outputs = [output for [output] in pool.map(lambda prompt: llm.generate(prompt, GREEDY), prompts)]
+    assert get_token_ids(outputs) == get_token_ids(llm.generate(prompts, GREEDY))
 
 
-def test_ctrl_c_aborts_the_batch_and_leaves_it_usable(llm, monkeypatch):
-    expected = tokens(llm.generate("hello", GREEDY))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    before_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+def test_ctrl_c_aborts_the_batch_and_leaves_the_llm_usable(llm, monkeypatch):
+    expected = get_token_ids(llm.generate("hello", GREEDY))
+    # A background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    call_before_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["hello"] * 100, GREEDY)
-    load = llm._core.get_scheduler_stats()
-    assert (load.running, load.waiting) == (0, 0)
-    assert tokens(llm.generate("hello", GREEDY)) == expected
+
+    assert llm.stats().load.running == 0
+    assert llm.stats().load.waiting == 0
+    assert get_token_ids(llm.generate("hello", GREEDY)) == expected
 
 
-def test_a_step_that_fails_closes_it(folder, monkeypatch):
+def test_a_failed_step_closes_the_llm(folder, monkeypatch):
     llm = LLM(folder, **OPTIONS)
-    before_step(monkeypatch, 1, lambda: 1 / 0)
+    call_before_step(monkeypatch, 1, Mock(side_effect=ZeroDivisionError))
     with pytest.raises(ZeroDivisionError):
         llm.generate("hello", GREEDY)
     with pytest.raises(EngineError, match="closed"):
         llm.generate("hello", GREEDY)
 
 
-@pytest.mark.parametrize("how", ["closed", "dropped"])
-def test_memory_is_released(folder, how):
-    def tensor_bytes():
+@pytest.mark.parametrize("ending", ["closed", "dropped"])
+def test_tensors_are_released_without_waiting_for_the_garbage_collector(folder, ending):
+    def count_tensor_bytes():
         return sum(item.nbytes for item in gc.get_objects() if issubclass(type(item), torch.Tensor))
 
     gc.collect()
-    gc.disable()  # release must not wait for the collector
+    gc.disable()
     try:
-        before = tensor_bytes()
+        initial_bytes = count_tensor_bytes()
         llm = LLM(folder, **OPTIONS)
         llm.generate("hello", GREEDY)
-        assert tensor_bytes() > before + 4 * 2**20
-        if how == "closed":
+        assert count_tensor_bytes() > initial_bytes + 4 * 2**20
+
+        if ending == "closed":
             llm.close()
         else:
             del llm
-        assert tensor_bytes() < before + 2**14
+        assert count_tensor_bytes() < initial_bytes + 2**14
     finally:
         gc.enable()
 
 
-def test_the_process_shrinks_again(tmp_path):
-    """Many small weights, which the C library would keep for reuse."""
+@pytest.mark.slow
+def test_released_memory_returns_to_the_operating_system(tmp_path):
+    # The model has many small weights, whose memory the C library would normally keep for reuse.
     folder = write_llama(tmp_path, hidden_size=512, intermediate_size=1024, num_hidden_layers=30)
     script = f"""
-import psutil, rorqual.frontend.llm
-sizes = [psutil.Process().memory_info().rss]
-llm = rorqual.LLM({str(folder)!r}, device="cpu", skip_tokenizer_init=True)
+import psutil
+from rorqual import LLM
+
+initial_rss = psutil.Process().memory_info().rss
+llm = LLM({str(folder)!r}, device="cpu", skip_tokenizer_init=True)
 llm.generate([5, 6, 7])
-sizes.append(psutil.Process().memory_info().rss)
+loaded_rss = psutil.Process().memory_info().rss
 del llm
-print((psutil.Process().memory_info().rss - sizes[0]) / (sizes[1] - sizes[0]))
+final_rss = psutil.Process().memory_info().rss
+print((final_rss - initial_rss) / (loaded_rss - initial_rss))
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script], text=True)) < 0.3
+    retained_fraction = float(subprocess.check_output([sys.executable, "-c", script], text=True))
+    assert retained_fraction < 0.3
 
 
 def test_importing_rorqual_does_not_import_torch():

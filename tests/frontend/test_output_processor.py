@@ -1,4 +1,4 @@
-"""Scripted token streams: text that spans tokens, and stop rules when a step brings several."""
+"""`OutputProcessor` gives the same text and stops at the same token, however many tokens each step produces."""
 
 import pytest
 
@@ -9,7 +9,9 @@ from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, TokenLogp
 from rorqual.text.tokenizer import Tokenizer
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_tokenizer
 
-pytestmark = pytest.mark.parametrize("per_step", [1, 2, 6, 100])
+pytestmark = pytest.mark.parametrize("tokens_per_step", [1, 2, 6, 100])
+
+LIMITS = EngineLimits(vocab_size=VOCAB_SIZE, max_model_len=1000, max_logprobs=20, eos_token_ids=())
 
 
 @pytest.fixture(scope="module")
@@ -18,94 +20,129 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture
-def play(tokenizer, per_step):
-    def play(script, **options):
-        """Returns the deltas' texts and the whole reply. By default the script ends at the token limit."""
-        tokens = tokenizer.encode(script)
-        params = SamplingParams(**{"max_tokens": len(tokens), "logprobs": 0} | options)
-        factory = InputProcessor(EngineLimits(VOCAB_SIZE, 1000, 20, ()), tokenizer, seed=0)
-        [choice] = factory.create_request(Prompt(tokenizer.encode("Q:")), params).choices
+def stream(tokenizer, tokens_per_step):
+    """A function that feeds a text's tokens to an `OutputProcessor`, and returns the deltas and the whole output."""
+
+    def stream(text, **sampling_options):
+        remaining = tokenizer.encode(text)
+        sampling_options.setdefault("max_tokens", len(remaining))
+        params = SamplingParams(logprobs=0, **sampling_options)
+        request = InputProcessor(LIMITS, tokenizer, seed=0).create_request(Prompt(tokenizer.encode("Q:")), params)
+        [choice] = request.choices
+
         deltas = []
         while not choice.output.finish_reason:
-            step, tokens = tokens[:per_step], tokens[per_step:]
-            assert step
-            scores = [TokenLogprobs(token, -1.0, 1, [], []) for token in step]
-            deltas.append(choice.process(EngineCoreOutput(choice.sequence.seq_id, step, logprobs=scores)))
-        reply = choice.output
-        assert "".join(delta.text for delta in deltas) == reply.text
-        assert [token for delta in deltas for token in delta.token_ids] == reply.token_ids
-        assert [at.token_id for at in reply.logprobs] == reply.token_ids
-        return [delta.text for delta in deltas], reply
+            token_ids = remaining[:tokens_per_step]
+            remaining = remaining[tokens_per_step:]
+            assert token_ids
+            logprobs = [
+                TokenLogprobs(token_id=token_id, logprob=-1.0, rank=1, top_token_ids=[], top_logprobs=[])
+                for token_id in token_ids
+            ]
+            deltas.append(choice.process(EngineCoreOutput(choice.sequence.seq_id, token_ids, logprobs=logprobs)))
 
-    return play
+        output = choice.output
+        assert "".join(delta.text for delta in deltas) == output.text
+        assert [token_id for delta in deltas for token_id in delta.token_ids] == output.token_ids
+        assert [position.token_id for position in output.logprobs] == output.token_ids
+        return deltas, output
+
+    return stream
 
 
-def test_characters_that_span_tokens_arrive_whole(play):
+@pytest.fixture
+def generate(stream):
+    """A function like `stream` that returns only the whole output."""
+
+    def generate(text, **sampling_options):
+        _, output = stream(text, **sampling_options)
+        return output
+
+    return generate
+
+
+def test_characters_that_span_several_tokens_arrive_whole(generate):
     text = "🐋 中文 déjà 👩‍👩‍👧"
-    _, reply = play(text)
-    assert (reply.text, reply.finish_reason) == (text, "length")
+    output = generate(text)
+    assert output.text == text
+    assert output.finish_reason == "length"
 
 
-def test_a_reply_cut_inside_a_character_ends_in_one_mark(play):
-    assert play("a🐋", max_tokens=3)[1].text == "a\ufffd"
+def test_an_output_truncated_inside_a_character_ends_in_one_replacement_character(generate):
+    assert generate("a🐋", max_tokens=3).text == "a\ufffd"
 
 
-def test_the_earliest_stop_wins_over_the_first_listed_and_over_the_limit(play):
-    _, reply = play("abXcYd", stop=["Y", "X"], max_tokens=5)
-    assert (reply.text, reply.finish_reason, reply.stop_reason, len(reply.token_ids)) == ("ab", "stop", "X", 3)
+def test_the_earliest_stop_string_wins_over_the_first_listed_and_over_max_tokens(generate):
+    output = generate("abXcYd", stop=["Y", "X"], max_tokens=5)
+    assert output.text == "ab"
+    assert output.finish_reason == "stop"
+    assert output.stop_reason == "X"
+    assert len(output.token_ids) == 3
 
 
-def test_the_earliest_of_two_stops_in_one_token_wins(play):
-    _, reply = play("a END!", stop=["D!", "N"])
-    assert (reply.text, reply.stop_reason) == ("a E", "N")
+def test_the_earlier_of_two_stop_strings_in_one_token_wins(generate):
+    output = generate("a END!", stop=["D!", "N"])
+    assert output.text == "a E"
+    assert output.stop_reason == "N"
 
 
-def test_a_stop_on_the_last_allowed_token_is_a_stop(play):
-    assert play("abX", stop="X")[1].finish_reason == "stop"
+def test_a_stop_string_in_the_last_allowed_token_finishes_with_stop(generate):
+    assert generate("abX", stop="X").finish_reason == "stop"
 
 
-def test_a_stop_beyond_the_limit_is_not_seen(play):
-    _, reply = play("abcX", stop="X", max_tokens=3)
-    assert (reply.text, reply.finish_reason) == ("abc", "length")
+def test_a_stop_string_beyond_max_tokens_is_ignored(generate):
+    output = generate("abcX", stop="X", max_tokens=3)
+    assert output.text == "abc"
+    assert output.finish_reason == "length"
 
 
 @pytest.mark.parametrize("stop", ["xyz", "🐋🐋", "xxy"])
-def test_no_part_of_a_stop_that_spans_tokens_is_streamed(play, stop):
-    _, reply = play(f"ax{stop}b", stop=stop)
-    assert (reply.text, reply.finish_reason, len(reply.token_ids)) == ("ax", "stop", 2 + len(stop.encode()))
+def test_no_part_of_a_stop_string_that_spans_tokens_is_streamed(generate, stop):
+    output = generate(f"ax{stop}b", stop=stop)
+    assert output.text == "ax"
+    assert output.finish_reason == "stop"
+    assert len(output.token_ids) == len(f"ax{stop}".encode())  # Each of these bytes is one token.
 
 
-def test_a_stop_is_found_in_a_token_that_also_begins_a_character(play):
-    _, reply = play("中文字", stop="中")
-    assert (reply.text, len(reply.token_ids)) == ("", 3)
+def test_a_stop_string_is_found_in_a_token_that_also_starts_the_next_character(generate):
+    output = generate("中文字", stop="中")
+    assert output.text == ""
+    assert len(output.token_ids) == 3
 
 
-@pytest.mark.parametrize(("script", "reason"), [("axyb", "length"), ("axy", "length"), ("axy</s>", "stop")])
-def test_a_near_miss_is_released_in_full(play, script, reason):
-    _, reply = play(script, stop="xyz")
-    assert (reply.text, reply.finish_reason) == (script.removesuffix("</s>"), reason)
+@pytest.mark.parametrize(("text", "finish_reason"), [("axyb", "length"), ("axy", "length"), ("axy</s>", "stop")])
+def test_a_partial_stop_string_is_emitted_in_full(generate, text, finish_reason):
+    output = generate(text, stop="xyz")
+    assert output.text == text.removesuffix("</s>")
+    assert output.finish_reason == finish_reason
 
 
-def test_text_that_cannot_begin_a_stop_is_not_held(play, per_step):
-    deltas, _ = play("abcdefg", stop="some long stop string")
-    assert deltas[0] == "abcdefg"[:per_step]
+def test_text_that_cannot_start_a_stop_string_is_not_held_back(stream, tokens_per_step):
+    deltas, _ = stream("abcdefg", stop="some long stop string")
+    assert deltas[0].text == "abcdefg"[:tokens_per_step]
 
 
-def test_the_stop_can_be_included(play):
-    assert play("a END!b", stop="EN", include_stop_str_in_output=True)[1].text == "a EN"
+def test_the_stop_string_can_be_included_in_the_output(generate):
+    assert generate("a END!b", stop="EN", include_stop_str_in_output=True).text == "a EN"
 
 
-def test_min_tokens_passes_over_early_stops(play):
-    assert play("XaXbXc", stop="X", min_tokens=3)[1].text == "XaXb"
+def test_stop_strings_within_min_tokens_are_ignored(generate):
+    assert generate("XaXbXc", stop="X", min_tokens=3).text == "XaXb"
 
 
-def test_a_stop_token_is_counted_but_not_shown(play, tokenizer):
-    [x] = tokenizer.encode("X")
-    _, reply = play("aXb", stop_token_ids=[x])
-    assert (reply.text, reply.token_ids[1:], reply.stop_reason) == ("a", [x], x)
+def test_a_stop_token_is_in_the_token_ids_but_not_in_the_text(generate, tokenizer):
+    [stop_token_id] = tokenizer.encode("X")
+    output = generate("aXb", stop_token_ids=[stop_token_id])
+    assert output.text == "a"
+    assert output.token_ids[1:] == [stop_token_id]
+    assert output.stop_reason == stop_token_id
 
 
-def test_the_tokenizers_end_of_sequence_stops_unless_ignored(play):
-    _, reply = play("a</s>b", skip_special_tokens=False)
-    assert (reply.text, reply.token_ids[-1], reply.finish_reason, reply.stop_reason) == ("a", EOS, "stop", None)
-    assert play("a</s>b", ignore_eos=True)[1].text == "ab"
+def test_the_eos_token_of_the_tokenizer_ends_the_output_unless_it_is_ignored(generate):
+    output = generate("a</s>b", skip_special_tokens=False)
+    assert output.text == "a"
+    assert output.token_ids[-1] == EOS
+    assert output.finish_reason == "stop"
+    assert output.stop_reason is None
+
+    assert generate("a</s>b", ignore_eos=True).text == "ab"

@@ -1,4 +1,4 @@
-"""Joining a reader's backlog, and the cost of a long reply."""
+"""`OutputQueue` merges a slow reader's backlog, and a token's cost does not grow with the length of the output."""
 
 import asyncio
 
@@ -16,113 +16,144 @@ from rorqual.text.tokenizer import Tokenizer
 from tests.support.allocations import measure_peak_bytes
 from tests.support.tokenizers import VOCAB_SIZE, write_deepseek_tokenizer
 
+LIMITS = EngineLimits(vocab_size=VOCAB_SIZE, max_model_len=1 << 20, max_logprobs=20, eos_token_ids=())
+
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     return Tokenizer(write_deepseek_tokenizer(tmp_path_factory.mktemp("tokenizer")))
 
 
-class Player:
-    def __init__(self, tokenizer, streamed=True, **options):
-        factory = InputProcessor(EngineLimits(VOCAB_SIZE, 1 << 20, 20, ()), tokenizer, seed=0)
-        self.request = factory.create_request(Prompt([40]), SamplingParams(**{"max_tokens": None} | options))
-        self.inbox = OutputQueue([self.request], streamed)
+class ScriptedRequest:
+    """One request and its queue, into which a test feeds tokens as the engine client would."""
+
+    def __init__(self, tokenizer, stream=True, max_tokens=None, **sampling_options):
         self._tokenizer = tokenizer
+        self._params = SamplingParams(max_tokens=max_tokens, **sampling_options)
+        request = InputProcessor(LIMITS, tokenizer, seed=0).create_request(Prompt([40]), self._params)
+        self.choices = request.choices
+        self.queue = OutputQueue([request], stream)
 
-    def say(self, text, index=0):
-        """Each token comes in a step of its own."""
-        top = self.request.params.logprobs
-        for token in self._tokenizer.encode(text):
-            scores = None if top is None else [TokenLogprobs(token, -1.0, 1, [token] * top, [-1.0] * top)]
-            self.update(EngineCoreOutput(0, [token], logprobs=scores), index)
+    def generate(self, text, choice_idx=0):
+        """Feeds the tokens of `text` to one choice, in one step for each token."""
+        for token_id in self._tokenizer.encode(text):
+            logprobs = None
+            if self._params.logprobs is not None:
+                position = TokenLogprobs(
+                    token_id=token_id,
+                    logprob=-1.0,
+                    rank=1,
+                    top_token_ids=[token_id] * self._params.logprobs,
+                    top_logprobs=[-1.0] * self._params.logprobs,
+                )
+                logprobs = [position]
+            self.put(EngineCoreOutput(seq_id=0, new_token_ids=[token_id], logprobs=logprobs), choice_idx)
 
-    def update(self, update, index=0):
-        choice = self.request.choices[index]
-        self.inbox.put(choice, choice.process(update))
+    def put(self, core_output, choice_idx=0):
+        choice = self.choices[choice_idx]
+        self.queue.put(choice, choice.process(core_output))
 
-    def read(self):
-        return [reply for _, reply in iter(self.inbox.get_nowait, None)]
+    def read_deltas(self):
+        return [delta for _, delta in iter(self.queue.get_nowait, None)]
+
+    def read_texts(self):
+        return [delta.text for delta in self.read_deltas()]
 
 
-def test_each_choices_backlog_is_one_reply(tokenizer):
-    player = Player(tokenizer, n=2, max_tokens=4, logprobs=1)
-    for first, second in zip("123", "456", strict=True):
-        player.say(first, 0)
-        player.say(second, 1)
-    player.say("7", 1)
-    first, second = player.read()
-    assert (first.text, first.finish_reason) == ("123", None)
-    assert (second.text, second.finish_reason) == ("4567", "length")
+def test_the_backlog_of_each_choice_is_merged_into_one_delta(tokenizer):
+    request = ScriptedRequest(tokenizer, n=2, max_tokens=4, logprobs=1)
+    for first_digit, second_digit in zip("123", "456", strict=True):
+        request.generate(first_digit, choice_idx=0)
+        request.generate(second_digit, choice_idx=1)
+    request.generate("7", choice_idx=1)
+
+    first, second = request.read_deltas()
+    assert first.text == "123"
+    assert first.finish_reason is None
+    assert second.text == "4567"
+    assert second.finish_reason == "length"
     assert second.text_offsets == [0, 1, 2, 3]
-    assert [at.token_id for at in second.logprobs] == second.token_ids
-    assert player.inbox.num_unfinished == 1
+    assert [position.token_id for position in second.logprobs] == second.token_ids
+    assert request.queue.num_unfinished == 1
 
 
 def test_a_waiting_reader_gets_each_token_at_once(tokenizer):
     async def main():
-        player = Player(tokenizer)
+        request = ScriptedRequest(tokenizer)
         for digit in "123":
-            reader = asyncio.create_task(player.inbox.wait())
+            reader = asyncio.create_task(request.queue.wait())
             await asyncio.sleep(0)
             assert not reader.done()
-            player.say(digit)
+
+            request.generate(digit)
             await asyncio.sleep(0)
             assert reader.done()
-            assert [reply.text for reply in player.read()] == [digit]
+            assert request.read_texts() == [digit]
 
     asyncio.run(main())
 
 
-def test_reasoning_and_content_are_not_joined(tokenizer):
-    player = Player(tokenizer)
-    player.request.choices[0].parser = OutputParser(tokenizer, tokenizer.encode("<think>"), None, ToolChoice(), False)
-    player.say("12</think>34")
-    assert [{part.kind for part in reply.parts} for reply in player.read()] == [{"reasoning"}, {"content"}]
+def test_reasoning_and_content_are_not_merged(tokenizer):
+    request = ScriptedRequest(tokenizer)
+    request.choices[0].parser = OutputParser(
+        tokenizer, tokenizer.encode("<think>"), tool_format=None, tool_choice=ToolChoice(), has_grammar=False
+    )
+    request.generate("12</think>34")
+
+    first, second = request.read_deltas()
+    assert {part.kind for part in first.parts} == {"reasoning"}
+    assert {part.kind for part in second.parts} == {"content"}
 
 
-def test_a_long_backlog_is_read_in_bounded_replies(tokenizer):
-    player = Player(tokenizer, logprobs=15)
-    player.say("1" * (MAX_MERGED_TOKENS // 16 * 3))
-    assert [len(reply.token_ids) for reply in player.read()] == [MAX_MERGED_TOKENS // 16] * 3
+def test_a_long_backlog_is_split_into_deltas_of_bounded_size(tokenizer):
+    num_top_logprobs = 15
+    tokens_per_delta = MAX_MERGED_TOKENS // (1 + num_top_logprobs)
+    request = ScriptedRequest(tokenizer, logprobs=num_top_logprobs)
+    request.generate("1" * (3 * tokens_per_delta))
+    assert [len(delta.token_ids) for delta in request.read_deltas()] == [tokens_per_delta] * 3
 
 
-def test_text_before_an_error_is_read_first(tokenizer):
-    player = Player(tokenizer)
-    player.say("12")
-    player.update(EngineCoreOutput(0, [], "error", error="no token fits"))
-    assert [(reply.text, reply.error) for reply in player.read()] == [("12", None), ("", "no token fits")]
+def test_text_is_read_before_the_error_that_follows_it(tokenizer):
+    request = ScriptedRequest(tokenizer)
+    request.generate("12")
+    request.put(EngineCoreOutput(seq_id=0, new_token_ids=[], finish_reason="error", error="no token fits"))
+    assert [(delta.text, delta.error) for delta in request.read_deltas()] == [("12", None), ("", "no token fits")]
 
 
-def test_text_before_the_engines_death_is_read_first(tokenizer):
-    player = Player(tokenizer)
-    player.say("12")
-    player.inbox.fail(EngineError("dead"))
-    asyncio.run(player.inbox.wait())
-    assert [reply.text for reply in player.read()] == ["12"]
+def test_queued_text_is_read_before_an_engine_failure_is_raised(tokenizer):
+    request = ScriptedRequest(tokenizer)
+    request.generate("12")
+    request.queue.fail(EngineError("dead"))
+
+    asyncio.run(request.queue.wait())
+    assert request.read_texts() == ["12"]
     with pytest.raises(EngineError, match="dead"):
-        asyncio.run(player.inbox.wait())
+        asyncio.run(request.queue.wait())
 
 
-def test_later_choices_wait_for_the_prompts_scores(tokenizer):
-    player = Player(tokenizer, n=2, prompt_logprobs=0)
-    player.say("12", 1)
-    assert player.read() == []
-    player.say("3", 0)
-    assert [reply.text for reply in player.read()] == ["3", "12"]
+def test_other_choices_wait_until_the_first_brings_the_prompt_logprobs(tokenizer):
+    request = ScriptedRequest(tokenizer, n=2, prompt_logprobs=0)
+    request.generate("12", choice_idx=1)
+    assert request.read_texts() == []
+    request.generate("3", choice_idx=0)
+    assert request.read_texts() == ["3", "12"]
 
 
-def test_a_reader_of_whole_answers_gets_only_the_end(tokenizer):
-    player = Player(tokenizer, streamed=False, max_tokens=3)
-    player.say("123")
-    assert [reply.finish_reason for reply in player.read()] == ["length"]
-    assert player.request.choices[0].output.text == "123"
+def test_only_the_last_delta_is_queued_without_streaming(tokenizer):
+    request = ScriptedRequest(tokenizer, stream=False, max_tokens=3)
+    request.generate("123")
+    assert [delta.finish_reason for delta in request.read_deltas()] == ["length"]
+    assert request.choices[0].output.text == "123"
 
 
-def test_a_token_does_not_copy_the_reply_so_far(tokenizer):
-    player = Player(tokenizer, streamed=False)
-    player.say("1" * 600)
-    reply = player.request.choices[0].output
-    assert len(reply.parts) < 300
-    reply.parts.insert(0, OutputPart("content", "0" * 1_000_000))
-    assert measure_peak_bytes(lambda: player.say("2" * 600)) < 200_000
-    assert reply.text == "0" * 1_000_000 + "1" * 600 + "2" * 600
+def test_a_token_does_not_copy_the_output_so_far(tokenizer):
+    request = ScriptedRequest(tokenizer, stream=False)
+    request.generate("1" * 600)
+    output = request.choices[0].output
+    assert len(output.parts) < 300
+
+    # Any copy of this long part would show in the peak memory.
+    long_text = "0" * 1_000_000
+    output.parts.insert(0, OutputPart("content", long_text))
+    assert measure_peak_bytes(lambda: request.generate("2" * 600)) < 200_000
+    assert output.text == long_text + "1" * 600 + "2" * 600

@@ -1,13 +1,14 @@
-"""Measures work in bytes, which unlike time is the same on every run."""
+"""Measures the cost of a call in allocated bytes, which unlike time is the same on every run."""
 
 import tracemalloc
 
 
-def measure_peak_bytes(work):
-    """The most memory that `work` had allocated at one time. A step that copies all the text so far shows here."""
+def measure_peak_bytes(function):
+    """Returns the peak memory that `function` allocates. This exposes a step that copies all the text so far."""
     tracemalloc.start()
     try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
+        function()
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        return peak_bytes
     finally:
         tracemalloc.stop()

@@ -1,8 +1,10 @@
-"""The parsers of tool calls read each character once, however much they hold back."""
+"""The tool call parsers read each character only once, and their shortcuts do not change what they emit."""
 
 import json
 import random
 import re
+from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,118 +15,132 @@ from rorqual.text.tools.json_strings import JsonStringMasker
 from tests.support.allocations import measure_peak_bytes
 from tests.support.tokenizers import collect_parts, render_dsml_calls
 
-LONG = 200_000
-CALL = '{"name": "f", "arguments": {"a": "x\\"</tool_call>\\\\"}}'
-INVOKE = f'\n\n<{DSML_TOKEN}tool_calls>\n<{DSML_TOKEN}invoke name="f">\n'
+LONG_LEN = 200_000
+LONG_TEXT = "x" * LONG_LEN
+# The argument of this call contains an escaped quote, the closing tag and an escaped backslash.
+HERMES_CALL_JSON = '{"name": "f", "arguments": {"a": "x\\"</tool_call>\\\\"}}'
+DSML_CALL_START = f'\n\n<{DSML_TOKEN}tool_calls>\n<{DSML_TOKEN}invoke name="f">\n'
+DSML_PARAMETER_START = f"{DSML_CALL_START}<{DSML_TOKEN}parameter"
 
 
 def feed(parser, text):
-    first, *others = text.split(DSML_TOKEN)
-    parts = parser.push(first)
-    for other in others:
-        parts += parser.push_added_token(DSML_TOKEN) + parser.push(other)
+    """Pushes `text` into a parser, with each DSML token as an added token, and returns the emitted parts."""
+    first_text, *texts_after_token = text.split(DSML_TOKEN)
+    parts = parser.push(first_text)
+    for text_after_token in texts_after_token:
+        parts += parser.push_added_token(DSML_TOKEN)
+        parts += parser.push(text_after_token)
     return parts
 
 
-def split(text, rng):
-    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
-    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+def split_randomly(text, rng):
+    offsets = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
+    return [text[start:end] for start, end in pairwise([0, *offsets, len(text)])]
 
 
 @pytest.mark.parametrize(
-    ("parser", "start", "token"),
+    ("parser_class", "long_prefix", "token_text"),
     [
-        (HermesParser, f'{OPEN_TAG}{{"a": "{"x" * LONG}', "x"),
-        (HermesParser, f'{OPEN_TAG}{{"a": "{"x" * LONG}', CLOSE_TAG),
-        (HermesParser, f"{OPEN_TAG}{'1, ' * LONG}", "1"),
-        (HermesParser, "a" + "\n" * LONG, "\n"),
-        (HermesParser, " " * LONG + OPEN_TAG, "x"),
-        (DsmlParser, f'{INVOKE}<{DSML_TOKEN}parameter name="a" string="true">{"x" * LONG}', "}"),
-        (DsmlParser, f'{INVOKE}<{DSML_TOKEN}parameter name="a" string="false">{"x" * LONG}', "}"),
-        (DsmlParser, f'{INVOKE}<{DSML_TOKEN}parameter name="{"x" * LONG}', "}"),
+        pytest.param(HermesParser, f'{OPEN_TAG}{{"a": "{LONG_TEXT}', "x", id="string"),
+        pytest.param(HermesParser, f'{OPEN_TAG}{{"a": "{LONG_TEXT}', CLOSE_TAG, id="tag in a string"),
+        pytest.param(HermesParser, OPEN_TAG + "1, " * LONG_LEN, "1", id="list"),
+        pytest.param(HermesParser, "a" + "\n" * LONG_LEN, "\n", id="whitespace"),
+        pytest.param(HermesParser, " " * LONG_LEN + OPEN_TAG, "x", id="whitespace before a call"),
+        pytest.param(DsmlParser, f'{DSML_PARAMETER_START} name="a" string="true">{LONG_TEXT}', "}", id="dsml string"),
+        pytest.param(DsmlParser, f'{DSML_PARAMETER_START} name="a" string="false">{LONG_TEXT}', "}", id="dsml json"),
+        pytest.param(DsmlParser, f'{DSML_PARAMETER_START} name="{LONG_TEXT}', "}", id="dsml name"),
     ],
-    ids=["string", "quoted tag", "list", "whitespace", "space before", "dsml string", "dsml json", "dsml name"],
 )
-def test_a_token_does_not_copy_what_came_before(parser, start, token):
-    parser = parser()
-    feed(parser, start)
-    assert measure_peak_bytes(lambda: [parser.push(token) for _ in range(10)]) < LONG // 10
+def test_a_token_does_not_copy_the_text_before_it(parser_class, long_prefix, token_text):
+    parser = parser_class()
+    feed(parser, long_prefix)
+    assert measure_peak_bytes(lambda: [parser.push(token_text) for _ in range(10)]) < LONG_LEN // 10
 
 
-def test_a_call_with_many_objects_is_parsed_once(monkeypatch):
-    parsed, is_json = [], dsml_parser._is_json
-    monkeypatch.setattr(dsml_parser, "_is_json", lambda text: parsed.append(len(text)) or is_json(text))
-    arguments = {f"key{n}": {"brace": "}"} for n in range(200)}
-    assert collect_parts(feed(DsmlParser(), render_dsml_calls(("f", arguments))))[2] == [("f", arguments)]
-    assert sum(parsed) < 2 * len(json.dumps(arguments))
+def test_a_call_with_many_objects_is_parsed_only_once(monkeypatch):
+    is_json = Mock(wraps=dsml_parser._is_json)
+    monkeypatch.setattr(dsml_parser, "_is_json", is_json)
+    arguments = {f"key{i}": {"brace": "}"} for i in range(200)}
+
+    parts = feed(DsmlParser(), render_dsml_calls(("f", arguments)))
+
+    assert collect_parts(parts).calls == [("f", arguments)]
+    # Each value is checked once on its own, and once more as a part of the whole object.
+    num_parsed_chars = sum(len(call.args[0]) for call in is_json.call_args_list)
+    assert num_parsed_chars < 2 * len(json.dumps(arguments))
 
 
 def test_strings_are_masked_however_the_text_is_split():
+    # This matches a JSON string, which may be left open at the end of the text.
+    string_pattern = re.compile(r'(?s)"(?:[^"\\]|\\.)*(?:"|\\?\Z)')
     rng = random.Random(0)
     for _ in range(1000):
-        text, masker = "".join(rng.choices('""\\\\a{\n', k=16)), JsonStringMasker()
-        expected = re.sub(r'(?s)"(?:[^"\\]|\\.)*(?:"|\\?\Z)', lambda string: '"' * len(string[0]), text)
-        assert "".join(map(masker.mask, split(text, rng))) == expected
+        text = "".join(rng.choices('""\\\\a{\n', k=16))
+        expected = string_pattern.sub(lambda match: '"' * len(match[0]), text)
+        masker = JsonStringMasker()
+        assert "".join(masker.mask(piece) for piece in split_randomly(text, rng)) == expected
 
 
-def read_whole(text, cut_off):
-    """The content, and the number of calls, in a text where only `CALL` makes a call."""
-    content, calls, called = "", 0, False
-    tagged = re.compile(rf'(?s){OPEN_TAG}((?:"(?:[^"\\]|\\.)*+"|[^"])*?){CLOSE_TAG}')
-    while (start := text.find(OPEN_TAG)) >= 0 and (found := tagged.match(text, start)):
-        called = found[1].strip() == CALL
-        content += text[:start].rstrip() if called else text[: found.end()]
-        calls += called
-        text = text[found.end() :]
-    before, opened, inside = text.partition(OPEN_TAG)
-    if opened and (cut_off or inside.strip() == CALL):
-        return content + before.rstrip(), calls + (not cut_off)
-    dropped = called and (OPEN_TAG.startswith(text.lstrip()) if cut_off else not text.strip())
-    return content + ("" if dropped else text), calls
+def parse_hermes_reference(text, is_truncated):
+    """Parses a whole text in which only `HERMES_CALL_JSON` is a valid call. Returns the content and the call count."""
+    tags_pattern = re.compile(rf'(?s){OPEN_TAG}((?:"(?:[^"\\]|\\.)*+"|[^"])*?){CLOSE_TAG}')
+    content = ""
+    num_calls = 0
+    is_after_call = False
+
+    while OPEN_TAG in text:
+        match = tags_pattern.match(text, text.index(OPEN_TAG))
+        if not match:
+            break
+        is_after_call = match[1].strip() == HERMES_CALL_JSON
+        if is_after_call:
+            content += text[: match.start()].rstrip()
+            num_calls += 1
+        else:
+            content += text[: match.end()]
+        text = text[match.end() :]
+
+    # The rest of the text may have an opening tag that is never closed.
+    before_tag, open_tag, after_tag = text.partition(OPEN_TAG)
+    if open_tag and is_truncated:
+        return content + before_tag.rstrip(), num_calls
+    if open_tag and after_tag.strip() == HERMES_CALL_JSON:
+        return content + before_tag.rstrip(), num_calls + 1
+
+    is_dropped_after_call = OPEN_TAG.startswith(text.lstrip()) if is_truncated else not text.strip()
+    if is_after_call and is_dropped_after_call:
+        return content, num_calls
+    return content + text, num_calls
 
 
-def test_tagged_calls_match_a_reading_of_the_whole_text():
+def test_the_streaming_hermes_parser_matches_a_parser_of_the_whole_text():
+    fragments = [OPEN_TAG, OPEN_TAG + HERMES_CALL_JSON, OPEN_TAG + HERMES_CALL_JSON + CLOSE_TAG, CLOSE_TAG]
+    fragments += [" ", "\n", "a", '"', "\\", "<", "<tool", "</tool"]
     rng = random.Random(0)
-    fragments = [
-        OPEN_TAG,
-        OPEN_TAG + CALL,
-        OPEN_TAG + CALL + CLOSE_TAG,
-        CLOSE_TAG,
-        " ",
-        "\n",
-        "a",
-        '"',
-        "\\",
-        "<",
-        "<tool",
-        "</tool",
-    ]
     for _ in range(2000):
-        text, cut_off = "".join(rng.choices(fragments, k=rng.randint(1, 7))), rng.random() < 0.5
+        text = "".join(rng.choices(fragments, k=rng.randint(1, 7)))
+        is_truncated = rng.random() < 0.5
+
         parser = HermesParser()
-        parts = [part for piece in split(text, rng) for part in parser.push(piece)] + parser.finish(cut_off)
-        _, content, calls = collect_parts(parts)
-        assert (content, len(calls)) == read_whole(text, cut_off), text
+        parts = [part for piece in split_randomly(text, rng) for part in parser.push(piece)]
+        parsed = collect_parts(parts + parser.finish(is_truncated))
+
+        expected_content, expected_num_calls = parse_hermes_reference(text, is_truncated)
+        assert parsed.content == expected_content, text
+        assert len(parsed.calls) == expected_num_calls, text
 
 
-def test_text_that_bypasses_the_recipe_is_read_as_the_recipe_reads_it(monkeypatch):
+def test_the_dsml_fast_path_for_plain_text_changes_nothing(monkeypatch):
+    fragments = [render_dsml_calls(("f", {"a": "b c"})), DSML_CALL_START, DSML_TOKEN]
+    fragments += [*"ab \t\r\n\n</>`{", "</think>", "\ufdd0", "\ufdd1", "中"]
     rng = random.Random(0)
-    fragments = [
-        render_dsml_calls(("f", {"a": "b c"})),
-        INVOKE,
-        DSML_TOKEN,
-        *"ab \t\r\n\n</>`{",
-        "</think>",
-        "\ufdd0",
-        "\ufdd1",
-        "中",
-    ]
-    replies = [rng.choices(fragments, k=10) for _ in range(500)]
+    outputs = [rng.choices(fragments, k=10) for _ in range(500)]
 
-    def read(pieces):
+    def parse(pieces):
         parser = DsmlParser()
         return [feed(parser, piece) for piece in pieces] + parser.finish(is_truncated=False)
 
-    bypassed = list(map(read, replies))
-    monkeypatch.setattr(dsml_parser, "_MAY_BEGIN_MARKUP", re.compile(""))
-    assert bypassed == list(map(read, replies))
+    with_fast_path = [parse(pieces) for pieces in outputs]
+    # The empty pattern matches everywhere, so all text goes through `deepseek-recipe`.
+    monkeypatch.setattr(dsml_parser, "_MARKUP_START_PATTERN", re.compile(""))
+    assert [parse(pieces) for pieces in outputs] == with_fast_path

@@ -1,17 +1,17 @@
-"""The grammars of tool calls: what they allow is parsed into valid calls, and they allow what a model would write."""
+"""A tool grammar allows only outputs that parse into valid calls, and allows the calls that a model would write."""
 
 import json
 import random
 
 import jsonschema_rs
 import pytest
-from tokenizers import Tokenizer as Backend
+import tokenizers
 
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import ToolChoice
 from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.detokenizer import Detokenizer
-from rorqual.text.grammar import matcher as grammar
+from rorqual.text.grammar.matcher import build_llguidance_tokenizer, check_matcher, create_matcher, is_token_allowed
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.dsml import DsmlToolFormat
 from rorqual.text.tools.hermes import HermesToolFormat
@@ -24,30 +24,30 @@ from tests.support.tokenizers import (
     write_deepseek_tokenizer,
 )
 
-NODE = {
+LINKED_LIST_SCHEMA = {
     "type": "object",
     "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}},
     "required": ["next"],
     "additionalProperties": False,
 }
-PROPERTIES = {
-    "text": {"type": "string", "description": "any </ text"},
-    "short": {"type": "string", "minLength": 1, "maxLength": 3},
-    "unit": {"$ref": "#/$defs/unit"},
-    "maybe": {"type": ["string", "null"], "enum": ["a", None]},
-    "either": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 3, "maximum": 9}]},
-    "code": {"type": "string", "pattern": "^[a-c]{2}$"},
-    'é "q"': {"type": "array", "items": {"$ref": "#/properties/unit"}, "maxItems": 2},
-    "list": {"$ref": "#/$defs/node"},
+# This schema has a parameter for each way in which a DSML value can be constrained.
+COMPLEX_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "description": "any </ text"},
+        "short": {"type": "string", "minLength": 1, "maxLength": 3},
+        "unit": {"$ref": "#/$defs/unit"},
+        "maybe": {"type": ["string", "null"], "enum": ["a", None]},
+        "either": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 3, "maximum": 9}]},
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        'é "q"': {"type": "array", "items": {"$ref": "#/properties/unit"}, "maxItems": 2},
+        "list": {"$ref": "#/$defs/node"},
+    },
+    "required": ["text", "unit", "list"],
+    "additionalProperties": False,
+    "$defs": {"node": LINKED_LIST_SCHEMA, "unit": {"enum": ["°C", 'in"ch']}},
 }
-RICH = {"type": "object", "properties": PROPERTIES, "required": ["text", "unit", "list"], "additionalProperties": False}
-RICH["$defs"] = {"node": NODE, "unit": {"enum": ["°C", 'in"ch']}}
-FUNCTIONS = [
-    {"name": "rich", "parameters": RICH, "strict": True},
-    {"name": "rich_not", "parameters": {"type": "object", "additionalProperties": {"type": "boolean"}}},
-    {"name": "bare"},
-]
-USUAL = {
+VALID_ARGUMENTS = {
     "text": 'a < "b"\n</c>',
     "short": "é",
     "unit": "°C",
@@ -55,124 +55,181 @@ USUAL = {
     "either": "x",
     "list": {"next": {"next": None}},
 }
-SYNTAXES = ["v4", "v4.1", "json", "json with tokens"]
+
+# The name of the strict function is a prefix of the next one's, which a grammar must keep apart.
+NON_STRICT_FUNCTIONS = [
+    {"name": "search_flags", "parameters": {"type": "object", "additionalProperties": {"type": "boolean"}}},
+    {"name": "ping"},
+]
+FUNCTIONS = [{"name": "search", "parameters": COMPLEX_SCHEMA, "strict": True}, *NON_STRICT_FUNCTIONS]
+SEARCH_CALL = ("search", VALID_ARGUMENTS)
+PING_CALL = ("ping", {})
+
+AUTO = ToolChoice("auto")
+REQUIRED = ToolChoice("required")
 
 
-class Model:
-    """A tokenizer, with one markup."""
+class GrammarHarness:
+    """A tokenizer and a tool format, with helpers that run their grammars."""
 
-    def __init__(self, folder, name):
-        backend = Backend.from_file(str(write_deepseek_tokenizer(folder) / "tokenizer.json"))
-        backend.add_tokens(["<tool_call>", "</tool_call>"] if name == "json with tokens" else [])
-        backend.save(str(folder / "tokenizer.json"))
-        self.name, self.tokenizer = name, Tokenizer(folder)
-        self.size = max(self.tokenizer.added_tokens) + 1
-        self.syntax = (
-            HermesToolFormat(self.tokenizer, True, False)
-            if "json" in name
-            else DsmlToolFormat(self.tokenizer, name == "v4.1")
-        )
-        pieces = [self.tokenizer.token_bytes(id) for id in range(self.size)]
-        self.vocabulary = grammar.build_llguidance_tokenizer(pieces, self.tokenizer.added_tokens, [EOS])
-        self.closers = [
-            id for id, piece in enumerate(pieces) if set(piece) & set(b'<>/"}]\n') or id in self.syntax.added_tokens
+    def __init__(self, folder, format_name):
+        tokenizer_path = str(write_deepseek_tokenizer(folder) / "tokenizer.json")
+        if format_name == "hermes with added tokens":
+            backend = tokenizers.Tokenizer.from_file(tokenizer_path)
+            backend.add_tokens(["<tool_call>", "</tool_call>"])
+            backend.save(tokenizer_path)
+        self.tokenizer = Tokenizer(folder)
+
+        self._format_name = format_name
+        self._is_hermes = format_name.startswith("hermes")
+        if self._is_hermes:
+            self.tool_format = HermesToolFormat(self.tokenizer, is_trained=True, is_instructed=False)
+        else:
+            self.tool_format = DsmlToolFormat(self.tokenizer, is_v41=format_name == "v4.1")
+
+        self._token_ids = range(max(self.tokenizer.added_tokens) + 1)
+        token_bytes = [self.tokenizer.token_bytes(token_id) for token_id in self._token_ids]
+        self._llguidance_tokenizer = build_llguidance_tokenizer(token_bytes, self.tokenizer.added_tokens, [EOS])
+        # These tokens can close a string, an object or a tag.
+        self._closing_ids = [
+            token_id
+            for token_id in self._token_ids
+            if set(token_bytes[token_id]) & set(b'<>/"}]\n') or token_id in self.tool_format.added_tokens
         ]
 
-    def matcher(self, choice, functions=FUNCTIONS, answer=None):
-        matcher = grammar.create_matcher(self.vocabulary, build_tool_grammar(self.syntax, functions, choice, answer))
-        grammar.check_matcher(matcher)
+    def compile(self, tool_choice, functions=FUNCTIONS, response_schema=None):
+        lark = build_tool_grammar(self.tool_format, functions, tool_choice, response_schema)
+        matcher = create_matcher(self._llguidance_tokenizer, lark)
+        check_matcher(matcher)
         return matcher
 
-    def writes(self, *calls):
-        return render_hermes_calls(*calls)[1:] if "json" in self.name else render_dsml_calls(*calls, version=self.name)
+    def render(self, *calls):
+        if self._is_hermes:
+            return render_hermes_calls(*calls).removeprefix("\n")
+        return render_dsml_calls(*calls, version=self._format_name)
 
-    def accepts(self, text, *arguments):
-        matcher, tokens = self.matcher(*arguments), self.tokenizer.encode(text)
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+    def accepts(self, text, tool_choice, functions=FUNCTIONS, response_schema=None):
+        """Returns whether the grammar allows `text` as a complete output."""
+        matcher = self.compile(tool_choice, functions, response_schema)
+        token_ids = self.tokenizer.encode(text)
+        return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
 
-    def wander(self, choice, dice):
-        """Draws allowed tokens, with a liking for those that end things."""
-        matcher, tokens = self.matcher(choice), []
-        while not matcher.is_accepting() or dice.random() < 0.5:
-            mask = matcher.compute_bitmask()
-            liked = [id for id in self.closers if grammar.is_token_allowed(mask, id)] if dice.random() < 0.8 else []
-            marked = [id for id in liked if id in self.syntax.added_tokens]
-            token = dice.choice(
-                marked or liked or [id for id in range(self.size) if grammar.is_token_allowed(mask, id)]
-            )
-            if token == EOS:
+    def sample_output(self, tool_choice, rng):
+        """Returns the token ids of a random output that the grammar allows."""
+        matcher = self.compile(tool_choice)
+        token_ids = []
+        while not matcher.is_accepting() or rng.random() < 0.5:
+            token_id = self._sample_token(matcher.compute_bitmask(), rng)
+            if token_id == EOS:
                 break
-            assert matcher.consume_token(token), matcher.get_error()
-            tokens.append(token)
-        return tokens
+            assert matcher.consume_token(token_id), matcher.get_error()
+            token_ids.append(token_id)
+        return token_ids
+
+    def parse(self, token_ids):
+        parser = OutputParser(self.tokenizer, [], tool_format=self.tool_format, tool_choice=AUTO, has_grammar=True)
+        detokenizer = Detokenizer(self.tokenizer, [], skip_special_tokens=True)
+        parts = []
+        for token_id in token_ids:
+            parts += parser.push(token_id, detokenizer.push(token_id))
+        return collect_parts(parts + parser.finish(is_truncated=False))
+
+    def _sample_token(self, bitmask, rng):
+        """Samples an allowed token. Closing tokens are preferred, so that outputs stay short."""
+        if rng.random() < 0.8:
+            closing_ids = [token_id for token_id in self._closing_ids if is_token_allowed(bitmask, token_id)]
+            added_ids = [token_id for token_id in closing_ids if token_id in self.tool_format.added_tokens]
+            if closing_ids:
+                return rng.choice(added_ids or closing_ids)
+        return rng.choice([token_id for token_id in self._token_ids if is_token_allowed(bitmask, token_id)])
 
 
-@pytest.fixture(scope="module", params=SYNTAXES)
-def model(request, tmp_path_factory):
-    return Model(tmp_path_factory.mktemp("tokenizer"), request.param)
+@pytest.fixture(scope="module", params=["v4", "v4.1", "hermes", "hermes with added tokens"])
+def harness(request, tmp_path_factory):
+    return GrammarHarness(tmp_path_factory.mktemp("tokenizer"), request.param)
 
 
-def test_whatever_a_required_call_writes_is_valid(model):
-    schemas = {it["name"]: it.get("parameters", {"maxProperties": 0}) for it in FUNCTIONS}
-    for seed in range(15):
-        name = list(schemas)[seed % 3]
-        tokens = model.wander(ToolChoice("required", [name]), random.Random(seed))
-        parser, text = (
-            OutputParser(model.tokenizer, [], model.syntax, ToolChoice(), True),
-            Detokenizer(model.tokenizer, [], True),
-        )
-        _, content, calls = collect_parts(
-            [part for token in tokens for part in parser.push(token, text.push(token))] + parser.finish(False)
-        )
-        assert calls and not content, model.tokenizer.decode(tokens)
-        for called, arguments in calls:
-            assert called == name
-            jsonschema_rs.validate(schemas[name], arguments)
+# Each seed checks each of the three functions once.
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 5), marks=pytest.mark.slow)], ids=["few", "more"])
+def test_every_output_of_a_required_call_satisfies_its_schema(harness, seeds):
+    for seed in seeds:
+        rng = random.Random(seed)
+        for function in FUNCTIONS:
+            token_ids = harness.sample_output(ToolChoice("required", names=[function["name"]]), rng)
+            parsed = harness.parse(token_ids)
+
+            text = harness.tokenizer.decode(token_ids)
+            assert parsed.calls, text
+            assert not parsed.content, text
+            for name, arguments in parsed.calls:
+                assert name == function["name"]
+                jsonschema_rs.validate(function.get("parameters", {"maxProperties": 0}), arguments)
 
 
-def test_a_required_call_is_written_as_the_model_is_used_to(model):
-    required, rich, bare = ToolChoice("required"), ("rich", USUAL), ("bare", {})
-    assert model.accepts(model.writes(rich, bare, ("rich_not", {"any": True})), required)
-    for wrong in ("rich", USUAL | {"short": "long"}), ("rich", {"text": ""}), ("bare", {"a": 1}), ("other", {}):
-        assert not model.accepts(model.writes(wrong), required)
-    assert not model.accepts("", required) and not model.accepts("Sure." + model.writes(bare), required)
+def test_required_calls_can_be_written_as_the_model_was_trained_to(harness):
+    assert harness.accepts(harness.render(SEARCH_CALL, PING_CALL, ("search_flags", {"any": True})), REQUIRED)
 
 
-def test_a_named_tool_is_called_exactly_once(model):
-    named, bare = ToolChoice("required", ["bare"], parallel=False), ("bare", {})
-    assert [model.accepts(model.writes(*calls), named) for calls in ([bare], [bare, bare], [("rich", USUAL)])] == [
-        True,
-        False,
-        False,
+def test_a_required_call_must_satisfy_its_schema(harness):
+    invalid_calls = [
+        ("search", VALID_ARGUMENTS | {"short": "long"}),
+        ("search", {"text": ""}),
+        ("ping", {"a": 1}),
+        ("unknown", {}),
     ]
+    for call in invalid_calls:
+        assert not harness.accepts(harness.render(call), REQUIRED), call
 
 
-def test_strict_and_allowed_tools_leave_the_model_free_to_answer(model):
-    auto, wrong = ToolChoice(), model.writes(("rich", {"text": 1}))
-    for text in (
-        "",
-        "a < b\n\n<tool",
-        "So <." + model.writes(("rich", USUAL)),
-        model.writes(("bare", {"not": ["strict"], "a": "b"})),
-    ):
-        assert model.accepts(text, auto), text
-    assert not model.accepts(wrong, auto) and not model.accepts("So" + wrong, auto)
-    only = ToolChoice("auto", ["bare"])
-    assert model.accepts("text", only) and not model.accepts(model.writes(("rich_not", {})), only)
-    assert build_tool_grammar(model.syntax, FUNCTIONS[1:], auto, None) is None
+def test_a_required_call_can_be_neither_omitted_nor_preceded_by_text(harness):
+    assert not harness.accepts("", REQUIRED)
+    assert not harness.accepts("Sure." + harness.render(PING_CALL), REQUIRED)
 
 
-def test_with_a_response_schema_a_reply_is_that_or_calls(model):
-    rules = ToolChoice(), FUNCTIONS[1:], {"type": "array", "items": {"type": "integer"}}
-    texts = "[1, 2]", model.writes(("bare", {})), "hello", '["a"]'
-    assert [model.accepts(text, *rules) for text in texts] == [True, True, False, False]
+def test_a_named_tool_is_called_exactly_once(harness):
+    tool_choice = ToolChoice("required", names=["ping"], parallel=False)
+    assert harness.accepts(harness.render(PING_CALL), tool_choice)
+    assert not harness.accepts(harness.render(PING_CALL, PING_CALL), tool_choice)
+    assert not harness.accepts(harness.render(SEARCH_CALL), tool_choice)
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(model):
+def test_auto_allows_any_text_and_constrains_only_strict_tools(harness):
+    assert harness.accepts("", AUTO)
+    assert harness.accepts("a < b\n\n<tool", AUTO)
+    assert harness.accepts("So <." + harness.render(SEARCH_CALL), AUTO)
+    assert harness.accepts(harness.render(("ping", {"not": ["strict"], "a": "b"})), AUTO)
+
+    invalid_call = harness.render(("search", {"text": 1}))
+    assert not harness.accepts(invalid_call, AUTO)
+    assert not harness.accepts("So" + invalid_call, AUTO)
+
+
+def test_auto_with_a_list_of_names_allows_text_but_no_other_tool(harness):
+    tool_choice = ToolChoice("auto", names=["ping"])
+    assert harness.accepts("text", tool_choice)
+    assert not harness.accepts(harness.render(("search_flags", {})), tool_choice)
+
+
+def test_auto_needs_no_grammar_without_strict_tools(harness):
+    assert build_tool_grammar(harness.tool_format, NON_STRICT_FUNCTIONS, AUTO, response_schema=None) is None
+
+
+def test_with_a_response_schema_the_output_is_either_that_json_or_calls(harness):
+    def accepts(text):
+        response_schema = {"type": "array", "items": {"type": "integer"}}
+        return harness.accepts(text, AUTO, NON_STRICT_FUNCTIONS, response_schema)
+
+    assert accepts("[1, 2]")
+    assert accepts(harness.render(PING_CALL))
+    assert not accepts("hello")
+    assert not accepts('["a"]')
+
+
+def test_an_unenforceable_keyword_is_refused_only_in_a_strict_tool(harness):
     function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
-    assert model.accepts(model.writes(("f", {"a": [1]})), ToolChoice("required"), [function])
+    assert harness.accepts(harness.render(("f", {"a": [1]})), REQUIRED, [function])
     with pytest.raises(RequestError, match="uniqueItems"):
-        model.matcher(ToolChoice("required"), [function | {"strict": True}])
+        harness.compile(REQUIRED, [function | {"strict": True}])
 
 
 @pytest.mark.parametrize(
@@ -187,15 +244,18 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(mod
     ],
     ids=json.dumps,
 )
-def test_a_broken_schema_is_refused(model, parameters):
+def test_an_invalid_schema_is_refused(harness, parameters):
+    # llguidance finds some faults when it compiles the grammar, and others only when it reads tokens.
     with pytest.raises(RequestError):
-        matcher = model.matcher(ToolChoice("required"), [{"name": "f", "parameters": parameters, "strict": True}])
-        matcher.consume_tokens(model.tokenizer.encode(model.writes(("f", {}))))
-        grammar.check_matcher(matcher)
+        matcher = harness.compile(REQUIRED, [{"name": "f", "parameters": parameters, "strict": True}])
+        matcher.consume_tokens(harness.tokenizer.encode(harness.render(("f", {}))))
+        check_matcher(matcher)
 
 
-def test_references_cannot_blow_a_grammar_up(tmp_path):
-    large = {"type": "array", "description": "x" * 100_000}
-    parameters = {"properties": {str(n): {"$ref": "#/$defs/large"} for n in range(1000)}, "$defs": {"large": large}}
+def test_references_cannot_expand_a_grammar_beyond_its_size_limit(tmp_path):
+    parameters = {
+        "properties": {str(i): {"$ref": "#/$defs/large"} for i in range(1000)},
+        "$defs": {"large": {"type": "array", "description": "x" * 100_000}},
+    }
     with pytest.raises(RequestError, match="their grammar has over"):
-        Model(tmp_path, "v4").matcher(ToolChoice("required"), [{"name": "f", "parameters": parameters}])
+        GrammarHarness(tmp_path, "v4").compile(REQUIRED, [{"name": "f", "parameters": parameters}])
