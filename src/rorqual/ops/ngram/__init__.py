@@ -1,4 +1,4 @@
-"""The ngram package."""
+"""Proposes drafts by prompt lookup: it finds a sequence's last tokens earlier in the same sequence."""
 
 from rorqual.ops.ngram.reference import NgramParams, ngram_propose
 

@@ -1,4 +1,4 @@
-"""The kernel of `ops.ngram`."""
+"""The Triton kernel that proposes n-gram drafts, and its launcher."""
 
 import triton
 import triton.language as tl
@@ -11,61 +11,88 @@ from rorqual.ops.ngram.reference import NgramParams
 from rorqual.ops.sampling import NO_TOKEN
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
+# The number of positions that a program compares at once.
+_SEARCH_BLOCK = 8192
 
 
 @triton.jit
-def _load_token(tokens: RegionView, row: tl.tensor, position: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.load(as_pointer(locate_records(tokens, row, position, wanted)[0], tl.int32), wanted, _NO_TOKEN)
+def _load_token(token_region: RegionView, seq_idx: tl.tensor, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads a sequence's cached token id at each position, or NO_TOKEN where `mask` is false."""
+    address = locate_records(token_region, seq_idx, position, mask)[0]
+    return tl.load(as_pointer(address, tl.int32), mask, _NO_TOKEN)
 
 
 @triton.jit
 def _ngram_propose_kernel(
-    token_ids: tl.tensor,
-    tokens: RegionView,
-    rows: tl.tensor,
-    positions: tl.tensor,
-    out: tl.tensor,
-    shortest: tl.constexpr,
-    longest: tl.constexpr,
-    drafts: tl.constexpr,
-    draft_block: tl.constexpr,
-    block: tl.constexpr,
+    token_ids_ptr: tl.tensor,
+    token_region: RegionView,
+    seq_indices_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    draft_ids_ptr: tl.tensor,
+    PROMPT_LOOKUP_MIN: tl.constexpr,
+    PROMPT_LOOKUP_MAX: tl.constexpr,
+    NUM_SPECULATIVE_TOKENS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """It searches backwards, and stops at the first block with a match of full length."""
+    """Proposes the drafts of one sequence. The grid is (num_seqs,).
+
+    It searches backward, BLOCK_N positions at a time, and stops once it has a match of the maximum length.
+    """
     pdl_wait()
-    index = tl.program_id(0)
-    newest, row, position = tl.load(token_ids + index), tl.load(rows + index), tl.load(positions + index)
-    best, best_end, stop = tl.zeros((), tl.int32), position - 1, position
-    while (stop > 0) & (best < longest):
-        end = stop - block + tl.arange(0, block)
-        matching = _load_token(tokens, row, end, end >= 0) == newest
-        length = tl.zeros((), tl.int32)
-        latest = tl.max(tl.where(matching, end, -1))
-        while (latest >= 0) & (length < longest):
-            length += 1
-            if length > best:
-                best, best_end = length, latest
-            earlier = _load_token(tokens, row, position - length, position >= length)
-            matching &= end >= length
-            matching &= _load_token(tokens, row, end - length, matching) == earlier
-            latest = tl.max(tl.where(matching, end, -1))
-        stop -= block
-    draft = tl.arange(0, draft_block)
-    source, found = best_end + 1 + draft % (position - best_end), (draft < drafts) & (best >= shortest)
-    guess = tl.where(source < position, _load_token(tokens, row, source, found & (source < position)), newest)
-    tl.store(out + index * drafts + draft, tl.where(found, guess, _NO_TOKEN), draft < drafts)
+    token_idx = tl.program_id(0)
+    last_token_id = tl.load(token_ids_ptr + token_idx)
+    seq_idx = tl.load(seq_indices_ptr + token_idx)
+    position = tl.load(positions_ptr + token_idx)
+
+    best_len = tl.zeros((), tl.int32)
+    best_end = position - 1
+    block_end = position
+    while (block_end > 0) & (best_len < PROMPT_LOOKUP_MAX):
+        # These are the positions at which a match could have its last token.
+        match_ends = block_end - BLOCK_N + tl.arange(0, BLOCK_N)
+        is_match = _load_token(token_region, seq_idx, match_ends, match_ends >= 0) == last_token_id
+        match_len = tl.zeros((), tl.int32)
+        latest_end = tl.max(tl.where(is_match, match_ends, -1))
+        # Each round extends the matches backward by one token, and drops those that differ there.
+        while (latest_end >= 0) & (match_len < PROMPT_LOOKUP_MAX):
+            match_len += 1
+            if match_len > best_len:
+                best_len = match_len
+                best_end = latest_end
+            expected_id = _load_token(token_region, seq_idx, position - match_len, position >= match_len)
+            is_match &= match_ends >= match_len
+            is_match &= _load_token(token_region, seq_idx, match_ends - match_len, is_match) == expected_id
+            latest_end = tl.max(tl.where(is_match, match_ends, -1))
+        block_end -= BLOCK_N
+
+    # A continuation that reaches the end of the sequence starts over. The sequence's last token is not cached yet.
+    depths = tl.arange(0, BLOCK_D)
+    source_positions = best_end + 1 + depths % (position - best_end)
+    has_draft = (depths < NUM_SPECULATIVE_TOKENS) & (best_len >= PROMPT_LOOKUP_MIN)
+    is_cached = source_positions < position
+    cached_ids = _load_token(token_region, seq_idx, source_positions, has_draft & is_cached)
+    draft_ids = tl.where(is_cached, cached_ids, last_token_id)
+    out_ptrs = draft_ids_ptr + token_idx * NUM_SPECULATIVE_TOKENS + depths
+    tl.store(out_ptrs, tl.where(has_draft, draft_ids, _NO_TOKEN), depths < NUM_SPECULATIVE_TOKENS)
 
 
-def ngram_propose(token_ids: Tensor, ngram: NgramParams, batch: Batch) -> Tensor:
-    out, place = token_ids.new_empty(len(token_ids), ngram.num_speculative_tokens), (batch.seq_indices, batch.positions)
-    arguments = (
+def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tensor:
+    num_seqs = len(token_ids)
+    draft_ids = token_ids.new_empty(num_seqs, params.num_speculative_tokens)
+    launch(
+        _ngram_propose_kernel,
+        (num_seqs,),
         token_ids,
-        build_region_view(ngram.token_region, batch),
-        *place,
-        out,
-        *ngram[1:],
-        next_power_of_2(ngram.num_speculative_tokens),
-        8192,
+        build_region_view(params.token_region, batch),
+        batch.seq_indices,
+        batch.positions,
+        draft_ids,
+        params.prompt_lookup_min,
+        params.prompt_lookup_max,
+        params.num_speculative_tokens,
+        next_power_of_2(params.num_speculative_tokens),
+        _SEARCH_BLOCK,
+        num_warps=16,
     )
-    launch(_ngram_propose_kernel, (len(token_ids),), *arguments, num_warps=16)
-    return out
+    return draft_ids

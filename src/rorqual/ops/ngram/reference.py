@@ -1,4 +1,4 @@
-"""Drafts by looking a sequence's last few tokens up in its own past."""
+"""Proposes drafts by finding a sequence's last few tokens earlier in the same sequence."""
 
 from typing import NamedTuple
 
@@ -14,30 +14,46 @@ from rorqual.ops.sampling import NO_TOKEN
 
 
 class NgramParams(NamedTuple):
-    token_region: CacheRegion  # the ids before each token of the batch
+    """Where the token ids are cached, and the options of `speculative_config` for the n-gram method."""
+
+    token_region: CacheRegion  # It holds each sequence's token ids, up to but excluding the token in the batch.
     prompt_lookup_min: int
     prompt_lookup_max: int
     num_speculative_tokens: int
 
 
 @operation
-def ngram_propose(token_ids: Tensor, ngram: NgramParams, batch: Batch) -> Tensor:
-    """int32 [T, drafts]: what followed the latest of the longest earlier matches, or NO_TOKEN.
+def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tensor:
+    """Finds the longest earlier match of each sequence's last tokens, and proposes the tokens that followed it.
 
-    A continuation that reaches the present starts over, as the text would if it went on repeating.
+    Of equally long matches, the latest wins. A continuation that reaches the end of the sequence starts over, as the
+    text would if it went on repeating.
+
+    Args:
+        token_ids: [num_seqs] int32. The last token of each sequence, which is also its only token in the batch.
+
+    Returns:
+        [num_seqs, num_speculative_tokens] int32. A sequence without a long enough match gets NO_TOKEN.
     """
-    drafts = torch.full((len(token_ids), ngram.num_speculative_tokens), NO_TOKEN, dtype=torch.int32)
+    draft_ids = torch.full((len(token_ids), params.num_speculative_tokens), NO_TOKEN, dtype=torch.int32)
     for tile in batch.tiles:
-        past = read_records(
-            batch, ngram.token_region, tile.seq_idx, torch.arange(tile.first_position, device=token_ids.device)
-        )
-        tokens = torch.cat((past.view(torch.int32)[:, 0], token_ids[tile.tokens])).cpu().numpy()
-        ends, length = np.arange(tile.first_position), 0
-        while length < min(ngram.prompt_lookup_max, tile.first_position):
-            longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
-            if not len(longer):
+        position = tile.first_position
+        earlier_positions = torch.arange(position, device=token_ids.device)
+        records = read_records(batch, params.token_region, tile.seq_idx, earlier_positions)
+        seq_token_ids = torch.cat((records.view(torch.int32)[:, 0], token_ids[tile.tokens])).cpu().numpy()
+
+        # Each round extends the matches backward by one token, and drops those that differ there.
+        match_ends = np.arange(position)
+        match_len = 0
+        while match_len < min(params.prompt_lookup_max, position):
+            is_equal = seq_token_ids[match_ends - match_len] == seq_token_ids[-1 - match_len]
+            longer_match_ends = match_ends[(match_ends >= match_len) & is_equal]
+            if not len(longer_match_ends):
                 break
-            ends, length = longer, length + 1
-        if length >= ngram.prompt_lookup_min:
-            drafts[tile.tokens] = torch.from_numpy(np.resize(tokens[ends[-1] + 1 :], ngram.num_speculative_tokens))
-    return drafts.to(token_ids.device)
+            match_ends = longer_match_ends
+            match_len += 1
+
+        if match_len >= params.prompt_lookup_min:
+            continuation = seq_token_ids[match_ends[-1] + 1 :]
+            draft_ids[tile.tokens] = torch.from_numpy(np.resize(continuation, params.num_speculative_tokens))
+    return draft_ids.to(token_ids.device)

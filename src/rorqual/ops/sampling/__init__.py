@@ -1,16 +1,16 @@
-"""The sampling package."""
+"""Samples tokens, verifies drafts by rejection sampling, and commits the accepted tokens."""
 
-from rorqual.ops.sampling.reference import (
+from rorqual.ops.sampling.reference import accept_tokens, sample, sample_drafts
+from rorqual.ops.sampling.state import (
     GENERATED,
     IN_PROMPT,
     NO_TOKEN,
     NOT_FINITE,
     STOP_TOKEN,
+    FloatParams,
+    IntParams,
     SamplerState,
-    accept_tokens,
     min_p_to_cutoff,
-    sample,
-    sample_drafts,
 )
 
 __all__ = [
@@ -19,6 +19,8 @@ __all__ = [
     "NOT_FINITE",
     "NO_TOKEN",
     "STOP_TOKEN",
+    "FloatParams",
+    "IntParams",
     "SamplerState",
     "accept_tokens",
     "min_p_to_cutoff",

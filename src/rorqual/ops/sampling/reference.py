@@ -1,19 +1,19 @@
-"""Draws tokens from logits, judges drafts, and commits what is accepted.
+"""Samples tokens from logits, verifies drafts, and commits the accepted tokens.
 
-The order is vLLM's: mask, bias, penalties, temperature, min-p, top-k, top-p. The draw is a Gumbel maximum whose noise
-is a hash of (seed, position, token), so it depends on neither the batch, nor preemption, nor the device.
+Logits are processed in vLLM's order: bitmask, bias, penalties, temperature, min-p, top-k and top-p. Sampling takes the
+maximum after adding Gumbel noise. That noise is a hash of (seed, position, token), so it does not depend on the batch,
+on preemption or on the device.
 
-A draft is judged by rejection sampling: with the target's distribution p and the drafter's q, it stays with probability
-p / q, and is otherwise replaced by a draw from max(p - q, 0). So every draw is distributed as p. Where the draft was
-chosen outright, that is the same as drawing from p and comparing.
+Drafts are verified by rejection sampling. With the target model's distribution p and the drafter's q, a draft is
+accepted with probability p / q, and is otherwise replaced by a sample from max(p - q, 0). Every token is therefore
+distributed as p. For a draft that was chosen greedily, this is the same as sampling from p and comparing.
 
-Which token that gives depends on the drafts. So a `repeatable` row always draws from p and compares, and its drafter
-uses the target's noise, which makes the two agree nearly as often.
+The token that rejection sampling gives depends on the drafts. A sequence that is `is_draft_invariant` therefore always
+samples from p and compares. Its drafter uses the target's noise, which makes the two agree nearly as often.
 """
 
 import math
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,172 +21,226 @@ from torch import Tensor
 
 from rorqual.heartbeat import record_progress
 from rorqual.ops.common.dispatch import operation
-
-# The parts of an entry of `SamplerState.history`.
-IN_PROMPT, STOP_TOKEN, GENERATED = 1, 2, 4
-NO_TOKEN, REJECTED = -1, -2
-NOT_FINITE = -3  # Takes the place of a token whose logits hold a NaN or an infinity.
-MIN_SCALED_LOGIT = -64.0  # a scaled logit this far under the largest cannot win: the noise spans less
-MIN_TEMPERATURE = 1e-30
-MIN_RECOVERY_FRACTION = 1e-9  # of p, for when rounding leaves nothing of p - q
-TARGET_NOISE, DRAFT_NOISE, ACCEPTANCE_NOISE = 0, 0x3C6EF372, 0x5BE0CD19  # keys of independent streams
-
-
-class SamplerState(NamedTuple):
-    """By row. `history` and `bias` hold nothing for a row that is not `adjusted`."""
-
-    lengths: Tensor  # int32 [rows]: the position of the next token to be drawn
-    next_input_ids: Tensor  # int32 [rows, 1 + drafts]: the token sampled last, then its drafts, then NO_TOKEN
-    float_params: (
-        Tensor  # float32 [rows, 6]: temperature, top_p, log(min_p), repetition, presence and frequency penalty
-    )
-    int_params: Tensor  # int64 [rows, 5]: seed, top_k, first position that may stop, adjusted, repeatable
-    token_history: Tensor  # int32 [rows, vocabulary]: IN_PROMPT + STOPS + GENERATED * times
-    logit_bias: Tensor  # float32 [rows, vocabulary]
-    draft_logits: (
-        Tensor | None
-    )  # float16 [rows, drafts, vocabulary]: log q plus a constant. None if drafts are not sampled
-    bitmask_ranges: Tensor  # int32 [rows, 2]: a row's first mask, and how many of its draws have one
-    bitmasks: Tensor  # int32 [draws, vocabulary / 32]: a bit for each token that may be drawn
+from rorqual.ops.sampling.state import (
+    ACCEPTANCE_NOISE,
+    DRAFT_NOISE,
+    GENERATED,
+    MIN_RECOVERY_FRACTION,
+    MIN_SCALED_LOGIT,
+    MIN_TEMPERATURE,
+    NO_TOKEN,
+    NOT_FINITE,
+    REJECTED,
+    STOP_TOKEN,
+    TARGET_NOISE,
+    FloatParams,
+    IntParams,
+    SamplerState,
+)
 
 
 @operation
-def sample(logits: Tensor, rows: Tensor, depths: Tensor, state: SamplerState) -> Tensor:
-    """float32 [n, vocabulary] -> int32 [n], each in the vocabulary or NOT_FINITE.
+def sample(logits: Tensor, seq_indices: Tensor, draft_depths: Tensor, state: SamplerState) -> Tensor:
+    """Samples a token from each row of logits.
 
-    A draw assumes that `depth` drafts were accepted. It equals the next draft if that is accepted too.
+    A sample at depth d assumes that its sequence's first d drafts are accepted. It equals the next draft exactly when
+    that draft is accepted too.
+
+    Args:
+        logits: [num_samples, vocab_size] float32
+        seq_indices: [num_samples] int32
+        draft_depths: [num_samples] int32
+
+    Returns:
+        [num_samples] int32. Each is a token id, or NOT_FINITE.
     """
-    tokens = []
-    tables = state.lengths, state.next_input_ids, state.float_params, state.int_params, state.bitmask_ranges
-    for values, row, depth, length, upcoming, reals, integers, (first_mask, masks) in zip(
-        logits, rows.tolist(), depths.tolist(), *(table[rows].tolist() for table in tables), strict=True
-    ):
+    lengths = state.lengths[seq_indices].tolist()
+    next_input_ids = state.next_input_ids[seq_indices].tolist()
+    float_rows = state.float_params[seq_indices].tolist()
+    int_rows = state.int_params[seq_indices].tolist()
+    bitmask_ranges = state.bitmask_ranges[seq_indices].tolist()
+
+    token_ids = []
+    for i, (row, seq_idx, depth) in enumerate(zip(logits, seq_indices.tolist(), draft_depths.tolist(), strict=True)):
         record_progress()
-        if not math.isfinite(values.abs().max()):  # The maximum is NaN if any value is.
-            tokens.append(NOT_FINITE)
+        # The maximum is NaN if any value is.
+        if not math.isfinite(row.abs().max()):
+            token_ids.append(NOT_FINITE)
             continue
-        (temperature, top_p, log_min_p, *penalties), (seed, top_k, may_stop, adjusted, repeatable) = reals, integers
-        position, draft = length + depth, [*upcoming, NO_TOKEN][depth + 1]
-        if adjusted:
-            history = state.token_history[row].clone()
-            for token in upcoming[1 : depth + 1]:
-                history[token] += GENERATED * (token >= 0)
-            values = _apply_penalties(values + state.logit_bias[row], history, penalties, position < may_stop)
-        if depth < masks:
-            bits = np.unpackbits(state.bitmasks[first_mask + depth].cpu().numpy().view(np.uint8), bitorder="little")
-            values = values.where(torch.from_numpy(bits[: len(values)] > 0).to(values.device), -torch.inf)
-        if temperature:
-            scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
-            values = scaled.where(
-                scaled >= _find_cutoff(scaled, max(log_min_p, MIN_SCALED_LOGIT), top_k, top_p), -torch.inf
-            )
-            if state.draft_logits is not None and draft >= 0 and not repeatable:
-                values = _rejection_sample(values, state.draft_logits[row, depth].float(), draft, seed, position)
-            values = values + _gumbel(seed, TARGET_NOISE, position, len(values)).to(values.device)
-        tokens.append(_argmax(values))
-    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+        float_params = FloatParams._make(float_rows[i])
+        int_params = IntParams._make(int_rows[i])
+        position = lengths[i] + depth
+        draft_ids = next_input_ids[i][1:]
+
+        if int_params.needs_penalties:
+            history = state.token_history[seq_idx].clone()
+            for draft_id in draft_ids[:depth]:
+                if draft_id >= 0:
+                    history[draft_id] += GENERATED
+            forbid_stop = position < int_params.first_stop_position
+            row = _apply_penalties(row + state.logit_bias[seq_idx], history, float_params, forbid_stop)
+
+        first_bitmask_idx, num_bitmasks = bitmask_ranges[i]
+        if depth < num_bitmasks:
+            row = _apply_bitmask(row, state.bitmasks[first_bitmask_idx + depth])
+
+        if float_params.temperature:
+            scaled = _scale_logits(row, float_params.temperature)
+            min_p_cutoff = max(float_params.log_min_p, MIN_SCALED_LOGIT)
+            cutoff = _find_cutoff(scaled, min_p_cutoff, int_params.top_k, float_params.top_p)
+            row = scaled.where(scaled >= cutoff, -torch.inf)
+
+            draft_id = draft_ids[depth] if depth < len(draft_ids) else NO_TOKEN
+            if state.draft_logits is not None and draft_id >= 0 and not int_params.is_draft_invariant:
+                draft_logits = state.draft_logits[seq_idx, depth].float()
+                row = _rejection_sample(row, draft_logits, draft_id, int_params.seed, position)
+            row = row + _gumbel_noise(int_params.seed, TARGET_NOISE, position, len(row)).to(row.device)
+        token_ids.append(_argmax(row))
+    return torch.tensor(token_ids, dtype=torch.int32, device=logits.device)
 
 
 @operation
-def sample_drafts(logits: Tensor, rows: Tensor, depth: int, state: SamplerState) -> Tensor:
-    """Each row's draft at `depth`, at its temperature alone. The distribution is kept in `guesses`."""
-    tokens = []
-    for values, row in zip(logits, rows.tolist(), strict=True):
-        record_progress()
-        values, temperature = values.nan_to_num(-torch.inf), float(state.float_params[row, 0])
-        if state.draft_logits is not None and temperature:
-            scaled = (values - values.max()) / max(temperature, MIN_TEMPERATURE)
-            state.draft_logits[row, depth] = scaled.nan_to_num(MIN_SCALED_LOGIT).clamp_min(MIN_SCALED_LOGIT)
-            seed, *_, repeatable = state.int_params[row].tolist()
-            position = int(state.lengths[row]) + 1 + depth
-            noise = _gumbel(seed, TARGET_NOISE if repeatable else DRAFT_NOISE, position, len(values))
-            values = state.draft_logits[row, depth].float() + noise.to(values.device)
-        tokens.append(_argmax(values))
-    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+def sample_drafts(logits: Tensor, seq_indices: Tensor, depth: int, state: SamplerState) -> Tensor:
+    """Samples each sequence's draft number `depth`, and stores its distribution in `state.draft_logits`.
 
+    Only the temperature applies. Without `state.draft_logits`, the choice is greedy.
 
-@operation
-def accept_tokens(drawn: Tensor, rows: Tensor, starts: Tensor, state: SamplerState) -> Tensor:
-    """Each row's draws, `starts[i]` up to the next, count as far as the first that differs from its draft.
+    Args:
+        logits: [num_seqs, vocab_size] float32
+        seq_indices: [num_seqs] int32
 
-    In `drawn`, later ones become REJECTED, or NO_TOKEN if no draft led there. Returns the index of each row's last.
-    A row that draws NOT_FINITE goes on from token 0, so that its next step is harmless until the host ends it.
+    Returns:
+        [num_seqs] int32
     """
-    last, draws = [], drawn.tolist()
-    by_row = (
-        rows.tolist(),
-        state.next_input_ids[rows].tolist(),
-        state.int_params[rows, 3].tolist(),
-        pairwise(starts.tolist()),
-    )
-    for row, (_, *drafts), adjusted, (start, stop) in zip(*by_row, strict=True):
-        own = draws[start:stop]
-        accepted = next((depth for depth, token in enumerate(own[:-1]) if token != drafts[depth]), len(own) - 1)
-        for depth in range(accepted + 1, len(own)):
-            draws[start + depth] = REJECTED if drafts[depth - 1] >= 0 else NO_TOKEN
-        for token in own[: accepted + 1] if adjusted else ():
-            state.token_history[row, max(token, 0)] += GENERATED
-        state.next_input_ids[row, 0] = max(own[accepted], 0)
-        state.lengths[row] += accepted
-        last.append(start + accepted)
-    drawn.copy_(drawn.new_tensor(draws))
-    return drawn.new_tensor(last)
+    token_ids = []
+    for row, seq_idx in zip(logits, seq_indices.tolist(), strict=True):
+        record_progress()
+        row = row.nan_to_num(-torch.inf)
+        temperature = FloatParams._make(state.float_params[seq_idx].tolist()).temperature
+        if state.draft_logits is not None and temperature:
+            scaled = _scale_logits(row, temperature)
+            state.draft_logits[seq_idx, depth] = scaled.nan_to_num(MIN_SCALED_LOGIT).clamp_min(MIN_SCALED_LOGIT)
+
+            int_params = IntParams._make(state.int_params[seq_idx].tolist())
+            key = TARGET_NOISE if int_params.is_draft_invariant else DRAFT_NOISE
+            position = int(state.lengths[seq_idx]) + 1 + depth
+            noise = _gumbel_noise(int_params.seed, key, position, len(row))
+            # The draft comes from the stored float16 logits, so that verification sees its exact distribution.
+            row = state.draft_logits[seq_idx, depth].float() + noise.to(row.device)
+        token_ids.append(_argmax(row))
+    return torch.tensor(token_ids, dtype=torch.int32, device=logits.device)
 
 
-def _argmax(values: Tensor) -> int:
-    return int(values.cpu().numpy().argmax())  # several times faster than torch's
+@operation
+def accept_tokens(token_ids: Tensor, seq_indices: Tensor, sample_starts: Tensor, state: SamplerState) -> Tensor:
+    """Commits each sequence's samples, up to and including the first that differs from its draft.
+
+    In `token_ids`, each later sample becomes REJECTED, or NO_TOKEN if no draft preceded it. A sequence that sampled
+    NOT_FINITE continues from token 0, so that its next step is harmless until the host ends it.
+
+    Args:
+        token_ids: [num_samples] int32, from `sample`.
+        seq_indices: [num_seqs] int32
+        sample_starts: [num_seqs + 1] int32. Sequence i has the samples from `sample_starts[i]` up to the next start.
+
+    Returns:
+        [num_seqs] int32. The index in `token_ids` of each sequence's last committed sample.
+    """
+    all_sampled_ids = token_ids.tolist()
+    all_draft_ids = state.next_input_ids[seq_indices, 1:].tolist()
+    int_rows = state.int_params[seq_indices].tolist()
+    sample_ranges = pairwise(sample_starts.tolist())
+
+    last_indices = []
+    for seq_idx, draft_ids, int_row, (start, end) in zip(
+        seq_indices.tolist(), all_draft_ids, int_rows, sample_ranges, strict=True
+    ):
+        sampled_ids = all_sampled_ids[start:end]
+        num_accepted = 0
+        while num_accepted < len(sampled_ids) - 1 and sampled_ids[num_accepted] == draft_ids[num_accepted]:
+            num_accepted += 1
+        for depth in range(num_accepted + 1, len(sampled_ids)):
+            all_sampled_ids[start + depth] = REJECTED if draft_ids[depth - 1] >= 0 else NO_TOKEN
+
+        if IntParams._make(int_row).needs_penalties:
+            for token_id in sampled_ids[: num_accepted + 1]:
+                state.token_history[seq_idx, max(token_id, 0)] += GENERATED
+        state.next_input_ids[seq_idx, 0] = max(sampled_ids[num_accepted], 0)
+        # The forward pass has already counted the token that preceded the drafts.
+        state.lengths[seq_idx] += num_accepted
+        last_indices.append(start + num_accepted)
+
+    token_ids.copy_(token_ids.new_tensor(all_sampled_ids))
+    return token_ids.new_tensor(last_indices)
 
 
-def _apply_penalties(values: Tensor, history: Tensor, penalties: list[float], may_not_stop: bool) -> Tensor:
-    (repetition, presence, frequency), times = penalties, history // GENERATED
-    repeated = torch.where(values > 0, values / repetition, values * repetition)
-    values = torch.where(history & ~STOP_TOKEN != 0, repeated, values) - frequency * times - presence * (times > 0)
-    values = values.nan_to_num(-torch.inf)
-    return values.where(history & STOP_TOKEN == 0, -torch.inf) if may_not_stop else values
+def _argmax(logits: Tensor) -> int:
+    # NumPy's argmax is several times faster than torch's.
+    return int(logits.cpu().numpy().argmax())
 
 
-def _rejection_sample(target: Tensor, guess: Tensor, draft: int, seed: int, position: int) -> Tensor:
-    """The log-weights to draw from: the draft's alone, or what q leaves of p."""
-    ratio = (guess.log_softmax(0) - target.log_softmax(0)).exp()  # q / p
-    if _uniform(seed, ACCEPTANCE_NOISE, position, 1).item() * ratio[draft] < 1:
-        return target.where(torch.arange(len(target), device=target.device) == draft, -torch.inf)
-    return target + (1 - ratio).clamp_min(MIN_RECOVERY_FRACTION).log()
+def _scale_logits(logits: Tensor, temperature: float) -> Tensor:
+    return (logits - logits.max()) / max(temperature, MIN_TEMPERATURE)
 
 
-def _find_cutoff(scaled: Tensor, floor: float, top_k: int, top_p: float) -> float:
-    """The lowest value that stays. Tokens that tie with it stay too."""
+def _apply_penalties(logits: Tensor, history: Tensor, params: FloatParams, forbid_stop: bool) -> Tensor:
+    """Applies the three penalties and `min_tokens` to [vocab_size] logits, given their row of `token_history`."""
+    output_counts = history // GENERATED
+    is_repeat = history & ~STOP_TOKEN != 0
+    penalized = torch.where(logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty)
+    logits = torch.where(is_repeat, penalized, logits)
+    logits = logits - params.frequency_penalty * output_counts - params.presence_penalty * (output_counts > 0)
+    logits = logits.nan_to_num(-torch.inf)
+    return logits.where(history & STOP_TOKEN == 0, -torch.inf) if forbid_stop else logits
+
+
+def _apply_bitmask(logits: Tensor, bitmask: Tensor) -> Tensor:
+    bits = np.unpackbits(bitmask.cpu().numpy().view(np.uint8), bitorder="little")
+    is_allowed = torch.from_numpy(bits[: len(logits)] > 0).to(logits.device)
+    return logits.where(is_allowed, -torch.inf)
+
+
+def _rejection_sample(target_logits: Tensor, draft_logits: Tensor, draft_id: int, seed: int, position: int) -> Tensor:
+    """Returns the logits to sample from: those of the draft alone if it is accepted, and else of max(p - q, 0)."""
+    q_over_p = (draft_logits.log_softmax(0) - target_logits.log_softmax(0)).exp()
+    if _uniform_noise(seed, ACCEPTANCE_NOISE, position, 1).item() * q_over_p[draft_id] < 1:
+        is_draft = torch.arange(len(target_logits), device=target_logits.device) == draft_id
+        return target_logits.where(is_draft, -torch.inf)
+    return target_logits + (1 - q_over_p).clamp_min(MIN_RECOVERY_FRACTION).log()
+
+
+def _find_cutoff(scaled_logits: Tensor, cutoff: float, top_k: int, top_p: float) -> float:
+    """Raises `cutoff` to the lowest scaled logit that top-k and top-p keep. Tokens that tie with it are kept too."""
     if not top_k and top_p == 1:
-        return floor
-    values = scaled.cpu().numpy()
-    ranked = np.sort(values[values >= floor])[::-1]
-    if 0 < top_k < len(ranked):
-        floor = float(ranked[top_k - 1])
-        ranked = ranked[ranked >= floor]
-    if top_p < 1 and len(ranked):
-        mass = np.exp(ranked.astype(np.float64)).cumsum()
-        floor = float(ranked[np.searchsorted(mass, top_p * mass[-1])])
-    return floor
+        return cutoff
+    values = scaled_logits.cpu().numpy()
+    descending = np.sort(values[values >= cutoff])[::-1]
+    if 0 < top_k < len(descending):
+        cutoff = float(descending[top_k - 1])
+        descending = descending[descending >= cutoff]
+    if top_p < 1 and len(descending):
+        cumulative_mass = np.exp(descending.astype(np.float64)).cumsum()
+        cutoff = float(descending[np.searchsorted(cumulative_mass, top_p * cumulative_mass[-1])])
+    return cutoff
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
-    """MurmurHash3's finaliser."""
+def _mix_bits(x: np.ndarray) -> np.ndarray:
+    """Applies MurmurHash3's 32-bit finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return np.asarray(x ^ (x >> 16))
 
 
-def _uniform(seed: int, key: int, position: int, count: int) -> Tensor:
-    low, high, place = np.array([[seed & 0xFFFFFFFF], [seed >> 32], [position & 0xFFFFFFFF]], dtype=np.uint32)
-    inner = _mix(_mix(low + np.uint32(0x9E3779B9)) ^ place) ^ np.uint32(key)
-    outer = _mix(_mix(high + np.uint32(0x7F4A7C15)) + inner)
-    bits = _mix(_mix(np.arange(count, dtype=np.uint32) ^ inner) + outer)
+def _uniform_noise(seed: int, key: int, position: int, num_tokens: int) -> Tensor:
+    """Returns [num_tokens] float32, strictly between 0 and 1. Entry i is a hash of (seed, key, position, i)."""
+    words = [[seed & 0xFFFFFFFF], [seed >> 32], [position & 0xFFFFFFFF]]
+    seed_low, seed_high, position_word = np.array(words, dtype=np.uint32)
+    inner_hash = _mix_bits(_mix_bits(seed_low + np.uint32(0x9E3779B9)) ^ position_word) ^ np.uint32(key)
+    outer_hash = _mix_bits(_mix_bits(seed_high + np.uint32(0x7F4A7C15)) + inner_hash)
+    bits = _mix_bits(_mix_bits(np.arange(num_tokens, dtype=np.uint32) ^ inner_hash) + outer_hash)
     return torch.from_numpy(bits.astype(np.float32)).add_(0.5).mul_(2.0**-32).clamp_max_(1 - 2.0**-24)
 
 
-def _gumbel(seed: int, key: int, position: int, count: int) -> Tensor:
-    # Small draws win, and floats are dense near 0, so the tail of the noise is resolved down to 2^-33.
-    return -torch.log(-torch.log1p(-_uniform(seed, key, position, count)))
-
-
-def min_p_to_cutoff(min_p: float) -> float:
-    return math.log(min_p) if min_p else MIN_SCALED_LOGIT
+def _gumbel_noise(seed: int, key: int, position: int, num_tokens: int) -> Tensor:
+    # In this form small uniforms give the largest noise. Floats are dense near 0, so the tail is resolved to 2^-33.
+    return -torch.log(-torch.log1p(-_uniform_noise(seed, key, position, num_tokens)))
