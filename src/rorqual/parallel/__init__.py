@@ -1,1 +1,1 @@
-"""Several ranks: where each stands, their groups and collectives, and how tokens are dealt out."""
+"""Ranks, their process groups and collectives, and the division of a prefill between context-parallel ranks."""

@@ -1,4 +1,7 @@
-"""Collectives. Every rank of a group gets the same bits, so what ranks compute for themselves never drifts apart."""
+"""A process group and its collectives.
+
+Every rank of a group gets the same bits from a collective, so the values that ranks compute separately stay equal.
+"""
 
 import threading
 import time
@@ -16,24 +19,26 @@ _POLL_INTERVAL = timedelta(seconds=0.5)
 
 @dataclass
 class Group:
+    """Some ranks that communicate through gloo or NCCL. In the default group of one rank, collectives do nothing."""
+
     rank: int = 0
     size: int = 1
-    backend: Any = None  # torch.distributed's, for gloo or NCCL; None for a rank alone
+    backend: Any = None  # A ProcessGroupGloo or ProcessGroupNCCL, or None for a single rank.
     _aborted: bool = False
-    _pending_work: Any = None  # the gloo collective that is being waited for, or was given up
+    _pending_work: Any = None  # The gloo collective that is being waited for, or whose wait was aborted.
 
     @property
     def uses_nccl(self) -> bool:
         return _is_nccl(self.backend)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Sums `x` over the ranks in place, and returns it."""
         if self.backend is not None:
             self._wait(self.backend.allreduce([x]))
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[n, ...] on each rank -> [size * n, ...]."""
+        """Concatenates the ranks' [n, ...] tensors in rank order, into [size * n, ...]."""
         if self.backend is None:
             return x
         out = x.new_empty(self.size, *x.shape)
@@ -44,7 +49,7 @@ class Group:
         return out.flatten(0, 1)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """[size * n, ...] on each rank -> this rank's n rows of their sum."""
+        """Sums the ranks' [size * n, ...] tensors, and returns this rank's [n, ...] of the sum. It may overwrite x."""
         if not self.uses_nccl:
             return self.all_reduce(x).chunk(self.size)[self.rank]
         out = torch.empty_like(x[: len(x) // self.size])
@@ -53,22 +58,28 @@ class Group:
 
     def abort(self) -> None:
         """Makes the collective in progress fail. Any thread may call it."""
-        if (backend := self.backend) is None or self._aborted:
+        # Another thread may close the group meanwhile, so the attribute is read only once.
+        backend = self.backend
+        if backend is None or self._aborted:
             return
         self._aborted = True
         if _is_nccl(backend):
             backend.abort()
 
     def close(self) -> None:
-        """gloo's threads end with the last reference. If they outlive the interpreter, the process aborts."""
+        """Drops the backend, which ends gloo's threads. If they outlived the interpreter, the process would abort."""
         self.abort()
         if self._pending_work is not None and not _poll_work(self._pending_work):
-            # A rank on another machine is stopped or cut off. Dropping the backend would wait for it.
+            # A rank on another machine is stopped or unreachable. Dropping the backend here would wait for it.
             threading.Thread(target=_keep_backend_alive, args=(self.backend, self._pending_work), daemon=True).start()
-        self.backend = self._pending_work = None
+        self.backend = None
+        self._pending_work = None
 
     def _wait(self, work: Any) -> None:
-        """NCCL makes only the stream wait. gloo blocks this thread and has no abort, so it is waited for in turns."""
+        """Waits for a collective, and raises its error.
+
+        With NCCL only the stream waits. gloo blocks this thread and cannot be aborted, so its work is polled.
+        """
         if not self.uses_nccl:
             self._pending_work = work
             with waiting_for_ranks():
@@ -80,20 +91,21 @@ class Group:
 
 
 def _is_nccl(backend: Any) -> bool:
-    """Torch 2.16 calls the backend "nccl2"."""
+    # Torch 2.16 calls the backend "nccl2".
     return backend is not None and str(backend.name()).startswith("nccl")
 
 
 def _poll_work(work: Any) -> bool:
-    """Waits a short while for a gloo collective to succeed or fail. torch raises one type for a timeout and a fault."""
+    """Waits briefly for a gloo collective, and returns whether it has succeeded or failed."""
     try:
         work.wait(_POLL_INTERVAL)
     except RuntimeError:
+        # torch raises the same type for a timeout and for a failure.
         return bool(work.is_completed())
     return True
 
 
 def _keep_backend_alive(backend: Any, work: Any) -> None:
-    """Keeps a reference to the backend until its collective ends."""
+    """Holds a reference to the backend until its collective ends."""
     while not work.is_completed():
         time.sleep(_POLL_INTERVAL.total_seconds())

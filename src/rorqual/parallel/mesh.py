@@ -1,4 +1,7 @@
-"""Joins the ranks into groups. They are private: a program's own torch.distributed set-up is left alone."""
+"""Creates the ranks' process groups.
+
+The groups are private to the engine, so a program's own torch.distributed set-up is left alone.
+"""
 
 import os
 import socket
@@ -9,98 +12,126 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from rorqual.device.target import query_gpu_uuid
 from rorqual.parallel.group import Group
-from rorqual.parallel.rank import ParallelRank
+from rorqual.parallel.rank import ParallelRank, Shard
 from rorqual.parallel.rendezvous import Rendezvous
 
-distributed: Any = torch.distributed  # its classes depend on how torch was built
+# The module is untyped here, because its classes depend on how torch was built.
+distributed: Any = torch.distributed
 
-# How long a step's collectives wait. An engine's watchdog finds hangs, so there a slow or suspended rank has no limit.
+# An engine's watchdog detects hangs, so its collectives wait almost without limit for a slow or suspended rank.
 TIMEOUT_WITH_WATCHDOG = timedelta(days=14)
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
-_STARTUP_TIMEOUT = timedelta(hours=2)  # ranks load and compile at their own pace
+# Ranks load and compile at their own pace.
+_STARTUP_TIMEOUT = timedelta(hours=2)
 
 
 class Mesh(NamedTuple):
+    """A rank's position and all of its process groups. The default mesh is that of a single rank."""
+
     parallel_rank: ParallelRank = ParallelRank()
     rendezvous: Rendezvous = Rendezvous()
     tp_group: Group = Group()
     cp_group: Group = Group()
-    world_group: Group = Group()
-    control_group: Group = Group()  # on CPUs, and patient
-    ranks_per_device: int = 1  # the most processes that use one device
+    world_group: Group = Group()  # All ranks of the model, between which the routed experts are divided.
+    control_group: Group = Group()  # All processes, on CPUs and with a long timeout. It is not used inside a step.
+    ranks_per_device: int = 1  # The largest number of processes that share one device.
 
     @property
     def uses_nccl(self) -> bool:
         return self.world_group.uses_nccl
 
     def all_gather_object(self, value: Any = None) -> list[Any]:
-        """Every process's JSON value, by rank. It also lines them up."""
+        """Returns every process's value, in rank order. Values travel as JSON, so a tuple arrives as a list."""
         if self.control_group.size == 1:
             return [value]
-        data = msgspec.json.encode(value)
-        longest = int(self.control_group.all_gather(torch.tensor([len(data)])).max())
-        parts = self.control_group.all_gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)[None])
-        return [msgspec.json.decode(part.numpy().tobytes()) for part in parts]
+        encoded = msgspec.json.encode(value)
+        max_len = int(self.control_group.all_gather(torch.tensor([len(encoded)])).max())
+        # JSON ignores the spaces that pad every value to the same length.
+        padded = torch.frombuffer(bytearray(encoded.ljust(max_len)), dtype=torch.uint8)
+        gathered = self.control_group.all_gather(padded[None])
+        return [msgspec.json.decode(row.numpy().tobytes()) for row in gathered]
 
     def barrier(self) -> None:
         """Waits until every process has called it."""
         self.all_gather_object(None)
 
-    @property
-    def _groups(self) -> list[Group]:
-        """Each once, though one may serve in several roles."""
-        return list(
-            {
-                id(group): group for group in (self.tp_group, self.cp_group, self.world_group, self.control_group)
-            }.values()
-        )
-
     def abort(self) -> None:
-        """Ends every wait for a rank that has gone or hung."""
-        for group in self._groups:
+        """Ends every wait for a rank that has died or hangs."""
+        for group in self._list_groups():
             group.abort()
 
     def close(self) -> None:
-        for group in self._groups:
+        for group in self._list_groups():
             group.close()
 
+    def _list_groups(self) -> list[Group]:
+        """Lists each group once, even if it has several roles."""
+        groups = (self.tp_group, self.cp_group, self.world_group, self.control_group)
+        return list({id(group): group for group in groups}.values())
 
-def open_store(venue: Rendezvous) -> Any:
-    if venue.store_path is not None:
-        return distributed.FileStore(venue.store_path, venue.world_size)
-    store, *_ = next(distributed.rendezvous("env://", timeout=_STARTUP_TIMEOUT))
-    return distributed.PrefixStore(f"rorqual/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+def open_store(rendezvous: Rendezvous) -> Any:
+    """Opens the torch.distributed store through which the processes exchange their addresses."""
+    if rendezvous.store_path is not None:
+        return distributed.FileStore(rendezvous.store_path, rendezvous.world_size)
+    store, _, _ = next(distributed.rendezvous("env://", timeout=_STARTUP_TIMEOUT))
+    # torchrun's store outlives a restart, so each attempt needs keys of its own.
+    restart_count = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return distributed.PrefixStore(f"rorqual/{restart_count}", store)
 
 
 def init_mesh(
-    place: ParallelRank, venue: Rendezvous, store: Any, device: torch.device, patience: timedelta = _DEFAULT_TIMEOUT
+    parallel_rank: ParallelRank,
+    rendezvous: Rendezvous,
+    store: Any,
+    device: torch.device,
+    timeout: timedelta = _DEFAULT_TIMEOUT,
 ) -> Mesh:
-    """Every process calls this. If there are more of them than the model has ranks, each is a replica."""
+    """Creates the process groups. Every process must call it.
 
-    def group(name: str, rank: int, size: int, patience: timedelta, on_gpus: bool) -> Group:
-        if size == 1:
+    If there are more processes than the model has ranks, each is a replica. `timeout` limits a step's collectives.
+    """
+
+    def create_group(name: str, shard: Shard, timeout: timedelta, use_nccl: bool) -> Group:
+        if shard.num_ranks == 1:
             return Group()
-        own = distributed.PrefixStore(name, store)
-        if on_gpus:
-            return create_nccl_group(own, rank, size, device, venue.is_single_node, patience)
-        gloo = distributed.ProcessGroupGloo
-        if not venue.is_single_node:
-            return Group(rank, size, gloo(own, rank, size, patience))
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], patience
-        return Group(rank, size, gloo(own, rank, size, options))
+        group_store = distributed.PrefixStore(name, store)
+        if use_nccl:
+            return create_nccl_group(
+                group_store, shard.rank, shard.num_ranks, device, rendezvous.is_single_node, timeout
+            )
+        return _create_gloo_group(group_store, shard.rank, shard.num_ranks, rendezvous.is_single_node, timeout)
 
-    control = group("control", venue.rank, venue.world_size, _STARTUP_TIMEOUT, False)
+    all_processes = Shard(rendezvous.rank, rendezvous.world_size)
+    control_group = create_group("control", all_processes, _STARTUP_TIMEOUT, use_nccl=False)
+
     on_gpu = device.type == "cuda"
-    identity = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else socket.gethostname()
-    sharers = max(Counter(Mesh(control_group=control).all_gather_object(identity)).values())
-    nccl = on_gpu and sharers == 1  # it refuses two ranks on one GPU
-    tensor, context, _ = place
-    world = group("world", *place.world, patience, nccl)
-    along_tensor = world if context.num_ranks == 1 else group(f"tensor{context.rank}", *tensor, patience, nccl)
-    along_context = world if tensor.num_ranks == 1 else group(f"context{tensor.rank}", *context, patience, nccl)
-    return Mesh(place, venue, along_tensor, along_context, world, control, sharers)
+    device_id = query_gpu_uuid(device) if on_gpu else socket.gethostname()
+    device_ids = Mesh(control_group=control_group).all_gather_object(device_id)
+    ranks_per_device = max(Counter(device_ids).values())
+    # NCCL refuses two ranks on one GPU.
+    use_nccl = on_gpu and ranks_per_device == 1
+
+    # An axis that spans all ranks reuses the world group.
+    world_group = create_group("world", parallel_rank.world, timeout, use_nccl)
+    tp_group = world_group
+    if parallel_rank.cp.num_ranks > 1:
+        tp_group = create_group(f"tensor{parallel_rank.cp.rank}", parallel_rank.tp, timeout, use_nccl)
+    cp_group = world_group
+    if parallel_rank.tp.num_ranks > 1:
+        cp_group = create_group(f"context{parallel_rank.tp.rank}", parallel_rank.cp, timeout, use_nccl)
+
+    return Mesh(
+        parallel_rank=parallel_rank,
+        rendezvous=rendezvous,
+        tp_group=tp_group,
+        cp_group=cp_group,
+        world_group=world_group,
+        control_group=control_group,
+        ranks_per_device=ranks_per_device,
+    )
 
 
 def create_nccl_group(
@@ -108,20 +139,33 @@ def create_nccl_group(
     rank: int,
     size: int,
     device: torch.device,
-    on_one_machine: bool,
-    patience: timedelta = _DEFAULT_TIMEOUT,
+    is_single_node: bool,
+    timeout: timedelta = _DEFAULT_TIMEOUT,
 ) -> Group:
-    nccl, confines = distributed.ProcessGroupNCCL, on_one_machine and "NCCL_SOCKET_IFNAME" not in os.environ
-    options = nccl.Options()
-    options._timeout = patience
-    if confines:
+    """Creates and connects an NCCL group. On a single node it listens on loopback, unless the user chose otherwise."""
+    options = distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    use_loopback = is_single_node and "NCCL_SOCKET_IFNAME" not in os.environ
+    if use_loopback:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     try:
         with torch.cuda.device(device):
-            group = Group(rank, size, nccl(store, rank, size, options))
-            group.all_reduce(torch.zeros(1, device=device))  # it connects on first use, which must not be in a step
+            group = Group(rank, size, distributed.ProcessGroupNCCL(store, rank, size, options))
+            # NCCL connects on first use, which must not happen inside a step.
+            group.all_reduce(torch.zeros(1, device=device))
             torch.cuda.synchronize()
     finally:
-        if confines:
+        if use_loopback:
             del os.environ["NCCL_SOCKET_IFNAME"]
     return group
+
+
+def _create_gloo_group(store: Any, rank: int, size: int, is_single_node: bool, timeout: timedelta) -> Group:
+    """Creates a gloo group. On a single node it listens on loopback."""
+    gloo = distributed.ProcessGroupGloo
+    if not is_single_node:
+        return Group(rank, size, gloo(store, rank, size, timeout))
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timeout
+    return Group(rank, size, gloo(store, rank, size, options))
