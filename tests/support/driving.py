@@ -17,6 +17,7 @@ from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXHAUSTIVE = bool(os.environ.get("RORQUAL_EXHAUSTIVE"))  # every combination, where a few usually stand for all
 GEOMETRIES = [*product((64, 128, 256), (32, 64, 128))][:: 1 if EXHAUSTIVE else 4]  # block and SWA block sizes
+SLOW_GEOMETRIES = [pair for pair in product((64, 128, 256), (32, 64, 128)) if pair not in GEOMETRIES]
 VOCAB_SIZE = 256
 _ids = count()
 

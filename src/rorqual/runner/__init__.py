@@ -1,1 +1,1 @@
-"""Device state, one step, CUDA graphs and the memory plan."""
+"""Runs the scheduler's steps on the device: sequence state, the step function, CUDA graphs and the memory plan."""

@@ -1,39 +1,67 @@
-"""The sizes of step that get a CUDA graph."""
+"""Chooses the step sizes for which CUDA graphs are captured."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from rorqual.config import EngineConfig
+from rorqual.sizes import cdiv
 
-MAX_MIXED_TOKENS = 2048  # from about here the GPU takes longer over a step than the host takes to launch it
-REDUCED_MAX_MIXED_TOKENS = (
-    512  # where memory is short, or where context ranks could share the step, which graphs do not
-)
+# The default limit on a graph that holds a prefill. From about here, the GPU takes longer to run a step than the host
+# takes to launch it eagerly.
+MAX_MIXED_TOKENS = 2048
+# The same limit where memory is short, or under context parallelism, which only eager steps use.
+REDUCED_MAX_MIXED_TOKENS = 512
+# Four sizes between one power of two and the next keep the padding under a quarter.
+_SIZES_PER_DOUBLING = 4
 
 
 class CaptureSizes(NamedTuple):
-    """Ascending."""
+    """The sizes of the CUDA graphs, in ascending order. Both tuples are empty if no graph is captured."""
 
-    decode: tuple[int, ...] = ()  # in sequences
-    mixed: tuple[int, ...] = ()  # in tokens, for steps that hold a prompt
+    decode: tuple[int, ...] = ()  # The numbers of sequences, for steps that only decode.
+    mixed: tuple[int, ...] = ()  # The numbers of tokens, for steps that hold a prefill.
 
 
 def compute_capture_sizes(
-    config: EngineConfig, max_sequences: int, max_tokens: int, drafts: int, low_memory: bool = False
+    config: EngineConfig,
+    max_num_seqs: int,
+    max_num_batched_tokens: int,
+    num_speculative_tokens: int,
+    low_memory: bool = False,
 ) -> CaptureSizes:
-    """Both come from the scheduler's own limits. The user's sizes are in tokens, as in vLLM."""
+    """Derives the capture sizes from the scheduler's limits, so that every decode batch has a graph."""
     if config.enforce_eager:
         return CaptureSizes()
-    extra, cap, width = config.cudagraph_capture_sizes or (), config.max_cudagraph_capture_size, 1 + drafts
-    decode = list_sizes_up_to(max_sequences, (-(-size // width) for size in extra), cap and cap // width)
-    mixed = REDUCED_MAX_MIXED_TOKENS if low_memory or config.prefill_context_parallel_size > 1 else MAX_MIXED_TOKENS
-    return CaptureSizes(decode, list_sizes_up_to(min(max([mixed, *extra]), max_tokens), extra, cap))
+
+    # As in vLLM, the user's sizes are in tokens.
+    extra_sizes = config.cudagraph_capture_sizes or ()
+    max_capture_size = config.max_cudagraph_capture_size
+
+    decode_query_len = 1 + num_speculative_tokens
+    decode_sizes = list_sizes_up_to(
+        max_num_seqs,
+        extra_sizes=[cdiv(size, decode_query_len) for size in extra_sizes],
+        max_default_size=None if max_capture_size is None else max_capture_size // decode_query_len,
+    )
+
+    is_reduced = low_memory or config.prefill_context_parallel_size > 1
+    default_max_tokens = REDUCED_MAX_MIXED_TOKENS if is_reduced else MAX_MIXED_TOKENS
+    max_mixed_tokens = min(max([default_max_tokens, *extra_sizes]), max_num_batched_tokens)
+    mixed_sizes = list_sizes_up_to(max_mixed_tokens, extra_sizes=extra_sizes, max_default_size=max_capture_size)
+    return CaptureSizes(decode=decode_sizes, mixed=mixed_sizes)
 
 
-def list_sizes_up_to(top: int, extra: Iterable[int] = (), cap: int | None = None) -> tuple[int, ...]:
-    """Four rungs to an octave keep padding under a quarter. The top rung is always there, so no batch lacks one."""
-    sizes, size = set(), 1
-    while size < top and (cap is None or size <= cap):
+def list_sizes_up_to(
+    largest_size: int, extra_sizes: Iterable[int] = (), max_default_size: int | None = None
+) -> tuple[int, ...]:
+    """Merges the default sizes 1, 2, ..., 8, 10, 12, 14, 16, 20, ... with `extra_sizes`, up to `largest_size`.
+
+    The default sizes stop at `max_default_size`. `largest_size` is always included, so that no batch lacks a graph.
+    """
+    sizes = {size for size in extra_sizes if size < largest_size}
+    size = 1
+    while size < largest_size and (max_default_size is None or size <= max_default_size):
         sizes.add(size)
-        size += max(1 << (size.bit_length() - 1) >> 2, 1)
-    return (*sorted(size for size in sizes.union(extra) if size < top), top)
+        previous_power_of_2 = 1 << (size.bit_length() - 1)
+        size += max(previous_power_of_2 // _SIZES_PER_DOUBLING, 1)
+    return (*sorted(sizes), largest_size)

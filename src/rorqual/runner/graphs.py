@@ -1,8 +1,12 @@
-"""CUDA graphs of the step.
+"""Captures the step function in CUDA graphs, and replays them.
 
-A step replays two: the forward pass, then sampling and drafting. A guided step gets its masks between them. A decode's
-pair is chosen by its number of sequences. In a small step that holds a prompt, the first is chosen by its tokens, and
-the second by the sequences that sample.
+A step replays two graphs: the forward pass, and then sampling with drafting. Grammar bitmasks arrive between the two.
+The mode of a step decides how they are chosen:
+
+- "full": every chunk is a decode, and the number of sequences chooses both graphs.
+- "piecewise": the step is small and holds a prefill. Its number of tokens chooses the first graph, and the number of
+  sequences that sample chooses the second. Unlike in vLLM's mode of that name, attention is inside the graph.
+- "eager": the step has too many tokens for a graph.
 """
 
 from bisect import bisect_left
@@ -17,34 +21,47 @@ from torch import Tensor
 from rorqual.batch.batch import BatchDescriptor
 from rorqual.batch.host_metadata import TILE_TOKENS
 from rorqual.device.side_streams import enable_side_streams
-from rorqual.device.transfer import IntArrays, pack_int32, to_pinned, upload
+from rorqual.device.transfer import pack_int32, to_pinned, upload
 from rorqual.runner.capture_sizes import CaptureSizes
 from rorqual.runner.inputs import (
     ForwardInputs,
+    InputArrays,
     SamplingInputs,
+    flatten_inputs,
     is_decode_only,
     prepare_forward_inputs,
     prepare_sampling_inputs,
+    unflatten_inputs,
 )
 from rorqual.runner.step import Step, StepOutputs
 from rorqual.scheduler.output import ScheduledChunk
 
+# A function that queues work on the GPU.
 Work = Callable[[], None]
-Works = Sequence[Callable[..., None]]
-Fetch = Callable[[], Tensor | None]
+
+# Sets the grammar bitmasks between a step's forward pass and its sampling. If some bitmasks are late, it returns the
+# step's chunks again, with `needs_sampling` cleared for those sequences. Otherwise it returns None.
+ApplyBitmasks = Callable[[], list[ScheduledChunk] | None]
 
 
 @contextmanager
 def graph_capture() -> Iterator[Callable[[Work], Work]]:
-    """Yields a function that runs some work once, and returns its replay. All these graphs share one memory pool."""
+    """Yields a function that runs some work once, captures it, and returns the graph's replay.
+
+    All graphs that are captured inside the context share one memory pool. The largest must come first.
+    """
     pool = torch.cuda.graph_pool_handle()
-    captured: list[torch.cuda.CUDAGraph] = []
+    graphs: list[torch.cuda.CUDAGraph] = []
 
     def capture(work: Work) -> Work:
-        work()  # libraries set themselves up on first use, which a capture forbids
-        if not captured:  # the first is the largest, and a capture cannot take back what the allocator has cached
+        # Libraries set themselves up on first use, which a capture forbids.
+        work()
+        if not graphs:
+            # The first graph needs the most memory, and a capture cannot reclaim what the allocator has cached.
             torch.cuda.empty_cache()
-        captured.append(graph := torch.cuda.CUDAGraph())
+
+        graph = torch.cuda.CUDAGraph()
+        graphs.append(graph)
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             work()
@@ -56,161 +73,224 @@ def graph_capture() -> Iterator[Callable[[Work], Work]]:
     with torch.cuda.stream(torch.cuda.Stream()), enable_side_streams():
         yield capture
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to any other
+    # No other stream can use the blocks that the allocator has cached for the capture's stream.
+    torch.cuda.empty_cache()
 
 
 class Stage(NamedTuple):
+    """One CUDA graph: the work that it captured, bound to its static inputs, and its replay."""
+
     work: Work
     replay: Work
 
 
 class CapturedGraphs:
-    """Of some stages of work on int32 arrays whose sizes never change."""
+    """The CUDA graphs for one capture size, with the static int32 buffer that holds their inputs."""
 
-    def __init__(self, works: Works, parts: IntArrays, capture: Callable[[Work], Work], device: torch.device):
-        array, sections = pack_int32(parts)
-        self.buffer = upload(array, device)
-        bound = [partial(work, *(self.buffer[section] for section in sections)) for work in works]
-        self.stages = [Stage(work, capture(work)) for work in bound]
+    def __init__(
+        self,
+        functions: Sequence[Callable[..., None]],
+        inputs: Sequence[InputArrays],
+        capture: Callable[[Work], Work],
+        device: torch.device,
+    ) -> None:
+        """Captures one graph of each function, whose arguments are the `inputs` as views of the buffer."""
+        packed, sections = pack_int32(flatten_inputs(inputs))
+        self.buffer = upload(packed, device)
+        static_inputs = unflatten_inputs((self.buffer[section] for section in sections), like=inputs)
 
-    def load(self, parts: IntArrays) -> "CapturedGraphs":
-        self.buffer.copy_(to_pinned(pack_int32(parts)[0], self.buffer.device), non_blocking=True)
-        return self
+        self.stages: list[Stage] = []
+        for function in functions:
+            work = partial(function, *static_inputs)
+            self.stages.append(Stage(work, capture(work)))
+
+    def load(self, inputs: Sequence[InputArrays]) -> None:
+        """Copies new inputs into the buffer. Each array must be as long as it was at the capture."""
+        packed, _ = pack_int32(flatten_inputs(inputs))
+        self.buffer.copy_(to_pinned(packed, self.buffer.device), non_blocking=True)
 
 
 class CudaGraphManager:
-    """They share one set of outputs, which is valid until the next replay."""
+    """Captures the graphs of every capture size, and pads each step to the smallest graphs that hold it.
 
-    def __init__(self, step: Step, ladders: CaptureSizes) -> None:
-        self.step, self.capture_sizes = step, ladders
-        rows, lookup = step.seq_states, step.model.host_embedding
-        self.padding_idx, self.decode_query_len = rows.padding_idx, 1 + rows.num_speculative_tokens
-        draws, vocab_size = ladders.decode[-1] * self.decode_query_len, rows.sampler.logit_bias.shape[1]
-        self.logits, self.token_ids = (
-            rows.sampler.logit_bias.new_empty(draws, vocab_size),
-            rows.max_lengths.new_empty(draws),
-        )
-        most_tokens = max(draws, ladders.mixed[-1])
-        self.engram_rows = (
-            self.token_ids.new_zeros(most_tokens, lookup.bytes_per_token, dtype=torch.uint8) if lookup else None
-        )
+    All graphs write to the same output buffers, so a step's outputs are valid only until the next replay.
+    """
+
+    def __init__(self, step: Step, capture_sizes: CaptureSizes) -> None:
+        self.step = step
+        self.capture_sizes = capture_sizes
+        self.device = step.seq_states.device
+        self.padding_idx = step.seq_states.padding_idx
+        self.decode_query_len = 1 + step.seq_states.num_speculative_tokens
+
+        vocab_size = step.seq_states.sampler.logit_bias.shape[1]
+        max_num_samples = capture_sizes.decode[-1] * self.decode_query_len
+        max_num_tokens = max(max_num_samples, capture_sizes.mixed[-1])
+        self.logits = torch.empty(max_num_samples, vocab_size, dtype=torch.float32, device=self.device)
+        self.token_ids = torch.empty(max_num_samples, dtype=torch.int32, device=self.device)
+        self.engram_rows: Tensor | None = None
+        if step.model.host_embedding:
+            bytes_per_token = step.model.host_embedding.bytes_per_token
+            self.engram_rows = torch.zeros(max_num_tokens, bytes_per_token, dtype=torch.uint8, device=self.device)
+        # The output of every piecewise step's forward graph, which any of the sampling graphs may read.
         self.hidden_states: Tensor | None = None
-        self._decoded = self.logits[:0]  # a decode's states, left in the pool for the graph that always comes next
+        # A decode's hidden states can stay in the memory pool, since their own sampling graph always runs next.
+        self._decode_hidden_states: Tensor | None = None
+
+        # No more sequences can sample in a piecewise step than it has tokens.
+        num_sampling_sizes = bisect_left(capture_sizes.decode, capture_sizes.mixed[-1]) + 1
+        sampling_sizes = capture_sizes.decode[:num_sampling_sizes]
         with graph_capture() as capture:
-
-            def climb(sizes: Sequence[int], works: Works, parts: Callable[..., IntArrays]) -> dict[int, CapturedGraphs]:
-                """The largest first, so that the others fit in the memory that it frees."""
-                return {size: CapturedGraphs(works, parts([], size), capture, rows.device) for size in reversed(sizes)}
-
-            self.decode_graphs = climb(ladders.decode, [self._decode, self._conclude_decode], self._decode_parts)
-            self.forward_graphs = climb(ladders.mixed, [self._forward], self._forward_parts)
-            samples = ladders.decode[: bisect_left(ladders.decode, ladders.mixed[-1]) + 1]
-            self.sampling_graphs = climb(samples, [self._conclude], self._conclusion_parts)
+            self.decode_graphs = self._capture_all(
+                capture, capture_sizes.decode, self._pad_decode_inputs, [self._decode_forward, self._decode_sample]
+            )
+            self.forward_graphs = self._capture_all(
+                capture, capture_sizes.mixed, self._pad_forward_inputs, [self._mixed_forward]
+            )
+            self.sampling_graphs = self._capture_all(
+                capture, sampling_sizes, self._pad_sampling_inputs, [self._mixed_sample]
+            )
 
     def select_mode(self, chunks: list[ScheduledChunk]) -> str:
+        """Returns "full", "piecewise" or "eager"."""
         if is_decode_only(chunks):
             return "full"
-        return "piecewise" if sum(chunk.num_tokens for chunk in chunks) <= self.capture_sizes.mixed[-1] else "eager"
+        num_tokens = sum(chunk.num_tokens for chunk in chunks)
+        return "piecewise" if num_tokens <= self.capture_sizes.mixed[-1] else "eager"
 
     def count_padded_tokens(self, chunks: list[ScheduledChunk]) -> int:
-        tokens = sum(chunk.num_tokens for chunk in chunks)
+        """Returns the number of tokens that the step's forward pass runs, padding included."""
         if is_decode_only(chunks):
             return _round_up_to_capture_size(self.capture_sizes.decode, len(chunks)) * self.decode_query_len
-        return (
-            _round_up_to_capture_size(self.capture_sizes.mixed, tokens)
-            if tokens <= self.capture_sizes.mixed[-1]
-            else tokens
-        )
+        num_tokens = sum(chunk.num_tokens for chunk in chunks)
+        if num_tokens > self.capture_sizes.mixed[-1]:
+            return num_tokens
+        return _round_up_to_capture_size(self.capture_sizes.mixed, num_tokens)
 
     def replay(
         self,
         chunks: list[ScheduledChunk],
-        fetch: Fetch,
-        eagerly: bool = False,
-        between: Callable[[], list[ScheduledChunk] | None] = lambda: None,
+        fetch_engram_rows: Callable[[], Tensor | None],
+        apply_bitmasks: ApplyBitmasks | None = None,
     ) -> StepOutputs:
-        """`eagerly` runs the same padded step without its graphs, as a check on them.
-
-        `between` is called after the forward pass. It may return the chunks again, with fewer that sample.
-        """
-        stages = self.load_inputs(chunks, fetch)
-        for index, stage in enumerate(stages):
-            if index and (fewer := between()):
-                count = _round_up_to_capture_size(self.capture_sizes.decode, sum(c.needs_sampling for c in chunks))
-                chunks = fewer
-                self._load_sampling_graph(chunks, count)
-            stage.work() if eagerly else stage.replay()
+        """Runs a full or piecewise step."""
+        for stage_idx, stage in enumerate(self.load_inputs(chunks, fetch_engram_rows)):
+            is_sampling_stage = stage_idx > 0
+            if is_sampling_stage and apply_bitmasks:
+                updated_chunks = apply_bitmasks()
+                if updated_chunks:
+                    # The same graph runs, with padding in place of the sequences whose bitmasks are late.
+                    self._load_sampling_graphs(updated_chunks, self._select_sampling_size(chunks))
+                    chunks = updated_chunks
+            stage.replay()
         return self.get_outputs(chunks)
 
-    def load_inputs(self, chunks: list[ScheduledChunk], fetch: Fetch) -> list[Stage]:
+    def load_inputs(self, chunks: list[ScheduledChunk], fetch_engram_rows: Callable[[], Tensor | None]) -> list[Stage]:
         """Copies a step's inputs into the static buffers, and returns the stages that run the step, in order."""
-        decodes, size = is_decode_only(chunks), self.count_padded_tokens(chunks)
-        stages = [] if decodes else self.forward_graphs[size].load(self._forward_parts(chunks, size)).stages
-        if sampling := sum(chunk.needs_sampling for chunk in chunks):
-            count = _round_up_to_capture_size(self.capture_sizes.decode, sampling)
-            stages = stages + self._load_sampling_graph(chunks, count).stages
-        # This comes last, since it may wait for the previous step.
-        if self.engram_rows is not None and (fetched := fetch()) is not None:
-            self.engram_rows[: len(fetched)].copy_(fetched, non_blocking=True)
+        stages: list[Stage] = []
+        if not is_decode_only(chunks):
+            num_tokens = self.count_padded_tokens(chunks)
+            forward_graphs = self.forward_graphs[num_tokens]
+            forward_graphs.load(self._pad_forward_inputs(chunks, num_tokens))
+            stages += forward_graphs.stages
+        if any(chunk.needs_sampling for chunk in chunks):
+            stages += self._load_sampling_graphs(chunks, self._select_sampling_size(chunks)).stages
+
+        # The Engram rows come last, since fetching them may wait for the previous step.
+        if self.engram_rows is not None:
+            engram_rows = fetch_engram_rows()
+            if engram_rows is not None:
+                self.engram_rows[: len(engram_rows)].copy_(engram_rows, non_blocking=True)
         return stages
 
     def get_outputs(self, chunks: list[ScheduledChunk]) -> StepOutputs:
-        """Returns views of the static output buffers, once the stages of these chunks have been queued."""
+        """Returns the views of the output buffers that the stages of these chunks fill."""
         num_samples = sum(chunk.num_samples for chunk in chunks)
-        hidden_states = None if is_decode_only(chunks) else self.hidden_states
-        return StepOutputs(hidden_states, self.logits[:num_samples], self.token_ids[:num_samples])
+        return StepOutputs(
+            hidden_states=None if is_decode_only(chunks) else self.hidden_states,
+            logits=self.logits[:num_samples],
+            token_ids=self.token_ids[:num_samples],
+        )
 
-    def _load_sampling_graph(self, chunks: list[ScheduledChunk], count: int) -> CapturedGraphs:
+    def _capture_all(
+        self,
+        capture: Callable[[Work], Work],
+        sizes: Sequence[int],
+        pad_inputs: Callable[[list[ScheduledChunk], int], Sequence[InputArrays]],
+        functions: Sequence[Callable[..., None]],
+    ) -> dict[int, CapturedGraphs]:
+        """Captures the functions at each size, on inputs that are all padding.
+
+        The largest size comes first, so that the others fit in the memory that it frees.
+        """
+        return {size: CapturedGraphs(functions, pad_inputs([], size), capture, self.device) for size in reversed(sizes)}
+
+    def _select_sampling_size(self, chunks: list[ScheduledChunk]) -> int:
+        num_sampling_chunks = sum(chunk.needs_sampling for chunk in chunks)
+        return _round_up_to_capture_size(self.capture_sizes.decode, num_sampling_chunks)
+
+    def _load_sampling_graphs(self, chunks: list[ScheduledChunk], num_seqs: int) -> CapturedGraphs:
+        """Loads and returns the graphs that sample for `num_seqs` sequences. A decode's include its forward pass."""
         if is_decode_only(chunks):
-            return self.decode_graphs[count].load(self._decode_parts(chunks, count))
-        return self.sampling_graphs[count].load(self._conclusion_parts(chunks, count))
+            graphs = self.decode_graphs[num_seqs]
+            graphs.load(self._pad_decode_inputs(chunks, num_seqs))
+        else:
+            graphs = self.sampling_graphs[num_seqs]
+            graphs.load(self._pad_sampling_inputs(chunks, num_seqs))
+        return graphs
 
-    def _decode_parts(self, chunks: list[ScheduledChunk], size: int) -> IntArrays:
-        chunks = chunks + [
-            ScheduledChunk(self.padding_idx, self.decode_query_len, max_num_drafts=self.decode_query_len - 1)
-        ] * (size - len(chunks))
-        return *self._conclusion_parts(chunks, size), *prepare_forward_inputs(
-            chunks, self.padding_idx, self.decode_query_len
+    def _pad_decode_inputs(self, chunks: list[ScheduledChunk], num_seqs: int) -> list[InputArrays]:
+        padding = ScheduledChunk(self.padding_idx, end=self.decode_query_len, max_num_drafts=self.decode_query_len - 1)
+        chunks = chunks + [padding] * (num_seqs - len(chunks))
+        [sampling_inputs] = self._pad_sampling_inputs(chunks, num_seqs)
+        return [sampling_inputs, prepare_forward_inputs(chunks, self.padding_idx, self.decode_query_len)]
+
+    def _pad_forward_inputs(self, chunks: list[ScheduledChunk], num_tokens: int) -> list[InputArrays]:
+        num_padding_tokens = num_tokens - sum(chunk.num_tokens for chunk in chunks)
+        if num_padding_tokens:
+            padding = ScheduledChunk(self.padding_idx, end=num_padding_tokens, token_ids=[0] * num_padding_tokens)
+            chunks = [*chunks, padding]
+        # Each sequence's chunk, and the padding's, can end in a tile that is not full.
+        max_num_chunks = self.capture_sizes.decode[-1] + 1
+        max_num_tiles = min(num_tokens, max_num_chunks + num_tokens // TILE_TOKENS)
+        return [prepare_forward_inputs(chunks, self.padding_idx, self.decode_query_len, min_num_tiles=max_num_tiles)]
+
+    def _pad_sampling_inputs(self, chunks: list[ScheduledChunk], num_seqs: int) -> list[InputArrays]:
+        num_samples = num_seqs * self.decode_query_len
+        return [prepare_sampling_inputs(chunks, self.padding_idx, min_num_chunks=num_seqs, min_num_samples=num_samples)]
+
+    # The next four methods are what the graphs capture.
+
+    def _decode_forward(self, _: SamplingInputs[Tensor], inputs: ForwardInputs[Tensor]) -> None:
+        descriptor = BatchDescriptor(
+            max_seq_len=self.step.kv_cache.max_model_len, max_query_len=self.decode_query_len, is_decode=True
         )
+        self._decode_hidden_states = self.step.forward(inputs, descriptor, self._slice_engram_rows(inputs))
 
-    def _forward_parts(self, chunks: list[ScheduledChunk], size: int) -> IntArrays:
-        missing = size - sum(chunk.num_tokens for chunk in chunks)
-        padding = [ScheduledChunk(self.padding_idx, missing, [0] * missing)] if missing else []
-        most_chunks = self.capture_sizes.decode[-1] + 1  # with the padding
-        most_tiles = min(size, most_chunks + size // TILE_TOKENS)
-        return prepare_forward_inputs(chunks + padding, self.padding_idx, self.decode_query_len, most_tiles)
+    def _decode_sample(self, inputs: SamplingInputs[Tensor], _: ForwardInputs[Tensor]) -> None:
+        assert self._decode_hidden_states is not None
+        self._store_outputs(self.step.sample_and_draft(self._decode_hidden_states, inputs))
 
-    def _conclusion_parts(self, chunks: list[ScheduledChunk], count: int) -> IntArrays:
-        return prepare_sampling_inputs(chunks, self.padding_idx, count, count * self.decode_query_len)
+    def _mixed_forward(self, inputs: ForwardInputs[Tensor]) -> None:
+        num_tokens = len(inputs.seq_indices)
+        descriptor = BatchDescriptor(max_seq_len=self.step.kv_cache.max_model_len, max_query_len=num_tokens)
+        hidden_states = self.step.forward(inputs, descriptor, self._slice_engram_rows(inputs))
+        if self.hidden_states is None:
+            # This is the first run, which has the largest size and is not captured.
+            self.hidden_states = torch.empty_like(hidden_states)
+        self.hidden_states[: len(hidden_states)] = hidden_states
 
-    def _decode(self, *parts: Tensor) -> None:
-        feed = ForwardInputs(*parts[len(SamplingInputs._fields) :])
-        outline = BatchDescriptor(self.step.kv_cache.max_model_len, self.decode_query_len, is_decode=True)
-        self._decoded = self.step.forward(feed, outline, self._fetched_for(feed))
-
-    def _conclude_decode(self, *parts: Tensor) -> None:
-        self._keep(self.step.sample_and_draft(self._decoded, SamplingInputs(*parts[: len(SamplingInputs._fields)])))
-
-    def _forward(self, *parts: Tensor) -> None:
-        feed = ForwardInputs(*parts)
-        states = self.step.forward(
-            feed, BatchDescriptor(self.step.kv_cache.max_model_len, len(feed.seq_indices)), self._fetched_for(feed)
-        )
-        if self.hidden_states is None:  # in the first run, which is the largest and is not captured
-            self.hidden_states = torch.empty_like(states)
-        self.hidden_states[: len(states)] = states
-
-    def _conclude(self, *parts: Tensor) -> None:
+    def _mixed_sample(self, inputs: SamplingInputs[Tensor]) -> None:
         assert self.hidden_states is not None
-        self._keep(self.step.sample_and_draft(self.hidden_states, SamplingInputs(*parts)))
+        self._store_outputs(self.step.sample_and_draft(self.hidden_states, inputs))
 
-    def _fetched_for(self, feed: ForwardInputs[Tensor]) -> Tensor | None:
-        return None if self.engram_rows is None else self.engram_rows[: len(feed.seq_indices)]
+    def _slice_engram_rows(self, inputs: ForwardInputs[Tensor]) -> Tensor | None:
+        return None if self.engram_rows is None else self.engram_rows[: len(inputs.seq_indices)]
 
-    def _keep(self, outputs: StepOutputs) -> None:
+    def _store_outputs(self, outputs: StepOutputs) -> None:
         self.logits[: len(outputs.logits)] = outputs.logits
         self.token_ids[: len(outputs.token_ids)] = outputs.token_ids
 
 
-def _round_up_to_capture_size(ladder: Sequence[int], size: int) -> int:
-    return ladder[bisect_left(ladder, size)]
+def _round_up_to_capture_size(capture_sizes: Sequence[int], size: int) -> int:
+    return capture_sizes[bisect_left(capture_sizes, size)]

@@ -1,4 +1,7 @@
-"""The indexer's scratch, and the choice between its two paths."""
+"""Sizes the indexer's scratch memory, and chooses between its two prefill paths.
+
+The paged path reads keys through the page table. The gathered path first copies the prefills' keys to one buffer.
+"""
 
 from typing import NamedTuple
 
@@ -9,41 +12,62 @@ from rorqual.errors import ConfigError
 from rorqual.ops.indexer import max_gathered_keys, score_row_len
 from rorqual.sizes import format_bytes
 
-_MIN_QUERIES_PER_KEY = 8  # with fewer, copying a key costs more than unpacking it once saves
-_MIN_QUERIES_PER_KEY_MANY_GROUPS = 16  # where the keys take over two runs, each of which launches its own kernels
+# With fewer queries for each key, copying the key costs more than is saved by unpacking it only once.
+_MIN_QUERIES_PER_KEY = 8
+# The threshold is higher if the keys need more than two gather groups, since each group launches its own kernels.
+_MIN_QUERIES_PER_KEY_MANY_GROUPS = 16
+_FLOAT32_BYTES = 4
 
 
 class IndexerPlan(NamedTuple):
-    compress_ratio: int  # the fewest tokens to a key
+    """The indexer's shape, together with the user's options for it."""
+
+    compress_ratio: int  # The fewest tokens that one key stands for, in any layer.
     head_dim: int
-    prefill_path: str
-    min_gather_work: int
-    scratch_bytes: int  # bytes of scores
+    prefill_path: str  # It is "auto", "paged" or "gathered".
+    min_gather_work: int  # "auto" gathers only from this number of query-key pairs on a rank.
+    scratch_bytes: int  # The limit on the workspace that holds the scores.
 
     @classmethod
-    def from_config(cls, config: EngineConfig, ratio: int, width: int) -> "IndexerPlan":
-        return cls(ratio, width, config.indexer_prefill, config.indexer_gather_work, config.indexer_scratch_bytes)
-
-    def should_gather_keys(self, rows: np.ndarray, ends: np.ndarray) -> bool:
-        """`rows` is each prompt's mean number on a rank."""
-        keys = ends // self.compress_ratio
-        few_runs = keys.sum() <= 2 * max_gathered_keys(int(ends.max()), self.compress_ratio)
-        pays = rows @ keys >= max(
-            self.min_gather_work, (_MIN_QUERIES_PER_KEY if few_runs else _MIN_QUERIES_PER_KEY_MANY_GROUPS) * keys.sum()
+    def from_config(cls, config: EngineConfig, compress_ratio: int, head_dim: int) -> "IndexerPlan":
+        return cls(
+            compress_ratio=compress_ratio,
+            head_dim=head_dim,
+            prefill_path=config.indexer_prefill,
+            min_gather_work=config.indexer_gather_work,
+            scratch_bytes=config.indexer_scratch_bytes,
         )
-        return self.prefill_path == "gathered" or (self.prefill_path == "auto" and bool(pays))
 
-    def count_workspace_floats(self, max_tokens: int, max_length: int) -> int:
-        row = score_row_len(max_length, self.compress_ratio)
-        if 4 * row > self.scratch_bytes:
-            needs = f"one token's scores at max_model_len={max_length} take {format_bytes(4 * row)}"
-            raise ConfigError(f"indexer_scratch_bytes={self.scratch_bytes} is too small: {needs}")
-        return min(max_tokens * row, self.scratch_bytes // 4)
+    def should_gather_keys(self, queries_per_rank: np.ndarray, seq_lens: np.ndarray) -> bool:
+        """Decides whether a step's prefills take the gathered path.
 
-    def gathered_key_bytes(self, max_length: int, value_bytes: int) -> int:
-        """One run's keys are freed only when the next one's exist."""
-        return (
-            0
-            if self.prefill_path == "paged"
-            else 2 * max_gathered_keys(max_length, self.compress_ratio) * (self.head_dim * value_bytes + 4)
-        )
+        Both arguments are [num_prefills]. `queries_per_rank` is the mean over the context-parallel ranks.
+        """
+        if self.prefill_path != "auto":
+            return self.prefill_path == "gathered"
+
+        keys_per_seq = seq_lens // self.compress_ratio
+        num_keys = keys_per_seq.sum()
+        has_few_groups = num_keys <= 2 * max_gathered_keys(int(seq_lens.max()), self.compress_ratio)
+        min_queries_per_key = _MIN_QUERIES_PER_KEY if has_few_groups else _MIN_QUERIES_PER_KEY_MANY_GROUPS
+        num_pairs = queries_per_rank @ keys_per_seq
+        return bool(num_pairs >= max(self.min_gather_work, min_queries_per_key * num_keys))
+
+    def count_workspace_floats(self, max_num_batched_tokens: int, max_model_len: int) -> int:
+        """Returns the size of the workspace for scores, which must hold at least one token's."""
+        scores_per_token = score_row_len(max_model_len, self.compress_ratio)
+        bytes_per_token = _FLOAT32_BYTES * scores_per_token
+        if bytes_per_token > self.scratch_bytes:
+            raise ConfigError(
+                f"indexer_scratch_bytes={self.scratch_bytes} is too small: "
+                f"one token's scores at max_model_len={max_model_len} take {format_bytes(bytes_per_token)}"
+            )
+        return min(max_num_batched_tokens * scores_per_token, self.scratch_bytes // _FLOAT32_BYTES)
+
+    def gathered_key_bytes(self, max_model_len: int, bytes_per_value: int) -> int:
+        """Returns the peak memory of the gathered keys, each of which has a float32 scale."""
+        if self.prefill_path == "paged":
+            return 0
+        bytes_per_key = self.head_dim * bytes_per_value + _FLOAT32_BYTES
+        # One gather group's keys are freed only when the next group's exist.
+        return 2 * max_gathered_keys(max_model_len, self.compress_ratio) * bytes_per_key

@@ -1,10 +1,14 @@
-"""Turns a step's chunks into arrays. Padding uses the spare row, whose length stays -1."""
+"""Turns a step's chunks into the int32 arrays that the step function takes.
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+Padding belongs to the sequence index `padding_idx`, whose length stays -1.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from rorqual.batch.batch import BatchDescriptor
 from rorqual.batch.host_metadata import HostMetadata, compute_tiling
@@ -13,17 +17,24 @@ from rorqual.parallel.rank import assign_cp_ranks
 from rorqual.runner.resolved_config import ResolvedConfig
 from rorqual.scheduler.output import ScheduledChunk
 
-TOKEN_ON_DEVICE = -2  # stands for a token that only the device knows
+# Stands for a decode's token, which the previous step sampled or drafted and the host may not have seen yet.
+TOKEN_ON_DEVICE = -2
 
-ArrayT = TypeVar("ArrayT")  # an int32 array, on the host or on the device
+# A NumPy array on the host, or the int32 tensor that it becomes on the device.
+ArrayT = TypeVar("ArrayT")
 
 
 class ForwardInputs(NamedTuple, Generic[ArrayT]):
-    """What the forward pass takes, by token. All but the first three are as in `Batch`."""
+    """The inputs of the forward pass. Each is [num_tokens] int32, unless its comment gives another shape."""
 
-    token_ids: ArrayT  # or UPCOMING, or NO_TOKEN for padding
-    next_input_offsets: ArrayT  # where an UPCOMING token is, in the table of them
-    length_increments: ArrayT  # 1 if it lengthens its sequence whatever is accepted
+    # A prompt's token, TOKEN_ON_DEVICE for a decode, or NO_TOKEN for padding.
+    token_ids: ArrayT
+    # Where to find a TOKEN_ON_DEVICE token in the flattened `SamplerState.next_input_ids`.
+    next_input_offsets: ArrayT
+    # 1 if the token lengthens its sequence for certain. It is 0 for padding and for drafts, which may be rejected.
+    length_increments: ArrayT
+
+    # `Batch` describes these fields, which it takes unchanged.
     seq_indices: ArrayT
     tokens_before: ArrayT
     tokens_after: ArrayT
@@ -33,82 +44,165 @@ class ForwardInputs(NamedTuple, Generic[ArrayT]):
     next_token_ids: ArrayT
     unsharded_indices: ArrayT
     tile_indices: ArrayT
-    tile_starts: ArrayT
+    tile_starts: ArrayT  # [num_tiles + 1] int32
 
 
 class SamplingInputs(NamedTuple, Generic[ArrayT]):
-    """What sampling takes. A chunk that samples draws at its last token, and a decode at each of its drafts too."""
+    """The inputs of sampling.
 
-    logits_indices: ArrayT  # by draw: its token's index in the batch
+    A prefill that ends its prompt takes one sample, at its last token. A decode takes one at its token, and one at each
+    of its drafts.
+    """
+
+    # [num_samples] int32. The index in the batch of the token whose logits are sampled.
+    logits_indices: ArrayT
+    # [num_samples] int32
     seq_indices: ArrayT
+    # [num_samples] int32. The number of drafts that must be accepted for the sample to count.
     draft_depths: ArrayT
-    chunk_seq_indices: ArrayT  # by chunk that samples
-    sample_starts: ArrayT  # its first draw; then the end of the last
+    # [num_sampling_chunks] int32
+    chunk_seq_indices: ArrayT
+    # [num_sampling_chunks + 1] int32. The index of each chunk's first sample, and then the end of the last chunk's.
+    sample_starts: ArrayT
+
+
+InputArrays = ForwardInputs[np.ndarray] | SamplingInputs[np.ndarray]
 
 
 def prepare_forward_inputs(
-    chunks: Sequence[ScheduledChunk], spare_row: int, width: int, tiles: int = 0
+    chunks: Sequence[ScheduledChunk], padding_idx: int, decode_query_len: int, min_num_tiles: int = 0
 ) -> ForwardInputs[np.ndarray]:
-    """A row has `width` upcoming tokens. Empty tiles make up the number of `tiles`."""
-    columns = [
+    """Lays the chunks' tokens end to end, and appends empty tiles until there are `min_num_tiles`.
+
+    `decode_query_len` is 1 + num_speculative_tokens, the width of `SamplerState.next_input_ids`.
+    """
+    # One table holds every per-chunk value, so that a single `repeat` expands them all to tokens.
+    table_rows = [
         (
-            c.seq_idx,
-            c.num_tokens,
-            c.end,
-            c.needed_from,
-            *c.bounded_replay_range,
-            c.next_prompt_token_id,
-            c.token_ids is None,
+            chunk.seq_idx,
+            chunk.num_tokens,
+            chunk.end,
+            chunk.needed_from,
+            *chunk.bounded_replay_range,
+            chunk.next_prompt_token_id,
+            chunk.token_ids is None,
         )
-        for c in chunks
+        for chunk in chunks
     ]
-    table, chunk_sizes = np.array(columns, np.int32), np.array([chunk.num_tokens for chunk in chunks])
-    before, tile_of, tile_starts = compute_tiling(chunk_sizes)
-    rows, sizes, ends, needed, floors, replay_ends, next_ids, decodes = table.repeat(chunk_sizes, 0).T
-    token_ids = np.full(len(rows), TOKEN_ON_DEVICE, np.int32)
-    token_ids[decodes == 0] = [token for chunk in chunks for token in chunk.token_ids or ()]
-    token_ids[rows == spare_row] = NO_TOKEN
-    slots, advances = rows * width + decodes * before, (rows != spare_row) & (decodes * before == 0)
-    replayed = (ends - sizes + before < replay_ends) & (decodes == 0)
-    tile_starts = np.append(tile_starts, [len(rows)] * (tiles + 1 - len(tile_starts)))
-    places = rows, before, sizes - 1 - before, floors, needed
+    chunk_lens = np.array([chunk.num_tokens for chunk in chunks])
+    columns = np.array(table_rows, np.int32).repeat(chunk_lens, 0).T
+    seq_indices, query_lens, seq_lens, needed_from, replay_starts, replay_ends, next_token_ids, decode_flags = columns
+    num_tokens = len(seq_indices)
+    is_prefill = decode_flags == 0
+    is_padding = seq_indices == padding_idx
+
+    token_ids = np.full(num_tokens, TOKEN_ON_DEVICE, np.int32)
+    token_ids[is_prefill] = [token_id for chunk in chunks for token_id in chunk.token_ids or ()]
+    token_ids[is_padding] = NO_TOKEN
+
+    tokens_before, tile_indices, tile_starts = compute_tiling(chunk_lens)
+    num_empty_tiles = min_num_tiles + 1 - len(tile_starts)
+    draft_depths = np.where(is_prefill, 0, tokens_before)
+    prefill_positions = seq_lens - query_lens + tokens_before
+
     return ForwardInputs(
-        token_ids, slots, advances, *places, replayed, next_ids, np.arange(len(rows)), tile_of, tile_starts
+        token_ids=token_ids,
+        next_input_offsets=seq_indices * decode_query_len + draft_depths,
+        length_increments=~is_padding & (draft_depths == 0),
+        seq_indices=seq_indices,
+        tokens_before=tokens_before,
+        tokens_after=query_lens - 1 - tokens_before,
+        window_start=replay_starts,
+        needed_from=needed_from,
+        is_replayed=is_prefill & (prefill_positions < replay_ends),
+        next_token_ids=next_token_ids,
+        unsharded_indices=np.arange(num_tokens),
+        tile_indices=tile_indices,
+        tile_starts=np.append(tile_starts, [num_tokens] * num_empty_tiles),
     )
 
 
 def prepare_sampling_inputs(
-    chunks: Sequence[ScheduledChunk], spare_row: int, count: int = 0, draws: int = 0
+    chunks: Sequence[ScheduledChunk], padding_idx: int, min_num_chunks: int = 0, min_num_samples: int = 0
 ) -> SamplingInputs[np.ndarray]:
-    """Padding makes up `count` chunks and so many `draws`."""
-    ends = accumulate(chunk.num_tokens for chunk in chunks)
-    table = [
+    """Lists the samples of the chunks that need sampling, padded to `min_num_chunks` and `min_num_samples`."""
+    chunk_ends = accumulate(chunk.num_tokens for chunk in chunks)
+    table_rows = [
         (chunk.seq_idx, end - chunk.num_samples, chunk.num_samples)
-        for chunk, end in zip(chunks, ends, strict=True)
+        for chunk, end in zip(chunks, chunk_ends, strict=True)
         if chunk.needs_sampling
     ]
-    table += [(spare_row, 0, 1)] * (count - len(table))
-    chunk_rows, first_tokens, counts = np.array(table, np.int32).reshape(-1, 3).T
-    starts = np.append(0, counts.cumsum())
-    depths = np.arange(starts[-1]) - starts[:-1].repeat(counts)
-    tokens, rows = first_tokens.repeat(counts) + depths, chunk_rows.repeat(counts)
-    if (missing := draws - len(depths)) > 0:
-        tokens, rows, depths = (np.append(a, [b] * missing) for a, b in ((tokens, 0), (rows, spare_row), (depths, 0)))
-    return SamplingInputs(tokens, rows, depths, chunk_rows, starts)
+    # A padding chunk takes one sample, at the batch's first token.
+    table_rows += [(padding_idx, 0, 1)] * (min_num_chunks - len(table_rows))
+    chunk_seq_indices, first_logits_indices, samples_per_chunk = np.array(table_rows, np.int32).reshape(-1, 3).T
+
+    sample_starts = np.append(0, samples_per_chunk.cumsum())
+    draft_depths = np.arange(sample_starts[-1]) - sample_starts[:-1].repeat(samples_per_chunk)
+    logits_indices = first_logits_indices.repeat(samples_per_chunk) + draft_depths
+    seq_indices = chunk_seq_indices.repeat(samples_per_chunk)
+
+    num_padding_samples = min_num_samples - len(draft_depths)
+    if num_padding_samples > 0:
+        logits_indices = np.append(logits_indices, [0] * num_padding_samples)
+        seq_indices = np.append(seq_indices, [padding_idx] * num_padding_samples)
+        draft_depths = np.append(draft_depths, [0] * num_padding_samples)
+
+    return SamplingInputs(
+        logits_indices=logits_indices,
+        seq_indices=seq_indices,
+        draft_depths=draft_depths,
+        chunk_seq_indices=chunk_seq_indices,
+        sample_starts=sample_starts,
+    )
+
+
+def flatten_inputs(inputs: Sequence[InputArrays]) -> list[np.ndarray]:
+    """Lists the arrays of all the `inputs`, so that one copy can take them to the device."""
+    return [array for arrays in inputs for array in arrays]
+
+
+def unflatten_inputs(tensors: Iterable[Tensor], like: Sequence[Any]) -> list[Any]:
+    """Groups tensors that are in the order of `flatten_inputs(like)` into named tuples of the same types as `like`."""
+    remaining = iter(tensors)
+    return [arrays._make(islice(remaining, len(arrays))) for arrays in like]
 
 
 def is_decode_only(chunks: Sequence[ScheduledChunk]) -> bool:
     return all(chunk.token_ids is None for chunk in chunks)
 
 
-def build_exact_descriptor(chunks: Sequence[ScheduledChunk], settings: ResolvedConfig) -> BatchDescriptor:
-    """For a step that runs these chunks and no others. It depends on the plan alone, so all ranks agree on it."""
-    rows, ends, sizes, needed = np.array(
-        [(chunk.seq_idx, chunk.end, chunk.num_tokens, chunk.needed_from) for chunk in chunks]
-    ).T
-    decodes, ranks = sum(chunk.token_ids is None for chunk in chunks), settings.parallel_rank.cp.num_ranks
-    owners = assign_cp_ranks(sizes, ranks, settings.cp_strategy) if ranks > 1 and decodes < len(chunks) else None
-    spans, gathers = HostMetadata(rows, ends, sizes, needed, decodes, owners), False
-    if settings.indexer_plan and decodes < len(chunks):
-        gathers = settings.indexer_plan.should_gather_keys(sizes[decodes:] / ranks, ends[decodes:])
-    return BatchDescriptor(int(ends.max()), int(sizes.max()), decodes == len(chunks), spans, gathers)
+def build_exact_descriptor(chunks: Sequence[ScheduledChunk], resolved_config: ResolvedConfig) -> BatchDescriptor:
+    """Describes a batch of exactly these chunks, whereas a CUDA graph's descriptor must cover many batches.
+
+    The result depends only on the scheduler's output, so all ranks agree on it.
+    """
+    table_rows = [(chunk.seq_idx, chunk.end, chunk.num_tokens, chunk.needed_from) for chunk in chunks]
+    seq_indices, seq_lens, query_lens, needed_from = np.array(table_rows).T
+    num_decodes = sum(chunk.token_ids is None for chunk in chunks)
+    has_prefill = num_decodes < len(chunks)
+
+    cp_size = resolved_config.parallel_rank.cp.num_ranks
+    cp_ranks = None
+    if has_prefill and cp_size > 1:
+        cp_ranks = assign_cp_ranks(query_lens, cp_size, resolved_config.cp_strategy)
+
+    use_gathered_indexer = False
+    if has_prefill and resolved_config.indexer_plan:
+        queries_per_rank = query_lens[num_decodes:] / cp_size
+        use_gathered_indexer = resolved_config.indexer_plan.should_gather_keys(queries_per_rank, seq_lens[num_decodes:])
+
+    host_metadata = HostMetadata(
+        seq_indices=seq_indices,
+        seq_lens=seq_lens,
+        query_lens=query_lens,
+        needed_from=needed_from,
+        num_decodes=num_decodes,
+        cp_ranks=cp_ranks,
+    )
+    return BatchDescriptor(
+        max_seq_len=int(seq_lens.max()),
+        max_query_len=int(query_lens.max()),
+        is_decode=not has_prefill,
+        host_metadata=host_metadata,
+        use_gathered_indexer=use_gathered_indexer,
+    )

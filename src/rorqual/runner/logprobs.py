@@ -1,35 +1,106 @@
-"""Log-probabilities of the model's own distribution. They are computed after a step, and only for those who ask."""
+"""Computes logprobs after a step, and only for the sequences that ask for them.
 
+They are those of the model's own distribution, before bias, penalties and temperature.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from rorqual.device.transfer import upload
+from rorqual.models.interface import Model
 from rorqual.scheduler.messages import TokenLogprobs
+from rorqual.scheduler.output import ScheduledChunk
 
-LOGPROBS_SLICE_ROWS = 128  # rows of logits at a time, which bounds the scratch
+# Logprobs are computed for this many rows of logits at a time, which bounds their scratch memory.
+LOGPROBS_SLICE_ROWS = 128
 
 
 class LogprobsTensors(NamedTuple):
-    """On its way to the host: read it only when the step is done."""
+    """Logprobs that are being copied to the host. They may be read only when their step is done."""
 
-    token_ids: Tensor  # [n]
-    logprobs: Tensor
-    ranks: Tensor
-    top_token_ids: Tensor  # [n, alternatives]
-    top_logprobs: Tensor
+    token_ids: Tensor  # [num_tokens] int32 or int64
+    logprobs: Tensor  # [num_tokens] float32
+    ranks: Tensor  # [num_tokens] int64. The likeliest token has rank 1.
+    top_token_ids: Tensor  # [num_tokens, num_logprobs] int64
+    top_logprobs: Tensor  # [num_tokens, num_logprobs] float32
 
     def to_list(self) -> list[TokenLogprobs]:
-        return [TokenLogprobs(*row) for row in zip(*(tensor.tolist() for tensor in self), strict=True)]
+        rows = zip(*(tensor.tolist() for tensor in self), strict=True)
+        return [
+            TokenLogprobs(
+                token_id=token_id, logprob=logprob, rank=rank, top_token_ids=top_token_ids, top_logprobs=top_logprobs
+            )
+            for token_id, logprob, rank, top_token_ids, top_logprobs in rows
+        ]
 
 
-def compute_logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> LogprobsTensors:
+def compute_sample_logprobs(
+    chunks: Sequence[ScheduledChunk], logits: Tensor, token_ids: Tensor
+) -> list[LogprobsTensors]:
+    """Returns, in slices, the logprobs of every sample whose chunk asks for them.
+
+    `logits` is [num_samples, vocab_size] float32, and `token_ids` is [num_samples] int32. Every sample gets as many top
+    logprobs as any chunk asks for, and `trim_top_logprobs` drops the excess.
+    """
+    num_logprobs_by_sample = [chunk.num_logprobs for chunk in chunks for _ in range(chunk.num_samples)]
+    sample_indices = [i for i, num_logprobs in enumerate(num_logprobs_by_sample) if num_logprobs is not None]
+    if not sample_indices:
+        return []
+
+    max_num_logprobs = max(num_logprobs or 0 for num_logprobs in num_logprobs_by_sample)
+    index_slices = upload(np.array(sample_indices), logits.device).split(LOGPROBS_SLICE_ROWS)
+    return [
+        compute_logprobs(logits[indices], token_ids[indices].clamp_min_(0), max_num_logprobs)
+        for indices in index_slices
+    ]
+
+
+def compute_prompt_logprobs(
+    chunks: Sequence[ScheduledChunk], hidden_states: Tensor | None, model: Model
+) -> list[list[LogprobsTensors]]:
+    """Returns each chunk's prompt logprobs in slices. `hidden_states` has a row for each token of the batch."""
+    slices_by_chunk: list[list[LogprobsTensors]] = [[] for _ in chunks]
+    start = 0
+    for chunk, slices in zip(chunks, slices_by_chunk, strict=True):
+        if chunk.prompt_target_ids:
+            assert hidden_states is not None
+            num_logprobs = chunk.num_prompt_logprobs or 0
+            end = start + len(chunk.prompt_target_ids)
+            hidden_slices = hidden_states[start:end].split(LOGPROBS_SLICE_ROWS)
+            target_slices = upload(np.array(chunk.prompt_target_ids), hidden_states.device).split(LOGPROBS_SLICE_ROWS)
+            for hidden_slice, target_ids in zip(hidden_slices, target_slices, strict=True):
+                slices.append(compute_logprobs(model.compute_logits(hidden_slice), target_ids, num_logprobs))
+        start += chunk.num_tokens
+    return slices_by_chunk
+
+
+def compute_logprobs(logits: Tensor, token_ids: Tensor, num_logprobs: int) -> LogprobsTensors:
+    """Finds each token's logprob and rank, and the `num_logprobs` likeliest tokens, and starts their copy to the host.
+
+    `logits` is [num_tokens, vocab_size] float32, and `token_ids` is [num_tokens] int32 or int64.
+    """
     logprobs = logits.log_softmax(1)
-    own = logprobs.gather(1, tokens[:, None].long())
-    top = logprobs.topk(min(alternatives, logits.shape[1]))
-    parts = tokens, own[:, 0], (logprobs > own).sum(1) + 1, top.indices, top.values
-    return LogprobsTensors(*(part.to("cpu", non_blocking=True) for part in parts))
+    token_logprobs = logprobs.gather(1, token_ids[:, None].long())
+    top = logprobs.topk(min(num_logprobs, logits.shape[1]))
+    ranks = (logprobs > token_logprobs).sum(1) + 1
+    return LogprobsTensors(
+        token_ids=token_ids.to("cpu", non_blocking=True),
+        logprobs=token_logprobs[:, 0].to("cpu", non_blocking=True),
+        ranks=ranks.to("cpu", non_blocking=True),
+        top_token_ids=top.indices.to("cpu", non_blocking=True),
+        top_logprobs=top.values.to("cpu", non_blocking=True),
+    )
 
 
-def trim_top_logprobs(entry: TokenLogprobs, alternatives: int) -> TokenLogprobs:
-    top = entry.top_token_ids[:alternatives], entry.top_logprobs[:alternatives]
-    return TokenLogprobs(entry.token_id, entry.logprob, entry.rank, *top)
+def trim_top_logprobs(entry: TokenLogprobs, num_logprobs: int) -> TokenLogprobs:
+    """Keeps only the `num_logprobs` likeliest alternatives."""
+    return TokenLogprobs(
+        token_id=entry.token_id,
+        logprob=entry.logprob,
+        rank=entry.rank,
+        top_token_ids=entry.top_token_ids[:num_logprobs],
+        top_logprobs=entry.top_logprobs[:num_logprobs],
+    )

@@ -1,4 +1,7 @@
-"""Divides memory between weights, scratch and cache at start-up, so that a running engine cannot run out."""
+"""Divides memory between weights, scratch and the KV cache at start-up, so that a running engine cannot run out.
+
+Scratch is everything else: a step's activations, the sampler's tables, the indexer's workspace and the CUDA graphs.
+"""
 
 import ctypes
 import gc
@@ -12,195 +15,308 @@ import torch
 from rorqual.checkpoint.manifest import Manifest
 from rorqual.config import EngineConfig
 from rorqual.device.host_memory import available_host_bytes, available_ulimit_bytes
+from rorqual.device.target import query_target
 from rorqual.errors import ConfigError, format_ulimit_advice
 from rorqual.kv_cache.cache import page_table_width
 from rorqual.models.interface import Architecture
 from rorqual.runner.logprobs import LOGPROBS_SLICE_ROWS
 from rorqual.runner.resolved_config import ResolvedConfig
-from rorqual.sizes import format_bytes
+from rorqual.sizes import cdiv, format_bytes
 
-HOST_RESERVE_BYTES = 4 << 30  # of each rank, for the compiler and the server
-_CPU_CACHE_BYTES = 4 << 30  # by default; a CPU shares its memory with everything else
-_REFERENCE_SCRATCH_BYTES = 256 << 20  # what the torch twins expand or gather, a slab at a time
-_MATMUL_SCRATCH_BYTES = 128 << 20  # partial sums of a small batch's product, or the expanded weights of a large one's
-_DRIVER_BYTES = 768 << 20  # outside torch's allocator: kernel code and cuBLAS
-_GRAPH_LAYER_BYTES = 320 << 10  # also outside it: one layer of one graph
-_MAX_CACHED_CONTEXTS_PER_SEQ = (
-    16  # a default cache holds no more than this many times what the running sequences can fill
-)
+# Each rank leaves this much host memory for the compiler and the server.
+HOST_RESERVE_BYTES = 4 << 30
+# The default KV cache on a CPU, which shares its memory with every other program.
+_CPU_CACHE_BYTES = 4 << 30
+# What the reference implementations dequantize or gather, one slice at a time.
+_REFERENCE_SCRATCH_BYTES = 256 << 20
+# The partial sums of a small batch's matmul, or the dequantized weights of a large batch's matmul.
+_MATMUL_SCRATCH_BYTES = 128 << 20
+# Kernel code and cuBLAS take this much outside torch's allocator.
+_DRIVER_BYTES = 768 << 20
+# The driver keeps this much, outside torch's allocator, for each layer in each CUDA graph.
+_GRAPH_LAYER_BYTES = 320 << 10
+# A default KV cache holds at most this many contexts of `max_model_len` tokens for each running sequence.
+_MAX_CACHED_CONTEXTS_PER_SEQ = 16
+# The page table holds int32 page numbers.
+_MAX_NUM_PAGES = 2**31 - 1
+# The shortest usable context has one prompt token and one output token.
+_MIN_MODEL_LEN = 2
 
 
 class MemoryPlan(NamedTuple):
+    """The size of the KV cache, the context length that it allows, and the memory that is set aside for scratch."""
+
     max_model_len: int
     num_pages: int
     scratch_bytes: int
 
 
 class AvailableMemory(NamedTuple):
-    """In bytes, for one rank."""
+    """The memory that one rank can use."""
 
-    free_bytes: int  # on the device
-    total_bytes: int
-    free_host_bytes: int  # free
-    ranks_per_host: int = 1  # ranks that share the host, this one included
-    is_unified: bool = False  # The GPU is integrated, so `free` is the host's memory too.
+    free_bytes: int  # The free memory of the device.
+    total_bytes: int  # The total memory of the device.
+    free_host_bytes: int  # It is `sys.maxsize` if the device uses host memory, which `free_bytes` then counts.
+    ranks_per_host: int = 1  # This rank is included.
+    is_unified: bool = False  # The GPU is integrated, and shares the host's memory.
 
     @classmethod
-    def measure(cls, device: torch.device, sharers: int, neighbours: int, mapped: int = 0) -> "AvailableMemory":
-        """`sharers` ranks use this device, and `neighbours` this host. Each will map `mapped` bytes of files."""
-        if device.type == "cpu":  # its free memory is the host's
-            free = min(available_host_bytes() // sharers, available_ulimit_bytes(mapped))
-            return cls(free, free, sys.maxsize)
+    def measure(
+        cls, device: torch.device, ranks_per_device: int, ranks_per_host: int, mapped_bytes: int = 0
+    ) -> "AvailableMemory":
+        """Measures this rank's portion of the device and of the host. The rank will map `mapped_bytes` of files."""
+        if device.type == "cpu":
+            free_bytes = min(available_host_bytes() // ranks_per_device, available_ulimit_bytes(mapped_bytes))
+            return cls(free_bytes=free_bytes, total_bytes=free_bytes, free_host_bytes=sys.maxsize)
+
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        host = available_host_bytes() // neighbours
-        if torch.cuda.get_device_properties(device).is_integrated:
-            # CUDA counts the page cache as used there, although the kernel gives it up on demand.
-            return cls.for_integrated_gpu(host, total // sharers, neighbours)
-        host = min(host, available_ulimit_bytes(mapped))
+        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+        free_host_bytes = available_host_bytes() // ranks_per_host
+        if query_target(device).is_integrated:
+            # CUDA counts the operating system's page cache as used, although it is given up on demand.
+            return cls.for_integrated_gpu(free_host_bytes, total_bytes // ranks_per_device, ranks_per_host)
         return cls(
-            free_bytes=free // sharers, total_bytes=total // sharers, free_host_bytes=host, ranks_per_host=neighbours
+            free_bytes=free_bytes // ranks_per_device,
+            total_bytes=total_bytes // ranks_per_device,
+            free_host_bytes=min(free_host_bytes, available_ulimit_bytes(mapped_bytes)),
+            ranks_per_host=ranks_per_host,
         )
 
     @classmethod
-    def for_integrated_gpu(cls, available: int, total: int, neighbours: int) -> "AvailableMemory":
-        """One pool, which also holds the host's reserve. A small board reserves a sixteenth of its memory."""
-        free = max(available - min(HOST_RESERVE_BYTES, total // 16), 0)
+    def for_integrated_gpu(cls, available_bytes: int, total_bytes: int, ranks_per_host: int) -> "AvailableMemory":
+        """Describes a GPU that shares the host's memory, from which the host's reserve must therefore come too."""
+        # A small board reserves only a sixteenth of its memory.
+        reserve_bytes = min(HOST_RESERVE_BYTES, total_bytes // 16)
         return cls(
-            free_bytes=free, total_bytes=total, free_host_bytes=sys.maxsize, ranks_per_host=neighbours, is_unified=True
+            free_bytes=max(available_bytes - reserve_bytes, 0),
+            total_bytes=total_bytes,
+            free_host_bytes=sys.maxsize,
+            ranks_per_host=ranks_per_host,
+            is_unified=True,
         )
 
     @classmethod
-    def min_over_ranks(cls, machines: Iterable[Sequence[Any]]) -> "AvailableMemory":
-        """The least of each field over the ranks, so that all of them make the same plan."""
-        return cls(*map(min, zip(*machines, strict=True)))
+    def min_over_ranks(cls, memory_by_rank: Iterable[Sequence[Any]]) -> "AvailableMemory":
+        """Takes the minimum of each field over the ranks, so that all of them make the same plan."""
+        return cls._make(min(values) for values in zip(*memory_by_rank, strict=True))
 
 
 def release_freed_memory(device: torch.device) -> None:
-    """Both torch's GPU allocator and glibc keep what is freed, for reuse."""
+    """Makes torch's GPU allocator and glibc give back the freed memory that they keep for reuse."""
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
+    # Other C libraries have no `malloc_trim`.
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def count_mapped_bytes(manifest: Manifest) -> int:
-    """Of the tables that stay in their files."""
+    """Returns the size of the tensors that are memory-mapped from their files, and never loaded."""
     return sum(spec.local_bytes for spec in manifest.values() if spec.is_mapped)
 
 
-def estimate_step_bytes(architecture: Architecture, settings: ResolvedConfig, tokens: int, sequences: int) -> int:
-    """An upper bound on what a step allocates. Drafting begins when sampling has freed its copy of the logits."""
-    drafter, float_bytes = settings.drafter_shape, settings.dtype.itemsize
-    draws = min(tokens, sequences * (1 + settings.num_speculative_tokens))
-    second = max(draws, sequences * (settings.num_speculative_tokens + 2) if drafter else 0)
-    activations = tokens * architecture.scratch_bytes_per_token(float_bytes)
-    if drafter:
-        activations += 3 * tokens * drafter.aux_hidden_size * float_bytes
-        activations = max(
-            activations, 2 * sequences * drafter.tokens_per_pass * architecture.scratch_bytes_per_token(float_bytes)
-        )
-    if settings.parallel_rank.tp.num_ranks > 1:  # logits are gathered, and then put in order
-        second *= 3
-    return activations + 4 * architecture.vocab_size * (draws + second) + _MATMUL_SCRATCH_BYTES
-
-
-def estimate_graph_bytes(architecture: Architecture, settings: ResolvedConfig) -> int:
-    """The graphs' shared pool, their outputs, and what the driver keeps of each."""
-    decode, mixed = settings.capture_sizes
-    if settings.device.type != "cuda" or not decode:
+def count_workspace_floats(resolved_config: ResolvedConfig, max_model_len: int) -> int:
+    """Returns the size of the workspace for the indexer's scores, which is 0 for a model without an indexer."""
+    if resolved_config.indexer_plan is None:
         return 0
-    draws = decode[-1] * (1 + settings.num_speculative_tokens)
-    pool = estimate_step_bytes(architecture, settings, max(draws, mixed[-1]), decode[-1]) * 5 // 4
-    outputs = (
-        4 * architecture.vocab_size * draws
-        + mixed[-1] * architecture.scratch_bytes_per_token(settings.dtype.itemsize) // 8
-    )
-    passes = (
-        0
-        if settings.drafter_shape is None
-        else settings.drafter_shape.num_layers
-        * -(-settings.num_speculative_tokens // settings.drafter_shape.tokens_per_pass)
-    )
-    layers = (len(decode) + len(mixed)) * (architecture.num_hidden_layers + 1) + len(decode) * (2 * passes + 3)
-    return pool + outputs + layers * _GRAPH_LAYER_BYTES
+    return resolved_config.indexer_plan.count_workspace_floats(resolved_config.max_num_batched_tokens, max_model_len)
 
 
-def count_workspace_floats(settings: ResolvedConfig, max_length: int) -> int:
-    return (
-        settings.indexer_plan.count_workspace_floats(settings.max_num_batched_tokens, max_length)
-        if settings.indexer_plan
-        else 0
-    )
+def estimate_step_bytes(
+    architecture: Architecture, resolved_config: ResolvedConfig, num_tokens: int, num_seqs: int
+) -> int:
+    """Returns an upper bound on what a step of this size allocates."""
+    drafter_shape = resolved_config.drafter_shape
+    num_speculative_tokens = resolved_config.num_speculative_tokens
+    dtype_bytes = resolved_config.dtype.itemsize
+    bytes_per_token = architecture.scratch_bytes_per_token(dtype_bytes)
+
+    activation_bytes = num_tokens * bytes_per_token
+    if drafter_shape:
+        activation_bytes += 3 * num_tokens * drafter_shape.aux_hidden_size * dtype_bytes
+        drafter_bytes = 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token
+        activation_bytes = max(activation_bytes, drafter_bytes)
+
+    # Beside the logits there is first the sampler's copy of them, and then, once that is freed, the drafter's logits.
+    num_samples = min(num_tokens, num_seqs * (1 + num_speculative_tokens))
+    num_extra_rows = num_samples
+    if drafter_shape:
+        num_extra_rows = max(num_samples, num_seqs * (num_speculative_tokens + 2))
+    if resolved_config.parallel_rank.tp.num_ranks > 1:
+        # The shards of the logits are all-gathered, and then copied into vocabulary order.
+        num_extra_rows *= 3
+    logits_bytes = torch.float32.itemsize * architecture.vocab_size * (num_samples + num_extra_rows)
+
+    return activation_bytes + logits_bytes + _MATMUL_SCRATCH_BYTES
 
 
-def estimate_scratch_bytes(architecture: Architecture, settings: ResolvedConfig, max_length: int) -> int:
-    """Everything but weights and pages."""
-    vocab_size, tokens = architecture.vocab_size, settings.max_num_batched_tokens
-    by_token = (
-        8 + 2 * settings.num_speculative_tokens * settings.use_probabilistic_drafts
-    )  # of the vocabulary, in the sampler's tables
-    tables = (settings.max_num_seqs + 1) * (by_token * vocab_size + 4 * page_table_width(settings.layout, max_length))
-    tables += settings.max_num_seqs * (1 + settings.num_speculative_tokens) * (vocab_size // 8 + 4)  # grammars' masks
-    fixed = tables + 5 * count_workspace_floats(settings, max_length)  # scores, and their blocks'
-    if settings.indexer_plan:
-        fixed += settings.indexer_plan.gathered_key_bytes(
-            max_length, 1 if architecture.is_quantized else settings.dtype.itemsize
-        )
-    logprobs = 20 * vocab_size * min(tokens, LOGPROBS_SLICE_ROWS) + 16 * (settings.max_logprobs + 2) * tokens
-    step = estimate_step_bytes(architecture, settings, tokens, settings.max_num_seqs) + logprobs
-    if settings.device.type == "cpu":
-        return fixed + step + _REFERENCE_SCRATCH_BYTES
-    # The allocator's blocks do not pack perfectly.
-    return fixed + step * 5 // 4 + estimate_graph_bytes(architecture, settings) + _DRIVER_BYTES
+def estimate_graph_bytes(architecture: Architecture, resolved_config: ResolvedConfig) -> int:
+    """Returns the memory of the CUDA graphs: their shared pool, their output buffers, and what the driver keeps."""
+    decode_sizes = resolved_config.capture_sizes.decode
+    mixed_sizes = resolved_config.capture_sizes.mixed
+    if resolved_config.device.type != "cuda" or not decode_sizes:
+        return 0
+
+    max_num_seqs = decode_sizes[-1]
+    max_mixed_tokens = mixed_sizes[-1]
+    max_num_samples = max_num_seqs * (1 + resolved_config.num_speculative_tokens)
+    max_num_tokens = max(max_num_samples, max_mixed_tokens)
+    pool_bytes = _add_allocator_slack(estimate_step_bytes(architecture, resolved_config, max_num_tokens, max_num_seqs))
+
+    logits_bytes = torch.float32.itemsize * architecture.vocab_size * max_num_samples
+    # An eighth of a token's scratch is allowed for its final hidden states.
+    hidden_states_bytes = max_mixed_tokens * architecture.scratch_bytes_per_token(resolved_config.dtype.itemsize) // 8
+
+    num_drafter_layers = 0
+    if resolved_config.drafter_shape:
+        num_passes = cdiv(resolved_config.num_speculative_tokens, resolved_config.drafter_shape.tokens_per_pass)
+        num_drafter_layers = resolved_config.drafter_shape.num_layers * num_passes
+    # Each size has a forward graph. Each decode size also has up to two sampling graphs, which run the drafter.
+    num_forward_layers = (len(decode_sizes) + len(mixed_sizes)) * (architecture.num_hidden_layers + 1)
+    num_sampling_layers = len(decode_sizes) * (2 * num_drafter_layers + 3)
+    driver_bytes = (num_forward_layers + num_sampling_layers) * _GRAPH_LAYER_BYTES
+
+    return pool_bytes + logits_bytes + hidden_states_bytes + driver_bytes
 
 
-def weights_remedy(settings: ResolvedConfig) -> str:
-    """What makes the weights smaller when no expert cache holds them."""
-    if settings.dtype == torch.float32:
-        return "set dtype='bfloat16' to halve the unquantised weights"
-    if settings.device.type == "cuda":
+def estimate_scratch_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:
+    """Returns an upper bound on all device memory other than the weights and the KV cache's pages."""
+    table_bytes = _estimate_table_bytes(architecture, resolved_config, max_model_len)
+
+    # Each of the indexer's scores takes 4 bytes, and 1 more is allowed for the scores of candidate blocks.
+    indexer_bytes = 5 * count_workspace_floats(resolved_config, max_model_len)
+    if resolved_config.indexer_plan:
+        bytes_per_value = 1 if architecture.is_quantized else resolved_config.dtype.itemsize
+        indexer_bytes += resolved_config.indexer_plan.gathered_key_bytes(max_model_len, bytes_per_value)
+
+    # Logprobs take up to five float32 copies of one slice of logits, and 16 bytes for each value that is reported.
+    max_num_tokens = resolved_config.max_num_batched_tokens
+    logprobs_bytes = 20 * architecture.vocab_size * min(max_num_tokens, LOGPROBS_SLICE_ROWS)
+    logprobs_bytes += 16 * (resolved_config.max_logprobs + 2) * max_num_tokens
+    step_bytes = estimate_step_bytes(architecture, resolved_config, max_num_tokens, resolved_config.max_num_seqs)
+    step_bytes += logprobs_bytes
+
+    if resolved_config.device.type == "cpu":
+        return table_bytes + indexer_bytes + step_bytes + _REFERENCE_SCRATCH_BYTES
+    graph_bytes = estimate_graph_bytes(architecture, resolved_config)
+    return table_bytes + indexer_bytes + _add_allocator_slack(step_bytes) + graph_bytes + _DRIVER_BYTES
+
+
+def weights_remedy(resolved_config: ResolvedConfig) -> str:
+    """Returns the advice on how to make the weights smaller without an expert cache."""
+    if resolved_config.dtype == torch.float32:
+        return "set dtype='bfloat16' to halve the unquantized weights"
+    if resolved_config.device.type == "cuda":
         return "raise tensor_parallel_size to divide the weights between more GPUs"
     return "use a smaller model, since no setting shrinks the weights"
 
 
 def plan_memory(
-    config: EngineConfig, architecture: Architecture, settings: ResolvedConfig, budget: int, weight_bytes: int
+    config: EngineConfig,
+    architecture: Architecture,
+    resolved_config: ResolvedConfig,
+    budget_bytes: int,
+    weight_bytes: int,
 ) -> MemoryPlan:
-    layout, max_length, device = settings.layout, settings.max_model_len, settings.device
-    scratch = estimate_scratch_bytes(architecture, settings, max_length)
-    room = budget - weight_bytes - scratch
-    asked = config.kv_cache_memory_bytes
-    cache = asked or layout.num_pages_for(1) * layout.page_bytes
-    if cache > room:
-        needs = f"{format_bytes(weight_bytes)} for weights, {format_bytes(scratch)} for scratch and {format_bytes(cache)} for the cache"
-        share = config.gpu_memory_utilization
-        limited = f" within gpu_memory_utilization={share}" if share and device.type == "cuda" and not asked else ""
-        available = f"{format_bytes(budget)} is available{limited}, so {format_bytes(cache - room)} is missing"
-        if config.expert_cache_bytes:
-            available += "; the weights shrink with expert_cache_bytes"
-        elif weight_bytes > budget:
-            available += f"; {weights_remedy(settings)}"
-        if asked:
-            available += "; the cache shrinks with kv_cache_memory_bytes"
-        if weight_bytes + (0 if asked else cache) < budget:
-            available += "; scratch shrinks with max_num_seqs, max_num_batched_tokens and the number of drafts"
-        if device.type == "cpu" and format_ulimit_advice():
-            available += f"; change a setting{format_ulimit_advice()}"
-        raise ConfigError(f"too little memory on {device}: the engine needs {needs}, but {available}")
+    """Sizes the KV cache from what the weights and scratch leave of the budget.
 
-    longest = layout.num_pages_for(max_length)
-    pages = min((asked or room) // layout.page_bytes, 2**31 - 1)
-    if not asked:
-        pages = min(pages, _MAX_CACHED_CONTEXTS_PER_SEQ * settings.max_num_seqs * longest)
-        if device.type == "cpu":
-            pages = min(pages, max(min(_CPU_CACHE_BYTES, room // 2) // layout.page_bytes, longest))
-    fits = (pages - layout.num_ring_pages) * layout.block_size
-    if fits < max_length and (config.max_model_len or fits < 2):
-        has, needs = format_bytes(asked or pages * layout.page_bytes), format_bytes(longest * layout.page_bytes)
-        advice = f"; max_model_len={fits} would fit" if fits >= 2 else ""
-        raise ConfigError(
-            f"too little memory for the cache: it has {has}, and {max_length} tokens need {needs}{advice}"
+    If the cache cannot hold one whole context, the default `max_model_len` shrinks, and a chosen one is refused.
+    """
+    layout = resolved_config.layout
+    max_model_len = resolved_config.max_model_len
+    requested_kv_bytes = config.kv_cache_memory_bytes
+    scratch_bytes = estimate_scratch_bytes(architecture, resolved_config, max_model_len)
+    remaining_bytes = budget_bytes - weight_bytes - scratch_bytes
+
+    min_kv_bytes = requested_kv_bytes or layout.num_pages_for(1) * layout.page_bytes
+    if min_kv_bytes > remaining_bytes:
+        message = _describe_shortage(
+            config,
+            resolved_config,
+            budget_bytes=budget_bytes,
+            weight_bytes=weight_bytes,
+            scratch_bytes=scratch_bytes,
+            kv_bytes=min_kv_bytes,
         )
-    return MemoryPlan(min(max_length, fits), pages, scratch)
+        raise ConfigError(message)
+
+    pages_per_context = layout.num_pages_for(max_model_len)
+    num_pages = min((requested_kv_bytes or remaining_bytes) // layout.page_bytes, _MAX_NUM_PAGES)
+    if not requested_kv_bytes:
+        num_pages = min(num_pages, _MAX_CACHED_CONTEXTS_PER_SEQ * resolved_config.max_num_seqs * pages_per_context)
+        if resolved_config.device.type == "cpu":
+            default_cpu_pages = min(_CPU_CACHE_BYTES, remaining_bytes // 2) // layout.page_bytes
+            num_pages = min(num_pages, max(default_cpu_pages, pages_per_context))
+
+    max_fitting_len = (num_pages - layout.num_ring_pages) * layout.block_size
+    is_usable = max_fitting_len >= _MIN_MODEL_LEN
+    if max_fitting_len < max_model_len and (config.max_model_len or not is_usable):
+        kv_bytes = requested_kv_bytes or num_pages * layout.page_bytes
+        advice = f"; max_model_len={max_fitting_len} would fit" if is_usable else ""
+        raise ConfigError(
+            f"too little memory for the cache: it has {format_bytes(kv_bytes)}, and {max_model_len} tokens need "
+            f"{format_bytes(pages_per_context * layout.page_bytes)}{advice}"
+        )
+    return MemoryPlan(
+        max_model_len=min(max_model_len, max_fitting_len), num_pages=num_pages, scratch_bytes=scratch_bytes
+    )
+
+
+def _estimate_table_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:
+    """Returns the size of the page table and of the large tensors in `SamplerState`."""
+    vocab_size = architecture.vocab_size
+    num_rows = resolved_config.max_num_seqs + 1
+    page_table_bytes = num_rows * page_table_width(resolved_config.layout, max_model_len) * torch.int32.itemsize
+
+    # These are `token_history`, `logit_bias` and `draft_logits`.
+    bytes_per_vocab_entry = torch.int32.itemsize + torch.float32.itemsize
+    if resolved_config.use_probabilistic_drafts:
+        bytes_per_vocab_entry += torch.float16.itemsize * resolved_config.num_speculative_tokens
+    sampler_bytes = num_rows * vocab_size * bytes_per_vocab_entry
+
+    # A grammar bitmask has a bit for each token, and is padded to a whole int32.
+    max_num_samples = resolved_config.max_num_seqs * (1 + resolved_config.num_speculative_tokens)
+    bitmask_bytes = max_num_samples * (vocab_size // 8 + torch.int32.itemsize)
+    return page_table_bytes + sampler_bytes + bitmask_bytes
+
+
+def _add_allocator_slack(num_bytes: int) -> int:
+    """Adds a quarter, because the blocks of torch's GPU allocator do not pack perfectly."""
+    return num_bytes * 5 // 4
+
+
+def _describe_shortage(
+    config: EngineConfig,
+    resolved_config: ResolvedConfig,
+    *,
+    budget_bytes: int,
+    weight_bytes: int,
+    scratch_bytes: int,
+    kv_bytes: int,
+) -> str:
+    """Says how much memory is missing, and names only the options that could help."""
+    device = resolved_config.device
+    is_kv_size_given = bool(config.kv_cache_memory_bytes)
+    missing_bytes = weight_bytes + scratch_bytes + kv_bytes - budget_bytes
+    limit = ""
+    if config.gpu_memory_utilization and device.type == "cuda" and not is_kv_size_given:
+        limit = f" within gpu_memory_utilization={config.gpu_memory_utilization}"
+
+    message = (
+        f"too little memory on {device}: the engine needs {format_bytes(weight_bytes)} for weights, "
+        f"{format_bytes(scratch_bytes)} for scratch and {format_bytes(kv_bytes)} for the cache, "
+        f"but {format_bytes(budget_bytes)} is available{limit}, so {format_bytes(missing_bytes)} is missing"
+    )
+    if config.expert_cache_bytes:
+        message += "; the weights shrink with expert_cache_bytes"
+    elif weight_bytes > budget_bytes:
+        message += f"; {weights_remedy(resolved_config)}"
+    if is_kv_size_given:
+        message += "; the cache shrinks with kv_cache_memory_bytes"
+    unavoidable_bytes = weight_bytes if is_kv_size_given else weight_bytes + kv_bytes
+    if unavoidable_bytes < budget_bytes:
+        message += "; scratch shrinks with max_num_seqs, max_num_batched_tokens and the number of drafts"
+    if device.type == "cpu" and format_ulimit_advice():
+        message += f"; change a setting{format_ulimit_advice()}"
+    return message

@@ -1,4 +1,4 @@
-"""Carries out plans on the device."""
+"""Runs the scheduler's outputs on the device, and reads their results back."""
 
 import dataclasses
 import math
@@ -24,16 +24,19 @@ from rorqual.offload.experts.cache import ExpertCache
 from rorqual.ops.kv_records import copy_pages
 from rorqual.ops.sampling import NO_TOKEN, NOT_FINITE
 from rorqual.parallel.mesh import Mesh
-from rorqual.runner.graphs import CudaGraphManager
+from rorqual.runner.graphs import ApplyBitmasks, CudaGraphManager
 from rorqual.runner.inputs import (
     ForwardInputs,
+    InputArrays,
     SamplingInputs,
     build_exact_descriptor,
+    flatten_inputs,
     is_decode_only,
     prepare_forward_inputs,
     prepare_sampling_inputs,
+    unflatten_inputs,
 )
-from rorqual.runner.logprobs import LOGPROBS_SLICE_ROWS, LogprobsTensors, compute_logprobs, trim_top_logprobs
+from rorqual.runner.logprobs import LogprobsTensors, compute_prompt_logprobs, compute_sample_logprobs, trim_top_logprobs
 from rorqual.runner.prefetch import EngramPrefetcher, SampledTokens
 from rorqual.runner.resolved_config import ResolvedConfig
 from rorqual.runner.states import SequenceStates
@@ -41,6 +44,7 @@ from rorqual.runner.step import Step, StepOutputs
 from rorqual.scheduler.messages import ExpertCacheStats
 from rorqual.scheduler.output import ChunkOutput, GrammarBitmasks, ScheduledChunk, SchedulerOutput
 
+# The advice in the error for each kind of allocation that can fail.
 _STEP_REMEDY = "lower max_num_batched_tokens or max_num_seqs, or free memory with a lower kv_cache_memory_bytes"
 _LOGPROBS_REMEDY = "ask for fewer logprobs, or lower max_logprobs or max_num_batched_tokens"
 _GRAPHS_REMEDY = "lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
@@ -48,253 +52,300 @@ _GRAPHS_REMEDY = "lower max_cudagraph_capture_size or max_num_seqs, or set enfor
 
 @dataclass(frozen=True)
 class PendingOutput:
-    """A step that may still be running."""
+    """The results of a launched step, which may still be running on the GPU."""
 
     sampled: SampledTokens
-    logprobs: list[LogprobsTensors]  # slabs, over the draws that ask
-    prompt_logprobs: list[list[LogprobsTensors]]  # slabs, for each chunk
+    # Consecutive slices that cover the samples of all chunks that ask for logprobs.
+    logprobs: list[LogprobsTensors]
+    # For each chunk, consecutive slices that cover its prompt logprobs.
+    prompt_logprobs: list[list[LogprobsTensors]]
     has_structured_output: bool
 
     @explain_oom("a step's logprobs", _LOGPROBS_REMEDY)
     def get_outputs(self) -> list[ChunkOutput]:
-        chunks, tokens, upcoming, done = self.sampled
-        if done is not None:
-            done.synchronize()
-        draws, logprobs = iter(tokens.tolist()), (entry for slab in self.logprobs for entry in slab.to_list())
-        results, by_row = [], upcoming.tolist() if self.has_structured_output and upcoming is not None else None
-        for chunk, slabs in zip(chunks, self.prompt_logprobs, strict=True):
-            drawn = list(islice(draws, chunk.num_samples))
-            accepted, scored = [token for token in drawn if token >= 0], None
+        """Waits for the step, and returns one output for each of its chunks."""
+        sampled = self.sampled
+        sampled.wait()
+        remaining_token_ids = iter(sampled.token_ids.tolist())
+        remaining_logprobs = (entry for tensors in self.logprobs for entry in tensors.to_list())
+        # A grammar needs the new drafts, to compute the next step's bitmasks.
+        next_input_ids = None
+        if self.has_structured_output and sampled.next_input_ids is not None:
+            next_input_ids = sampled.next_input_ids.tolist()
+
+        outputs = []
+        for chunk, prompt_slices in zip(sampled.chunks, self.prompt_logprobs, strict=True):
+            sampled_ids = list(islice(remaining_token_ids, chunk.num_samples))
+            accepted_ids = [token_id for token_id in sampled_ids if token_id >= 0]
+
+            logprobs = None
             if chunk.num_logprobs is not None:
-                scored = [
-                    trim_top_logprobs(entry, chunk.num_logprobs) for entry in islice(logprobs, chunk.num_samples)
-                ][: len(accepted)]
-            prompt_logprobs = [entry for slab in slabs for entry in slab.to_list()]
-            drafts = [*takewhile(lambda token: token >= 0, by_row[chunk.seq_idx][1:])] if by_row else []
-            result = ChunkOutput(
-                token_ids=accepted,
-                logprobs=scored,
+                entries = list(islice(remaining_logprobs, chunk.num_samples))
+                logprobs = [trim_top_logprobs(entry, chunk.num_logprobs) for entry in entries[: len(accepted_ids)]]
+            prompt_logprobs = [entry for tensors in prompt_slices for entry in tensors.to_list()]
+            is_prompt_finite = all(math.isfinite(entry.logprob) for entry in prompt_logprobs)
+
+            draft_token_ids = []
+            if next_input_ids:
+                draft_token_ids = list(takewhile(lambda token_id: token_id >= 0, next_input_ids[chunk.seq_idx][1:]))
+
+            output = ChunkOutput(
+                token_ids=accepted_ids,
+                logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
-                num_verified_drafts=chunk.max_num_drafts - drawn.count(NO_TOKEN),
-                draft_token_ids=drafts,
-                has_nonfinite_logits=NOT_FINITE in drawn
-                or not all(math.isfinite(entry.logprob) for entry in prompt_logprobs),
+                num_verified_drafts=chunk.max_num_drafts - sampled_ids.count(NO_TOKEN),
+                draft_token_ids=draft_token_ids,
+                has_nonfinite_logits=NOT_FINITE in sampled_ids or not is_prompt_finite,
             )
-            results.append(result)
-        return results
+            outputs.append(output)
+        return outputs
 
 
 class ModelRunner:
+    """Owns one rank's model and device state, and runs each step in CUDA graphs or eagerly."""
+
     def __init__(
         self,
         model: Model,
         drafter: Drafter | None,
-        arena: KVCache,
+        kv_cache: KVCache,
         vocab_size: int,
-        settings: ResolvedConfig,
+        resolved_config: ResolvedConfig,
         mesh: Mesh,
         expert_cache: ExpertCache | None = None,
     ) -> None:
-        self.resolved_config, self.device, self.mesh = settings, settings.device, mesh
-        sequences, drafts = settings.max_num_seqs, settings.num_speculative_tokens
-        rows = SequenceStates(sequences, vocab_size, self.device, drafts, settings.use_probabilistic_drafts)
-        self.step = Step(model, drafter, arena, rows, mesh.cp_group)
-        self.prefetcher = model.host_embedding and EngramPrefetcher(
-            model.host_embedding, sequences + 1, drafts, self.device.type == "cuda"
-        )
-        self.graphs: CudaGraphManager | None = None
-        self.num_steps_by_mode: Counter[str] = Counter()  # by mode: full, piecewise or eager
-        self.num_steps_by_indexer_path: Counter[str] = Counter()  # steps that hold a prompt, by the indexer's path
+        self.resolved_config = resolved_config
+        self.device = resolved_config.device
+        self.mesh = mesh
         self.expert_cache = expert_cache
         self.expert_traffic: Any = self.get_expert_cache_stats if expert_cache else None
 
-    def get_expert_cache_stats(self) -> ExpertCacheStats | None:
-        """Returns the expert cache's counters without waiting for the step, or None if there is no expert cache."""
-        if self.expert_cache is None:
-            return None
-        allocation = self.expert_cache.allocation
-        return ExpertCacheStats(*self.expert_cache.read_traffic(), sum(allocation.num_resident), allocation.num_experts)
+        seq_states = SequenceStates(
+            max_num_seqs=resolved_config.max_num_seqs,
+            vocab_size=vocab_size,
+            device=self.device,
+            num_speculative_tokens=resolved_config.num_speculative_tokens,
+            use_probabilistic_drafts=resolved_config.use_probabilistic_drafts,
+        )
+        self.step = Step(model=model, drafter=drafter, kv_cache=kv_cache, seq_states=seq_states, cp_group=mesh.cp_group)
+        self.prefetcher: EngramPrefetcher | None = None
+        if model.host_embedding:
+            self.prefetcher = EngramPrefetcher(
+                model.host_embedding,
+                num_seq_indices=resolved_config.max_num_seqs + 1,
+                num_speculative_tokens=resolved_config.num_speculative_tokens,
+                pin_memory=self.device.type == "cuda",
+            )
+        self.graphs: CudaGraphManager | None = None
+
+        # The keys are "full", "piecewise" and "eager".
+        self.num_steps_by_mode: Counter[str] = Counter()
+        # The keys are "paged" and "gathered". Only steps that hold a prefill are counted.
+        self.num_steps_by_indexer_path: Counter[str] = Counter()
 
     def compile_and_capture(self) -> None:
-        """Compiles every kernel that a step can need, then captures the graphs."""
+        """Compiles every kernel that a step can need, and then captures the CUDA graphs."""
         from rorqual.ops.common.launch import compile_only
 
         with self.inference_context():
             set_startup_stage("compiling kernels")
             with compile_only():
                 self.warm_up()
-            self.mesh.barrier()  # ranks compile at their own pace
+            # Ranks compile at their own pace, and the next run's collectives must not time out.
+            self.mesh.barrier()
             self.warm_up()
+
             if self.resolved_config.capture_sizes.decode:
                 set_startup_stage("capturing CUDA graphs")
                 with explain_oom("the CUDA graphs", _GRAPHS_REMEDY):
                     self.graphs = CudaGraphManager(self.step, self.resolved_config.capture_sizes)
 
     def warm_up(self) -> None:
-        """Steps of padding alone. Kernel variants change only at powers of two, so these reach them all."""
-        settings, spare = self.resolved_config, self.step.seq_states.padding_idx
+        """Runs a dummy batch at each power-of-two size, so that every kernel variant compiles before serving starts."""
+        max_num_tokens = self.resolved_config.max_num_batched_tokens
+        max_num_seqs = self.resolved_config.max_num_seqs
+        max_model_len = self.resolved_config.max_model_len
+        padding_idx = self.step.seq_states.padding_idx
 
-        def run(chunks: list[ScheduledChunk], gathers: bool = False) -> None:
-            feed, draws, outline, fetched = self.prepare_inputs(chunks)
-            assert outline.host_metadata is not None
-            unsplit = dataclasses.replace(outline.host_metadata, cp_ranks=None)  # a rank's part may have any size
-            self.step(feed, draws, outline._replace(host_metadata=unsplit, use_gathered_indexer=gathers), fetched)
-
-        for power in range((settings.max_num_batched_tokens - 1).bit_length(), -1, -1):
-            tokens = min(1 << power, settings.max_num_batched_tokens)
+        for power in range((max_num_tokens - 1).bit_length(), -1, -1):
+            num_tokens = min(1 << power, max_num_tokens)
             # A model may take another path while the context is short.
-            run([ScheduledChunk(spare, 1, [0] * tokens)], gathers=power == 0)
-            run([ScheduledChunk(spare, settings.max_model_len, [0] * tokens)])
-            if tokens < 2 * settings.max_num_seqs:
-                run([ScheduledChunk(spare, settings.max_model_len, [0])] * min(tokens, settings.max_num_seqs))
+            short_context = ScheduledChunk(padding_idx, end=1, token_ids=[0] * num_tokens)
+            self._run_dummy_step([short_context], use_gathered_indexer=power == 0)
+            long_context = ScheduledChunk(padding_idx, end=max_model_len, token_ids=[0] * num_tokens)
+            self._run_dummy_step([long_context])
+            if num_tokens < 2 * max_num_seqs:
+                single_token = ScheduledChunk(padding_idx, end=max_model_len, token_ids=[0])
+                self._run_dummy_step([single_token] * min(num_tokens, max_num_seqs))
         self._copy_pages([(0, 0)])
 
-    def launch(self, plan: SchedulerOutput, masks: Callable[[], GrammarBitmasks] | None = None) -> PendingOutput:
-        """Returns as soon as the work is queued. A guided step asks for its `masks` once its forward pass is."""
+    def launch(
+        self, scheduler_output: SchedulerOutput, get_bitmasks: Callable[[], GrammarBitmasks] | None = None
+    ) -> PendingOutput:
+        """Queues a step on the device, and returns without waiting for it.
+
+        A step with structured output calls `get_bitmasks` once its forward pass is queued.
+        """
         with self.inference_context(), explain_oom("a step's activations", _STEP_REMEDY):
-            self.update_states(plan)
-            mode = self.graphs.select_mode(plan.chunks) if self.graphs else "eager"
-            chunks = self.trim_absent_drafts(plan.chunks) if mode == "eager" else plan.chunks
-            chunks, outputs = self._run_guided(chunks, mode, masks) if masks else (chunks, self.run(chunks, mode))
+            self.update_states(scheduler_output)
+            chunks = scheduler_output.chunks
+            mode = self.graphs.select_mode(chunks) if self.graphs else "eager"
+            if mode == "eager":
+                chunks = self.trim_absent_drafts(chunks)
+            if get_bitmasks:
+                chunks, outputs = self._run_with_bitmasks(chunks, mode, get_bitmasks)
+            else:
+                outputs = self.run(chunks, mode)
             self.num_steps_by_mode[mode] += 1
-            self._copy_pages(plan.page_copies_after)
-            tokens, upcoming = outputs.token_ids.to("cpu", non_blocking=True, copy=True), None
-            if (self.prefetcher or masks) and self.resolved_config.num_speculative_tokens:
-                upcoming = self.step.seq_states.sampler.next_input_ids.to("cpu", non_blocking=True, copy=True)
+            self._copy_pages(scheduler_output.page_copies_after)
+
+            token_ids = outputs.token_ids.to("cpu", non_blocking=True, copy=True)
+            # The host needs the drafts only to look up Engram rows and to compute bitmasks.
+            next_input_ids = None
+            if (self.prefetcher or get_bitmasks) and self.resolved_config.num_speculative_tokens:
+                next_input_ids = self.step.seq_states.sampler.next_input_ids.to("cpu", non_blocking=True, copy=True)
             with explain_oom("a step's logprobs", _LOGPROBS_REMEDY):
-                logprobs = (
-                    self._compute_sample_logprobs(chunks, outputs),
-                    self._compute_prompt_logprobs(chunks, outputs),
-                )
-            done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        sampled = SampledTokens(chunks, tokens, upcoming, done)
+                logprobs = compute_sample_logprobs(chunks, outputs.logits, outputs.token_ids)
+                prompt_logprobs = compute_prompt_logprobs(chunks, outputs.hidden_states, self.step.model)
+            copy_done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+        sampled = SampledTokens(chunks=chunks, token_ids=token_ids, next_input_ids=next_input_ids, copy_done=copy_done)
         if self.prefetcher:
             self.prefetcher.add_pending_step(sampled)
-        return PendingOutput(sampled, *logprobs, masks is not None)
+        return PendingOutput(
+            sampled=sampled,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            has_structured_output=get_bitmasks is not None,
+        )
 
-    def update_states(self, plan: SchedulerOutput) -> None:
-        """All that comes before the plan's chunks."""
-        if plan.admitted_seqs:
-            self.step.seq_states.admit(plan.admitted_seqs)
+    def update_states(self, scheduler_output: SchedulerOutput) -> None:
+        """Applies what precedes a step's chunks: admissions, page table updates and page copies."""
+        if scheduler_output.admitted_seqs:
+            self.step.seq_states.admit(scheduler_output.admitted_seqs)
             if self.prefetcher:
-                self.prefetcher.admit(plan.admitted_seqs)
-        if plan.page_table_updates:
-            rows, entries, pages = upload(np.array(plan.page_table_updates, np.int32), self.device).T
-            self.step.kv_cache.page_table[rows, entries] = pages
-        self._copy_pages(plan.page_copies_before)
+                self.prefetcher.admit(scheduler_output.admitted_seqs)
+        if scheduler_output.page_table_updates:
+            updates = upload(np.array(scheduler_output.page_table_updates, np.int32), self.device)
+            seq_indices, columns, page_ids = updates.T
+            self.step.kv_cache.page_table[seq_indices, columns] = page_ids
+        self._copy_pages(scheduler_output.page_copies_before)
 
-    def run(self, chunks: list[ScheduledChunk], mode: str) -> StepOutputs:
+    def run(self, chunks: list[ScheduledChunk], mode: str, apply_bitmasks: ApplyBitmasks | None = None) -> StepOutputs:
+        """Runs the step function on the chunks, eagerly if `mode` is "eager" and otherwise in CUDA graphs."""
         if self.graphs and mode != "eager":
-            self._count_indexer_path(chunks, gathers=False)
-            return self.graphs.replay(chunks, lambda: self.fetch_engram_rows(chunks))
-        return self._run_eagerly(chunks)
+            self._count_indexer_path(chunks, use_gathered_indexer=False)
+            return self.graphs.replay(chunks, lambda: self.fetch_engram_rows(chunks), apply_bitmasks)
+
+        forward_inputs, sampling_inputs, descriptor, engram_rows = self.prepare_inputs(chunks)
+        self._count_indexer_path(chunks, descriptor.use_gathered_indexer)
+        hidden_states = self.step.forward(forward_inputs, descriptor, engram_rows)
+        updated_chunks = apply_bitmasks() if apply_bitmasks else None
+        if updated_chunks:
+            padding_idx = self.step.seq_states.padding_idx
+            [sampling_inputs] = self._upload_inputs(prepare_sampling_inputs(updated_chunks, padding_idx))
+        return self.step.sample_and_draft(hidden_states, sampling_inputs)
 
     def prepare_inputs(
         self, chunks: list[ScheduledChunk]
     ) -> tuple[ForwardInputs[Tensor], SamplingInputs[Tensor], BatchDescriptor, Tensor | None]:
-        """The step function's arguments, with no padding."""
-        rows = self.step.seq_states
-        feed, draws = (
-            prepare_forward_inputs(chunks, rows.padding_idx, 1 + rows.num_speculative_tokens),
-            prepare_sampling_inputs(chunks, rows.padding_idx),
+        """Returns an unpadded step's forward inputs, sampling inputs, descriptor and Engram rows, on the device."""
+        padding_idx = self.step.seq_states.padding_idx
+        decode_query_len = 1 + self.resolved_config.num_speculative_tokens
+        forward_inputs, sampling_inputs = self._upload_inputs(
+            prepare_forward_inputs(chunks, padding_idx, decode_query_len), prepare_sampling_inputs(chunks, padding_idx)
         )
-        parts, fetched = upload_packed((*feed, *draws), self.device), self.fetch_engram_rows(chunks)
-        fetched = None if fetched is None else fetched.to(self.device, non_blocking=True)
-        return (
-            ForwardInputs(*parts[: len(feed)]),
-            SamplingInputs(*parts[len(feed) :]),
-            build_exact_descriptor(chunks, self.resolved_config),
-            fetched,
+        engram_rows = self.fetch_engram_rows(chunks)
+        if engram_rows is not None:
+            engram_rows = engram_rows.to(self.device, non_blocking=True)
+        descriptor = build_exact_descriptor(chunks, self.resolved_config)
+        return forward_inputs, sampling_inputs, descriptor, engram_rows
+
+    def trim_absent_drafts(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
+        """On a CPU, shortens each decode to the drafts that it really has.
+
+        There, padding costs as much as a token, and reading the drafts costs nothing.
+        """
+        if self.device.type != "cpu" or not self.resolved_config.num_speculative_tokens:
+            return chunks
+        draft_ids = self.step.seq_states.sampler.next_input_ids[:, 1:]
+        draft_lens = (draft_ids >= 0).sum(1).tolist()
+        return [replace(chunk, max_num_drafts=min(chunk.max_num_drafts, draft_lens[chunk.seq_idx])) for chunk in chunks]
+
+    def fetch_engram_rows(self, chunks: list[ScheduledChunk]) -> Tensor | None:
+        """Returns [num_tokens, bytes_per_token] uint8 on the host, or None for a model without Engram."""
+        return self.prefetcher.fetch(chunks) if self.prefetcher else None
+
+    def get_expert_cache_stats(self) -> ExpertCacheStats | None:
+        """Returns the expert cache's counters without waiting for the step, or None if there is no expert cache."""
+        if self.expert_cache is None:
+            return None
+        hits, misses, fetched_bytes = self.expert_cache.read_traffic()
+        allocation = self.expert_cache.allocation
+        return ExpertCacheStats(
+            hits=hits,
+            misses=misses,
+            fetched_bytes=fetched_bytes,
+            cached=sum(allocation.num_resident),
+            total=allocation.num_experts,
         )
 
     @contextmanager
     def inference_context(self) -> Iterator[None]:
-        with torch.inference_mode(), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+        """Enters torch's inference mode, and makes this rank's GPU the current device."""
+        # `torch.cuda.device` does nothing for a negative index.
+        device_idx = self.device.index if self.device.type == "cuda" else -1
+        with torch.inference_mode(), torch.cuda.device(device_idx):
             yield
 
-    def _run_eagerly(self, chunks: list[ScheduledChunk]) -> StepOutputs:
-        feed, draws, outline, fetched = self.prepare_inputs(chunks)
-        self._count_indexer_path(chunks, outline.use_gathered_indexer)
-        return self.step(feed, draws, outline, fetched)
+    def _run_dummy_step(self, chunks: list[ScheduledChunk], use_gathered_indexer: bool = False) -> None:
+        forward_inputs, sampling_inputs, descriptor, engram_rows = self.prepare_inputs(chunks)
+        assert descriptor.host_metadata is not None
+        # A context-parallel shard can have any size, so every rank warms up on the whole batch.
+        host_metadata = dataclasses.replace(descriptor.host_metadata, cp_ranks=None)
+        descriptor = descriptor._replace(host_metadata=host_metadata, use_gathered_indexer=use_gathered_indexer)
+        hidden_states = self.step.forward(forward_inputs, descriptor, engram_rows)
+        self.step.sample_and_draft(hidden_states, sampling_inputs)
 
-    def _run_guided(
-        self, chunks: list[ScheduledChunk], mode: str, ask: Callable[[], GrammarBitmasks]
+    def _run_with_bitmasks(
+        self, chunks: list[ScheduledChunk], mode: str, get_bitmasks: Callable[[], GrammarBitmasks]
     ) -> tuple[list[ScheduledChunk], StepOutputs]:
-        """Returns the chunks too, of which the late ones no longer sample."""
-        rows, concluded = self.step.seq_states, list(chunks)
+        """Runs a step with structured output, and returns the chunks as they ran together with the outputs.
 
-        def between() -> list[ScheduledChunk] | None:
-            masks = ask()
-            if masks.by_seq_idx:
-                rows.set_bitmasks(masks.by_seq_idx, masks.shared_with)
-            if not masks.late_seq_indices:
+        A sequence whose bitmask is late samples nothing, and is rolled back so that it can repeat the step.
+        """
+        seq_states = self.step.seq_states
+        updated_chunks = chunks
+
+        def apply_bitmasks() -> list[ScheduledChunk] | None:
+            nonlocal updated_chunks
+            bitmasks = get_bitmasks()
+            if bitmasks.by_seq_idx:
+                seq_states.set_bitmasks(bitmasks.by_seq_idx, bitmasks.shared_with)
+            if not bitmasks.late_seq_indices:
                 return None
-            rows.rollback(masks.late_seq_indices)
+
+            seq_states.rollback(bitmasks.late_seq_indices)
             if self.prefetcher:
-                self.prefetcher.rollback(masks.late_seq_indices)
-            concluded[:] = (
-                replace(chunk, needs_sampling=False) if chunk.seq_idx in masks.late_seq_indices else chunk
+                self.prefetcher.rollback(bitmasks.late_seq_indices)
+            updated_chunks = [
+                replace(chunk, needs_sampling=False) if chunk.seq_idx in bitmasks.late_seq_indices else chunk
                 for chunk in chunks
-            )
-            return concluded
+            ]
+            return updated_chunks
 
-        if self.graphs and mode != "eager":
-            self._count_indexer_path(chunks, gathers=False)
-            outputs = self.graphs.replay(chunks, lambda: self.fetch_engram_rows(chunks), between=between)
-        else:
-            feed, draws, outline, fetched = self.prepare_inputs(chunks)
-            self._count_indexer_path(chunks, outline.use_gathered_indexer)
-            states = self.step.forward(feed, outline, fetched)
-            if between():
-                draws = SamplingInputs(
-                    *upload_packed(prepare_sampling_inputs(concluded, rows.padding_idx), self.device)
-                )
-            outputs = self.step.sample_and_draft(states, draws)
-        rows.clear_bitmasks()
-        return concluded, outputs
+        outputs = self.run(chunks, mode, apply_bitmasks)
+        seq_states.clear_bitmasks()
+        return updated_chunks, outputs
 
-    def _count_indexer_path(self, chunks: list[ScheduledChunk], gathers: bool) -> None:
+    def _upload_inputs(self, *inputs: InputArrays) -> list[Any]:
+        """Returns the same named tuples with their arrays on the device, after a single copy."""
+        return unflatten_inputs(upload_packed(flatten_inputs(inputs), self.device), like=inputs)
+
+    def _count_indexer_path(self, chunks: list[ScheduledChunk], use_gathered_indexer: bool) -> None:
         if self.resolved_config.indexer_plan and not is_decode_only(chunks):
-            self.num_steps_by_indexer_path["gathered" if gathers else "paged"] += 1
+            self.num_steps_by_indexer_path["gathered" if use_gathered_indexer else "paged"] += 1
 
-    def trim_absent_drafts(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """On a CPU padding costs as much as a token, and looking at the drafts costs nothing."""
-        if self.device.type != "cpu" or not self.resolved_config.num_speculative_tokens:
-            return chunks
-        counts = (self.step.seq_states.sampler.next_input_ids[:, 1:] >= 0).sum(1).tolist()
-        return [replace(chunk, max_num_drafts=min(chunk.max_num_drafts, counts[chunk.seq_idx])) for chunk in chunks]
-
-    def fetch_engram_rows(self, chunks: list[ScheduledChunk]) -> Tensor | None:
-        return self.prefetcher.fetch(chunks) if self.prefetcher else None
-
-    def _copy_pages(self, pairs: list[tuple[int, int]]) -> None:
-        if pairs:
-            copy_pages(self.step.kv_cache.pages, upload(np.array(pairs, np.int32), self.device))
-
-    def _compute_sample_logprobs(self, chunks: list[ScheduledChunk], outputs: StepOutputs) -> list[LogprobsTensors]:
-        asked = [chunk.num_logprobs for chunk in chunks for _ in range(chunk.num_samples)]
-        asking = [index for index, alternatives in enumerate(asked) if alternatives is not None]
-        if not asking:
-            return []
-        most = max(alternatives or 0 for alternatives in asked)
-        slabs = upload(np.array(asking), self.device).split(LOGPROBS_SLICE_ROWS)
-        return [compute_logprobs(outputs.logits[slab], outputs.token_ids[slab].clamp_min_(0), most) for slab in slabs]
-
-    def _compute_prompt_logprobs(
-        self, chunks: list[ScheduledChunk], outputs: StepOutputs
-    ) -> list[list[LogprobsTensors]]:
-        scored: list[list[LogprobsTensors]] = [[] for _ in chunks]
-        start = 0
-        for chunk, slabs in zip(chunks, scored, strict=True):
-            if chunk.prompt_target_ids:
-                assert outputs.hidden_states is not None
-                states = outputs.hidden_states[start : start + len(chunk.prompt_target_ids)]
-                targets = upload(np.array(chunk.prompt_target_ids), self.device)
-                for rows, tokens in zip(
-                    states.split(LOGPROBS_SLICE_ROWS), targets.split(LOGPROBS_SLICE_ROWS), strict=True
-                ):
-                    slabs.append(
-                        compute_logprobs(self.step.model.compute_logits(rows), tokens, chunk.num_prompt_logprobs or 0)
-                    )
-            start += chunk.num_tokens
-        return scored
+    def _copy_pages(self, page_copies: list[tuple[int, int]]) -> None:
+        if page_copies:
+            copy_pages(self.step.kv_cache.pages, upload(np.array(page_copies, np.int32), self.device))

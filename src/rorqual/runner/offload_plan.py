@@ -1,7 +1,6 @@
-"""Decides whether experts must go to host memory, and how much of the device they keep."""
+"""Decides whether routed experts must be offloaded to host memory, and how large their cache on the device is."""
 
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 from rorqual.config import EngineConfig
@@ -13,111 +12,230 @@ from rorqual.runner.memory import HOST_RESERVE_BYTES, AvailableMemory, estimate_
 from rorqual.runner.resolved_config import ResolvedConfig
 from rorqual.sizes import format_bytes
 
-_DEFAULT_UTILIZATION, _LOW_MEMORY_UTILIZATION = (
-    0.92,
-    0.99,
-)  # of a GPU. Where it is too small, what is left idle costs speed
-_SUFFICIENT_CONTEXT_LEN = 1 << 17  # no expert leaves the GPU to make the default context longer than this
-_MAX_KV_FRACTION = 0.1  # the most that the KV cache takes, beyond that context, of what experts could have
-_NUM_SEQS_WITH_RINGS = 32  # whose rings the KV cache holds beside one whole context
-_LOW_MEMORY_MAX_NUM_SEQS = 64  # more would seldom find pages, and their scratch would displace experts
-_TYPICAL_CONTEXT_LEN = 8192  # that each of them finds room for beside an expert cache, however short the longest is
+# The defaults of `gpu_memory_utilization`. On a GPU that is too small for the model, idle memory costs speed.
+_DEFAULT_UTILIZATION = 0.92
+_LOW_MEMORY_UTILIZATION = 0.99
+# No expert is offloaded to make the default context longer than this.
+_SUFFICIENT_CONTEXT_LEN = 1 << 17
+# To hold more than that context, the KV cache may take at most this fraction of the memory that experts could have.
+_MAX_KV_FRACTION = 0.1
+# A KV cache is ample if it holds one whole context, and the rings of this many sequences.
+_NUM_SEQS_WITH_RINGS = 32
+# The default `max_num_seqs` on a small GPU. More would seldom find pages, and their scratch would displace experts.
+_LOW_MEMORY_MAX_NUM_SEQS = 64
+# On a small GPU, the KV cache aims to hold at least this many tokens of each running sequence.
+_TYPICAL_CONTEXT_LEN = 8192
 
 
 class OffloadPlan(NamedTuple):
+    """Where the routed experts go, and the figures from which `plan_memory` then sizes the KV cache."""
+
+    # On a small GPU, this has fewer sequences and smaller CUDA graphs than the config that was passed in.
     resolved_config: ResolvedConfig
-    budget_bytes: int  # of the device
-    weight_bytes: int  # on the device, the expert cache included
+    # The device memory that the engine may use.
+    budget_bytes: int
+    # The weights in device memory, including the expert cache.
+    weight_bytes: int
+    # It is None if all experts stay on the device.
     expert_slots: SlotAllocation | None = None
-    fragmentation_bytes: int = (
-        0  # to set aside until the weights are loaded and measured. Only an expert cache cuts it that fine
-    )
+    # Bytes reserved for allocator fragmentation during loading. It is zero unless experts are offloaded from a GPU.
+    fragmentation_bytes: int = 0
 
 
 def plan_offload(
     config: EngineConfig,
     architecture: Architecture,
-    settings: ResolvedConfig,
-    machine: AvailableMemory,
+    resolved_config: ResolvedConfig,
+    memory: AvailableMemory,
     weight_bytes: int,
     layers: list[RoutedLayer],
 ) -> OffloadPlan:
-    """The result may still be too large, which `plan_memory` and `check_host` tell."""
-    layout, asked, on_gpu = settings.layout, config.kv_cache_memory_bytes, settings.device.type == "cuda"
-    one_pool = machine.is_unified or not on_gpu
+    """Chooses the fastest placement of the weights that fits.
+
+    If none fits, it returns the last that it tried, which `plan_memory` or `check_host_memory` then refuses.
+    """
     if config.expert_cache_bytes and not layers:
         raise ConfigError("expert_cache_bytes is for models with routed experts; leave it out")
-    usual, crowded = (
-        min(machine.free_bytes, int(machine.total_bytes * (config.gpu_memory_utilization or share)))
-        for share in (_DEFAULT_UTILIZATION, _LOW_MEMORY_UTILIZATION)
+    planner = _OffloadPlanner(
+        config=config,
+        architecture=architecture,
+        resolved_config=resolved_config,
+        memory=memory,
+        weight_bytes=weight_bytes,
+        layers=layers,
     )
-    others = weight_bytes - sum(layer.stored_bytes for layer in layers)
-    gaps = others // 32 + (256 << 20)  # that loading leaves between weights, and that the KV cache would pay for
-    rings = min(settings.max_num_seqs, _NUM_SEQS_WITH_RINGS) * layout.num_ring_pages
-    context = config.max_model_len or min(settings.max_model_len, _SUFFICIENT_CONTEXT_LEN)
-    ample, enough = (
-        asked or pages * layout.page_bytes
-        for pages in (layout.num_pages_for(settings.max_model_len) + rings, layout.num_pages_for(context))
+    return planner.choose_plan()
+
+
+def check_host_memory(plan: OffloadPlan, memory: AvailableMemory) -> None:
+    """Raises ConfigError if the host cannot hold the offloaded experts."""
+    missing_bytes = _missing_host_bytes(plan, memory)
+    if not plan.expert_slots or not missing_bytes:
+        return
+
+    # The plan is for one rank, and the message is about the whole host.
+    num_ranks = memory.ranks_per_host
+    gpus_do = "the GPU does" if num_ranks == 1 else f"its {num_ranks} GPUs do"
+    advice = f"; free some{format_ulimit_advice()}" if format_ulimit_advice() else ""
+    raise ConfigError(
+        f"too little host memory: the engine needs {format_bytes(num_ranks * plan.expert_slots.host_bytes)} for the "
+        f"experts that {gpus_do} not hold (to keep more there, raise expert_cache_bytes or lower "
+        f"kv_cache_memory_bytes) and {format_bytes(num_ranks * HOST_RESERVE_BYTES)} in reserve, "
+        f"but {format_bytes(num_ranks * memory.free_host_bytes)} is available, "
+        f"so {format_bytes(num_ranks * missing_bytes)} is missing{advice}"
     )
 
-    def beside_weights(settings: ResolvedConfig, kv_bytes: int) -> int:
-        return estimate_scratch_bytes(architecture, settings, settings.max_model_len) + kv_bytes + gaps
 
-    def division(settings: ResolvedConfig, kv_bytes: int, cache_bytes: int | None, buffers: int = 2) -> OffloadPlan:
-        shares = allocate_expert_slots(layers, cache_bytes, buffers) if cache_bytes else None
-        held = others + shares.device_bytes + (shares.host_bytes if one_pool else 0) if shares else weight_bytes
-        budget = min(max(usual, held + beside_weights(settings, kv_bytes)), crowded)
-        budget = machine.free_bytes if asked or not on_gpu else budget
-        return OffloadPlan(settings, budget, held, shares, gaps if shares and on_gpu else 0)
+class _OffloadPlanner:
+    """Builds the candidate plans for one model on one machine, and checks which of them fit."""
 
-    def holds(choice: OffloadPlan, kv_bytes: int) -> bool:
-        fits = choice.weight_bytes + beside_weights(choice.resolved_config, kv_bytes) <= choice.budget_bytes
-        return fits and not _missing_host_bytes(choice, machine)
+    def __init__(
+        self,
+        *,
+        config: EngineConfig,
+        architecture: Architecture,
+        resolved_config: ResolvedConfig,
+        memory: AvailableMemory,
+        weight_bytes: int,
+        layers: list[RoutedLayer],
+    ) -> None:
+        self.config = config
+        self.architecture = architecture
+        self.resolved_config = resolved_config
+        self.memory = memory
+        self.weight_bytes = weight_bytes
+        self.layers = layers
+        self.on_gpu = resolved_config.device.type == "cuda"
 
-    first = division(settings, ample, config.expert_cache_bytes)
-    if not on_gpu or not layers or holds(first, ample):
-        return first
-    sequences = settings.max_num_seqs if config.max_num_seqs else min(settings.max_num_seqs, _LOW_MEMORY_MAX_NUM_SEQS)
-    ladders = compute_capture_sizes(
-        config, sequences, settings.max_num_batched_tokens, settings.num_speculative_tokens, low_memory=True
-    )
-    frugal = replace(settings, max_num_seqs=sequences, capture_sizes=ladders)
-    spare, least = crowded - others - beside_weights(frugal, 0), min_cache_bytes(layers)
-    usual_pages = sequences * layout.num_pages_for(min(settings.max_model_len, _TYPICAL_CONTEXT_LEN))
-    wanted = asked or max(ample, usual_pages * layout.page_bytes)
-    smaller, larger = (
-        config.expert_cache_bytes or max(spare - kv_bytes, least)
-        for kv_bytes in (min(max(int(spare * _MAX_KV_FRACTION), enough), wanted), enough)
-    )
-    caches = (config.expert_cache_bytes, 2), (smaller, 2), (larger, 2), (larger, 1)
-    # An integrated GPU shares the host's memory, so moving experts to the host would free none.
-    choices = [division(frugal, wanted, *cache) for cache in (caches[:1] if machine.is_unified else caches)]
-    # At the last, the default context shrinks as far as it must.
-    shortest = enough if asked or config.max_model_len else layout.num_pages_for(1) * layout.page_bytes
-    roomy = (choice for choice in choices if holds(choice, enough))
-    tight = (choice for choice in choices if holds(choice, shortest - gaps + choice.fragmentation_bytes))
-    return next(chain(roomy, tight), choices[-1])
+        self.default_budget_bytes = self._compute_budget(_DEFAULT_UTILIZATION)
+        self.max_budget_bytes = self._compute_budget(_LOW_MEMORY_UTILIZATION)
+        self.non_expert_bytes = weight_bytes - sum(layer.stored_bytes for layer in layers)
+        # Loading leaves gaps between the weights. Without an allowance, they would come out of the KV cache.
+        self.fragmentation_bytes = self.non_expert_bytes // 32 + (256 << 20)
 
+        layout = resolved_config.layout
+        num_ring_pages = min(resolved_config.max_num_seqs, _NUM_SEQS_WITH_RINGS) * layout.num_ring_pages
+        self.ample_kv_bytes = self._size_kv_cache(layout.num_pages_for(resolved_config.max_model_len) + num_ring_pages)
+        sufficient_len = config.max_model_len or min(resolved_config.max_model_len, _SUFFICIENT_CONTEXT_LEN)
+        self.sufficient_kv_bytes = self._size_kv_cache(layout.num_pages_for(sufficient_len))
 
-def check_host_memory(division: OffloadPlan, machine: AvailableMemory) -> None:
-    if division.expert_slots and (missing := _missing_host_bytes(division, machine)):
-        each, ranks = (
-            (division.expert_slots.host_bytes, HOST_RESERVE_BYTES, machine.free_host_bytes, missing),
-            machine.ranks_per_host,
+    def choose_plan(self) -> OffloadPlan:
+        default_plan = self._build_plan(self.resolved_config, self.ample_kv_bytes, self.config.expert_cache_bytes)
+        if not self.on_gpu or not self.layers or self._fits(default_plan, self.ample_kv_bytes):
+            return default_plan
+
+        plans = self._list_low_memory_plans()
+        for plan in plans:
+            if self._fits(plan, self.sufficient_kv_bytes):
+                return plan
+
+        # As a last resort, the default context shrinks as far as it must.
+        min_kv_bytes = self.sufficient_kv_bytes
+        if not self.config.max_model_len:
+            min_kv_bytes = self._size_kv_cache(self.resolved_config.layout.num_pages_for(1))
+        for plan in plans:
+            # A plan that offloads nothing may now use the allowance for fragmentation too.
+            unreserved_bytes = self.fragmentation_bytes - plan.fragmentation_bytes
+            if self._fits(plan, min_kv_bytes - unreserved_bytes):
+                return plan
+        return plans[-1]
+
+    def _list_low_memory_plans(self) -> list[OffloadPlan]:
+        """Lists the plans for a GPU on which the default plan does not fit, in order of preference."""
+        resolved_config = self._reduce_scratch()
+        typical_len = min(resolved_config.max_model_len, _TYPICAL_CONTEXT_LEN)
+        num_typical_pages = resolved_config.max_num_seqs * resolved_config.layout.num_pages_for(typical_len)
+        desired_kv_bytes = max(self.ample_kv_bytes, self._size_kv_cache(num_typical_pages))
+
+        # The first plan only reduces scratch, and offloads nothing unless the user asked for it.
+        plans = [self._build_plan(resolved_config, desired_kv_bytes, self.config.expert_cache_bytes)]
+        if self.memory.is_unified:
+            # An integrated GPU shares the host's memory, so moving experts to the host would free none.
+            return plans
+
+        # The expert cache and the KV cache divide this between them.
+        spare_bytes = self.max_budget_bytes - self.non_expert_bytes - self._count_non_weight_bytes(resolved_config, 0)
+
+        def size_expert_cache(kv_bytes: int) -> int:
+            return self.config.expert_cache_bytes or max(spare_bytes - kv_bytes, min_cache_bytes(self.layers))
+
+        max_kv_bytes = max(int(spare_bytes * _MAX_KV_FRACTION), self.sufficient_kv_bytes)
+        smaller_cache_bytes = size_expert_cache(min(desired_kv_bytes, max_kv_bytes))
+        larger_cache_bytes = size_expert_cache(self.sufficient_kv_bytes)
+        # Each plan keeps more experts on the device than the one before it, and so needs less host memory.
+        return [
+            *plans,
+            self._build_plan(resolved_config, desired_kv_bytes, smaller_cache_bytes),
+            self._build_plan(resolved_config, desired_kv_bytes, larger_cache_bytes),
+            self._build_plan(resolved_config, desired_kv_bytes, larger_cache_bytes, max_staging_buffers=1),
+        ]
+
+    def _reduce_scratch(self) -> ResolvedConfig:
+        """Returns the config with fewer sequences, unless the user chose their number, and smaller CUDA graphs."""
+        max_num_seqs = self.resolved_config.max_num_seqs
+        if not self.config.max_num_seqs:
+            max_num_seqs = min(max_num_seqs, _LOW_MEMORY_MAX_NUM_SEQS)
+        capture_sizes = compute_capture_sizes(
+            self.config,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=self.resolved_config.max_num_batched_tokens,
+            num_speculative_tokens=self.resolved_config.num_speculative_tokens,
+            low_memory=True,
         )
-        experts, reserve, free, lack = (format_bytes(ranks * size) for size in each)
-        whose = "the GPU does" if ranks == 1 else f"its {ranks} GPUs do"
-        limits = f"; free some{format_ulimit_advice()}" if format_ulimit_advice() else ""
-        raise ConfigError(
-            f"too little host memory: the engine needs {experts} for the experts that {whose} not hold (to keep "
-            f"more there, raise expert_cache_bytes or lower kv_cache_memory_bytes) and {reserve} in reserve, "
-            f"but {free} is available, so {lack} is missing{limits}"
+        return replace(self.resolved_config, max_num_seqs=max_num_seqs, capture_sizes=capture_sizes)
+
+    def _build_plan(
+        self,
+        resolved_config: ResolvedConfig,
+        kv_bytes: int,
+        expert_cache_bytes: int | None,
+        max_staging_buffers: int = 2,
+    ) -> OffloadPlan:
+        """Builds a plan whose budget exceeds the default only as far as a KV cache of `kv_bytes` requires."""
+        expert_slots = None
+        if expert_cache_bytes:
+            expert_slots = allocate_expert_slots(self.layers, expert_cache_bytes, max_staging_buffers)
+
+        weight_bytes = self.weight_bytes
+        if expert_slots:
+            weight_bytes = self.non_expert_bytes + expert_slots.device_bytes
+            if self.memory.is_unified or not self.on_gpu:
+                # The offloaded experts take the same memory as the others.
+                weight_bytes += expert_slots.host_bytes
+
+        needed_bytes = weight_bytes + self._count_non_weight_bytes(resolved_config, kv_bytes)
+        budget_bytes = min(max(self.default_budget_bytes, needed_bytes), self.max_budget_bytes)
+        if self.config.kv_cache_memory_bytes or not self.on_gpu:
+            # `gpu_memory_utilization` does not apply.
+            budget_bytes = self.memory.free_bytes
+
+        return OffloadPlan(
+            resolved_config=resolved_config,
+            budget_bytes=budget_bytes,
+            weight_bytes=weight_bytes,
+            expert_slots=expert_slots,
+            fragmentation_bytes=self.fragmentation_bytes if expert_slots and self.on_gpu else 0,
         )
 
+    def _fits(self, plan: OffloadPlan, kv_bytes: int) -> bool:
+        """Returns whether the device and the host can hold the plan, together with a KV cache of `kv_bytes`."""
+        device_bytes = plan.weight_bytes + self._count_non_weight_bytes(plan.resolved_config, kv_bytes)
+        return device_bytes <= plan.budget_bytes and not _missing_host_bytes(plan, self.memory)
 
-def _missing_host_bytes(division: OffloadPlan, machine: AvailableMemory) -> int:
-    return (
-        max(division.expert_slots.host_bytes + HOST_RESERVE_BYTES - machine.free_host_bytes, 0)
-        if division.expert_slots
-        else 0
-    )
+    def _count_non_weight_bytes(self, resolved_config: ResolvedConfig, kv_bytes: int) -> int:
+        scratch_bytes = estimate_scratch_bytes(self.architecture, resolved_config, resolved_config.max_model_len)
+        return scratch_bytes + kv_bytes + self.fragmentation_bytes
+
+    def _compute_budget(self, default_utilization: float) -> int:
+        utilization = self.config.gpu_memory_utilization or default_utilization
+        return min(self.memory.free_bytes, int(self.memory.total_bytes * utilization))
+
+    def _size_kv_cache(self, num_pages: int) -> int:
+        """Returns the bytes of a KV cache of `num_pages`, unless the user has chosen its size."""
+        return self.config.kv_cache_memory_bytes or num_pages * self.resolved_config.layout.page_bytes
+
+
+def _missing_host_bytes(plan: OffloadPlan, memory: AvailableMemory) -> int:
+    if plan.expert_slots is None:
+        return 0
+    return max(plan.expert_slots.host_bytes + HOST_RESERVE_BYTES - memory.free_host_bytes, 0)

@@ -1,4 +1,8 @@
-"""What the device knows of each running sequence. The host never reads it back."""
+"""Holds the state of each running sequence on the device.
+
+The device owns lengths and tokens, so a step can start before the host has seen the previous step's results. Of this
+state the host reads only `next_input_ids`: for Engram rows, for grammar bitmasks, and to skip absent drafts on a CPU.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -8,87 +12,145 @@ import torch
 
 from rorqual.device.transfer import to_pinned, upload
 from rorqual.heartbeat import record_progress
-from rorqual.ops.sampling import GENERATED, IN_PROMPT, NO_TOKEN, STOP_TOKEN, SamplerState, min_p_to_cutoff
+from rorqual.ops.sampling import (
+    GENERATED,
+    IN_PROMPT,
+    NO_TOKEN,
+    STOP_TOKEN,
+    FloatParams,
+    IntParams,
+    SamplerState,
+    min_p_to_cutoff,
+)
 from rorqual.scheduler.output import AdmittedSequence
+from rorqual.sizes import cdiv
+
+# Sampling parameters are clipped to this magnitude, so that they stay finite in float32.
+_MAX_FLOAT_PARAM = 1e30
 
 
 class SequenceStates:
-    """One more row than there are sequences: the last is the spare, which padding uses."""
+    """The tensors that have a row for each sequence index, and a last row, `padding_idx`, that padding uses."""
 
     def __init__(
-        self, sequences: int, vocab_size: int, device: torch.device, drafts: int = 0, samples_drafts: bool = False
+        self,
+        max_num_seqs: int,
+        vocab_size: int,
+        device: torch.device,
+        num_speculative_tokens: int = 0,
+        use_probabilistic_drafts: bool = False,
     ) -> None:
-        count, self.padding_idx, self.num_speculative_tokens, self.device = sequences + 1, sequences, drafts, device
-        self.max_lengths = torch.full(
-            (count,), -1, dtype=torch.int32, device=device
-        )  # the most tokens that a row may feed
-        self.arange = torch.arange(max(count, 1 + drafts), dtype=torch.int32, device=device)
+        self.padding_idx = max_num_seqs
+        self.num_speculative_tokens = num_speculative_tokens
+        self.device = device
+        num_rows = max_num_seqs + 1
+        decode_query_len = 1 + num_speculative_tokens
+        max_num_samples = max_num_seqs * decode_query_len
+
+        # [num_rows] int32. The most tokens that a sequence may run through the model, which exclude its last output.
+        self.max_lengths = torch.full((num_rows,), -1, dtype=torch.int32, device=device)
+        # The step takes slices of this tensor, which saves a kernel launch for each range that it needs.
+        self.arange = torch.arange(max(num_rows, decode_query_len), dtype=torch.int32, device=device)
+
+        draft_logits = None
+        if use_probabilistic_drafts:
+            draft_logits = torch.empty(num_rows, num_speculative_tokens, vocab_size, dtype=torch.float16, device=device)
         self.sampler = SamplerState(
-            torch.full_like(self.max_lengths, -1),
-            torch.full((count, 1 + drafts), NO_TOKEN, dtype=torch.int32, device=device),
-            torch.zeros(count, 6, dtype=torch.float32, device=device),
-            torch.zeros(count, 5, dtype=torch.int64, device=device),
-            torch.empty(count, vocab_size, dtype=torch.int32, device=device),
-            torch.empty(count, vocab_size, dtype=torch.float32, device=device),
-            torch.empty(count, drafts, vocab_size, dtype=torch.float16, device=device) if samples_drafts else None,
-            torch.zeros(count, 2, dtype=torch.int32, device=device),
-            torch.zeros(sequences * (1 + drafts), -(-vocab_size // 32), dtype=torch.int32, device=device),
+            lengths=torch.full_like(self.max_lengths, -1),
+            next_input_ids=torch.full((num_rows, decode_query_len), NO_TOKEN, dtype=torch.int32, device=device),
+            float_params=torch.zeros(num_rows, len(FloatParams._fields), dtype=torch.float32, device=device),
+            int_params=torch.zeros(num_rows, len(IntParams._fields), dtype=torch.int64, device=device),
+            token_history=torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device),
+            logit_bias=torch.empty(num_rows, vocab_size, dtype=torch.float32, device=device),
+            draft_logits=draft_logits,
+            bitmask_ranges=torch.zeros(num_rows, 2, dtype=torch.int32, device=device),
+            bitmasks=torch.zeros(max_num_samples, cdiv(vocab_size, 32), dtype=torch.int32, device=device),
         )
 
-    def set_bitmasks(self, masks: Mapping[int, list[bytes]], same_as: Mapping[int, int] | None = None) -> None:
-        """By row, for its first draws. A row in `same_as` uses another's. They hold until `unrestrict`."""
-        masked, counts = np.zeros(self.sampler.bitmask_ranges.shape, np.int32), np.array([*map(len, masks.values())])
-        masked[list(masks)] = np.stack((counts.cumsum() - counts, counts), 1)
-        if same_as:
-            masked[list(same_as)] = masked[list(same_as.values())]
-        bits = np.frombuffer(bytearray().join(chain(*masks.values())), np.int32).reshape(counts.sum(), -1)
-        self.sampler.bitmask_ranges.copy_(to_pinned(masked, self.device), non_blocking=True)
-        self.sampler.bitmasks[: len(bits)].copy_(to_pinned(bits, self.device), non_blocking=True)
+    def admit(self, admitted_seqs: Sequence[AdmittedSequence]) -> None:
+        """Fills the rows of sequences that start, or that resume after a preemption."""
+        float_rows = []
+        int_rows = []
+        for seq in admitted_seqs:
+            params = seq.sampling_params
+            penalties = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+            needs_penalties = bool(penalties != (1, 0, 0) or params.logit_bias or params.min_tokens)
+            float_params = FloatParams(
+                temperature=params.temperature,
+                top_p=params.top_p,
+                log_min_p=min_p_to_cutoff(params.min_p),
+                repetition_penalty=params.repetition_penalty,
+                presence_penalty=params.presence_penalty,
+                frequency_penalty=params.frequency_penalty,
+            )
+            int_params = IntParams(
+                seed=params.seed,
+                top_k=params.top_k,
+                first_stop_position=seq.prompt_len + params.min_tokens,
+                needs_penalties=needs_penalties,
+                is_draft_invariant=params.is_draft_invariant,
+            )
+            max_length = seq.prompt_len + params.max_tokens - 1
+            float_rows.append(float_params)
+            int_rows.append((seq.seq_idx, seq.num_computed_tokens, max_length, *int_params))
+            if needs_penalties:
+                self._fill_penalty_tables(seq)
+                record_progress()
+
+        # All the integers go to the device in one copy.
+        int_table = upload(np.array(int_rows, np.int64), self.device)
+        index_column, length_columns, param_columns = int_table.split([1, 2, len(IntParams._fields)], dim=1)
+        seq_indices = index_column[:, 0]
+        lengths, max_lengths = length_columns.int().T
+        self.sampler.lengths[seq_indices] = lengths
+        self.max_lengths[seq_indices] = max_lengths
+        self.sampler.next_input_ids.index_fill_(0, seq_indices, NO_TOKEN)
+        self.sampler.int_params[seq_indices] = param_columns
+
+        float_table = np.clip(float_rows, -_MAX_FLOAT_PARAM, _MAX_FLOAT_PARAM).astype(np.float32)
+        self.sampler.float_params[seq_indices] = upload(float_table, self.device)
+
+    def set_bitmasks(self, by_seq_idx: Mapping[int, list[bytes]], shared_with: Mapping[int, int] | None = None) -> None:
+        """Sets the grammar bitmasks, which apply until `clear_bitmasks`.
+
+        A sequence's list has one bitmask for each of its first samples. `shared_with` maps a sequence index to another
+        whose bitmasks it uses.
+        """
+        counts = np.array([len(bitmasks) for bitmasks in by_seq_idx.values()])
+        starts = counts.cumsum() - counts
+        ranges = np.zeros(self.sampler.bitmask_ranges.shape, np.int32)
+        ranges[list(by_seq_idx)] = np.stack((starts, counts), 1)
+        if shared_with:
+            ranges[list(shared_with)] = ranges[list(shared_with.values())]
+
+        all_bytes = bytearray().join(chain(*by_seq_idx.values()))
+        bitmasks = np.frombuffer(all_bytes, np.int32).reshape(counts.sum(), -1)
+        self.sampler.bitmask_ranges.copy_(to_pinned(ranges, self.device), non_blocking=True)
+        self.sampler.bitmasks[: len(bitmasks)].copy_(to_pinned(bitmasks, self.device), non_blocking=True)
 
     def clear_bitmasks(self) -> None:
         self.sampler.bitmask_ranges.zero_()
 
-    def rollback(self, rows: list[int]) -> None:
-        """Undoes a decode that has drawn nothing. Its tokens stay upcoming, and will be written to the same places."""
-        self.sampler.lengths[upload(np.array(rows), self.device)] -= 1
+    def rollback(self, seq_indices: list[int]) -> None:
+        """Undoes the forward pass of decodes that will sample nothing.
 
-    def admit(self, admissions: Sequence[AdmittedSequence]) -> None:
-        reals, integers = [], []
-        for admission in admissions:
-            how = admission.sampling_params
-            penalties = how.repetition_penalty, how.presence_penalty, how.frequency_penalty
-            adjusted = bool(penalties != (1, 0, 0) or how.logit_bias or how.min_tokens)
-            reals.append((how.temperature, how.top_p, min_p_to_cutoff(how.min_p), *penalties))
-            may_stop, limit = admission.prompt_len + how.min_tokens, admission.prompt_len + how.max_tokens - 1
-            integers.append(
-                (
-                    admission.seq_idx,
-                    admission.num_computed_tokens,
-                    limit,
-                    how.seed,
-                    how.top_k,
-                    may_stop,
-                    adjusted,
-                    how.is_draft_invariant,
-                )
-            )
-            if adjusted:
-                self._fill_penalty_tables(admission)
-                record_progress()
-        table = upload(np.array(integers, np.int64), self.device)
-        rows = table[:, 0]
-        self.sampler.lengths[rows], self.max_lengths[rows] = table[:, 1:3].int().T
-        self.sampler.next_input_ids.index_fill_(0, rows, NO_TOKEN)
-        self.sampler.int_params[rows] = table[:, 3:]
-        self.sampler.float_params[rows] = upload(np.clip(reals, -1e30, 1e30).astype(np.float32), self.device)
+        Their tokens stay in `next_input_ids`, so the next step runs them again at the same positions.
+        """
+        self.sampler.lengths[upload(np.array(seq_indices), self.device)] -= 1
 
-    def _fill_penalty_tables(self, admission: AdmittedSequence) -> None:
-        vocab_size, how = self.sampler.token_history.shape[1], admission.sampling_params
-        tokens = np.array(admission.token_ids)
-        history = np.bincount(tokens[admission.prompt_len :], minlength=vocab_size).astype(np.int32) * GENERATED
-        history[tokens[: admission.prompt_len]] |= IN_PROMPT
-        history[list(how.stop_token_ids)] |= STOP_TOKEN
-        bias = np.zeros(vocab_size, np.float32)
-        bias[list(how.logit_bias)] = list(how.logit_bias.values())
-        self.sampler.token_history[admission.seq_idx].copy_(to_pinned(history, self.device), non_blocking=True)
-        self.sampler.logit_bias[admission.seq_idx].copy_(to_pinned(bias, self.device), non_blocking=True)
+    def _fill_penalty_tables(self, seq: AdmittedSequence) -> None:
+        """Fills a sequence's rows of `token_history` and `logit_bias`."""
+        vocab_size = self.sampler.token_history.shape[1]
+        params = seq.sampling_params
+        token_ids = np.array(seq.token_ids)
+        prompt_ids = token_ids[: seq.prompt_len]
+        generated_ids = token_ids[seq.prompt_len :]
+
+        history = np.bincount(generated_ids, minlength=vocab_size).astype(np.int32) * GENERATED
+        history[prompt_ids] |= IN_PROMPT
+        history[list(params.stop_token_ids)] |= STOP_TOKEN
+        logit_bias = np.zeros(vocab_size, np.float32)
+        logit_bias[list(params.logit_bias)] = list(params.logit_bias.values())
+
+        self.sampler.token_history[seq.seq_idx].copy_(to_pinned(history, self.device), non_blocking=True)
+        self.sampler.logit_bias[seq.seq_idx].copy_(to_pinned(logit_bias, self.device), non_blocking=True)

@@ -1,10 +1,10 @@
-"""The step function: prepare, forward, verify, commit, draft. It never waits for a GPU, so a CUDA graph can wrap it.
+"""The step function: prepare, forward, verify, commit, draft.
 
-Plain decoding is the case of no drafts.
+It never waits for the GPU, so a CUDA graph can wrap it. Plain decoding is the case of zero drafts.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,86 +19,121 @@ from rorqual.runner.states import SequenceStates
 
 
 class StepOutputs(NamedTuple):
-    hidden_states: Tensor | None  # by token; a decode's graphs do not keep them
-    logits: Tensor  # by draw
-    token_ids: Tensor  # by draw; negative unless accepted
+    """The tensors that one step leaves on the device."""
+
+    # [num_tokens, ...] in the model's dtype. It is None after a decode's CUDA graphs, which do not keep it.
+    hidden_states: Tensor | None
+    # [num_samples, vocab_size] float32
+    logits: Tensor
+    # [num_samples] int32. A sample that does not count is negative: NO_TOKEN, REJECTED or NOT_FINITE.
+    token_ids: Tensor
 
 
 @dataclass(frozen=True)
 class Step:
+    """The step function, bound to the model and to the device state that it advances."""
+
     model: Model
     drafter: Drafter | None
     kv_cache: KVCache
     seq_states: SequenceStates
     cp_group: Group
 
-    def __call__(
-        self,
-        feed: ForwardInputs[Tensor],
-        draws: SamplingInputs[Tensor],
-        outline: BatchDescriptor,
-        fetched: Tensor | None,
-    ) -> StepOutputs:
-        return self.sample_and_draft(self.forward(feed, outline, fetched), draws)
+    def forward(self, inputs: ForwardInputs[Tensor], descriptor: BatchDescriptor, engram_rows: Tensor | None) -> Tensor:
+        """Runs the model, advances the sequences' lengths, and returns the hidden states of every token.
 
-    def forward(self, feed: ForwardInputs[Tensor], outline: BatchDescriptor, fetched: Tensor | None) -> Tensor:
-        """Returns the states."""
-        lengths, upcoming = self.seq_states.sampler.lengths, self.seq_states.sampler.next_input_ids
-        token_ids = (
-            upcoming.flatten()
-            .index_select(0, feed.next_input_offsets)
-            .where(feed.token_ids == TOKEN_ON_DEVICE, feed.token_ids)
+        `engram_rows` is [num_tokens, bytes_per_token] uint8, or None for a model without Engram.
+        """
+        sampler = self.seq_states.sampler
+        device_token_ids = sampler.next_input_ids.flatten().index_select(0, inputs.next_input_offsets)
+        token_ids = device_token_ids.where(inputs.token_ids == TOKEN_ON_DEVICE, inputs.token_ids)
+        positions = sampler.lengths.index_select(0, inputs.seq_indices) + inputs.tokens_before
+        # Padding and absent drafts become token 0 at position -1.
+        positions.masked_fill_(token_ids < 0, -1)
+        token_ids.clamp_min_(0)
+
+        batch = Batch(
+            token_ids=token_ids,
+            positions=positions,
+            seq_indices=inputs.seq_indices,
+            tokens_before=inputs.tokens_before,
+            tokens_after=inputs.tokens_after,
+            window_start=inputs.window_start,
+            needed_from=inputs.needed_from,
+            is_replayed=inputs.is_replayed,
+            next_token_ids=inputs.next_token_ids,
+            unsharded_indices=inputs.unsharded_indices,
+            tile_indices=inputs.tile_indices,
+            tile_starts=inputs.tile_starts,
+            engram_rows=engram_rows,
+            descriptor=descriptor,
+            pages=self.kv_cache.pages,
+            page_table=self.kv_cache.page_table,
+            workspace=self.kv_cache.workspace,
         )
-        positions = (lengths.index_select(0, feed.seq_indices) + feed.tokens_before).masked_fill_(token_ids < 0, -1)
-        shared = {name: getattr(feed, name) for name in ForwardInputs._fields[3:]}
-        batch = self._build_batch(outline, fetched, token_ids=token_ids.clamp_min_(0), positions=positions, **shared)
-        hidden = self.model.forward(
-            batch.cp_shard(self.cp_group), self.drafter.aux_hidden_layers if self.drafter else ()
-        )
+        aux_hidden_layers = self.drafter.aux_hidden_layers if self.drafter else ()
+        model_output = self.model.forward(batch.cp_shard(self.cp_group), aux_hidden_layers)
         if self.drafter:
-            self.drafter.observe(hidden, batch)
-        lengths.index_add_(0, feed.seq_indices, feed.length_increments)
-        return hidden.hidden_states
+            self.drafter.observe(model_output, batch)
 
-    def sample_and_draft(self, states: Tensor, draws: SamplingInputs[Tensor]) -> StepOutputs:
-        if not len(draws.seq_indices):
-            return StepOutputs(states, states[:0], draws.seq_indices)
-        drawing = states.index_select(0, draws.logits_indices)
-        logits = self.model.compute_logits(drawing)
-        tokens = sample(logits, draws.seq_indices, draws.draft_depths, self.seq_states.sampler)
-        last = accept_tokens(tokens, draws.chunk_seq_indices, draws.sample_starts, self.seq_states.sampler)
+        sampler.lengths.index_add_(0, inputs.seq_indices, inputs.length_increments)
+        return model_output.hidden_states
+
+    def sample_and_draft(self, hidden_states: Tensor, inputs: SamplingInputs[Tensor]) -> StepOutputs:
+        """Samples from the result of `forward`, verifies the drafts, commits the accepted tokens, and drafts again."""
+        if not len(inputs.seq_indices):
+            return StepOutputs(hidden_states=hidden_states, logits=hidden_states[:0], token_ids=inputs.seq_indices)
+
+        sampler = self.seq_states.sampler
+        sample_hidden_states = hidden_states.index_select(0, inputs.logits_indices)
+        logits = self.model.compute_logits(sample_hidden_states)
+        token_ids = sample(logits, inputs.seq_indices, inputs.draft_depths, sampler)
+        last_accepted_indices = accept_tokens(token_ids, inputs.chunk_seq_indices, inputs.sample_starts, sampler)
         if self.drafter:
-            self.draft(drawing.index_select(0, last), draws.chunk_seq_indices)
-        return StepOutputs(states, logits, tokens)
+            self.draft(sample_hidden_states.index_select(0, last_accepted_indices), inputs.chunk_seq_indices)
+        return StepOutputs(hidden_states=hidden_states, logits=logits, token_ids=token_ids)
 
-    def draft(self, states: Tensor, rows: Tensor) -> None:
-        """Sets the tokens that these rows feed next. Beyond a row's limit they are padding.
+    def draft(self, hidden_states: Tensor, seq_indices: Tensor) -> None:
+        """Proposes drafts, and stores them after the last sampled token as each sequence's next input.
 
-        So a row that has finished, unknown to the host, needs no page for its next step.
+        `seq_indices` is [num_seqs] int32, and `hidden_states` has the row from which each sequence last sampled.
+        Tokens beyond a sequence's maximum length become padding. A sequence that has finished before the host knows it
+        therefore needs no page for its next step.
         """
         assert self.drafter is not None
-        sampler, counting = self.seq_states.sampler, self.seq_states.arange
-        lengths, limits = sampler.lengths.index_select(0, rows), self.seq_states.max_lengths.index_select(0, rows)
-        sampled, zeros = sampler.next_input_ids[:, 0].index_select(0, rows).clamp_min_(0), torch.zeros_like(rows)
-        batch = self._build_batch(
-            BatchDescriptor(self.kv_cache.max_model_len, 1, is_decode=True),
-            None,
-            token_ids=sampled,
-            positions=lengths.where(lengths <= limits, -1),
-            seq_indices=rows,
-            unsharded_indices=counting[: len(rows)],
-            tile_indices=counting[: len(rows)],
-            tile_starts=counting[: len(rows) + 1],
-            **dict.fromkeys(
-                ("tokens_before", "tokens_after", "window_start", "needed_from", "is_replayed", "next_token_ids"), zeros
-            ),
-        )
-        drafts = self.drafter.propose(states, batch, lambda logits, depth: sample_drafts(logits, rows, depth, sampler))
-        within = counting[: 1 + self.seq_states.num_speculative_tokens] < (limits - lengths)[:, None]
-        sampler.next_input_ids[rows] = torch.cat((sampled[:, None], drafts), 1).where(within, NO_TOKEN)
+        sampler = self.seq_states.sampler
+        arange = self.seq_states.arange
+        num_seqs = len(seq_indices)
+        lengths = sampler.lengths.index_select(0, seq_indices)
+        max_lengths = self.seq_states.max_lengths.index_select(0, seq_indices)
+        sampled_ids = sampler.next_input_ids[:, 0].index_select(0, seq_indices).clamp_min_(0)
+        zeros = torch.zeros_like(seq_indices)
 
-    def _build_batch(self, outline: BatchDescriptor, fetched: Tensor | None, **by_token: Any) -> Batch:
-        pages, table, workspace = self.kv_cache.pages, self.kv_cache.page_table, self.kv_cache.workspace
-        return Batch(
-            **by_token, engram_rows=fetched, descriptor=outline, pages=pages, page_table=table, workspace=workspace
+        # The drafter's batch has a chunk of one token for each sequence.
+        batch = Batch(
+            token_ids=sampled_ids,
+            positions=lengths.where(lengths <= max_lengths, -1),
+            seq_indices=seq_indices,
+            tokens_before=zeros,
+            tokens_after=zeros,
+            window_start=zeros,
+            needed_from=zeros,
+            is_replayed=zeros,
+            next_token_ids=zeros,
+            unsharded_indices=arange[:num_seqs],
+            tile_indices=arange[:num_seqs],
+            tile_starts=arange[: num_seqs + 1],
+            engram_rows=None,
+            descriptor=BatchDescriptor(max_seq_len=self.kv_cache.max_model_len, max_query_len=1, is_decode=True),
+            pages=self.kv_cache.pages,
+            page_table=self.kv_cache.page_table,
+            workspace=self.kv_cache.workspace,
         )
+        draft_ids = self.drafter.propose(
+            hidden_states, batch, lambda logits, depth: sample_drafts(logits, seq_indices, depth, sampler)
+        )
+
+        depths = arange[: 1 + self.seq_states.num_speculative_tokens]
+        is_within_limit = depths < (max_lengths - lengths)[:, None]
+        next_input_ids = torch.cat((sampled_ids[:, None], draft_ids), 1)
+        sampler.next_input_ids[seq_indices] = next_input_ids.where(is_within_limit, NO_TOKEN)

@@ -16,19 +16,21 @@ def check_toolchain() -> None:
     if find_spec("triton") is None:
         raise ConfigError("the GPU path needs the triton package; device='cpu' works without it")
     compiler = _find_compiler()
-    include = _python_include_folder()
-    # The compiler has the last word, because it also searches CPATH and its own folders. -M lists the headers it finds.
-    command = [compiler, "-M", f"-I{include}", "-x", "c", "-"]
+    include_dir = _find_python_include_dir()
+
+    # Only the compiler can tell, because it also searches CPATH and its own folders. -M lists the headers it finds.
+    command = [compiler, "-M", f"-I{include_dir}", "-x", "c", "-"]
     try:
         result = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True, check=False)
     except OSError as error:
         raise ConfigError(f"Triton's C compiler, {compiler}, cannot run ({error}): install gcc, or set CC") from None
 
-    if not (include / "Python.h").is_file() and b"Python.h" not in result.stdout:
+    if not (include_dir / "Python.h").is_file() and b"Python.h" not in result.stdout:
         python = f"python{sys.version_info.major}.{sys.version_info.minor}"
         raise ConfigError(
-            f"Triton needs Python's headers to launch kernels, and {include} has no Python.h: install {python}-dev or "
-            f"python3-dev on Debian and Ubuntu, and {python}-devel or python3-devel on Fedora and RHEL"
+            f"Triton needs Python's headers to launch kernels, and {include_dir} has no Python.h: "
+            f"install {python}-dev or python3-dev on Debian and Ubuntu, "
+            f"and {python}-devel or python3-devel on Fedora and RHEL"
         )
     if result.returncode:
         lines = result.stderr.decode(errors="replace").splitlines()
@@ -40,17 +42,26 @@ def check_toolchain() -> None:
 
 
 def _find_compiler() -> str:
-    """Triton runs CC as one program whenever it is set, even to nothing. Otherwise it takes gcc, and then clang."""
-    chosen = os.environ.get("CC")
-    compiler = (which("gcc") or which("clang")) if chosen is None else which(chosen)
-    if compiler:
-        return compiler
-    if chosen is None:
-        raise ConfigError("Triton needs a C compiler to launch kernels: install gcc, or set CC")
-    raise ConfigError(f"Triton needs a C compiler to launch kernels, and CC={chosen!r} is no program: mend or unset it")
+    """Finds the C compiler that Triton would use.
+
+    Triton runs CC as one program whenever it is set, even to an empty string. Otherwise it tries gcc, and then clang.
+    """
+    cc_variable = os.environ.get("CC")
+    if cc_variable is None:
+        compiler = which("gcc") or which("clang")
+        remedy = ": install gcc, or set CC"
+    else:
+        compiler = which(cc_variable)
+        remedy = f", and CC={cc_variable!r} is not a program: correct or unset it"
+    if not compiler:
+        raise ConfigError(f"Triton needs a C compiler to launch kernels{remedy}")
+    return compiler
 
 
-def _python_include_folder() -> Path:
-    """Debian's default scheme points into /usr/local, which has no headers, so Triton replaces it."""
+def _find_python_include_dir() -> Path:
+    """Finds the folder in which Triton looks for Python.h."""
     scheme = sysconfig.get_default_scheme()
-    return Path(sysconfig.get_paths(scheme="posix_prefix" if scheme == "posix_local" else scheme)["include"])
+    # Debian's default scheme points into /usr/local, which has no headers, so Triton replaces it.
+    if scheme == "posix_local":
+        scheme = "posix_prefix"
+    return Path(sysconfig.get_paths(scheme=scheme)["include"])
