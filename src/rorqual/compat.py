@@ -128,7 +128,6 @@ _IGNORED_BY_REASON: dict[str, dict[str, ValueKind]] = {
     "no server is started": {"served_model_name": "list", "disable_log_stats": "switch"},
 }
 IGNORED_OPTIONS = {name: reason for reason, options in _IGNORED_BY_REASON.items() for name in options}
-IGNORED_SWITCHES = {name for options in _IGNORED_BY_REASON.values() for name in options if options[name] == "switch"}
 
 _FORMATS_REASON = "number formats are the checkpoint's, as in DeepSeek's reference code"
 _GENERATION_REASON = "rorqual only generates text"
@@ -191,7 +190,7 @@ OPTION_NAMES = frozenset([*IGNORED_OPTIONS, *RESTRICTED_OPTIONS, *TRANSLATED_OPT
 # accept these flags with a note.
 SERVER_OPTIONS = ("host", "port", "default_chat_template_kwargs", "generation_config", "override_generation_config")
 
-# Further spellings of flags, by the name of the `EngineConfig` field or of the option above.
+# Further spellings of flags, by the name of the `EngineConfig` field or of an option in the tables above.
 FLAG_ALIASES: dict[str, tuple[str, ...]] = {
     # These are vLLM's short flags, apart from `--tp` and `--tp-size`, which are SGLang's.
     "tensor_parallel_size": ("-tp", "--tp", "--tp-size"),

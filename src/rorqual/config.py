@@ -67,7 +67,7 @@ IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "fly_entropy_threshold": float,
     "fly_entropy_top_k": int,
 }
-# vLLM's ways of verifying drafts that do change the output's distribution.
+# These methods of verifying drafts are refused, because they change the output's distribution.
 _LOSSY_ACCEPTANCE_METHODS = ("synthetic", "fly", "typical_acceptance_sampler")
 
 # The keys of `speculative_config` that only one method accepts.
@@ -85,7 +85,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     prompt_lookup_min: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     prompt_lookup_max: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
-    # DSpark drops a draft token if its confidence head gives it a lower chance of being reached and accepted.
+    # DSpark drops a draft token whose chance of being reached and accepted, by its confidence head, is below this.
     min_confidence: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
 
     def __post_init__(self) -> None:
@@ -98,7 +98,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
     @property
     def ngram_range(self) -> tuple[int, int]:
-        """The minimum and maximum length of an n-gram match. A default bound gives way to one that the user set."""
+        """The minimum and maximum length of an n-gram match. A default bound moves to fit one that the user set."""
         max_len = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, _DEFAULT_MAX_NGRAM_LEN)
         min_len = self.prompt_lookup_min or min(max_len, _DEFAULT_MIN_NGRAM_LEN)
         return min_len, max_len

@@ -40,6 +40,7 @@ class Request:
         return self.choices[0].prompt_logprobs
 
     def to_engine_request(self) -> NewRequest:
+        """Returns the message that adds this request's sequences to the engine core."""
         return NewRequest.from_sequences([choice.sequence for choice in self.choices])
 
 

@@ -23,7 +23,7 @@ from rorqual.errors import CheckpointError, RequestError
 _ESCAPE = str(secrets.randbits(128))  # It is inserted into an added token's spelling, which then no longer matches.
 _ALIAS_DELIMITER = str(secrets.randbits(128))  # An added token's alias is its spelling between two of these.
 
-# A text is counted before it is encoded only if it has at least this many characters for each token of the limit.
+# A text with this many characters for each allowed token may be oversized, so its tokens are counted first.
 _OVERSIZED_CHARS_PER_TOKEN = 8
 _COUNT_SEGMENT_LEN = 2**17  # Such a text is counted this many characters at a time.
 _MAX_EXTRA_TOKENS_PER_SEGMENT = 64  # Cutting a text changes the tokens near the cut, so the count allows for that.

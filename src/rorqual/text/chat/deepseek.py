@@ -238,7 +238,7 @@ class DeepseekChatFormat:
         return self._fill_passage(self._tools_preamble, placeholder, definitions)
 
     def _fill_passage(self, preamble: list[str], placeholder: str, text: str) -> list[str]:
-        """Returns what `preamble` adds to the plain preamble, with `text` for the placeholder in its last piece."""
+        """Returns what `preamble` adds to the plain preamble, with `placeholder` replaced by `text`."""
         *pieces, last_piece = preamble[len(self._plain_preamble) :]
         return [*pieces, last_piece.replace(placeholder, text)]
 
