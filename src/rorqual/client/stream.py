@@ -120,31 +120,37 @@ async def _read_events(body: AsyncIterable[bytes]) -> AsyncIterator[tuple[bytes,
     data_lines: list[bytes] = []
     async for lines in _read_lines(body):
         for line in lines:
-            field, _, value = line.removeprefix(_UTF8_BOM).rstrip(b"\r\n").partition(b":")
-            if field == b"event":
-                event_name = value.strip()
-            elif field == b"data":
-                data_lines.append(value)
-            elif field == b"error":  # llama.cpp reports errors in this nonstandard field.
-                yield field, value
-            elif not line.rstrip(b"\r\n"):
+            if not line:  # An empty line ends the event.
                 data = b"\n".join(data_lines).strip()
                 if data and event_name != b"ping":
                     yield event_name, data
                 event_name = b""
                 data_lines = []
+                continue
+
+            field, _, value = line.removeprefix(_UTF8_BOM).partition(b":")
+            if field == b"data":
+                data_lines.append(value)
+            elif field == b"event":
+                event_name = value.strip()
+            elif field == b"error":  # This nonstandard field is how llama.cpp reports errors.
+                yield field, value
 
 
 async def _read_lines(body: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:
-    """Yields the complete lines, with their line ends, that each read from the network adds.
+    """Yields the complete lines that each read from the network adds.
 
     Lines are split as bytes, because a reply's text may hold U+2028 and Unicode's other line breaks.
     """
-    partial_line = b""
+    pending = b""
     async for received in body:
-        lines = (partial_line + received).splitlines(keepends=True)
-        partial_line = b""
-        if lines and not lines[-1].endswith(b"\n"):  # A line that ends in CR is held too, since its LF may follow.
-            partial_line = lines.pop()
+        pending += received
+        lines = pending.splitlines()
+        if pending.endswith(b"\n") or not lines:
+            pending = b""
+        elif pending.endswith(b"\r"):  # The line is held back, because its CR may be the first half of a CRLF.
+            pending = lines.pop() + b"\r"
+        else:
+            pending = lines.pop()
         yield lines
-    yield [partial_line, b""]  # The empty line closes the last event, in case the server has not.
+    yield [pending.rstrip(b"\r"), b""]  # The empty line ends the last event, in case the server has not.
