@@ -89,7 +89,10 @@ def chat_at_terminal(url):
     """Yields a `Terminal`. When the block ends, it presses Ctrl-D and expects a clean exit."""
     user_fd, chat_fd = pty.openpty()
     env = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | {"TERM": "xterm"}
+    # A shell's background job ignores SIGINT, and the chat would inherit that.
+    sigint_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*CHAT_COMMAND, "--url", url], stdin=chat_fd, stdout=chat_fd, stderr=chat_fd, env=env)
+    signal.signal(signal.SIGINT, sigint_handler)
     os.close(chat_fd)
     try:
         terminal = Terminal(process, user_fd)

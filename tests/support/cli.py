@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 from functools import cache
+from unittest.mock import patch
 
 from rorqual.cli.flags import normalize_arguments
 from rorqual.cli.main import build_parser, main
@@ -16,7 +17,8 @@ def run_cli(*argv):
     """Returns the command's exit status, and restores the SIGTERM handler that the command replaces."""
     sigterm_handler = signal.getsignal(signal.SIGTERM)
     try:
-        return main([str(argument) for argument in argv])
+        with patch("rorqual.cli.main.build_parser", _get_parser):
+            return main([str(argument) for argument in argv])
     finally:
         signal.signal(signal.SIGTERM, sigterm_handler)
 
