@@ -149,7 +149,7 @@ def split_base_url(text: str) -> SplitResult | None:
 
 
 def is_server_down(error: ServerError) -> bool:
-    """Returns whether the server cannot be reached, or it or a proxy before it says that it is unavailable."""
+    """Returns whether the server cannot be reached, or is reported as unavailable by itself or by a proxy."""
     if isinstance(error, HttpStatusError):
         return error.status in (502, 503)
     return isinstance(error, NetworkError)

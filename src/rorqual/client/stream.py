@@ -104,6 +104,7 @@ def error_message(body: bytes) -> str:
 
 
 def _decode_chunk(event_name: bytes, data: bytes) -> StreamChunk:
+    """Decodes one event, and raises `StreamError` if either its name or its payload reports an error."""
     if event_name != b"error":
         try:
             chunk = _CHUNK_DECODER.decode(data)

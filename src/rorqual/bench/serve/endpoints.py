@@ -76,7 +76,7 @@ async def wait_for_model(
     If `max_wait_s` is 0, the wait lasts for as long as the server says that it is loading. Otherwise it also covers a
     server that cannot be reached yet. A server that has no model list counts as ready.
     """
-    status = 200
+    status = 200  # It is only used in the error for a server that lists no model.
     model_list = b""
     try:
         model_list = await client.get_when_ready(

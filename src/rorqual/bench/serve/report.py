@@ -32,7 +32,7 @@ _MAX_ERRORS_SHOWN = 5
 def compute_totals(
     results: Sequence[RequestResult], duration_s: float, goodput_limits_ms: Mapping[str, float]
 ) -> dict[str, Any]:
-    """Returns the run's counts, rates and peaks. Failed requests add to no rate, and at least one must not fail."""
+    """Returns the run's counts, rates and peaks. Only completed requests count in rates, and there must be one."""
     completed = [result for result in results if not result.error]
     num_input_tokens = sum(result.input_len for result in completed)
     num_output_tokens = sum(result.output_len for result in completed)
