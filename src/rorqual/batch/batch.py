@@ -86,7 +86,8 @@ class Batch:
     tokens_before: Tensor
     # [num_tokens] int32. The number of tokens of the same chunk that follow each token.
     tokens_after: Tensor
-    # [num_tokens] int32. The first position of the sequence that has a sliding-window record.
+    # [num_tokens] int32. The first position of the sequence that has a sliding-window record. It is 0 unless V4.1 has
+    # skipped earlier tokens, either in `drop_unneeded` or in a bounded replay.
     window_start: Tensor
     # [num_tokens] int32. The first position of the sequence whose output from the last layer is needed.
     needed_from: Tensor

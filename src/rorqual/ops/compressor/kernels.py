@@ -65,7 +65,8 @@ def _gated_pool_kernel(
             exists = distances <= position
             in_state = distances > tl.load(tokens_before_ptr + token)
             seq_idx = tl.load(seq_indices_ptr + token)
-            record_ptrs, _ = locate_records(compressor_state, seq_idx, position - distances, mask=exists & in_state)
+            source_positions = position - distances
+            record_ptrs, _ = locate_records(compressor_state, seq_idx, source_positions, mask=exists & in_state)
             state_ptrs = as_pointer(record_ptrs, tl.float32)
             chunk_ptrs = projected_ptr + (token - distances).to(tl.int64) * projected_stride
             source_ptrs = tl.where(in_state, state_ptrs, chunk_ptrs)

@@ -363,8 +363,10 @@ def _score_gathered_kernel(
     first_token = (tl.num_programs(0) - 1 - tl.program_id(0)) * tile.BLOCK_T
     tokens = first_token + tl.arange(0, tile.BLOCK_T)
     channels = tl.arange(0, tile.HEAD_DIM)
-    key_starts = tl.load(key_starts_ptr + tokens, mask=tokens < num_tokens, other=0)
-    num_keys = tl.load(num_keys_ptr + tokens, mask=tokens < num_tokens, other=0)
+    key_start_ptrs = key_starts_ptr + tokens
+    token_mask = tokens < num_tokens
+    key_starts = tl.load(key_start_ptrs, mask=token_mask, other=0)
+    num_keys = tl.load(num_keys_ptr + tokens, mask=token_mask, other=0)
     num_pending = tl.where(num_keys > tile.TOP_K, num_keys, 0)  # Each token's keys that are still to be scored.
 
     head_offset = first_token.to(tl.int64) * tile.NUM_HEADS
@@ -387,7 +389,8 @@ def _score_gathered_kernel(
             block_ptr = keys_ptr + (first_key + start).to(tl.int64) * tile.HEAD_DIM
             keys = tl.load(block_ptr + (offsets * tile.HEAD_DIM + channels[None, :]))
             scores = score_keys(keys, q, head_weights, tile) * tl.load(key_scales_ptr + (first_key + start) + offsets)
-            tl.store(row_ptrs + start + offsets, scores, mask=offsets < seq_num_keys[None, :] - start)
+            score_ptrs = row_ptrs + start + offsets
+            tl.store(score_ptrs, scores, mask=offsets < seq_num_keys[None, :] - start)
 
 
 def score_gathered(

@@ -65,7 +65,7 @@ def load_keys(
     Unquantized keys are read as `dtype`, and their scales are 1.
     """
     NUM_KEYS: tl.constexpr = entry_indices.shape[0]
-    data_ptrs, scales_ptrs = locate_records(key_region, seq_idx, entry_indices, entry_indices >= 0)
+    data_ptrs, scales_ptrs = locate_records(key_region, seq_idx, entry_indices, mask=entry_indices >= 0)
     if key_region.scale_bytes:
         GROUP_BYTES: tl.constexpr = GROUP_SIZE // 2
         groups = tl.arange(0, HEAD_DIM // GROUP_SIZE)[None, :, None]

@@ -7,7 +7,7 @@ queries, which stay in shared memory.
 A key has 128 channels, in four groups of 32 with a scale each. Four threads share a key, and each loads one group. A
 thread therefore has a single scale, and converts its FP4 codes by lookup in a single table of eight FP8 values.
 
-The tensor cores expect each thread to hold other channels than those. A dot product does not depend on the order of
+The tensor cores expect a different assignment of channels to threads. A dot product does not depend on the order of
 its channels, so the keys stay where they are and the queries' channels are permuted to match.
 """
 

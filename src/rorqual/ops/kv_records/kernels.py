@@ -147,9 +147,11 @@ def store_record(
             values, scales = quantize_fp8(groups)
             scales = tl.where(group_indices < FP8_DIM // GROUP_SIZE, scales, 0)
             fp8_ptrs = data_ptr + channels
-            tl.store(fp8_ptrs, tl.reshape(values, (HEAD_DIM,)).to(tl.uint8, bitcast=True), mask=channels < FP8_DIM)
+            fp8_bytes = tl.reshape(values, (HEAD_DIM,)).to(tl.uint8, bitcast=True)
+            tl.store(fp8_ptrs, fp8_bytes, mask=channels < FP8_DIM)
             bf16_ptrs = as_pointer(data_ptr + FP8_DIM, tl.bfloat16) + (channels - FP8_DIM)
-            tl.store(bf16_ptrs, x.to(tl.bfloat16), mask=channels >= FP8_DIM)
+            bf16_values = x.to(tl.bfloat16)
+            tl.store(bf16_ptrs, bf16_values, mask=channels >= FP8_DIM)
         else:
             if FORMAT == NVFP4:
                 codes, scales = quantize_nvfp4(groups)
@@ -286,8 +288,10 @@ def _write_ring_kernel(
         record_ptr = records_ptr + token * records_stride
 
         offsets = tl.arange(0, BLOCK_BYTES)
+        destination_ptrs = data_ptr + offsets
+        source_ptrs = record_ptr + offsets
         is_data = offsets < region.data_bytes
-        tl.store(data_ptr + offsets, tl.load(record_ptr + offsets, mask=is_data), mask=is_data)
+        tl.store(destination_ptrs, tl.load(source_ptrs, mask=is_data), mask=is_data)
         if region.scale_bytes:
             scale_offsets = tl.arange(0, region.scale_bytes)
             tl.store(scales_ptr + scale_offsets, tl.load(record_ptr + region.data_bytes + scale_offsets))
@@ -322,8 +326,9 @@ def _copy_pages_kernel(
     destination_start = tl.load(pair_ptr + 1).to(tl.int64) * page_bytes
 
     destination_ptrs = pages_ptr + destination_start + offsets
+    source_ptrs = pages_ptr + source_start + offsets
     in_page = offsets < page_bytes
-    tl.store(destination_ptrs, tl.load(pages_ptr + source_start + offsets, mask=in_page), mask=in_page)
+    tl.store(destination_ptrs, tl.load(source_ptrs, mask=in_page), mask=in_page)
 
 
 def copy_pages(pages: Tensor, page_pairs: Tensor) -> None:

@@ -118,7 +118,8 @@ def _paged_attention_kernel(
     kv_head = tl.program_id(1)
     heads = kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
     channels = tl.arange(0, BLOCK_D)[None, :]
-    q = tl.load(q_ptr + tokens * q_stride + heads * HEAD_DIM + channels, mask=channels < HEAD_DIM, other=0.0)
+    q_ptrs = q_ptr + tokens * q_stride + heads * HEAD_DIM + channels
+    q = tl.load(q_ptrs, mask=channels < HEAD_DIM, other=0.0)
     positions = tl.load(positions_ptr + tokens)
     seq_idx = tl.load(seq_indices_ptr + tile_start)
     last_position = tl.max(positions)

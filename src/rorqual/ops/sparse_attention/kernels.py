@@ -148,7 +148,7 @@ def _sparse_attention_kernel(
         for block in range(tl.maximum(span.first_block, span.num_window_blocks), span.end_block):
             entry_indices = load_entry_indices(sources, span, (block - span.num_window_blocks) * BLOCK_N + key_offsets)
             data_ptrs, scales_ptrs = locate_records(
-                sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
+                sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0
             )
             key_mask = key_offsets < count_valid_keys(span, block, BLOCK_N)
             state = _attend_to_block(state, q, data_ptrs, scales_ptrs, key_mask, NOPE_DIM, sources.entry_region.format)
@@ -222,6 +222,7 @@ def choose_attention_tiles(num_tokens: int, num_heads: int, float_bytes: int, us
     """Chooses the block sizes, and enough splits for a small batch to fill the GPU."""
     padded_tokens = next_power_of_2(num_tokens)
     if float_bytes == 4:
+        # Float32 gets small blocks, and up to four splits while the grid has at most 64 programs per block of heads.
         num_splits = next_power_of_2(max(64 // padded_tokens, 1), maximum=4)
         return AttentionTiles(block_h=16, block_n=16, num_splits=num_splits)
 

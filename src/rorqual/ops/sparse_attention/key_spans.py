@@ -101,6 +101,7 @@ def find_key_span(
         num_older_in_chunk += num_later_tokens
 
     num_window_keys = tl.minimum(tl.maximum(newest_position + 1 - window_start, 0), sources.sliding_window)
+    # The zero is a tensor, like the span's other fields.
     num_entries = (newest_position + 1) // sources.compress_ratio if sources.compress_ratio else newest_position * 0
     if sources.top_k:
         num_entries = tl.minimum(num_entries, sources.top_k)
@@ -138,7 +139,7 @@ def locate_window_keys(sources: KeySources, span: KeySpan, key_indices: tl.tenso
     distances = tl.maximum(span.num_window_keys - 1 - key_indices, 0)  # How far each key is before the newest.
     in_ring = distances > span.num_older_in_chunk
     ring_data_ptrs, ring_scales_ptrs = locate_records(
-        sources.window_region, span.seq_idx, span.newest_position - distances, in_ring
+        sources.window_region, span.seq_idx, span.newest_position - distances, mask=in_ring
     )
     new_record_indices = (span.newest_record_idx - distances).to(tl.int64)
     new_record_ptrs = sources.new_records_ptr + new_record_indices * sources.new_records_stride

@@ -144,8 +144,9 @@ def _make_opaque_alias(q_smem: gl.shared_memory_descriptor, item: gl.tensor) -> 
 
     If two matmuls visibly shared the address, the compiler would keep their 32 WGMMA descriptors in registers.
     """
+    single_buffer = reinterpret(q_smem, gl.bfloat16, [1, BLOCK_H, HEAD_DIM], _OPERAND_LAYOUT)
     always_zero = item >> 30
-    return reinterpret(q_smem, gl.bfloat16, [1, BLOCK_H, HEAD_DIM], _OPERAND_LAYOUT).index(always_zero)
+    return single_buffer.index(always_zero)
 
 
 @gluon.jit
@@ -187,7 +188,8 @@ def _softmax_warpgroup(
         span = find_item_span(sources, items, item)
         _, first_head = get_token_and_head(items, item)
         heads = first_head + gl.arange(0, BLOCK_H, per_head)
-        sinks = gl.load(args.sinks_ptr + heads, heads < items.num_heads, other=0.0) * LOG2_E
+        sink_ptrs = args.sinks_ptr + heads
+        sinks = gl.load(sink_ptrs, mask=heads < items.num_heads, other=0.0) * LOG2_E
         cos_sin = _load_cos_sin(args, span.token)
 
         # Apply RoPE to the queries in shared memory. The fence makes the stores visible to WGMMA's asynchronous reads.
@@ -199,7 +201,8 @@ def _softmax_warpgroup(
         sync_warps()
         logit_scale = _compute_logit_scale(_make_opaque_alias(buffers.q, item), args.q_norm_eps)
 
-        # The next item's queries start to load right after the last use of these. An item without keys has none left.
+        # The next item's queries start to load as soon as these are no longer needed. For an item without keys, that
+        # is here. For any other item, it is after the last block's matmul.
         if span.first_block == span.end_block:
             _start_query_load(q_desc, items, buffers, item + gl.num_programs(0))
 

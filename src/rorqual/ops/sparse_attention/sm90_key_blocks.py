@@ -58,7 +58,8 @@ _PREFETCH_L2_ASM = gl.constexpr("""{
 class WorkItems(NamedTuple):
     """The range of work items of one launch. An item is one split of one token's keys, for one block of heads.
 
-    Items are numbered by token, then by head block, and then by split. Programs take them round-robin.
+    The range includes `start` and excludes `end`. Items are numbered by token, then by head block, and then by split.
+    Programs take them round-robin.
     """
 
     start: int
@@ -130,14 +131,14 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
 
         if sources.compress_ratio:
             data_ptrs, scales_ptrs = locate_records(
-                sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
+                sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0
             )
             entry_indices = load_entry_indices(sources, span, (first_entry_block + 1) * BLOCK_N + key_offsets)
             for block in range(first_entry_block, end_entry_block):
                 # Here the pointers are those of this block, and `entry_indices` are those of the next block.
                 entry_words = load_records(data_ptrs, scales_ptrs, sources.entry_region)
                 data_ptrs, scales_ptrs = locate_records(
-                    sources.entry_region, span.seq_idx, entry_indices, entry_indices >= 0
+                    sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0
                 )
                 entry_indices = load_entry_indices(sources, span, (block + 2) * BLOCK_N + key_offsets)
                 _fill_key_buffer(buffers, step, entry_words, sources.entry_region)

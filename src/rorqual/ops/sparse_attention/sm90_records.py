@@ -3,7 +3,7 @@
 A warpgroup of 128 threads handles the block, with four threads for each record. A record is loaded as 32-bit words, and
 is dequantized in eight segments of 64 channels.
 
-The conversion needs no conversion instruction. If the bits of an FP8 (e4m3) value are shifted into the fields of a
+No floating-point conversion instruction is used. If the bits of an FP8 (e4m3) value are shifted into the fields of a
 bfloat16, the result is 2^-120 times that value, because the exponent biases differ. For FP4 (e2m1) it is 2^-126 times
 the value. One bfloat16 multiplication then both undoes this and applies the group's scale.
 

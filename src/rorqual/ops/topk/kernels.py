@@ -32,7 +32,7 @@ _CAN_REORDER = tl.constexpr(_TRITON_VERSION < (3, 9))
 
 # With at most this many rows, one program per row would leave most of the GPU idle.
 _MAX_SMALL_BATCH_ROWS = 256
-_MAXIMA_PER_ITERATION = 512  # This is BLOCK_N of `_block_maxima_kernel`.
+_MAXIMA_PER_ITERATION = 512  # `_block_maxima_kernel` computes this many maxima at a time.
 _SCORES_PER_ITERATION = 4096  # `_score_blocks_kernel` loads this many scores at a time.
 _MAX_SCORE_BLOCKS_SPLITS = 8
 
@@ -65,7 +65,8 @@ def _score_blocks_kernel(
         is_older_block = blocks < num_blocks - 1
         scores = tl.load(score_ptrs, mask=is_older_block)
         block_scores = tl.where(is_older_block, tl.max(scores, 1, keep_dims=True), float("inf"))
-        tl.store(block_scores_ptr + token * block_scores_stride + blocks, block_scores, mask=blocks < num_blocks)
+        out_ptrs = block_scores_ptr + token * block_scores_stride + blocks
+        tl.store(out_ptrs, block_scores, mask=blocks < num_blocks)
 
 
 def score_blocks(scores: Tensor, num_scores: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
@@ -184,7 +185,8 @@ def _load_candidates(
     """
     offsets = tl.arange(0, BLOCK_LEN)[None, :]
     num_remaining = tl.where(block_mask, level_len - blocks * BLOCK_LEN, 0)[:, None]
-    values = tl.load(level_ptr + blocks[:, None] * BLOCK_LEN + offsets, mask=num_remaining > 0)
+    value_ptrs = level_ptr + blocks[:, None] * BLOCK_LEN + offsets
+    values = tl.load(value_ptrs, mask=num_remaining > 0)
     is_present = offsets < num_remaining
     finite_values = tl.minimum(tl.where(values > _FLOAT32_MIN, values, _FLOAT32_MIN), _FLOAT32_MAX)
     return tl.where(is_present, finite_values, -float("inf"))
@@ -226,7 +228,9 @@ def _select_from_blocks(
     num_selected = _popcount8(selected_bits)
     out_offsets = tl.cumsum(num_selected, 0) - num_selected
     for bit in tl.static_range(BLOCK_LEN):
-        tl.store(topk_indices_ptr + out_offsets, blocks * BLOCK_LEN + bit, mask=(selected_bits & (1 << bit)) != 0)
+        out_ptrs = topk_indices_ptr + out_offsets
+        indices = blocks * BLOCK_LEN + bit
+        tl.store(out_ptrs, indices, mask=(selected_bits & (1 << bit)) != 0)
         out_offsets += (selected_bits >> bit) & 1
     return threshold
 
@@ -315,7 +319,9 @@ def _topk_kernel(
     maxima_ptr += token * maxima_stride
     num_scores = tl.load(num_scores_ptr + token)
     if num_scores <= TOP_K:
-        tl.store(topk_indices_ptr + offsets, tl.where(offsets < num_scores, offsets, -1), mask=offsets < TOP_K)
+        out_ptrs = topk_indices_ptr + offsets
+        all_indices = tl.where(offsets < num_scores, offsets, -1)
+        tl.store(out_ptrs, all_indices, mask=offsets < TOP_K)
         return
 
     # Add levels until TOP_K blocks cover the top one.
@@ -345,7 +351,8 @@ def _topk_kernel(
         level_ptr, level_len = _locate_level(scores_ptr, maxima_ptr, num_scores, level)
         tl.debug_barrier()  # Other threads have stored the selection of the level above.
         is_top_level = level == top_level
-        selected_blocks = tl.load(topk_indices_ptr + offsets, mask=(offsets < TOP_K) & (level < top_level))
+        selection_ptrs = topk_indices_ptr + offsets
+        selected_blocks = tl.load(selection_ptrs, mask=(offsets < TOP_K) & (level < top_level))
         blocks = tl.where(is_top_level, offsets, selected_blocks)
         lower_bound = _select_from_blocks(
             level_ptr, blocks, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=_FAN_IN
