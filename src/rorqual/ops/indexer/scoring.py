@@ -3,7 +3,6 @@
 A score tile is one matmul of [BLOCK_N, head_dim] keys with the heads of BLOCK_T tokens. The paged and the gathered
 prefill kernels use these functions with the same tile, so they sum in the same order and give the same bits.
 """
-# mypy: allow-untyped-decorators
 
 from typing import NamedTuple
 
