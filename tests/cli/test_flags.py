@@ -84,3 +84,10 @@ def test_the_value_of_an_unknown_flag_is_not_shown(flags):
     with pytest.raises(ConfigError, match="unrecognized arguments: --apikey") as caught:
         parse_engine_flags(flags)
     assert "SECRET" not in str(caught.value)
+
+
+def test_the_help_shows_a_default_of_zero(capsys):
+    with pytest.raises(SystemExit):
+        parse_command("serve", "--help")
+    seed_help = capsys.readouterr().out.rpartition("--seed N")[2].partition("\n  --")[0]
+    assert "Default: 0." in " ".join(seed_help.split())

@@ -125,7 +125,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine options")
     for option in fields(EngineConfig):
         help_text = option.metadata["help"]
-        if option.default not in (None, False):
+        if option.default is not None and option.default is not False:
             help_text += f" Default: {option.default}."
         group.add_argument(
             format_flag(option.name),
