@@ -1,4 +1,4 @@
-"""Ranks that read their own folders must hold the same model."""
+"""Checks that ranks which read their own copies of a checkpoint notice when the copies hold different models."""
 
 import json
 import shutil
@@ -21,99 +21,123 @@ from rorqual.parallel.mesh import init_mesh
 from rorqual.parallel.rendezvous import Rendezvous
 from tests.support.checkpoints import DEEPSEEK, V41, rewrite_tensors, write_checkpoint, write_config
 
-EXPERT = "layers.2.ffn.experts.4.w2.weight"
+EXPERT_WEIGHT = "layers.2.ffn.experts.4.w2.weight"
 
 
-def verdicts(*folders):
-    """Each rank's error, or None. The ranks are threads, joined as torchrun's processes are."""
-    store, size = torch.distributed.HashStore(), len(folders)
+def compare_checkpoints(*folders):
+    """Gives each folder to one rank, and returns each rank's error message, or None if it has no error.
 
-    def run(rank):
-        loader = ModelLoader(EngineConfig(model=folders[rank], prefill_context_parallel_size=size), folders[rank], rank)
-        mesh = init_mesh(loader.parallel_rank, Rendezvous(rank, size, rank, size), store, torch.device("cpu"))
+    The ranks are threads that connect to each other as torchrun's processes do.
+    """
+    store = torch.distributed.HashStore()
+    world_size = len(folders)
+
+    def run_rank(rank):
+        folder = folders[rank]
+        loader = ModelLoader(EngineConfig(model=folder, prefill_context_parallel_size=world_size), folder, rank)
+        rendezvous = Rendezvous(rank=rank, world_size=world_size, local_rank=rank, local_world_size=world_size)
+        mesh = init_mesh(loader.parallel_rank, rendezvous, store, torch.device("cpu"))
         try:
             loader.check_ranks_agree(mesh)
         except CheckpointError as error:
             return str(error)
         finally:
-            mesh.all_gather_object()
+            mesh.barrier()
             mesh.close()
 
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(run, range(size)))
+    with ThreadPoolExecutor(world_size) as thread_pool:
+        return list(thread_pool.map(run_rank, range(world_size)))
+
+
+def get_common_error(*folders):
+    """Compares the checkpoints, and returns the error message, which must be the same on every rank."""
+    [message] = set(compare_checkpoints(*folders))
+    return message
 
 
 @pytest.fixture
-def copy(deepseek, tmp_path):
+def deepseek_copy(deepseek, tmp_path):
     return shutil.copytree(deepseek, tmp_path / "copy")
 
 
-def nudge(tensors):
-    tensors[EXPERT][17, 3] += 1
+def change_one_value(tensors):
+    tensors[EXPERT_WEIGHT][17, 3] += 1
 
 
-def test_every_rank_names_the_one_that_differs_from_the_majority(deepseek, copy):
-    [message] = set(verdicts(rewrite_tensors(copy, nudge), deepseek, deepseek))
-    assert message.startswith(f"rank 0 holds a different model from rank 1: its tensor {EXPERT} is BF16 [64, 48]")
+def test_every_rank_names_the_rank_that_differs_from_the_majority(deepseek, deepseek_copy):
+    rewrite_tensors(deepseek_copy, change_one_value)
+    message = get_common_error(deepseek_copy, deepseek, deepseek)
+    assert message.startswith(
+        f"rank 0 holds a different model from rank 1: its tensor {EXPERT_WEIGHT} is BF16 [64, 48]"
+    )
 
 
-def test_configs_are_compared(deepseek, copy):
-    [message] = set(verdicts(deepseek, write_config(copy, DEEPSEEK | {"routed_scaling_factor": 2.5})))
+def test_configs_are_compared(deepseek, deepseek_copy):
+    write_config(deepseek_copy, DEEPSEEK | {"routed_scaling_factor": 2.5})
+    message = get_common_error(deepseek, deepseek_copy)
     assert "rank 1 holds a different model from rank 0: its config routed_scaling_factor is 2.5, not 1.5" in message
 
 
-def test_headers_are_compared(deepseek, copy):
-    rewrite_tensors(copy, lambda tensors: tensors.update({"norm.weight": tensors["norm.weight"].float()}))
-    [message] = set(verdicts(deepseek, copy))
-    assert "its tensor norm.weight is F32" in message
+def test_dtypes_are_compared(deepseek, deepseek_copy):
+    rewrite_tensors(deepseek_copy, lambda tensors: tensors.update({"norm.weight": tensors["norm.weight"].float()}))
+    assert "its tensor norm.weight is F32" in get_common_error(deepseek, deepseek_copy)
 
 
 def test_the_vocabulary_that_engram_hashes_is_compared(tmp_path):
-    config = V41 | {"engram_compressed_vocab_size": 255}
-    folders = [write_checkpoint(tmp_path / name, config) for name in ("first", "second")]
-    for token, folder in enumerate(folders, 1):
+    def write_with_duplicate_token(token):
+        """Writes a V4.1 in which the given token becomes the same as "t0" once its case is normalized."""
+        folder = write_checkpoint(tmp_path / token, V41 | {"engram_compressed_vocab_size": 255})
         path = folder / "tokenizer.json"
-        path.write_text(path.read_text().replace(f'"t{token}"', '"T0"'))
-    [message] = set(verdicts(*folders))
+        path.write_text(path.read_text().replace(f'"{token}"', '"T0"'))
+        return folder
+
+    message = get_common_error(write_with_duplicate_token("t1"), write_with_duplicate_token("t2"))
     assert "its file tokenizer.json" in message
 
 
-def test_a_copy_may_be_sharded_and_described_differently(deepseek, tmp_path):
-    tensors = load_file(deepseek / "model.safetensors")
+def test_a_copy_may_have_other_files_key_order_and_metadata(deepseek, tmp_path):
     config = json.loads((deepseek / "config.json").read_text())
-    folder = write_config(tmp_path, dict(reversed(config.items())) | {"_name_or_path": "elsewhere"})
-    for part in 0, 1:
-        save_file({name: tensors[name] for name in list(tensors)[part::2]}, folder / f"model-{part}.safetensors")
-    assert verdicts(deepseek, folder) == [None, None]
+    reordered_config = dict(reversed(config.items()))
+    folder = write_config(tmp_path, reordered_config | {"_name_or_path": "elsewhere"})
+
+    tensors = list(load_file(deepseek / "model.safetensors").items())
+    save_file(dict(tensors[0::2]), folder / "model-0.safetensors")
+    save_file(dict(tensors[1::2]), folder / "model-1.safetensors")
+    assert compare_checkpoints(deepseek, folder) == [None, None]
 
 
-@pytest.mark.parametrize("index", [0, 1 << 15, -1])
-def test_a_large_checkpoint_is_sampled_at_each_tensors_start_middle_and_end(tmp_path, monkeypatch, index):
-    def fingerprints(tensor):
+@pytest.mark.parametrize("changed_idx", [0, 1 << 15, -1])
+def test_a_large_checkpoint_is_sampled_at_each_tensors_start_middle_and_end(tmp_path, monkeypatch, changed_idx):
+    def compute_fingerprints(tensor):
         save_file({"weight": tensor}, tmp_path / "model.safetensors")
         return compute_tensor_fingerprints(CheckpointReader(tmp_path, lambda name: True))
 
     monkeypatch.setattr("rorqual.checkpoint.agreement._TOTAL_SAMPLES", 1)
     tensor = torch.ones(1 << 16)
-    before = fingerprints(tensor)
-    tensor[index] = 2
-    assert fingerprints(tensor) != before
+    fingerprints_before = compute_fingerprints(tensor)
+    tensor[changed_idx] = 2
+    assert compute_fingerprints(tensor) != fingerprints_before
 
 
 @pytest.mark.slow
-def test_torchrun_nodes_with_different_weights_do_not_serve(deepseek, copy, tmp_path):
+def test_torchrun_nodes_with_different_weights_do_not_serve(deepseek, deepseek_copy, tmp_path):
+    rewrite_tensors(deepseek_copy, change_one_value)
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+        free_port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     serve = ["-m", "rorqual", "serve", "--port=0", "--device=cpu", "--skip-tokenizer-init", "-tp=2"]
-    log = tmp_path / "log"
-    with log.open("w") as output, ExitStack() as cleanup:
+
+    log_path = tmp_path / "log"
+    with log_path.open("w") as log_file, ExitStack() as cleanup:
         nodes = []
-        for rank, folder in enumerate([deepseek, rewrite_tensors(copy, nudge)]):
-            command = [*launcher, f"--master-port={port}", f"--node-rank={rank}", *serve, "--model", folder]
-            nodes.append(cleanup.enter_context(subprocess.Popen(command, stderr=output)))
-            cleanup.callback(nodes[-1].terminate)
-        statuses = [node.wait(timeout=300) for node in nodes]
-    assert all(statuses)
-    assert f"rank 1 holds a different model from rank 0: its tensor {EXPERT}" in log.read_text()
-    assert "Ready on" not in log.read_text()
+        for node_rank, folder in enumerate([deepseek, deepseek_copy]):
+            command = [*torchrun, f"--master-port={free_port}", f"--node-rank={node_rank}", *serve, "--model", folder]
+            node = cleanup.enter_context(subprocess.Popen(command, stderr=log_file))
+            cleanup.callback(node.terminate)
+            nodes.append(node)
+        exit_statuses = [node.wait(timeout=300) for node in nodes]
+
+    log = log_path.read_text()
+    assert 0 not in exit_statuses
+    assert f"rank 1 holds a different model from rank 0: its tensor {EXPERT_WEIGHT}" in log
+    assert "Ready on" not in log

@@ -1,7 +1,6 @@
-"""Loading refuses damaged values by name, and accepts the zeros that real checkpoints have."""
+"""Checks that loading refuses damaged values by name, and accepts the zeros that real checkpoints have."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rorqual.checkpoint.damage import check_files, check_tensor
-from rorqual.checkpoint.manifest import E8M0, FP8, TensorSpec
+from rorqual.checkpoint.manifest import E8M0, FP4, FP8, TensorSpec
 from rorqual.checkpoint.reader import CheckpointReader
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError, EngineError
@@ -34,47 +33,64 @@ CONFIGS = {
     "quantized": DEEPSEEK | QUANTIZED | ONE_LAYER,
     "v4.1": QUANTIZED_V41,
 }
-NAN, INF = float("nan"), float("inf")
+
+NAN = float("nan")
+INF = float("inf")
+# These are stored bytes.
+E4M3_POSITIVE_NAN = 0x7F
+E4M3_NEGATIVE_NAN = 0xFF
+E8M0_NAN = 0xFF
 
 
 @pytest.fixture(scope="module")
-def originals(tmp_path_factory):
-    return {name: write_checkpoint(tmp_path_factory.mktemp("sound"), config) for name, config in CONFIGS.items()}
+def intact_checkpoints(tmp_path_factory):
+    return {name: write_checkpoint(tmp_path_factory.mktemp("intact"), config) for name, config in CONFIGS.items()}
 
 
 @pytest.fixture
-def copy_of(originals, tmp_path):
-    return lambda model: shutil.copytree(originals[model], tmp_path / "copy")
+def copy_checkpoint(intact_checkpoints, tmp_path):
+    """A function that returns a copy of the named checkpoint, for a test to damage."""
+    return lambda model: shutil.copytree(intact_checkpoints[model], tmp_path / "copy")
 
 
-def with_last_value(folder, name, value):
-    """An integer is a stored byte."""
+def open_reader(folder):
+    return CheckpointReader(folder, lambda name: True)
 
-    def change(tensors):
+
+def set_last_value(folder, name, value):
+    """Overwrites a tensor's last value, and returns the folder. An integer `value` is written as a raw byte."""
+
+    def edit(tensors):
         tensor = tensors[name].view(torch.uint8) if isinstance(value, int) else tensors[name]
         tensor.view(-1)[-1] = value
 
-    return rewrite_tensors(folder, change)
+    return rewrite_tensors(folder, edit)
 
 
-def zero_bytes(path, first, end=None):
-    data = bytearray(path.read_bytes())
-    data[first:end] = bytes(len(data[first:end]))
-    path.write_bytes(data)
+def zero_bytes(path, start, end=None):
+    contents = bytearray(path.read_bytes())
+    contents[start:end] = bytes(len(contents[start:end]))
+    path.write_bytes(contents)
 
 
-def headers_of(folder):
-    return CheckpointReader(folder, lambda name: True).headers
-
-
-def shard(folder, in_second):
+def split_into_two_files(folder, goes_in_second):
+    """Splits a checkpoint into `first.safetensors` and `second.safetensors` by tensor name, and returns the folder."""
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    files = {name: "second.safetensors" if in_second(name) else "first.safetensors" for name in tensors}
-    for file in set(files.values()):
-        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    weight_map = {name: "second.safetensors" if goes_in_second(name) else "first.safetensors" for name in tensors}
+    for filename in set(weight_map.values()):
+        save_file({name: tensors[name] for name in tensors if weight_map[name] == filename}, folder / filename)
     (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
+
+
+def find_data_offset(path):
+    """Returns the position in a safetensors file at which the header ends and the tensors start."""
+    return min(header.offset for header in open_reader(path.parent).headers.values() if header.file == path.name)
+
+
+def assert_loads_and_runs(folder, **options):
+    assert compute_baseline_logprobs(folder, random_prompt(4), **options).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -86,42 +102,47 @@ def shard(folder, in_second):
         ("v4", "layers.0.attn_norm.weight", INF),
         ("v4", "layers.0.hc_attn_base", NAN),
         ("v4", "layers.0.ffn.experts.5.w2.weight", INF),
-        ("quantized", "layers.0.attn.wq_a.weight", 0x7F),
-        ("quantized", "layers.0.attn.wq_a.weight", 0xFF),
-        ("quantized", "layers.0.attn.wq_a.scale", 0xFF),
-        ("quantized", "layers.0.ffn.experts.3.w1.scale", 0xFF),
-        ("v4.1", "layers.1.engram.embed.weight", 0x7F),
-        ("v4.1", "layers.3.engram.embed.scale", 0xFF),
+        ("quantized", "layers.0.attn.wq_a.weight", E4M3_POSITIVE_NAN),
+        ("quantized", "layers.0.attn.wq_a.weight", E4M3_NEGATIVE_NAN),
+        ("quantized", "layers.0.attn.wq_a.scale", E8M0_NAN),
+        ("quantized", "layers.0.ffn.experts.3.w1.scale", E8M0_NAN),
+        ("v4.1", "layers.1.engram.embed.weight", E4M3_POSITIVE_NAN),
+        ("v4.1", "layers.3.engram.embed.scale", E8M0_NAN),
     ],
 )
-def test_one_value_that_is_not_finite_is_refused_by_name(copy_of, model, name, value):
+def test_one_value_that_is_not_finite_is_refused_by_name(copy_checkpoint, model, name, value):
+    folder = set_last_value(copy_checkpoint(model), name, value)
     with pytest.raises(CheckpointError, match=f"{name} in model.safetensors is not finite"):
-        start_engine(with_last_value(copy_of(model), name, value))
+        start_engine(folder)
 
 
-def test_a_float32_scale_that_is_not_finite_is_refused(copy_of):
+def test_a_float32_scale_that_is_not_finite_is_refused(copy_checkpoint):
     name = "layers.0.attn.wo_b.scale"
-    folder = rewrite_tensors(copy_of("quantized"), lambda tensors: tensors.update({name: tensors[name].float()}))
+    folder = rewrite_tensors(
+        copy_checkpoint("quantized"), lambda tensors: tensors.update({name: tensors[name].float()})
+    )
+    set_last_value(folder, name, INF)
     with pytest.raises(CheckpointError, match=f"{name} .* holds infinity"):
-        start_engine(with_last_value(folder, name, INF))
+        start_engine(folder)
 
 
-def test_a_drafter_is_checked_if_it_is_used(copy_of):
-    folder = with_last_value(copy_of("v4"), "mtp.0.e_proj.weight", NAN)
-    assert compute_baseline_logprobs(folder, random_prompt(4)).isfinite().all()
+def test_a_drafter_is_checked_only_if_it_is_used(copy_checkpoint):
+    folder = set_last_value(copy_checkpoint("v4"), "mtp.0.e_proj.weight", NAN)
+    assert_loads_and_runs(folder)
     with pytest.raises(CheckpointError, match=r"mtp\.0\.e_proj\.weight .* holds NaN"):
         start_engine(folder, **speculative_options("mtp", 1))
 
 
-def test_experts_that_stay_on_the_host_are_checked(copy_of):
-    folder = with_last_value(copy_of("v4.1"), "layers.4.ffn.experts.5.w3.scale", 0xFF)
+def test_offloaded_experts_are_checked(copy_checkpoint):
+    folder = set_last_value(copy_checkpoint("v4.1"), "layers.4.ffn.experts.5.w3.scale", E8M0_NAN)
+    options = expert_cache_options(folder, num_layers=2, float_bytes=2)
     with pytest.raises(CheckpointError, match=r"layers\.4\.ffn\.experts\.5\.w3\.scale"):
-        start_engine(folder, **expert_cache_options(folder, 2, 2))
+        start_engine(folder, **options)
 
 
-def test_a_value_that_overflows_the_dtype_is_refused(copy_of):
-    folder = with_last_value(copy_of("llama"), "lm_head.weight", -1e5)
-    assert compute_baseline_logprobs(folder, random_prompt(4), dtype="bfloat16").isfinite().all()
+def test_a_value_that_overflows_the_dtype_is_refused(copy_checkpoint):
+    folder = set_last_value(copy_checkpoint("llama"), "lm_head.weight", -1e5)
+    assert_loads_and_runs(folder, dtype="bfloat16")
     with pytest.raises(CheckpointError, match=r"lm_head\.weight .* overflows float16"):
         start_engine(folder, dtype="float16")
 
@@ -140,45 +161,49 @@ def test_a_value_that_overflows_the_dtype_is_refused(copy_of):
         ("v4.1", "layers.1.engram.embed.weight"),
     ],
 )
-def test_a_tensor_that_cannot_be_zero_is_refused_by_name(copy_of, model, name):
+def test_zeros_in_a_tensor_that_cannot_be_zero_are_refused_by_name(copy_checkpoint, model, name):
     def erase(tensors):
         if tensors[name].itemsize == 1:
             tensors[name].view(torch.uint8).zero_()
         else:
-            tensors[name].mul_(0)  # which leaves -0.0 too
+            tensors[name].mul_(0)  # Negative values become -0.0, which must count as zero too.
 
+    folder = rewrite_tensors(copy_checkpoint(model), erase)
     with pytest.raises(CheckpointError, match=f"{name} in model.safetensors is all zeros"):
-        start_engine(rewrite_tensors(copy_of(model), erase))
+        start_engine(folder)
 
 
-def test_a_shard_of_zeros_is_refused_though_it_holds_only_one_expert(copy_of):
-    folder = shard(copy_of("quantized"), lambda name: ".experts.4." in name)
-    first = min(header.offset for header in headers_of(folder).values() if header.file == "second.safetensors")
-    zero_bytes(folder / "second.safetensors", first)
+def test_a_file_of_zeros_is_refused_even_if_it_holds_only_one_expert(copy_checkpoint):
+    folder = split_into_two_files(copy_checkpoint("quantized"), lambda name: ".experts.4." in name)
+    path = folder / "second.safetensors"
+    zero_bytes(path, find_data_offset(path))
     with pytest.raises(CheckpointError, match=r"second\.safetensors is all zeros"):
         start_engine(folder)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.3, 0.6, 0.9, 0.99, 0.999])
-def test_a_download_that_stopped_anywhere_is_refused(copy_of, share):
-    """The shard holds no norm, and nothing else that could not be zero by itself."""
-    folder = shard(copy_of("quantized"), lambda name: ".experts." in name)
+@pytest.mark.parametrize("downloaded_fraction", [0.0, 0.3, 0.6, 0.9, 0.99, 0.999])
+def test_a_download_that_stopped_anywhere_is_refused(copy_checkpoint, downloaded_fraction):
+    """The damaged file holds only experts, so no single tensor in it, such as a norm, is refused for being zero."""
+    folder = split_into_two_files(copy_checkpoint("quantized"), lambda name: ".experts." in name)
     path = folder / "second.safetensors"
-    first = min(header.offset for header in headers_of(folder).values() if header.file == path.name)
-    zero_bytes(path, (first + int(share * (path.stat().st_size - first))) // 64 * 64 if share else first)
+    data_offset = find_data_offset(path)
+    stop_offset = data_offset + int(downloaded_fraction * (path.stat().st_size - data_offset))
+    aligned_stop_offset = max(stop_offset // 64 * 64, data_offset)
+    zero_bytes(path, aligned_stop_offset)
     with pytest.raises(CheckpointError, match=r"second\.safetensors .*unfinished download"):
         start_engine(folder)
 
 
-def test_a_hole_that_a_parallel_download_left_is_refused(copy_of):
-    folder = copy_of("quantized")
-    first = headers_of(folder)["layers.0.attn.wo_a.weight"].offset + 10 * 1024 + 300
-    zero_bytes(folder / "model.safetensors", first, first + 8192)
+def test_a_hole_that_a_parallel_download_left_is_refused(copy_checkpoint):
+    folder = copy_checkpoint("quantized")
+    row_bytes = 1024
+    hole_start = open_reader(folder).headers["layers.0.attn.wo_a.weight"].offset + 10 * row_bytes + 300
+    zero_bytes(folder / "model.safetensors", hole_start, hole_start + 8 * row_bytes)
     with pytest.raises(CheckpointError, match=r"wo_a\.weight .* zeros in the middle of row 10"):
         start_engine(folder)
 
 
-def test_legitimate_zeros_load(copy_of):
+def test_zeros_from_padding_and_pruning_are_accepted(copy_checkpoint):
     def pad_and_prune(tensors):
         for name, tensor in tensors.items():
             if name.endswith((".bias", "layers.1.self_attn.o_proj.weight")):
@@ -192,62 +217,74 @@ def test_legitimate_zeros_load(copy_of):
                 tensor.copy_(torch.eye(*tensor.shape))
                 tensor[20:] = 0
 
-    folder = shard(rewrite_tensors(copy_of("llama"), pad_and_prune), lambda name: name.endswith(".bias"))
-    assert compute_baseline_logprobs(folder, random_prompt(4)).isfinite().all()
+    folder = rewrite_tensors(copy_checkpoint("llama"), pad_and_prune)
+    split_into_two_files(folder, lambda name: name.endswith(".bias"))
+    assert_loads_and_runs(folder)
 
 
-def test_a_file_may_end_in_a_pruned_expert(copy_of):
-    def prune(tensors):
-        for name in filter(re.compile(r".*\.experts\.5\.").match, tensors):
-            tensors[name].view(torch.uint8).zero_()
+def test_a_file_may_end_in_a_pruned_expert(copy_checkpoint):
+    def prune_last_expert(tensors):
+        for name, tensor in tensors.items():
+            if ".experts.5." in name:
+                tensor.view(torch.uint8).zero_()
 
-    folder = shard(rewrite_tensors(copy_of("quantized"), prune), lambda name: ".experts." in name)
-    assert compute_baseline_logprobs(folder, random_prompt(4)).isfinite().all()
+    folder = rewrite_tensors(copy_checkpoint("quantized"), prune_last_expert)
+    split_into_two_files(folder, lambda name: ".experts." in name)
+    assert_loads_and_runs(folder)
 
 
-def test_each_rank_checks_its_own_part_and_may_hold_only_padding(copy_of):
-    def damage(tensors):
+def test_each_rank_checks_its_own_shard_which_may_be_all_padding(copy_checkpoint):
+    def edit_shards_of_rank_1(tensors):
         tensors["lm_head.weight"][128:] = 0
         tensors["model.layers.0.mlp.down_proj.weight"][0, -1] = NAN
 
-    folder = rewrite_tensors(copy_of("llama"), damage)
-    shards = CheckpointReader(folder, lambda name: True)
+    folder = rewrite_tensors(copy_checkpoint("llama"), edit_shards_of_rank_1)
+    reader = open_reader(folder)
 
-    def check(rank):
+    def check_shards(rank):
         loader = ModelLoader(EngineConfig(model=folder, tensor_parallel_size=2), folder, rank)
         for name, spec in loader.manifest.items():
-            check_tensor(shards, name, spec, shards.read(name, spec), torch.float32)
+            check_tensor(reader, name, spec, reader.read(name, spec), torch.float32)
 
-    check(0)
+    check_shards(rank=0)
     with pytest.raises(CheckpointError, match=r"down_proj\.weight .* holds NaN"):
-        check(1)
+        check_shards(rank=1)
 
 
 @pytest.mark.slow
-def test_damage_in_another_ranks_part_is_reported_with_that_rank(copy_of):
-    folder = with_last_value(copy_of("llama"), "lm_head.weight", NAN)
+def test_damage_in_a_workers_shard_is_reported_with_its_rank(copy_checkpoint):
+    folder = set_last_value(copy_checkpoint("llama"), "lm_head.weight", NAN)
     with pytest.raises(EngineError, match=r"rank 1 .*lm_head\.weight .* holds NaN"):
         start_engine(folder, tensor_parallel_size=2, device="cpu")
 
 
 def test_a_large_table_is_only_sampled(tmp_path, monkeypatch):
-    name, rows = "table", 1 << 20
-    save_file({name: torch.ones(rows, 8).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
-    shards = CheckpointReader(tmp_path, lambda name: True)
-    manifest = {name: TensorSpec(FP8, (rows, 8), is_mapped=True)}
-    counts, read_rows = [], shards.read_rows
-    monkeypatch.setattr(shards, "read_rows", lambda *place: counts.append(place[2]) or read_rows(*place))
-    check_files(shards, manifest)
-    assert sum(counts) == 1 << 16
-    zero_bytes(tmp_path / "model.safetensors", 8 * (rows - 1000))
+    table_rows = 1 << 20
+    row_bytes = 8
+    path = tmp_path / "model.safetensors"
+    save_file({"table": torch.ones(table_rows, row_bytes).to(torch.float8_e4m3fn)}, path)
+    manifest = {"table": TensorSpec(FP8, (table_rows, row_bytes), is_mapped=True)}
+    reader = open_reader(tmp_path)
+    original_read_rows = reader.read_rows
+    sample_lens = []
+
+    def counted_read_rows(name, first_row, num_rows):
+        sample_lens.append(num_rows)
+        return original_read_rows(name, first_row, num_rows)
+
+    monkeypatch.setattr(reader, "read_rows", counted_read_rows)
+    check_files(reader, manifest)
+    assert sum(sample_lens) == 1 << 16
+
+    zero_bytes(path, row_bytes * (table_rows - 1000))
     with pytest.raises(CheckpointError, match=r"table in model\.safetensors is all zeros in rows"):
-        check_files(shards, manifest)
+        check_files(reader, manifest)
 
 
 @pytest.mark.external
-def test_slices_of_the_real_weights_pass(external_data):
-    shards = CheckpointReader(external_data / "deepseek-v4" / "real-slices", lambda name: True)
-    assert {FP8, E8M0, "I8", "F32"} <= {header.dtype for header in shards.headers.values()}
-    for name, header in shards.headers.items():
+def test_slices_of_the_real_weights_are_accepted(external_data):
+    reader = open_reader(external_data / "deepseek-v4" / "real-slices")
+    assert {FP8, E8M0, FP4, "F32"} <= {header.dtype for header in reader.headers.values()}
+    for name, header in reader.headers.items():
         spec = TensorSpec(header.dtype, header.shape)
-        check_tensor(shards, name, spec, shards.read(name, spec), torch.bfloat16)
+        check_tensor(reader, name, spec, reader.read(name, spec), torch.bfloat16)

@@ -1,3 +1,5 @@
+"""Checks how a model's files are found, downloaded and read. A fake stands in for the Hugging Face Hub."""
+
 import json
 
 import huggingface_hub
@@ -7,13 +9,13 @@ from rorqual.checkpoint.source import read_json, resolve_model
 from rorqual.config import EngineConfig
 from rorqual.errors import CheckpointError
 
-SHARDS = ["model-1.safetensors", "model-2.safetensors"]
+WEIGHT_FILES = ["model-1.safetensors", "model-2.safetensors"]
 INDEX = "model.safetensors.index.json"
-UNWANTED = ["pytorch_model.bin", "modeling.py", "consolidated.safetensors", "original/model.safetensors"]
+UNWANTED_FILES = ["pytorch_model.bin", "modeling.py", "consolidated.safetensors", "original/model.safetensors"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-def test_json_as_editors_save_it(tmp_path, encoding):
+def test_json_is_read_in_the_encodings_that_editors_use(tmp_path, encoding):
     (tmp_path / "a.json").write_bytes('{\r\n"name": "é中"\r\n}\r\n'.encode(encoding))
     assert read_json(tmp_path / "a.json") == {"name": "é中"}
 
@@ -29,7 +31,7 @@ def test_json_as_editors_save_it(tmp_path, encoding):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
-def test_broken_json_names_the_file_and_the_cause(tmp_path, content, reason):
+def test_the_error_for_broken_json_names_the_file_and_the_cause(tmp_path, content, reason):
     if content is not None:
         (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(CheckpointError, match=rf"a\.json .*{reason}"):
@@ -37,34 +39,38 @@ def test_broken_json_names_the_file_and_the_cause(tmp_path, content, reason):
 
 
 @pytest.mark.parametrize(("name", "reason"), [("", "no config.json"), ("file", "is a file"), ("gone", "neither")])
-def test_paths_that_are_not_models(tmp_path, name, reason):
+def test_a_path_that_is_not_a_model_is_refused(tmp_path, name, reason):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match=reason):
         resolve_model(EngineConfig(model=tmp_path / name))
 
 
 class FakeHub:
-    """Stands in for the Hub's client, and like it returns a cached folder without knowing if it is complete."""
+    """A stand-in for the Hub's client. Like the real one, it returns a cached folder even if that is incomplete."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.files = dict.fromkeys(["config.json", "tokenizer.json", *SHARDS, *UNWANTED], "{}")
-        self.files[INDEX] = json.dumps({"weight_map": dict(enumerate([*SHARDS, UNWANTED[0], UNWANTED[3]]))})
-        self.calls = 0
-        self.fails_at = None
+        self.num_downloads = 0
+        self.failing_file = None
+
+        # The index also names a pickle and a file in a subfolder, neither of which may be downloaded.
+        indexed_files = [*WEIGHT_FILES, "pytorch_model.bin", "original/model.safetensors"]
+        self.contents = dict.fromkeys(["config.json", "tokenizer.json", *WEIGHT_FILES, *UNWANTED_FILES], "{}")
+        self.contents[INDEX] = json.dumps({"weight_map": dict(enumerate(indexed_files))})
 
     def snapshot_download(self, model, revision, allow_patterns, local_files_only=False):
-        for name in () if local_files_only else self.files.keys() & allow_patterns:
-            self.hf_hub_download(model, name, revision)
+        if not local_files_only:
+            for filename in self.contents.keys() & allow_patterns:
+                self.hf_hub_download(model, filename, revision)
         return str(self.folder)
 
-    def hf_hub_download(self, model, name, revision):
-        self.calls += 1
-        if name == self.fails_at:
-            raise ConnectionError("the line\ndropped")
-        (self.folder / name).write_text(self.files[name])
+    def hf_hub_download(self, model, filename, revision):
+        self.num_downloads += 1
+        if filename == self.failing_file:
+            raise ConnectionError("the connection\ndropped")
+        (self.folder / filename).write_text(self.contents[filename])
 
-    def cached(self):
+    def list_cached_files(self):
         return {path.name for path in self.folder.iterdir()}
 
 
@@ -78,18 +84,21 @@ def hub(tmp_path, monkeypatch):
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     resolve_model(EngineConfig(model="org/model", load_format="dummy"))
-    assert hub.cached() == {"config.json", "tokenizer.json"}
+    assert hub.list_cached_files() == {"config.json", "tokenizer.json"}
+
     resolve_model(EngineConfig(model="org/model"))
-    assert hub.cached() == {"config.json", "tokenizer.json", INDEX, *SHARDS}
-    hub.calls = 0
+    assert hub.list_cached_files() == {"config.json", "tokenizer.json", INDEX, *WEIGHT_FILES}
+
+    hub.num_downloads = 0
     assert resolve_model(EngineConfig(model="org/model")) == hub.folder
-    assert hub.calls == 0
+    assert hub.num_downloads == 0
 
 
 def test_an_interrupted_download_is_finished_by_the_next_start(hub):
-    hub.fails_at = SHARDS[1]
-    with pytest.raises(CheckpointError, match="cannot be downloaded: the line dropped"):
+    hub.failing_file = WEIGHT_FILES[1]
+    with pytest.raises(CheckpointError, match="cannot be downloaded: the connection dropped"):
         resolve_model(EngineConfig(model="org/model"))
-    hub.fails_at = None
+
+    hub.failing_file = None
     resolve_model(EngineConfig(model="org/model"))
-    assert hub.cached() >= set(SHARDS)
+    assert hub.list_cached_files() >= set(WEIGHT_FILES)

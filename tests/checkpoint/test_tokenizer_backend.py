@@ -1,4 +1,4 @@
-"""What must hold under every admitted version of `tokenizers`. `.ci/fresh-install` runs it on the newest."""
+"""Checks the behavior that every supported version of `tokenizers` must give. `.ci/fresh-install` tries the newest."""
 
 import json
 
@@ -11,47 +11,52 @@ from tests.support.tokenizers import BOS, TURN, VOCAB_SIZE, write_deepseek_token
 
 
 def edit_tokenizer(folder, **changes):
+    """Replaces top-level keys of the folder's tokenizer.json, and returns the folder."""
     path = folder / "tokenizer.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return folder
 
 
 @pytest.mark.parametrize(
-    ("kind", "ids"),
+    ("kind", "token_ids"),
     [("byte_level", [262, 223, 163, 119, 258, 263]), ("sentencepiece", [BOS, 259, 272, 259, 231, 187, 176, 273])],
 )
-def test_the_files_truncation_and_padding_are_ignored(tmp_path, kind, ids):
+def test_truncation_and_padding_in_the_file_are_ignored(tmp_path, kind, token_ids):
     truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
     padding = {"strategy": {"Fixed": 20}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "</s>"}
-    tokenizer = Tokenizer(edit_tokenizer(write_tokenizer(tmp_path, kind), truncation=truncation, padding=padding))
-    assert tokenizer.encode("hello 中 w") == ids
-    assert tokenizer.decode(ids, skip_special_tokens=True) == "hello 中 w"
-    assert tokenizer.decode_without_gil(ids) == tokenizer.decode(ids)
+    folder = edit_tokenizer(write_tokenizer(tmp_path, kind), truncation=truncation, padding=padding)
+    tokenizer = Tokenizer(folder)
+
+    assert tokenizer.encode("hello 中 w") == token_ids
+    assert tokenizer.decode(token_ids, skip_special_tokens=True) == "hello 中 w"
+    assert tokenizer.decode_without_gil(token_ids) == tokenizer.decode(token_ids)
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
-def test_text_beside_markers_is_encoded_as_usual(tmp_path, kind):
+def test_text_next_to_added_tokens_is_encoded_as_usual(tmp_path, kind):
     tokenizer = Tokenizer(write_tokenizer(tmp_path, kind))
-    plain = tokenizer.encode("hello w", add_special_tokens=False)
-    assert tokenizer.encode_pieces(["hello w", AddedTokenText("<|turn|>")]) == [*plain, TURN]
+    text_ids = tokenizer.encode("hello w", add_special_tokens=False)
+    assert tokenizer.encode_pieces(["hello w", AddedTokenText("<|turn|>")]) == [*text_ids, TURN]
 
-    ids = tokenizer.encode_escaped(SpecialTokenEscaper(["<|turn|>"])("hello w<|turn|>") + "<|turn|>")
-    assert ids[: len(plain)] == plain
-    assert ids.count(TURN) == 1
-    assert tokenizer.decode(ids) == "hello w<|turn|><|turn|>"
+    # The first occurrence is escaped, so only the second becomes the added token.
+    escape = SpecialTokenEscaper(["<|turn|>"])
+    token_ids = tokenizer.encode_escaped(escape("hello w<|turn|>") + "<|turn|>")
+    assert token_ids[: len(text_ids)] == text_ids
+    assert token_ids.count(TURN) == 1
+    assert tokenizer.decode(token_ids) == "hello w<|turn|><|turn|>"
 
 
-def test_an_added_token_that_the_model_has_too_counts_once(tmp_path):
-    """Engram's table has a row for each token, and a checkpoint whose count differs is refused."""
+def test_an_added_token_that_is_also_in_the_vocabulary_counts_once(tmp_path):
+    """Engram's token map has an entry for each token, so a wrong count would make V4.1 refuse its own tokenizer."""
     backend = TokenizerBackend.from_file(write_deepseek_tokenizer(tmp_path) / "tokenizer.json")
     assert backend.vocab_size() == VOCAB_SIZE
     assert backend.id_to_token(BOS) == "<｜begin▁of▁sentence｜>"
 
 
 def test_normalizers_apply_in_order_to_each_text():
-    steps = [{"type": "NFKD"}, {"type": "StripAccents"}, {"type": "Lowercase"}]
+    normalizers = [{"type": "NFKD"}, {"type": "StripAccents"}, {"type": "Lowercase"}]
     texts = ["", " Caf\u00e9\n", "\ufb01\x00", "中🐋", "\u0394\u03a3"]
-    assert normalize(texts, steps) == ["", " cafe\n", "fi\x00", "中🐋", "\u03b4\u03c3"]
+    assert normalize(texts, normalizers) == ["", " cafe\n", "fi\x00", "中🐋", "\u03b4\u03c3"]
 
 
 def test_an_unknown_component_is_refused_when_the_file_is_read(tmp_path):

@@ -1,4 +1,4 @@
-"""A key of config.json or of an override that changes the maths is obeyed, or refused by name."""
+"""Checks that every key of config.json or of an override that changes the math is obeyed, or is refused by name."""
 
 import json
 
@@ -12,28 +12,46 @@ from rorqual.models.loader import ModelLoader
 from tests.support.checkpoints import DEEPSEEK, DSPARK_V4, LLAMA, QUANTIZED, QUANTIZED_V41, write_config
 
 V4 = DEEPSEEK | QUANTIZED
+
+# `V41` nests the settings of `FLAT_V41` as the released config does.
 FLAT_V41 = QUANTIZED_V41
-OUTER = ("architectures", "model_type", "quantization_config", "torch_dtype", "eos_token_id")
-V41 = {key: FLAT_V41[key] for key in OUTER} | {
-    "text_config": {key: value for key, value in FLAT_V41.items() if key not in OUTER},
+TOP_LEVEL_KEYS = ("architectures", "model_type", "quantization_config", "torch_dtype", "eos_token_id")
+V41 = {
+    **{key: FLAT_V41[key] for key in TOP_LEVEL_KEYS},
+    "text_config": {key: value for key, value in FLAT_V41.items() if key not in TOP_LEVEL_KEYS},
     "vision_config": {"num_hidden_layers": 1, "patch_size": 14},
 }
+
 MISTRAL = LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 50}
 QWEN2 = LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_window": 50}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-SAVED_BY_V5 = {key: value for key, value in LLAMA.items() if key != "rope_theta"} | {
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}
-}
 LLAMA_YARN = LLAMA | {"rope_scaling": YARN}
+# This is a Llama as transformers 5 saves it.
+LLAMA_V5_STYLE = {
+    **{key: value for key, value in LLAMA.items() if key != "rope_theta"},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+}
 
 
 def with_key(config, path, value):
-    key, _, rest = path.partition(".")
-    return config | {key: with_key(config.get(key, {}), rest, value) if rest else value}
+    """Returns a copy of the config in which the key at a dotted path has the given value."""
+    key, _, nested_path = path.partition(".")
+    if nested_path:
+        value = with_key(config.get(key, {}), nested_path, value)
+    return config | {key: value}
 
 
-def resolved(config, overrides=None):
+def get_last_key(path):
+    return path.split(".")[-1]
+
+
+def parse(config, overrides=None):
     return read_architecture(apply_overrides(config, overrides or {}))
+
+
+def show_only_strings(value):
+    """Formats one parameter for a test's id."""
+    return value if isinstance(value, str) else ""
 
 
 @pytest.mark.parametrize(
@@ -81,22 +99,22 @@ def resolved(config, overrides=None):
         (LLAMA_YARN, "rope_scaling.attn_factor", 0.9),
         (LLAMA_YARN, "rope_scaling.truncate", False),
         (LLAMA_YARN, "rope_parameters.rope_theta", 500.0),
-        (SAVED_BY_V5, "rope_parameters.partial_rotary_factor", 0.5),
-        (SAVED_BY_V5, "rope_parameters.full_attention", YARN),
+        (LLAMA_V5_STYLE, "rope_parameters.partial_rotary_factor", 0.5),
+        (LLAMA_V5_STYLE, "rope_parameters.full_attention", YARN),
         (MISTRAL, "layer_types", ["full_attention", "sliding_attention"]),
         (QWEN2, "layer_types", ["full_attention", "sliding_attention"]),
         (QWEN2, "dual_chunk_attention_config", {"chunk_size": 64}),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=show_only_strings,
 )
-def test_maths_that_is_not_implemented_is_refused_by_name(config, path, value):
-    with pytest.raises(CheckpointError, match=path.rpartition(".")[2]):
-        resolved(with_key(config, path, value))
+def test_an_unimplemented_variant_is_refused_by_name(config, path, value):
+    with pytest.raises(CheckpointError, match=get_last_key(path)):
+        parse(with_key(config, path, value))
 
 
 @pytest.mark.parametrize("config", [V4, V41, LLAMA, MISTRAL, QWEN2], ids=lambda config: config["model_type"])
-def test_keys_that_only_describe_the_file_change_nothing(config):
-    described = config | {
+def test_metadata_keys_change_nothing(config):
+    with_metadata = config | {
         "_name_or_path": "somewhere",
         "auto_map": {"AutoConfig": "configuration.Config"},
         "attention_dropout": 0.1,
@@ -106,10 +124,10 @@ def test_keys_that_only_describe_the_file_change_nothing(config):
         "attn_logit_softcapping": None,
     }
     if "quantization_config" in config:
-        described = with_key(described, "quantization_config.producer", {"name": "a tool"})
-        described = with_key(described, "quantization_config.remarks", "checked")
-        described = with_key(described, "quantization_config.modules_to_not_convert", ["head"])
-    assert resolved(described) == resolved(config)
+        with_metadata = with_key(with_metadata, "quantization_config.producer", {"name": "a tool"})
+        with_metadata = with_key(with_metadata, "quantization_config.remarks", "checked")
+        with_metadata = with_key(with_metadata, "quantization_config.modules_to_not_convert", ["head"])
+    assert parse(with_metadata) == parse(config)
 
 
 @pytest.mark.parametrize(
@@ -119,30 +137,32 @@ def test_keys_that_only_describe_the_file_change_nothing(config):
 )
 def test_a_config_means_the_same_after_transformers_has_saved_it(tmp_path, config):
     config = config | {"num_nextn_predict_layers": 0}
-    saved = json.loads(AutoConfig.from_pretrained(write_config(tmp_path, config)).to_json_string(use_diff=False))
+    hf_config = AutoConfig.from_pretrained(write_config(tmp_path, config))
+    saved = json.loads(hf_config.to_json_string(use_diff=False))
     assert "rope_parameters" in saved
-    assert resolved(saved) == resolved(config)
+    assert parse(saved) == parse(config)
 
 
 def test_whole_numbers_may_be_saved_as_floats():
-    assert resolved(json.loads(json.dumps(V4), parse_int=float)) == resolved(V4)
+    with_floats = json.loads(json.dumps(V4), parse_int=float)
+    assert parse(with_floats) == parse(V4)
 
 
 def test_v41_obeys_rope_parameters():
-    text = V41["text_config"].copy()
-    text["rope_parameters"] = text.pop("rope_scaling") | {"rope_theta": text.pop("rope_theta")}
-    assert resolved(V41 | {"text_config": text}) == resolved(V41)
+    text_config = V41["text_config"].copy()
+    text_config["rope_parameters"] = text_config.pop("rope_scaling") | {"rope_theta": text_config.pop("rope_theta")}
+    assert parse(V41 | {"text_config": text_config}) == parse(V41)
 
 
-def test_a_null_in_text_config_does_not_hide_the_key_beside_it():
-    assert resolved(with_key(V41, "text_config.quantization_config", None)).is_quantized
+def test_a_null_in_text_config_does_not_hide_the_top_level_key():
+    assert parse(with_key(V41, "text_config.quantization_config", None)).is_quantized
 
 
 @pytest.mark.parametrize(
     ("config", "overrides", "expected"),
     [
-        (SAVED_BY_V5, {"rope_theta": 77.0}, LLAMA | {"rope_theta": 77.0}),
-        (SAVED_BY_V5, {"rope_scaling": YARN}, LLAMA_YARN | {"rope_theta": 500000.0}),
+        (LLAMA_V5_STYLE, {"rope_theta": 77.0}, LLAMA | {"rope_theta": 77.0}),
+        (LLAMA_V5_STYLE, {"rope_scaling": YARN}, LLAMA_YARN | {"rope_theta": 500000.0}),
         (LLAMA_YARN, {"rope_parameters": YARN | {"factor": 2.0}}, with_key(LLAMA_YARN, "rope_scaling.factor", 2.0)),
         (LLAMA_YARN, {"rope_parameters": {"rope_theta": 77.0}}, LLAMA_YARN | {"rope_theta": 77.0}),
         (LLAMA | {"rope_parameters": YARN}, {"rope_scaling": None}, LLAMA),
@@ -158,7 +178,7 @@ def test_a_null_in_text_config_does_not_hide_the_key_beside_it():
     ],
 )
 def test_an_override_takes_effect_under_any_name_of_its_setting(config, overrides, expected):
-    assert resolved(config, overrides) == resolved(expected)
+    assert parse(config, overrides) == parse(expected)
 
 
 def test_overrides_of_the_dtypes_take_effect(tmp_path):
@@ -170,7 +190,7 @@ def test_overrides_of_the_dtypes_take_effect(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "path", "nearest"),
+    ("config", "path", "suggestion"),
     [
         (V4, "num_hiden_layers", "'num_hidden_layers'"),
         (V4, "rope_scaling.facter", "'factor' inside 'rope_scaling'"),
@@ -181,32 +201,34 @@ def test_overrides_of_the_dtypes_take_effect(tmp_path):
         (LLAMA, "rope_parameters.theta", "'rope_theta' inside 'rope_parameters'"),
         (LLAMA, "max_position_embedding", "'max_position_embeddings'"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=show_only_strings,
 )
-def test_an_unknown_override_suggests_the_nearest_key(config, path, nearest):
-    with pytest.raises(ConfigError, match=f"'{path.rpartition('.')[2]}'.* is neither .*did you mean {nearest}\\?"):
-        resolved(config, with_key({}, path, 2))
+def test_an_unknown_override_suggests_the_nearest_key(config, path, suggestion):
+    with pytest.raises(ConfigError, match=rf"'{get_last_key(path)}'.* is neither .*did you mean {suggestion}\?"):
+        parse(config, with_key({}, path, 2))
 
 
 @pytest.mark.parametrize(
-    ("config", "key", "plain_tokens"),
+    ("config", "key", "max_unaffected_len"),
     [
         (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 64, "local_size": 8}}, "dual_chunk_attention", 56),
         (LLAMA | {"sliding_window": 50}, "sliding_window", 50),
     ],
 )
-def test_a_variant_is_accepted_while_no_sequence_is_long_enough_to_reveal_it(tmp_path, config, key, plain_tokens):
-    def load(max_model_len):
+def test_a_variant_is_accepted_if_max_model_len_is_too_short_for_it_to_matter(
+    tmp_path, config, key, max_unaffected_len
+):
+    def build_loader(max_model_len):
         return ModelLoader(EngineConfig(model=tmp_path, load_format="dummy", max_model_len=max_model_len), tmp_path)
 
     write_config(tmp_path, config)
-    assert load(plain_tokens).architecture.attention_window > plain_tokens
-    for max_model_len in plain_tokens + 1, None:
-        with pytest.raises(CheckpointError, match=f"{key}.*max_model_len to at most {plain_tokens}"):
-            load(max_model_len)
+    assert build_loader(max_unaffected_len).architecture.attention_window > max_unaffected_len
+    for max_model_len in (max_unaffected_len + 1, None):
+        with pytest.raises(CheckpointError, match=f"{key}.*max_model_len to at most {max_unaffected_len}"):
+            build_loader(max_model_len)
 
 
 def test_mistral_has_the_window_that_transformers_assumes():
-    absent = {key: value for key, value in MISTRAL.items() if key != "sliding_window"}
-    assert resolved(absent).attention_window == AutoConfig.for_model("mistral").sliding_window
-    assert resolved(MISTRAL | {"sliding_window": None}).attention_window > 1 << 20
+    without_window = {key: value for key, value in MISTRAL.items() if key != "sliding_window"}
+    assert parse(without_window).attention_window == AutoConfig.for_model("mistral").sliding_window
+    assert parse(MISTRAL | {"sliding_window": None}).attention_window > 1 << 20

@@ -1,6 +1,7 @@
-"""DeepSeek V4.1 against outputs of DeepSeek's reference code, at the tolerances that come with them."""
+"""Checks DeepSeek V4.1 against outputs of DeepSeek's reference code. `tests/data/README.md` describes the data."""
 
-from itertools import product
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -8,206 +9,361 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek_v41 import model as v41
-from rorqual.models.layers import moe as layers
+from rorqual.models.deepseek_v41 import model
+from rorqual.models.layers import moe
 from rorqual.ops.common import formats
 from rorqual.ops.kv_records import decode_records, read_records
-from tests.support import driving
-from tests.support.driving import generate, poison_cache, start_engine
+from tests.support.driving import GEOMETRIES, SLOW_GEOMETRIES, generate, poison_cache, start_engine
 from tests.support.recording import TOKEN_BUDGETS, ActivationRecorder, run_teacher_forced
 
-GEOMETRIES = [{"block_size": block, "swa_block_size": window} for block, window in driving.GEOMETRIES]
-INDEX_SOURCES, KV_SOURCES = (2, 4, 6, 8, 10), {2: 2, 4: 2, 6: 1}
+# These describe the golden model and its one sequence.
+SEQ_LEN = 303
+VOCAB_SIZE = 512
+NUM_LAYERS = 12
+FIRST_DECODER_LAYER = 6
+SLIDING_WINDOW = 32
+ROPE_DIM = 32
+HC_MULT = 4
+MAX_NGRAM_SIZE = 4
+RATIO_BY_KV_SOURCE = {2: 2, 4: 2, 6: 1}
+INDEX_SOURCES = (2, 4, 6, 8, 10)
+CANDIDATE_SOURCE = 6
+ENGRAM_LAYERS = (1, 4)
+DSPARK_TARGET_LAYERS = (9, 10, 11)
+NUM_SUBLAYER_ROWS = 64  # The file has the quantized sublayers' outputs for this many positions at the end.
 
-geometries = pytest.mark.parametrize("geometry", GEOMETRIES, ids=lambda g: "/".join(map(str, g.values())))
+# A geometry is a pair of `block_size` and `swa_block_size`.
+ALL_GEOMETRIES = [*GEOMETRIES, *SLOW_GEOMETRIES]
+
+
+class Golden(NamedTuple):
+    folder: Path
+    expected: dict
+
+    @property
+    def token_ids(self):
+        return self.expected["input_ids"].tolist()
 
 
 @pytest.fixture(scope="module")
-def exact(golden_v41):
-    return golden_v41 / "tiny-float", load_file(golden_v41 / "tiny-float" / "expected.safetensors")
+def tiny_float(golden_v41):
+    return Golden(golden_v41 / "tiny-float", load_file(golden_v41 / "tiny-float" / "expected.safetensors"))
 
 
 @pytest.fixture(scope="module")
-def packed(golden_v41):
-    return golden_v41 / "tiny-quant", load_file(golden_v41 / "tiny-quant" / "expected.safetensors")
+def tiny_quant(golden_v41):
+    return Golden(golden_v41 / "tiny-quant", load_file(golden_v41 / "tiny-quant" / "expected.safetensors"))
+
+
+def build_cache_options(geometry):
+    block_size, swa_block_size = geometry
+    return {"block_size": block_size, "swa_block_size": swa_block_size}
+
+
+def case(*args, is_slow=False):
+    return pytest.param(*args, marks=pytest.mark.slow if is_slow else ())
+
+
+def geometry_cases(*args, default):
+    """Returns a test case of `args` and the cache options for each geometry. All but the `default` one are slow."""
+    return [case(*args, build_cache_options(geometry), is_slow=geometry != default) for geometry in ALL_GEOMETRIES]
+
+
+def format_id(value):
+    """Shows cache options in a test's id as `BLOCK_SIZE/SWA_BLOCK_SIZE`, and leaves other values to pytest."""
+    if not isinstance(value, dict):
+        return None
+    return "/".join(map(str, value.values())) or "default"
 
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
-def record(data, mode, monkeypatch, replacements=None, **options):
-    core = poison_cache(
-        start_engine(data[0], max_num_batched_tokens=TOKEN_BUDGETS[mode], enforce_eager=True, **options)
-    )
-    recorder, model = ActivationRecorder(replacements), core.runner.step.model
-    recorder.wrap_layers(model.layers)
-    pick, write = v41.indexer_topk, v41.hc_post
+def compute_rms_error(actual, expected):
+    return (actual - expected).square().mean().sqrt()
 
-    def pick_entries(*args):
-        picks, pool = recorder.record("topk", pick(*args)), args[-1]
-        if pool:
-            recorder.record("pool", pool.block_indices)
-        return picks
 
-    def write_streams(streams, y, gates):  # the experts' call comes second, so its values stay
-        recorder.record("pre_mix", gates[:, :4])
-        return recorder.record("stream", write(streams, y, gates))
+def start_recorded_engine(folder, mode, monkeypatch, replacements=None, **options):
+    """Returns an eager engine, and a recorder of its activations whose names follow the golden file's."""
+    core = start_engine(folder, max_num_batched_tokens=TOKEN_BUDGETS[mode], enforce_eager=True, **options)
+    poison_cache(core)
+    layers = core.runner.step.model.layers
+    recorder = ActivationRecorder(replacements)
+    recorder.wrap_layers(layers)
+    original_indexer_topk = model.indexer_topk
+    original_hc_post = model.hc_post
 
-    for layer in model.layers:
-        layer.engram = layer.engram and recorder.wrap_output(layer.engram, "next_engram_out")  # under the layer before
-    monkeypatch.setattr(v41, "indexer_topk", pick_entries)
-    monkeypatch.setattr(v41, "hc_post", write_streams)
-    monkeypatch.setattr(layers, "route", recorder.wrap_router(layers.route))
+    def recorded_indexer_topk(*args):
+        topk_indices = recorder.record("topk", original_indexer_topk(*args))
+        candidates_out = args[-1]
+        if candidates_out is not None:
+            recorder.record("candidate_blocks", candidates_out.block_indices)
+        return topk_indices
+
+    def recorded_hc_post(residual, sublayer_out, gates):
+        # Each layer calls this twice. The second call, after the MoE, overwrites what the first recorded.
+        recorder.record("pre_mix", gates[:, :HC_MULT])
+        return recorder.record("stream", original_hc_post(residual, sublayer_out, gates))
+
+    # Engram runs before its layer's attention, so its output is recorded under the layer before.
+    for layer in layers:
+        if layer.engram is not None:
+            layer.engram = recorder.wrap_output(layer.engram, "next_engram_out")
+    monkeypatch.setattr(model, "indexer_topk", recorded_indexer_topk)
+    monkeypatch.setattr(model, "hc_post", recorded_hc_post)
+    monkeypatch.setattr(moe, "route", recorder.wrap_router(moe.route))
     return core, recorder
 
 
 @pytest.mark.parametrize(
-    ("mode", "geometry"),
-    [*((mode, {}) for mode in TOKEN_BUDGETS if mode != "mixed"), *(("mixed", g) for g in GEOMETRIES)],
-    ids=str,
+    ("mode", "cache_options"),
+    [
+        case("one pass", {}),
+        case("chunks of 37", {}),
+        case("chunks of 129", {}, is_slow=True),
+        case("decode", {}, is_slow=True),
+        *geometry_cases("mixed", default=(64, 32)),
+    ],
+    ids=format_id,
 )
-def test_float32_matches_every_key(exact, monkeypatch, mode, geometry):
-    reference, probes = exact[1], exact[1]["probe.positions"]
-    core, seen = record(exact, mode, monkeypatch, dtype="float32", **geometry)
-    logits = run_teacher_forced(core, reference["input_ids"].tolist(), mode, seen)
-    print(f"max abs {(logits - reference['logits']).abs().max():.1e}")
-    assert_close(logits, reference["logits"])
-    for layer in range(12):
-        for key in "attn_in", "attn_out", "ffn_in", "ffn_out", "stream", "pre_mix":
-            assert_close(seen[f"layers.{layer}.{key}"][probes], reference[f"probe.{key}"][layer])
-        assert seen[f"layers.{layer}.expert_ids"].tolist() == reference["experts"][layer].tolist()
-    for layer in 1, 4:
-        assert_close(seen[f"layers.{layer - 1}.next_engram_out"][probes], reference[f"probe.engram_out.{layer}"])
-    taps = torch.cat([seen[f"layers.{layer - 1}.stream"][probes].mean(1) for layer in (9, 10, 11)], 1)
-    assert_close(taps, reference["probe.main_hidden"])
-    for layer in INDEX_SOURCES:
-        assert seen[f"layers.{layer}.topk"].tolist() == reference[f"topk.{layer}"].tolist()
-    pools = [[block for block in blocks if block >= 0] for blocks in seen["layers.6.pool"].tolist()]
-    assert pools == [row.nonzero()[:, 0].tolist() for row in reference["candidate_blocks"]]
+def test_float32_matches_every_recorded_activation(tiny_float, monkeypatch, mode, cache_options):
+    folder, expected = tiny_float
+    core, recorder = start_recorded_engine(folder, mode, monkeypatch, dtype="float32", **cache_options)
+    logits = run_teacher_forced(core, tiny_float.token_ids, mode, recorder)
+    print(f"max abs error {(logits - expected['logits']).abs().max():.1e}")
+    assert_close(logits, expected["logits"])
+
+    def probe(layer_idx, name):
+        return recorder[f"layers.{layer_idx}.{name}"][expected["probe.positions"]]
+
+    for layer_idx in range(NUM_LAYERS):
+        for name in ("attn_in", "attn_out", "ffn_in", "ffn_out", "stream", "pre_mix"):
+            assert_close(probe(layer_idx, name), expected[f"probe.{name}"][layer_idx])
+        assert recorder[f"layers.{layer_idx}.expert_ids"].tolist() == expected["experts"][layer_idx].tolist()
+    for layer_idx in ENGRAM_LAYERS:
+        assert_close(probe(layer_idx - 1, "next_engram_out"), expected[f"probe.engram_out.{layer_idx}"])
+    aux_hidden_states = [probe(layer_idx - 1, "stream").mean(dim=1) for layer_idx in DSPARK_TARGET_LAYERS]
+    assert_close(torch.cat(aux_hidden_states, dim=1), expected["probe.main_hidden"])
+
+    for layer_idx in INDEX_SOURCES:
+        assert recorder[f"layers.{layer_idx}.topk"].tolist() == expected[f"topk.{layer_idx}"].tolist()
+    # The model lists the candidate blocks and pads with -1, and the file has a mask over all blocks.
+    candidate_blocks = [row[row >= 0].tolist() for row in recorder[f"layers.{CANDIDATE_SOURCE}.candidate_blocks"]]
+    assert candidate_blocks == [mask.nonzero()[:, 0].tolist() for mask in expected["candidate_blocks"]]
 
 
-def test_engram_constants(exact):
-    folder, reference = exact
-    hashing = start_engine(folder, enforce_eager=True).runner.step.model.host_embedding.hasher
-    grams = sliding_window_view(np.array([-1] * 3 + reference["input_ids"].tolist()), 4)[:, ::-1]
-    assert hashing.token_map[:-1].tolist() == reference["engram.token_map"].tolist()
-    assert hashing.multipliers.tolist() == reference["engram.multipliers"].tolist()
-    assert hashing.primes.tolist() == reference["engram.primes"].flatten(1).tolist()
-    assert hashing(grams).tolist() == reference["engram.rows"].tolist()
+def test_engram_hashes_to_the_expected_rows(tiny_float):
+    folder, expected = tiny_float
+    hasher = start_engine(folder, enforce_eager=True).runner.step.model.host_embedding.hasher
+    padded_ids = np.array([-1] * (MAX_NGRAM_SIZE - 1) + tiny_float.token_ids)
+    ngrams = sliding_window_view(padded_ids, MAX_NGRAM_SIZE)[:, ::-1]
+
+    assert hasher.token_map[:-1].tolist() == expected["engram.token_map"].tolist()
+    assert hasher.multipliers.tolist() == expected["engram.multipliers"].tolist()
+    assert hasher.primes.tolist() == expected["engram.primes"].flatten(1).tolist()
+    assert hasher(ngrams).tolist() == expected["engram.rows"].tolist()
 
 
-@pytest.mark.parametrize("caching", [False, True])
-@pytest.mark.parametrize("chunk", [512, 100, 37])
-def test_the_exact_skip_changes_nothing_and_skips_all_that_it_can(exact, chunk, caching):
-    folder, reference = exact
-    ids, prompt = reference["input_ids"].tolist(), 290
-    options = {"max_num_batched_tokens": chunk, "enable_prefix_caching": caching, "enforce_eager": True}
-    core = poison_cache(start_engine(folder, dtype="float32", max_logprobs=512, **options))
-    seen = ActivationRecorder()
-    seen.wrap_layers(core.runner.step.model.layers)
-    assert_close(
-        run_teacher_forced(core, ids, recorder=seen, prompt_len=prompt, allow_decoder_skip=True)[prompt - 1 :],
-        reference["logits"][prompt - 1 :],
+@pytest.mark.parametrize(
+    ("token_budget", "enable_prefix_caching"),
+    [
+        case(512, False),
+        case(37, True),
+        case(512, True, is_slow=True),
+        case(100, False, is_slow=True),
+        case(100, True, is_slow=True),
+        case(37, False, is_slow=True),
+    ],
+)
+def test_the_decoder_skips_every_unneeded_token_and_stays_exact(tiny_float, token_budget, enable_prefix_caching):
+    folder, expected = tiny_float
+    token_ids = tiny_float.token_ids
+    prompt_len = 290
+    core = start_engine(
+        folder,
+        dtype="float32",
+        max_logprobs=VOCAB_SIZE,
+        max_num_batched_tokens=token_budget,
+        enable_prefix_caching=enable_prefix_caching,
+        enforce_eager=True,
     )
-    kept = core.resolved_config.layout.max_rewind if caching else 1  # a snapshot must be able to rewind
-    firsts = [min(seen.activations[f"layers.{layer}.attn_in"]) for layer in range(12)]
-    assert firsts == [0] * 6 + [prompt - kept - (12 - layer) * 31 for layer in range(6, 12)]
-    if caching:
-        for length, cached in (285, 256), (290, 288), (303, 288):
-            [run] = generate(core, [ids[:length]], logprobs=512)
-            assert run.num_cached_tokens == cached
-            assert_close(run.logprobs[0], reference["logits"][length - 1].log_softmax(0))
+    poison_cache(core)
+    recorder = ActivationRecorder()
+    recorder.wrap_layers(core.runner.step.model.layers)
+
+    logits = run_teacher_forced(core, token_ids, recorder=recorder, prompt_len=prompt_len, allow_decoder_skip=True)
+    assert_close(logits[prompt_len - 1 :], expected["logits"][prompt_len - 1 :])
+
+    # A prefix hit may resume from before the prompt's end, so with prefix caching more than the last token is needed.
+    num_needed = core.resolved_config.layout.max_rewind if enable_prefix_caching else 1
+    expected_first_positions = [0] * FIRST_DECODER_LAYER
+    for layer_idx in range(FIRST_DECODER_LAYER, NUM_LAYERS):
+        lookback = (NUM_LAYERS - layer_idx) * (SLIDING_WINDOW - 1)
+        expected_first_positions.append(prompt_len - num_needed - lookback)
+    first_positions = [min(recorder.activations[f"layers.{layer_idx}.attn_in"]) for layer_idx in range(NUM_LAYERS)]
+    assert first_positions == expected_first_positions
+
+    if enable_prefix_caching:
+        hit_len_by_prompt_len = {285: 256, 290: 288, 303: 288}
+        for later_prompt_len, hit_len in hit_len_by_prompt_len.items():
+            [generation] = generate(core, [token_ids[:later_prompt_len]], logprobs=VOCAB_SIZE)
+            assert generation.num_cached_tokens == hit_len
+            assert_close(generation.logprobs[0], expected["logits"][later_prompt_len - 1].log_softmax(dim=0))
 
 
-@geometries
-def test_bounded_replay(exact, geometry):
-    folder, reference = exact
-    ids, prompt = reference["input_ids"].tolist(), int(reference["replay.decoder.prompt_len"])
-    options = {"dtype": "float32", "swa_bounded_replay": True, "max_num_batched_tokens": 83, **geometry}
-    logits = run_teacher_forced(
-        poison_cache(start_engine(folder, **options)), ids[: prompt + 15], prompt_len=prompt, allow_decoder_skip=True
-    )
-    assert_close(logits[prompt - 1 :], reference["replay.decoder.logits"])
-
-    core, hit = poison_cache(start_engine(folder, **options)), int(reference["replay.encoder.hit_len"])
-    generate(core, [ids[: hit + 5]], logprobs=None)
-    pages, cached = core.runner.step.kv_cache.pages, list(core.scheduler.kv_cache_manager.pool.entry_by_page)
-    before = pages[cached].clone()
-    logits = run_teacher_forced(core, ids[: hit + 16], prompt_len=hit + 9, allow_decoder_skip=True)
-    assert logits[: hit - 32].isnan().all() and torch.equal(pages[cached], before)
-    assert_close(logits[hit:], reference["replay.encoder.logits"])
+def start_bounded_replay_engine(folder, cache_options):
+    core = start_engine(folder, dtype="float32", swa_bounded_replay=True, max_num_batched_tokens=83, **cache_options)
+    return poison_cache(core)
 
 
-def test_codecs(packed):
-    x = packed[1]["codec.input"]
-    assert torch.equal(formats.dequantize_fp8(*formats.quantize_fp8(x, 32)), packed[1]["codec.q8"].float())
-    assert torch.equal(formats.dequantize_nvfp4(*formats.quantize_nvfp4(x)), packed[1]["codec.q4c"].float())
-    assert torch.equal(formats.dequantize_fp4(*formats.quantize_fp4(x)), packed[1]["codec.q4i"].float())
+@pytest.mark.parametrize("cache_options", geometry_cases(default=(256, 128)), ids=format_id)
+def test_bounded_replay_of_a_prompt_in_the_decoder(tiny_float, cache_options):
+    folder, expected = tiny_float
+    prompt_len = int(expected["replay.decoder.prompt_len"])
+    core = start_bounded_replay_engine(folder, cache_options)
+    token_ids = tiny_float.token_ids[: prompt_len + 15]
+    logits = run_teacher_forced(core, token_ids, prompt_len=prompt_len, allow_decoder_skip=True)
+    assert_close(logits[prompt_len - 1 :], expected["replay.decoder.logits"])
 
 
-def reference_choices(reference):
-    picks = {f"layers.{layer}.topk": reference[f"topk.{layer}"] for layer in INDEX_SOURCES}
-    return picks | {f"layers.{layer}.expert_ids": reference["experts"][layer] for layer in range(12)}
+@pytest.mark.parametrize("cache_options", geometry_cases(default=(256, 128)), ids=format_id)
+def test_bounded_replay_of_a_prefix_hit(tiny_float, cache_options):
+    folder, expected = tiny_float
+    token_ids = tiny_float.token_ids
+    hit_len = int(expected["replay.encoder.hit_len"])
+    core = start_bounded_replay_engine(folder, cache_options)
+    generate(core, [token_ids[: hit_len + 5]], logprobs=None)
+    pages = core.runner.step.kv_cache.pages
+    cached_page_ids = list(core.scheduler.kv_cache_manager.pool.entry_by_page)
+    cached_pages_before = pages[cached_page_ids].clone()
+
+    logits = run_teacher_forced(core, token_ids[: hit_len + 16], prompt_len=hit_len + 9, allow_decoder_skip=True)
+
+    # Only the last window of the hit runs again, and it leaves the cached pages as they were.
+    assert logits[: hit_len - SLIDING_WINDOW].isnan().all()
+    assert torch.equal(pages[cached_page_ids], cached_pages_before)
+    assert_close(logits[hit_len:], expected["replay.encoder.logits"])
 
 
-@pytest.mark.parametrize(("mode", "geometry"), [("one pass", {}), *(("mixed", g) for g in GEOMETRIES)], ids=str)
-def test_quantised_piece_by_piece(packed, monkeypatch, mode, geometry):
-    reference, inputs = packed[1], reference_choices(packed[1])
-    for layer in range(12):
-        x = inputs[f"layers.{layer}.attn_in"] = reference["sub.attn_in"][layer]
-        inputs[f"layers.{layer}.ffn_in"] = torch.cat((x[:-64], reference["sub.ffn_in"][layer]))
-    core, seen = record(packed, mode, monkeypatch, inputs, **geometry)
-    for index, layer in enumerate(core.runner.step.model.layers):
-        if layer.kv_source:
-
-            def source(x, turn, batch, replays, index=index, original=layer.kv_source):
-                seen.layer_idx, seen.batch = index, batch
-                original(seen.record("attn_in", x), turn, batch, replays)
-
-            layer.kv_source = source
-    run_teacher_forced(core, reference["input_ids"].tolist(), mode, seen)
-    row = int(seen.batch.seq_indices[0])  # it finished last, and its page table is still there
-
-    def share_equal(name, indices, expected):
-        region = core.resolved_config.layout.regions[name]
-        records = read_records(seen.batch, region, row, indices.to(seen.batch.pages.device))
-        return (decode_records(records, 32, region, torch.bfloat16).cpu() == expected).float().mean()
-
-    shares = [
-        share_equal(f"{layer}.window", torch.arange(271, 303), reference["cache.window"][layer]) for layer in range(12)
-    ]
-    for (layer, ratio), (ours, theirs) in product(KV_SOURCES.items(), [("entries", "compressed"), ("keys", "index_k")]):
-        shares.append(share_equal(f"{layer}.{ours}", torch.arange(303 // ratio), reference[f"cache.{theirs}.{layer}"]))
-    common = []
-    for layer in INDEX_SOURCES:
-        theirs, ours = reference[f"topk.{layer}"], seen[f"layers.{layer}.topk"]
-        common.append((theirs[:, :, None] == ours[:, None]).any(2)[theirs >= 0].float().mean())
-    worst = {
-        kind: max(
-            (seen[f"layers.{layer}.{kind}_out"][-64:].float() - expected).norm() / expected.norm()
-            for layer, expected in enumerate(reference[f"sub.{kind}_out"].float())
-        )
-        for kind in ("attn", "ffn")
-    }
-    print(
-        f"equal {min(shares):.3f}, picks {min(common):.3f}, attention {worst['attn']:.4f}, experts {worst['ffn']:.4f}"
-    )
-    assert min(shares) >= 0.95 and min(common) >= 0.98 and worst["attn"] <= 0.03 and worst["ffn"] <= 0.04
+def test_the_cache_formats_round_as_the_reference_does(tiny_quant):
+    expected = tiny_quant.expected
+    x = expected["codec.input"]
+    assert torch.equal(formats.dequantize_fp8(*formats.quantize_fp8(x, 32)), expected["codec.q8"].float())
+    assert torch.equal(formats.dequantize_nvfp4(*formats.quantize_nvfp4(x)), expected["codec.q4c"].float())
+    assert torch.equal(formats.dequantize_fp4(*formats.quantize_fp4(x)), expected["codec.q4i"].float())
 
 
-@geometries
-def test_quantised_logits(packed, monkeypatch, geometry):
-    folder, reference = packed
-    ids, expected = reference["input_ids"].tolist(), reference["logits"]
-    mode = "mixed" if geometry["swa_block_size"] == 64 else "chunks of 129"
-    free = run_teacher_forced(
-        poison_cache(start_engine(folder, max_num_batched_tokens=TOKEN_BUDGETS[mode], **geometry)), ids, mode
-    )
-    core, seen = record(packed, "one pass", monkeypatch, reference_choices(reference), **geometry)
-    rms = [
-        (logits - expected).square().mean().sqrt() for logits in (run_teacher_forced(core, ids, recorder=seen), free)
-    ]
-    divergence = (expected.softmax(1) * (expected.log_softmax(1) - free.log_softmax(1))).sum(1).mean()
-    print(f"rms given the choices {rms[0]:.3f}, free {rms[1]:.3f}, KL {divergence:.3f}")
-    assert rms[0] <= 0.32 and rms[1] <= 0.75 and divergence <= 0.28
+def get_expected_selections(expected):
+    """Returns the reference's top-k entries and experts, as replacements for an `ActivationRecorder`."""
+    selections = {f"layers.{layer_idx}.topk": expected[f"topk.{layer_idx}"] for layer_idx in INDEX_SOURCES}
+    for layer_idx in range(NUM_LAYERS):
+        selections[f"layers.{layer_idx}.expert_ids"] = expected["experts"][layer_idx]
+    return selections
+
+
+def replace_kv_source_input(layer, layer_idx, recorder):
+    """Gives a KV source the same replaced input as its layer's attention, which runs after it."""
+    original_kv_source = layer.kv_source
+
+    def kv_source(x, cos_sin, batch, bounded_replay):
+        recorder.layer_idx = layer_idx
+        recorder.batch = batch
+        original_kv_source(recorder.record("attn_in", x), cos_sin, batch, bounded_replay)
+
+    layer.kv_source = kv_source
+
+
+def assert_cache_matches(core, last_batch, expected):
+    """Requires 95% of the values in each layer's window, entries and keys to equal the reference's."""
+    # The golden sequence finished last, so its pages are still in the page table.
+    seq_idx = int(last_batch.seq_indices[0])
+
+    def assert_region_matches(region_name, record_indices, expected_values):
+        region = core.resolved_config.layout.regions[region_name]
+        records = read_records(last_batch, region, seq_idx, record_indices.to(last_batch.pages.device))
+        values = decode_records(records, ROPE_DIM, region, torch.bfloat16).cpu()
+        assert (values == expected_values).float().mean() >= 0.95, region_name
+
+    window_positions = torch.arange(SEQ_LEN - SLIDING_WINDOW, SEQ_LEN)
+    for layer_idx in range(NUM_LAYERS):
+        assert_region_matches(f"{layer_idx}.window", window_positions, expected["cache.window"][layer_idx])
+    for layer_idx, compress_ratio in RATIO_BY_KV_SOURCE.items():
+        entry_indices = torch.arange(SEQ_LEN // compress_ratio)
+        assert_region_matches(f"{layer_idx}.entries", entry_indices, expected[f"cache.compressed.{layer_idx}"])
+        assert_region_matches(f"{layer_idx}.keys", entry_indices, expected[f"cache.index_k.{layer_idx}"])
+
+
+@pytest.mark.parametrize(
+    ("mode", "cache_options"), [case("one pass", {}), *geometry_cases("mixed", default=(128, 64))], ids=format_id
+)
+def test_quantized_sublayers_given_the_expected_inputs(tiny_quant, monkeypatch, mode, cache_options):
+    """Each sublayer gets the reference's input, because one flipped rounding would spread through a whole run."""
+    folder, expected = tiny_quant
+    replacements = get_expected_selections(expected)
+    for layer_idx in range(NUM_LAYERS):
+        attn_in = expected["sub.attn_in"][layer_idx]
+        replacements[f"layers.{layer_idx}.attn_in"] = attn_in
+        # The file has the MoE's input only for the last rows. The others are not compared, so any values will do.
+        ffn_in = torch.cat((attn_in[:-NUM_SUBLAYER_ROWS], expected["sub.ffn_in"][layer_idx]))
+        replacements[f"layers.{layer_idx}.ffn_in"] = ffn_in
+    core, recorder = start_recorded_engine(folder, mode, monkeypatch, replacements, **cache_options)
+    for layer_idx in RATIO_BY_KV_SOURCE:
+        replace_kv_source_input(core.runner.step.model.layers[layer_idx], layer_idx, recorder)
+
+    run_teacher_forced(core, tiny_quant.token_ids, mode, recorder)
+
+    assert_cache_matches(core, recorder.batch, expected)
+
+    for layer_idx in INDEX_SOURCES:
+        expected_topk = expected[f"topk.{layer_idx}"]
+        actual_topk = recorder[f"layers.{layer_idx}.topk"]
+        is_selected = (expected_topk[:, :, None] == actual_topk[:, None, :]).any(dim=2)
+        assert is_selected[expected_topk >= 0].float().mean() >= 0.98, f"top-k of layer {layer_idx}"
+
+    def compute_relative_error(layer_idx, name):
+        actual_output = recorder[f"layers.{layer_idx}.{name}"][-NUM_SUBLAYER_ROWS:].float()
+        expected_output = expected[f"sub.{name}"][layer_idx].float()
+        return (actual_output - expected_output).norm() / expected_output.norm()
+
+    attn_errors = torch.stack([compute_relative_error(layer_idx, "attn_out") for layer_idx in range(NUM_LAYERS)])
+    ffn_errors = torch.stack([compute_relative_error(layer_idx, "ffn_out") for layer_idx in range(NUM_LAYERS)])
+    print(f"worst layer: attention {attn_errors.max():.4f}, MoE {ffn_errors.max():.4f}")
+    assert attn_errors.max() <= 0.03
+    assert ffn_errors.max() <= 0.04
+
+
+@pytest.mark.parametrize(("mode", "cache_options"), geometry_cases("one pass", default=(64, 32)), ids=format_id)
+def test_quantized_logits_given_the_expected_topk_and_experts(tiny_quant, monkeypatch, mode, cache_options):
+    folder, expected = tiny_quant
+    selections = get_expected_selections(expected)
+    core, recorder = start_recorded_engine(folder, mode, monkeypatch, selections, **cache_options)
+    logits = run_teacher_forced(core, tiny_quant.token_ids, mode, recorder)
+
+    rms_error = compute_rms_error(logits, expected["logits"])
+    print(f"rms error {rms_error:.3f}")
+    assert rms_error <= 0.32
+
+
+@pytest.mark.parametrize(
+    ("mode", "cache_options"),
+    [
+        *geometry_cases("chunks of 129", default=(256, 128)),
+        case("mixed", build_cache_options((64, 64)), is_slow=True),
+        case("mixed", build_cache_options((128, 64)), is_slow=True),
+        case("mixed", build_cache_options((256, 64)), is_slow=True),
+    ],
+    ids=format_id,
+)
+def test_free_running_quantized_logits_smoke(tiny_quant, mode, cache_options):
+    """This is only a smoke test. Flipped roundings change the top-k choices, so small faults pass its wide bounds."""
+    folder, expected = tiny_quant
+    core = poison_cache(start_engine(folder, max_num_batched_tokens=TOKEN_BUDGETS[mode], **cache_options))
+    logits = run_teacher_forced(core, tiny_quant.token_ids, mode)
+
+    rms_error = compute_rms_error(logits, expected["logits"])
+    logprob_differences = expected["logits"].log_softmax(dim=1) - logits.log_softmax(dim=1)
+    kl_divergence = (expected["logits"].softmax(dim=1) * logprob_differences).sum(dim=1).mean()
+    print(f"rms error {rms_error:.3f}, KL divergence {kl_divergence:.3f}")
+    assert rms_error <= 0.75
+    assert kl_divergence <= 0.28

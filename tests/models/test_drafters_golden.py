@@ -1,132 +1,229 @@
-"""MTP and DSpark against outputs of DeepSeek's reference code. On a GPU these run in graphs."""
+"""Checks MTP and DSpark against outputs of DeepSeek's reference code. On a GPU, most of these run in CUDA graphs."""
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek_v41 import model as v41
+from rorqual.models.deepseek_v41 import model
 from rorqual.models.drafters.dspark import DSparkDrafter
-from rorqual.models.layers import moe as layers
+from rorqual.models.layers import moe
 from rorqual.runner import step
 from tests.support.checkpoints import speculative_options
 from tests.support.driving import DEVICE, generate, poison_cache, start_engine
 from tests.support.recording import ActivationRecorder, relative_errors
 
+NUM_DSPARK_DRAFTS = 5
+NUM_MTP_DRAFTS = 3
+V41_INDEX_SOURCES = (2, 4, 6, 8, 10)
 
-class Teacher:
-    """Makes the model say `ids`, and records the drafter by the last position that the model has run.
 
-    It works on the device alone, so graphs can hold it. Padding lands in a last, spare place.
+class DraftRecorder:
+    """Forces the model to sample a fixed sequence, and records what the drafter computes along the way.
+
+    Each record is indexed by the last position that the model had run, and then by the draft's depth. Recording
+    happens on the device, so that CUDA graphs can capture it. Padding writes to an extra row at the end.
     """
 
-    def __init__(self, monkeypatch, ids, vocab, drafts, given=None):
-        """`given`, [positions, drafts], replaces the drafts that are not negative in it."""
-        self.ids, places = ids.tolist(), len(ids) + 8
-        said = torch.cat((ids, ids[:16])).int().to(DEVICE)
-        self.logits = torch.full((places, drafts, vocab), torch.nan, device=DEVICE)
-        self.tokens = torch.zeros(places, drafts, dtype=torch.int32, device=DEVICE)
-        self.confidence = torch.zeros(places, drafts, device=DEVICE)
-        forced = torch.full_like(self.tokens, -1)
-        if given is not None:
-            forced[: len(given)] = given
-        draw, confidence = step.sample_drafts, DSparkDrafter.compute_confidence
+    def __init__(self, monkeypatch, token_ids, vocab_size, num_drafts, forced_drafts=None):
+        """Patches the samplers. Each value of `forced_drafts` that is not negative replaces the sampled draft."""
+        self.token_ids = token_ids.tolist()
+        self.num_rows = len(token_ids) + 8
+        self.logits = torch.full((self.num_rows, num_drafts, vocab_size), torch.nan, device=DEVICE)
+        self.draft_ids = torch.zeros(self.num_rows, num_drafts, dtype=torch.int32, device=DEVICE)
+        self.confidence = torch.zeros(self.num_rows, num_drafts, device=DEVICE)
+        self._current_rows = None
 
-        def sample_drafts(logits, rows, depth, state):
-            self.at = (state.lengths[rows] - 1).clamp_min(-1) % places
-            self.logits[self.at, depth], self.tokens[self.at, depth] = logits, (own := draw(logits, rows, depth, state))
-            return own.where(forced[self.at, depth] < 0, forced[self.at, depth])
+        # The last steps verify drafts beyond the sequence's end, so it is extended with arbitrary tokens.
+        self._forced_tokens = torch.cat((token_ids, token_ids[:16])).int().to(DEVICE)
+        self._forced_drafts = torch.full_like(self.draft_ids, -1)
+        if forced_drafts is not None:
+            self._forced_drafts[: len(forced_drafts)] = forced_drafts
 
-        def recorded(*args):
-            self.confidence[self.at] = (logits := confidence(*args))
-            return logits
+        original_compute_confidence = DSparkDrafter.compute_confidence
 
-        monkeypatch.setattr(
-            step, "sample", lambda _, rows, depths, state: said[(state.lengths[rows] + depths).clamp_min(0)]
-        )
-        monkeypatch.setattr(step, "sample_drafts", sample_drafts)
-        monkeypatch.setattr(DSparkDrafter, "compute_confidence", recorded)
+        def recorded_compute_confidence(*args):
+            confidence = original_compute_confidence(*args)
+            self.confidence[self._current_rows] = confidence
+            return confidence
 
-    def decode(self, core, start, stop):
-        generate(poison_cache(core), [self.ids[:start]], stop - start + 1, logprobs=None)
+        self._original_sample_drafts = step.sample_drafts
+        monkeypatch.setattr(step, "sample", self._sample)
+        monkeypatch.setattr(step, "sample_drafts", self._sample_drafts)
+        monkeypatch.setattr(DSparkDrafter, "compute_confidence", recorded_compute_confidence)
+
+    def _sample(self, logits, seq_indices, draft_depths, sampler):
+        positions = sampler.lengths[seq_indices] + draft_depths
+        return self._forced_tokens[positions.clamp_min(0)]
+
+    def _sample_drafts(self, logits, seq_indices, depth, sampler):
+        rows = (sampler.lengths[seq_indices] - 1).clamp_min(-1) % self.num_rows
+        self._current_rows = rows
+        draft_ids = self._original_sample_drafts(logits, seq_indices, depth, sampler)
+        self.logits[rows, depth] = logits
+        self.draft_ids[rows, depth] = draft_ids
+
+        forced_drafts = self._forced_drafts[rows, depth]
+        return draft_ids.where(forced_drafts < 0, forced_drafts)
+
+    def decode(self, core, prompt_len, end):
+        """Prefills the first `prompt_len` tokens, and generates the others up to position `end`."""
+        generate(poison_cache(core), [self.token_ids[:prompt_len]], end - prompt_len + 1, logprobs=None)
 
     def prefill(self, core, positions):
-        """Each prompt extends the one before, so most of it is a hit."""
+        """Runs a prompt that ends at each position. Each extends the one before, so most of it is a prefix hit."""
         for position in sorted(positions.tolist()):
-            generate(core, [self.ids[: position + 1]], logprobs=None)
+            generate(core, [self.token_ids[: position + 1]], logprobs=None)
 
 
-def load(folder):
+def load_expected(folder):
     return load_file(folder / "expected.safetensors")
 
 
-@pytest.mark.parametrize("mode", ["chunked prefill", "decode"])
-@pytest.mark.parametrize("family", ["v4", "v4.1"])
-def test_dspark_in_float32(golden_v4, golden_v41, monkeypatch, family, mode):
-    folder, tolerance = (golden_v4 / "tiny-dspark", 1e-3) if family == "v4" else (golden_v41 / "tiny-float", 2e-4)
-    expected = {
-        key.replace(".", "_").replace("draft_ids", "draft_tokens"): value for key, value in load(folder).items()
+def load_expected_with_v41_names(folder):
+    """Loads V4's expected values, and gives those of DSpark the keys that they have in V4.1's file."""
+    expected = load_expected(folder)
+    return expected | {
+        "draft.positions": expected["draft_positions"],
+        "draft.tokens": expected["draft_ids"],
+        "draft.logits": expected["draft_logits"],
+        "draft.confidence": expected["draft_confidence"],
     }
-    positions, logits = expected["draft_positions"].long(), expected["draft_logits"]
-    teacher = Teacher(monkeypatch, expected["input_ids"], logits.shape[2], 5)
-    core = start_engine(
-        folder, dtype="float32", max_num_batched_tokens=53, **speculative_options("dspark", 5, min_confidence=1e-30)
-    )
-    if mode == "decode":  # every step leaves five rejected drafts behind
-        positions = positions[: len(positions) if DEVICE == "cuda" else 5]
-        teacher.decode(core, int(positions.min()) + 1, int(positions.max()) + 2)
+
+
+@pytest.mark.parametrize(
+    ("version", "mode"),
+    [
+        ("v4", "chunked prefill"),
+        ("v4", "decode"),
+        ("v4.1", "chunked prefill"),
+        pytest.param("v4.1", "decode", marks=pytest.mark.slow),
+    ],
+)
+def test_dspark_in_float32(golden_v4, golden_v41, monkeypatch, version, mode):
+    if version == "v4":
+        folder = golden_v4 / "tiny-dspark"
+        expected = load_expected_with_v41_names(folder)
+        tolerance = 1e-3
     else:
-        teacher.prefill(poison_cache(core), positions)
-    count = len(positions)
-    print(f"max abs {(teacher.logits[positions].cpu() - logits[:count]).abs().max():.1e}")
-    torch.testing.assert_close(teacher.logits[positions].cpu(), logits[:count], atol=tolerance, rtol=0)
-    assert teacher.tokens[positions].tolist() == expected["draft_tokens"][:count, 1:].tolist()
-    confidence = expected["draft_confidence"][:count]
-    torch.testing.assert_close(teacher.confidence[positions].cpu(), confidence, atol=tolerance, rtol=0)
+        folder = golden_v41 / "tiny-float"
+        expected = load_expected(folder)
+        tolerance = 2e-4
+    positions = expected["draft.positions"].long()
+    vocab_size = expected["draft.logits"].shape[2]
+    recorder = DraftRecorder(monkeypatch, expected["input_ids"], vocab_size, NUM_DSPARK_DRAFTS)
+    # The confidence head runs only if there is a threshold, and this one drops no draft.
+    options = speculative_options("dspark", NUM_DSPARK_DRAFTS, min_confidence=1e-30)
+    core = start_engine(folder, dtype="float32", max_num_batched_tokens=53, **options)
+
+    if mode == "decode":
+        # Every step leaves rejected drafts in the cache. A CPU decodes only as far as the fifth position.
+        if DEVICE == "cpu":
+            positions = positions[:5]
+        recorder.decode(core, prompt_len=int(positions.min()) + 1, end=int(positions.max()) + 2)
+    else:
+        recorder.prefill(poison_cache(core), positions)
+
+    num_positions = len(positions)
+    logits = recorder.logits[positions].cpu()
+    expected_logits = expected["draft.logits"][:num_positions]
+    print(f"max abs error {(logits - expected_logits).abs().max():.1e}")
+    torch.testing.assert_close(logits, expected_logits, atol=tolerance, rtol=0)
+    # Each expected row starts with the token that the model sampled.
+    assert recorder.draft_ids[positions].tolist() == expected["draft.tokens"][:num_positions, 1:].tolist()
+    expected_confidence = expected["draft.confidence"][:num_positions]
+    torch.testing.assert_close(recorder.confidence[positions].cpu(), expected_confidence, atol=tolerance, rtol=0)
 
 
-def test_quantised_dspark_given_picks_experts_and_drafts(golden_v41, monkeypatch):
-    expected = load(golden_v41 / "tiny-quant")
-    positions, logits = expected["draft.positions"].long(), expected["draft.logits"]
-    given = torch.full((303, 5), -1).index_copy(0, positions, expected["draft.tokens"][:, 1:].long())
-    teacher = Teacher(monkeypatch, expected["input_ids"], logits.shape[2], 5, given)
-    core = start_engine(golden_v41 / "tiny-quant", enforce_eager=True, **speculative_options("dspark", 5))
-    replacements = {f"layers.{layer}.expert_ids": experts for layer, experts in enumerate(expected["experts"])}
-    recorder = ActivationRecorder(replacements | {f"layers.{n}.topk": expected[f"topk.{n}"] for n in (2, 4, 6, 8, 10)})
-    recorder.seq_idx, route = 0, layers.route
+def force_expected_selections(core, expected, monkeypatch):
+    """Makes V4.1's own layers use the reference's top-k entries and experts. The drafter's layers choose their own."""
+    selections = {f"layers.{layer_idx}.topk": expected[f"topk.{layer_idx}"] for layer_idx in V41_INDEX_SOURCES}
+    for layer_idx, expert_ids in enumerate(expected["experts"]):
+        selections[f"layers.{layer_idx}.expert_ids"] = expert_ids
+    recorder = ActivationRecorder(selections)
+    recorder.seq_idx = 0
     recorder.wrap_layers(core.runner.step.model.layers)
-    monkeypatch.setattr(v41, "indexer_topk", recorder.wrap_output(v41.indexer_topk, "topk"))
-    monkeypatch.setattr(
-        layers, "route", lambda *a: (recorder.wrap_router(route) if a[-1] is recorder.batch else route)(*a)
-    )
-    teacher.prefill(core, positions)
-    rms = (teacher.logits[positions].cpu() - logits).square().mean().sqrt()
-    print(f"rms {rms:.3f}")
-    assert rms <= 0.45
+
+    original_route = moe.route
+    recorded_route = recorder.wrap_router(original_route)
+
+    def route(logits, router, batch):
+        is_drafter = batch is not recorder.batch
+        return original_route(logits, router, batch) if is_drafter else recorded_route(logits, router, batch)
+
+    monkeypatch.setattr(model, "indexer_topk", recorder.wrap_output(model.indexer_topk, "topk"))
+    monkeypatch.setattr(moe, "route", route)
 
 
-def mtp_logits(folder, monkeypatch, prompt, stride, **options):
-    """At every position that ends a step, when the drafts are right as far as the next multiple of `stride`."""
-    expected = load(folder)
-    ids, places = expected["input_ids"], torch.arange(396)[:, None] + torch.arange(2, 5)
-    teacher = Teacher(monkeypatch, ids, 256, 3, (ids[places] + (places % stride == 0)) % 256)
-    teacher.decode(
-        start_engine(folder, max_num_batched_tokens=37, **speculative_options("mtp", 3), **options), prompt, 399
-    )
-    logits = teacher.logits[:399, 0].cpu()
-    seen = logits.isfinite().all(1)
-    assert seen.sum() >= (399 - prompt) // min(stride, 4)
-    return logits[seen], expected["mtp_logits"][seen]
+def test_quantized_dspark_given_the_expected_topk_experts_and_drafts(golden_v41, monkeypatch):
+    folder = golden_v41 / "tiny-quant"
+    expected = load_expected(folder)
+    positions = expected["draft.positions"].long()
+    forced_drafts = torch.full((len(expected["input_ids"]), NUM_DSPARK_DRAFTS), -1)
+    forced_drafts[positions] = expected["draft.tokens"][:, 1:].long()
+    vocab_size = expected["draft.logits"].shape[2]
+    recorder = DraftRecorder(monkeypatch, expected["input_ids"], vocab_size, NUM_DSPARK_DRAFTS, forced_drafts)
+    core = start_engine(folder, enforce_eager=True, **speculative_options("dspark", NUM_DSPARK_DRAFTS))
+    force_expected_selections(core, expected, monkeypatch)
+
+    recorder.prefill(core, positions)
+
+    rms_error = (recorder.logits[positions].cpu() - expected["draft.logits"]).square().mean().sqrt()
+    print(f"rms error {rms_error:.3f}")
+    assert rms_error <= 0.45
 
 
-@pytest.mark.parametrize(("prompt", "stride"), [(1, 7), (300, 1)])
-def test_mtp_in_float32(golden_v4, monkeypatch, prompt, stride):
-    logits, expected = mtp_logits(golden_v4 / "tiny-float", monkeypatch, prompt, stride, dtype="float32")
-    print(f"max abs {(logits - expected).abs().max():.1e}")
-    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+def run_mtp(folder, monkeypatch, prompt_len, wrong_draft_interval, **options):
+    """Returns the actual and the expected logits of MTP's first draft, at every position where a step ended.
+
+    The drafts are forced. They are wrong at each position that is a multiple of `wrong_draft_interval`, and right
+    everywhere else, so the interval decides how many drafts a step accepts.
+    """
+    expected = load_expected(folder)
+    token_ids = expected["input_ids"]
+    num_positions, vocab_size = expected["mtp_logits"].shape
+
+    # After position t, the model samples token t + 1, so the drafts start at t + 2.
+    draft_offsets = torch.arange(2, 2 + NUM_MTP_DRAFTS)
+    draft_positions = torch.arange(num_positions - NUM_MTP_DRAFTS)[:, None] + draft_offsets
+    right_drafts = token_ids[draft_positions]
+    wrong_drafts = (right_drafts + 1) % vocab_size
+    forced_drafts = torch.where(draft_positions % wrong_draft_interval == 0, wrong_drafts, right_drafts)
+
+    recorder = DraftRecorder(monkeypatch, token_ids, vocab_size, NUM_MTP_DRAFTS, forced_drafts)
+    core = start_engine(folder, max_num_batched_tokens=37, **speculative_options("mtp", NUM_MTP_DRAFTS), **options)
+    recorder.decode(core, prompt_len, end=num_positions)
+
+    logits = recorder.logits[:num_positions, 0].cpu()
+    is_recorded = logits.isfinite().all(dim=1)
+    max_tokens_per_step = min(wrong_draft_interval, 1 + NUM_MTP_DRAFTS)
+    assert is_recorded.sum() >= (num_positions - prompt_len) // max_tokens_per_step
+    return logits[is_recorded], expected["mtp_logits"][is_recorded]
 
 
-def test_quantised_mtp(golden_v4, monkeypatch):
-    logits, expected = mtp_logits(golden_v4 / "tiny-quant", monkeypatch, 1, 1 if DEVICE == "cuda" else 4)
-    error, same = relative_errors(logits, expected), (logits.argmax(1) == expected.argmax(1)).float().mean()
-    print(f"median {error.median():.3f}, 90th percentile {error.quantile(0.9):.3f}, top-1 {same:.3f}")
-    assert error.median() <= 0.16 and error.quantile(0.9) <= 0.35 and same >= 0.75
+@pytest.mark.parametrize(
+    ("prompt_len", "wrong_draft_interval"),
+    [
+        (300, 7),
+        (380, 1),
+        pytest.param(1, 7, marks=pytest.mark.slow),
+        pytest.param(300, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_mtp_in_float32(golden_v4, monkeypatch, prompt_len, wrong_draft_interval):
+    folder = golden_v4 / "tiny-float"
+    logits, expected_logits = run_mtp(folder, monkeypatch, prompt_len, wrong_draft_interval, dtype="float32")
+    print(f"max abs error {(logits - expected_logits).abs().max():.1e}")
+    torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)
+
+
+def test_quantized_mtp(golden_v4, monkeypatch):
+    # A GPU is fast enough to end a step at every position. The bounds are on statistics, so they need many positions.
+    wrong_draft_interval = 1 if DEVICE == "cuda" else 4
+    logits, expected_logits = run_mtp(golden_v4 / "tiny-quant", monkeypatch, 1, wrong_draft_interval)
+
+    errors = relative_errors(logits, expected_logits)
+    top1_agreement = (logits.argmax(dim=1) == expected_logits.argmax(dim=1)).float().mean()
+    print(f"median {errors.median():.3f}, 90th percentile {errors.quantile(0.9):.3f}, top-1 {top1_agreement:.3f}")
+    assert errors.median() <= 0.16
+    assert errors.quantile(0.9) <= 0.35
+    assert top1_agreement >= 0.75

@@ -1,6 +1,4 @@
-"""Unless the user chose, ranks hold whole experts where slices would need padding or would not divide."""
-
-import json
+"""Checks the default for expert parallelism, which is on where slices of experts would not divide or need padding."""
 
 import pytest
 import torch
@@ -13,61 +11,69 @@ from rorqual.models.config_file import read_architecture
 from rorqual.models.loader import ModelLoader
 from rorqual.ops.linear import repack_fp4_weight
 from tests.support.checkpoints import DEEPSEEK, QUANTIZED, speculative_options, write_config
+from tests.support.released import RELEASED_CONFIGS
 
 
 @pytest.mark.parametrize(
-    ("model", "tensor", "context", "options", "whole"),
+    ("model", "tp_size", "cp_size", "options", "expect_expert_parallel"),
     [
-        ("v4.1", 1, 1, {}, False),
-        ("v4.1", 2, 1, {}, False),
-        ("v4.1", 4, 1, {}, True),
-        ("v4.1", 8, 1, {}, True),
-        ("v4.1", 2, 4, {}, True),
-        ("v4.1", 8, 2, {}, True),  # slices of 144 channels would cut FP8 blocks
-        ("v4.1", 8, 1, {"enable_expert_parallel": False}, False),
-        ("v4.1", 2, 1, {"enable_expert_parallel": True}, True),
-        ("v4.1", 4, 3, {}, True),
-        ("v4.1", 4, 3, speculative_options("dspark", 5), False),  # 12 ranks do not divide the drafter's 128 experts
-        ("flash", 8, 1, {}, False),
-        ("flash", 8, 4, {}, True),
-        ("pro", 8, 1, {}, False),
-        ("pro", 16, 1, {}, True),
+        ("v4.1-flash", 1, 1, {}, False),
+        ("v4.1-flash", 2, 1, {}, False),
+        ("v4.1-flash", 4, 1, {}, True),
+        ("v4.1-flash", 8, 1, {}, True),
+        ("v4.1-flash", 2, 4, {}, True),
+        ("v4.1-flash", 8, 2, {}, True),  # Slices of 144 channels would split FP8 quantization blocks.
+        ("v4.1-flash", 8, 1, {"enable_expert_parallel": False}, False),
+        ("v4.1-flash", 2, 1, {"enable_expert_parallel": True}, True),
+        ("v4.1-flash", 4, 3, {}, True),
+        ("v4.1-flash", 4, 3, speculative_options("dspark", 5), False),  # 12 ranks do not divide DSpark's 128 experts.
+        ("v4-flash", 8, 1, {}, False),
+        ("v4-flash", 8, 4, {}, True),
+        ("v4-pro", 8, 1, {}, False),
+        ("v4-pro", 16, 1, {}, True),
     ],
 )
-def test_the_default_for_the_released_models(released, model, tensor, context, options, whole):
-    path = {
-        "v4.1": released / "v4.1-flash" / "config.json",
-        "flash": released / "v4-flash" / "config.json",
-        "pro": released / "v4-pro" / "config.json",
-    }[model]
-    architecture = read_architecture(json.loads(path.read_text()))
-    config = EngineConfig(tensor_parallel_size=tensor, prefill_context_parallel_size=context, **options)
-    place = architecture.build_parallel_rank(config, 0)
-    assert place.enable_expert_parallel == whole
-    assert architecture.shard_config(place).build_parallel_rank(config, 0) == place
+def test_the_default_for_the_released_models(model, tp_size, cp_size, options, expect_expert_parallel):
+    architecture = read_architecture(RELEASED_CONFIGS[model])
+    config = EngineConfig(tensor_parallel_size=tp_size, prefill_context_parallel_size=cp_size, **options)
+    parallel_rank = architecture.build_parallel_rank(config, rank=0)
+
+    assert parallel_rank.enable_expert_parallel == expect_expert_parallel
+    assert architecture.shard_config(parallel_rank).build_parallel_rank(config, rank=0) == parallel_rank
 
 
-def test_slices_that_do_not_divide_give_way_to_whole_experts(tmp_path):
-    def loader(**options):
-        return ModelLoader(EngineConfig(load_format="dummy", **options), write_config(tmp_path, DEEPSEEK | QUANTIZED))
+def test_experts_that_cannot_be_sliced_stay_whole_if_the_ranks_divide_their_number(tmp_path):
+    folder = write_config(tmp_path, DEEPSEEK | QUANTIZED)
 
-    assert loader(tensor_parallel_size=2).parallel_rank.enable_expert_parallel
+    loader = ModelLoader(EngineConfig(load_format="dummy", tensor_parallel_size=2), folder)
+    assert loader.parallel_rank.enable_expert_parallel
+
     with pytest.raises(ConfigError, match=r"4 ranks divide neither .*moe_intermediate_size.* nor its 6 experts"):
-        loader(prefill_context_parallel_size=4)
+        ModelLoader(EngineConfig(load_format="dummy", prefill_context_parallel_size=4), folder)
 
 
-@pytest.mark.parametrize("columns", [32, 128, 288])
-def test_resident_bytes_count_the_padding_of_fp4(columns):
-    specs = linear_specs("w2", 64, columns, FP4, 32)
-    matrix = repack_fp4_weight(*(torch.ones(spec.shape, dtype=torch.uint8) for spec in specs.values()))
-    assert count_resident_bytes(specs, 2) == matrix.values.nbytes + matrix.scales.nbytes
+@pytest.mark.parametrize("in_features", [32, 128, 288])
+def test_resident_bytes_include_the_padding_of_fp4_weights(in_features):
+    specs = linear_specs("w2", 64, in_features, FP4, block_size=32)
+    stored_values = torch.ones(specs["w2.weight"].shape, dtype=torch.uint8)
+    stored_scales = torch.ones(specs["w2.scale"].shape, dtype=torch.uint8)
+    weight = repack_fp4_weight(stored_values, stored_scales)
+    assert count_resident_bytes(specs, float_bytes=2) == weight.values.nbytes + weight.scales.nbytes
 
 
-def test_plan_counts_the_padding_of_chosen_slices(released):
-    def weights(chosen):
-        options = {"tensor_parallel_size": 8, "hf_overrides": {"num_hidden_layers": 1}}
-        config = EngineConfig(model=released / "v4.1-flash", enable_expert_parallel=chosen, **options)
+def test_the_plan_includes_the_padding_if_the_user_asks_for_slices(released):
+    def plan_weight_bytes(enable_expert_parallel):
+        config = EngineConfig(
+            model=released / "v4.1-flash",
+            tensor_parallel_size=8,
+            enable_expert_parallel=enable_expert_parallel,
+            hf_overrides={"num_hidden_layers": 1},
+        )
         return plan_capacity(config, 141 << 30).weights_bytes
 
-    experts, rows, padding = 384, 5120, 384 - 288
-    assert weights(False) - weights(None) == experts * rows * (padding // 2 + padding // 32)
+    # Each rank's slice of `w2` has 288 input channels, which are padded to 384.
+    num_experts = 384
+    hidden_size = 5120
+    num_padding_channels = 384 - 288
+    padding_bytes_per_row = num_padding_channels // 2 + num_padding_channels // 32
+    assert plan_weight_bytes(False) - plan_weight_bytes(None) == num_experts * hidden_size * padding_bytes_per_row

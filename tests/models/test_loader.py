@@ -1,3 +1,5 @@
+"""Checks how models load from checkpoints that differ from the released ones, and that bad ones are refused by name."""
+
 import json
 
 import pytest
@@ -19,22 +21,31 @@ from tests.support.driving import compute_baseline_logprobs, random_prompt, star
 PROMPT = random_prompt(40)
 
 
-def test_dummy_weights_need_only_the_config(tmp_path):
+def compute_logprobs(folder, **options):
+    return compute_baseline_logprobs(folder, PROMPT, **options)
+
+
+def test_dummy_weights_need_only_the_config_and_depend_on_the_seed(tmp_path):
     folder = write_config(tmp_path, DEEPSEEK | QUANTIZED)
-    first, again, other = (
-        compute_baseline_logprobs(folder, PROMPT, load_format="dummy", seed=seed) for seed in (0, 0, 1)
-    )
-    assert first.isfinite().all() and 0.5 < first.std() < 2
-    assert torch.equal(first, again) and not torch.equal(first, other)
+    logprobs = compute_logprobs(folder, load_format="dummy", seed=0)
+
+    assert logprobs.isfinite().all()
+    assert 0.5 < logprobs.std() < 2
+    assert torch.equal(compute_logprobs(folder, load_format="dummy", seed=0), logprobs)
+    assert not torch.equal(compute_logprobs(folder, load_format="dummy", seed=1), logprobs)
 
 
-def test_an_override_keeps_the_first_layers_and_needs_only_their_shards(tmp_path, deepseek):
-    tensors, folder = load_file(deepseek / "model.safetensors"), write_config(tmp_path / "sharded", DEEPSEEK)
-    files = {name: "absent.safetensors" if name.startswith("layers.2.") else "first.safetensors" for name in tensors}
-    save_file({name: tensors[name] for name in tensors if "first" in files[name]}, folder / "first.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    expected = compute_baseline_logprobs(write_deepseek(tmp_path / "short", num_hidden_layers=2), PROMPT)
-    assert torch.equal(compute_baseline_logprobs(folder, PROMPT, hf_overrides={"num_hidden_layers": 2}), expected)
+def test_an_override_keeps_the_first_layers_and_needs_only_their_files(tmp_path, deepseek):
+    # The index puts the last layer in a file that does not exist.
+    tensors = load_file(deepseek / "model.safetensors")
+    present_tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("layers.2.")}
+    weight_map = {name: "present.safetensors" if name in present_tensors else "absent.safetensors" for name in tensors}
+    folder = write_config(tmp_path / "partial", DEEPSEEK)
+    save_file(present_tensors, folder / "present.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+    expected = compute_logprobs(write_deepseek(tmp_path / "short", num_hidden_layers=2))
+    assert torch.equal(compute_logprobs(folder, hf_overrides={"num_hidden_layers": 2}), expected)
     with pytest.raises(CheckpointError, match=r"absent\.safetensors is missing"):
         start_engine(folder)
     with pytest.raises(ConfigError, match="asks for 4 layers"):
@@ -42,60 +53,77 @@ def test_an_override_keeps_the_first_layers_and_needs_only_their_shards(tmp_path
 
 
 def test_a_stored_head_is_used_even_if_the_config_ties_it(llama):
-    tied = compute_baseline_logprobs(llama, PROMPT, hf_overrides={"tie_word_embeddings": True})
-    assert torch.equal(tied, compute_baseline_logprobs(llama, PROMPT))
+    logprobs = compute_logprobs(llama, hf_overrides={"tie_word_embeddings": True})
+    assert torch.equal(logprobs, compute_logprobs(llama))
 
 
 def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    def rename_table(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
     folder = write_checkpoint(tmp_path, LLAMA | {"tie_word_embeddings": True})
-    expected = compute_baseline_logprobs(folder, PROMPT)
-    rewrite_tensors(
-        folder, lambda tensors: tensors.update({"lm_head.weight": tensors.pop("model.embed_tokens.weight")})
-    )
-    assert torch.equal(compute_baseline_logprobs(folder, PROMPT), expected)
+    expected = compute_logprobs(folder)
+    rewrite_tensors(folder, rename_table)
+    assert torch.equal(compute_logprobs(folder), expected)
 
 
-def test_an_override_may_drop_the_draft_blocks(golden_v4):
+def test_an_override_may_drop_the_draft_layers(golden_v4):
     overrides = {"num_hidden_layers": 2, "compress_ratios": [0, 4]}
-    assert compute_baseline_logprobs(golden_v4 / "tiny-dspark", PROMPT, hf_overrides=overrides).isfinite().all()
+    assert compute_logprobs(golden_v4 / "tiny-dspark", hf_overrides=overrides).isfinite().all()
 
 
-def test_base_releases_go_by_their_tensors(tmp_path):
-    """FP8 experts and float32 scales, under a config that does not say so."""
+def test_the_stored_formats_take_precedence_over_the_config(tmp_path):
+    """The -Base releases have FP8 experts and float32 scales, and a config need not say so."""
+
+    def widen_scales(tensors):
+        for name in tensors:
+            if name.endswith(".scale"):
+                tensors[name] = tensors[name].float()
+
     folder = write_deepseek(tmp_path, **QUANTIZED, expert_dtype="fp8")
-    expected = compute_baseline_logprobs(folder, PROMPT)
-    rewrite_tensors(
-        folder, lambda tensors: tensors.update({n: t.float() for n, t in tensors.items() if n.endswith(".scale")})
-    )
-    assert torch.equal(compute_baseline_logprobs(write_config(folder, DEEPSEEK | QUANTIZED), PROMPT), expected)
+    expected = compute_logprobs(folder)
+    rewrite_tensors(folder, widen_scales)
+    write_config(folder, DEEPSEEK | QUANTIZED)
+    assert torch.equal(compute_logprobs(folder), expected)
 
 
 def test_float32_weights_keep_all_their_bits(tmp_path):
-    """The CPU's float16 layout must not take weights that it cannot hold."""
+    """The CPU's prepacked float16 layout must not be used for weights that it cannot hold."""
+    factor = 1.0002  # Rounding to float16 would undo this change.
+
+    def scale_head(tensors):
+        tensors["lm_head.weight"] = tensors["lm_head.weight"].float() * factor
+
     folder = write_checkpoint(tmp_path, LLAMA)
-    before = compute_baseline_logprobs(folder, PROMPT)
-    rewrite_tensors(
-        folder, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].float() * 1.0002})
-    )
-    expected = (before * 1.0002).log_softmax(1)
-    torch.testing.assert_close(compute_baseline_logprobs(folder, PROMPT), expected, atol=2e-5, rtol=0)
+    expected = (compute_logprobs(folder) * factor).log_softmax(dim=1)
+    rewrite_tensors(folder, scale_head)
+    torch.testing.assert_close(compute_logprobs(folder), expected, atol=2e-5, rtol=0)
+
+
+def set_tensor(name, tensor):
+    """Returns an edit for `rewrite_tensors` that adds or replaces one tensor."""
+    return lambda tensors: tensors.update({name: tensor})
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("edit", "message"),
     [
-        (lambda t: t.pop("layers.1.attn.wq_b.scale"), "lacks layers.1.attn.wq_b.scale"),
-        (lambda t: t.update({"layers.0.attn.wq_a.bias": torch.zeros(128)}), "holds layers.0.attn.wq_a.bias"),
-        (lambda t: t.update({"layers.3.attn_norm.weight": torch.zeros(256)}), "holds layers.3.attn_norm.weight"),
-        (lambda t: t.update({"norm.weight": torch.zeros(256, dtype=torch.int32)}), "has type I32; expected BF16"),
-        (lambda t: t.update({"norm.weight": torch.zeros(255)}), r"shape \[255\], but config.json calls for \[256\]"),
-        (lambda t: t["layers.0.ffn.gate.tid2eid"].fill_(6), "tid2eid holds values outside 0 to 5"),
-        (lambda t: t["layers.0.ffn.experts.3.w2.scale"].view(torch.uint8).fill_(200), r"has a scale above 2\^33"),
+        (lambda tensors: tensors.pop("layers.1.attn.wq_b.scale"), "lacks layers.1.attn.wq_b.scale"),
+        (set_tensor("layers.0.attn.wq_a.bias", torch.zeros(128)), "holds layers.0.attn.wq_a.bias"),
+        (set_tensor("layers.3.attn_norm.weight", torch.zeros(256)), "holds layers.3.attn_norm.weight"),
+        (set_tensor("norm.weight", torch.zeros(256, dtype=torch.int32)), "has type I32; expected BF16"),
+        (set_tensor("norm.weight", torch.zeros(255)), r"shape \[255\], but config.json calls for \[256\]"),
+        (lambda tensors: tensors["layers.0.ffn.gate.tid2eid"].fill_(6), "tid2eid holds values outside 0 to 5"),
+        (
+            lambda tensors: tensors["layers.0.ffn.experts.3.w2.scale"].view(torch.uint8).fill_(200),
+            r"has a scale above 2\^33",
+        ),
     ],
 )
-def test_bad_tensors_are_named(tmp_path, change, message):
+def test_a_bad_tensor_is_refused_by_name(tmp_path, edit, message):
+    folder = rewrite_tensors(write_deepseek(tmp_path, **QUANTIZED), edit)
     with pytest.raises(CheckpointError, match=message):
-        start_engine(rewrite_tensors(write_deepseek(tmp_path, **QUANTIZED), change))
+        start_engine(folder)
 
 
 @pytest.mark.parametrize(
@@ -114,12 +142,13 @@ def test_bad_tensors_are_named(tmp_path, change, message):
         (LLAMA | {"eos_token_id": "</s>"}, "eos_token_id"),
     ],
 )
-def test_bad_configs_are_named(tmp_path, config, message):
+def test_a_bad_config_is_refused_with_its_cause(tmp_path, config, message):
     with pytest.raises(CheckpointError, match=message):
         start_engine(write_config(tmp_path, config), load_format="dummy")
 
 
 def test_pickled_weights_are_refused(tmp_path):
-    (write_config(tmp_path, LLAMA) / "pytorch_model.bin").write_bytes(b"")
+    folder = write_config(tmp_path, LLAMA)
+    (folder / "pytorch_model.bin").touch()
     with pytest.raises(CheckpointError, match="pickled weights are never loaded"):
-        start_engine(tmp_path)
+        start_engine(folder)

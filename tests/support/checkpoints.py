@@ -1,4 +1,4 @@
-"""Small checkpoints with random weights."""
+"""Configs of tiny models, and functions that write them as checkpoints with random weights."""
 
 import json
 from pathlib import Path
@@ -29,8 +29,8 @@ LLAMA = {
     "torch_dtype": "float32",
 }
 
-# Every kind of layer, with a window and a top-k that short prompts outgrow. Enough indexer heads that scores, which
-# are sums of ReLUs, do not tie at zero.
+# This DeepSeek V4 has every kind of layer, and even short prompts exceed its sliding window and its top-k. It has
+# enough indexer heads that the scores, which are sums of ReLUs, do not tie at zero.
 DEEPSEEK = {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",
@@ -77,7 +77,7 @@ DEEPSEEK = {
     "torch_dtype": "float32",
 }
 
-# The released number formats and record sizes.
+# These overrides give a tiny V4 the released number formats and sizes of cached records.
 QUANTIZED = {
     "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
     "torch_dtype": "bfloat16",
@@ -91,7 +91,8 @@ QUANTIZED = {
 }
 
 
-# Sources of both ratios, reuse and reindex layers, a pool that short prompts outgrow, and Engram in both halves.
+# This DeepSeek V4.1 has KV sources of ratios 2 and 1, a layer that reuses their top-k (3), and one that selects again
+# among the candidate blocks (4). Even short prompts exceed those blocks. Engram comes before and inside the decoder.
 V41 = DEEPSEEK | {
     "architectures": ["DeepseekV41ForCausalLM"],
     "model_type": "deepseek_v41",
@@ -111,31 +112,52 @@ V41 = DEEPSEEK | {
     "engram_head_dim": 32,
     "engram_compressed_vocab_size": 256,
 }
-QUANTIZED_V41 = V41 | QUANTIZED | {"quantization_config": {"quant_method": "fp8"}, "hidden_size": 96, "o_lora_rank": 32}
-QUANTIZED_V41 |= {"q_lora_rank": 160, "moe_intermediate_size": 96}
-# A source of each ratio, and a reindex layer.
-THREE_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [2, 1, 1], "kv_source_layer_ids": [0, 1]}
-THREE_LAYERS |= {"index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1}
+QUANTIZED_V41 = {
+    **V41,
+    **QUANTIZED,
+    "quantization_config": {"quant_method": "fp8"},
+    "hidden_size": 96,
+    "o_lora_rank": 32,
+    "q_lora_rank": 160,
+    "moe_intermediate_size": 96,
+}
 
-ENGRAM_COMPRESSED_VOCAB_SIZE = 281  # what Engram makes of the tiny tokenizer of V4.1
+# These overrides shorten V4.1 to a KV source of each ratio, and one layer that selects among the candidate blocks.
+THREE_LAYERS = {
+    "num_hidden_layers": 3,
+    "compress_ratios": [2, 1, 1],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1, 2],
+    "candidate_source_layer_id": 1,
+}
 
+# Engram's normalization leaves this many distinct tokens in the tiny V4.1 tokenizer of `tests.support.tokenizers`.
+ENGRAM_COMPRESSED_VOCAB_SIZE = 281
 
+# These overrides add a drafter.
 MTP = {"num_nextn_predict_layers": 1}
 DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 255, "dspark_markov_rank": 16}
 DSPARK_V4 = DSPARK | {"dspark_target_layer_ids": [1, 2], "compress_ratios": [0, 4, 128, 0, 0]}
-DSPARK_V41 = DSPARK | {"dspark_target_layer_ids": [3, 4], "num_nextn_predict_layers": 2}
-DSPARK_V41 |= {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 1}
+DSPARK_V41 = DSPARK | {
+    "dspark_target_layer_ids": [3, 4],
+    "num_nextn_predict_layers": 2,
+    "dspark_n_routed_experts": 4,
+    "dspark_num_experts_per_tok": 1,
+}
 
 
-def speculative_options(method, drafts, **more):
-    return {"speculative_config": {"method": method, "num_speculative_tokens": drafts, **more}}
+def speculative_options(method, num_speculative_tokens, **settings):
+    """Returns the engine options for speculative decoding. `settings` are further keys of `speculative_config`."""
+    return {"speculative_config": {"method": method, "num_speculative_tokens": num_speculative_tokens, **settings}}
 
 
 def meta_tensor(spec):
+    """Returns a tensor with the spec's dtype and unsharded shape, but no data."""
     return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta")
 
 
 def write_config(folder, config):
+    """Writes config.json, and returns the folder."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -143,23 +165,28 @@ def write_config(folder, config):
 
 
 def write_checkpoint(folder, config):
+    """Writes config.json and random weights, including any drafter's, and returns the folder."""
     folder = write_config(folder, config)
-    specs = {
-        name: spec
-        for name, spec in read_architecture(config).build_manifest({}, with_drafter=True).items()
+    manifest = read_architecture(config).build_manifest({}, with_drafter=True)
+    tensors = {
+        name: random_tensor(name, spec, seed=0, device=torch.device("cpu"))
+        for name, spec in manifest.items()
         if spec.is_loaded
     }
-    tensors = {name: random_tensor(name, spec, 0, torch.device("cpu")) for name, spec in specs.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+    # Engram needs a tokenizer even for token ids. In this one, normalization leaves every token distinct.
     if "engram_layer_ids" in config:
-        words = models.WordLevel({f"t{token}": token for token in range(config["vocab_size"])}, "t0")
-        Tokenizer(words).save(str(folder / "tokenizer.json"))
+        vocab = {f"t{token_id}": token_id for token_id in range(config["vocab_size"])}
+        Tokenizer(models.WordLevel(vocab, "t0")).save(str(folder / "tokenizer.json"))
     return folder
 
 
-def rewrite_tensors(folder, change):
+def rewrite_tensors(folder, edit):
+    """Calls `edit` on the dictionary of a checkpoint's tensors, saves them again, and returns the folder."""
+    # The loaded tensors map the file, so they are copied before it is overwritten.
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
+    edit(tensors)
     save_file(tensors, folder / "model.safetensors")
     return folder
 
@@ -173,7 +200,9 @@ def write_deepseek(folder, **overrides):
 
 
 def write_deepseek_chat(folder, version="v4", **overrides):
-    """A tiny "v4" or "v4.1" that can chat: its tokenizer has DeepSeek's markers."""
-    v41 = V41 | {"engram_compressed_vocab_size": ENGRAM_COMPRESSED_VOCAB_SIZE}
-    config = (v41 if version == "v4.1" else DEEPSEEK) | {"vocab_size": VOCAB_SIZE} | overrides
-    return write_deepseek_tokenizer(write_checkpoint(folder, config), version)
+    """Writes a tiny "v4" or "v4.1" checkpoint whose tokenizer has the special tokens of DeepSeek's chat format."""
+    config = DEEPSEEK
+    if version == "v4.1":
+        config = V41 | {"engram_compressed_vocab_size": ENGRAM_COMPRESSED_VOCAB_SIZE}
+    folder = write_checkpoint(folder, config | {"vocab_size": VOCAB_SIZE} | overrides)
+    return write_deepseek_tokenizer(folder, version)

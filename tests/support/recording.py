@@ -1,112 +1,163 @@
-"""Feeds fixed tokens through an engine, and records or replaces what passes between a DeepSeek model's parts."""
+"""Runs an engine on fixed tokens, and records or replaces the activations inside a DeepSeek model."""
 
 import dataclasses
 from collections import defaultdict
 
+import pytest
 import torch
 
 from tests.support.driving import EngineDriver, random_prompt
 
+# Each mode is a way to split one sequence into steps, and maps to the `max_num_batched_tokens` that it needs.
+# - "decode" prefills one token, and decodes all the others.
+# - "mixed" shares its steps with three other sequences, and decodes its last tokens.
 TOKEN_BUDGETS = {"one pass": 512, "chunks of 37": 37, "chunks of 129": 129, "decode": 512, "mixed": 61}
 
+_MIXED_PROMPT_LENS = (3, 150, 70)
+_MIXED_NUM_DECODES = 30
 
-def relative_errors(actual, reference):
-    return (actual.float() - reference.float()).norm(dim=-1) / reference.float().norm(dim=-1)
+
+def parametrize_modes(default):
+    """Runs a test in every mode, and marks the modes that are not in `default` as slow."""
+    params = [pytest.param(mode, marks=() if mode in default else pytest.mark.slow) for mode in TOKEN_BUDGETS]
+    return pytest.mark.parametrize("mode", params)
 
 
-def run_teacher_forced(core, ids, mode="one pass", recorder=None, prompt_len=None, allow_decoder_skip=False):
-    """Returns logits by position. After the first `given` tokens, it decodes the others in place of what it samples.
+def relative_errors(actual, expected):
+    """Returns the L2 norm of each row's error, divided by that of the expected row."""
+    return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
 
-    Unless the decoder may `skip`, every position has its logits.
+
+def run_teacher_forced(core, token_ids, mode="one pass", recorder=None, prompt_len=None, allow_decoder_skip=False):
+    """Runs a fixed sequence through the engine, and returns its logits as [len(token_ids), vocab_size] float32.
+
+    The first `prompt_len` tokens are the prompt. Each decode then gets the next of `token_ids`, whatever was sampled.
+    A position that never ran has NaN logits. With `allow_decoder_skip`, one that V4.1's decoder skipped has arbitrary
+    logits.
     """
-    driver, logits = EngineDriver(core), {}
+    driver = EngineDriver(core)
     if not allow_decoder_skip:
         core.scheduler.decoder_reach = 0
     if mode == "mixed":
-        for seed, length in enumerate((3, 150, 70)):
-            driver.add(random_prompt(length, seed), 25, logprobs=None)
+        for seed, other_prompt_len in enumerate(_MIXED_PROMPT_LENS):
+            driver.add(random_prompt(other_prompt_len, seed), 25, logprobs=None)
         driver.step()
-    prompt_len = prompt_len or {"decode": 1, "mixed": len(ids) - 30}.get(mode, len(ids))
-    run = driver.add(ids[:prompt_len], len(ids) - prompt_len + 1, logprobs=None)
-    sequence, runner = core.scheduler.sequences[run.id], core.runner
-    launch, step = runner.launch, runner.run
 
-    def keep(chunks, outputs):
-        offset = 0
-        for index, chunk in enumerate(chunks):
-            if chunk.seq_idx == sequence.seq_idx:
-                states = (
-                    None if outputs.hidden_states is None else outputs.hidden_states[offset : offset + chunk.num_tokens]
-                )
-                rows = (
-                    outputs.compute_logits[index : index + 1]
-                    if states is None
-                    else runner.step.model.compute_logits(states)
-                )
-                logits.update(zip(range(chunk.end - chunk.num_tokens, chunk.end), rows.cpu(), strict=True))
-            offset += chunk.num_tokens
-        return outputs
+    if prompt_len is None:
+        prompt_len_by_mode = {"decode": 1, "mixed": len(token_ids) - _MIXED_NUM_DECODES}
+        prompt_len = prompt_len_by_mode.get(mode, len(token_ids))
+    max_tokens = len(token_ids) - prompt_len + 1
+    generation = driver.add(token_ids[:prompt_len], max_tokens, logprobs=None)
+    sequence = core.scheduler.sequences[generation.id]
 
-    def forced(plan):
+    runner = core.runner
+    original_launch = runner.launch
+    original_run = runner.run
+    logits_by_position = {}
+
+    def launch_with_forced_token(scheduler_output, *args):
         if recorder:
             recorder.seq_idx = sequence.seq_idx
-        for chunk in plan.chunks:
-            if chunk.seq_idx == sequence.seq_idx and chunk.token_ids is None:
-                runner.step.seq_states.sampler.next_input_ids[chunk.seq_idx, 0] = ids[chunk.end - 1]
-                if runner.prefetcher:
-                    runner.prefetcher.read_pending_steps()
-                    runner.prefetcher.next_input_ids[chunk.seq_idx, 0] = ids[chunk.end - 1]
-        return launch(plan)
+        for chunk in scheduler_output.chunks:
+            is_decode = chunk.token_ids is None
+            if chunk.seq_idx == sequence.seq_idx and is_decode:
+                _force_next_token(runner, chunk.seq_idx, token_ids[chunk.end - 1])
+        return original_launch(scheduler_output, *args)
 
-    runner.launch, runner.run = forced, lambda chunks, mode: keep(chunks, step(chunks, mode))
+    def run_and_keep_logits(chunks, *args):
+        outputs = original_run(chunks, *args)
+        first_token_idx = 0
+        for chunk_idx, chunk in enumerate(chunks):
+            if chunk.seq_idx == sequence.seq_idx:
+                if outputs.hidden_states is None:  # A decode's CUDA graph keeps only the logits.
+                    logits = outputs.logits[chunk_idx : chunk_idx + 1]
+                else:
+                    hidden_states = outputs.hidden_states[first_token_idx : first_token_idx + chunk.num_tokens]
+                    logits = runner.step.model.compute_logits(hidden_states)
+                positions = range(chunk.end - chunk.num_tokens, chunk.end)
+                logits_by_position.update(zip(positions, logits.cpu(), strict=True))
+            first_token_idx += chunk.num_tokens
+        return outputs
+
+    runner.launch = launch_with_forced_token
+    runner.run = run_and_keep_logits
     driver.finish()
-    unseen = torch.full_like(logits[len(ids) - 1], torch.nan)
-    return torch.stack([logits.get(position, unseen) for position in range(len(ids))])
+
+    nan_logits = torch.full_like(logits_by_position[len(token_ids) - 1], torch.nan)
+    return torch.stack([logits_by_position.get(position, nan_logits) for position in range(len(token_ids))])
+
+
+def _force_next_token(runner, seq_idx, token_id):
+    """Overwrites the token that a sequence has sampled, on the device and in the Engram prefetcher's copy."""
+    runner.step.seq_states.sampler.next_input_ids[seq_idx, 0] = token_id
+    if runner.prefetcher:
+        runner.prefetcher.read_pending_steps()
+        runner.prefetcher.next_input_ids[seq_idx, 0] = token_id
 
 
 class ActivationRecorder:
-    """Collects one row's activations as `layers.L.KEY`. `replacements`, by position, take the place of some."""
+    """Collects the activations of the sequence `seq_idx`, under keys of the form `layers.LAYER_IDX.NAME`.
+
+    `replacements` maps some keys to [seq_len, ...] tensors. The model continues with those values in place of the ones
+    that it computed, and the recorder keeps the computed ones.
+    """
 
     def __init__(self, replacements=None):
-        self.seq_idx, self.activations, self.replacements = -1, defaultdict(dict), replacements or {}
-        self.layer_idx = self.batch = None
+        self.replacements = replacements or {}
+        self.activations = defaultdict(dict)  # It is indexed by key, and then by position.
+        self.seq_idx = -1
+        # These belong to the sublayer that started last.
+        self.layer_idx = None
+        self.batch = None
 
     def __getitem__(self, key):
-        return torch.stack([self.activations[key][position] for position in sorted(self.activations[key])])
+        """Returns the recorded values as one tensor, in the order of their positions."""
+        values_by_position = self.activations[key]
+        return torch.stack([values_by_position[position] for position in sorted(values_by_position)])
 
-    def record(self, key, values):
-        """Records `values`, [T, ...], and then overwrites them if there is a replacement."""
-        key, tokens = f"layers.{self.layer_idx}.{key}", (self.batch.seq_indices == self.seq_idx).nonzero()[:, 0]
-        positions = self.batch.positions[tokens].tolist()
-        self.activations[key].update(zip(positions, values[tokens].cpu(), strict=True))
+    def record(self, name, values):
+        """Records the sequence's rows of `values`, [num_tokens, ...], and then replaces them in place if asked to."""
+        key = f"layers.{self.layer_idx}.{name}"
+        token_indices = (self.batch.seq_indices == self.seq_idx).nonzero()[:, 0]
+        positions = self.batch.positions[token_indices].tolist()
+        self.activations[key].update(zip(positions, values[token_indices].cpu(), strict=True))
         if key in self.replacements:
-            values[tokens] = self.replacements[key][positions].to(values)
+            values[token_indices] = self.replacements[key][positions].to(values)
         return values
 
-    def wrap_output(self, function, key):
-        return lambda *args: self.record(key, function(*args))
+    def wrap_output(self, function, name):
+        """Returns `function` with its result recorded."""
+        return lambda *args: self.record(name, function(*args))
 
-    def wrap_sublayer(self, function, layer, kind):
-        def recorded(x, *args):
-            self.layer_idx, self.batch = layer, args[-1]
-            return self.record(f"{kind}_out", function(self.record(f"{kind}_in", x), *args))
+    def wrap_sublayer(self, sublayer, layer_idx, name):
+        """Returns the sublayer with its input recorded as `NAME_in`, and its output as `NAME_out`."""
 
-        return recorded
+        def recorded_sublayer(x, *args):
+            self.layer_idx = layer_idx
+            self.batch = args[-1]
+            x = self.record(f"{name}_in", x)
+            return self.record(f"{name}_out", sublayer(x, *args))
+
+        return recorded_sublayer
 
     def wrap_router(self, route):
-        """Replaced experts get their own weights, through a table that has a row for each token."""
+        """Returns `route` with each token's experts recorded as `expert_ids`, in ascending order."""
 
-        def recorded(logits, router, batch):
-            experts, weights = route(logits, router, batch)
-            given = self.record("expert_ids", experts.sort().values)
+        def recorded_route(logits, router, batch):
+            topk_indices, topk_weights = route(logits, router, batch)
+            expert_ids = self.record("expert_ids", topk_indices.sort().values)
             if f"layers.{self.layer_idx}.expert_ids" not in self.replacements:
-                return experts, weights
-            by_index = dataclasses.replace(batch, token_ids=torch.arange(len(given), device=given.device).int())
-            return route(logits, router._replace(bias=None, hash_table=given), by_index)
+                return topk_indices, topk_weights
 
-        return recorded
+            # The replaced experts need their own weights. Hash routing gives them, if a token's id is its index.
+            token_indices = torch.arange(len(expert_ids), dtype=torch.int32, device=expert_ids.device)
+            hash_router = router._replace(bias=None, hash_table=expert_ids)
+            return route(logits, hash_router, dataclasses.replace(batch, token_ids=token_indices))
+
+        return recorded_route
 
     def wrap_layers(self, layers):
-        for index, layer in enumerate(layers):
-            layer.attn = self.wrap_sublayer(layer.attn, index, "attn")
-            layer.ffn = self.wrap_sublayer(layer.ffn, index, "ffn")
+        """Records the input and output of each layer's attention and MoE."""
+        for layer_idx, layer in enumerate(layers):
+            layer.attn = self.wrap_sublayer(layer.attn, layer_idx, "attn")
+            layer.ffn = self.wrap_sublayer(layer.ffn, layer_idx, "ffn")
