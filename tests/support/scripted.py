@@ -84,9 +84,6 @@ class ScriptedServer:
     def last_sampling_params(self):
         return self.last_request.sampling_params
 
-    prompt = last_prompt
-    sampling = last_sampling_params
-
     @property
     def last_grammar(self):
         constraints = self.last_request.constraints
@@ -147,7 +144,8 @@ class ScriptedServer:
             return
 
         params = seq.sampling_params
-        token_ids = [*reply, self.tokenizer.eos_token_id or EOS][: params.max_tokens]
+        eos_token_id = self.tokenizer.eos_token_id if self.tokenizer else None
+        token_ids = [*reply, eos_token_id or EOS][: params.max_tokens]
         finish_reason = "stop" if len(token_ids) > len(reply) else "length"
         prompt_logprobs = _fake_logprobs(seq.prompt_token_ids[1:], params.prompt_logprobs)
 
@@ -206,9 +204,11 @@ def parse_named_events(response):
 
 
 @contextmanager
-def run_scripted_server(folder, max_model_len=16384, vocab_size=VOCAB_SIZE, **default_chat_template_kwargs):
+def run_scripted_server(
+    folder, max_model_len=16384, vocab_size=VOCAB_SIZE, skip_tokenizer_init=False, **default_chat_template_kwargs
+):
     """Yields a `ScriptedServer` for the model in `folder`, which needs config.json and a tokenizer but no weights."""
-    encoder = PromptEncoder(EngineConfig(model=str(folder)), folder)
+    encoder = PromptEncoder(EngineConfig(model=str(folder), skip_tokenizer_init=skip_tokenizer_init), folder)
     limits = EngineLimits(vocab_size=vocab_size, max_model_len=max_model_len, max_logprobs=20, eos_token_ids=())
     service = ApiService(
         model_names=[MODEL],

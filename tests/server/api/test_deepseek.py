@@ -1,8 +1,7 @@
-"""The whole server on a tiny V4.1 with random weights, which only a grammar can make call a tool."""
+"""Tests a real server on a tiny DeepSeek V4.1. Its weights are random, so only a grammar makes it call a tool."""
 
 import json
 
-import anthropic
 import jsonschema_rs
 import pytest
 
@@ -11,10 +10,16 @@ from tests.support.checkpoints import write_deepseek_chat
 from tests.support.servers import run_server
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
-FIELDS = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
-SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("time", "weather")]
-BRIEF = {"temperature": 0, "thinking_token_budget": 5}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOL_NAMES = ["time", "weather"]
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in TOOL_NAMES]
+THINKING_BUDGET = 5
+GREEDY_WITH_BUDGET = {"temperature": 0, "thinking_token_budget": THINKING_BUDGET}
 
 
 @pytest.fixture(scope="module")
@@ -28,55 +33,61 @@ def server(folder):
         yield server
 
 
-def test_a_named_call_follows_the_reasoning_on_every_route(server):
-    named = {"type": "function", "function": {"name": "weather"}}
-    answer = server.openai.chat.completions.create(
-        model="tiny", messages=QUESTION, tools=TOOLS, tool_choice=named, extra_body=BRIEF
+def test_named_tool_call_follows_the_reasoning_in_both_apis(server):
+    completion = server.openai.chat.completions.create(
+        model="tiny",
+        messages=QUESTION,
+        tools=TOOLS,
+        tool_choice={"type": "function", "function": {"name": "weather"}},
+        extra_body=GREEDY_WITH_BUDGET,
     )
-    [choice] = answer.choices
-    [call], reasoning = choice.message.tool_calls, choice.message.reasoning
+    [choice] = completion.choices
+    [call] = choice.message.tool_calls
     arguments = json.loads(call.function.arguments)
     jsonschema_rs.validate(SCHEMA, arguments)
-    assert (call.function.name, choice.finish_reason, choice.message.content) == ("weather", "tool_calls", None)
-    assert reasoning and answer.usage.completion_tokens_details.reasoning_tokens == 5
+    assert call.function.name == "weather"
+    assert choice.finish_reason == "tool_calls"
+    assert choice.message.content is None
+    assert choice.message.reasoning
+    assert completion.usage.completion_tokens_details.reasoning_tokens == THINKING_BUDGET
 
-    client = anthropic.Anthropic(base_url=str(server.http.base_url), api_key=server.key, max_retries=0)
-    tools = [{"name": tool["function"]["name"], "input_schema": SCHEMA} for tool in TOOLS]
-    options = {
-        "tools": tools,
-        "tool_choice": {"type": "tool", "name": "weather"},
-        "thinking": {"type": "enabled", "budget_tokens": 5},
-    }
-    with client.messages.stream(
-        model="tiny", messages=QUESTION, max_tokens=32000, extra_body={"temperature": 0}, **options
+    # The equivalent Anthropic request has the same prompt, so it gets the same output and a prefix cache hit.
+    with server.anthropic.messages.stream(
+        model="tiny",
+        messages=QUESTION,
+        max_tokens=32000,
+        tools=[{"name": name, "input_schema": SCHEMA} for name in TOOL_NAMES],
+        tool_choice={"type": "tool", "name": "weather"},
+        thinking={"type": "enabled", "budget_tokens": THINKING_BUDGET},
+        extra_body={"temperature": 0},
     ) as stream:
         message = stream.get_final_message()
-    assert (message.content[0].thinking, message.content[1].input, message.stop_reason) == (
-        reasoning,
-        arguments,
-        "tool_use",
-    )
+    thinking, tool_use = message.content
+    assert thinking.thinking == choice.message.reasoning
+    assert tool_use.input == arguments
+    assert message.stop_reason == "tool_use"
     assert message.usage.cache_read_input_tokens > message.usage.input_tokens
 
 
-def test_a_schema_constrains_the_answer_and_not_the_reasoning(server):
-    free = server.post("chat/completions", messages=QUESTION, max_tokens=5, temperature=0).json()["choices"][0][
-        "message"
-    ]
-    form = {"json": SCHEMA, "disable_any_whitespace": True}
+def test_schema_constrains_the_content_but_not_the_reasoning(server):
+    completion = server.post("chat/completions", messages=QUESTION, max_tokens=THINKING_BUDGET, temperature=0).json()
+    unconstrained = completion["choices"][0]["message"]
+    assert unconstrained["content"] is None
+
+    structured_outputs = {"json": SCHEMA, "disable_any_whitespace": True}
     response = server.openai.responses.create(
-        model="tiny", input=QUESTION, extra_body=BRIEF | {"structured_outputs": form}
+        model="tiny", input=QUESTION, extra_body=GREEDY_WITH_BUDGET | {"structured_outputs": structured_outputs}
     )
-    assert (response.output[0].content[0].text, free["content"]) == (free["reasoning"], None)
+    assert response.output[0].content[0].text == unconstrained["reasoning"]
     jsonschema_rs.validate(SCHEMA, json.loads(response.output_text))
 
 
-def test_llm_chat_has_the_servers_prompts(server, folder):
-    options = {"tools": TOOLS[:1], "chat_template_kwargs": {"reasoning_effort": 10}}
-    with LLM(folder, kv_cache_memory_bytes=2**26) as llm:
-        [output] = llm.chat(QUESTION, SamplingParams(max_tokens=1), **options)
+def test_llm_chat_builds_the_same_prompt_as_the_server(server, folder):
+    fields = {"tools": TOOLS[:1], "chat_template_kwargs": {"reasoning_effort": 10}}
+    with LLM(folder, kv_cache_memory_bytes="64M") as llm:
+        [output] = llm.chat(QUESTION, SamplingParams(max_tokens=1), **fields)
         assert llm.reset_prefix_cache()
-    assert (
-        output.prompt_token_ids == server.http.post("/tokenize", json={"messages": QUESTION} | options).json()["tokens"]
-    )
-    assert "Reasoning Effort: 10 " in output.prompt and '{"name": "time"' in output.prompt
+
+    assert output.prompt_token_ids == server.post("/tokenize", messages=QUESTION, **fields).json()["tokens"]
+    assert "Reasoning Effort: 10 " in output.prompt
+    assert '{"name": "time"' in output.prompt

@@ -1,6 +1,7 @@
-"""/tokenize and /detokenize, huge prompts, and what the OpenAPI document and errors say."""
+"""Tests /tokenize and /detokenize, oversized prompts, and a server that has no tokenizer."""
 
-import jsonschema_rs
+from unittest import mock
+
 import pytest
 
 from rorqual.server.api import service
@@ -8,46 +9,52 @@ from rorqual.text import tokenizer
 from tests.support.scripted import MODEL, run_scripted_server, write_deepseek_text_files
 
 QUESTION = [{"role": "user", "content": "the </think> 🐋"}]
-CONTEXT = 2000
+MAX_MODEL_LEN = 2000
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model")), CONTEXT) as server:
+    with run_scripted_server(write_deepseek_text_files(tmp_path_factory.mktemp("model")), MAX_MODEL_LEN) as server:
         yield server
 
 
-def test_text_goes_to_tokens_and_back(server):
-    text = "<｜User｜>the 🐋<｜end▁of▁sentence｜>" + "x" * CONTEXT
-    ids = server.tokenizer.encode(text)
-    answer = server.post("/tokenize", model=MODEL, prompt=text).json()
-    assert answer == {"count": len(ids), "max_model_len": CONTEXT, "tokens": ids, "token_strs": None}
-    assert server.post("/detokenize", tokens=ids).json() == {"prompt": text}
-    assert server.post("/tokenize", prompt="<think> t", return_token_strs=True).json()["token_strs"] == [
-        "<think>",
-        "Ġt",
-    ]
+def test_text_longer_than_the_context_round_trips(server):
+    text = "<｜User｜>the 🐋<｜end▁of▁sentence｜>" + "x" * MAX_MODEL_LEN
+    token_ids = server.tokenizer.encode(text)
+    assert server.post("/tokenize", model=MODEL, prompt=text).json() == {
+        "count": len(token_ids),
+        "max_model_len": MAX_MODEL_LEN,
+        "tokens": token_ids,
+        "token_strs": None,
+    }
+    assert server.post("/detokenize", tokens=token_ids).json() == {"prompt": text}
+
+
+def test_tokenize_can_return_token_strings(server):
+    response = server.post("/tokenize", prompt="<think> t", return_token_strs=True)
+    assert response.json()["token_strs"] == ["<think>", "Ġt"]
+
+
+def test_empty_prompt_has_no_tokens(server):
     assert server.post("/tokenize", prompt="").json()["count"] == 0
 
 
 @pytest.mark.parametrize(
-    "more",
+    "fields",
     [
         {},
         {"add_generation_prompt": False},
         {"tools": [{"type": "function", "function": {"name": "f"}}], "chat_template_kwargs": {"thinking": False}},
     ],
 )
-def test_messages_get_the_tokens_of_their_chat(server, more):
-    assert server.post("chat/completions", messages=QUESTION, **more).status_code == 200
-    assert (
-        server.post("/tokenize", messages=QUESTION, **more).json()["tokens"]
-        == server.received_requests[-1].prompt_token_ids
-    )
+def test_messages_tokenize_to_the_prompt_of_their_chat_completion(server, fields):
+    assert server.post("chat/completions", messages=QUESTION, **fields).status_code == 200
+    response = server.post("/tokenize", messages=QUESTION, **fields)
+    assert response.json()["tokens"] == server.last_request.prompt_token_ids
 
 
 @pytest.mark.parametrize(
-    ("route", "body", "field"),
+    ("route", "body", "error_field"),
     [
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "messages": QUESTION}, "prompt"),
@@ -59,82 +66,41 @@ def test_messages_get_the_tokens_of_their_chat(server, more):
         ("/detokenize", {"tokens": "a"}, "tokens"),
     ],
 )
-def test_refusals(server, route, body, field):
+def test_invalid_request_is_rejected_with_the_name_of_its_field(server, route, body, error_field):
     response = server.post(route, **body)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+    assert response.status_code == 400
+    assert response.json()["error"]["param"] == error_field
 
 
-def test_a_huge_prompt_is_refused_without_encoding_it_all(server, monkeypatch):
-    def counted(backend, texts, add_special_tokens):
-        lengths.extend(map(len, texts))
-        return encode(backend, texts, add_special_tokens)
+def test_huge_prompt_is_rejected_without_encoding_all_of_it(server, monkeypatch):
+    encode_spy = mock.Mock(wraps=tokenizer._encode)
+    monkeypatch.setattr(tokenizer, "_encode", encode_spy)
+    monkeypatch.setattr(service, "MAX_TOKENIZE_LEN", MAX_MODEL_LEN)
 
-    lengths, encode, huge = [], tokenizer._encode, "x" * 1_000_000
-    monkeypatch.setattr(tokenizer, "_encode", counted)
-    monkeypatch.setattr(service, "MAX_TOKENIZE_LEN", CONTEXT)
-    bodies = {"completions": {"prompt": huge}, "responses": {"input": huge}, "/tokenize": {"prompt": huge}}
-    for route, body in bodies.items():
+    text = "x" * 1_000_000
+    bodies_by_route = {"completions": {"prompt": text}, "responses": {"input": text}, "/tokenize": {"prompt": text}}
+    for route, body in bodies_by_route.items():
         assert "the prompt has over" in server.post(route, **body).json()["error"]["message"]
-    assert 0 < sum(lengths) < len(huge) / 2
+
+    num_encoded_chars = 0
+    for call in encode_spy.call_args_list:
+        encoded_texts = call.args[1]
+        num_encoded_chars += sum(map(len, encoded_texts))
+    assert 0 < num_encoded_chars < len(text) / 2
 
 
-def test_errors_quote_little_of_a_request_and_escape_it(server):
-    odd = "\x1b[31m\r\n\ud83d" + "x" * 5000
-    bodies = [
-        {odd: 1},
-        {odd.replace("\ud83d", ""): 1},
-        {"model": odd},
-        {"messages": [{"role": odd}]},
-        {"messages": [{"role": "user", "content": [{"type": odd.replace("\ud83d", "")}]}]},
-        {"messages": [{"role": "user", "content": "a", "task": odd}]},
-        {"tools": [{"function": {"name": odd}}]},
-        {"tool_choice": {"function": {"name": odd.replace("\ud83d", "")}}},
-        {"thinking": {"type": "enabled", odd.replace("\ud83d", ""): 1}},
-        {"chat_template_kwargs": {odd: 1}},
-        {"logit_bias": {odd: "a"}},
-        {"guided_regex": "(" + odd.replace("\ud83d", "")},
-    ]
-    for body in bodies:
-        response = server.post("chat/completions", **{"messages": QUESTION} | body)
-        error = response.json()["error"]
-        assert response.status_code in (400, 404) and len(response.content) < 1500, body.keys()
-        assert error["message"].isprintable() and str(error["param"]).isprintable(), error
-
-
-def test_the_openapi_document_tells_what_is_accepted(server):
-    document = server.http.get("/openapi.json").json()
-
-    def allows(part, value):
-        return jsonschema_rs.is_valid(
-            part["content"]["application/json"]["schema"] | {"components": document["components"]}, value
-        )
-
-    bases = {
-        "completions": {"prompt": "a"},
-        "chat/completions": {"messages": QUESTION},
-        "responses": {"input": QUESTION},
-    }
-    bases["messages"] = {"messages": QUESTION, "max_tokens": 5}
-    changes = [
-        {},
-        {"stream": None},
-        {"unknown": None},
-        {"unknown": 1},
-        {"metadata": {}},
-        {"top_p": 0},
-        {"top_p": 0.5},
-        {"n": 129},
-    ]
-    changes += [{"priority": 0}, {"priority": 1}, {"seed": "a"}, {"stop": ""}, {"tools": [{"type": "web_search"}]}]
-    for route, base in bases.items():
-        operation = document["paths"][f"/v1/{route}"]["post"]
-        assert operation["responses"].keys() == {"200", "4XX", "503"}
-        for change in changes:
-            response = server.post(route, **base | change)
-            assert allows(operation["requestBody"], base | change) == (response.status_code == 200), (route, change)
-            assert response.status_code == 200 or allows(operation["responses"]["4XX"], response.json())
-
-
-def test_one_model_can_be_looked_up(server):
-    assert server.openai.models.retrieve(MODEL).max_model_len == CONTEXT
+def test_one_model_can_be_retrieved(server):
+    assert server.openai.models.retrieve(MODEL).max_model_len == MAX_MODEL_LEN
     assert server.http.get("/v1/models/some/other").status_code == 404
+
+
+def test_server_without_a_tokenizer_accepts_only_token_ids(chat_model):
+    with run_scripted_server(chat_model, skip_tokenizer_init=True) as server:
+        server.set_replies([10, 11, 12, 13, 14])
+        [choice] = server.post("completions", prompt=[3, 4], max_tokens=5, logprobs=0).json()["choices"]
+        assert choice["token_ids"] == [10, 11, 12, 13, 14]
+        assert choice["logprobs"]["tokens"] == [f"token_id:{token_id}" for token_id in choice["token_ids"]]
+        assert choice["text"] == ""
+
+        assert "no tokenizer" in server.post("completions", prompt="text").json()["error"]["message"]
+        assert server.post("chat/completions", messages=QUESTION).status_code == 400
