@@ -1,4 +1,4 @@
-"""No shard is fetched of a model that will be refused. The Hub is a local server that records its requests."""
+"""Tests that a model which will be refused is refused before any shard is downloaded, from a local fake Hub."""
 
 import hashlib
 import json
@@ -30,54 +30,65 @@ from tests.support.checkpoints import (
 
 COMMIT = "c0" * 20
 CONFIG = DEEPSEEK | QUANTIZED | {"num_hidden_layers": 1, "compress_ratios": [0]}
-NVFP4 = {"quantization_config": CONFIG["quantization_config"] | {"moe_quant_algo": "NVFP4"}}
-SMALL = {"skip_tokenizer_init": True, "device": "cpu", "max_model_len": 256, "kv_cache_memory_bytes": 16 << 20}
+UNSUPPORTED_NVFP4 = {"quantization_config": CONFIG["quantization_config"] | {"moe_quant_algo": "NVFP4"}}
+SMALL_ENGINE = {"skip_tokenizer_init": True, "device": "cpu", "max_model_len": 256, "kv_cache_memory_bytes": 16 << 20}
 
 
-class Hub(ThreadingHTTPServer):
+class FakeHub(ThreadingHTTPServer):
+    """A loopback server that offers one model through the Hub's HTTP API, and records every request."""
+
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), HubHandler)
+        super().__init__(("127.0.0.1", 0), FakeHubHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}
-        self.paths = []
+        self.requested_paths = []
 
     def publish(self, folder, config_changes=None, extra_names=(), missing_names=()):
+        """Offers a checkpoint with a shard index, after changing its config and the tensor names in that index."""
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         config = json.loads(self.files["config.json"]) | (config_changes or {})
-        stored = safe_open(folder / "model.safetensors", "np").keys()
-        names = [name for name in (*stored, *extra_names) if name not in missing_names]
         self.files["config.json"] = json.dumps(config).encode()
+
+        stored_names = safe_open(folder / "model.safetensors", "np").keys()
+        names = [name for name in (*stored_names, *extra_names) if name not in missing_names]
         self.files[SAFETENSORS_INDEX] = json.dumps({"weight_map": dict.fromkeys(names, "model.safetensors")}).encode()
 
     @property
     def shard_requests(self):
-        return [path for path in self.paths if path.endswith(".safetensors")]
+        return [path for path in self.requested_paths if path.endswith(".safetensors")]
 
 
-class HubHandler(BaseHTTPRequestHandler):
+class FakeHubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
-        self.server.paths.append(path)
+        path = urlsplit(self.path).path
+        self.server.requested_paths.append(path)
+        body = self._build_body(path)
+        status = 404 if body is None else 200
+        body = body or b""
+
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def _build_body(self, path):
+        """Returns a file, the listing of the files, or the model's description. Returns None for a missing file."""
+        files = self.server.files
         if "/resolve/" in path:
-            body = files.get(path.rpartition("/")[2])
-        elif "/tree/" in path:
+            return files.get(path.split("/")[-1])
+        if "/tree/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
                 for name, data in files.items()
             ]
-            body = json.dumps(listing).encode()
-        else:
-            siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
-        self.send_response(404 if body is None else 200)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
-        self.send_header("Content-Length", len(body or b""))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body or b"")
-
-    do_HEAD = do_GET
+            return json.dumps(listing).encode()
+        siblings = [{"rfilename": name} for name in files]
+        return json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
 
     def log_message(self, *arguments):
         pass
@@ -90,8 +101,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with Hub() as hub:
-        thread = threading.Thread(target=hub.serve_forever, args=(0.01,))
+    with FakeHub() as hub:
+        thread = threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01})
         thread.start()
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
@@ -105,14 +116,15 @@ def hub(tmp_path, monkeypatch):
         thread.join()
 
 
-def fetch(**options):
-    return resolve_model(EngineConfig(model="org/model", **SMALL | options), check_engine)
+def download(check=check_engine, **options):
+    """Runs `check` on the fake Hub's model and downloads it, as the engine's start-up does. Returns its folder."""
+    return resolve_model(EngineConfig(model="org/model", **SMALL_ENGINE | options), check)
 
 
 @pytest.mark.parametrize(
-    ("published", "options", "message"),
+    ("publish_options", "options", "message"),
     [
-        ({"config_changes": NVFP4}, {}, 'moe_quant_algo = "NVFP4"'),
+        ({"config_changes": UNSUPPORTED_NVFP4}, {}, 'moe_quant_algo = "NVFP4"'),
         ({"config_changes": {"vision_n_layers": 32}}, {}, "vision_n_layers"),
         ({"config_changes": {"architectures": ["GPT2LMHeadModel"]}}, {}, "unknown architecture"),
         ({"extra_names": ["vision.norm.weight"]}, {}, "holds vision.norm.weight"),
@@ -133,10 +145,10 @@ def fetch(**options):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_comes_before_any_shard(hub, model, published, options, message):
-    hub.publish(model, **published)
+def test_a_bad_model_or_option_is_refused_before_any_shard_is_downloaded(hub, model, publish_options, options, message):
+    hub.publish(model, **publish_options)
     with pytest.raises((CheckpointError, ConfigError), match=message):
-        fetch(**options)
+        download(**options)
     assert hub.shard_requests == []
 
 
@@ -147,36 +159,38 @@ def test_a_refusal_comes_before_any_shard(hub, model, published, options, messag
         ({"engram_vocab_size": 102}, "engram_vocab_size calls for 690"),
     ],
 )
-def test_an_engram_hash_that_does_not_fit_is_refused_before_any_shard(hub, v41, changes, message):
+def test_an_inconsistent_engram_config_is_refused_before_any_shard_is_downloaded(hub, v41, changes, message):
     hub.publish(v41, changes)
     with pytest.raises(CheckpointError, match=message):
-        fetch()
+        download()
     assert hub.shard_requests == []
 
 
-def test_a_copy_that_leaves_a_weight_unquantised_is_downloaded(hub, tmp_path):
+def test_a_checkpoint_that_leaves_a_weight_unquantized_is_downloaded(hub, tmp_path):
     def dequantize(tensors):
         del tensors["layers.0.attn.wo_a.scale"]
         tensors["layers.0.attn.wo_a.weight"] = tensors["layers.0.attn.wo_a.weight"].bfloat16()
 
-    hub.publish(rewrite_tensors(write_checkpoint(tmp_path / "copy", CONFIG), dequantize))
-    assert (fetch() / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+    folder = write_checkpoint(tmp_path / "copy", CONFIG)
+    rewrite_tensors(folder, dequantize)
+    hub.publish(folder)
+    assert (download() / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
 
 
 def test_llm_checks_before_it_downloads(hub, model):
-    hub.publish(model, NVFP4)
+    hub.publish(model, UNSUPPORTED_NVFP4)
     with pytest.raises(CheckpointError, match="NVFP4"):
-        LLM("org/model", **SMALL)
+        LLM("org/model", **SMALL_ENGINE)
     assert hub.shard_requests == []
 
 
 @pytest.mark.slow
-def test_the_servers_check_keeps_the_kind_of_error_and_passes_a_sound_model(hub, model):
+def test_the_subprocess_check_keeps_the_error_type_and_passes_a_valid_model(hub, model):
     hub.publish(model)
     with pytest.raises(ConfigError, match="max_model_len=1048576 exceeds"):
-        resolve_model(EngineConfig(model="org/model", **SMALL | {"max_model_len": 1 << 20}), check_engine_in_subprocess)
+        download(check_engine_in_subprocess, max_model_len=1 << 20)
     assert hub.shard_requests == []
-    folder = resolve_model(EngineConfig(model="org/model", **SMALL), check_engine_in_subprocess)
+    folder = download(check_engine_in_subprocess)
     assert (folder / "model.safetensors").is_file()
 
 
@@ -186,10 +200,14 @@ def test_the_servers_check_keeps_the_kind_of_error_and_passes_a_sound_model(hub,
     ["serve --port 0", "plan", "bench latency --model", "bench forward --case decode=1*1@8"],
 )
 def test_commands_check_before_they_download(hub, model, tmp_path, command):
-    hub.publish(model, NVFP4)
-    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-    environment["HF_HUB_CACHE"] = str(tmp_path / "cache")
-    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    hub.publish(model, UNSUPPORTED_NVFP4)
+    environment = os.environ | {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
     arguments = [sys.executable, "-m", "rorqual", *command.split(), "org/model", "--skip-tokenizer-init"]
     result = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 1

@@ -1,4 +1,9 @@
-"""Failure kind 22. Bits are promised only for the same traffic, since a batch's size decides the order of its sums."""
+"""Tests that a greedy request gives the same output every time, even when the indexer's scores are tied.
+
+A request that runs alone must repeat bit for bit. A request that is batched with others must repeat its tokens, but its
+logprobs only have to be close. The kernels are not batch-invariant: the size of a batch decides the order of their
+floating-point sums. Once they are batch-invariant, the bits must be equal in every case.
+"""
 
 import random
 
@@ -10,46 +15,68 @@ from rorqual.ops.common import dispatch
 from tests.support.checkpoints import DEEPSEEK, write_deepseek
 from tests.support.driving import EngineDriver, random_prompt, start_engine
 
-PICKS = DEEPSEEK["index_topk"]
+INDEX_TOPK = DEEPSEEK["index_topk"]
 
 
 @pytest.fixture(scope="module")
-def tied(tmp_path_factory):
-    """Its indexer gives every entry the score zero."""
+def model_with_tied_scores(tmp_path_factory):
+    """A checkpoint whose indexer gives every compressed entry a score of zero."""
     folder = write_deepseek(tmp_path_factory.mktemp("tied"))
     tensors = load_file(folder / "model.safetensors")
     [name] = [name for name in tensors if "weights_proj" in name]
-    save_file(tensors | {name: torch.zeros_like(tensors[name])}, folder / "model.safetensors")
+    tensors[name] = torch.zeros_like(tensors[name])
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 
-@pytest.mark.parametrize("length", [4 * PICKS - 9, 8 * PICKS + 3], ids=["fewer entries than picks", "tied scores"])
-def test_a_greedy_request_repeats_alone_among_others_cold_and_cached(monkeypatch, tied, length):
-    core, prompt, rng = (
-        start_engine(tied, enforce_eager=True, async_scheduling=True),
-        random_prompt(length),
-        random.Random(0),
-    )
-    picked, implementation = set(), dispatch.select_implementation
+def record_topk_selections(monkeypatch):
+    """Returns a set that receives the sorted top-k indices of each token that has more than `INDEX_TOPK` entries."""
+    selections = set()
+    select_implementation = dispatch.select_implementation
 
-    def recording(twin, first):
-        def top_entries(scores, counts, picks):
-            implementation(twin, first)(scores, counts, picks)
-            picked.update(map(tuple, picks[counts > PICKS].sort().values.tolist()))
+    def select_with_recording(reference, first_argument):
+        implementation = select_implementation(reference, first_argument)
 
-        return top_entries if twin.__name__ == "topk" else implementation(twin, first)
+        def recording_topk(scores, num_entries, topk_indices):
+            implementation(scores, num_entries, topk_indices)
+            sorted_indices = topk_indices[num_entries > INDEX_TOPK].sort().values
+            selections.update(tuple(row) for row in sorted_indices.tolist())
 
-    monkeypatch.setattr(dispatch, "select_implementation", recording)
-    firsts = {}
-    for cached, crowded in [(False, False), (True, False), (False, True), (True, True)] * 5:
-        assert cached or core.reset_prefix_cache()
+        return recording_topk if reference.__name__ == "topk" else implementation
+
+    monkeypatch.setattr(dispatch, "select_implementation", select_with_recording)
+    return selections
+
+
+@pytest.mark.parametrize(
+    "prompt_len", [4 * INDEX_TOPK - 9, 8 * INDEX_TOPK + 3], ids=["fewer entries than top-k", "tied scores"]
+)
+def test_a_greedy_request_repeats_alone_or_batched_and_cold_or_cached(monkeypatch, model_with_tied_scores, prompt_len):
+    core = start_engine(model_with_tied_scores, enforce_eager=True, async_scheduling=True)
+    selections = record_topk_selections(monkeypatch)
+    prompt = random_prompt(prompt_len)
+    rng = random.Random(0)
+
+    # The first cold generation and the first cached one. Both run alone.
+    first_by_is_cached = {}
+    for is_cached, is_batched in [(False, False), (True, False), (False, True), (True, True)] * 5:
+        if not is_cached:
+            assert core.reset_prefix_cache()
         driver = EngineDriver(core)
-        for _ in range(crowded * rng.randint(1, 3)):
-            driver.add(random_prompt(rng.randint(1, 60), rng.randint(1, 999)), rng.randint(1, 4), temperature=1.0)
-        run = driver.add(prompt, 4)
+        if is_batched:
+            for _ in range(rng.randint(1, 3)):
+                other_prompt = random_prompt(rng.randint(1, 60), seed=rng.randint(1, 999))
+                driver.add(other_prompt, max_tokens=rng.randint(1, 4), temperature=1.0)
+        generation = driver.add(prompt, max_tokens=4)
         driver.finish()
-        first, alike = firsts.setdefault(False, run), firsts.setdefault(cached, run)
-        assert bool(run.num_cached_tokens) == cached and run.tokens == first.tokens
-        torch.testing.assert_close(run.logprobs, first.logprobs, atol=1e-3, rtol=0)
-        assert crowded or torch.equal(run.logprobs, alike.logprobs)
-    assert picked == {tuple(range(PICKS))}
+        first_by_is_cached.setdefault(is_cached, generation)
+
+        first_cold = first_by_is_cached[False]
+        assert (generation.num_cached_tokens > 0) == is_cached
+        assert generation.tokens == first_cold.tokens
+        torch.testing.assert_close(generation.logprobs, first_cold.logprobs, atol=1e-3, rtol=0)
+        if not is_batched:
+            assert torch.equal(generation.logprobs, first_by_is_cached[is_cached].logprobs)
+
+    # Ties always go to the lowest indices.
+    assert selections == {tuple(range(INDEX_TOPK))}

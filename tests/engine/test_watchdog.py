@@ -1,4 +1,4 @@
-"""What counts as progress, and what the watchdog makes of it. Time is simulated."""
+"""Tests what counts as progress, and when the watchdog reports a hang. Most of the tests simulate time."""
 
 import asyncio
 import signal
@@ -13,249 +13,278 @@ import torch
 
 from rorqual import heartbeat
 from rorqual.config import EngineConfig
-from rorqual.device import progress_events as milestones
-from rorqual.engine import core as core_module
-from rorqual.engine import core_process as process
-from rorqual.engine import watchdog
-from rorqual.engine.executor import connection as link
+from rorqual.device import progress_events
+from rorqual.engine import core_process, watchdog
+from rorqual.engine.executor import connection
 from rorqual.engine.messages import Heartbeat
 from rorqual.engine.watchdog import HANG_TIMEOUT_S, TICK_S, ActivityTracker, DeviceProbe, Watchdog
 from rorqual.errors import ConfigError
 from rorqual.models.deepseek_v41 import engram
 from rorqual.ops.linear import LinearWeight
-from rorqual.ops.linear import reference as linear
-from rorqual.runner.startup import start_runner
+from rorqual.ops.linear.reference import linear
 from tests.support.driving import generate, random_prompt, start_engine
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, page_reads=0)
-    for module in heartbeat, watchdog, engram:
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(heartbeat, "count_major_page_faults", lambda: clock.page_reads)
-    return clock
-
-
-class Watched:
-    """Rank 0 with a watchdog, and the last pulses of the other ranks."""
+class SimulatedRank:
+    """Rank 0 with a watchdog, on a simulated clock. A test sets the workers' heartbeats and the page faults itself."""
 
     def __init__(self, clock):
         self.clock = clock
         self.activity = ActivityTracker()
-        self.others = []
-        self.failures = []
-        self.watchdog = Watchdog(self.activity, lambda: self.others, self.failures.append, names_rank=True)
+        self.worker_heartbeats = []
+        self.reported_hangs = []
+        self._watchdog = Watchdog(
+            activity=self.activity,
+            get_worker_heartbeats=lambda: self.worker_heartbeats,
+            on_hang=self.reported_hangs.append,
+            can_identify_rank=True,
+        )
 
-    def wait(self, seconds, each_tick=lambda: None):
+    def wait(self, seconds, on_tick=lambda: None):
+        """Advances the clock. On each tick, it calls `on_tick` and then lets the watchdog check for a hang."""
         for _ in range(round(seconds / TICK_S)):
             self.clock.now += TICK_S
-            each_tick()
-            self.watchdog.check()
+            on_tick()
+            self._watchdog.check()
 
 
 @pytest.fixture
-def watched(clock):
-    return Watched(clock)
+def rank(monkeypatch):
+    clock = SimpleNamespace(now=0.0, num_page_faults=0)
+    for module in (heartbeat, watchdog, engram):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(heartbeat, "count_major_page_faults", lambda: clock.num_page_faults)
+    return SimulatedRank(clock)
 
 
-def test_a_busy_rank_without_progress_has_hung_and_an_idle_one_has_not(watched, caplog):
-    watched.wait(10 * HANG_TIMEOUT_S)
-    with watched.activity:
-        watched.wait(HANG_TIMEOUT_S - 1)
-        assert not watched.failures
-        watched.wait(3)
-    assert watched.failures == ["a step has hung: it made no progress for 20 s on rank 0"]
+def test_a_busy_rank_without_progress_has_hung_and_an_idle_one_has_not(rank, caplog):
+    rank.wait(10 * HANG_TIMEOUT_S)
+    with rank.activity:
+        rank.wait(HANG_TIMEOUT_S - 1)
+        assert not rank.reported_hangs
+        rank.wait(3)
+    assert rank.reported_hangs == ["a step has hung: it made no progress for 20 s on rank 0"]
+    # The log has the stack of the busy thread, which is this one.
     assert "test_a_busy_rank_without_progress" in caplog.text
 
 
-def test_work_that_is_never_taken_up_is_a_hang(watched):
-    watched.activity.has_backlog = lambda: True
-    watched.wait(HANG_TIMEOUT_S + 2)
-    assert watched.failures
+def test_a_backlog_that_is_never_started_is_a_hang(rank):
+    rank.activity.has_backlog = lambda: True
+    rank.wait(HANG_TIMEOUT_S + 2)
+    assert rank.reported_hangs
 
 
-def test_beats_and_page_reads_are_progress(watched, clock):
-    def read_a_page():
-        clock.page_reads += 1
+def test_recorded_progress_and_page_faults_each_prevent_a_hang(rank):
+    def add_page_fault():
+        rank.clock.num_page_faults += 1
 
-    with watched.activity:
-        watched.wait(10 * HANG_TIMEOUT_S, heartbeat.record_progress)
-        watched.wait(10 * HANG_TIMEOUT_S, read_a_page)
-    assert not watched.failures
-
-
-def test_a_suspension_is_no_hang(watched, clock):
-    with watched.activity:
-        watched.wait(5)
-        clock.now += 3600
-        watched.wait(5)
-    assert not watched.failures
+    with rank.activity:
+        rank.wait(10 * HANG_TIMEOUT_S, on_tick=heartbeat.record_progress)
+        rank.wait(10 * HANG_TIMEOUT_S, on_tick=add_page_fault)
+    assert not rank.reported_hangs
 
 
-def test_an_allowance_runs_out(watched):
-    with watched.activity, heartbeat.assume_progress(100):
-        watched.wait(100)
-        assert not watched.failures
-        watched.wait(HANG_TIMEOUT_S + 2)
-    assert watched.failures
+def test_a_suspension_is_not_a_hang(rank):
+    with rank.activity:
+        rank.wait(5)
+        rank.clock.now += 3600
+        rank.wait(5)
+    assert not rank.reported_hangs
 
 
-def test_ranks_may_wait_for_one_that_advances_until_it_hangs(watched):
-    def advance():
-        watched.others = [
+def test_assumed_progress_ends_at_its_deadline(rank):
+    with rank.activity, heartbeat.assume_progress(100):
+        rank.wait(100)
+        assert not rank.reported_hangs
+        rank.wait(HANG_TIMEOUT_S + 2)
+    assert rank.reported_hangs
+
+
+def test_ranks_may_wait_for_a_slow_rank_until_it_stops_making_progress(rank):
+    def advance_rank_2():
+        rank.worker_heartbeats = [
             Heartbeat(is_busy=True, is_waiting_for_ranks=True),
-            Heartbeat(progress_count=int(watched.clock.now), is_busy=True),
+            Heartbeat(is_busy=True, progress_count=int(rank.clock.now)),
         ]
 
-    with watched.activity, heartbeat.waiting_for_ranks():
-        watched.wait(10 * HANG_TIMEOUT_S, advance)
-        assert not watched.failures
-        watched.wait(HANG_TIMEOUT_S + 2)
-    assert watched.failures == ["a step has hung: it made no progress for 20 s on rank 2"]
+    with rank.activity, heartbeat.waiting_for_ranks():
+        rank.wait(10 * HANG_TIMEOUT_S, on_tick=advance_rank_2)
+        assert not rank.reported_hangs
+        rank.wait(HANG_TIMEOUT_S + 2)
+    assert rank.reported_hangs == ["a step has hung: it made no progress for 20 s on rank 2"]
 
 
-def test_a_rank_that_hangs_after_the_last_collective_is_noticed_by_an_idle_one(watched):
-    watched.others = [Heartbeat(is_busy=True)]
-    watched.wait(HANG_TIMEOUT_S + 2)
-    assert "on rank 1" in watched.failures[0]
+def test_an_idle_rank_0_detects_a_worker_that_hangs_after_the_last_collective(rank):
+    rank.worker_heartbeats = [Heartbeat(is_busy=True)]
+    rank.wait(HANG_TIMEOUT_S + 2)
+    assert "on rank 1" in rank.reported_hangs[0]
 
 
-def test_the_device_is_read_only_while_the_host_stalls(watched):
-    readings, device = [], SimpleNamespace(speed=1, position=0)
+def test_the_device_is_read_only_while_the_host_makes_no_progress(rank):
+    device = SimpleNamespace(speed=1, position=0, num_reads=0)
 
-    def read():
+    def read_device_state():
+        device.num_reads += 1
         device.position += device.speed
-        readings.append(device.position)
         return device.position
 
-    probe = DeviceProbe(read, lambda: watched.activity.is_busy)
-    watched.wait(HANG_TIMEOUT_S, probe.check)
-    with watched.activity:
-        watched.wait(HANG_TIMEOUT_S, lambda: (heartbeat.record_progress(), probe.check()))
-        assert not readings
-        watched.wait(10 * HANG_TIMEOUT_S, probe.check)
-        assert not watched.failures
+    probe = DeviceProbe(read_device_state, is_busy=lambda: rank.activity.is_busy)
+
+    def record_progress_and_probe():
+        heartbeat.record_progress()
+        probe.check()
+
+    rank.wait(HANG_TIMEOUT_S, on_tick=probe.check)
+    with rank.activity:
+        rank.wait(HANG_TIMEOUT_S, on_tick=record_progress_and_probe)
+        assert device.num_reads == 0
+
+        rank.wait(10 * HANG_TIMEOUT_S, on_tick=probe.check)
+        assert not rank.reported_hangs
+
         device.speed = 0
-        watched.wait(HANG_TIMEOUT_S + 2, probe.check)
-    assert watched.failures
+        rank.wait(HANG_TIMEOUT_S + 2, on_tick=probe.check)
+    assert rank.reported_hangs
 
 
 @pytest.mark.gpu
-def test_events_show_how_far_the_device_has_come():
+def test_pending_events_show_how_far_the_device_has_come():
     torch.cuda.synchronize()
-    torch.cuda._sleep(2 * 10**9)  # cycles
-    for _ in range(3 * milestones._OPERATIONS_PER_EVENT):
-        milestones.count_operation()
-    assert milestones.count_pending_events() == 3
+    num_cycles = 2 * 10**9
+    torch.cuda._sleep(num_cycles)
+    for _ in range(3 * progress_events._OPERATIONS_PER_EVENT):
+        progress_events.count_operation()
+    assert progress_events.count_pending_events() == 3
     torch.cuda.synchronize()
-    assert milestones.count_pending_events() == 0
+    assert progress_events.count_pending_events() == 0
 
 
 @pytest.mark.gpu
-def test_graphs_hold_no_events():
-    x, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    before = list(milestones._events)
+def test_capturing_a_cuda_graph_records_no_events():
+    x = torch.zeros(1, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    earlier_events = list(progress_events._events)
     with torch.cuda.graph(graph):
         x += 1
-        for _ in range(milestones._OPERATIONS_PER_EVENT):
-            milestones.count_operation()
-    assert list(milestones._events) == before
+        for _ in range(progress_events._OPERATIONS_PER_EVENT):
+            progress_events.count_operation()
+    assert list(progress_events._events) == earlier_events
 
 
-def test_engram_reports_progress_while_it_reads_a_slow_disk(watched, monkeypatch):
-    def slow_gather(table, rows, out, gather=engram._gather):
-        watched.wait(rows.size / 10)
-        gather(table, rows, out)
+def test_engram_records_progress_while_it_reads_a_slow_disk(rank, monkeypatch):
+    real_gather = engram._gather
 
-    rng = np.random.default_rng(0)
-    table, rows = rng.integers(0, 256, (1000, 8), np.uint8), rng.integers(0, 1000, (101, 24))
-    out = np.zeros((101, 24 * 8), np.uint8)
+    def slow_gather(table, rows, out):
+        rank.wait(rows.size / 10)
+        real_gather(table, rows, out)
+
     monkeypatch.setattr(engram, "_gather", slow_gather)
-    with watched.activity:
+    rng = np.random.default_rng(0)
+    table = rng.integers(0, 256, (1000, 8), np.uint8)
+    rows = rng.integers(0, 1000, (101, 24))
+    out = np.zeros((101, 24 * 8), np.uint8)
+    with rank.activity:
         engram._gather_in_slices(table, rows, out)
-    assert watched.clock.now > 10 * HANG_TIMEOUT_S
-    assert not watched.failures
+
+    assert rank.clock.now > 10 * HANG_TIMEOUT_S
+    assert not rank.reported_hangs
     assert (out == table[rows].reshape(out.shape)).all()
 
 
-@pytest.mark.parametrize(("tokens", "hangs"), [(8, True), (8192, False)])
-def test_only_a_large_product_on_a_cpu_is_given_more_time(watched, monkeypatch, tokens, hangs):
-    monkeypatch.setattr(torch, "mm", lambda *_: watched.wait(5 * HANG_TIMEOUT_S))
-    with watched.activity:
-        linear.linear(torch.zeros(1).expand(tokens, 8192), LinearWeight(torch.zeros(1).expand(8192, 8192)))
-    assert bool(watched.failures) == hangs
+@pytest.mark.parametrize(("num_tokens", "is_hang"), [(8, True), (8192, False)])
+def test_only_a_large_cpu_matmul_may_take_longer_than_the_timeout(rank, monkeypatch, num_tokens, is_hang):
+    monkeypatch.setattr(torch, "mm", lambda *_: rank.wait(5 * HANG_TIMEOUT_S))
+    x = torch.zeros(1).expand(num_tokens, 8192)
+    weight = LinearWeight(torch.zeros(1).expand(8192, 8192))
+    with rank.activity:
+        linear(x, weight)
+    assert bool(rank.reported_hangs) == is_hang
 
 
-def test_a_longer_prefill_reports_progress_more_often(family):
-    core, beats = start_engine(family, device="cpu", enable_prefix_caching=False), []
-    for length in 64, 512:
-        before = heartbeat._progress_count
-        generate(core, [random_prompt(length)])
-        beats.append(heartbeat._progress_count - before)
-    assert beats[1] >= beats[0] + 7  # at least one for each further tile
+def test_a_longer_prefill_records_progress_more_often(family):
+    core = start_engine(family, device="cpu", enable_prefix_caching=False)
+
+    def count_progress(prompt_len):
+        earlier_count = heartbeat._progress_count
+        generate(core, [random_prompt(prompt_len)])
+        return heartbeat._progress_count - earlier_count
+
+    # The longer prompt has seven more tiles of tokens, and each records progress at least once.
+    short_prefill_count = count_progress(64)
+    assert count_progress(512) >= short_prefill_count + 7
 
 
-def test_a_silent_rank_is_lost_only_once_it_is_watched(monkeypatch):
-    monkeypatch.setattr(link, "TICK_S", 0.005)
-    monkeypatch.setattr(link, "SILENCE_TIMEOUT_S", 0.02)
-    ours, theirs = socket.socketpair()
+def test_a_silent_worker_is_lost_only_after_startup(monkeypatch):
+    monkeypatch.setattr(connection, "TICK_S", 0.005)
+    monkeypatch.setattr(connection, "SILENCE_TIMEOUT_S", 0.02)
+    channel, silent_channel = socket.socketpair()
     causes = []
-    with theirs:
-        end = link.WorkerConnection(ours, causes.append, Heartbeat, lambda: False, 0.02)
-        assert not end._closed.wait(0.1)
-        end.finish_startup()
-        assert end.inbox.get() is None
-    end.join()
+    with silent_channel:
+        worker_connection = connection.WorkerConnection(
+            channel,
+            on_lost=causes.append,
+            make_heartbeat=Heartbeat,
+            should_count_silence=lambda: False,
+            silence_timeout_s=0.02,
+        )
+        assert not worker_connection._closed.wait(0.1)
+        worker_connection.finish_startup()
+        assert worker_connection.inbox.get() is None
+    worker_connection.join()
     assert causes == ["has not answered for 0.02 s"]
 
 
-def test_a_silent_worker_is_killed_once_all_that_it_sent_has_been_read(llama, monkeypatch):
-    """A busy event loop takes long over a large report, and the pulses wait behind it."""
-    monkeypatch.setattr(process, "HANG_TIMEOUT_S", 0.02)
-    monkeypatch.setattr(process, "TICK_S", 0.005)
+def test_a_silent_engine_core_is_killed_only_after_all_its_reports_have_been_read(llama, monkeypatch):
+    """A busy event loop may take long over a large report, while the heartbeats wait behind it."""
+    monkeypatch.setattr(core_process, "HANG_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(core_process, "TICK_S", 0.005)
 
-    async def read_late(worker):
-        watch = asyncio.create_task(worker.watch_for_hang())
+    async def read_late(engine_core):
+        watch_task = asyncio.create_task(engine_core.watch_for_hang())
         await asyncio.sleep(0.1)
-        assert not watch.done()
-        reader, writer = await asyncio.open_unix_connection(sock=worker.channel)
-        await reader.read()  # It returns when the socket ends.
+        assert not watch_task.done()
+        reader, writer = await asyncio.open_unix_connection(sock=engine_core.channel)
+        await reader.read()  # This returns when the socket ends.
         writer.close()
 
-    with process.EngineCoreProcess(EngineConfig(model=str(llama), device="cpu"), llama) as worker:
-        worker.channel.recv(1, socket.MSG_PEEK)
-        (child := psutil.Process(worker._process.pid)).send_signal(signal.SIGSTOP)
-        asyncio.run(read_late(worker))
-        assert "has hung" in worker.describe_failure()
+    with core_process.EngineCoreProcess(EngineConfig(model=str(llama), device="cpu"), llama) as engine_core:
+        engine_core.channel.recv(1, socket.MSG_PEEK)  # This waits for a first report, and leaves it unread.
+        child = psutil.Process(engine_core._process.pid)
+        child.send_signal(signal.SIGSTOP)
+        asyncio.run(read_late(engine_core))
+        assert "has hung" in engine_core.describe_failure()
     assert not child.is_running()
 
 
-def gather_on_threads(runner):
-    tables = runner.prefetcher.host_embedding
-    tables._is_cold = True
-    tables(np.ones((4, 1 + tables.history_len), np.int64), np.zeros((4, tables.bytes_per_token), np.uint8))
+def start_engram_threads(runner):
+    engram_tables = runner.prefetcher.host_embedding
+    engram_tables._is_cold = True  # Cold tables are always gathered on threads.
+    token_ids = np.ones((4, 1 + engram_tables.history_len), np.int64)
+    out = np.zeros((4, engram_tables.bytes_per_token), np.uint8)
+    engram_tables(token_ids, out)
 
 
-def test_closing_ends_the_threads_of_engram(v41):
-    before = set(threading.enumerate())
+def test_closing_ends_the_engram_threads(v41):
+    earlier_threads = set(threading.enumerate())
     core = start_engine(v41)
-    gather_on_threads(runner := core.runner)  # The reference keeps the garbage collector from doing it.
-    assert set(threading.enumerate()) - before
+    runner = core.runner  # This reference keeps the garbage collector from ending the threads.
+    start_engram_threads(runner)
+    assert set(threading.enumerate()) - earlier_threads
+
     core.close()
-    assert set(threading.enumerate()) <= before
-    del runner
+    assert set(threading.enumerate()) <= earlier_threads
 
 
-def test_a_failed_start_ends_the_threads_of_engram(v41, monkeypatch):
-    def fail(*arguments):
-        runner = start_runner(*arguments)
-        gather_on_threads(runner)
+def test_a_failed_warm_up_ends_the_engram_threads(v41, monkeypatch):
+    runners = []  # This reference keeps the garbage collector from ending the threads.
+
+    def failing_warm_up(runner):
+        runners.append(runner)
+        start_engram_threads(runner)
         raise ConfigError("the GPU is full")
 
-    before = set(threading.enumerate())
-    monkeypatch.setattr(core_module, "start_runner", fail)
-    with pytest.raises(ConfigError) as caught:  # Its traceback holds the runner.
+    earlier_threads = set(threading.enumerate())
+    monkeypatch.setattr("rorqual.engine.core.warm_up_runner", failing_warm_up)
+    with pytest.raises(ConfigError, match="the GPU is full"):
         start_engine(v41)
-    assert set(threading.enumerate()) <= before
-    del caught
+    assert set(threading.enumerate()) <= earlier_threads
