@@ -43,6 +43,7 @@ MAX_TOKENIZE_LEN = 2**21
 # A grammar error starts with the name of the field, and perhaps with a line and column in the grammar.
 _GRAMMAR_ERROR_PREFIX = re.compile(r"^\S+ (cannot be enforced: )?(at \d+\(\d+\): )?")
 
+# These requests generate a reply to a conversation.
 ChatRequest = ChatCompletionRequest | AnthropicMessagesRequest | ResponsesRequest
 
 _CHAT_RESPONSE_BUILDERS: dict[type, type[ResponseBuilder]] = {
@@ -199,6 +200,7 @@ class ApiService:
         params: SamplingParams,
         is_prompt_only: bool = False,
     ) -> list[Request]:
+        # Each API key is a tenant with its own prefix cache entries.
         engine_requests = self.input_processor.create_requests(
             prompts, params, api_request.cache_salt, is_prompt_only, tenant=current_api_key_idx()
         )

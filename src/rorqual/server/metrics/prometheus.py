@@ -153,6 +153,7 @@ class PrometheusStatLogger(StatLogger):
             self._seq_stats[choice.sequence.seq_id] = seq_stats
 
     def record_step(self, report: EngineCoreOutputs) -> None:
+        # `stepped` is the total number of tokens that all steps have processed.
         num_step_tokens = report.stats.stepped - self.stats.stepped
         if num_step_tokens:
             self._iteration_tokens.observe(num_step_tokens)

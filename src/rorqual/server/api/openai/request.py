@@ -123,6 +123,7 @@ class OpenAIGenerationRequest(GenerationRequest):
 
     def structured_output_fields(self) -> dict[str, Json]:
         constraints = super().structured_output_fields()
+        # The `guided_*` fields are vLLM's older names for the keys of `structured_outputs`.
         guided_values = {
             "json": self.guided_json,
             "regex": self.guided_regex,
