@@ -1,4 +1,4 @@
-"""How a group waits for its collectives, and gives them up."""
+"""Checks how a process group waits for its collectives, and how it aborts them."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,17 +19,18 @@ from tests.support.servers import wait_until
 
 @pytest.fixture
 def meshes(tmp_path, monkeypatch):
-    """Two gloo ranks in this process."""
+    """The meshes of two gloo ranks, both in this process."""
     monkeypatch.setattr(group, "_POLL_INTERVAL", timedelta(milliseconds=5))
 
-    def join(rank):
-        venue = Rendezvous(rank, 2, rank, 2, str(tmp_path / "store"))
-        return init_mesh(
-            ParallelRank(tp=Shard(rank, 2)), venue, open_store(venue), torch.device("cpu"), TIMEOUT_WITH_WATCHDOG
+    def init_rank(rank):
+        rendezvous = Rendezvous(
+            rank=rank, world_size=2, local_rank=rank, local_world_size=2, store_path=str(tmp_path / "store")
         )
+        parallel_rank = ParallelRank(tp=Shard(rank, num_ranks=2))
+        return init_mesh(parallel_rank, rendezvous, open_store(rendezvous), torch.device("cpu"), TIMEOUT_WITH_WATCHDOG)
 
     with ThreadPoolExecutor() as pool:
-        meshes = list(pool.map(join, range(2)))
+        meshes = list(pool.map(init_rank, range(2)))
     yield meshes
     for mesh in meshes:
         mesh.close()
@@ -37,15 +38,24 @@ def meshes(tmp_path, monkeypatch):
 
 def test_a_collective_waits_for_a_slow_rank(meshes):
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(meshes[0].world_group.all_reduce, torch.tensor([1.0]))
+        first_rank = pool.submit(meshes[0].world_group.all_reduce, torch.tensor([1.0]))
         wait_until(heartbeat.is_waiting_for_ranks)
         with pytest.raises(TimeoutError):
-            first.result(0.1)
+            first_rank.result(timeout=0.1)
         assert meshes[1].world_group.all_reduce(torch.tensor([2.0])).item() == 3
-        assert first.result().item() == 3
+        assert first_rank.result().item() == 3
 
 
-def test_a_rank_that_never_comes_blocks_neither_the_step_nor_close(meshes):
+def test_a_barrier_waits_for_every_rank(meshes):
+    with ThreadPoolExecutor() as pool:
+        first_rank = pool.submit(meshes[0].barrier)
+        wait_until(heartbeat.is_waiting_for_ranks)
+        assert not first_rank.done()
+        meshes[1].barrier()
+        first_rank.result()
+
+
+def test_an_absent_rank_blocks_neither_an_aborted_collective_nor_close(meshes):
     threading.Timer(0.05, meshes[0].abort).start()
     with pytest.raises(RuntimeError, match="aborted"):
         meshes[0].world_group.all_reduce(torch.tensor([1.0]))
@@ -53,18 +63,20 @@ def test_a_rank_that_never_comes_blocks_neither_the_step_nor_close(meshes):
     assert meshes[0].world_group.backend is None
 
 
-def test_the_error_of_a_collective_is_raised(meshes):
+def test_a_collective_fails_when_another_rank_has_closed(meshes):
     meshes[1].close()
     with pytest.raises(RuntimeError, match=r"closed|reset|pipe"):
         meshes[0].world_group.all_reduce(torch.tensor([1.0]))
 
 
-@pytest.mark.parametrize(("name", "is_nccl"), [("gloo", False), ("nccl", True), ("nccl2", True)])
-def test_nccl_is_known_by_either_name(name, is_nccl):
+@pytest.mark.parametrize(("backend_name", "is_nccl"), [("gloo", False), ("nccl", True), ("nccl2", True)])
+def test_nccl_is_recognized_by_both_of_its_names(backend_name, is_nccl):
     backend = Mock()
-    backend.name.return_value = name
-    world = Group(0, 2, backend)
-    mesh = Mesh(tp_group=world, world_group=world)
+    backend.name.return_value = backend_name
+    world_group = Group(rank=0, size=2, backend=backend)
+    mesh = Mesh(tp_group=world_group, world_group=world_group)
     assert mesh.uses_nccl == is_nccl
+
+    # Only NCCL has an abort, and a group with two roles is aborted once.
     mesh.abort()
-    assert backend.abort.call_count == is_nccl
+    assert backend.abort.call_count == (1 if is_nccl else 0)

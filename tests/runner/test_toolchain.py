@@ -1,4 +1,4 @@
-"""What Triton needs to build its launcher is checked before anything is loaded."""
+"""Checks the errors for a machine on which Triton could not compile its launcher."""
 
 import shutil
 import sysconfig
@@ -13,33 +13,33 @@ pytestmark = pytest.mark.skipif(not (shutil.which("gcc") or shutil.which("clang"
 
 
 @pytest.fixture
-def include(tmp_path, monkeypatch):
-    """Python's include folder, empty. As on Debian, only the scheme `posix_prefix` leads to it."""
+def include_dir(tmp_path, monkeypatch):
+    """An empty folder that stands for Python's headers. As on Debian, only the scheme `posix_prefix` leads to it."""
     folder = tmp_path / "include"
     folder.mkdir()
-    folders = {"posix_prefix": folder, "posix_local": tmp_path / "local"}
+    folders_by_scheme = {"posix_prefix": folder, "posix_local": tmp_path / "local"}
     monkeypatch.setattr(sysconfig, "get_default_scheme", lambda: "posix_local")
-    monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(folders[scheme])})
-    for name in "CC", "CPATH", "C_INCLUDE_PATH":
+    monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(folders_by_scheme[scheme])})
+    for name in ("CC", "CPATH", "C_INCLUDE_PATH"):
         monkeypatch.delenv(name, raising=False)
     return folder
 
 
-def test_a_missing_header_names_its_package(include):
+def test_a_missing_header_names_its_package(include_dir):
     with pytest.raises(ConfigError, match=r"has no Python\.h: install python3\.\d+-dev .* python3-devel"):
         check_toolchain()
-    (include / "Python.h").touch()
+    (include_dir / "Python.h").touch()
     check_toolchain()
 
 
-def test_a_header_that_only_the_compiler_finds_is_enough(include, tmp_path, monkeypatch):
+def test_a_header_that_only_the_compiler_finds_is_enough(include_dir, tmp_path, monkeypatch):
     (tmp_path / "Python.h").touch()
     monkeypatch.setenv("CPATH", str(tmp_path))
     check_toolchain()
 
 
-def test_a_header_that_python_h_needs_is_named(include):
-    (include / "Python.h").write_text("#include <absent_libc.h>\n")
+def test_a_missing_header_that_python_h_includes_is_named(include_dir):
+    (include_dir / "Python.h").write_text("#include <absent_libc.h>\n")
     with pytest.raises(ConfigError, match=r"absent_libc\.h.*build-essential"):
         check_toolchain()
 
@@ -47,11 +47,11 @@ def test_a_header_that_python_h_needs_is_named(include):
 @pytest.mark.parametrize("compiler", ["", "absent-compiler", "gcc -O2"])
 def test_cc_must_be_one_program(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
-    with pytest.raises(ConfigError, match=f"CC='{compiler}' is no program"):
+    with pytest.raises(ConfigError, match=f"CC='{compiler}' is not a program"):
         check_toolchain()
 
 
-def test_no_compiler(include, monkeypatch):
-    monkeypatch.setenv("PATH", str(include))
+def test_a_missing_compiler_is_reported(include_dir, monkeypatch):
+    monkeypatch.setenv("PATH", str(include_dir))
     with pytest.raises(ConfigError, match="install gcc, or set CC"):
         check_toolchain()

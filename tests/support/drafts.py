@@ -1,56 +1,89 @@
-"""Random weights accept almost no drafts, so tests script them."""
+"""Scripts the drafts of speculative decoding, since a model with random weights accepts almost none."""
 
 import torch
 
-from rorqual.runner import step
+from rorqual.ops.sampling import NO_TOKEN, IntParams
+from rorqual.runner.step import Step
 from tests.support.checkpoints import speculative_options
 from tests.support.driving import DEVICE, EngineDriver, poison_cache, start_engine_with_graphs
 
 MAX_SCRIPT_LEN = 400
+_MAX_NUM_SCRIPTS = 16
+_SEED_COLUMN = IntParams._fields.index("seed")
 
 
 class ScriptedDrafts:
-    """Replaces what the real drafter proposes; that still runs, and writes its own state.
+    """Overwrites the drafter's proposals with those of a script. The drafter still runs, and updates its own state.
 
-    `right(position)` says how many drafts are right when the token at `position` has just been sampled. A text is
-    found by its seed.
+    A sequence's seed selects its script. The lookup happens on the device, so a CUDA graph can capture it.
     """
 
-    def __init__(self, monkeypatch, drafts):
-        self.table = torch.zeros(16, MAX_SCRIPT_LEN + 1, drafts, dtype=torch.int32, device=DEVICE)
-        draft = step.Step.draft
+    def __init__(self, monkeypatch, num_speculative_tokens):
+        # The drafts for each seed and for each position of the token that has just been sampled.
+        self.draft_ids = torch.zeros(
+            _MAX_NUM_SCRIPTS, MAX_SCRIPT_LEN + 1, num_speculative_tokens, dtype=torch.int32, device=DEVICE
+        )
+        original_draft = Step.draft
 
-        def scripted(own, states, rows):
-            draft(own, states, rows)
-            state = own.seq_states.sampler
-            positions = state.lengths[rows].clamp(0, MAX_SCRIPT_LEN)
-            allowed = own.seq_states.arange[1 : 1 + drafts] < (own.seq_states.max_lengths[rows] - positions)[:, None]
-            state.next_input_ids[rows, 1:] = self.table[state.int_params[rows, 0], positions].where(allowed, -1)
+        def draft_from_script(step, hidden_states, seq_indices):
+            original_draft(step, hidden_states, seq_indices)
+            seq_states = step.seq_states
+            sampler = seq_states.sampler
+            seeds = sampler.int_params[seq_indices, _SEED_COLUMN]
+            positions = sampler.lengths[seq_indices].clamp(0, MAX_SCRIPT_LEN)
+            depths = seq_states.arange[1 : 1 + num_speculative_tokens]
+            is_within_limit = depths < (seq_states.max_lengths[seq_indices] - positions)[:, None]
+            sampler.next_input_ids[seq_indices, 1:] = self.draft_ids[seeds, positions].where(is_within_limit, NO_TOKEN)
 
-        monkeypatch.setattr(step.Step, "draft", scripted)
+        monkeypatch.setattr(Step, "draft", draft_from_script)
 
-    def write(self, seed, text, right):
-        drafts, text = self.table.shape[2], text + [0] * (MAX_SCRIPT_LEN + 70)
-        rows = [[text[at + 1 + j] ^ (j == right(at)) for j in range(drafts)] for at in range(MAX_SCRIPT_LEN + 1)]
-        self.table[seed] = torch.tensor(rows)
+    def write(self, seed, token_ids, count_correct):
+        """Scripts a sequence whose prompt and output are `token_ids`.
+
+        `count_correct(position)` is the number of correct drafts that follow the token at `position`.
+        """
+        num_speculative_tokens = self.draft_ids.shape[2]
+        padded_ids = token_ids + [0] * (MAX_SCRIPT_LEN + 1 + num_speculative_tokens)
+        script = []
+        for position in range(MAX_SCRIPT_LEN + 1):
+            draft_ids = padded_ids[position + 1 : position + 1 + num_speculative_tokens]
+            # Flipping the lowest bit makes one draft wrong.
+            script.append(
+                [
+                    draft_id ^ 1 if depth == count_correct(position) else draft_id
+                    for depth, draft_id in enumerate(draft_ids)
+                ]
+            )
+        self.draft_ids[seed] = torch.tensor(script)
 
 
 def run_requests(core, requests):
+    """Runs (prompt, options) pairs together to their end. Each request's seed is its index."""
     driver = EngineDriver(core)
-    runs = [driver.add(prompt, seed=seed, **options) for seed, (prompt, options) in enumerate(requests)]
+    generations = [driver.add(prompt, seed=seed, **options) for seed, (prompt, options) in enumerate(requests)]
     driver.finish()
-    return runs
+    return generations
 
 
-def assert_same_generations(runs, expected):
-    for run, plain in zip(runs, expected, strict=True):
-        assert (run.tokens, run.finish_reason) == (plain.tokens, plain.finish_reason)
-        torch.testing.assert_close(run.logprobs, plain.logprobs, atol=1e-3, rtol=0)
+def assert_same_generations(generations, expected_generations):
+    for generation, expected in zip(generations, expected_generations, strict=True):
+        assert generation.tokens == expected.tokens
+        assert generation.finish_reason == expected.finish_reason
+        torch.testing.assert_close(generation.logprobs, expected.logprobs, atol=1e-3, rtol=0)
 
 
-def start_engine_with_scripted_drafts(monkeypatch, folder, method, drafts, requests, expected, rules, **options):
-    script = ScriptedDrafts(monkeypatch, drafts)
-    for seed, ((prompt, _), run, right) in enumerate(zip(requests, expected, rules, strict=True)):
-        script.write(seed, prompt + run.tokens, right)
-    greedy = {} if method == "ngram" else {"draft_sample_method": "greedy"}
-    return poison_cache(start_engine_with_graphs(folder, **speculative_options(method, drafts, **greedy), **options))
+def start_engine_with_scripted_drafts(
+    monkeypatch, folder, method, num_speculative_tokens, requests, expected, rules, **options
+):
+    """Starts an engine with graphs, whose drafts for the `requests` come from their `expected` generations.
+
+    `rules` has each request's `count_correct` function, as `ScriptedDrafts.write` takes it.
+    """
+    scripted_drafts = ScriptedDrafts(monkeypatch, num_speculative_tokens)
+    for seed, ((prompt, _), generation, count_correct) in enumerate(zip(requests, expected, rules, strict=True)):
+        scripted_drafts.write(seed, prompt + generation.tokens, count_correct)
+
+    # Scripted drafts do not follow the drafter's distribution, so they must be verified as greedy drafts.
+    draft_settings = {} if method == "ngram" else {"draft_sample_method": "greedy"}
+    speculation = speculative_options(method, num_speculative_tokens, **draft_settings)
+    return poison_cache(start_engine_with_graphs(folder, **speculation, **options))

@@ -1,6 +1,5 @@
-"""Drives an EngineCore with token ids, and records every position's whole distribution."""
+"""Drives an `EngineCore` with token ids, and records the whole distribution at every position."""
 
-import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,117 +12,169 @@ from rorqual.config import EngineConfig
 from rorqual.engine.core import EngineCore
 from rorqual.runner import graphs
 from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
+from rorqual.sizes import cdiv
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-EXHAUSTIVE = bool(os.environ.get("RORQUAL_EXHAUSTIVE"))  # every combination, where a few usually stand for all
-GEOMETRIES = [*product((64, 128, 256), (32, 64, 128))][:: 1 if EXHAUSTIVE else 4]  # block and SWA block sizes
-SLOW_GEOMETRIES = [pair for pair in product((64, 128, 256), (32, 64, 128)) if pair not in GEOMETRIES]
+# The device on which several ranks can run. With a GPU, they all share it.
+SHARED_DEVICE = "cuda:0" if DEVICE == "cuda" else "cpu"
+# The vocabulary size of the tiny checkpoints.
 VOCAB_SIZE = 256
-_ids = count()
+
+# A geometry is a pair of `block_size` and `swa_block_size`. The default run has each value of either once.
+GEOMETRIES = [(64, 32), (128, 64), (256, 128)]
+SLOW_GEOMETRIES = [geometry for geometry in product((64, 128, 256), (32, 64, 128)) if geometry not in GEOMETRIES]
+
+_seq_ids = count()
 
 
-def start_engine(folder, patience=None, **options):
-    defaults = {"max_logprobs": VOCAB_SIZE, "kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_seqs": 8}
-    defaults |= {"device": DEVICE, "max_num_batched_tokens": 512}
-    return EngineCore(EngineConfig(model=str(folder), **defaults | options), folder, patience)
+def start_engine(folder, mask_timeout_s=None, patience=None, **options):
+    """Starts a small engine. The `options` are fields of `EngineConfig`."""
+    mask_timeout_s = patience if mask_timeout_s is None else mask_timeout_s
+    defaults = {
+        "device": DEVICE,
+        "kv_cache_memory_bytes": 64 << 20,
+        "max_logprobs": VOCAB_SIZE,
+        "max_model_len": 1024,
+        "max_num_batched_tokens": 512,
+        "max_num_seqs": 8,
+    }
+    config = EngineConfig(model=str(folder), **(defaults | options))
+    return EngineCore(config, folder, mask_timeout_s)
 
 
 def start_engine_with_graphs(folder, **options):
-    """On a CPU, a graph's replay runs its work again on the same buffers, with every host decision as it was."""
+    """Starts an engine that uses CUDA graphs, which are emulated on a CPU.
+
+    An emulated replay runs the captured function again on the same static buffers, with the same batch descriptor.
+    """
     core = start_engine(folder, **options)
     if DEVICE == "cpu":
         with (
-            patch.object(graphs, "graph_capture", lambda: nullcontext(lambda work: work() or work)),
+            patch.object(graphs, "graph_capture", lambda: nullcontext(_emulate_capture)),
             core.runner.inference_context(),
         ):
             core.runner.graphs = graphs.CudaGraphManager(core.runner.step, core.resolved_config.capture_sizes)
     return core
 
 
+def _emulate_capture(work):
+    work()
+    return work
+
+
 def poison_cache(core):
-    """All ones are NaN in every float format."""
-    arena = core.runner.step.kv_cache
-    arena.pages.fill_(255)
-    arena.workspace.fill_(torch.nan)
+    """Fills the KV cache and the workspace with NaN, so that reading anything unwritten shows, and returns `core`."""
+    kv_cache = core.runner.step.kv_cache
+    # Bytes of all ones are NaN in every float format.
+    kv_cache.pages.fill_(255)
+    kv_cache.workspace.fill_(torch.nan)
     return core
 
 
 def random_prompt(length, seed=0):
-    return torch.randint(2, VOCAB_SIZE, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+    """Returns random token ids, none of which is 0 or 1."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCAB_SIZE, (length,), generator=generator).tolist()
 
 
-def build_bitmask(tokens, vocab_size):
-    return sum(1 << token for token in tokens).to_bytes(-(-vocab_size // 32) * 4, "little")
+def build_bitmask(allowed_token_ids, vocab_size):
+    """Returns a grammar bitmask as the bytes of little-endian int32 words."""
+    bits = sum(1 << token_id for token_id in allowed_token_ids)
+    return bits.to_bytes(4 * cdiv(vocab_size, 32), "little")
 
 
 @dataclass
 class Generation:
+    """Everything that the engine has returned for one sequence so far."""
+
     id: int
     tokens: list = field(default_factory=list)
-    logprob_entries: list = field(default_factory=list)  # the prompt's, if asked for, then the output's
+    # The prompt's entries come first, if they were asked for, and then the output's.
+    logprob_entries: list = field(default_factory=list)
     num_cached_tokens: int = 0
     finish_reason: str | None = None
     error: str | None = None
 
     @property
     def logprobs(self):
-        """[positions, vocabulary]."""
+        """The whole distributions, as [num_positions, vocab_size] float32 in the order of the token ids."""
         order = torch.tensor([entry.top_token_ids for entry in self.logprob_entries]).argsort(1)
         return torch.tensor([entry.top_logprobs for entry in self.logprob_entries]).gather(1, order)
 
 
 class EngineDriver:
-    def __init__(self, core):
-        self.core, self.generations = core, {}
+    """Adds sequences to an engine, steps it, and collects each sequence's outputs in a `Generation`."""
 
-    def add(self, prompt, max_tokens=1, score_prompt=False, cache_salt=None, guidance=None, **sampling):
-        sampling = {"logprobs": VOCAB_SIZE, "prompt_logprobs": VOCAB_SIZE if score_prompt else None} | sampling
-        run = Generation(next(_ids))
-        self.generations[run.id] = run
-        sampling = EngineSamplingParams(max_tokens=max_tokens, **sampling)
-        self.core.add_sequence(NewSequence(run.id, list(prompt), sampling, cache_salt, guidance))
-        return run
+    def __init__(self, core):
+        self.core = core
+        self.generations = {}
+
+    def add(
+        self,
+        prompt,
+        max_tokens=1,
+        score_prompt=False,
+        cache_salt=None,
+        constraints=None,
+        guidance=None,
+        **sampling_options,
+    ):
+        """Adds a sequence that asks for all logprobs by default, and for those of its prompt with `score_prompt`."""
+        constraints = guidance if constraints is None else constraints
+        defaults = {"logprobs": VOCAB_SIZE, "prompt_logprobs": VOCAB_SIZE if score_prompt else None}
+        sampling_params = EngineSamplingParams(max_tokens=max_tokens, **(defaults | sampling_options))
+        generation = Generation(next(_seq_ids))
+        self.generations[generation.id] = generation
+        new_seq = NewSequence(
+            generation.id, list(prompt), sampling_params, cache_salt=cache_salt, constraints=constraints
+        )
+        self.core.add_sequence(new_seq)
+        return generation
 
     def step(self):
-        for update in self.core.step():
-            run = self.generations[update.seq_id]
-            assert run.finish_reason is None
-            run.tokens += update.new_token_ids
-            run.logprob_entries += (update.prompt_logprobs or []) + (update.logprobs or [])
-            run.num_cached_tokens, run.finish_reason, run.error = (
-                update.num_cached_tokens,
-                update.finish_reason,
-                update.error,
-            )
+        for output in self.core.step():
+            generation = self.generations[output.seq_id]
+            assert generation.finish_reason is None
+            generation.tokens += output.new_token_ids
+            generation.logprob_entries += output.prompt_logprobs or []
+            generation.logprob_entries += output.logprobs or []
+            generation.num_cached_tokens = output.num_cached_tokens
+            generation.finish_reason = output.finish_reason
+            generation.error = output.error
 
     def finish(self):
+        """Steps until the engine is idle."""
         while self.core.has_work():
             self.step()
 
 
 def generate(core, prompts, max_tokens=1, **options):
+    """Runs the prompts together to their end. The `options` are those of `EngineDriver.add`."""
     driver = EngineDriver(core)
-    runs = [driver.add(prompt, max_tokens, **options) for prompt in prompts]
+    generations = [driver.add(prompt, max_tokens, **options) for prompt in prompts]
     driver.finish()
-    return runs
+    return generations
 
 
-def compute_baseline_logprobs(folder, tokens, **options):
-    """One request alone, in one pass, with no prefix cache and no graphs. Row t has seen tokens 0 to t."""
-    options = {"enable_prefix_caching": False, "enforce_eager": True, "max_num_seqs": 1} | options
-    core = start_engine(folder, max_num_batched_tokens=1024, **options)
-    [run] = generate(core, [tokens], score_prompt=True)
+def compute_baseline_logprobs(folder, token_ids, **options):
+    """Runs the tokens alone and in one step, without prefix caching or graphs.
+
+    Returns [len(token_ids), vocab_size] float32, in which row i is the distribution of the token after position i.
+    """
+    defaults = {"enable_prefix_caching": False, "enforce_eager": True, "max_num_seqs": 1}
+    core = start_engine(folder, max_num_batched_tokens=1024, **(defaults | options))
+    [generation] = generate(core, [token_ids], score_prompt=True)
     core.close()
-    return run.logprobs
+    return generation.logprobs
 
 
-@lru_cache(maxsize=64)
-def _remembered_plain_logprobs(folder, tokens):
-    """A test's variants mostly share their prompts."""
-    return compute_baseline_logprobs(folder, list(tokens))
+# The variants of a test mostly share their prompts.
+_compute_cached_baseline = lru_cache(maxsize=64)(compute_baseline_logprobs)
 
 
-def assert_matches_baseline(folder, prompt, run, tolerance=1e-3):
-    expected = _remembered_plain_logprobs(folder, (*prompt, *run.tokens[:-1]))
-    torch.testing.assert_close(run.logprobs, expected[-len(run.logprob_entries) :], atol=tolerance, rtol=0)
-    assert run.tokens == expected[-len(run.tokens) :].argmax(1).tolist()
+def assert_matches_baseline(folder, prompt, generation, tolerance=1e-3):
+    """Asserts that a greedy generation has the tokens and logprobs of `compute_baseline_logprobs`."""
+    expected = _compute_cached_baseline(folder, (*prompt, *generation.tokens[:-1]))
+    num_positions = len(generation.logprob_entries)
+    torch.testing.assert_close(generation.logprobs, expected[-num_positions:], atol=tolerance, rtol=0)
+    assert generation.tokens == expected[-len(generation.tokens) :].argmax(1).tolist()

@@ -1,3 +1,5 @@
+"""Checks n-gram drafts against a brute-force search."""
+
 import random
 
 import pytest
@@ -5,51 +7,98 @@ import torch
 
 from rorqual.batch.batch import Batch, BatchDescriptor
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
-from rorqual.ops.common import dispatch
-from rorqual.ops.ngram import reference as ngram
+from rorqual.ops.common.dispatch import find_launcher
+from rorqual.ops.ngram import NgramParams, ngram_propose
+from rorqual.ops.sampling import NO_TOKEN
+from rorqual.sizes import cdiv
 from tests.support.driving import DEVICE
 
-PER_PAGE = 8
+TOKENS_PER_PAGE = 8
+TOKEN_REGION = CacheRegion(
+    first_record=0,
+    ring_len=0,
+    records_per_page=TOKENS_PER_PAGE,
+    data_offset=0,
+    data_bytes=4,
+    scale_offset=0,
+    scale_bytes=0,
+    format=RecordFormat.TOKEN_ID,
+)
 
 
-def expected(text, shortest, longest, drafts):
-    for length in range(min(longest, len(text) - 1), shortest - 1, -1):
-        for end in range(len(text) - 1, length - 1, -1):
-            if text[end - length : end] == text[-length:]:
-                return (text[end:] * drafts)[:drafts]
-    return [-1] * drafts
+@pytest.fixture(params=["reference", "kernel"])
+def propose(request):
+    reference = ngram_propose.__wrapped__
+    if request.param == "reference":
+        return reference
+    request.getfixturevalue("kernels")
+    return find_launcher(reference)
 
 
-@pytest.mark.parametrize("path", ["twin", "kernel"])
-@pytest.mark.parametrize("sizes", [(1, 3, 4), (2, 5, 3), (4, 4, 1)])
-def test_the_latest_of_the_longest_matches_is_continued(request, path, sizes):
+def propose_by_brute_force(token_ids, params):
+    num_draft_tokens = params.num_speculative_tokens
+    max_match_len = min(params.prompt_lookup_max, len(token_ids) - 1)
+    for match_len in range(max_match_len, params.prompt_lookup_min - 1, -1):
+        for end in range(len(token_ids) - 1, match_len - 1, -1):
+            if token_ids[end - match_len : end] == token_ids[-match_len:]:
+                return (token_ids[end:] * num_draft_tokens)[:num_draft_tokens]
+    return [NO_TOKEN] * num_draft_tokens
+
+
+def build_batch(sequences):
+    """Returns a batch of each sequence's last token, with its earlier tokens cached. An empty sequence is padding."""
+    num_seqs = len(sequences)
+    pages_per_seq = cdiv(max(map(len, sequences)), TOKENS_PER_PAGE)
+    page_ids = torch.randperm(num_seqs * pages_per_seq, generator=torch.Generator().manual_seed(0))
+    page_table = page_ids.int().view(num_seqs, pages_per_seq)
+    pages = torch.ones(len(page_ids), TOKENS_PER_PAGE, dtype=torch.int32)
+    for seq_idx, token_ids in enumerate(sequences):
+        cached_ids = torch.tensor(token_ids[:-1], dtype=torch.int32)
+        positions = torch.arange(len(cached_ids))
+        pages[page_table[seq_idx, positions // TOKENS_PER_PAGE], positions % TOKENS_PER_PAGE] = cached_ids
+
+    last_token_ids = [token_ids[-1] if token_ids else 0 for token_ids in sequences]
+    last_positions = [len(token_ids) - 1 for token_ids in sequences]
+    arange = torch.arange(num_seqs + 1, dtype=torch.int32, device=DEVICE)
+    zeros = torch.zeros(num_seqs, dtype=torch.int32, device=DEVICE)
+    return Batch(
+        token_ids=torch.tensor(last_token_ids, dtype=torch.int32, device=DEVICE),
+        positions=torch.tensor(last_positions, dtype=torch.int32, device=DEVICE),
+        seq_indices=arange[:-1],
+        tokens_before=zeros,
+        tokens_after=zeros,
+        window_start=zeros,
+        needed_from=zeros,
+        is_replayed=zeros,
+        next_token_ids=zeros,
+        unsharded_indices=arange[:-1],
+        tile_indices=arange[:-1],
+        tile_starts=arange,
+        engram_rows=None,
+        descriptor=BatchDescriptor(max_seq_len=pages_per_seq * TOKENS_PER_PAGE, max_query_len=1),
+        pages=pages.view(torch.uint8).to(DEVICE),
+        page_table=page_table.to(DEVICE),
+        workspace=torch.empty(0, device=DEVICE),
+    )
+
+
+@pytest.mark.parametrize(("lookup_min", "lookup_max", "num_speculative_tokens"), [(1, 3, 4), (2, 5, 3), (4, 4, 1)])
+def test_the_latest_of_the_longest_matches_is_continued(propose, lookup_min, lookup_max, num_speculative_tokens):
     rng = random.Random(0)
-    texts = [rng.choices(range(rng.choice([2, 4, 30])), k=rng.randint(1, 40)) for _ in range(24)]
-    texts += [[1, 2, 3, 4, 5, 6, *[0] * 9000, 9, 4, 5, 7, 1, 2, 3, 4, 5], [7], []]  # a shorter match lies nearer
-    width = -(-max(map(len, texts)) // PER_PAGE)
-    table = torch.randperm(len(texts) * width, generator=torch.Generator().manual_seed(0)).int().view(len(texts), -1)
-    pages = torch.ones(table.numel(), PER_PAGE, dtype=torch.int32)
-    for row, text in enumerate(texts):
-        at = torch.arange(len(text[:-1]))
-        pages[table[row, at // PER_PAGE], at % PER_PAGE] = torch.tensor(text[:-1], dtype=torch.int32)
-    newest, positions = torch.tensor([[(text or [0])[-1], len(text) - 1] for text in texts], device=DEVICE).int().T
-    newest, counting = newest.contiguous(), torch.arange(len(texts) + 1, dtype=torch.int32, device=DEVICE)
-    by_token = (
-        newest,
-        positions.contiguous(),
-        counting[:-1],
-        *[torch.zeros_like(newest)] * 6,
-        counting[:-1],
-        counting[:-1],
+    sequences = []
+    for _ in range(24):
+        vocab_size = rng.choice([2, 4, 30])
+        sequences.append(rng.choices(range(vocab_size), k=rng.randint(1, 40)))
+    # In this sequence the longest match is more than one of the kernel's blocks away, and a shorter one is near.
+    sequences.append([1, 2, 3, 4, 5, 6] + [0] * 9000 + [9, 4, 5, 7, 1, 2, 3, 4, 5])
+    sequences += [[7], []]
+
+    params = NgramParams(
+        token_region=TOKEN_REGION,
+        prompt_lookup_min=lookup_min,
+        prompt_lookup_max=lookup_max,
+        num_speculative_tokens=num_speculative_tokens,
     )
-    batch = Batch(
-        *by_token, counting, None, BatchDescriptor(1, 1), pages.view(torch.uint8).to(DEVICE), table.to(DEVICE), newest
-    )
-    function = ngram.ngram_propose.__wrapped__
-    if path == "kernel":
-        request.getfixturevalue("kernels")
-        function = dispatch.find_launcher(function)
-    drafts = function(
-        newest, ngram.NgramParams(CacheRegion(0, 0, PER_PAGE, 0, 4, 0, 0, RecordFormat.TOKEN_ID), *sizes), batch
-    )
-    assert drafts.tolist() == [expected(text, *sizes) for text in texts]
+    batch = build_batch(sequences)
+    draft_ids = propose(batch.token_ids, params, batch)
+    assert draft_ids.tolist() == [propose_by_brute_force(token_ids, params) for token_ids in sequences]
