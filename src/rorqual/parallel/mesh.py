@@ -42,7 +42,7 @@ class Mesh(NamedTuple):
     def uses_nccl(self) -> bool:
         return self.world_group.uses_nccl
 
-    def all_gather_object(self, value: Any = None) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Returns every process's value, in rank order. Values travel as JSON, so a tuple arrives as a list."""
         if self.control_group.size == 1:
             return [value]

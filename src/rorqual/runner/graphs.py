@@ -223,7 +223,11 @@ class CudaGraphManager:
 
         The largest size comes first, so that the others fit in the memory that it frees.
         """
-        return {size: CapturedGraphs(functions, pad_inputs([], size), capture, self.device) for size in reversed(sizes)}
+        graphs = {}
+        for size in reversed(sizes):
+            padding_inputs = pad_inputs([], size)
+            graphs[size] = CapturedGraphs(functions, padding_inputs, capture=capture, device=self.device)
+        return graphs
 
     def _select_sampling_size(self, chunks: list[ScheduledChunk]) -> int:
         num_sampling_chunks = sum(chunk.needs_sampling for chunk in chunks)

@@ -22,7 +22,7 @@ _FLOAT32_BYTES = 4
 class IndexerPlan(NamedTuple):
     """The indexer's shape, together with the user's options for it."""
 
-    compress_ratio: int  # The fewest tokens that one key stands for, in any layer.
+    compress_ratio: int  # The smallest number of tokens that one key stands for in any layer.
     head_dim: int
     prefill_path: str  # It is "auto", "paged" or "gathered".
     min_gather_work: int  # "auto" gathers only from this number of query-key pairs on a rank.

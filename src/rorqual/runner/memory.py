@@ -203,7 +203,7 @@ def estimate_scratch_bytes(architecture: Architecture, resolved_config: Resolved
     return table_bytes + indexer_bytes + _add_allocator_slack(step_bytes) + graph_bytes + _DRIVER_BYTES
 
 
-def weights_remedy(resolved_config: ResolvedConfig) -> str:
+def format_weights_advice(resolved_config: ResolvedConfig) -> str:
     """Returns the advice on how to make the weights smaller without an expert cache."""
     if resolved_config.dtype == torch.float32:
         return "set dtype='bfloat16' to halve the unquantized weights"
@@ -311,7 +311,7 @@ def _describe_shortage(
     if config.expert_cache_bytes:
         message += "; the weights shrink with expert_cache_bytes"
     elif weight_bytes > budget_bytes:
-        message += f"; {weights_remedy(resolved_config)}"
+        message += f"; {format_weights_advice(resolved_config)}"
     if is_kv_size_given:
         message += "; the cache shrinks with kv_cache_memory_bytes"
     unavoidable_bytes = weight_bytes if is_kv_size_given else weight_bytes + kv_bytes

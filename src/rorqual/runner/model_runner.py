@@ -45,9 +45,9 @@ from rorqual.scheduler.messages import ExpertCacheStats
 from rorqual.scheduler.output import ChunkOutput, GrammarBitmasks, ScheduledChunk, SchedulerOutput
 
 # The advice in the error for each kind of allocation that can fail.
-_STEP_REMEDY = "lower max_num_batched_tokens or max_num_seqs, or free memory with a lower kv_cache_memory_bytes"
-_LOGPROBS_REMEDY = "ask for fewer logprobs, or lower max_logprobs or max_num_batched_tokens"
-_GRAPHS_REMEDY = "lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
+_STEP_ADVICE = "lower max_num_batched_tokens or max_num_seqs, or free memory with a lower kv_cache_memory_bytes"
+_LOGPROBS_ADVICE = "ask for fewer logprobs, or lower max_logprobs or max_num_batched_tokens"
+_GRAPHS_ADVICE = "lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class PendingOutput:
     prompt_logprobs: list[list[LogprobsTensors]]
     has_structured_output: bool
 
-    @explain_oom("a step's logprobs", _LOGPROBS_REMEDY)
+    @explain_oom("a step's logprobs", _LOGPROBS_ADVICE)
     def get_outputs(self) -> list[ChunkOutput]:
         """Waits for the step, and returns one output for each of its chunks."""
         sampled = self.sampled
@@ -118,7 +118,6 @@ class ModelRunner:
         self.device = resolved_config.device
         self.mesh = mesh
         self.expert_cache = expert_cache
-        self.expert_traffic: Any = self.get_expert_cache_stats if expert_cache else None
 
         seq_states = SequenceStates(
             max_num_seqs=resolved_config.max_num_seqs,
@@ -157,7 +156,7 @@ class ModelRunner:
 
             if self.resolved_config.capture_sizes.decode:
                 set_startup_stage("capturing CUDA graphs")
-                with explain_oom("the CUDA graphs", _GRAPHS_REMEDY):
+                with explain_oom("the CUDA graphs", _GRAPHS_ADVICE):
                     self.graphs = CudaGraphManager(self.step, self.resolved_config.capture_sizes)
 
     def warm_up(self) -> None:
@@ -186,7 +185,7 @@ class ModelRunner:
 
         A step with structured output calls `get_bitmasks` once its forward pass is queued.
         """
-        with self.inference_context(), explain_oom("a step's activations", _STEP_REMEDY):
+        with self.inference_context(), explain_oom("a step's activations", _STEP_ADVICE):
             self.update_states(scheduler_output)
             chunks = scheduler_output.chunks
             mode = self.graphs.select_mode(chunks) if self.graphs else "eager"
@@ -204,7 +203,7 @@ class ModelRunner:
             next_input_ids = None
             if (self.prefetcher or get_bitmasks) and self.resolved_config.num_speculative_tokens:
                 next_input_ids = self.step.seq_states.sampler.next_input_ids.to("cpu", non_blocking=True, copy=True)
-            with explain_oom("a step's logprobs", _LOGPROBS_REMEDY):
+            with explain_oom("a step's logprobs", _LOGPROBS_ADVICE):
                 logprobs = compute_sample_logprobs(chunks, outputs.logits, outputs.token_ids)
                 prompt_logprobs = compute_prompt_logprobs(chunks, outputs.hidden_states, self.step.model)
             copy_done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
@@ -262,9 +261,9 @@ class ModelRunner:
         return forward_inputs, sampling_inputs, descriptor, engram_rows
 
     def trim_absent_drafts(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """On a CPU, shortens each decode to the drafts that it really has.
+        """Shortens each decode to the drafts that it really has, if the device is a CPU.
 
-        There, padding costs as much as a token, and reading the drafts costs nothing.
+        On a CPU, padding costs as much as a token, and reading the drafts costs nothing.
         """
         if self.device.type != "cpu" or not self.resolved_config.num_speculative_tokens:
             return chunks

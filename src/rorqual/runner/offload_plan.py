@@ -28,7 +28,7 @@ _TYPICAL_CONTEXT_LEN = 8192
 
 
 class OffloadPlan(NamedTuple):
-    """Where the routed experts go, and the figures from which `plan_memory` then sizes the KV cache."""
+    """The placement of the routed experts, and the figures from which `plan_memory` then sizes the KV cache."""
 
     # On a small GPU, this has fewer sequences and smaller CUDA graphs than the config that was passed in.
     resolved_config: ResolvedConfig
@@ -153,13 +153,15 @@ class _OffloadPlanner:
             # An integrated GPU shares the host's memory, so moving experts to the host would free none.
             return plans
 
-        # The expert cache and the KV cache divide this between them.
-        spare_bytes = self.max_budget_bytes - self.non_expert_bytes - self._count_non_weight_bytes(resolved_config, 0)
+        # The expert cache and the KV cache share what remains of the budget.
+        remaining_bytes = (
+            self.max_budget_bytes - self.non_expert_bytes - self._count_non_weight_bytes(resolved_config, 0)
+        )
 
         def size_expert_cache(kv_bytes: int) -> int:
-            return self.config.expert_cache_bytes or max(spare_bytes - kv_bytes, min_cache_bytes(self.layers))
+            return self.config.expert_cache_bytes or max(remaining_bytes - kv_bytes, min_cache_bytes(self.layers))
 
-        max_kv_bytes = max(int(spare_bytes * _MAX_KV_FRACTION), self.sufficient_kv_bytes)
+        max_kv_bytes = max(int(remaining_bytes * _MAX_KV_FRACTION), self.sufficient_kv_bytes)
         smaller_cache_bytes = size_expert_cache(min(desired_kv_bytes, max_kv_bytes))
         larger_cache_bytes = size_expert_cache(self.sufficient_kv_bytes)
         # Each plan keeps more experts on the device than the one before it, and so needs less host memory.

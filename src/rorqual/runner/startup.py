@@ -1,7 +1,9 @@
-"""Starts a model runner: `load_runner` plans memory and loads the weights, and `warm_up_runner` readies the GPU."""
+"""Starts a model runner in two calls.
+
+`load_runner` plans memory and loads the weights. `warm_up_runner` compiles the kernels and captures the CUDA graphs.
+"""
 
 import logging
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -24,9 +26,9 @@ from rorqual.runner.memory import (
     MemoryPlan,
     count_mapped_bytes,
     count_workspace_floats,
+    format_weights_advice,
     plan_memory,
     release_freed_memory,
-    weights_remedy,
 )
 from rorqual.runner.model_runner import ModelRunner
 from rorqual.runner.offload_plan import OffloadPlan, check_host_memory, plan_offload
@@ -36,20 +38,8 @@ from rorqual.sizes import format_bytes
 logger = logging.getLogger(__name__)
 
 # The advice in the error for each kind of allocation that can fail.
-_STEP_REMEDY = "lower max_num_batched_tokens, max_num_seqs or kv_cache_memory_bytes, or stop the GPU's other programs"
-_SAMPLER_REMEDY = "lower max_num_seqs, num_speculative_tokens or kv_cache_memory_bytes"
-
-
-def start_runner(
-    config: EngineConfig, loader: ModelLoader, mesh: Mesh, adapt: Callable[[ModelRunner], bool] = lambda _: True
-) -> ModelRunner:
-    """Loads a runner, and warms it up if `adapt` returns True."""
-    runner = load_runner(config, loader, mesh)
-    if adapt(runner):
-        warm_up_runner(runner)
-    else:
-        mesh.barrier()
-    return runner
+_STEP_ADVICE = "lower max_num_batched_tokens, max_num_seqs or kv_cache_memory_bytes, or stop the GPU's other programs"
+_SAMPLER_ADVICE = "lower max_num_seqs, num_speculative_tokens or kv_cache_memory_bytes"
 
 
 def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelRunner:
@@ -80,8 +70,8 @@ def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelR
 
     set_startup_stage("loading weights")
     reserved_bytes_before = torch.cuda.memory_reserved(device) if on_gpu else 0
-    remedy = _choose_loading_remedy(offload_plan, can_offload=bool(routed_layers) and not memory.is_unified)
-    with explain_oom(f"the weights, which take {format_bytes(weight_bytes)}", remedy):
+    advice = _format_loading_advice(offload_plan, can_offload=bool(routed_layers) and not memory.is_unified)
+    with explain_oom(f"the weights, which take {format_bytes(weight_bytes)}", advice):
         expert_cache = _create_expert_cache(expert_slots, device) if expert_slots else None
         use_bounded_replay = bool(resolved_config.bounded_replay_len)
         model, drafter = loader.load(
@@ -92,7 +82,7 @@ def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelR
         # The final plan uses what the weights really take.
         weight_bytes = max(mesh.all_gather_object(torch.cuda.memory_reserved(device) - reserved_bytes_before))
         if expert_slots and memory.is_unified:
-            # Pinned memory is outside torch's allocator, but an integrated GPU loses it all the same.
+            # Torch's allocator does not count pinned memory, but on an integrated GPU it reduces what is free.
             weight_bytes += expert_slots.host_bytes
         memory_plan = plan_memory(config, architecture, resolved_config, offload_plan.budget_bytes, weight_bytes)
 
@@ -110,7 +100,7 @@ def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelR
         workspace_floats=count_workspace_floats(resolved_config, max_model_len),
         device=device,
     )
-    with explain_oom("the sampler's tables", _SAMPLER_REMEDY):
+    with explain_oom("the sampler's tables", _SAMPLER_ADVICE):
         runner = ModelRunner(
             model=model,
             drafter=drafter,
@@ -135,7 +125,7 @@ def warm_up_runner(runner: ModelRunner) -> None:
     if runner.device.type == "cuda":
         logger.info("Compiling kernels; later starts find them in Triton's cache")
         warm_up_mode = runner.expert_cache.warm_up_mode() if runner.expert_cache else nullcontext()
-        with warm_up_mode, explain_oom("the compiled kernels and the largest step's activations", _STEP_REMEDY):
+        with warm_up_mode, explain_oom("the compiled kernels and the largest step's activations", _STEP_ADVICE):
             runner.compile_and_capture()
     runner.mesh.barrier()
 
@@ -153,16 +143,16 @@ def _measure_memory(config: EngineConfig, loader: ModelLoader, mesh: Mesh, devic
     return memory
 
 
-def _choose_loading_remedy(offload_plan: OffloadPlan, can_offload: bool) -> str:
+def _format_loading_advice(offload_plan: OffloadPlan, can_offload: bool) -> str:
     """Returns the advice to give if memory runs out while the weights are loaded."""
     resolved_config = offload_plan.resolved_config
     if resolved_config.device.type == "cpu":
-        return weights_remedy(resolved_config)
+        return format_weights_advice(resolved_config)
     if offload_plan.expert_slots:
         return "stop the GPU's other programs, or lower expert_cache_bytes"
     if can_offload:
         return "stop the GPU's other programs, or move experts to the host with expert_cache_bytes"
-    return f"stop the GPU's other programs, or {weights_remedy(resolved_config)}"
+    return f"stop the GPU's other programs, or {format_weights_advice(resolved_config)}"
 
 
 def _create_expert_cache(expert_slots: SlotAllocation, device: torch.device) -> ExpertCache:

@@ -49,12 +49,12 @@ def _find_compiler() -> str:
     cc_variable = os.environ.get("CC")
     if cc_variable is None:
         compiler = which("gcc") or which("clang")
-        remedy = ": install gcc, or set CC"
+        advice = ": install gcc, or set CC"
     else:
         compiler = which(cc_variable)
-        remedy = f", and CC={cc_variable!r} is not a program: correct or unset it"
+        advice = f", and CC={cc_variable!r} is not a program: correct or unset it"
     if not compiler:
-        raise ConfigError(f"Triton needs a C compiler to launch kernels{remedy}")
+        raise ConfigError(f"Triton needs a C compiler to launch kernels{advice}")
     return compiler
 
 

@@ -25,7 +25,7 @@ class RoutedLayer(NamedTuple):
 
 
 class SlotAllocation(NamedTuple):
-    """How many slots each layer has, and how many are for staging. The experts of all layers have the same size."""
+    """The numbers of resident slots and of staging buffers. The experts of all layers have the same size."""
 
     layers: Sequence[RoutedLayer]
     # For each layer, the number of its experts that are in device memory.
@@ -90,9 +90,9 @@ def allocate_expert_slots(
             break
 
     # The slots that are left go to the first layers that still have experts on the host, one to each.
-    num_spare_slots = num_slots - allocation.num_slots
+    num_unused_slots = num_slots - allocation.num_slots
     partial_layer_indices = [i for i, layer in enumerate(layers) if num_resident[i] < layer.num_experts]
-    for i in partial_layer_indices[:num_spare_slots]:
+    for i in partial_layer_indices[:num_unused_slots]:
         num_resident[i] += 1
     return SlotAllocation(layers, num_resident, num_staging_buffers)
 

@@ -14,7 +14,7 @@ from rorqual.ops.sampling import NO_TOKEN
 
 
 class NgramParams(NamedTuple):
-    """Where the token ids are cached, and the options of `speculative_config` for the n-gram method."""
+    """The cache region of the token ids, and the options of `speculative_config` for the n-gram method."""
 
     token_region: CacheRegion  # It holds each sequence's token ids, up to but excluding the token in the batch.
     prompt_lookup_min: int
