@@ -1,4 +1,4 @@
-"""Tracks one sequence's place in its reasoning and its grammar, and computes the bitmasks for its next step.
+"""Tracks one sequence's progress through its reasoning and grammar, and computes the bitmasks for its next step.
 
 A reply is optional reasoning, ended by the think-end token, and then the answer. The thinking budget limits the
 reasoning, by forcing the think-end token, and the grammar constrains the answer. A reply that has a grammar may not end

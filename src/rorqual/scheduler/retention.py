@@ -159,7 +159,7 @@ class RetentionPolicy:
         last_entry = next(reversed(prefix_len_by_entry))
         anchors = {prompt_end_entry, last_entry, *forks[:1], *forks[-1:]}
 
-        # An anchor that this request hit stays an anchor if the prompt adds only a little to it.
+        # The sequence *inherits* an anchor that it hit, which then stays one, if its prompt adds only a little to it.
         min_inherited_len = (1 - _SMALL_ADDITION_FRACTION) * seq.prompt_len
         num_cached_tokens = seq.num_cached_tokens
         inherited_anchor_lens = []
@@ -188,7 +188,7 @@ class RetentionPolicy:
             elif len(entry.continuations) == _POPULAR_FORK_CONTINUATIONS:
                 continue  # Many requests use this fork, so it keeps its value and ages from their last use.
             elif next_len - last_valued_len > snapshot_interval:
-                # Without this snapshot, two valued ones would be more than an interval apart.
+                # Without this snapshot, the gap between two snapshots of value would exceed the interval.
                 num_tokens = min(snapshot_len, snapshot_interval)
                 value = _INTERIOR_VALUE_FRACTION * self._compute_value(num_tokens, num_tokens, has_snapshot=True)
             else:
@@ -196,9 +196,8 @@ class RetentionPolicy:
 
             if value > 0:
                 last_valued_len = snapshot_len
-            snapshot_values.append(
-                SnapshotValue(entry=entry, prefix_len=snapshot_len, value=value, is_anchor=is_anchor)
-            )
+            snapshot_value = SnapshotValue(entry=entry, prefix_len=snapshot_len, value=value, is_anchor=is_anchor)
+            snapshot_values.append(snapshot_value)
         return snapshot_values
 
     def _compute_value(self, num_saved_tokens: int, num_stored_tokens: int, has_snapshot: bool) -> float:

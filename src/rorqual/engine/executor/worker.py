@@ -37,7 +37,7 @@ class _TorchrunContext(NamedTuple):
     """The extra state of a worker that torchrun started, possibly on another machine."""
 
     config: EngineConfig  # The worker's own options. Its model path, revision and device override rank 0's.
-    store: Any  # torchrun's key-value store.
+    store: Any  # The key-value store that torchrun provides.
 
 
 def main() -> NoReturn:
