@@ -84,7 +84,7 @@ def engine_options(model, **overrides):
 def request_options(model, constraints, max_tokens=40, **sampling):
     """Returns the arguments of `EngineDriver.add` for a request that reports its whole distribution."""
     return {
-        "guidance": constraints,
+        "constraints": constraints,
         "max_tokens": max_tokens,
         "stop_token_ids": (EOS,),
         "logprobs": LLAMA_VOCAB_SIZE if model == "llama" else VOCAB_SIZE,
@@ -215,22 +215,24 @@ def test_reasoning_is_free_up_to_its_budget_and_the_answer_follows_the_grammar(m
     folder, _ = models[model]
     tokenizer = Tokenizer(folder)
     for (_, options), generation in zip(build_mixed_requests(model), get_baseline(model), strict=True):
-        if options["guidance"]:
-            assert_obeys_constraints(tokenizer, generation, options["guidance"], is_greedy="temperature" not in options)
+        if options["constraints"]:
+            assert_obeys_constraints(
+                tokenizer, generation, options["constraints"], is_greedy="temperature" not in options
+            )
 
 
 def test_a_grammar_changes_neither_the_reasoning_nor_other_requests(llama_folder, get_baseline):
     requests = build_mixed_requests("llama")
-    unconstrained_requests = [(prompt, options | {"guidance": None}) for prompt, options in requests]
+    unconstrained_requests = [(prompt, options | {"constraints": None}) for prompt, options in requests]
     core = start_engine(llama_folder, **engine_options("llama"))
     unconstrained_generations = run_requests(core, unconstrained_requests)
 
     for index, (_, options) in enumerate(requests):
         tokens = get_baseline("llama")[index].tokens
         unconstrained_tokens = unconstrained_generations[index].tokens
-        if options["guidance"] is None:
+        if options["constraints"] is None:
             assert tokens == unconstrained_tokens
-        elif options["guidance"].think_end_id is not None:
+        elif options["constraints"].think_end_id is not None:
             reasoning_len = tokens.index(THINK_END)
             assert tokens[:reasoning_len] == unconstrained_tokens[:reasoning_len]
 
@@ -262,7 +264,7 @@ def test_drafts_graphs_and_late_bitmasks_change_no_output(
         max_num_seqs=10,
         max_num_batched_tokens=100,
         enable_prefix_caching=False,
-        patience=SERVER_MASK_TIMEOUT_S if has_late_bitmasks else None,
+        mask_timeout_s=SERVER_MASK_TIMEOUT_S if has_late_bitmasks else None,
     )
     if model != "llama":
         options["swa_block_size"] = 32
@@ -289,7 +291,7 @@ def test_preemption_changes_no_output(monkeypatch, models, get_baseline, has_dra
         async_scheduling=True,
         max_model_len=120,
         kv_cache_memory_bytes=36 * layout.page_bytes,
-        patience=SERVER_MASK_TIMEOUT_S if has_late_bitmasks else None,
+        mask_timeout_s=SERVER_MASK_TIMEOUT_S if has_late_bitmasks else None,
     )
     if has_drafts:
         rules = [lambda position: position % (NUM_SPECULATIVE_TOKENS + 1)] * len(requests)
@@ -340,10 +342,10 @@ def test_the_budget_applies_only_if_the_reply_starts_to_reason(llama_folder):
     core = start_engine(llama_folder)
     constraints = OutputConstraints(think_start_id=THINK_START, think_end_id=THINK_END, thinking_token_budget=4)
 
-    [with_reasoning] = generate(core, [[5]], max_tokens=6, guidance=constraints, logit_bias={THINK_START: 100.0})
+    [with_reasoning] = generate(core, [[5]], max_tokens=6, constraints=constraints, logit_bias={THINK_START: 100.0})
     assert with_reasoning.tokens == [THINK_START] * 4 + [THINK_END, THINK_START]
 
-    [without_reasoning] = generate(core, [[5]], max_tokens=6, guidance=constraints, logit_bias={9: 100.0})
+    [without_reasoning] = generate(core, [[5]], max_tokens=6, constraints=constraints, logit_bias={9: 100.0})
     assert without_reasoning.tokens == [9] * 6
 
 
@@ -372,7 +374,7 @@ def test_reasoning_that_a_draft_ends_just_within_its_budget_is_unchanged(monkeyp
         is_first_occurrence = index == unconstrained.tokens.index(token)
         if index > 1 and is_first_occurrence:
             constraints = OutputConstraints(think_end_id=token, thinking_token_budget=index + 1)
-            requests.append((prompt, options | {"guidance": constraints}))
+            requests.append((prompt, options | {"constraints": constraints}))
 
     num_requests = 8
     requests = requests[:num_requests]
@@ -436,7 +438,9 @@ def test_sequences_that_are_reasoning_share_one_bitmask(llama_folder):
     core = start_engine(llama_folder)
     recorded = record_bitmasks(core)
     constraints = OutputConstraints(GRAMMAR, THINK_END)
-    generations = generate(core, [[5], [6], [7]], max_tokens=4, guidance=constraints, logit_bias={EOS: 100.0, 9: 50.0})
+    generations = generate(
+        core, [[5], [6], [7]], max_tokens=4, constraints=constraints, logit_bias={EOS: 100.0, 9: 50.0}
+    )
     assert [generation.tokens for generation in generations] == [[9] * 4] * 3
     assert {len(bitmasks.by_seq_idx) for _, bitmasks in recorded} == {1}
 
@@ -453,7 +457,7 @@ def test_a_step_collects_bitmasks_only_when_it_may_need_them(llama_folder):
 
     # The first request took 30 steps. The second needs bitmasks only around the end of its budget.
     constraints = OutputConstraints(think_end_id=THINK_END, thinking_token_budget=12)
-    generate(core, [[5]], max_tokens=30, logit_bias={9: 100.0}, guidance=constraints)
+    generate(core, [[5]], max_tokens=30, logit_bias={9: 100.0}, constraints=constraints)
     assert [step for step, _ in recorded] == [42, 43, 44]
 
 
@@ -486,7 +490,7 @@ def test_a_stuck_grammar_delays_no_other_request_and_then_fails_alone(
         monkeypatch.setattr(GrammarCache, "_compile", stuck_compile)
     else:
         monkeypatch.setattr(GrammarState, "compute_bitmasks", stuck_compute_bitmasks)
-    core = start_engine_with_graphs(llama_folder, patience=SERVER_MASK_TIMEOUT_S, **engine_options("llama"))
+    core = start_engine_with_graphs(llama_folder, mask_timeout_s=SERVER_MASK_TIMEOUT_S, **engine_options("llama"))
     driver = EngineDriver(core)
     stuck = driver.add([5], **request_options("llama", OutputConstraints(stuck_lark)))
     try:

@@ -44,7 +44,7 @@ def start_driver(folder):
 
 
 def add_request(driver, prompt, constraints, max_tokens=6):
-    return driver.add(prompt, max_tokens, guidance=constraints, stop_token_ids=(EOS,), logprobs=None)
+    return driver.add(prompt, max_tokens, constraints=constraints, stop_token_ids=(EOS,), logprobs=None)
 
 
 def decode_answers(folder, generations):
