@@ -26,8 +26,7 @@ MISTRAL = LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistr
 QWEN2 = LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_window": 50}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LLAMA_YARN = LLAMA | {"rope_scaling": YARN}
-# This is a Llama as transformers 5 saves it.
-LLAMA_V5_STYLE = {
+TRANSFORMERS_5_LLAMA = {
     **{key: value for key, value in LLAMA.items() if key != "rope_theta"},
     "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
 }
@@ -99,8 +98,8 @@ def show_only_strings(value):
         (LLAMA_YARN, "rope_scaling.attn_factor", 0.9),
         (LLAMA_YARN, "rope_scaling.truncate", False),
         (LLAMA_YARN, "rope_parameters.rope_theta", 500.0),
-        (LLAMA_V5_STYLE, "rope_parameters.partial_rotary_factor", 0.5),
-        (LLAMA_V5_STYLE, "rope_parameters.full_attention", YARN),
+        (TRANSFORMERS_5_LLAMA, "rope_parameters.partial_rotary_factor", 0.5),
+        (TRANSFORMERS_5_LLAMA, "rope_parameters.full_attention", YARN),
         (MISTRAL, "layer_types", ["full_attention", "sliding_attention"]),
         (QWEN2, "layer_types", ["full_attention", "sliding_attention"]),
         (QWEN2, "dual_chunk_attention_config", {"chunk_size": 64}),
@@ -161,8 +160,8 @@ def test_a_null_in_text_config_does_not_hide_the_top_level_key():
 @pytest.mark.parametrize(
     ("config", "overrides", "expected"),
     [
-        (LLAMA_V5_STYLE, {"rope_theta": 77.0}, LLAMA | {"rope_theta": 77.0}),
-        (LLAMA_V5_STYLE, {"rope_scaling": YARN}, LLAMA_YARN | {"rope_theta": 500000.0}),
+        (TRANSFORMERS_5_LLAMA, {"rope_theta": 77.0}, LLAMA | {"rope_theta": 77.0}),
+        (TRANSFORMERS_5_LLAMA, {"rope_scaling": YARN}, LLAMA_YARN | {"rope_theta": 500000.0}),
         (LLAMA_YARN, {"rope_parameters": YARN | {"factor": 2.0}}, with_key(LLAMA_YARN, "rope_scaling.factor", 2.0)),
         (LLAMA_YARN, {"rope_parameters": {"rope_theta": 77.0}}, LLAMA_YARN | {"rope_theta": 77.0}),
         (LLAMA | {"rope_parameters": YARN}, {"rope_scaling": None}, LLAMA),

@@ -1,7 +1,7 @@
 """One interface to the `tokenizers` library, whose version 1.0 changed nearly every call.
 
 Before 1.0, a `Tokenizer` encodes and decodes. From 1.0 it is only a specification, and `compile()` gives the object
-that does. Both are supported, because `transformers` holds many environments below 1.0.
+that does. Both are supported, because `transformers` pins many environments to a version below 1.0.
 """
 
 import json
@@ -61,9 +61,10 @@ class TokenizerBackend:
     def with_added_tokens(self, added_tokens: Sequence[tokenizers.AddedToken]) -> Self:
         """Returns a tokenizer with the same model and text pipeline, only these added tokens, and no post-processor."""
         specification = tokenizers.Tokenizer(self._specification.model)
-        stages = (
-            ["normalizer", "piece_normalizer", "pre_tokenizer"] if _NEEDS_COMPILE else ["normalizer", "pre_tokenizer"]
-        )
+        if _NEEDS_COMPILE:
+            stages = ["normalizer", "piece_normalizer", "pre_tokenizer"]
+        else:
+            stages = ["normalizer", "pre_tokenizer"]
         for stage in stages:
             setattr(specification, stage, getattr(self._specification, stage))
         specification.add_tokens(list(added_tokens))
@@ -93,8 +94,8 @@ class TokenizerBackend:
 
     def vocab_size(self) -> int:
         """Returns the number of tokens, including the added tokens."""
-        # From 1.0, `get_vocab_size` counts twice each added token that a byte-level model also has and that is not
-        # ASCII, such as DeepSeek's first three.
+        # From 1.0, `get_vocab_size` counts a non-ASCII added token twice if a byte-level model also has it, as it has
+        # DeepSeek's first three tokens.
         return len(set(self._tokenizer.get_vocab().values()))
 
 

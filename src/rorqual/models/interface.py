@@ -114,7 +114,7 @@ class Architecture(Protocol):
 
     @property
     def decoder_reach(self) -> int:
-        """The number of tokens before a needed one that must also run the model's last layers.
+        """How far before the first token whose output is needed the model's last layers must start, in tokens.
 
         Only V4.1 lets earlier tokens skip those layers, which are its decoder. For other models this is 0.
         """

@@ -293,6 +293,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         return build_record_spec(record_format, head_dim, self.qk_rope_head_dim, float_bytes)
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:
+        """Returns an upper bound on one token's activations. Its factors allow for each tensor's temporary copies."""
         # These terms count values in the model's dtype. Attention's and the MoE's are never held at the same time.
         residual_values = (3 * self.hc_mult + 3) * self.hidden_size
         projection_values = (

@@ -96,7 +96,7 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
         return self.num_hidden_layers if source_idx is None else source_idx
 
     def compute_lookback(self, layer_idx: int, bounded_replay: bool) -> int:
-        """Returns how many tokens before the first needed one a decoder layer must run.
+        """Returns how many tokens a decoder layer must run before the first token whose output is needed.
 
         For an exact result, each layer reaches one window further back than the layer after it. Bounded replay is an
         approximation in which every layer reaches back by only one window.
