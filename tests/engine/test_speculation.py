@@ -30,7 +30,7 @@ def read_live_records(core, seq):
     records_by_region = {}
     for name, region in layout.regions.items():
         if region.ring_len:
-            window_len = 8 if name.endswith(("carry", "compressor_state")) else 11
+            window_len = 8 if name.endswith("compressor_state") else 11
             positions = torch.arange(max(num_computed_tokens - window_len, 0), num_computed_tokens)
             record_indices = region.first_record + positions % region.ring_len
         else:

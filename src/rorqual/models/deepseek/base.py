@@ -21,7 +21,6 @@ class DeepseekBase:
 
         tp_group = weights.mesh.tp_group
         self.embed = VocabParallelEmbedding(weights.load_tensor("embed.weight", weights.dtype), tp_group)
-        self.embedding = self.embed.weight
         self.head = ParallelLMHead(weights.load_prepacked_linear("head"), tp_group)
         self.norm = weights.load_norm("norm", config.rms_norm_eps)
 

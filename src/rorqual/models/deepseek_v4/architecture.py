@@ -89,7 +89,7 @@ class DeepseekV4(DeepseekV4Config):
             compress_ratio = self.get_compress_ratio(layer_idx)
             specs[f"{layer_idx}.window"] = RingCacheSpec(kv_record, self.sliding_window, window_multiple)
             if compress_ratio:
-                specs[f"{layer_idx}.carry"] = csa_state if compress_ratio == CSA_RATIO else hca_state
+                specs[f"{layer_idx}.compressor_state"] = csa_state if compress_ratio == CSA_RATIO else hca_state
                 specs[f"{layer_idx}.entries"] = FullCacheSpec(kv_record, compress_ratio)
             if compress_ratio == CSA_RATIO:
                 specs[f"{layer_idx}.keys"] = FullCacheSpec(key_record, compress_ratio)

@@ -73,7 +73,7 @@ class DeepseekV4Attention:
         if self.has_indexer:
             region_name_by_compressor[f"{prefix}.indexer.compressor"] = "keys"
 
-        self.compressor_state = layout.regions[f"{layer_idx}.carry"]
+        self.compressor_state = layout.regions[f"{layer_idx}.compressor_state"]
         self.compressors: list[CompressorParams] = []
         projection_names = []
         first_column = 0

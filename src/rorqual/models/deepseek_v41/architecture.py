@@ -99,7 +99,7 @@ class DeepseekV41(DeepseekV41Config):
                 specs[f"{layer_idx}.entries"] = FullCacheSpec(entry_record, compress_ratio)
                 specs[f"{layer_idx}.keys"] = FullCacheSpec(key_record, compress_ratio)
                 if compress_ratio > 1:
-                    specs[f"{layer_idx}.carry"] = RingCacheSpec(state_record, window_len=compress_ratio)
+                    specs[f"{layer_idx}.compressor_state"] = RingCacheSpec(state_record, window_len=compress_ratio)
         return specs
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:

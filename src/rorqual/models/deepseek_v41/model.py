@@ -72,7 +72,7 @@ class KVSource:
         pooling = None
         if compress_ratio > 1:
             pooling = PoolingParams(
-                compressor_state=layout.regions[f"{layer_idx}.carry"],
+                compressor_state=layout.regions[f"{layer_idx}.compressor_state"],
                 first_column=0,
                 position_bias=entry_norm.weight.new_zeros(compress_ratio, 1, config.head_dim),  # V4.1 has none.
             )

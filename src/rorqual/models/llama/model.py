@@ -84,7 +84,6 @@ class LlamaModel:
         is_tied = len(table_names) == 1
         tp_group = weights.mesh.tp_group
         self.embed = VocabParallelEmbedding(weights.load_tensor(f"{table_names[0]}.weight", weights.dtype), tp_group)
-        self.embedding = self.embed.weight
 
         self.inv_freq = config.rope.compute_frequencies(config.head_dim).to(weights.device)  # [head_dim / 2] float32
         self.rope_magnitude = torch.full((), config.rope.magnitude, dtype=torch.float32, device=weights.device)
