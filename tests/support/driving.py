@@ -27,9 +27,8 @@ SLOW_GEOMETRIES = [geometry for geometry in product((64, 128, 256), (32, 64, 128
 _seq_ids = count()
 
 
-def start_engine(folder, mask_timeout_s=None, patience=None, **options):
+def start_engine(folder, mask_timeout_s=None, **options):
     """Starts a small engine. The `options` are fields of `EngineConfig`."""
-    mask_timeout_s = patience if mask_timeout_s is None else mask_timeout_s
     defaults = {
         "device": DEVICE,
         "kv_cache_memory_bytes": 64 << 20,
@@ -109,18 +108,8 @@ class EngineDriver:
         self.core = core
         self.generations = {}
 
-    def add(
-        self,
-        prompt,
-        max_tokens=1,
-        score_prompt=False,
-        cache_salt=None,
-        constraints=None,
-        guidance=None,
-        **sampling_options,
-    ):
+    def add(self, prompt, max_tokens=1, score_prompt=False, cache_salt=None, constraints=None, **sampling_options):
         """Adds a sequence that asks for all logprobs by default, and for those of its prompt with `score_prompt`."""
-        constraints = guidance if constraints is None else constraints
         defaults = {"logprobs": VOCAB_SIZE, "prompt_logprobs": VOCAB_SIZE if score_prompt else None}
         sampling_params = EngineSamplingParams(max_tokens=max_tokens, **(defaults | sampling_options))
         generation = Generation(next(_seq_ids))

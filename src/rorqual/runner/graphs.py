@@ -4,8 +4,8 @@ A step replays two graphs: the forward pass, and then sampling with drafting. Gr
 The mode of a step decides how they are chosen:
 
 - "full": every chunk is a decode, and the number of sequences chooses both graphs.
-- "piecewise": the step is small and holds a prefill. Its number of tokens chooses the first graph, and the number of
-  sequences that sample chooses the second. Unlike in vLLM's mode of that name, attention is inside the graph.
+- "piecewise": the step is small and mixed, which means that it holds a prefill. Its number of tokens chooses the first
+  graph, and the number of sequences that sample chooses the second. Unlike in vLLM, attention is inside the graph.
 - "eager": the step has too many tokens for a graph.
 """
 

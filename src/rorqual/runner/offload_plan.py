@@ -36,7 +36,7 @@ class OffloadPlan(NamedTuple):
     budget_bytes: int
     # The weights in device memory, including the expert cache.
     weight_bytes: int
-    # It is None if all experts stay on the device.
+    # The division of the expert cache between the layers, or None if all experts stay on the device.
     expert_slots: SlotAllocation | None = None
     # Bytes reserved for allocator fragmentation during loading. It is zero unless experts are offloaded from a GPU.
     fragmentation_bytes: int = 0

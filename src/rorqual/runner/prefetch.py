@@ -24,7 +24,7 @@ class SampledTokens(NamedTuple):
     token_ids: Tensor
     # [max_num_seqs + 1, 1 + num_speculative_tokens] int32. It is None without drafts, or if nothing will read them.
     next_input_ids: Tensor | None
-    # It is None on a CPU, where the step has already run.
+    # This event follows the copies. It is None on a CPU, where the step has already run.
     copy_done: torch.cuda.Event | None
 
     def wait(self) -> None:

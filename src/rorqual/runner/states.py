@@ -47,7 +47,7 @@ class SequenceStates:
         decode_query_len = 1 + num_speculative_tokens
         max_num_samples = max_num_seqs * decode_query_len
 
-        # [num_rows] int32. The most tokens that a sequence may run through the model, which exclude its last output.
+        # [num_rows] int32. The limit on a sequence's length. Its last output token is never run, so it does not count.
         self.max_lengths = torch.full((num_rows,), -1, dtype=torch.int32, device=device)
         # The step takes slices of this tensor, which saves a kernel launch for each range that it needs.
         self.arange = torch.arange(max(num_rows, decode_query_len), dtype=torch.int32, device=device)
