@@ -54,9 +54,19 @@ MAX_STACK_BYTES = {
         120: {"_compress_kernel": 8, "_grouped_matmul_kernel": 8, "_moe_matmul_kernel": 16},
     },
     "3.7": {
-        89: {},
-        90: {},
-        120: {},
+        89: {
+            "_compress_kernel": 8,
+            "_score_gathered_kernel": 8,
+            "_score_tiles_kernel": 8,
+            "_sparse_attention_kernel": 16,
+        },
+        90: {
+            "_compress_kernel": 8,
+            "_moe_matmul_sm90_kernel": 24,
+            "_score_decode_sm90_kernel": 168,
+            "_sparse_attention_sm90_kernel": 24,
+        },
+        120: {"_compress_kernel": 8},
     },
     "3.9": {
         89: {"_compress_kernel": 8, "_sparse_attention_kernel": 104},
