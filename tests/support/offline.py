@@ -75,7 +75,11 @@ def build_meta_runner(**options):
         layers = find_cacheable_layers(manifest, resolved.dtype.itemsize)
         expert_cache = ExpertCache(allocate_expert_slots(layers, config.expert_cache_bytes), META)
     weights = WeightLoader(
-        manifest, lambda name: meta_tensor(manifest[name]), META, resolved.dtype, expert_cache=expert_cache
+        manifest,
+        read_tensor=lambda name: meta_tensor(manifest[name]),
+        device=META,
+        dtype=resolved.dtype,
+        expert_cache=expert_cache,
     )
     model = architecture.build_model(weights, resolved.layout)
     drafter = loader.build_drafter(model, weights, resolved.layout)
@@ -83,7 +87,14 @@ def build_meta_runner(**options):
     workspace_floats = count_workspace_floats(resolved, resolved.max_model_len)
     num_page_table_rows = resolved.max_num_seqs + 1  # Padding has a row of its own.
     kv_cache = KVCache(resolved.layout, NUM_PAGES, num_page_table_rows, resolved.max_model_len, workspace_floats, META)
-    return ModelRunner(model, drafter, kv_cache, architecture.vocab_size, resolved, Mesh())
+    return ModelRunner(
+        model=model,
+        drafter=drafter,
+        kv_cache=kv_cache,
+        vocab_size=architecture.vocab_size,
+        resolved_config=resolved,
+        mesh=Mesh(),
+    )
 
 
 def skip_smaller_matmul_tiles():

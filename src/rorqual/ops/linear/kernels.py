@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import ScalingType, pad, scaled_mm
 
-from rorqual.device.target import Target, current_target
+from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
@@ -27,8 +27,6 @@ from rorqual.ops.linear.matmul_loops import (
 )
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
-
-CUBLAS_SCALES_BLOCKS = Target((9, 0)).has_cublas_block_scaling
 
 _VALUES_PER_PROGRAM = 2048  # One program of a quantization kernel takes this many values.
 
