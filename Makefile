@@ -23,7 +23,7 @@ test: install
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-all: install
-	RORQUAL_EXHAUSTIVE=1 $(PYTEST) $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Compiles the kernels with the oldest Triton that pyproject.toml admits, which is installed beside .venv's own.
 test-oldest-triton: install

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
 
     builder = ConstraintsBuilder(tokenizer, vocab_size, eos_token_ids)
     for name, (structured_outputs, reply) in CASES.items():
-        grammar = builder.build([], SamplingParams(structured_outputs=structured_outputs)).grammar
+        grammar = builder.build_grammar(SamplingParams(structured_outputs=structured_outputs))
         matcher, compile_s = time_call(partial(create_matcher, llguidance_tokenizer, grammar), time.thread_time)
         mask_times_s = []
         for token_id in tokenizer.encode(reply, add_special_tokens=False):
