@@ -28,8 +28,8 @@ from tests.support.driving import (
     start_engine_with_graphs,
 )
 from tests.support.experts import expert_cache_options
+from tests.support.kernel_checker import KernelChecker
 from tests.support.kernels import HOPPER_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_KERNELS
-from tests.support.shadow import KernelChecker
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -10,7 +10,7 @@ from rorqual.offload.experts.slots import RoutedLayer, SlotAllocation, allocate_
 from rorqual.ops.expert_moves import USAGE_DECAY_ASSIGNMENTS
 from rorqual.ops.linear import LinearWeight
 from tests.support.driving import DEVICE
-from tests.support.shadow import KernelChecker
+from tests.support.kernel_checker import KernelChecker
 
 NUM_EXPERTS = 32
 NUM_RESIDENT = 12

@@ -26,7 +26,7 @@ from rorqual.bench.sweep import Sweep
 from rorqual.config import EngineConfig
 from rorqual.device.target import query_target
 from rorqual.errors import BenchError
-from rorqual.frontend.input_processor import read_sampling_defaults
+from rorqual.frontend.generation_config import read_sampling_defaults
 from rorqual.frontend.sampling_params import SamplingParams
 from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import Mesh

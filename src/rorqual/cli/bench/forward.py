@@ -17,85 +17,90 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--case",
         action="append",
         default=[],
-        help="a case in the form NAME=[N*]Q[@K][c][:D],..., such as decode=8*1@1024; may be repeated",
+        help="A case in the form NAME=[N*]Q[@K][c][:D],..., such as decode=8*1@1024. May be repeated.",
     )
     parser.add_argument(
-        "--shapes", action="append", default=[], type=parse_path, metavar="FILE", help="a JSON or YAML file of cases"
+        "--shapes", action="append", default=[], type=parse_path, metavar="FILE", help="A JSON or YAML file of cases."
     )
     parser.add_argument(
-        "--sweep", action="append", default=[], help="a case with a range in it, such as 'decode={1..100}*1@8192'"
+        "--sweep", action="append", default=[], help="A case with a range in it, such as 'decode={1..100}*1@8192'."
     )
     parser.add_argument(
         "--served",
         action="store_true",
-        help="run each step as a server would, in a padded graph or eagerly, and include the time on the host",
+        help="Run each step as a server would, in a padded graph or eagerly, and include the time on the host.",
     )
     parser.add_argument(
         "--kv-len-jitter",
         type=number_in_range(float, 0, 1),
         default=0.5,
         metavar="X",
-        help="scale each prefix's length by a random factor between 1 - X and 1 + X; default: %(default)s",
+        help="Scale each prefix's length by a random factor between 1 - X and 1 + X. Default: %(default)s.",
     )
     parser.add_argument(
-        "--kv-init", choices=["random", "zeros"], default="random", help="what the KV cache holds; default: %(default)s"
+        "--kv-init",
+        choices=["random", "zeros"],
+        default="random",
+        help="What the KV cache holds. Default: %(default)s.",
     )
     parser.add_argument(
         "--routing",
         choices=["auto", "real", "balanced", "zipf"],
         default="auto",
-        help="how tokens choose experts; auto is zipf for random weights, and otherwise real",
+        help="How tokens choose experts. auto is zipf for random weights, and otherwise real.",
     )
     parser.add_argument(
         "--reshuffle-routing",
         action="store_true",
-        help="make other experts popular just before each case is timed, to measure how the expert cache adapts",
+        help="Make other experts popular just before each case is timed, to measure how the expert cache adapts.",
     )
     parser.add_argument(
         "--disable-decoder-skip",
         action="store_true",
-        help="run every prompt token through V4.1's decoder layers, as a request for prompt logprobs does",
+        help="Run every prompt token through V4.1's decoder layers, as a request for prompt logprobs does.",
     )
-    parser.add_argument("--exclude-drafter", action="store_true", help="do not run the configured drafter")
-    parser.add_argument("--exclude-sampler", action="store_true", help="do not run the LM head and the sampler")
+    parser.add_argument("--exclude-drafter", action="store_true", help="Do not run the configured drafter.")
+    parser.add_argument("--exclude-sampler", action="store_true", help="Do not run the LM head and the sampler.")
     parser.add_argument(
-        "--iters", type=POSITIVE_COUNT, default=20, metavar="N", help="replays in each sample; default: %(default)s"
+        "--iters", type=POSITIVE_COUNT, default=20, metavar="N", help="Replays in each sample. Default: %(default)s."
     )
     parser.add_argument(
-        "--samples", type=POSITIVE_COUNT, default=5, metavar="N", help="samples of each case; default: %(default)s"
+        "--samples", type=POSITIVE_COUNT, default=5, metavar="N", help="Samples of each case. Default: %(default)s."
     )
-    parser.add_argument("--output-json", type=parse_path, metavar="FILE", help="save the results here after every case")
     parser.add_argument(
-        "--profile-dir", type=parse_path, metavar="FOLDER", help="save a trace and each kernel's time here"
+        "--output-json", type=parse_path, metavar="FILE", help="Save the results here after every case."
     )
-    parser.add_argument("--plot", type=parse_path, metavar="FILE", help="plot the sweeps, as PNG, SVG or PDF")
+    parser.add_argument(
+        "--profile-dir", type=parse_path, metavar="FOLDER", help="Save a trace and each kernel's time here."
+    )
+    parser.add_argument("--plot", type=parse_path, metavar="FILE", help="Plot the sweeps, as PNG, SVG or PDF.")
     add_engine_flags(parser)
     add_compat_flags(parser)
     parser.set_defaults(load_format="dummy")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     # These modules import NumPy, which --help should not wait for.
     from rorqual.bench.forward.options import ForwardOptions
     from rorqual.bench.plot import check_plot_path
     from rorqual.bench.shapes import load_cases, parse_case
     from rorqual.bench.sweep import parse_sweep
 
-    cases = [parse_case(text) for text in arguments.case]
-    for path in arguments.shapes:
+    cases = [parse_case(text) for text in args.case]
+    for path in args.shapes:
         cases += load_cases(path)
-    sweeps = [parse_sweep(text) for text in arguments.sweep]
+    sweeps = [parse_sweep(text) for text in args.sweep]
     if not cases and not sweeps:
         raise BenchError("there is no case to run: give --case, --shapes or --sweep, such as --case decode=8*1@1024")
-    options = ForwardOptions(**{field.name: getattr(arguments, field.name) for field in fields(ForwardOptions)})
-    config = apply_compat_flags(build_engine_config(arguments), arguments)
+    options = ForwardOptions(**{field.name: getattr(args, field.name) for field in fields(ForwardOptions)})
+    config = apply_compat_flags(build_engine_config(args), args)
 
-    if arguments.plot:
+    if args.plot:
         if not sweeps:
             raise BenchError("--plot draws a sweep: give --sweep")
-        check_plot_path(arguments.plot)
-    if arguments.output_json:
-        ResultFile(arguments.output_json).check_writable()
+        check_plot_path(args.plot)
+    if args.output_json:
+        ResultFile(args.output_json).check_writable()
     if options.profile_dir:
         ResultFile(options.profile_dir / "*.kernels.json").check_writable()
 
@@ -107,7 +112,7 @@ def run(arguments: argparse.Namespace) -> None:
         cases=cases,
         sweeps=sweeps,
         options=options,
-        output_path=arguments.output_json,
-        plot_path=arguments.plot,
-        command=arguments.command,
+        output_path=args.output_json,
+        plot_path=args.plot,
+        command=args.command,
     )
