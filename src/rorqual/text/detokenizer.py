@@ -32,7 +32,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """Returns the text that the token adds, which is empty while a character is incomplete."""
-        # Usually a token is complete characters that follow complete characters, and its text is cached.
+        # In the common case, nothing is held back and the token holds only complete characters, so its text is cached.
         if self._is_at_char_boundary and token_id not in self._skipped_ids:
             text = self._tokenizer.get_standalone_text(token_id)
             if text:

@@ -18,8 +18,8 @@ class StopStringIndex:
         self._max_stop_len = max(map(len, self._stops), default=0)
         self._last_bytes = frozenset(stop[-1] for stop in self._stops)
 
-        # The reversed stop strings are sorted, and any that starts with another is left out. If one of them is a prefix
-        # of a reversed text, it is therefore that text's predecessor in the list.
+        # This sorted list of the reversed stop strings leaves out each string that starts with another. If an entry is
+        # a prefix of a reversed text, it is therefore the last entry that does not sort after that text.
         self._reversed_stops: list[bytes] = []
         for reversed_stop in sorted(stop[::-1] for stop in self._stops):
             if not self._reversed_stops or not reversed_stop.startswith(self._reversed_stops[-1]):
@@ -87,7 +87,7 @@ class StopStringMatcher:
     def push(self, new_text: str, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text that is safe to emit, and the stop string that ends the output, if one was found.
 
-        Without `may_stop`, stop strings that end within `new_text` are ignored.
+        If `may_stop` is False, stop strings that end within `new_text` are ignored.
         """
         if not self._held and self._index.first_chars.isdisjoint(new_text):
             return new_text, None

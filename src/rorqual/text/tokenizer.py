@@ -2,7 +2,10 @@
 
 Added tokens are the entries of `added_tokens` in tokenizer.json, such as role markers and `<think>`. A tokenizer
 normally matches them wherever the text spells them, which would let a message forge a turn. There are two defenses:
-`encode_pieces` for formats that know which pieces are tokens, and `SpecialTokenEscaper` for Jinja templates.
+`encode_pieces` for chat formats that mark their added tokens, and `SpecialTokenEscaper` for Jinja templates.
+
+A special token is an added token that tokenizer.json flags as `special`. A control token is any added token that gives
+a chat its structure, whether or not it has that flag.
 """
 
 import re
@@ -23,7 +26,8 @@ from rorqual.errors import CheckpointError, RequestError
 _ESCAPE = str(secrets.randbits(128))  # It is inserted into an added token's spelling, which then no longer matches.
 _ALIAS_DELIMITER = str(secrets.randbits(128))  # An added token's alias is its spelling between two of these.
 
-# A text with this many characters for each allowed token may be oversized, so its tokens are counted first.
+# A text with this many characters for each allowed token may be oversized, so its tokens are counted before it is
+# encoded as a whole.
 _OVERSIZED_CHARS_PER_TOKEN = 8
 _COUNT_SEGMENT_LEN = 2**17  # Such a text is counted this many characters at a time.
 _MAX_EXTRA_TOKENS_PER_SEGMENT = 64  # Cutting a text changes the tokens near the cut, so the count allows for that.
@@ -44,7 +48,7 @@ class _AliasedTokenizer(NamedTuple):
 class Tokenizer:
     """A model's tokenizer, loaded from tokenizer.json and the files that name its special tokens.
 
-    It is thread-safe, and encoding releases the GIL. The public methods are `encode` and `decode`.
+    It is thread-safe, and encoding releases the GIL. Of its methods, only `encode` and `decode` are public API.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -119,7 +123,8 @@ class Tokenizer:
         if _ESCAPE not in text:
             return self.encode(text, add_special_tokens=False)
 
-        # The spellings that are still intact come from the template. Once they are aliased, the escapes can go.
+        # Any spelling without an escape comes from the template, and is replaced by its alias. The escapes can then be
+        # removed, because the aliased tokenizer treats the usual spellings as plain text.
         backend, added_token_pattern, original_ids = self._aliased
         aliased_text = added_token_pattern.sub(rf"{_ALIAS_DELIMITER}\g<0>{_ALIAS_DELIMITER}", text)
         [token_ids] = _encode(backend, [unescape(aliased_text)], add_special_tokens=False)

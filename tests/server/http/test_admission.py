@@ -41,7 +41,7 @@ def send_raw(server, data):
 
 
 def read_status_line(connection):
-    """Returns the protocol and status of the response, or nothing if the server has closed the connection."""
+    """Returns the protocol and status of the response, or empty bytes if the server has closed the connection."""
     return connection.recv(len(b"HTTP/1.1 200"))
 
 

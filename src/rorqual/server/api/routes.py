@@ -32,11 +32,11 @@ def create_router(service: ApiService, engine: AsyncEngineClient) -> APIRouter:
     start_time = int(time.time())
 
     async def generate(prepare: Callable[[Any], ResponseBuilder], body: Any) -> Response:
-        """Tokenizes the request in a thread, and returns a response that submits it to the engine when it is sent."""
+        """Tokenizes the request in a thread, and returns a response that runs it on the engine while being sent."""
         engine.check_can_accept()
         with explain_oom("this request", "send a smaller one, or lower the server's max_num_queued_reqs"):
             builder = await asyncio.to_thread(prepare, body)
-        # A stream sends its status before it submits, so a full queue must be detected here.
+        # A stream sends its HTTP status before it submits its requests, so a full queue must be detected here.
         engine.check_can_accept(builder.engine_requests)
         return CancellableResponse(builder, engine)
 

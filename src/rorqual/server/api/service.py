@@ -1,6 +1,6 @@
 """Validates and tokenizes API requests, and turns them into engine requests.
 
-This takes a long time for a long prompt, so the routes call it in a thread.
+That work is slow for a long prompt, so the routes run it in a thread.
 """
 
 import re
@@ -40,7 +40,7 @@ MAX_CHOICES = 1024
 # The routes that only tokenize accept this many tokens, or `max_model_len` if that is larger.
 MAX_TOKENIZE_LEN = 2**21
 
-# A grammar error starts with the name of the field, and perhaps with a line and column in the grammar.
+# A grammar error starts with the name of the field, which may be followed by a line and column in the grammar.
 _GRAMMAR_ERROR_PREFIX = re.compile(r"^\S+ (cannot be enforced: )?(at \d+\(\d+\): )?")
 
 # These requests generate a reply to a conversation.
@@ -166,7 +166,10 @@ class ApiService:
 
     @contextmanager
     def _check_request(self, api_request: BaseRequest) -> Iterator[None]:
-        """Checks the model name and the fields, and makes errors in the block name the field that the client sent."""
+        """Checks the model name and the fields.
+
+        A `RequestError` from inside the `with` block is rewritten to name the field that the client sent.
+        """
         self.check_model(api_request.model)
         api_request.check_supported()
         try:
@@ -200,6 +203,7 @@ class ApiService:
         params: SamplingParams,
         is_prompt_only: bool = False,
     ) -> list[Request]:
+        """Returns an engine request for each prompt. With `is_prompt_only`, its one sampled token is dropped."""
         # Each API key is a tenant with its own prefix cache entries.
         engine_requests = self.input_processor.create_requests(
             prompts, params, api_request.cache_salt, is_prompt_only, tenant=current_api_key_idx()

@@ -101,7 +101,7 @@ class AccessMiddleware:
         is_tls_request: bool = scope["scheme"] == "https"
         if scheme == "https":
             # DNS rebinding cannot produce an HTTPS origin, since the certificate would not match the page's name.
-            # A proxy that terminates TLS may not announce it, but then the page calls the proxy's port and not ours.
+            # A proxy that terminates TLS may not say so in a header. The target port then differs from the local one.
             is_behind_proxy: bool = target_port != local_port
             return is_tls_request or is_behind_proxy
         if is_tls_request:

@@ -71,7 +71,7 @@ class AdmissionMiddleware:
         """Checks the queue and the body, and then either sends an error or passes the request to the application."""
         try:
             self._engine.check_can_accept()
-            # The body has not been read, so this assumes the smallest request. The count excludes this request.
+            # The body has not been read yet, so the check assumes one sequence. `num_in_flight` includes this request.
             self._engine.check_queue_space(num_seqs=1, num_http_requests=self.num_in_flight - 1)
             body = await self._read_body(Request(scope, receive), context)
             await check_json_limits(body)

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 MAX_DEPTH = 64
 MAX_STRINGS_AND_CONTAINERS = 1 << 18  # Keys count as strings. The containers are lists and objects.
-MAX_VALUES = 1 << 21  # This includes numbers, and allows twice the longest context as token ids.
+MAX_VALUES = 1 << 21  # Numbers count too. A prompt of a million token ids takes half of this limit.
 
 _SLICE_BYTES = 64 << 10
 _NON_STRUCTURAL_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
@@ -41,7 +41,8 @@ async def check_json_limits(body: bytes) -> None:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         pending_backslash = b"\\" if text.endswith(b"\\") else b""
 
-        # The segments alternate between outside and inside a string. After an odd number of quotes, inside is first.
+        # The segments lie alternately outside and inside strings. If the earlier slices had an odd number of quotes,
+        # the first segment is inside a string.
         segments = text.translate(None, _NON_STRUCTURAL_BYTES).split(b'"')
         first_outside_idx = num_quotes % 2
         punctuation = b"".join(segments[first_outside_idx::2])

@@ -89,7 +89,8 @@ class ServerLifecycle:
             self._first_signal = signum
             self._admission.is_closed = True
             self._stop_within(self._options.shutdown_timeout)
-        # A second signal ends the grace period, unless both are SIGTERM. A wrapper that forwards it can send it twice.
+        # A second signal ends the grace period, unless both signals are SIGTERM. That signal arrives twice if it is
+        # sent to a process group and a wrapper script forwards it too.
         elif signal.SIGINT in (signum, self._first_signal):
             self._shutdown_deadline = 0
 

@@ -17,7 +17,7 @@ from rorqual.server.options import ServerOptions
 
 FLUSH_TIMEOUT_S = 2  # At shutdown, clients get this long to read their last bytes.
 
-# This is longer than clients keep an idle connection, so that they are the ones to close it.
+# This exceeds the time for which clients keep an idle connection, so the client closes it first.
 _KEEP_ALIVE_TIMEOUT_S = 75
 # After each system call, the event loop may wait this long for a busy thread to release the GIL. The default is 5 ms.
 _GIL_SWITCH_INTERVAL_S = 0.0005
@@ -33,7 +33,7 @@ class HttpServer(uvicorn.Server):
     """
 
     def __init__(self, listener: socket.socket, options: ServerOptions) -> None:
-        # The owner replaces these four as the start-up proceeds.
+        # `serve` and `ServerLifecycle` replace these four callables as the start-up proceeds.
         self.get_startup_stage: Callable[[], str] = lambda: "reading its settings"
         self.app: ASGIApp = self._respond_not_ready
         self.on_rejection: Callable[[int], None] = lambda status: None

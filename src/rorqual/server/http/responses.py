@@ -32,7 +32,7 @@ _explain_response_oom = partial(explain_oom, "the reply", OUTPUT_OOM_ADVICE)
 class CancellableResponse(Response):
     """A response that runs its engine requests while it is being sent, whether it is streamed or not.
 
-    If the client disconnects, the sending task is cancelled wherever it is waiting, which aborts its sequences.
+    If the client disconnects, the sending task is canceled wherever it is waiting, which aborts its sequences.
     """
 
     def __init__(self, builder: ResponseBuilder, engine: AsyncEngineClient) -> None:

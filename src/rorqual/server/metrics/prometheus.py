@@ -230,7 +230,7 @@ class PrometheusStatLogger(StatLogger):
         yield from self._collect_request_counters()
         yield from self._collect_token_counters()
         yield from self._collect_step_counters()
-        if self.stats.speculation.accepted:  # The list has an entry for each speculative token, if there are any.
+        if self.stats.speculation.accepted:  # This list is empty unless speculative decoding is on.
             yield from self._collect_spec_decode(self.stats.speculation)
         if self.stats.experts:
             yield from self._collect_expert_cache(self.stats.experts)

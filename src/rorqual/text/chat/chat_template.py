@@ -23,7 +23,7 @@ from rorqual.text.tools.hermes import OPEN_TAG, HermesToolFormat, render_tools_a
 # This is appended to a message that the model must continue, in order to find that message's end in the rendered text.
 # Its trailing space reveals whether the template trims messages.
 _CONTINUATION_TAG = str(secrets.randbits(128)) + " "
-# An added token that is spelled like this is taken for a control token, even if it is not flagged as special.
+# An added token that matches this pattern is treated as a control token, even if it is not flagged as special.
 _CONTROL_TOKEN_PATTERN = re.compile(r"<.+>|\[.+]|｜.+｜")
 
 
@@ -67,7 +67,7 @@ class ChatTemplate:
         """
         messages = chat.normalize_messages("\n")
         functions = chat.get_all_functions()
-        # Escaping takes time too, so an oversized conversation is refused before it as well as after rendering.
+        # Escaping a huge conversation is slow, so its size is checked here as well as after rendering.
         self._tokenizer.refuse_oversized_text("".join(message["content"] for message in messages), max_tokens)
 
         messages = self._adapt_messages(messages, functions)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rorqual.errors import RequestError
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # This is a JSON object.
 Message = Mapping[str, Any]
 
 _THINKING_SWITCHES = ("thinking", "enable_thinking")
@@ -33,14 +33,14 @@ class Chat:
     """
 
     messages: Sequence[Message]
-    tools: Sequence[Message] = ()
+    tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: ToolChoice = ToolChoice()
     response_schema: Json | None = None  # The prompt only asks for this JSON schema. A grammar enforces it.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # This is vLLM's `chat_template_kwargs`.
-    # Tools that may be called but are left out of the prompt's list, because a message describes them.
-    deferred_tools: Sequence[Message] = ()
+    # These tools may be called, but the prompt's list of tools leaves them out because a message describes them.
+    deferred_tools: Sequence[Mapping[str, Any]] = ()
 
     def normalize_messages(self, separator: str) -> list[Json]:
         """Returns validated copies of the messages.
@@ -81,10 +81,10 @@ class Chat:
 
 
 def normalize_thinking_kwargs(template_kwargs: Mapping[str, Any]) -> Json:
-    """Returns a copy in which both `thinking` and `enable_thinking` say whether to think, if any of the keys does.
+    """Returns a copy of the template kwargs in which `thinking` and `enable_thinking` agree.
 
-    `thinking_mode` and `reasoning_effort` also switch thinking. After this, a request's keys override the server's
-    defaults, whichever spelling each of them used.
+    Four keys can turn thinking on or off: those two, `thinking_mode` and `reasoning_effort`. If any of them is given,
+    the copy has both of the first two. A request's kwargs then override the server's defaults, whichever key each uses.
     """
     normalized = {name: value for name, value in template_kwargs.items() if value is not None}
     switches = [normalized[name] for name in _THINKING_SWITCHES if name in normalized]
@@ -103,7 +103,7 @@ def normalize_thinking_kwargs(template_kwargs: Mapping[str, Any]) -> Json:
     return normalized
 
 
-def parse_call_arguments(tool_call: Message) -> Json:
+def parse_call_arguments(tool_call: Mapping[str, Any]) -> Json:
     """Returns the arguments of a past tool call. Anything but a JSON object becomes one argument named `arguments`."""
     raw_arguments = tool_call["function"].get("arguments") or {}
     arguments = raw_arguments
@@ -116,7 +116,7 @@ def parse_call_arguments(tool_call: Message) -> Json:
 
 
 def to_json(value: Any) -> str:
-    """Writes JSON as models see it in training: Python's separators, keys in their order, and no needless escapes."""
+    """Writes JSON as models see it in training: with Python's separators, unsorted keys and unescaped Unicode."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -5,6 +5,8 @@ out here, because the package follows DeepSeek's hosted API rather than those en
 rewrites tools, and spells some past tool calls differently.
 
 A prompt is built as a list of pieces. An `AddedTokenText` piece is one added token, and any other piece is plain text.
+A preamble is what the package renders before the assistant's first turn when the system message is empty. A passage is
+the text that tools or a response schema add to a preamble.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,7 +40,8 @@ _UNSUPPORTED_MESSAGE_KEYS = {
 
 # The effort level of `deepseek-recipe` for each named `reasoning_effort`.
 _EFFORT_LEVELS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "high", "max": "max"}
-# The first release of V4 has no header for "high", and its header for "max" is the one that later ones use for "high".
+# The effort header is a paragraph at the start of the prompt that tells the model how hard to think. The first release
+# of V4 has no header for "high", and its header for "max" is the one that later releases use for "high".
 _FIRST_RELEASE_EFFORT_LEVELS = {"low": "low", "high": "low", "max": "high"}
 # V4.1's header states the effort as a number from 1 to 100. This is the number for the level "high".
 _V41_HIGH_EFFORT = 75
@@ -98,7 +101,7 @@ class DeepseekChatFormat:
         last_turn = turns[-1]
         continues_final_message = chat.continue_final_message or last_turn.get("prefix") is True
 
-        # Reasoning from before the latest question is dropped, unless the conversation has tools.
+        # Reasoning from before the last turn that asks for a reply is dropped, unless the conversation has tools.
         drops_old_reasoning = thinking.drops_old_reasoning and not chat.get_all_functions()
         keep_reasoning_after = self._find_last_question(turns) if drops_old_reasoning else 0
 
@@ -203,7 +206,7 @@ class DeepseekChatFormat:
     def _render_assistant_turn(
         self, turn: Json, previous_turn: Json, keeps_reasoning: bool, is_continued: bool
     ) -> list[str]:
-        """Renders a past reply. If it `is_continued`, it is left open for the model to go on writing."""
+        """Renders a past reply. With `is_continued`, the reply is left open so that the model continues it."""
         tool_calls = self.tool_format.render_calls(turn.get("tool_calls", ()))
         pieces = _render_reply_prefix(previous_turn, keeps_reasoning)
         if keeps_reasoning and "task" not in previous_turn:

@@ -46,7 +46,7 @@ class ToolCallParser(Protocol):
         """Reads one of the format's `added_tokens`, and returns the parts that it completes."""
 
     def finish(self, is_truncated: bool) -> list[OutputPart]:
-        """Returns the remaining parts. The output `is_truncated` if its finish reason is not "stop"."""
+        """Returns the remaining parts. `is_truncated` means that the finish reason is not "stop"."""
 
 
 class ToolFormat(Protocol):

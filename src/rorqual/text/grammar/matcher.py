@@ -46,7 +46,7 @@ def check_matcher(matcher: LLMatcher) -> None:
     """Raises a `RequestError` with a one-line message if the matcher has failed."""
     if not matcher.is_error():
         return
-    # llguidance appends the grammar's source lines and the parser's state, and repeats an invalid regex. All are cut.
+    # This removes the source lines and parser state that llguidance appends, and its copy of an invalid regex.
     message = re.split(r"\n +\d+ \| |\n<", matcher.get_error())[0]
     message = re.sub(r'invalid regex ".*" \(in regex\): (regex parse error:\n.*\nerror: )?', "", message, flags=re.S)
     message = message.replace("NoExtensionBias", "no token can come next")

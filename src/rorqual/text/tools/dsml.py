@@ -13,11 +13,11 @@ A value is raw text if `string="true"`, and otherwise JSON. V4.1 differs only in
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rorqual.errors import RequestError
-from rorqual.text.chat.conversation import Json, Message, parse_call_arguments, to_json
+from rorqual.text.chat.conversation import Json, parse_call_arguments, to_json
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.dsml_parser import DSML_TOKEN, DsmlParser
 from rorqual.text.tools.schema_resolver import SchemaResolver
@@ -52,7 +52,7 @@ class DsmlToolFormat:
     def create_parser(self) -> DsmlParser:
         return DsmlParser()
 
-    def render_calls(self, tool_calls: Sequence[Message]) -> list[str]:
+    def render_calls(self, tool_calls: Sequence[Mapping[str, Any]]) -> list[str]:
         """Renders the tool calls of a past message as pieces of a prompt, for `Tokenizer.encode_pieces`."""
         if not tool_calls:
             return []

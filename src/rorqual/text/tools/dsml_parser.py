@@ -39,7 +39,7 @@ class _ChunkChoice(msgspec.Struct):
 
 
 class _CompletionChunk(msgspec.Struct):
-    """The fields that are needed of a chat completion chunk from `deepseek-recipe`. Skipping the others saves time."""
+    """A chat completion chunk from `deepseek-recipe`. Unused fields are left out, which speeds up decoding."""
 
     choices: list[_ChunkChoice]
 

@@ -33,9 +33,12 @@ class HermesToolFormat:
     call_ends_reasoning = False
 
     def __init__(self, tokenizer: Tokenizer, is_trained: bool, is_instructed: bool) -> None:
-        """The model `is_trained` if its template has these tags, and `is_instructed` if `render_tools_as_text` is used.
+        """Unless the model is trained or instructed to write the tags, it writes them only under a grammar.
 
-        A model that is neither writes the tags only when a grammar forces it to.
+        Args:
+            tokenizer: The model's tokenizer.
+            is_trained: Whether the model's chat template contains the tags.
+            is_instructed: Whether the prompt explains the tags, which `render_tools_as_text` makes it do.
         """
         token_ids = tokenizer.added_token_ids
         self.added_tokens = {token_ids[tag]: tag for tag in (OPEN_TAG, CLOSE_TAG) if tag in token_ids}
@@ -81,7 +84,7 @@ class HermesToolFormat:
 
 
 def _build_arguments_schema(schema: Json) -> Json:
-    """Returns a function's schema such that, as in DSML, a call has only the listed parameters by default."""
+    """Returns the schema of a call's arguments. As in DSML, only the listed parameters are allowed by default."""
     properties = schema.get("properties")
     required_names = schema.get("required", [])
     lists_all_parameters = (

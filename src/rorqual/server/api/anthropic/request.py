@@ -155,7 +155,8 @@ class AnthropicCountTokensRequest(ConversationRequest):
         "metadata",
         "service_tier",
         "speed",
-        # The rest do not change a token count. `AnthropicMessagesRequest` declares them, and so does not ignore them.
+        # The fields below do not change a token count. They take effect in `AnthropicMessagesRequest`, because
+        # only undeclared fields are ignored and that class declares them.
         "max_tokens",
         "stop_sequences",
         "stream",
@@ -300,7 +301,7 @@ def _iter_input_messages(role: str, blocks: list[Any], undescribed_tools: dict[s
 
 
 def _join_text(content: str | list[Any], undescribed_tools: dict[str, Json]) -> str:
-    """Joins the text of some blocks.
+    """Joins the text of a list of content blocks.
 
     The first reference to a deferred tool becomes its definition, and removes it from `undescribed_tools`. Any other
     tool reference shows only the tool's name.

@@ -40,7 +40,7 @@ class AnthropicResponseBuilder(ResponseBuilder):
         self._num_blocks = 0  # This counts the blocks that have started.
         self._finished_blocks: list[Json] = []
 
-        # These hold the open block, and the pieces of text that it has received so far.
+        # These fields hold the open block, and the pieces of text that it has received so far.
         self._open_block: Json | None = None
         self._open_text: list[str] = []
 
@@ -161,7 +161,7 @@ class AnthropicResponseBuilder(ResponseBuilder):
         stop_sequence = output.stop_reason if isinstance(output.stop_reason, str) else None
 
         if output.finish_reason == "length":
-            # The sequence's limit is below the request's if the context had no room for more.
+            # The sequence's `max_tokens` is below the requested value if it was lowered to fit the context.
             max_tokens = self._choice.sequence.sampling_params.max_tokens
             is_context_full = len(output.token_ids) == max_tokens and max_tokens < self.api_request.max_tokens
             stop_reason = "model_context_window_exceeded" if is_context_full else "max_tokens"

@@ -32,7 +32,7 @@ _Item = TypeVar("_Item")
 FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
 # The `type` field selects the member of the union.
 TaggedUnion = Annotated[_Item, Field(discriminator="type")]
-# These are the parts of a message's content. Images and other media get an error that says they are unsupported.
+# A message's content may be a list of parts. Images and other media get an error that says they are unsupported.
 ContentParts = FailFastList[Annotated[_Item, BeforeValidator(_reject_media)]]
 
 
@@ -93,7 +93,7 @@ class BaseRequest(ApiObject):
 
     # These fields cannot change the output, so any value is accepted.
     ignored_fields: ClassVar[set[str]] = set()
-    # This maps the field of each feature that rorqual lacks to the values that leave the feature off.
+    # These fields enable features that rorqual lacks. Each is accepted only with a listed value, which means "off".
     unsupported_fields: ClassVar[dict[str, list[Any]]] = {}
 
     model: str | None = None
@@ -124,7 +124,7 @@ class BaseRequest(ApiObject):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Json:
-        """Adds what is checked after pydantic to the OpenAPI schema: sampling ranges and undeclared fields."""
+        """Extends the OpenAPI schema with the checks that run after pydantic: sampling ranges and undeclared fields."""
         schema_or_ref = super().__get_pydantic_json_schema__(core_schema, handler)
         schema = handler.resolve_ref_schema(schema_or_ref)
         schema["additionalProperties"] = {"type": "null"}

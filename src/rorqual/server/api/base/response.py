@@ -32,7 +32,7 @@ class ResponseBuilder(ABC):
     """
 
     id_prefix: str
-    keep_alive_event = b""  # A stream sends this periodically, unless it is empty.
+    keep_alive_event = b""  # A stream sends this periodically. If it is empty, there are no keep-alives.
     stream_terminator = b""  # A stream sends this after its last event.
 
     def __init__(
@@ -50,7 +50,7 @@ class ResponseBuilder(ABC):
         self._created = int(time.time())
         self._num_prompt_tokens = sum(len(request.prompt.token_ids) for request in engine_requests)
 
-        # These cover only the outputs that have been passed to `_record_output` so far.
+        # These three fields cover only the outputs that have been passed to `_record_output` so far.
         self._started_choices: set[OutputProcessor] = set()
         self._num_output_tokens = 0
         self._num_reasoning_tokens = 0
@@ -72,7 +72,7 @@ class ResponseBuilder(ABC):
         """Returns the events that end a failed stream, instead of the final events."""
 
     def needs_thread(self, choice: OutputProcessor) -> bool:
-        """Returns whether this choice's next events grow with the prompt, and so could block the event loop."""
+        """Returns whether to build this choice's next events in a thread, because their size grows with the prompt."""
         return False
 
     @property

@@ -210,7 +210,7 @@ class ChatMessage(VerbatimObject):
     tool_call_id: str = ""
     tools: FailFastList[Tool] = []
     prefix: bool = False
-    # These two are unsupported, and are declared so that any value other than null is rejected.
+    # These two fields are unsupported, and are declared so that any value other than null is rejected.
     function_call: None = None
     audio: None = None
 

@@ -44,7 +44,7 @@ class OpenAIResponseBuilder(ResponseBuilder):
                 index = len(self._index_and_request)
                 self._index_and_request[choice] = (index, request)
 
-        # This is a running total over the prompts that have started, as summing them for each chunk would be slow.
+        # This is a running total over the prompts that have output, as summing them for each chunk would be slow.
         self._total_cached_tokens = 0
         self._returns_token_ids = api_request.return_token_ids or tokenizer is None
         self._returns_prompt = (

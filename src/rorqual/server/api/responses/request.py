@@ -36,7 +36,8 @@ from rorqual.server.api.openai.request import (
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice, to_json
 
 _CUSTOM_TOOL_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-# This limits the characters that namespaces add to their tools. It is about eight times the longest context.
+# A namespace's name and description are repeated in each of its tools. This limits the total repeated text to about
+# eight times what a context of a million tokens can hold.
 _MAX_NAMESPACE_CHARS = 1 << 25
 
 

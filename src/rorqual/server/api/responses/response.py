@@ -46,7 +46,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         self._num_calls = 0  # This counts the tool calls that have started.
         self._finished_items: list[Json] = []
 
-        # These hold the open item, and the pieces of text and the encoded logprobs that it has received so far.
+        # These fields hold the open item, and the pieces of text and the encoded logprobs that it has received so far.
         self._open_item: Json | None = None
         self._open_text: list[str] = []
         self._open_logprobs: list[msgspec.Raw] = []
@@ -246,7 +246,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
             "incomplete_details": None,
             "usage": None,
             **api_request.model_dump(include=_ECHOED_REQUEST_FIELDS, by_alias=True),
-            # The dropped web search is the only kind of tool that is not a `VerbatimObject`.
+            # This leaves out `CachedWebSearchTool`, the only kind of tool that is not a `VerbatimObject`.
             "tools": [tool.raw for tool in api_request.tools if isinstance(tool, VerbatimObject)],
             "tool_choice": tool_choice if isinstance(tool_choice, str) else tool_choice.raw,
             "temperature": params.temperature,
