@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_LISTEN_BACKLOG = 2048
+
 
 def serve(config: EngineConfig, options: ServerOptions) -> None:
     """Loads the model and serves it until SIGINT or SIGTERM."""
@@ -154,7 +156,7 @@ def _create_listening_socket(host: str, port: int) -> socket.socket:
 
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=_LISTEN_BACKLOG)
     except (OSError, OverflowError, TypeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise ConfigError(f"port {port} on {host} is already in use: choose another with --port") from None

@@ -132,7 +132,10 @@ class Tokenizer:
 
     def refuse_oversized_text(self, text: str, max_tokens: int | None) -> None:
         """Raises `RequestError` for a text that is far over the limit, since encoding it all could take gigabytes."""
-        if max_tokens is None or len(text) < max(_OVERSIZED_CHARS_PER_TOKEN * max_tokens, 2 * _COUNT_SEGMENT_LEN):
+        if max_tokens is None:
+            return
+        min_oversized_len = max(_OVERSIZED_CHARS_PER_TOKEN * max_tokens, 2 * _COUNT_SEGMENT_LEN)
+        if len(text) < min_oversized_len:
             return
 
         min_num_tokens = 0

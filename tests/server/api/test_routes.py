@@ -123,16 +123,15 @@ def test_usage_counts_cached_tokens_within_a_cache_salt(server):
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     assert count_cached_tokens("a") == 0
-    assert count_cached_tokens("a") == 96
+    assert count_cached_tokens("a") == 96  # The hit is rounded down to the prefix cache's granularity.
     assert count_cached_tokens("b") == 0
 
 
 def test_stop_conditions_reach_the_engine(server, tokenizer):
     def repeat_until_stopped(token_id, **fields):
         """Forces the model to repeat one token, and returns the stop reason and the number of tokens."""
-        completion = server.post(
-            "completions", prompt="a", logit_bias={token_id: 100}, max_tokens=8000, **fields
-        ).json()
+        response = server.post("completions", prompt="a", logit_bias={token_id: 100}, max_tokens=8000, **fields)
+        completion = response.json()
         [choice] = completion["choices"]
         assert choice["finish_reason"] == "stop"
         return choice["stop_reason"], completion["usage"]["completion_tokens"]
@@ -163,7 +162,7 @@ def test_chat_can_continue_and_echo_its_final_message(server, tokenizer):
 def test_nulls_and_fields_without_effect_are_accepted(server):
     fields = {"user": "ann", "tools": [], "best_of": 1, "stop": None, "stream_options": None, "something_new": None}
     completion = server.post("completions", prompt="a", ignore_eos=True, **fields).json()
-    assert completion["usage"]["completion_tokens"] == 16
+    assert completion["usage"]["completion_tokens"] == 16  # This is the default `max_tokens` of a completion.
 
 
 def test_short_request_finishes_during_the_prefill_of_a_huge_prompt(server):

@@ -90,7 +90,8 @@ def test_sigterm_to_every_process_drains_requests_and_rejects_new_ones(server, p
 
     engine_core.resume()
     assert full.result().json()["usage"]["completion_tokens"] == max_tokens
-    assert sum(len(event["choices"][0]["token_ids"]) for event in parse_events(streamed.result())) == max_tokens
+    events = parse_events(streamed.result())
+    assert sum(len(event["choices"][0]["token_ids"]) for event in events) == max_tokens
     assert server.process.wait() == 0
     assert has_exited(engine_core)
 

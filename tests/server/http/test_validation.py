@@ -125,7 +125,7 @@ def test_invalid_requests_are_rejected_without_disturbing_a_stream(server):
 )
 def test_extreme_but_valid_values_are_served(server, fields):
     completion = server.post("completions", prompt="hello", ignore_eos=True, **fields).json()
-    assert completion["usage"]["completion_tokens"] == 16
+    assert completion["usage"]["completion_tokens"] == 16  # This is the default `max_tokens` of a completion.
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,9 @@ class ApiService:
                 self.encoder.encode(prompt, api_request.add_special_tokens, self.max_model_len)
                 for prompt in api_request.prompts
             )
-            engine_requests = self._create_engine_requests(api_request, prompts, params, api_request.is_prompt_only)
+            engine_requests = self._create_engine_requests(
+                api_request, prompts, params, is_prompt_only=api_request.is_prompt_only
+            )
             return CompletionResponseBuilder(
                 api_request, engine_requests, model_name=self.model_names[0], tokenizer=self.encoder.tokenizer
             )
@@ -211,7 +213,8 @@ class ApiService:
 
         # The input processor lowers `max_tokens` to fit the context. That is fine for the default, but a value that
         # the client has set is rejected if it does not fit, as in OpenAI's API and vLLM.
-        allowed_max_tokens = min(request.choices[0].sequence.sampling_params.max_tokens for request in engine_requests)
+        sequences = [request.choices[0].sequence for request in engine_requests]
+        allowed_max_tokens = min(sequence.sampling_params.max_tokens for sequence in sequences)
         requested_max_tokens = api_request.sampling_kwargs().get("max_tokens") or 0
         if requested_max_tokens > allowed_max_tokens and not api_request.clamps_max_tokens:
             raise RequestError(

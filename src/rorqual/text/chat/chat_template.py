@@ -92,9 +92,10 @@ class ChatTemplate:
             if role == "latest_reminder" or (role == "developer" and not self._supports_developer_role):
                 message["role"] = "system"
 
-        if not self._supports_tools and (functions or any(message.get("tool_calls") for message in messages)):
-            return render_tools_as_text(messages, functions)
-        return messages
+        if self._supports_tools:
+            return messages
+        uses_tools = functions or any(message.get("tool_calls") for message in messages)
+        return render_tools_as_text(messages, functions) if uses_tools else messages
 
     def _escape_message(self, message: Json) -> Json:
         if message.get("tool_calls"):

@@ -77,7 +77,8 @@ class DeepseekChatFormat:
     @classmethod
     def from_config(cls, hf_config: Mapping[str, Any], tokenizer: Tokenizer) -> Self | None:
         """Returns the format for a model's config.json, or None if the model is neither DeepSeek V4 nor V4.1."""
-        family = str(hf_config.get("architectures") or hf_config.get("model_type")).lower().replace("_", "")
+        architecture = hf_config.get("architectures") or hf_config.get("model_type")
+        family = str(architecture).lower().replace("_", "")
         if "deepseekv4" not in family:
             return None
         is_v41 = "deepseekv41" in family
@@ -103,7 +104,7 @@ class DeepseekChatFormat:
 
         # Reasoning from before the last turn that asks for a reply is dropped, unless the conversation has tools.
         drops_old_reasoning = thinking.drops_old_reasoning and not chat.get_all_functions()
-        keep_reasoning_after = self._find_last_question(turns) if drops_old_reasoning else 0
+        keep_reasoning_after = self._find_last_asking_turn(turns) if drops_old_reasoning else 0
 
         pieces = self._render_first_turn(turns[0], thinking)
         for turn_idx, (previous_turn, turn) in enumerate(pairwise(turns), start=1):
@@ -115,7 +116,8 @@ class DeepseekChatFormat:
                     is_continued=continues_final_message and turn is last_turn,
                 )
             else:
-                pieces += [*self._get_role_tokens(turn["role"]), turn["content"], *turn["passages"]]
+                pieces += self._get_role_tokens(turn["role"])
+                pieces += [turn["content"], *turn["passages"]]
 
         if chat.add_generation_prompt and not continues_final_message:
             pieces += _render_reply_prefix(last_turn, thinking.is_enabled)
@@ -162,7 +164,8 @@ class DeepseekChatFormat:
             _check_message(message, f"messages[{message_idx}]")
             message["passages"] = self._render_tools_passage(chat.get_functions(message))
 
-        first_turn: Json = messages.pop(0) if messages[0]["role"] == "system" else {"role": None, "content": ""}
+        has_system_message = messages[0]["role"] == "system"
+        first_turn: Json = messages.pop(0) if has_system_message else {"role": None, "content": ""}
         first_turn["passages"] = self._render_tools_passage(chat.get_functions() + chat.get_functions(first_turn))
         if chat.response_schema is not None:
             first_turn["passages"] += self._fill_passage(self._schema_preamble, "{}", to_json(chat.response_schema))
@@ -180,7 +183,7 @@ class DeepseekChatFormat:
                 call_order = {call_id: i for i, call_id in enumerate(call_ids) if isinstance(call_id, str)}
         return turns
 
-    def _find_last_question(self, turns: list[Json]) -> int:
+    def _find_last_asking_turn(self, turns: list[Json]) -> int:
         """Returns the index of the last turn that asks the assistant for a reply, or 0 if none does."""
         asking_roles = {"user", "developer", "system"} if self._is_v41 else {"user", "developer"}
         return max((i for i, turn in enumerate(turns) if turn["role"] in asking_roles), default=0)

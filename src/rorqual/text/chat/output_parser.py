@@ -127,7 +127,8 @@ class OutputParser:
         return self._tool_format.create_parser() if self._tool_format else None
 
     def _parse(self, token_id: int | None, text: str) -> list[OutputPart]:
-        if not (self._tool_parser and self._tool_format) or (self.in_reasoning and not self._allows_calls_in_reasoning):
+        may_call_here = not self.in_reasoning or self._allows_calls_in_reasoning
+        if self._tool_parser is None or self._tool_format is None or not may_call_here:
             return self._label_parts([OutputPart("content", text)])
 
         spelling = None if token_id is None else self._tool_format.added_tokens.get(token_id)

@@ -94,7 +94,8 @@ def check_nesting(schema: Any) -> None:
         # A container that is referenced several times is kept once, or a level could grow exponentially.
         children_by_id = {}
         for container in containers:
-            for child in container.values() if isinstance(container, dict) else container:
+            children = container.values() if isinstance(container, dict) else container
+            for child in children:
                 if isinstance(child, dict | list | tuple):
                     children_by_id[id(child)] = child
         if not children_by_id:

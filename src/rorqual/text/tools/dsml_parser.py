@@ -117,7 +117,8 @@ class DsmlParser:
         held_text = self._pending_tag or ""
         if self._json_parameter:
             value = "".join(self._json_parameter.pieces).removesuffix("</")
-            held_text = _format_parameter_tag(self._json_parameter.name, is_string=not _is_json(value)) + value + "</"
+            opening_tag = _format_parameter_tag(self._json_parameter.name, is_string=not _is_json(value))
+            held_text = opening_tag + value + "</"
 
         may_open_parameter = self._last_two_chars.endswith("<") and self._arguments is not None
         self._pending_tag = "" if may_open_parameter else None

@@ -87,8 +87,8 @@ class SchemaResolver:
         try:
             document, *segments = unquote(reference).split("/")
             for segment in segments:
-                key = int(segment) if isinstance(target, list) else segment.replace("~1", "/").replace("~0", "~")
-                target = target[key]
+                key = segment.replace("~1", "/").replace("~0", "~")  # These are the escapes of JSON Pointer.
+                target = target[int(segment)] if isinstance(target, list) else target[key]
             is_found = document == "#"
         except (LookupError, TypeError, ValueError, AttributeError):
             is_found = False

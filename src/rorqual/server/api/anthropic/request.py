@@ -262,7 +262,8 @@ class AnthropicMessagesRequest(AnthropicCountTokensRequest, GenerationRequest):
 
 def _check_block_roles(role: str, blocks: list[Any]) -> None:
     for block in blocks:
-        if _REQUIRED_ROLES.get(type(block), role) != role:
+        required_role = _REQUIRED_ROLES.get(type(block), role)
+        if role != required_role:
             raise RequestError(f"messages: a {block.type} block cannot be in a message of the {role}", "messages")
 
 
