@@ -233,7 +233,7 @@ def _extract_content_schema(params: SamplingParams) -> Json | None:
 
     schema = {"type": "object"} if structured_outputs.json_object else structured_outputs.json
     if schema is None or structured_outputs.disable_additional_properties or structured_outputs.whitespace_pattern:
-        message = 'structured_outputs can go with tools only as a plain JSON schema: or else set tool_choice to "none"'
+        message = 'structured_outputs must be a plain JSON schema when tools are given, unless tool_choice is "none"'
         raise RequestError(message, "structured_outputs")
     try:
         return msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else schema
@@ -243,6 +243,6 @@ def _extract_content_schema(params: SamplingParams) -> Json | None:
 
 def _attribute_error_to_tools(error: RequestError, has_content_schema: bool) -> RequestError:
     """Rewrites an error in the generated tool grammar, which the client never saw, as an error in `tools`."""
-    subject = "tools, with the schema of the answer," if has_content_schema else "tools"
+    subject = "tools, together with the response schema," if has_content_schema else "tools"
     cause = _GRAMMAR_ERROR_PREFIX.sub("", str(error))
     return RequestError(f"{subject} cannot be enforced: {cause}", "tools")

@@ -112,6 +112,6 @@ class AdmissionMiddleware:
                     if self._buffered_bytes > _MAX_BUFFERED_BODIES * max_body_bytes:
                         raise BusyError("the server holds too many large requests: try again later")
         except TimeoutError:
-            message = f"no more of the body came for {timeout_s:g} s"
+            message = f"the client sent no more of the body for {timeout_s:g} s"
             raise HTTPException(408, message, headers={"Connection": "close"}) from None
         return b"".join(pieces)

@@ -117,13 +117,13 @@ def _iter_parameters(resolver: SchemaResolver, strict: bool) -> Iterator[_Parame
     unsupported_keywords = WHOLE_OBJECT_KEYWORDS & schema.keys()
     if strict and unsupported_keywords:
         keyword = min(unsupported_keywords)
-        raise RequestError(f"tools: a strict tool's parameters cannot use {keyword} at the top", "tools")
+        raise RequestError(f"tools: a strict tool's parameters cannot use {keyword} at the top level", "tools")
 
     properties = schema.get("properties", {})
     required_names = schema.get("required", [])
     are_names_valid = isinstance(required_names, list) and all(isinstance(name, str) for name in required_names)
     if not isinstance(properties, dict) or not are_names_valid:
-        raise RequestError("tools: properties must be an object, and required a list of names", "tools")
+        raise RequestError("tools: properties must be an object, and required must be a list of names", "tools")
 
     additional_schema = schema.get("additionalProperties", "properties" not in schema)
     required = dict.fromkeys(required_names)

@@ -93,7 +93,7 @@ class SchemaResolver:
         except (LookupError, TypeError, ValueError, AttributeError):
             is_found = False
         if not is_found:
-            raise RequestError(f"tools: the $ref {reference!r:.80} leads to nothing in its schema", "tools")
+            raise RequestError(f"tools: the $ref {reference!r:.80} was not found in its schema", "tools")
         return target
 
 

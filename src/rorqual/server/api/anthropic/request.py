@@ -264,7 +264,8 @@ def _check_block_roles(role: str, blocks: list[Any]) -> None:
     for block in blocks:
         required_role = _REQUIRED_ROLES.get(type(block), role)
         if role != required_role:
-            raise RequestError(f"messages: a {block.type} block cannot be in a message of the {role}", "messages")
+            message = f"messages: a {block.type} block cannot be in a message whose role is {role}"
+            raise RequestError(message, "messages")
 
 
 def _build_assistant_message(blocks: list[Any]) -> Json:

@@ -336,11 +336,12 @@ class TokenizeRequest(OpenAIConversationRequest):
         if has_prompt == has_messages:
             raise RequestError("give either prompt or messages", "prompt")
         if has_messages and self.add_special_tokens:
-            raise RequestError("add_special_tokens is for a prompt: messages get theirs anyway", "add_special_tokens")
+            message = "add_special_tokens applies only to a prompt: the chat format adds the special tokens of messages"
+            raise RequestError(message, "add_special_tokens")
         if has_prompt:
             for name in ("tools", "chat_template_kwargs"):
                 if getattr(self, name):
-                    raise RequestError(f"{name} is for messages, and not for a prompt", name)
+                    raise RequestError(f"{name} applies only to messages, not to a prompt", name)
 
 
 class DetokenizeRequest(BaseRequest):

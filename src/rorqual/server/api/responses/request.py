@@ -220,7 +220,7 @@ class ResponsesRequest(ConversationRequest, GenerationRequest):
         if num_repeated_chars > _MAX_NAMESPACE_CHARS:
             raise RequestError(
                 "tools are too long: a namespace's name and description are repeated in each of its tools, "
-                f"which makes over {_MAX_NAMESPACE_CHARS} characters",
+                f"which adds up to more than {_MAX_NAMESPACE_CHARS} characters",
                 "tools",
             )
         super().check_supported()
