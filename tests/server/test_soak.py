@@ -29,7 +29,7 @@ MAX_OUTPUT_LEN = 24
 
 # The salts are long, so that a request that is never freed shows in the memory readings.
 CACHE_SALTS = [letter * 16_000 for letter in "abc"]
-# Readings vary by up to 7 MiB because of the allocator, and leaking the salts of the last three rounds would add 14 MiB.
+# Allocator noise in a reading is up to 7 MiB. Leaking the salts of the last three rounds would add 14 MiB.
 MAX_GROWTH_BYTES = 10 << 20
 
 TOOL_PARAMETERS = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
