@@ -1,174 +1,146 @@
-"""Measures prefix reuse and planning time with a model's real cache layout. Only the scheduler runs.
-
-python benchmarks/scheduler.py FOLDER, where the folder holds the model's config.json.
-"""
+"""Measures prefix cache reuse and scheduling time, with a model's real cache layout. Only the scheduler runs."""
 
 import argparse
-import statistics
-import time
-from collections import deque
-from itertools import count
 from pathlib import Path
-from typing import Any
+from statistics import mean, median
 
-import torch
-
-from rorqual.config import EngineConfig
-from rorqual.models.loader import ModelLoader
-from rorqual.runner.resolved_config import resolve_config
-from rorqual.scheduler.kv_cache_manager import KVCacheManager
-from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
-from rorqual.scheduler.output import ChunkOutput, SchedulerOutput
-from rorqual.scheduler.scheduler import Scheduler
-from rorqual.scheduler.sequence import Sequence
+from benchmarks.dry_engine import REPLY_TOKEN_ID, DryEngine
+from benchmarks.results import Results
 
 GIB = 1 << 30
-H200_CACHE = int(4.4 * GIB)  # What V4-Flash's weights leave on one H200.
-DOCUMENT = 100_000  # tokens
-REPLY_TOKEN = 0
+H200_CACHE_BYTES = int(4.4 * GIB)  # The memory that V4-Flash's weights leave for the KV cache on one H200.
+LARGE_CACHE_BYTES = 8 * GIB
+
+DOCUMENT_LEN = 100_000
+QUESTION_LEN = 50
+TINY_PROMPT_LEN = 40
+SHORT_REPLY_LEN = 32
+NUM_TIMED_RUNS = 3
+
+NUM_AGENTS = 12
+AGENT_FIRST_PROMPT_LEN = 20_000
+AGENT_REPLY_LEN = 100
+# The agents' cache is sized in tokens, so that their conversations outgrow it in the same round with every model.
+AGENT_CACHE_TOKENS = 1_340_000
+MAX_TOKEN_FILL = 1.3  # The agents stop when their conversations have this many times the tokens that the cache holds.
+# A turn counts as a full hit if it hits this fraction of the tokens that it shares with the previous turn.
+FULL_HIT_FRACTION = 0.98
 
 
-class DryEngine:
-    """A scheduler with a GPU's default limits, and a model that always answers REPLY_TOKEN."""
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, help="a folder that holds the model's config.json")
+    parser.add_argument(
+        "--tiny-requests", type=int, default=100_000, help="the maximum number of tiny requests sent after a document"
+    )
 
-    def __init__(self, folder: Path, cache_bytes: int, **options: Any) -> None:
-        config = EngineConfig(model=str(folder), load_format="dummy", **options)
-        architecture = ModelLoader(config, folder).architecture
-        settings = resolve_config(config, architecture, "bfloat16", torch.device("cuda"))
-        self.layout = settings.layout
-        self.unit = settings.prefix_match_unit
-        self.pages = cache_bytes // self.layout.page_bytes
-        self.capacity = self.pages * self.layout.block_size  # tokens
-        allocator = KVCacheManager(self.layout, self.pages, self.unit, settings.bounded_replay_len)
-        self.scheduler = Scheduler(
-            allocator, settings.max_num_seqs, settings.max_num_batched_tokens, architecture.decoder_reach
-        )
-        self.steps = 0
-        self.planning_s: list[float] = []  # CPU time, by step.
-        self.hits: dict[int, int] = {}  # These three are by sequence id.
-        self.first_token_at: dict[int, int] = {}
-        self.finished_at: dict[int, int] = {}
-        self._in_flight: deque[SchedulerOutput] = deque()
-        self._ids = count()
-        self._texts = count(1)
 
-    def text(self, length: int) -> list[int]:
-        """Returns tokens that no other text starts with."""
-        return [next(self._texts)] * length
+def run(args: argparse.Namespace, results: Results) -> None:
+    num_survived = count_tiny_requests_survived(DryEngine(args.folder, H200_CACHE_BYTES), args.tiny_requests)
+    results.add(cache_gib=H200_CACHE_BYTES / GIB, document_len=DOCUMENT_LEN, tiny_requests_survived=num_survived)
 
-    def add(self, prompt: list[int], max_tokens: int = 1) -> int:
-        id = next(self._ids)
-        self.scheduler.add_sequence(NewSequence(id, prompt, EngineSamplingParams(max_tokens=max_tokens)))
-        return id
+    reusable_fraction = measure_reusable_fraction(DryEngine(args.folder, LARGE_CACHE_BYTES))
+    results.add(cache_gib=LARGE_CACHE_BYTES / GIB, document_len=DOCUMENT_LEN, reusable_fraction=reusable_fraction)
 
-    def step(self) -> None:
-        """Plans a step and commits the one before, as on a GPU."""
-        started = time.thread_time()
-        plan = self.scheduler.schedule()
-        self.planning_s.append(time.thread_time() - started)
-        self.steps += 1
-        if plan is not None:
-            self._in_flight.append(plan)
-        if len(self._in_flight) <= (plan is not None):
-            return
-        results = [
-            ChunkOutput([REPLY_TOKEN] if chunk.needs_sampling else []) for chunk in self._in_flight.popleft().chunks
+    for num_waiting in (0, 250):
+        times_s = [
+            measure_schedule_time_s(DryEngine(args.folder, H200_CACHE_BYTES), num_waiting)
+            for _ in range(NUM_TIMED_RUNS)
         ]
-        for update in self.scheduler.commit(results):
-            self.hits[update.seq_id] = update.num_cached_tokens
-            self.first_token_at.setdefault(update.seq_id, self.steps)
-            if update.finish_reason:
-                self.finished_at[update.seq_id] = self.steps
+        results.add(num_waiting=num_waiting, schedule_ms=median(times_s) * 1e3)
 
-    def drain(self) -> None:
-        while self.scheduler.sequences or self._in_flight:
-            self.step()
-
-    def ask(self, prompt: list[int], max_tokens: int = 1) -> int:
-        """Runs one request to its end, and returns its hit."""
-        id = self.add(prompt, max_tokens)
-        self.drain()
-        return self.hits[id]
-
-    def holds(self, prompt: list[int]) -> bool:
-        """Returns whether a repeat of the prompt would hit in full. Asking does not count as using it."""
-        sequence = Sequence.from_new_sequence(NewSequence(0, prompt, EngineSamplingParams(max_tokens=1)), 0)
-        return len(prompt) - self.scheduler.kv_cache_manager.find_longest_hit(sequence).num_tokens <= self.unit
+    measure_agent_hits(args.folder, results)
 
 
-def tiny_requests_survived(engine: DryEngine, most: int) -> int:
-    """Returns how many requests of 40 tokens, with 32 of output, a document's hit stays whole for, to within 5%."""
-    document = engine.text(DOCUMENT)
-    engine.ask(document, 32)
-    sent = 0
-    while sent < most:
-        batch = min(max(sent // 20, 1), most - sent)
-        for _ in range(batch):
-            engine.ask(engine.text(40), 32)
-        if not engine.holds(document):
+def count_tiny_requests_survived(engine: DryEngine, max_requests: int) -> int:
+    """Returns the number of tiny requests after which a document is still cached, to within 5%."""
+    document = engine.unique_tokens(DOCUMENT_LEN)
+    engine.run_request(document, SHORT_REPLY_LEN)
+
+    num_survived = 0
+    while num_survived < max_requests:
+        # Looking the document up is slow, so it is done only when the count has grown by 5%.
+        num_requests = max(num_survived // 20, 1)
+        num_requests = min(num_requests, max_requests - num_survived)
+        for _ in range(num_requests):
+            engine.run_request(engine.unique_tokens(TINY_PROMPT_LEN), SHORT_REPLY_LEN)
+        if not engine.is_cached(document):
             break
-        sent += batch
-    return sent
+        num_survived += num_requests
+    return num_survived
 
 
-def reusable_share(engine: DryEngine) -> float:
-    """Sends more documents than fit, and returns the share of the capacity that then hits in full."""
-    documents = [engine.text(DOCUMENT) for _ in range(engine.capacity // DOCUMENT + 3)]
+def measure_reusable_fraction(engine: DryEngine) -> float:
+    """Sends more documents than fit, and returns the fraction of the capacity that holds fully cached documents."""
+    num_documents = engine.capacity_tokens // DOCUMENT_LEN + 3
+    documents = [engine.unique_tokens(DOCUMENT_LEN) for _ in range(num_documents)]
     for document in documents:
-        engine.ask(document, 32)
-    return sum(map(engine.holds, documents)) * DOCUMENT / engine.capacity
+        engine.run_request(document, SHORT_REPLY_LEN)
+
+    num_cached_documents = sum(engine.is_cached(document) for document in documents)
+    return num_cached_documents * DOCUMENT_LEN / engine.capacity_tokens
 
 
-def agent_round(
-    engine: DryEngine, conversations: list[list[int]], reply: int = 100, growth: int = 2500, keeps_reply: bool = True
-) -> list[float]:
-    """Gives each conversation a turn, and extends it. Returns each hit, as a share of what the turn before computed."""
-    shares = []
-    for conversation in conversations:
-        shared = len(conversation) - growth + reply * keeps_reply
-        shares.append(engine.ask(conversation, reply) / shared)
-        conversation += [REPLY_TOKEN] * reply * keeps_reply
-        conversation += engine.text(growth - reply * keeps_reply)
-    return shares
+def measure_schedule_time_s(engine: DryEngine, num_waiting: int) -> float:
+    """Returns the mean time to schedule a step, while one request prefills a document that the others wait to reuse."""
+    document = engine.unique_tokens(DOCUMENT_LEN)
+    first_seq_id = engine.add(document + engine.unique_tokens(QUESTION_LEN))
+    for _ in range(num_waiting):
+        engine.add(document + engine.unique_tokens(QUESTION_LEN))
 
-
-def planning_ms(engine: DryEngine, waiters: int) -> float:
-    """Returns the mean time to plan a step while a document is prefilled and so many questions about it wait."""
-    document = engine.text(DOCUMENT)
-    leader = engine.add(document + engine.text(50))
-    for _ in range(waiters):
-        engine.add(document + engine.text(50))
-    while engine.scheduler.sequences[leader].num_scheduled_tokens < DOCUMENT:
+    while engine.scheduler.sequences[first_seq_id].num_scheduled_tokens < DOCUMENT_LEN:
         engine.step()
-    return 1000 * statistics.mean(engine.planning_s)
+    return mean(engine.schedule_times_s)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--tiny-requests", type=int, default=100_000, help="the most to send")
-    arguments = parser.parse_args()
-    folder = arguments.folder
+def measure_agent_hits(folder: Path, results: Results) -> None:
+    """Grows the agents' conversations until they overflow the cache, and adds a row for each round of turns.
 
-    survived = tiny_requests_survived(DryEngine(folder, H200_CACHE), arguments.tiny_requests)
-    print(f"tiny requests that a 100K prefix survives in 4.4 GiB: {survived:,}")
-    print(f"share of 8 GiB that 100K documents reuse: {reusable_share(DryEngine(folder, 8 * GIB)):.1%}")
-    for waiters in 0, 250:
-        times = [planning_ms(DryEngine(folder, H200_CACHE), waiters) for _ in range(3)]
-        print(f"planning a step with {waiters} waiters: {statistics.median(times):.2f} ms")
-
-    # The cache is sized in tokens, so that every model's conversations outgrow it in the same round.
+    `token_fill` is the conversations' tokens as a fraction of the capacity. `page_fill` is the fraction of the pages
+    that the conversations need, with their replies and two snapshots each.
+    """
     layout = DryEngine(folder, GIB).layout
-    engine = DryEngine(folder, 1_340_000 // layout.block_size * layout.page_bytes)
-    conversations = [engine.text(20_000) for _ in range(12)]
-    agent_round(engine, conversations)
-    print("12 agents: fill by tokens, with two snapshots each; share that hits; conversations that hit 98%")
-    while (fill := sum(map(len, conversations)) / engine.capacity) < 1.3:
-        pages = sum(layout.num_pages_for(len(each) + 100) + layout.num_ring_pages for each in conversations)
-        shares = agent_round(engine, conversations)
-        whole = sum(share >= 0.98 for share in shares)
-        print(f"{fill:6.0%}{pages / engine.pages:6.0%}{statistics.mean(shares):8.1%}{whole:4}")
+    engine = DryEngine(folder, AGENT_CACHE_TOKENS // layout.block_size * layout.page_bytes)
+    conversations = [engine.unique_tokens(AGENT_FIRST_PROMPT_LEN) for _ in range(NUM_AGENTS)]
+    run_agent_round(engine, conversations)
+
+    while True:
+        lengths = [len(conversation) for conversation in conversations]
+        token_fill = sum(lengths) / engine.capacity_tokens
+        if token_fill >= MAX_TOKEN_FILL:
+            return
+
+        # `num_pages_for` includes one set of rings, which becomes the first snapshot.
+        num_pages = sum(layout.num_pages_for(length + AGENT_REPLY_LEN) + layout.num_ring_pages for length in lengths)
+        hit_fractions = run_agent_round(engine, conversations)
+        results.add(
+            num_agents=NUM_AGENTS,
+            token_fill=token_fill,
+            page_fill=num_pages / engine.num_pages,
+            mean_hit_fraction=mean(hit_fractions),
+            num_full_hits=sum(fraction >= FULL_HIT_FRACTION for fraction in hit_fractions),
+        )
 
 
-if __name__ == "__main__":
-    main()
+def run_agent_round(
+    engine: DryEngine,
+    conversations: list[list[int]],
+    reply_len: int = AGENT_REPLY_LEN,
+    tokens_per_turn: int = 2500,
+    keeps_reply: bool = True,
+) -> list[float]:
+    """Runs one turn of each conversation, and extends the conversation in place by `tokens_per_turn` tokens.
+
+    The added tokens start with the reply if `keeps_reply` is set. Returns the length of each turn's prefix hit, as a
+    fraction of the tokens that its prompt shares with the previous turn.
+    """
+    kept_reply_len = reply_len if keeps_reply else 0
+    new_input_len = tokens_per_turn - kept_reply_len
+
+    hit_fractions = []
+    for conversation in conversations:
+        shared_len = len(conversation) - new_input_len
+        hit_len = engine.run_request(conversation, reply_len)
+        hit_fractions.append(hit_len / shared_len)
+        conversation.extend([REPLY_TOKEN_ID] * kept_reply_len)
+        conversation.extend(engine.unique_tokens(new_input_len))
+    return hit_fractions

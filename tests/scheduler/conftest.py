@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.scheduler import DryEngine
+from benchmarks.dry_engine import DryEngine
 
 # Each model is a folder of the `released` fixture, and the engine options to use with it.
 MODELS = {

@@ -13,11 +13,11 @@ from tests.support.simulation import MODELS, Simulation
 
 def run_until_first_token(engine, seq_id):
     """Runs steps until a sequence has its first token, and returns their number."""
-    first_step = engine.steps
-    while seq_id not in engine.first_token_at:
-        assert engine.steps - first_step < 5000
+    first_step = engine.num_steps
+    while seq_id not in engine.first_token_at_step:
+        assert engine.num_steps - first_step < 5000
         engine.step()
-    return engine.steps - first_step
+    return engine.num_steps - first_step
 
 
 def spy_on_lookups(engine):
@@ -29,25 +29,25 @@ def spy_on_lookups(engine):
 @pytest.mark.parametrize("model", ["v4", "v4.1", "v4.1-replay"])
 def test_followers_are_not_looked_up_while_their_leader_prefills(dry_engine, model):
     engine = dry_engine(model, num_tokens=2_000_000)
-    document = engine.text(40_000)
-    leader, *followers = [engine.add(document + engine.text(50)) for _ in range(30)]
+    document = engine.unique_tokens(40_000)
+    leader, *followers = [engine.add(document + engine.unique_tokens(50)) for _ in range(30)]
     with spy_on_lookups(engine) as lookups:
         while engine.scheduler.sequences[leader].num_scheduled_tokens < len(document):
             engine.step()
     assert lookups.call_count == 1
 
     engine.drain()
-    assert {engine.hits[follower] for follower in followers} == {len(document)}
+    assert {engine.num_cached_tokens[follower] for follower in followers} == {len(document)}
 
 
 def test_requests_that_do_not_fit_are_not_looked_up(dry_engine):
     engine = dry_engine("v4", num_tokens=100_000)
-    cached_prefix = engine.text(20_000)
-    engine.ask(cached_prefix)
-    running = engine.add(engine.text(40_000), max_tokens=100)
+    cached_prefix = engine.unique_tokens(20_000)
+    engine.run_request(cached_prefix)
+    running = engine.add(engine.unique_tokens(40_000), max_tokens=100)
     run_until_first_token(engine, running)
     for _ in range(20):
-        engine.add(cached_prefix + engine.text(40_000))
+        engine.add(cached_prefix + engine.unique_tokens(40_000))
 
     with spy_on_lookups(engine) as lookups:
         for _ in range(50):
@@ -58,89 +58,89 @@ def test_requests_that_do_not_fit_are_not_looked_up(dry_engine):
 @pytest.mark.parametrize("is_document_cached", [False, True])
 def test_questions_hit_their_document_even_if_they_do_not_all_fit_at_once(dry_engine, is_document_cached):
     engine = dry_engine("v4", num_tokens=100_000)
-    document = engine.text(20_000)
+    document = engine.unique_tokens(20_000)
     if is_document_cached:
-        engine.ask(document)
-    _, *later_questions = [engine.add(document + engine.text(50), max_tokens=300) for _ in range(30)]
+        engine.run_request(document)
+    _, *later_questions = [engine.add(document + engine.unique_tokens(50), max_tokens=300) for _ in range(30)]
     engine.drain()
-    assert {engine.hits[question] for question in later_questions} == {len(document)}
+    assert {engine.num_cached_tokens[question] for question in later_questions} == {len(document)}
     assert engine.scheduler.total_prefill_tokens < 2 * len(document)
 
 
 def test_a_small_request_overtakes_a_large_one_that_does_not_fit(dry_engine):
     engine = dry_engine("v4", num_tokens=120_000)
-    running = engine.add(engine.text(30_000), max_tokens=400)
+    running = engine.add(engine.unique_tokens(30_000), max_tokens=400)
     run_until_first_token(engine, running)
-    large = engine.add(engine.text(100_000))
+    large = engine.add(engine.unique_tokens(100_000))
     engine.step()
 
-    small = engine.add(engine.text(10), max_tokens=5)
+    small = engine.add(engine.unique_tokens(10), max_tokens=5)
     assert run_until_first_token(engine, small) <= 2
 
     # The large request starts as soon as the running one has finished, and prefills 8,192 tokens in each step.
     run_until_first_token(engine, large)
-    assert engine.first_token_at[large] - engine.finished_at[running] <= 100_000 // 8192 + 3
+    assert engine.first_token_at_step[large] - engine.finished_at_step[running] <= 100_000 // 8192 + 3
     assert engine.scheduler.make_stats().preemptions == 0
 
 
 @pytest.mark.parametrize("waiting_for", ["memory", "leader"])
 def test_a_small_request_overtakes_any_number_of_waiting_requests(dry_engine, waiting_for):
     engine = dry_engine("v4", num_tokens=60_000, max_num_batched_tokens=512)
-    document = engine.text(30_000)
+    document = engine.unique_tokens(30_000)
     first = engine.add(document, max_tokens=1000)
     if waiting_for == "memory":
         run_until_first_token(engine, first)
-        waiting_prefix = engine.text(16_000)
+        waiting_prefix = engine.unique_tokens(16_000)
     else:
         waiting_prefix = document[:16_000]
     for _ in range(MAX_ADMISSION_CANDIDATES + 10):
-        engine.add(waiting_prefix + engine.text(1))
+        engine.add(waiting_prefix + engine.unique_tokens(1))
     engine.step()
 
-    small = engine.add(engine.text(10))
+    small = engine.add(engine.unique_tokens(10))
     assert run_until_first_token(engine, small) <= 2
 
 
 @pytest.mark.parametrize("small_reply_len", [20, 100_000])
 def test_overtaking_delays_a_large_request_by_a_bounded_number_of_steps(dry_engine, small_reply_len):
     engine = dry_engine("v4", num_tokens=120_000)
-    running = engine.add(engine.text(30_000), max_tokens=100)
+    running = engine.add(engine.unique_tokens(30_000), max_tokens=100)
     run_until_first_token(engine, running)
-    large = engine.add(engine.text(108_000))
+    large = engine.add(engine.unique_tokens(108_000))
     large_seq = engine.scheduler.sequences[large]
 
     small_seq_ids = []
     while not large_seq.is_running:
-        assert engine.steps < 1000
-        small_seq_ids.append(engine.add(engine.text(10), max_tokens=small_reply_len))
+        assert engine.num_steps < 1000
+        small_seq_ids.append(engine.add(engine.unique_tokens(10), max_tokens=small_reply_len))
         engine.step()
-    assert small_seq_ids[0] in engine.first_token_at
-    assert engine.steps - engine.finished_at[running] <= min(small_reply_len, MAX_OVERTAKING_STEPS) + 3
+    assert small_seq_ids[0] in engine.first_token_at_step
+    assert engine.num_steps - engine.finished_at_step[running] <= min(small_reply_len, MAX_OVERTAKING_STEPS) + 3
 
 
 @pytest.mark.parametrize("model", ["v4", "v4.1-replay"])
 def test_requests_with_the_same_system_prompt_neither_starve_a_large_one_nor_cause_lookups(dry_engine, model):
     engine = dry_engine(model, num_tokens=150_000)
-    system_prompt = engine.text(1000)
-    document = system_prompt + engine.text(40_000)
-    engine.ask(system_prompt)
-    engine.ask(document)
+    system_prompt = engine.unique_tokens(1000)
+    document = system_prompt + engine.unique_tokens(40_000)
+    engine.run_request(system_prompt)
+    engine.run_request(document)
 
     def add_small_request_and_step():
-        engine.add(system_prompt + engine.text(10), max_tokens=5)
+        engine.add(system_prompt + engine.unique_tokens(10), max_tokens=5)
         engine.step()
 
     for _ in range(10):
         add_small_request_and_step()
     # The large request needs nearly the whole cache, so it does not fit beside the small ones.
-    large_len = (engine.pages - 2 * engine.layout.num_ring_pages) * engine.layout.block_size
-    large = engine.add(document + engine.text(large_len - len(document)))
+    large_len = (engine.num_pages - 2 * engine.layout.num_ring_pages) * engine.layout.block_size
+    large = engine.add(document + engine.unique_tokens(large_len - len(document)))
     large_seq = engine.scheduler.sequences[large]
     with spy_on_lookups(engine) as lookups:
         for _ in range(20):
             add_small_request_and_step()
 
-    assert large_seq.prefix_hit_len == len(document) // engine.unit * engine.unit
+    assert large_seq.prefix_hit_len == len(document) // engine.prefix_match_unit * engine.prefix_match_unit
     assert sum(call.args[0] is large_seq for call in lookups.call_args_list) <= 2
 
 
@@ -174,8 +174,8 @@ def test_choices_do_not_report_each_others_work_as_a_hit(model):
 
 def test_choices_share_their_prompt_and_are_sent_to_the_ranks_a_few_at_a_time(dry_engine):
     engine = dry_engine("v4.1", num_tokens=2_000_000)
-    prompt = engine.text(100_000)
-    engine.ask(prompt)
+    prompt = engine.unique_tokens(100_000)
+    engine.run_request(prompt)
     request = NewRequest(prompt, EngineSamplingParams(max_tokens=1), seeds=dict.fromkeys(range(100, 228), 0))
 
     tracemalloc.start()
