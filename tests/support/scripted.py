@@ -105,7 +105,7 @@ class ScriptedServer:
         return post_json(self.http, route, body)
 
     # `AsyncEngineClient` calls these two methods to detect a hang, which a scripted reply cannot cause.
-    def record_report(self, report):
+    def record_report(self):
         pass
 
     async def watch_for_hang(self):

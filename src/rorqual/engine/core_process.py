@@ -96,7 +96,7 @@ class EngineCoreProcess:
                 self._kill_after_hang(f"its process has been stopped for {HANG_TIMEOUT_S:g} s")
         return messages.REPORT_DECODER.decode(messages.receive_frame(self.channel))
 
-    def record_report(self, report: messages.EngineCoreReport) -> None:
+    def record_report(self) -> None:
         """Tells `watch_for_hang` that the process is alive. The reader of `channel` calls it for every report."""
         self._silence_timer.reset()
 

@@ -165,7 +165,7 @@ class AsyncEngineClient:
             if isinstance(report, messages.ProcessFailed):
                 return report.reason
 
-            self._core_process.record_report(report)
+            self._core_process.record_report()
             if isinstance(report, messages.EngineCoreOutputs):
                 self.stats = report.stats
                 self._stat_logger.record_step(report)

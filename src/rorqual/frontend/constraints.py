@@ -32,9 +32,6 @@ class ConstraintsBuilder:
         if eos_token_ids:
             self._validator = GrammarValidator(vocab_size, added_token_texts, sorted(eos_token_ids))
 
-    def build(self, prompt_token_ids: list[int], params: SamplingParams) -> OutputConstraints | None:
-        return self.build_for_prompt(prompt_token_ids, params, self.build_grammar(params))
-
     def close(self) -> None:
         """Ends the processes that validate grammars."""
         if self._validator is not None:

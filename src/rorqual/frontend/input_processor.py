@@ -9,7 +9,6 @@ import msgspec
 
 from rorqual.errors import RequestError
 from rorqual.frontend.constraints import ConstraintsBuilder
-from rorqual.frontend.generation_config import read_sampling_defaults as read_sampling_defaults
 from rorqual.frontend.output_processor import OutputProcessor, StopConditions
 from rorqual.frontend.prompts import Prompt
 from rorqual.frontend.sampling_params import SamplingParams
