@@ -28,15 +28,15 @@ class CapacityReport(msgspec.Struct, kw_only=True):
     model: str
     architecture: str
     device: str
-    memory_measured: bool  # It is False if the flags describe the machine.
-    gpu_name: str | None  # It is None unless the GPU is in this machine.
-    compute_capability: str | None  # It has the form "9.0", and is None on a CPU.
-    compute_capability_assumed: bool  # If it is true, the capability is the lowest that runs the model.
+    memory_measured: bool  # Whether this machine was measured, rather than one described by flags.
+    gpu_name: str | None  # The GPU's name, if the GPU is in this machine.
+    compute_capability: str | None  # A string such as "9.0", or None on a CPU.
+    compute_capability_assumed: bool  # Whether the capability is merely the lowest that runs the model.
     unified_memory: bool
     ranks: int
     dtype: str
     config_hash: str
-    weights_bytes: int  # It includes the experts in host memory.
+    weights_bytes: int  # The size of the weights, including the experts in host memory.
 
     # These six fields describe offloaded experts, and are all zero if every expert stays on the device.
     expert_cache_bytes: int
@@ -50,7 +50,7 @@ class CapacityReport(msgspec.Struct, kw_only=True):
     scratch_bytes: int
     graph_bytes: int  # The part of the scratch that CUDA graphs take.
     kv_cache_bytes: int
-    missing: str | None  # The reasons why the engine would not start.
+    missing: str | None  # The reasons why the engine would not start, or None if it would.
 
     block_size: int
     swa_block_size: int | None
@@ -68,9 +68,9 @@ class CapacityReport(msgspec.Struct, kw_only=True):
     kv_capacity_tokens: int
     reusable_prefix_tokens: int
 
-    # The capture sizes of a GPU, which are given even in a plan for a CPU.
-    decode_graph_sizes: tuple[int, ...]  # They count sequences.
-    mixed_graph_sizes: tuple[int, ...]  # They count tokens.
+    # The CUDA graph capture sizes, which are given even in a plan for a CPU.
+    decode_graph_sizes: tuple[int, ...]  # Each size is a number of sequences.
+    mixed_graph_sizes: tuple[int, ...]  # Each size is a number of tokens.
 
 
 def plan_capacity(
@@ -79,7 +79,7 @@ def plan_capacity(
     """Plans the memory of an engine with these options.
 
     With `gpu_bytes`, the plan is for a GPU of that size, on a host that has `host_bytes` free or else enough memory.
-    Otherwise it is for the device that the engine would use on this machine. Unless the model `is_downloaded`, its
+    Otherwise it is for the device that the engine would use on this machine. If `is_downloaded` is False, the model's
     folder may lack shards.
 
     Most errors that would stop the engine are not raised, but collected in the report's `missing` field.

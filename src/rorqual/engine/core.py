@@ -86,7 +86,9 @@ class EngineCore:
             block_size=resolved_config.layout.block_size,
             prefix_match_unit=resolved_config.prefix_match_unit,
         )
-        self.structured_output_manager = StructuredOutputManager(self.scheduler, self.limits, folder, mask_timeout_s)
+        self.structured_output_manager = StructuredOutputManager(
+            scheduler=self.scheduler, limits=self.limits, folder=folder, mask_timeout_s=mask_timeout_s
+        )
         self._cleanup.callback(self.structured_output_manager.close)
 
         self.executor.start_watchdog()
@@ -140,7 +142,7 @@ class EngineCore:
             constrained_seqs = self.structured_output_manager.find_constrained_seqs(scheduler_output)
 
         def get_bitmasks() -> GrammarBitmasks:
-            """Called by the runner between the forward pass and sampling."""
+            """Returns this step's bitmasks. The runner calls it between the forward pass and sampling."""
             # The bitmasks depend on the previous step's tokens, so that step is committed first.
             outputs.extend(self._commit_oldest_step(max_in_flight=0))
             return self._collect_and_broadcast_bitmasks(constrained_seqs)
@@ -154,7 +156,8 @@ class EngineCore:
             self.executor.broadcast(messages.ExecuteModel(scheduler_output, needs_bitmasks=bool(constrained_seqs)))
             pending_output = self.runner.launch(scheduler_output, get_bitmasks if constrained_seqs else None)
             self._pending_outputs.append(pending_output)
-            return outputs + self._commit_oldest_step(max_in_flight=1 if self.resolved_config.async_scheduling else 0)
+            max_in_flight = 1 if self.resolved_config.async_scheduling else 0
+            return outputs + self._commit_oldest_step(max_in_flight)
 
     def _collect_and_broadcast_bitmasks(self, constrained_seqs: dict[int, int]) -> GrammarBitmasks:
         # Without a mask timeout this wait can be long, and the watchdog must not take it for a hang.

@@ -50,9 +50,9 @@ class EngineCoreProcess:
             log_level=logging.getLogger("rorqual").getEffectiveLevel(),
         )
         start_frame = messages.encode_frame(start)
-        self.startup_stage = "starting the engine"  # What the process is doing until it is ready, in a user's words.
+        self.startup_stage = "starting the engine"  # The current stage of start-up, as it is shown to users.
         self._silence_timer = Stopwatch()
-        self._hang_reason: str | None = None  # It is set if the process was killed because it hung.
+        self._hang_reason: str | None = None  # The description of the hang, if the process was killed for one.
         # The process exits without cleaning up, so its temporary files go in a folder that this side removes.
         self._temp_dir = TemporaryDirectory(ignore_cleanup_errors=True)
 
@@ -75,8 +75,10 @@ class EngineCoreProcess:
         Raises `EngineError` if the start fails. Another thread may end the wait with `kill`.
         """
         try:
-            while isinstance(report := self._receive_while_loading(), messages.Heartbeat):
+            report = self._receive_while_loading()
+            while isinstance(report, messages.Heartbeat):
                 self.startup_stage = report.startup_stage or self.startup_stage
+                report = self._receive_while_loading()
         except (EOFError, OSError, ValueError):  # A socket that another thread has closed raises ValueError.
             raise EngineError(f"the engine died while loading: {self.describe_failure()}") from None
         if isinstance(report, messages.ProcessFailed):
@@ -85,7 +87,11 @@ class EngineCoreProcess:
         return report
 
     def _receive_while_loading(self) -> messages.EngineCoreReport:
-        """Returns the next report. An import may hold the GIL for minutes, so only a stopped process counts as hung."""
+        """Returns the next report.
+
+        An import may hold the GIL for minutes, so silence counts as a hang only while a signal such as SIGSTOP, or a
+        debugger, has stopped the process.
+        """
         poller = select.poll()
         poller.register(self.channel, select.POLLIN)
         stopped_timer = Stopwatch()
@@ -101,7 +107,7 @@ class EngineCoreProcess:
         self._silence_timer.reset()
 
     async def watch_for_hang(self) -> None:
-        """Kills the process and ends its socket once it has been silent for `HANG_TIMEOUT_S`.
+        """Kills the process and shuts down its socket once it has been silent for `HANG_TIMEOUT_S`.
 
         A process that still sends heartbeats while its step is stuck reports that hang itself.
         """
@@ -150,6 +156,6 @@ class EngineCoreProcess:
         self._shut_down_channel()
 
     def _shut_down_channel(self) -> None:
-        """Wakes the socket's readers. A killed process keeps its end open for as long as it waits for a dead disk."""
+        """Wakes the socket's readers. Killing is not enough, because a process blocked in I/O keeps its end open."""
         with suppress(OSError):
             self.channel.shutdown(socket.SHUT_RDWR)

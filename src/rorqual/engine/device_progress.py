@@ -10,9 +10,9 @@ from rorqual.runner.model_runner import ModelRunner
 def start_device_probe(runner: ModelRunner, is_busy: Callable[[], bool]) -> PeriodicThread:
     """Starts a thread that records progress whenever the device advances. `is_busy` says whether any rank is in a step.
 
-    An eager step records CUDA events between its operations. A CUDA graph has no such events, but it holds so few
-    tokens that only fetching experts over PCIe can make it slow, and the expert cache counts those fetches on the
-    device at every layer.
+    An eager step records CUDA events between its operations. A CUDA graph has no such events, but its batch is so
+    small that only fetching experts over PCIe can make it slow. The expert cache counts those fetches on the device at
+    every layer, so its counters show the progress instead.
     """
 
     def read_device_state() -> object:

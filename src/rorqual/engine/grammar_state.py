@@ -5,7 +5,8 @@ reasoning, by forcing the think-end token, and the grammar constrains the answer
 inside its reasoning, because it would then lack the answer that was asked for.
 
 A bitmask has one bit for each token id, which is set if the token is allowed. A step needs a bitmask for each token
-that it samples: one at the position of each draft, and one after the last draft.
+that it samples: one at the position of each draft, and one after the last draft. A *job* is a `Future` that computes
+one step's bitmasks, usually on a background thread.
 """
 
 import time
@@ -43,9 +44,9 @@ class GrammarState:
 
         # The job that computes the next step's bitmasks. It is None until the grammar has been compiled.
         self.job: Future[list[bytes]] | None = None
-        self.is_ready = False  # `job` is known to have succeeded.
+        self.is_ready = False  # Whether `job` is known to have succeeded.
         self.busy_since: float | None = None  # The time at which the running job began.
-        self.last_job_cpu_s = 0.0  # It is set to infinity when a job is late, until that job finishes.
+        self.last_job_cpu_s = 0.0  # The last job's CPU time, or infinity while a job that missed its step still runs.
 
         self._bitmask_bytes = round_up(vocab_size, _BITS_PER_WORD) // 8
         self._num_output_tokens = 0

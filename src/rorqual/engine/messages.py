@@ -129,7 +129,7 @@ class ExecuteModel(msgspec.Struct, tag=True):
     """Tells a worker to execute one step."""
 
     scheduler_output: SchedulerOutput
-    needs_bitmasks: bool = False  # If it is true, the worker waits for a `SampleTokens` before it samples.
+    needs_bitmasks: bool = False  # Whether the worker waits for a `SampleTokens` before it samples.
 
 
 class SampleTokens(msgspec.Struct, tag=True):

@@ -16,7 +16,7 @@ from rorqual.parallel.rendezvous import Rendezvous
 from rorqual.runner.memory import AvailableMemory
 from rorqual.runner.resolved_config import find_device, min_compute_capability
 
-# The size of a memory that the flags leave open, and that is therefore assumed to suffice.
+# The size that stands for memory which no flag limits, and which is therefore assumed to suffice.
 _UNLIMITED_BYTES = sys.maxsize
 
 
@@ -24,7 +24,7 @@ class PlannedMachine(NamedTuple):
     """The memory and the GPU that one rank would have."""
 
     memory: AvailableMemory
-    is_measured: bool  # It is False for another machine, which only the flags describe.
+    is_measured: bool  # Whether this machine was measured, rather than one described by flags.
     gpu_name: str | None = None
     # The GPU's compute capability. For another machine, it is the lowest one that runs the model.
     compute_capability: tuple[int, int] | None = None

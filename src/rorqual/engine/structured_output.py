@@ -1,7 +1,8 @@
 """Runs structured output for the step loop: starts the jobs that compute bitmasks, and collects them for each step.
 
 A *constrained* sequence has a grammar or a thinking budget. Its bitmasks depend on the tokens and drafts of the
-previous step, so threads compute them during the next step's forward pass.
+previous step, so threads compute them during the next step's forward pass. They are *late* if they are not ready when
+that step samples.
 
 No token is ever sampled without its bitmask. A constrained sequence is paused from `add` until its first bitmasks
 exist, and in each step it samples only if its job has finished. Only a finished job that returns no bitmasks allows
@@ -48,7 +49,7 @@ class StructuredOutputManager:
         self._mask_timeout_s = mask_timeout_s
         self._slow_threshold_s = mask_timeout_s or MAX_MASK_TIME_S
         self._states: dict[int, GrammarState] = {}  # The key is the sequence id.
-        self._unready_seq_ids: set[int] = set()  # Their latest jobs are not yet known to have succeeded.
+        self._unready_seq_ids: set[int] = set()  # The sequences whose latest job is not yet known to have succeeded.
         self._grammar_cache = GrammarCache(limits, folder)
         self._mask_threads = GrammarThreadPool(_NUM_MASK_THREADS)
         self._slow_mask_threads = GrammarThreadPool(_NUM_SLOW_MASK_THREADS)
@@ -102,7 +103,7 @@ class StructuredOutputManager:
     def find_constrained_seqs(self, scheduler_output: SchedulerOutput) -> dict[int, int]:
         """Maps `seq_idx` to sequence id for the sequences of this step that may need bitmasks.
 
-        A sequence that may need them only in its next step is included, because that needs this step's drafts.
+        A sequence that may need them only in its next step is included, because those depend on this step's drafts.
         """
         if not self._states:
             return {}

@@ -11,8 +11,8 @@ import psutil
 
 from rorqual.errors import GENERAL_OOM_ADVICE, format_ulimit_advice
 
-# How long to wait for a process or thread to end. Even a killed process cannot exit while it waits for a dead disk or
-# driver, so every such wait has a limit.
+# How long to wait for a process or thread to end. Even a killed process cannot exit while it waits for an unresponsive
+# disk or driver, so every such wait has a limit.
 EXIT_TIMEOUT_S = 2.0
 _POLL_INTERVAL_S = 0.01
 
@@ -70,7 +70,7 @@ def _is_live_group_member(pid: int, group_id: int) -> bool:
 def wait_for_thread(thread: threading.Thread) -> None:
     """Joins a thread that has been told to end, unless it is the current thread.
 
-    That can happen because the garbage collector may close an engine from any thread.
+    It can be the current thread because the garbage collector may close an engine from any thread.
     """
     if thread is not threading.current_thread():
         thread.join(EXIT_TIMEOUT_S)

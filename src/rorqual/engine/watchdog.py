@@ -19,7 +19,7 @@ from rorqual.engine.subprocesses import wait_for_thread
 
 logger = logging.getLogger(__name__)
 
-# This leaves a server enough time to report the hang and exit within 30 s.
+# The time without progress that counts as a hang. It leaves a server time to report the hang and exit within 30 s.
 HANG_TIMEOUT_S = 20.0
 # The interval between two heartbeats, and between two checks for a hang.
 TICK_S = 0.5
@@ -50,10 +50,10 @@ class Stopwatch:
 
 
 class ActivityTracker:
-    """A context manager that marks this rank as busy, which means that it must make progress. Blocks may nest."""
+    """A reentrant context manager that marks this rank as busy, which means that it must make progress."""
 
     def __init__(self) -> None:
-        # The owner may replace this function. A rank also counts as busy while work is waiting for it.
+        # A rank also counts as busy while work is queued for it. Its main loop sets this function to report that.
         self.has_backlog: Callable[[], bool] = lambda: False
         self._depth = 0
         self._thread_id = threading.get_ident()
@@ -108,8 +108,8 @@ class Watchdog:
     A rank may therefore wait in a collective for as long as a slower rank keeps working.
 
     `activity` is rank 0's tracker, and `get_worker_heartbeats` returns the latest heartbeats of ranks 1 and up.
-    `can_identify_rank` says that the heartbeats show every wait for another rank. A busy rank that is not waiting must
-    then be the cause, and the reason names it.
+    Set `can_identify_rank` if the heartbeats show every wait for another rank. A busy rank that is not waiting must
+    then be the cause, and the message passed to `on_hang` names that rank.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 OUTPUT_OOM_ADVICE = "ask for fewer choices, tokens or logprobs, or lower the server's max_num_queued_reqs"
 
 # Messages that are already buffered are read without yielding to the event loop, which lets each `OutputQueue` merge
-# their deltas. Other tasks get to run after this many outputs, which take some tens of milliseconds.
+# their deltas. Other tasks get to run after this many outputs, whose processing takes some tens of milliseconds.
 _MAX_OUTPUTS_BEFORE_YIELD = 8192
 
 
@@ -59,7 +59,8 @@ class AsyncEngineClient:
         self._stat_logger = stat_logger or StatLogger()
         self._max_num_queued_reqs = max_num_queued_reqs
 
-        # Each prefix cache reset waits on a queue for its result, or for None if the engine stops. The oldest is first.
+        # There is one queue for each unanswered prefix cache reset, oldest first. It gets the reset's result, or None
+        # if the engine stops.
         self._pending_resets: deque[asyncio.Queue[bool | None]] = deque()
         self._in_flight: dict[int, tuple[OutputProcessor, OutputQueue]] = {}  # The keys are sequence ids.
         self._stop_reason: str | None = None
@@ -194,7 +195,7 @@ class AsyncEngineClient:
         try:
             delta = choice.process(core_output)
         except MemoryError:
-            # Entering `explain_oom` for every token would cost too much.
+            # This repeats what `errors.explain_oom` does, because a context manager is too slow to use for every token.
             message = f"out of host memory while allocating the reply: {OUTPUT_OOM_ADVICE}{format_ulimit_advice()}"
             output_queue.fail(OutOfMemoryError(message))
             self._finish([seq_id], "error")

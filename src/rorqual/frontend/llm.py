@@ -90,7 +90,7 @@ class LLM:
             try:
                 self._prompt_encoder = PromptEncoder(self.config, folder, template_source)
             except CheckpointError:
-                # If the model itself is faulty too, this raises that error, which matters more to the user.
+                # If the checkpoint is faulty too, creating a loader raises that error, which matters more to the user.
                 ModelLoader(self.config, folder)
                 raise
         self._sampling_defaults = resolve_sampling_defaults(

@@ -23,7 +23,8 @@ _MAX_DEFERRAL_STEPS = 32
 # A sequence is short if its own token pages can number at most this fraction of its ring pages. The value of the cache
 # entry that it leaves behind is then less than this fraction too.
 _SHORT_SEQ_FRACTION = 1 / 8
-# A sequence may still overtake a displaced one if it is this many times smaller than what keeps that one out.
+# A sequence may still overtake a displaced sequence if it is this many times smaller than both the number of pages that
+# the displaced sequence lacks and the largest younger running sequence.
 _SMALL_OVERTAKER_RATIO = 4
 
 
@@ -73,7 +74,7 @@ class AdmissionPolicy:
                 break
             preempt(running[-1])
             self._waiting_queue.refresh_estimates(seq)
-        if not running:  # Only pinned pages could still keep it out.
+        if not running:  # Only pinned pages could still keep the sequence from fitting.
             self._kv_cache_manager.unpin_snapshots()
         return seq
 
@@ -107,8 +108,8 @@ class AdmissionPolicy:
         if oldest.is_running or fits_without_eviction or _is_mostly_cached(oldest):
             return oldest
 
-        # Admitting the oldest could evict the prefix of another waiting sequence, whose recomputation would in turn
-        # evict that of the next. So the sequences that are mostly cached go first.
+        # Admitting the oldest sequence could evict another waiting sequence's prefix, and recomputing that prefix would
+        # in turn evict a third sequence's. The sequences that are mostly cached therefore go first.
         mostly_cached = [seq for seq in candidates if not seq.is_running and _is_mostly_cached(seq)]
         if not mostly_cached:
             return oldest
@@ -122,9 +123,9 @@ class AdmissionPolicy:
     def should_delay_short_seq(self, seq: Sequence) -> bool:
         """Returns whether a sequence is short and must wait for the pages of other short ones, which will end soon.
 
-        Once the rings of short sequences fill half of the cache, a further one may evict only entries that are worth as
-        little as its own will be. Otherwise one burst of them would evict every long prefix. This call evicts those
-        entries.
+        Once the rings of short sequences fill half of the cache, a further short sequence may evict only entries whose
+        value is as low as its own entry's will be. Otherwise one burst would evict every long prefix. As a side effect,
+        this call evicts such low-value entries to make room.
         """
         pool = self._kv_cache_manager.pool
         num_short_seqs = len(self._running_short_seqs)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 # must not undo the backdating.
 _BACKDATED_VALUE_FACTOR = 0.9
 # An entry that a waiting sequence will hit is certain to be used, so its value is multiplied by this.
-_AWAITED_VALUE_FACTOR = 4
+_WAITING_HIT_VALUE_FACTOR = 4
 # The heap is rebuilt when its stale items outnumber its live ones by this many.
 _MAX_EXCESS_STALE_ITEMS = 64
 
@@ -39,8 +39,8 @@ class CacheEntry:
     is_anchor: bool = False  # Requests are expected to resume from its snapshot.
     is_fork: bool = False  # Requests have diverged at its snapshot.
     continuations: tuple[bytes, ...] = ()  # The hashes of the first few different units that have followed it.
-    is_boosted: bool = False  # Its priority is raised because a running sequence holds its token pages.
-    is_thrashing: bool = False  # Its priority is backdated. See `EvictionRecord`.
+    is_boosted: bool = False  # The priority is raised because a running sequence holds the entry's token pages.
+    is_thrashing: bool = False  # The priority is backdated. See `EvictionRecord`.
 
 
 class EvictionRecord(NamedTuple):
@@ -94,12 +94,13 @@ class EvictionQueue:
         entry.priority = self.compute_priority(value * boost, backdated_to)
         self.push(entry)
 
-    def touch(self, entry: CacheEntry, is_awaited: bool) -> None:
-        """Marks an entry as used now, and keeps its value. `is_awaited` says that a waiting sequence will hit it."""
+    def touch(self, entry: CacheEntry, for_waiting_seq: bool) -> None:
+        """Marks an entry as used now, and keeps its value. Set `for_waiting_seq` if a waiting sequence will hit it."""
         entry.last_used = self.now
         entry.is_thrashing = False
         entry.is_boosted = False
-        entry.priority = self.compute_priority(entry.value * _AWAITED_VALUE_FACTOR if is_awaited else entry.value)
+        value = entry.value * _WAITING_HIT_VALUE_FACTOR if for_waiting_seq else entry.value
+        entry.priority = self.compute_priority(value)
         self.push(entry)
 
     def push(self, entry: CacheEntry) -> None:

@@ -3,7 +3,8 @@
 Steps run in the order in which they were scheduled. A page may therefore be indexed as soon as the step that writes it
 has been scheduled, and reallocated as soon as the last step that reads it has been scheduled.
 
-`prefix_cache_config.py` defines units, hits, token pages, ring pages and snapshots.
+`prefix_cache_config.py` defines units, hits, token pages, ring pages and snapshots. `retention.py` defines values,
+anchors and forks, and `waiting.py` defines followers.
 """
 
 import math
@@ -76,7 +77,7 @@ class KVCacheManager:
         self.pool = PagePool(self.pool.num_pages, self.config.layout.block_size)
 
     def count_reusable_units(self, seq: Sequence) -> int:
-        """Returns the most units that a hit could cover, and brings the sequence's hashes up to date.
+        """Returns the maximum number of units that a hit could cover, and brings the sequence's hashes up to date.
 
         The last token must always run, for its logits. With prompt logprobs, every token must.
         """
@@ -125,13 +126,13 @@ class KVCacheManager:
         num_pages = layout.num_pages_for(seq.num_tokens) - is_page_held.count(True)
         return PageDemand(num_pages, num_shared_tokens)
 
-    def touch(self, hit: PrefixHit, is_awaited: bool) -> None:
-        """Marks the entries that a hit covers as used. `is_awaited` says that the hit's sequence is still waiting."""
+    def touch(self, hit: PrefixHit, for_waiting_seq: bool) -> None:
+        """Marks the entries that a hit covers as used. Set `for_waiting_seq` if its sequence is not yet admitted."""
         num_hit_pages_by_entry = Counter(map(self.pool.entry_by_page.get, hit.pages_to_copy + hit.full_pages))
         for entry, num_hit_pages in num_hit_pages_by_entry.items():
             # A longer prefix that merely starts like the hit must keep aging.
             if entry is not None and num_hit_pages >= _MIN_COVERAGE_TO_TOUCH * len(entry.token_pages):
-                self.pool.eviction_queue.touch(entry, is_awaited)
+                self.pool.eviction_queue.touch(entry, for_waiting_seq)
 
     def pin_snapshot(self, seq: Sequence, hit_len: int) -> None:
         """Holds the snapshot of a waiting sequence's hit for this step, if running sequences hold its token pages.
@@ -172,7 +173,7 @@ class KVCacheManager:
         unheld_sources = {page for page in hit.pages_to_copy if page not in pool.ref_counts}
         pool.acquire(hit.full_pages)
         pool.acquire(hit.pages_to_copy)
-        self.touch(hit, is_awaited=False)
+        self.touch(hit, for_waiting_seq=False)
         self._record_hit(seq, hit)
 
         # A page that the sequence will write to is normally copied. If there is no room for the copies, the sequence
@@ -329,8 +330,8 @@ class KVCacheManager:
     def _make_room_for_copies(self, seq: Sequence, num_pages: int, unheld_sources: set[int]) -> bool:
         """Tries to free `num_pages` while the originals of a hit's copied pages stay cached. Returns whether it could.
 
-        It spares the entries that other waiting sequences will hit, unless an original belongs to a fork, which more
-        requests are expected to need.
+        `unheld_sources` are the originals that no sequence was holding. Entries that other waiting sequences will hit
+        are not evicted, unless one of those originals belongs to a fork, which more requests are expected to need.
         """
         pool = self.pool
         if num_pages > pool.num_available_pages:

@@ -16,18 +16,18 @@ FinishReason = Literal["stop", "length", "error"]
 class EngineSamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """The part of a user's `SamplingParams` that the engine core needs. The frontend has checked every value."""
 
-    max_tokens: int  # It is at least 1, and together with the prompt at most `max_model_len`.
-    seed: int = 0  # It is in [0, 2**63). A token's sampling noise depends only on the seed and the token's position.
+    max_tokens: int  # The limit is at least 1, and at most `max_model_len` minus the prompt's length.
+    seed: int = 0  # A number in [0, 2**63). A token's sampling noise depends only on it and on the token's position.
     is_draft_invariant: bool = False  # The sampled tokens must not depend on drafts, even if fewer are then accepted.
     temperature: float = 0.0  # Zero means greedy sampling.
-    top_k: int = 0  # Zero turns it off. It is at most the size of the vocabulary.
+    top_k: int = 0  # Zero disables top-k. The value is at most the size of the vocabulary.
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    stop_token_ids: tuple[int, ...] = ()  # They are sorted, and include the EOS ids unless those are ignored.
+    stop_token_ids: tuple[int, ...] = ()  # The ids are sorted, and include the EOS ids unless those are ignored.
     min_tokens: int = 0  # Stop tokens cannot be sampled until this many other tokens have been.
     logprobs: int | None = None  # The number of alternatives to report for each generated token.
     prompt_logprobs: int | None = None  # The number of alternatives to report for each prompt token.
@@ -106,11 +106,11 @@ class EngineCoreOutput(msgspec.Struct, frozen=True, array_like=True):
     """The tokens that one step added to one sequence, or its failure. A prefill has no output until its last chunk."""
 
     seq_id: int
-    new_token_ids: list[int]  # It is empty only if the sequence has failed. A stop token is included.
+    new_token_ids: list[int]  # The list is empty only if the sequence has failed. A stop token is included.
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0  # The number of prompt tokens that came from the prefix cache.
     logprobs: list[TokenLogprobs] | None = None  # There is one item for each of `new_token_ids`.
-    # Only the first output has them. There is one item for each prompt token except the first.
+    # Only a sequence's first output has prompt logprobs, with one item for each prompt token except the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None  # The cause, if `finish_reason` is "error".
     is_model_error: bool = False  # The model is at fault and not the request, as when logits are not finite.
@@ -124,7 +124,7 @@ class EngineLimits(msgspec.Struct, frozen=True):
     max_logprobs: int
     eos_token_ids: tuple[int, ...]
     block_size: int = 0
-    prefix_match_unit: int = 0  # It is zero if prefix caching is off.
+    prefix_match_unit: int = 0  # The granularity of prefix hits in tokens, or zero if prefix caching is off.
 
     def merge_eos_token_ids(self, tokenizer_eos_token_id: int | None) -> list[int]:
         """Returns the sorted EOS ids of the model and the tokenizer, without any that are outside the vocabulary."""
@@ -177,9 +177,9 @@ class EngineStats(msgspec.Struct, frozen=True):
     """All of the engine's statistics. Counts run from start-up."""
 
     load: SchedulerStats
-    steps: dict[str, int]  # The number of steps in each execution mode.
-    indexed: dict[str, int]  # The number of steps with a prefill chunk that took each of the indexer's paths.
+    steps: dict[str, int]  # The number of steps, by CUDA graph mode: "full", "piecewise" or "eager".
+    indexed: dict[str, int]  # The number of steps with a prefill, by the indexer's path: "paged" or "gathered".
     speculation: SpecDecodeStats
-    experts: ExpertCacheStats | None = None  # It is None unless experts are offloaded.
+    experts: ExpertCacheStats | None = None  # There is an expert cache only if experts are offloaded.
     prefilled: int = 0  # The number of tokens in prefill chunks, including those recomputed after a preemption.
     stepped: int = 0  # The number of all scheduled tokens: prefilled tokens, decoded tokens and drafts.

@@ -24,11 +24,12 @@ class ScheduledChunk(msgspec.Struct, frozen=True, array_like=True):
     # The number of the sequence's tokens in the KV cache after this step. For a decode it is an upper bound, because
     # drafts may be rejected.
     end: int
-    # It is None for a decode, whose input is the last sampled token and its drafts. Only the device may know those yet.
+    # The input of a prefill chunk, or None for a decode. A decode's input is the last sampled token and its drafts,
+    # which may not have reached the host yet.
     token_ids: list[int] | None = None
-    needs_sampling: bool = True  # It is False for every chunk of a prefill but the last.
-    # No earlier position will be sampled from, given a logprob or resumed from, so the model's last layers may skip the
-    # tokens that cannot affect this position.
+    needs_sampling: bool = True  # Whether the chunk samples. In a prefill, only the last chunk does.
+    # The first position at which the model's state is needed, for sampling, a logprob or a snapshot. The model's last
+    # layers may skip the earlier tokens that cannot affect this position.
     needed_from: int = 0
     # The start and end of the positions that bounded replay runs again. Their compressed entries are already cached,
     # and the sliding window holds nothing before the start.
@@ -52,7 +53,7 @@ class ScheduledChunk(msgspec.Struct, frozen=True, array_like=True):
 
 
 class SchedulerOutput(msgspec.Struct, frozen=True, array_like=True):
-    """Everything that a model runner needs for one step. The runner carries out the fields in order.
+    """Everything that a model runner needs for one step. The runner applies the fields in the order listed.
 
     A page copy is a pair of a source page and a target page. Within one list of copies, no page is both.
     """
@@ -60,19 +61,23 @@ class SchedulerOutput(msgspec.Struct, frozen=True, array_like=True):
     admitted_seqs: list[AdmittedSequence] = []
     # Each update is a `seq_idx`, an index into that sequence's page table, and the page to store there.
     page_table_updates: list[tuple[int, int, int]] = []
-    page_copies_before: list[tuple[int, int]] = []  # They give admitted sequences their own copies of cached pages.
+    # These copies run before the forward pass, and give admitted sequences their own copies of cached pages.
+    page_copies_before: list[tuple[int, int]] = []
     chunks: list[ScheduledChunk] = []
-    page_copies_after: list[tuple[int, int]] = []  # They take snapshots of rings.
+    # These copies run after the forward pass, and take snapshots of ring pages.
+    page_copies_after: list[tuple[int, int]] = []
 
 
 class GrammarBitmasks(msgspec.Struct, frozen=True, array_like=True):
     """The structured output bitmasks of one step. The runner gets them between its forward pass and sampling."""
 
-    # The bitmasks for a sequence's first sampled positions. Each has a bit for every token id, set if it is allowed.
+    # Each sequence's bitmasks, one for each sampled position. Positions after the last bitmask are unconstrained.
+    # A bitmask has a bit for every token id, which is set if the token is allowed.
     by_seq_idx: dict[int, list[bytes]] = {}
     # The sequences whose bitmasks are not ready. They sample nothing, and will run the same tokens again.
     late_seq_indices: list[int] = []
-    # Maps a `seq_idx` to the key of `by_seq_idx` whose bitmasks it uses. Most sequences that are reasoning share one.
+    # Maps a `seq_idx` to the key of `by_seq_idx` whose bitmasks it uses. While sequences are reasoning, most of them
+    # have the same bitmasks, which are then sent only once.
     shared_with: dict[int, int] = {}
 
 

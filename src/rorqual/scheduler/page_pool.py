@@ -23,7 +23,7 @@ class PagePool:
 
     def __init__(self, num_pages: int, block_size: int) -> None:
         self.num_pages = num_pages
-        self.ref_counts: dict[int, int] = {}  # It has only the held pages.
+        self.ref_counts: dict[int, int] = {}  # Only held pages are keys.
         self.pages_by_hash: dict[bytes, list[int]] = {}
         self.snapshots_by_hash: dict[bytes, list[CacheEntry]] = {}
         self.entry_by_page: dict[int, CacheEntry] = {}  # An indexed page may lack an entry only while it is held.
@@ -47,7 +47,7 @@ class PagePool:
     def allocate(self, num_pages: int, for_evicted_prefix: bool = False) -> list[int]:
         """Returns pages with a reference count of 1, and evicts entries if too few are free.
 
-        `for_evicted_prefix` says that the pages will recompute an evicted prefix, which helps to detect thrashing.
+        Set `for_evicted_prefix` if the pages will recompute an evicted prefix, which helps to detect thrashing.
         """
         assert num_pages <= self.num_available_pages
         self.make_room(num_pages, math.inf, for_evicted_prefix)

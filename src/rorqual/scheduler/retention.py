@@ -99,9 +99,9 @@ class RetentionPolicy:
 
         `new_snapshot` is a snapshot at `prefix_len` that is not indexed yet.
 
-        Until the sequence `is_ending`, it holds its token pages. Evicting an anchor of its prompt would then make all
-        those tokens unusable as a hit, and free only the snapshot's own pages. Such an anchor is therefore *boosted*:
-        it is ranked as if those ring pages were all the memory that it takes.
+        Unless `is_ending` is set, the sequence keeps holding its token pages. Evicting an anchor of its prompt would
+        then make all those tokens unusable as a hit, and free only the snapshot's own pages. Such an anchor is
+        therefore *boosted*: it is ranked as if those ring pages were all the memory that it takes.
         """
         queue = pool.eviction_queue
         unit_len = self._config.prefix_match_unit

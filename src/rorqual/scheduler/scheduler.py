@@ -3,6 +3,8 @@
 A step first gives one token, and its drafts, to every sequence that is decoding. The rest of the token budget goes to
 chunks of prefills, for which waiting sequences are admitted. When a decode needs a page and none is available, the
 youngest running sequence is preempted, and later resumes from whatever is still cached.
+
+`prefix_cache_config.py` defines hits, rings and snapshots, and `waiting.py` defines leaders and followers.
 """
 
 from bisect import insort
@@ -33,8 +35,9 @@ class Scheduler:
     Each `SchedulerOutput` that `schedule` returns must be followed by one `commit`, in the same order. The next step
     may be scheduled before that, in which case the scheduler assumes that every draft in flight is accepted.
 
-    `decoder_reach` is zero unless the model's last layers can skip prefill tokens, as V4.1's do. They then run only on
-    that many tokens before each position where their state is needed, which is the end of a prefill or a snapshot.
+    `decoder_reach` is zero unless the model's last layers can skip prefill tokens, as V4.1's decoder layers do. Those
+    layers then run only on that many tokens before each position where their state is needed, which is the end of a
+    prefill or a snapshot.
     """
 
     def __init__(
@@ -62,7 +65,7 @@ class Scheduler:
         self._admission_policy = AdmissionPolicy(kv_cache_manager, self._waiting_queue, self.running)
         self._free_seq_indices = list(reversed(range(max_num_seqs)))
         self._arrival_counter = count()
-        # For each step that is not yet committed, each chunk with its sequence and that sequence's epoch at the time.
+        # Each uncommitted step is a list of (sequence, its `epoch` when the step was scheduled, its chunk).
         self._steps_in_flight: deque[list[tuple[Sequence, int, ScheduledChunk]]] = deque()
 
         # The id and the number of cached tokens of each sequence that the last step admitted for the first time.
@@ -86,7 +89,7 @@ class Scheduler:
         self._waiting_queue.add(seq, self._get_prefilling())
 
     def abort(self, seq_id: int) -> None:
-        """Removes a sequence, and leaves what it has computed in the prefix cache. An unknown id is ignored."""
+        """Removes an aborted or finished sequence, and leaves its tokens cached. An unknown id is ignored."""
         seq = self.sequences.pop(seq_id, None)
         if seq is None:
             return
@@ -97,9 +100,9 @@ class Scheduler:
             self._waiting_queue.remove(seq)
 
     def get_admission_candidates(self) -> list[Sequence]:
-        """Returns the waiting sequences that may be admitted next, paused or not: the oldest, and the oldest that fit.
+        """Returns the waiting sequences that may be admitted next, including those paused for their grammars.
 
-        There are at most `MAX_ADMISSION_CANDIDATES` of each kind.
+        These are the first `MAX_ADMISSION_CANDIDATES` sequences of the queue, and as many of the oldest that fit.
         """
         oldest = self.waiting[:MAX_ADMISSION_CANDIDATES]
         if len(oldest) == len(self.waiting):
@@ -179,7 +182,8 @@ class Scheduler:
                 self.spec_decode_stats.observe_draft(chunk_output.num_verified_drafts, num_accepted_drafts)
                 outputs.append(self._append_tokens(seq, chunk_output))
             elif chunk.needs_sampling:
-                # Its bitmasks were late. `num_scheduled_tokens` stays, because its rings have been written that far.
+                # The grammar bitmasks were not ready, so the sequence sampled nothing and will repeat this step.
+                # `num_scheduled_tokens` is not lowered, because its rings have been written that far.
                 seq.num_pending_steps -= 1
         return outputs
 
@@ -347,8 +351,8 @@ class Scheduler:
         if would_cut_next_chunk and can_refill_rings:
             boundary = end
 
-        # Under bounded replay, no layer skips any of the few tokens that may follow a hit. Running them costs little,
-        # and one approximation is better than two.
+        # If only a few tokens follow a hit under bounded replay, no layer skips any token. Running them all costs
+        # little, and avoids adding the error of skipping to that of the replay.
         hit_len = seq.prefix_hit_len
         has_short_tail = hit_len > 0 and seq.prefill_end - hit_len <= config.bounded_replay_len
         skips_tokens = self.decoder_reach > 0 and not seq.needs_prompt_logprobs and not has_short_tail

@@ -48,17 +48,17 @@ class Sequence:
     unit_hashes: tuple[bytes, ...] | list[bytes]
     output_token_ids: list[int] = field(default_factory=list)  # Only committed tokens are here.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    # It increases whenever the sequence stops running, which invalidates the outputs of its steps in flight.
+    # The number of times that the sequence has stopped running. Outputs of steps from an earlier epoch are dropped.
     epoch: int = 0
     is_paused: bool = False  # While its grammar bitmasks are not ready, the sequence is neither admitted nor decoded.
-    recomputes_evicted_prefix: bool = False
+    recomputes_evicted_prefix: bool = False  # The prompt missed because the cache had evicted that prefix.
     # If its prefix is thrashing, the earlier time of use with which that prefix will be cached. See `EvictionRecord`.
     backdated_to: int | None = None
 
     # The fields below apply while the sequence waits. The first three are estimates, which save each step from walking
     # the sequence's hashes.
     expected_hit_len: int = 0
-    num_pages_needed: int = 0  # It leaves out the pages that running sequences already hold.
+    num_pages_needed: int = 0  # The pages to admit it, apart from those that running sequences already hold.
     first_unshared_hash: bytes | None = None  # The hash of the first unit that no running sequence is known to share.
     leader: "Sequence | None" = None  # The running sequence for whose prefill this one waits.
     awaited_len: int = 0  # The length of the prefix that it shares with its leader.
@@ -66,14 +66,14 @@ class Sequence:
     displaced_since_step: int | None = None  # Since this step, only younger sequences have kept it from fitting.
 
     # The fields below apply while the sequence runs.
-    seq_idx: int = NO_SEQ_IDX  # Its index in the runner's device state and page table.
-    page_table: list[int] = field(default_factory=list)  # Its ring pages, followed by its token pages.
+    seq_idx: int = NO_SEQ_IDX  # The index into the runner's device state and page table.
+    page_table: list[int] = field(default_factory=list)  # The ring pages, followed by the token pages.
     # The number of its tokens in the KV cache after all the steps scheduled so far, if every draft is accepted. Unlike
     # vLLM's count of the same name, it is cumulative.
     num_scheduled_tokens: int = 0
     num_pending_steps: int = 0  # The number of steps in flight that sample a token for it.
-    draft_token_ids: list[int] = field(default_factory=list)  # They come from its latest `ChunkOutput`.
-    prefill_end: int = 0  # Its length when it was admitted, which is where the prefill ends.
+    draft_token_ids: list[int] = field(default_factory=list)  # The drafts in its latest `ChunkOutput`.
+    prefill_end: int = 0  # The length at its admission, which is where the prefill ends.
     num_indexed_units: int = 0  # The number of its leading units that other sequences can find in the prefix cache.
     prefix_hit_len: int = 0  # The length of the hit from which it was admitted.
     last_snapshot_len: int = 0  # The latest length at which it took a snapshot, or tried to.
@@ -119,7 +119,7 @@ class Sequence:
 
     @property
     def max_computed_len(self) -> int:
-        """The most tokens that the sequence can ever have in the KV cache. The model never runs on its last token."""
+        """The maximum number of the sequence's tokens in the KV cache. The model never runs on its last token."""
         return self.prompt_len + self.sampling_params.max_tokens - 1
 
     @property

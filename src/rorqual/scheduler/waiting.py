@@ -33,7 +33,7 @@ class WaitingQueue:
     """
 
     def __init__(self, kv_cache_manager: KVCacheManager, decoder_reach: int) -> None:
-        self.sequences: list[Sequence] = []  # They are in order of arrival.
+        self.sequences: list[Sequence] = []  # The list is in order of arrival.
         self._kv_cache_manager = kv_cache_manager
         self._cache_config = kv_cache_manager.config
         self._decoder_reach = decoder_reach
@@ -42,7 +42,7 @@ class WaitingQueue:
         """Queues a new or preempted sequence, and raises the priority of the cache entries that it will hit."""
         insort(self.sequences, seq, key=by_arrival)
         hit = self.refresh_estimates(seq)
-        self._kv_cache_manager.touch(hit, is_awaited=True)
+        self._kv_cache_manager.touch(hit, for_waiting_seq=True)
         self.try_follow_leader(seq, prefilling)
 
     def remove(self, seq: Sequence) -> None:

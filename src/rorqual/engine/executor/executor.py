@@ -56,7 +56,7 @@ class Executor:
         self._failed = threading.Event()
         self._num_threads = 0  # The number of torch threads on each rank.
         self._watchdog: PeriodicThread | None = None
-        self._launcher: RankLauncher | None = None  # It stays None with a single rank, and under torchrun.
+        self._launcher: RankLauncher | None = None  # There is no launcher with a single rank, or under torchrun.
         self._connections: dict[int, WorkerConnection] = {}  # The key is the worker's rank.
 
     def start_workers(self, config: EngineConfig, folder: Path, loader: ModelLoader) -> None:
@@ -99,7 +99,7 @@ class Executor:
                 activity=self.activity,
                 get_worker_heartbeats=self._get_worker_heartbeats,
                 on_hang=self._fail,
-                # With NCCL the devices wait for each other, so the stuck rank's host looks like any other.
+                # With NCCL, ranks wait for each other on the GPU, so their heartbeats do not show which is stuck.
                 can_identify_rank=bool(self._connections) and not self.mesh.uses_nccl,
             )
             self._watchdog = PeriodicThread("rorqual-watchdog", watchdog.check)
@@ -130,7 +130,7 @@ class Executor:
 
     @contextmanager
     def supervise(self) -> Iterator[None]:
-        """Marks rank 0 as busy, and turns an error in the block into a failure of the whole engine.
+        """Marks rank 0 as busy, and turns an error in the `with` block into a failure of the whole engine.
 
         All work that involves the workers must run inside it. A collective raises an error when any rank fails, but
         only that rank's connection knows the cause, so the cause replaces the collective's error.
@@ -187,8 +187,8 @@ class Executor:
     def _open_connection(self, rank: int, channel: socket.socket) -> WorkerConnection:
         """Opens the connection to a worker that is still starting, and may therefore be silent for a long time.
 
-        A child process counts as silent only while it is stopped. That cannot be seen of a worker that torchrun
-        started, so such a worker gets several minutes.
+        A child process counts as silent only while a signal has stopped it. Rank 0 cannot see the state of a worker
+        that torchrun started, so such a worker gets a timeout of several minutes instead.
         """
         process = self._get_process(rank)
         return WorkerConnection(

@@ -16,7 +16,7 @@ from rorqual.parallel.rendezvous import Rendezvous
 
 # The environment variable that gives a launched process its `Rendezvous`, as JSON.
 _RENDEZVOUS_VARIABLE = "RORQUAL_RENDEZVOUS"
-# Freeing hundreds of GiB takes a while, but a process that waits for a dead disk never exits.
+# Freeing hundreds of GiB takes a while, but a process that waits for an unresponsive disk never exits.
 _KILLED_EXIT_TIMEOUT_S = 60
 
 

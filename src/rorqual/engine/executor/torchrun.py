@@ -59,7 +59,7 @@ def connect_to_rank_zero(store: Any, rendezvous: Rendezvous) -> socket.socket:
 
 
 def _read_handshake(channel: socket.socket, secret: str) -> int | None:
-    """Returns the rank of a peer that knows the secret, and makes its socket ready for use. Others get None."""
+    """Returns the peer's rank and makes its socket ready for use, or returns None if the handshake is invalid."""
     handshake_bytes = len(secret) + len(" ") + _RANK_DIGITS
     channel.settimeout(_HANDSHAKE_TIMEOUT_S)
     try:
