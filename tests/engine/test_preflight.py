@@ -1,4 +1,4 @@
-"""Tests that a model which will be refused is refused before any shard is downloaded, from a local fake Hub."""
+"""Tests that an unusable model is refused before any of its shards is downloaded. The Hub is a local fake."""
 
 import hashlib
 import json

@@ -19,6 +19,9 @@ from tests.support.variants import combine, slow
 
 # DeepSeek V4's smallest compression group has this many tokens.
 GROUP_LEN = 4
+# The number of latest records that are compared in a compressor's ring, and in a sliding window's ring.
+COMPRESSOR_STATE_LEN = 2 * GROUP_LEN
+WINDOW_HISTORY_LEN = 11  # The test models' smallest window has 12 tokens, including the current token.
 
 
 def read_live_records(core, seq):
@@ -30,7 +33,7 @@ def read_live_records(core, seq):
     records_by_region = {}
     for name, region in layout.regions.items():
         if region.ring_len:
-            window_len = 8 if name.endswith("compressor_state") else 11
+            window_len = COMPRESSOR_STATE_LEN if name.endswith("compressor_state") else WINDOW_HISTORY_LEN
             positions = torch.arange(max(num_computed_tokens - window_len, 0), num_computed_tokens)
             record_indices = region.first_record + positions % region.ring_len
         else:

@@ -96,7 +96,8 @@ def test_a_sequence_that_is_preempted_during_its_job_is_paused_wherever_it_waits
         driver.step()
 
     driver.core.reset_prefix_cache(reset_running_requests=True)
-    monkeypatch.setattr(scheduler, "get_admission_candidates", list)  # It is as if the sequence were far back.
+    # With no candidates, the sequence is treated as if it were far back in the waiting queue.
+    monkeypatch.setattr(scheduler, "get_admission_candidates", list)
     manager.prepare_step()
     assert scheduler.sequences[generation.id].is_paused
 

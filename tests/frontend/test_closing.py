@@ -1,4 +1,4 @@
-"""Closing an `LLM` ends every process and thread that it started, and leaves those of another `LLM` running."""
+"""Tests that closing an `LLM` ends every process and thread that it started, and none of another `LLM`."""
 
 import gc
 import threading

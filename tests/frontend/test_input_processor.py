@@ -1,4 +1,4 @@
-"""Validation of sampling parameters and prompts, and the parameters and seeds that sequences get from them."""
+"""Tests the validation of sampling parameters and prompts, and the parameters and seeds that sequences get."""
 
 import json
 from dataclasses import fields

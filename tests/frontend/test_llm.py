@@ -1,4 +1,4 @@
-"""The `LLM` class, on a tiny Llama with random weights."""
+"""Tests the `LLM` class, on a tiny Llama with random weights."""
 
 import gc
 import itertools

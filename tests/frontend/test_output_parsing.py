@@ -1,4 +1,4 @@
-"""Parsing of scripted outputs into reasoning, content and tool calls.
+"""Tests the parsing of scripted outputs into reasoning, content and tool calls.
 
 The tests guard against markup that leaks into the content when it is split across tokens, against a truncated or
 malformed call that is reported as complete, and against reasoning that is mistaken for content.

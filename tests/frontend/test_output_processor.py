@@ -1,4 +1,4 @@
-"""`OutputProcessor` gives the same text and stops at the same token, however many tokens each step produces."""
+"""Tests that the number of tokens in each step changes neither the text of an output nor where it stops."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""`OutputQueue` merges a slow reader's backlog, and a token's cost does not grow with the length of the output."""
+"""Tests that `OutputQueue` merges a slow reader's backlog, and that a token's cost does not grow with the output."""
 
 import asyncio
 
@@ -39,14 +39,14 @@ class ScriptedRequest:
         for token_id in self._tokenizer.encode(text):
             logprobs = None
             if self._params.logprobs is not None:
-                position = TokenLogprobs(
+                token_logprobs = TokenLogprobs(
                     token_id=token_id,
                     logprob=-1.0,
                     rank=1,
                     top_token_ids=[token_id] * self._params.logprobs,
                     top_logprobs=[-1.0] * self._params.logprobs,
                 )
-                logprobs = [position]
+                logprobs = [token_logprobs]
             self.put(EngineCoreOutput(seq_id=0, new_token_ids=[token_id], logprobs=logprobs), choice_idx)
 
     def put(self, core_output, choice_idx=0):
@@ -150,7 +150,7 @@ def test_a_token_does_not_copy_the_output_so_far(tokenizer):
     request = ScriptedRequest(tokenizer, stream=False)
     request.generate("1" * 600)
     output = request.choices[0].output
-    assert len(output.parts) < 300
+    assert len(output.parts) < 300  # Most of the 600 tokens' parts have been merged.
 
     # Any copy of this long part would show in the peak memory.
     long_text = "0" * 1_000_000

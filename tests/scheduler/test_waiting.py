@@ -168,7 +168,7 @@ def test_choices_do_not_report_each_others_work_as_a_hit(model):
         simulation.add_sequence(new_seq)
     simulation.drain()
     assert [simulation.num_cached_tokens[seq_id] for seq_id in seq_ids] == [20] * 3
-    # They did share the prefill of the last 20 tokens, although they report no hit for it.
+    # The choices did share the prefill of the last 20 tokens, although they report no hit for it.
     assert simulation.scheduler.total_prefill_tokens < 21 + 3 * 20
 
 

@@ -51,7 +51,7 @@ class ScriptedServer:
         self.tokenizer = service.encoder.tokenizer
         self.url = url
         self.http = httpx.Client(base_url=url, timeout=TIMEOUT_S, trust_env=False)
-        self.received_requests = []  # It holds every `NewRequest` that has reached the fake engine core.
+        self.received_requests = []  # Every `NewRequest` that has reached the fake engine core.
 
         # Tests set these to change how the replies are delivered.
         self.tokens_per_step = 1

@@ -15,7 +15,7 @@ from rorqual.scheduler.scheduler import Scheduler
 
 # The number of earlier tokens that a sliding window layer reads.
 WINDOW = 3
-# Every model has a region named "full", which grows with the sequence. These are its rings.
+# The names of each simulated model's ring regions. Every model also has a region "full", which grows with the sequence.
 RINGS_BY_MODEL = {
     "plain": (),
     "rings": ("encoder",),
@@ -25,7 +25,7 @@ RINGS_BY_MODEL = {
     "replay": ("encoder",),
 }
 MODELS = list(RINGS_BY_MODEL)
-# How many tokens before `needed_from` each decoder layer starts to run.
+# Each decoder layer starts to run this many tokens before `needed_from`.
 _LOOKBACK_BY_DECODER = {"first_decoder": 2 * WINDOW, "second_decoder": WINDOW}
 
 _RECORD = RecordSpec(16)
@@ -136,7 +136,7 @@ class Simulation:
 
 
 class SimulatedRunner:
-    """Executes a `SchedulerOutput` one token at a time, and checks before each that the cache holds its past."""
+    """Executes a `SchedulerOutput` one token at a time, and checks that the cache holds each token's past."""
 
     def __init__(self, simulation):
         self._simulation = simulation

@@ -2,7 +2,8 @@
 
 FAULT_PROCESS names the process by its module under `rorqual.engine`, which is `core_main` or `executor.worker`.
 FAULT_KIND is either `slow_tables`, which applies from the start, or a key of `HANGS`. A hang begins when the process
-gets SIGUSR1, and happens in its main thread, wherever that thread is.
+gets SIGUSR1, and happens in its main thread, whatever that thread is doing. With `slow_tables`, reading each row of an
+Engram table takes FAULT_ROW_S seconds.
 """
 
 import os
