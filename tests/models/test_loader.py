@@ -138,7 +138,7 @@ def test_a_bad_tensor_is_refused_by_name(tmp_path, edit, message):
         (DEEPSEEK | QUANTIZED | {"q_lora_rank": 96}, "multiples of 128"),
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         (LLAMA | {"num_key_value_heads": 3}, "KV heads"),
-        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "unquantised"),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "unquantized"),
         (LLAMA | {"eos_token_id": "</s>"}, "eos_token_id"),
     ],
 )

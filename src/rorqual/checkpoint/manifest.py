@@ -99,7 +99,7 @@ def linear_specs(name: str, out_features: int, in_features: int, dtype: str = "B
         return {f"{name}.weight": TensorSpec("BF16", (out_features, in_features), std=std)}
     if out_features % block_size or in_features % block_size:
         raise CheckpointError(
-            f"{name} is quantised, so its shape [{out_features}, {in_features}] must be multiples of {block_size}"
+            f"{name} is quantized, so its shape [{out_features}, {in_features}] must be multiples of {block_size}"
         )
 
     if dtype == FP8:

@@ -105,7 +105,7 @@ def _explain_hub_errors(config: EngineConfig) -> Iterator[None]:
         yield
         return
     except errors.GatedRepoError:
-        reason = "it is gated: accept its licence on the Hub, then run `hf auth login` or set HF_TOKEN"
+        reason = "it is gated: accept its license on the Hub, then run `hf auth login` or set HF_TOKEN"
     except errors.RevisionNotFoundError:
         reason = f"it has no revision {config.revision!r}"
     except errors.RepositoryNotFoundError:

@@ -51,7 +51,7 @@ def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelR
     device = find_device(config.device, architecture, mesh.rendezvous)
     on_gpu = device.type == "cuda"
     if on_gpu and mesh.ranks_per_device > 1 and config.world_size > 1:
-        logger.warning("The ranks share %s, so they talk through gloo and use no CUDA graphs", device)
+        logger.warning("The ranks share %s, so they communicate through gloo and use no CUDA graphs", device)
         config = replace(config, enforce_eager=True)
     resolved_config = resolve_config(config, architecture, loader.checkpoint_dtype, device, mesh.rendezvous.rank)
 

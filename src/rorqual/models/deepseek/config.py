@@ -113,7 +113,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         allowed_ratios = self.allowed_compress_ratios
         require(len(self.compress_ratios) >= num_layers, f"compress_ratios is shorter than the {num_layers} layers")
         require(set(self.compress_ratios) <= set(allowed_ratios), f"compress_ratios must be in {allowed_ratios}")
-        require(not self.tie_word_embeddings, "DeepSeek's head is never tied")
+        require(not self.tie_word_embeddings, "tie_word_embeddings must be false for DeepSeek models")
         require(self.num_attention_heads % self.o_groups == 0, "o_groups must divide num_attention_heads")
         require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
         require(
@@ -122,7 +122,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         )
         require(
             self.qk_rope_head_dim % 2 == 0 and self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim),
-            "qk_rope_head_dim must be even and fit a head",
+            "qk_rope_head_dim must be even, and at most head_dim and index_head_dim",
         )
         if self.quantization_config is None:
             return
@@ -137,8 +137,8 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
             self.index_head_dim % FP4_GROUP_SIZE == 0 and self.index_head_dim.bit_count() == 1,
             "index_head_dim must be 32, 64, 128, ...",
         )
-        require(self.hidden_size % block_size == 0, f"a quantised hidden_size must be a multiple of {block_size}")
-        require(self.o_lora_rank % block_size == 0, f"a quantised o_lora_rank must be a multiple of {block_size}")
+        require(self.hidden_size % block_size == 0, f"a quantized hidden_size must be a multiple of {block_size}")
+        require(self.o_lora_rank % block_size == 0, f"a quantized o_lora_rank must be a multiple of {block_size}")
 
     @property
     def is_quantized(self) -> bool:

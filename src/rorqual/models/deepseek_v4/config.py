@@ -31,7 +31,7 @@ class DeepseekV4Config(DeepseekConfig, kw_only=True):
             nope_dim = self.head_dim - self.qk_rope_head_dim
             require(
                 nope_dim > 0 and nope_dim % _CACHE_FP8_GROUP_SIZE == 0,
-                f"a quantised head's unrotated part must be a multiple of {_CACHE_FP8_GROUP_SIZE}",
+                f"a quantized head's unrotated part must be a multiple of {_CACHE_FP8_GROUP_SIZE}",
             )
 
     @property

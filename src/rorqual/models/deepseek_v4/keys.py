@@ -66,11 +66,11 @@ def _translate_mlp_layer_types(settings: dict[str, Any]) -> None:
     require(isinstance(mlp_types, list), "mlp_layer_types must be a list")
     num_hash_layers = mlp_types.count("hash_moe")
     expected_types = ["hash_moe"] * num_hash_layers + ["moe"] * (len(mlp_types) - num_hash_layers)
-    require(mlp_types == expected_types, "mlp_layer_types must be some hash_moe layers, and then moe ones")
+    require(mlp_types == expected_types, "mlp_layer_types must list hash_moe layers first, and then only moe layers")
 
     stored_count = settings.get("num_hash_layers")
     if isinstance(stored_count, int):
         stored_count = min(stored_count, len(mlp_types))
-        require_same("the hash_moe in mlp_layer_types", num_hash_layers, "num_hash_layers", stored_count)
+        require_same("the count of hash_moe in mlp_layer_types", num_hash_layers, "num_hash_layers", stored_count)
     else:
         settings["num_hash_layers"] = num_hash_layers

@@ -42,15 +42,18 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
         super().__post_init__()
         if self.is_quantized:
             block_size = self.fp8_block_size
-            require(self.head_dim % block_size == 0, f"a quantised head_dim must be a multiple of {block_size}")
+            require(self.head_dim % block_size == 0, f"a quantized head_dim must be a multiple of {block_size}")
             require(self.engram_head_dim % block_size == 0, f"engram_head_dim must be a multiple of {block_size}")
-        require(len(self.engram_layer_ids) <= len(self.engram_num_embeddings), "an Engram layer has no table size")
+        require(
+            len(self.engram_layer_ids) <= len(self.engram_num_embeddings),
+            "engram_num_embeddings is shorter than engram_layer_ids",
+        )
         require(self.engram_pad_token_id < self.vocab_size, "engram_pad_token_id is not in the vocabulary")
 
         if self.has_candidate_source:
             # The block with the newest entry is always a candidate, and may hold only that entry.
             min_candidates = (self.candidate_topk_blocks - 1) * self.candidate_block_size + 1
-            require(min_candidates >= self.index_topk, "the candidates cannot fill index_topk")
+            require(min_candidates >= self.index_topk, "the candidate blocks cannot fill index_topk")
         for layer_idx in range(self.num_hidden_layers):
             self._check_sources(layer_idx)
 
@@ -73,7 +76,7 @@ class DeepseekV41Config(DeepseekConfig, kw_only=True):
 
         # The candidate blocks refer to one KV source's entries, so no other KV source may come after them.
         if is_kv_source and self.has_candidate_source:
-            require(layer_idx <= self.candidate_source_layer_id, "a KV source follows the candidates")
+            require(layer_idx <= self.candidate_source_layer_id, "a KV source follows the candidate source")
 
     def get_expert_counts(self, layer_idx: int) -> tuple[int, int]:
         if layer_idx >= self.num_hidden_layers:

@@ -53,7 +53,9 @@ class DSparkDrafter:
         last_target_layer_idx = config.num_hidden_layers - 1
         self.aux_hidden_layers = [min(layer_idx, last_target_layer_idx) for layer_idx in config.dspark_target_layer_ids]
         if self.aux_hidden_layers != config.dspark_target_layer_ids:
-            logger.warning("DSpark reads layers that this model lacks. It gets the last one, so its drafts are poor")
+            logger.warning(
+                "DSpark reads layers that this model lacks. The last layer replaces them, so drafts are poor"
+            )
 
         self.main_proj = weights.load_linear("mtp.0.main_proj")
         self.main_norm = weights.load_norm("mtp.0.main_norm", config.rms_norm_eps)

@@ -85,7 +85,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        require(not self.quantization_config, "it has a quantization_config, and Llamas must be unquantised")
+        require(not self.quantization_config, "it has a quantization_config, but a Llama must be unquantized")
         require(not self.use_sliding_window, "use_sliding_window must be false")
         require(self.num_attention_heads % self.num_key_value_heads == 0, "KV heads must divide the attention heads")
         require(self.head_dim > 0 and self.head_dim % 4 == 0, "head_dim must be a multiple of 4")
