@@ -27,9 +27,9 @@ from rorqual.sizes import cdiv, format_bytes
 HOST_RESERVE_BYTES = 4 << 30
 # The default KV cache on a CPU, which shares its memory with every other program.
 _CPU_CACHE_BYTES = 4 << 30
-# What the reference implementations dequantize or gather, one slice at a time.
+# The reference implementations take this much to dequantize weights or gather records, one slice at a time.
 _REFERENCE_SCRATCH_BYTES = 256 << 20
-# The partial sums of a small batch's matmul, or the dequantized weights of a large batch's matmul.
+# A matmul takes this much for its partial sums if the batch is small, or for its dequantized weights if it is large.
 _MATMUL_SCRATCH_BYTES = 128 << 20
 # Kernel code and cuBLAS take this much outside torch's allocator.
 _DRIVER_BYTES = 768 << 20
@@ -134,7 +134,9 @@ def estimate_step_bytes(
 
     activation_bytes = num_tokens * bytes_per_token
     if drafter_shape:
+        # Room for three copies covers the auxiliary hidden states, their concatenation and the matmul's temporaries.
         activation_bytes += 3 * num_tokens * drafter_shape.aux_hidden_size * dtype_bytes
+        # The drafter runs after the model has freed its scratch. Each of its tokens is allowed twice the usual amount.
         drafter_bytes = 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token
         activation_bytes = max(activation_bytes, drafter_bytes)
 
@@ -142,6 +144,7 @@ def estimate_step_bytes(
     num_samples = min(num_tokens, num_seqs * (1 + num_speculative_tokens))
     num_extra_rows = num_samples
     if drafter_shape:
+        # A sequence is allowed a row of logits for each draft, and two rows of temporaries.
         num_extra_rows = max(num_samples, num_seqs * (num_speculative_tokens + 2))
     if resolved_config.parallel_rank.tp.num_ranks > 1:
         # The shards of the logits are all-gathered, and then copied into vocabulary order.
@@ -172,7 +175,8 @@ def estimate_graph_bytes(architecture: Architecture, resolved_config: ResolvedCo
     if resolved_config.drafter_shape:
         num_passes = cdiv(resolved_config.num_speculative_tokens, resolved_config.drafter_shape.tokens_per_pass)
         num_drafter_layers = resolved_config.drafter_shape.num_layers * num_passes
-    # Each size has a forward graph. Each decode size also has up to two sampling graphs, which run the drafter.
+    # Each size has a forward graph. Each decode size also has up to two sampling graphs, which run the drafter. The
+    # kernels outside any layer count as one more layer in a forward graph, and as three in a pair of sampling graphs.
     num_forward_layers = (len(decode_sizes) + len(mixed_sizes)) * (architecture.num_hidden_layers + 1)
     num_sampling_layers = len(decode_sizes) * (2 * num_drafter_layers + 3)
     driver_bytes = (num_forward_layers + num_sampling_layers) * _GRAPH_LAYER_BYTES
@@ -190,7 +194,8 @@ def estimate_scratch_bytes(architecture: Architecture, resolved_config: Resolved
         bytes_per_value = 1 if architecture.is_quantized else resolved_config.dtype.itemsize
         indexer_bytes += resolved_config.indexer_plan.gathered_key_bytes(max_model_len, bytes_per_value)
 
-    # Logprobs take up to five float32 copies of one slice of logits, and 16 bytes for each value that is reported.
+    # Each logit of one slice is allowed 20 bytes, for itself, its logprob and the temporaries that rank the token.
+    # Each reported logprob is allowed 16 bytes, for its value and its token id.
     max_num_tokens = resolved_config.max_num_batched_tokens
     logprobs_bytes = 20 * architecture.vocab_size * min(max_num_tokens, LOGPROBS_SLICE_ROWS)
     logprobs_bytes += 16 * (resolved_config.max_logprobs + 2) * max_num_tokens
@@ -266,10 +271,10 @@ def plan_memory(
 def _estimate_table_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:
     """Returns the size of the page table and of the large tensors in `SamplerState`."""
     vocab_size = architecture.vocab_size
-    num_rows = resolved_config.max_num_seqs + 1
+    num_rows = resolved_config.max_num_seqs + 1  # Each sequence index has a row, and the last row is for padding.
     page_table_bytes = num_rows * page_table_width(resolved_config.layout, max_model_len) * torch.int32.itemsize
 
-    # These are `token_history`, `logit_bias` and `draft_logits`.
+    # Each vocabulary entry has an int32 in `token_history`, a float32 in `logit_bias`, and float16 `draft_logits`.
     bytes_per_vocab_entry = torch.int32.itemsize + torch.float32.itemsize
     if resolved_config.use_probabilistic_drafts:
         bytes_per_vocab_entry += torch.float16.itemsize * resolved_config.num_speculative_tokens

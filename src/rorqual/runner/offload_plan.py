@@ -15,16 +15,21 @@ from rorqual.sizes import format_bytes
 # The defaults of `gpu_memory_utilization`. On a GPU that is too small for the model, idle memory costs speed.
 _DEFAULT_UTILIZATION = 0.92
 _LOW_MEMORY_UTILIZATION = 0.99
-# No expert is offloaded to make the default context longer than this.
+# A default context of this length is sufficient: no expert is offloaded only to make it longer.
 _SUFFICIENT_CONTEXT_LEN = 1 << 17
-# To hold more than that context, the KV cache may take at most this fraction of the memory that experts could have.
+# To exceed a sufficient context, the KV cache may take at most this fraction of the memory that experts could have.
 _MAX_KV_FRACTION = 0.1
 # A KV cache is ample if it holds one whole context, and the rings of this many sequences.
 _NUM_SEQS_WITH_RINGS = 32
-# The default `max_num_seqs` on a small GPU. More would seldom find pages, and their scratch would displace experts.
+# The default `max_num_seqs` on a small GPU. More sequences would seldom find free pages, and their scratch
+# would displace experts.
 _LOW_MEMORY_MAX_NUM_SEQS = 64
 # On a small GPU, the KV cache aims to hold at least this many tokens of each running sequence.
 _TYPICAL_CONTEXT_LEN = 8192
+# Loading leaves gaps between the weights, which would shrink the KV cache if no memory were set aside for them. The
+# allowance is a fixed minimum, plus a fraction of the weights other than the routed experts.
+_MIN_FRAGMENTATION_BYTES = 256 << 20
+_FRAGMENTATION_DIVISOR = 32
 
 
 class OffloadPlan(NamedTuple):
@@ -52,7 +57,7 @@ def plan_offload(
 ) -> OffloadPlan:
     """Chooses the fastest placement of the weights that fits.
 
-    If none fits, it returns the last that it tried, which `plan_memory` or `check_host_memory` then refuses.
+    If none fits, it returns the last plan that it tried, which `plan_memory` or `check_host_memory` then refuses.
     """
     if config.expert_cache_bytes and not layers:
         raise ConfigError("expert_cache_bytes is for models with routed experts; leave it out")
@@ -69,7 +74,7 @@ def plan_offload(
 
 def check_host_memory(plan: OffloadPlan, memory: AvailableMemory) -> None:
     """Raises ConfigError if the host cannot hold the offloaded experts."""
-    missing_bytes = _missing_host_bytes(plan, memory)
+    missing_bytes = _count_missing_host_bytes(plan, memory)
     if not plan.expert_slots or not missing_bytes:
         return
 
@@ -110,8 +115,7 @@ class _OffloadPlanner:
         self.default_budget_bytes = self._compute_budget(_DEFAULT_UTILIZATION)
         self.max_budget_bytes = self._compute_budget(_LOW_MEMORY_UTILIZATION)
         self.non_expert_bytes = weight_bytes - sum(layer.stored_bytes for layer in layers)
-        # Loading leaves gaps between the weights. Without an allowance, they would come out of the KV cache.
-        self.fragmentation_bytes = self.non_expert_bytes // 32 + (256 << 20)
+        self.fragmentation_bytes = self.non_expert_bytes // _FRAGMENTATION_DIVISOR + _MIN_FRAGMENTATION_BYTES
 
         layout = resolved_config.layout
         num_ring_pages = min(resolved_config.max_num_seqs, _NUM_SEQS_WITH_RINGS) * layout.num_ring_pages
@@ -134,7 +138,7 @@ class _OffloadPlanner:
         if not self.config.max_model_len:
             min_kv_bytes = self._size_kv_cache(self.resolved_config.layout.num_pages_for(1))
         for plan in plans:
-            # A plan that offloads nothing may now use the allowance for fragmentation too.
+            # A plan that offloads nothing reserves no bytes for fragmentation, so its KV cache may have them.
             unreserved_bytes = self.fragmentation_bytes - plan.fragmentation_bytes
             if self._fits(plan, min_kv_bytes - unreserved_bytes):
                 return plan
@@ -202,7 +206,7 @@ class _OffloadPlanner:
         if expert_slots:
             weight_bytes = self.non_expert_bytes + expert_slots.device_bytes
             if self.memory.is_unified or not self.on_gpu:
-                # The offloaded experts take the same memory as the others.
+                # The device uses host memory, so the offloaded experts count against its budget too.
                 weight_bytes += expert_slots.host_bytes
 
         needed_bytes = weight_bytes + self._count_non_weight_bytes(resolved_config, kv_bytes)
@@ -222,7 +226,7 @@ class _OffloadPlanner:
     def _fits(self, plan: OffloadPlan, kv_bytes: int) -> bool:
         """Returns whether the device and the host can hold the plan, together with a KV cache of `kv_bytes`."""
         device_bytes = plan.weight_bytes + self._count_non_weight_bytes(plan.resolved_config, kv_bytes)
-        return device_bytes <= plan.budget_bytes and not _missing_host_bytes(plan, self.memory)
+        return device_bytes <= plan.budget_bytes and not _count_missing_host_bytes(plan, self.memory)
 
     def _count_non_weight_bytes(self, resolved_config: ResolvedConfig, kv_bytes: int) -> int:
         scratch_bytes = estimate_scratch_bytes(self.architecture, resolved_config, resolved_config.max_model_len)
@@ -237,7 +241,7 @@ class _OffloadPlanner:
         return self.config.kv_cache_memory_bytes or num_pages * self.resolved_config.layout.page_bytes
 
 
-def _missing_host_bytes(plan: OffloadPlan, memory: AvailableMemory) -> int:
+def _count_missing_host_bytes(plan: OffloadPlan, memory: AvailableMemory) -> int:
     if plan.expert_slots is None:
         return 0
     return max(plan.expert_slots.host_bytes + HOST_RESERVE_BYTES - memory.free_host_bytes, 0)

@@ -64,7 +64,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
     num_hidden_layers: NumLayers
     max_position_embeddings: Size
     rms_norm_eps: PositiveFloat = 1e-6
-    # Without it, the activations, the KV cache and the indexer are not quantized either.
+    # If this is None, the activations, the KV cache and the indexer are not quantized either.
     quantization_config: QuantizationConfig | None = None
     tie_word_embeddings: bool = False
 
@@ -146,7 +146,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
 
     @property
     def layer_compress_ratios(self) -> list[int]:
-        """The compress ratios of the model's layers, without the drafter's."""
+        """The compress ratios of the model's layers. Draft layers are left out."""
         return self.compress_ratios[: self.num_hidden_layers]
 
     @property
@@ -160,7 +160,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
 
     @property
     def block_size_multiple(self) -> int:
-        """A page must hold a whole number of every layer's compressed entries."""
+        """The largest compress ratio, since a page must hold a whole number of every layer's compressed entries."""
         return max(*self.layer_compress_ratios, 1)
 
     def get_layer_prefix(self, layer_idx: int) -> str:
@@ -252,7 +252,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         if not parallel_rank.enable_expert_parallel:
             return range(num_experts)
 
-        # `shard_config` has checked the model's own experts, so only the drafter's can fail here.
+        # `shard_config` has checked the model's own experts, so this check can fail only for a draft layer.
         ep_rank, ep_size = parallel_rank.world
         if num_experts % ep_size:
             raise ConfigError(f"{ep_size} ranks do not divide the drafter's {num_experts} experts")
@@ -293,8 +293,11 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         return build_record_spec(record_format, head_dim, self.qk_rope_head_dim, float_bytes)
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:
-        """Returns an upper bound on one token's activations. Its factors allow for each tensor's temporary copies."""
-        # These terms count values in the model's dtype. Attention's and the MoE's are never held at the same time.
+        """Returns an upper bound on the bytes of one token's activations.
+
+        The constant factors are allowances for each tensor's temporary copies, and not exact counts.
+        """
+        # These terms count values in the model's dtype. Attention frees its activations before the MoE runs.
         residual_values = (3 * self.hc_mult + 3) * self.hidden_size
         projection_values = (
             self.num_attention_heads * self.head_dim
@@ -307,7 +310,7 @@ class DeepseekConfig(msgspec.Struct, kw_only=True):
         num_active_experts = self.num_experts_per_tok + self.n_shared_experts
         moe_values = num_active_experts * (3 * self.moe_intermediate_size + 2 * self.hidden_size)
 
-        # These terms count float32 and int32 values.
+        # These terms count 4-byte words, which hold float32 or int32 values.
         compressor_words = 6 * (self.head_dim + self.index_head_dim)
         topk_words = 9 * self.index_topk
         router_words = self.n_routed_experts

@@ -103,11 +103,12 @@ class DeepseekV41(DeepseekV41Config):
         return specs
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:
-        # The stored rows of every Engram layer are held for the whole step, and one layer at a time dequantizes them.
+        # The stored rows of every Engram layer are held for the whole step, and one layer at a time dequantizes them
+        # through float32. As in the base class, the constant factors are allowances and not exact counts.
         engram_values = self.engram_num_hashes * self.engram_head_dim
         stored_bytes_per_value = 2 * len(self.engram_layers) * float_bytes
-        dequantizing_bytes_per_value = 10
-        engram_bytes = engram_values * (stored_bytes_per_value + dequantizing_bytes_per_value)
+        temporary_bytes_per_value = 10
+        engram_bytes = engram_values * (stored_bytes_per_value + temporary_bytes_per_value)
 
         # Ranking the candidate blocks, and mapping the selected candidates back to entries, need 4-byte temporaries.
         candidate_bytes = 0

@@ -118,6 +118,7 @@ class Llama(LlamaConfig):
         return {f"{layer_idx}.kv": spec for layer_idx in range(self.num_hidden_layers)}
 
     def scratch_bytes_per_token(self, float_bytes: int) -> int:
+        # The `_values` terms count values in the model's dtype. The constant factors allow for temporary copies.
         residual_values = 4 * self.hidden_size
         attention_values = (2 * self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
         mlp_values = 3 * self.intermediate_size
