@@ -113,7 +113,7 @@ def _check_finite(
 
 
 def _check_zero_scale(reader: CheckpointReader, scale_name: str) -> None:
-    """Refuses scales that are all zero bytes, unless their weight is too. A quantizer may give those to zeros."""
+    """Refuses scales that are all zero bytes. A zero weight is exempt, since a quantizer may give it such scales."""
     scale = reader.map_bytes(scale_name, sequential=True)
     weight = reader.map_bytes(get_weight_name(scale_name), sequential=True)
     if _has_only_zero_bytes(scale) and not _has_only_zero_bytes(weight):

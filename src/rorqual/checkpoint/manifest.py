@@ -141,7 +141,7 @@ def _count_fp4_padding_bytes(spec: TensorSpec) -> int:
 
 
 def check_names(manifest: Manifest, headers: Mapping[str, TensorHeader]) -> None:
-    """Raises CheckpointError for a missing tensor, or for an unknown one, whose math this engine would leave out."""
+    """Raises CheckpointError if a tensor is missing or unknown. Ignoring an unknown tensor would give wrong logits."""
     missing = [name for name, spec in manifest.items() if spec.is_loaded and name not in headers]
     if missing:
         raise CheckpointError(f"the checkpoint lacks {_summarize_names(missing)}, which config.json calls for")

@@ -28,7 +28,7 @@ from rorqual.parallel.mesh import Mesh
 
 logger = logging.getLogger(__name__)
 
-_RANDOM_TABLE_ROWS = 4093
+_RANDOM_TABLE_ROWS = 4093  # A random Engram table is cut to this many rows, and its row indices wrap around.
 _MAX_FP4_EXPONENT = 160  # Only a damaged file has an FP4 scale with a larger E8M0 byte.
 _MERGED_FP8_BLOCK_SIZE = 128  # The side of the quantization blocks that `merge_fp8_blocks` produces.
 
@@ -127,7 +127,7 @@ class WeightLoader:
         # The names are indexed by projection, and then by local expert. A stack can hold only one format.
         all_names = [[list_names(expert_idx, projection) for expert_idx in local_experts] for projection in projections]
         for names_by_expert in all_names:
-            self._get_common_dtype(list(chain.from_iterable(names_by_expert)))
+            self._get_common_dtype(list(chain.from_iterable(names_by_expert)))  # It raises if the formats differ.
 
         # Both paths read lazily, so that the experts are never all held twice.
         def iter_experts() -> Iterator[list[LinearWeight]]:

@@ -64,7 +64,7 @@ class Model(Protocol):
 class Drafter(Protocol):
     """Proposes tokens for speculative decoding.
 
-    Its cache is addressed by position, like the model's, so nothing has to be undone when a draft is rejected.
+    Like the model, it addresses its cache by position, so nothing has to be undone when a draft is rejected.
     """
 
     @property
@@ -114,7 +114,7 @@ class Architecture(Protocol):
 
     @property
     def decoder_reach(self) -> int:
-        """How far before the first token whose output is needed the model's last layers must start, in tokens.
+        """The number of tokens that the model's last layers must run before the first token whose output is needed.
 
         Only V4.1 lets earlier tokens skip those layers, which are its decoder. For other models this is 0.
         """
@@ -132,7 +132,7 @@ class Architecture(Protocol):
         """The sizes of the checkpoint's own drafter, or None if it has none."""
 
     def build_manifest(self, headers: Mapping[str, TensorHeader], with_drafter: bool = False) -> Manifest:
-        """Lists the checkpoint's tensors. The drafter's are loaded only if `with_drafter` is set.
+        """Lists the checkpoint's tensors. Those of the drafter are loaded only if `with_drafter` is set.
 
         A weight that is in `headers` keeps the format in which it is stored. Any other has its released format.
         """

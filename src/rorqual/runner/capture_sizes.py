@@ -6,10 +6,10 @@ from typing import NamedTuple
 from rorqual.config import EngineConfig
 from rorqual.sizes import cdiv
 
-# The default limit on a graph that holds a prefill. From about here, the GPU takes longer to run a step than the host
-# takes to launch it eagerly.
+# The default token limit of a graph that holds a prefill. A larger step gains little from a graph, because the GPU
+# takes longer to run it than the host takes to launch it eagerly.
 MAX_MIXED_TOKENS = 2048
-# The same limit where memory is short, or under context parallelism, which only eager steps use.
+# This lower limit applies where memory is short, and under context parallelism, which only eager steps use.
 REDUCED_MAX_MIXED_TOKENS = 512
 # Four sizes between one power of two and the next keep the padding under a quarter.
 _SIZES_PER_DOUBLING = 4

@@ -1,11 +1,11 @@
 """Captures the step function in CUDA graphs, and replays them.
 
 A step replays two graphs: the forward pass, and then sampling with drafting. Grammar bitmasks arrive between the two.
-The mode of a step decides how they are chosen:
+The mode of a step decides how its graphs are chosen:
 
 - "full": every chunk is a decode, and the number of sequences chooses both graphs.
-- "piecewise": the step is small and mixed, which means that it holds a prefill. Its number of tokens chooses the first
-  graph, and the number of sequences that sample chooses the second. Unlike in vLLM, attention is inside the graph.
+- "piecewise": the step is small and "mixed", which means that it holds a prefill. Its number of tokens chooses the
+  first graph, and the number of sequences that sample chooses the second. Unlike in vLLM, attention is in the graph.
 - "eager": the step has too many tokens for a graph.
 """
 
@@ -48,7 +48,7 @@ ApplyBitmasks = Callable[[], list[ScheduledChunk] | None]
 def graph_capture() -> Iterator[Callable[[Work], Work]]:
     """Yields a function that runs some work once, captures it, and returns the graph's replay.
 
-    All graphs that are captured inside the context share one memory pool. The largest must come first.
+    All graphs that are captured inside the context share one memory pool. The largest graph must come first.
     """
     pool = torch.cuda.graph_pool_handle()
     graphs: list[torch.cuda.CUDAGraph] = []
@@ -128,13 +128,13 @@ class CudaGraphManager:
         max_num_tokens = max(max_num_samples, capture_sizes.mixed[-1])
         self.logits = torch.empty(max_num_samples, vocab_size, dtype=torch.float32, device=self.device)
         self.token_ids = torch.empty(max_num_samples, dtype=torch.int32, device=self.device)
-        self.engram_rows: Tensor | None = None
+        self.engram_rows: Tensor | None = None  # [max_num_tokens, bytes_per_token] uint8, if the model has Engram.
         if step.model.host_embedding:
             bytes_per_token = step.model.host_embedding.bytes_per_token
             self.engram_rows = torch.zeros(max_num_tokens, bytes_per_token, dtype=torch.uint8, device=self.device)
-        # The output of every piecewise step's forward graph, which any of the sampling graphs may read.
+        # [max_mixed_tokens, ...] in the model's dtype. Each mixed forward graph writes it, for any sampling graph.
         self.hidden_states: Tensor | None = None
-        # A decode's hidden states can stay in the memory pool, since their own sampling graph always runs next.
+        # A decode's hidden states need no such buffer, since the sampling graph of the same size always runs next.
         self._decode_hidden_states: Tensor | None = None
 
         # No more sequences can sample in a piecewise step than it has tokens.
@@ -234,7 +234,10 @@ class CudaGraphManager:
         return _round_up_to_capture_size(self.capture_sizes.decode, num_sampling_chunks)
 
     def _load_sampling_graphs(self, chunks: list[ScheduledChunk], num_seqs: int) -> CapturedGraphs:
-        """Loads and returns the graphs that sample for `num_seqs` sequences. A decode's include its forward pass."""
+        """Loads the inputs of the graphs that sample for `num_seqs` sequences, and returns those graphs.
+
+        In a decode-only step, the forward graph shares their input buffer, so it is loaded and returned too.
+        """
         if is_decode_only(chunks):
             graphs = self.decode_graphs[num_seqs]
             graphs.load(self._pad_decode_inputs(chunks, num_seqs))
@@ -254,7 +257,7 @@ class CudaGraphManager:
         if num_padding_tokens:
             padding = ScheduledChunk(self.padding_idx, end=num_padding_tokens, token_ids=[0] * num_padding_tokens)
             chunks = [*chunks, padding]
-        # Each sequence's chunk, and the padding's, can end in a tile that is not full.
+        # Every chunk, including the chunk of padding, can end in a tile of fewer than `TILE_TOKENS` tokens.
         max_num_chunks = self.capture_sizes.decode[-1] + 1
         max_num_tiles = min(num_tokens, max_num_chunks + num_tokens // TILE_TOKENS)
         return [prepare_forward_inputs(chunks, self.padding_idx, self.decode_query_len, min_num_tiles=max_num_tiles)]

@@ -12,7 +12,7 @@ from rorqual.errors import ConfigError
 from rorqual.ops.indexer import max_gathered_keys, score_row_len
 from rorqual.sizes import format_bytes
 
-# With fewer queries for each key, copying the key costs more than is saved by unpacking it only once.
+# Gathering copies each key so that it is unpacked only once. That pays off from this many queries for each key.
 _MIN_QUERIES_PER_KEY = 8
 # The threshold is higher if the keys need more than two gather groups, since each group launches its own kernels.
 _MIN_QUERIES_PER_KEY_MANY_GROUPS = 16
@@ -25,7 +25,7 @@ class IndexerPlan(NamedTuple):
     compress_ratio: int  # The smallest number of tokens that one key stands for in any layer.
     head_dim: int
     prefill_path: str  # It is "auto", "paged" or "gathered".
-    min_gather_work: int  # "auto" gathers only from this number of query-key pairs on a rank.
+    min_gather_work: int  # "auto" gathers only if a rank has at least this many query-key pairs.
     scratch_bytes: int  # The limit on the workspace that holds the scores.
 
     @classmethod
@@ -54,7 +54,7 @@ class IndexerPlan(NamedTuple):
         return bool(num_pairs >= max(self.min_gather_work, min_queries_per_key * num_keys))
 
     def count_workspace_floats(self, max_num_batched_tokens: int, max_model_len: int) -> int:
-        """Returns the size of the workspace for scores, which must hold at least one token's."""
+        """Returns the size of the workspace for scores, which must hold the scores of at least one token."""
         scores_per_token = score_row_len(max_model_len, self.compress_ratio)
         bytes_per_token = _FLOAT32_BYTES * scores_per_token
         if bytes_per_token > self.scratch_bytes:
@@ -69,5 +69,5 @@ class IndexerPlan(NamedTuple):
         if self.prefill_path == "paged":
             return 0
         bytes_per_key = self.head_dim * bytes_per_value + _FLOAT32_BYTES
-        # One gather group's keys are freed only when the next group's exist.
+        # Two gather groups coexist, because a group's keys are freed only after the next group has been gathered.
         return 2 * max_gathered_keys(max_model_len, self.compress_ratio) * bytes_per_key

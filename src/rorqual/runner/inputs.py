@@ -62,7 +62,7 @@ class SamplingInputs(NamedTuple, Generic[ArrayT]):
     draft_depths: ArrayT
     # [num_sampling_chunks] int32
     chunk_seq_indices: ArrayT
-    # [num_sampling_chunks + 1] int32. The index of each chunk's first sample, and then the end of the last chunk's.
+    # [num_sampling_chunks + 1] int32. Chunk i has the samples from `sample_starts[i]` to `sample_starts[i + 1]`.
     sample_starts: ArrayT
 
 

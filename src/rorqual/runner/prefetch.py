@@ -46,13 +46,14 @@ class EngramPrefetcher:
         self.pin_memory = pin_memory
         history_len = host_embedding.history_len
 
-        # Each sequence's last `history_len` committed input tokens, oldest first, and then the drafts that followed.
+        # These arrays are int64, and have a row for each sequence index.
+        # A row holds the last `history_len` committed input tokens, oldest first, and then the drafts that followed.
         self.recent_token_ids = np.full((num_seq_indices, history_len + num_speculative_tokens), -1)
         # How many of the drafts in `recent_token_ids` were accepted.
         self.num_accepted_drafts = np.zeros(num_seq_indices, np.int64)
         # The host's copy of `SamplerState.next_input_ids`.
         self.next_input_ids = np.zeros((num_seq_indices, 1 + num_speculative_tokens), np.int64)
-        # The tokens that preceded each sequence's last decode.
+        # The tokens that preceded each sequence's last decode, which `rollback` restores.
         self._rollback_token_ids = np.zeros((num_seq_indices, history_len), np.int64)
         # The launched steps whose tokens have not been read yet, oldest first.
         self._pending_steps: deque[SampledTokens] = deque()

@@ -22,6 +22,7 @@ from rorqual.runner.toolchain import check_toolchain
 # The first compute capability with bfloat16 tensor cores.
 _MIN_BFLOAT16_CAPABILITY = (8, 0)
 # A chat's next turn often lacks the last few tokens of this turn's prompt, such as the marker that opens its thinking.
+# A prefix hit can therefore resume this many tokens before a prompt's end.
 _PROMPT_TAIL_LEN = 8
 
 _DEFAULT_MAX_NUM_SEQS_GPU = 256
@@ -188,6 +189,7 @@ def _resolve_dtype(name: str, architecture: Architecture, checkpoint_dtype: str,
         else:
             # Few CPUs multiply 16-bit floats quickly.
             name = "float32"
+    # Only DeepSeek models have window rings.
     if name == "float16" and architecture.has_window_rings:
         raise ConfigError("dtype='float16' lacks the range that DeepSeek models need; use bfloat16 or float32")
     dtype: torch.dtype = getattr(torch, name)
@@ -214,7 +216,8 @@ def _resolve_block_sizes(config: EngineConfig, architecture: Architecture) -> tu
 
     # The unit must divide both block sizes. Without prefix caching, only `block_size` matters.
     max_unit = math.gcd(block_size, swa_block_size) if config.enable_prefix_caching else block_size
-    # A hit must not end inside a compressed entry whose inputs bounded replay cannot restore.
+    # A hit must not end inside a compressed entry whose inputs bounded replay cannot restore. V4.1, the model with that
+    # mode, has compress ratios of at most 4.
     min_unit = min(multiple, 4 if architecture.bounded_replay_len else 2)
     unit = config.prefix_match_unit or math.gcd(_DEFAULT_PREFIX_MATCH_UNIT, max_unit)
     if max_unit % unit or unit % min_unit:

@@ -13,7 +13,7 @@ from rorqual.models.layers.rope import RotaryEmbedding
 
 
 class DeepseekBase:
-    """A model's RoPE, embedding, final norm and LM head. A drafter shares all but the norm with its target model."""
+    """A model's RoPE, embedding, final norm and LM head. A drafter uses all of them except the norm."""
 
     def __init__(self, config: DeepseekConfig, weights: WeightLoader) -> None:
         self.config = config
@@ -24,11 +24,11 @@ class DeepseekBase:
         self.head = ParallelLMHead(weights.load_prepacked_linear("head"), tp_group)
         self.norm = weights.load_norm("norm", config.rms_norm_eps)
 
-        # These are the expert cache's layers, in order, without those of the drafter.
+        # The model's MoE layers that use the expert cache, in order. Draft layers are left out.
         all_cached_layers = weights.expert_cache.layers if weights.expert_cache else {}
         self.cached_layers = [layer for name, layer in all_cached_layers.items() if name.startswith("layers.")]
 
-    def prefetch(self, batch: Batch) -> None:
+    def prefetch_experts(self, batch: Batch) -> None:
         """Starts copying the first layer's offloaded experts to the GPU. Each layer does the same for the next one."""
         if self.cached_layers:
             self.cached_layers[0].prefetch(batch.unsharded)

@@ -16,7 +16,7 @@ from rorqual.models.deepseek.config import DeepseekConfig
 
 
 class ManifestBuilder:
-    """Lists the tensors of each part of a DeepSeek model. Each generation's subclass combines the parts.
+    """Lists the tensors of each part of a DeepSeek model. The subclasses for V4 and V4.1 combine the parts.
 
     `headers` holds the checkpoint's headers, and is empty if there is no checkpoint.
     """
@@ -39,7 +39,7 @@ class ManifestBuilder:
         specs = self._attention_specs(f"{prefix}.attn")
         specs |= self._moe_specs(f"{prefix}.ffn", num_experts)
         for sublayer in ("attn", "ffn"):
-            # There is a scale for each kind of gate: pre, post and comb.
+            # There is a scale for each kind of gate: to read the residual, to write it, and to mix its copies.
             specs |= self._hyper_connection_specs(f"{prefix}.hc_{sublayer}", self.config.num_hc_gates, num_scales=3)
             specs[f"{prefix}.{sublayer}_norm.weight"] = norm_spec(self.config.hidden_size)
         return specs
@@ -56,7 +56,7 @@ class ManifestBuilder:
         return specs
 
     def dspark_specs(self) -> Manifest:
-        """Returns DSpark's input projection, which is stored with its first layer, and its heads, with its last."""
+        """Returns DSpark's input projection and heads, which are stored with its first and last layer respectively."""
         config = self.config
         hidden_size = config.hidden_size
         num_aux_layers = max(len(config.dspark_target_layer_ids), 1)
@@ -80,7 +80,7 @@ class ManifestBuilder:
     ) -> Manifest:
         """Returns a linear layer that is quantized in the released checkpoints. Only routed experts can be FP4.
 
-        The stored format takes precedence over the released one, because the -Base releases have FP8 experts, and
+        The stored format takes precedence over the released one, because the base models have FP8 experts, and
         copies of a model differ in what they leave unquantized.
         """
         if not self.config.is_quantized:

@@ -79,6 +79,7 @@ class DeepseekV4Attention:
         first_column = 0
         for name, region_name in region_name_by_compressor.items():
             norm = weights.load_norm(f"{name}.norm", config.rms_norm_eps)
+            # [compress_ratio, 1 or 2, head_dim] float32. A CSA layer pools each token into two entries.
             position_bias = weights.load_tensor(f"{name}.ape").view(self.compress_ratio, -1, len(norm.weight))
             compressor = CompressorParams(
                 compress_ratio=self.compress_ratio,
@@ -182,7 +183,7 @@ class DeepseekV4Model(DeepseekBase):
 
         The hidden states are the whole residual, [num_tokens, hc_mult, hidden_size], because MTP reads every copy.
         """
-        self.prefetch(batch)
+        self.prefetch_experts(batch)
         residual = self.embed_residual(batch.token_ids)
         cos_sin_by_ratio = self.rope(batch)
 

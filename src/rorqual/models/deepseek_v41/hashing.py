@@ -80,7 +80,7 @@ class NgramHasher:
 
     def __init__(self, config: DeepseekV41Config, token_map: np.ndarray) -> None:
         self.num_heads = config.engram_n_heads
-        # The pad token is appended, so that the id -1, which stands before a sequence's start, maps to it.
+        # [num_token_ids + 1] int64. The pad token comes last, so that -1, the id before a sequence's start, maps to it.
         self.token_map = np.append(token_map, token_map[config.engram_pad_token_id])
 
         # The multipliers are odd, and small enough that no product with a compressed id overflows.

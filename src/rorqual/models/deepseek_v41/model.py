@@ -7,7 +7,8 @@ Each layer has its own sliding window, but layers share the rest of attention:
 
 - A KV source writes the compressed entries and indexer keys for itself and the layers up to the next KV source.
 - An index source selects the top-k entries for itself and the layers up to the next index source.
-- The candidate source is an index source that also selects blocks of entries. Later ones score only those blocks.
+- The candidate source is an index source that also selects blocks of entries. Later index sources score only
+  those blocks.
 
 The layers from the last KV source on are the decoder. They need an earlier token's activations only while it is in a
 sliding window, so a prefill drops most of its tokens before them.
@@ -42,7 +43,7 @@ class IndexerResult:
     """The selections that index sources pass on to later layers, during one forward pass."""
 
     topk_indices: Tensor | None = None  # [num_tokens, index_topk] int32, from the latest index source.
-    candidates: CandidateBlocks | None = None  # They are set once the candidate source has run.
+    candidates: CandidateBlocks | None = None  # This is None until the candidate source has run.
 
     def select_tokens(self, token_indices: Tensor) -> None:
         """Keeps only the rows of the given tokens, after the batch has dropped the others."""
@@ -74,7 +75,7 @@ class KVSource:
             pooling = PoolingParams(
                 compressor_state=layout.regions[f"{layer_idx}.compressor_state"],
                 first_column=0,
-                position_bias=entry_norm.weight.new_zeros(compress_ratio, 1, config.head_dim),  # V4.1 has none.
+                position_bias=entry_norm.weight.new_zeros(compress_ratio, 1, config.head_dim),  # V4.1 has no bias.
             )
         self.entry_compressor = CompressorParams(
             compress_ratio=compress_ratio,
@@ -216,7 +217,8 @@ class DeepseekV41Model(DeepseekBase):
             for layer_idx in range(config.num_hidden_layers)
         ]
 
-        # A sublayer reads the residual with the gates of the sublayer before it. The first one reads copy 0 alone.
+        # [1, num_hc_gates] float32. A sublayer reads the residual with the mHC gates of the sublayer before it. The
+        # first sublayer uses these gates, which select copy 0 alone.
         self.initial_gates = torch.eye(1, config.num_hc_gates, dtype=torch.float32).to(weights.device)
 
     def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
@@ -225,7 +227,7 @@ class DeepseekV41Model(DeepseekBase):
         The hidden states are the LM head's normalized input, [num_tokens, hidden_size]. The rows of tokens that the
         decoder skipped hold arbitrary values.
         """
-        self.prefetch(batch)
+        self.prefetch_experts(batch)
         num_unsharded_tokens = len(batch.unsharded.token_ids)
         first_decoder_layer = self.config.first_decoder_layer
         residual = self.embed_residual(batch.token_ids)

@@ -88,7 +88,7 @@ class V41ManifestBuilder(ManifestBuilder):
             specs[table_name] = TensorSpec("BF16", table_shape, std=1.0, is_mapped=True)
             return specs
 
-        # Unlike a linear layer's, each row of the table has its own scales.
+        # Each row of the table has its own scales, whereas the rows of a linear layer share theirs in blocks.
         scale_shape = (num_rows, config.engram_head_dim // config.fp8_block_size)
         specs[table_name] = TensorSpec(FP8, table_shape, is_mapped=True)
         specs[f"{prefix}.embed.scale"] = TensorSpec(E8M0, scale_shape, mean=1 / RANDOM_FP8_STD, is_mapped=True)

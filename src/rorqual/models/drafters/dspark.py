@@ -77,8 +77,10 @@ class DSparkDrafter:
             self.hc_head = load_hyper_connection(weights, f"{prefix}.hc_head", config.hc_eps, config.hc_sinkhorn_iters)
         self.norm = weights.load_norm(f"{prefix}.norm", config.rms_norm_eps)
         embed_name, head_name = config.markov_weight_names
+        # [vocab_size, dspark_markov_rank] in the model's dtype
         self.markov_embed = weights.load_tensor(f"{prefix}.markov_head.{embed_name}.weight", weights.dtype)
         self.markov_head = weights.load_linear(f"{prefix}.markov_head.{head_name}")
+        # [hidden_size + dspark_markov_rank] float32
         self.confidence_head = weights.load_tensor(f"{prefix}.confidence_head.proj.weight")[0]
 
     def observe(self, output: ModelOutput, batch: Batch) -> None:

@@ -12,7 +12,8 @@ from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.linear import LinearWeight, linear, quantize_activations
 from rorqual.ops.moe import Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
 
-# Up to this many tokens, the routed experts all start at once and need the whole GPU, so they wait for the shared one.
+# Up to this many tokens, the routed experts all start at once and need the whole GPU, so they wait for the shared
+# expert to finish.
 _MAX_TOKENS_WITHOUT_OVERLAP = 4
 
 
@@ -55,7 +56,7 @@ class MoE:
         )
 
         stacks, self.cached_layer = weights.load_experts(prefix, sizes.local_experts, ("w1", "w3"), ("w2",))
-        self.w13, self.w2 = stacks
+        self.w13, self.w2 = stacks  # They are shaped as in `SharedExpert`, with a leading axis of experts or slots.
         if self.cached_layer:
             self.cached_layer.router = self.router
 

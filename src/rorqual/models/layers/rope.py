@@ -57,7 +57,7 @@ class RotaryEmbedding:
         inv_freqs = [window_inv_freq] + [compress_inv_freq] * len(self.compress_ratios)
         offsets = [0] + [ratio - 1 for ratio in self.compress_ratios]
         self.inv_freq = torch.stack(inv_freqs)[:, None].to(device)  # [num_tables, 1, rope_dim / 2] float32
-        self.position_offsets = torch.tensor(offsets, dtype=torch.int32)[:, None].to(device)  # [num_tables, 1]
+        self.position_offsets = torch.tensor(offsets, dtype=torch.int32)[:, None].to(device)  # [num_tables, 1] int32
         self.magnitude = torch.ones((), dtype=torch.float32, device=device)
 
     def __call__(self, batch: Batch) -> dict[int, RopeCosSin]:

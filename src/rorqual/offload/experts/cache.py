@@ -22,7 +22,7 @@ from rorqual.ops.linear import LinearWeight
 from rorqual.ops.moe import ExpertAssignments, Router, group_by_expert, route
 from rorqual.sizes import format_bytes, round_up
 
-# From this mean number of tokens for each expert, a step needs even the rare experts, so all are prefetched.
+# A step with at least this many tokens per expert, on average, needs even the rare experts, so all are prefetched.
 _PREFETCH_ALL_THRESHOLD = 16
 # The index in `ExpertCache.counters` of the experts that were copied as part of a whole host buffer.
 _BULK_COPY_COUNTER = 3
@@ -58,7 +58,7 @@ class ExpertCache:
 
         if allocation.num_staging_buffers > 1:
             for name, next_name in pairwise(self.layers):
-                # The drafter's layers follow the target model's, but have another prefix and run on another batch.
+                # Draft layers come last and have another prefix. They run on another batch, so the chain breaks there.
                 if name.partition(".")[0] == next_name.partition(".")[0]:
                     self.layers[name].next_layer = self.layers[next_name]
 
@@ -97,14 +97,14 @@ class CachedLayer:
         self.residency = ExpertResidency(
             locations=locations,
             usage=cache.counters.new_zeros(num_experts),
-            # Each row starts on 16 bytes, since Triton compiles another variant for a pointer that does not.
+            # Each row is aligned to 16 bytes, since Triton compiles another variant for an unaligned pointer.
             slot_maps=locations.new_zeros(3, round_up(num_experts, 4)),
             moves=locations.new_zeros(1 + num_host_experts, 2),
             counters=cache.counters,
             first_staging_slot=first_staging_slot,
         )
 
-        # The MoE layer sets this when it is built.
+        # The MoE layer sets its router here when it is built.
         self.router: Router | None = None
         # The layer whose experts are prefetched while this one runs.
         self.next_layer: CachedLayer | None = None
@@ -234,7 +234,7 @@ class CachedLayer:
 
 
 def _view_slots_as_weights(slots: Tensor, weights: list[LinearWeight]) -> list[LinearWeight]:
-    """Views [num_slots, expert_bytes] uint8 as weights like one expert's, each with a leading dimension of slots."""
+    """Views the [num_slots, expert_bytes] uint8 slots as one expert's `weights`, with a leading axis of slots added."""
     stacked_weights = []
     offset = 0
     for weight in weights:

@@ -8,7 +8,7 @@ from rorqual.sizes import format_bytes
 
 # Each of an expert's tensors starts at a multiple of this many bytes in its slot.
 TENSOR_ALIGNMENT_BYTES = 128
-# A hash-routed layer gets this many times the slots of another. A hash spreads tokens evenly, so no expert is rare.
+# A hash-routed layer gets this many times as many slots, because a hash spreads tokens evenly and no expert is rare.
 _HASH_ROUTED_WEIGHT = 3
 # A second staging buffer is worth its memory only if the cache can hold all experts of this many layers.
 _MIN_LAYERS_FOR_TWO_BUFFERS = 3
@@ -30,7 +30,8 @@ class SlotAllocation(NamedTuple):
     layers: Sequence[RoutedLayer]
     # For each layer, the number of its experts that are in device memory.
     num_resident: Sequence[int]
-    # A staging buffer can hold all of one layer's other experts. With two, a layer fetches while the previous one runs.
+    # A staging buffer can hold all of one layer's offloaded experts. With two buffers, a layer fetches its experts
+    # while the previous layer runs.
     num_staging_buffers: int
 
     @property
