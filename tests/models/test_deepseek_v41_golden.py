@@ -14,7 +14,13 @@ from rorqual.models.layers import moe
 from rorqual.ops.common import formats
 from rorqual.ops.kv_records import decode_records, read_records
 from tests.support.driving import GEOMETRIES, SLOW_GEOMETRIES, generate, poison_cache, start_engine
-from tests.support.recording import TOKEN_BUDGETS, ActivationRecorder, run_teacher_forced
+from tests.support.recording import (
+    TOKEN_BUDGETS,
+    ActivationRecorder,
+    collect_v41_selections,
+    collect_v41_sublayer_inputs,
+    run_teacher_forced,
+)
 
 # These describe the golden model and its one sequence.
 SEQ_LEN = 303
@@ -85,7 +91,7 @@ def compute_rms_error(actual, expected):
 
 
 def start_recorded_engine(folder, mode, monkeypatch, replacements=None, **options):
-    """Returns an eager engine, and a recorder of its activations whose names follow the golden file's."""
+    """Returns an eager engine, and a recorder that names its activations as the golden file does."""
     core = start_engine(folder, max_num_batched_tokens=TOKEN_BUDGETS[mode], enforce_eager=True, **options)
     poison_cache(core)
     layers = core.runner.step.model.layers
@@ -254,28 +260,8 @@ def test_the_cache_formats_round_as_the_reference_does(tiny_quant):
     assert torch.equal(formats.dequantize_fp4(*formats.quantize_fp4(x)), expected["codec.q4i"].float())
 
 
-def get_expected_selections(expected):
-    """Returns the reference's top-k entries and experts, as replacements for an `ActivationRecorder`."""
-    selections = {f"layers.{layer_idx}.topk": expected[f"topk.{layer_idx}"] for layer_idx in INDEX_SOURCES}
-    for layer_idx in range(NUM_LAYERS):
-        selections[f"layers.{layer_idx}.expert_ids"] = expected["experts"][layer_idx]
-    return selections
-
-
-def replace_kv_source_input(layer, layer_idx, recorder):
-    """Gives a KV source the same replaced input as its layer's attention, which runs after it."""
-    original_kv_source = layer.kv_source
-
-    def kv_source(x, cos_sin, batch, bounded_replay):
-        recorder.layer_idx = layer_idx
-        recorder.batch = batch
-        original_kv_source(recorder.record("attn_in", x), cos_sin, batch, bounded_replay)
-
-    layer.kv_source = kv_source
-
-
 def assert_cache_matches(core, last_batch, expected):
-    """Requires 95% of the values in each layer's window, entries and keys to equal the reference's."""
+    """Requires 95% of the values in each layer's window, entries and keys to equal the expected values."""
     # The golden sequence finished last, so its pages are still in the page table.
     seq_idx = int(last_batch.seq_indices[0])
 
@@ -300,16 +286,9 @@ def assert_cache_matches(core, last_batch, expected):
 def test_quantized_sublayers_given_the_expected_inputs(tiny_quant, monkeypatch, mode, cache_options):
     """Each sublayer gets the reference's input, because one flipped rounding would spread through a whole run."""
     folder, expected = tiny_quant
-    replacements = get_expected_selections(expected)
-    for layer_idx in range(NUM_LAYERS):
-        attn_in = expected["sub.attn_in"][layer_idx]
-        replacements[f"layers.{layer_idx}.attn_in"] = attn_in
-        # The file has the MoE's input only for the last rows. The others are not compared, so any values will do.
-        ffn_in = torch.cat((attn_in[:-NUM_SUBLAYER_ROWS], expected["sub.ffn_in"][layer_idx]))
-        replacements[f"layers.{layer_idx}.ffn_in"] = ffn_in
+    replacements = collect_v41_selections(expected) | collect_v41_sublayer_inputs(expected)
     core, recorder = start_recorded_engine(folder, mode, monkeypatch, replacements, **cache_options)
-    for layer_idx in RATIO_BY_KV_SOURCE:
-        replace_kv_source_input(core.runner.step.model.layers[layer_idx], layer_idx, recorder)
+    recorder.wrap_kv_sources(core.runner.step.model.layers)
 
     run_teacher_forced(core, tiny_quant.token_ids, mode, recorder)
 
@@ -336,7 +315,7 @@ def test_quantized_sublayers_given_the_expected_inputs(tiny_quant, monkeypatch, 
 @pytest.mark.parametrize(("mode", "cache_options"), geometry_cases("one pass", default=(64, 32)), ids=format_id)
 def test_quantized_logits_given_the_expected_topk_and_experts(tiny_quant, monkeypatch, mode, cache_options):
     folder, expected = tiny_quant
-    selections = get_expected_selections(expected)
+    selections = collect_v41_selections(expected)
     core, recorder = start_recorded_engine(folder, mode, monkeypatch, selections, **cache_options)
     logits = run_teacher_forced(core, tiny_quant.token_ids, mode, recorder)
 

@@ -10,11 +10,10 @@ from rorqual.models.layers import moe
 from rorqual.runner import step
 from tests.support.checkpoints import speculative_options
 from tests.support.driving import DEVICE, generate, poison_cache, start_engine
-from tests.support.recording import ActivationRecorder, relative_errors
+from tests.support.recording import ActivationRecorder, collect_v41_selections, relative_errors
 
 NUM_DSPARK_DRAFTS = 5
 NUM_MTP_DRAFTS = 3
-V41_INDEX_SOURCES = (2, 4, 6, 8, 10)
 
 
 class DraftRecorder:
@@ -136,10 +135,7 @@ def test_dspark_in_float32(golden_v4, golden_v41, monkeypatch, version, mode):
 
 def force_expected_selections(core, expected, monkeypatch):
     """Makes V4.1's own layers use the reference's top-k entries and experts. The drafter's layers choose their own."""
-    selections = {f"layers.{layer_idx}.topk": expected[f"topk.{layer_idx}"] for layer_idx in V41_INDEX_SOURCES}
-    for layer_idx, expert_ids in enumerate(expected["experts"]):
-        selections[f"layers.{layer_idx}.expert_ids"] = expert_ids
-    recorder = ActivationRecorder(selections)
+    recorder = ActivationRecorder(collect_v41_selections(expected))
     recorder.seq_idx = 0
     recorder.wrap_layers(core.runner.step.model.layers)
 

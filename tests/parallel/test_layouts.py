@@ -47,17 +47,18 @@ class Layout(NamedTuple):
 def list_all_layouts():
     """Lists every layout of two or four ranks."""
     layouts = []
-    for (tp_size, cp_size), expert_parallel in product([(2, 1), (4, 1), (1, 2), (1, 4), (2, 2)], [False, True]):
+    for tp_size, cp_size in [(2, 1), (4, 1), (1, 2), (1, 4), (2, 2)]:
         cp_strategies = ["interleave", "zigzag"] if cp_size > 1 else ["interleave"]
         layouts += [
             Layout(tp_size=tp_size, cp_size=cp_size, expert_parallel=expert_parallel, cp_strategy=cp_strategy)
+            for expert_parallel in (False, True)
             for cp_strategy in cp_strategies
         ]
     return layouts
 
 
-# Each rank is a process, so the default run has only these cases. They still pair each axis with each model and with
-# both ways to divide the experts, and they use both strategies. The Llama test combines the two axes.
+# Each rank is a process, so the default run has only these cases. Tensor and context parallelism each run both models,
+# and run with and without expert parallelism. Both values of `cp_strategy` occur. The Llama test combines TP and CP.
 DEFAULT_CASES = [
     ("v4", Layout(tp_size=2)),
     ("v4", Layout(cp_size=2, cp_strategy="zigzag")),

@@ -12,13 +12,10 @@ from rorqual.scheduler.output import ScheduledChunk
 from tests.support.checkpoints import speculative_options
 from tests.support.drafts import assert_same_generations
 from tests.support.driving import DEVICE, EngineDriver, generate, random_prompt, start_engine, start_engine_with_graphs
+from tests.support.variants import slow
 
 # Padding runs token 0. No prompt holds that token, and this bias keeps it from being sampled.
 AVOID_TOKEN_0 = {0: -100.0}
-
-
-def slow(*args):
-    return pytest.param(*args, marks=pytest.mark.slow)
 
 
 def poison_padding(core, embedding_value=torch.nan):

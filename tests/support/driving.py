@@ -88,7 +88,7 @@ class Generation:
 
     id: int
     tokens: list = field(default_factory=list)
-    # The prompt's entries come first, if they were asked for, and then the output's.
+    # If prompt logprobs were asked for, they come before the logprobs of the output.
     logprob_entries: list = field(default_factory=list)
     num_cached_tokens: int = 0
     finish_reason: str | None = None

@@ -87,6 +87,26 @@ def run_teacher_forced(core, token_ids, mode="one pass", recorder=None, prompt_l
     return torch.stack([logits_by_position.get(position, nan_logits) for position in range(len(token_ids))])
 
 
+def collect_v41_selections(expected):
+    """Returns the top-k entries and experts in a golden V4.1 file, as replacements for an `ActivationRecorder`."""
+    selections = {}
+    for layer_idx, expert_ids in enumerate(expected["experts"]):
+        selections[f"layers.{layer_idx}.expert_ids"] = expert_ids
+        if f"topk.{layer_idx}" in expected:  # Only index sources select entries.
+            selections[f"layers.{layer_idx}.topk"] = expected[f"topk.{layer_idx}"]
+    return selections
+
+
+def collect_v41_sublayer_inputs(expected):
+    """Returns every sublayer's input in the quantized golden V4.1 file, as replacements for an `ActivationRecorder`."""
+    inputs = {}
+    for layer_idx, (attn_in, ffn_in) in enumerate(zip(expected["sub.attn_in"], expected["sub.ffn_in"], strict=True)):
+        inputs[f"layers.{layer_idx}.attn_in"] = attn_in
+        # The file has the MoE's input only for the last rows. The others are not compared, so any values will do.
+        inputs[f"layers.{layer_idx}.ffn_in"] = torch.cat((attn_in[: -len(ffn_in)], ffn_in))
+    return inputs
+
+
 def _force_next_token(runner, seq_idx, token_id):
     """Overwrites the token that a sequence has sampled, on the device and in the Engram prefetcher's copy."""
     runner.step.seq_states.sampler.next_input_ids[seq_idx, 0] = token_id
@@ -161,3 +181,17 @@ class ActivationRecorder:
         for layer_idx, layer in enumerate(layers):
             layer.attn = self.wrap_sublayer(layer.attn, layer_idx, "attn")
             layer.ffn = self.wrap_sublayer(layer.ffn, layer_idx, "ffn")
+
+    def wrap_kv_sources(self, layers):
+        """Gives each of V4.1's KV sources the same replaced input as its layer's attention, which runs after it."""
+        for layer_idx, layer in enumerate(layers):
+            if layer.kv_source is not None:
+                layer.kv_source = self._wrap_kv_source(layer.kv_source, layer_idx)
+
+    def _wrap_kv_source(self, kv_source, layer_idx):
+        def recorded_kv_source(x, cos_sin, batch, bounded_replay):
+            self.layer_idx = layer_idx
+            self.batch = batch
+            kv_source(self.record("attn_in", x), cos_sin, batch, bounded_replay)
+
+        return recorded_kv_source

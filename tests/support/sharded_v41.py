@@ -22,7 +22,12 @@ from rorqual.parallel.mesh import init_mesh, open_store
 from rorqual.parallel.rendezvous import Rendezvous
 from rorqual.runner.startup import load_runner
 from tests.support.driving import SHARED_DEVICE, start_engine
-from tests.support.recording import ActivationRecorder, run_teacher_forced
+from tests.support.recording import (
+    ActivationRecorder,
+    collect_v41_selections,
+    collect_v41_sublayer_inputs,
+    run_teacher_forced,
+)
 
 _TP_SIZE = 2
 _REPOSITORY_ROOT = Path(__file__).parents[2]
@@ -48,30 +53,12 @@ def _run_rank(rank, folder, store_path):
     """
     golden = load_file(folder / "expected.safetensors")
     token_ids = golden["input_ids"].tolist()
-    choices = _collect_choices(golden)
+    selections = collect_v41_selections(golden)
 
     with _join_ranks(rank, folder, store_path):
-        logits, _ = _run_with_replacements(folder, token_ids, choices)
-        _, recorder = _run_with_replacements(folder, token_ids, choices | _collect_sublayer_inputs(golden))
+        logits, _ = _run_with_replacements(folder, token_ids, selections)
+        _, recorder = _run_with_replacements(folder, token_ids, selections | collect_v41_sublayer_inputs(golden))
     return logits, recorder
-
-
-def _collect_choices(golden):
-    choices = {}
-    for layer_idx, expert_ids in enumerate(golden["experts"]):
-        choices[f"layers.{layer_idx}.expert_ids"] = expert_ids
-        if f"topk.{layer_idx}" in golden:
-            choices[f"layers.{layer_idx}.topk"] = golden[f"topk.{layer_idx}"]
-    return choices
-
-
-def _collect_sublayer_inputs(golden):
-    inputs = {}
-    for layer_idx, (attn_in, ffn_in) in enumerate(zip(golden["sub.attn_in"], golden["sub.ffn_in"], strict=True)):
-        inputs[f"layers.{layer_idx}.attn_in"] = attn_in
-        # The file has the MoE's inputs only for the last positions. Any values will do for the others.
-        inputs[f"layers.{layer_idx}.ffn_in"] = torch.cat((attn_in[: -len(ffn_in)], ffn_in))
-    return inputs
 
 
 @contextmanager
@@ -100,9 +87,7 @@ def _run_with_replacements(folder, token_ids, replacements):
     layers = core.runner.step.model.layers
     recorder = ActivationRecorder(replacements)
     recorder.wrap_layers(layers)
-    for layer_idx, layer in enumerate(layers):
-        if layer.kv_source is not None:
-            layer.kv_source = _wrap_kv_source(layer.kv_source, layer_idx, recorder)
+    recorder.wrap_kv_sources(layers)
 
     with (
         patch.object(model, "indexer_topk", recorder.wrap_output(model.indexer_topk, "topk")),
@@ -111,17 +96,6 @@ def _run_with_replacements(folder, token_ids, replacements):
         logits = run_teacher_forced(core, token_ids, recorder=recorder)
     core.close()
     return logits, recorder
-
-
-def _wrap_kv_source(kv_source, layer_idx, recorder):
-    """Returns `kv_source` with its input replaced, since it reads the attention's input before the attention does."""
-
-    def recorded_kv_source(x, cos_sin, batch, bounded_replay):
-        recorder.layer_idx = layer_idx
-        recorder.batch = batch
-        kv_source(recorder.record("attn_in", x), cos_sin, batch, bounded_replay)
-
-    return recorded_kv_source
 
 
 if __name__ == "__main__":
