@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import pytest
 
-from rorqual.cli.main import main
 from tests.support.checkpoints import DEEPSEEK, write_config
+from tests.support.cli import run_cli
 from tests.support.experts import expert_cache_options
 
 # Each kind of case, with the number of tokens that its step runs.
@@ -32,7 +32,7 @@ class BenchRun(NamedTuple):
     stderr: str
 
     @property
-    def first_ranks(self):
+    def rank0_results(self):
         """Rank 0's result in each case."""
         return [entry["ranks"][0] for entry in self.entries]
 
@@ -43,14 +43,13 @@ def results_path(tmp_path):
 
 
 @pytest.fixture
-def run_bench(capsys, monkeypatch, results_path):
+def run_bench(capsys, results_path):
     """Returns a function that runs the command in this process."""
-    monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(folder, cases, *flags):
         case_flags = [f"--case={case}" for case in cases]
-        arguments = [folder, *case_flags, *SMALL_RUN_FLAGS, "--output-json", results_path, *flags]
-        status = main(["bench", "forward", *map(str, arguments)])
+        output_flags = ["--output-json", results_path]
+        status = run_cli("bench", "forward", folder, *case_flags, *SMALL_RUN_FLAGS, *output_flags, *flags)
         printed = capsys.readouterr()
         entries = json.loads(results_path.read_text()) if results_path.exists() else None
         return BenchRun(status=status, entries=entries, stdout=printed.out, stderr=printed.err)
@@ -58,7 +57,7 @@ def run_bench(capsys, monkeypatch, results_path):
     return run
 
 
-def speculative_flag(method):
+def build_speculative_flag(method):
     return "--speculative-config=" + json.dumps({"method": method, "num_speculative_tokens": 2})
 
 
@@ -89,7 +88,7 @@ def assert_checks_pass(rank):
 )
 def test_every_kind_of_case_runs(run_bench, drafted, model, served):
     folder, method = drafted[model]
-    flags = ["--dtype=float32", speculative_flag(method)]
+    flags = ["--dtype=float32", build_speculative_flag(method)]
     if served:
         flags += ["--served", "--max-num-seqs=8"]
     run = run_bench(folder, TOKENS_BY_CASE, *flags)
@@ -111,8 +110,8 @@ def test_every_kind_of_case_runs(run_bench, drafted, model, served):
         assert entry["versions"]["torch"]
 
     # The mixed case runs its decodes first.
-    assert run.first_ranks[-1]["batch_order"] == ["bench-1", "bench-2", "bench-0", "bench-3"]
-    assert run.first_ranks[0]["routing"] == ("real" if model == "llama-ngram" else "zipf")
+    assert run.rank0_results[-1]["batch_order"] == ["bench-1", "bench-2", "bench-0", "bench-3"]
+    assert run.rank0_results[0]["routing"] == ("real" if model == "llama-ngram" else "zipf")
     # The default jitter gives each of the three decodes its own length.
     assert len(set(get_kv_lens(run.entries[0]))) == 3
 
@@ -127,7 +126,7 @@ def test_every_kind_of_case_runs(run_bench, drafted, model, served):
 )
 def test_the_sampler_and_the_drafter_can_be_excluded(run_bench, drafted, flags, scope):
     folder, method = drafted["v4-dspark"]
-    [rank] = run_bench(folder, ["x=2@9:1,4"], speculative_flag(method), *flags).first_ranks
+    [rank] = run_bench(folder, ["x=2@9:1,4"], build_speculative_flag(method), *flags).rank0_results
     assert rank["timing_scope"] == scope
     assert rank["finite"]
     assert ("sampler" in rank) == ("sampler" in scope)
@@ -137,8 +136,8 @@ def test_the_sampler_and_the_drafter_can_be_excluded(run_bench, drafted, flags, 
 def test_a_prefix_hit_under_bounded_replay_runs_its_window_again(run_bench, quantized_v41):
     run = run_bench(quantized_v41, ["5@100", "5@100c", "5@9"], "--swa-bounded-replay", "--kv-len-jitter=0")
     # The window is 12 tokens. A later chunk is not a hit, and a short prefix is replayed whole.
-    assert [rank["num_tokens"] for rank in run.first_ranks] == [5 + 12, 5, 9]
-    assert all(rank["finite"] for rank in run.first_ranks)
+    assert [rank["num_tokens"] for rank in run.rank0_results] == [5 + 12, 5, 9]
+    assert all(rank["finite"] for rank in run.rank0_results)
 
 
 def test_disabling_the_decoder_skip_adds_work_to_a_prefill(run_bench, v41):
@@ -159,7 +158,7 @@ def test_cases_that_cannot_run_do_not_stop_the_others(run_bench, llama, results_
     # A case that the baseline finished and this run did not is a regression.
     baseline = tmp_path / "baseline.json"
     baseline.write_text(json.dumps([run.entries[0], run.entries[0] | {"case": "big"}]))
-    assert main(["bench", "compare", str(baseline), str(results_path)]) == 2
+    assert run_cli("bench", "compare", baseline, results_path) == 2
 
 
 def test_a_sweep_varies_only_the_swept_number(run_bench, llama):
@@ -204,14 +203,14 @@ def test_a_sweep_writes_its_plot_and_profiles(run_bench, llama, results_path, tm
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert len(list(profiles.iterdir())) == 2 * 5
 
-    profile_in_results = run.first_ranks[2]["profile"]
+    profile_in_results = run.rank0_results[2]["profile"]
     assert profile_in_results["summary"] == "d-1.rank0.kernels.json"
     summary = json.loads((profiles / profile_in_results["summary"]).read_text())
     assert profile_in_results["top_kernels"] == summary["kernels"][:10]
     assert sum(kernel["pct"] for kernel in summary["kernels"]) == pytest.approx(100, abs=0.5)
     trace = json.loads(gzip.decompress((profiles / summary["trace"]).read_bytes()))
     assert trace["traceEvents"]
-    assert main(["bench", "compare", str(results_path), str(results_path)]) == 0
+    assert run_cli("bench", "compare", results_path, results_path) == 0
 
 
 @pytest.fixture
@@ -227,7 +226,7 @@ def offloaded_model(tmp_path):
 def test_an_expert_cache_is_warm_but_still_misses(run_bench, offloaded_model, routing, min_hit_rate, max_hit_rate):
     folder, cache_flag = offloaded_model
     run = run_bench(folder, ["1@9"], cache_flag, "--iters=4", f"--routing={routing}")
-    stats = run.first_ranks[0]["expert_cache"]
+    stats = run.rank0_results[0]["expert_cache"]
     assert stats["cached"] == 3 * 8
     assert stats["hits"] + stats["misses"] == 8 * 3 * 2  # There are 8 replays of 3 layers, with 2 experts a token.
     assert min_hit_rate < stats["hit_rate"] < max_hit_rate
@@ -237,7 +236,7 @@ def test_an_expert_cache_is_warm_but_still_misses(run_bench, offloaded_model, ro
 def test_an_expert_cache_recovers_from_reshuffled_routing(run_bench, offloaded_model):
     folder, cache_flag = offloaded_model
     run = run_bench(folder, ["8*1@9"], cache_flag, "--reshuffle-routing", "--iters=3", "--samples=12")
-    hit_rates = run.first_ranks[0]["expert_cache"]["sample_hit_rates"]
+    hit_rates = run.rank0_results[0]["expert_cache"]["sample_hit_rates"]
     assert len(hit_rates) == 12
     assert hit_rates[0] < min(hit_rates[-3:])
 
@@ -246,7 +245,7 @@ def test_an_expert_cache_recovers_from_reshuffled_routing(run_bench, offloaded_m
 def test_a_served_step_is_padded_to_its_graph(run_bench, deepseek):
     flags = ["--served", "--max-num-seqs=100", "--kv-cache-memory-bytes=256M", "--max-model-len=4096"]
     run = run_bench(deepseek, ["97*1@50", "100@300,1@9", "2100"], *flags)
-    steps = [(rank["graph_mode"], rank["num_tokens_after_padding"]) for rank in run.first_ranks]
+    steps = [(rank["graph_mode"], rank["num_tokens_after_padding"]) for rank in run.rank0_results]
     assert steps == [("full", 100), ("piecewise", 112), ("eager", 2100)]
 
 
@@ -278,7 +277,7 @@ def test_a_second_run_keeps_every_file_of_the_first(run_bench, llama, results_pa
     assert len(list(folder.iterdir())) == 12
 
     # The moved result file still finds its own profiles.
-    main(["bench", "compare", str(folder / "results.1.json"), str(results_path)])
+    run_cli("bench", "compare", folder / "results.1.json", results_path)
     report = capsys.readouterr().out
     assert "Kernels of d-1" in report
     assert "full profile was not found" not in report

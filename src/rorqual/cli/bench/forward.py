@@ -1,4 +1,4 @@
-"""The `rorqual bench forward` command."""
+"""Defines `rorqual bench forward`, which times one step of the model runner on an exactly specified batch."""
 
 import argparse
 from dataclasses import fields
@@ -13,74 +13,16 @@ SUMMARY = "time one step on an exactly specified batch; weights are random unles
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--case",
-        action="append",
-        default=[],
-        help="A case in the form NAME=[N*]Q[@K][c][:D],..., such as decode=8*1@1024. May be repeated.",
-    )
-    parser.add_argument(
-        "--shapes", action="append", default=[], type=parse_path, metavar="FILE", help="A JSON or YAML file of cases."
-    )
-    parser.add_argument(
-        "--sweep", action="append", default=[], help="A case with a range in it, such as 'decode={1..100}*1@8192'."
-    )
-    parser.add_argument(
-        "--served",
-        action="store_true",
-        help="Run each step as a server would, in a padded graph or eagerly, and include the time on the host.",
-    )
-    parser.add_argument(
-        "--kv-len-jitter",
-        type=number_in_range(float, 0, 1),
-        default=0.5,
-        metavar="X",
-        help="Scale each prefix's length by a random factor between 1 - X and 1 + X. Default: %(default)s.",
-    )
-    parser.add_argument(
-        "--kv-init",
-        choices=["random", "zeros"],
-        default="random",
-        help="What the KV cache holds. Default: %(default)s.",
-    )
-    parser.add_argument(
-        "--routing",
-        choices=["auto", "real", "balanced", "zipf"],
-        default="auto",
-        help="How tokens choose experts. auto is zipf for random weights, and otherwise real.",
-    )
-    parser.add_argument(
-        "--reshuffle-routing",
-        action="store_true",
-        help="Make other experts popular just before each case is timed, to measure how the expert cache adapts.",
-    )
-    parser.add_argument(
-        "--disable-decoder-skip",
-        action="store_true",
-        help="Run every prompt token through V4.1's decoder layers, as a request for prompt logprobs does.",
-    )
-    parser.add_argument("--exclude-drafter", action="store_true", help="Do not run the configured drafter.")
-    parser.add_argument("--exclude-sampler", action="store_true", help="Do not run the LM head and the sampler.")
-    parser.add_argument(
-        "--iters", type=POSITIVE_COUNT, default=20, metavar="N", help="Replays in each sample. Default: %(default)s."
-    )
-    parser.add_argument(
-        "--samples", type=POSITIVE_COUNT, default=5, metavar="N", help="Samples of each case. Default: %(default)s."
-    )
-    parser.add_argument(
-        "--output-json", type=parse_path, metavar="FILE", help="Save the results here after every case."
-    )
-    parser.add_argument(
-        "--profile-dir", type=parse_path, metavar="FOLDER", help="Save a trace and each kernel's time here."
-    )
-    parser.add_argument("--plot", type=parse_path, metavar="FILE", help="Plot the sweeps, as PNG, SVG or PDF.")
+    _add_case_flags(parser)
+    _add_step_flags(parser)
+    _add_result_flags(parser)
     add_engine_flags(parser)
     add_compat_flags(parser)
     parser.set_defaults(load_format="dummy")
 
 
 def run(args: argparse.Namespace) -> None:
-    # These modules import NumPy, which --help should not wait for.
+    # These are imported late, so that --help does not load NumPy.
     from rorqual.bench.forward.options import ForwardOptions
     from rorqual.bench.plot import check_plot_path
     from rorqual.bench.shapes import load_cases, parse_case
@@ -92,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
     sweeps = [parse_sweep(text) for text in args.sweep]
     if not cases and not sweeps:
         raise BenchError("there is no case to run: give --case, --shapes or --sweep, such as --case decode=8*1@1024")
+
     options = ForwardOptions(**{field.name: getattr(args, field.name) for field in fields(ForwardOptions)})
     config = apply_compat_flags(build_engine_config(args), args)
 
@@ -104,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if options.profile_dir:
         ResultFile(options.profile_dir / "*.kernels.json").check_writable()
 
-    # This module imports torch, so it is loaded only once the input is known to be good.
+    # Imported late, so that neither --help nor a bad flag waits for torch to load.
     from rorqual.bench.forward.run import run_forward
 
     run_forward(
@@ -116,3 +59,64 @@ def run(args: argparse.Namespace) -> None:
         plot_path=args.plot,
         command=args.command,
     )
+
+
+def _add_case_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("cases").add_argument
+    add(
+        "--case",
+        action="append",
+        default=[],
+        help="A case in the form NAME=[N*]Q[@K][c][:D],..., such as decode=8*1@1024. May be repeated.",
+    )
+    add("--shapes", type=parse_path, action="append", default=[], metavar="FILE", help="A JSON or YAML file of cases.")
+    add("--sweep", action="append", default=[], help="A case with a range in it, such as 'decode={1..100}*1@8192'.")
+    add(
+        "--kv-len-jitter",
+        type=number_in_range(float, 0, 1),
+        default=0.5,
+        metavar="X",
+        help="Scale each prefix's length by a random factor between 1 - X and 1 + X. Default: %(default)s.",
+    )
+
+
+def _add_step_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("timed step").add_argument
+    add(
+        "--served",
+        action="store_true",
+        help="Run each step as a server would, in a padded graph or eagerly, and include the time on the host.",
+    )
+    add(
+        "--kv-init",
+        choices=["random", "zeros"],
+        default="random",
+        help="What the KV cache holds. Default: %(default)s.",
+    )
+    add(
+        "--routing",
+        choices=["auto", "real", "balanced", "zipf"],
+        default="auto",
+        help="How tokens choose experts. Default: auto, which is zipf for random weights, and otherwise real.",
+    )
+    add(
+        "--reshuffle-routing",
+        action="store_true",
+        help="Make other experts popular just before each case is timed, to measure how the expert cache adapts.",
+    )
+    add(
+        "--disable-decoder-skip",
+        action="store_true",
+        help="Run every prompt token through V4.1's decoder layers, as a request for prompt logprobs does.",
+    )
+    add("--exclude-drafter", action="store_true", help="Do not run the configured drafter.")
+    add("--exclude-sampler", action="store_true", help="Do not run the LM head and the sampler.")
+    add("--iters", type=POSITIVE_COUNT, default=20, metavar="N", help="Replays in each sample. Default: %(default)s.")
+    add("--samples", type=POSITIVE_COUNT, default=5, metavar="N", help="Samples of each case. Default: %(default)s.")
+
+
+def _add_result_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("results").add_argument
+    add("--output-json", type=parse_path, metavar="FILE", help="Save the results here after every case.")
+    add("--profile-dir", type=parse_path, metavar="FOLDER", help="Save a trace and each kernel's time here.")
+    add("--plot", type=parse_path, metavar="FILE", help="Plot the sweeps, as PNG, SVG or PDF.")
