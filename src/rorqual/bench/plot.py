@@ -2,12 +2,13 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rorqual.bench.quoting import MAX_NAME_LEN, format_path
+from rorqual.bench.results import ResultEntry
 from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError, summarize_error
 from rorqual.escaping import escape
@@ -15,8 +16,6 @@ from rorqual.escaping import escape
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-CaseEntry = Mapping[str, Any]  # One case of a result file.
 
 # The metadata leaves out the date, so that the same results give the same file.
 _METADATA_BY_SUFFIX: dict[str, dict[str, Any]] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
@@ -45,7 +44,7 @@ def check_plot_path(path: str | Path) -> None:
     ResultFile(Path(path)).check_writable()
 
 
-def plot_sweeps(path: str | Path, entries: Sequence[CaseEntry]) -> None:
+def plot_sweeps(path: str | Path, entries: Sequence[ResultEntry]) -> None:
     """Saves the plot in the format that the path's suffix names. Cases that belong to no sweep are left out."""
     check_plot_path(path)
     from matplotlib import style
@@ -58,7 +57,7 @@ def plot_sweeps(path: str | Path, entries: Sequence[CaseEntry]) -> None:
     ResultFile(Path(path)).write(image.getvalue())
 
 
-def draw_sweeps(entries: Sequence[CaseEntry]) -> "Figure":
+def draw_sweeps(entries: Sequence[ResultEntry]) -> "Figure":
     """Draws one row for each sweep, with step time on the left and tokens per second on the right."""
     from matplotlib.figure import Figure  # Unlike pyplot, this needs no display.
 
@@ -83,9 +82,9 @@ def draw_sweeps(entries: Sequence[CaseEntry]) -> "Figure":
     return figure
 
 
-def _group_into_sweeps(entries: Sequence[CaseEntry]) -> list[list[CaseEntry]]:
+def _group_into_sweeps(entries: Sequence[ResultEntry]) -> list[list[ResultEntry]]:
     """Returns the entries of each sweep, in ascending order of the swept value."""
-    sweeps: list[dict[int, CaseEntry]] = []
+    sweeps: list[dict[int, ResultEntry]] = []
     previous_key = None
     for entry in entries:
         sweep = entry.get("sweep")
@@ -102,7 +101,7 @@ def _group_into_sweeps(entries: Sequence[CaseEntry]) -> list[list[CaseEntry]]:
 
 def _draw_curve(
     axes: "Axes",
-    points: Sequence[CaseEntry],
+    points: Sequence[ResultEntry],
     y_values: Sequence[float],
     title: str,
     unit: str,

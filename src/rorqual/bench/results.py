@@ -12,6 +12,9 @@ from rorqual.version import __version__
 
 # Increase this when a key is removed or changes its meaning. A new key does not need a new version.
 FORMAT_VERSION = 1
+MAX_TOP_KERNELS = 10  # A forward result lists at most this many kernels for each rank.
+
+ResultEntry = dict[str, Any]  # One case's object in the result file of `bench forward`.
 
 
 def build_provenance(benchmark: str, model: str, gpu: str | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """Parses a streamed reply into chunks, in the dialects of the various OpenAI-compatible servers."""
 
+import codecs
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
 import msgspec
 
 from rorqual.errors import RorqualError
-
-_UTF8_BOM = b"\xef\xbb\xbf"
 
 
 class StreamError(RorqualError):
@@ -129,7 +128,7 @@ async def _read_events(body: AsyncIterable[bytes]) -> AsyncIterator[tuple[bytes,
                 data_lines = []
                 continue
 
-            field, _, value = line.removeprefix(_UTF8_BOM).partition(b":")
+            field, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
             if field == b"data":
                 data_lines.append(value)
             elif field == b"event":

@@ -14,13 +14,12 @@ from rorqual.bench.compare import formats
 from rorqual.bench.compare.noise import estimate_noise
 from rorqual.bench.compare.records import DamagedLines, Record, read_records
 from rorqual.bench.quoting import MAX_MESSAGE_LEN, quote
-from rorqual.bench.results import FORMAT_VERSION
+from rorqual.bench.results import FORMAT_VERSION, MAX_TOP_KERNELS
 from rorqual.bench.saving import find_earlier_versions
 from rorqual.errors import BenchError
 from rorqual.escaping import escape
 from rorqual.files import read_json
 
-_MAX_TOP_KERNELS = 10  # A forward result lists at most this many kernels for each rank.
 _SPAN_TOLERANCE_US = 0.05  # A forward result rounds the span that its profile holds.
 
 _SERVE_LATENCY_METRICS = ("ttft", "tpot", "itl", "e2el")
@@ -282,7 +281,7 @@ def _find_kernel_times(summary: formats.ProfileSummary, folders: list[Path]) -> 
             continue  # The report says so if no full profile is found.
         if summary.span_us is None or math.isclose(profile.span_us, summary.span_us, abs_tol=_SPAN_TOLERANCE_US):
             return KernelTimes(profile.kernels, is_complete=True)
-    return KernelTimes(summary.top_kernels, is_complete=len(summary.top_kernels) < _MAX_TOP_KERNELS)
+    return KernelTimes(summary.top_kernels, is_complete=len(summary.top_kernels) < MAX_TOP_KERNELS)
 
 
 def _read_serve(raw: dict[str, Any]) -> CaseResult:

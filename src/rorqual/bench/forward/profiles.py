@@ -19,12 +19,11 @@ import msgspec
 import torch
 from torch.profiler import ProfilerActivity
 
-from rorqual.bench.results import save_results
+from rorqual.bench.results import MAX_TOP_KERNELS, save_results
 from rorqual.bench.saving import ResultFile
 from rorqual.errors import BenchError
 
 _NUM_REPLAYS = 3
-_NUM_TOP_KERNELS = 10
 _MAX_SIGNATURE_LEN = 300
 _MAX_STEM_BYTES = 100
 # The host's clock and the GPU's differ a little, so each replay gets this much idle time on either side.
@@ -90,7 +89,7 @@ class StepProfiler:
             "span_us": summary["span_us"],
             "busy_us": summary["busy_us"],
             "activities": summary["activities"],
-            "top_kernels": summary["kernels"][:_NUM_TOP_KERNELS],
+            "top_kernels": summary["kernels"][:MAX_TOP_KERNELS],
         }
 
     def _replay(

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rorqual.bench.plot import plot_sweeps
-from rorqual.bench.quoting import quote
-from rorqual.bench.results import encode_results
+from rorqual.bench.quoting import MAX_NAME_LEN, quote
+from rorqual.bench.results import ResultEntry, encode_results
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.sweep import CLIFF_PERCENT, Sweep, is_cliff
 from rorqual.errors import BenchError
@@ -16,11 +16,8 @@ from rorqual.escaping import escape
 
 logger = logging.getLogger(__name__)
 
-ResultEntry = dict[str, Any]  # This is one case's object in the result file.
-
 _HEADER = f"{'case':24} requests  tokens  padded      mode   median ms  spread    floor ms  over floor  graph vs eager"
-_MAX_NAME_LEN_IN_TABLE = 60
-_MAX_NAME_LEN = 200
+_MAX_CLIFF_NAME_LEN = 200
 
 
 class _SweepPoint(NamedTuple):
@@ -75,7 +72,9 @@ class ForwardReport:
         sweep_entries = [entry for entry in self.entries if "sweep" in entry]
         if not self._is_first_rank or not sweep_entries:
             return
-        cliffs = ", ".join(escape(entry["case"], _MAX_NAME_LEN) for entry in sweep_entries if entry["sweep"]["cliff"])
+        cliffs = ", ".join(
+            escape(entry["case"], _MAX_CLIFF_NAME_LEN) for entry in sweep_entries if entry["sweep"]["cliff"]
+        )
         print(f"Cliffs, where time grows over {CLIFF_PERCENT}% faster than the swept number: {cliffs or 'none'}")
         if plot_path:
             plot_sweeps(plot_path, self.entries)
@@ -114,7 +113,7 @@ def _format_row(entry: ResultEntry) -> str:
         notes.append("CLIFF")
 
     cells = [
-        f"{escape(entry['case'], _MAX_NAME_LEN_IN_TABLE):24}",
+        f"{escape(entry['case'], MAX_NAME_LEN):24}",
         f"{len(entry['requests']):8}",
         f"{rank_result['num_tokens']:7}",
         f"{rank_result['num_tokens_after_padding']:7}",

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from rorqual.bench.forward.measure import ForwardBenchmark
 from rorqual.bench.forward.options import CaseSizer, ForwardOptions
 from rorqual.bench.forward.ranks import find_rendezvous, join_ranks
-from rorqual.bench.forward.report import ForwardReport, ResultEntry
+from rorqual.bench.forward.report import ForwardReport
 from rorqual.bench.quoting import quote
-from rorqual.bench.results import build_provenance
+from rorqual.bench.results import ResultEntry, build_provenance
 from rorqual.bench.shapes import BenchCase
 from rorqual.bench.sweep import Sweep
 from rorqual.checkpoint.source import resolve_model
