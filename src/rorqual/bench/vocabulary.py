@@ -27,7 +27,7 @@ _COMMON_WORDS = re.findall(
     " you were their one all we can her has there been if more when will would who so no time year people way day man"
     " thing life world school state family group country problem hand part place case week company system work number",
 )
-_MIN_WHOLE_WORDS = 100  # A vocabulary with fewer is a toy, and prompts then use any of its alphanumeric tokens.
+_MIN_WHOLE_WORDS = 100  # If a vocabulary has fewer whole words, prompts use any of its alphanumeric tokens.
 _MAX_LENGTH_CORRECTIONS = 20
 _HUGGING_FACE_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -100,7 +100,7 @@ class Vocabulary:
 
     @cached_property
     def _word_token_ids(self) -> np.ndarray:
-        """[num_words] int64: the tokens that are whole words, which seldom merge or split when text is re-encoded."""
+        """The [num_words] int64 ids of whole words, which seldom merge or split when text is re-encoded."""
         assert self.tokenizer
         all_ids = itertools.takewhile(self.tokenizer.has_token, itertools.count())
         token_bytes = {
@@ -139,7 +139,9 @@ def find_vocabulary(model: str, tokenizer_name: str | None, skip_tokenizer: bool
                 return Vocabulary(size=text_config["vocab_size"])
     except CheckpointError as error:
         reason = str(error)
-    logger.warning("No tokenizer for %s (%s): a word stands for a token; --tokenizer is exact", model, reason)
+    logger.warning(
+        "No tokenizer for %s (%s): each word counts as one token; pass --tokenizer for exact lengths", model, reason
+    )
     return Vocabulary()
 
 

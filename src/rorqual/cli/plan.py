@@ -62,7 +62,7 @@ def _format_plan(plan: "CapacityReport", machine: str, document_len: int) -> str
         "machine": machine,
     }
     if plan.ranks > 1:
-        rows["ranks"] = f"{plan.ranks}; these are the figures of each"
+        rows["ranks"] = f"{plan.ranks}; the figures below are for each rank"
     rows |= _format_memory_rows(plan)
     rows |= _format_kv_cache_rows(plan, document_len)
     if plan.graph_bytes and plan.decode_graph_sizes:
@@ -76,7 +76,7 @@ def _format_memory_rows(plan: "CapacityReport") -> dict[str, str]:
     rows = {"weights": format_bytes(plan.weights_bytes)}
     if plan.expert_cache_bytes:
         cache_size = format_bytes(plan.expert_cache_bytes)
-        rows["expert cache"] = f"{cache_size}, for {plan.cached_experts:,} of {plan.total_experts:,}"
+        rows["expert cache"] = f"{cache_size}, for {plan.cached_experts:,} of {plan.total_experts:,} experts"
         rows["experts on the host"] = format_bytes(plan.host_expert_bytes)
         rows["fetching ahead"] = "yes" if plan.fetches_experts_ahead else "no: memory is too short for a second buffer"
         rows["other weights"] = format_bytes(plan.other_weights_bytes)
