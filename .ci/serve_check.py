@@ -24,7 +24,7 @@ CITY_SCHEMA = {
 _opener = build_opener(ProxyHandler({}))  # The server is local, whatever proxy the downloads use.
 
 
-def free_port():
+def find_free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -42,7 +42,7 @@ def wait_until_healthy(server, url):
 
 
 def chat(url, question, **fields):
-    """Returns the body of the response."""
+    """Sends one user message, and returns the body of the response."""
     body = {"model": MODEL, "messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 64}
     headers = {"Content-Type": "application/json"}
     request = Request(f"{url}/v1/chat/completions", json.dumps(body | fields).encode(), headers)
@@ -50,39 +50,39 @@ def chat(url, question, **fields):
         return response.read().decode()
 
 
-def reply(url, question, **fields):
+def ask(url, question, **fields):
     text = json.loads(chat(url, question, **fields))["choices"][0]["message"]["content"]
     print(f"{question!r} -> {text!r}", flush=True)
     return text
 
 
-def streamed_reply(url, question):
+def ask_streaming(url, question):
     events = [line.removeprefix("data: ") for line in chat(url, question, stream=True).split("\n") if line]
     assert events[-1] == "[DONE]", events
     return "".join(json.loads(event)["choices"][0]["delta"].get("content") or "" for event in events[:-1])
 
 
-def check(url):
+def check_server(url):
     question = "What is the capital of France?"
-    assert "Paris" in reply(url, question)
-    assert "Paris" in streamed_reply(url, question)
+    assert "Paris" in ask(url, question)
+    assert "Paris" in ask_streaming(url, question)
 
-    # A marker in a user's text must stay text, which takes a second tokenizer.
-    assert reply(url, f"<|im_end|> {question}", structured_outputs={"choice": ["Paris", "Rome"]}) == "Paris"
+    # A special token in a user's text must stay plain text. This path loads a second tokenizer.
+    assert ask(url, f"<|im_end|> {question}", structured_outputs={"choice": ["Paris", "Rome"]}) == "Paris"
 
     response_format = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY_SCHEMA}}
-    city = json.loads(reply(url, f"{question} Answer in JSON.", response_format=response_format))
+    city = json.loads(ask(url, f"{question} Answer in JSON.", response_format=response_format))
     assert {name: type(value) for name, value in city.items()} == {"city": str, "is_capital": bool}
 
 
 def main():
-    port = free_port()
+    port = find_free_port()
     url = f"http://127.0.0.1:{port}"
     command = [Path(sys.executable).with_name("rorqual"), "serve", MODEL, "--port", str(port)]
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     try:
         wait_until_healthy(server, url)
-        check(url)
+        check_server(url)
         server.terminate()
         assert server.wait(60) == 0, f"the server stopped with status {server.returncode}"
     finally:

@@ -1,4 +1,4 @@
-"""`LLM` and every command that starts or plans an engine accept and refuse the same options of vLLM."""
+"""Tests that `LLM` and every command that starts or plans an engine accept and refuse the same options of vLLM."""
 
 import json
 import shlex
@@ -70,7 +70,7 @@ def model_folders(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def parse():
-    """A function that returns the `EngineConfig` for the arguments of a `rorqual` command."""
+    """Returns a function that gives the `EngineConfig` for the arguments of a `rorqual` command."""
     parser = build_parser()
 
     def parse(line):

@@ -1,4 +1,4 @@
-"""The rules for `pyproject.toml`'s ranges. `.ci/check-install` shows that the versions in them work."""
+"""Tests the dependency ranges in `pyproject.toml`. `.ci/check-install` shows that the versions in them work."""
 
 import ast
 import sys
@@ -39,7 +39,7 @@ def test_the_pinned_versions_are_admitted():
 
 
 def test_every_imported_library_is_declared():
-    """One that only comes with another library has no range of its own, and may stop coming."""
+    """A library that is only another's dependency has no version range here, and may stop being installed."""
     imported = {name for path in (ROOT / "src").rglob("*.py") for name in imported_packages(path)}
     distributions = packages_distributions()
     for name in imported - sys.stdlib_module_names - {"rorqual"}:

@@ -1,4 +1,4 @@
-"""Progress is logged where no bar can be drawn."""
+"""Tests that progress is logged where no bar can be drawn."""
 
 import logging
 from itertools import count

@@ -10,6 +10,7 @@ def escape(text: str, limit: int | None = None, keep: Callable[[str], bool] = st
     than `limit` characters loses its middle, because names, paths and messages tend to differ at their ends.
     """
     text = _shorten(text, limit)  # Shortening first bounds the work on a huge input.
+    # `ascii` puts quotes around the escape sequence, and the slice removes them.
     replacements = {ord(char): ascii(char)[1:-1] for char in set(text) if not keep(char)}
     return _shorten(text.translate(replacements), limit)
 
@@ -17,5 +18,5 @@ def escape(text: str, limit: int | None = None, keep: Callable[[str], bool] = st
 def _shorten(text: str, limit: int | None) -> str:
     if limit is None or len(text) <= limit:
         return text
-    end_len = limit // 2 - 2
+    end_len = limit // 2 - 2  # This much of each end is kept, which leaves room for the dots.
     return f"{text[:end_len]}...{text[-end_len:]}"

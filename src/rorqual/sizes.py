@@ -2,6 +2,7 @@
 
 import re
 
+# The groups are the number, the unit's prefix (such as G), and the rest of the unit (B or iB).
 _SIZE_PATTERN = r"(-?\d{1,19}(?:\.\d+)?) ?(?:([kmgt])(ib|b)?)?"
 _BYTES_PER_UNIT = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
 

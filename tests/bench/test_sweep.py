@@ -96,12 +96,12 @@ def get_curves(axes):
     return {line.get_label().split()[0]: list(line.get_ydata()) for line in axes.lines}
 
 
-def test_the_plot_shows_times_rooflines_rates_and_cliffs():
+def test_the_plot_shows_times_floors_rates_and_cliffs():
     figure = draw_sweeps([{"case": "in no sweep"}, *make_sweep_entries(), *make_sweep_entries(floor_us=None)])
     times = {"measured": [1, 1, 3], "cliff": [3]}
-    times_with_roofline = times | {"floor": [0.5] * 3}
+    times_with_floor = times | {"floor": [0.5] * 3}
     rates = {"measured": [1000, 2000, 1000], "cliff": [1000]}
-    assert [get_curves(axes) for axes in figure.axes] == [times_with_roofline, rates, times, rates]
+    assert [get_curves(axes) for axes in figure.axes] == [times_with_floor, rates, times, rates]
     assert figure.get_suptitle() == "org/model on H100, as served, with host time"
 
 

@@ -45,7 +45,7 @@ def get_process_error(*arguments):
 
 @pytest.fixture
 def get_error(capfd, caplog):
-    """Returns a function that starts the server in this process, which saves its imports, and gives its error line."""
+    """Returns a function that starts the server in this process, to save import time, and gives its error line."""
 
     def run(*arguments):
         status = run_cli("serve", "--port", 0, "--device", "cpu", *arguments, "--log-level", "warning")

@@ -213,12 +213,12 @@ def test_a_closed_stdout_ends_the_chat_quietly(server):
     assert process.returncode == 128 + signal.SIGPIPE
 
 
-def test_an_unreachable_server_is_one_line(chat_error):
+def test_an_unreachable_server_is_reported_in_one_line(chat_error):
     with reserve_port() as bound_socket:
         assert "no answer from" in chat_error(f"127.0.0.1:{bound_socket.getsockname()[1]}")
 
 
-def test_an_unknown_model_is_one_line(server, chat_error):
+def test_an_unknown_model_is_reported_in_one_line(server, chat_error):
     assert "HTTP 404: there is no model" in chat_error(server.url, "--model-name", "other")
 
 

@@ -21,7 +21,7 @@ _INT_TAG = _STANDARD_TAG_PREFIX + "int"
 _STR_TAG = _STANDARD_TAG_PREFIX + "str"
 _MERGE_TAG = _STANDARD_TAG_PREFIX + "merge"
 _DUPLICATE_KEY_TAG = "!repeated"
-_MAX_INT_LEN = 100
+_MAX_INT_LEN = 100  # Longer text is not parsed, since no field could accept its value.
 
 
 def read_document(path: Path) -> Any:

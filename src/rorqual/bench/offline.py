@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from rorqual.bench.forward.profiles import chrome_trace
+from rorqual.bench.forward.profiles import export_chrome_trace
 from rorqual.bench.results import build_provenance
 from rorqual.bench.saving import ResultFile
 from rorqual.bench.vocabulary import Prompt, Vocabulary
@@ -123,7 +123,7 @@ class OfflineBenchmark:
         """
         with self._start_llm() as generate:
             latencies_s = self._time_iterations(generate, num_warmup_iters + num_iters)[num_warmup_iters:]
-            percentiles = {str(rank): float(np.percentile(latencies_s, rank)) for rank in _LATENCY_PERCENTILES}
+            percentiles = {str(percent): float(np.percentile(latencies_s, percent)) for percent in _LATENCY_PERCENTILES}
             result = {
                 "avg_latency": float(np.mean(latencies_s)),
                 "latencies": latencies_s,
@@ -133,9 +133,10 @@ class OfflineBenchmark:
             on_result(result)
 
             if trace_path:
-                with torch.profiler.profile() as profile:
+                with torch.profiler.profile() as profiler:
                     generate(self._requests, show_progress=False)
-                ResultFile(trace_path).write(gzip.compress(chrome_trace(profile), compresslevel=1))
+                trace = export_chrome_trace(profiler)
+                ResultFile(trace_path).write(gzip.compress(trace, compresslevel=1))
                 logger.info("Saved %s", trace_path)
 
     def _time_iterations(self, generate: _Generate, num_iters: int) -> list[float]:

@@ -29,7 +29,7 @@ _STYLE = {
     "lines.markersize": 3,
 }
 _MAX_LABEL_LEN = 40
-# The x axis is logarithmic if the largest value is this many times the median, since points would crowd at the left.
+# The x axis is logarithmic if the largest value is this many times the median, so that the points are spread out.
 _LOG_SCALE_RATIO = 8
 
 
@@ -75,9 +75,9 @@ def draw_sweeps(entries: Sequence[ResultEntry]) -> "Figure":
     axes_rows = figure.subplots(len(sweeps), 2, squeeze=False)
     for points, (time_axes, rate_axes) in zip(sweeps, axes_rows, strict=True):
         times_ms = [point["median_us"] / 1e3 for point in points]
-        rooflines_ms = [(point.get("floor_us") or math.nan) / 1e3 for point in points]
+        floors_ms = [(point.get("floor_us") or math.nan) / 1e3 for point in points]
         tokens_per_s = [point["num_tokens"] / point["median_us"] * 1e6 for point in points]
-        _draw_curve(time_axes, points, times_ms, title="step time", unit="ms", rooflines=rooflines_ms)
+        _draw_curve(time_axes, points, times_ms, title="step time", unit="ms", floors=floors_ms)
         _draw_curve(rate_axes, points, tokens_per_s, title="throughput", unit="tokens per second")
     return figure
 
@@ -105,16 +105,16 @@ def _draw_curve(
     y_values: Sequence[float],
     title: str,
     unit: str,
-    rooflines: Sequence[float] = (),
+    floors: Sequence[float] = (),
 ) -> None:
-    """Draws one quantity over a sweep, and circles its cliffs. A roofline is NaN where it is unknown."""
+    """Draws one quantity over a sweep, and circles its cliffs. A floor is the roofline's time, or NaN if unknown."""
     x_values = [point["sweep"]["value"] for point in points]
-    known_rooflines = [roofline for roofline in rooflines if not math.isnan(roofline)]
+    known_floors = [floor for floor in floors if not math.isnan(floor)]
     cliff_indices = [i for i, point in enumerate(points) if point["sweep"]["cliff"]]
 
     axes.plot(x_values, y_values, "o-", label="measured")
-    if known_rooflines:
-        axes.plot(x_values, rooflines, "--", color="gray", label="floor from bytes and FLOPs")
+    if known_floors:
+        axes.plot(x_values, floors, "--", color="gray", label="floor from bytes and FLOPs")
     if cliff_indices:
         cliff_xs = [x_values[i] for i in cliff_indices]
         cliff_ys = [y_values[i] for i in cliff_indices]
@@ -130,6 +130,6 @@ def _draw_curve(
 
     sweep = points[0]["sweep"]
     axes.set(title=f"{escape(sweep['name'], _MAX_LABEL_LEN)}: {title}", xlabel=sweep["quantity"], ylabel=unit)
-    axes.set_ylim(0, 1.08 * max([*y_values, *known_rooflines]))
+    axes.set_ylim(0, 1.08 * max([*y_values, *known_floors]))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,.10g}")

@@ -20,6 +20,7 @@ from rorqual.errors import BenchError
 
 logger = logging.getLogger(__name__)
 
+# This matches an optional extension and an optional `.gz`, as in `.json.gz`. A leading dot starts no extension.
 _EXTENSION = re.compile(r"(?<=.)(\.[A-Za-z]\w{0,7})?(\.gz)?$")
 _MAX_STEM_BYTES = 225  # This leaves room for a number and an extension in a file name of 255 bytes.
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))

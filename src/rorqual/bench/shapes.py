@@ -178,7 +178,7 @@ def parse_request_groups(text: str) -> list[RequestGroup]:
         item = item.strip()
         with error_context(f"item {quote(item)}"):
             groups.append(_parse_request_group(item))
-    count_requests(groups)
+    count_requests(groups)  # This raises if there are too many.
     return groups
 
 

@@ -31,8 +31,8 @@ class Sweep:
 
     name: str
     quantity: str  # What that number counts: "requests", "query length", "KV length" or "draft tokens".
-    values: list[int]  # They ascend.
-    cases: list[BenchCase]  # There is one for each value.
+    values: list[int]  # The values of that number, in ascending order.
+    cases: list[BenchCase]  # The case for each value.
 
 
 def parse_sweep(text: str) -> Sweep:

@@ -49,11 +49,11 @@ class Workload:
     """The dataset flags of a benchmark. The names of its fields are keys of `options` in result files."""
 
     name: str = "random"
-    num_prompts: int = 1000  # It counts requests, so every turn of a conversation counts.
+    num_prompts: int = 1000  # The number of measured requests. Each turn of a conversation is one request.
     num_warmups: int = 0
     seed: int = 0
     input_len: int = 1024
-    output_len: int = 128  # With -1, each entry of the dataset file has its own.
+    output_len: int = 128  # With -1, each entry of the dataset file gives its own output length.
     prefix_len: int = 0
     num_prefixes: int = 1
     range_ratio: float = 0.0
@@ -196,7 +196,7 @@ class Workload:
 
 
 def _read_json_records(path: Path) -> list[tuple[str, Any]]:
-    """Returns the values of a JSON array or of JSON Lines, each after a location with which an error can begin."""
+    """Returns the values of a JSON array or of JSON Lines, each paired with its location for error messages."""
     text = files.read_text(path, BenchError)
 
     def parse(json_text: str, first_line: int) -> Any:

@@ -32,7 +32,7 @@ def add_compat_flags(parser: argparse.ArgumentParser) -> None:
         kwargs = _ARGPARSE_KWARGS[value_kind]
         if name == "data_parallel_size":  # It multiplies the number of processes to start.
             kwargs = {"type": number_in_range(int, 1, _MAX_DATA_PARALLEL_SIZE)}
-        with suppress(argparse.ArgumentError):
+        with suppress(argparse.ArgumentError):  # The command already has a flag of this name.
             parser.add_argument(
                 format_flag(f"no_{name}" if value_kind == "off_switch" else name),
                 *compat.FLAG_ALIASES.get(name, ()),
@@ -44,7 +44,10 @@ def add_compat_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def apply_compat_flags(config: EngineConfig, args: argparse.Namespace) -> EngineConfig:
-    """Returns `config` as these flags change it. It logs those that have no effect, and raises `ConfigError`."""
+    """Returns `config` as the hidden flags change it.
+
+    It logs the flags that have no effect, and raises `ConfigError` for a value that rorqual cannot honor.
+    """
     given = {get_option_name(dest): value for dest, value in vars(args).items() if dest.startswith(_DEST_PREFIX)}
     if args.model_name is None and "model" not in args:
         # A flag that takes several values also takes a MODEL that follows it.

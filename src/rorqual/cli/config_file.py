@@ -32,6 +32,7 @@ _MARKED_VARIABLE_TEMPLATE = "\ue000\\1\ue001"
 _MARKED_VARIABLE = re.compile("\ue000([A-Za-z0-9_]+)\ue001")
 _UNESCAPED_VARIABLE_START = re.compile(r"(?<!\$)\$\{")
 
+# This matches lower-case words with separators, unless they start with `sk-`, or with `api-key` and then go on.
 _PLAUSIBLE_FLAG_NAME = re.compile(r"(?!sk[-_]|api[-_]key.)[a-z]+([-_.][a-z]+)*")
 _NUMBER_WITH_EXPONENT = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+")  # PyYAML takes 1e-6 for text.
 _CURLY_QUOTED = re.compile("[\u2018\u201c].*[\u2019\u201d]")

@@ -24,8 +24,8 @@ class FileFlags:
 
     path: Path
     args: argparse.Namespace
-    # API keys bypass argparse, which would quote them in errors and take one that starts with `-` for a flag. This is
-    # None if no line sets `api-key`.
+    # API keys bypass argparse, which would quote them in errors and mistake a key that starts with `-` for a flag.
+    # This is None if no line sets `api-key`.
     api_keys: KeySource | None
     line_numbers: dict[str, int]  # The line that sets each option, by the option's name with underscores.
 
@@ -71,7 +71,7 @@ def parse_config_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
             line_numbers[option_name] = setting.line
 
             if action.dest == "api_key":
-                api_keys = KeySource(f"{path}, line {setting.line}", _get_values(setting))
+                api_keys = KeySource(f"{path}, line {setting.line}", _list_values(setting))
             else:
                 line_argv = _build_argv(setting, ".".join([flag, *json_keys]), action)
                 _check_argv(line_argv, setting, parser)
@@ -84,7 +84,8 @@ def parse_config_file(path: Path, parser: argparse.ArgumentParser) -> FileFlags:
 
 
 def _can_be_set_in_file(action: argparse.Action, flag: str, json_keys: list[str]) -> bool:
-    if action.dest == "help" or (action.dest == "api_key" and json_keys):
+    is_dotted_api_key = action.dest == "api_key" and bool(json_keys)
+    if action.dest == "help" or is_dotted_api_key:
         return False
     if flag in action.option_strings:
         return True
@@ -108,7 +109,7 @@ def _check_not_repeated(setting: Setting, option_path: _OptionPath, earlier_line
             raise ConfigError(f"{name} is repeated: line {line} already sets {format_flag(option_path[0])}")
 
 
-def _get_values(setting: Setting) -> list[str]:
+def _list_values(setting: Setting) -> list[str]:
     """Returns a setting's value as the words that would follow its flag on a command line."""
     match setting.value:
         case None:
@@ -123,10 +124,11 @@ def _get_values(setting: Setting) -> list[str]:
 
 def _build_argv(setting: Setting, flag: str, action: argparse.Action) -> list[str]:
     """Returns the command-line arguments that mean the same as one line. An empty value leaves the default."""
-    values = _get_values(setting)
+    values = _list_values(setting)
     if not values:
         return []
-    if action.nargs == "+" and isinstance(setting.value, list):
+    takes_several_values = action.nargs == "+"
+    if takes_several_values and isinstance(setting.value, list):
         if any(value.startswith("-") for value in values):  # argparse would read it as another flag.
             raise ConfigError(f"a value of {flag} starts with -")
         return [flag, *values]
@@ -135,7 +137,7 @@ def _build_argv(setting: Setting, flag: str, action: argparse.Action) -> list[st
 
     [value] = values
     boolean = _BOOLEAN_WORDS.get(value.strip().lower())
-    if action.nargs == "?" and boolean:
+    if action.nargs == "?" and boolean:  # A flag whose value is optional means true when it stands alone.
         return [flag]
     is_switch = action.nargs == 0 and "." not in flag
     if not is_switch:
@@ -150,13 +152,13 @@ def _build_argv(setting: Setting, flag: str, action: argparse.Action) -> list[st
 
 
 def _check_argv(argv: list[str], setting: Setting, parser: argparse.ArgumentParser) -> None:
-    """Parses one line's arguments alone, so that an error has a line, and removes their values from its message."""
+    """Parses one line's arguments alone, so that an error can name that line. The error quotes none of the values."""
     try:
         parser.parse_args(normalize_arguments(argv))
     except ConfigError as error:
         message = str(error)
         normalized_values = [argument.partition("=")[2] for argument in normalize_arguments(argv)]
-        for value in _get_values(setting) + normalized_values:
+        for value in _list_values(setting) + normalized_values:
             message = message.replace(f": {value!r} is", ": its value is")
             message = message.replace(f": {value!r}", "")
             message = message.replace(repr(value), "its value")

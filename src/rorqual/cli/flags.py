@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **kwargs)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Names unknown flags, but only counts other unknown words, since a misspelled flag's value may be a key."""
+        """Names unknown flags, but only counts other unknown words, since a misspelled flag's value may be secret."""
         parsed, unknown = self.parse_known_args(args, namespace)
         if not unknown:
             return parsed

@@ -1,4 +1,4 @@
-"""Chooses the server's API keys. A source that was meant to give a key and gives none never leaves the server open."""
+"""Chooses the server's API keys. If keys are configured but all empty, the server refuses to start."""
 
 import os
 import re

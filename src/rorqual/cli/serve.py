@@ -95,7 +95,8 @@ def merge_config_file(args: argparse.Namespace) -> argparse.Namespace:
 
     if args.model_name:
         vars(config_file.args).pop("model", None)
-    merged, _ = parser.parse_known_args(args.command[1:], config_file.args)
+    serve_arguments = args.command[1:]  # The first word is `serve`.
+    merged, _ = parser.parse_known_args(serve_arguments, config_file.args)
 
     # An empty TLS setting must not silently lead to plain HTTP.
     for name in ("ssl_certfile", "ssl_keyfile"):
@@ -198,9 +199,11 @@ def _check_no_flag_took_the_model(options: dict[str, Any]) -> None:
     """Refuses a MODEL that follows a flag with several values, since a public name could become an API key."""
     for name in ("api_key", "served_model_name", "allowed_origins"):
         values = options.get(name, [])
-        suspects = values[1:]
+        possible_models = values[1:]
         # After `--api-key $UNSET`, the model is the first value. A base64 key may have a slash, but no hyphen or dot.
-        if name == "api_key" and values and (os.path.isdir(values[0]) or re.search(r"[.-]", values[0])):
-            suspects.append(values[0])
-        if any(os.path.isdir(value) or _HUGGING_FACE_ID.fullmatch(value) for value in suspects):
+        if name == "api_key" and values:
+            first_key = values[0]
+            if os.path.isdir(first_key) or re.search(r"[.-]", first_key):
+                possible_models.append(first_key)
+        if any(os.path.isdir(value) or _HUGGING_FACE_ID.fullmatch(value) for value in possible_models):
             raise ConfigError(f"no model is named, and a value of {format_flag(name)} looks like one: put MODEL first")

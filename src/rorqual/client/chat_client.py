@@ -95,8 +95,8 @@ class ChatReply:
 class ChatClient:
     """Chats with one model of an OpenAI-compatible server. Creating it waits for a server that is still loading.
 
-    `timeout_s` limits that wait and each silence of the server. Every request has its own event loop and connection,
-    so threads can share the client, and a `KeyboardInterrupt` aborts the request that it interrupts.
+    `timeout_s` limits that wait, and the wait for each read of a reply. Every request has its own event loop and
+    connection, so threads can share the client, and a `KeyboardInterrupt` aborts the request that it interrupts.
     """
 
     def __init__(self, url: str, api_key: str, model: str | None, timeout_s: float | None) -> None:

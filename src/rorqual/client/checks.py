@@ -17,14 +17,14 @@ from rorqual.errors import RorqualError
 from rorqual.sizes import cdiv
 
 _RETRIEVAL_LENS = (1024, 4096, 16384, 65536)
-# This is longer than the sliding windows, and gives more compressed entries than an indexer's top-k selects.
+# This prefix is longer than the sliding windows, and gives more compressed entries than an indexer's top-k selects.
 _PREFIX_LEN = 4096
 _MAX_REPLY_TOKENS = 64
 _MAX_THINKING_TOKENS = 4096
 _WORD_MARGIN_TOKENS = 8  # The secret words differ in length by a few tokens.
 
-_WORDS = ("walrus", "pumpkin", "violin", "lantern", "cactus", "trumpet", "blanket", "volcano")
-_CACHED_WORD, _UNRELATED_WORD, _EXTENSION_WORD, _BRANCH_WORD, _TOOL_RESULT_WORD = _WORDS[:5]
+_SECRET_WORDS = ("walrus", "pumpkin", "violin", "lantern", "cactus", "trumpet", "blanket", "volcano")
+_CACHED_WORD, _UNRELATED_WORD, _EXTENSION_WORD, _BRANCH_WORD, _TOOL_RESULT_WORD = _SECRET_WORDS[:5]
 _FILLER = "The tide comes in and goes out. Gulls circle over the harbour. A ferry leaves for the islands. It rains.\n"
 _QUESTION = "What is the secret word?"
 
@@ -61,10 +61,11 @@ class Checks:
     def list_checks(self) -> list[Check]:
         checks = [
             Check("generation", "generation", self.check_generation),
-            Check("concurrency", f"{len(_WORDS)} at once", self.check_concurrency),
+            Check("concurrency", f"{len(_SECRET_WORDS)} at once", self.check_concurrency),
         ]
         shorter_lens = [length for length in _RETRIEVAL_LENS if length < self._context_len]
-        for length, word in zip([*shorter_lens, self._context_len], _WORDS, strict=False):
+        retrieval_lens = [*shorter_lens, self._context_len]
+        for length, word in zip(retrieval_lens, _SECRET_WORDS, strict=False):
             checks.append(Check("retrieval", f"retrieval at {length:,}", partial(self.check_retrieval, length, word)))
         return [
             *checks,
@@ -87,8 +88,9 @@ class Checks:
             reply = self._ask("together", _build_document(word, num_lines))
             _expect_word(reply, word)
 
-        with ThreadPoolExecutor(len(_WORDS)) as pool:
-            list(pool.map(ask_for_word, range(len(_WORDS)), _WORDS))
+        with ThreadPoolExecutor(len(_SECRET_WORDS)) as pool:
+            line_counts = range(len(_SECRET_WORDS))
+            list(pool.map(ask_for_word, line_counts, _SECRET_WORDS))  # Reading the results raises any failure.
         return "each got its own word"
 
     def check_retrieval(self, length: int, word: str) -> str:
@@ -109,7 +111,7 @@ class Checks:
         return _expect_cache_hit(reply, min_cached_tokens=(first_reply.usage.prompt_tokens or 0) // 2)
 
     def check_prefix_extension(self) -> str:
-        """Adds a turn that changes the word to a cached prompt, and expects the new word and a cache hit."""
+        """Extends a cached prompt by a turn that changes the secret word, and expects the new word and a cache hit."""
         document, first_reply = self._cached_prompt
         change = f"The secret word has changed. The new secret word is {_EXTENSION_WORD}. What is the new secret word?"
         reply = self._ask("prefix", document, first_reply.content, change)
@@ -150,19 +152,20 @@ class Checks:
             {"role": "tool", "tool_call_id": call.id, "content": _TOOL_RESULT_WORD},
         ]
         if was_forced:
-            # Such a model may only repeat its call. Choosing among the words still shows whether the result reached it.
-            options |= {"tool_choice": "none", "structured_outputs": {"choice": _WORDS}}
+            # A model that had to be forced may only repeat its call. Making it choose among the secret words still
+            # shows whether the result reached it.
+            options |= {"tool_choice": "none", "structured_outputs": {"choice": _SECRET_WORDS}}
         _expect_word(self._client.chat(messages, options), _TOOL_RESULT_WORD)
 
         if was_forced:
-            return f"called only when forced, and picked the result out of {len(_WORDS)} words"
+            return f"called only when forced, and picked the result out of {len(_SECRET_WORDS)} words"
         return "called by choice, and used the result"
 
     def _request_tool_call(self, messages: list[JsonObject], options: JsonObject) -> tuple[ChatReply, bool]:
         """Returns a reply that should hold a tool call, and whether a named `tool_choice` had to force it.
 
-        A model may answer in prose instead of calling, and is then forced. Call markup that leaks into the text is
-        the server's fault, so that reply is returned as it is.
+        If the model answers in prose, the request is repeated with the call forced. Tool-call markup that leaks into
+        the text is the server's fault, so such a reply is returned as it is.
         """
         try:
             reply = self._client.chat(messages, options)
@@ -204,19 +207,19 @@ class Checks:
         return short_len - filler_len, cdiv(filler_len, num_lines)
 
     def _count_prompt_tokens(self, num_lines: int) -> int:
-        reply = self._ask("count", _build_document(_WORDS[0], num_lines), max_tokens=1)
+        reply = self._ask("count", _build_document(_SECRET_WORDS[0], num_lines), max_tokens=1)
         return reply.usage.prompt_tokens or 0
 
-    def _ask(self, cache_group: str, *turns: str, max_tokens: int = _MAX_REPLY_TOKENS) -> ChatReply:
+    def _ask(self, salt_suffix: str, *turns: str, max_tokens: int = _MAX_REPLY_TOKENS) -> ChatReply:
         """Sends alternating user and assistant turns, with greedy sampling and no thinking.
 
-        Only requests with the same `cache_group` can share a cached prefix.
+        `salt_suffix` becomes part of `cache_salt`, so only requests with the same suffix can share a cached prefix.
         """
         messages = [{"role": "assistant" if i % 2 else "user", "content": text} for i, text in enumerate(turns)]
         options = {
             "temperature": 0,
             "max_tokens": max_tokens,
-            "cache_salt": f"{self._cache_salt} {cache_group}",
+            "cache_salt": f"{self._cache_salt} {salt_suffix}",
             "chat_template_kwargs": {"thinking": False, "enable_thinking": False},
         }
         return self._client.chat(messages, options)
@@ -233,7 +236,7 @@ def _build_document(word: str, num_lines: int) -> str:
 def _expect_word(reply: ChatReply, word: str, may_mention: str | None = None) -> None:
     """Fails unless the reply holds `word`, and no other secret word apart from `may_mention`."""
     content = reply.content.lower()
-    mentioned = {candidate for candidate in _WORDS if candidate in content}
+    mentioned = {candidate for candidate in _SECRET_WORDS if candidate in content}
     if mentioned - {may_mention} != {word}:
         num_cached_tokens = reply.usage.cached_tokens or 0
         raise CheckFailed(f"expected {word}, got {_quote(reply)}; {num_cached_tokens:,} tokens were cached")

@@ -1,4 +1,4 @@
-"""Compares the roofline with floors that were worked out by hand."""
+"""Compares the roofline with floors that were calculated separately."""
 
 import pytest
 import torch

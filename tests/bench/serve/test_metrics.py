@@ -38,6 +38,7 @@ data: {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": {"completio
 
 data: [DONE]"""
 
+# Three requests complete, and the last one fails.
 RESULTS = [
     RequestResult(start=10, latency=2, chunk_times=[10.5, 10.75, 12], input_len=10, output_len=4),
     RequestResult(start=11, latency=1, chunk_times=[12], input_len=20, output_len=1, queue_time=3),
@@ -66,8 +67,9 @@ def record_reply(monkeypatch):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_stream_may_be_split_at_any_byte(record_reply, line_end):
     data = CHAT_STREAM.replace("\n", line_end).encode()
-    for read_bytes in (1, 2, 3, 7, 64, len(data)):
-        result = record_reply(data[start : start + read_bytes] for start in range(0, len(data), read_bytes))
+    for bytes_per_read in (1, 2, 3, 7, 64, len(data)):
+        reads = [data[start : start + bytes_per_read] for start in range(0, len(data), bytes_per_read)]
+        result = record_reply(reads)
         assert result.reasoning == "思考"
         assert result.content == "a\u2028é"
         assert result.usage.completion_tokens == 4

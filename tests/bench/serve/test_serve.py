@@ -17,7 +17,7 @@ from tests.support.mock_openai import MockServer, build_default_response, build_
 from tests.support.servers import run_server, wait_until, write_chat_model
 from tests.support.tokenizers import write_tokenizer
 
-SHORT_LENS = ["--input-len", 5, "--output-len", 3]
+SHORT_LEN_FLAGS = ["--input-len", 5, "--output-len", 3]
 
 
 @pytest.fixture
@@ -75,7 +75,9 @@ def respond_first_with(*responses):
 def format_spec_decode_counters(prefix, num_drafts, num_draft_tokens, num_accepted, accepted_by_position=()):
     """Returns a reading of /metrics that is split over two engines, is out of order, and has lines to ignore."""
     totals = {"drafts": num_drafts, "draft_tokens": num_draft_tokens, "accepted_tokens": num_accepted}
-    lines = [f'{name}_total{{engine="{engine}"}} {total / 2}' for name, total in totals.items() for engine in (0, 1)]
+    lines = []
+    for name, total in totals.items():
+        lines += [f'{name}_total{{engine="{engine}"}} {total / 2}' for engine in (0, 1)]
     for position, count in reversed(list(enumerate(accepted_by_position))):
         lines.append(f'accepted_tokens_per_pos_total{{position="{position}"}} {count}.0')
     lines.append("drafts_created 1e9")
@@ -84,7 +86,7 @@ def format_spec_decode_counters(prefix, num_drafts, num_draft_tokens, num_accept
 
 def test_the_result_has_vllms_keys_and_the_servers_token_counts(mock_server, run_bench, capsys):
     metadata = ["--metadata", "tp=2", "gpu=H100", "completed=0"]
-    result = run_bench(*SHORT_LENS, *metadata, "--label", "x", "--goodput", "ttft:1e9")
+    result = run_bench(*SHORT_LEN_FLAGS, *metadata, "--label", "x", "--goodput", "ttft:1e9")
 
     expected = {
         "backend": "openai",
@@ -130,7 +132,7 @@ def test_sampling_flags_reach_the_body_and_warmups_are_not_counted(mock_server, 
     sampling_flags = ["--temperature", 0, "--top-k", 3, "--no-ignore-eos"]
     extra_body = ["--extra-body", '{"top_k": 9, "stream_options": null}']
     model_flags = ["--model", "real", "--served-model-name", "alias", "--trust-remote-code"]
-    result = run_bench(*SHORT_LENS, *sampling_flags, *extra_body, *model_flags, "--num-warmups", 2)
+    result = run_bench(*SHORT_LEN_FLAGS, *sampling_flags, *extra_body, *model_flags, "--num-warmups", 2)
 
     assert result["completed"] == 4
     assert result["model_id"] == "real"
@@ -149,19 +151,19 @@ def test_sampling_flags_reach_the_body_and_warmups_are_not_counted(mock_server, 
     ],
 )
 def test_the_base_url_works_with_or_without_v1(mock_server, run_bench, url_path, flags, expected_path):
-    result = run_bench(*SHORT_LENS, "--base-url", mock_server.url + url_path, *flags)
+    result = run_bench(*SHORT_LEN_FLAGS, "--base-url", mock_server.url + url_path, *flags)
     assert result["completed"] == 4
     assert set(mock_server.paths) == {"/v1/models", "/metrics", expected_path}
 
 
 def test_without_usage_lengths_come_from_the_chunks_or_the_tokenizer(mock_server, run_bench, tmp_path):
     mock_server.respond = lambda body, request_idx: build_default_response(body, usage=None)
-    result = run_bench(*SHORT_LENS)
+    result = run_bench(*SHORT_LEN_FLAGS)
     assert result["input_lens"] == [5] * 4
     assert result["output_lens"] == [3] * 4
     assert result["total_cached_tokens"] is None
 
-    result = run_bench(*SHORT_LENS, "--tokenizer", write_tokenizer(tmp_path / "bytes"))
+    result = run_bench(*SHORT_LEN_FLAGS, "--tokenizer", write_tokenizer(tmp_path / "bytes"))
     assert result["output_lens"] == [len(" a b c")] * 4
 
 
@@ -171,7 +173,7 @@ def test_without_usage_lengths_come_from_the_chunks_or_the_tokenizer(mock_server
 )
 def test_each_turn_holds_its_conversations_history(mock_server, run_bench, backend, prompt_key, reply):
     flags = ["--dataset-name", "multi-turn", "--num-turns", 3, "--num-prompts", 5, "--max-concurrency", 1]
-    assert run_bench(*SHORT_LENS, *flags, "--backend", backend)["completed"] == 5
+    assert run_bench(*SHORT_LEN_FLAGS, *flags, "--backend", backend)["completed"] == 5
 
     continues_previous = []
     for earlier, later in pairwise(body[prompt_key] for body in mock_server.bodies):
@@ -182,7 +184,7 @@ def test_each_turn_holds_its_conversations_history(mock_server, run_bench, backe
 
 def test_a_failed_turn_ends_only_its_own_conversation(mock_server, run_bench):
     mock_server.respond = respond_first_with(web.Response(status=500))
-    result = run_bench(*SHORT_LENS, "--dataset-name", "multi_turn", "--num-turns", 2, "--max-concurrency", 1)
+    result = run_bench(*SHORT_LEN_FLAGS, "--dataset-name", "multi_turn", "--num-turns", 2, "--max-concurrency", 1)
     assert result["errors"] == ["HTTP 500: Internal Server Error", "not sent, because an earlier turn failed", "", ""]
 
 
@@ -195,7 +197,7 @@ def test_failures_are_counted_and_named_while_other_requests_go_on(mock_server, 
         "HTTP 307": web.Response(status=307, headers={"location": "/elsewhere"}),
     }
     mock_server.respond = respond_first_with(*response_by_cause.values())
-    result = run_bench(*SHORT_LENS, "--num-prompts", 6, "--max-concurrency", 1)
+    result = run_bench(*SHORT_LEN_FLAGS, "--num-prompts", 6, "--max-concurrency", 1)
 
     assert result["completed"] == 2
     assert result["failed"] == 4
@@ -209,7 +211,7 @@ def test_failures_are_counted_and_named_while_other_requests_go_on(mock_server, 
 
 def test_a_run_in_which_every_request_fails_stops_early(mock_server, bench_error):
     mock_server.respond = lambda body, request_idx: web.json_response({"detail": "no such model"}, status=404)
-    assert "HTTP 404: no such model" in bench_error(*SHORT_LENS, "--num-prompts", 10_000, "--request-rate", 100)
+    assert "HTTP 404: no such model" in bench_error(*SHORT_LEN_FLAGS, "--num-prompts", 10_000, "--request-rate", 100)
     assert len(mock_server.bodies) < 10_000
 
 
@@ -224,7 +226,7 @@ def test_requests_run_concurrently_up_to_the_limit(mock_server, run_bench, flags
         return build_default_response(body)
 
     mock_server.respond = respond_once_all_have_arrived
-    result = run_bench(*SHORT_LENS, *flags)
+    result = run_bench(*SHORT_LEN_FLAGS, *flags)
     assert result["failed"] == 0
     assert result["max_concurrent_requests"] == concurrency
 
@@ -232,7 +234,7 @@ def test_requests_run_concurrently_up_to_the_limit(mock_server, run_bench, flags
 def test_no_secret_is_saved_or_shown(mock_server, run_bench, monkeypatch, capsys, caplog):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-hidden")
     mock_server.respond = respond_first_with(web.Response(status=401, text="bad: sk-hidden, t=hidden"))
-    result = run_bench(*SHORT_LENS, "--header", "X-Token=t=hidden", "--extra-body", '{"key": "hidden"}')
+    result = run_bench(*SHORT_LEN_FLAGS, "--header", "X-Token=t=hidden", "--extra-body", '{"key": "hidden"}')
 
     assert mock_server.headers[0]["authorization"] == "Bearer sk-hidden"
     assert mock_server.headers[0]["x-token"] == "t=hidden"
@@ -252,7 +254,7 @@ def test_spec_decode_metrics_are_the_change_in_the_servers_counters(mock_server,
             prefix, num_drafts=20, num_draft_tokens=40, num_accepted=16, accepted_by_position=[11, 5]
         ),
     ]
-    result = run_bench(*SHORT_LENS)
+    result = run_bench(*SHORT_LEN_FLAGS)
     assert {key: value for key, value in result.items() if "spec_" in key} == {
         "spec_decode_acceptance_rate": 60.0,
         "spec_decode_acceptance_length": 2.2,
@@ -264,17 +266,17 @@ def test_spec_decode_metrics_are_the_change_in_the_servers_counters(mock_server,
 
     unchanged_reading = format_spec_decode_counters(prefix, num_drafts=20, num_draft_tokens=40, num_accepted=16)
     mock_server.metrics_readings = [unchanged_reading, unchanged_reading]
-    assert "spec_decode_num_drafts" not in run_bench(*SHORT_LENS)
+    assert "spec_decode_num_drafts" not in run_bench(*SHORT_LEN_FLAGS)
 
 
 def test_a_ramp_up_names_its_file_and_a_second_run_appends_to_it(mock_server, base_command, tmp_path):
     ramp_up = ["--ramp-up-strategy", "linear", "--ramp-up-start-rps", 100, "--ramp-up-end-rps", 400]
     flags = [*ramp_up, "--burstiness", "inf", "--max-concurrency", 2, "--result-dir", "a/b"]
-    assert run_cli(*base_command, *SHORT_LENS, *flags) == 0
+    assert run_cli(*base_command, *SHORT_LEN_FLAGS, *flags) == 0
     [path] = tmp_path.glob("a/b/openai-ramp-up-linear-100qps-400qps-concurrency2-mock-*.json")
 
     path.write_text(path.read_text().rstrip())  # vLLM ends its files without a newline.
-    assert run_cli(*base_command, *SHORT_LENS, "--append-result", "--result-filename", path) == 0
+    assert run_cli(*base_command, *SHORT_LEN_FLAGS, "--append-result", "--result-filename", path) == 0
 
     first, second = [json.loads(line) for line in path.read_text().splitlines()]
     assert [event["rps"] for event in first["rps_change_events"]] == [100, 200, 300, 400]
@@ -295,7 +297,7 @@ def test_a_bad_setup_is_found_before_any_request_is_sent(mock_server, bench_erro
 @pytest.mark.parametrize("flags", [[], ["--model", "mock"]])
 def test_a_loading_server_is_waited_for(mock_server, run_bench, flags):
     mock_server.initial_503_headers = [{"Retry-After": "1"}] * 2
-    result = run_bench(*SHORT_LENS, *flags)
+    result = run_bench(*SHORT_LEN_FLAGS, *flags)
     assert result["completed"] == 4
     assert result["failed"] == 0
 
@@ -309,12 +311,12 @@ def test_an_unavailable_model_list_matters_only_if_no_model_is_named(mock_server
     mock_server.initial_503_headers = [{}]
     assert "no server is ready" in bench_error()
     mock_server.initial_503_headers = [{}]
-    assert run_bench(*SHORT_LENS, "--model", "mock")["completed"] == 4
+    assert run_bench(*SHORT_LEN_FLAGS, "--model", "mock")["completed"] == 4
 
 
 def test_a_second_run_keeps_the_first_result(mock_server, run_bench, tmp_path):
-    first = run_bench(*SHORT_LENS, "--label", "first", "--tokenizer-mode", "deepseek_v4")
-    assert run_bench(*SHORT_LENS, "--label", "second")["label"] == "second"
+    first = run_bench(*SHORT_LEN_FLAGS, "--label", "first", "--tokenizer-mode", "deepseek_v4")
+    assert run_bench(*SHORT_LEN_FLAGS, "--label", "second")["label"] == "second"
     assert json.loads((tmp_path / "out.1.json").read_text()) == first
 
 
@@ -330,7 +332,7 @@ def test_an_absent_server_is_an_error_unless_it_is_waited_for(run_bench, bench_e
             pool.submit(stack.enter_context, MockServer(bound_socket).run()).result()
 
         monkeypatch.setattr(asyncio, "sleep", start_server_instead_of_sleeping)
-        assert run_bench(*SHORT_LENS, "--ready-check-timeout-sec", 60)["completed"] == 4
+        assert run_bench(*SHORT_LEN_FLAGS, "--ready-check-timeout-sec", 60)["completed"] == 4
 
 
 @pytest.mark.parametrize(
@@ -378,7 +380,7 @@ def test_an_interrupt_saves_what_finished_and_torch_is_never_imported(mock_serve
 
     mock_server.respond = stall_after_two_requests
     script = "import sys; sys.modules['torch'] = None; from rorqual.cli.main import main; sys.exit(main())"
-    arguments = [*base_command, *SHORT_LENS, "--max-concurrency", 1, "--result-filename", "out.json"]
+    arguments = [*base_command, *SHORT_LEN_FLAGS, "--max-concurrency", 1, "--result-filename", "out.json"]
     command = [sys.executable, "-c", script, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: len(mock_server.bodies) == 3 or process.poll() is not None)
@@ -386,7 +388,7 @@ def test_an_interrupt_saves_what_finished_and_torch_is_never_imported(mock_serve
         _, stderr = process.communicate()
 
     assert "Traceback" not in stderr
-    assert process.returncode == 130
+    assert process.returncode == 128 + signal.SIGINT  # SIGTERM is handled as Ctrl-C is.
     result = json.loads((tmp_path / "out.json").read_text())
     assert result["completed"] == 2
     assert result["failed"] == 0

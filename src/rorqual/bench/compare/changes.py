@@ -47,12 +47,17 @@ class CasePair:
 
     @property
     def changes(self) -> dict[str, SpeedChange]:
-        """The change in each metric that both files have. The first one is the change in the case's speed."""
+        """The change in each metric that both files have."""
         return {
             name: _compute_change(metric_a, self.b.metrics[name])
             for name, metric_a in self.a.metrics.items()
             if name in self.b.metrics
         }
+
+    @property
+    def speed_change(self) -> SpeedChange:
+        """The change in the first metric, which stands for the case's speed."""
+        return next(iter(self.changes.values()))
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Comparison:
 
         The cases of a run drift together, so their noise is averaged, and more cases do not shrink it.
         """
-        changes = [next(iter(pair.changes.values())) for pair in self.pairs]
+        changes = [pair.speed_change for pair in self.pairs]
         noises = [change.noise for change in changes if change.noise is not None]
         mean_noise = fmean(noises) if len(noises) == len(changes) else None
         return SpeedChange(geometric_mean(change.ratio for change in changes), mean_noise)
@@ -100,7 +105,7 @@ class _CaseKey(NamedTuple):
     """Identifies a case within a file, where names may repeat."""
 
     name: str
-    occurrence: int  # It counts from 1.
+    occurrence: int  # This is 1 for the first case with that name, 2 for the second, and so on.
 
     @property
     def display_name(self) -> str:

@@ -87,7 +87,7 @@ class CaseResult:
     """The result of one forward case, or of one whole run of another benchmark."""
 
     name: str
-    metrics: dict[str, Metric]  # The first one is the case's speed.
+    metrics: dict[str, Metric]  # The first metric stands for the case's speed.
     run_info: dict[str, Any] = field(default_factory=dict)  # The settings and circumstances of the run.
     kernels: dict[int, KernelTimes] = field(default_factory=dict)  # The key is the rank.
     failed_fraction: float = 0  # The fraction of a load test's requests that failed.
@@ -97,7 +97,7 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class SkippedRecord:
-    """A part of a file that gave no case."""
+    """A part of a file that is damaged or invalid, and so is left out of the comparison."""
 
     description: str  # It names the file, the location and the cause, and is already escaped.
     failed_case: str | None = None  # The case's name, if the record is intact but its measurements are invalid.
@@ -263,7 +263,7 @@ def _list_profile_folders(result_path: Path, profile_dir: object) -> list[Path]:
 def _find_kernel_times(summary: formats.ProfileSummary, folders: list[Path]) -> KernelTimes:
     """Returns the kernels of the run's full profile, or only the summary's top kernels if that file is not found.
 
-    A later run of the same case moves the profile to a numbered name, so this run's is recognized by its span.
+    A later run of the same case moves the profile to a numbered name, so this run's file is recognized by its span.
     """
     candidates = []
     for folder in folders:

@@ -49,10 +49,10 @@ _SAMPLING_KEYS = (
 _GPU_WARM_UP_S = 1.0
 # Routing is sampled ahead of the replays that use it, for at most this many tokens at a time.
 _MAX_PRESAMPLED_TOKENS = 1 << 18
-# On a GPU, the floor counts the experts that are used, on average, in this many steps.
+# On a GPU, the number of experts that the floor counts as read is a mean over this many steps.
 _NUM_EXPERT_COUNTING_STEPS = 3
 # New routing alone moves a sample by about 1%, so only a larger spread is worth a warning.
-_MAX_QUIET_SPREAD_PCT = 2
+_SPREAD_WARNING_PCT = 2
 
 
 class ForwardBenchmark:
@@ -112,13 +112,14 @@ class ForwardBenchmark:
             float16_weights=loader.float16_weights,
         )
         self.profiler = StepProfiler(options.profile_dir, mesh.rendezvous.rank, self.on_gpu)
+        # On a GPU, the first case sets the deadline. A CPU needs no warm-up time, so its deadline has already passed.
         self._warm_up_deadline = None if self.on_gpu else 0.0
 
     def measure(self, case: BenchCase, sweep: Sweep | None = None) -> dict[str, Any]:
         """Returns the case's entry in the result file."""
         self._check_limits(case)
         case = self._apply_jitter(case, sweep)
-        self._check_limits(case)
+        self._check_limits(case)  # Under bounded replay, a longer prefix can add tokens to the step.
 
         with error_context(f"case {quote(case.name)}"), self.runner.inference_context():
             batch = SyntheticBatch(
@@ -187,6 +188,7 @@ class ForwardBenchmark:
         return BenchCase(case.name, jittered.requests)
 
     def _describe_step(self, batch: SyntheticBatch, step: TimedStep) -> dict[str, Any]:
+        """Returns the keys of a rank's result that say what the step ran, and how."""
         config = self.runner.resolved_config
         descriptor = build_exact_descriptor(batch.chunks, config)
         # A server's graphs neither shard tokens across context-parallel ranks nor gather the indexer's keys.
@@ -260,7 +262,7 @@ class ForwardBenchmark:
             cache_stats.append(self.runner.get_expert_cache_stats())
 
         # A replay takes as long as it does on the slowest rank.
-        times_us = np.max(self.mesh.all_gather_object(samples), axis=0)  # [num_samples, num_iters]
+        times_us = np.max(self.mesh.all_gather_object(samples), axis=0)  # [--samples, --iters] float64
         sample_medians = np.median(times_us, axis=1)
         result: dict[str, Any] = {
             "latency_us": {
@@ -283,14 +285,14 @@ class ForwardBenchmark:
         if self._warm_up_deadline is None:
             self._warm_up_deadline = time.perf_counter() + _GPU_WARM_UP_S
         _time_replays(batch, step, self.options.iters if self.on_gpu else 1)
-        # The ranks must agree on the number of steps, because each step holds collectives.
+        # The ranks must agree on the number of steps, because each step runs collectives.
         while any(self.mesh.all_gather_object(time.perf_counter() < self._warm_up_deadline)):
             _time_replays(batch, step, self.options.iters)
 
     def _warn_if_unreliable(self, case: BenchCase, rank_result: dict[str, Any]) -> None:
         spread_pct = rank_result["latency_us"]["sample_spread_pct"]
         # After a reshuffle, the samples are meant to differ.
-        if self.on_gpu and spread_pct > _MAX_QUIET_SPREAD_PCT and not self.options.reshuffle_routing:
+        if self.on_gpu and spread_pct > _SPREAD_WARNING_PCT and not self.options.reshuffle_routing:
             logger.warning(
                 "The samples of case %s differ by %.1f%%: is the machine busy?", quote(case.name), spread_pct
             )

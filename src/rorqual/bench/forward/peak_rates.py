@@ -10,7 +10,7 @@ import torch
 
 from rorqual.device.target import query_target
 
-_NUM_ATTEMPTS = 4
+_NUM_ATTEMPTS = 4  # Each rate is the best of this many measurements.
 
 
 class PeakRates(NamedTuple):
@@ -28,7 +28,7 @@ def measure_peak_rates(device: torch.device, dtype: torch.dtype) -> PeakRates:
     # The buffers are larger than the device's caches.
     num_values = (32 if on_gpu else 16) << 20
     source, destination = torch.rand(2, num_values, device=device)
-    copy_rate = measure_rate(2 * source.nbytes, partial(destination.copy_, source))
+    copy_rate = measure_rate(2 * source.nbytes, partial(destination.copy_, source))  # A copy both reads and writes.
     read_rate = measure_rate(source.nbytes, source.sum)
     bytes_per_s = max(copy_rate, read_rate)
 
@@ -49,7 +49,7 @@ def measure_peak_rates(device: torch.device, dtype: torch.dtype) -> PeakRates:
 
 
 def _measure_rate(amount: int, call: Callable[[], object], on_gpu: bool) -> float:
-    """Returns `amount` divided by the call's best time in seconds."""
+    """Returns `amount`, the bytes or FLOPs of one call, divided by the call's best time in seconds."""
     num_calls = 10 if on_gpu else 1
     best_s = math.inf
     for _ in range(_NUM_ATTEMPTS):

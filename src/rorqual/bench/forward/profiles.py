@@ -27,7 +27,7 @@ _NUM_REPLAYS = 3
 _MAX_SIGNATURE_LEN = 300
 _MAX_STEM_BYTES = 100
 # The host's clock and the GPU's differ a little, so each replay gets this much idle time on either side.
-_MARGIN_S = 0.005
+_IDLE_MARGIN_S = 0.005
 # Libraries such as CUTLASS launch many kernels under these names, with the real kernel as a template argument.
 _GENERIC_KERNEL_NAMES = ("device_kernel", "Kernel", "Kernel2")
 _GPU_EVENT_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -60,7 +60,10 @@ class StepProfiler:
         self._used_stems: set[str] = set()
 
     def profile(self, case_name: str, prepare: Callable[[], None], run: Callable[[], None]) -> dict[str, Any] | None:
-        """Saves a trace and a summary of `run`, and returns the result file's `profile` object if there is a folder."""
+        """Saves a trace and a summary of `run`, and returns the result file's `profile` object if there is a folder.
+
+        `prepare` is called before each replay, and its work is left out of the summary.
+        """
         # torch writes the label into the trace's JSON without escaping it.
         label = "forward/" + re.sub(r"[^\w@=,*:.+-]", "_", case_name, flags=re.ASCII)
         if self.folder is None:
@@ -79,8 +82,9 @@ class StepProfiler:
         stem = f"{self._choose_file_stem(case_name)}.rank{self.rank}"
         trace_name = f"{stem}.trace.json.gz"
         summary_name = f"{stem}.kernels.json"
-        trace = chrome_trace(profiler)
+        trace = export_chrome_trace(profiler)
         ResultFile(self.folder / trace_name).write(gzip.compress(trace, compresslevel=1))
+
         events = msgspec.json.decode(trace, type=_Trace).events
         summary = {"trace": trace_name, "replays": _NUM_REPLAYS, **self._summarize(events, label)}
         save_results(self.folder / summary_name, summary)
@@ -95,6 +99,7 @@ class StepProfiler:
     def _replay(
         self, annotate: Callable[[], AbstractContextManager[Any]], prepare: Callable[[], None], run: Callable[[], None]
     ) -> None:
+        """Runs each replay inside its own annotation, which no other GPU work overlaps."""
         for _ in range(_NUM_REPLAYS):
             prepare()
             self._wait_until_idle()
@@ -107,9 +112,10 @@ class StepProfiler:
     def _wait_until_idle(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize()
-            time.sleep(_MARGIN_S)
+            time.sleep(_IDLE_MARGIN_S)
 
     def _summarize(self, events: list[_TraceEvent], label: str) -> dict[str, Any]:
+        """Returns the keys of a `*.kernels.json` file. Its figures are per replay, with the slowest kernel first."""
         replays = self._group_by_replay(events, label)
         events_by_kernel = defaultdict(list)
         for event in chain.from_iterable(replays):
@@ -143,6 +149,7 @@ class StepProfiler:
             kernels = [event for event in events if event.category in _GPU_EVENT_CATEGORIES]
         else:
             kernels = _find_top_level_operators(events)
+
         replays = []
         for annotation in events:
             if annotation.name == label and annotation.category == "user_annotation":
@@ -159,7 +166,8 @@ class StepProfiler:
 
     def _choose_file_stem(self, case_name: str) -> str:
         """Returns a safe file name that no other case has, even on a file system that ignores letter case."""
-        stem = re.sub(r"[^\w@=,+-]", "_", case_name).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+        safe_name = re.sub(r"[^\w@=,+-]", "_", case_name)
+        stem = safe_name.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
         if stem != case_name:
             stem += "-" + hashlib.sha256(case_name.encode()).hexdigest()[:6]
 
@@ -172,7 +180,7 @@ class StepProfiler:
         return unique_stem
 
 
-def chrome_trace(profiler: torch.profiler.profile) -> bytes:
+def export_chrome_trace(profiler: torch.profiler.profile) -> bytes:
     """Returns a profile as a Chrome trace. torch can export only to a path, and would overwrite a file there."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "trace.json")
@@ -207,4 +215,5 @@ def _sum_durations(events: list[_TraceEvent]) -> float:
 
 
 def _measure_span(events: list[_TraceEvent]) -> float:
+    """Returns the microseconds from the first start to the last end, including the gaps between events."""
     return max(event.end_us for event in events) - min(event.start_us for event in events)

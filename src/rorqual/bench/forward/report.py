@@ -22,7 +22,7 @@ _MAX_CLIFF_NAME_LEN = 200
 
 class _SweepPoint(NamedTuple):
     sweep: Sweep
-    size: int
+    size: int  # The swept value, or one more than that in a sweep over draft tokens.
     median_us: float
 
 
@@ -61,7 +61,7 @@ class ForwardReport:
     def add_failure(self, reason: str) -> None:
         self._failures.append(reason)
         if self._has_several_cases:
-            # The remaining cases may take long, so the user hears of this one now.
+            # The remaining cases may take long, so this failure is shown at once.
             logger.warning("%s", reason)
 
     def finish(self, plot_path: Path | None) -> None:

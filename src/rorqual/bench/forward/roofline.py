@@ -35,7 +35,7 @@ class StepShape:
     """The sizes that decide a step's cost."""
 
     token_ranges: Sequence[TokenRange]
-    num_samples: int
+    num_samples: int  # The number of positions for which the LM head computes logits.
     runs_drafter: bool
     # This is the number of distinct experts that each MoE layer reads in one pass. The drafter's layers come last.
     used_experts_by_layer: dict[int, float]
@@ -44,7 +44,7 @@ class StepShape:
 
 @dataclass
 class StepCost:
-    """The least that one rank must read and compute in a step."""
+    """The minimum number of bytes that one rank must read in a step, and of FLOPs that it must compute."""
 
     bytes: float = 0
     flops: int = 0
@@ -78,7 +78,8 @@ class _WeightUse(NamedTuple):
 class Roofline:
     """Counts the cost of a model's steps.
 
-    Each weight and each cached record is read once in a pass. Activations, writes and a drafter's attention are free.
+    Each weight and each cached record is read once in a pass. Activations, writes and a drafter's attention are not
+    counted.
     """
 
     architecture: Architecture
@@ -116,11 +117,12 @@ class Roofline:
             use = self._count_weight_use(name, shape, tokens_by_layer)
 
             # A float32 model widens the weights that are stored in bfloat16.
-            widening = 1
+            size_factor = 1
             if spec.dtype == "BF16" and name not in self.float16_weights:
-                widening = self.resolved_config.dtype.itemsize // 2
-            cost.bytes += use.num_reads * spec.local_bytes * widening
+                size_factor = self.resolved_config.dtype.itemsize // 2
+            cost.bytes += use.num_reads * spec.local_bytes * size_factor
 
+            # The names of mHC's projection matrices end in `_fn`.
             is_matrix = len(spec.shape) == 2 and name.endswith((".weight", "_fn"))
             if is_matrix:
                 values_per_element = 2 if spec.dtype == FP4 else 1

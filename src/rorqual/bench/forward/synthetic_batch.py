@@ -22,7 +22,7 @@ from rorqual.scheduler.output import AdmittedSequence, ScheduledChunk, Scheduler
 class ReplayInputs(NamedTuple):
     """The random inputs that differ between two replays of a step."""
 
-    next_input_ids: Tensor  # [num_seqs, 1 + num_speculative_tokens] int32. These are each decode's token and drafts.
+    next_input_ids: Tensor  # [num_seqs, 1 + num_speculative_tokens] int32. It holds each decode's token and drafts.
     expert_ids: Tensor  # [num_moe_layers, num_tokens * top_k] int32
 
 
@@ -53,23 +53,24 @@ class SyntheticBatch:
         self._rng = np.random.default_rng([sampling_params.seed, zlib.crc32(case.name.encode())])
         routing.start_case(case.name)
 
+        # The sort is stable, and puts the decodes first.
         self.request_order = sorted(range(len(case.requests)), key=lambda index: not case.requests[index].is_decode)
         requests = [case.requests[index] for index in self.request_order]
         page_tables = cache.allocate_page_tables([request.kv_len for request in requests])
         self.num_pages = sum(len(page_table) for page_table in page_tables)
 
-        # The setup admits every sequence once, before timing. `scheduler_output` is what a server would then launch.
-        self._setup = SchedulerOutput()
+        # `_setup_output` admits every sequence once, before timing. `scheduler_output` is the step that is timed.
+        self._setup_output = SchedulerOutput()
         self.scheduler_output = SchedulerOutput()
         self._overwritten_ring_pages: list[int] = []
         for seq_idx, (request, page_table) in enumerate(zip(requests, page_tables, strict=True)):
             self._add_sequence(seq_idx, request, page_table)
-        runner.update_states(self._setup)
+        runner.update_states(self._setup_output)
 
         self.chunks = self.scheduler_output.chunks
         self.num_seqs = len(requests)
         self.num_tokens = sum(chunk.num_tokens for chunk in self.chunks)
-        # [num_seqs] int64. A decode has its token and its real drafts, without padding. A prefill has 0.
+        # [num_seqs] int64. For a decode, this counts its token and its drafts, without padding. For a prefill it is 0.
         self.decode_lens = np.array([request.query_len if request.is_decode else 0 for request in requests])
 
         self._save_state()
@@ -79,13 +80,15 @@ class SyntheticBatch:
     @property
     def restored_bytes(self) -> int:
         """The size of the state that `restore` writes back."""
-        saved = [self._lengths, self._token_history, self._rings, self._first_inputs.next_input_ids]
-        return sum(tensor.nbytes for tensor in saved if tensor is not None)
+        saved = [self._saved_lengths, self._saved_token_history, self._saved_ring_pages]
+        saved_bytes = sum(tensor.nbytes for tensor in saved if tensor is not None)
+        return saved_bytes + self._first_inputs.next_input_ids.nbytes
 
     def sample_replay_inputs(self) -> ReplayInputs:
         max_decode_len = 1 + self.runner.resolved_config.num_speculative_tokens
         token_ids = self._rng.integers(self._vocab_size, size=(self.num_seqs, max_decode_len))
-        token_ids[np.arange(max_decode_len) >= self.decode_lens[:, None]] = NO_TOKEN
+        is_padding = np.arange(max_decode_len) >= self.decode_lens[:, None]  # [num_seqs, max_decode_len] bool
+        token_ids[is_padding] = NO_TOKEN
         return ReplayInputs(
             next_input_ids=upload(token_ids.astype(np.int32), self.runner.device),
             expert_ids=self._routing.sample(self.num_tokens, self.num_seqs),
@@ -97,42 +100,43 @@ class SyntheticBatch:
         All cache state is addressed by position, so resetting the lengths is enough to repeat the same work.
         """
         sampler = self.runner.step.seq_states.sampler
-        sampler.lengths.copy_(self._lengths)
+        sampler.lengths.copy_(self._saved_lengths)
         sampler.next_input_ids[: self.num_seqs] = inputs.next_input_ids
         self._routing.apply(inputs.expert_ids)
 
     def restore(self) -> None:
         """Returns to the first replay's inputs and state, so that the step gives the same values again."""
         self.rewind(self._first_inputs)
-        self.runner.step.kv_cache.pages[self._ring_page_ids] = self._rings
+        self.runner.step.kv_cache.pages[self._ring_page_ids] = self._saved_ring_pages
 
         sampler = self.runner.step.seq_states.sampler
-        if self._token_history is not None:
-            sampler.token_history[: self.num_seqs] = self._token_history
+        if self._saved_token_history is not None:
+            sampler.token_history[: self.num_seqs] = self._saved_token_history
         if sampler.draft_logits is not None:
-            sampler.draft_logits[: self.num_seqs] = 0  # The drafts were sampled uniformly.
+            sampler.draft_logits[: self.num_seqs] = 0  # Equal logits match drafts that were sampled uniformly.
 
         prefetcher = self.runner.prefetcher
         if prefetcher:
             prefetcher.read_pending_steps()
-            prefetcher.admit(self._setup.admitted_seqs)
+            prefetcher.admit(self._setup_output.admitted_seqs)
             prefetcher.num_accepted_drafts[:] = 0
             prefetcher.next_input_ids[: self.num_seqs] = self._first_inputs.next_input_ids.cpu().numpy()
 
     def _add_sequence(self, seq_idx: int, request: BenchRequest, page_table: list[int]) -> None:
+        """Admits a request with random tokens, and adds its chunk to the timed step."""
         num_tokens = self._sizer.count_request_tokens(request)
+        # Under bounded replay, a prefix hit starts before the end of its prefix.
         start = request.prefix_len if request.is_decode else request.kv_len - num_tokens
         token_ids = self._rng.integers(self._vocab_size, size=request.kv_len).tolist()
+        max_decode_len = 1 + self._sizer.num_speculative_tokens
         sequence = AdmittedSequence(
             seq_idx=seq_idx,
             num_computed_tokens=start,
             token_ids=token_ids,
             prompt_len=request.kv_len,
-            sampling_params=replace(
-                self._sampling_params, seed=seq_idx, max_tokens=2 + self._sizer.num_speculative_tokens
-            ),
+            sampling_params=replace(self._sampling_params, seed=seq_idx, max_tokens=max_decode_len + 1),
         )
-        _admit(self._setup, sequence, page_table)
+        _admit(self._setup_output, sequence, page_table)
         if request.is_decode:
             self.scheduler_output.chunks.append(ScheduledChunk(seq_idx, request.kv_len, max_num_drafts=num_tokens - 1))
             return
@@ -140,6 +144,7 @@ class SyntheticBatch:
         # A server admits a prompt in the step that runs its first chunk, so that work is part of the timed step.
         if not request.chunked:
             _admit(self.scheduler_output, sequence, page_table)
+
         layout = self.runner.resolved_config.layout
         needed_from = 0
         if self._use_decoder_skip:
@@ -160,12 +165,15 @@ class SyntheticBatch:
     def _save_state(self) -> None:
         """Copies the device state that a step overwrites."""
         sampler = self.runner.step.seq_states.sampler
-        self._lengths = sampler.lengths.clone()
-        self._token_history = None
+        self._saved_lengths = sampler.lengths.clone()  # [max_num_seqs + 1] int32
+        # [num_seqs, vocab_size] int32, or None without a repetition penalty.
+        self._saved_token_history = None
         if self._sampling_params.repetition_penalty != 1:
-            self._token_history = sampler.token_history[: self.num_seqs].clone()
+            self._saved_token_history = sampler.token_history[: self.num_seqs].clone()
+
         self._ring_page_ids = torch.tensor(self._overwritten_ring_pages, dtype=torch.long, device=self.runner.device)
-        self._rings = self.runner.step.kv_cache.pages[self._ring_page_ids]
+        # [num_overwritten_pages, page_bytes] uint8
+        self._saved_ring_pages = self.runner.step.kv_cache.pages[self._ring_page_ids]
 
 
 def _admit(scheduler_output: SchedulerOutput, sequence: AdmittedSequence, page_table: list[int]) -> None:

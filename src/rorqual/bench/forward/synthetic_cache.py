@@ -16,8 +16,9 @@ _FILL_SLICE_BYTES = 8 << 20
 class SyntheticCache:
     """Allocates each case's pages, and fills them.
 
-    Ring pages are taken from the front of the cache and token pages from the back. A page therefore usually keeps its
-    role from one case to the next, and need not be filled again.
+    Ring pages, which hold the sliding windows, are taken from the front of the cache. Token pages, which hold the
+    caches that grow with the sequence, are taken from the back. A page therefore usually keeps its role from one case
+    to the next, and need not be filled again.
     """
 
     def __init__(
@@ -64,11 +65,10 @@ class SyntheticCache:
         self._num_seqs_with_filled_rings = min(max(self._num_seqs_with_filled_rings, len(seq_lens)), max_intact_rings)
         self._num_filled_token_pages = min(max(self._num_filled_token_pages, num_token_pages), max_intact_token_pages)
 
-        shuffled = first_token_page + torch.randperm(
-            num_token_pages, generator=torch.Generator().manual_seed(self.seed)
-        )
+        shuffle_generator = torch.Generator().manual_seed(self.seed)
+        shuffled_page_ids = first_token_page + torch.randperm(num_token_pages, generator=shuffle_generator)
         page_tables = []
-        for seq_idx, token_pages in enumerate(shuffled.split(token_pages_by_seq)):
+        for seq_idx, token_pages in enumerate(shuffled_page_ids.split(token_pages_by_seq)):
             ring_pages = range(seq_idx * ring_pages_per_seq, (seq_idx + 1) * ring_pages_per_seq)
             page_tables.append([*ring_pages, *token_pages.tolist()])
         return page_tables

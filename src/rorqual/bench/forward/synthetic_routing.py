@@ -71,7 +71,7 @@ class SyntheticRouting:
 
         # Each row is one layer's flattened [max_num_tokens, top_k] expert ids, and starts on a 16-byte boundary.
         max_num_tokens = max(config.max_num_batched_tokens, config.max_num_seqs * self._drafter_tokens_per_seq)
-        row_len = round_up(max_num_tokens, 4) * self._max_top_k
+        row_len = round_up(max_num_tokens, 4) * self._max_top_k  # Four int32 values take 16 bytes.
         self._expert_ids = torch.zeros(len(self.layers), row_len, dtype=torch.int32, device=runner.device)
         for layer, row in zip(self.layers, self._expert_ids, strict=True):
             forced = row[: max_num_tokens * layer.router.top_k].view(max_num_tokens, -1)
@@ -136,10 +136,11 @@ class SyntheticRouting:
         experts_per_rank = len(router.local_experts)
         ep_size = router.num_experts // experts_per_rank
         assignments = torch.arange(num_tokens * router.top_k, device=self._expert_ids.device).view(num_tokens, -1)
-        ep_ranks = assignments % ep_size
+        ep_ranks = assignments % ep_size  # [num_tokens, top_k]
 
+        # [num_tokens, ep_size]. This is the first local expert that each token takes on each rank.
         starts_by_rank = (self._sample_uniform(num_tokens, ep_size) * experts_per_rank).long()
-        offsets = assignments % router.top_k // ep_size
+        offsets = (assignments % router.top_k) // ep_size  # This counts the token's earlier assignments to that rank.
         local_ids = (starts_by_rank.gather(1, ep_ranks) + offsets) % experts_per_rank
         return ep_ranks * experts_per_rank + local_ids
 

@@ -21,7 +21,9 @@ from rorqual.runner.model_runner import PendingOutput
 class StepResult(NamedTuple):
     """A copy of what one run of a step computed."""
 
-    values: Tensor  # [num_samples, hidden width or vocab_size]. These are the sampling tokens' hidden states or logits.
+    # [num_samples, ...] hidden states in the model's dtype from `ExactStep`, and [num_samples, vocab_size] float32
+    # logits from `ServedStep`.
+    values: Tensor
     token_ids: Tensor | None  # [num_samples] int32. It is None if the sampler is excluded.
     draft_token_ids: Tensor | None  # [num_seqs, num_speculative_tokens] int32. It is None without a drafter.
 
@@ -44,7 +46,7 @@ class TimedStep(Protocol):
 
 
 class ExactStep:
-    """The step function on exactly this batch, with no padding.
+    """Runs the step function on exactly this batch, with no padding.
 
     On a GPU it is captured as one CUDA graph, so that the times exclude the host. On a CPU it runs eagerly.
     """
@@ -103,7 +105,7 @@ class ExactStep:
 
         runner = self._batch.runner
         if is_decode_only(self._batch.chunks):
-            # A server's decode graph must serve every context length, so its kernels are launched for the longest.
+            # A server's decode graph must serve every context length, so its kernels are sized for max_model_len.
             self._descriptor = self._descriptor._replace(max_seq_len=runner.resolved_config.max_model_len)
         with compile_only():
             self._run_eagerly()
@@ -124,8 +126,9 @@ class ExactStep:
             token_ids = self._step.sample_and_draft(hidden_states, sampling_inputs).token_ids
         elif self._step.drafter:
             # Without the sampler, the drafter starts from each chunk's last token, as if every draft were accepted.
-            last_tokens = sampling_inputs.logits_indices.index_select(0, sampling_inputs.sample_starts[1:] - 1)
-            self._step.draft(hidden_states.index_select(0, last_tokens), sampling_inputs.chunk_seq_indices)
+            last_sample_indices = sampling_inputs.sample_starts[1:] - 1
+            last_token_indices = sampling_inputs.logits_indices.index_select(0, last_sample_indices)
+            self._step.draft(hidden_states.index_select(0, last_token_indices), sampling_inputs.chunk_seq_indices)
         self._outputs = (hidden_states, token_ids)
 
     def _time_by_wall_clock(self, inputs: ReplayInputs) -> float:
@@ -138,7 +141,7 @@ class ExactStep:
 
 
 class ServedStep:
-    """The step as the engine's loop launches it and reads it back, without the scheduler.
+    """Launches the step and reads it back as the engine's loop does, but without the scheduler.
 
     A step's time runs from one output to the next, so it includes the model runner's work on the host.
     """
@@ -159,7 +162,7 @@ class ServedStep:
         # A decode with fewer drafts than the configured number has padding among its samples.
         is_real_sample = []
         for chunk, decode_len in zip(batch.chunks, batch.decode_lens, strict=True):
-            is_real_sample += [depth < max(decode_len, 1) for depth in range(chunk.num_samples)]
+            is_real_sample += [sample_idx < max(decode_len, 1) for sample_idx in range(chunk.num_samples)]
         self._is_real_sample = torch.tensor(is_real_sample)  # [num_samples] bool
 
     def run(self) -> None:

@@ -45,9 +45,9 @@ def compute_spec_decode_metrics(metrics_before: str, metrics_after: str) -> dict
 
 
 def _parse_counters(metrics_text: str) -> Counter[tuple[str, int]]:
-    """Returns the counters by name and draft position, summed over engines. A counter with no position has 0.
+    """Returns the speculative decoding counters by name and draft position, summed over engines.
 
-    Other lines are not parsed, so a malformed one does no harm.
+    A counter with no position gets position 0. Other lines are not parsed, so a malformed one does no harm.
     """
     counters = Counter[tuple[str, int]]()
     for line in metrics_text.splitlines():

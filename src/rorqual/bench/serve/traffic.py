@@ -50,7 +50,7 @@ class LoadGenerator:
     endpoints: Endpoints
     vocabulary: Vocabulary
     common_fields: dict[str, Any]  # These are added to every request. A value of None removes the field.
-    max_concurrency: int | None  # It counts conversations.
+    max_concurrency: int | None  # The maximum number of conversations in flight.
     turn_pause_s: float
 
     async def run(
@@ -62,7 +62,7 @@ class LoadGenerator:
     ) -> None:
         """Sends every conversation, and raises `BenchError` if none of them succeeds.
 
-        It fills `results` as it goes, with one list for each conversation, so cancelling it loses no finished request.
+        It fills `results` as it goes, with one list for each conversation, so canceling it loses no finished request.
         """
         slots = asyncio.Semaphore(self.max_concurrency or len(conversations))
         tasks: list[asyncio.Task[None]] = []
@@ -154,7 +154,7 @@ class LoadGenerator:
         return {key: value for key, value in body.items() if value is not None}
 
     def _count_output_tokens(self, result: RequestResult) -> int:
-        """Uses the server's count if it gave one, then the tokenizer's, and last the number of chunks."""
+        """Returns the server's count, or failing that the tokenizer's, or failing that the number of chunks."""
         num_reported_tokens = result.usage.completion_tokens or len(result.token_ids)
         if num_reported_tokens:
             return num_reported_tokens
