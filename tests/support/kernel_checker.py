@@ -101,9 +101,9 @@ def with_cloned_pages(batch):
     return replace(batch, pages=batch.pages.clone())
 
 
-def clone_tensors(record):
+def clone_tensors(named_tuple):
     """Copies a named tuple and the tensors in it."""
-    return record._make(field.clone() if isinstance(field, torch.Tensor) else field for field in record)
+    return named_tuple._make(field.clone() if isinstance(field, torch.Tensor) else field for field in named_tuple)
 
 
 def assert_written_records_close(batch, expected_batch, region, seq_indices, record_indices, decode, tolerance):
@@ -245,10 +245,10 @@ def check_encode_window_records(launcher, reference, x, norm, cos_sin, region):
     return records
 
 
-def check_write_ring(launcher, reference, records, ring, batch):
+def check_write_ring(launcher, reference, records, region, batch):
     expected_batch = with_cloned_pages(batch)
-    reference(records, ring, expected_batch)
-    launcher(records, ring, batch)
+    reference(records, region, expected_batch)
+    launcher(records, region, batch)
     assert torch.equal(batch.pages, expected_batch.pages)
 
 
@@ -300,46 +300,46 @@ def check_rope_and_cache(launcher, reference, qkv, num_heads, cos_sin, region, b
     )
 
 
-def check_prepare_indexer_queries(launcher, reference, queries, head_weights, cos_sin, indexer):
+def check_prepare_indexer_queries(launcher, reference, q, head_weights, cos_sin, indexer):
     """Compares the products of queries and head weights, since a query's scale may be moved into its weight."""
 
     def apply_weights(prepared_queries, prepared_weights):
         return (prepared_queries.float() * prepared_weights[..., None]).flatten(1)
 
-    actual = launcher(queries, head_weights, cos_sin, indexer)
-    expected = reference(queries, head_weights, cos_sin, indexer)
-    tolerance = record_tolerance(indexer.key_region, queries.dtype)
+    actual = launcher(q, head_weights, cos_sin, indexer)
+    expected = reference(q, head_weights, cos_sin, indexer)
+    tolerance = record_tolerance(indexer.key_region, q.dtype)
     assert_rows_close(apply_weights(*actual), apply_weights(*expected), tolerance)
     return actual
 
 
-def check_score_paged(launcher, reference, scores, queries, weights, num_keys, candidates, indexer, batch, first_token):
+def check_score_paged(launcher, reference, scores, q, head_weights, num_keys, candidates, indexer, batch, first_token):
     expected = torch.zeros_like(scores)
-    reference(expected, queries, weights, num_keys, candidates, indexer, batch, first_token)
-    launcher(scores, queries, weights, num_keys, candidates, indexer, batch, first_token)
+    reference(expected, q, head_weights, num_keys, candidates, indexer, batch, first_token)
+    launcher(scores, q, head_weights, num_keys, candidates, indexer, batch, first_token)
     keys_per_row = num_keys[first_token : first_token + len(scores)]
     assert_scores_close(scores, expected, keys_per_row, indexer.top_k, is_fp8=indexer.key_region.scale_bytes > 0)
 
 
-def check_gather_keys(launcher, reference, queries, gather_group, indexer, batch):
-    actual = launcher(queries, gather_group, indexer, batch)
-    expected = reference(queries, gather_group, indexer, batch)
+def check_gather_keys(launcher, reference, q, gather_group, indexer, batch):
+    actual = launcher(q, gather_group, indexer, batch)
+    expected = reference(q, gather_group, indexer, batch)
     num_keys = gather_group.num_keys
     for actual_tensor, expected_tensor in zip(actual, expected, strict=True):
         assert torch.equal(actual_tensor[:num_keys].float(), expected_tensor[:num_keys].float())
     return actual
 
 
-def check_score_gathered(launcher, reference, scores, queries, weights, key_starts, num_keys, keys, top_k):
+def check_score_gathered(launcher, reference, scores, q, head_weights, key_starts, num_keys, keys, top_k):
     expected = torch.zeros_like(scores)
-    reference(expected, queries, weights, key_starts, num_keys, keys, top_k)
-    launcher(scores, queries, weights, key_starts, num_keys, keys, top_k)
-    assert_scores_close(scores, expected, num_keys, top_k, is_fp8=queries.itemsize == 1)
+    reference(expected, q, head_weights, key_starts, num_keys, keys, top_k)
+    launcher(scores, q, head_weights, key_starts, num_keys, keys, top_k)
+    assert_scores_close(scores, expected, num_keys, top_k, is_fp8=q.itemsize == 1)
 
 
-def check_score_blocks(launcher, reference, scores, num_keys, block_size):
-    block_scores, num_blocks = launcher(scores, num_keys, block_size)
-    expected_scores, expected_num_blocks = reference(scores, num_keys, block_size)
+def check_score_blocks(launcher, reference, scores, num_scores, block_size):
+    block_scores, num_blocks = launcher(scores, num_scores, block_size)
+    expected_scores, expected_num_blocks = reference(scores, num_scores, block_size)
     assert torch.equal(num_blocks, expected_num_blocks)
 
     blocks = torch.arange(block_scores.shape[1], device=block_scores.device)
@@ -349,10 +349,10 @@ def check_score_blocks(launcher, reference, scores, num_keys, block_size):
     return block_scores, num_blocks
 
 
-def check_topk(launcher, reference, scores, num_keys, topk_indices):
+def check_topk(launcher, reference, scores, num_scores, topk_indices):
     expected = torch.empty_like(topk_indices)
-    reference(scores, num_keys, expected)
-    launcher(scores, num_keys, topk_indices)
+    reference(scores, num_scores, expected)
+    launcher(scores, num_scores, topk_indices)
     assert torch.equal(topk_indices, expected)
 
 
@@ -368,11 +368,11 @@ def check_sampler_operation(launcher, reference, first_arg, seq_indices, *args):
     assert torch.equal(actual[is_real_seq], expected[is_real_seq])
     torch.testing.assert_close(first_arg, expected_first_arg, equal_nan=True, atol=0, rtol=0)
 
-    for table, expected_table in zip(state, expected_state, strict=True):
-        if table is not None:
+    for tensor, expected_tensor in zip(state, expected_state, strict=True):
+        if tensor is not None:
             # A division may round the float16 draft logits the other way. All padding shares the last row.
-            rtol = 1e-3 if table.dtype == torch.float16 else 0
-            torch.testing.assert_close(table[:-1], expected_table[:-1], equal_nan=True, atol=0, rtol=rtol)
+            rtol = 1e-3 if tensor.dtype == torch.float16 else 0
+            torch.testing.assert_close(tensor[:-1], expected_tensor[:-1], equal_nan=True, atol=0, rtol=rtol)
     return actual
 
 

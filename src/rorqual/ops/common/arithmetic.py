@@ -170,10 +170,10 @@ def load_cos_sin(cos_sin_ptr: tl.tensor, head_dim: tl.constexpr, rope_dim: tl.co
 
     RoPE rotates only the last `rope_dim` channels, so the pairs before them get the identity.
     """
-    pair = tl.arange(0, head_dim // 2)[None, :] - (head_dim - rope_dim) // 2
-    cos_ptrs = cos_sin_ptr + 2 * pair
-    cos = tl.load(cos_ptrs, mask=pair >= 0, other=1.0)
-    sin = tl.load(cos_ptrs + 1, mask=pair >= 0, other=0.0)
+    pairs = tl.arange(0, head_dim // 2)[None, :] - (head_dim - rope_dim) // 2
+    cos_ptrs = cos_sin_ptr + 2 * pairs
+    cos = tl.load(cos_ptrs, mask=pairs >= 0, other=1.0)
+    sin = tl.load(cos_ptrs + 1, mask=pairs >= 0, other=0.0)
     return cos, sin
 
 

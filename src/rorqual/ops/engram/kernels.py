@@ -21,23 +21,23 @@ def _engram_gate_kernel(
     """One program updates one copy of one token's residual. The grid is (tokens, hc_mult)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    copy = tl.program_id(1)
+    copy_idx = tl.program_id(1)
     hc_mult = tl.num_programs(1)
-    channel = tl.arange(0, BLOCK_SIZE)
-    offset = (token * hc_mult + copy) * HIDDEN_SIZE + channel
-    mask = channel < HIDDEN_SIZE
-    token_ptrs = keys_and_value_ptr + (token * (hc_mult + 1) * HIDDEN_SIZE + channel)
+    channels = tl.arange(0, BLOCK_SIZE)
+    offsets = (token * hc_mult + copy_idx) * HIDDEN_SIZE + channels
+    mask = channels < HIDDEN_SIZE
+    token_ptrs = keys_and_value_ptr + (token * (hc_mult + 1) * HIDDEN_SIZE + channels)
 
-    x = tl.load(residual_ptr + offset, mask=mask, other=0.0).to(tl.float32)
-    key = tl.load(token_ptrs + copy * HIDDEN_SIZE, mask=mask, other=0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + copy * HIDDEN_SIZE + channel, mask=mask, other=0.0)
+    x = tl.load(residual_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    key = tl.load(token_ptrs + copy_idx * HIDDEN_SIZE, mask=mask, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + copy_idx * HIDDEN_SIZE + channels, mask=mask, other=0.0)
     score = tl.sum(x * weight * key) * HIDDEN_SIZE**-0.5
     score *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + eps) * tl.rsqrt(tl.sum(key * key) / HIDDEN_SIZE + eps)
 
     # The gate is the sigmoid of the score's signed square root.
     root = tl.sqrt_rn(tl.maximum(tl.abs(score), 1e-6))
     gate = 1 / (1 + tl.exp(tl.where(score < 0, root, -root)))
-    out_ptrs = out_ptr + offset
+    out_ptrs = out_ptr + offsets
     value = tl.load(token_ptrs + hc_mult * HIDDEN_SIZE, mask=mask).to(tl.float32)
     tl.store(out_ptrs, x + gate * value, mask=mask)
 

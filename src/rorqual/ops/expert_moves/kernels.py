@@ -36,14 +36,14 @@ def _plan_expert_moves_kernel(
 ) -> None:
     """A single program plans the moves of all of a layer's experts. The grid is (1,)."""
     pdl_wait()
-    expert = tl.arange(0, BLOCK_EXPERTS)
-    mask = expert < NUM_EXPERTS
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    mask = experts < NUM_EXPERTS
     total_assigned = tl.load(expert_offsets_ptr + NUM_EXPERTS).to(tl.int64)
-    ends = tl.load(expert_offsets_ptr + expert + 1, mask=mask, other=0)
-    starts = tl.load(expert_offsets_ptr + expert, mask=mask, other=0)
+    ends = tl.load(expert_offsets_ptr + experts + 1, mask=mask, other=0)
+    starts = tl.load(expert_offsets_ptr + experts, mask=mask, other=0)
     num_assigned = ends - starts
-    locations = tl.load(locations_ptr + expert, mask=mask, other=-1)
-    usage = tl.load(usage_ptr + expert, mask=mask, other=0)
+    locations = tl.load(locations_ptr + experts, mask=mask, other=-1)
+    usage = tl.load(usage_ptr + experts, mask=mask, other=0)
 
     step_weight = tl.minimum(total_assigned, _MAX_STEP_WEIGHT * NUM_EXPERTS)
     gain = num_assigned * step_weight * _USAGE_UNIT // tl.maximum(total_assigned, 1)
@@ -56,9 +56,9 @@ def _plan_expert_moves_kernel(
     is_moved = is_missing & (all_staged == 0)
 
     # A key has the usage in its high part and the expert in its low part, so that a tie goes to the lowest expert.
-    admit_keys = tl.where(is_moved, usage * BLOCK_EXPERTS + (BLOCK_EXPERTS - 1 - expert), 0)
+    admit_keys = tl.where(is_moved, usage * BLOCK_EXPERTS + (BLOCK_EXPERTS - 1 - experts), 0)
     is_idle = (num_assigned == 0) & (locations >= 0)
-    evict_keys = tl.where(is_idle, usage * BLOCK_EXPERTS + expert, _NOT_EVICTABLE)
+    evict_keys = tl.where(is_idle, usage * BLOCK_EXPERTS + experts, _NOT_EVICTABLE)
     max_admit_key = tl.max(admit_keys)
     min_evict_key = tl.min(evict_keys)
 
@@ -77,17 +77,17 @@ def _plan_expert_moves_kernel(
         min_evict_key = tl.min(evict_keys)
 
     tl.debug_barrier()  # Several threads may load the same element, and all must do so before one overwrites it.
-    tl.store(locations_ptr + expert, locations, mask=mask)
-    tl.store(usage_ptr + expert, usage, mask=mask)
-    tl.store(slot_maps_ptr + expert, device_slots, mask=mask)
-    tl.store(slot_maps_ptr + SLOT_MAP_STRIDE + expert, tl.where(is_missing, -1, device_slots), mask=mask)
-    tl.store(slot_maps_ptr + 2 * SLOT_MAP_STRIDE + expert, tl.where(is_missing, device_slots, -1), mask=mask)
+    tl.store(locations_ptr + experts, locations, mask=mask)
+    tl.store(usage_ptr + experts, usage, mask=mask)
+    tl.store(slot_maps_ptr + experts, device_slots, mask=mask)
+    tl.store(slot_maps_ptr + SLOT_MAP_STRIDE + experts, tl.where(is_missing, -1, device_slots), mask=mask)
+    tl.store(slot_maps_ptr + 2 * SLOT_MAP_STRIDE + experts, tl.where(is_missing, device_slots, -1), mask=mask)
 
-    move_row = tl.cumsum(is_moved.to(tl.int32), 0)
+    move_rows = tl.cumsum(is_moved.to(tl.int32), 0)
     num_moves = tl.sum(is_moved.to(tl.int32))
     tl.store(moves_ptr, num_moves)
-    tl.store(moves_ptr + 2 * move_row, host_slots, mask=is_moved)
-    tl.store(moves_ptr + 2 * move_row + 1, device_slots, mask=is_moved)
+    tl.store(moves_ptr + 2 * move_rows, host_slots, mask=is_moved)
+    tl.store(moves_ptr + 2 * move_rows + 1, device_slots, mask=is_moved)
 
     # All layers share the counters, and the next layer's moves may be planned at the same time on another stream.
     is_hit = (num_assigned > 0) & ~is_missing
@@ -135,17 +135,17 @@ def _move_experts_kernel(
     num_blocks = tl.load(moves_ptr) * BLOCKS_PER_EXPERT
     for block in range(first_block, num_blocks, tl.num_programs(0)):
         move_ptr = moves_ptr + 2 * (1 + block // BLOCKS_PER_EXPERT)
-        word = block % BLOCKS_PER_EXPERT * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        words = block % BLOCKS_PER_EXPERT * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
         device_slot = tl.load(move_ptr + 1)
         host_slot = tl.load(move_ptr)
-        host_ptrs = host_experts_ptr + host_slot.to(tl.int64) * EXPERT_WORDS + word
-        device_ptrs = device_experts_ptr + device_slot.to(tl.int64) * EXPERT_WORDS + word
+        host_ptrs = host_experts_ptr + host_slot.to(tl.int64) * EXPERT_WORDS + words
+        device_ptrs = device_experts_ptr + device_slot.to(tl.int64) * EXPERT_WORDS + words
 
-        incoming = tl.load(host_ptrs, mask=word < EXPERT_WORDS)
+        incoming = tl.load(host_ptrs, mask=words < EXPERT_WORDS)
         if device_slot < first_staging_slot:
-            evicted = tl.load(device_ptrs, mask=word < EXPERT_WORDS)
-            tl.store(host_ptrs, evicted, mask=word < EXPERT_WORDS)
-        tl.store(device_ptrs, incoming, mask=word < EXPERT_WORDS)
+            evicted = tl.load(device_ptrs, mask=words < EXPERT_WORDS)
+            tl.store(host_ptrs, evicted, mask=words < EXPERT_WORDS)
+        tl.store(device_ptrs, incoming, mask=words < EXPERT_WORDS)
 
 
 def move_experts(device_experts: Tensor, host_experts: Tensor, residency: ExpertResidency) -> None:

@@ -30,8 +30,8 @@ from rorqual.ops.indexer.reference import CandidateBlocks, GatheredKeys, Indexer
 from rorqual.ops.indexer.scoring import (
     FP8_SCALE_RATIO,
     GROUP_SIZE,
-    ScoreTile,
-    choose_score_tile,
+    ScoreConfig,
+    choose_score_config,
     load_keys,
     load_queries,
     score_keys,
@@ -146,7 +146,7 @@ def _score_decode_kernel(
     candidate_blocks_ptr: tl.tensor | None,  # [num_tokens, NUM_CANDIDATE_BLOCKS] int32
     NUM_CANDIDATE_BLOCKS: tl.constexpr,
     CANDIDATE_BLOCK_SIZE: tl.constexpr,
-    tile: ScoreTile,
+    config: ScoreConfig,
 ) -> None:
     """Scores one split of one token's keys in each program.
 
@@ -156,25 +156,25 @@ def _score_decode_kernel(
     token = first_token + tl.program_id(0).to(tl.int64)
     num_keys = tl.load(num_keys_ptr + token)
     seq_idx = tl.load(seq_indices_ptr + token)
-    if num_keys <= tile.TOP_K or tl.program_id(1) * tile.BLOCK_N >= num_keys:
+    if num_keys <= config.TOP_K or tl.program_id(1) * config.BLOCK_N >= num_keys:
         return
 
-    q_ptr += token * tile.NUM_HEADS * tile.HEAD_DIM
-    head_weights_ptr += token * tile.NUM_HEADS
-    q, head_weights = load_queries(q_ptr, head_weights_ptr, 0, tile)
+    q_ptr += token * config.NUM_HEADS * config.HEAD_DIM
+    head_weights_ptr += token * config.NUM_HEADS
+    q, head_weights = load_queries(q_ptr, head_weights_ptr, 0, config)
     scores_ptr += tl.program_id(0).to(tl.int64) * scores_stride
 
-    for start in range(tl.program_id(1) * tile.BLOCK_N, num_keys, tl.num_programs(1) * tile.BLOCK_N):
-        columns = start + tl.arange(0, tile.BLOCK_N)
+    for start in range(tl.program_id(1) * config.BLOCK_N, num_keys, tl.num_programs(1) * config.BLOCK_N):
+        columns = start + tl.arange(0, config.BLOCK_N)
         key_indices = tl.minimum(columns, num_keys - 1)  # Columns beyond the last key read that key again.
         if candidate_blocks_ptr is not None:
             # The columns count candidates, so they are converted to the indices of entries.
             blocks = tl.load(candidate_blocks_ptr + token * NUM_CANDIDATE_BLOCKS + key_indices // CANDIDATE_BLOCK_SIZE)
             key_indices = blocks * CANDIDATE_BLOCK_SIZE + key_indices % CANDIDATE_BLOCK_SIZE
-        keys, key_scales = load_keys(key_region, seq_idx, key_indices, tile.HEAD_DIM, q_ptr.dtype.element_ty)
+        keys, key_scales = load_keys(key_region, seq_idx, key_indices, config.HEAD_DIM, q_ptr.dtype.element_ty)
 
         score_ptrs = scores_ptr + columns[:, None]
-        scores = score_keys(keys, q, head_weights, tile) * key_scales
+        scores = score_keys(keys, q, head_weights, config) * key_scales
         tl.store(score_ptrs, scores, mask=columns[:, None] < num_keys)
 
 
@@ -191,7 +191,7 @@ def _score_tiles_kernel(
     num_rows: int,
     tile_indices_ptr: tl.tensor,  # [num_tokens] int32
     tile_starts_ptr: tl.tensor,  # [num_tiles + 1] int32
-    tile: ScoreTile,
+    config: ScoreConfig,
 ) -> None:
     """Scores one split of a sequence's keys for one of the batch's token tiles in each program.
 
@@ -213,28 +213,31 @@ def _score_tiles_kernel(
 
     split = tl.program_id(0) // num_tiles
     num_splits = tl.cdiv(tl.num_programs(0) - tl.program_id(0) % num_tiles, num_tiles)
-    if max_keys <= tile.TOP_K or split * tile.BLOCK_N >= max_keys:
+    if max_keys <= config.TOP_K or split * config.BLOCK_N >= max_keys:
         return
 
     seq_idx = tl.load(seq_indices_ptr + tile_start)
     scores_ptr += (tile_start - first_token).to(tl.int64) * scores_stride
-    q_ptr += tile_start.to(tl.int64) * tile.NUM_HEADS * tile.HEAD_DIM
-    head_weights_ptr += tile_start.to(tl.int64) * tile.NUM_HEADS
+    q_ptr += tile_start.to(tl.int64) * config.NUM_HEADS * config.HEAD_DIM
+    head_weights_ptr += tile_start.to(tl.int64) * config.NUM_HEADS
 
-    for start in range(split * tile.BLOCK_N, max_keys, num_splits * tile.BLOCK_N):
-        columns = start + tl.arange(0, tile.BLOCK_N)
+    for start in range(split * config.BLOCK_N, max_keys, num_splits * config.BLOCK_N):
+        columns = start + tl.arange(0, config.BLOCK_N)
         key_indices = tl.minimum(columns, max_keys - 1)  # Columns beyond the last key read that key again.
-        keys, key_scales = load_keys(key_region, seq_idx, key_indices, tile.HEAD_DIM, q_ptr.dtype.element_ty)
+        keys, key_scales = load_keys(key_region, seq_idx, key_indices, config.HEAD_DIM, q_ptr.dtype.element_ty)
 
-        for token_offset in range(0, tile_len, tile.BLOCK_T):
-            head_offset = token_offset * tile.NUM_HEADS
+        for token_offset in range(0, tile_len, config.BLOCK_T):
+            head_offset = token_offset * config.NUM_HEADS
             q, head_weights = load_queries(
-                q_ptr + head_offset * tile.HEAD_DIM, head_weights_ptr + head_offset, tile_len - 1 - token_offset, tile
+                q_ptr + head_offset * config.HEAD_DIM,
+                head_weights_ptr + head_offset,
+                tile_len - 1 - token_offset,
+                config,
             )
-            rows = token_offset + tl.arange(0, tile.BLOCK_T)[None, :]
+            rows = token_offset + tl.arange(0, config.BLOCK_T)[None, :]
             in_bounds = (columns[:, None] < max_keys) & (rows < tile_len)
             score_ptrs = scores_ptr + rows * scores_stride + columns[:, None]
-            tl.store(score_ptrs, score_keys(keys, q, head_weights, tile) * key_scales, mask=in_bounds)
+            tl.store(score_ptrs, score_keys(keys, q, head_weights, config) * key_scales, mask=in_bounds)
 
 
 def score_paged(
@@ -261,8 +264,8 @@ def score_paged(
         sm90.score_decode(scores, q, head_weights, num_keys, candidates, indexer, batch, first_token)
         return
 
-    tile = choose_score_tile(q, indexer.top_k, tokens_share_keys)
-    max_splits = cdiv(row_len, tile.BLOCK_N.value)
+    config = choose_score_config(q, indexer.top_k, tokens_share_keys)
+    max_splits = cdiv(row_len, config.BLOCK_N.value)
     common_args = (
         scores,
         scores.stride(0),
@@ -277,7 +280,7 @@ def score_paged(
         max_tiles = min(num_rows, len(batch.tile_starts) - 1)
         target_programs = _TARGET_PROGRAMS if num_tokens <= _MAX_SMALL_BATCH_TOKENS else _TARGET_PROGRAMS_LARGE_BATCH
         grid = (max_tiles * min(max_splits, cdiv(target_programs, max_tiles)),)
-        launch(_score_tiles_kernel, grid, *common_args, num_rows, batch.tile_indices, batch.tile_starts, tile)
+        launch(_score_tiles_kernel, grid, *common_args, num_rows, batch.tile_indices, batch.tile_starts, config)
     else:
         launch(
             _score_decode_kernel,
@@ -286,7 +289,7 @@ def score_paged(
             candidate_blocks_ptr=None if candidates is None else candidates.block_indices,
             NUM_CANDIDATE_BLOCKS=0 if candidates is None else candidates.block_indices.shape[1],
             CANDIDATE_BLOCK_SIZE=0 if candidates is None else candidates.block_size,
-            tile=tile,
+            config=config,
             num_stages=1,
         )
 
@@ -352,7 +355,7 @@ def _score_gathered_kernel(
     keys_ptr: tl.tensor,  # [num_gathered_keys, HEAD_DIM] in the dtype of the queries
     key_scales_ptr: tl.tensor,  # [num_gathered_keys] float32
     num_tokens: int,
-    tile: ScoreTile,
+    config: ScoreConfig,
 ) -> None:
     """Loads the queries of BLOCK_T tokens once in each program, and scores one contiguous split of their keys.
 
@@ -360,18 +363,18 @@ def _score_gathered_kernel(
     most keys.
     """
     pdl_wait()
-    first_token = (tl.num_programs(0) - 1 - tl.program_id(0)) * tile.BLOCK_T
-    tokens = first_token + tl.arange(0, tile.BLOCK_T)
-    channels = tl.arange(0, tile.HEAD_DIM)
+    first_token = (tl.num_programs(0) - 1 - tl.program_id(0)) * config.BLOCK_T
+    tokens = first_token + tl.arange(0, config.BLOCK_T)
+    channels = tl.arange(0, config.HEAD_DIM)
     key_start_ptrs = key_starts_ptr + tokens
     token_mask = tokens < num_tokens
     key_starts = tl.load(key_start_ptrs, mask=token_mask, other=0)
     num_keys = tl.load(num_keys_ptr + tokens, mask=token_mask, other=0)
-    num_pending = tl.where(num_keys > tile.TOP_K, num_keys, 0)  # Each token's keys that are still to be scored.
+    num_pending = tl.where(num_keys > config.TOP_K, num_keys, 0)  # Each token's keys that are still to be scored.
 
-    head_offset = first_token.to(tl.int64) * tile.NUM_HEADS
+    head_offset = first_token.to(tl.int64) * config.NUM_HEADS
     q, head_weights = load_queries(
-        q_ptr + head_offset * tile.HEAD_DIM, head_weights_ptr + head_offset, num_tokens - 1 - first_token, tile
+        q_ptr + head_offset * config.HEAD_DIM, head_weights_ptr + head_offset, num_tokens - 1 - first_token, config
     )
     row_ptrs = scores_ptr + tokens[None, :].to(tl.int64) * scores_stride
 
@@ -382,13 +385,13 @@ def _score_gathered_kernel(
         max_keys = tl.max(seq_num_keys)
         num_pending -= seq_num_keys
 
-        split_len = tl.cdiv(tl.cdiv(max_keys, tile.BLOCK_N), tl.num_programs(1)) * tile.BLOCK_N
+        split_len = tl.cdiv(tl.cdiv(max_keys, config.BLOCK_N), tl.num_programs(1)) * config.BLOCK_N
         split_end = tl.minimum((tl.program_id(1) + 1) * split_len, max_keys)
-        for start in range(tl.program_id(1) * split_len, split_end, tile.BLOCK_N):
-            offsets = tl.arange(0, tile.BLOCK_N)[:, None]
-            block_ptr = keys_ptr + (first_key + start).to(tl.int64) * tile.HEAD_DIM
-            keys = tl.load(block_ptr + (offsets * tile.HEAD_DIM + channels[None, :]))
-            scores = score_keys(keys, q, head_weights, tile) * tl.load(key_scales_ptr + (first_key + start) + offsets)
+        for start in range(tl.program_id(1) * split_len, split_end, config.BLOCK_N):
+            offsets = tl.arange(0, config.BLOCK_N)[:, None]
+            block_ptr = keys_ptr + (first_key + start).to(tl.int64) * config.HEAD_DIM
+            keys = tl.load(block_ptr + (offsets * config.HEAD_DIM + channels[None, :]))
+            scores = score_keys(keys, q, head_weights, config) * tl.load(key_scales_ptr + (first_key + start) + offsets)
             score_ptrs = row_ptrs + start + offsets
             tl.store(score_ptrs, scores, mask=offsets < seq_num_keys[None, :] - start)
 
@@ -403,9 +406,9 @@ def score_gathered(
     top_k: int,
 ) -> None:
     num_tokens = len(q)
-    tile = choose_score_tile(q, top_k, tokens_share_keys=True)
-    num_token_blocks = cdiv(num_tokens, tile.BLOCK_T.value)
-    max_splits = cdiv(scores.shape[1], _MIN_BLOCKS_PER_SPLIT * tile.BLOCK_N.value)
+    config = choose_score_config(q, top_k, tokens_share_keys=True)
+    num_token_blocks = cdiv(num_tokens, config.BLOCK_T.value)
+    max_splits = cdiv(scores.shape[1], _MIN_BLOCKS_PER_SPLIT * config.BLOCK_N.value)
     num_splits = min(cdiv(_TARGET_PROGRAMS, num_token_blocks), max_splits)
     launch(
         _score_gathered_kernel,
@@ -419,5 +422,5 @@ def score_gathered(
         keys.values,
         keys.scales,
         num_tokens,
-        tile,
+        config,
     )

@@ -1,7 +1,7 @@
 """The Triton device functions that the indexer's scoring kernels share.
 
-A score tile is one matmul of [BLOCK_N, head_dim] keys with the heads of BLOCK_T tokens. The paged and the gathered
-prefill kernels use these functions with the same tile, so they sum in the same order and give the same bits.
+One matmul multiplies [BLOCK_N, head_dim] keys with the heads of BLOCK_T tokens. The paged and the gathered prefill
+kernels use these functions with the same `ScoreConfig`, so they sum in the same order and give the same bits.
 """
 
 from typing import NamedTuple
@@ -21,11 +21,12 @@ GROUP_SIZE = tl.constexpr(FP4_GROUP_SIZE)
 # The ratio of a vector's FP8 scale to the largest scale of its FP4 groups.
 FP8_SCALE_RATIO = tl.constexpr(2.0**-FP4_IN_FP8_SHIFT)
 
-_MAX_TILE_COLUMNS = 128
-_MAX_TILE_TOKENS = 4
+# These limit one matmul, whose result has a column for each head of each of its tokens.
+_MAX_MATMUL_COLUMNS = 128
+_MAX_MATMUL_TOKENS = 4
 
 
-class ScoreTile(NamedTuple):
+class ScoreConfig(NamedTuple):
     """The compile-time sizes of a scoring kernel."""
 
     NUM_HEADS: tl.constexpr
@@ -36,15 +37,15 @@ class ScoreTile(NamedTuple):
     BLOCK_N: tl.constexpr  # The number of keys in one matmul.
 
 
-def choose_score_tile(q: Tensor, top_k: int, tokens_share_keys: bool) -> ScoreTile:
-    """Chooses the tile for prepared queries of shape [num_tokens, num_heads, head_dim]."""
+def choose_score_config(q: Tensor, top_k: int, tokens_share_keys: bool) -> ScoreConfig:
+    """Chooses the block sizes for prepared queries of shape [num_tokens, num_heads, head_dim]."""
     _, num_heads, head_dim = q.shape
     is_float32 = q.itemsize == 4
     block_h = next_power_of_2(num_heads, minimum=16)
     block_t = 1
     if tokens_share_keys and not is_float32:
-        block_t = min(max(_MAX_TILE_COLUMNS // block_h, 1), _MAX_TILE_TOKENS)
-    return ScoreTile(
+        block_t = min(max(_MAX_MATMUL_COLUMNS // block_h, 1), _MAX_MATMUL_TOKENS)
+    return ScoreConfig(
         NUM_HEADS=cached_constexpr(num_heads),
         HEAD_DIM=cached_constexpr(head_dim),
         TOP_K=cached_constexpr(top_k),
@@ -84,7 +85,7 @@ def load_keys(
 
 @triton.jit
 def load_queries(
-    q_ptr: tl.tensor, head_weights_ptr: tl.tensor, last_token: tl.tensor, tile: ScoreTile
+    q_ptr: tl.tensor, head_weights_ptr: tl.tensor, last_token: tl.tensor, config: ScoreConfig
 ) -> tuple[tl.tensor, tl.tensor]:
     """Loads the heads of BLOCK_T tokens as [BLOCK_T * BLOCK_H, HEAD_DIM], and their weights as [BLOCK_T * BLOCK_H].
 
@@ -95,19 +96,19 @@ def load_queries(
     so the tokens are interleaved within each eight columns. A thread then holds heads of a single token, and can sum
     them in its own registers.
     """
-    HEADS_PER_8_COLUMNS: tl.constexpr = 8 // tile.BLOCK_T
-    columns = tl.arange(0, tile.BLOCK_T * tile.BLOCK_H)
+    HEADS_PER_8_COLUMNS: tl.constexpr = 8 // config.BLOCK_T
+    columns = tl.arange(0, config.BLOCK_T * config.BLOCK_H)
     heads = columns // 8 * HEADS_PER_8_COLUMNS + columns % HEADS_PER_8_COLUMNS
     tokens = tl.minimum(columns % 8 // HEADS_PER_8_COLUMNS, last_token)
-    q_rows = tokens * tile.NUM_HEADS + tl.minimum(heads, tile.NUM_HEADS - 1)
+    q_rows = tokens * config.NUM_HEADS + tl.minimum(heads, config.NUM_HEADS - 1)
 
-    q = tl.load(q_ptr + q_rows[:, None] * tile.HEAD_DIM + tl.arange(0, tile.HEAD_DIM)[None, :])
-    head_weights = tl.where(heads < tile.NUM_HEADS, tl.load(head_weights_ptr + q_rows), 0.0)
+    q = tl.load(q_ptr + q_rows[:, None] * config.HEAD_DIM + tl.arange(0, config.HEAD_DIM)[None, :])
+    head_weights = tl.where(heads < config.NUM_HEADS, tl.load(head_weights_ptr + q_rows), 0.0)
     return q, head_weights
 
 
 @triton.jit
-def score_keys(keys: tl.tensor, q: tl.tensor, head_weights: tl.tensor, tile: ScoreTile) -> tl.tensor:
+def score_keys(keys: tl.tensor, q: tl.tensor, head_weights: tl.tensor, config: ScoreConfig) -> tl.tensor:
     """Scores keys, [BLOCK_N, HEAD_DIM], for the results of `load_queries`.
 
     The result is [BLOCK_N, BLOCK_T] float32, and does not yet include the keys' scales.
@@ -115,5 +116,5 @@ def score_keys(keys: tl.tensor, q: tl.tensor, head_weights: tl.tensor, tile: Sco
     NUM_COLUMNS: tl.constexpr = head_weights.shape[0]
     head_scores = tl.maximum(dot(keys, q.T), 0.0) * head_weights[None, :]
     # Axis 2 is the token, and axes 1 and 3 together are the head.
-    head_scores = tl.reshape(head_scores, (tile.BLOCK_N, NUM_COLUMNS // 8, tile.BLOCK_T, 8 // tile.BLOCK_T))
+    head_scores = tl.reshape(head_scores, (config.BLOCK_N, NUM_COLUMNS // 8, config.BLOCK_T, 8 // config.BLOCK_T))
     return tl.sum(tl.sum(head_scores, 1), 2)

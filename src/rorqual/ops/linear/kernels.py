@@ -16,13 +16,13 @@ from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear.matmul_loops import (
-    FP8_GROUP_SIZE,
+    ACTIVATION_GROUP_SIZE,
     ActivationArgs,
     WeightArgs,
     allocate_fp8_activations,
+    build_activation_args,
+    build_weight_args,
     choose_matmul_tiles,
-    make_activation_args,
-    make_weight_args,
     matmul_tile,
 )
 from rorqual.ops.linear.weight import LinearWeight
@@ -50,13 +50,13 @@ _MAX_SPLITS = 8
 @triton.jit
 def store_fp8(x: tl.tensor, out: ActivationArgs, token: tl.tensor, first_group: tl.tensor, width: tl.constexpr) -> None:
     """Quantizes [num_groups, 128] float32 values of one token, and stores them and their scales from `first_group`."""
-    group = first_group + tl.arange(0, x.shape[0])[:, None]
-    channel = group * 128 + tl.arange(0, 128)[None, :]
+    groups = first_group + tl.arange(0, x.shape[0])[:, None]
+    channels = groups * 128 + tl.arange(0, 128)[None, :]
     values, exponents = quantize_fp8(x)
-    tl.store(out.values_ptr + token.to(tl.int64) * width + channel, values, mask=channel < width)
-    scale_ptrs = out.scales_ptr + group * out.scale_stride + token
+    tl.store(out.values_ptr + token.to(tl.int64) * width + channels, values, mask=channels < width)
+    scale_ptrs = out.scales_ptr + groups * out.scale_stride + token
     scales = exponent_to_scale(exponents)
-    tl.store(scale_ptrs, scales, mask=group * 128 < width)
+    tl.store(scale_ptrs, scales, mask=groups * 128 < width)
 
 
 @triton.jit
@@ -70,9 +70,9 @@ def _quantize_activations_kernel(
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     first_group = tl.program_id(1) * BLOCK_GROUPS
-    channel = (first_group + tl.arange(0, BLOCK_GROUPS)[:, None]) * 128 + tl.arange(0, 128)[None, :]
-    x_ptrs = x_ptr + token * WIDTH + channel
-    x = tl.load(x_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
+    channels = (first_group + tl.arange(0, BLOCK_GROUPS)[:, None]) * 128 + tl.arange(0, 128)[None, :]
+    x_ptrs = x_ptr + token * WIDTH + channels
+    x = tl.load(x_ptrs, mask=channels < WIDTH, other=0.0).to(tl.float32)
     store_fp8(x, out, token, first_group, WIDTH)
 
 
@@ -81,10 +81,10 @@ def quantize_activations(x: Tensor, group_size: int) -> Fp8Activations:
     assert x.is_contiguous()
     num_tokens, width = x.shape
     out = allocate_fp8_activations(x, width)
-    num_groups = cdiv(width, FP8_GROUP_SIZE)
-    block_groups = next_power_of_2(num_groups, maximum=_VALUES_PER_PROGRAM // FP8_GROUP_SIZE)
+    num_groups = cdiv(width, ACTIVATION_GROUP_SIZE)
+    block_groups = next_power_of_2(num_groups, maximum=_VALUES_PER_PROGRAM // ACTIVATION_GROUP_SIZE)
     grid = (num_tokens, cdiv(num_groups, block_groups))
-    launch(_quantize_activations_kernel, grid, x, make_activation_args(out), WIDTH=width, BLOCK_GROUPS=block_groups)
+    launch(_quantize_activations_kernel, grid, x, build_activation_args(out), WIDTH=width, BLOCK_GROUPS=block_groups)
     return out
 
 
@@ -98,12 +98,12 @@ def _round_to_fp8_kernel(
 ) -> None:
     """One program quantizes and dequantizes BLOCK_GROUPS groups. The grid is (group blocks,)."""
     pdl_wait()
-    group = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
-    offset = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
-    x_ptrs = x_ptr + offset
-    x = tl.load(x_ptrs, mask=group < num_groups, other=0.0).to(tl.float32)
+    groups = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
+    offsets = groups * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    x_ptrs = x_ptr + offsets
+    x = tl.load(x_ptrs, mask=groups < num_groups, other=0.0).to(tl.float32)
     values, exponents = quantize_fp8(x)
-    tl.store(out_ptr + offset, values.to(tl.float32) * exponent_to_scale(exponents), mask=group < num_groups)
+    tl.store(out_ptr + offsets, values.to(tl.float32) * exponent_to_scale(exponents), mask=groups < num_groups)
 
 
 def round_to_fp8(x: Tensor, group_size: int) -> Tensor:
@@ -209,12 +209,12 @@ def _dequantize_kernel(
 ) -> None:
     """One program dequantizes 32 rows by 128 columns of FP8 weights. The grid is (column tiles, row tiles)."""
     pdl_wait()
-    row = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
-    column = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
+    rows = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
+    columns = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
     scale_row = tl.program_id(1) * 32 // QUANT_BLOCK
-    scales = tl.load(scales_ptr + scale_row * (IN_FEATURES // QUANT_BLOCK) + column // QUANT_BLOCK)
-    offset = row.to(tl.int64) * IN_FEATURES + column
-    tl.store(out_ptr + offset, tl.load(values_ptr + offset).to(tl.float32) * scales)
+    scales = tl.load(scales_ptr + scale_row * (IN_FEATURES // QUANT_BLOCK) + columns // QUANT_BLOCK)
+    offsets = rows.to(tl.int64) * IN_FEATURES + columns
+    tl.store(out_ptr + offsets, tl.load(values_ptr + offsets).to(tl.float32) * scales)
 
 
 def _dequantize(weights: LinearWeight, dtype: torch.dtype) -> Tensor:
@@ -256,8 +256,8 @@ def _grouped_matmul_kernel(
     first_row = n_tile * BLOCK_N
     group = tl.program_id(2) % NUM_GROUPS
     split = tl.program_id(2) // NUM_GROUPS
-    token = m_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    x_rows = token * NUM_GROUPS + group
+    tokens = m_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    x_rows = tokens * NUM_GROUPS + group
 
     NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
     num_splits = tl.num_programs(2) // NUM_GROUPS
@@ -266,13 +266,13 @@ def _grouped_matmul_kernel(
     end_k_step = tl.minimum((split + 1) * k_steps_per_split, NUM_K_STEPS)
 
     pdl_wait()
-    x_mask = token < num_tokens
+    x_mask = tokens < num_tokens
     acc = matmul_tile(x, x_rows, x_mask, weights, group, first_row, start_k_step, end_k_step, BLOCK_N, NUM_STAGES)
 
-    feature = first_row + tl.arange(0, BLOCK_N)[:, None]
+    features = first_row + tl.arange(0, BLOCK_N)[:, None]
     out_rows = split * num_tokens * NUM_GROUPS + x_rows[None, :]
-    out_ptrs = out_ptr + (out_rows.to(tl.int64) * weights.out_features + feature)
-    tl.store(out_ptrs, acc, mask=(token[None, :] < num_tokens) & (feature < weights.out_features))
+    out_ptrs = out_ptr + (out_rows.to(tl.int64) * weights.out_features + features)
+    tl.store(out_ptrs, acc, mask=(tokens[None, :] < num_tokens) & (features < weights.out_features))
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -286,13 +286,13 @@ def _sum_splits_kernel(
 ) -> None:
     """One program adds the split-K partial sums of BLOCK_SIZE outputs, in order. The grid is (output blocks,)."""
     pdl_wait()
-    offset = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    first_ptrs = partials_ptr + offset
-    total = tl.load(first_ptrs, mask=offset < numel)
+    offsets = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    first_ptrs = partials_ptr + offsets
+    total = tl.load(first_ptrs, mask=offsets < numel)
     for split in tl.static_range(1, MAX_SPLITS):
-        split_ptrs = partials_ptr + split * numel + offset
-        total += tl.load(split_ptrs, mask=(offset < numel) & (split < num_splits), other=0.0)
-    tl.store(out_ptr + offset, total, mask=offset < numel)
+        split_ptrs = partials_ptr + split * numel + offsets
+        total += tl.load(split_ptrs, mask=(offsets < numel) & (split < num_splits), other=0.0)
+    tl.store(out_ptr + offsets, total, mask=offsets < numel)
 
 
 def _choose_num_splits(num_tiles: int, in_features: int) -> int:
@@ -307,7 +307,7 @@ def _triton_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
     """Multiplies by a float or FP8 stack, and returns [num_tokens, num_groups * out_features] in the dtype of `x`."""
     num_groups, out_features, in_features = weights.values.shape
     num_tokens = x.shape[0]
-    x_args = make_activation_args(x)
+    x_args = build_activation_args(x)
 
     token_bucket = next_power_of_2(num_tokens)
     tiles = choose_matmul_tiles(x, weights, rows_per_matrix=token_bucket, num_matrices=num_groups)
@@ -320,7 +320,7 @@ def _triton_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
         _grouped_matmul_kernel,
         (num_n_tiles, cdiv(num_tokens, tiles.block_m), num_groups * num_splits),
         x_args,
-        make_weight_args(weights, in_features),
+        build_weight_args(weights, in_features),
         partials,
         num_tokens,
         NUM_GROUPS=num_groups,

@@ -20,7 +20,7 @@ from rorqual.ops.common.launch import IS_INTERPRETED, cached_constexpr
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv, round_up
 
-FP8_GROUP_SIZE = 128  # Kernels quantize activations with one scale for each k-step.
+ACTIVATION_GROUP_SIZE = 128  # Kernels quantize activations with one scale for each k-step.
 
 # Converts four e4m3 values to bfloat16. Shifted into a bfloat16, their bits mean 2^-120 times as much, so the result is
 # multiplied by `factor`, which is 2^120.
@@ -70,7 +70,7 @@ class MatmulTiles(NamedTuple):
     num_stages: int
 
 
-def make_weight_args(weights: LinearWeight, in_features: int) -> WeightArgs:
+def build_weight_args(weights: LinearWeight, in_features: int) -> WeightArgs:
     """Wraps a stack of matrices for a kernel. `in_features` does not count the padding of an FP4 matrix."""
     values = weights.values
     matrix_stride_bytes = 0 if values.is_contiguous() else values.stride(0) * values.itemsize
@@ -86,7 +86,7 @@ def make_weight_args(weights: LinearWeight, in_features: int) -> WeightArgs:
     )
 
 
-def make_activation_args(x: Tensor | Fp8Activations) -> ActivationArgs:
+def build_activation_args(x: Tensor | Fp8Activations) -> ActivationArgs:
     if isinstance(x, Fp8Activations):
         return ActivationArgs(x.values, x.scales, x.scales.stride(0))
     return ActivationArgs(x, x, 0)
@@ -100,9 +100,9 @@ def allocate_fp8_activations(like: Tensor, width: int) -> Fp8Activations:
     num_rows = len(like)
     num_padded_rows = round_up(num_rows, 16)
     values = like.new_empty(num_padded_rows, width, dtype=torch.float8_e4m3fn)
-    scales = like.new_empty(cdiv(width, FP8_GROUP_SIZE), num_padded_rows, dtype=torch.float32)
+    scales = like.new_empty(cdiv(width, ACTIVATION_GROUP_SIZE), num_padded_rows, dtype=torch.float32)
     return Fp8Activations(
-        values=values[:num_rows], scales=scales[:, :num_rows], group_size=FP8_GROUP_SIZE, dtype=like.dtype
+        values=values[:num_rows], scales=scales[:, :num_rows], group_size=ACTIVATION_GROUP_SIZE, dtype=like.dtype
     )
 
 
@@ -178,25 +178,25 @@ def _upcast_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_weights(row_ptrs: tl.tensor, channel: tl.tensor, in_features: tl.constexpr) -> tl.tensor:
+def _load_weights(row_ptrs: tl.tensor, channels: tl.tensor, in_features: tl.constexpr) -> tl.tensor:
     """Loads a [BLOCK_N, num_channels] tile of float or FP8 weights. Only a partial last k-step needs a mask."""
-    ptrs = row_ptrs + channel
+    ptrs = row_ptrs + channels
     if in_features % 128 == 0:
         return tl.load(ptrs)
     else:
-        return tl.load(ptrs, mask=channel < in_features, other=0.0)
+        return tl.load(ptrs, mask=channels < in_features, other=0.0)
 
 
 @triton.jit
 def _load_activations(
-    row_ptrs: tl.tensor, row_mask: tl.tensor, channel: tl.tensor, in_features: tl.constexpr
+    row_ptrs: tl.tensor, row_mask: tl.tensor, channels: tl.tensor, in_features: tl.constexpr
 ) -> tl.tensor:
     """Loads a tile of activations, transposed to [num_channels, BLOCK_M].
 
     Unused rows are masked. If they read a valid row again instead, all programs would contend for the same L2 lines.
     """
-    ptrs = row_ptrs + channel
-    mask = row_mask if in_features % 128 == 0 else row_mask & (channel < in_features)
+    ptrs = row_ptrs + channels
+    mask = row_mask if in_features % 128 == 0 else row_mask & (channels < in_features)
     return tl.load(ptrs, mask=mask, other=0.0).T
 
 
@@ -234,52 +234,52 @@ def matmul_tile(
     QUANT_BLOCK: tl.constexpr = weights.block_size
     STRIDE_BYTES: tl.constexpr = weights.matrix_stride_bytes
 
-    row = first_row + tl.arange(0, BLOCK_N)[:, None]
+    rows = first_row + tl.arange(0, BLOCK_N)[:, None]
     x_ptrs = x.values_ptr + x_rows.to(tl.int64)[:, None] * K
     x_row_mask = x_mask[:, None]
     if N % BLOCK_N != 0:  # Rows past the end repeat the last row, and the caller does not store them.
-        row = tl.minimum(row, N - 1)
+        rows = tl.minimum(rows, N - 1)
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
 
     if weights.values_ptr.dtype.element_ty == tl.uint8:
         # FP4 weights. A row has 64 bytes of values and one word of shifts for each k-step.
         NUM_SHIFT_WORDS: tl.constexpr = N * ((K + 127) // 128)
-        offset = tl.arange(0, 32)[None, :]
+        offsets = tl.arange(0, 32)[None, :]
         packed_ptr = locate_matrix(weights.values_ptr, matrix_idx, 64 * NUM_SHIFT_WORDS, STRIDE_BYTES)
         shifts_ptr = locate_matrix(weights.scales_ptr, matrix_idx, NUM_SHIFT_WORDS, STRIDE_BYTES)
         for k_step in tl.range(start_k_step, end_k_step, num_stages=NUM_STAGES):
-            shifts = tl.load(shifts_ptr + (k_step * N + row))
+            shifts = tl.load(shifts_ptr + (k_step * N + rows))
             step_acc = None
             # Each dot takes one group of 32 channels. With more, Triton would dequantize through shared memory.
             for first_byte in tl.static_range(0, 64, 32):
-                packed = tl.load(packed_ptr + ((k_step * N + row) * 64 + first_byte + offset))
+                packed = tl.load(packed_ptr + ((k_step * N + rows) * 64 + first_byte + offsets))
                 for half in tl.static_range(2):
                     w_tile = dequantize_fp4_half(packed, shifts, first_byte, half, weights.has_wide_scales)
-                    channel = k_step * 128 + half * 64 + first_byte + offset
-                    x_tile = _load_activations(x_ptrs, x_row_mask, channel, K)
+                    channels = k_step * 128 + half * 64 + first_byte + offsets
+                    x_tile = _load_activations(x_ptrs, x_row_mask, channels, K)
                     step_acc = dot(w_tile, x_tile.to(w_tile.dtype), step_acc)
             x_scales = tl.load(x.scales_ptr + k_step * x.scale_stride + x_rows, mask=x_mask, other=0.0)
             acc += step_acc * x_scales[None, :]
-        row_max_exponents = tl.load(locate_matrix(weights.row_max_exponents_ptr, matrix_idx, N, STRIDE_BYTES) + row)
+        row_max_exponents = tl.load(locate_matrix(weights.row_max_exponents_ptr, matrix_idx, N, STRIDE_BYTES) + rows)
         return acc * (exponent_to_scale(row_max_exponents) * 2.0**-6)
 
     elif QUANT_BLOCK == 0:
         # Float weights.
         BLOCK_K: tl.constexpr = 32 if tl.float32 == X_DTYPE else 64
-        w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + row * K
+        w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + rows * K
         for k_start in tl.range(start_k_step * 128, tl.minimum(end_k_step * 128, K), BLOCK_K, num_stages=NUM_STAGES):
-            channel = k_start + tl.arange(0, BLOCK_K)[None, :]
-            w_tile = _load_weights(w_ptrs, channel, K)
-            x_tile = _load_activations(x_ptrs, x_row_mask, channel, K)
+            channels = k_start + tl.arange(0, BLOCK_K)[None, :]
+            w_tile = _load_weights(w_ptrs, channels, K)
+            x_tile = _load_activations(x_ptrs, x_row_mask, channels, K)
             acc = dot(w_tile, x_tile, acc)
         return acc
 
     else:
         # FP8 weights. Each quantization block has its own dot, whose result is scaled and added in float32.
         SCALES_PER_ROW: tl.constexpr = K // QUANT_BLOCK
-        w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + row * K
+        w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + rows * K
         scale_ptrs = locate_matrix(weights.scales_ptr, matrix_idx, N // QUANT_BLOCK * SCALES_PER_ROW, STRIDE_BYTES)
-        scale_row = first_row if QUANT_BLOCK >= BLOCK_N else row  # A tile within one block needs one scalar scale.
+        scale_row = first_row if QUANT_BLOCK >= BLOCK_N else rows  # A tile within one block needs one scalar scale.
         scale_ptrs += scale_row // QUANT_BLOCK * SCALES_PER_ROW
         compensation = tl.zeros_like(acc)
         for k_step in tl.range(start_k_step, end_k_step, num_stages=NUM_STAGES):
@@ -287,9 +287,9 @@ def matmul_tile(
             if tl.float8e4nv == X_DTYPE:
                 x_scales = tl.load(x.scales_ptr + k_step * x.scale_stride + x_rows, mask=x_mask, other=0.0)[None, :]
             for block in tl.static_range(128 // QUANT_BLOCK):
-                channel = k_step * 128 + block * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
-                w_tile = _load_weights(w_ptrs, channel, K)
-                x_tile = _load_activations(x_ptrs, x_row_mask, channel, K)
+                channels = k_step * 128 + block * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
+                w_tile = _load_weights(w_ptrs, channels, K)
+                x_tile = _load_activations(x_ptrs, x_row_mask, channels, K)
                 term = dot(_upcast_fp8(w_tile, x_tile.dtype), x_tile)
                 term *= _load_block_scale(weights, scale_ptrs, k_step, block) * x_scales
                 if tl.bfloat16 == X_DTYPE and BLOCK_M == 16:

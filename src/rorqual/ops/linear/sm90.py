@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
-from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, make_activation_args, make_weight_args
+from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, build_activation_args, build_weight_args
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
@@ -62,26 +62,26 @@ def _gemv_sm90_kernel(
     num_tokens = gl.num_programs(0) // (NUM_GROUPS * weights.out_features // BLOCK_N)
     token = gl.program_id(0) % num_tokens
     first_row = gl.program_id(0) // num_tokens * BLOCK_N  # Rows are counted through the whole stack.
-    channel = gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
-    row = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
+    channels = gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
+    rows = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
 
     # The weights do not depend on the previous kernel, so they are loaded before the wait.
-    w_ptrs = weights.values_ptr + first_row.to(gl.int64) * K + row[:, None] * K
+    w_ptrs = weights.values_ptr + first_row.to(gl.int64) * K + rows[:, None] * K
     w_tiles: gl.tuple = ()
     w_scales: gl.tuple = ()
     for k_start in gl.static_range(0, K, BLOCK_K):
-        w_tiles += (gl.load(w_ptrs + (k_start + channel)[None, :]),)
+        w_tiles += (gl.load(w_ptrs + (k_start + channels)[None, :]),)
         if weights.block_size:  # The program's rows lie in one row of quantization blocks.
             scale_row_ptr = weights.scales_ptr + first_row // weights.block_size * (K // weights.block_size)
-            w_scales += (gl.load(scale_row_ptr + (k_start + channel) // weights.block_size),)
+            w_scales += (gl.load(scale_row_ptr + (k_start + channels) // weights.block_size),)
 
     pdl_wait()
     x_ptr = x.values_ptr + (token * NUM_GROUPS + first_row // weights.out_features) * K
     x_tiles: gl.tuple = ()
     for k_start in gl.static_range(0, K, BLOCK_K):
-        x_tile = gl.load(x_ptr + k_start + channel).to(gl.float32)
+        x_tile = gl.load(x_ptr + k_start + channels).to(gl.float32)
         if x.values_ptr.dtype.element_ty == gl.float8e4nv:
-            x_tile *= gl.load(x.scales_ptr + (k_start + channel) // 128 * x.scale_stride + token)
+            x_tile *= gl.load(x.scales_ptr + (k_start + channels) // 128 * x.scale_stride + token)
         x_tiles += (x_tile,)
 
     thread_sums = 0.0
@@ -90,7 +90,7 @@ def _gemv_sm90_kernel(
         if ROUND_INPUT:
             values, exponents = quantize_fp8(gl.reshape(x_tile, (BLOCK_K // 128, 128)))
             x_tile = gl.reshape(values.to(gl.float32) * exponent_to_scale(exponents), (BLOCK_K,))
-            x_tile = gl.convert_layout(x_tile, channel.type.layout, assert_trivial=True)
+            x_tile = gl.convert_layout(x_tile, channels.type.layout, assert_trivial=True)
         if weights.block_size:
             x_tile *= w_scales[i]
         products = w_tiles[i].to(gl.float32) * x_tile[None, :]
@@ -99,7 +99,7 @@ def _gemv_sm90_kernel(
         thread_sums += gl.sum(products, 2)
 
     out_ptr += token * NUM_GROUPS * weights.out_features + first_row
-    gl.store(out_ptr + row, gl.convert_layout(gl.sum(thread_sums, 1), row.type.layout))
+    gl.store(out_ptr + rows, gl.convert_layout(gl.sum(thread_sums, 1), rows.type.layout))
 
 
 def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, round_input: bool = False) -> Tensor:
@@ -127,8 +127,8 @@ def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, 
     launch(
         _gemv_sm90_kernel,
         (out.numel() // block_n,),
-        make_activation_args(x),
-        make_weight_args(weights, in_features),
+        build_activation_args(x),
+        build_weight_args(weights, in_features),
         out,
         NUM_GROUPS=num_groups,
         ROUND_INPUT=round_input,

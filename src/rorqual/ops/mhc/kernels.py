@@ -14,7 +14,7 @@ from rorqual.ops.norm import RMSNorm
 from rorqual.ops.norm.kernels import choose_norm_warps
 from rorqual.sizes import cdiv
 
-# These replace the results of `_make_gate_args` when a kernel is given the previous sublayer's gates.
+# These replace the results of `_build_gate_args` when a kernel is given the previous sublayer's gates.
 _NO_GATE_ARGS: dict[str, Any] = {
     "projected_ptr": None,
     "base_ptr": None,
@@ -37,14 +37,14 @@ def _sum_pieces(projected_ptrs: tl.tensor, NUM_GATES: tl.constexpr, NUM_PIECES: 
 @triton.jit
 def _compute_logits(
     projected_ptr: tl.tensor,
-    gate: tl.tensor,
+    gate_indices: tl.tensor,
     scale: tl.tensor,
     base_ptr: tl.tensor,
     NUM_GATES: tl.constexpr,
     NUM_PIECES: tl.constexpr,
 ) -> tl.tensor:
-    """Returns one token's float32 logits for the gates with the indices `gate`."""
-    return _sum_pieces(projected_ptr + gate, NUM_GATES, NUM_PIECES) * scale + tl.load(base_ptr + gate)
+    """Returns one token's float32 logits for the gates at `gate_indices`."""
+    return _sum_pieces(projected_ptr + gate_indices, NUM_GATES, NUM_PIECES) * scale + tl.load(base_ptr + gate_indices)
 
 
 @triton.jit
@@ -70,15 +70,15 @@ def _hc_collapse_kernel(
     If `previous_gates_ptr` is given, the six arguments before it are unused.
     """
     token = tl.program_id(0).to(tl.int64)
-    channel = tl.arange(0, BLOCK_SIZE)
-    norm_weight_ptrs = norm_weight_ptr + channel
-    norm_weight = tl.load(norm_weight_ptrs, mask=channel < HIDDEN_SIZE, other=0.0)
+    channels = tl.arange(0, BLOCK_SIZE)
+    norm_weight_ptrs = norm_weight_ptr + channels
+    norm_weight = tl.load(norm_weight_ptrs, mask=channels < HIDDEN_SIZE, other=0.0)
 
     pdl_wait()
     copies: tl.tuple = ()
     for i in tl.static_range(HC_MULT):
-        copy_ptrs = residual_ptr + (token * HC_MULT + i) * HIDDEN_SIZE + channel
-        copies += (tl.load(copy_ptrs, mask=channel < HIDDEN_SIZE, other=0.0),)
+        copy_ptrs = residual_ptr + (token * HC_MULT + i) * HIDDEN_SIZE + channels
+        copies += (tl.load(copy_ptrs, mask=channels < HIDDEN_SIZE, other=0.0),)
 
     # The gates' inputs are loaded before the first reduction, which these loads would otherwise wait for.
     squares = 0.0
@@ -102,7 +102,7 @@ def _hc_collapse_kernel(
 
     collapsed = round_to_dtype(collapsed, out_ptr.dtype.element_ty)
     collapsed *= tl.rsqrt(tl.sum(collapsed * collapsed) / HIDDEN_SIZE + norm_eps)
-    tl.store(out_ptr + token * HIDDEN_SIZE + channel, collapsed * norm_weight, mask=channel < HIDDEN_SIZE)
+    tl.store(out_ptr + token * HIDDEN_SIZE + channels, collapsed * norm_weight, mask=channels < HIDDEN_SIZE)
     tl.store(inv_rms_ptr + token, inv_rms)
 
 
@@ -117,7 +117,7 @@ def hc_collapse(
     out = residual.new_empty(num_tokens, hidden_size)
     inv_rms = residual.new_empty(num_tokens, 1, dtype=torch.float32)
     block_size = next_power_of_2(hidden_size)
-    gate_args = _NO_GATE_ARGS if projected is None or hc is None else _make_gate_args(projected, hc)
+    gate_args = _NO_GATE_ARGS if projected is None or hc is None else _build_gate_args(projected, hc)
     launch(
         _hc_collapse_kernel,
         (num_tokens,),
@@ -136,7 +136,7 @@ def hc_collapse(
     return out, inv_rms
 
 
-def _make_gate_args(projected: Tensor, hc: HyperConnection) -> dict[str, Any]:
+def _build_gate_args(projected: Tensor, hc: HyperConnection) -> dict[str, Any]:
     """Returns the keyword arguments from which a kernel computes gate logits."""
     num_gates = len(hc.base)
     return {
@@ -165,25 +165,25 @@ def _hc_gates_kernel(
     """One program computes all gates of one token. The grid is (tokens,)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    copy = tl.arange(0, HC_MULT)
+    copy_indices = tl.arange(0, HC_MULT)
     projected_ptr += token * NUM_PIECES * NUM_GATES
     out_ptr += token * NUM_GATES
     inv_rms = tl.load(inv_rms_ptr + token)
 
     pre_scale = inv_rms * tl.load(scale_ptr)
-    pre_logits = _compute_logits(projected_ptr, copy, pre_scale, base_ptr, NUM_GATES, NUM_PIECES)
-    tl.store(out_ptr + copy, tl.sigmoid(pre_logits) + hc_eps)
+    pre_logits = _compute_logits(projected_ptr, copy_indices, pre_scale, base_ptr, NUM_GATES, NUM_PIECES)
+    tl.store(out_ptr + copy_indices, tl.sigmoid(pre_logits) + hc_eps)
 
     if NUM_GATES > HC_MULT:
-        post_gate = HC_MULT + copy
+        post_indices = HC_MULT + copy_indices
         post_scale = inv_rms * tl.load(scale_ptr + 1)
-        post_logits = _compute_logits(projected_ptr, post_gate, post_scale, base_ptr, NUM_GATES, NUM_PIECES)
-        tl.store(out_ptr + HC_MULT + copy, 2 * tl.sigmoid(post_logits))
+        post_logits = _compute_logits(projected_ptr, post_indices, post_scale, base_ptr, NUM_GATES, NUM_PIECES)
+        tl.store(out_ptr + HC_MULT + copy_indices, 2 * tl.sigmoid(post_logits))
 
-        cell = HC_MULT * copy[:, None] + copy[None, :]
-        comb_gate = 2 * HC_MULT + cell
+        cells = HC_MULT * copy_indices[:, None] + copy_indices[None, :]
+        comb_indices = 2 * HC_MULT + cells
         comb_scale = inv_rms * tl.load(scale_ptr + 2)
-        comb_logits = _compute_logits(projected_ptr, comb_gate, comb_scale, base_ptr, NUM_GATES, NUM_PIECES)
+        comb_logits = _compute_logits(projected_ptr, comb_indices, comb_scale, base_ptr, NUM_GATES, NUM_PIECES)
 
         # Sinkhorn's iterations normalize rows and columns in turn, starting with a softmax over each row.
         comb = tl.exp(comb_logits - tl.max(comb_logits, 1, keep_dims=True))
@@ -192,7 +192,7 @@ def _hc_gates_kernel(
         for _ in range(SINKHORN_ITERS - 1):
             comb /= tl.sum(comb, 1, keep_dims=True) + hc_eps
             comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
-        tl.store(out_ptr + 2 * HC_MULT + cell, comb)
+        tl.store(out_ptr + 2 * HC_MULT + cells, comb)
 
 
 def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: int) -> Tensor:
@@ -201,7 +201,7 @@ def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: i
     launch(
         _hc_gates_kernel,
         (num_tokens,),
-        **_make_gate_args(projected, hc),
+        **_build_gate_args(projected, hc),
         inv_rms_ptr=inv_rms,
         out_ptr=out,
         HC_MULT=hc_mult,
@@ -224,21 +224,21 @@ def _hc_post_kernel(
     """One program computes BLOCK_SIZE channels of all copies of one token. The grid is (tokens, channel blocks)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    copy = tl.arange(0, HC_MULT)[:, None]
-    channel = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
+    copy_indices = tl.arange(0, HC_MULT)[:, None]
+    channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
 
     # This skips the token's pre gates. Its post gates come next, followed by one row of comb for each source copy.
     gates_ptr += token * HC_MULT * (HC_MULT + 2) + HC_MULT
-    post = tl.load(gates_ptr + copy)
-    sublayer_out_ptrs = sublayer_out_ptr + token * HIDDEN_SIZE + channel
-    sublayer_out = tl.load(sublayer_out_ptrs, mask=channel < HIDDEN_SIZE)
+    post = tl.load(gates_ptr + copy_indices)
+    sublayer_out_ptrs = sublayer_out_ptr + token * HIDDEN_SIZE + channels
+    sublayer_out = tl.load(sublayer_out_ptrs, mask=channels < HIDDEN_SIZE)
     total = post * sublayer_out.to(tl.float32)
     for source in tl.static_range(HC_MULT):
-        source_ptrs = residual_ptr + (token * HC_MULT + source) * HIDDEN_SIZE + channel
-        source_values = tl.load(source_ptrs, mask=channel < HIDDEN_SIZE).to(tl.float32)
-        comb_row = tl.load(gates_ptr + (source + 1) * HC_MULT + copy)
+        source_ptrs = residual_ptr + (token * HC_MULT + source) * HIDDEN_SIZE + channels
+        source_values = tl.load(source_ptrs, mask=channels < HIDDEN_SIZE).to(tl.float32)
+        comb_row = tl.load(gates_ptr + (source + 1) * HC_MULT + copy_indices)
         total += comb_row * source_values
-    tl.store(out_ptr + (token * HC_MULT + copy) * HIDDEN_SIZE + channel, total, mask=channel < HIDDEN_SIZE)
+    tl.store(out_ptr + (token * HC_MULT + copy_indices) * HIDDEN_SIZE + channels, total, mask=channels < HIDDEN_SIZE)
 
 
 def hc_post(residual: Tensor, sublayer_out: Tensor, gates: Tensor) -> Tensor:

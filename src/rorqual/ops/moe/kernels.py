@@ -16,13 +16,13 @@ from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of
 from rorqual.ops.linear import LinearWeight
 from rorqual.ops.linear.kernels import store_fp8
 from rorqual.ops.linear.matmul_loops import (
-    FP8_GROUP_SIZE,
+    ACTIVATION_GROUP_SIZE,
     ActivationArgs,
     WeightArgs,
     allocate_fp8_activations,
+    build_activation_args,
+    build_weight_args,
     choose_matmul_tiles,
-    make_activation_args,
-    make_weight_args,
     matmul_tile,
 )
 from rorqual.ops.moe.reference import ExpertAssignments, Router
@@ -59,42 +59,44 @@ def _route_kernel(
     """One program chooses the experts of one token, and computes their weights. The grid is (tokens,)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    k = tl.arange(0, BLOCK_TOP_K)
+    topk_columns = tl.arange(0, BLOCK_TOP_K)
     logits_ptr += token * NUM_EXPERTS
 
     if hash_table_ptr is None:
-        expert = tl.arange(0, BLOCK_EXPERTS)
-        logit_ptrs = logits_ptr + expert
-        scores = _sqrt_softplus(tl.load(logit_ptrs, mask=expert < NUM_EXPERTS, other=0.0))
-        scores += tl.load(bias_ptr + expert, mask=expert < NUM_EXPERTS, other=0.0)
+        experts = tl.arange(0, BLOCK_EXPERTS)
+        logit_ptrs = logits_ptr + experts
+        scores = _sqrt_softplus(tl.load(logit_ptrs, mask=experts < NUM_EXPERTS, other=0.0))
+        scores += tl.load(bias_ptr + experts, mask=experts < NUM_EXPERTS, other=0.0)
         scores = tl.where(scores > -1e30, scores, -1e30)  # This replaces NaN, so even then valid experts are chosen.
-        scores = tl.where(expert < NUM_EXPERTS, scores, -float("inf"))
+        scores = tl.where(experts < NUM_EXPERTS, scores, -float("inf"))
         topk_indices = tl.zeros((BLOCK_TOP_K,), tl.int32)
         for i in tl.static_range(TOP_K):
             best = tl.argmax(scores, 0, tie_break_left=True)
-            topk_indices = tl.where(k == i, best, topk_indices)
-            scores = tl.where(expert == best, -float("inf"), scores)
+            topk_indices = tl.where(topk_columns == i, best, topk_indices)
+            scores = tl.where(experts == best, -float("inf"), scores)
     else:
         token_id = tl.load(token_ids_ptr + token)
-        hash_ptrs = hash_table_ptr + token_id * TOP_K + k
-        topk_indices = tl.load(hash_ptrs, mask=k < TOP_K, other=0)
+        hash_ptrs = hash_table_ptr + token_id * TOP_K + topk_columns
+        topk_indices = tl.load(hash_ptrs, mask=topk_columns < TOP_K, other=0)
 
-    assignment = token * TOP_K + k
+    assignment_ids = token * TOP_K + topk_columns
     if forced_ptr is not None:
         # Deriving zeros from the real choice keeps the compiler from removing it, since a benchmark must time it.
         zeros = tl.minimum(topk_indices, 0)
-        forced_ptrs = forced_ptr + assignment
-        topk_indices = zeros + tl.load(forced_ptrs, mask=k < TOP_K, other=0)
+        forced_ptrs = forced_ptr + assignment_ids
+        topk_indices = zeros + tl.load(forced_ptrs, mask=topk_columns < TOP_K, other=0)
 
-    topk_scores = tl.where(k < TOP_K, _sqrt_softplus(tl.load(logits_ptr + topk_indices)), 0.0)
-    topk_weights_ptrs = topk_weights_ptr + assignment
+    topk_scores = tl.where(topk_columns < TOP_K, _sqrt_softplus(tl.load(logits_ptr + topk_indices)), 0.0)
+    topk_weights_ptrs = topk_weights_ptr + assignment_ids
     topk_weights = topk_scores / tl.maximum(tl.sum(topk_scores), 1e-30) * routed_scaling_factor
-    tl.store(topk_weights_ptrs, topk_weights, mask=k < TOP_K)
+    tl.store(topk_weights_ptrs, topk_weights, mask=topk_columns < TOP_K)
 
     local_indices = topk_indices - FIRST_LOCAL_EXPERT
     is_real_token = tl.load(positions_ptr + token) >= 0
     is_computed_here = is_real_token & (local_indices >= 0) & (local_indices < NUM_LOCAL_EXPERTS)
-    tl.store(topk_indices_ptr + assignment, tl.where(is_computed_here, local_indices, -1), mask=k < TOP_K)
+    tl.store(
+        topk_indices_ptr + assignment_ids, tl.where(is_computed_here, local_indices, -1), mask=topk_columns < TOP_K
+    )
 
 
 def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -138,23 +140,23 @@ def _group_by_expert_kernel(
     """
     pdl_wait()
     own_expert = tl.program_id(0)
-    i = tl.arange(0, BLOCK_SIZE)
+    block_offsets = tl.arange(0, BLOCK_SIZE)
 
     # The first pass counts the assignments to lower experts, which gives this expert's offset.
     lower_counts = tl.zeros((BLOCK_SIZE,), tl.int32)
     for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + i
-        expert = tl.load(expert_ptrs, mask=start + i < num_assignments, other=-1)
-        lower_counts += (expert >= 0) & (expert < own_expert)
+        expert_ptrs = topk_indices_ptr + start + block_offsets
+        experts = tl.load(expert_ptrs, mask=start + block_offsets < num_assignments, other=-1)
+        lower_counts += (experts >= 0) & (experts < own_expert)
     offset = tl.sum(lower_counts)
     tl.store(expert_offsets_ptr + own_expert, offset)
 
     for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + i
-        expert = tl.load(expert_ptrs, mask=start + i < num_assignments, other=-1)
-        matches = (expert == own_expert).to(tl.int32)
+        expert_ptrs = topk_indices_ptr + start + block_offsets
+        experts = tl.load(expert_ptrs, mask=start + block_offsets < num_assignments, other=-1)
+        matches = (experts == own_expert).to(tl.int32)
         out_ptrs = sorted_ids_ptr + offset + tl.cumsum(matches, 0) - 1
-        tl.store(out_ptrs, start + i, mask=matches != 0)
+        tl.store(out_ptrs, start + block_offsets, mask=matches != 0)
         offset += tl.sum(matches)
 
 
@@ -191,13 +193,13 @@ def _find_tile(
     Returns the expert's index in the stacked weights, the tile's offset in `sorted_ids`, and its number of assignments.
     All three are 0 beyond the last tile. BLOCK_M must be under 256.
     """
-    expert = tl.arange(0, BLOCK_EXPERTS)
-    offset_ptrs = expert_offsets_ptr + expert
-    starts = tl.load(offset_ptrs, mask=expert < NUM_EXPERTS, other=0)
-    ends = tl.load(offset_ptrs + 1, mask=expert < NUM_EXPERTS, other=0)
-    slots = expert
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    offset_ptrs = expert_offsets_ptr + experts
+    starts = tl.load(offset_ptrs, mask=experts < NUM_EXPERTS, other=0)
+    ends = tl.load(offset_ptrs + 1, mask=experts < NUM_EXPERTS, other=0)
+    slots = experts
     if slot_map_ptr is not None:
-        slots = tl.load(slot_map_ptr + expert, mask=expert < NUM_EXPERTS, other=0)
+        slots = tl.load(slot_map_ptr + experts, mask=experts < NUM_EXPERTS, other=0)
         ends = tl.where(slots >= 0, ends, starts)  # A skipped expert has no tiles.
 
     num_tiles = tl.cdiv(ends - starts, BLOCK_M)
@@ -253,18 +255,18 @@ def _moe_matmul_kernel(
     if tile_size == 0:
         return
 
-    tile_row = tl.arange(0, BLOCK_M)
+    tile_rows = tl.arange(0, BLOCK_M)
     first_row = tl.program_id(0) * BLOCK_N
-    assignment_ptrs = sorted_ids_ptr + tile_start + tile_row
-    assignment = tl.load(assignment_ptrs, mask=tile_row < tile_size, other=0)
+    assignment_ptrs = sorted_ids_ptr + tile_start + tile_rows
+    assignment_ids = tl.load(assignment_ptrs, mask=tile_rows < tile_size, other=0)
     NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
-    x_rows = assignment // ASSIGNMENTS_PER_ROW
-    x_mask = tile_row < tile_size
+    x_rows = assignment_ids // ASSIGNMENTS_PER_ROW
+    x_mask = tile_rows < tile_size
     acc = matmul_tile(x, x_rows, x_mask, weights, slot, first_row, 0, NUM_K_STEPS, BLOCK_N, NUM_STAGES)
 
-    feature = first_row + tl.arange(0, BLOCK_N)[:, None]
-    out_ptrs = out_ptr + (assignment[None, :].to(tl.int64) * weights.out_features + feature)
-    tl.store(out_ptrs, acc, mask=(tile_row[None, :] < tile_size) & (feature < weights.out_features))
+    features = first_row + tl.arange(0, BLOCK_N)[:, None]
+    out_ptrs = out_ptr + (assignment_ids[None, :].to(tl.int64) * weights.out_features + features)
+    tl.store(out_ptrs, acc, mask=(tile_rows[None, :] < tile_size) & (features < weights.out_features))
 
 
 def moe_matmul(
@@ -276,8 +278,8 @@ def moe_matmul(
     assignments_per_row = num_assignments // num_rows
     if out is None:
         out = assignments.sorted_ids.new_empty(num_assignments, weights.out_features, dtype=x.dtype)
-    x_args = make_activation_args(x)
-    weight_args = make_weight_args(weights, in_features)
+    x_args = build_activation_args(x)
+    weight_args = build_weight_args(weights, in_features)
 
     # Kernels and tiles are chosen for evenly routed tokens, whose number is rounded up to a power of two.
     top_k = num_assignments // assignments.num_tokens
@@ -360,11 +362,11 @@ def _swiglu_kernel(
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     first_group = tl.program_id(1) * BLOCK_GROUPS
-    channel = (first_group + tl.arange(0, BLOCK_GROUPS)[:, None]) * 128 + tl.arange(0, 128)[None, :]
-    gate_ptrs = gate_up_ptr + 2 * row * WIDTH + channel
-    gate = tl.load(gate_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
-    up_ptrs = gate_up_ptr + (2 * row + 1) * WIDTH + channel
-    up = tl.load(up_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
+    channels = (first_group + tl.arange(0, BLOCK_GROUPS)[:, None]) * 128 + tl.arange(0, 128)[None, :]
+    gate_ptrs = gate_up_ptr + 2 * row * WIDTH + channels
+    gate = tl.load(gate_ptrs, mask=channels < WIDTH, other=0.0).to(tl.float32)
+    up_ptrs = gate_up_ptr + (2 * row + 1) * WIDTH + channels
+    up = tl.load(up_ptrs, mask=channels < WIDTH, other=0.0).to(tl.float32)
 
     if LIMIT > 0:
         gate = tl.minimum(gate, LIMIT)
@@ -376,7 +378,7 @@ def _swiglu_kernel(
     if out.values_ptr.dtype.element_ty == tl.float8e4nv:
         store_fp8(round_to_dtype(hidden, gate_up_ptr.dtype.element_ty), out, row, first_group, WIDTH)
     else:
-        tl.store(out.values_ptr + row * WIDTH + channel, hidden, mask=channel < WIDTH)
+        tl.store(out.values_ptr + row * WIDTH + channels, hidden, mask=channels < WIDTH)
 
 
 def swiglu(
@@ -385,14 +387,14 @@ def swiglu(
     num_rows = len(gate_up)
     width = gate_up.shape[1] // 2
     out = allocate_fp8_activations(gate_up, width) if fp8_group_size else gate_up.new_empty(num_rows, width)
-    num_groups = cdiv(width, FP8_GROUP_SIZE)
+    num_groups = cdiv(width, ACTIVATION_GROUP_SIZE)
     block_groups = next_power_of_2(num_groups, maximum=16)
     launch(
         _swiglu_kernel,
         (num_rows, cdiv(num_groups, block_groups)),
         gate_up,
         topk_weights,
-        make_activation_args(out),
+        build_activation_args(out),
         LIMIT=limit,
         WIDTH=width,
         BLOCK_GROUPS=block_groups,
@@ -413,16 +415,16 @@ def _moe_combine_kernel(
     """One program sums BLOCK_SIZE channels of one token's expert outputs. The grid is (tokens, channel blocks)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
 
     total = tl.zeros((BLOCK_SIZE,), tl.float32)
     for k in tl.static_range(TOP_K):
         assignment = token * TOP_K + k
-        routed_ptrs = routed_ptr + assignment * HIDDEN_SIZE + channel
-        routed = tl.load(routed_ptrs, mask=channel < HIDDEN_SIZE).to(tl.float32)
+        routed_ptrs = routed_ptr + assignment * HIDDEN_SIZE + channels
+        routed = tl.load(routed_ptrs, mask=channels < HIDDEN_SIZE).to(tl.float32)
         total += tl.where(tl.load(topk_indices_ptr + assignment) >= 0, routed, 0.0)
-    total += tl.load(shared_ptr + token * HIDDEN_SIZE + channel, mask=channel < HIDDEN_SIZE).to(tl.float32)
-    tl.store(out_ptr + token * HIDDEN_SIZE + channel, total, mask=channel < HIDDEN_SIZE)
+    total += tl.load(shared_ptr + token * HIDDEN_SIZE + channels, mask=channels < HIDDEN_SIZE).to(tl.float32)
+    tl.store(out_ptr + token * HIDDEN_SIZE + channels, total, mask=channels < HIDDEN_SIZE)
 
 
 def moe_combine(routed: Tensor, shared: Tensor, topk_indices: Tensor) -> Tensor:

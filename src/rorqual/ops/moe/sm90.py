@@ -131,7 +131,7 @@ def _run_producer(
     """Copies the weights and gathers the activations of each of this program's items, one k-step to a stage."""
     N: gl.constexpr = weights.out_features
     NUM_K_STEPS: gl.constexpr = weights.in_features // 128
-    channel = gl.arange(0, 128, gl.SliceLayout(0, _X_COPY_LAYOUT))[None, :]
+    channels = gl.arange(0, 128, gl.SliceLayout(0, _X_COPY_LAYOUT))[None, :]
     shift_offsets = gl.arange(0, 128, _SCALE_COPY_LAYOUT)
     packed_row_offsets = gl.arange(0, 128, gl.SliceLayout(1, _WEIGHT_COPY_LAYOUT))[:, None] * 64
     packed_offsets = packed_row_offsets + gl.arange(0, 64, gl.SliceLayout(0, _WEIGHT_COPY_LAYOUT))[None, :]
@@ -157,7 +157,7 @@ def _run_producer(
             async_load(buffers.shifts.index(stage), shifts_ptr + row + shift_offsets)
             for subtile in gl.static_range(3):
                 if _has_subtile(item, subtile):
-                    step_ptrs = x.values_ptr + k_step * 128 + channel
+                    step_ptrs = x.values_ptr + k_step * 128 + channels
                     x_ptrs = _add_row_offsets(step_ptrs, x_rows[subtile][:, None], weights.in_features)
                     async_load(buffers.x[subtile].index(stage), x_ptrs)
                     x_scale_ptrs = x.scales_ptr + k_step * x.scale_stride + x_scale_rows[subtile]
@@ -191,7 +191,7 @@ def _accumulate_subtile(
 def _store_subtile(
     acc: gl.tensor,
     row_max_exponents: gl.tensor,
-    assignment: gl.tensor,
+    assignment_ids: gl.tensor,
     item: _WorkItem,
     out_ptr: gl.tensor,
     OUT_FEATURES: gl.constexpr,
@@ -202,8 +202,8 @@ def _store_subtile(
         row_scales = exponent_to_scale(row_max_exponents) * 2.0**-6  # This is the unit of `dequantize_fp4_half`.
         row_scales = gl.convert_layout(row_scales, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
         values = gl.convert_layout((acc * row_scales[:, None]).to(gl.bfloat16), _OUT_LAYOUT)
-        feature = gl.arange(0, 64, gl.SliceLayout(1, _OUT_LAYOUT))[:, None]
-        out_ptrs = out_ptr + assignment[None, :].to(gl.int64) * OUT_FEATURES + feature
+        features = gl.arange(0, 64, gl.SliceLayout(1, _OUT_LAYOUT))[:, None]
+        out_ptrs = out_ptr + assignment_ids[None, :].to(gl.int64) * OUT_FEATURES + features
         mask = _subtile_offsets(item, subtile, gl.SliceLayout(0, _OUT_LAYOUT))[None, :] < item.size
         gl.store(out_ptrs, values, mask=mask)
 
@@ -229,9 +229,9 @@ def _run_consumer(
     while item.size > 0:
         # The row scales and the next item are loaded first, so that they arrive while the k-steps run.
         item_idx += gl.num_programs(0)
-        row = item.first_row + ROW_OFFSET + gl.arange(0, 64, gl.SliceLayout(1, _acc_layout(128)))
+        rows = item.first_row + ROW_OFFSET + gl.arange(0, 64, gl.SliceLayout(1, _acc_layout(128)))
         exponents_ptr = locate_matrix(weights.row_max_exponents_ptr, item.slot, N, weights.matrix_stride_bytes)
-        row_max_exponents = gl.load(exponents_ptr + row)
+        row_max_exponents = gl.load(exponents_ptr + rows)
         next_item = _load_item(tiles_ptr, last_tile, sorted_ids_ptr, item_idx, N)
 
         acc_128 = gl.zeros((64, 128), gl.float32, _acc_layout(128))
@@ -253,13 +253,13 @@ def _run_consumer(
             arrive(buffers.empty_mbarriers, iteration)
             iteration += 1
 
-        assignments: gl.tuple = ()
+        assignment_ids: gl.tuple = ()
         for subtile in gl.static_range(3):
-            assignments += (_load_assignments(item, subtile, gl.SliceLayout(0, _OUT_LAYOUT)),)
+            assignment_ids += (_load_assignments(item, subtile, gl.SliceLayout(0, _OUT_LAYOUT)),)
         for subtile in gl.static_range(3):
             acc = (acc_128, acc_64, acc_32)[subtile]
             rows_ptr = out_ptr + item.first_row + ROW_OFFSET
-            _store_subtile(acc, row_max_exponents, assignments[subtile], item, rows_ptr, N, subtile)
+            _store_subtile(acc, row_max_exponents, assignment_ids[subtile], item, rows_ptr, N, subtile)
         item = next_item
 
 

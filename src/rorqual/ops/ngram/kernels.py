@@ -32,7 +32,7 @@ def _ngram_propose_kernel(
     PROMPT_LOOKUP_MIN: tl.constexpr,
     PROMPT_LOOKUP_MAX: tl.constexpr,
     NUM_SPECULATIVE_TOKENS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_DEPTHS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Proposes the drafts of one sequence. The grid is (num_seqs,).
@@ -40,10 +40,10 @@ def _ngram_propose_kernel(
     It searches backward, BLOCK_N positions at a time, and stops once it has a match of the maximum length.
     """
     pdl_wait()
-    token_idx = tl.program_id(0)
-    last_token_id = tl.load(token_ids_ptr + token_idx)
-    seq_idx = tl.load(seq_indices_ptr + token_idx)
-    position = tl.load(positions_ptr + token_idx)
+    token = tl.program_id(0)
+    last_token_id = tl.load(token_ids_ptr + token)
+    seq_idx = tl.load(seq_indices_ptr + token)
+    position = tl.load(positions_ptr + token)
 
     best_len = tl.zeros((), tl.int32)
     best_end = position - 1
@@ -67,13 +67,13 @@ def _ngram_propose_kernel(
         block_end -= BLOCK_N
 
     # A continuation that reaches the end of the sequence starts over. The sequence's last token is not cached yet.
-    depths = tl.arange(0, BLOCK_D)
+    depths = tl.arange(0, BLOCK_DEPTHS)
     source_positions = best_end + 1 + depths % (position - best_end)
     has_draft = (depths < NUM_SPECULATIVE_TOKENS) & (best_len >= PROMPT_LOOKUP_MIN)
     is_cached = source_positions < position
     cached_ids = _load_token(token_region, seq_idx, source_positions, has_draft & is_cached)
     draft_ids = tl.where(is_cached, cached_ids, last_token_id)
-    out_ptrs = draft_ids_ptr + token_idx * NUM_SPECULATIVE_TOKENS + depths
+    out_ptrs = draft_ids_ptr + token * NUM_SPECULATIVE_TOKENS + depths
     tl.store(out_ptrs, tl.where(has_draft, draft_ids, _NO_TOKEN), depths < NUM_SPECULATIVE_TOKENS)
 
 
@@ -88,11 +88,11 @@ def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tenso
         batch.seq_indices,
         batch.positions,
         draft_ids,
-        params.prompt_lookup_min,
-        params.prompt_lookup_max,
-        params.num_speculative_tokens,
-        next_power_of_2(params.num_speculative_tokens),
-        _SEARCH_BLOCK,
+        PROMPT_LOOKUP_MIN=params.prompt_lookup_min,
+        PROMPT_LOOKUP_MAX=params.prompt_lookup_max,
+        NUM_SPECULATIVE_TOKENS=params.num_speculative_tokens,
+        BLOCK_DEPTHS=next_power_of_2(params.num_speculative_tokens),
+        BLOCK_N=_SEARCH_BLOCK,
         num_warps=16,
     )
     return draft_ids

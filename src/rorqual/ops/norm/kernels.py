@@ -14,10 +14,10 @@ _CHANNELS_PER_WARP = 512
 @triton.jit
 def apply_rms_norm(x: tl.tensor, weight_ptr: tl.tensor, eps: float, width: tl.constexpr) -> tl.tensor:
     """Normalizes one float32 vector, which must be zero beyond `width`."""
-    channel = tl.arange(0, x.shape[0])
-    weight_ptrs = weight_ptr + channel
+    channels = tl.arange(0, x.shape[0])
+    weight_ptrs = weight_ptr + channels
     # The weight is loaded before the sum, so that this load overlaps the wait for x.
-    weight = tl.load(weight_ptrs, mask=channel < width, other=0.0)
+    weight = tl.load(weight_ptrs, mask=channels < width, other=0.0)
     return x * tl.rsqrt(tl.sum(x * x) / width + eps) * weight
 
 
@@ -34,10 +34,10 @@ def _rms_norm_kernel(
     """One program normalizes one token. The grid is (tokens,)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    channel = tl.arange(0, BLOCK_SIZE)
-    x_ptrs = x_ptr + token * x_stride + channel
-    x = tl.load(x_ptrs, mask=channel < WIDTH, other=0.0).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + channel, apply_rms_norm(x, weight_ptr, eps, WIDTH), mask=channel < WIDTH)
+    channels = tl.arange(0, BLOCK_SIZE)
+    x_ptrs = x_ptr + token * x_stride + channels
+    x = tl.load(x_ptrs, mask=channels < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + channels, apply_rms_norm(x, weight_ptr, eps, WIDTH), mask=channels < WIDTH)
 
 
 def choose_norm_warps(block_size: int) -> int:

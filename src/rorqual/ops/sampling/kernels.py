@@ -441,7 +441,7 @@ def sample(logits: Tensor, seq_indices: Tensor, draft_depths: Tensor, state: Sam
         state.bitmasks,
         processed_logits,
         maxima,
-        num_speculative_tokens,
+        NUM_SPECULATIVE_TOKENS=num_speculative_tokens,
     )
     launch(
         _cutoff_and_verify_kernel,
@@ -457,8 +457,8 @@ def sample(logits: Tensor, seq_indices: Tensor, draft_depths: Tensor, state: Sam
         stats,
         verdicts,
         maxima,
-        num_speculative_tokens,
-        cutoff_block_size,
+        NUM_SPECULATIVE_TOKENS=num_speculative_tokens,
+        BLOCK_V=cutoff_block_size,
         num_warps=max(cutoff_block_size // _CUTOFF_LOGITS_PER_WARP, 1),
     )
     launch(
@@ -474,7 +474,7 @@ def sample(logits: Tensor, seq_indices: Tensor, draft_depths: Tensor, state: Sam
         stats,
         verdicts,
         maxima,
-        num_speculative_tokens,
+        NUM_SPECULATIVE_TOKENS=num_speculative_tokens,
     )
     launch(_final_argmax_kernel, (num_samples,), maxima, token_ids, num_warps=1)
     return token_ids
@@ -556,7 +556,7 @@ def sample_drafts(logits: Tensor, seq_indices: Tensor, depth: int, state: Sample
             state.draft_logits,
             greedy_maxima,
             maxima,
-            num_speculative_tokens,
+            NUM_SPECULATIVE_TOKENS=num_speculative_tokens,
         )
     launch(_final_argmax_kernel, (len(logits),), maxima, token_ids, num_warps=1)
     return token_ids
@@ -574,12 +574,12 @@ def _accept_tokens_kernel(
     last_indices_ptr: tl.tensor,
     DECODE_QUERY_LEN: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_DEPTHS: tl.constexpr,
 ) -> None:
     """Commits the accepted samples of one sequence. The grid is (num_seqs,)."""
     pdl_wait()
     chunk_idx = tl.program_id(0)
-    depths = tl.arange(0, BLOCK_D)
+    depths = tl.arange(0, BLOCK_DEPTHS)
     seq_idx = tl.load(seq_indices_ptr + chunk_idx).to(tl.int64)
     start = tl.load(sample_starts_ptr + chunk_idx)
     num_samples = tl.load(sample_starts_ptr + chunk_idx + 1) - start
@@ -588,7 +588,7 @@ def _accept_tokens_kernel(
     sampled_ids = tl.load(token_ids_ptr + start + depths, depths < num_samples, 0)
     # The last sample has no draft to match, so it always ends the accepted run.
     draft_ids = tl.load(next_input_ids_ptr + depths + 1, depths + 1 < num_samples, _NO_TOKEN)
-    num_accepted = tl.min(tl.where(sampled_ids != draft_ids, depths, BLOCK_D))
+    num_accepted = tl.min(tl.where(sampled_ids != draft_ids, depths, BLOCK_DEPTHS))
     is_dropped = (depths > num_accepted) & (depths < num_samples)
     follows_draft = tl.load(next_input_ids_ptr + depths, is_dropped, 0) >= 0
     markers = tl.where(follows_draft, _REJECTED, _NO_TOKEN)
@@ -620,9 +620,9 @@ def accept_tokens(token_ids: Tensor, seq_indices: Tensor, sample_starts: Tensor,
         state.int_params,
         state.token_history,
         last_indices,
-        decode_query_len,
-        vocab_size,
-        next_power_of_2(decode_query_len, minimum=32),
+        DECODE_QUERY_LEN=decode_query_len,
+        VOCAB_SIZE=vocab_size,
+        BLOCK_DEPTHS=next_power_of_2(decode_query_len, minimum=32),
         num_warps=1,
     )
     return last_indices

@@ -92,7 +92,7 @@ class _KernelArgs(NamedTuple):
 
 
 class _SoftmaxBuffers(NamedTuple):
-    """The shared memory of the softmax warpgroup. A leading axis of 2 is indexed by `step & 1`, as the keys are."""
+    """The shared memory of the softmax warpgroup. A leading axis of 2 is indexed by `iteration & 1`."""
 
     # [BLOCK_H, HEAD_DIM] bfloat16
     q: gl.shared_memory_descriptor
@@ -181,7 +181,7 @@ def _softmax_warpgroup(
     """Loads each item's queries, and converts each block of keys into probabilities for the output warpgroups."""
     per_head: gl.constexpr = gl.SliceLayout(1, _LOGITS_LAYOUT)
     key_offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, _LOGITS_LAYOUT))
-    step = 0
+    iteration = 0
     _start_query_load(q_desc, items, buffers, items.start + gl.program_id(0))
 
     for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
@@ -209,10 +209,10 @@ def _softmax_warpgroup(
         max_logit = gl.full((BLOCK_H,), INITIAL_MAX_LOGIT, gl.float32, per_head)
         exp_sum = gl.zeros((BLOCK_H,), gl.float32, per_head)
         for block in range(span.first_block, span.end_block):
-            wait_full(key_buffers.full, step)
+            wait_full(key_buffers.full, iteration)
             fence_async_shared()
             logits = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, _LOGITS_LAYOUT)
-            keys_transposed = key_buffers.keys.index(step & 1).permute((1, 0))
+            keys_transposed = key_buffers.keys.index(iteration & 1).permute((1, 0))
             logits = warpgroup_mma(buffers.q, keys_transposed, logits, use_acc=False)
             if block == span.end_block - 1:
                 _start_query_load(q_desc, items, buffers, item + gl.num_programs(0))
@@ -226,13 +226,13 @@ def _softmax_warpgroup(
             max_logit = new_max_logit
             exp_sum = exp_sum * rescale + gl.sum(probs, 1)
 
-            buffers.probs.index(step & 1).store(probs.to(gl.bfloat16))
-            buffers.rescale.index(step & 1).store(rescale)
+            buffers.probs.index(iteration & 1).store(probs.to(gl.bfloat16))
+            buffers.rescale.index(iteration & 1).store(rescale)
             if not args.has_splits:
-                buffers.normalizer.index(step & 1).store(_KEY_CORRECTION / (exp_sum + gl.exp2(sinks - max_logit)))
+                buffers.normalizer.index(iteration & 1).store(_KEY_CORRECTION / (exp_sum + gl.exp2(sinks - max_logit)))
             fence_async_shared()
-            arrive(buffers.probs_full, step)
-            step += 1
+            arrive(buffers.probs_full, iteration)
+            iteration += 1
 
         if args.has_splits:
             out_rows = (span.token * items.num_heads + heads) * items.num_splits + item % items.num_splits
@@ -283,7 +283,7 @@ def _output_warpgroup(
 ) -> None:
     """Accumulates probabilities times values for the 256 channels from FIRST_CHANNEL, and stores each item's output."""
     per_head: gl.constexpr = gl.SliceLayout(1, _ACC_LAYOUT)
-    step = 0
+    iteration = 0
     for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
         span = find_item_span(sources, items, item)
         # With splits, `_merge_splits_kernel` normalizes the output, and only the keys' scaling is corrected here.
@@ -292,12 +292,12 @@ def _output_warpgroup(
         acc_high = gl.zeros((BLOCK_H, _ACC_DIM), gl.float32, _ACC_LAYOUT)
 
         for _ in range(span.first_block, span.end_block):
-            wait_full(buffers.probs_full, step)
-            probs_smem = buffers.probs.index(step & 1)
-            values_smem = key_buffers.keys.index(step & 1)
-            rescale = buffers.rescale.index(step & 1).load(per_head)[:, None]
+            wait_full(buffers.probs_full, iteration)
+            probs_smem = buffers.probs.index(iteration & 1)
+            values_smem = key_buffers.keys.index(iteration & 1)
+            rescale = buffers.rescale.index(iteration & 1).load(per_head)[:, None]
             if not args.has_splits:
-                normalizer = buffers.normalizer.index(step & 1).load(per_head)
+                normalizer = buffers.normalizer.index(iteration & 1).load(per_head)
 
             # The second accumulator is rescaled while the first one's matmul runs.
             values_low = values_smem.slice(FIRST_CHANNEL, _ACC_DIM, dim=1)
@@ -305,8 +305,8 @@ def _output_warpgroup(
             values_high = values_smem.slice(FIRST_CHANNEL + _ACC_DIM, _ACC_DIM, dim=1)
             pending_high = warpgroup_mma(probs_smem, values_high, acc_high * rescale, is_async=True)
             acc_low, acc_high = warpgroup_mma_wait(0, deps=[pending_low, pending_high])
-            arrive(key_buffers.empty, step)
-            step += 1
+            arrive(key_buffers.empty, iteration)
+            iteration += 1
 
         _store_output(acc_low * normalizer[:, None], items, args, item, FIRST_CHANNEL)
         _store_output(acc_high * normalizer[:, None], items, args, item, FIRST_CHANNEL + _ACC_DIM)

@@ -71,7 +71,8 @@ class WorkItems(NamedTuple):
 class KeyBuffers(NamedTuple):
     """The two buffers of keys in shared memory, each with two mbarriers.
 
-    A warpgroup's `step` counts the blocks that it has handled over all its items. Block `step` uses buffer `step & 1`.
+    A warpgroup's `iteration` counts the blocks that it has handled over all its items, and `iteration & 1` is the index
+    of the buffer that it uses next.
     """
 
     keys: gl.shared_memory_descriptor  # [2, BLOCK_N, HEAD_DIM] bfloat16
@@ -96,13 +97,13 @@ def find_item_span(sources: KeySources, items: WorkItems, item: gl.tensor) -> Ke
 
 
 @gluon.jit
-def _fill_key_buffer(buffers: KeyBuffers, step: gl.tensor, words: gl.tuple, region: RegionView) -> None:
-    """Waits for the step's buffer to be free, dequantizes the loaded records into it, and marks it as full."""
-    wait_empty(buffers.empty, step)
+def _fill_key_buffer(buffers: KeyBuffers, iteration: gl.tensor, words: gl.tuple, region: RegionView) -> None:
+    """Waits for the iteration's buffer to be free, dequantizes the loaded records into it, and marks it as full."""
+    wait_empty(buffers.empty, iteration)
     for segment in gl.static_range(NUM_SEGMENTS):
-        segment_smem = buffers.keys.index(step & 1).slice(SEGMENT_DIM * segment, SEGMENT_DIM, dim=1)
+        segment_smem = buffers.keys.index(iteration & 1).slice(SEGMENT_DIM * segment, SEGMENT_DIM, dim=1)
         segment_smem.store(dequantize_segment(words, segment, region))
-    arrive(buffers.full, step)
+    arrive(buffers.full, iteration)
 
 
 @gluon.jit
@@ -114,7 +115,7 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
     it also loads the pages of the next block, and the top-k indices of the block after that.
     """
     key_offsets = gl.arange(0, BLOCK_N, RECORD_LAYOUT)
-    step = 0
+    iteration = 0
     for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
         span = find_item_span(sources, items, item)
         first_entry_block = gl.maximum(span.first_block - span.num_window_blocks, 0)
@@ -126,8 +127,8 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
         for block in range(span.first_block, gl.minimum(span.end_block, span.num_window_blocks)):
             window_data_ptrs, window_scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + key_offsets)
             window_words = load_records(window_data_ptrs, window_scales_ptrs, sources.window_region)
-            _fill_key_buffer(buffers, step, window_words, sources.window_region)
-            step += 1
+            _fill_key_buffer(buffers, iteration, window_words, sources.window_region)
+            iteration += 1
 
         if sources.compress_ratio:
             data_ptrs, scales_ptrs = locate_records(
@@ -141,8 +142,8 @@ def dequantize_key_blocks(sources: KeySources, items: WorkItems, buffers: KeyBuf
                     sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0
                 )
                 entry_indices = load_entry_indices(sources, span, (block + 2) * BLOCK_N + key_offsets)
-                _fill_key_buffer(buffers, step, entry_words, sources.entry_region)
-                step += 1
+                _fill_key_buffer(buffers, iteration, entry_words, sources.entry_region)
+                iteration += 1
 
 
 @gluon.jit
@@ -177,7 +178,7 @@ def copy_key_blocks(
     """Produces the key blocks of all of a program's items by asynchronous copies from the key table."""
     key_offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(1, ROW_LAYOUT))
     channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, ROW_LAYOUT))
-    step = 0
+    iteration = 0
     for item in range(items.start + gl.program_id(0), items.end, gl.num_programs(0)):
         _prefetch_queries(q_ptr, items, item)
         span = find_item_span(sources, items, item)
@@ -194,10 +195,10 @@ def copy_key_blocks(
             key_ptrs = (key_table_ptr + rows.to(gl.int64) * HEAD_DIM)[:, None] + channels[None, :]
 
             # The producer does not wait for the copies. Each of its threads arrives when its own copies have finished.
-            wait_empty(buffers.empty, step)
-            async_load(buffers.keys.index(step & 1), key_ptrs)
-            async_copy.mbarrier_arrive(buffers.full.index(step & 1), increment_count=False)
-            step += 1
+            wait_empty(buffers.empty, iteration)
+            async_load(buffers.keys.index(iteration & 1), key_ptrs)
+            async_copy.mbarrier_arrive(buffers.full.index(iteration & 1), increment_count=False)
+            iteration += 1
 
 
 @gluon.jit
