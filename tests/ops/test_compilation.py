@@ -183,7 +183,7 @@ def assert_spills_are_bounded(variants, arch):
 
 
 def test_a_llamas_kernels_compile_for_hopper(tmp_path):
-    """This is the quick form of the next test, with one token in a step."""
+    """This is a quick form of `test_every_kernel_compiles_and_fits`, with one model and one token in a step."""
     engine = small_engine(tmp_path, LLAMA_CONFIG, max_num_batched_tokens=1, max_num_seqs=1)
     variants = compile_offline(90, [engine])
     assert kernel_names(variants) >= LLAMA_ONLY_KERNELS | {"_rms_norm_kernel", "_swiglu_kernel"}
@@ -194,7 +194,7 @@ def test_a_llamas_kernels_compile_for_hopper(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_compiles_and_fits(small_engines, arch):
-    """Hopper compiles every variant. The others leave the matmuls' smaller tiles to the next test."""
+    """Every variant is compiled for Hopper. For other GPUs, a separate test compiles the matmuls' smaller tiles."""
     target = TARGETS[arch]
     variants = compile_offline(arch, small_engines, largest_tiles=not target.is_hopper)
     assert kernel_names(variants) == find_kernels(target)

@@ -158,7 +158,7 @@ def check_drafter(method, folder, monkeypatch, skip_repeats):
     ["llama-float32", "llama-bfloat16-odd-heads", "mistral-float16", "deepseek-float32", "deepseek-fp4", "v4.1-fp4"],
 )
 def test_each_kernel_variant_in_a_small_model(monkeypatch, tmp_path, name):
-    """This is the quick form of the next test, on models that together cover each operation and record format."""
+    """Repeated calls are not checked. Together, these models cover each operation and each record format."""
     check_small_model(SMALL_MODELS[name], tmp_path, monkeypatch, skip_repeats=True)
 
 
@@ -170,7 +170,7 @@ def test_every_call_in_a_small_model(monkeypatch, tmp_path, name):
 
 @pytest.mark.parametrize("method", ["ngram", "dspark"])
 def test_each_kernel_variant_in_a_drafters_padded_steps(monkeypatch, tmp_path, method):
-    """This is the quick form of the next test. MTP runs no kernel that DSpark does not."""
+    """Repeated calls are not checked. MTP is left out, because DSpark runs all of its kernels."""
     check_drafter(method, tmp_path, monkeypatch, skip_repeats=True)
 
 
@@ -292,7 +292,7 @@ def test_v41_at_released_widths(monkeypatch, released, new_len, use_drafter, tar
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model", "cp_strategy"), [("v4-flash", "interleave"), ("v4.1-flash", "zigzag")])
 def test_a_context_parallel_rank_at_released_widths(monkeypatch, released, model, cp_strategy):
-    """Each rank gets over 512 tokens, so attention first unpacks its keys into a table. Only rank 0 is checked."""
+    """Each rank gets over 512 tokens, so attention first fills its key table. Only rank 0 is checked."""
     layers = THREE_LAYERS if model == "v4.1-flash" else V4_TWO_LAYERS
     core = start_engine(
         released / model,

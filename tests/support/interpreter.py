@@ -1,6 +1,6 @@
 """Patches Triton's interpreter, so that kernels compute on a CPU what they would on a GPU.
 
-Unpatched, it gets narrowing casts, bfloat16 matmuls and run-time loop bounds wrong.
+Without the patches, it mishandles narrowing casts, bfloat16 matmuls and loop bounds that a kernel computes.
 """
 
 from dataclasses import replace
@@ -38,7 +38,7 @@ def _cast_with_torch(data, source_type, target_type, rounding_mode):
 
 
 def _compute_dots_in_float32():
-    """NumPy has no bfloat16, so the interpreter would multiply the operands' bits as integers."""
+    """Converts the operands of `tl.dot` to float32. NumPy has no bfloat16, so it would multiply their raw bits."""
     create_dot = interpreter.InterpreterBuilder.create_dot
 
     def to_float32(handle):

@@ -167,7 +167,7 @@ def check_fp8_linear(launcher, reference, x, weight, precise):
         tolerance = max(dtype_tolerance, FP8_TENSOR_CORE_TOLERANCE)
         return check_outputs(launcher, reference, x, weight, precise, tolerance=tolerance)
 
-    # The reference's own float32 sums flip enough roundings to exceed this mean, so the expected result is in float64.
+    # The reference's own float32 error would exceed this mean tolerance, so the expected result is in float64.
     x_fp8 = x if isinstance(x, Fp8Activations) else Fp8Activations.quantize(x, weight.block_size)
     expected = matmul_in_float64(x_fp8.float(), weight.dequantize()).to(x.dtype)
     actual = launcher(x, weight, precise)
@@ -343,7 +343,7 @@ def check_score_blocks(launcher, reference, scores, num_scores, block_size):
     assert torch.equal(num_blocks, expected_num_blocks)
 
     blocks = torch.arange(block_scores.shape[1], device=block_scores.device)
-    # A NaN is the poisoned workspace, in a row that had too few keys to be scored.
+    # Tests fill the workspace with NaN, which stays in a row that has too few keys to be scored.
     is_read = (blocks < num_blocks[:, None]) & ~expected_scores.isnan()
     assert torch.equal(block_scores[is_read], expected_scores[is_read])
     return block_scores, num_blocks

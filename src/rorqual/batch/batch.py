@@ -12,7 +12,7 @@ from rorqual.batch.context_parallel import CPIndices
 from rorqual.batch.host_metadata import HostMetadata
 from rorqual.parallel.group import Group
 
-# The fields of `Batch` whose values follow their token into a smaller batch.
+# The fields of `Batch` that a shard or a reduced batch takes unchanged for each of its tokens.
 _PER_TOKEN_FIELDS = (
     "token_ids",
     "positions",
@@ -113,7 +113,7 @@ class Batch:
     workspace: Tensor
     # This is set if the batch is one context-parallel rank's shard.
     cp_info: CPShardInfo | None = None
-    # This is set if `drop_unneeded` has removed tokens. A shard leaves it to its `unsharded` batch.
+    # This is set if `drop_unneeded` has removed tokens. In a shard it is None, and the `unsharded` batch has it.
     kept_tokens: KeptTokens | None = None
     _num_visible_by_ratio: dict[int, Tensor] = field(default_factory=dict, init=False)
 

@@ -1,7 +1,7 @@
 """Records CUDA events between a step's operations, so that the watchdog can see the device make progress.
 
 The host queues about a thousand kernels ahead of the device, and then waits for all of them at once. In a very long
-step, that wait could be mistaken for a hang. CUDA graphs hold no such events, so they cost a replayed step nothing.
+step, that wait could be mistaken for a hang. No event is recorded in a CUDA graph, so a replay pays nothing for them.
 """
 
 from collections import deque
@@ -12,7 +12,7 @@ import torch
 _OPERATIONS_PER_EVENT = 32
 
 _operation_counter = count(1)
-_events: deque[torch.cuda.Event] = deque(maxlen=128)  # These span more kernels than the launch queue holds.
+_events: deque[torch.cuda.Event] = deque(maxlen=128)  # The events span more kernels than CUDA's queue holds.
 
 
 def count_operation() -> None:

@@ -9,7 +9,7 @@ import torch
 
 MIN_FP8_CAPABILITY = (8, 9)
 
-# This is the limit on one thread block's shared memory, by compute capability. Other supported GPUs allow 99 KiB.
+# The limit on the shared memory of one program (thread block), by compute capability. Other GPUs get the default.
 _SHARED_MEMORY_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
 _DEFAULT_SHARED_MEMORY_KIB = 99
 
@@ -82,7 +82,7 @@ def query_gpu_uuid(device: torch.device | int) -> str:
 def current_target() -> Target:
     """Returns the target for which launchers choose kernels and tiles.
 
-    A process runs on one GPU, so the answer is that of the device that was current at the first call.
+    A process runs on one GPU, so this describes the device that was current at the first call.
     """
     global _current_target
     if _current_target is None:
@@ -106,6 +106,7 @@ def use_target(target: Target) -> Iterator[None]:
 
 @cache
 def _supports_block_scaling(cuda_version: str | None) -> bool:
-    if cuda_version is None:  # Such a torch can only compile kernels, so it need not avoid cuBLAS.
+    # A build of torch without CUDA only compiles kernels and never calls cuBLAS, so it acts as a recent version.
+    if cuda_version is None:
         return True
     return tuple(map(int, cuda_version.split("."))) >= _MIN_BLOCK_SCALING_CUDA

@@ -8,14 +8,14 @@ from rorqual.sizes import format_bytes, round_up
 
 
 class KVCache:
-    """The pages, the page table and the workspace.
+    """Holds the pages of the KV cache, the page table and the workspace.
 
     They are allocated once and never move, because CUDA graphs hold their addresses.
 
     Attributes:
         pages: [num_pages, page_bytes] uint8. It is not initialized.
         page_table: [num_page_table_rows, page_table_width] int32. Row `seq_idx` lists that sequence's pages.
-        workspace: [workspace_floats] float32. Scratch memory for the indexer's scores, which attention also borrows.
+        workspace: [workspace_floats] float32. Scratch memory for the indexer's scores and attention's key table.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class KVCache:
 def page_table_width(layout: KVCacheLayout, max_model_len: int) -> int:
     """Returns the number of columns of the page table.
 
-    Triton specializes a kernel on whether an integer argument is a multiple of 16. The width always is one, so that
-    the same compiled kernel serves every context length.
+    Triton specializes a kernel on whether an integer argument is a multiple of 16. The width is always such a
+    multiple, so that the same compiled kernel serves every context length.
     """
     return round_up(layout.num_pages_for(max_model_len), 16)

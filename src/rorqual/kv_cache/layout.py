@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.sizes import cdiv, round_up
 
-ALIGNMENT = 16
+ALIGNMENT = 16  # Pages and the data of records are aligned to this many bytes.
 
 
 class RecordSpec(NamedTuple):

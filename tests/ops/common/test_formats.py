@@ -20,6 +20,7 @@ def test_fp4_rounds_ties_to_the_even_code():
 def test_fp8_scales_round_up_to_a_power_of_two():
     x = torch.tensor([448.0, 449.0, 224.0, 0.0])[:, None].expand(4, 64)
     values, exponents = quantize_fp8(x, group_size=64)
+    # A group of zeros counts as having a magnitude of 1e-4, which gives the exponent 105.
     assert exponents.flatten().tolist() == [127, 128, 126, 105]
     assert dequantize_fp8(values, exponents)[:, 0].tolist() == [448, 448, 224, 0]
 

@@ -70,7 +70,7 @@ class Fp8Activations:
     `is_cpu`, `shape`, `dtype` and `float` mirror `Tensor`, so that operations can take either type.
     """
 
-    values: Tensor  # [num_tokens, width] e4m3
+    values: Tensor  # [num_tokens, width] float8_e4m3fn
     scales: Tensor  # [num_groups, num_tokens] float32
     group_size: int
     dtype: torch.dtype  # This is the dtype before quantization, which the matmul's result also has.

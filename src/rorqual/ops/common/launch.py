@@ -20,7 +20,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from rorqual.device.target import current_target
 from rorqual.errors import ConfigError
 
-# Grids are sized for the SMs of an H100. This is a constant, so that reductions are split alike on every GPU.
+# Grids are sized for the SMs of an H100. This is a constant, so that every GPU splits a sum the same way.
 SPLIT_SMS = 132
 # Triton's interpreter runs neither inline assembly nor Gluon.
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -19,7 +19,7 @@ from rorqual.ops.kv_records.kernels import (
 from rorqual.ops.norm.kernels import apply_rms_norm
 from rorqual.sizes import cdiv
 
-# The most values that a pooling program loads for one entry, as sources times channels.
+# A pooling program loads at most this many values for one entry, which is its pooled tokens times its channels.
 _MAX_POOL_BLOCK_ELEMENTS = 4096
 # With more tokens than this, each pooling program takes several tokens, up to the limit below.
 _POOL_TARGET_PROGRAMS = 256
@@ -44,7 +44,7 @@ def _gated_pool_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Pools BLOCK_D channels of each group that one of a program's tokens completes.
+    """Each program pools BLOCK_D channels of every group of COMPRESS_RATIO tokens that ends among its tokens.
 
     Most tokens complete no group and their rows are left unwritten, so a program takes several consecutive tokens. The
     grid is (cdiv(num_tokens, tokens_per_program), HEAD_DIM // BLOCK_D).
@@ -142,9 +142,9 @@ def _compress_kernel(
     ROPE_DIM: tl.constexpr,
     USE_HADAMARD: tl.constexpr,
 ) -> None:
-    """Normalizes, rotates, quantizes and caches one token's pooled vector in each program. The grid is (num_tokens,).
+    """Each program normalizes one token's pooled vector, applies RoPE, and caches it as a compressed entry.
 
-    The program of a token that completes no group only sets its row of the output to zero.
+    The grid is (num_tokens,). The program of a token that completes no group only sets its row of the output to zero.
     """
     pdl_wait()
     dtype: tl.constexpr = out_ptr.dtype.element_ty

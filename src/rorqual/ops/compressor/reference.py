@@ -2,7 +2,7 @@
 
 A sequence is divided into groups of `compress_ratio` tokens. The token that completes a group produces the group's
 compressed entry, which is a weighted mean of the group's values. The weights are a softmax over the group's gates,
-taken separately for each channel. The entry is then normalized, rotated, quantized and cached.
+taken separately for each channel. The entry is then normalized, rotated by RoPE, quantized and cached.
 """
 
 from typing import NamedTuple

@@ -10,15 +10,15 @@ from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 
 @triton.jit
 def _engram_gate_kernel(
-    residual_ptr: tl.tensor,  # [num_tokens, hc_mult, HIDDEN_SIZE] float
-    keys_and_value_ptr: tl.tensor,  # [num_tokens, hc_mult + 1, HIDDEN_SIZE] float
+    residual_ptr: tl.tensor,  # [num_tokens, hc_mult, HIDDEN_SIZE] in the model's dtype
+    keys_and_value_ptr: tl.tensor,  # [num_tokens, hc_mult + 1, HIDDEN_SIZE] in the model's dtype
     weight_ptr: tl.tensor,  # [hc_mult, HIDDEN_SIZE] float32
     eps: float,
-    out_ptr: tl.tensor,  # [num_tokens, hc_mult, HIDDEN_SIZE] float
+    out_ptr: tl.tensor,  # [num_tokens, hc_mult, HIDDEN_SIZE] in the model's dtype
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program updates one copy of one token's residual. The grid is (tokens, hc_mult)."""
+    """Each program updates one copy of one token's residual. The grid is (num_tokens, hc_mult)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     copy_idx = tl.program_id(1)

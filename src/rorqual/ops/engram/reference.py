@@ -12,7 +12,7 @@ def engram_gate(residual: Tensor, keys_and_value: Tensor, weight: Tensor, eps: f
     """Adds a token's Engram value to each copy of its residual, gated by how well that copy matches its own key.
 
     Args:
-        residual: [num_tokens, hc_mult, hidden_size] float.
+        residual: [num_tokens, hc_mult, hidden_size] in the model's dtype.
         keys_and_value: [num_tokens, hc_mult + 1, hidden_size] float, with a key for each copy and then the one value.
         weight: [hc_mult, hidden_size] float32, the product of the residual's and the keys' norm weights.
         eps: The epsilon of both RMS norms.

@@ -14,7 +14,7 @@ _USAGE_DECAY_ASSIGNMENTS = tl.constexpr(USAGE_DECAY_ASSIGNMENTS)
 _MAX_STEP_WEIGHT = tl.constexpr(MAX_STEP_WEIGHT)
 _NOT_EVICTABLE = tl.constexpr(1 << 62)  # This key is above that of any idle expert.
 
-# The copy keeps enough bytes in flight to fill PCIe, with few enough programs to leave the GPU to the resident experts.
+# The copy keeps enough bytes in flight to fill PCIe, with so few programs that resident experts can run meanwhile.
 _MOVE_PROGRAMS = 8
 _MOVE_WARPS = 8
 _MOVE_BLOCK_WORDS = 8192
@@ -125,7 +125,7 @@ def _move_experts_kernel(
     EXPERT_WORDS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program copies every `num_programs`-th block of BLOCK_SIZE words, counting through all the moves.
+    """Each program copies every `num_programs`-th block of BLOCK_SIZE words, counting through all the moves.
 
     The grid is (_MOVE_PROGRAMS,).
     """

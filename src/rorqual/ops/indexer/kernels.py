@@ -67,7 +67,7 @@ def _prepare_indexer_queries_kernel(
     QUANTIZE: tl.constexpr,
     USE_HADAMARD: tl.constexpr,
 ) -> None:
-    """Prepares BLOCK_H heads of each of a program's tokens.
+    """Each program prepares BLOCK_H query heads of each of its tokens.
 
     The grid is (num_token_programs, cdiv(NUM_HEADS, BLOCK_H)). Programs stride over the tokens, so that each builds the
     Hadamard matrix once for many tokens.
@@ -148,7 +148,7 @@ def _score_decode_kernel(
     CANDIDATE_BLOCK_SIZE: tl.constexpr,
     config: ScoreConfig,
 ) -> None:
-    """Scores one split of one token's keys in each program.
+    """Each program scores one split of one token's keys.
 
     The grid is (num_rows, num_splits), and the programs of one token stride over its blocks of keys.
     """
@@ -193,7 +193,7 @@ def _score_tiles_kernel(
     tile_starts_ptr: tl.tensor,  # [num_tiles + 1] int32
     config: ScoreConfig,
 ) -> None:
-    """Scores one split of a sequence's keys for one of the batch's token tiles in each program.
+    """Each program scores one split of a sequence's keys for one of the batch's token tiles.
 
     A block of keys is dequantized once, and is then multiplied with all of the tile's queries, BLOCK_T at a time.
 
@@ -304,7 +304,7 @@ def _gather_keys_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Copies BLOCK_N keys of one prefill in each program. The grid is (max blocks per prefill, num_prefills)."""
+    """Each program copies BLOCK_N keys of one prefill. The grid is (max blocks per prefill, num_prefills)."""
     pdl_wait()
     prefill = tl.program_id(1)
     first_key = tl.load(cu_num_keys_ptr + prefill)
@@ -357,7 +357,7 @@ def _score_gathered_kernel(
     num_tokens: int,
     config: ScoreConfig,
 ) -> None:
-    """Loads the queries of BLOCK_T tokens once in each program, and scores one contiguous split of their keys.
+    """Each program loads the queries of BLOCK_T tokens once, and scores one contiguous split of their keys.
 
     The grid is (cdiv(num_tokens, BLOCK_T), num_splits). The first programs take the last tokens, since those have the
     most keys.

@@ -18,6 +18,7 @@ from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams, gather
 from rorqual.ops.topk import ROW_ALIGNMENT, score_blocks, topk
 from rorqual.sizes import round_up
 
+# A gather group may always hold this many keys, so that many short prefills can share one.
 _MIN_GATHER_CAPACITY = 2**18
 
 
@@ -28,7 +29,7 @@ def score_row_len(max_seq_len: int, compress_ratio: int) -> int:
 
 
 def max_gathered_keys(max_seq_len: int, compress_ratio: int) -> int:
-    """Returns the most keys that are gathered at a time. This is always enough for the longest sequence."""
+    """Returns the maximum number of keys in one gather group. It is enough for a sequence of `max_seq_len` tokens."""
     return max(max_seq_len // compress_ratio, _MIN_GATHER_CAPACITY)
 
 
@@ -67,7 +68,7 @@ def indexer_topk(
         num_keys = candidates.count_candidates(num_keys)
         row_len = round_up(candidates.max_candidates, ROW_ALIGNMENT)
 
-    # A context-parallel shard ends with padding, which is not scored.
+    # A context-parallel shard may end with padding, which is not scored.
     metadata = batch.descriptor.host_metadata
     num_real_tokens = num_tokens if metadata is None else int(metadata.query_lens.sum())
     if num_real_tokens < num_tokens:

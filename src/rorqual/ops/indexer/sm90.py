@@ -108,7 +108,7 @@ def _score_tile(
     max_exponents = gl.maximum(exponents & 0xFF, (exponents >> 8) & 0xFF)
     max_exponents = gl.maximum(gl.maximum(max_exponents, (exponents >> 16) & 0xFF), (exponents >> 24) & 0xFF)
 
-    # The tables have the shape of `codes`, but all of a thread's bytes of one key share one, which is built once.
+    # The tables have the shape of `codes`, but a thread builds just one table for all its bytes of a key.
     key_exponents = exponents[:, None]
     groups = gl.arange(0, _KEY_BYTES, gl.SliceLayout(0, _KEY_LAYOUT))[None, :] // _GROUP_BYTES
     group_exponents = (key_exponents >> (groups * 8)) & 0xFF
@@ -150,7 +150,7 @@ def _score_decode_sm90_kernel(
     NUM_HEADS: gl.constexpr,
     TOP_K: gl.constexpr,
 ) -> None:
-    """Scores one split of one token's keys in each program, which is a single warpgroup of four warps.
+    """Each program scores one split of one token's keys, and is a single warpgroup of four warps.
 
     The grid is (num_rows, num_splits), and the programs of one token stride over its blocks of keys.
     """

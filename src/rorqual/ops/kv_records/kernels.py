@@ -28,7 +28,7 @@ from rorqual.ops.norm import RMSNorm
 from rorqual.ops.norm.kernels import apply_rms_norm
 from rorqual.sizes import cdiv
 
-# A kernel can only read globals that are constexprs, so these mirror `RecordFormat`.
+# A kernel can read a global only if it is a constexpr, so these mirror `RecordFormat`.
 PLAIN = tl.constexpr(int(RecordFormat.PLAIN))
 FP8_BF16_ROPE = tl.constexpr(int(RecordFormat.FP8_BF16_ROPE))
 FP8 = tl.constexpr(int(RecordFormat.FP8))
@@ -229,7 +229,7 @@ def _encode_window_records_kernel(
     DATA_BYTES: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    """Normalizes, rotates and encodes one token's latent KV vector in each program. The grid is (num_tokens,)."""
+    """Each program normalizes one token's latent KV vector, applies RoPE, and encodes it. The grid is (num_tokens,)."""
     pdl_wait()
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
@@ -274,7 +274,7 @@ def _write_ring_kernel(
     tokens_after_ptr: tl.tensor,  # [num_tokens] int32
     BLOCK_BYTES: tl.constexpr,
 ) -> None:
-    """Copies one token's record to the cache in each program. The grid is (num_tokens,).
+    """Each program copies one token's record to the cache. The grid is (num_tokens,).
 
     A token is skipped if it is padding, or if a later token of its chunk takes the same slot of the ring.
     """
@@ -318,7 +318,7 @@ def _copy_pages_kernel(
     page_pairs_ptr: tl.tensor,  # [num_copies, 2] int32
     BLOCK_BYTES: tl.constexpr,
 ) -> None:
-    """Copies BLOCK_BYTES bytes of one page in each program. The grid is (num_copies, blocks per page)."""
+    """Each program copies BLOCK_BYTES bytes of one page. The grid is (num_copies, blocks per page)."""
     pdl_wait()
     pair_ptr = page_pairs_ptr + 2 * tl.program_id(0)
     offsets = tl.program_id(1) * BLOCK_BYTES + tl.arange(0, BLOCK_BYTES)

@@ -3,6 +3,9 @@
 A matmul takes one of three paths, by its number of tokens. On Hopper, a few tokens go to the GEMV in `sm90.py`. Large
 batches go to cuBLAS, if the weights are in a form that it takes or can be dequantized to one. All others go to
 `_grouped_matmul_kernel`.
+
+The kernels take a stack of weight matrices, and multiply each group of a token's channels by its own matrix. A plain
+matmul has one group. `matmul_loops.py` holds the inner loop, whose "k-step" is 128 input channels.
 """
 
 import torch
@@ -36,7 +39,7 @@ _MAX_SMALL_GEMV_TOKENS = 8
 _SMALL_WEIGHT_BYTES = 4 << 20
 _MIN_CUBLAS_GEMV_BYTES = 64 << 20  # From this size on, cuBLAS reads float weights as fast as memory allows.
 
-# These two are compared with the number of tokens rounded up to a power of two.
+# Both token thresholds are compared with the number of tokens rounded up to a power of two.
 _MIN_CUBLAS_FP8_TOKENS = 128
 _MIN_DEQUANTIZE_TOKENS = 512
 _MAX_DEQUANTIZED_BYTES = 128 << 20  # The memory plan reserves this much for one matmul.
@@ -66,7 +69,10 @@ def _quantize_activations_kernel(
     WIDTH: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ) -> None:
-    """One program quantizes BLOCK_GROUPS groups of 128 channels of one token. The grid is (tokens, group blocks)."""
+    """Each program quantizes BLOCK_GROUPS groups of 128 channels of one token.
+
+    The grid is (num_tokens, group blocks).
+    """
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     first_group = tl.program_id(1) * BLOCK_GROUPS
@@ -77,7 +83,7 @@ def _quantize_activations_kernel(
 
 
 def quantize_activations(x: Tensor, group_size: int) -> Fp8Activations:
-    """Always uses groups of 128, whatever `group_size` is. `Fp8Activations` explains why that is harmless."""
+    """Quantizes in groups of 128, whatever `group_size` is. `Fp8Activations` explains why that is harmless."""
     assert x.is_contiguous()
     num_tokens, width = x.shape
     out = allocate_fp8_activations(x, width)
@@ -96,7 +102,7 @@ def _round_to_fp8_kernel(
     GROUP_SIZE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ) -> None:
-    """One program quantizes and dequantizes BLOCK_GROUPS groups. The grid is (group blocks,)."""
+    """Each program quantizes and dequantizes BLOCK_GROUPS groups. The grid is (group blocks,)."""
     pdl_wait()
     groups = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
     offsets = groups * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
@@ -201,13 +207,13 @@ def _cublas_fp8_matmul(x: Fp8Activations, weight: LinearWeight) -> Tensor:
 
 @triton.jit
 def _dequantize_kernel(
-    values_ptr: tl.tensor,  # [num_rows, IN_FEATURES] e4m3
+    values_ptr: tl.tensor,  # [num_rows, IN_FEATURES] float8_e4m3fn
     scales_ptr: tl.tensor,  # [num_rows / QUANT_BLOCK, IN_FEATURES / QUANT_BLOCK] float32
     out_ptr: tl.tensor,  # [num_rows, IN_FEATURES] bfloat16
     IN_FEATURES: tl.constexpr,
     QUANT_BLOCK: tl.constexpr,
 ) -> None:
-    """One program dequantizes 32 rows by 128 columns of FP8 weights. The grid is (column tiles, row tiles)."""
+    """Each program dequantizes 32 rows by 128 columns of FP8 weights. The grid is (column tiles, row tiles)."""
     pdl_wait()
     rows = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
     columns = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
@@ -218,7 +224,7 @@ def _dequantize_kernel(
 
 
 def _dequantize(weights: LinearWeight, dtype: torch.dtype) -> Tensor:
-    """Returns a float or FP8 stack as a [num_groups, out_features, in_features] float tensor."""
+    """Returns a stack of float or FP8 matrices as a [num_groups, out_features, in_features] float tensor."""
     if weights.scales is None:
         return weights.values
     out = torch.empty_like(weights.values, dtype=dtype)
@@ -247,7 +253,7 @@ def _grouped_matmul_kernel(
     BLOCK_M: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_M tokens by BLOCK_N output features of one group, over one split of the k-steps.
+    """Each program computes BLOCK_M tokens by BLOCK_N output features of one group, over one split of the k-steps.
 
     The grid is (feature tiles, token tiles, num_splits * NUM_GROUPS).
     """
@@ -284,7 +290,7 @@ def _sum_splits_kernel(
     MAX_SPLITS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program adds the split-K partial sums of BLOCK_SIZE outputs, in order. The grid is (output blocks,)."""
+    """Each program adds the split-K partial sums of BLOCK_SIZE outputs, in order. The grid is (output blocks,)."""
     pdl_wait()
     offsets = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     first_ptrs = partials_ptr + offsets
@@ -304,7 +310,7 @@ def _choose_num_splits(num_tiles: int, in_features: int) -> int:
 
 
 def _triton_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
-    """Multiplies by a float or FP8 stack, and returns [num_tokens, num_groups * out_features] in the dtype of `x`."""
+    """Multiplies `x` by a stack of float or FP8 matrices. The result is [num_tokens, num_groups * out_features]."""
     num_groups, out_features, in_features = weights.values.shape
     num_tokens = x.shape[0]
     x_args = build_activation_args(x)

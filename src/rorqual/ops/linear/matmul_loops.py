@@ -109,7 +109,10 @@ def allocate_fp8_activations(like: Tensor, width: int) -> Fp8Activations:
 def choose_matmul_tiles(
     x: Tensor | Fp8Activations, weights: LinearWeight, rows_per_matrix: int, num_matrices: int
 ) -> MatmulTiles:
-    """Chooses the tiles for about `num_matrices` matrices that each get about `rows_per_matrix`, a power of two."""
+    """Chooses the tiles of a matmul in which about `num_matrices` weight matrices are used.
+
+    `rows_per_matrix` is the expected number of activation rows for each matrix, rounded up to a power of two.
+    """
     if isinstance(x, Tensor) and x.dtype == torch.float32:
         return MatmulTiles(block_n=32, block_m=16, num_warps=4, num_stages=1)
 
@@ -293,8 +296,8 @@ def matmul_tile(
                 term = dot(_upcast_fp8(w_tile, x_tile.dtype), x_tile)
                 term *= _load_block_scale(weights, scale_ptrs, k_step, block) * x_scales
                 if tl.bfloat16 == X_DTYPE and BLOCK_M == 16:
-                    # These terms are nearly exact, and so small a tile leaves time for Kahan summation, after which
-                    # fewer results round the wrong way.
+                    # These terms are nearly exact, and a tile this small has time for Kahan summation. With it, fewer
+                    # results round to the wrong bfloat16 value.
                     term -= compensation
                     compensation = (acc + term) - acc - term
                 acc += term

@@ -28,8 +28,8 @@ def linear(
         dtype: `torch.float32` keeps the float32 sums of a matmul with 16-bit weights. By default, the result has the
             dtype of `x`.
         precise: Multiplies FP8 values on the 16-bit tensor cores, because Hopper's FP8 ones accumulate with only about
-            14 bits. Use it where a flipped rounding spreads: for results that are quantized into the KV cache, or that
-            decide the indexer's top-k.
+            14 bits. Use it where a small error has a large effect: for results that are quantized into the KV cache, or
+            that decide the indexer's top-k.
 
     Returns:
         [num_tokens, out_features].

@@ -17,7 +17,7 @@ from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, build_ac
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
-# These count bytes of weights.
+# These sizes are in bytes of weights.
 _BYTES_PER_WARP = 8 << 10
 _MIN_BYTES_PER_PROGRAM = 2 * _BYTES_PER_WARP
 _MAX_BYTES_PER_PROGRAM = 64 << 10
@@ -28,7 +28,7 @@ _BYTES_PER_WARP_LOAD = 32 * 16  # Each of a warp's threads loads 16 bytes at onc
 def _weight_layout(block_k: int, element_bits: int, num_warps: int) -> gl.BlockedLayout:
     """Returns the register layout of a [BLOCK_N, BLOCK_K] tile, in which a thread has 16 bytes of each of its rows.
 
-    Threads spread along a row first, so that few of them need the same activations.
+    Threads spread along a row first, so that few threads need the same activations.
     """
     elements_per_thread = 128 // element_bits
     threads_per_row = block_k // elements_per_thread
@@ -52,7 +52,10 @@ def _gemv_sm90_kernel(
     BLOCK_N: gl.constexpr,
     BLOCK_K: gl.constexpr,
 ) -> None:
-    """One program computes BLOCK_N outputs of one token. The grid is (row tiles * tokens,), with tokens innermost."""
+    """Each program computes BLOCK_N outputs of one token.
+
+    The grid is (row tiles * num_tokens,), with tokens innermost.
+    """
     K: gl.constexpr = weights.in_features
     LAYOUT: gl.constexpr = _weight_layout(
         BLOCK_K, weights.values_ptr.dtype.element_ty.primitive_bitwidth, gl.num_warps()
@@ -103,9 +106,11 @@ def _gemv_sm90_kernel(
 
 
 def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, round_input: bool = False) -> Tensor:
-    """Multiplies [num_tokens, num_groups, in_features] by a stack, and returns [num_tokens, num_groups * out_features].
+    """Multiplies each group of a token's channels by its own matrix, like `grouped_linear`.
 
-    With `round_input`, float activations are first rounded to FP8 in groups of 128.
+    `x` is [num_tokens, num_groups, in_features], and `weights` is a stack of [num_groups, out_features, in_features].
+    The result is [num_tokens, num_groups * out_features] in `dtype`. With `round_input`, float activations are first
+    rounded to FP8, with one scale for every 128 channels.
     """
     num_groups, out_features, in_features = weights.values.shape
     num_tokens = x.shape[0]
@@ -114,7 +119,7 @@ def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, 
 
     # Aim for one program on each SM, as long as each still has work for a few warps.
     program_bytes = min(max(weights.values.nbytes // SPLIT_SMS, _MIN_BYTES_PER_PROGRAM), _MAX_BYTES_PER_PROGRAM)
-    # A tile is a power of two that divides the matrix's rows and lies within one quantization block.
+    # A program's number of rows is a power of two that divides `out_features` and fits in one quantization block.
     block_n = min(_previous_power_of_2(program_bytes // row_bytes), _largest_power_of_2_factor(out_features))
     if weights.block_size:
         block_n = min(block_n, weights.block_size)

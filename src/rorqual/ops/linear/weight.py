@@ -31,7 +31,7 @@ class LinearWeight(NamedTuple):
     Float
         values: [out_features, in_features]
     FP8
-        values: [out_features, in_features] e4m3
+        values: [out_features, in_features] float8_e4m3fn
         scales: [out_features / block_size, in_features / block_size] float32
     FP4
         values: [num_tiles, out_features, 64] uint8, for tiles of 128 input channels. In a row of a tile, the 32-bit

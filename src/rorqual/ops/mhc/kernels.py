@@ -49,7 +49,7 @@ def _compute_logits(
 
 @triton.jit
 def _hc_collapse_kernel(
-    residual_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] float
+    residual_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] in the model's dtype
     projected_ptr: tl.tensor | None,  # [num_tokens, NUM_PIECES, NUM_GATES] float32
     base_ptr: tl.tensor | None,  # [NUM_GATES] float32
     scale_ptr: tl.tensor | None,  # [1 or 3] float32
@@ -59,13 +59,13 @@ def _hc_collapse_kernel(
     previous_gates_ptr: tl.tensor | None,  # [num_tokens, HC_MULT * (HC_MULT + 2)] float32
     norm_weight_ptr: tl.tensor,  # [HIDDEN_SIZE] float32
     norm_eps: float,
-    out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] float
+    out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] in the model's dtype
     inv_rms_ptr: tl.tensor,  # [num_tokens, 1] float32
     HC_MULT: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program collapses and normalizes one token's residual. The grid is (tokens,).
+    """Each program collapses and normalizes one token's residual. The grid is (num_tokens,).
 
     If `previous_gates_ptr` is given, the six arguments before it are unused.
     """
@@ -162,7 +162,7 @@ def _hc_gates_kernel(
     HC_MULT: tl.constexpr,
     SINKHORN_ITERS: tl.constexpr,
 ) -> None:
-    """One program computes all gates of one token. The grid is (tokens,)."""
+    """Each program computes all gates of one token. The grid is (num_tokens,)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     copy_indices = tl.arange(0, HC_MULT)
@@ -213,15 +213,18 @@ def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: i
 
 @triton.jit
 def _hc_post_kernel(
-    residual_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] float
-    sublayer_out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] float
+    residual_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] in the model's dtype
+    sublayer_out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] in the model's dtype
     gates_ptr: tl.tensor,  # [num_tokens, HC_MULT * (HC_MULT + 2)] float32
-    out_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] float
+    out_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] in the model's dtype
     HC_MULT: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_SIZE channels of all copies of one token. The grid is (tokens, channel blocks)."""
+    """Each program computes BLOCK_SIZE channels of all copies of one token.
+
+    The grid is (num_tokens, channel blocks).
+    """
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     copy_indices = tl.arange(0, HC_MULT)[:, None]

@@ -38,7 +38,8 @@ class HyperConnection(NamedTuple):
 def split_fp32_weight(weight: Tensor, dtype: torch.dtype) -> LinearWeight:
     """Splits a float32 [num_gates, in_features] weight into pieces of `dtype` that sum to it, and concatenates them.
 
-    With three bfloat16 pieces, tensor cores give the float32 product of a bfloat16 residual. Float32 needs one piece.
+    With three bfloat16 pieces, the tensor cores multiply a bfloat16 residual by the weight with float32 precision.
+    A float32 model needs only one piece.
     """
     num_pieces = 1 if dtype == torch.float32 else _NUM_BFLOAT16_PIECES
     pieces = []
@@ -55,7 +56,7 @@ def hc_pre(
     """Collapses the residual into a sublayer's normalized input, and starts computing the sublayer's gates.
 
     Args:
-        residual: [num_tokens, hc_mult, hidden_size] float.
+        residual: [num_tokens, hc_mult, hidden_size] in the model's dtype.
         hc: The sublayer's hyper-connection.
         norm: The sublayer's input norm.
         previous_gates: [num_tokens, num_gates] float32. V4.1 collapses with the previous sublayer's pre gates instead
@@ -63,7 +64,7 @@ def hc_pre(
 
     Returns:
         The [num_tokens, hidden_size] input, and a task that yields the [num_tokens, num_gates] float32 gates. Only
-        `hc_post` needs those, so they are computed beside the sublayer.
+        `hc_post` needs the gates, so they are computed on a side stream while the sublayer runs.
     """
     projected = _project(residual, hc) if previous_gates is None else None
     x, inv_rms = hc_collapse(residual, projected, hc, norm, previous_gates)

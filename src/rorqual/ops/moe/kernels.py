@@ -56,7 +56,7 @@ def _route_kernel(
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
 ) -> None:
-    """One program chooses the experts of one token, and computes their weights. The grid is (tokens,)."""
+    """Each program chooses the experts of one token, and computes their weights. The grid is (num_tokens,)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     topk_columns = tl.arange(0, BLOCK_TOP_K)
@@ -67,7 +67,7 @@ def _route_kernel(
         logit_ptrs = logits_ptr + experts
         scores = _sqrt_softplus(tl.load(logit_ptrs, mask=experts < NUM_EXPERTS, other=0.0))
         scores += tl.load(bias_ptr + experts, mask=experts < NUM_EXPERTS, other=0.0)
-        scores = tl.where(scores > -1e30, scores, -1e30)  # This replaces NaN, so even then valid experts are chosen.
+        scores = tl.where(scores > -1e30, scores, -1e30)  # This replaces NaN, so that only valid experts are chosen.
         scores = tl.where(experts < NUM_EXPERTS, scores, -float("inf"))
         topk_indices = tl.zeros((BLOCK_TOP_K,), tl.int32)
         for i in tl.static_range(TOP_K):
@@ -134,7 +134,7 @@ def _group_by_expert_kernel(
     expert_offsets_ptr: tl.tensor,  # [num_experts + 1] int32
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program scans all assignments for those of one expert. The grid is (num_experts + 1,).
+    """Each program scans all assignments for those of one expert. The grid is (num_experts + 1,).
 
     This needs no atomics, so the order is deterministic. The last program only writes the total.
     """
@@ -225,7 +225,7 @@ def _list_tiles_kernel(
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
-    """One program stores the three results of `_find_tile` for one tile. The grid is (max_tiles,)."""
+    """Each program stores the three results of `_find_tile` for one tile. The grid is (max_tiles,)."""
     pdl_wait()
     tile = _find_tile(expert_offsets_ptr, slot_map_ptr, tl.program_id(0), NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     for field in tl.static_range(3):
@@ -239,7 +239,7 @@ def _moe_matmul_kernel(
     sorted_ids_ptr: tl.tensor,  # [num_assignments] int32
     expert_offsets_ptr: tl.tensor,  # [NUM_EXPERTS + 1] int32
     slot_map_ptr: tl.tensor | None,  # [NUM_EXPERTS] int32
-    out_ptr: tl.tensor,  # [num_assignments, out_features] float
+    out_ptr: tl.tensor,  # [num_assignments, out_features] in the model's dtype
     ASSIGNMENTS_PER_ROW: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
@@ -247,7 +247,7 @@ def _moe_matmul_kernel(
     BLOCK_M: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_N features for one tile of assignments. The grid is (feature tiles, max_tiles)."""
+    """Each program computes BLOCK_N features for one tile of assignments. The grid is (feature tiles, max_tiles)."""
     pdl_wait()
     slot, tile_start, tile_size = _find_tile(
         expert_offsets_ptr, slot_map_ptr, tl.program_id(1), NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M
@@ -351,14 +351,14 @@ def _list_tiles(assignments: ExpertAssignments, max_tile_size: int) -> Tensor:
 
 @triton.jit
 def _swiglu_kernel(
-    gate_up_ptr: tl.tensor,  # [num_rows, 2 * WIDTH] float
+    gate_up_ptr: tl.tensor,  # [num_rows, 2 * WIDTH] in the model's dtype
     topk_weights_ptr: tl.tensor | None,  # [num_rows] float32
     out: ActivationArgs,  # [num_rows, WIDTH] float or FP8
     LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_GROUPS groups of 128 channels of one row. The grid is (rows, group blocks)."""
+    """Each program computes BLOCK_GROUPS groups of 128 channels of one row. The grid is (num_rows, group blocks)."""
     pdl_wait()
     row = tl.program_id(0).to(tl.int64)
     first_group = tl.program_id(1) * BLOCK_GROUPS
@@ -404,15 +404,15 @@ def swiglu(
 
 @triton.jit
 def _moe_combine_kernel(
-    routed_ptr: tl.tensor,  # [num_tokens * TOP_K, HIDDEN_SIZE] float
-    shared_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] float
+    routed_ptr: tl.tensor,  # [num_tokens * TOP_K, HIDDEN_SIZE] in the model's dtype
+    shared_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] in the model's dtype
     topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
-    out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] float
+    out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] in the model's dtype
     TOP_K: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program sums BLOCK_SIZE channels of one token's expert outputs. The grid is (tokens, channel blocks)."""
+    """Each program sums BLOCK_SIZE channels of one token's expert outputs. The grid is (num_tokens, channel blocks)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)

@@ -36,7 +36,7 @@ _OUT_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 class _Buffers(NamedTuple):
     """The shared memory of the pipeline between the producer and the consumers."""
 
-    x: gl.tuple  # [_NUM_STAGES, subtile size, 128] e4m3, for each subtile
+    x: gl.tuple  # [_NUM_STAGES, subtile size, 128] float8_e4m3fn, for each subtile
     x_scales: gl.tuple  # [_NUM_STAGES, subtile size] float32, for each subtile
     packed: gl.shared_memory_descriptor  # [_NUM_STAGES, 128, 64] uint8, the FP4 weights
     shifts: gl.shared_memory_descriptor  # [_NUM_STAGES, 128] int32, their scales
@@ -273,7 +273,7 @@ def _moe_matmul_sm90_kernel(
     out_ptr: gl.tensor,  # [num_assignments, out_features] bfloat16
     ASSIGNMENTS_PER_ROW: gl.constexpr,
 ) -> None:
-    """Program p computes work items p, p + num_programs, and so on, until it meets an empty one. The grid is (SMs,)."""
+    """Programs take the work items round-robin, until they meet an empty item. The grid is (SPLIT_SMS,)."""
     x_smem: gl.tuple = ()
     x_scales_smem: gl.tuple = ()
     for subtile in gl.static_range(3):
@@ -303,7 +303,7 @@ def _moe_matmul_sm90_kernel(
             (_run_consumer, (weights, sorted_ids_ptr, tiles_ptr, last_tile, out_ptr, buffers, 64)),
             (_run_producer, (x, weights, sorted_ids_ptr, tiles_ptr, last_tile, ASSIGNMENTS_PER_ROW, buffers)),
         ],
-        # These describe the last two warpgroups. The first gets the remaining 224 registers for each thread.
+        # The lists describe the last two warpgroups. The first consumer gets the remaining 224 registers per thread.
         worker_num_warps=[4, 4],
         worker_num_regs=[224, 56],
     )

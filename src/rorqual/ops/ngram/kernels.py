@@ -24,18 +24,18 @@ def _load_token(token_region: RegionView, seq_idx: tl.tensor, position: tl.tenso
 
 @triton.jit
 def _ngram_propose_kernel(
-    token_ids_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,  # [num_seqs] int32
     token_region: RegionView,
-    seq_indices_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    draft_ids_ptr: tl.tensor,
+    seq_indices_ptr: tl.tensor,  # [num_seqs] int32
+    positions_ptr: tl.tensor,  # [num_seqs] int32
+    draft_ids_ptr: tl.tensor,  # [num_seqs, NUM_SPECULATIVE_TOKENS] int32
     PROMPT_LOOKUP_MIN: tl.constexpr,
     PROMPT_LOOKUP_MAX: tl.constexpr,
     NUM_SPECULATIVE_TOKENS: tl.constexpr,
     BLOCK_DEPTHS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Proposes the drafts of one sequence. The grid is (num_seqs,).
+    """Each program proposes the drafts of one sequence. The grid is (num_seqs,).
 
     It searches backward, BLOCK_N positions at a time, and stops once it has a match of the maximum length.
     """

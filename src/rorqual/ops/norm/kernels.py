@@ -31,7 +31,7 @@ def _rms_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """One program normalizes one token. The grid is (tokens,)."""
+    """Each program normalizes one token. The grid is (num_tokens,)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, BLOCK_SIZE)

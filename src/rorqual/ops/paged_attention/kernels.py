@@ -28,7 +28,7 @@ def _rope_and_cache_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
-    """Rotates and caches BLOCK_HEADS of one token's query, key and value heads in each program.
+    """Each program applies RoPE to BLOCK_HEADS of one token's heads, and caches the keys and values among them.
 
     The grid is (num_tokens, number of blocks of heads).
     """
@@ -99,7 +99,7 @@ def _paged_attention_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Computes attention for BLOCK_M query rows in each program, with an online softmax over BLOCK_N keys at a time.
+    """Each program computes attention for BLOCK_M query rows, with an online softmax over BLOCK_N keys at a time.
 
     A query row is one head of one token. A program's rows belong to one tile of tokens and share one KV head. The grid
     is (num_tiles, NUM_KV_HEADS, number of blocks of rows in the longest tile).

@@ -2,6 +2,9 @@
 
 A pass over the vocabulary is split into blocks, and each program stores its block's maximum and argmax. A last kernel
 reduces the blocks to one token.
+
+A "sample" is one row of logits, which gives one token. Its "depth" is the number of its sequence's drafts that precede
+it. The tensors with `num_rows` rows are those of `SamplerState`, and are indexed by `seq_idx`.
 """
 
 from typing import NamedTuple
@@ -31,7 +34,7 @@ from rorqual.ops.sampling.state import (
 )
 from rorqual.sizes import cdiv
 
-# A kernel can read only those globals that are constexprs.
+# A kernel can read a global only if it is a constexpr.
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _REJECTED = tl.constexpr(REJECTED)
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
@@ -130,8 +133,14 @@ def _load_block_maxima(maxima: _BlockMaxima) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _final_argmax_kernel(maxima: _BlockMaxima, out_ptr: tl.tensor) -> None:
-    """Reduces one sample's block maxima to a token, with ties going to the lowest. The grid is (num_samples,)."""
+def _final_argmax_kernel(
+    maxima: _BlockMaxima,
+    out_ptr: tl.tensor,  # [num_samples] int32
+) -> None:
+    """Each program reduces one sample's block maxima to a token. A tie goes to the lowest token id.
+
+    The grid is (num_samples,).
+    """
     pdl_wait()
     values, token_ids = _load_block_maxima(maxima)
     tl.store(out_ptr + tl.program_id(0), tl.min(tl.where(values == tl.max(values), token_ids, maxima.VOCAB_SIZE - 1)))
@@ -147,7 +156,7 @@ def _mix_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _uniform_noise(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
-    """Hashes (seed, key, position, token id) to a float32 strictly between 0 and 1, with the reference's bits."""
+    """Hashes (seed, key, position, token id) to a float32 strictly between 0 and 1, exactly as the reference does."""
     seed_hash = _mix_bits(seed.to(tl.uint32) + 0x9E3779B9)
     inner_hash = _mix_bits(seed_hash ^ position.to(tl.uint32)) ^ tl.cast(key, tl.uint32)
     outer_hash = _mix_bits(_mix_bits((seed >> 32).to(tl.uint32) + 0x7F4A7C15) + inner_hash)
@@ -187,25 +196,25 @@ def _apply_penalties(
 
 @triton.jit
 def _process_logits_kernel(
-    logits_ptr: tl.tensor,
-    seq_indices_ptr: tl.tensor,
-    draft_depths_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    next_input_ids_ptr: tl.tensor,
-    float_params_ptr: tl.tensor,
-    int_params_ptr: tl.tensor,
-    token_history_ptr: tl.tensor,
-    logit_bias_ptr: tl.tensor,
-    bitmask_ranges_ptr: tl.tensor,
-    bitmasks_ptr: tl.tensor,
-    processed_logits_ptr: tl.tensor,
+    logits_ptr: tl.tensor,  # [num_samples, vocab_size] float32
+    seq_indices_ptr: tl.tensor,  # [num_samples] int32
+    draft_depths_ptr: tl.tensor,  # [num_samples] int32
+    lengths_ptr: tl.tensor,  # [num_rows] int32
+    next_input_ids_ptr: tl.tensor,  # [num_rows, 1 + NUM_SPECULATIVE_TOKENS] int32
+    float_params_ptr: tl.tensor,  # [num_rows, _NUM_FLOAT_PARAMS] float32
+    int_params_ptr: tl.tensor,  # [num_rows, _NUM_INT_PARAMS] int64
+    token_history_ptr: tl.tensor,  # [num_rows, vocab_size] int32
+    logit_bias_ptr: tl.tensor,  # [num_rows, vocab_size] float32
+    bitmask_ranges_ptr: tl.tensor,  # [num_rows, 2] int32
+    bitmasks_ptr: tl.tensor,  # [max_num_samples, cdiv(vocab_size, 32)] int32
+    processed_logits_ptr: tl.tensor,  # [num_samples, vocab_size] float32
     maxima: _BlockMaxima,
     NUM_SPECULATIVE_TOKENS: tl.constexpr,
 ) -> None:
-    """Applies bias, penalties and the bitmask to one block of one sample. The grid is (num_samples, NUM_BLOCKS).
+    """Each program applies the bias, the penalties and the bitmask to one block of one sample.
 
-    The block maxima that it stores give the greedy sample. A logit that is not finite is stored with the label
-    NOT_FINITE and the value +inf. No other logit has that value, so NOT_FINITE becomes the sample.
+    The grid is (num_samples, NUM_BLOCKS). The stored block maxima give the greedy token. A logit that is not finite is
+    stored with the label NOT_FINITE and the value +inf. No other logit has that value, so the result is NOT_FINITE.
     """
     pdl_wait()
     VOCAB_SIZE: tl.constexpr = maxima.VOCAB_SIZE
@@ -234,7 +243,7 @@ def _process_logits_kernel(
         bitmask_idx = (tl.load(bitmask_ranges_ptr + 2 * seq_idx) + depth).to(tl.int64)
         bitmask_ptr = bitmasks_ptr + bitmask_idx * ((VOCAB_SIZE + 31) // 32)
         words = tl.load(bitmask_ptr + token_ids // 32, in_vocab, 0)
-        is_allowed = (words >> (token_ids % 32)) & 1 != 0
+        is_allowed = ((words >> (token_ids % 32)) & 1) != 0
         logits = tl.where(is_allowed, logits, -float("inf"))
 
     tl.store(processed_logits_ptr + sample_idx * VOCAB_SIZE + token_ids, logits, in_vocab)
@@ -247,8 +256,8 @@ def _scan_row(
 ) -> tl.tuple:
     """Compares a whole row's scaled logits with a threshold. `row` is (logits_ptr, max_logit, temperature).
 
-    Of the values at or above the threshold, it returns their count (or their total exp, with SUM_MASS) and the lowest.
-    Its third result is the highest of the other values.
+    Returns three float32 scalars: the number of values at or above the threshold (with SUM_MASS, the sum of their
+    exponentials instead), the lowest of those values, and the highest value below the threshold.
     """
     logits_ptr, max_logit, temperature = row
     total = tl.zeros((BLOCK_V,), tl.float32)
@@ -266,7 +275,7 @@ def _scan_row(
 
 @triton.jit
 def _sum_mass(row: tl.tuple, cutoff: tl.tensor, VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tensor:
-    """Returns the total exp of a row's scaled logits at or above `cutoff`."""
+    """Returns the sum of the exponentials of a row's scaled logits at or above `cutoff`."""
     return _scan_row(row, cutoff, True, VOCAB_SIZE, BLOCK_V)[0]
 
 
@@ -296,24 +305,24 @@ def _find_cutoff(
 
 @triton.jit
 def _cutoff_and_verify_kernel(
-    processed_logits_ptr: tl.tensor,
-    seq_indices_ptr: tl.tensor,
-    draft_depths_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    next_input_ids_ptr: tl.tensor,
-    float_params_ptr: tl.tensor,
-    int_params_ptr: tl.tensor,
-    draft_logits_ptr: tl.tensor | None,
-    stats_ptr: tl.tensor,
-    verdicts_ptr: tl.tensor,
+    processed_logits_ptr: tl.tensor,  # [num_samples, vocab_size] float32
+    seq_indices_ptr: tl.tensor,  # [num_samples] int32
+    draft_depths_ptr: tl.tensor,  # [num_samples] int32
+    lengths_ptr: tl.tensor,  # [num_rows] int32
+    next_input_ids_ptr: tl.tensor,  # [num_rows, 1 + NUM_SPECULATIVE_TOKENS] int32
+    float_params_ptr: tl.tensor,  # [num_rows, _NUM_FLOAT_PARAMS] float32
+    int_params_ptr: tl.tensor,  # [num_rows, _NUM_INT_PARAMS] int64
+    draft_logits_ptr: tl.tensor | None,  # [num_rows, NUM_SPECULATIVE_TOKENS, vocab_size] float16
+    stats_ptr: tl.tensor,  # [num_samples, _NUM_STATS] float32
+    verdicts_ptr: tl.tensor,  # [num_samples] int32
     maxima: _BlockMaxima,
     NUM_SPECULATIVE_TOKENS: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """Finds one sample's cutoff for min-p, top-k and top-p, and verifies its draft. The grid is (num_samples,).
+    """Each program finds one sample's cutoff for min-p, top-k and top-p, and verifies its draft.
 
-    The verdict is the draft's token id if it is accepted, REJECTED if not, and NO_TOKEN if no rejection sampling
-    applies. A greedy sample stores nothing.
+    The grid is (num_samples,). The verdict is the draft's token id if it is accepted, REJECTED if not, and NO_TOKEN if
+    no rejection sampling applies. A greedy sample stores nothing.
     """
     pdl_wait()
     VOCAB_SIZE: tl.constexpr = maxima.VOCAB_SIZE
@@ -369,19 +378,22 @@ def _cutoff_and_verify_kernel(
 
 @triton.jit
 def _gumbel_sample_kernel(
-    processed_logits_ptr: tl.tensor,
-    seq_indices_ptr: tl.tensor,
-    draft_depths_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    float_params_ptr: tl.tensor,
-    int_params_ptr: tl.tensor,
-    draft_logits_ptr: tl.tensor | None,
-    stats_ptr: tl.tensor,
-    verdicts_ptr: tl.tensor,
+    processed_logits_ptr: tl.tensor,  # [num_samples, vocab_size] float32
+    seq_indices_ptr: tl.tensor,  # [num_samples] int32
+    draft_depths_ptr: tl.tensor,  # [num_samples] int32
+    lengths_ptr: tl.tensor,  # [num_rows] int32
+    float_params_ptr: tl.tensor,  # [num_rows, _NUM_FLOAT_PARAMS] float32
+    int_params_ptr: tl.tensor,  # [num_rows, _NUM_INT_PARAMS] int64
+    draft_logits_ptr: tl.tensor | None,  # [num_rows, NUM_SPECULATIVE_TOKENS, vocab_size] float16
+    stats_ptr: tl.tensor,  # [num_samples, _NUM_STATS] float32
+    verdicts_ptr: tl.tensor,  # [num_samples] int32
     maxima: _BlockMaxima,
     NUM_SPECULATIVE_TOKENS: tl.constexpr,
 ) -> None:
-    """Adds noise to one block of one sample, and replaces its maximum. The grid is (num_samples, NUM_BLOCKS)."""
+    """Each program adds Gumbel noise to one block of one sample, and replaces the block's maximum.
+
+    The grid is (num_samples, NUM_BLOCKS).
+    """
     pdl_wait()
     VOCAB_SIZE: tl.constexpr = maxima.VOCAB_SIZE
     sample_idx = tl.program_id(0).to(tl.int64)
@@ -488,26 +500,32 @@ def _load_drafter_logits(logits_ptr: tl.tensor, maxima: _BlockMaxima) -> tl.tens
 
 
 @triton.jit
-def _draft_argmax_kernel(logits_ptr: tl.tensor, maxima: _BlockMaxima) -> None:
-    """Stores the maximum of one block of a sequence's drafter logits. The grid is (num_seqs, NUM_BLOCKS)."""
+def _draft_argmax_kernel(
+    logits_ptr: tl.tensor,  # [num_seqs, vocab_size] float32
+    maxima: _BlockMaxima,
+) -> None:
+    """Each program stores the maximum of one block of a sequence's drafter logits.
+
+    The grid is (num_seqs, NUM_BLOCKS).
+    """
     pdl_wait()
     _store_block_argmax(maxima, _load_drafter_logits(logits_ptr, maxima))
 
 
 @triton.jit(do_not_specialize=["depth"])
 def _draft_gumbel_sample_kernel(
-    logits_ptr: tl.tensor,
-    seq_indices_ptr: tl.tensor,
+    logits_ptr: tl.tensor,  # [num_seqs, vocab_size] float32
+    seq_indices_ptr: tl.tensor,  # [num_seqs] int32
     depth: int,
-    lengths_ptr: tl.tensor,
-    float_params_ptr: tl.tensor,
-    int_params_ptr: tl.tensor,
-    draft_logits_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,  # [num_rows] int32
+    float_params_ptr: tl.tensor,  # [num_rows, _NUM_FLOAT_PARAMS] float32
+    int_params_ptr: tl.tensor,  # [num_rows, _NUM_INT_PARAMS] int64
+    draft_logits_ptr: tl.tensor,  # [num_rows, NUM_SPECULATIVE_TOKENS, vocab_size] float16
     greedy_maxima: _BlockMaxima,
     maxima: _BlockMaxima,
     NUM_SPECULATIVE_TOKENS: tl.constexpr,
 ) -> None:
-    """Scales and stores one block of a sequence's drafter logits, and stores its maximum after adding noise.
+    """Each program scales and stores one block of a sequence's drafter logits, and stores its maximum with noise.
 
     The grid is (num_seqs, NUM_BLOCKS).
     """
@@ -540,7 +558,7 @@ def sample_drafts(logits: Tensor, seq_indices: Tensor, depth: int, state: Sample
     launch(_draft_argmax_kernel, block_grid, logits, maxima)
 
     if state.draft_logits is not None:
-        # Every program reads all of its sequence's greedy maxima, so the new ones need tensors of their own.
+        # Every program reads all of its sequence's greedy maxima, so the noisy maxima need tensors of their own.
         greedy_maxima = maxima
         maxima = _allocate_block_maxima(logits)
         num_speculative_tokens = state.draft_logits.shape[1]
@@ -564,19 +582,19 @@ def sample_drafts(logits: Tensor, seq_indices: Tensor, depth: int, state: Sample
 
 @triton.jit
 def _accept_tokens_kernel(
-    token_ids_ptr: tl.tensor,
-    seq_indices_ptr: tl.tensor,
-    sample_starts_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    next_input_ids_ptr: tl.tensor,
-    int_params_ptr: tl.tensor,
-    token_history_ptr: tl.tensor,
-    last_indices_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,  # [num_samples] int32
+    seq_indices_ptr: tl.tensor,  # [num_seqs] int32
+    sample_starts_ptr: tl.tensor,  # [num_seqs + 1] int32
+    lengths_ptr: tl.tensor,  # [num_rows] int32
+    next_input_ids_ptr: tl.tensor,  # [num_rows, DECODE_QUERY_LEN] int32
+    int_params_ptr: tl.tensor,  # [num_rows, _NUM_INT_PARAMS] int64
+    token_history_ptr: tl.tensor,  # [num_rows, VOCAB_SIZE] int32
+    last_indices_ptr: tl.tensor,  # [num_seqs] int32
     DECODE_QUERY_LEN: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
     BLOCK_DEPTHS: tl.constexpr,
 ) -> None:
-    """Commits the accepted samples of one sequence. The grid is (num_seqs,)."""
+    """Each program commits the accepted samples of one sequence. The grid is (num_seqs,)."""
     pdl_wait()
     chunk_idx = tl.program_id(0)
     depths = tl.arange(0, BLOCK_DEPTHS)

@@ -9,7 +9,7 @@ accepted with probability p / q, and is otherwise replaced by a sample from max(
 distributed as p. For a draft that was chosen greedily, this is the same as sampling from p and comparing.
 
 The token that rejection sampling gives depends on the drafts. A sequence that is `is_draft_invariant` therefore always
-samples from p and compares. Its drafter uses the target's noise, which makes the two agree nearly as often.
+samples from p and compares. Its drafter uses the target's noise, so nearly as many drafts are accepted.
 """
 
 import math
@@ -186,12 +186,12 @@ def _scale_logits(logits: Tensor, temperature: float) -> Tensor:
 def _apply_penalties(logits: Tensor, history: Tensor, params: FloatParams, forbid_stop: bool) -> Tensor:
     """Applies the three penalties and `min_tokens` to [vocab_size] logits, given their row of `token_history`."""
     output_counts = history // GENERATED
-    is_repeat = history & ~STOP_TOKEN != 0
+    is_repeat = (history & ~STOP_TOKEN) != 0
     penalized = torch.where(logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty)
     logits = torch.where(is_repeat, penalized, logits)
     logits = logits - params.frequency_penalty * output_counts - params.presence_penalty * (output_counts > 0)
     logits = logits.nan_to_num(-torch.inf)
-    return logits.where(history & STOP_TOKEN == 0, -torch.inf) if forbid_stop else logits
+    return logits.where((history & STOP_TOKEN) == 0, -torch.inf) if forbid_stop else logits
 
 
 def _apply_bitmask(logits: Tensor, bitmask: Tensor) -> Tensor:
@@ -201,7 +201,10 @@ def _apply_bitmask(logits: Tensor, bitmask: Tensor) -> Tensor:
 
 
 def _rejection_sample(target_logits: Tensor, draft_logits: Tensor, draft_id: int, seed: int, position: int) -> Tensor:
-    """Returns the logits to sample from: those of the draft alone if it is accepted, and else of max(p - q, 0)."""
+    """Verifies one draft, and returns the logits to sample from. All three tensors are [vocab_size] float32.
+
+    If the draft is accepted, the result allows only its token. Otherwise it holds the logits of max(p - q, 0).
+    """
     q_over_p = (draft_logits.log_softmax(0) - target_logits.log_softmax(0)).exp()
     if _uniform_noise(seed, ACCEPTANCE_NOISE, position, 1).item() * q_over_p[draft_id] < 1:
         is_draft = torch.arange(len(target_logits), device=target_logits.device) == draft_id

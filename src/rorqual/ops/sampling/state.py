@@ -15,7 +15,8 @@ IN_PROMPT = 1
 STOP_TOKEN = 2
 GENERATED = 4
 
-# A scaled logit is (logit - largest logit) / temperature. One below this cannot win, since the noise spans less.
+# A scaled logit is (logit - largest logit) / temperature. A token below this value can never be sampled, because
+# the range of the Gumbel noise is too small to make up the difference.
 MIN_SCALED_LOGIT = -64.0
 MIN_TEMPERATURE = 1e-30
 # After a rejection, each token keeps at least this fraction of p, in case rounding leaves nothing of max(p - q, 0).

@@ -100,7 +100,7 @@ def _sparse_attention_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Computes BLOCK_H heads of one token against one split of its keys in each program.
+    """Each program computes BLOCK_H heads of one token against one split of its keys.
 
     The grid is (num_tokens * number of head blocks, num_splits). With one split, a program stores the final result.
     With more, it stores unnormalized sums, along with its maximum logit and its sum of exponentials.
@@ -182,7 +182,7 @@ def _merge_splits_kernel(
     ROPE_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
 ) -> None:
-    """Merges the splits of one head of one token in each program, adds the sink, and applies inverse RoPE.
+    """Each program merges the splits of one head of one token, adds the sink, and applies inverse RoPE.
 
     The grid is (num_tokens * NUM_HEADS,).
     """

@@ -87,8 +87,8 @@ def _read_window(
     """Reads the sliding-window records that any token of a tile attends to.
 
     Returns:
-        The records in order of position, as two uint8 tensors: those from the ring, and those from this step. Also a
-        [tile_len, num_records] bool mask of the records that each token attends to.
+        The records, and a [tile_len, num_records] bool mask of the records that each token attends to. The records are
+        in order of position, as two uint8 tensors: first from the ring, and then from this step.
     """
     num_later_tokens = 0 if layer.is_causal else int(batch.tokens_after[tile.tokens.stop - 1])
     start = max(int(newest_positions[0]) - layer.sliding_window + 1, tile.window_start)

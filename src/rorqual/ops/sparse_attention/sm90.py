@@ -391,7 +391,7 @@ def _sparse_attention_sm90_kernel(
     Q_NORM_EPS: gl.constexpr,  # It is 0 if the queries are not normalized.
     HAS_SPLITS: gl.constexpr,
 ) -> None:
-    """Computes the work items from `start_item` up to `end_item`. The grid has at most one program for each SM."""
+    """Programs take the work items in [start_item, end_item) round-robin. The grid has at most one program per SM."""
     # The tuples are built inside the call, because assigning them to names would turn their constexprs into tensors.
     _run_warpgroups(
         q_desc,

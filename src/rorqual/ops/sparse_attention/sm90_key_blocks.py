@@ -221,7 +221,7 @@ def _fill_key_table_sm90_kernel(
     last_token_indices_ptr: gl.tensor,  # [num_prefills] int32
     num_window_blocks: int,
 ) -> None:
-    """Dequantizes one block of one prefill's keys into the key table in each program.
+    """Each program dequantizes one block of one prefill's keys into the key table.
 
     The grid is (num_window_blocks + number of entry blocks, num_prefills), sized for the longest prefill.
     """

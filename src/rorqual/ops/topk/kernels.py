@@ -5,7 +5,7 @@ holds with ties too. The kernel therefore builds a pyramid over each row: level 
 holds the block maxima of the level below, until a level has at most 8 * k values.
 
 It then searches from the top down. The k values that it selects at one level name the k blocks to search at the next.
-No step has more than 8 * k candidates, so they fit in registers. A step does not sort its candidates: it finds a
+No level has more than 8 * k candidates, so they fit in registers. The candidates are not sorted: the kernel finds a
 threshold that k of them reach, by counting.
 """
 
@@ -48,7 +48,7 @@ def _score_blocks_kernel(
     ENTRIES_PER_BLOCK: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Scores one token's candidate blocks, BLOCK_N of them at a time.
+    """Each program scores some of one token's candidate blocks, BLOCK_N of them at a time.
 
     The grid is (num_tokens, num_splits), and the programs of one token stride over its row.
     """
@@ -282,7 +282,7 @@ def _block_maxima_kernel(
     TOP_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Builds level 1 of the pyramid for each row that needs one.
+    """Each program builds a part of level 1 of one row's pyramid, if the row is long enough to need that level.
 
     The grid is (num_tokens, num_splits), and the programs of one token stride over its row.
     """
@@ -306,7 +306,7 @@ def _topk_kernel(
     BLOCK_N: tl.constexpr,
     NUM_PREBUILT_LEVELS: tl.constexpr,
 ) -> None:
-    """Builds and searches the pyramid of one row in each program. The grid is (num_tokens,).
+    """Each program builds and searches the pyramid of one row. The grid is (num_tokens,).
 
     BLOCK_K is TOP_K rounded up to a power of two. NUM_PREBUILT_LEVELS is 1 if `_block_maxima_kernel` has run, and
     otherwise 0. The output row also passes each level's selection to the next level.

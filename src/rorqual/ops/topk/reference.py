@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from rorqual.ops.common.dispatch import operation
 from rorqual.sizes import cdiv, round_up
 
-ROW_ALIGNMENT = 16
+ROW_ALIGNMENT = 16  # This is a number of floats.
 
 
 @operation
@@ -44,7 +44,8 @@ def topk(scores: Tensor, num_scores: Tensor, topk_indices: Tensor) -> None:
     """Finds the columns of each row's `top_k` highest scores. Among equal scores, the lowest column wins.
 
     Args:
-        scores: [num_tokens, row_len] float32. A row with at most `top_k` valid scores selects them all unread.
+        scores: [num_tokens, row_len] float32. If a row has at most `top_k` valid scores, they are all selected
+            without being read.
         num_scores: [num_tokens] int32. The number of valid scores in each row.
         topk_indices: [num_tokens, top_k] int32. It receives the columns in ascending order, padded with -1.
     """
