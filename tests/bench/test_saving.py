@@ -118,3 +118,9 @@ def test_an_appended_record_starts_a_line(tmp_path, before, after):
         (tmp_path / "a.json").write_bytes(before)
     ResultFile(tmp_path / "a.json").append(b"new\n")
     assert read_folder(tmp_path) == {"a.json": after}
+
+
+def test_a_file_that_another_run_is_moving_aside_is_not_taken_for_a_stream(tmp_path, monkeypatch):
+    """A result that was taken for a stream would be appended to the path, and the other run would then replace it."""
+    monkeypatch.setattr("pathlib.Path.exists", lambda path: True)  # The file was there a moment ago.
+    assert not ResultFile(tmp_path / "a.json").is_stream

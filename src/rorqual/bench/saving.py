@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import shutil
+import stat
 import sys
 import uuid
 from collections.abc import Iterator
@@ -47,7 +48,11 @@ class ResultFile:
         """Whether the path is a pipe, a device or an open descriptor, where each write adds to the earlier ones."""
         if self.path.absolute().parent in _DESCRIPTOR_FOLDERS or self._find_standard_fd():
             return True
-        return self.path.exists() and not self.path.is_file()
+        # One `stat` decides, because a concurrent run may move the file between two calls.
+        try:
+            return not stat.S_ISREG(self.path.stat().st_mode)
+        except OSError:
+            return False
 
     def check_writable(self) -> None:
         """Creates the file's folder, and raises `BenchError` if `write` would be refused.
@@ -179,8 +184,8 @@ def _split_extension(name: str) -> tuple[str, str]:
 
 
 def _get_identity(path: Path) -> _FileIdentity:
-    stat = path.stat()
-    return _FileIdentity(stat.st_ino, stat.st_mtime_ns)
+    status = path.stat()
+    return _FileIdentity(status.st_ino, status.st_mtime_ns)
 
 
 @contextmanager

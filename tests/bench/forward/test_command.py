@@ -8,6 +8,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from tests.support.checkpoints import DEEPSEEK, write_config
 from tests.support.cli import run_cli
@@ -228,7 +229,9 @@ def test_an_expert_cache_is_warm_but_still_misses(run_bench, offloaded_model, ro
     run = run_bench(folder, ["1@9"], cache_flag, "--iters=4", f"--routing={routing}")
     stats = run.rank0_results[0]["expert_cache"]
     assert stats["cached"] == 3 * 8
-    assert stats["hits"] + stats["misses"] == 8 * 3 * 2  # There are 8 replays of 3 layers, with 2 experts a token.
+    # There are two samples of four replays. On a GPU, each sample starts with a further replay that is not timed.
+    num_replays = 10 if torch.cuda.is_available() else 8
+    assert stats["hits"] + stats["misses"] == num_replays * 3 * 2  # Each of the 3 layers uses 2 experts.
     assert min_hit_rate < stats["hit_rate"] < max_hit_rate
     assert f"hit rate {stats['hit_rate']:.1%}" in run.stdout
 
