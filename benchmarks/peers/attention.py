@@ -29,7 +29,7 @@ from benchmarks.peers.libraries import Peers
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.kv_records.reference import decode_records, encode_records, record_stride
 from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
-from rorqual.sizes import round_up
+from rorqual.sizes import cdiv, round_up
 
 NUM_HEADS = 64
 HEAD_DIM = 512
@@ -91,10 +91,16 @@ class AttentionInputs:
             compress_ratio=COMPRESS_RATIO,
             entry_region=entry_region,
         )
+
+        # The step's own tokens complete more entries. No token selects those, but a prefill unpacks every entry that
+        # it can see, so the page table must cover them. They all map to page 0.
+        seq_len = COMPRESS_RATIO * num_entries + query_len
+        num_entry_pages = cdiv(seq_len // COMPRESS_RATIO, RECORDS_PER_PAGE)
+        page_table = pad(page_table, (0, max(num_entry_pages - page_table.shape[1], 0)))
         self.batch = build_batch(
             num_seqs=num_seqs,
             query_len=query_len,
-            seq_len=COMPRESS_RATIO * num_entries + query_len,
+            seq_len=seq_len,
             pages=pages,
             page_table=page_table,
             workspace=torch.empty(WORKSPACE_FLOATS) if query_len > 1 else None,
