@@ -6,6 +6,7 @@ stand-in. The client merely collects bytes while it is timed, and checks the tex
 
 import argparse
 import json
+import math
 import selectors
 import shutil
 import socket
@@ -88,7 +89,8 @@ def run(args: argparse.Namespace, results: Results) -> None:
                     results.add(
                         case=f"{chat_format} {route}",
                         tokens_per_s=num_tokens / streams.wall_s,
-                        tokens_per_cpu_s=num_tokens / streams.server_cpu_s,
+                        # A very short run may end before the CPU clock ticks.
+                        tokens_per_cpu_s=num_tokens / (streams.server_cpu_s or math.nan),
                         events_per_token=num_events / num_tokens,
                     )
 
