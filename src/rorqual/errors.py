@@ -9,6 +9,7 @@ import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
+from typing import Self
 
 GENERAL_OOM_ADVICE = "lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
 
@@ -43,6 +44,29 @@ class RequestError(RorqualError, ValueError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+class ContextLengthError(RequestError):
+    """A prompt does not fit in the context, or leaves no room for the output that the request asks for.
+
+    The message starts with OpenAI's words, by which LiteLLM and opencode recognize this error.
+
+    Attributes:
+        reason: The end of the message, such as "the prompt has 5004 tokens".
+        num_tokens: The request needs at least this many tokens, which is more than `max_model_len`.
+        max_model_len: The length of the context.
+    """
+
+    def __init__(self, reason: str, field: str | None, num_tokens: int, max_model_len: int) -> None:
+        limit = f"This model's maximum context length is {max_model_len} tokens, output included"
+        super().__init__(f"{limit}, but {reason}", field)
+        self.reason = reason
+        self.num_tokens = num_tokens
+        self.max_model_len = max_model_len
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        # By default, a copy of an exception is built from its message alone.
+        return type(self), (self.reason, self.field, self.num_tokens, self.max_model_len)
 
 
 class BenchError(RorqualError, ValueError):

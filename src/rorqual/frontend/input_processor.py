@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from rorqual.errors import RequestError
+from rorqual.errors import ContextLengthError, RequestError
 from rorqual.frontend.constraints import ConstraintsBuilder
 from rorqual.frontend.output_processor import OutputProcessor, StopConditions
 from rorqual.frontend.prompts import Prompt
@@ -134,8 +134,10 @@ class InputProcessor:
         if prompt_len == 0:
             raise RequestError("the prompt is empty: it must have at least one token", prompt.error_field)
         if prompt_len >= max_model_len:
-            limit = f"the maximum context length is {max_model_len} tokens, output included"
-            raise RequestError(f"the prompt has {prompt_len} tokens, but {limit}", prompt.error_field)
+            # A prompt that exactly fills the context is too long by its first output token.
+            num_tokens = max(prompt_len, max_model_len + 1)
+            reason = f"the prompt has {prompt_len} tokens"
+            raise ContextLengthError(reason, prompt.error_field, num_tokens=num_tokens, max_model_len=max_model_len)
         self._check_token_ids(prompt.token_ids, prompt.error_field)
 
     def _build_engine_params(self, params: SamplingParams) -> EngineSamplingParams:

@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
-from rorqual.errors import RequestError
+from rorqual.errors import ContextLengthError, RequestError
 from rorqual.frontend.input_processor import InputProcessor, Request
 from rorqual.frontend.prompts import Prompt, PromptEncoder
 from rorqual.frontend.sampling_params import SamplingParams, StructuredOutputsParams
-from rorqual.server.api.anthropic.request import AnthropicMessagesRequest
+from rorqual.server.api.anthropic.request import AnthropicCountTokensRequest, AnthropicMessagesRequest
 from rorqual.server.api.anthropic.response import AnthropicResponseBuilder
 from rorqual.server.api.base.request import BaseRequest, ConversationRequest, GenerationRequest
 from rorqual.server.api.base.response import ResponseBuilder
@@ -42,6 +42,9 @@ MAX_TOKENIZE_LEN = 2**21
 
 # A grammar error starts with the name of the field, which may be followed by a line and column in the grammar.
 _GRAMMAR_ERROR_PREFIX = re.compile(r"^\S+ (cannot be enforced: )?(at \d+\(\d+\): )?")
+
+# Claude Code's sub-agents and background tasks ask for these models, whatever its main model is.
+_CLAUDE_ALIAS = re.compile(r"sonnet|opus|haiku|claude-.*", re.DOTALL)
 
 # These requests generate a reply to a conversation.
 ChatRequest = ChatCompletionRequest | AnthropicMessagesRequest | ResponsesRequest
@@ -172,10 +175,17 @@ class ApiService:
 
         A `RequestError` from inside the `with` block is rewritten to name the field that the client sent.
         """
-        self.check_model(api_request.model)
+        if not _names_claude_alias(api_request):
+            self.check_model(api_request.model)
         api_request.check_supported()
         try:
             yield
+        except ContextLengthError as error:
+            # The routes that only tokenize have a higher limit, but a client must learn the model's own.
+            field = api_request.error_field_names().get(error.field or "", error.field)
+            raise ContextLengthError(
+                error.reason, field, num_tokens=error.num_tokens, max_model_len=self.max_model_len
+            ) from None
         except RequestError as error:
             raise api_request.rename_error_fields(error) from None
 
@@ -213,16 +223,24 @@ class ApiService:
 
         # The input processor lowers `max_tokens` to fit the context. That is fine for the default, but a value that
         # the client has set is rejected if it does not fit, as in OpenAI's API and vLLM.
-        sequences = [request.choices[0].sequence for request in engine_requests]
-        allowed_max_tokens = min(sequence.sampling_params.max_tokens for sequence in sequences)
-        requested_max_tokens = api_request.sampling_kwargs().get("max_tokens") or 0
-        if requested_max_tokens > allowed_max_tokens and not api_request.clamps_max_tokens:
-            raise RequestError(
-                f"max_tokens={params.max_tokens} is too large: the maximum context length is "
-                f"{self.max_model_len} tokens, and the prompt leaves {allowed_max_tokens}",
-                "max_tokens",
-            )
+        if api_request.sampling_kwargs().get("max_tokens") and not api_request.clamps_max_tokens:
+            prompt_len = max(len(request.prompt.token_ids) for request in engine_requests)
+            self._check_room_for_output(api_request, prompt_len=prompt_len, max_tokens=params.max_tokens or 0)
         return engine_requests
+
+    def _check_room_for_output(self, api_request: GenerationRequest, prompt_len: int, max_tokens: int) -> None:
+        num_tokens = prompt_len + max_tokens
+        if num_tokens <= self.max_model_len:
+            return
+        field = api_request.error_field_names().get("max_tokens", "max_tokens")
+        room = self.max_model_len - prompt_len
+        reason = f"the prompt has {prompt_len} tokens and leaves {room}, so {field}={max_tokens} is too large"
+        raise ContextLengthError(reason, field, num_tokens=num_tokens, max_model_len=self.max_model_len)
+
+
+def _names_claude_alias(api_request: BaseRequest) -> bool:
+    is_messages_request = isinstance(api_request, AnthropicCountTokensRequest)
+    return is_messages_request and bool(_CLAUDE_ALIAS.fullmatch(api_request.model or ""))
 
 
 def _extract_content_schema(params: SamplingParams) -> Json | None:

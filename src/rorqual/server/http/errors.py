@@ -12,8 +12,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rorqual.errors import BusyError, EngineError, RequestError, format_ulimit_advice
+from rorqual.errors import BusyError, ContextLengthError, EngineError, RequestError, format_ulimit_advice
 from rorqual.escaping import escape
+
+# Every route under this path belongs to Anthropic's API.
+MESSAGES_PATH = "/v1/messages"
+# This is OpenAI's code for a request that does not fit in the context. Every other error's code is its status.
+CONTEXT_LENGTH_CODE = "context_length_exceeded"
+# When an error is sent, it is stored in this entry of the ASGI scope for the log.
+ERROR_SCOPE_KEY = "rorqual.error"
 
 _MAX_MESSAGE_LEN = 1000
 _ANTHROPIC_ERROR_TYPES = {
@@ -37,7 +44,9 @@ def _build_openapi_errors(**field_types: str | list[str]) -> dict[int | str, dic
     }
 
 
-OPENAPI_ERRORS = _build_openapi_errors(message="string", type="string", param=["string", "null"], code="integer")
+OPENAPI_ERRORS = _build_openapi_errors(
+    message="string", type="string", param=["string", "null"], code=["integer", "string"]
+)
 OPENAPI_ANTHROPIC_ERRORS = _build_openapi_errors(message="string", type="string")
 
 
@@ -52,24 +61,36 @@ class ErrorResponse(Response):
     """
 
     def __init__(
-        self, status: int, message: str, field: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        code: str | None = None,
+        anthropic_message: str | None = None,
     ) -> None:
-        # Both strings may quote the request, and may end up in a client's terminal or log.
+        # The messages and the field may quote the request, and may end up in a client's terminal or log.
         self.message = escape(message, _MAX_MESSAGE_LEN)
-        param = None if field is None else escape(field, _MAX_MESSAGE_LEN)
+        self.field = None if field is None else escape(field, _MAX_MESSAGE_LEN)
+        self.code = code
 
         # This gives names such as BadRequestError and InternalServerError.
         openai_type = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-        self.openai_body = {"error": {"message": self.message, "type": openai_type, "param": param, "code": status}}
+        self.openai_body = {
+            "error": {"message": self.message, "type": openai_type, "param": self.field, "code": code or status}
+        }
 
         anthropic_type = _ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        self.anthropic_body = {"type": "error", "error": {"type": anthropic_type, "message": self.message}}
+        anthropic_message = escape(anthropic_message, _MAX_MESSAGE_LEN) if anthropic_message else self.message
+        self.anthropic_body = {"type": "error", "error": {"type": anthropic_type, "message": anthropic_message}}
 
         content = json.dumps(self.openai_body)
         super().__init__(content, status_code=status, headers=headers, media_type="application/json")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].startswith("/v1/messages"):
+        scope[ERROR_SCOPE_KEY] = self
+        if scope["path"].startswith(MESSAGES_PATH):
             self.body = json.dumps(self.anthropic_body).encode()
             self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
@@ -80,6 +101,13 @@ def create_error_response(error: Exception) -> ErrorResponse:
     match error:
         case UnknownModelError():
             return ErrorResponse(404, str(error), error.field)
+        case ContextLengthError():
+            # Claude Code reads both numbers, to decide how much of its history to compact.
+            excess = f"prompt is too long: {error.num_tokens} tokens > {error.max_model_len} maximum"
+            anthropic_message = f"{excess} ({error.reason}, and the maximum context length includes the output)"
+            return ErrorResponse(
+                400, str(error), error.field, code=CONTEXT_LENGTH_CODE, anthropic_message=anthropic_message
+            )
         case RequestError():
             return ErrorResponse(400, str(error), error.field)
         case HTTPException(__cause__=UnicodeDecodeError(start=start)):
