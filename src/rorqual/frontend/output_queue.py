@@ -60,15 +60,15 @@ class OutputQueue:
         self._queue.append((choice, delta))
         if self._held:
             self._queue += self._held.pop(choice, ())
-        self._wake_reader()
+        self.wake_reader()
 
     def fail(self, error: EngineError) -> None:
         """Makes `wait` raise `error` once the queued deltas have been read. The first error is kept."""
         self._error = self._error or error
-        self._wake_reader()
+        self.wake_reader()
 
     async def wait(self) -> None:
-        """Returns when `get_nowait` has an item.
+        """Returns when `get_nowait` has an item, or when `wake_reader` is called.
 
         This always yields to the event loop, so that a backlog neither delays other tasks nor hides a disconnect.
         """
@@ -92,7 +92,8 @@ class OutputQueue:
             self.num_unfinished -= 1
         return item
 
-    def _wake_reader(self) -> None:
+    def wake_reader(self) -> None:
+        """Ends a call of `wait` that is in progress, even if the queue is empty."""
         if self._wakeup is not None and not self._wakeup.done():
             self._wakeup.set_result(None)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from rorqual.errors import explain_oom
+from rorqual.errors import ContextLengthError, explain_oom
 from rorqual.frontend.async_client import AsyncEngineClient
 from rorqual.server.api.anthropic.request import AnthropicCountTokensRequest, AnthropicMessagesRequest
 from rorqual.server.api.base.response import ResponseBuilder
@@ -17,9 +17,10 @@ from rorqual.server.api.openai.request import (
     DetokenizeRequest,
     TokenizeRequest,
 )
+from rorqual.server.api.responses.envelope import FailedStreamResponse
 from rorqual.server.api.responses.request import ResponsesRequest
 from rorqual.server.api.service import ApiService
-from rorqual.server.http.errors import OPENAPI_ANTHROPIC_ERRORS, OPENAPI_ERRORS
+from rorqual.server.http.errors import OPENAPI_ANTHROPIC_ERRORS, OPENAPI_ERRORS, create_error_response
 from rorqual.server.http.responses import CancellableResponse, build_json_response
 from rorqual.server.http.threads import ThreadedParsingRoute
 
@@ -70,7 +71,12 @@ def create_router(service: ApiService, engine: AsyncEngineClient) -> APIRouter:
 
     @router.post("/v1/responses", responses=_OPENAPI_STREAM)
     async def responses(body: ResponsesRequest) -> Response:
-        return await generate(service.prepare_chat, body)
+        try:
+            return await generate(service.prepare_chat, body)
+        except ContextLengthError as error:
+            if not body.stream:
+                raise
+            return FailedStreamResponse(create_error_response(error), body, service.model_names[0])
 
     @router.post("/v1/messages", responses=_OPENAPI_STREAM | OPENAPI_ANTHROPIC_ERRORS)
     async def messages(body: AnthropicMessagesRequest) -> Response:

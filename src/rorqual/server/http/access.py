@@ -20,6 +20,9 @@ MONITORING_PATHS = {"/health", "/metrics"}
 # This entry of the ASGI scope holds the index of the API key that the request sent, or 0 if it needs none.
 API_KEY_IDX_SCOPE_KEY = "rorqual.api_key_idx"
 
+# A browser hides these response headers from a page of another origin, unless they are listed.
+_EXPOSED_HEADERS = ["X-Request-Id", "Request-Id", "Retry-After"]
+
 _FOREIGN_HOST_MESSAGE = (
     "a server on loopback with no API key answers only to localhost, loopback addresses, and the names in --host and "
     "--allowed-origins: to use another name in the Host header, start it with --api-key"
@@ -52,7 +55,11 @@ class AccessMiddleware:
         self._app_after_origin_check: ASGIApp = self._check_api_key
         if self._allowed_origins:
             self._app_after_origin_check = CORSMiddleware(
-                self._check_api_key, allow_origins=list(self._allowed_origins), allow_methods=["*"], allow_headers=["*"]
+                self._check_api_key,
+                allow_origins=list(self._allowed_origins),
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=_EXPOSED_HEADERS,
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rorqual.server.http.access import AccessMiddleware
 from rorqual.server.http.errors import ErrorResponse
+from rorqual.server.http.request_ids import RequestIdMiddleware
 from rorqual.server.options import ServerOptions
 
 FLUSH_TIMEOUT_S = 2  # At shutdown, clients get this long to read their last bytes.
@@ -44,7 +45,7 @@ class HttpServer(uvicorn.Server):
             self._call_app, options, address=address, on_rejection=lambda status: self.on_rejection(status)
         )
         config = uvicorn.Config(
-            access,
+            RequestIdMiddleware(access),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -14,10 +14,8 @@ from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.server.api.base.response import ResponseBuilder
 from rorqual.server.http.encoding import encode_events, encode_json
 from rorqual.server.http.errors import create_error_response
+from rorqual.server.http.keep_alive import KeepAliveTimer
 from rorqual.text.chat.conversation import Json
-
-# Coding agents give up on a silent stream, and the prefill of a long prompt can take minutes.
-KEEP_ALIVE_INTERVAL_S = 15.0
 
 # Encoding pauses once it has this many bytes to write, and resumes when the client has read them.
 _STREAM_WRITE_BYTES = 64 << 10
@@ -85,11 +83,16 @@ class CancellableResponse(Response):
         """Sends server-sent events as outputs arrive. All the outputs that are waiting go out in one write."""
         builder = self._builder
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        keep_alive_task = asyncio.create_task(self._send_keep_alives(send))
+        if opening_events := builder.build_opening_events():
+            await _write_body(send, encode_events(opening_events))
         unsent = b""
 
         try:
-            with _explain_response_oom(), self._engine.submit(builder.engine_requests, stream=True) as queue:
+            with (
+                _explain_response_oom(),
+                self._engine.submit(builder.engine_requests, stream=True) as queue,
+                KeepAliveTimer(on_due=queue.wake_reader) as keep_alive_timer,
+            ):
                 while queue.num_unfinished:
                     await queue.wait()
                     while len(unsent) < _STREAM_WRITE_BYTES:
@@ -102,14 +105,15 @@ class CancellableResponse(Response):
                             unsent += await asyncio.to_thread(self._encode_events, choice, delta)
                         else:
                             unsent += self._encode_events(choice, delta)
+                    if keep_alive_timer.is_due and not unsent:
+                        unsent = builder.encode_keep_alive()
                     if unsent:
                         await _write_body(send, unsent)
+                        keep_alive_timer.restart()
                         unsent = b""
                 final_events = builder.build_final_events()
         except (RorqualError, HTTPException) as error:
             final_events = builder.build_error_events(create_error_response(error))
-        finally:
-            keep_alive_task.cancel()
 
         await _write_body(send, unsent + encode_events(final_events) + builder.stream_terminator, more_body=False)
 
@@ -124,13 +128,6 @@ class CancellableResponse(Response):
         if delta.error:
             # A grammar is the only part of a request that can fail during generation.
             raise self._builder.api_request.rename_error_fields(RequestError(delta.error, "structured_outputs"))
-
-    async def _send_keep_alives(self, send: Send) -> None:
-        if not self._builder.keep_alive_event:
-            return
-        while True:
-            await asyncio.sleep(KEEP_ALIVE_INTERVAL_S)
-            await _write_body(send, self._builder.keep_alive_event)
 
 
 async def build_json_response(build_content: Callable[[], Json]) -> Response:

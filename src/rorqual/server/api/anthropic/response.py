@@ -23,8 +23,6 @@ class AnthropicResponseBuilder(ResponseBuilder):
     A full response is built by the same code as a stream, so it always equals what the events add up to.
     """
 
-    id_prefix = "msg_"
-    keep_alive_event = b'event: ping\ndata: {"type": "ping"}\n\n'
     api_request: AnthropicMessagesRequest
 
     def __init__(
@@ -35,6 +33,7 @@ class AnthropicResponseBuilder(ResponseBuilder):
         tokenizer: Tokenizer | None,
     ) -> None:
         super().__init__(api_request, engine_requests, model_name, tokenizer)
+        self._id = random_id("msg_")
         [self._choice] = engine_requests[0].choices
         self._hides_thinking = api_request.thinking is not None and api_request.thinking.display == "omitted"
         self._num_blocks = 0  # This counts the blocks that have started.
@@ -83,6 +82,9 @@ class AnthropicResponseBuilder(ResponseBuilder):
 
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
         return [error.anthropic_body]
+
+    def encode_keep_alive(self) -> bytes:
+        return b'event: ping\ndata: {"type": "ping"}\n\n'
 
     def _add_thinking(self, text: str) -> list[Json]:
         events = []

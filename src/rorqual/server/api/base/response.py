@@ -1,6 +1,5 @@
 """The base class of the builders that turn the engine's outputs into an API's response."""
 
-import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -31,8 +30,6 @@ class ResponseBuilder(ABC):
     `OutputProcessor` for each of its `n` choices.
     """
 
-    id_prefix: str
-    keep_alive_event = b""  # A stream sends this periodically. If it is empty, there are no keep-alives.
     stream_terminator = b""  # A stream sends this after its last event.
 
     def __init__(
@@ -46,8 +43,6 @@ class ResponseBuilder(ABC):
         self.engine_requests = engine_requests
         self._model_name = model_name
         self._tokenizer = tokenizer
-        self._id = random_id(self.id_prefix)
-        self._created = int(time.time())
         self._num_prompt_tokens = sum(len(request.prompt.token_ids) for request in engine_requests)
 
         # These three fields cover only the outputs that have been passed to `_record_output` so far.
@@ -70,6 +65,14 @@ class ResponseBuilder(ABC):
     @abstractmethod
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
         """Returns the events that end a failed stream, instead of the final events."""
+
+    def build_opening_events(self) -> list[Json]:
+        """Returns the events that a stream sends at once, before the engine has any output."""
+        return []
+
+    @abstractmethod
+    def encode_keep_alive(self) -> bytes:
+        """Returns what a silent stream sends to show that it is alive. It must add nothing to the reply."""
 
     def needs_thread(self, choice: OutputProcessor) -> bool:
         """Returns whether to build this choice's next events in a thread, because their size grows with the prompt."""

@@ -1,5 +1,6 @@
 """Builds the responses and stream chunks of OpenAI's Completions and Chat Completions APIs."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class OpenAIResponseBuilder(ResponseBuilder):
     """Builds the envelope that completions and chat completions share: a list of `choices`, and `usage`."""
 
     stream_terminator = b"data: [DONE]\n\n"
+    id_prefix: str
     response_object: str  # This is the `object` field of a full response.
     chunk_object: str  # This is the `object` field of a stream's chunks.
     api_request: OpenAIGenerationRequest
@@ -36,6 +38,8 @@ class OpenAIResponseBuilder(ResponseBuilder):
         tokenizer: Tokenizer | None,
     ) -> None:
         super().__init__(api_request, engine_requests, model_name, tokenizer)
+        self._id = random_id(self.id_prefix)
+        self._created = int(time.time())
 
         # A choice's index counts across all the prompts.
         self._index_and_request: dict[OutputProcessor, tuple[int, Request]] = {}
@@ -84,6 +88,10 @@ class OpenAIResponseBuilder(ResponseBuilder):
 
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
         return [error.openai_body]
+
+    def encode_keep_alive(self) -> bytes:
+        # This is a comment, which clients skip. A benchmark would count an empty chunk as a token.
+        return b": keep-alive\n\n"
 
     def needs_thread(self, choice: OutputProcessor) -> bool:
         return self._returns_prompt and choice not in self._started_choices

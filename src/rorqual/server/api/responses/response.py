@@ -1,7 +1,6 @@
 """Builds the output items and stream events of OpenAI's Responses API."""
 
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 import msgspec
@@ -9,16 +8,14 @@ import msgspec
 from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.server.api.base.reasoning import encode_reasoning
-from rorqual.server.api.base.request import VerbatimObject
 from rorqual.server.api.base.response import ResponseBuilder, random_id
+from rorqual.server.api.responses.envelope import ResponseEnvelope
 from rorqual.server.api.responses.request import CustomTool, ResponsesRequest
-from rorqual.server.http.encoding import encode_json
+from rorqual.server.http.encoding import encode_events, encode_json
 from rorqual.server.http.errors import ErrorResponse
 from rorqual.text.chat.conversation import Json, parse_call_arguments
 from rorqual.text.chat.output_parser import merge_parts
 from rorqual.text.tokenizer import Tokenizer
-
-_ECHOED_REQUEST_FIELDS = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text"}
 
 
 class ResponsesResponseBuilder(ResponseBuilder):
@@ -28,8 +25,6 @@ class ResponsesResponseBuilder(ResponseBuilder):
     A full response is built by the same code as a stream, so it always equals what the events add up to.
     """
 
-    id_prefix = "resp_"
-    keep_alive_event = b": waiting\n\n"
     api_request: ResponsesRequest
 
     def __init__(
@@ -42,7 +37,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         super().__init__(api_request, engine_requests, model_name, tokenizer)
         [self._choice] = engine_requests[0].choices
         self._tools = {name: (namespace, tool) for name, namespace, tool in api_request.iter_callable_tools()}
-        self._sequence_numbers = count()
+        self._envelope = ResponseEnvelope(api_request, model_name, engine_requests[0].params)
         self._num_calls = 0  # This counts the tool calls that have started.
         self._finished_items: list[Json] = []
 
@@ -57,7 +52,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         yield encode_json(self._build_final_response())
 
     def build_events(self, choice: OutputProcessor, delta: ChoiceOutput) -> list[Json]:
-        events = self._build_opening_events()
+        events: list[Json] = []
         self._record_output(choice, delta)
 
         # Tool calls split the content into several messages, so logprobs are grouped by the number of earlier calls.
@@ -84,24 +79,17 @@ class ResponsesResponseBuilder(ResponseBuilder):
 
     def build_final_events(self) -> list[Json]:
         response = self._build_final_response()
-        return [self._build_event(response["status"], response=response)]
+        return [self._envelope.build_event(response["status"], response=response)]
 
     def build_error_events(self, error: ErrorResponse) -> list[Json]:
-        events = self._build_opening_events()
-        response = self._build_response("failed")
-        code = "server_error" if error.status_code >= 500 else "invalid_prompt"
-        response["error"] = {"code": code, "message": error.message}
-        events.append(self._build_event("failed", response=response))
-        return events
+        return [self._envelope.build_failed_event(error, self._finished_items)]
 
-    def _build_opening_events(self) -> list[Json]:
-        """Returns the two events that open a stream, unless they have been sent already."""
-        if self._started_choices:
-            return []
-        return [
-            self._build_event("created", response=self._build_response("in_progress")),
-            self._build_event("in_progress", response=self._build_response("in_progress")),
-        ]
+    def build_opening_events(self) -> list[Json]:
+        return self._envelope.build_opening_events()
+
+    def encode_keep_alive(self) -> bytes:
+        # Only an event resets Codex's idle timer, and a comment does not.
+        return encode_events([self._envelope.build_progress_event(self._finished_items)])
 
     def _add_reasoning(self, text: str) -> list[Json]:
         events = []
@@ -151,7 +139,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         self._open_logprobs = []
 
         output_index = len(self._finished_items)
-        events.append(self._build_event("output_item.added", output_index=output_index, item=self._open_item))
+        events.append(self._envelope.build_event("output_item.added", output_index=output_index, item=self._open_item))
         if "content" in item:
             empty_part = self._build_content_part(item, "")
             events.append(self._build_item_event("content_part.added", content_index=0, part=empty_part))
@@ -176,7 +164,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         else:
             events = self._finish_custom_tool_call(item, text)
 
-        events.append(self._build_event("output_item.done", output_index=len(self._finished_items), item=item))
+        events.append(self._envelope.build_event("output_item.done", output_index=len(self._finished_items), item=item))
         self._finished_items.append(item)
         self._open_item = None
         return events
@@ -211,14 +199,13 @@ class ResponsesResponseBuilder(ResponseBuilder):
         """Builds an event that refers to the open item."""
         assert self._open_item is not None
         output_index = len(self._finished_items)
-        return self._build_event(event_type, item_id=self._open_item["id"], output_index=output_index, **fields)
-
-    def _build_event(self, event_type: str, **fields: Any) -> Json:
-        return {"type": f"response.{event_type}", "sequence_number": next(self._sequence_numbers), **fields}
+        return self._envelope.build_event(
+            event_type, item_id=self._open_item["id"], output_index=output_index, **fields
+        )
 
     def _build_final_response(self) -> Json:
         is_truncated = self._choice.output.finish_reason == "length"
-        response = self._build_response("incomplete" if is_truncated else "completed")
+        response = self._envelope.build_response("incomplete" if is_truncated else "completed", self._finished_items)
         if is_truncated:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         response["usage"] = {
@@ -229,31 +216,3 @@ class ResponsesResponseBuilder(ResponseBuilder):
             "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
         }
         return response
-
-    def _build_response(self, status: str) -> Json:
-        """Returns the response object with the items that have finished so far, and without usage."""
-        api_request = self.api_request
-        tool_choice = api_request.tool_choice
-        params = self.engine_requests[0].params
-        return {
-            "id": self._id,
-            "object": "response",
-            "created_at": self._created,
-            "model": self._model_name,
-            "status": status,
-            "output": self._finished_items.copy(),
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-            **api_request.model_dump(include=_ECHOED_REQUEST_FIELDS, by_alias=True),
-            # This leaves out `CachedWebSearchTool`, the only kind of tool that is not a `VerbatimObject`.
-            "tools": [tool.raw for tool in api_request.tools if isinstance(tool, VerbatimObject)],
-            "tool_choice": tool_choice if isinstance(tool_choice, str) else tool_choice.raw,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "top_logprobs": params.logprobs or 0,
-            "store": False,
-            "background": False,
-            "previous_response_id": None,
-            "truncation": "disabled",
-        }
