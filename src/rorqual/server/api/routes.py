@@ -11,6 +11,7 @@ from rorqual.errors import ContextLengthError, explain_oom
 from rorqual.frontend.async_client import AsyncEngineClient
 from rorqual.server.api.anthropic.request import AnthropicCountTokensRequest, AnthropicMessagesRequest
 from rorqual.server.api.base.response import ResponseBuilder
+from rorqual.server.api.models import build_codex_entry, build_model_card
 from rorqual.server.api.openai.request import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -41,25 +42,21 @@ def create_router(service: ApiService, engine: AsyncEngineClient) -> APIRouter:
         engine.check_can_accept(builder.engine_requests)
         return CancellableResponse(builder, engine)
 
-    def build_model_card(name: str) -> dict[str, Any]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": start_time,
-            "owned_by": "rorqual",
-            "max_model_len": service.max_model_len,
-        }
-
     # FastAPI derives the operation ids in the OpenAPI document from the names of the functions below.
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [build_model_card(name) for name in service.model_names]}
+        names = service.model_names
+        return {
+            "object": "list",
+            "data": [build_model_card(name, service.max_model_len, start_time) for name in names],
+            "models": [build_codex_entry(name, service.max_model_len, index) for index, name in enumerate(names)],
+        }
 
     @router.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
         service.check_model(model)
-        return build_model_card(model or service.model_names[0])
+        return build_model_card(model or service.model_names[0], service.max_model_len, start_time)
 
     @router.post("/v1/completions", responses=_OPENAPI_STREAM)
     async def completions(body: CompletionRequest) -> Response:

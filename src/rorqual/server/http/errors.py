@@ -102,9 +102,8 @@ def create_error_response(error: Exception) -> ErrorResponse:
         case UnknownModelError():
             return ErrorResponse(404, str(error), error.field)
         case ContextLengthError():
-            # Claude Code reads both numbers, to decide how much of its history to compact.
-            excess = f"prompt is too long: {error.num_tokens} tokens > {error.max_model_len} maximum"
-            anthropic_message = f"{excess} ({error.reason}, and the maximum context length includes the output)"
+            # Claude Code reads both numbers, and one of its patterns allows nothing after this sentence.
+            anthropic_message = f"prompt is too long: {error.num_tokens} tokens > {error.max_model_len} maximum"
             return ErrorResponse(
                 400, str(error), error.field, code=CONTEXT_LENGTH_CODE, anthropic_message=anthropic_message
             )
