@@ -79,12 +79,14 @@ class OutputParser:
         tool_format: ToolFormat | None,
         tool_choice: ToolChoice,
         has_grammar: bool,
+        functions: Sequence[Json] = (),
     ) -> None:
-        """`tool_format` is None if no tool can be called."""
+        """`tool_format` is None if no tool can be called, and `functions` defines the tools that can."""
         self.in_reasoning = tokenizer.ends_in_reasoning(prompt_token_ids)
         self.is_done = False  # This is set after the first complete call, if parallel calls are not allowed.
         self._think_start_id, self._think_end_id = tokenizer.think_token_ids or (_NO_TOKEN_ID, _NO_TOKEN_ID)
         self._tool_format = tool_format
+        self._functions = functions
         self._tool_choice = tool_choice
         self._tool_parser = self._create_tool_parser()
         # A grammar applies only after `</think>`, so it could not guarantee that an earlier call is valid.
