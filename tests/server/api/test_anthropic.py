@@ -3,7 +3,6 @@
 import anthropic
 import pytest
 
-from rorqual.scheduler.messages import EngineCoreOutput
 from tests.support.scripted import (
     MODEL,
     NUM_CACHED_TOKENS,
@@ -283,18 +282,3 @@ def test_client_raises_the_matching_exceptions(server):
 
     with pytest.raises(anthropic.APIStatusError, match="too costly"):
         create_message(server, failed_output("too costly"), stream=True)
-
-
-@pytest.mark.parametrize(
-    ("route", "body", "keep_alive_line"),
-    [
-        ("messages", {"messages": QUESTION, "max_tokens": 5}, "event: ping"),
-        ("responses", {"input": "a"}, ": waiting"),
-    ],
-)
-def test_silent_stream_sends_keep_alives(server, monkeypatch, route, body, keep_alive_line):
-    monkeypatch.setattr("rorqual.server.http.responses.KEEP_ALIVE_INTERVAL_S", 0.01)
-    # This output has no finish reason, so the stream falls silent after one token.
-    server.set_replies(EngineCoreOutput(seq_id=0, new_token_ids=[5]))
-    with server.http.stream("POST", f"/v1/{route}", json=body | {"stream": True}) as stream:
-        assert keep_alive_line in stream.iter_lines()

@@ -115,6 +115,7 @@ class ApiService:
                 tool_format=tool_format if functions else None,
                 tool_choice=chat.tool_choice,
                 has_grammar=params.structured_outputs is not None,
+                functions=functions,
             )
             for choice in engine_request.choices:
                 choice.parser = parser.clone()

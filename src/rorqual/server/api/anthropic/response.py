@@ -119,7 +119,8 @@ class AnthropicResponseBuilder(ResponseBuilder):
     def _finish_block(self, is_call_complete: bool = False) -> list[Json]:
         """Moves the open block, if there is one, to the finished blocks, and returns the events that close it.
 
-        A tool call whose arguments were cut off is left out of the finished blocks.
+        A tool call that was cut off or could not be read is left out of the finished blocks. In a stream, its JSON is
+        never closed, so Claude Code reports it to the model as invalid and does not run it.
         """
         block = self._open_block
         if block is None:
@@ -160,15 +161,16 @@ class AnthropicResponseBuilder(ResponseBuilder):
 
     def _build_stop_fields(self) -> Json:
         output = self._choice.output
-        stop_sequence = output.stop_reason if isinstance(output.stop_reason, str) else None
+        stop_sequence = None
 
         if output.finish_reason == "length":
             # The sequence's `max_tokens` is below the requested value if it was lowered to fit the context.
             max_tokens = self._choice.sequence.sampling_params.max_tokens
             is_context_full = len(output.token_ids) == max_tokens and max_tokens < self.api_request.max_tokens
             stop_reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
-        elif stop_sequence:
+        elif isinstance(output.stop_reason, str):
             stop_reason = "stop_sequence"
+            stop_sequence = output.stop_reason
         elif output.has_tool_calls:
             stop_reason = "tool_use"
         else:

@@ -321,7 +321,10 @@ class ChatCompletionResponseBuilder(OpenAIResponseBuilder):
     ) -> Json:
         content = self._echo_text + output.text if is_first_output else output.text
         reasoning = "".join([text for kind, text in output.parts if kind == "reasoning"])
-        tool_calls = self._build_tool_calls(choice, output.parts)
+        if self.api_request.stream:
+            tool_calls = self._build_tool_call_deltas(choice, output.parts)
+        else:
+            tool_calls = _build_complete_tool_calls(output.parts)
         if output.parts:
             self._is_in_content[choice] = output.parts[-1].kind == "content"
 
@@ -351,26 +354,18 @@ class ChatCompletionResponseBuilder(OpenAIResponseBuilder):
         }
         return {"message": defaults | message, "logprobs": logprobs}
 
-    def _build_tool_calls(self, choice: OutputProcessor, parts: list[OutputPart]) -> list[Json]:
-        """Returns the tool call deltas for a stream, or the complete tool calls for a full response."""
+    def _build_tool_call_deltas(self, choice: OutputProcessor, parts: list[OutputPart]) -> list[Json]:
+        """Returns a chunk's tool calls. If a call is cut off or unreadable, its arguments never become valid JSON."""
         calls: list[Json] = []
         for kind, text in merge_parts(parts):
             if kind == "name":
+                calls.append({"index": self._num_calls[choice]} | _build_tool_call(text))
                 self._num_calls[choice] += 1
-                function = {"name": text, "arguments": ""}
-                calls.append({"id": random_id("call_"), "type": "function", "function": function})
             elif kind == "arguments":
                 if not calls:  # These arguments continue a call that started in an earlier chunk.
-                    calls.append({"function": {"arguments": ""}})
+                    calls.append({"index": self._num_calls[choice] - 1, "function": {"arguments": ""}})
                 calls[-1]["function"]["arguments"] += text
-        if not calls:
-            return calls
-
-        if self.api_request.stream:
-            first_index = self._num_calls[choice] - len(calls)
-            return [{"index": index} | call for index, call in enumerate(calls, first_index)]
-        num_complete_calls = parts.count(OutputPart("end"))
-        return calls[:num_complete_calls]
+        return calls
 
     @cached_property
     def _echo_text(self) -> str:
@@ -381,3 +376,21 @@ class ChatCompletionResponseBuilder(OpenAIResponseBuilder):
         if isinstance(last_message.content, str):
             return last_message.content
         return "\n".join(part.text for part in last_message.content)
+
+
+def _build_complete_tool_calls(parts: list[OutputPart]) -> list[Json]:
+    """Returns the tool calls of a full response, which are those that reached their end."""
+    calls = []
+    call: Json = {}
+    for kind, text in merge_parts(parts):
+        if kind == "name":
+            call = _build_tool_call(text)
+        elif kind == "arguments":
+            call["function"]["arguments"] += text
+        elif kind == "end":
+            calls.append(call)
+    return calls
+
+
+def _build_tool_call(name: str) -> Json:
+    return {"id": random_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}

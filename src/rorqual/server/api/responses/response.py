@@ -39,6 +39,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         self._tools = {name: (namespace, tool) for name, namespace, tool in api_request.iter_callable_tools()}
         self._envelope = ResponseEnvelope(api_request, model_name, engine_requests[0].params)
         self._num_calls = 0  # This counts the tool calls that have started.
+        self._num_items = 0  # This counts the items that have started, including calls that were later dropped.
         self._finished_items: list[Json] = []
 
         # These fields hold the open item, and the pieces of text and the encoded logprobs that it has received so far.
@@ -71,10 +72,10 @@ class ResponsesResponseBuilder(ResponseBuilder):
                 case "arguments":
                     events += self._add_arguments(part.text)
                 case "end":
-                    events += self._finish_item()
+                    events += self._finish_call()
 
         if delta.finish_reason:
-            events += self._finish_item(is_complete=delta.finish_reason == "stop")
+            events += self._leave_item("completed" if delta.finish_reason == "stop" else "incomplete")
         return events
 
     def build_final_events(self) -> list[Json]:
@@ -132,42 +133,53 @@ class ResponsesResponseBuilder(ResponseBuilder):
         return [self._build_item_event("function_call_arguments.delta", delta=text)]
 
     def _start_item(self, item: Json) -> list[Json]:
-        """Finishes the open item, if there is one, and opens `item`."""
-        events = self._finish_item()
+        """Leaves the open item, if there is one, and opens `item`."""
+        events = self._leave_item("completed")
         self._open_item = item | {"status": "in_progress"}
         self._open_text = []
         self._open_logprobs = []
+        self._num_items += 1
 
-        output_index = len(self._finished_items)
+        output_index = self._num_items - 1
         events.append(self._envelope.build_event("output_item.added", output_index=output_index, item=self._open_item))
         if "content" in item:
             empty_part = self._build_content_part(item, "")
             events.append(self._build_item_event("content_part.added", content_index=0, part=empty_part))
         return events
 
-    def _finish_item(self, is_complete: bool = True) -> list[Json]:
-        """Moves the open item, if there is one, to the finished items, and returns the events that close it."""
-        if self._open_item is None:
-            return []
-        item = self._open_item | {"status": "completed" if is_complete else "incomplete"}
-        text = "".join(self._open_text)
+    def _leave_item(self, status: str) -> list[Json]:
+        """Finishes the open item if it holds text, and returns the events that close it.
 
-        if "content" in item:
-            events = self._finish_text_item(item, text)
-        elif not is_complete:
-            # A truncated tool call is dropped, because Codex runs every call whose item is reported as done.
+        A tool call that is still open was cut off or could not be read. It is dropped without an event, because Codex
+        runs every call whose item is reported as done.
+        """
+        if self._open_item is None or "content" not in self._open_item:
             self._open_item = None
             return []
-        elif item["type"] == "function_call":
-            item["arguments"] = text
-            events = [self._build_item_event("function_call_arguments.done", arguments=text, name=item["name"])]
-        else:
-            events = self._finish_custom_tool_call(item, text)
+        item = self._open_item | {"status": status}
+        events = self._finish_text_item(item, "".join(self._open_text))
+        events.append(self._add_finished_item(item))
+        return events
 
-        events.append(self._envelope.build_event("output_item.done", output_index=len(self._finished_items), item=item))
+    def _finish_call(self) -> list[Json]:
+        """Finishes the open tool call, whose arguments are complete, and returns the events that close it."""
+        assert self._open_item is not None
+        item = self._open_item | {"status": "completed"}
+        arguments = "".join(self._open_text)
+
+        if item["type"] == "function_call":
+            item["arguments"] = arguments
+            events = [self._build_item_event("function_call_arguments.done", arguments=arguments, name=item["name"])]
+        else:
+            events = self._finish_custom_tool_call(item, arguments)
+        events.append(self._add_finished_item(item))
+        return events
+
+    def _add_finished_item(self, item: Json) -> Json:
+        """Stores the final form of the open item, and returns the event that reports it as done."""
         self._finished_items.append(item)
         self._open_item = None
-        return events
+        return self._envelope.build_event("output_item.done", output_index=self._num_items - 1, item=item)
 
     def _finish_text_item(self, item: Json, text: str) -> list[Json]:
         """Stores the text in a reasoning or message item, and returns the events that close its content part."""
@@ -198,7 +210,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
     def _build_item_event(self, event_type: str, **fields: Any) -> Json:
         """Builds an event that refers to the open item."""
         assert self._open_item is not None
-        output_index = len(self._finished_items)
+        output_index = self._num_items - 1
         return self._envelope.build_event(
             event_type, item_id=self._open_item["id"], output_index=output_index, **fields
         )
