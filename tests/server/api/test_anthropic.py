@@ -244,7 +244,7 @@ def with_block(block):
     ("fields", "expected_text"),
     [
         ({"max_tokens": None}, "max_tokens is missing"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * MAX_MODEL_LEN}]}, "prompt is too long"),
         (with_block({"type": "image", "source": {"type": "url", "url": "x"}}), "not images"),
@@ -256,7 +256,7 @@ def with_block(block):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type is invalid"),
         ({"tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
-        ({"output_config": {"task_budget": 1}}, "output_config.task_budget"),
+        ({"output_config": {"effort": "some"}}, "output_config.effort"),
         ({"container": "a"}, "container"),
     ],
 )

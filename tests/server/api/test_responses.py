@@ -256,7 +256,6 @@ def test_unpaired_surrogate_can_be_echoed(server):
         ("tools", [{"type": "web_search"}]),
         ("tools", [{"type": "file_search", "vector_store_ids": []}]),
         ("tool_choice", {"type": "function", "name": "other"}),
-        ("text", {"verbosity": "high"}),
         ("text", {"format": {"type": "json_schema", "name": "a", "schema": {"type": "x"}}}),
         ("reasoning", {"mode": "pro"}),
         ("max_output_tokens", 0),

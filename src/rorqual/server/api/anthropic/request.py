@@ -11,22 +11,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from rorqual.errors import RequestError
+from rorqual.server.api.base.agent_request import AgentRequest
+from rorqual.server.api.base.field_tables import HARMLESS_FIELDS
+from rorqual.server.api.base.objects import ApiObject, ContentParts, FailFastList, StrictObject, TaggedUnion
 from rorqual.server.api.base.reasoning import decode_reasoning
-from rorqual.server.api.base.request import (
-    ApiObject,
-    ContentParts,
-    ConversationRequest,
-    FailFastList,
-    GenerationRequest,
-    StrictObject,
-    TaggedUnion,
-)
-from rorqual.server.api.openai.request import (
-    TextPart,
-    ThinkingConfig,
-    thinking_sampling_kwargs,
-    thinking_template_kwargs,
-)
+from rorqual.server.api.base.request import ConversationRequest, GenerationRequest
+from rorqual.server.api.base.thinking import EffortConfig
+from rorqual.server.api.openai.request import TextPart
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice, to_json
 
 # Claude Code's first system block differs between requests. It is dropped, as it would prevent every prefix cache hit.
@@ -120,19 +111,15 @@ class AnthropicTool(ApiObject):
         return {key: getattr(self, field) for field, key in _FUNCTION_KEYS.items() if field in self.model_fields_set}
 
 
-class AnthropicToolChoice(StrictObject):
+class AnthropicToolChoice(ApiObject):
     type: Literal["auto", "any", "none"]
     disable_parallel_tool_use: bool = False
 
 
-class AnthropicNamedToolChoice(StrictObject):
+class AnthropicNamedToolChoice(ApiObject):
     type: Literal["tool"]
     name: str
     disable_parallel_tool_use: bool = False
-
-
-class AnthropicThinkingConfig(ThinkingConfig):
-    display: Literal["summarized", "omitted"] = "summarized"
 
 
 class OutputFormat(StrictObject):
@@ -140,23 +127,15 @@ class OutputFormat(StrictObject):
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(StrictObject):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
 
 
-class AnthropicCountTokensRequest(ConversationRequest):
+class AnthropicCountTokensRequest(AgentRequest, ConversationRequest):
     """The body of POST /v1/messages/count_tokens, which has the fields of a message that determine its prompt."""
 
-    ignored_fields: ClassVar = {
-        "cache_control",
-        "diagnostics",
-        "inference_geo",
-        "metadata",
-        "service_tier",
-        "speed",
-        # The fields below do not change a token count. They take effect in `AnthropicMessagesRequest`, because
-        # only undeclared fields are ignored and that class declares them.
+    # These do not change a token count. They take effect in `AnthropicMessagesRequest`, which declares them.
+    ignored_fields: ClassVar = HARMLESS_FIELDS | {
         "max_tokens",
         "stop_sequences",
         "stream",
@@ -164,16 +143,11 @@ class AnthropicCountTokensRequest(ConversationRequest):
         "top_k",
         "top_p",
     }
-    unsupported_fields: ClassVar = {
-        "context_management": [{}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}],
-        "mcp_servers": [[]],
-    }
 
     messages: Annotated[FailFastList[AnthropicMessage], Field(min_length=1)]
     system: str | ContentParts[TextPart] = ""
     tools: FailFastList[AnthropicTool] = []
     tool_choice: TaggedUnion[AnthropicToolChoice | AnthropicNamedToolChoice] = AnthropicToolChoice(type="auto")
-    thinking: AnthropicThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # This is the older name of `output_config.format`.
 
@@ -192,7 +166,6 @@ class AnthropicCountTokensRequest(ConversationRequest):
             raise RequestError("tools cannot all have defer_loading", "tools")
 
         ends_with_assistant = self.messages[-1].role == "assistant"
-        thinking_kwargs = thinking_template_kwargs(self.thinking, self.output_config.effort)
         return Chat(
             messages=messages,
             tools=tools,
@@ -200,15 +173,9 @@ class AnthropicCountTokensRequest(ConversationRequest):
             response_schema=self.response_schema,
             add_generation_prompt=not ends_with_assistant,
             continue_final_message=ends_with_assistant,
-            template_kwargs=thinking_kwargs | self.chat_template_kwargs,
+            template_kwargs=self.template_kwargs(),
             deferred_tools=[{"function": function} for function in deferred_functions.values()],
         )
-
-    def rename_error_fields(self, error: RequestError) -> RequestError:
-        if "maximum context length" in str(error):
-            # Claude Code compacts its history when an error says "prompt is too long".
-            return RequestError(f"prompt is too long: {error}", "messages")
-        return super().rename_error_fields(error)
 
     def _build_messages(self, undescribed_tools: dict[str, Json]) -> list[Json]:
         """Converts the system prompt and the messages. Consecutive messages of one role are merged first."""
@@ -238,14 +205,23 @@ class AnthropicCountTokensRequest(ConversationRequest):
 class AnthropicMessagesRequest(AnthropicCountTokensRequest, GenerationRequest):
     """The body of POST /v1/messages."""
 
+    ignored_fields: ClassVar = HARMLESS_FIELDS
     clamps_max_tokens: ClassVar = True
 
-    max_tokens: int
-    stop_sequences: FailFastList[str] = []
+    max_tokens: Annotated[int, Field(ge=0)]
+    stop_sequences: Annotated[str, Field(min_length=1)] | FailFastList[str] = []
+
+    @property
+    def is_prompt_only(self) -> bool:
+        # This is Anthropic's way to warm the prefix cache.
+        return self.max_tokens == 0
 
     def sampling_kwargs(self) -> Json:
-        kwargs = thinking_sampling_kwargs(self.thinking) | super().sampling_kwargs()
+        kwargs = self.budget_kwargs() | super().sampling_kwargs()
         kwargs["stop"] = self.stop_sequences
+        if self.is_prompt_only:
+            kwargs["max_tokens"] = 1
+            kwargs.pop("min_tokens", None)
         return kwargs
 
     def structured_output_fields(self) -> dict[str, Json]:

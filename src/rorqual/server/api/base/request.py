@@ -1,19 +1,26 @@
 """The pydantic base classes of all request bodies.
 
-Pydantic checks the types of the fields, and `SamplingParams` checks their ranges. The fields of these models are the
-wire format, and their docstrings appear in the OpenAPI document.
+Pydantic checks the types of the fields, and `SamplingParams` checks their ranges.
 """
 
-import re
+# Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
+# ruff: noqa: RUF012
+
 from abc import abstractmethod
+from collections.abc import Collection, Iterator
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, PrivateAttr, model_validator
+from pydantic import GetJsonSchemaHandler
 
 from rorqual.errors import RequestError
 from rorqual.frontend.sampling_params import SamplingParams
+from rorqual.server.api.base.field_tables import (
+    UnsupportedField,
+)
+from rorqual.server.api.base.objects import ApiObject, FailFastList, SettingsObject
+from rorqual.server.api.base.thinking import ThinkingFields
 from rorqual.text.chat.conversation import Chat, Json
 
 _SAMPLING_PARAM_TYPES: dict[str, Any] = {field.name: field.type for field in fields(SamplingParams)}
@@ -21,88 +28,40 @@ _SAMPLING_PARAM_TYPES: dict[str, Any] = {field.name: field.type for field in fie
 _REDEFINED_SAMPLING_PARAMS = {"n", "logprobs", "logit_bias", "max_tokens"}
 
 
-def _reject_media(part: Any) -> Any:
-    if isinstance(part, dict) and re.search("image|audio|video|file", str(part.get("type"))):
-        raise ValueError(f"only text is supported, not images, files or other media ({part['type']!r:.40})")
-    return part
-
-
-_Item = TypeVar("_Item")
-# Validation stops at the first bad item, so a long list of the wrong type produces a single error.
-FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
-# The `type` field selects the member of the union.
-TaggedUnion = Annotated[_Item, Field(discriminator="type")]
-# A message's content may be a list of parts. Images and other media get an error that says they are unsupported.
-ContentParts = FailFastList[Annotated[_Item, BeforeValidator(_reject_media)]]
-
-
-class ApiObject(BaseModel):
-    """A JSON object in a request. A field whose value is `null` counts as absent."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None}
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Json:
-        """Makes the OpenAPI schema allow `null` wherever a field may be absent."""
-        schema_or_ref = handler(core_schema)
-        schema = handler.resolve_ref_schema(schema_or_ref)
-        properties = schema["properties"]
-
-        for name, field_schema in properties.items():
-            is_required = name in schema.get("required", ())
-            is_nullable = {"type": "null"} in field_schema.get("anyOf", ())
-            if not is_required and not is_nullable:
-                properties[name] = {"anyOf": [field_schema, {"type": "null"}]}
-        if schema.get("additionalProperties") is False:
-            schema["additionalProperties"] = {"type": "null"}
-        return schema_or_ref
-
-
-class StrictObject(ApiObject):
-    """An object of settings. It rejects unknown keys, because ignoring one could change the output."""
-
-    model_config = ConfigDict(extra="forbid")
-
-
-class VerbatimObject(ApiObject):
-    """An object that keeps its original JSON, since even the order of its keys matters in a prompt or an echo."""
-
-    _raw: Json = PrivateAttr()
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_raw(cls, data: Any, handler: Any) -> Self:
-        validated: Self = handler(data)
-        validated._raw = data
-        return validated
-
-    @property
-    def raw(self) -> Json:
-        return self._raw
-
-
 class BaseRequest(ApiObject):
     """A request body. An undeclared field is rejected, unless `ignored_fields` or `unsupported_fields` allows it."""
 
     # These fields cannot change the output, so any value is accepted.
-    ignored_fields: ClassVar[set[str]] = set()
-    # These fields enable features that rorqual lacks. Each is accepted only with a listed value, which means "off".
-    unsupported_fields: ClassVar[dict[str, list[Any]]] = {}
+    ignored_fields: ClassVar[Collection[str]] = ()
+    # These fields enable features that rorqual lacks. A key of an object is listed as `field.key`.
+    unsupported_fields: ClassVar[dict[str, UnsupportedField]] = {}
 
     model: str | None = None
 
     def check_supported(self) -> None:
         """Raises `RequestError` if the request asks for something that the server cannot do."""
-        for name, value in (self.model_extra or {}).items():
-            if name not in self.ignored_fields and value not in self.unsupported_fields.get(name, []):
-                raise RequestError(f"the field {name[:100]!r} is not supported: leave it out", name[:100])
+        for name, value in self._iter_undeclared_fields():
+            if name in self.unsupported_fields:
+                self._check_is_off(name, value)
+            elif name not in self.ignored_fields:
+                self._handle_unknown_field(name)
+
+    def _iter_undeclared_fields(self) -> Iterator[tuple[str, Any]]:
+        """Yields the name and value of each undeclared field, and of each undeclared key in a `SettingsObject`."""
+        yield from (self.model_extra or {}).items()
+        for name in type(self).model_fields:
+            settings = getattr(self, name)
+            if isinstance(settings, SettingsObject):
+                for key, value in (settings.model_extra or {}).items():
+                    yield f"{name}.{key}", value
+
+    def _check_is_off(self, name: str, value: Any) -> None:
+        unsupported = self.unsupported_fields[name]
+        if value not in unsupported.off_values:
+            raise build_field_error(name, f"is not supported: {unsupported.advice}")
+
+    def _handle_unknown_field(self, name: str) -> None:
+        raise build_field_error(name, "is not supported: leave it out")
 
     def error_field_names(self) -> dict[str, str]:
         """Maps the engine's name for a field to this API's name, wherever the two differ."""
@@ -139,8 +98,9 @@ class BaseRequest(ApiObject):
 
         for name in sorted(cls.ignored_fields):
             properties.setdefault(name, {"description": "Has no effect."})
-        for name, off_values in cls.unsupported_fields.items():
-            properties.setdefault(name, {"enum": [*off_values, None]})
+        for name, unsupported in cls.unsupported_fields.items():
+            if "." not in name:
+                properties.setdefault(name, {"enum": [*unsupported.off_values, None]})
         return schema_or_ref
 
 
@@ -167,6 +127,11 @@ class GenerationRequest(BaseRequest):
     skip_special_tokens: bool | None = None
     structured_outputs: Json | None = None
     thinking_token_budget: int | None = None
+
+    @property
+    def is_prompt_only(self) -> bool:
+        """True if the client wants no output. The engine still samples one token, which is dropped."""
+        return False
 
     def sampling_kwargs(self) -> Json:
         """Returns the `SamplingParams` keywords that this request sets."""
@@ -198,11 +163,15 @@ class GenerationRequest(BaseRequest):
         return {}
 
 
-class ConversationRequest(BaseRequest):
+class ConversationRequest(BaseRequest, ThinkingFields):
     """A request whose prompt is a conversation."""
-
-    chat_template_kwargs: Json = {}
 
     @abstractmethod
     def to_chat(self) -> Chat:
         """Converts the conversation and its tools to the form that the chat formats render."""
+
+
+def build_field_error(name: str, predicate: str) -> RequestError:
+    """Returns an error that says `predicate` of a field, or of a key that is given as `field.key`."""
+    top_level_name, _, _ = name.partition(".")
+    return RequestError(f"the field {name[:100]!r} {predicate}", top_level_name[:100])

@@ -4,37 +4,35 @@
 # ruff: noqa: RUF012
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rorqual.errors import RequestError
-from rorqual.server.api.base.request import (
+from rorqual.server.api.base.agent_request import AgentRequest
+from rorqual.server.api.base.field_tables import HARMLESS_FIELDS, UNSUPPORTED_FIELDS, UnsupportedField
+from rorqual.server.api.base.objects import (
     ApiObject,
-    BaseRequest,
     ContentParts,
-    ConversationRequest,
     FailFastList,
-    GenerationRequest,
     StrictObject,
     TaggedUnion,
     VerbatimObject,
 )
+from rorqual.server.api.base.request import BaseRequest, ConversationRequest, GenerationRequest
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice
 
 MAX_N = 128
 
-OPENAI_IGNORED_FIELDS = {
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
+# Completions reject these as the other routes do.
+_UNSUPPORTED_IN_COMPLETIONS = (
+    "modalities",
+    "suffix",
+    "use_beam_search",
+    "length_penalty",
+    "bad_words",
+    "spaces_between_special_tokens",
+)
 
 
 class StreamOptions(ApiObject):
@@ -64,9 +62,12 @@ class JsonSchema(StrictObject):
         return self.schema_ | {"description": description}
 
 
-class JsonSchemaResponseFormat(ApiObject):
+class JsonSchemaResponseFormat(StrictObject):
     type: Literal["json_schema"]
     json_schema: JsonSchema
+    # Some clients put these beside `json_schema`. They have no effect in either place.
+    name: str = ""
+    strict: bool | None = None
 
 
 def to_structured_outputs(schema: Json | None) -> Json:
@@ -76,23 +77,6 @@ def to_structured_outputs(schema: Json | None) -> Json:
 
 class OpenAIGenerationRequest(GenerationRequest):
     """The fields that completions and chat completions share."""
-
-    ignored_fields: ClassVar = OPENAI_IGNORED_FIELDS | {"prediction", "parallel_tool_calls", "guided_decoding_backend"}
-    unsupported_fields: ClassVar = {
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "functions": [[]],
-        "function_call": ["none", "auto"],
-        "modalities": [["text"]],
-        "verbosity": ["medium"],
-        "suffix": [""],
-        "add_special_tokens": [False],
-        "use_beam_search": [False],
-        "length_penalty": [1],
-        "bad_words": [[]],
-        "priority": [0],
-        "spaces_between_special_tokens": [True],
-    }
 
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
@@ -141,6 +125,16 @@ class OpenAIGenerationRequest(GenerationRequest):
 class CompletionRequest(OpenAIGenerationRequest):
     """The body of POST /v1/completions."""
 
+    ignored_fields: ClassVar = HARMLESS_FIELDS | {"prediction", "parallel_tool_calls", "guided_decoding_backend"}
+    unsupported_fields: ClassVar = {
+        "tools": UnsupportedField([[]]),
+        "tool_choice": UnsupportedField(["none", "auto"]),
+        "functions": UnsupportedField([[]]),
+        "function_call": UnsupportedField(["none", "auto"]),
+        "verbosity": UnsupportedField(["medium"]),
+        "priority": UnsupportedField([0]),
+    } | {name: UNSUPPORTED_FIELDS[name] for name in _UNSUPPORTED_IN_COMPLETIONS}
+
     prompt: str | FailFastList[int] | FailFastList[str] | FailFastList[FailFastList[int]]
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -153,7 +147,6 @@ class CompletionRequest(OpenAIGenerationRequest):
 
     @property
     def is_prompt_only(self) -> bool:
-        """True if the client wants only the prompt echoed. The engine still samples one token, which is dropped."""
         return self.echo and self.max_tokens == 0
 
     def sampling_kwargs(self) -> Json:
@@ -235,31 +228,6 @@ class AllowedToolsChoice(ApiObject):
     allowed_tools: AllowedToolList
 
 
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-class ThinkingConfig(StrictObject):
-    """The `thinking` field of DeepSeek's and Anthropic's APIs."""
-
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-
-
-def thinking_sampling_kwargs(thinking: ThinkingConfig | None) -> Json:
-    """Returns the `SamplingParams` keywords that a `thinking` field implies."""
-    return {"thinking_token_budget": thinking.budget_tokens} if thinking else {}
-
-
-def thinking_template_kwargs(thinking: ThinkingConfig | None, effort: str | int | None) -> Json:
-    """Returns the chat template kwargs that a `thinking` field and a reasoning effort imply."""
-    kwargs: Json = {}
-    if thinking is not None:
-        kwargs["thinking"] = thinking.type != "disabled"
-    if effort is not None:
-        kwargs["reasoning_effort"] = effort
-    return kwargs
-
-
 class OpenAIConversationRequest(ConversationRequest):
     """The fields that determine a chat's prompt, which chat completions and /tokenize share."""
 
@@ -267,20 +235,28 @@ class OpenAIConversationRequest(ConversationRequest):
     tools: FailFastList[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: ReasoningEffort | int | None = None
-    thinking: ThinkingConfig | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    task: str | None = None  # SGLang takes the `task` of the last user message here.
 
     def to_chat(self) -> Chat:
         return Chat(
-            messages=[message.to_message() for message in self.messages],
+            messages=self._build_messages(),
             tools=[{"function": tool.function.raw} for tool in self.tools],
             tool_choice=self._convert_tool_choice(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            template_kwargs=thinking_template_kwargs(self.thinking, self.reasoning_effort) | self.chat_template_kwargs,
+            template_kwargs=self.template_kwargs(),
         )
+
+    def _build_messages(self) -> list[Json]:
+        messages = [message.to_message() for message in self.messages]
+        if self.task:
+            indices = [i for i, message in enumerate(messages) if message["role"] in ("user", "developer")]
+            if not indices:
+                raise RequestError("task needs a user or developer message", "task")
+            messages[indices[-1]] = messages[indices[-1]] | {"task": self.task}
+        return messages
 
     def _convert_tool_choice(self) -> ToolChoice:
         match self.tool_choice:
@@ -293,7 +269,7 @@ class OpenAIConversationRequest(ConversationRequest):
                 return ToolChoice(mode, parallel=self.parallel_tool_calls)
 
 
-class ChatCompletionRequest(OpenAIConversationRequest, OpenAIGenerationRequest):
+class ChatCompletionRequest(AgentRequest, OpenAIConversationRequest, OpenAIGenerationRequest):
     """The body of POST /v1/chat/completions."""
 
     max_completion_tokens: int | None = None
@@ -301,13 +277,19 @@ class ChatCompletionRequest(OpenAIConversationRequest, OpenAIGenerationRequest):
     top_logprobs: int = 0
     include_reasoning: bool = True
 
+    @model_validator(mode="after")
+    def _apply_reasoning_exclude(self) -> Self:
+        if self.reasoning.exclude:
+            self.include_reasoning = False
+        return self
+
     def to_chat(self) -> Chat:
         return replace(super().to_chat(), response_schema=self.response_schema)
 
     def sampling_kwargs(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs=true", "top_logprobs")
-        kwargs = thinking_sampling_kwargs(self.thinking) | super().sampling_kwargs()
+        kwargs = self.budget_kwargs() | super().sampling_kwargs()
         kwargs["max_tokens"] = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         kwargs["logprobs"] = self.top_logprobs if self.logprobs else None
         return kwargs
@@ -322,7 +304,7 @@ class ChatCompletionRequest(OpenAIConversationRequest, OpenAIGenerationRequest):
 class TokenizeRequest(OpenAIConversationRequest):
     """The body of POST /tokenize, which has either `prompt` or `messages`."""
 
-    ignored_fields: ClassVar = OPENAI_IGNORED_FIELDS
+    ignored_fields: ClassVar = HARMLESS_FIELDS
 
     prompt: str | None = None
     messages: FailFastList[ChatMessage] = []

@@ -8,14 +8,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rorqual.frontend.sampling_params import SamplingParams
-from rorqual.server.api.base.request import VerbatimObject
 from rorqual.server.api.base.response import random_id
 from rorqual.server.api.responses.request import ResponsesRequest
 from rorqual.server.http.encoding import encode_events
 from rorqual.server.http.errors import ERROR_SCOPE_KEY, ErrorResponse
 from rorqual.text.chat.conversation import Json
-
-_ECHOED_REQUEST_FIELDS = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text"}
 
 
 class ResponseEnvelope:
@@ -25,17 +22,13 @@ class ResponseEnvelope:
     """
 
     def __init__(self, api_request: ResponsesRequest, model_name: str, params: SamplingParams | None) -> None:
-        tool_choice = api_request.tool_choice
         self._sequence_numbers = count()
         self._constant_fields = {
             "id": random_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model_name,
-            **api_request.model_dump(include=_ECHOED_REQUEST_FIELDS, by_alias=True),
-            # This leaves out `CachedWebSearchTool`, the only kind of tool that is not a `VerbatimObject`.
-            "tools": [tool.raw for tool in api_request.tools if isinstance(tool, VerbatimObject)],
-            "tool_choice": tool_choice if isinstance(tool_choice, str) else tool_choice.raw,
+            **api_request.echoed_fields,
             "temperature": params.temperature if params else api_request.temperature,
             "top_p": params.top_p if params else api_request.top_p,
             "top_logprobs": api_request.top_logprobs or 0,

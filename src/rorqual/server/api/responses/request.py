@@ -10,26 +10,25 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from rorqual.errors import RequestError
-from rorqual.server.api.base.reasoning import decode_reasoning
-from rorqual.server.api.base.request import (
+from rorqual.server.api.base.agent_request import AgentRequest
+from rorqual.server.api.base.field_tables import UNSUPPORTED_FIELDS, UnsupportedField
+from rorqual.server.api.base.objects import (
     ApiObject,
     ContentParts,
-    ConversationRequest,
     FailFastList,
-    GenerationRequest,
-    StrictObject,
+    SettingsObject,
     TaggedUnion,
     VerbatimObject,
 )
+from rorqual.server.api.base.reasoning import decode_reasoning
+from rorqual.server.api.base.request import ConversationRequest, GenerationRequest
 from rorqual.server.api.openai.request import (
-    OPENAI_IGNORED_FIELDS,
     FunctionDefinition,
     JsonSchema,
     PlainResponseFormat,
-    ReasoningEffort,
     RefusalPart,
     to_structured_outputs,
 )
@@ -160,31 +159,20 @@ class AllowedToolNames(VerbatimObject):
     tools: FailFastList[NamedToolChoice]
 
 
-class ReasoningConfig(StrictObject):
-    effort: ReasoningEffort | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None
-    context: Literal["auto"] | None = None
-    mode: Literal["standard"] | None = None
-
-
 class JsonSchemaTextFormat(JsonSchema):
     type: Literal["json_schema"]
 
 
-class TextConfig(StrictObject):
+class TextConfig(SettingsObject):
     format: TaggedUnion[PlainResponseFormat | JsonSchemaTextFormat] = PlainResponseFormat(type="text")
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Any = None  # No prompt format has a place for this hint.
 
 
-class ResponsesRequest(ConversationRequest, GenerationRequest):
+class ResponsesRequest(AgentRequest, ConversationRequest, GenerationRequest):
     """The body of POST /v1/responses."""
 
-    ignored_fields: ClassVar = OPENAI_IGNORED_FIELDS | {"client_metadata", "stream_options", "max_tool_calls"}
-    unsupported_fields: ClassVar = {
-        "background": [False],
-        "truncation": ["disabled"],
-        "context_management": [[]],
-        "priority": [0],
+    unsupported_fields: ClassVar = UNSUPPORTED_FIELDS | {
+        "prompt": UnsupportedField(advice="no prompts are stored, so send its text as instructions")
     }
 
     input: str | FailFastList[Annotated[TaggedUnion[InputItem], BeforeValidator(_add_default_item_type)]]
@@ -192,13 +180,35 @@ class ResponsesRequest(ConversationRequest, GenerationRequest):
     tools: FailFastList[TaggedUnion[FunctionTool | CustomTool | NamespaceTool | CachedWebSearchTool]] = []
     tool_choice: Literal["none", "auto", "required"] | TaggedUnion[NamedToolChoice | AllowedToolNames] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningConfig = ReasoningConfig()
     text: TextConfig = TextConfig()
     max_output_tokens: int | None = None
     stop: str | FailFastList[str] | None = None
+    include_stop_str_in_output: bool | None = None
     include: FailFastList[str] = []
     top_logprobs: int | None = None
-    metadata: dict[str, str] = Field({})
+    metadata: Json = {}
+
+    @property
+    def echoed_fields(self) -> Json:
+        """The settings that a response repeats. What was ignored is left out, or shown as its default."""
+        summary = self.reasoning.summary
+        verbosity = self.text.verbosity
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning": {
+                "effort": self.get_effort(),
+                "summary": summary if summary in ("auto", "concise", "detailed") else None,
+            },
+            "text": {
+                "format": self.text.format.model_dump(by_alias=True),
+                "verbosity": verbosity if verbosity in ("low", "high") else "medium",
+            },
+            "tools": [tool.raw for tool in self.tools if isinstance(tool, VerbatimObject)],
+            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.raw,
+        }
 
     @property
     def response_schema(self) -> Json | None:
@@ -207,11 +217,6 @@ class ResponsesRequest(ConversationRequest, GenerationRequest):
         return None
 
     def check_supported(self) -> None:
-        for name in ("previous_response_id", "conversation"):
-            if name in (self.model_extra or {}):
-                message = f"{name} is not supported, as nothing is stored: send the whole history as input"
-                raise RequestError(message, name)
-
         num_repeated_chars = sum(
             (len(tool.name) + len(tool.description)) * len(tool.tools)
             for tool in self.tools
@@ -240,11 +245,11 @@ class ResponsesRequest(ConversationRequest, GenerationRequest):
             tools=self._convert_tools(),
             tool_choice=self._convert_tool_choice(),
             response_schema=self.response_schema,
-            template_kwargs={"reasoning_effort": self.reasoning.effort} | self.chat_template_kwargs,
+            template_kwargs=self.template_kwargs(),
         )
 
     def sampling_kwargs(self) -> Json:
-        kwargs = super().sampling_kwargs()
+        kwargs = self.budget_kwargs() | super().sampling_kwargs()
         kwargs["max_tokens"] = self.max_output_tokens
         kwargs["logprobs"] = None
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
