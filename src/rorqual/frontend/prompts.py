@@ -65,6 +65,11 @@ class PromptEncoder:
             "--chat-template (chat_template= in Python)"
         )
 
+    @property
+    def chat_template_source(self) -> str | None:
+        """The source of the Jinja template that renders chats, or None if there is none."""
+        return self._chat_format.source if isinstance(self._chat_format, ChatTemplate) else None
+
     def get_chat_format(self, chat_template: str | None = None) -> ChatTemplate | DeepseekChatFormat:
         """Returns the model's chat format, or compiles `chat_template` if one is given."""
         if chat_template and self.tokenizer:

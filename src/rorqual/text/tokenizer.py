@@ -20,7 +20,7 @@ import tokenizers
 
 from rorqual.checkpoint.source import read_json
 from rorqual.checkpoint.tokenizer_backend import BYTE_OF_CHARACTER, TokenizerBackend
-from rorqual.errors import CheckpointError, RequestError
+from rorqual.errors import CheckpointError, ContextLengthError, RequestError
 
 # These are runs of digits that no user can guess, and that survive a template's filters and a tokenizer's normalizer.
 _ESCAPE = str(secrets.randbits(128))  # It is inserted into an added token's spelling, which then no longer matches.
@@ -143,8 +143,8 @@ class Tokenizer:
             segment = text[start : start + _COUNT_SEGMENT_LEN]
             min_num_tokens += len(self.encode(segment, add_special_tokens=False)) - _MAX_EXTRA_TOKENS_PER_SEGMENT
             if min_num_tokens > max_tokens:
-                limit = f"the maximum context length is {max_tokens} tokens"
-                raise RequestError(f"the prompt has over {min_num_tokens} tokens, but {limit}", "prompt")
+                cause = f"the prompt has over {min_num_tokens} tokens"
+                raise ContextLengthError(cause, "prompt", num_tokens=min_num_tokens, max_model_len=max_tokens)
 
     def ends_in_reasoning(self, prompt_token_ids: list[int]) -> bool:
         """Returns whether the prompt's last added token is `<think>`, so that its output starts as reasoning."""

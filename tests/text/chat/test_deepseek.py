@@ -353,7 +353,7 @@ def test_a_task_token_other_than_action_directly_follows_its_message(render):
         ("v4", {"tools": [TOOL]}, {}, "messages"),
         ("v4", {"tool_calls": [make_tool_call("a", "{}")]}, {}, "messages"),
         ("v4", {"role": "assistant", "tool_calls": [{"name": "f"}]}, {}, "messages"),
-        ("v4.1", {"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, {}, "messages"),
+        ("v4.1", {"content": [{"type": "hologram"}]}, {}, "messages"),
     ],
 )
 def test_a_request_that_cannot_be_rendered_is_refused(render, release, message_keys, template_kwargs, field):

@@ -30,6 +30,8 @@ _CONTROL_TOKEN_PATTERN = re.compile(r"<.+>|\[.+]|｜.+｜")
 class ChatTemplate:
     """A chat format that is defined by a Jinja template."""
 
+    namespace_separator = "__"
+
     def __init__(self, source: str, tokenizer: Tokenizer, tool_format: ToolFormat | None = None) -> None:
         """`tool_format` is the markup in which the model writes tool calls, if that is known."""
         environment = _create_environment()
@@ -39,6 +41,7 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             message = f"the chat template is broken at line {error.lineno}: {summarize_error(error)}"
             raise CheckpointError(message) from None
+        self.source = source
         self._tokenizer = tokenizer
         self._supports_developer_role = "developer" in source
 
@@ -59,6 +62,9 @@ class ChatTemplate:
         ]
         self._escape_special = SpecialTokenEscaper(special_tokens)
         self._escape_all = SpecialTokenEscaper(special_tokens + control_tokens)
+
+    def get_tool_format(self, chat: Chat) -> ToolFormat:
+        return self.tool_format
 
     def encode_chat(self, chat: Chat, max_tokens: int | None = None) -> tuple[str, list[int]]:
         """Returns the prompt's text and token ids, or refuses a prompt that is far longer than `max_tokens`.

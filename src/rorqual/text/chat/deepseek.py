@@ -58,6 +58,7 @@ class DeepseekChatFormat:
 
     def __init__(self, tokenizer: Tokenizer, is_v41: bool, is_first_release: bool) -> None:
         self.tool_format = DsmlToolFormat(tokenizer, is_v41)
+        self.namespace_separator = "::" if is_v41 else "__"
         self._tokenizer = tokenizer
         self._is_v41 = is_v41
         self._is_first_release = is_first_release
@@ -85,6 +86,9 @@ class DeepseekChatFormat:
         # Only the first release of V4 has no DSpark drafter.
         is_first_release = not is_v41 and not hf_config.get("dspark_block_size")
         return cls(tokenizer, is_v41=is_v41, is_first_release=is_first_release)
+
+    def get_tool_format(self, chat: Chat) -> DsmlToolFormat:
+        return self.tool_format
 
     def encode_chat(self, chat: Chat, max_tokens: int | None = None) -> tuple[str, list[int]]:
         """Returns the prompt's text and token ids, or refuses a prompt that is far longer than `max_tokens`.

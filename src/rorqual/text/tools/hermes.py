@@ -45,7 +45,7 @@ class HermesToolFormat:
         self.supports_auto_choice = is_trained or is_instructed
         self._is_trained = is_trained
 
-    def create_parser(self) -> "HermesParser":
+    def create_parser(self, functions: Sequence[Json] = ()) -> "HermesParser":
         return HermesParser()
 
     def build_rules(self, functions: Sequence[Json], parallel: bool, text_first: bool) -> Iterator[str]:
@@ -155,6 +155,10 @@ class HermesParser:
         # they are a masked copy of the end of `_call_pieces`.
         self._tail = ""
         self._is_after_call = False  # True if no content has followed the last call.
+
+    @property
+    def in_call(self) -> bool:
+        return self._call_pieces is not None
 
     def push(self, text: str) -> list[OutputPart]:
         parts: list[OutputPart] = []
