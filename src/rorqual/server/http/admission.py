@@ -13,6 +13,7 @@ from rorqual.server.http.access import API_KEY_IDX_SCOPE_KEY, MONITORING_PATHS
 from rorqual.server.http.context import REQUEST_CONTEXT, RequestContext
 from rorqual.server.http.errors import create_error_response
 from rorqual.server.http.json_limits import check_json_limits
+from rorqual.server.http.oversized import create_oversized_response
 from rorqual.server.metrics.prometheus import NO_HANDLER, PrometheusStatLogger
 from rorqual.server.options import ServerOptions
 from rorqual.sizes import format_bytes
@@ -76,7 +77,10 @@ class AdmissionMiddleware:
             body = await self._read_body(Request(scope, receive), context)
             await check_json_limits(body)
         except (HTTPException, RorqualError, MemoryError) as error:
-            response = create_error_response(error)
+            if isinstance(error, HTTPException) and error.status_code == 413:
+                response = create_oversized_response(error.detail, scope)
+            else:
+                response = create_error_response(error)
             await response(scope, receive, send)
             return
         except ClientDisconnect:
