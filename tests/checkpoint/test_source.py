@@ -1,6 +1,7 @@
 """Checks how a model's files are found, downloaded and read. A fake stands in for the Hugging Face Hub."""
 
 import json
+from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
@@ -11,6 +12,7 @@ from rorqual.errors import CheckpointError
 
 WEIGHT_FILES = ["model-1.safetensors", "model-2.safetensors"]
 INDEX = "model.safetensors.index.json"
+CHAT_FILES = ["encoding/encoding_dsv4.py", "additional_chat_templates/tool_use.jinja"]
 UNWANTED_FILES = ["pytorch_model.bin", "modeling.py", "consolidated.safetensors", "original/model.safetensors"]
 
 
@@ -46,12 +48,16 @@ def test_a_path_that_is_not_a_model_is_refused(tmp_path, name, reason):
 
 
 class FakeHub:
-    """A stand-in for the Hub's client. Like the real one, it returns a cached folder even if that is incomplete."""
+    """A stand-in for the Hub's client. Like the real one, it returns a cached folder even if that is incomplete.
+
+    With `knows_listing`, it notices missing files instead, as the real one does once it has cached a listing.
+    """
 
     def __init__(self, folder):
         self.folder = folder
         self.num_downloads = 0
         self.failing_file = None
+        self.knows_listing = False
 
         # The index also names a pickle and a file in a subfolder, neither of which may be downloaded.
         indexed_files = [*WEIGHT_FILES, "pytorch_model.bin", "original/model.safetensors"]
@@ -59,19 +65,24 @@ class FakeHub:
         self.contents[INDEX] = json.dumps({"weight_map": dict(enumerate(indexed_files))})
 
     def snapshot_download(self, model, revision, allow_patterns, local_files_only=False):
-        if not local_files_only:
-            for filename in self.contents.keys() & allow_patterns:
+        for filename in self.contents:
+            if not any(fnmatch(filename, pattern) for pattern in allow_patterns):
+                continue
+            if not local_files_only:
                 self.hf_hub_download(model, filename, revision)
+            elif self.knows_listing and not (self.folder / filename).exists():
+                raise FileNotFoundError(filename)
         return str(self.folder)
 
     def hf_hub_download(self, model, filename, revision):
         self.num_downloads += 1
         if filename == self.failing_file:
             raise ConnectionError("the connection\ndropped")
+        (self.folder / filename).parent.mkdir(exist_ok=True)
         (self.folder / filename).write_text(self.contents[filename])
 
     def list_cached_files(self):
-        return {path.name for path in self.folder.iterdir()}
+        return {str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -102,3 +113,24 @@ def test_an_interrupted_download_is_finished_by_the_next_start(hub):
     hub.failing_file = None
     resolve_model(EngineConfig(model="org/model"))
     assert hub.list_cached_files() >= set(WEIGHT_FILES)
+
+
+def test_the_files_of_the_chat_format_are_downloaded_with_the_checkpoint(hub):
+    hub.contents |= dict.fromkeys([*CHAT_FILES, "encoding/test_encoding_dsv4.py"], "")
+    resolve_model(EngineConfig(model="org/model", load_format="dummy"))
+    assert hub.list_cached_files() == {"config.json", "tokenizer.json", *CHAT_FILES}
+
+
+def test_a_cached_copy_gets_the_files_of_the_chat_format_but_works_offline_without_them(hub, caplog):
+    config = EngineConfig(model="org/model")
+    resolve_model(config)
+    hub.contents |= dict.fromkeys(CHAT_FILES, "")
+    hub.knows_listing = True
+
+    hub.failing_file = CHAT_FILES[0]
+    assert resolve_model(config) == hub.folder
+    assert "The chat format may be inexact" in caplog.text
+
+    hub.failing_file = None
+    resolve_model(config)
+    assert hub.list_cached_files() >= set(CHAT_FILES)

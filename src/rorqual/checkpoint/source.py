@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from rorqual.errors import CheckpointError, summarize_error
 logger = logging.getLogger(__name__)
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
+V4_ENCODER_FILE = "encoding/encoding_dsv4.py"  # This is read as text, and never run.
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
@@ -66,23 +68,37 @@ def _find_in_hub_cache(config: EngineConfig) -> Path | None:
         needed_files = ["config.json", *_list_weight_files(folder, config)]
         if not config.skip_tokenizer_init:
             needed_files.append("tokenizer.json")
-        return folder if _has_files(folder, needed_files) else None
+        if not _has_files(folder, needed_files):
+            return None
     except errors.HFValidationError:
         raise CheckpointError(f"{config.model!r} is neither a folder nor a Hugging Face model id") from None
     except OSError:
         return None
 
+    _add_optional_files(config, commit_hash=folder.name)
+    return folder
+
+
+def _add_optional_files(config: EngineConfig, commit_hash: str) -> None:
+    """Downloads the optional files that a cached copy is known to lack. A failure is only a warning."""
+    from huggingface_hub import snapshot_download
+
+    patterns = _list_optional_files(config)
+    with suppress(OSError):
+        snapshot_download(config.model, revision=commit_hash, allow_patterns=patterns, local_files_only=True)
+        return
+    try:
+        _download_snapshot(config, commit_hash, patterns)
+    except CheckpointError as error:
+        logger.warning("The chat format may be inexact without %s: %s", " and ".join(patterns), error)
+
 
 def _download_from_hub(config: EngineConfig, preflight: Preflight | None) -> Path:
     """Downloads the small files, runs `preflight` on them, and then downloads the weights."""
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub import hf_hub_download
 
     logger.info("Downloading %s", config.model)
-    tqdm.monitor_interval = 0  # Otherwise the progress bars start a thread that outlives the engine.
-    with _explain_hub_errors(config):
-        snapshot = snapshot_download(config.model, revision=config.revision, allow_patterns=_list_small_files(config))
-    folder = Path(snapshot)
+    folder = _download_snapshot(config, config.revision, _list_small_files(config) + _list_optional_files(config))
 
     weight_files = _list_weight_files(folder, config) if (folder / "config.json").is_file() else []
     if preflight and not _has_files(folder, weight_files):
@@ -94,6 +110,15 @@ def _download_from_hub(config: EngineConfig, preflight: Preflight | None) -> Pat
         for filename in weight_files:
             hf_hub_download(config.model, filename, revision=commit_hash)
     return folder
+
+
+def _download_snapshot(config: EngineConfig, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # Otherwise the progress bars start a thread that outlives the engine.
+    with _explain_hub_errors(config):
+        return Path(snapshot_download(config.model, revision=revision, allow_patterns=patterns))
 
 
 @contextmanager
@@ -126,6 +151,11 @@ def _list_small_files(config: EngineConfig) -> list[str]:
         # V4.1 needs tokenizer.json to address its Engram tables, even if it is given only token ids.
         filenames += [SAFETENSORS_INDEX, "tokenizer.json"]
     return filenames
+
+
+def _list_optional_files(config: EngineConfig) -> list[str]:
+    """Returns the files that only refine the chat format. A cached copy that lacks them still works offline."""
+    return [] if config.skip_tokenizer_init else [V4_ENCODER_FILE, f"{NAMED_TEMPLATES_FOLDER}/*.jinja"]
 
 
 def _list_weight_files(folder: Path, config: EngineConfig) -> list[str]:

@@ -46,7 +46,7 @@ class PromptEncoder:
         self.tokenizer = Tokenizer(folder)
 
         hf_config = read_json(folder / "config.json") | (config.hf_overrides or {})
-        deepseek_format = DeepseekChatFormat.from_config(hf_config, self.tokenizer)
+        deepseek_format = DeepseekChatFormat.from_config(hf_config, self.tokenizer, folder)
         if deepseek_format and deepseek_format.tool_format.added_tokens:
             self._tool_format = deepseek_format.tool_format
 

@@ -4,6 +4,7 @@ A prompt that differs from the one that the model was trained on lowers the qual
 """
 
 import json
+import logging
 import random
 
 import deepseek_recipe
@@ -12,7 +13,7 @@ import pytest
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError, RequestError
 from rorqual.frontend.prompts import PromptEncoder
-from rorqual.text.chat.conversation import Chat, ToolChoice, normalize_thinking_kwargs
+from rorqual.text.chat.conversation import AddedTools, Chat, ToolChoice, normalize_thinking_kwargs
 from rorqual.text.tools.dsml import DsmlToolFormat
 from tests.support.golden import DATA
 from tests.support.scripted import write_deepseek_text_files
@@ -24,6 +25,9 @@ SYSTEM = "<｜System｜>"
 USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
 TOOL = {"type": "function", "function": {"name": "f", "description": "é", "parameters": {"type": "object"}}}
+LINT = {"function": {"name": "lint", "description": "Lints.", "parameters": {"type": "object"}}}
+LINT_JSON = json.dumps(LINT["function"])
+UPDATED_TOOLS = "\n\n### Updated Tool Schemas\n\n"
 
 # Each release's tokenizer version, and its further keys in config.json. "v4" is the first release of V4, and "v4-0731"
 # is the later one that has a DSpark drafter.
@@ -32,6 +36,10 @@ RELEASES = {"v4": ("v4", {}), "v4-0731": ("v4", {"dspark_block_size": 5}), "v4.1
 
 def make_message(role, content, **other_keys):
     return {"role": role, "content": content, **other_keys}
+
+
+def remind(text):
+    return f"<system-reminder>\n{text}\n</system-reminder>"
 
 
 def make_tool_call(call_id, arguments):
@@ -253,7 +261,7 @@ def test_no_field_of_a_request_can_inject_an_added_token(encoders):
 @pytest.mark.parametrize(
     ("release", "expected"),
     [
-        ("v4", f"{BOS}{USER}ab{USER}c{USER}de{ASSISTANT}</think>"),
+        ("v4", f"{BOS}{USER}a\n\n{remind('b')}{USER}c{USER}d\n\n{remind('e')}{ASSISTANT}</think>"),
         ("v4.1", f"{BOS}{USER}a{SYSTEM}b{SYSTEM}c{USER}d{SYSTEM}e{ASSISTANT}</think>"),
     ],
     ids=["v4", "v4.1"],
@@ -396,3 +404,144 @@ def test_the_release_is_detected_from_the_config(released, render, tmp_path, che
     messages = [make_message("user", "u")]
     prompt = PromptEncoder(EngineConfig(), folder).encode_chat(Chat(messages, template_kwargs=template_kwargs))
     assert prompt.text == render(release, messages, template_kwargs)
+
+
+@pytest.mark.parametrize(
+    ("config_keys", "encoder_source", "level", "logged"),
+    [
+        ({"dspark_block_size": 5}, "REASONING_EFFORT_MAX = ''", "low", "has only REASONING_EFFORT_MAX"),
+        ({}, "REASONING_EFFORT_MAX = ''\nREASONING_EFFORT_PROMPTS = {}", "high", "has REASONING_EFFORT_PROMPTS"),
+        ({"dspark_block_size": 5}, "", "high", "a guess from dspark_block_size"),
+        ({}, "", "low", "a guess from dspark_block_size"),
+    ],
+)
+def test_the_encoder_decides_the_effort_table_and_is_not_run(
+    tmp_path, caplog, config_keys, encoder_source, level, logged
+):
+    folder = write_deepseek_text_files(tmp_path, "v4", **config_keys)
+    (folder / "encoding").mkdir()
+    (folder / "encoding/encoding_dsv4.py").write_text(f"raise SystemExit\n{encoder_source}")
+    with caplog.at_level(logging.INFO, "rorqual"):
+        encoder = PromptEncoder(EngineConfig(), folder)
+
+    prompt = encoder.encode_chat(Chat([make_message("user", "u")], template_kwargs={"reasoning_effort": "high"}))
+    assert prompt.text == f"{BOS}{render_recipe_v4_header(level)}{USER}u{ASSISTANT}<think>"
+    assert logged in caplog.text
+
+
+def test_v4_joins_the_system_messages_at_the_start_and_wraps_each_later_one(render):
+    roles = ["system", "system", "user", "assistant", "system", "system", "user"]
+    messages = [make_message(role, text) for role, text in zip(roles, "abcdefg", strict=True)]
+    later_turn = f"{USER}{remind('e')}\n\n{remind('f')}\n\ng"
+    expected = f"{BOS}a\n\nb{USER}c{ASSISTANT}</think>d{EOS}{later_turn}{ASSISTANT}</think>"
+    assert render("v4", messages, {"thinking": False}) == expected
+
+
+def test_the_tools_of_a_later_system_message_stay_inside_v4s_wrapper(render):
+    text = render("v4", [make_message("user", "u"), make_message("system", "s", tools=[LINT])])
+    assert text.startswith(f"{BOS}{USER}u\n\n<system-reminder>\ns\n\n## Tools")
+    assert text.index(LINT_JSON) < text.index("</system-reminder>")
+
+
+@pytest.mark.parametrize("tools", [[], [TOOL]], ids=["plain", "tools"])
+@pytest.mark.parametrize(("release", "model"), [("v4-0731", "DeepSeek-V4-Pro"), ("v4.1", "DeepSeek-V4.1-Flash")])
+def test_the_passage_for_a_json_object_matches_the_recipe(render, release, model, tools):
+    messages = [make_message("user", "Reply in JSON.")]
+    body = {"model": model, "messages": messages, "tools": tools, "response_format": {"type": "json_object"}}
+    conversation = deepseek_recipe.ChatCompletionRequest(body).convert(deepseek_recipe.ConversionOptions()).conversation
+    encoding = deepseek_recipe.DeepseekV41Encoding() if release == "v4.1" else deepseek_recipe.DeepseekV4Encoding()
+
+    text = render(release, messages, {"reasoning_effort": "high"}, tools=tools, json_object=True)
+    assert text == encoding.render_conversation(conversation).prompt
+    assert "## Response Format:" in text
+
+
+def test_v41_keeps_all_reasoning_since_the_last_turn_that_is_not_only_results(render):
+    call = make_message("assistant", "", reasoning="Open it.", tool_calls=[make_tool_call("a", "{}")])
+    messages = [make_message("user", "u"), call, make_message("tool", "r", tool_call_id="a")]
+    assert "<think>Open it.</think>" in render("v4.1", messages)
+    assert render("v4.1", [*messages, *messages[1:]]).count("<think>Open it.</think>") == 2
+    assert "Open it." not in render("v4.1", [*messages, make_message("user", "v")])
+    assert "Open it." not in render("v4", messages)
+
+
+@pytest.mark.parametrize(
+    ("release", "message", "ending"),
+    [
+        (
+            "v4.1",
+            make_message("tool", [AddedTools([LINT], "lint")]),
+            f"<tool_result>lint</tool_result>{SYSTEM}{UPDATED_TOOLS}{LINT_JSON}",
+        ),
+        ("v4.1", make_message("system", [AddedTools([LINT])]), f"u{SYSTEM}{UPDATED_TOOLS}{LINT_JSON}"),
+        (
+            "v4.1",
+            make_message("system", [AddedTools([LINT]), {"type": "text", "text": "s"}]),
+            f"u{SYSTEM}s{UPDATED_TOOLS}{LINT_JSON}",
+        ),
+        ("v4", make_message("tool", [AddedTools([LINT], "lint")]), f"<tool_result>{LINT_JSON}</tool_result>"),
+        ("v4", make_message("system", [AddedTools([LINT])]), f"u\n\n{remind(LINT_JSON)}"),
+    ],
+    ids=["v4.1-result", "v4.1-system", "v4.1-system-text", "v4-result", "v4-system"],
+)
+def test_an_added_tool_is_described_where_it_arrives(render, release, message, ending):
+    text = render(release, [make_message("user", "u"), message], tools=[TOOL])
+    assert text.endswith(f"{ending}{ASSISTANT}<think>")
+    assert text.count(LINT_JSON) == 1
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "user", "tool"])
+@pytest.mark.parametrize("release", ["v4", "v4.1"])
+def test_the_first_added_tools_bring_the_instructions_if_no_tool_is_listed(render, release, role):
+    first_addition = make_message(role, [AddedTools([LINT])])
+    second_addition = make_message(role, [AddedTools([TOOL])])
+    text = render(release, [make_message("user", "u"), first_addition, make_message("assistant", "a"), second_addition])
+
+    assert text.count("## Tools") == 1
+    assert text.index(f"{USER}u") < text.index("## Tools") < text.index(LINT_JSON) < text.index(UPDATED_TOOLS)
+
+
+def make_random_inputs(rng, calls):
+    """Returns the messages that an agent might send after a reply that made `calls`."""
+
+    def make_content():
+        parts = [{"type": "text", "text": f"t{rng.random()}"}]
+        if rng.random() < 0.2:
+            parts.append({"type": "image_url"})
+        if rng.random() < 0.2:
+            function = {"name": f"tool{rng.randrange(3)}", "description": str(rng.randrange(2))}
+            parts.append(AddedTools([{"function": function}], rng.choice(["", "found"])))
+        return rng.sample(parts, rng.randint(1, len(parts)))
+
+    messages = [make_message("tool", make_content(), tool_call_id=call["id"]) for call in rng.sample(calls, len(calls))]
+    roles = rng.choices(["user", "system", "developer"], k=rng.randint(0 if calls else 1, 2))
+    return messages + [make_message(role, make_content()) for role in roles]
+
+
+@pytest.mark.parametrize("release", ["v4", "v4.1"])
+def test_each_prompt_is_a_prefix_of_the_next(encoders, release):
+    for seed in range(100):
+        rng = random.Random(seed)
+        tools = rng.choice([[], [TOOL]])
+        thinking = rng.random() < 0.5
+        json_object = rng.random() < 0.2
+        messages = make_random_inputs(rng, calls=[])
+        previous_ids = []
+
+        for turn_idx in range(5):
+            billing_header = make_message("system", f"x-anthropic-billing-header: cch={turn_idx};\nYou fix bugs.")
+            chat = Chat(
+                [billing_header, *messages], tools, json_object=json_object, template_kwargs={"thinking": thinking}
+            )
+            token_ids = encoders[release].encode_chat(chat).token_ids
+            assert token_ids[: len(previous_ids)] == previous_ids, seed
+
+            # Without tools, the format drops the reasoning of every reply since the user's last turn.
+            previous_ids = token_ids
+            if thinking and not chat.get_callable_functions():
+                think_start_id, _ = encoders[release].tokenizer.think_token_ids
+                previous_ids = token_ids[: token_ids.index(think_start_id)]
+
+            calls = [make_tool_call(f"c{turn_idx}{i}", "{}") for i in range(rng.randrange(3))]
+            reply = make_message("assistant", "a", reasoning="r", tool_calls=calls)
+            messages = [*messages, reply, *make_random_inputs(rng, calls)]

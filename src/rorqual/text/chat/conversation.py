@@ -15,6 +15,9 @@ Message = Mapping[str, Any]
 # V4.1 joins a namespace and a tool's name with the first of these, and every other model with the second.
 NAMESPACE_SEPARATORS = ("::", "__")
 SYSTEM_ROLES = ("system", "developer")
+# Where a format has no place for a later system message, it becomes user text between these two.
+REMINDER_START = "<system-reminder>\n"
+REMINDER_END = "\n</system-reminder>"
 
 _THINKING_SWITCHES = ("thinking", "enable_thinking")
 # A tool's name may not contain characters that could be confused with the markup around it.
@@ -130,11 +133,6 @@ def qualify_tool_name(namespace: str, name: str, separator: str) -> str:
     if not namespace:
         return name
     return namespace.removesuffix(separator) + separator + name
-
-
-def wrap_system_reminder(text: str) -> str:
-    """Returns the user text that stands for a system message, where the format has no place for one."""
-    return f"<system-reminder>\n{text}\n</system-reminder>"
 
 
 def normalize_thinking_kwargs(template_kwargs: Mapping[str, Any]) -> Json:
