@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.scripted import parse_named_events
 from tests.support.servers import JSON_HEADERS, TIMEOUT_S, run_server, wait_until
 
 MAX_BODY_BYTES = 4096
@@ -111,6 +112,29 @@ def test_body_size_is_limited_whether_or_not_it_is_chunked(server):
     assert get_status(iter([largest_body, b" "])) == 413
 
 
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "messages", "responses"])
+def test_large_body_is_called_a_long_prompt(server, route):
+    response = server.post(route, prompt="a" * MAX_BODY_BYTES)
+    assert response.status_code == 413
+    assert response.json()["error"]["message"].startswith("prompt is too long: the body is larger than 4")
+
+
+def test_large_body_fails_as_a_stream_for_codex(server):
+    body = {"input": "a" * MAX_BODY_BYTES, "stream": True}
+    response = server.http.post("/v1/responses", json=body, headers={"accept": "text/event-stream"})
+    assert response.status_code == 200
+    *_, last_event = parse_named_events(response)
+    assert last_event["type"] == "response.failed"
+    assert last_event["response"]["error"]["code"] == "context_length_exceeded"
+    assert "--max-body-bytes" in last_event["response"]["error"]["message"]
+
+
+def test_allowed_origin_can_read_the_request_id(server):
+    response = server.http.get("/version", headers={"origin": SITE, "authorization": ""})
+    assert response.status_code == 401
+    assert "X-Request-Id" in response.headers["access-control-expose-headers"]
+
+
 def test_large_body_is_rejected_before_it_ends(server):
     size = MAX_BODY_BYTES + 1
     with send_raw(server, build_post_headers(b"content-length: %d" % size)) as connection:
@@ -163,6 +187,7 @@ def test_full_queue_rejects_further_requests(server):
             rejected = server.post("messages")
             assert rejected.status_code == 429
             assert rejected.headers["retry-after"] == "1"
+            assert rejected.headers["x-request-id"] in server.log.read_text()
             assert rejected.json()["error"]["type"] == "rate_limit_error"
 
     server.wait_until_idle()
@@ -208,7 +233,7 @@ def test_request_text_never_reaches_logs_headers_or_metric_labels(server):
         server.post("completions", prompt=text, model=text),
         server.post("completions", prompt=text, max_tokens=1, user=text, request_id=text),
         server.post("completions", prompt="a", **{text: text}),
-        server.http.get(f"/{marker}%0d%0ax-evil:%201?{marker}", headers={"x-request-id": marker}),
+        server.http.get(f"/{marker}%0d%0ax-evil:%201?{marker}"),
         server.http.get("/v1/models/", headers={"host": marker, "authorization": f"Bearer {marker}"}),
         server.http.get("/v1/models/", headers={"host": marker}),
     ]

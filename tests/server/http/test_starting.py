@@ -49,6 +49,7 @@ def run_unready_server(verify=True, **options):
 def assert_is_loading_weights(response):
     assert response.status_code == 503
     assert response.headers["retry-after"] == "1"
+    assert response.headers["x-request-id"]
     assert response.json()["error"]["message"] == "the server is still starting: loading weights"
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter
 from typing import NamedTuple
 
 from starlette.types import Scope
 
-from rorqual.escaping import escape
 from rorqual.server.http.access import MONITORING_PATHS
 from rorqual.server.http.errors import ERROR_SCOPE_KEY, ErrorResponse
 
@@ -17,13 +17,33 @@ _WINDOW_S = 10.0
 _MAX_LINES_PER_WINDOW = 50
 # This lower limit keeps one client that retries in a loop from hiding the errors of all the others.
 _MAX_ALIKE_LINES_PER_WINDOW = 10
-_MAX_NAME_LEN = 100
+
+# A line names only these paths, because any other is a client's text. They are listed here since a request can be
+# refused before it is routed, or before the application exists.
+_KNOWN_PATHS = {
+    "/detokenize",
+    "/health",
+    "/metrics",
+    "/openapi.json",
+    "/reset_prefix_cache",
+    "/tokenize",
+    "/tokenizer_info",
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/models",
+    "/v1/responses",
+    "/version",
+}
+# An unknown field is a client's text too, so it is logged only if it looks like a name.
+_FIELD_NAME = re.compile(r"[\w.\[\]-]{1,64}", re.ASCII)
 
 
 class _Refusal(NamedTuple):
     status: int
     route: str
-    field: str | None
+    field: str
 
 
 class RefusalLog:
@@ -46,10 +66,9 @@ class RefusalLog:
         if status < 400 or is_probe:
             return
 
-        route = escape(f"{scope['method']} {scope['path']}", _MAX_NAME_LEN)
-        field = escape(error.field, _MAX_NAME_LEN) if error and error.field else None
-        if self._admit(_Refusal(status, route, field)):
-            logger.info("Refused a request: status %d, route %r, field %r, id %r", status, route, field, request_id)
+        refusal = _Refusal(status, _describe_route(scope), _describe_field(error))
+        if self._admit(refusal):
+            logger.info("Refused a request: status %d, route %s, field %s, request id %s", *refusal, request_id)
 
     def _admit(self, refusal: _Refusal) -> bool:
         """Counts the refusal, and returns whether the window has room for its line."""
@@ -68,3 +87,16 @@ class RefusalLog:
             logger.info("Refused %d more requests in the last %g s", self._num_unlogged, _WINDOW_S)
         self._num_lines.clear()
         self._num_unlogged = 0
+
+
+def _describe_route(scope: Scope) -> str:
+    path: str = scope["path"]
+    if path.startswith("/v1/models/"):
+        return "/v1/models/{model}"
+    return path if path in _KNOWN_PATHS else "(unknown)"
+
+
+def _describe_field(error: ErrorResponse | None) -> str:
+    if error is None or error.field is None:
+        return "(none)"
+    return error.field if _FIELD_NAME.fullmatch(error.field) else "(not a name)"
