@@ -76,6 +76,7 @@ def _serve_when_ready(
     """Builds the application while the engine core loads the model, and then serves it until shutdown."""
     # These imports take about a second, so they wait until the engine core has started loading.
     from rorqual.frontend.async_client import AsyncEngineClient
+    from rorqual.frontend.generation_config import resolve_max_tokens_ceiling
     from rorqual.frontend.input_processor import InputProcessor
     from rorqual.server.api.service import ApiService
     from rorqual.server.http.app import create_app
@@ -104,6 +105,7 @@ def _serve_when_ready(
         input_processor=input_processor,
         default_sampling_params=default_sampling_params,
         default_chat_template_kwargs=options.default_chat_template_kwargs,
+        max_tokens_ceiling=resolve_max_tokens_ceiling(options.override_generation_config),
     )
     app = create_app(service, engine, metrics.render)
 

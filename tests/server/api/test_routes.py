@@ -29,6 +29,47 @@ def test_only_the_served_model_names_are_accepted(server):
         server.openai.completions.create(model="other", prompt="a")
 
 
+def test_model_list_is_also_codexs_catalog(server):
+    entries = server.http.get("/v1/models", params={"client_version": "0.177.4"}).json()["models"]
+    assert [entry["slug"] for entry in entries] == ["tiny", "alias"]
+    for entry in entries:
+        assert entry["context_window"] == MAX_MODEL_LEN
+        assert entry["input_modalities"] == ["text"]
+        # Either field would replace Codex's own system prompt.
+        assert not entry.keys() & {"base_instructions", "model_messages"}
+
+
+@pytest.mark.parametrize("name", ["sonnet", "opus", "haiku", "claude-haiku-4-5-20251001"])
+def test_claudes_names_reach_the_served_model_only_on_messages(server, name):
+    assert server.post("messages", model=name, messages=MESSAGES, max_tokens=1).json()["model"] == "tiny"
+    assert server.post("messages/count_tokens", model=name, messages=MESSAGES).status_code == 200
+    assert server.post("chat/completions", model=name, messages=MESSAGES).status_code == 404
+    assert server.post("responses", model=name, input="a").status_code == 404
+
+
+@pytest.mark.parametrize("name", ["claude", "sonnets", "my-claude-1", "gpt-5"])
+def test_other_names_are_not_found_on_messages(server, name):
+    assert server.post("messages", model=name, messages=MESSAGES, max_tokens=1).status_code == 404
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_message_without_tokens_warms_the_cache(server, stream):
+    body = {"model": "tiny", "messages": [{"role": "user", "content": f"{stream} " + "warm " * 40}]}
+    if stream:
+        with server.anthropic.messages.stream(**body, max_tokens=0) as events:
+            message = events.get_final_message()
+    else:
+        message = server.anthropic.messages.create(**body, max_tokens=0)
+    assert message.content == []
+    assert message.stop_reason == "max_tokens"
+    assert message.usage.output_tokens == 0
+    assert message.usage.cache_read_input_tokens == 0
+
+    usage = server.anthropic.messages.create(**body, max_tokens=1).usage
+    assert usage.input_tokens <= 16  # Only the last page is computed again.
+    assert usage.cache_read_input_tokens == message.usage.input_tokens - usage.input_tokens
+
+
 @pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer k", "Basic k1"])
 def test_wrong_api_key_is_rejected_except_by_health(server, authorization):
     headers = {"authorization": authorization}

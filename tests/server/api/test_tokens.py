@@ -7,6 +7,7 @@ import pytest
 from rorqual.server.api import service
 from rorqual.text import tokenizer
 from tests.support.scripted import MODEL, run_scripted_server, write_deepseek_text_files
+from tests.support.tokenizers import CHAT_TEMPLATE
 
 QUESTION = [{"role": "user", "content": "the </think> 🐋"}]
 MAX_MODEL_LEN = 2000
@@ -89,6 +90,19 @@ def test_huge_prompt_is_rejected_without_encoding_all_of_it(server, monkeypatch)
     assert 0 < num_encoded_chars < len(text) / 2
 
 
+def test_tokenizer_info_names_the_special_tokens(server):
+    info = server.http.get("/tokenizer_info").json()
+    assert info == {"eos_token": "<｜end▁of▁sentence｜>", "bos_token": "<｜begin▁of▁sentence｜>", "pad_token": None}
+
+    # This is how lm-eval finds a special token's id.
+    response = server.post("/tokenize", prompt=info["eos_token"], add_special_tokens=False)
+    assert response.json()["tokens"] == [server.tokenizer.eos_token_id]
+
+
+def test_tokenizer_info_has_the_source_of_a_jinja_template(scripted_llama):
+    assert scripted_llama.http.get("/tokenizer_info").json()["chat_template"] == CHAT_TEMPLATE
+
+
 def test_one_model_can_be_retrieved(server):
     assert server.openai.models.retrieve(MODEL).max_model_len == MAX_MODEL_LEN
     assert server.http.get("/v1/models/some/other").status_code == 404
@@ -104,3 +118,4 @@ def test_server_without_a_tokenizer_accepts_only_token_ids(chat_model):
 
         assert "no tokenizer" in server.post("completions", prompt="text").json()["error"]["message"]
         assert server.post("chat/completions", messages=QUESTION).status_code == 400
+        assert "needs a tokenizer" in server.http.get("/tokenizer_info").json()["error"]["message"]

@@ -91,4 +91,8 @@ def create_router(service: ApiService, engine: AsyncEngineClient) -> APIRouter:
     async def detokenize(body: DetokenizeRequest) -> Response:
         return await build_json_response(lambda: service.detokenize(body))
 
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return await build_json_response(service.describe_tokenizer)
+
     return router

@@ -65,6 +65,7 @@ class ApiService:
     input_processor: InputProcessor
     default_sampling_params: Json
     default_chat_template_kwargs: Json = field(default_factory=dict)
+    max_tokens_ceiling: int | None = None  # No reply is longer than this, whatever its request asks for.
 
     @property
     def max_model_len(self) -> int:
@@ -78,9 +79,7 @@ class ApiService:
                 self.encoder.encode(prompt, api_request.add_special_tokens, self.max_model_len)
                 for prompt in api_request.prompts
             )
-            engine_requests = self._create_engine_requests(
-                api_request, prompts, params, is_prompt_only=api_request.is_prompt_only
-            )
+            engine_requests = self._create_engine_requests(api_request, prompts, params)
             return CompletionResponseBuilder(
                 api_request, engine_requests, model_name=self.model_names[0], tokenizer=self.encoder.tokenizer
             )
@@ -93,7 +92,7 @@ class ApiService:
             prompt = self.encoder.encode_chat(chat, self.max_model_len)
 
             # A sequence has one grammar, so the grammar for tool calls also enforces any schema for the content.
-            tool_format = self.encoder.get_chat_format().tool_format
+            tool_format = self.encoder.get_chat_format().get_tool_format(chat)
             functions = chat.get_callable_functions()
             content_schema = None
             if functions and chat.tool_choice.mode == "auto":
@@ -162,6 +161,14 @@ class ApiService:
                 raise RequestError(message, "tokens")
             return {"prompt": self._require_tokenizer("tokens").decode_without_gil(token_ids)}
 
+    def describe_tokenizer(self) -> Json:
+        """Returns the special tokens, each of which may be null, and the source of a Jinja chat template."""
+        special_tokens = self._require_tokenizer(None).special_tokens_map
+        description: Json = {name: special_tokens.get(name) for name in ("eos_token", "bos_token", "pad_token")}
+        if self.encoder.chat_template_source:
+            description["chat_template"] = self.encoder.chat_template_source
+        return description
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self.model_names:
             raise UnknownModelError(f"there is no model {name[:200]!r}: this is {self.model_names[0]!r}", "model")
@@ -190,7 +197,7 @@ class ApiService:
         except RequestError as error:
             raise api_request.rename_error_fields(error) from None
 
-    def _require_tokenizer(self, error_field: str) -> Tokenizer:
+    def _require_tokenizer(self, error_field: str | None) -> Tokenizer:
         if self.encoder.tokenizer is None:
             raise RequestError("this route needs a tokenizer, and none is loaded", error_field)
         return self.encoder.tokenizer
@@ -203,23 +210,26 @@ class ApiService:
         return replace(chat, template_kwargs=defaults | overrides)
 
     def _build_sampling_params(self, api_request: GenerationRequest, num_prompts: int) -> SamplingParams:
-        kwargs = self.default_sampling_params | api_request.sampling_kwargs()
-        params = SamplingParams(**kwargs)
+        requested = api_request.sampling_kwargs()
+        defaults = dict(self.default_sampling_params)
+        default_max_tokens = defaults.pop("max_tokens", None)
+        params = SamplingParams(**defaults | requested)
         if num_prompts * params.n > MAX_CHOICES:
             raise RequestError(f"n={params.n} for {num_prompts} prompts is more than {MAX_CHOICES} choices", "n")
+
+        # The model's default yields to the request's own limits, but never raises a completion's default of 16.
+        if default_max_tokens and requested.get("max_tokens") is None:
+            params = _limit_max_tokens(params, max(default_max_tokens, params.min_tokens))
+        if self.max_tokens_ceiling:
+            params = _limit_max_tokens(params, self.max_tokens_ceiling)
         return params
 
     def _create_engine_requests(
-        self,
-        api_request: GenerationRequest,
-        prompts: Iterable[Prompt],
-        params: SamplingParams,
-        is_prompt_only: bool = False,
+        self, api_request: GenerationRequest, prompts: Iterable[Prompt], params: SamplingParams
     ) -> list[Request]:
-        """Returns an engine request for each prompt. With `is_prompt_only`, its one sampled token is dropped."""
         # Each API key is a tenant with its own prefix cache entries.
         engine_requests = self.input_processor.create_requests(
-            prompts, params, api_request.cache_salt, is_prompt_only, tenant=current_api_key_idx()
+            prompts, params, api_request.cache_salt, api_request.is_prompt_only, tenant=current_api_key_idx()
         )
 
         # The input processor lowers `max_tokens` to fit the context. That is fine for the default, but a value that
@@ -237,6 +247,12 @@ class ApiService:
         room = self.max_model_len - prompt_len
         reason = f"the prompt has {prompt_len} tokens and leaves {room}, so {field}={max_tokens} is too large"
         raise ContextLengthError(reason, field, num_tokens=num_tokens, max_model_len=self.max_model_len)
+
+
+def _limit_max_tokens(params: SamplingParams, limit: int) -> SamplingParams:
+    if params.max_tokens is not None and params.max_tokens <= limit:
+        return params
+    return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
 
 
 def _names_claude_alias(api_request: BaseRequest) -> bool:

@@ -164,9 +164,10 @@ class AnthropicResponseBuilder(ResponseBuilder):
         stop_sequence = None
 
         if output.finish_reason == "length":
-            # The sequence's `max_tokens` is below the requested value if it was lowered to fit the context.
+            # The sequence's `max_tokens` is below the request's if it was lowered to fit the context.
             max_tokens = self._choice.sequence.sampling_params.max_tokens
-            is_context_full = len(output.token_ids) == max_tokens and max_tokens < self.api_request.max_tokens
+            was_lowered = max_tokens != self.engine_requests[0].params.max_tokens
+            is_context_full = was_lowered and len(output.token_ids) == max_tokens
             stop_reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
         elif isinstance(output.stop_reason, str):
             stop_reason = "stop_sequence"
