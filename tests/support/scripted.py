@@ -104,6 +104,9 @@ class ScriptedServer:
     def post(self, route, /, **body):
         return post_json(self.http, route, body)
 
+    def create_app(self, engine):
+        return create_app(self.service, engine, lambda: b"")
+
     # `AsyncEngineClient` calls these two methods to detect a hang, which a scripted reply cannot cause.
     def record_report(self):
         pass
@@ -119,21 +122,21 @@ class ScriptedServer:
                 if isinstance(command, AddRequests):
                     for request in command.iter_requests():
                         self.received_requests.append(request)
-                        self._play_request(request)
+                        self.play_request(request)
 
-    def _play_request(self, request):
+    def play_request(self, request):
         outputs_by_choice = [list(self._iter_outputs(seq)) for seq in request.iter_sequences()]
         if self.plays_last_choice_first:
             outputs_by_choice.reverse()
 
         for outputs in outputs_by_choice:
             if self.sends_all_steps_at_once:
-                self._send_outputs(outputs)
+                self.send_outputs(outputs)
             else:
                 for output in outputs:
-                    self._send_outputs([output])
+                    self.send_outputs([output])
 
-    def _send_outputs(self, outputs):
+    def send_outputs(self, outputs):
         self._core_channel.sendall(encode_frame(EngineCoreOutputs(outputs, IDLE_STATS)))
 
     def _iter_outputs(self, seq):
@@ -147,7 +150,7 @@ class ScriptedServer:
         eos_token_id = self.tokenizer.eos_token_id if self.tokenizer else None
         token_ids = [*reply, eos_token_id or EOS][: params.max_tokens]
         finish_reason = "stop" if len(token_ids) > len(reply) else "length"
-        prompt_logprobs = _fake_logprobs(seq.prompt_token_ids[1:], params.prompt_logprobs)
+        prompt_logprobs = fake_logprobs(seq.prompt_token_ids[1:], params.prompt_logprobs)
 
         for start in range(0, len(token_ids), self.tokens_per_step):
             end = start + self.tokens_per_step
@@ -156,12 +159,12 @@ class ScriptedServer:
                 new_token_ids=token_ids[start:end],
                 finish_reason=finish_reason if end >= len(token_ids) else None,
                 num_cached_tokens=NUM_CACHED_TOKENS,
-                logprobs=_fake_logprobs(token_ids[start:end], params.logprobs),
+                logprobs=fake_logprobs(token_ids[start:end], params.logprobs),
                 prompt_logprobs=prompt_logprobs if start == 0 else None,
             )
 
 
-def _fake_logprobs(token_ids, num_top_logprobs):
+def fake_logprobs(token_ids, num_top_logprobs):
     """Gives each token the logprob -1, and lists the token itself as all of its alternatives."""
     if num_top_logprobs is None:
         return None
@@ -205,7 +208,12 @@ def parse_named_events(response):
 
 @contextmanager
 def run_scripted_server(
-    folder, max_model_len=16384, vocab_size=VOCAB_SIZE, skip_tokenizer_init=False, **default_chat_template_kwargs
+    folder,
+    max_model_len=16384,
+    vocab_size=VOCAB_SIZE,
+    skip_tokenizer_init=False,
+    server_class=ScriptedServer,
+    **default_chat_template_kwargs,
 ):
     """Yields a `ScriptedServer` for the model in `folder`, which needs config.json and a tokenizer but no weights."""
     encoder = PromptEncoder(EngineConfig(model=str(folder), skip_tokenizer_init=skip_tokenizer_init), folder)
@@ -221,9 +229,9 @@ def run_scripted_server(
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _, port = listener.getsockname()
-    server = ScriptedServer(service, f"http://127.0.0.1:{port}")
+    server = server_class(service, f"http://127.0.0.1:{port}")
     engine = AsyncEngineClient(server, IDLE_STATS)
-    app = create_app(service, engine, lambda: b"")
+    app = server.create_app(engine)
     http_server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
 
     async def serve():
