@@ -6,8 +6,7 @@ import signal
 from functools import cache
 from unittest.mock import patch
 
-from rorqual.cli.flags import normalize_arguments
-from rorqual.cli.main import build_parser, main
+from rorqual.cli.main import build_parser, main, parse_command_line
 from rorqual.cli.serve import resolve_settings
 
 _get_parser = cache(build_parser)  # Building it takes far longer than parsing with it.
@@ -25,10 +24,8 @@ def run_cli(*argv):
 
 def parse_command(*argv):
     """Returns the namespace that `main` would pass to the command."""
-    command_line = normalize_arguments(argv)
-    args = _get_parser().parse_args(command_line)
-    args.command = command_line
-    return args
+    with patch("rorqual.cli.main.build_parser", _get_parser):
+        return parse_command_line(argv)
 
 
 def parse_serve_flags(flags):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rorqual.errors import ConfigError
 
-_API_KEY_VARIABLES = ("RORQUAL_API_KEY", "VLLM_API_KEY")
+SERVER_KEY_VARIABLES = ("RORQUAL_API_KEY", "VLLM_API_KEY")
 # This is what shells, Kubernetes, Windows and template engines leave behind when they fail to substitute a value.
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_][A-Z0-9_]*|\$[a-z]+(_[a-z]+)+|%[A-Z_][A-Z0-9_]*%")
 _FORBIDDEN_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -34,7 +34,7 @@ def choose_api_keys(command_line_keys: Sequence[str] | None, file_source: KeySou
         sources.append(KeySource("the command line", command_line_keys))
     if file_source is not None:
         sources.append(file_source)
-    sources += [KeySource(f"${name}", [os.environ[name]]) for name in _API_KEY_VARIABLES if name in os.environ]
+    sources += [KeySource(f"${name}", [os.environ[name]]) for name in SERVER_KEY_VARIABLES if name in os.environ]
 
     for source in sources:
         keys = [key.strip() for key in source.keys]  # A key that was read from a file often ends in a line break.

@@ -1,5 +1,6 @@
 """The entry point of the `rorqual` command. It runs a subcommand, and reports any failure in one line."""
 
+import argparse
 import io
 import logging
 import signal
@@ -7,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-from rorqual.cli import bench, chat, check, plan, serve
+from rorqual.cli import bench, chat, check, launch, plan, serve
 from rorqual.cli.flags import Parser, normalize_arguments
 from rorqual.errors import describe_error
 from rorqual.escaping import escape
@@ -16,7 +17,7 @@ from rorqual.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_COMMANDS = {"serve": serve, "chat": chat, "check": check, "plan": plan, "bench": bench}
+_COMMANDS = {"serve": serve, "chat": chat, "launch": launch, "check": check, "plan": plan, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,9 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
 
     try:
-        command_line = normalize_arguments(sys.argv[1:] if argv is None else argv)
-        args = build_parser().parse_args(command_line)
-        args.command = command_line  # Some commands parse it again, or pass it on to other ranks.
+        args = parse_command_line(sys.argv[1:] if argv is None else argv)
         configure_logging(logging.getLevelNamesMapping()[args.log_level.upper()])
         return int(args.run(args) or 0)
     except KeyboardInterrupt:
@@ -38,6 +37,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.debug("The command failed", exc_info=True)
         print(f"rorqual: error: {escape(describe_error(error))}", file=sys.stderr)
         return 1
+
+
+def parse_command_line(argv: Sequence[str]) -> argparse.Namespace:
+    # The agent's arguments are split off first, because normalizing would rewrite their flags.
+    agent_arguments: Sequence[str] = []
+    if argv and argv[0] == "launch" and "--" in argv:
+        separator_idx = argv.index("--")
+        agent_arguments = argv[separator_idx + 1 :]
+        argv = argv[:separator_idx]
+
+    command_line = normalize_arguments(argv)
+    args = build_parser().parse_args(command_line)
+    args.command = command_line  # Some commands parse it again, or pass it on to other ranks.
+    args.agent_arguments = agent_arguments
+    return args
 
 
 def build_parser() -> Parser:

@@ -102,7 +102,7 @@ class ChatClient:
     def __init__(self, url: str, api_key: str, model: str | None, timeout_s: float | None) -> None:
         if not (api_key.isascii() and api_key.isprintable()):
             raise ConfigError("the API key holds a character that HTTP does not allow there")
-        self._base_url = _normalize_base_url(url)
+        self.base_url = _normalize_base_url(url)
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=timeout_s)
 
@@ -129,14 +129,14 @@ class ChatClient:
         return reply
 
     async def _list_models(self, max_wait_s: float | None) -> list[_ModelCard]:
-        url = f"{self._base_url}/models"
+        url = f"{self.base_url}/models"
         async with open_client(self._headers, self._timeout) as client:
             with _add_error_advice(url):
                 body = await client.get_when_ready(url, max_wait_s=max_wait_s)
                 return msgspec.json.decode(body, type=_ModelList).data
 
     async def _stream_reply(self, json_body: bytes, on_delta: DeltaCallback | None) -> ChatReply:
-        url = f"{self._base_url}/chat/completions"
+        url = f"{self.base_url}/chat/completions"
         reply = ChatReply()
         start = time.perf_counter()
         async with open_client(self._headers, self._timeout) as client:
