@@ -14,10 +14,10 @@ from rorqual.frontend.input_processor import InputProcessor
 from rorqual.frontend.prompts import Prompt
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits
 from rorqual.text.chat.conversation import ToolChoice
-from rorqual.text.chat.output_parser import OutputParser, OutputPart
+from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.tokenizer import AddedTokenText, Tokenizer
 from rorqual.text.tools.dsml import DsmlToolFormat
-from rorqual.text.tools.dsml_parser import DSML_TOKEN, DsmlParser
+from rorqual.text.tools.dsml_lexer import DSML_TOKEN
 from rorqual.text.tools.hermes import HermesToolFormat
 from tests.support.tokenizers import (
     EOS,
@@ -102,7 +102,7 @@ def test_every_split_of_the_text_gives_the_same_calls(tokenizer, parse, format_n
     text = output.replace(DSML_TOKEN, placeholder)
 
     def parse_pieces(pieces):
-        parser = create_tool_format(tokenizer, format_name).create_parser()
+        parser = create_tool_format(tokenizer, format_name).create_parser(functions=[])
         parts = []
         for piece in pieces:
             first_text, *texts_after_token = piece.split(placeholder)
@@ -166,7 +166,7 @@ def test_an_output_that_stops_inside_a_call_finishes_with_length(parse, last_tex
         (' string="false"', ' [1,\n"é"] ', [1, "é"]),
         ("", "12", 12),
         ("", "Oslo", "Oslo"),
-        (' string="true"', f"a <{DSML_TOKEN}parameter> </think>", f"a <{DSML_TOKEN}parameter> </think>"),
+        (' string="true"', f"a {DSML_TOKEN}parameter> </think>", f"a {DSML_TOKEN}parameter> </think>"),
     ],
 )
 def test_the_arguments_are_valid_json_whatever_a_value_holds(parse, attribute, text, expected_value):
@@ -192,20 +192,6 @@ def test_corrupted_markup_never_gives_a_call_with_invalid_arguments(parse, forma
             assert isinstance(arguments, dict), output
 
 
-def test_a_string_value_is_streamed_as_it_arrives():
-    parser = DsmlParser()
-    markup_before_value, _, _ = render_dsml_calls(("f", {"a": "x"})).partition(">x")
-    *texts_before_tokens, parameter_tag = markup_before_value.split(DSML_TOKEN)
-    for text in texts_before_tokens:
-        parser.push(text)
-        parser.push_added_token(DSML_TOKEN)
-    parser.push(parameter_tag)
-    parser.push(">")
-
-    assert parser.push('say "') == [OutputPart("arguments", 'say \\"')]
-    assert parser.push("é\n") == [OutputPart("arguments", "é\\n")]
-
-
 def test_added_tokens_that_are_spelled_with_ordinary_tokens_stay_text(tokenizer, parse):
     text = "</think>" + render_dsml_calls(("f", {}))
     token_ids = tokenizer.encode_pieces([text, AddedTokenText("</think>"), text])
@@ -225,8 +211,18 @@ def test_a_call_ends_the_reasoning_only_without_a_grammar(parse):
     assert parse(output + "</think>{}", has_grammar=True) == Result(reasoning=output, content="{}")
 
 
-def test_think_end_is_content_outside_reasoning(parse):
-    assert parse("\na</think>b", prompt="</think>") == Result(content="\na</think>b")
+@pytest.mark.parametrize("format_name", [*FORMATS, None])
+def test_think_tokens_are_dropped_outside_reasoning(parse, format_name):
+    assert parse("<think>\na</think>b", format_name, prompt="</think>") == Result(content="\nab")
+    assert parse("r</think>a</think><think>b", format_name) == Result(reasoning="r", content="ab")
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": "X"}, {"tool_choice": ToolChoice(parallel=False)}])
+def test_an_unreadable_call_gives_length_however_the_output_stops(parse, options):
+    output = "</think>" + render_dsml_calls(("a\nb", {}), CALL_WITHOUT_ARGUMENTS) + "X"
+    result = parse(output, **options)
+    assert result.calls == [CALL_WITHOUT_ARGUMENTS]
+    assert result.finish_reason == "length"
 
 
 def test_the_first_token_can_start_the_reasoning(parse):

@@ -175,7 +175,8 @@ def collect_parts(parts):
     for kind, text in parts:
         if kind == "end":
             calls.append((texts["name"], json.loads(texts["arguments"])))
-            texts |= {"name": "", "arguments": ""}
-        else:
+        elif kind == "name":
+            texts |= {"name": text, "arguments": ""}
+        elif kind in texts:
             texts[kind] += text
     return ParsedOutput(texts["reasoning"], texts["content"], calls)

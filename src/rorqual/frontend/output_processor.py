@@ -95,6 +95,7 @@ class OutputProcessor:
         self._detokenizer: Detokenizer | None = None
         if tokenizer:
             self._detokenizer = Detokenizer(tokenizer, sequence.prompt_token_ids, params.skip_special_tokens)
+        self._think_token_ids = (tokenizer.think_token_ids if tokenizer else None) or ()
         self._stop_matcher = StopStringMatcher(stop_conditions.strings, params.include_stop_str_in_output)
         self._has_stop_strings = bool(params.stop)
 
@@ -102,6 +103,7 @@ class OutputProcessor:
         self._text_len = 0  # The number of characters decoded so far, including any that are held back.
         self._num_merged_parts = 0  # This many leading parts of `output` are already merged.
         self._in_tool_call = False
+        self._has_unreadable_call = False
         self._num_tool_calls = 0  # The number of tool calls that have begun. It is counted only with logprobs.
         self._pending_logprobs: list[TokenLogprobs] = []  # The logprobs of tokens whose text is held back.
 
@@ -135,6 +137,9 @@ class OutputProcessor:
         # Text that is still held back is released at the end, unless it follows a stop string.
         if delta.finish_reason and not _ended_at_stop_string(delta) and self._detokenizer:
             self._finish(self._detokenizer.flush(), delta)
+        if delta.finish_reason == "stop" and (self._in_tool_call or self._has_unreadable_call):
+            # This finish reason is the only sign by which a client can tell that a tool call is missing or incomplete.
+            delta.finish_reason = "length"
 
         self.output.extend(delta, self.keeps_logprobs)
         parts = self.output.parts
@@ -171,11 +176,12 @@ class OutputProcessor:
         is_after_reasoning = self.parser is not None and not self.parser.in_reasoning
         delta.text_offsets.append(self._text_len)
         delta.logprobs.append(logprobs)
+        may_be_content = token_id not in self._stop_conditions.token_ids and token_id not in self._think_token_ids
+        if is_after_reasoning and may_be_content:
+            self._pending_logprobs.append(logprobs)
         self._add_token(token_id, delta)
 
         if is_after_reasoning:
-            if token_id not in self._stop_conditions.token_ids:
-                self._pending_logprobs.append(logprobs)
             self._assign_pending_logprobs(delta.parts[first_new_part:], delta)
 
     def _assign_pending_logprobs(self, new_parts: list[OutputPart], delta: ChoiceOutput) -> None:
@@ -199,18 +205,12 @@ class OutputProcessor:
 
         if self._pending_logprobs:
             self._assign_pending_logprobs(delta.parts[first_new_part:], delta)
-        if self._in_tool_call and delta.finish_reason == "stop":
-            # This finish reason is the only sign by which a client can tell that a tool call is incomplete.
-            delta.finish_reason = "length"
 
     def _add_parts(self, parts: list[OutputPart], delta: ChoiceOutput) -> None:
         """Appends parts to the delta, up to the first stop string. Stop strings are matched only in content."""
         for part in parts:
             if part.kind != "content":
-                self._in_tool_call = part.kind in ("name", "arguments")
-                if self._has_stop_strings:
-                    _add_content(self._stop_matcher.flush(), delta)
-                delta.parts.append(part)
+                self._add_other_part(part, delta)
             elif self._has_stop_strings:
                 may_stop = self._num_output_tokens > self._params.min_tokens
                 text, stop_string = self._stop_matcher.push(part.text, may_stop)
@@ -221,6 +221,19 @@ class OutputProcessor:
                     return
             elif part.text:
                 delta.parts.append(part)
+
+    def _add_other_part(self, part: OutputPart, delta: ChoiceOutput) -> None:
+        """Handles a part that is not content. No stop string can span it, so the stop matcher releases its text."""
+        held_content = self._stop_matcher.flush() if self._has_stop_strings else ""
+        _add_content(held_content, delta)
+
+        if part.kind == "unreadable":
+            self._has_unreadable_call = True
+        elif part.kind != "markup":
+            self._in_tool_call = part.kind in ("name", "arguments")
+            delta.parts.append(part)
+        elif not held_content:
+            self._pending_logprobs = []  # These tokens were a tag, and must not count for any content after it.
 
 
 def _ended_at_stop_string(output: ChoiceOutput) -> bool:

@@ -1,4 +1,4 @@
-"""The tool call parsers read each character only once, and their shortcuts do not change what they emit."""
+"""The tool call parsers read each character only once, however an output is cut into tokens."""
 
 import json
 import random
@@ -8,8 +8,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from rorqual.text.tools import dsml_parser
-from rorqual.text.tools.dsml_parser import DSML_TOKEN, DsmlParser
+from rorqual.text.tools import dsml_call
+from rorqual.text.tools.dsml_lexer import DSML_TOKEN
+from rorqual.text.tools.dsml_parser import DsmlParser
 from rorqual.text.tools.hermes import CLOSE_TAG, OPEN_TAG, HermesParser
 from rorqual.text.tools.json_strings import JsonStringMasker
 from tests.support.allocations import measure_peak_bytes
@@ -21,6 +22,10 @@ LONG_TEXT = "x" * LONG_LEN
 HERMES_CALL_JSON = '{"name": "f", "arguments": {"a": "x\\"</tool_call>\\\\"}}'
 DSML_CALL_START = f'\n\n<{DSML_TOKEN}tool_calls>\n<{DSML_TOKEN}invoke name="f">\n'
 DSML_PARAMETER_START = f"{DSML_CALL_START}<{DSML_TOKEN}parameter"
+
+
+def create_dsml_parser():
+    return DsmlParser(functions=[])
 
 
 def feed(parser, text):
@@ -39,35 +44,40 @@ def split_randomly(text, rng):
 
 
 @pytest.mark.parametrize(
-    ("parser_class", "long_prefix", "token_text"),
+    ("create_parser", "long_prefix", "token_text"),
     [
         pytest.param(HermesParser, f'{OPEN_TAG}{{"a": "{LONG_TEXT}', "x", id="string"),
         pytest.param(HermesParser, f'{OPEN_TAG}{{"a": "{LONG_TEXT}', CLOSE_TAG, id="tag in a string"),
         pytest.param(HermesParser, OPEN_TAG + "1, " * LONG_LEN, "1", id="list"),
         pytest.param(HermesParser, "a" + "\n" * LONG_LEN, "\n", id="whitespace"),
         pytest.param(HermesParser, " " * LONG_LEN + OPEN_TAG, "x", id="whitespace before a call"),
-        pytest.param(DsmlParser, f'{DSML_PARAMETER_START} name="a" string="true">{LONG_TEXT}', "}", id="dsml string"),
-        pytest.param(DsmlParser, f'{DSML_PARAMETER_START} name="a" string="false">{LONG_TEXT}', "}", id="dsml json"),
-        pytest.param(DsmlParser, f'{DSML_PARAMETER_START} name="{LONG_TEXT}', "}", id="dsml name"),
+        pytest.param(
+            create_dsml_parser, f'{DSML_PARAMETER_START} name="a" string="true">{LONG_TEXT}', "}", id="dsml string"
+        ),
+        pytest.param(
+            create_dsml_parser, f'{DSML_PARAMETER_START} name="a" string="false">{LONG_TEXT}', "}", id="dsml json"
+        ),
+        pytest.param(create_dsml_parser, f'{DSML_PARAMETER_START} name="{LONG_TEXT}', "}", id="dsml name"),
+        pytest.param(create_dsml_parser, f'{DSML_CALL_START}{{"a": "{LONG_TEXT}', "}", id="dsml body"),
+        pytest.param(create_dsml_parser, "a" + "\n" * LONG_LEN, "\n", id="dsml newlines"),
     ],
 )
-def test_a_token_does_not_copy_the_text_before_it(parser_class, long_prefix, token_text):
-    parser = parser_class()
+def test_a_token_does_not_copy_the_text_before_it(create_parser, long_prefix, token_text):
+    parser = create_parser()
     feed(parser, long_prefix)
     assert measure_peak_bytes(lambda: [parser.push(token_text) for _ in range(10)]) < LONG_LEN // 10
 
 
 def test_a_call_with_many_objects_is_parsed_only_once(monkeypatch):
-    is_json = Mock(wraps=dsml_parser._is_json)
-    monkeypatch.setattr(dsml_parser, "_is_json", is_json)
+    is_json = Mock(wraps=dsml_call.is_json)
+    monkeypatch.setattr(dsml_call, "is_json", is_json)
     arguments = {f"key{i}": {"brace": "}"} for i in range(200)}
 
-    parts = feed(DsmlParser(), render_dsml_calls(("f", arguments)))
+    parts = feed(create_dsml_parser(), render_dsml_calls(("f", arguments)))
 
     assert collect_parts(parts).calls == [("f", arguments)]
-    # Each value is checked once on its own, and once more as a part of the whole object.
     num_parsed_chars = sum(len(call.args[0]) for call in is_json.call_args_list)
-    assert num_parsed_chars < 2 * len(json.dumps(arguments))
+    assert num_parsed_chars < len(json.dumps(arguments))
 
 
 def test_strings_are_masked_however_the_text_is_split():
@@ -128,19 +138,3 @@ def test_the_streaming_hermes_parser_matches_a_parser_of_the_whole_text():
         expected_content, expected_num_calls = parse_hermes_reference(text, is_truncated)
         assert parsed.content == expected_content, text
         assert len(parsed.calls) == expected_num_calls, text
-
-
-def test_the_dsml_fast_path_for_plain_text_changes_nothing(monkeypatch):
-    fragments = [render_dsml_calls(("f", {"a": "b c"})), DSML_CALL_START, DSML_TOKEN]
-    fragments += [*"ab \t\r\n\n</>`{", "</think>", "\ufdd0", "\ufdd1", "中"]
-    rng = random.Random(0)
-    outputs = [rng.choices(fragments, k=10) for _ in range(500)]
-
-    def parse(pieces):
-        parser = DsmlParser()
-        return [feed(parser, piece) for piece in pieces] + parser.finish(is_truncated=False)
-
-    with_fast_path = [parse(pieces) for pieces in outputs]
-    # The empty pattern matches everywhere, so all text goes through `deepseek-recipe`.
-    monkeypatch.setattr(dsml_parser, "_MARKUP_START_PATTERN", re.compile(""))
-    assert [parse(pieces) for pieces in outputs] == with_fast_path

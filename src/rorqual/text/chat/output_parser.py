@@ -16,10 +16,13 @@ class OutputPart(NamedTuple):
     """A piece of an output's text, labeled with its kind.
 
     A tool call is one "name" part and any number of "arguments" parts. An "end" part follows only if the arguments
-    form a complete JSON object.
+    form a complete JSON object. A call without one must not be delivered, although other parts may follow it.
+
+    Two kinds have no text, and go no further than the `OutputProcessor`. "unreadable" stands for a call that could not
+    be read, and "markup" for a tag that was consumed.
     """
 
-    kind: Literal["reasoning", "content", "name", "arguments", "end"]
+    kind: Literal["reasoning", "content", "name", "arguments", "end", "unreadable", "markup"]
     text: str = ""
 
 
@@ -39,11 +42,15 @@ def merge_parts(parts: list[OutputPart]) -> list[OutputPart]:
 class ToolCallParser(Protocol):
     """Splits one output's text into content and tool calls. It may hold back text that could be the start of a call."""
 
+    @property
+    def in_call(self) -> bool:
+        """True while a call that may still be delivered is open."""
+
     def push(self, text: str) -> list[OutputPart]:
         """Reads ordinary text, and returns the parts that it completes."""
 
     def push_added_token(self, spelling: str) -> list[OutputPart]:
-        """Reads one of the format's `added_tokens`, and returns the parts that it completes."""
+        """Reads one of the format's `added_tokens` or, while `in_call`, `<think>` or `</think>`."""
 
     def finish(self, is_truncated: bool) -> list[OutputPart]:
         """Returns the remaining parts. `is_truncated` means that the finish reason is not "stop"."""
@@ -56,7 +63,8 @@ class ToolFormat(Protocol):
     supports_auto_choice: bool  # True if the model writes this markup without being forced to by a grammar.
     call_ends_reasoning: bool  # True if a call may begin before `</think>`, and then ends the reasoning.
 
-    def create_parser(self) -> ToolCallParser: ...
+    def create_parser(self, functions: Sequence[Json]) -> ToolCallParser:
+        """Returns a parser for one output. `functions` defines the tools that may be called."""
 
     def build_rules(self, functions: Sequence[Json], parallel: bool, text_first: bool) -> Iterable[str]:
         """Returns lines of Lark that define the rule `calls`, which matches one call, or several if `parallel`.
@@ -69,7 +77,7 @@ class OutputParser:
     """Separates the reasoning of one choice from the rest, and passes the rest to a `ToolCallParser`.
 
     `<think>`, `</think>` and the tool format's added tokens are recognized by their ids. An output can therefore spell
-    them with ordinary tokens, which stay text.
+    them with ordinary tokens, which stay text. The tokens `<think>` and `</think>` never become content.
     """
 
     def __init__(
@@ -93,7 +101,12 @@ class OutputParser:
         self._allows_calls_in_reasoning = (
             tool_format is not None and tool_format.call_ends_reasoning and not has_grammar
         )
-        self._is_first_token = True
+
+        last_added_id = next(filter(tokenizer.added_tokens.__contains__, reversed(prompt_token_ids)), None)
+        # Only the first token can start the reasoning, and not if the prompt has turned thinking off by closing it.
+        self._may_start_reasoning = last_added_id != self._think_end_id
+        self._has_content = False
+        self._has_markup = False  # True if the tool parser has consumed any markup since the reasoning ended.
 
     def clone(self) -> Self:
         """Returns a parser for another choice, without searching the prompt again. This parser must still be unused."""
@@ -103,19 +116,16 @@ class OutputParser:
 
     def push(self, token_id: int, text: str) -> list[OutputPart]:
         """Reads one token, whose `text` comes from the detokenizer, and returns the parts that it completes."""
-        if self._is_first_token:
-            self._is_first_token = False
-            if token_id == self._think_start_id:
-                self.in_reasoning = True
-                return []
+        starts_reasoning = self._may_start_reasoning and token_id == self._think_start_id
+        self._may_start_reasoning = False
+        if starts_reasoning:
+            self.in_reasoning = True
+            return []
 
-        if self.in_reasoning and token_id == self._think_end_id:
-            # The detokenizer may release the end of an earlier character along with this token.
-            parts = self._parse(None, text.removesuffix("</think>"))
-            parts += self.finish(is_truncated=False)
-            self.in_reasoning = False
-            self._tool_parser = self._create_tool_parser()
-            return parts
+        if token_id == self._think_end_id:
+            return self._parse_think_token("</think>", text)
+        if token_id == self._think_start_id and not self.in_reasoning:
+            return self._parse_think_token("<think>", text)
         return self._parse(token_id, text)
 
     def finish(self, is_truncated: bool, text: str = "") -> list[OutputPart]:
@@ -126,7 +136,22 @@ class OutputParser:
         return parts
 
     def _create_tool_parser(self) -> ToolCallParser | None:
-        return self._tool_format.create_parser() if self._tool_format else None
+        return self._tool_format.create_parser(self._functions) if self._tool_format else None
+
+    def _parse_think_token(self, spelling: str, text: str) -> list[OutputPart]:
+        """Reads `</think>`, or a `<think>` that starts nothing. Only a call's arguments can keep either as text."""
+        # The detokenizer may release the end of an earlier character along with this token.
+        parts = self._parse(None, text.removesuffix(spelling))
+        if self._tool_parser and self._tool_parser.in_call:
+            self.in_reasoning = False
+            return parts + self._label_parts(self._tool_parser.push_added_token(spelling))
+
+        if self.in_reasoning:
+            parts += self.finish(is_truncated=False)
+            self.in_reasoning = False
+            self._has_markup = False
+            self._tool_parser = self._create_tool_parser()
+        return parts
 
     def _parse(self, token_id: int | None, text: str) -> list[OutputPart]:
         may_call_here = not self.in_reasoning or self._allows_calls_in_reasoning
@@ -147,12 +172,23 @@ class OutputParser:
                 break
             kind, text = part
             if kind != "content":
-                self.in_reasoning = False
+                self._has_markup = True
+                if kind == "name":
+                    self.in_reasoning = False
                 self.is_done = kind == "end" and not self._tool_choice.parallel
                 labeled.append(part)
             elif text and self.in_reasoning:
                 labeled.append(OutputPart("reasoning", text))
-            elif text and self._tool_choice.mode != "required":
+            elif self._tool_choice.mode != "required":
                 # If a call is required, anything that looks like content is the start of a tag that was truncated.
-                labeled.append(part)
+                labeled += self._trim_content(part)
         return labeled
+
+    def _trim_content(self, part: OutputPart) -> list[OutputPart]:
+        """Drops the whitespace between markup and the first content. Later, it separates two pieces of content."""
+        if self._has_markup and not self._has_content:
+            part = OutputPart("content", part.text.lstrip())
+        if not part.text:
+            return []
+        self._has_content = True
+        return [part]

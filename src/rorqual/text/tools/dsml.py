@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 from rorqual.errors import RequestError
 from rorqual.text.chat.conversation import Json, parse_call_arguments, to_json
 from rorqual.text.tokenizer import Tokenizer
-from rorqual.text.tools.dsml_parser import DSML_TOKEN, DsmlParser
+from rorqual.text.tools.dsml_lexer import DSML_TOKEN
+from rorqual.text.tools.dsml_parser import DsmlParser
 from rorqual.text.tools.schema_resolver import SchemaResolver
 from rorqual.text.tools.tool_grammar import ANY_TEXT, WHOLE_OBJECT_KEYWORDS, build_json_rule, get_parameters_schema
 
@@ -49,8 +50,8 @@ class DsmlToolFormat:
         self._invoke_tag = " invoke" if is_v41 else "invoke"
         self._parameter_tag = " parameter" if is_v41 else "parameter"
 
-    def create_parser(self) -> DsmlParser:
-        return DsmlParser()
+    def create_parser(self, functions: Sequence[Json]) -> DsmlParser:
+        return DsmlParser(functions)
 
     def render_calls(self, tool_calls: Sequence[Mapping[str, Any]]) -> list[str]:
         """Renders the tool calls of a past message as pieces of a prompt, for `Tokenizer.encode_pieces`."""

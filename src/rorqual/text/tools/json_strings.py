@@ -10,7 +10,7 @@ class JsonStringMasker:
     """Tracks the strings of one JSON text. It reads each character once, and does not check that the text is valid."""
 
     def __init__(self) -> None:
-        self._in_string = False
+        self.in_string = False
         # True if the previous piece ended inside a string, with a backslash that escapes the next character.
         self._has_pending_escape = False
 
@@ -19,13 +19,13 @@ class JsonStringMasker:
         masked: list[str] = []
         start = 0
         while start < len(text):
-            if self._in_string:
+            if self.in_string:
                 end = self._skip_string(text, start)
                 masked.append('"' * (end - start))
             else:
                 quote_idx = text.find('"', start)
-                self._in_string = quote_idx >= 0
-                end = quote_idx + 1 if self._in_string else len(text)
+                self.in_string = quote_idx >= 0
+                end = quote_idx + 1 if self.in_string else len(text)
                 masked.append(text[start:end])
             start = end
         return "".join(masked)
@@ -35,6 +35,6 @@ class JsonStringMasker:
         body = _STRING_BODY_PATTERN.match(text, start + 1 if self._has_pending_escape else start)
         assert body is not None
         next_char = text[body.end() : body.end() + 1]
-        self._in_string = next_char != '"'
+        self.in_string = next_char != '"'
         self._has_pending_escape = next_char == "\\"
         return body.end() + len(next_char)

@@ -1,5 +1,6 @@
 """Takes a tool's JSON schema apart, for a format such as DSML that writes each parameter separately."""
 
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -28,6 +29,32 @@ class SchemaResolver:
                 return schema
             schema = self._look_up(schema["$ref"])
         raise RequestError("tools: a $ref leads back to itself", "tools")
+
+    def find_properties(self) -> Json:
+        """Returns the schema of each property that the root names, directly or through `$ref`s and combinators.
+
+        Whatever is invalid in the root is passed over.
+        """
+        properties: Json = {}
+        pending: list[Any] = [self.root]
+        visited_ids = set()
+        while pending:
+            schema = pending.pop()
+            if not isinstance(schema, dict) or id(schema) in visited_ids:
+                continue
+            visited_ids.add(id(schema))
+
+            if isinstance(schema.get("properties"), dict):
+                properties |= schema["properties"]
+            for name in _get_list(schema, "required"):
+                if isinstance(name, str):
+                    properties.setdefault(name, {})
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                pending += _get_list(schema, keyword)
+            if "$ref" in schema:
+                with suppress(RequestError):
+                    pending.append(self._look_up(schema["$ref"]))
+        return properties
 
     def split_alternatives(self, schema: Any) -> list[Json]:
         """Splits a union into its alternatives, so that a string among them can be written as raw text.
@@ -95,6 +122,11 @@ class SchemaResolver:
         if not is_found:
             raise RequestError(f"tools: the $ref {reference!r:.80} was not found in its schema", "tools")
         return target
+
+
+def _get_list(schema: Json, keyword: str) -> list[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
 
 
 def _get_constraint_keywords(schema: Json) -> set[str]:
