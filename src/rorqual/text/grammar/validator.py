@@ -62,6 +62,17 @@ class GrammarValidator:
         An invalid constraint raises a `RequestError`. Its message has no subject, as in "is too costly", because the
         caller puts the name of the request's field before it.
         """
+        return self._ask_child(kind, value)
+
+    def loosen_tool_schemas(self, schemas: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the schemas of functions' parameters, each without the keywords that cannot be enforced.
+
+        It raises a `RequestError`, as `validate` does, if the schemas exceed the limits on size or cost.
+        """
+        loosened: list[dict[str, Any]] = json.loads(self._ask_child("tool_schemas", json.dumps(schemas)))
+        return loosened
+
+    def _ask_child(self, kind: str, value: Any) -> str:
         try:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
             num_bytes = len(text.encode())

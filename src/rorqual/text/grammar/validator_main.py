@@ -2,7 +2,7 @@
 
 Every message is one line of JSON. The first line on standard input is `[vocab_size, added_tokens, eos_token_ids,
 max_cpu_s]`. Each later line is `[kind, text]`, and is answered on standard output by `[lark, error_message]`, of which
-one is empty.
+one is empty. For the kind "tool_schemas", both `text` and the answer's first item are a JSON list of schemas.
 """
 
 import json
@@ -12,13 +12,16 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from itertools import count
+from typing import Any
 
 from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from rorqual.errors import RequestError, summarize_error
 from rorqual.text.grammar.matcher import build_llguidance_tokenizer, check_matcher, create_matcher, is_token_allowed
+from rorqual.text.tools.loose_schema import SchemaLoosener
 
 _MAX_MEMORY_BYTES = 1 << 30
 # Every thread of the engine has a larger stack, so a grammar that compiles here cannot overflow one there.
@@ -44,12 +47,28 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, max_cpu_s)  # When the timer expires, its SIGPROF ends the process.
         try:
             kind, text = json.loads(line)
-            lark = _convert_to_lark(kind, text)
-            _check_grammar(tokenizer, lark)
-            response = (lark, "")
+            response = (_answer(tokenizer, kind, text), "")
         except Exception as error:  # The GBNF converter raises nothing more specific.
             response = ("", summarize_error(error))
         print(json.dumps(response), flush=True)
+
+
+def _answer(tokenizer: LLTokenizer, kind: str, text: str) -> str:
+    if kind == "tool_schemas":
+        can_enforce = partial(_can_enforce, tokenizer)
+        return json.dumps([SchemaLoosener(schema, can_enforce).loosen() for schema in json.loads(text)])
+    lark = _convert_to_lark(kind, text)
+    _check_grammar(tokenizer, lark)
+    return lark
+
+
+def _can_enforce(tokenizer: LLTokenizer, schema: dict[str, Any]) -> bool:
+    lark = _convert_to_lark("json", json.dumps(schema | {"x-guidance": {"lenient": True}}))
+    try:
+        _check_grammar(tokenizer, lark)
+    except RequestError:
+        return False
+    return True
 
 
 def _build_byte_tokenizer(vocab_size: int, added_tokens: dict[int, str], eos_token_ids: list[int]) -> LLTokenizer:

@@ -127,6 +127,8 @@ def _iter_parameters(resolver: SchemaResolver, strict: bool) -> Iterator[_Parame
         raise RequestError("tools: properties must be an object, and required must be a list of names", "tools")
 
     additional_schema = schema.get("additionalProperties", "properties" not in schema)
+    if schema.get("patternProperties") and not strict:
+        additional_schema = True  # The patterns are not enforced, so the names that they allow must stay possible.
     required = dict.fromkeys(required_names)
     # A required name that `properties` does not list follows the listed names.
     for name in properties | required:

@@ -27,7 +27,7 @@ class SchemaResolver:
                 return {}
             if _get_constraint_keywords(schema) != {"$ref"}:
                 return schema
-            schema = self._look_up(schema["$ref"])
+            schema = self.look_up(schema["$ref"])
         raise RequestError("tools: a $ref leads back to itself", "tools")
 
     def find_properties(self) -> Json:
@@ -53,7 +53,7 @@ class SchemaResolver:
                 pending += _get_list(schema, keyword)
             if "$ref" in schema:
                 with suppress(RequestError):
-                    pending.append(self._look_up(schema["$ref"]))
+                    pending.append(self.look_up(schema["$ref"]))
         return properties
 
     def split_alternatives(self, schema: Any) -> list[Json]:
@@ -95,7 +95,7 @@ class SchemaResolver:
             if isinstance(reference, str):
                 if reference not in index_by_reference:
                     index_by_reference[reference] = len(targets)
-                    targets.append(self._look_up(reference))
+                    targets.append(self.look_up(reference))
                 rewritten["$ref"] = f"#/$defs/{index_by_reference[reference]}"
             return rewritten
 
@@ -108,7 +108,7 @@ class SchemaResolver:
             standalone["$defs"] = definitions
         return standalone
 
-    def _look_up(self, reference: Any) -> Any:
+    def look_up(self, reference: Any) -> Any:
         """Returns the part of the root schema at a JSON pointer such as `#/$defs/name`."""
         target: Any = self.root
         try:
