@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,13 @@ def resolve_max_tokens_ceiling(overrides: Mapping[str, Any]) -> int | None:
     A checkpoint's own `max_new_tokens` is only a default. The operator's is also a ceiling.
     """
     return overrides.get("max_new_tokens")
+
+
+def limit_max_tokens(params: SamplingParams, limit: int | None) -> SamplingParams:
+    """Lowers `max_tokens`, and `min_tokens` with it, to `limit` if there is one."""
+    if limit is None or (params.max_tokens is not None and params.max_tokens <= limit):
+        return params
+    return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:

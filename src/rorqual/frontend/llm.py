@@ -24,7 +24,7 @@ from rorqual.engine.executor.worker import run_if_torchrun_worker
 from rorqual.engine.preflight import check_engine
 from rorqual.errors import CheckpointError, ConfigError, EngineError, RequestError, explain_oom
 from rorqual.files import read_text
-from rorqual.frontend.generation_config import resolve_sampling_defaults
+from rorqual.frontend.generation_config import limit_max_tokens, resolve_max_tokens_ceiling, resolve_sampling_defaults
 from rorqual.frontend.input_processor import InputProcessor, Request
 from rorqual.frontend.outputs import RequestOutput, build_request_output
 from rorqual.frontend.prompts import Prompt, PromptEncoder
@@ -60,7 +60,8 @@ class LLM:
         chat_template: A Jinja template, or the path of one, to use in place of the model's chat format.
         generation_config: The source of the default sampling parameters: "auto" for the model's
             generation_config.json, "vllm" for none, or another folder that holds such a file.
-        override_generation_config: Default sampling parameters that take precedence over that source.
+        override_generation_config: Default sampling parameters that take precedence over that source. Its
+            `max_new_tokens` is also a ceiling for the `max_tokens` of every call.
         **options: Engine options, such as `max_model_len` or `tensor_parallel_size`. These are the fields of
             `rorqual.config.EngineConfig`, which `rorqual serve --help` describes. vLLM's other keywords, such as
             `trust_remote_code`, are accepted if they cannot change the output, and otherwise refused by name.
@@ -96,6 +97,7 @@ class LLM:
         self._sampling_defaults = resolve_sampling_defaults(
             folder, generation_config or "auto", override_generation_config or {}
         )
+        self._max_tokens_ceiling = resolve_max_tokens_ceiling(override_generation_config or {})
         self._lock = threading.RLock()
 
         # If start-up fails, the stack closes whatever has started. Otherwise the finalizer takes over its callbacks.
@@ -308,7 +310,8 @@ class LLM:
         for (_, cache_salt), group in groupby(range(len(prompts)), group_key):
             indices = list(group)
             group_prompts = [prompts[index].prompt for index in indices]
-            requests += self._input_processor.create_requests(group_prompts, params_list[indices[0]], cache_salt)
+            params = limit_max_tokens(params_list[indices[0]], self._max_tokens_ceiling)
+            requests += self._input_processor.create_requests(group_prompts, params, cache_salt)
         return requests
 
 

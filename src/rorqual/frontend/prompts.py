@@ -10,13 +10,15 @@ from typing import Any
 from rorqual.checkpoint.source import read_json
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError, RequestError
-from rorqual.text.chat.chat_template import ChatTemplate, find_chat_template
+from rorqual.text.chat.chat_template import ChatTemplate, NamedChatTemplates, find_chat_template
 from rorqual.text.chat.conversation import Chat, normalize_thinking_kwargs
 from rorqual.text.chat.deepseek import DeepseekChatFormat
 from rorqual.text.chat.output_parser import ToolFormat
 from rorqual.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+ChatFormat = ChatTemplate | NamedChatTemplates | DeepseekChatFormat
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class PromptEncoder:
     def __init__(self, config: EngineConfig, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is the source of a Jinja template that replaces the model's own chat format."""
         self.tokenizer: Tokenizer | None = None
-        self._chat_format: ChatTemplate | DeepseekChatFormat | None = None
+        self._chat_format: ChatFormat | None = None
         # A DeepSeek model writes tool calls in its own markup, even when a Jinja template renders its prompts.
         self._tool_format: ToolFormat | None = None
         self._no_chat_message = "chat needs a tokenizer, and none is loaded: send a prompt of token ids"
@@ -50,12 +52,12 @@ class PromptEncoder:
         if deepseek_format and deepseek_format.tool_format.added_tokens:
             self._tool_format = deepseek_format.tool_format
 
-        if deepseek_format and not deepseek_format.missing_tokens and not chat_template:
+        if chat_template:
+            self._chat_format = ChatTemplate(chat_template, self.tokenizer, self._tool_format)
+        elif deepseek_format and not deepseek_format.missing_tokens:
             self._chat_format = deepseek_format
         else:
-            template_source = chat_template or find_chat_template(folder, self.tokenizer)
-            if template_source:
-                self._chat_format = ChatTemplate(template_source, self.tokenizer, self._tool_format)
+            self._chat_format = _load_own_templates(folder, self.tokenizer, self._tool_format)
 
         cause = "it has no chat template"
         if deepseek_format:
@@ -68,9 +70,9 @@ class PromptEncoder:
     @property
     def chat_template_source(self) -> str | None:
         """The source of the Jinja template that renders chats, or None if there is none."""
-        return self._chat_format.source if isinstance(self._chat_format, ChatTemplate) else None
+        return self._chat_format.source if isinstance(self._chat_format, ChatTemplate | NamedChatTemplates) else None
 
-    def get_chat_format(self, chat_template: str | None = None) -> ChatTemplate | DeepseekChatFormat:
+    def get_chat_format(self, chat_template: str | None = None) -> ChatFormat:
         """Returns the model's chat format, or compiles `chat_template` if one is given."""
         if chat_template and self.tokenizer:
             return ChatTemplate(chat_template, self.tokenizer, self._tool_format)
@@ -110,3 +112,12 @@ class PromptEncoder:
         """Renders and encodes a conversation. `max_tokens` has the same meaning as in `encode`."""
         text, token_ids = self.get_chat_format(chat_template).encode_chat(chat, max_tokens)
         return Prompt(token_ids, text, error_field="messages")
+
+
+def _load_own_templates(folder: Path, tokenizer: Tokenizer, tool_format: ToolFormat | None) -> ChatFormat | None:
+    """Compiles the checkpoint's `default` and `tool_use` templates. If it has only one, that one serves every chat."""
+    sources = [find_chat_template(folder, tokenizer, name) for name in ("default", "tool_use")]
+    templates = [ChatTemplate(source, tokenizer, tool_format) for source in sources if source]
+    if len(templates) == 2:
+        return NamedChatTemplates(*templates)
+    return templates[0] if templates else None

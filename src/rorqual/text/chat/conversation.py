@@ -66,6 +66,16 @@ class Chat:
     # These tools may be called, but the prompt's list of tools leaves them out because a message describes them.
     deferred_tools: Sequence[Mapping[str, Any]] = ()
 
+    def check_messages(self) -> None:
+        """Checks the outline of the messages. This must come before any method that reads their tools."""
+        if not isinstance(self.messages, list | tuple) or not self.messages:
+            raise RequestError("messages must be a list with at least one message", "messages")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError("continue_final_message needs add_generation_prompt=false", "continue_final_message")
+        for i, message in enumerate(self.messages):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise RequestError(f"messages[{i}] must be an object with a role and content", "messages")
+
     def normalize_messages(self, separator: str, inline_added_tools: bool = True) -> list[Json]:
         """Returns validated copies of the messages.
 
@@ -73,11 +83,7 @@ class Chat:
         `reasoning` and `reasoning_content`. The definitions that `AddedTools` parts bring are part of that string if
         `inline_added_tools` is set, and are otherwise listed under `added_functions`. Each definition appears once.
         """
-        if not isinstance(self.messages, list | tuple) or not self.messages:
-            raise RequestError("messages must be a list with at least one message", "messages")
-        if self.add_generation_prompt and self.continue_final_message:
-            raise RequestError("continue_final_message needs add_generation_prompt=false", "continue_final_message")
-
+        self.check_messages()
         normalizer = _MessageNormalizer(separator, inline_added_tools, shows_tools=self.tool_choice.mode != "none")
         normalized = [normalizer.normalize(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
         messages = [message for message in normalized if message is not None]
@@ -190,8 +196,6 @@ class _MessageNormalizer:
 
     def normalize(self, message: Message, label: str) -> Json | None:
         """Returns the copy, or None for a system message of which nothing is left. `label` names it in errors."""
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"{label} must be an object with a role and content", "messages")
         normalized = {key: value for key, value in message.items() if value is not None and key != "added_functions"}
         role = normalized["role"]
 
