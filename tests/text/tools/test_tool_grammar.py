@@ -12,6 +12,7 @@ from rorqual.text.chat.conversation import ToolChoice
 from rorqual.text.chat.output_parser import OutputParser
 from rorqual.text.detokenizer import Detokenizer
 from rorqual.text.grammar.matcher import build_llguidance_tokenizer, check_matcher, create_matcher, is_token_allowed
+from rorqual.text.grammar.validator import GrammarValidator
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.dsml import DsmlToolFormat
 from rorqual.text.tools.hermes import HermesToolFormat
@@ -90,6 +91,8 @@ class GrammarHarness:
         self._token_ids = range(max(self.tokenizer.added_tokens) + 1)
         token_bytes = [self.tokenizer.token_bytes(token_id) for token_id in self._token_ids]
         self._llguidance_tokenizer = build_llguidance_tokenizer(token_bytes, self.tokenizer.added_tokens, [EOS])
+        added_tokens = {token_id: token.content for token_id, token in self.tokenizer.added_tokens.items()}
+        self.validator = GrammarValidator(len(self._token_ids), added_tokens, [EOS])
         # These tokens can close a string, an object or a tag.
         self._closing_ids = [
             token_id
@@ -98,7 +101,7 @@ class GrammarHarness:
         ]
 
     def compile(self, tool_choice, functions=FUNCTIONS, response_schema=None):
-        lark = build_tool_grammar(self.tool_format, functions, tool_choice, response_schema)
+        lark = build_tool_grammar(self.tool_format, functions, tool_choice, response_schema, self.validator)
         matcher = create_matcher(self._llguidance_tokenizer, lark)
         check_matcher(matcher)
         return matcher
@@ -146,7 +149,9 @@ class GrammarHarness:
 
 @pytest.fixture(scope="module", params=["v4", "v4.1", "hermes", "hermes with added tokens"])
 def harness(request, tmp_path_factory):
-    return GrammarHarness(tmp_path_factory.mktemp("tokenizer"), request.param)
+    harness = GrammarHarness(tmp_path_factory.mktemp("tokenizer"), request.param)
+    yield harness
+    harness.validator.close()
 
 
 # Each seed checks each of the three functions once.
@@ -258,4 +263,133 @@ def test_references_cannot_expand_a_grammar_beyond_its_size_limit(tmp_path):
         "$defs": {"large": {"type": "array", "description": "x" * 100_000}},
     }
     with pytest.raises(RequestError, match="their grammar has over"):
-        GrammarHarness(tmp_path, "v4").compile(REQUIRED, [{"name": "f", "parameters": parameters}])
+        GrammarHarness(tmp_path, "v4").compile(REQUIRED, [{"name": "f", "parameters": parameters, "strict": True}])
+
+
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
+# Each case is a schema with a keyword that cannot be enforced, a value that it must allow, and one that it must not.
+LOOSE_SCHEMAS = {
+    "look-ahead": (STRING | {"pattern": "^(?!-)[a-z-]+$", "maxLength": 3}, "a-b", "long"),
+    "back-reference": (STRING | {"pattern": r"(a)\1"}, "aa", 1),
+    "word boundary": (STRING | {"pattern": r"\bword\b", "minLength": 2}, "word", "w"),
+    "broken pattern": (STRING | {"pattern": "["}, "[", 1),
+    "odd format": (STRING | {"format": 1}, "a", 1),
+    "null keywords": (STRING | dict.fromkeys(["enum", "const", "pattern", "maxLength", "anyOf", "$ref"]), "a", 1),
+    "empty enum": (STRING | {"enum": []}, "a", 1),
+    "enum of another type": (INTEGER | {"enum": ["1", "2"]}, 1, 1.5),
+    "unknown type": ({"type": "int", "enum": [1, 2]}, 1, 3),
+    "missing $ref": (INTEGER | {"$ref": "#/$defs/missing"}, 1, 1.5),
+    "remote $ref": (INTEGER | {"$ref": "https://example.invalid/schema"}, 1, 1.5),
+    "unknown dialect": (INTEGER | {"$schema": "mine", "$id": "a b::"}, 1, 1.5),
+    "crossed bounds": (INTEGER | {"minimum": 5, "maximum": 1}, 3, 1.5),
+    "bound as text": (INTEGER | {"minimum": "1", "maximum": 9}, 1, 10),
+    "bound of a double": ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, 1.5, -1),
+    "bound of an int64": (INTEGER | {"minimum": -(2**63), "maximum": 9}, -1, 10),
+    "huge length": (STRING | {"minLength": 1, "maxLength": 2**53 - 1}, "a", ""),
+    "length as a float": (STRING | {"maxLength": 2.0}, "ab", "abc"),
+    "multiple of zero": (INTEGER | {"multipleOf": 0}, 1, 1.5),
+    "overlapping oneOf": ({"oneOf": [STRING, STRING | {"maxLength": 1}]}, "ab", 1),
+    "contradictory allOf": (STRING | {"allOf": [STRING, INTEGER]}, "a", 1),
+    "type that allOf rules out": ({"type": ["string", "null"], "allOf": [{"type": "null"}]}, None, 1),
+    "conditions": (STRING | {"not": {"const": "b"}, "if": STRING, "then": STRING}, "a", 1),
+    "type as items": ({"type": "array", "items": "string", "maxItems": 1}, ["a"], ["a", "b"]),
+    "tuple": ({"type": "array", "items": [STRING | {"pattern": "(?=a)"}, INTEGER]}, ["a", 1], [1, 1]),
+    "required of draft 3": ({"type": "object", "properties": {"a": INTEGER}, "required": True}, {}, {"a": "b"}),
+    "null property": ({"type": "object", "properties": {"a": None}, "required": ["a", None]}, {"a": 1}, {}),
+    "properties as a list": ({"type": "object", "properties": [STRING]}, {"a": 1}, 1),
+    "names by look-ahead": (
+        {"type": "object", "patternProperties": {"^(?!_)": STRING}, "additionalProperties": False},
+        {"a": "b"},
+        1,
+    ),
+    "properties named like keywords": (
+        {"type": "object", "properties": {"pattern": STRING | {"pattern": "(?=a)"}, "$ref": INTEGER}},
+        {"pattern": "(", "$ref": 1},
+        {"$ref": "a"},
+    ),
+}
+
+
+def define_f(parameters, strict=False):
+    return [{"name": "f", "parameters": parameters, "strict": strict}]
+
+
+@pytest.mark.parametrize(("schema", "valid", "invalid"), LOOSE_SCHEMAS.values(), ids=LOOSE_SCHEMAS)
+def test_the_rest_of_a_loose_schema_holds_at_any_depth(harness, schema, valid, invalid):
+    nested = {"type": "array", "items": {"anyOf": [{"$ref": "#/$defs/loose"}, {"type": "null"}]}}
+    functions = define_f({"properties": {"top": schema, "nested": nested}, "$defs": {"loose": schema}})
+
+    assert harness.accepts(harness.render(("f", {"top": valid, "nested": [valid]})), REQUIRED, functions)
+    assert not harness.accepts(harness.render(("f", {"top": invalid})), REQUIRED, functions)
+    assert not harness.accepts(harness.render(("f", {"nested": [invalid]})), REQUIRED, functions)
+
+
+ONE_INTEGER = {"type": "object", "properties": {"n": INTEGER}}
+TREE = {"type": "object", "properties": {"n": INTEGER, "child": {"$ref": "#/$defs/tree", "type": "object"}}}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        ONE_INTEGER | {"required": None},
+        ONE_INTEGER | {"required": "n", "additionalProperties": None, "$defs": None},
+        ONE_INTEGER | {"type": "dict", "$schema": "mine", "enum": []},
+        ONE_INTEGER | {"$ref": "#"},
+        {"type": "object", "$ref": "#/$defs/tree", "$defs": {"tree": TREE}},
+        {"properties": {"n": INTEGER, "a": {"$ref": "#/properties/b"}, "b": {"$ref": "#/properties/a"}}},
+        {"properties": {"n": INTEGER, "a": {"allOf": [{"$ref": "#/properties/a"}, STRING]}}},
+    ],
+    ids=json.dumps,
+)
+def test_the_parameters_hold_if_the_top_of_their_schema_is_loose(harness, parameters):
+    assert harness.accepts(harness.render(("f", {"n": 1})), REQUIRED, define_f(parameters))
+    assert not harness.accepts(harness.render(("f", {"n": 1.5})), REQUIRED, define_f(parameters))
+
+
+def test_names_that_only_a_pattern_allows_stay_possible(harness):
+    parameters = {"patternProperties": {"^x-": STRING}, "additionalProperties": False}
+    assert harness.accepts(harness.render(("f", {"x-a": "b"})), REQUIRED, define_f(parameters))
+
+
+def test_a_schema_as_zod_writes_it_for_an_mcp_server_is_enforced_where_it_can_be(harness):
+    email_pattern = r"^(?!\.)(?!.*\.\.)[\w.+-]+@[\w.-]+$"
+    assignee = {"type": "object", "properties": {"email": STRING | {"format": "email", "pattern": email_pattern}}}
+    parameters = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "object",
+        "properties": {
+            "state": STRING | {"enum": ["open", "closed"], "default": "open"},
+            "page": INTEGER | {"exclusiveMinimum": 0, "maximum": 2**53 - 1},
+            "assignees": {"type": "array", "items": assignee, "uniqueItems": True},
+            "reviewer": {"anyOf": [{"not": {}}, {"$ref": "#/properties/assignees/items"}]},
+            "labels": {"type": "object", "propertyNames": STRING, "additionalProperties": STRING},
+        },
+        "required": ["state"],
+        "additionalProperties": False,
+    }
+    person = {"email": "a@example.invalid"}
+    arguments = {"state": "open", "page": 1, "assignees": [person], "reviewer": person, "labels": {"a": "b"}}
+
+    def accepts(arguments):
+        return harness.accepts(harness.render(("f", arguments)), REQUIRED, define_f(parameters))
+
+    assert accepts(arguments)
+    assert not accepts({"page": 1})
+    for change in [{"state": "merged"}, {"page": 0}, {"assignees": [{"email": "a"}]}, {"labels": {"a": 1}}, {"x": 1}]:
+        assert not accepts(arguments | change), change
+
+
+def test_a_loose_tool_does_not_excuse_a_strict_one(harness):
+    parameters = {"properties": {"a": STRING | {"pattern": "(?!-)"}}}
+    functions = [{"name": "loose", "parameters": parameters}, *define_f(parameters, strict=True)]
+    with pytest.raises(RequestError, match="look-around"):
+        harness.compile(REQUIRED, functions)
+
+
+def test_schemas_beyond_the_limits_allow_any_arguments_with_a_warning(tmp_path, caplog):
+    harness = GrammarHarness(tmp_path, "v4")
+    functions = define_f({"properties": {"a": {"enum": ["x" * 2**20]}}})
+    assert harness.accepts(harness.render(("f", {"b": 1})), REQUIRED, functions)
+    assert "may have any arguments" in caplog.text
+    harness.validator.close()

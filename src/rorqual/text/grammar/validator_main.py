@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -55,20 +55,25 @@ def _serve() -> None:
 
 def _answer(tokenizer: LLTokenizer, kind: str, text: str) -> str:
     if kind == "tool_schemas":
-        can_enforce = partial(_can_enforce, tokenizer)
-        return json.dumps([SchemaLoosener(schema, can_enforce).loosen() for schema in json.loads(text)])
+        return json.dumps(_loosen_schemas(tokenizer, json.loads(text)))
     lark = _convert_to_lark(kind, text)
     _check_grammar(tokenizer, lark)
     return lark
 
 
-def _can_enforce(tokenizer: LLTokenizer, schema: dict[str, Any]) -> bool:
-    lark = _convert_to_lark("json", json.dumps(schema | {"x-guidance": {"lenient": True}}))
-    try:
-        _check_grammar(tokenizer, lark)
-    except RequestError:
-        return False
-    return True
+def _loosen_schemas(tokenizer: LLTokenizer, schemas: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    @cache  # Tools from one source repeat the same subschemas.
+    def is_valid(schema_text: str) -> bool:
+        try:
+            _check_grammar(tokenizer, _convert_to_lark("json", schema_text))
+        except RequestError:
+            return False
+        return True
+
+    def can_enforce(schema: dict[str, Any]) -> bool:
+        return is_valid(json.dumps(schema | {"x-guidance": {"lenient": True}}))
+
+    return [SchemaLoosener(schema, can_enforce).loosen() for schema in schemas]
 
 
 def _build_byte_tokenizer(vocab_size: int, added_tokens: dict[int, str], eos_token_ids: list[int]) -> LLTokenizer:

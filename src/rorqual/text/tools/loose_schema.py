@@ -27,8 +27,9 @@ _REMAINDER_KEYWORDS = (
     ("patternProperties", "additionalProperties"),
     ("prefixItems", "items"),
 )
-# Most subschemas are one of these, which need no trial.
-_PLAIN_SCHEMAS = [{}, *({"type": name} for name in ("string", "integer", "number", "boolean", "array", "object"))]
+_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_STRUCTURE_KEYWORDS = {"type", "properties", "required", "additionalProperties", "items"}
+_MAX_PLAIN_PROPERTIES = 100  # llguidance's limits allow about 500 optional properties in one object.
 
 _DEFINITIONS_PATH = "#/$defs/"
 
@@ -44,6 +45,7 @@ class SchemaLoosener:
         self._definitions: Json = {}
         self._key_by_reference: dict[str, str] = {}
         self._unfinished_keys: set[str] = set()
+        self._recursive_keys: set[str] = set()  # The definitions that were referenced while they were unfinished.
 
     def loosen(self) -> Json:
         """Returns the schema of an object, without annotations and without the keywords that cannot be enforced."""
@@ -76,14 +78,16 @@ class SchemaLoosener:
             value = self._loosen_value(keyword, given[keyword]) if keyword in given else None
             if value is not None:
                 keywords[keyword] = value
-        if keywords.get("$ref", "").removeprefix(_DEFINITIONS_PATH) in self._unfinished_keys:
+        target_key = keywords.get("$ref", "").removeprefix(_DEFINITIONS_PATH)
+        if target_key in self._unfinished_keys:
+            self._recursive_keys.add(target_key)
             keywords = {"$ref": keywords["$ref"]}  # llguidance allows no keyword beside a recursive `$ref`.
 
         if not self._is_enforceable(keywords, own_key):
             keywords = self._select_enforceable(keywords, own_key)
         for keyword, remainder_keyword in _REMAINDER_KEYWORDS:
-            if keyword in given and keyword not in keywords:
-                keywords.pop(remainder_keyword, None)
+            if given.get(keyword) and keyword not in keywords:
+                keywords[remainder_keyword] = True
         return keywords
 
     def _loosen_value(self, keyword: str, value: Any) -> Any:
@@ -130,13 +134,32 @@ class SchemaLoosener:
         return selected
 
     def _is_enforceable(self, schema: Json, own_key: str | None) -> bool:
-        if schema in _PLAIN_SCHEMAS:
-            return True
-        if own_key is not None:
+        if own_key in self._recursive_keys:
             definitions = self._definitions | {own_key: schema}
-            return self._can_enforce({"$ref": _DEFINITIONS_PATH + own_key, "$defs": definitions})
+            return self._can_enforce({"$ref": f"{_DEFINITIONS_PATH}{own_key}", "$defs": definitions})
+        if _is_plain(schema):
+            return True
         has_references = '"$ref"' in json.dumps(schema)
         return self._can_enforce(schema | {"$defs": self._definitions} if has_references else schema)
+
+
+def _is_plain(schema: Json) -> bool:
+    """Returns whether a schema is certain to be enforceable if its subschemas are.
+
+    Most are, which saves a trial of about a millisecond for each. An agent's tools can have thousands of subschemas.
+    """
+    if schema.keys() == {"$ref"} or (schema.keys() == {"anyOf"} and False not in schema["anyOf"]):
+        return True
+    if schema.keys() == {"type", "enum"} and schema["type"] == "string" and isinstance(schema["enum"], list):
+        return {type(choice) for choice in schema["enum"]} == {str}
+
+    properties = schema.get("properties", {})
+    return (
+        schema.keys() <= _STRUCTURE_KEYWORDS
+        and schema.get("type", "object") in _TYPES
+        and len(properties) <= _MAX_PLAIN_PROPERTIES
+        and all(properties.get(name, False) is not False for name in schema.get("required", ()))
+    )
 
 
 def _drop_nulls(schema: Json) -> Json:

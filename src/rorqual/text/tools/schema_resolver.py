@@ -136,8 +136,10 @@ def _get_constraint_keywords(schema: Json) -> set[str]:
 def _split_off_strings(schema: Json) -> list[Json]:
     """Splits a schema that allows several types into one schema for strings and one for the other types."""
     types = schema.get("type") if _get_constraint_keywords(schema) else _ALL_TYPES
-    if not isinstance(types, list) or "string" not in types or "const" in schema:
+    if not isinstance(types, list) or "string" not in types:
         return [schema]
+    if schema.keys() & {"const", "$ref", "allOf", "anyOf", "oneOf"}:
+        return [schema]  # These may rule out one of the types, and llguidance refuses a schema that allows nothing.
 
     values = schema.get("enum")
     if isinstance(values, list) and values:
