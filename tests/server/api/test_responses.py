@@ -230,6 +230,10 @@ def test_each_message_has_the_logprobs_of_all_its_text(scripted_llama, stream):
     assert texts == ["x", "y <"]
 
 
+def test_stream_tells_codex_that_its_usage_includes_earlier_reasoning(server):
+    assert server.post("responses", input="a", stream=True).headers["x-reasoning-included"] == "true"
+
+
 def test_failure_ends_the_stream_with_a_failed_response(server):
     response = create_response(server, failed_output("too costly"), stream=True)
     assert response.status == "failed"

@@ -82,7 +82,8 @@ class CancellableResponse(Response):
     async def _send_stream(self, send: Send) -> None:
         """Sends server-sent events as outputs arrive. All the outputs that are waiting go out in one write."""
         builder = self._builder
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, *builder.stream_headers]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening_events := builder.build_opening_events():
             await _write_body(send, encode_events(opening_events))
         unsent = b""

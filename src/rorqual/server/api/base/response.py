@@ -30,6 +30,7 @@ class ResponseBuilder(ABC):
     `OutputProcessor` for each of its `n` choices.
     """
 
+    stream_headers: tuple[tuple[bytes, bytes], ...] = ()  # A stream has these in addition to the usual headers.
     stream_terminator = b""  # A stream sends this after its last event.
 
     def __init__(

@@ -25,6 +25,8 @@ class ResponsesResponseBuilder(ResponseBuilder):
     A full response is built by the same code as a stream, so it always equals what the events add up to.
     """
 
+    # Without this header, Codex adds its own estimate of earlier reasoning to the usage, and compacts too soon.
+    stream_headers = ((b"x-reasoning-included", b"true"),)
     api_request: ResponsesRequest
 
     def __init__(
