@@ -27,6 +27,7 @@ from rorqual.scheduler.messages import (
 )
 from rorqual.server.api.service import ApiService
 from rorqual.server.http.app import create_app
+from rorqual.server.http.request_ids import RequestIdMiddleware
 from tests.support.servers import TIMEOUT_S, post_json
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_deepseek_tokenizer
 
@@ -232,7 +233,7 @@ def run_scripted_server(
     server = server_class(service, f"http://127.0.0.1:{port}")
     engine = AsyncEngineClient(server, IDLE_STATS)
     app = server.create_app(engine)
-    http_server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
+    http_server = uvicorn.Server(uvicorn.Config(RequestIdMiddleware(app), lifespan="off", log_config=None))
 
     async def serve():
         await engine.connect()
