@@ -28,14 +28,14 @@ class ConstraintsBuilder:
         self._tokenizer = tokenizer
         added_tokens = tokenizer.added_tokens if tokenizer else {}
         added_token_texts = {token_id: token.content for token_id, token in added_tokens.items()}
-        self._validator: GrammarValidator | None = None
+        self.validator: GrammarValidator | None = None
         if eos_token_ids:
-            self._validator = GrammarValidator(vocab_size, added_token_texts, sorted(eos_token_ids))
+            self.validator = GrammarValidator(vocab_size, added_token_texts, sorted(eos_token_ids))
 
     def close(self) -> None:
         """Ends the processes that validate grammars."""
-        if self._validator is not None:
-            self._validator.close()
+        if self.validator is not None:
+            self.validator.close()
 
     def build_grammar(self, params: SamplingParams) -> str | None:
         """Returns the Lark grammar for `params.structured_outputs`, or None if that is not set.
@@ -54,13 +54,13 @@ class ConstraintsBuilder:
         # The messages raised in this block have no subject, and the handler puts the field's name before them.
         kind, value = structured_outputs.constraint
         try:
-            if self._validator is None:
+            if self.validator is None:
                 raise RequestError("needs an end-of-sequence token, and this model names none")
             if kind in ("json", "json_object"):
-                return self._validator.validate("json", _build_schema(structured_outputs))
+                return self.validator.validate("json", _build_schema(structured_outputs))
             if kind == "grammar":
                 value = value.removeprefix(_BYTE_ORDER_MARK)
-            return self._validator.validate(kind, value)
+            return self.validator.validate(kind, value)
         except RequestError as error:
             raise RequestError(f"structured_outputs.{kind} {error}", "structured_outputs") from None
 

@@ -13,6 +13,7 @@ from rorqual.frontend.output_processor import OutputProcessor, StopConditions
 from rorqual.frontend.prompts import Prompt
 from rorqual.frontend.sampling_params import SamplingParams
 from rorqual.scheduler.messages import EngineLimits, EngineSamplingParams, NewRequest, NewSequence, TokenLogprobs
+from rorqual.text.grammar.validator import GrammarValidator
 from rorqual.text.stop_strings import StopStringIndex
 from rorqual.text.tokenizer import Tokenizer
 
@@ -53,6 +54,11 @@ class InputProcessor:
         self._seq_ids = itertools.count()
         self._eos_token_ids = set(limits.merge_eos_token_ids(tokenizer.eos_token_id if tokenizer else None))
         self._constraints_builder = ConstraintsBuilder(tokenizer, limits.vocab_size, self._eos_token_ids)
+
+    @property
+    def grammar_validator(self) -> GrammarValidator | None:
+        """The validator of this model's grammars, or None if there is no tokenizer."""
+        return self._constraints_builder.validator
 
     def create_request(self, prompt: Prompt, params: SamplingParams, cache_salt: str | None = None) -> Request:
         """Creates the request for a single prompt, as `create_requests` does."""

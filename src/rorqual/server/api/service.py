@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from rorqual.errors import ContextLengthError, RequestError
+from rorqual.frontend.generation_config import limit_max_tokens
 from rorqual.frontend.input_processor import InputProcessor, Request
 from rorqual.frontend.prompts import Prompt, PromptEncoder
 from rorqual.frontend.sampling_params import SamplingParams, StructuredOutputsParams
@@ -97,7 +98,9 @@ class ApiService:
             content_schema = None
             if functions and chat.tool_choice.mode == "auto":
                 content_schema = _extract_content_schema(params)
-            tool_grammar = build_tool_grammar(tool_format, functions, chat.tool_choice, content_schema)
+            tool_grammar = build_tool_grammar(
+                tool_format, functions, chat.tool_choice, content_schema, self.input_processor.grammar_validator
+            )
             if tool_grammar:
                 params = replace(params, structured_outputs=StructuredOutputsParams(grammar=tool_grammar))
 
@@ -219,10 +222,8 @@ class ApiService:
 
         # The model's default yields to the request's own limits, but never raises a completion's default of 16.
         if default_max_tokens and requested.get("max_tokens") is None:
-            params = _limit_max_tokens(params, max(default_max_tokens, params.min_tokens))
-        if self.max_tokens_ceiling:
-            params = _limit_max_tokens(params, self.max_tokens_ceiling)
-        return params
+            params = limit_max_tokens(params, max(default_max_tokens, params.min_tokens))
+        return limit_max_tokens(params, self.max_tokens_ceiling)
 
     def _create_engine_requests(
         self, api_request: GenerationRequest, prompts: Iterable[Prompt], params: SamplingParams
@@ -247,12 +248,6 @@ class ApiService:
         room = self.max_model_len - prompt_len
         reason = f"the prompt has {prompt_len} tokens and leaves {room}, so {field}={max_tokens} is too large"
         raise ContextLengthError(reason, field, num_tokens=num_tokens, max_model_len=self.max_model_len)
-
-
-def _limit_max_tokens(params: SamplingParams, limit: int) -> SamplingParams:
-    if params.max_tokens is not None and params.max_tokens <= limit:
-        return params
-    return replace(params, max_tokens=limit, min_tokens=min(params.min_tokens, limit))
 
 
 def _names_claude_alias(api_request: BaseRequest) -> bool:
