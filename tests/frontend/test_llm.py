@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import shutil
 import signal
 import subprocess
 import sys
@@ -273,3 +274,28 @@ print((final_rss - initial_rss) / (loaded_rss - initial_rss))
 def test_importing_rorqual_does_not_import_torch():
     script = "import sys; from rorqual import RequestOutput, SamplingParams; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_max_new_tokens_is_a_default_in_the_checkpoint_and_a_ceiling_as_an_override(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 6}')
+    params = [SamplingParams(max_tokens=limit, min_tokens=2, ignore_eos=True) for limit in (9, 2)]
+
+    with LLM(tmp_path, **OPTIONS) as llm:
+        assert llm.get_default_sampling_params().max_tokens == 6
+        assert list(map(len, get_token_ids(llm.generate(["a", "b"], params)))) == [9, 2]
+    with LLM(tmp_path, override_generation_config={"max_new_tokens": 5}, **OPTIONS) as llm:
+        assert llm.get_default_sampling_params().max_tokens == 5
+        assert list(map(len, get_token_ids(llm.generate(["a", "b"], params)))) == [5, 2]
+
+
+@pytest.mark.parametrize("value", [0, 1.5, True, "5"])
+def test_an_invalid_max_new_tokens_is_refused_by_name(folder, value):
+    with pytest.raises(ConfigError, match="max_new_tokens="):
+        LLM(folder, override_generation_config={"max_new_tokens": value}, **OPTIONS)
+
+
+def test_chat_replaces_media_with_a_placeholder(llm):
+    content = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    [output] = llm.chat([{"role": "user", "content": content}], GREEDY)
+    assert "See\n[Unsupported Image]" in output.prompt

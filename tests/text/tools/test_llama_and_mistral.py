@@ -121,6 +121,7 @@ def test_json_that_cannot_be_a_call_is_streamed_before_it_ends(harness):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
+        ("llama", "<|python_tag|>\n"),
         ("llama", LLAMA_READ[:-1]),
         ("llama", '{"name": "read", "parameters": {path: 1}}'),
         ("llama", '{"name": "read", "parameters": 5}'),

@@ -85,6 +85,7 @@ class LlamaParser:
         self._functions = functions
         self._content = ContentReader(None if is_tag_a_token else PYTHON_TAG)
         self._may_start_call = True
+        self._ends_with_tag = False  # True while only whitespace has followed the last `<|python_tag|>`.
         # These hold the start of an object until its first key is known: as it was written, and without whitespace.
         self._opening_chars: list[str] = []
         self._opening = ""
@@ -104,6 +105,7 @@ class LlamaParser:
             else:
                 text_after_tag = self._content.read(text, parts)
                 self._may_start_call = text_after_tag is not None
+                self._ends_with_tag = text_after_tag is not None
                 text = text_after_tag or ""
         return parts
 
@@ -113,9 +115,12 @@ class LlamaParser:
         parts: list[OutputPart] = []
         self._content.add(self._take_opening(), parts)
         self._may_start_call = True
+        self._ends_with_tag = True
         return parts
 
     def finish(self, is_truncated: bool) -> list[OutputPart]:
+        if self._ends_with_tag:
+            return [UNREADABLE]  # The tag announces a call, so the reply must not look finished.
         parts: list[OutputPart] = []
         if self._object is not None:
             self._close_object(self._object, parts)
@@ -132,6 +137,7 @@ class LlamaParser:
             if not self._opening and char in ";," and self._content.is_after_call:
                 continue  # The model sometimes writes several calls, with one of these between them.
 
+            self._ends_with_tag = False
             self._opening_chars.append(char)
             if self._opening != "{" or char not in _WHITESPACE:
                 self._opening += char
