@@ -48,7 +48,7 @@ class PromptEncoder:
         self.tokenizer = Tokenizer(folder)
 
         hf_config = read_json(folder / "config.json") | (config.hf_overrides or {})
-        deepseek_format = DeepseekChatFormat.from_config(hf_config, self.tokenizer, folder)
+        deepseek_format = DeepseekChatFormat.from_config(hf_config, self.tokenizer)
         if deepseek_format and deepseek_format.tool_format.added_tokens:
             self._tool_format = deepseek_format.tool_format
 

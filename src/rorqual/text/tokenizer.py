@@ -57,6 +57,7 @@ class Tokenizer:
             raise CheckpointError(f"{path} is missing: add it, or set skip_tokenizer_init and send token ids")
         self._backend = TokenizerBackend.from_file(path)
 
+        self.folder = folder
         self.config = _read_tokenizer_config(folder)
         self.special_tokens_map = _find_special_tokens(self.config)
         eos_token = self.special_tokens_map.get("eos_token")

@@ -94,14 +94,14 @@ class DeepseekChatFormat:
         self.missing_tokens = sorted(token for token in required_tokens if token not in tokenizer.added_token_ids)
 
     @classmethod
-    def from_config(cls, hf_config: Mapping[str, Any], tokenizer: Tokenizer, folder: Path) -> Self | None:
-        """Returns the format of the checkpoint in `folder`, or None if it is neither DeepSeek V4 nor V4.1."""
+    def from_config(cls, hf_config: Mapping[str, Any], tokenizer: Tokenizer) -> Self | None:
+        """Returns the format for a model's config.json, or None if the model is neither DeepSeek V4 nor V4.1."""
         architecture = hf_config.get("architectures") or hf_config.get("model_type")
         family = str(architecture).lower().replace("_", "")
         if "deepseekv4" not in family:
             return None
         is_v41 = "deepseekv41" in family
-        is_first_release = not is_v41 and _is_first_v4_release(hf_config, folder)
+        is_first_release = not is_v41 and _is_first_v4_release(hf_config, tokenizer.folder)
         return cls(tokenizer, is_v41=is_v41, is_first_release=is_first_release)
 
     def get_tool_format(self, chat: Chat) -> DsmlToolFormat:
