@@ -269,6 +269,21 @@ def test_a_loading_server_is_waited_for(mock_server, capsys):
     assert capsys.readouterr().out == "Done\n"
 
 
+def test_keep_alives_do_not_put_off_the_timeout(mock_server):
+    async def send_only_keep_alives(body, request_idx):
+        response = web.StreamResponse()
+        await response.prepare(mock_server.last_request)
+        for _ in range(1000):
+            await response.write(b": keep-alive\n\n")
+            await asyncio.sleep(0.01)
+        return response
+
+    mock_server.respond = send_only_keep_alives
+    with pytest.raises(ServerError, match="no answer from"):
+        client = ChatClient(mock_server.url, api_key="", model=None, timeout_s=0.2)
+        client.chat([{"role": "user", "content": "Hi"}], options={})
+
+
 def test_a_silent_server_times_out(mock_server):
     mock_server.respond = lambda body, request_idx: asyncio.sleep(TIMEOUT_S)
     with pytest.raises(ServerError, match="no answer from"):

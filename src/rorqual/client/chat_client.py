@@ -95,7 +95,7 @@ class ChatReply:
 class ChatClient:
     """Chats with one model of an OpenAI-compatible server. Creating it waits for a server that is still loading.
 
-    `timeout_s` limits that wait, and the wait for each read of a reply. Every request has its own event loop and
+    `timeout_s` limits that wait, and the wait for each chunk of a reply. Every request has its own event loop and
     connection, so threads can share the client, and a `KeyboardInterrupt` aborts the request that it interrupts.
     """
 

@@ -88,13 +88,17 @@ class HttpClient:
     async def stream(self, url: str, json_body: bytes) -> AsyncGenerator[StreamChunk, None]:
         """Posts a request, and yields the chunks of its reply. Closing the generator aborts the request."""
         payload = aiohttp.BytesPayload(json_body, content_type="application/json")
+        timeout_s = self._session.timeout.sock_read
         try:
             # aiohttp's read timeout starts only once the body is sent, and a stalled server may never take it all.
-            async with asyncio.timeout(self._session.timeout.sock_read):
+            async with asyncio.timeout(timeout_s):
                 response = await self._session.post(url, data=payload, allow_redirects=False)
             async with response:
                 await self._check_status(response)
-                async for chunk in read_chunks(response.content.iter_any()):
+                chunks = read_chunks(response.content.iter_any())
+                if timeout_s is not None:
+                    chunks = _limit_waits(chunks, timeout_s)
+                async for chunk in chunks:
                     yield chunk
         except StreamError as error:
             raise ServerError(self._describe(error)) from None
@@ -163,6 +167,16 @@ def _find_secrets(headers: Mapping[str, str]) -> list[str]:
         candidates.update(value.split()[1:])
     secrets = [candidate for candidate in candidates if len(candidate) >= _MIN_SECRET_LEN]
     return sorted(secrets, key=len, reverse=True)
+
+
+async def _limit_waits(chunks: AsyncIterator[StreamChunk], timeout_s: float) -> AsyncIterator[StreamChunk]:
+    """Limits the wait for each chunk. A keep-alive resets aiohttp's read timeout, although it shows no progress."""
+    while True:
+        async with asyncio.timeout(timeout_s):
+            chunk = await anext(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
 
 
 def _find_error_param(body: bytes) -> str | None:
