@@ -290,9 +290,6 @@ def strict_tool(parameters):
     return {"function": {"name": "f", "strict": True, "parameters": parameters}}
 
 
-IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:,"}}
-
-
 @pytest.mark.parametrize(
     ("error_field", "fields"),
     [
@@ -311,7 +308,6 @@ IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("functions", {"functions": [{"name": "f"}]}),
         ("web_search_options", {"web_search_options": {}}),
         ("messages", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}),
-        ("messages", {"messages": [{"role": "user", "content": [IMAGE_PART]}]}),
     ],
 )
 def test_unsupported_request_is_rejected_with_the_name_of_its_field(server, error_field, fields):

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from rorqual.server.api.base import agent_request, unknown_fields
-from rorqual.server.api.base.unknown_fields import MAX_LOGGED_NAMES, IgnoredFieldLog, SpellChecker
+from rorqual.server.api.base.unknown_fields import MAX_LOGGED_NAMES, IgnoredNameLog, SpellChecker
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 CHAT = "chat/completions"
@@ -191,7 +191,7 @@ def server(scripted_v4):
 @pytest.fixture
 def fresh_log(monkeypatch):
     """Makes the server forget which names it has logged."""
-    monkeypatch.setattr(agent_request, "ignored_field_log", IgnoredFieldLog())
+    monkeypatch.setattr(agent_request, "ignored_field_log", IgnoredNameLog("Ignoring %s"))
 
 
 def post(server, route, **fields):
@@ -476,8 +476,8 @@ def test_each_unknown_name_is_logged_once_and_without_its_value(server, caplog):
     for route in AGENT_ROUTES:
         post(server, route, novel="secret", user="u1", thinking={"style": "secret"})
     assert get_log_messages(caplog) == [
-        "Ignoring the unknown request field 'novel'",
-        "Ignoring the unknown request field 'thinking.style'",
+        "Ignoring novel",
+        "Ignoring thinking.style",
     ]
 
 

@@ -132,7 +132,7 @@ def test_codex_request_with_custom_and_namespaced_tools(server, stream):
         for role in ("developer", "user")
     ]
     patch = "*** Begin Patch\n+a < b\n*** End Patch"
-    calls = [("apply_patch", {"input": patch}), ("mcp__maps__weather", {"a": 1})]
+    calls = [("apply_patch", {"input": patch}), ("mcp__maps__::weather", {"a": 1})]
     reply = "</think>" + render_dsml_calls(*calls, version="v4.1")
     response = create_response(server, reply, stream, input=messages, **fields)
 
@@ -256,9 +256,8 @@ def test_unpaired_surrogate_can_be_echoed(server):
         ("input", []),
         ("input", "\ud83d"),
         ("input", [{"type": "item_reference", "id": "a"}]),
-        ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]),
-        ("tools", [{"type": "web_search"}]),
-        ("tools", [{"type": "file_search", "vector_store_ids": []}]),
+        ("tools", [{"name": "weather"}]),
+        ("tools", [{"type": "function", "function": {"name": "weather"}}]),
         ("tool_choice", {"type": "function", "name": "other"}),
         ("text", {"format": {"type": "json_schema", "name": "a", "schema": {"type": "x"}}}),
         ("reasoning", {"mode": "pro"}),

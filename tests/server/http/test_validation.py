@@ -66,7 +66,7 @@ INVALID_IN_CHATS = {
         [{"role": "pirate", "content": "a"}],
         [{"role": "user", "content": SURROGATE}],
         [{"role": "user", "content": "a" * MAX_MODEL_LEN}],
-        [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
+        [{"role": "user", "content": [{"type": "hologram"}]}],
         [{"role": "assistant", "tool_calls": [{"id": "a"}]}],
     ],
     "top_logprobs": [-1, 21],
@@ -150,9 +150,9 @@ def test_error_gives_the_path_inside_its_field(scripted_llama):
         messages = [{"role": "user", "content": "a"}, {"role": "user", "content": [content_part]}]
         return scripted_llama.post("chat/completions", messages=messages).json()["error"]["message"]
 
-    message = get_error_message({"type": "image_url"})
+    message = get_error_message({"type": "hologram"})
     assert message.startswith("messages[1].content[0] is invalid")
-    assert "not images" in message
+    assert "hologram" in message
     assert get_error_message({"type": "text", "text": 5}).startswith("messages[1].content[0].text is invalid")
 
 

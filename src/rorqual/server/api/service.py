@@ -207,7 +207,7 @@ class ApiService:
 
     def _build_chat(self, api_request: ConversationRequest) -> Chat:
         """Converts the request to a `Chat`, with the server's default template kwargs filled in."""
-        chat = api_request.to_chat()
+        chat = api_request.to_chat(self.encoder.get_chat_format().namespace_separator)
         defaults = normalize_thinking_kwargs(self.default_chat_template_kwargs)
         overrides = normalize_thinking_kwargs(chat.template_kwargs)
         return replace(chat, template_kwargs=defaults | overrides)

@@ -3,27 +3,17 @@
 The fields of these models are the wire format, and their docstrings appear in the OpenAPI document.
 """
 
-import re
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler, PrivateAttr, model_validator
 
 from rorqual.text.chat.conversation import Json
-
-
-def _reject_media(part: Any) -> Any:
-    if isinstance(part, dict) and re.search("image|audio|video|file", str(part.get("type"))):
-        raise ValueError(f"only text is supported, not images, files or other media ({part['type']!r:.40})")
-    return part
-
 
 _Item = TypeVar("_Item")
 # Validation stops at the first bad item, so a long list of the wrong type produces a single error.
 FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
 # The `type` field selects the member of the union.
 TaggedUnion = Annotated[_Item, Field(discriminator="type")]
-# A message's content may be a list of parts. Images and other media get an error that says they are unsupported.
-ContentParts = FailFastList[Annotated[_Item, BeforeValidator(_reject_media)]]
 
 
 class ApiObject(BaseModel):

@@ -167,8 +167,11 @@ class ConversationRequest(BaseRequest, ThinkingFields):
     """A request whose prompt is a conversation."""
 
     @abstractmethod
-    def to_chat(self) -> Chat:
-        """Converts the conversation and its tools to the form that the chat formats render."""
+    def to_chat(self, namespace_separator: str) -> Chat:
+        """Converts the conversation and its tools to the form that the chat formats render.
+
+        `namespace_separator` is what the model expects between a namespace's name and a tool's.
+        """
 
 
 def build_field_error(name: str, predicate: str) -> RequestError:

@@ -7,12 +7,16 @@ conversation therefore honors all of them.
 # Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
 # ruff: noqa: RUF012
 
+import logging
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, Field, field_validator
 
 from rorqual.server.api.base.objects import ApiObject, SettingsObject
 from rorqual.text.chat.conversation import Json
+
+logger = logging.getLogger(__name__)
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"] | int
 _TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
@@ -91,6 +95,15 @@ class ThinkingFields(ApiObject):
         """Returns the `SamplingParams` keywords that the fields imply."""
         budget = _first_given(self.thinking.budget_tokens, self.reasoning.max_tokens)
         return {} if budget is None else {"thinking_token_budget": budget}
+
+
+@cache
+def log_late_effort() -> None:
+    """Warns once that an effort in the middle of a conversation has no effect.
+
+    Prompts state the effort only at their start, and a client sends it this way in order to keep its cached prefix.
+    """
+    logger.warning("Ignoring a change of effort in the middle of a conversation: only the request's effort applies")
 
 
 def _first_given(*values: _Value | None) -> _Value | None:

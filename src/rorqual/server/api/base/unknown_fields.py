@@ -1,4 +1,4 @@
-"""Recognizes misspelled field names, and logs the unknown ones that are ignored."""
+"""Recognizes misspelled field names, and logs the names that the server ignores."""
 
 import logging
 import threading
@@ -47,10 +47,12 @@ class SpellChecker:
         return None
 
 
-class IgnoredFieldLog:
+class IgnoredNameLog:
     """Logs each ignored name once, up to `MAX_LOGGED_NAMES` of them. It is thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, message: str) -> None:
+        """`message` has a `%s` for the name."""
+        self._message = message
         self._names: set[str] = set()
         self._lock = threading.Lock()
 
@@ -62,12 +64,12 @@ class IgnoredFieldLog:
             if name in self._names or len(self._names) >= MAX_LOGGED_NAMES:
                 return
             self._names.add(name)
-            logger.warning("Ignoring the unknown request field '%s'", name)
+            logger.warning(self._message, name)
             if len(self._names) == MAX_LOGGED_NAMES:
-                logger.warning("Requests have had %d unknown fields, so no more will be logged", MAX_LOGGED_NAMES)
+                logger.warning("That makes %d such names, so no more will be logged", MAX_LOGGED_NAMES)
 
 
-ignored_field_log = IgnoredFieldLog()
+ignored_field_log = IgnoredNameLog("Ignoring the unknown request field '%s'")
 
 
 def _is_within_edits(left: str, right: str, num_edits: int) -> bool:

@@ -13,13 +13,12 @@ from rorqual.server.api.base.agent_request import AgentRequest
 from rorqual.server.api.base.field_tables import HARMLESS_FIELDS, UNSUPPORTED_FIELDS, UnsupportedField
 from rorqual.server.api.base.objects import (
     ApiObject,
-    ContentParts,
     FailFastList,
     StrictObject,
     TaggedUnion,
-    VerbatimObject,
 )
 from rorqual.server.api.base.request import BaseRequest, ConversationRequest, GenerationRequest
+from rorqual.server.api.openai.messages import AllowedToolsChoice, ChatMessage, Tool
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice
 
 MAX_N = 128
@@ -158,76 +157,6 @@ class CompletionRequest(OpenAIGenerationRequest):
         return kwargs
 
 
-class TextPart(ApiObject):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(ApiObject):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-class FunctionDefinition(VerbatimObject):
-    name: str
-    description: str = ""
-    parameters: Json = {}
-    strict: bool = False
-
-
-class Tool(ApiObject):
-    type: Literal["function"] = "function"
-    function: FunctionDefinition
-
-
-class FunctionCall(ApiObject):
-    name: str
-    arguments: str | Json = ""
-
-
-class ToolCall(ApiObject):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class ChatMessage(VerbatimObject):
-    """A message in a chat. Keys that are not declared here, such as `name`, are passed to the chat template."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
-    content: str | ContentParts[TaggedUnion[TextPart | RefusalPart]] | None = None
-    refusal: str = ""
-    reasoning: str = ""
-    reasoning_content: str = ""
-    tool_calls: FailFastList[ToolCall] = []
-    tool_call_id: str = ""
-    tools: FailFastList[Tool] = []
-    prefix: bool = False
-    # These two fields are unsupported, and are declared so that any value other than null is rejected.
-    function_call: None = None
-    audio: None = None
-
-    def to_message(self) -> Json:
-        """Returns the message as the client sent it, except that refusals become ordinary text."""
-        if self.refusal and not self.content:
-            return self.raw | {"content": self.refusal}
-        if isinstance(self.content, list):
-            return self.raw | {"content": [{"type": "text", "text": part.text} for part in self.content]}
-        return self.raw
-
-
-class AllowedToolList(ApiObject):
-    mode: Literal["auto", "required"]
-    tools: FailFastList[Tool]
-
-
-class AllowedToolsChoice(ApiObject):
-    """A `tool_choice` that shows the model every tool, but lets it call only some."""
-
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedToolList
-
-
 class OpenAIConversationRequest(ConversationRequest):
     """The fields that determine a chat's prompt, which chat completions and /tokenize share."""
 
@@ -239,7 +168,7 @@ class OpenAIConversationRequest(ConversationRequest):
     continue_final_message: bool = False
     task: str | None = None  # SGLang takes the `task` of the last user message here.
 
-    def to_chat(self) -> Chat:
+    def to_chat(self, namespace_separator: str) -> Chat:
         return Chat(
             messages=self._build_messages(),
             tools=[{"function": tool.function.raw} for tool in self.tools],
@@ -283,8 +212,12 @@ class ChatCompletionRequest(AgentRequest, OpenAIConversationRequest, OpenAIGener
             self.include_reasoning = False
         return self
 
-    def to_chat(self) -> Chat:
-        return replace(super().to_chat(), response_schema=self.response_schema)
+    def to_chat(self, namespace_separator: str) -> Chat:
+        return replace(
+            super().to_chat(namespace_separator),
+            response_schema=self.response_schema,
+            json_object=self.response_format.type == "json_object",
+        )
 
     def sampling_kwargs(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -375,7 +375,7 @@ class ChatCompletionResponseBuilder(OpenAIResponseBuilder):
             return ""
         if isinstance(last_message.content, str):
             return last_message.content
-        return "\n".join(part.text for part in last_message.content)
+        return "\n".join(part.text for part in last_message.get_text_parts())
 
 
 def _build_complete_tool_calls(parts: list[OutputPart]) -> list[Json]:

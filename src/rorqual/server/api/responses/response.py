@@ -9,8 +9,10 @@ from rorqual.frontend.input_processor import Request
 from rorqual.frontend.output_processor import ChoiceOutput, OutputProcessor
 from rorqual.server.api.base.reasoning import encode_reasoning
 from rorqual.server.api.base.response import ResponseBuilder, random_id
+from rorqual.server.api.responses.builtin_tools import BuiltinTool
 from rorqual.server.api.responses.envelope import ResponseEnvelope
-from rorqual.server.api.responses.request import CustomTool, ResponsesRequest
+from rorqual.server.api.responses.request import ResponsesRequest
+from rorqual.server.api.responses.tools import CustomTool
 from rorqual.server.http.encoding import encode_events, encode_json
 from rorqual.server.http.errors import ErrorResponse
 from rorqual.text.chat.conversation import Json, parse_call_arguments
@@ -38,7 +40,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
     ) -> None:
         super().__init__(api_request, engine_requests, model_name, tokenizer)
         [self._choice] = engine_requests[0].choices
-        self._tools = {name: (namespace, tool) for name, namespace, tool in api_request.iter_callable_tools()}
+        self._tools = api_request.index_callable_tools()
         self._envelope = ResponseEnvelope(api_request, model_name, engine_requests[0].params)
         self._num_calls = 0  # This counts the tool calls that have started.
         self._num_items = 0  # This counts the items that have started, including calls that were later dropped.
@@ -48,6 +50,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
         self._open_item: Json | None = None
         self._open_text: list[str] = []
         self._open_logprobs: list[msgspec.Raw] = []
+        self._called_builtin: BuiltinTool | None = None  # This is set if the latest call is of a built-in tool.
 
     def encode_full_response(self) -> Iterator[bytes]:
         # The events are discarded. Building them fills in `_finished_items`.
@@ -114,7 +117,12 @@ class ResponsesResponseBuilder(ResponseBuilder):
     def _start_tool_call(self, name: str) -> list[Json]:
         self._num_calls += 1
         # The model may name a tool that does not exist. That is reported as an ordinary function call.
-        namespace, tool = self._tools.get(name, (None, None))
+        tool, namespace = self._tools.get(name, (None, None))
+        self._called_builtin = tool if isinstance(tool, BuiltinTool) else None
+        if isinstance(tool, BuiltinTool):
+            item = {"id": random_id("fc_"), "type": f"{tool.type}_call", "call_id": random_id("call_")}
+            return self._start_item(item | tool.build_call_fields(tool.empty_arguments))
+
         if isinstance(tool, CustomTool):
             item = {"id": random_id("fc_"), "type": "custom_tool_call", "call_id": random_id("call_"), "input": ""}
         else:
@@ -129,7 +137,7 @@ class ResponsesResponseBuilder(ResponseBuilder):
 
     def _add_arguments(self, text: str) -> list[Json]:
         self._open_text.append(text)
-        # A custom tool's input cannot be streamed, because it is known only once the JSON around it is complete.
+        # Only a function's arguments can be streamed. Other items hold values that need the complete JSON.
         if self._open_item is None or self._open_item["type"] != "function_call":
             return []
         return [self._build_item_event("function_call_arguments.delta", delta=text)]
@@ -172,6 +180,9 @@ class ResponsesResponseBuilder(ResponseBuilder):
         if item["type"] == "function_call":
             item["arguments"] = arguments
             events = [self._build_item_event("function_call_arguments.done", arguments=arguments, name=item["name"])]
+        elif self._called_builtin:
+            item |= self._called_builtin.build_call_fields(parse_call_arguments({"function": {"arguments": arguments}}))
+            events = []
         else:
             events = self._finish_custom_tool_call(item, arguments)
         events.append(self._add_finished_item(item))
