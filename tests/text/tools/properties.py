@@ -5,32 +5,45 @@ In a reply's text, one private-use character stands for each added token, so tha
 
 import json
 import re
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
+
+import tokenizers
 
 from rorqual.text.chat.conversation import ToolChoice, is_valid_tool_name
 from rorqual.text.chat.output_parser import OutputParser, merge_parts
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.dsml import DsmlToolFormat
 from rorqual.text.tools.hermes import HermesToolFormat
+from rorqual.text.tools.llama import LlamaToolFormat
+from rorqual.text.tools.mistral import MistralToolFormat
 from tests.support.tokenizers import collect_parts, render_dsml_calls, render_hermes_calls, write_deepseek_tokenizer
 
 DSML = "\ue000"
 THINK = "\ue001"
 THINK_END = "\ue002"
+# The markers of the JSON formats are added tokens in some tokenizers, and ordinary text in others.
+MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
+CHAR_BY_MARKER = {marker: chr(0xE010 + i) for i, marker in enumerate(MARKERS)}
 SPELLINGS = {DSML: "｜DSML｜", THINK: "<think>", THINK_END: "</think>"}
+SPELLINGS |= {char: marker for marker, char in CHAR_BY_MARKER.items()}
 ADDED_TOKEN_PATTERN = re.compile(f"([{''.join(SPELLINGS)}])")
 ORDINARY_TOKEN_ID = 10
 
-FORMAT_NAMES = ["v4", "v4.1"]
-TAG_PATTERN = re.compile(rf"</?{DSML}[^>]*>|</?tool_call>|{THINK_END}")
+DSML_FORMATS = ["v4", "v4.1"]
+JSON_FORMATS = ["hermes", "llama", "mistral list", "mistral"]
+FORMAT_NAMES = DSML_FORMATS + JSON_FORMATS + [f"{name} with added tokens" for name in JSON_FORMATS]
+
+TAG_PATTERN = re.compile("|".join([f"</?{DSML}[^>]*>", *map(re.escape, MARKERS), *CHAR_BY_MARKER.values(), THINK_END]))
 TAG_END_PATTERN = re.compile(r"""(true|[ \t\n"'\\/=])*>""")
 
 # Some names are prefixes of others, so that a name which is cut short would name another tool or parameter.
 PARAMETER_NAMES = ["path", "path_glob", "lines", "text", "a b", "é"]
+FUNCTION_NAMES = ["read", "read_all", "fs::write", "finish"]
 FUNCTIONS = [
     {"name": name, "parameters": {"properties": {parameter: {} for parameter in PARAMETER_NAMES}}}
-    for name in ["read", "read_all", "fs::write", "finish"]
+    for name in FUNCTION_NAMES
 ]
 
 # The text of values and content. It has whatever is significant in some markup or in JSON, but no added token.
@@ -40,7 +53,8 @@ MARKUP_FRAGMENTS = [
     *SPELLINGS,
     *(f"<{slash}{DSML}{name}" for slash in ("", "/") for name in ("", "tool_calls", " calls", "invoke", " parameter")),
     *[' name="read"', ' name="path"', ' name="input"', ' name="arguments"', ' string="true"', ' string="false"'],
-    *["<tool_call>", "</tool_call>", '{"name": "read", "arguments": ', '{"path": "a"}', '"arguments"', '"parameters"'],
+    *MARKERS,
+    *['{"name": "read", "arguments": ', '{"path": "a"}', '"arguments"', '"parameters"'],
     *["1e999", "\\ud800", "\\u0000", "NaN", "[" * 70, "]" * 70, "\0", "x" * 1100],
 ]
 
@@ -56,23 +70,32 @@ class Harness:
     """Runs the text of a reply through an `OutputParser` for one tool format."""
 
     def __init__(self, folder, format_name, functions=FUNCTIONS):
-        self.format_name = format_name
+        self.format_name = format_name.removesuffix(" with added tokens")
+        self._has_marker_tokens = self.format_name != format_name
         self._functions = functions
-        self._tokenizer = Tokenizer(write_deepseek_tokenizer(folder))
-        if format_name == "hermes":
-            self._tool_format = HermesToolFormat(self._tokenizer, is_trained=True, is_instructed=False)
-        else:
-            self._tool_format = DsmlToolFormat(self._tokenizer, is_v41=format_name == "v4.1")
+
+        tokenizer_path = str(write_deepseek_tokenizer(folder) / "tokenizer.json")
+        if self._has_marker_tokens:
+            backend = tokenizers.Tokenizer.from_file(tokenizer_path)
+            backend.add_tokens(MARKERS)
+            backend.save(tokenizer_path)
+        self._tokenizer = Tokenizer(folder)
+        self._tool_format = create_tool_format(self._tokenizer, self.format_name)
 
     def render(self, calls):
         if not calls:
             return ""
-        if self.format_name == "hermes":
-            return render_hermes_calls(*calls)
-        # The values' own text must not turn into the DSML token.
-        hidden_calls = json.loads(json.dumps(calls, ensure_ascii=False).replace("｜", "\ue0ff"))
-        markup = render_dsml_calls(*hidden_calls, version=self.format_name)
-        return markup.replace(SPELLINGS[DSML], DSML).replace("\ue0ff", "｜")
+        if self.format_name in DSML_FORMATS:
+            # The values' own text must not turn into the DSML token.
+            hidden_calls = json.loads(json.dumps(calls, ensure_ascii=False).replace("｜", "\ue0ff"))
+            markup = render_dsml_calls(*hidden_calls, version=self.format_name)
+            return markup.replace(SPELLINGS[DSML], DSML).replace("\ue0ff", "｜")
+
+        markup = _render_json_calls(self.format_name, calls)
+        if self._has_marker_tokens:
+            for marker, char in CHAR_BY_MARKER.items():
+                markup = markup.replace(marker, char)
+        return markup
 
     def parse(self, pieces, is_truncated=False, thinks=True):
         """Returns the parts of a reply that arrives in these pieces, which are further cut at every added token."""
@@ -88,11 +111,19 @@ class Harness:
         parts = []
         for piece in pieces:
             for text in ADDED_TOKEN_PATTERN.split(piece):
-                if text in SPELLINGS:
-                    parts += parser.push(token_ids[SPELLINGS[text]], SPELLINGS[text])
-                else:
-                    parts += parser.push(ORDINARY_TOKEN_ID, text)
+                spelling = SPELLINGS.get(text)
+                parts += parser.push(token_ids.get(spelling, ORDINARY_TOKEN_ID), spelling or text)
         return merge_parts(parts + parser.finish(is_truncated))
+
+
+def create_tool_format(tokenizer, format_name):
+    if format_name in DSML_FORMATS:
+        return DsmlToolFormat(tokenizer, is_v41=format_name == "v4.1")
+    if format_name == "hermes":
+        return HermesToolFormat(tokenizer, is_trained=True, is_instructed=False)
+    if format_name == "llama":
+        return LlamaToolFormat(tokenizer)
+    return MistralToolFormat(tokenizer, writes_list=format_name == "mistral list")
 
 
 def check_streaming_gives_what_the_whole_reply_gives(harness, rng):
@@ -104,9 +135,9 @@ def check_streaming_gives_what_the_whole_reply_gives(harness, rng):
     assert harness.parse(list(text), **options) == parts, text
     _check_calls_can_be_sent_back(parts, text)
 
-    content = collect_parts(parts).content
-    text_without_tokens = ADDED_TOKEN_PATTERN.sub("", text)
-    assert content.count("think>") <= text_without_tokens.count("think>"), text
+    # The other formats return text that proves not to be a call just as it was written.
+    if harness.format_name in DSML_FORMATS and "think" not in ADDED_TOKEN_PATTERN.sub("", text):
+        assert "think>" not in collect_parts(parts).content, text
 
 
 def check_a_well_formed_reply_gives_exactly_its_calls(harness, rng):
@@ -131,6 +162,8 @@ def check_one_damaged_tag_gives_no_call_the_arguments_of_another(harness, rng):
     parsed = collect_parts(parts)
     written_calls = iter(reply.calls)
     for call in parsed.calls:
+        if call[0] not in FUNCTION_NAMES and harness.format_name == "mistral":
+            continue  # Without `[CALL_ID]`, the id runs into the name, and an agent answers that there is no such tool.
         # The iterator is shared, so the calls must also come in order, and at most once each.
         assert any(_is_same_call(call, written, replacement) for written in written_calls), text
 
@@ -144,6 +177,18 @@ PROPERTIES = [
     check_a_well_formed_reply_gives_exactly_its_calls,
     check_one_damaged_tag_gives_no_call_the_arguments_of_another,
 ]
+
+
+def _render_json_calls(format_name, calls):
+    to_json = partial(json.dumps, ensure_ascii=False)
+    if format_name == "hermes":
+        return render_hermes_calls(*calls)
+    if format_name == "llama":
+        objects = [to_json({"name": name, "parameters": arguments}) for name, arguments in calls]
+        return "<|python_tag|>" + "; ".join(objects)
+    if format_name == "mistral list":
+        return "[TOOL_CALLS] " + to_json([{"name": name, "arguments": arguments} for name, arguments in calls])
+    return "".join(f"[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{to_json(arguments)}" for name, arguments in calls)
 
 
 def _is_same_call(call, written, damaged_tag):

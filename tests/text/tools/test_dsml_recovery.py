@@ -87,6 +87,7 @@ RECOVERED_CALLS = {
     "single quotes": (block(READ_A.replace('"', "'")), [CALL_A]),
     "no closing quotes": (block(re.sub('"(?=[ >])', "", READ_A)), [CALL_A]),
     "swapped attributes": (invoke("read", '<@parameter string="true" name = "path">a.py</@parameter>'), [CALL_A]),
+    "type for string": (block(READ_A.replace('string="true"', 'type="string"')), [CALL_A]),
     "no string attribute": (
         invoke("read", '<@parameter name="path">7</@parameter><@parameter name="lines">5</@parameter>'),
         [("read", {"path": "7", "lines": 5})],
@@ -101,6 +102,7 @@ RECOVERED_CALLS = {
     "a wrapper": (invoke("read", parameter("arguments", '{"path": "a.py"}')), [CALL_A]),
     "a wrapper that is raw text": (invoke("read", parameter("input", '{"path": "a.py"}', "true")), [CALL_A]),
     "a wrapper that is a JSON string": (invoke("read", parameter("input", r'"{\"path\": \"a.py\"}"')), [CALL_A]),
+    "a wrapper without a type": (invoke("read", '<@parameter name="input">{"path": "a.py"}</@parameter>'), [CALL_A]),
     "a wrapper in a wrapper": (invoke("read", parameter("arguments", '{"input": {"path": "a.py"}}')), [CALL_A]),
     "a wrapper in a JSON body": (invoke("read", '{"arguments": {"path": "a.py"}}'), [CALL_A]),
     "a wrapper of an unknown tool": (invoke("other", parameter("input", '{"a": 1}')), [("other", {"a": 1})]),
@@ -154,6 +156,10 @@ UNREADABLE_CALLS = {
     "an attribute that runs into a quote": invoke("read", '<@parameter name="path" string="true1">hi</@parameter>\n'),
     "a value after a self-closed parameter": invoke("read", PATH.replace('">', '"/>')),
     "parameters after a self-closed invoke": READ_A.replace('">', '"/>', 1),
+    "JSON after a self-closed invoke": '<@invoke name="read"/>\n{"path": "a.py"}\n' + CLOSE,
+    "an argument as an attribute": '<@invoke name="read" path="a.py"/>\n',
+    "a value as an attribute": invoke("read", '<@parameter name="path" value="a.py"/>\n'),
+    "two names": '<@invoke name="read" name="finish">\n' + CLOSE,
     "two values for one parameter": invoke("read", PATH, PATH.replace("a.py", "c.py")),
     "an unknown tag in a value": READ_A.replace("a.py", "a<@b>c"),
 }

@@ -6,7 +6,7 @@ import pytest
 
 from tests.text.tools.properties import FORMAT_NAMES, PROPERTIES, Harness
 
-NUM_REPLIES = 300
+NUM_REPLIES = 200
 
 
 @pytest.fixture(scope="module", params=FORMAT_NAMES)

@@ -1,6 +1,7 @@
 """Turns the body of one DSML `invoke` into the parts of a tool call."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 
@@ -57,9 +58,10 @@ class DsmlCall:
         """True inside a parameter, or inside a string of a JSON body."""
         return self._parameter is not None or self._body_masker.in_string
 
-    def has_parameter(self, name: str | None) -> bool:
-        """Returns whether the tool's schema names this parameter."""
-        return name in find_parameters(self._function)
+    @cached_property
+    def parameters(self) -> Json:
+        """The schema of each parameter that the tool's definition names."""
+        return find_parameters(self._function)
 
     def add_text(self, text: str) -> None:
         if not self.is_readable:
@@ -131,8 +133,8 @@ class DsmlCall:
         """Returns whether a parameter's tag that lacks a valid last attribute may have run into its value."""
         if not tag.is_well_formed or "string" in tag.attributes:
             return True
-        parameters = find_parameters(self._function)
-        return bool(parameters) and tag.attributes["name"] not in parameters
+        name = tag.attributes["name"]
+        return bool(self.parameters) and name not in self.parameters and not may_be_wrapper(name, self._function)
 
     def _begin_parameter(self, name: str, is_string: bool | None) -> None:
         # A repeated parameter is only compared with the first, and a wrapper must prove to be the only parameter.
@@ -182,7 +184,7 @@ class DsmlCall:
 
         value = text.strip()
         if parameter.is_string is None and not value.startswith('"'):
-            schema = find_parameters(self._function).get(parameter.name)
+            schema = self.parameters.get(parameter.name)
             if isinstance(schema, dict) and schema.get("type") == "string":
                 return _quote(text)
         return value

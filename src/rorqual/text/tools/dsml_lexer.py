@@ -107,12 +107,16 @@ def _parse_tag(text: str, is_closing: bool) -> tuple[Tag, int]:
     matches = _match_attributes(text, name_match.end(), (_ATTRIBUTE_PATTERN, *_MISQUOTED_ATTRIBUTE_PATTERNS))
     tag_end = _TAG_END_PATTERN.match(text, (matches or [name_match])[-1].end())
     if tag_end:
+        attributes = {match["key"]: match["value"] for match in matches}
+        harmless_keys = {"name", "string", "type"} if kind == "parameter" else {"name", "string"}
+        # Any other attribute may be an argument that is out of place, and the call would lack it.
+        is_readable = len(attributes) == len(matches) and attributes.keys() <= harmless_keys
         tag = Tag(
             kind=kind,
-            attributes={match["key"]: match["value"] for match in matches},
+            attributes=attributes if is_readable else {},
             is_closing=is_closing,
             is_self_closing=bool(tag_end["slash"]),
-            is_well_formed=all(match.re is _ATTRIBUTE_PATTERN for match in matches),
+            is_well_formed=is_readable and all(match.re is _ATTRIBUTE_PATTERN for match in matches),
         )
         return tag, tag_end.end()
 

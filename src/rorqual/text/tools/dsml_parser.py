@@ -26,7 +26,7 @@ class DsmlParser:
         self._parts: list[OutputPart] = []  # The parts that have not been returned yet.
 
         self._call: DsmlCall | None = None
-        # A self-closed call stays in `_call` until the next tag or text shows that none of its parameters follows.
+        # A self-closed call stays in `_call` until the next tag or text shows that it has no body.
         self._is_call_self_closed = False
         self._in_block = False
         self._skips_text = False  # True from an unreadable tag outside any call until the next tag.
@@ -82,8 +82,11 @@ class DsmlParser:
                 self._read_text(item)
 
     def _read_text(self, text: str) -> None:
-        if self._is_call_self_closed and not text.isspace():
-            self._close_call()
+        if self._call and self._is_call_self_closed and not text.isspace():
+            if text.lstrip().startswith("{") and self._call.parameters:
+                self._reject_self_closed_call(self._call)
+            else:
+                self._close_call()
         if self._call and not self._is_call_self_closed:
             self._call.add_text(text)
         elif not self._skips_text:
@@ -107,9 +110,10 @@ class DsmlParser:
         self._skips_text = False
 
         if self._call and self._is_call_self_closed:
-            if tag.kind == "parameter" and self._call.has_parameter(tag.attributes.get("name")):
-                self._call.reject()  # The call was probably closed by mistake, so `{}` would be wrong.
-            self._close_call()
+            if tag.kind == "parameter" and tag.attributes.get("name") in self._call.parameters:
+                self._reject_self_closed_call(self._call)
+            else:
+                self._close_call()
 
         if tag.kind == "invoke":
             self._read_invoke_tag(tag)
@@ -162,6 +166,11 @@ class DsmlParser:
         # The tag belongs to a call whose name is unknown.
         self._parts.append(OutputPart("unreadable"))
         self._skips_text = not tag.is_self_closing
+
+    def _reject_self_closed_call(self, call: DsmlCall) -> None:
+        """Handles a call that seems to have a body after all. Both `{}` and that body could be the wrong arguments."""
+        call.reject()
+        self._is_call_self_closed = False
 
     def _close_call(self) -> None:
         if self._call:

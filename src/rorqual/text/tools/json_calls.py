@@ -60,6 +60,7 @@ def build_arguments_rule(function: Json) -> str:
         isinstance(properties, dict)
         and isinstance(required_names, list)
         and not WHOLE_OBJECT_KEYWORDS & schema.keys()
+        and "$ref" not in schema
         and all(str(name) in properties for name in required_names)
     )
     defaults = {"additionalProperties": False} if lists_all_parameters else {}
