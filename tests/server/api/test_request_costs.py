@@ -139,6 +139,7 @@ def test_namespace_cannot_repeat_its_description_without_limit(server):
     namespace = {"type": "namespace", "name": "n", "description": "d" * 100_000, "tools": tools}
     response = server.post("responses", input="Hi", tools=[namespace])
     assert response.status_code == 400
+    assert response.json()["error"]["code"] == "context_length_exceeded"
     assert "repeated in each of its tools" in response.json()["error"]["message"]
 
 

@@ -40,6 +40,8 @@ from rorqual.text.tools.tool_grammar import build_tool_grammar
 MAX_CHOICES = 1024
 # The routes that only tokenize accept this many tokens, or `max_model_len` if that is larger.
 MAX_TOKENIZE_LEN = 2**21
+# This is about eight times what a context of a million tokens can hold.
+_MAX_NAMESPACE_CHARS = 1 << 25
 
 # A grammar error starts with the name of the field, which may be followed by a line and column in the grammar.
 _GRAMMAR_ERROR_PREFIX = re.compile(r"^\S+ (cannot be enforced: )?(at \d+\(\d+\): )?")
@@ -89,6 +91,8 @@ class ApiService:
         """Returns the response builder for a conversation in any API, which holds its one engine request."""
         with self._check_request(api_request):
             params = self._build_sampling_params(api_request, num_prompts=1)
+            if isinstance(api_request, ResponsesRequest):
+                self._check_namespaces(api_request)
             chat = self._build_chat(api_request)
             prompt = self.encoder.encode_chat(chat, self.max_model_len)
 
@@ -199,6 +203,15 @@ class ApiService:
             ) from None
         except RequestError as error:
             raise api_request.rename_error_fields(error) from None
+
+    def _check_namespaces(self, api_request: ResponsesRequest) -> None:
+        """Refuses tools before they are rendered if a small body would become a prompt of gigabytes."""
+        num_chars = api_request.count_namespace_chars()
+        if num_chars > _MAX_NAMESPACE_CHARS:
+            reason = f"tools take over {num_chars} characters, as a namespace's text is repeated in each of its tools"
+            raise ContextLengthError(
+                reason, "tools", num_tokens=self.max_model_len + 1, max_model_len=self.max_model_len
+            )
 
     def _require_tokenizer(self, error_field: str | None) -> Tokenizer:
         if self.encoder.tokenizer is None:

@@ -29,10 +29,6 @@ from rorqual.server.api.responses.tools import (
 )
 from rorqual.text.chat.conversation import NAMESPACE_SEPARATORS, Chat, Json, ToolChoice
 
-# A namespace's name and description are repeated in each of its tools. This limits the total repeated text to about
-# eight times what a context of a million tokens can hold.
-_MAX_NAMESPACE_CHARS = 1 << 25
-
 
 class JsonSchemaTextFormat(JsonSchema):
     type: Literal["json_schema"]
@@ -91,19 +87,13 @@ class ResponsesRequest(AgentRequest, ConversationRequest, GenerationRequest):
             return self.text.format.schema_with_description
         return None
 
-    def check_supported(self) -> None:
-        num_repeated_chars = sum(
+    def count_namespace_chars(self) -> int:
+        """Returns how much text the namespaces add to the prompt, where each is repeated in every one of its tools."""
+        return sum(
             (len(tool.name) + len(tool.description)) * len(tool.tools)
             for tool in self._get_all_tools()
             if isinstance(tool, NamespaceTool)
         )
-        if num_repeated_chars > _MAX_NAMESPACE_CHARS:
-            raise RequestError(
-                "tools are too long: a namespace's name and description are repeated in each of its tools, "
-                f"which adds up to more than {_MAX_NAMESPACE_CHARS} characters",
-                "tools",
-            )
-        super().check_supported()
 
     def index_callable_tools(self) -> dict[str, CallableTool]:
         """Maps each name under which some model knows a tool to that tool. A tool's own name takes precedence."""
