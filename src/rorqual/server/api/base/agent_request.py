@@ -112,7 +112,7 @@ class AgentRequest(BaseRequest):
 def _find_other_names(request_class: type[AgentRequest]) -> dict[str, str]:
     """Maps each name that a route honors without declaring it to the field that it stands for."""
     declared = request_class.model_fields
-    other_names = {}
+    other_names: dict[str, str] = {}
     for names in EQUIVALENT_NAMES:
         declared_name = next((name for name in names if name in declared), None)
         if declared_name:

@@ -28,7 +28,9 @@ class ThinkingConfig(SettingsObject):
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
     # opencode passes its own spelling on unchanged to OpenAI-compatible servers.
-    budget_tokens: _TokenBudget | None = Field(None, validation_alias=AliasChoices("budget_tokens", "budgetTokens"))
+    budget_tokens: _TokenBudget | None = Field(
+        default=None, validation_alias=AliasChoices("budget_tokens", "budgetTokens")
+    )
     effort: ReasoningEffort | None = None
     display: Any = None  # Only "omitted" has an effect, and only in Messages.
 
@@ -36,8 +38,8 @@ class ThinkingConfig(SettingsObject):
 class ReasoningConfig(SettingsObject):
     """The `reasoning` field of Responses, with the keys that OpenRouter and SGLang add for chats."""
 
-    effort: ReasoningEffort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
-    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    effort: ReasoningEffort | None = Field(default=None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
     max_tokens: _TokenBudget | None = None
     exclude: bool = False  # In a chat, this leaves the reasoning out of the answer.
     context: Any = None  # Only "all_turns" has an effect. It keeps the reasoning of earlier turns in the prompt.

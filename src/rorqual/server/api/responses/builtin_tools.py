@@ -72,7 +72,7 @@ class ShellTool(BuiltinTool):
 
     @property
     def is_hosted(self) -> bool:
-        return self.environment.get("type", "local") != "local"
+        return bool(self.environment.get("type", "local") != "local")
 
     def to_function(self) -> Json:
         properties = {"commands": _STRINGS, "timeout_ms": _INTEGER, "max_output_length": _INTEGER}
