@@ -24,7 +24,7 @@ SMALL_BODY_BYTES = 100
         ("/tokenize", json.dumps(CHAT)),
         ("/v1/messages/count_tokens", '{"messages": [{"role": "user", "content": "a"}]}'),
         ("/v1/chat/completions", json.dumps(CHAT | {"max_tokens": 3, "temperature": 0})),
-        ("/v1/chat/completions", json.dumps(CHAT | {"unknown": 1})),
+        ("/v1/chat/completions", json.dumps(CHAT | {"temprature": 1})),
         ("/v1/chat/completions", '{"messages": [{"role": "user", "content": [{"type": "text"}]}]}'),
         pytest.param("/v1/completions", '{"prompt": [5], "max_tokens": ' + "9" * 5000 + "}", id="huge integer"),
         ("/v1/responses", "[]"),
