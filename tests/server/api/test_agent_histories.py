@@ -111,7 +111,10 @@ def search_output(*tools):
         ("responses", {"type": "input_file", "file_id": "file_1"}, "[Unsupported Document]"),
         ("responses", {"type": "input_audio", "audio_url": "data:,"}, "[Unsupported Audio]"),
         ("responses", {"type": "input_video_reference", "video_id": "v"}, "[Unsupported Video]"),
+        ("responses", PDF_BLOCK, "[Unsupported document type: application/pdf]"),
         ("messages", IMAGE_BLOCK, "[Unsupported Image]"),
+        ("messages", {"type": "search_result", "content": [IMAGE_BLOCK]}, "[Unsupported Image]"),
+        ("messages", {"type": "document", "source": {"type": "novel"}}, "[Unsupported document type: unknown]"),
         ("messages", PDF_BLOCK, "[Unsupported document type: application/pdf]"),
         ("messages", PDF_BLOCK | {"citations": {"enabled": True}}, "[Unsupported document type: application/pdf]"),
         ("messages", {"type": "document", "source": {"type": "file"}}, "[Unsupported document type: unknown]"),
@@ -130,6 +133,41 @@ def test_media_leave_a_placeholder_wherever_they_stand(server, route, part, plac
         "messages": tool_result([part]),
     }
     assert f"<tool_result>{placeholder}</tool_result>" in get_prompt(server, route, [HI, results[route]])
+
+
+def test_system_field_may_hold_media(server):
+    prompt = get_prompt(server, "messages", [HI], system=[IMAGE_BLOCK, PDF_BLOCK])
+    assert "[Unsupported Image]\n\n[Unsupported document type: application/pdf]" in prompt
+
+
+def test_request_for_citations_never_ends_a_conversation(server):
+    document = {"type": "document", "source": {"type": "text", "data": "Rain."}, "citations": {"enabled": True}}
+    assert post(server, "messages", [user_blocks(document)]).status_code == 400
+    assert "Rain." in get_prompt(server, "messages", [user_blocks(document), HI])
+    assert "Rain." in get_prompt(server, "messages", [HI, READ_USE, tool_result([document])])
+
+
+@pytest.mark.parametrize(
+    ("route", "call"),
+    [
+        (CHAT, {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": None, "arguments": ["a.py"]}}]}),
+        ("messages", {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "input": ["a.py"]}]}),
+        ("responses", {"type": "function_call", "call_id": "a", "name": None, "arguments": ["a.py"]}),
+    ],
+)
+def test_past_call_needs_no_name_and_may_have_any_arguments(server, route, call):
+    prompt = get_prompt(server, route, [HI, call, HI])
+    assert 'invoke name="">' in prompt
+    assert '["a.py"]' in prompt
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [(None, "No."), ("", "No."), ("Well.", "Well.\n\nNo."), ([{"type": "text", "text": "Well."}], "Well.\n\nNo.")],
+)
+def test_past_refusal_follows_the_content(scripted_v4, content, text):
+    history = [HI, {"role": "assistant", "content": content, "refusal": "No."}, HI]
+    assert f"</think>{text}{EOS_TEXT}" in get_prompt(scripted_v4, CHAT, history)
 
 
 @pytest.mark.parametrize("route", [CHAT, "messages", "responses"])

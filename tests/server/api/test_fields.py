@@ -254,7 +254,10 @@ def test_harmless_fields_are_ignored(server, route, source):
         {"text": {"verbosity": "chatty", "tone": "dry"}},
         {"thinking": {"type": "adaptive", "display": "titles", "block_binding": {}}},
         {"thinking": {"type": "between_tools"}},
-        {"reasoning": {"summary": "none", "generate_summary": "auto", "context": "auto", "mode": "standard"}},
+        {"reasoning": {"summary": "none", "generate_summary": "auto", "context": "auto", "mode": "pro"}},
+        {"reasoning": {"include": True, "sumary": "auto"}, "text": {"verbosty": "low"}},
+        {"context_management": {"edits": None}, "resumption": {"type": "enabled", "token": None}},
+        {"stream_options": {"include_obfuscation": False}, "meta_data": {}},
         {"metadata": {"turn": 3, "tags": ["a"]}},
     ],
     ids=str,
@@ -306,8 +309,9 @@ def test_unknown_key_of_a_format_is_rejected(server, route, field, value):
 
 
 @pytest.mark.parametrize("route", ["completions", "/tokenize", "/detokenize"])
-def test_routes_for_scripts_reject_unknown_fields(server, route):
-    assert_is_rejected(server, route, "user_id", "u1")
+@pytest.mark.parametrize("field", ["user_id", "client_metadata", "cache_control"])
+def test_routes_for_scripts_reject_unknown_fields(server, route, field):
+    assert_is_rejected(server, route, field, "u1")
 
 
 def test_tokenize_rejects_an_unknown_key_of_a_setting(server):
@@ -334,6 +338,9 @@ def test_count_tokens_treats_fields_as_messages_does(server):
         {"thinking": {"type": "disabled"}},
         {"thinking": {"type": "enabled"}, "enable_thinking": False},
         {"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}},
+        {"enable_thinking": False, "chat_template_kwargs": {"thinking": None}},
+        {"reasoning_effort": "none", "chat_template_kwargs": {"reasoning_effort": None}},
+        {"reasoning_effort": "high", "reasoning": {"effort": "none"}},
     ],
     ids=str,
 )
@@ -442,6 +449,11 @@ def test_response_echoes_an_unknown_value_as_its_default(server):
 def test_misspelling_is_rejected_with_the_intended_name(server, route, field, value, intended_name):
     assert_is_rejected(server, route, field, value)
     assert f"did you mean '{intended_name}'?" in post(server, route, **{field: value}).json()["error"]["message"]
+
+
+def test_misspelling_is_rejected_only_where_the_name_is_honored(server):
+    assert_is_rejected(server, CHAT, "stream_option", {"include_usage": True})
+    assert post(server, "responses", stream_option={}).status_code == 200
 
 
 @pytest.mark.parametrize("field", ["temperature_id", "top_q", "tool", "effort"])

@@ -260,7 +260,7 @@ def test_unpaired_surrogate_can_be_echoed(server):
         ("tools", [{"type": "function", "function": {"name": "weather"}}]),
         ("tool_choice", {"type": "function", "name": "other"}),
         ("text", {"format": {"type": "json_schema", "name": "a", "schema": {"type": "x"}}}),
-        ("reasoning", {"mode": "pro"}),
+        ("reasoning", {"effort": "some"}),
         ("max_output_tokens", 0),
         ("max_output_tokens", 10**6),
         ("top_logprobs", 21),

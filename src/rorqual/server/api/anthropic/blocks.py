@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from rorqual.server.api.anthropic.tools import AnthropicTool
-from rorqual.server.api.base.content import DocumentPart, MediaPart, TextPart, join_text
+from rorqual.server.api.base.content import CommonPart, TextPart, join_text
 from rorqual.server.api.base.objects import ApiObject, FailFastList, TaggedUnion
 from rorqual.server.api.base.thinking import EffortConfig
 from rorqual.text.chat import media
@@ -19,7 +19,7 @@ class SearchResultBlock(ApiObject):
     type: Literal["search_result"]
     title: str = ""
     source: str = ""
-    content: FailFastList[TextPart] = []
+    content: FailFastList[TaggedUnion[CommonPart]] = []
 
     @property
     def text(self) -> str:
@@ -95,11 +95,11 @@ class ThinkingBlock(ApiObject):
 class ToolUseBlock(ApiObject):
     type: Literal["tool_use"]
     id: str
-    name: str
+    name: str = ""
     input: Any = {}  # Clients send back even arguments that they could not parse, as a string.
 
 
-_TextualBlock = TextPart | MediaPart | DocumentPart | SearchResultBlock | BrowserStateBlock | ContainerUploadBlock
+_TextualBlock = CommonPart | SearchResultBlock | BrowserStateBlock | ContainerUploadBlock
 
 
 class ToolResultBlock(ApiObject):

@@ -12,7 +12,7 @@ from rorqual.server.api.anthropic.blocks import AnthropicMessage
 from rorqual.server.api.anthropic.history import HistoryConverter
 from rorqual.server.api.anthropic.tools import AnthropicNamedToolChoice, AnthropicTool, AnthropicToolChoice
 from rorqual.server.api.base.agent_request import AgentRequest
-from rorqual.server.api.base.content import MediaPart, TextPart, to_text_parts
+from rorqual.server.api.base.content import CommonPart, DocumentPart, to_text_parts
 from rorqual.server.api.base.field_tables import HARMLESS_FIELDS
 from rorqual.server.api.base.objects import FailFastList, StrictObject, TaggedUnion
 from rorqual.server.api.base.request import ConversationRequest, GenerationRequest
@@ -44,7 +44,7 @@ class AnthropicCountTokensRequest(AgentRequest, ConversationRequest):
     }
 
     messages: Annotated[FailFastList[AnthropicMessage], Field(min_length=1)]
-    system: str | FailFastList[TaggedUnion[TextPart | MediaPart]] = ""
+    system: str | FailFastList[TaggedUnion[CommonPart]] = ""
     tools: FailFastList[AnthropicTool] = []
     tool_choice: TaggedUnion[AnthropicToolChoice | AnthropicNamedToolChoice] = AnthropicToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
@@ -54,6 +54,13 @@ class AnthropicCountTokensRequest(AgentRequest, ConversationRequest):
     def response_schema(self) -> Json | None:
         output_format = self.output_config.format or self.output_format
         return output_format.schema_ if output_format else None
+
+    def check_supported(self) -> None:
+        super().check_supported()
+        # An earlier message or a tool's result is sent again on every turn, so rejecting it would end the conversation.
+        for block in self.messages[-1].blocks:
+            if isinstance(block, DocumentPart) and block.asks_for_citations:
+                raise RequestError("messages: citations are not supported, so do not enable them", "messages")
 
     def to_chat(self, namespace_separator: str) -> Chat:
         # A deferred tool is described where the conversation brings it up, and not at the start of the prompt, so

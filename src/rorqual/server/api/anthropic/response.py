@@ -35,7 +35,7 @@ class AnthropicResponseBuilder(ResponseBuilder):
         super().__init__(api_request, engine_requests, model_name, tokenizer)
         self._id = random_id("msg_")
         [self._choice] = engine_requests[0].choices
-        self._hides_thinking = api_request.thinking is not None and api_request.thinking.display == "omitted"
+        self._hides_thinking = api_request.thinking.display == "omitted"
         self._num_blocks = 0  # This counts the blocks that have started.
         self._finished_blocks: list[Json] = []
 

@@ -18,6 +18,8 @@ from rorqual.server.api.base.unknown_fields import SpellChecker, ignored_field_l
 from rorqual.text.chat.conversation import Json
 
 _PENALTY_OFF_VALUES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+# These keys never change what the model writes, so a key that merely resembles one is as harmless as they are.
+_PRESENTATION_KEYS = {"reasoning.exclude", "reasoning.summary", "text.verbosity"}
 
 
 class AgentRequest(BaseRequest):
@@ -48,7 +50,7 @@ class AgentRequest(BaseRequest):
         for other_name, name in _find_other_names(cls).items():
             value = data.get(other_name)
             unsupported = cls.unsupported_fields.get(other_name)
-            if value is None or (unsupported and value in unsupported.off_values):
+            if value is None or (unsupported and unsupported.is_off(value)):
                 continue
             if data.get(name) in (None, value):
                 data[name] = data.pop(other_name)
@@ -70,14 +72,12 @@ class AgentRequest(BaseRequest):
         if isinstance(text, dict) and text.get("format") is not None:
             yield "text.format", text["format"]
 
-    def _check_is_off(self, name: str, value: Any) -> None:
-        if value in self.unsupported_fields[name].off_values:
-            return
+    def _handle_unsupported_field(self, name: str) -> None:
         # llama.cpp's clients send the window of the penalties even when no penalty is on.
         if name == "repeat_last_n" and not self._has_penalty():
             return
         self._check_not_repeated(name)
-        super()._check_is_off(name, value)
+        super()._handle_unsupported_field(name)
 
     def _handle_unknown_field(self, name: str) -> None:
         self._check_not_repeated(name)
@@ -123,9 +123,9 @@ def _find_other_names(request_class: type[AgentRequest]) -> dict[str, str]:
 @cache
 def _get_spell_checker(request_class: type[AgentRequest]) -> SpellChecker:
     """Returns the spell checker for the names that a route honors, which include the keys of its settings."""
-    names = [name for name in request_class.model_fields if name not in request_class.ignored_fields]
-    names += _find_other_names(request_class)
+    names = [*request_class.model_fields, *_find_other_names(request_class)]
     for name, field in request_class.model_fields.items():
         if isinstance(field.default, SettingsObject):
             names += [f"{name}.{key}" for key in type(field.default).model_fields]
-    return SpellChecker(names)
+    harmless_names = {*request_class.ignored_fields, *_PRESENTATION_KEYS}
+    return SpellChecker(name for name in names if name not in harmless_names)

@@ -1,11 +1,9 @@
 """The parts of a message's content that several APIs share. Each has the `text` that the prompt shows for it."""
 
-# Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
-
 from collections.abc import Iterable
-from typing import Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag
 
 from rorqual.server.api.base.objects import ApiObject, FailFastList, TaggedUnion
 from rorqual.text.chat import media
@@ -54,12 +52,25 @@ class ContentSource(ApiObject):
 
 
 class FileSource(ApiObject):
-    type: Literal["base64", "url", "file"]
+    """A source of any other type, such as `base64`, `url` or `file`."""
+
+    type: str = Field(json_schema_extra={"not": {"enum": ["text", "content"]}})
     media_type: str = ""
 
     @property
     def text(self) -> str:
         return media.get_document_placeholder(self.media_type)
+
+
+def _get_source_tag(source: Any) -> str:
+    source_type = source.get("type") if isinstance(source, dict) else None
+    return str(source_type) if source_type in ("text", "content") else "file"
+
+
+_DocumentSource = Annotated[
+    Annotated[TextSource, Tag("text")] | Annotated[ContentSource, Tag("content")] | Annotated[FileSource, Tag("file")],
+    Discriminator(_get_source_tag),
+]
 
 
 class Citations(ApiObject):
@@ -70,21 +81,23 @@ class DocumentPart(ApiObject):
     """Anthropic's `document` block. The model sees a placeholder unless the source is text."""
 
     type: Literal["document"]
-    source: TaggedUnion[TextSource | ContentSource | FileSource]
+    source: _DocumentSource
     title: str = ""
     context: str = ""
     citations: Citations = Citations()
 
-    @model_validator(mode="after")
-    def _reject_citations(self) -> Self:
+    @property
+    def asks_for_citations(self) -> bool:
         # A placeholder has nothing to cite.
-        if self.citations.enabled and not isinstance(self.source, FileSource):
-            raise ValueError("citations are not supported")
-        return self
+        return self.citations.enabled and not isinstance(self.source, FileSource)
 
     @property
     def text(self) -> str:
         return "\n\n".join(filter(None, [self.title, self.context, self.source.text]))
+
+
+# Every route accepts these wherever it takes a list of parts.
+CommonPart = TextPart | MediaPart | DocumentPart
 
 
 def build_text_part(text: str) -> Json:

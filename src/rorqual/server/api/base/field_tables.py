@@ -15,12 +15,22 @@ class UnsupportedField(NamedTuple):
     off_values: Sequence[Any] = ()  # These values turn the feature off, and are accepted.
     advice: str = "leave it out"
 
+    def is_off(self, value: Any) -> bool:
+        return _drop_nulls(value) in self.off_values
 
-# These cannot change the output, and are common enough that ignoring them is not worth a line in the log.
+
+def _drop_nulls(value: Any) -> Any:
+    """Returns a copy of a JSON value without the keys that are `null`, since those count as absent."""
+    if isinstance(value, dict):
+        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_drop_nulls, value))
+    return value
+
+
+# These cannot change the output. Even completions accept them, and no route logs them.
 HARMLESS_FIELDS = frozenset(
     {
-        "cache_control",
-        "client_metadata",
         "metadata",
         "prompt_cache_key",
         "prompt_cache_options",
@@ -29,7 +39,6 @@ HARMLESS_FIELDS = frozenset(
         "safety_identifier",
         "service_tier",
         "store",
-        "stream_options",
         "user",
     }
 )
@@ -156,7 +165,6 @@ _SAMPLING_FIELDS = {
     "dynatemp_range": _UNLESS_ZERO,
     "adaptive_target": UnsupportedField([-1]),
     "samplers": _UNLESS_EMPTY,
-    "reasoning.mode": UnsupportedField(["standard"]),
     "reasoning_budget_message": _UNLESS_EMPTY,
     "reasoning_budget_start_tag": UnsupportedField(["", "<think>"]),
     "reasoning_budget_end_tag": UnsupportedField(["", "</think>"]),

@@ -16,9 +16,7 @@ from pydantic import GetJsonSchemaHandler
 
 from rorqual.errors import RequestError
 from rorqual.frontend.sampling_params import SamplingParams
-from rorqual.server.api.base.field_tables import (
-    UnsupportedField,
-)
+from rorqual.server.api.base.field_tables import UnsupportedField
 from rorqual.server.api.base.objects import ApiObject, FailFastList, SettingsObject
 from rorqual.server.api.base.thinking import ThinkingFields
 from rorqual.text.chat.conversation import Chat, Json
@@ -42,7 +40,8 @@ class BaseRequest(ApiObject):
         """Raises `RequestError` if the request asks for something that the server cannot do."""
         for name, value in self._iter_undeclared_fields():
             if name in self.unsupported_fields:
-                self._check_is_off(name, value)
+                if not self.unsupported_fields[name].is_off(value):
+                    self._handle_unsupported_field(name)
             elif name not in self.ignored_fields:
                 self._handle_unknown_field(name)
 
@@ -55,10 +54,8 @@ class BaseRequest(ApiObject):
                 for key, value in (settings.model_extra or {}).items():
                     yield f"{name}.{key}", value
 
-    def _check_is_off(self, name: str, value: Any) -> None:
-        unsupported = self.unsupported_fields[name]
-        if value not in unsupported.off_values:
-            raise build_field_error(name, f"is not supported: {unsupported.advice}")
+    def _handle_unsupported_field(self, name: str) -> None:
+        raise build_field_error(name, f"is not supported: {self.unsupported_fields[name].advice}")
 
     def _handle_unknown_field(self, name: str) -> None:
         raise build_field_error(name, "is not supported: leave it out")

@@ -69,20 +69,19 @@ class ThinkingFields(ApiObject):
         return value.get("effort") if isinstance(value, dict) else value
 
     def get_effort(self) -> ReasoningEffort | None:
-        effort = _first_given(
-            self.reasoning_effort, self.reasoning.effort, self.output_config.effort, self.thinking.effort
-        )
+        """Returns the first effort that is given, unless another one turns thinking off."""
+        efforts = (self.reasoning_effort, self.reasoning.effort, self.output_config.effort, self.thinking.effort)
+        effort = "none" if "none" in efforts else _first_given(*efforts)
         return "max" if effort == "ultra" else effort
 
     def template_kwargs(self) -> Json:
         """Returns the chat template kwargs that the fields imply. The request's own kwargs take precedence."""
+        own_kwargs = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
         kwargs: Json = {}
         switches = [switch for switch in (self.enable_thinking, self.reasoning.enabled) if switch is not None]
         if self.thinking.type is not None:
             switches.append(self.thinking.type != "disabled")
-        has_own_switch = any(
-            self.chat_template_kwargs.get(name) is not None for name in ("thinking", "enable_thinking", "thinking_mode")
-        )
+        has_own_switch = own_kwargs.keys() & {"thinking", "enable_thinking", "thinking_mode"}
         if switches and not has_own_switch:
             kwargs["thinking"] = all(switches)
 
@@ -91,7 +90,7 @@ class ThinkingFields(ApiObject):
             kwargs["reasoning_effort"] = effort
         if self.reasoning.context == "all_turns":
             kwargs["drop_thinking"] = False
-        return kwargs | self.chat_template_kwargs
+        return kwargs | own_kwargs
 
     def budget_kwargs(self) -> Json:
         """Returns the `SamplingParams` keywords that the fields imply."""

@@ -3,11 +3,11 @@
 # Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
 # ruff: noqa: RUF012
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from rorqual.server.api.base.content import DocumentPart, HasText, MediaPart, RefusalPart, TextPart, to_text_parts
+from rorqual.server.api.base.content import CommonPart, HasText, RefusalPart, TextPart, build_text_part, to_text_parts
 from rorqual.server.api.base.objects import ApiObject, FailFastList, TaggedUnion, VerbatimObject
 from rorqual.server.api.base.reasoning import decode_reasoning
 from rorqual.text.chat import media
@@ -21,49 +21,24 @@ class FunctionDefinition(VerbatimObject):
     strict: bool = False
 
 
-class CustomToolFormat(ApiObject):
-    type: Literal["text", "grammar"]
-    syntax: str = ""
-    definition: str = ""
-
-
-class CustomToolDefinition(VerbatimObject):
-    """A tool whose input is free text. The model sees it as a function with one string parameter."""
-
-    name: str
-    description: str = ""
-    format: CustomToolFormat = CustomToolFormat(type="text")
-
-    def to_function(self) -> Json:
-        """Returns the function definition that the model sees.
-
-        A grammar is described in it. A regex is also enforced in a required or named call, but a Lark grammar never is:
-        its last terminal could swallow the start of the call's closing tag.
-        """
-        description = self.description
-        input_schema = {"type": "string"}
-        if self.format.type == "grammar":
-            description += f"\n\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
-            if self.format.syntax == "regex":
-                input_schema["pattern"] = f"^(?:{self.format.definition})$"
-        parameters = {"type": "object", "properties": {"input": input_schema}, "required": ["input"]}
-        return {"name": self.name, "description": description, "parameters": parameters}
-
-
 class Tool(ApiObject):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
 
 class FunctionCall(ApiObject):
-    name: str
-    arguments: str | Json = ""
+    name: str = ""
+    arguments: Any = ""
 
 
-class ToolCall(ApiObject):
+class ToolCall(VerbatimObject):
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
+
+    def to_call(self) -> Json:
+        """Returns the call as the client sent it, with an empty name if it has none."""
+        return self.raw | {"function": self.raw["function"] | {"name": self.function.name}}
 
 
 class ThinkingPart(ApiObject):
@@ -81,7 +56,7 @@ class ToolReferencePart(ApiObject):
     text: str = Field(validation_alias=AliasChoices("tool_name", "name"))
 
 
-_ContentPart = TextPart | RefusalPart | MediaPart | DocumentPart | ThinkingPart | ToolReferencePart
+_ContentPart = CommonPart | RefusalPart | ThinkingPart | ToolReferencePart
 
 
 class ChatMessage(VerbatimObject):
@@ -101,7 +76,9 @@ class ChatMessage(VerbatimObject):
     function_call: None = None  # This deprecated field is declared so that any value other than null is rejected.
 
     def get_text_parts(self) -> list[HasText]:
-        """Returns the parts of a list of content, apart from the assistant's reasoning."""
+        """Returns the parts of the content, apart from the assistant's reasoning."""
+        if self.content and isinstance(self.content, str):
+            return [TextPart(type="text", text=self.content)]
         parts = self.content if isinstance(self.content, list) else []
         return [part for part in parts if not (self.role == "assistant" and isinstance(part, ThinkingPart))]
 
@@ -116,10 +93,12 @@ class ChatMessage(VerbatimObject):
         if thinking_parts and not self.reasoning and not self.reasoning_content:
             texts = [decode_reasoning(part.signature) or part.text for part in thinking_parts]
             message["reasoning"] = "\n\n".join(filter(None, texts))
-        if self.refusal and not self.content:
-            message["content"] = self.refusal
+        if self.refusal:
+            message["content"] = [*to_text_parts(self.get_text_parts()), build_text_part(self.refusal)]
         elif self.audio and not self.content:
             message["content"] = media.get_placeholder("audio")
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_call() for call in self.tool_calls]
         return message
 
 

@@ -11,12 +11,7 @@ from pydantic import Field, model_validator
 from rorqual.errors import RequestError
 from rorqual.server.api.base.agent_request import AgentRequest
 from rorqual.server.api.base.field_tables import HARMLESS_FIELDS, UNSUPPORTED_FIELDS, UnsupportedField
-from rorqual.server.api.base.objects import (
-    ApiObject,
-    FailFastList,
-    StrictObject,
-    TaggedUnion,
-)
+from rorqual.server.api.base.objects import ApiObject, FailFastList, StrictObject, TaggedUnion
 from rorqual.server.api.base.request import BaseRequest, ConversationRequest, GenerationRequest
 from rorqual.server.api.openai.messages import AllowedToolsChoice, ChatMessage, Tool
 from rorqual.text.chat.conversation import Chat, Json, ToolChoice

@@ -371,10 +371,8 @@ class ChatCompletionResponseBuilder(OpenAIResponseBuilder):
     def _echo_text(self) -> str:
         """The text that `echo` puts before the output, which is the last message if that is the assistant's."""
         last_message = self.api_request.messages[-1]
-        if not (self.api_request.echo and last_message.role == "assistant" and last_message.content):
+        if not (self.api_request.echo and last_message.role == "assistant"):
             return ""
-        if isinstance(last_message.content, str):
-            return last_message.content
         return "\n".join(part.text for part in last_message.get_text_parts())
 
 

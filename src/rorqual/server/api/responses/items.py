@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from rorqual.server.api.base.content import MediaPart, RefusalPart, TextPart
+from rorqual.server.api.base.content import CommonPart, RefusalPart
 from rorqual.server.api.base.objects import ApiObject, FailFastList, TaggedUnion
 from rorqual.server.api.base.thinking import ReasoningConfig
 from rorqual.server.api.responses.tools import ResponsesTool, ToolReference
@@ -50,10 +50,7 @@ class EncryptedContent(ApiObject):
         return ENCRYPTED_PLACEHOLDER if is_encrypted else self.encrypted_content
 
 
-Content = (
-    str
-    | FailFastList[TaggedUnion[TextPart | RefusalPart | ReasoningText | MediaPart | VideoReference | EncryptedContent]]
-)
+Content = str | FailFastList[TaggedUnion[CommonPart | RefusalPart | ReasoningText | VideoReference | EncryptedContent]]
 
 
 class MessageItem(ApiObject):
@@ -83,9 +80,9 @@ class ToolCallItem(ApiObject):
 
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
-    name: str
+    name: str = ""
     namespace: str = ""
-    arguments: str | Json = ""
+    arguments: Any = ""
     input: str = ""
 
     def get_arguments(self) -> Any:

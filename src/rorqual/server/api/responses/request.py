@@ -43,7 +43,7 @@ class ResponsesRequest(AgentRequest, ConversationRequest, GenerationRequest):
     """The body of POST /v1/responses."""
 
     unsupported_fields: ClassVar = UNSUPPORTED_FIELDS | {
-        "prompt": UnsupportedField(advice="no prompts are stored, so send its text as instructions")
+        "prompt": UnsupportedField(["", {}], "no prompts are stored, so send its text as instructions")
     }
 
     input: str | FailFastList[InputItem]

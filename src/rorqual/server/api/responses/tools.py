@@ -3,16 +3,14 @@
 The model sees every tool that the client runs as a function. A tool that only OpenAI's servers could run is left out.
 """
 
-# Pydantic copies mutable defaults, but ruff cannot see that these classes are pydantic models.
-
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Discriminator, Field, Tag
 
-from rorqual.server.api.base.objects import FailFastList, VerbatimObject
+from rorqual.server.api.base.objects import ApiObject, FailFastList, VerbatimObject
 from rorqual.server.api.base.unknown_fields import IgnoredNameLog
-from rorqual.server.api.openai.messages import CustomToolDefinition, FunctionDefinition
+from rorqual.server.api.openai.messages import FunctionDefinition
 from rorqual.server.api.responses.builtin_tools import (
     ApplyPatchTool,
     BuiltinTool,
@@ -38,8 +36,34 @@ class FunctionTool(FunctionDefinition):
         }
 
 
-class CustomTool(CustomToolDefinition):
+class CustomToolFormat(ApiObject):
+    type: Literal["text", "grammar"]
+    syntax: str = ""
+    definition: str = ""
+
+
+class CustomTool(VerbatimObject):
+    """A tool whose input is free text. The model sees it as a function with one string parameter."""
+
     type: Literal["custom"]
+    name: str
+    description: str = ""
+    format: CustomToolFormat = CustomToolFormat(type="text")
+
+    def to_function(self) -> Json:
+        """Returns the function definition that the model sees.
+
+        A grammar is described in it. A regex is also enforced in a required or named call, but a Lark grammar never is:
+        its last terminal could swallow the start of the call's closing tag.
+        """
+        description = self.description
+        input_schema = {"type": "string"}
+        if self.format.type == "grammar":
+            description += f"\n\nThe input follows this {self.format.syntax} grammar:\n{self.format.definition}"
+            if self.format.syntax == "regex":
+                input_schema["pattern"] = f"^(?:{self.format.definition})$"
+        parameters = {"type": "object", "properties": {"input": input_schema}, "required": ["input"]}
+        return {"name": self.name, "description": description, "parameters": parameters}
 
 
 class HostedTool(VerbatimObject):
