@@ -118,6 +118,14 @@ def test_roles_are_made_to_alternate(render_turns):
     assert turns[2:] == ["assistant:OK.", f"user:{REMINDER}"]
 
 
+@pytest.mark.parametrize("insertion", ["+ f.arguments +", "~ f.arguments ~"], ids=["fails", "writes Python"])
+def test_a_template_that_inserts_arguments_as_they_are_gets_json_text(tokenizer, render_turns, insertion):
+    source = LLAMA.replace("+ f.arguments | tojson +", insertion)
+    messages = [QUESTION, make_reply("a", "b"), make_result("a"), make_result("b")]
+    assert render_turns(source, messages, TOOLS) == render_turns(LLAMA, messages, TOOLS)
+    assert isinstance(ChatTemplate(source, tokenizer).tool_format, LlamaToolFormat)
+
+
 def test_an_empty_list_of_calls_is_no_call(render_turns):
     assert render_turns(LLAMA, [QUESTION, make_message("assistant", "a", tool_calls=[])])[-1] == "assistant:a"
 

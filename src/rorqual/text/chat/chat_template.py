@@ -51,7 +51,7 @@ class ChatTemplate:
         self._supports_developer_role = "developer" in source and not self._traits.needs_developer_as_system
         self.tool_format: ToolFormat
         if self._supports_tools:
-            self.tool_format = tool_format or probe_tool_format(self._try_render, source, tokenizer)
+            self.tool_format = tool_format or probe_tool_format(self._try_render, self._traits, source, tokenizer)
         else:
             # `render_tools_as_text` instructs the model to use the Hermes format.
             self.tool_format = HermesToolFormat(tokenizer, is_trained=OPEN_TAG in source, is_instructed=True)
@@ -217,7 +217,7 @@ def _normalize_chat(chat: Chat) -> tuple[list[Json], list[Json]]:
 
 
 def _convert_call(call: Json) -> Json:
-    """Returns a past call as templates expect it: the name comes first, and the arguments are an object."""
+    """Returns a past call as most templates expect it: the name comes first, and the arguments are an object."""
     return call | {"function": {"name": call["function"]["name"], "arguments": parse_call_arguments(call)}}
 
 

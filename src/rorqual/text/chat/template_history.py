@@ -8,7 +8,7 @@ import re
 import string
 from itertools import groupby, takewhile
 
-from rorqual.text.chat.conversation import REMINDER_END, REMINDER_START, Json
+from rorqual.text.chat.conversation import REMINDER_END, REMINDER_START, Json, to_json
 from rorqual.text.chat.template_traits import TemplateTraits
 
 _SHORT_ID_LEN = 9
@@ -30,6 +30,8 @@ def adapt_history(messages: list[Json], traits: TemplateTraits) -> list[Json]:
         messages = _alternate_roles(messages)
     if traits.needs_short_call_ids:
         _shorten_call_ids(messages)
+    if traits.needs_arguments_as_text:
+        _write_arguments_as_text(messages)
     return messages
 
 
@@ -115,6 +117,12 @@ def _alternate_roles(messages: list[Json]) -> list[Json]:
 
 def _join_messages(messages: list[Json]) -> Json:
     return messages[-1] | {"content": "\n\n".join(message["content"] for message in messages if message["content"])}
+
+
+def _write_arguments_as_text(messages: list[Json]) -> None:
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = to_json(call["function"]["arguments"])
 
 
 def _shorten_call_ids(messages: list[Json]) -> None:
