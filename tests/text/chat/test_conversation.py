@@ -2,9 +2,13 @@
 
 import pytest
 
+from rorqual.config import EngineConfig
 from rorqual.errors import RequestError
+from rorqual.frontend.prompts import PromptEncoder
 from rorqual.text.chat import media
 from rorqual.text.chat.conversation import AddedTools, Chat, ToolChoice, qualify_tool_name
+from tests.support.chat_templates import LLAMA
+from tests.support.scripted import write_deepseek_text_files
 
 HEADER = "x-anthropic-billing-header: cch=1a2b3;"
 QUESTION = {"role": "user", "content": "Hi"}
@@ -104,3 +108,35 @@ def test_added_tools_are_hidden_like_all_others_if_none_may_be_called():
 )
 def test_a_namespace_is_joined_to_a_name_as_in_the_recipe(namespace, separator, expected):
     assert qualify_tool_name(namespace, "read", separator) == expected
+
+
+@pytest.mark.parametrize("chat_template", [None, LLAMA], ids=["deepseek", "jinja"])
+def test_half_of_a_surrogate_pair_is_refused_only_in_what_the_user_has_just_written(tmp_path, chat_template):
+    encoder = PromptEncoder(EngineConfig(), write_deepseek_text_files(tmp_path), chat_template)
+    call = {"id": "a", "function": {"name": "read", "arguments": r'{"path": "call\ud83d"}'}}
+    messages = [
+        {"role": "user", "content": "earlier\ud83d"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "result\ud83d"},
+        {"role": "user", "content": make_text_parts("part\ude00", "Go on.")},
+    ]
+    tools = [{"function": {"name": "read", "description": "tool\ud83d"}}]
+
+    text = encoder.encode_chat(Chat(messages, tools)).text
+    for place in ("earlier", "call", "result", "part", "tool"):
+        assert f"{place}\ufffd" in text
+    with pytest.raises(RequestError, match="surrogate"):
+        encoder.encode_chat(Chat(messages[:1]))
+
+
+def test_references_to_a_tool_that_was_defined_twice_do_not_compare_its_schema_again():
+    class CountedSchema(dict):
+        num_comparisons = 0
+
+        def __eq__(self, other):
+            CountedSchema.num_comparisons += 1
+            return super().__eq__(other)
+
+    first, second = ({"function": {"name": "lint", "parameters": CountedSchema()}} for _ in range(2))
+    list_contents([{"role": "user", "content": [AddedTools([first]), *[AddedTools([second])] * 10]}])
+    assert CountedSchema.num_comparisons == 1

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rorqual.checkpoint.source import NAMED_TEMPLATES_FOLDER, read_text
 from rorqual.errors import CheckpointError, RequestError, summarize_error
-from rorqual.text.chat.conversation import SYSTEM_ROLES, Chat, Json, parse_call_arguments, to_json
+from rorqual.text.chat.conversation import SYSTEM_ROLES, Chat, Json, parse_call_arguments, replace_surrogates, to_json
 from rorqual.text.chat.output_parser import ToolFormat
 from rorqual.text.chat.template_history import adapt_history, complete_definition
 from rorqual.text.chat.template_traits import probe_tool_format, probe_traits
@@ -78,7 +78,8 @@ class ChatTemplate:
         """
         messages, functions = _normalize_chat(chat)
         # Escaping a huge conversation is slow, so its size is checked here as well as after rendering.
-        self._tokenizer.refuse_oversized_text("".join(message["content"] for message in messages), max_tokens)
+        contents = replace_surrogates("".join(message["content"] for message in messages))
+        self._tokenizer.refuse_oversized_text(contents, max_tokens)
 
         messages = self._adapt_messages(messages, functions)
         if self._traits.needs_complete_definitions:
@@ -89,7 +90,7 @@ class ChatTemplate:
             messages[-1]["content"] += _CONTINUATION_TAG
 
         add_generation_prompt = chat.add_generation_prompt and not continues_final_message
-        escaped_text = self._render(chat, messages, functions, add_generation_prompt)
+        escaped_text = replace_surrogates(self._render(chat, messages, functions, add_generation_prompt))
         if continues_final_message:
             escaped_text = _truncate_after_final_message(escaped_text)
 

@@ -26,6 +26,7 @@ _TOOL_NAME_PATTERN = re.compile(f"[^{_MARKUP_CHARS}]{{1,256}}")
 _MARKUP_CHAR_PATTERN = re.compile(f"[{_MARKUP_CHARS}]")
 # Claude Code adds this line to its system prompt. It changes with every request, so it would prevent all prefix hits.
 _BILLING_HEADER_PATTERN = re.compile(r"^x-anthropic-billing-header:.*\n?", re.IGNORECASE | re.MULTILINE)
+_SURROGATE_PATTERN = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Chat:
         self.check_messages()
         normalizer = _MessageNormalizer(separator, inline_added_tools, shows_tools=self.tool_choice.mode != "none")
         normalized = [normalizer.normalize(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
+        _check_new_user_text(self.messages[-1])
         messages = [message for message in normalized if message is not None]
         return messages or [{"role": "system", "content": ""}]
 
@@ -185,6 +187,14 @@ def to_json(value: Any) -> str:
         raise RequestError(message, "messages") from None
 
 
+def replace_surrogates(text: str) -> str:
+    """Replaces each half of a surrogate pair, which no tokenizer can encode, by U+FFFD.
+
+    An agent in JavaScript leaves one wherever it cuts a tool's output inside an emoji, and resends it on every turn.
+    """
+    return text if text.isascii() else _SURROGATE_PATTERN.sub("\ufffd", text)
+
+
 class _MessageNormalizer:
     """Validates and copies the messages of one conversation, in order. `Chat.normalize_messages` describes the copy."""
 
@@ -246,9 +256,21 @@ class _MessageNormalizer:
         new_functions = []
         for function in _unwrap_tools(part.tools, "messages"):
             if self._shows_tools and self._described_functions.get(function["name"]) != function:
-                self._described_functions[function["name"]] = function
                 new_functions.append(function)
+            # Even an equal definition replaces the stored one, so that later references compare quickly, by identity.
+            self._described_functions[function["name"]] = function
         return new_functions
+
+
+def _check_new_user_text(last_message: Message) -> None:
+    """Refuses invalid Unicode in what the user has just written. Anywhere else, that would end the conversation."""
+    if last_message["role"] != "user":
+        return
+    for part in _split_content(last_message["content"], "the last message's content")[-1:]:
+        if isinstance(part, str) and _SURROGATE_PATTERN.search(part):
+            raise RequestError(
+                "messages ends with text that holds half of a surrogate pair, which is not valid Unicode", "messages"
+            )
 
 
 def _split_content(content: Any, label: str) -> list[str | AddedTools]:

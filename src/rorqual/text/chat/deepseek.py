@@ -20,7 +20,7 @@ import deepseek_recipe
 
 from rorqual.checkpoint.source import V4_ENCODER_FILE, read_text
 from rorqual.errors import RequestError
-from rorqual.text.chat.conversation import REMINDER_END, REMINDER_START, Chat, Json, to_json
+from rorqual.text.chat.conversation import REMINDER_END, REMINDER_START, Chat, Json, replace_surrogates, to_json
 from rorqual.text.tokenizer import AddedTokenText, Tokenizer
 from rorqual.text.tools.dsml import DsmlToolFormat
 
@@ -112,7 +112,9 @@ class DeepseekChatFormat:
 
         A message that spells an added token is encoded as plain text.
         """
-        pieces = self._render(chat)
+        pieces = [
+            piece if isinstance(piece, AddedTokenText) else replace_surrogates(piece) for piece in self._render(chat)
+        ]
         text = "".join(pieces)
         self._tokenizer.refuse_oversized_text(text, max_tokens)
         return text, self._tokenizer.encode_pieces(pieces)
