@@ -48,7 +48,7 @@ def parse_command_line(argv: Sequence[str]) -> argparse.Namespace:
         argv = argv[:separator_idx]
 
     command_line = normalize_arguments(argv)
-    args = build_parser().parse_args(command_line)
+    args: argparse.Namespace = build_parser().parse_args(command_line)
     args.command = command_line  # Some commands parse it again, or pass it on to other ranks.
     args.agent_arguments = agent_arguments
     return args

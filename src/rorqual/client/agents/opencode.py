@@ -31,6 +31,7 @@ def build_settings(model: ServedModel) -> AgentSettings:
         "provider": {"rorqual": provider},
         # A custom agent that names another provider's model then fails, and does not send the conversation there.
         "enabled_providers": ["rorqual"],
+        "disabled_providers": [],
         "model": model_id,
         "small_model": model_id,
         "agent": {name: {"model": model_id} for name in _BUILT_IN_AGENTS},
