@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test test-all test-oldest-triton test-newest test-oldest lint
+.PHONY: install serve test test-all test-agents record-agents test-oldest-triton test-newest test-oldest lint
 
 install: $(INSTALLED)
 
@@ -24,6 +24,23 @@ test: install
 
 test-all: install
 	$(PYTEST) $(ARGS)
+
+# The real coding agents and client libraries get a folder of their own, of about 2 GB. The agents need Node.js.
+CLIENTS := .agents
+
+$(CLIENTS)/.installed: tests/agents/package.json tests/agents/requirements.txt tests/agents/constraints.txt
+	mkdir -p $(CLIENTS) && cp tests/agents/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --no-audit --no-fund --no-package-lock
+	$(PYTHON) -m venv $(CLIENTS)/python
+	$(CLIENTS)/python/bin/pip install --constraint tests/agents/constraints.txt --requirement tests/agents/requirements.txt
+	touch $@
+
+test-agents: install $(CLIENTS)/.installed
+	RORQUAL_CLIENTS=$(CLIENTS) $(PYTEST) -m agents -rfEP tests/agents $(ARGS)
+
+# Runs the same tests, and rewrites the recordings that `make test` replays.
+record-agents:
+	RORQUAL_RECORD=1 $(MAKE) test-agents
 
 # Compiles the kernels with the oldest Triton that pyproject.toml admits, which is installed beside .venv's own.
 test-oldest-triton: install

@@ -26,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "slow: runs only under `make test-all`")
     config.addinivalue_line("markers", "external: reads third-party files from the folder that RORQUAL_GOLDEN names")
+    config.addinivalue_line("markers", "agents: runs the real clients in the folder that RORQUAL_CLIENTS names")
 
 
 def pytest_collection_finish():
@@ -38,6 +39,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("external") and not os.environ.get("RORQUAL_GOLDEN"):
         pytest.skip("needs third-party files: set RORQUAL_GOLDEN (see tests/data/README.md)")
+    if item.get_closest_marker("agents") and not os.environ.get("RORQUAL_CLIENTS"):
+        pytest.skip("needs the real clients: run `make test-agents`")
 
 
 @pytest.fixture(scope="session")
