@@ -297,6 +297,11 @@ LOOSE_SCHEMAS = {
     "tuple": ({"type": "array", "items": [STRING | {"pattern": "(?=a)"}, INTEGER]}, ["a", 1], [1, 1]),
     "required of draft 3": ({"type": "object", "properties": {"a": INTEGER}, "required": True}, {}, {"a": "b"}),
     "null property": ({"type": "object", "properties": {"a": None}, "required": ["a", None]}, {"a": 1}, {}),
+    "size of an open object": (
+        {"type": "object", "properties": {"a": INTEGER}, "minProperties": 1},
+        {"a": 1},
+        {"a": "b"},
+    ),
     "properties as a list": ({"type": "object", "properties": [STRING]}, {"a": 1}, 1),
     "names by look-ahead": (
         {"type": "object", "patternProperties": {"^(?!_)": STRING}, "additionalProperties": False},
@@ -336,6 +341,15 @@ TREE = {"type": "object", "properties": {"n": INTEGER, "child": {"$ref": "#/$def
         ONE_INTEGER | {"required": "n", "additionalProperties": None, "$defs": None},
         ONE_INTEGER | {"type": "dict", "$schema": "mine", "enum": []},
         ONE_INTEGER | {"$ref": "#"},
+        ONE_INTEGER | {"additionalProperties": True},
+        ONE_INTEGER | {"additionalProperties": "no"},
+        ONE_INTEGER | {"minProperties": 1},
+        {"allOf": [ONE_INTEGER, {"properties": {"a": STRING | {"pattern": "(?=a)"}}}]},
+        {"anyOf": [ONE_INTEGER, {"type": "null"}]},
+        ONE_INTEGER | {"allOf": [{"anyOf": [{}, {}]}] * 10},
+        {"allOf": [{"$ref": "#/$defs/tree"}], "$defs": {"tree": TREE}},
+        {"properties": {"a": STRING}, "$ref": "#/$defs/one", "$defs": {"one": ONE_INTEGER}},
+        {"properties": {"a": STRING}, "allOf": [ONE_INTEGER | {"required": ["n"]}]},
         {"type": "object", "$ref": "#/$defs/tree", "$defs": {"tree": TREE}},
         {"properties": {"n": INTEGER, "a": {"$ref": "#/properties/b"}, "b": {"$ref": "#/properties/a"}}},
         {"properties": {"n": INTEGER, "a": {"allOf": [{"$ref": "#/properties/a"}, STRING]}}},
@@ -345,6 +359,29 @@ TREE = {"type": "object", "properties": {"n": INTEGER, "child": {"$ref": "#/$def
 def test_the_parameters_hold_if_the_top_of_their_schema_is_loose(harness, parameters):
     assert harness.accepts(harness.render(("f", {"n": 1})), REQUIRED, define_f(parameters))
     assert not harness.accepts(harness.render(("f", {"n": 1.5})), REQUIRED, define_f(parameters))
+
+
+def test_the_parameters_follow_one_case_of_a_union_at_the_top(harness):
+    cases = [
+        {"properties": {"kind": {"const": "line"}, "n": INTEGER}, "required": ["kind", "n"]},
+        {"properties": {"kind": {"const": "word"}, "word": STRING}, "required": ["kind", "word"]},
+    ]
+    functions = define_f({"type": "object", "oneOf": cases})
+
+    def accepts(**arguments):
+        return harness.accepts(harness.render(("f", arguments)), REQUIRED, functions)
+
+    assert accepts(kind="line", n=1)
+    assert accepts(kind="word", word="a")
+    assert not accepts(kind="line", word="a")
+    assert not accepts(kind="line", n="a")
+    assert not accepts()
+
+
+def test_additional_parameters_may_resemble_listed_ones(harness):
+    functions = define_f(ONE_INTEGER | {"additionalProperties": STRING})
+    assert harness.accepts(harness.render(("f", {"n": 1, "nn": "a", "m": "b"})), REQUIRED, functions)
+    assert not harness.accepts(harness.render(("f", {"n": "a"})), REQUIRED, functions)
 
 
 def test_names_that_only_a_pattern_allows_stay_possible(harness):

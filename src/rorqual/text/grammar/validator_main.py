@@ -71,7 +71,8 @@ def _loosen_schemas(tokenizer: LLTokenizer, schemas: list[dict[str, Any]]) -> li
         return True
 
     def can_enforce(schema: dict[str, Any]) -> bool:
-        return is_valid(json.dumps(schema | {"x-guidance": {"lenient": True}}))
+        # llguidance's lenient mode would also pass a `minProperties` that it compiles into a grammar for no object.
+        return is_valid(json.dumps(schema))
 
     return [SchemaLoosener(schema, can_enforce).loosen() for schema in schemas]
 

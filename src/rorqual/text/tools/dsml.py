@@ -12,7 +12,6 @@
 A value is raw text if `string="true"`, and otherwise JSON. V4.1 differs only in the names of the tags.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,13 @@ from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools.dsml_lexer import DSML_TOKEN
 from rorqual.text.tools.dsml_parser import DsmlParser
 from rorqual.text.tools.schema_resolver import SchemaResolver
-from rorqual.text.tools.tool_grammar import ANY_TEXT, WHOLE_OBJECT_KEYWORDS, build_json_rule, get_parameters_schema
+from rorqual.text.tools.tool_grammar import (
+    ANY_TEXT,
+    WHOLE_OBJECT_KEYWORDS,
+    build_json_rule,
+    get_parameters_schema,
+    quote,
+)
 
 # Only llguidance's JSON grammar can enforce these keywords of a string's schema.
 _JSON_ONLY_KEYWORDS = {"enum", "const", "allOf", "anyOf", "oneOf", "not", "$ref", "pattern"}
@@ -87,7 +92,7 @@ class DsmlToolFormat:
         yield rf'call: open ({" | ".join(call_rules)}) ("\n</" | "\n\n</") {dsml} "{self._invoke_tag}>"'
         yield rf'open: "\n<" {dsml}'
         yield f'close: {dsml} "{self._parameter_tag}>"'
-        yield rf'ANY_NAME: "{self._parameter_tag} name=" /"[^"<>\n]+"/'
+        yield r'ANY_NAME: /"[^"<>\n]+"/'
         for call_rule, function in zip(call_rules, functions, strict=True):
             yield from self._build_call_rules(call_rule, function)
 
@@ -95,31 +100,47 @@ class DsmlToolFormat:
         """Yields the rule `call_rule`, which matches one function's name and parameters, and the rules that it uses."""
         resolver = SchemaResolver(get_parameters_schema(function))
         strict = function.get("strict") is True
-        elements = [_quote(f'{self._invoke_tag} name="{function["name"]}">')]
+        schema = resolver.resolve(resolver.root)
+        unsupported_keywords = WHOLE_OBJECT_KEYWORDS & schema.keys()
+        if strict and unsupported_keywords:
+            keyword = min(unsupported_keywords)
+            raise RequestError(f"tools: a strict tool's parameters cannot use {keyword} at the top level", "tools")
 
-        for parameter_idx, parameter in enumerate(_iter_parameters(resolver, strict)):
+        objects = [schema] if strict else resolver.split_objects(schema)
+        body_rules = [f"{call_rule}_{i}" for i in range(len(objects))]
+        name = quote(f'{self._invoke_tag} name="{function["name"]}">')
+        yield f"{call_rule}: {name} ({' | '.join(body_rules)})"
+        for body_rule, object_schema in zip(body_rules, objects, strict=True):
+            yield from self._build_body_rules(body_rule, resolver, object_schema, strict)
+
+    def _build_body_rules(self, body_rule: str, resolver: SchemaResolver, schema: Json, strict: bool) -> Iterator[str]:
+        """Yields the rule `body_rule`, which matches the parameters that `schema` lists, and the rules that it uses."""
+        elements = []
+        listed_names: list[str] = []
+        for parameter_idx, parameter in enumerate(_iter_parameters(schema, strict)):
             value_rules = []
-            for alternative_idx, schema in enumerate(resolver.split_alternatives(parameter.schema)):
-                value_rule = f"{call_rule}_{parameter_idx}_{alternative_idx}"
+            for alternative_idx, value_schema in enumerate(resolver.split_alternatives(parameter.schema)):
+                value_rule = f"{body_rule}_{parameter_idx}_{alternative_idx}"
                 value_rules.append(value_rule)
-                yield _build_value_rules(value_rule, resolver, schema, strict)
+                yield _build_value_rules(value_rule, resolver, value_schema, strict)
 
-            name = "ANY_NAME" if parameter.name is None else _quote(f'{self._parameter_tag} name="{parameter.name}"')
+            if parameter.name is None:
+                # A listed parameter must not escape its own schema by passing for an additional one.
+                other_name = f"ANY_NAME & ~({' | '.join(listed_names)})" if listed_names else "ANY_NAME"
+                name = f"{body_rule.upper()}_NAME"
+                yield f'{name}: "{self._parameter_tag} name=" ({other_name})'
+            else:
+                listed_names.append(quote(f'"{parameter.name}"'))
+                name = quote(f'{self._parameter_tag} name="{parameter.name}"')
             elements.append(f"(open {name} ({' | '.join(value_rules)}) close){parameter.quantifier}")
-        yield f"{call_rule}: {' '.join(elements)}"
+        yield f"{body_rule}: {' '.join(elements)}"
 
 
-def _iter_parameters(resolver: SchemaResolver, strict: bool) -> Iterator[_Parameter]:
+def _iter_parameters(schema: Json, strict: bool) -> Iterator[_Parameter]:
     """Yields a function's parameters in the order of its schema.
 
     Additional parameters are allowed only if the schema has no `properties`, or allows them explicitly.
     """
-    schema = resolver.resolve(resolver.root)
-    unsupported_keywords = WHOLE_OBJECT_KEYWORDS & schema.keys()
-    if strict and unsupported_keywords:
-        keyword = min(unsupported_keywords)
-        raise RequestError(f"tools: a strict tool's parameters cannot use {keyword} at the top level", "tools")
-
     properties = schema.get("properties", {})
     required_names = schema.get("required", [])
     are_names_valid = isinstance(required_names, list) and all(isinstance(name, str) for name in required_names)
@@ -136,7 +157,7 @@ def _iter_parameters(resolver: SchemaResolver, strict: bool) -> Iterator[_Parame
         if parameter_schema is not False:
             yield _Parameter(name, parameter_schema, quantifier="" if name in required else "?")
 
-    # An additional parameter could repeat a listed name with another type, which a strict tool must not allow.
+    # A grammar cannot keep an additional parameter from being repeated, so a strict tool has only those that it lists.
     if additional_schema is not False and not (strict and properties):
         yield _Parameter(None, additional_schema, quantifier="*")
 
@@ -160,7 +181,7 @@ def _build_raw_string_pattern(schema: Json, strict: bool) -> str | None:
     """
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if choices and isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
-        return " | ".join(map(_quote, choices))
+        return " | ".join(map(quote, choices))
 
     if schema.get("type") != "string":
         return None
@@ -173,8 +194,3 @@ def _build_raw_string_pattern(schema: Json, strict: bool) -> str | None:
         return None
     bounds = f"{min_len}," if max_len is None else f"{min_len},{max_len}"
     return f"/(?s:.{{{bounds}}})/"
-
-
-def _quote(text: str) -> str:
-    """Returns `text` as a string literal of Lark."""
-    return json.dumps(text, ensure_ascii=False)

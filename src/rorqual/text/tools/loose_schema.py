@@ -98,7 +98,7 @@ class SchemaLoosener:
             case "anyOf" | "allOf" | "prefixItems":
                 return [self._loosen(item) for item in value] if isinstance(value, list) and value else None
             case "items" | "additionalProperties":
-                return self._loosen(value)
+                return self._loosen(value) if isinstance(value, dict | bool) else None
             case "required":
                 return [name for name in value if isinstance(name, str)] if isinstance(value, list) else None
             case "$ref":

@@ -12,6 +12,7 @@ _ANNOTATION_KEYWORDS = {"title", "description", "default", "examples", "$comment
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _MAX_REFERENCE_CHAIN_LEN = 64
 _MAX_ALTERNATIVES = 64
+_MAX_SPLIT_STEPS = 256
 
 
 class SchemaResolver:
@@ -74,6 +75,34 @@ class SchemaResolver:
                 return alternatives
         return [schema]
 
+    def split_objects(self, schema: Json) -> list[Json]:
+        """Returns schemas without `$ref`, `allOf` or `anyOf` at the top, such that an object must satisfy one of them.
+
+        `schema` must have been loosened. If it has too many alternatives, only its own properties are kept.
+        """
+        objects: list[Json] = []
+        # Each alternative is the keywords that have been merged so far, and the subschemas that remain.
+        alternatives: list[tuple[Json, list[Any]]] = [({}, [schema])]
+        for _ in range(_MAX_SPLIT_STEPS):
+            merged, remaining = alternatives.pop()
+            if not remaining:
+                objects.append(merged)
+            elif _may_be_object(remaining[0]):
+                current = remaining[0] if isinstance(remaining[0], dict) else {}
+                merged = _merge_objects(merged, current)
+                remaining = [*_get_list(current, "allOf"), *remaining[1:]]
+                if "$ref" in current:
+                    remaining.insert(0, self.look_up(current["$ref"]))
+                for branch in reversed(_get_list(current, "anyOf")):
+                    alternatives.append((merged, [branch, *remaining]))
+                if "anyOf" not in current:
+                    alternatives.append((merged, remaining))
+            if not alternatives:
+                break
+        if alternatives or not objects:
+            return [_merge_objects({}, schema) | {"additionalProperties": True}]
+        return objects
+
     def make_standalone(self, schema: Json) -> Json:
         """Returns a copy of a subschema whose `$defs` hold everything that it references, directly or indirectly."""
         index_by_reference: dict[str, int] = {}
@@ -131,6 +160,25 @@ def _get_list(schema: Json, keyword: str) -> list[Any]:
 
 def _get_constraint_keywords(schema: Json) -> set[str]:
     return schema.keys() - _ANNOTATION_KEYWORDS
+
+
+def _may_be_object(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return schema is not False
+    return schema.get("type", "object") == "object" or "object" in _get_list(schema, "type")
+
+
+def _merge_objects(first: Json, second: Json) -> Json:
+    """Returns a schema with the properties of two schemas of objects. If both set a keyword, the second one's holds."""
+    merged = first | {key: second[key] for key in ("additionalProperties", "patternProperties") if key in second}
+    merged["required"] = _get_list(first, "required") + _get_list(second, "required")
+    if "properties" in second:
+        properties = dict(first.get("properties", {}))
+        for name, schema in second["properties"].items():
+            earlier = properties.get(name)
+            properties[name] = earlier | schema if isinstance(earlier, dict) and isinstance(schema, dict) else schema
+        merged["properties"] = properties
+    return merged
 
 
 def _split_off_strings(schema: Json) -> list[Json]:

@@ -86,6 +86,11 @@ def build_json_rule(schema: Json, strict: bool) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 
+def quote(text: str) -> str:
+    """Returns `text` as a string literal of Lark."""
+    return json.dumps(text, ensure_ascii=False)
+
+
 def _build_required_grammar(
     tool_format: ToolFormat, functions: list[Json], parallel: bool, validator: GrammarValidator | None
 ) -> str:
@@ -97,7 +102,7 @@ def _build_required_grammar(
 
     schemas = [get_parameters_schema(function) for function in functions if not function.get("strict")]
     if not schemas or validator is None:
-        return build(schemas)
+        return build(repeat(_ANY_ARGUMENTS_SCHEMA))
 
     try:
         grammar = build(validator.loosen_tool_schemas(schemas))
