@@ -211,6 +211,12 @@ def test_a_call_ends_the_reasoning_only_without_a_grammar(parse):
     assert parse(output + "</think>{}", has_grammar=True) == Result(reasoning=output, content="{}")
 
 
+def test_a_reply_that_ends_in_its_reasoning_after_a_call_does_not_look_finished(parse):
+    output = "why" + render_dsml_calls(CALL_WITHOUT_ARGUMENTS)
+    assert parse(output, has_grammar=True) == Result(reasoning=output, finish_reason="length")
+    assert parse("why", has_grammar=True) == Result(reasoning="why")
+
+
 @pytest.mark.parametrize("format_name", [*FORMATS, None])
 def test_think_tokens_are_dropped_outside_reasoning(parse, format_name):
     assert parse("<think>\na</think>b", format_name, prompt="</think>") == Result(content="\nab")

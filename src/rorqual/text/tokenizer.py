@@ -152,8 +152,10 @@ class Tokenizer:
         if self.think_token_ids is None:
             return False
         think_start_id, _ = self.think_token_ids
-        last_added_id = next(filter(self.added_tokens.__contains__, reversed(prompt_token_ids)), None)
-        return last_added_id == think_start_id
+        return self.find_last_added_id(prompt_token_ids) == think_start_id
+
+    def find_last_added_id(self, token_ids: list[int]) -> int | None:
+        return next(filter(self.added_tokens.__contains__, reversed(token_ids)), None)
 
     def get_standalone_text(self, token_id: int) -> str:
         """Returns the text that the token adds after any complete character, or "" if that depends on its neighbors."""

@@ -161,6 +161,7 @@ UNREADABLE_CALLS = {
     "a value as an attribute": invoke("read", '<@parameter name="path" value="a.py"/>\n'),
     "two names": '<@invoke name="read" name="finish">\n' + CLOSE,
     "two values for one parameter": invoke("read", PATH, PATH.replace("a.py", "c.py")),
+    "a block in place of the body": OPEN + "<@tool_calls>\n" + PATH + CLOSE,
     "an unknown tag in a value": READ_A.replace("a.py", "a<@b>c"),
 }
 

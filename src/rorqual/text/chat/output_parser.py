@@ -26,6 +26,9 @@ class OutputPart(NamedTuple):
     text: str = ""
 
 
+UNREADABLE = OutputPart("unreadable")
+
+
 def merge_parts(parts: list[OutputPart]) -> list[OutputPart]:
     """Joins each run of reasoning, content or arguments into one part."""
     if len(parts) < 2:
@@ -102,9 +105,9 @@ class OutputParser:
             tool_format is not None and tool_format.call_ends_reasoning and not has_grammar
         )
 
-        last_added_id = next(filter(tokenizer.added_tokens.__contains__, reversed(prompt_token_ids)), None)
         # Only the first token can start the reasoning, and not if the prompt has turned thinking off by closing it.
-        self._may_start_reasoning = last_added_id != self._think_end_id
+        self._may_start_reasoning = tokenizer.find_last_added_id(prompt_token_ids) != self._think_end_id
+        self._has_unread_markup = False  # True if the reasoning has a call's markup, but may not hold calls.
         self._has_content = False
         self._has_markup = False  # True if the tool parser has consumed any markup since the reasoning ended.
 
@@ -130,10 +133,13 @@ class OutputParser:
 
     def finish(self, is_truncated: bool, text: str = "") -> list[OutputPart]:
         """Reads the last `text` of the output, and returns the parts that were still held back."""
-        parts = self._parse(None, text)
-        if self._tool_parser:
-            parts += self._label_parts(self._tool_parser.finish(is_truncated))
+        parts = self._parse(None, text) + self._finish_tool_parser(is_truncated)
+        if self.in_reasoning and self._has_unread_markup:
+            parts.append(UNREADABLE)  # The model has stopped to wait for the result of a call that nobody got.
         return parts
+
+    def _finish_tool_parser(self, is_truncated: bool) -> list[OutputPart]:
+        return self._label_parts(self._tool_parser.finish(is_truncated)) if self._tool_parser else []
 
     def _create_tool_parser(self) -> ToolCallParser | None:
         return self._tool_format.create_parser(self._functions) if self._tool_format else None
@@ -147,18 +153,20 @@ class OutputParser:
             return parts + self._label_parts(self._tool_parser.push_added_token(spelling))
 
         if self.in_reasoning:
-            parts += self.finish(is_truncated=False)
+            parts += self._finish_tool_parser(is_truncated=False)
             self.in_reasoning = False
             self._has_markup = False
             self._tool_parser = self._create_tool_parser()
         return parts
 
     def _parse(self, token_id: int | None, text: str) -> list[OutputPart]:
-        may_call_here = not self.in_reasoning or self._allows_calls_in_reasoning
-        if self._tool_parser is None or self._tool_format is None or not may_call_here:
+        if self._tool_parser is None or self._tool_format is None:
             return self._label_parts([OutputPart("content", text)])
 
         spelling = None if token_id is None else self._tool_format.added_tokens.get(token_id)
+        if self.in_reasoning and not self._allows_calls_in_reasoning:
+            self._has_unread_markup |= spelling is not None
+            return self._label_parts([OutputPart("content", text)])
         if not spelling:
             return self._label_parts(self._tool_parser.push(text))
         parts = self._tool_parser.push(text.removesuffix(spelling))

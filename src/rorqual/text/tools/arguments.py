@@ -1,6 +1,7 @@
 """Reads the JSON arguments of a tool call, whatever the markup around them."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -59,6 +60,10 @@ def unwrap_arguments(arguments: str, function: Json | None) -> str:
 def may_be_wrapper(name: str, function: Json | None) -> bool:
     """Returns whether a parameter of this name may hold all the arguments, rather than be one of them."""
     return name in _WRAPPER_NAMES and name not in find_parameters(function)
+
+
+def find_function(name: str, functions: Sequence[Json]) -> Json | None:
+    return next((function for function in functions if function["name"] == name), None)
 
 
 def find_parameters(function: Json | None) -> Json:

@@ -6,7 +6,7 @@ from functools import cached_property
 import msgspec
 
 from rorqual.text.chat.conversation import Json, is_valid_tool_name
-from rorqual.text.chat.output_parser import OutputPart
+from rorqual.text.chat.output_parser import UNREADABLE, OutputPart
 from rorqual.text.tools.arguments import find_parameters, is_json, may_be_wrapper, read_arguments, unwrap_arguments
 from rorqual.text.tools.dsml_lexer import Tag
 from rorqual.text.tools.json_strings import JsonStringMasker
@@ -125,7 +125,7 @@ class DsmlCall:
     def reject(self) -> None:
         """Marks the call as unreadable. The rest of its body is then ignored."""
         if self.is_readable:
-            self._parts.append(OutputPart("unreadable"))
+            self._parts.append(UNREADABLE)
         self.is_readable = False
         self._parameter = None
 

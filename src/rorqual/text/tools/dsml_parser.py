@@ -12,7 +12,8 @@ Where the meaning is not plain, the call is reported as unreadable, because an a
 from collections.abc import Sequence
 
 from rorqual.text.chat.conversation import Json
-from rorqual.text.chat.output_parser import OutputPart
+from rorqual.text.chat.output_parser import UNREADABLE, OutputPart
+from rorqual.text.tools.arguments import find_function
 from rorqual.text.tools.dsml_call import DsmlCall
 from rorqual.text.tools.dsml_lexer import DSML_TOKEN, DsmlLexer, Tag
 
@@ -64,7 +65,7 @@ class DsmlParser:
         if self._call:
             self._call.cut_off(bracket)
         elif self._awaits_call:
-            self._parts.append(OutputPart("unreadable"))
+            self._parts.append(UNREADABLE)
         elif not self._is_after_tag and (self._whitespace or bracket):
             self._parts.append(OutputPart("content", "".join(self._whitespace) + bracket))
         return self._take_parts()
@@ -140,13 +141,14 @@ class DsmlParser:
         is_doubled = self._call is not None and self._call.is_empty and self._call.name == name
         if not is_doubled:
             self._close_call()
-            function = next((function for function in self._functions if function["name"] == name), None)
-            self._call = DsmlCall(name, function, self._parts)
+            self._call = DsmlCall(name, find_function(name, self._functions), self._parts)
         self._is_call_self_closed = tag.is_self_closing
         self._awaits_call = False
         self._has_output = True
 
     def _read_block_tag(self, tag: Tag) -> None:
+        if self._call and self._call.is_empty and self._call.parameters and not tag.is_closing:
+            self._call.reject()  # The model has started over, or the call's parameters follow. Neither means `{}`.
         self._close_call()
         if tag.is_closing or tag.is_self_closing:
             self._in_block = False
@@ -164,7 +166,7 @@ class DsmlParser:
             self._awaits_call = True  # This may be what is left of a block's opening tag.
             return
         # The tag belongs to a call whose name is unknown.
-        self._parts.append(OutputPart("unreadable"))
+        self._parts.append(UNREADABLE)
         self._skips_text = not tag.is_self_closing
 
     def _reject_self_closed_call(self, call: DsmlCall) -> None:

@@ -20,9 +20,9 @@ from rorqual.text.tools.json_calls import (
     build_marker_rule,
     find_marker_tokens,
     iter_text_first_rules,
-    quote,
 )
 from rorqual.text.tools.json_strings import JsonStringMasker
+from rorqual.text.tools.tool_grammar import quote
 
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"

@@ -4,22 +4,26 @@ A marker is a fixed string of such a format, like `<tool_call>`. It is an added 
 text in others.
 """
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from rorqual.text.chat.conversation import Json, is_valid_tool_name
-from rorqual.text.chat.output_parser import OutputPart
+from rorqual.text.chat.output_parser import UNREADABLE, OutputPart
 from rorqual.text.tokenizer import Tokenizer
-from rorqual.text.tools.arguments import read_arguments
+from rorqual.text.tools.arguments import find_function, read_arguments
 from rorqual.text.tools.json_strings import JsonStringMasker
-from rorqual.text.tools.tool_grammar import ANY_TEXT, WHOLE_OBJECT_KEYWORDS, build_json_rule, get_parameters_schema
+from rorqual.text.tools.tool_grammar import (
+    ANY_TEXT,
+    WHOLE_OBJECT_KEYWORDS,
+    build_json_rule,
+    get_parameters_schema,
+    quote,
+)
 
 ARGUMENTS_KEYS = ("arguments", "parameters")
 CALL_KEYS = {"name", "id", "type", *ARGUMENTS_KEYS}
-UNREADABLE = OutputPart("unreadable")
 
 _BRACE_PATTERN = re.compile("[{}]")
 
@@ -67,11 +71,6 @@ def build_arguments_rule(function: Json) -> str:
     return build_json_rule(defaults | schema | {"type": "object"}, strict=function.get("strict") is True)
 
 
-def quote(text: str) -> str:
-    """Returns `text` as a string literal of Lark."""
-    return json.dumps(text, ensure_ascii=False)
-
-
 class CallObject:
     """A JSON object with a string under `name`, such as `{"name": "read", "arguments": {"path": "a.py"}}`."""
 
@@ -103,10 +102,6 @@ def build_call_parts(name: str, arguments_text: str, functions: Sequence[Json]) 
         OutputPart("arguments", msgspec.json.format(arguments, indent=0)),
         OutputPart("end"),
     ]
-
-
-def find_function(name: str, functions: Sequence[Json]) -> Json | None:
-    return next((function for function in functions if function["name"] == name), None)
 
 
 class ContentReader:

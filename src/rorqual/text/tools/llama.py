@@ -9,23 +9,21 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rorqual.text.chat.conversation import Json, to_json
-from rorqual.text.chat.output_parser import OutputPart
+from rorqual.text.chat.output_parser import UNREADABLE, OutputPart
 from rorqual.text.tokenizer import Tokenizer
+from rorqual.text.tools.arguments import find_function
 from rorqual.text.tools.json_calls import (
     ARGUMENTS_KEYS,
     CALL_KEYS,
-    UNREADABLE,
     CallObject,
     ContentReader,
     JsonObjectReader,
     build_arguments_rule,
     build_marker_rule,
-    find_function,
     find_marker_tokens,
     iter_text_first_rules,
-    quote,
 )
-from rorqual.text.tools.tool_grammar import ANY_TEXT
+from rorqual.text.tools.tool_grammar import ANY_TEXT, quote
 
 PYTHON_TAG = "<|python_tag|>"
 

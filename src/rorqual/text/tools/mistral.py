@@ -10,21 +10,20 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rorqual.text.chat.conversation import Json, to_json
-from rorqual.text.chat.output_parser import OutputPart
+from rorqual.text.chat.output_parser import UNREADABLE, OutputPart
 from rorqual.text.tokenizer import Tokenizer
+from rorqual.text.tools.arguments import find_function
 from rorqual.text.tools.json_calls import (
-    UNREADABLE,
     CallObject,
     ContentReader,
     JsonObjectReader,
     build_arguments_rule,
     build_call_parts,
     build_marker_rule,
-    find_function,
     find_marker_tokens,
     iter_text_first_rules,
-    quote,
 )
+from rorqual.text.tools.tool_grammar import quote
 
 TOOL_CALLS = "[TOOL_CALLS]"
 ARGS = "[ARGS]"
