@@ -167,7 +167,18 @@ def check_one_damaged_tag_gives_no_call_the_arguments_of_another(harness, rng):
         # The iterator is shared, so the calls must also come in order, and at most once each.
         assert any(_is_same_call(call, written, replacement) for written in written_calls), text
 
+    is_dsml = harness.format_name in DSML_FORMATS
+    opens_call_or_value = "name=" in tag[0]
+    if is_dsml and (replacement.count(tag[0]) == 2 or (not opens_call_or_value and not replacement)):
+        assert parsed.calls == reply.calls, text  # The meaning is still plain.
+
     is_reported = "unreadable" in [part.kind for part in parts]
+    lost_calls = [call for call in reply.calls if call[0] not in [name for name, _ in parsed.calls]]
+    if is_dsml and not is_reported:
+        # Only a call without arguments can vanish without a trace, along with its opening tag.
+        assert not any(arguments or DSML in replacement for _, arguments in lost_calls), text
+    elif len(parsed.calls) < len(reply.calls) and not is_reported:
+        assert (parsed.reasoning, parsed.content) != (reply.reasoning, reply.content), text  # The call became text.
     if reply.calls and not is_reported and not parsed.calls:
         assert parsed.content or tag[0] == THINK_END, text  # The reply must not look like a finished, empty answer.
 
