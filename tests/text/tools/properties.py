@@ -136,8 +136,10 @@ def check_streaming_gives_what_the_whole_reply_gives(harness, rng):
     _check_calls_can_be_sent_back(parts, text)
 
     # The other formats return text that proves not to be a call just as it was written.
-    if harness.format_name in DSML_FORMATS and "think" not in ADDED_TOKEN_PATTERN.sub("", text):
-        assert "think>" not in collect_parts(parts).content, text
+    if harness.format_name in DSML_FORMATS:
+        # With no "h" in the ordinary text, only a token can put "think" into the content.
+        parts = harness.parse([text.replace("h", "H")], **options)
+        assert "think" not in collect_parts(parts).content, text
 
 
 def check_a_well_formed_reply_gives_exactly_its_calls(harness, rng):
