@@ -107,7 +107,8 @@ def test_an_empty_chat_template_is_not_replaced_by_the_models(folder, get_error)
 @pytest.mark.parametrize(
     ("flag", "value", "message"),
     [
-        ("--override-generation-config", '{"max_new_tokens": 5}', "cannot set max_new_tokens"),
+        ("--override-generation-config", '{"num_beams": 5}', "cannot set num_beams"),
+        ("--override-generation-config", '{"max_new_tokens": 0}', "max_new_tokens=0 is invalid"),
         ("--override-generation-config", '{"top_p": 2}', "top_p=2 is invalid"),
         ("--generation-config", "absent", "--generation-config absent"),
         ("--ssl-certfile", __file__, "--ssl-certfile"),
