@@ -89,7 +89,7 @@ class InputProcessor:
         # `prompts` may encode lazily, so each is checked before the next is read.
         checked_prompts = []
         for prompt in prompts:
-            self._check_prompt(prompt)
+            self.check_prompt(prompt)
             checked_prompts.append(prompt)
 
         shared_params = self._build_engine_params(params)
@@ -134,7 +134,8 @@ class InputProcessor:
         """Ends the processes that validate grammars."""
         self._constraints_builder.close()
 
-    def _check_prompt(self, prompt: Prompt) -> None:
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Raises `RequestError` for a prompt that is empty, leaves no room for a token, or has an unknown token id."""
         prompt_len = len(prompt.token_ids)
         max_model_len = self.limits.max_model_len
         if prompt_len == 0:

@@ -105,9 +105,11 @@ def search_output(*tools):
         (CHAT, {"type": "image_url", "image_url": {"url": IMAGE_URL}}, "[Unsupported Image]"),
         (CHAT, {"type": "file", "file": {"file_data": "not-decoded"}}, "[Unsupported Document]"),
         (CHAT, {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}, "[Unsupported Audio]"),
+        (CHAT, {"type": "image_file", "image_file": {"file_id": "file_1"}}, "[Unsupported Image]"),
         (CHAT, {"type": "video_url", "video_url": {"url": "data:,"}}, "[Unsupported Video]"),
         (CHAT, PDF_BLOCK, "[Unsupported document type: application/pdf]"),
         ("responses", {"type": "input_image", "image_url": IMAGE_URL, "detail": "original"}, "[Unsupported Image]"),
+        ("responses", {"type": "computer_screenshot", "image_url": IMAGE_URL}, "[Unsupported Image]"),
         ("responses", {"type": "input_file", "file_id": "file_1"}, "[Unsupported Document]"),
         ("responses", {"type": "input_audio", "audio_url": "data:,"}, "[Unsupported Audio]"),
         ("responses", {"type": "input_video_reference", "video_id": "v"}, "[Unsupported Video]"),
@@ -138,6 +140,20 @@ def test_media_leave_a_placeholder_wherever_they_stand(server, route, part, plac
 def test_system_field_may_hold_media(server):
     prompt = get_prompt(server, "messages", [HI], system=[IMAGE_BLOCK, PDF_BLOCK])
     assert "[Unsupported Image]\n\n[Unsupported document type: application/pdf]" in prompt
+
+
+@pytest.mark.parametrize(
+    ("route", "result"),
+    [
+        (CHAT, {"role": "tool", "tool_call_id": "a", "content": "cut \ud83d"}),
+        ("messages", tool_result("cut \ud83d")),
+        ("responses", {"type": "function_call_output", "call_id": "a", "output": "cut \ud83d"}),
+    ],
+)
+def test_history_may_hold_half_of_a_surrogate_pair(server, route, result):
+    """An agent in JavaScript leaves one when it cuts a tool's output in the middle of an emoji."""
+    prompt = get_prompt(server, route, [{"role": "user", "content": "Hi \ud83d"}, result])
+    assert "Hi \ufffd\n\n<tool_result>cut \ufffd</tool_result>" in prompt
 
 
 def test_request_for_citations_never_ends_a_conversation(server):
@@ -544,12 +560,11 @@ def test_blocks_of_server_tools_are_skipped(server):
     ("content", "fields", "text"),
     [
         ("No such file.", {"is_error": True}, "No such file."),
-        ("", {"is_error": True}, "The tool call failed."),
-        ([], {"status": "failed"}, "The tool call failed."),
+        ([], {"is_error": True}, ""),
         (None, {"is_error": False}, ""),
     ],
 )
-def test_failed_call_never_has_an_empty_result(scripted_v4, content, fields, text):
+def test_result_is_its_text_whether_or_not_the_call_failed(scripted_v4, content, fields, text):
     prompt = get_prompt(scripted_v4, "messages", [HI, READ_USE, tool_result(content, **fields)])
     assert f"<tool_result>{text}</tool_result>" in prompt
 

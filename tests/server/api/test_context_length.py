@@ -80,6 +80,13 @@ def test_token_limit_without_room_gives_the_same_signal(server, route, prompt_fi
         assert f"leaves 96, so {limit_field}={limit} is too large" in response.text
 
 
+def test_full_context_is_reported_before_a_grammar_that_is_too_large(server, monkeypatch):
+    monkeypatch.setattr("rorqual.text.tools.tool_grammar.MAX_GRAMMAR_BYTES", 10)
+    tools = [{"function": {"name": "read", "description": "~" * MAX_MODEL_LEN, "strict": True}}]
+    response = server.post("chat/completions", messages=build_messages(server, 99), tools=tools)
+    assert_is_openai_overflow(response, "messages")
+
+
 def test_longest_prompt_of_a_batch_must_leave_room(server):
     assert_is_openai_overflow(server.post("completions", prompt=[[5], [5] * 4000], max_tokens=97), "max_tokens")
 

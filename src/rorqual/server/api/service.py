@@ -95,6 +95,8 @@ class ApiService:
                 self._check_namespaces(api_request)
             chat = self._build_chat(api_request)
             prompt = self.encoder.encode_chat(chat, self.max_model_len)
+            # A full context is reported first, since the tools that fill it may also be too large for a grammar.
+            self.input_processor.check_prompt(prompt)
 
             # A sequence has one grammar, so the grammar for tool calls also enforces any schema for the content.
             tool_format = self.encoder.get_chat_format().get_tool_format(chat)

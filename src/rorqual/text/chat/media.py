@@ -10,10 +10,13 @@ from functools import cache
 logger = logging.getLogger(__name__)
 
 _PLACEHOLDERS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "[Unsupported Image]"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "[Unsupported Audio]"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "[Unsupported Video]"),
-    **dict.fromkeys(("file", "input_file"), "[Unsupported Document]"),
+    **dict.fromkeys(
+        ("image", "image_url", "image_file", "image_embeds", "input_image", "output_image", "computer_screenshot"),
+        "[Unsupported Image]",
+    ),
+    **dict.fromkeys(("audio", "audio_url", "audio_embeds", "input_audio", "output_audio"), "[Unsupported Audio]"),
+    **dict.fromkeys(("video", "video_url", "input_video", "input_video_reference"), "[Unsupported Video]"),
+    **dict.fromkeys(("file", "input_file", "container_upload"), "[Unsupported Document]"),
 }
 PART_TYPES = tuple(_PLACEHOLDERS)  # A content part holds media if its `type` is one of these, in any of the APIs.
 

@@ -11,7 +11,6 @@ from rorqual.server.api.anthropic.tools import AnthropicTool
 from rorqual.server.api.base.content import CommonPart, TextPart, join_text
 from rorqual.server.api.base.objects import ApiObject, FailFastList, TaggedUnion
 from rorqual.server.api.base.thinking import EffortConfig
-from rorqual.text.chat import media
 from rorqual.text.chat.conversation import Json, to_json
 
 
@@ -34,14 +33,6 @@ class BrowserStateBlock(ApiObject):
     @property
     def text(self) -> str:
         return to_json({"tabs": self.tabs, "state_changes": self.state_changes})
-
-
-class ContainerUploadBlock(ApiObject):
-    type: Literal["container_upload"]
-
-    @property
-    def text(self) -> str:
-        return media.get_placeholder("file")
 
 
 class ToolReferenceBlock(ApiObject):
@@ -99,15 +90,15 @@ class ToolUseBlock(ApiObject):
     input: Any = {}  # Clients send back even arguments that they could not parse, as a string.
 
 
-_TextualBlock = CommonPart | SearchResultBlock | BrowserStateBlock | ContainerUploadBlock
+_TextualBlock = CommonPart | SearchResultBlock | BrowserStateBlock
 
 
 class ToolResultBlock(ApiObject):
+    """The result of a call. No prompt format has a place for its `is_error`, so its text must tell of a failure."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | FailFastList[TaggedUnion[_TextualBlock | ToolReferenceBlock]] = ""
-    is_error: bool = False
-    status: str = ""  # "failed" is a newer spelling of `is_error`.
 
 
 class HostedBlock(ApiObject):

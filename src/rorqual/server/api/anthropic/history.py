@@ -29,8 +29,6 @@ _ALLOWED_ROLES: dict[type, tuple[str, ...]] = {
     ToolResultBlock: ("user",),
     ToolReferenceBlock: ("user", "system"),
 }
-# Models have learned no mark for a failed call, so its result's own text must tell. An empty result would not.
-_EMPTY_ERROR_TEXT = "The tool call failed."
 
 
 class HistoryConverter:
@@ -76,9 +74,6 @@ class HistoryConverter:
 
     def _convert_tool_result(self, block: ToolResultBlock) -> Json:
         content = block.content if isinstance(block.content, str) else self._convert_blocks(block.content)
-        has_failed = block.is_error or block.status == "failed"
-        if has_failed and content in ("", [], [build_text_part("")]):
-            content = _EMPTY_ERROR_TEXT
         return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
     def _convert_blocks(self, blocks: Iterable[Any]) -> list[Json | AddedTools]:

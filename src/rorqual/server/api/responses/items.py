@@ -12,7 +12,6 @@ from rorqual.server.api.base.content import CommonPart, RefusalPart
 from rorqual.server.api.base.objects import ApiObject, FailFastList, TaggedUnion
 from rorqual.server.api.base.thinking import ReasoningConfig
 from rorqual.server.api.responses.tools import ResponsesTool, ToolReference
-from rorqual.text.chat import media
 from rorqual.text.chat.conversation import Json, to_json
 
 ENCRYPTED_PLACEHOLDER = "[Unsupported Encrypted Content]"
@@ -30,14 +29,6 @@ class ReasoningText(ApiObject):
     text: str
 
 
-class VideoReference(ApiObject):
-    type: Literal["input_video_reference"]
-
-    @property
-    def text(self) -> str:
-        return media.get_placeholder("video")
-
-
 class EncryptedContent(ApiObject):
     """Codex labels the task that one agent gives another as encrypted, although only OpenAI's servers encrypt it."""
 
@@ -50,7 +41,7 @@ class EncryptedContent(ApiObject):
         return ENCRYPTED_PLACEHOLDER if is_encrypted else self.encrypted_content
 
 
-Content = str | FailFastList[TaggedUnion[CommonPart | RefusalPart | ReasoningText | VideoReference | EncryptedContent]]
+Content = str | FailFastList[TaggedUnion[CommonPart | RefusalPart | ReasoningText | EncryptedContent]]
 
 
 class MessageItem(ApiObject):
