@@ -32,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rorqual.client.check import check_server  # Imported late, so that --help does not load aiohttp.
+    from rorqual.client.check_runner import check_server  # Imported late, so that --help does not load aiohttp.
 
     client = connect(args, timeout_s=args.timeout)
     has_passed = check_server(client, args.max_length, skipped_kinds=args.skip)
