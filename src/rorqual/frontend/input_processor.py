@@ -89,7 +89,8 @@ class InputProcessor:
         # `prompts` may encode lazily, so each is checked before the next is read.
         checked_prompts = []
         for prompt in prompts:
-            self.check_prompt(prompt)
+            self.check_prompt_len(prompt)
+            self.check_token_ids(prompt.token_ids, prompt.error_field)
             checked_prompts.append(prompt)
 
         shared_params = self._build_engine_params(params)
@@ -134,8 +135,8 @@ class InputProcessor:
         """Ends the processes that validate grammars."""
         self._constraints_builder.close()
 
-    def check_prompt(self, prompt: Prompt) -> None:
-        """Raises `RequestError` for a prompt that is empty, leaves no room for a token, or has an unknown token id."""
+    def check_prompt_len(self, prompt: Prompt) -> None:
+        """Raises `RequestError` for a prompt that is empty, or that leaves no room for an output token."""
         prompt_len = len(prompt.token_ids)
         max_model_len = self.limits.max_model_len
         if prompt_len == 0:
@@ -145,15 +146,14 @@ class InputProcessor:
             num_tokens = max(prompt_len, max_model_len + 1)
             reason = f"the prompt has {prompt_len} tokens"
             raise ContextLengthError(reason, prompt.error_field, num_tokens=num_tokens, max_model_len=max_model_len)
-        self._check_token_ids(prompt.token_ids, prompt.error_field)
 
     def _build_engine_params(self, params: SamplingParams) -> EngineSamplingParams:
         """Converts `params` for the engine core. The caller sets each sequence's seed, and fits its token limits."""
         vocab_size = self.limits.vocab_size
         num_logprobs = self._resolve_num_logprobs(params.logprobs, "logprobs")
         num_prompt_logprobs = self._resolve_num_logprobs(params.prompt_logprobs, "prompt_logprobs")
-        self._check_token_ids(params.logit_bias or (), "logit_bias")
-        self._check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.check_token_ids(params.logit_bias or (), "logit_bias")
+        self.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
 
         stop_token_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos:
@@ -189,7 +189,8 @@ class InputProcessor:
             raise RequestError(f"{field}={requested} is more than max_logprobs, which is {max_logprobs}", field)
         return num_logprobs
 
-    def _check_token_ids(self, token_ids: Collection[int], field: str) -> None:
+    def check_token_ids(self, token_ids: Collection[int], field: str) -> None:
+        """Raises `RequestError`, naming `field`, if a token id is outside the vocabulary."""
         max_token_id = self.limits.vocab_size - 1
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id <= max_token_id:

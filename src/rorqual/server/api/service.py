@@ -96,7 +96,7 @@ class ApiService:
             chat = self._build_chat(api_request)
             prompt = self.encoder.encode_chat(chat, self.max_model_len)
             # A full context is reported first, since the tools that fill it may also be too large for a grammar.
-            self.input_processor.check_prompt(prompt)
+            self.input_processor.check_prompt_len(prompt)
 
             # A sequence has one grammar, so the grammar for tool calls also enforces any schema for the content.
             tool_format = self.encoder.get_chat_format().get_tool_format(chat)
@@ -163,11 +163,7 @@ class ApiService:
             if len(token_ids) > self._max_tokenize_len:
                 raise RequestError(f"tokens has more than {self._max_tokenize_len} ids", "tokens")
 
-            max_token_id = max(token_ids, default=0)
-            vocab_size = self.input_processor.limits.vocab_size
-            if max_token_id >= vocab_size:
-                message = f"tokens holds token id {max_token_id}, but the vocabulary is 0 to {vocab_size - 1}"
-                raise RequestError(message, "tokens")
+            self.input_processor.check_token_ids(token_ids, "tokens")
             return {"prompt": self._require_tokenizer("tokens").decode_without_gil(token_ids)}
 
     def describe_tokenizer(self) -> Json:
@@ -266,6 +262,7 @@ class ApiService:
 
 
 def _names_claude_alias(api_request: BaseRequest) -> bool:
+    # This class is also the base of `AnthropicMessagesRequest`, so the test covers both Messages routes.
     is_messages_request = isinstance(api_request, AnthropicCountTokensRequest)
     return is_messages_request and bool(_CLAUDE_ALIAS.fullmatch(api_request.model or ""))
 
