@@ -15,6 +15,8 @@ _DEFAULT_SHARED_MEMORY_KIB = 99
 
 _MIN_BLOCK_SCALING_CUDA = (12, 9)
 
+_H100_SMS = 132
+
 
 @dataclass(frozen=True)
 class Target:
@@ -24,6 +26,8 @@ class Target:
     name: str = ""
     is_nvidia: bool = True
     is_integrated: bool = False  # An integrated GPU shares the host's memory.
+    # Launchers size their grids with this. It may decide which program computes a sum, but never the sum's order.
+    num_sms: int = _H100_SMS
     cuda_version: str | None = torch.version.cuda  # It is None in a build of torch without CUDA.
 
     @property
