@@ -9,7 +9,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek_v41 import model
+from rorqual.models.deepseek_v41 import attention, model
 from rorqual.models.layers import moe
 from rorqual.ops.common import formats
 from rorqual.ops.kv_records import decode_records, read_records
@@ -97,7 +97,7 @@ def start_recorded_engine(folder, mode, monkeypatch, replacements=None, **option
     layers = core.runner.step.model.layers
     recorder = ActivationRecorder(replacements)
     recorder.wrap_layers(layers)
-    original_indexer_topk = model.indexer_topk
+    original_indexer_topk = attention.indexer_topk
     original_hc_post = model.hc_post
 
     def recorded_indexer_topk(*args):
@@ -116,7 +116,7 @@ def start_recorded_engine(folder, mode, monkeypatch, replacements=None, **option
     for layer in layers:
         if layer.engram is not None:
             layer.engram = recorder.wrap_output(layer.engram, "next_engram_out")
-    monkeypatch.setattr(model, "indexer_topk", recorded_indexer_topk)
+    monkeypatch.setattr(attention, "indexer_topk", recorded_indexer_topk)
     monkeypatch.setattr(model, "hc_post", recorded_hc_post)
     monkeypatch.setattr(moe, "route", recorder.wrap_router(moe.route))
     return core, recorder

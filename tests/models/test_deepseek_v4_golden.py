@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek_v4 import model
+from rorqual.models.deepseek_v4 import attention
 from rorqual.models.layers import moe
 from tests.support.driving import start_engine
 from tests.support.recording import (
@@ -32,7 +32,7 @@ def run_and_record(folder, mode, monkeypatch, replacements=None, **options):
     recorder = ActivationRecorder(replacements)
     recorder.wrap_layers(deepseek.layers)
     deepseek.layers = [recorder.wrap_output(layer, "hidden") for layer in deepseek.layers]
-    monkeypatch.setattr(model, "indexer_topk", recorder.wrap_output(model.indexer_topk, "index_topk"))
+    monkeypatch.setattr(attention, "indexer_topk", recorder.wrap_output(attention.indexer_topk, "index_topk"))
     monkeypatch.setattr(moe, "route", recorder.wrap_router(moe.route))
 
     logits = run_teacher_forced(core, load_expected(folder)["input_ids"].tolist(), mode, recorder)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek_v41 import model
+from rorqual.models.deepseek_v41 import attention
 from rorqual.models.drafters.dspark import DSparkDrafter
 from rorqual.models.layers import moe
 from rorqual.runner import step
@@ -146,7 +146,7 @@ def force_expected_selections(core, expected, monkeypatch):
         is_drafter = batch is not recorder.batch
         return original_route(logits, router, batch) if is_drafter else recorded_route(logits, router, batch)
 
-    monkeypatch.setattr(model, "indexer_topk", recorder.wrap_output(model.indexer_topk, "topk"))
+    monkeypatch.setattr(attention, "indexer_topk", recorder.wrap_output(attention.indexer_topk, "topk"))
     monkeypatch.setattr(moe, "route", route)
 
 

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from rorqual.config import EngineConfig
-from rorqual.models.deepseek_v41 import model
+from rorqual.models.deepseek_v41 import attention
 from rorqual.models.layers import moe
 from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import init_mesh, open_store
@@ -90,7 +90,7 @@ def _run_with_replacements(folder, token_ids, replacements):
     recorder.wrap_kv_sources(layers)
 
     with (
-        patch.object(model, "indexer_topk", recorder.wrap_output(model.indexer_topk, "topk")),
+        patch.object(attention, "indexer_topk", recorder.wrap_output(attention.indexer_topk, "topk")),
         patch.object(moe, "route", recorder.wrap_router(moe.route)),
     ):
         logits = run_teacher_forced(core, token_ids, recorder=recorder)

@@ -112,8 +112,8 @@ def record_topk_indices(monkeypatch, model_dir, indexer_prefill, indexer_scratch
         recorded.append(topk_indices)
         return topk_indices
 
-    monkeypatch.setattr("rorqual.models.deepseek_v4.model.indexer_topk", recording_indexer_topk)
-    monkeypatch.setattr("rorqual.models.deepseek_v41.model.indexer_topk", recording_indexer_topk)
+    monkeypatch.setattr("rorqual.models.deepseek_v4.attention.indexer_topk", recording_indexer_topk)
+    monkeypatch.setattr("rorqual.models.deepseek_v41.attention.indexer_topk", recording_indexer_topk)
     core = start_engine(
         model_dir,
         enforce_eager=True,
