@@ -1,9 +1,8 @@
 """Matmuls of activations with float, FP8 or FP4 weights, and the layouts of those weights."""
 
+from rorqual.ops.linear.fp4_layout import FP4_MAX_SCALE_SHIFT, FP4_TILE_SIZE
 from rorqual.ops.linear.reference import grouped_linear, linear, quantize_activations, round_to_fp8
 from rorqual.ops.linear.weight import (
-    FP4_MAX_SCALE_SHIFT,
-    FP4_TILE_SIZE,
     CpuFp16Weight,
     LinearWeight,
     mark_wide_scales,

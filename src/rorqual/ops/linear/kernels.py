@@ -316,7 +316,7 @@ def _triton_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
     x_args = build_activation_args(x)
 
     token_bucket = next_power_of_2(num_tokens)
-    tiles = choose_matmul_tiles(x, weights, rows_per_matrix=token_bucket, num_matrices=num_groups)
+    tiles = choose_matmul_tiles(x, rows_per_matrix=token_bucket)
     num_n_tiles = cdiv(out_features, tiles.block_n)
     num_splits = _choose_num_splits(num_n_tiles * cdiv(token_bucket, tiles.block_m) * num_groups, in_features)
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.device.target import current_target
-from rorqual.ops.common.arithmetic import dot, exponent_to_scale, fp4_bits_to_float, lookup_fp4_half, unpack_fp4_half
+from rorqual.ops.common.arithmetic import dot
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import IS_INTERPRETED, cached_constexpr
 from rorqual.ops.linear.weight import LinearWeight
@@ -106,23 +106,13 @@ def allocate_fp8_activations(like: Tensor, width: int) -> Fp8Activations:
     )
 
 
-def choose_matmul_tiles(
-    x: Tensor | Fp8Activations, weights: LinearWeight, rows_per_matrix: int, num_matrices: int
-) -> MatmulTiles:
-    """Chooses the tiles of a matmul in which about `num_matrices` weight matrices are used.
+def choose_matmul_tiles(x: Tensor | Fp8Activations, rows_per_matrix: int) -> MatmulTiles:
+    """Chooses the tiles of a matmul with float or FP8 weights.
 
     `rows_per_matrix` is the expected number of activation rows for each matrix, rounded up to a power of two.
     """
     if isinstance(x, Tensor) and x.dtype == torch.float32:
         return MatmulTiles(block_n=32, block_m=16, num_warps=4, num_stages=1)
-
-    if weights.is_fp4:
-        return MatmulTiles(
-            block_n=64 if num_matrices <= 16 else 128,
-            block_m=min(max(rows_per_matrix, 16), 64),
-            num_warps=4,
-            num_stages=4 if rows_per_matrix <= 16 else 3,
-        )
 
     if rows_per_matrix <= 16:
         return MatmulTiles(block_n=64, block_m=16, num_warps=4, num_stages=5)
@@ -146,33 +136,6 @@ def locate_matrix(
 
 
 @triton.jit
-def dequantize_fp4_half(
-    packed: tl.tensor, shifts: tl.tensor, byte_offset: tl.tensor, half: tl.constexpr, has_wide_scales: tl.constexpr
-) -> tl.tensor:
-    """Converts the FP4 weights of one half of a k-step to multiples of 2^-6 times their row's largest scale.
-
-    Args:
-        packed: [num_rows, num_bytes] uint8, from the k-step's 64 bytes of each row.
-        shifts: [num_rows, 1] int32, with one byte for each of the k-step's four quantization groups.
-        byte_offset: The position of those bytes among the 64, which tells their group.
-        half: 0 selects the k-step's first 64 channels, and 1 the others.
-
-    Returns:
-        [num_rows, num_bytes] e4m3, or bfloat16 if the weight `has_wide_scales`.
-    """
-    shift = (shifts >> (8 * (2 * half + byte_offset // 32))) & 255
-    if has_wide_scales or IS_INTERPRETED:
-        values = fp4_bits_to_float(unpack_fp4_half(packed, half))
-        values *= exponent_to_scale(tl.maximum(127 + 14 + 6 - shift, 0))  # The 14 undoes `fp4_bits_to_float`'s factor.
-        return values.to(tl.bfloat16 if has_wide_scales else tl.float8e4nv)
-    else:
-        # The tables hold 2^6 times the eight magnitudes in e4m3. Subtracting 8 from a byte halves its value.
-        low_table = 0x6C686000 - shift * 0x08080800
-        high_table = 0x7C787470 - shift * 0x08080808
-        return lookup_fp4_half(packed, low_table, high_table, half)
-
-
-@triton.jit
 def _upcast_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.bfloat16 and not IS_INTERPRETED:
         return tl.inline_asm_elementwise(_FP8_TO_BFLOAT16_ASM, "=r,=r,r", [x], dtype=tl.bfloat16, is_pure=True, pack=4)
@@ -191,7 +154,7 @@ def _load_weights(row_ptrs: tl.tensor, channels: tl.tensor, in_features: tl.cons
 
 
 @triton.jit
-def _load_activations(
+def load_activations(
     row_ptrs: tl.tensor, row_mask: tl.tensor, channels: tl.tensor, in_features: tl.constexpr
 ) -> tl.tensor:
     """Loads a tile of activations, transposed to [num_channels, BLOCK_M].
@@ -228,7 +191,7 @@ def matmul_tile(
     """Multiplies BLOCK_N rows of one matrix, from `first_row`, by some rows of `x`, over a range of k-steps.
 
     `x_rows` is [BLOCK_M] int32, and rows whose `x_mask` is false are not read. The result is [BLOCK_N, BLOCK_M]
-    float32. FP4 weights need FP8 activations, float weights need floats, and FP8 weights take either.
+    float32. Float weights need floats, and FP8 weights take either.
     """
     X_DTYPE: tl.constexpr = x.values_ptr.dtype.element_ty
     BLOCK_M: tl.constexpr = x_rows.shape[0]
@@ -244,36 +207,14 @@ def matmul_tile(
         rows = tl.minimum(rows, N - 1)
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
 
-    if weights.values_ptr.dtype.element_ty == tl.uint8:
-        # FP4 weights. A row has 64 bytes of values and one word of shifts for each k-step.
-        NUM_SHIFT_WORDS: tl.constexpr = N * ((K + 127) // 128)
-        offsets = tl.arange(0, 32)[None, :]
-        packed_ptr = locate_matrix(weights.values_ptr, matrix_idx, 64 * NUM_SHIFT_WORDS, STRIDE_BYTES)
-        shifts_ptr = locate_matrix(weights.scales_ptr, matrix_idx, NUM_SHIFT_WORDS, STRIDE_BYTES)
-        for k_step in tl.range(start_k_step, end_k_step, num_stages=NUM_STAGES):
-            shifts = tl.load(shifts_ptr + (k_step * N + rows))
-            step_acc = None
-            # Each dot takes one group of 32 channels. With more, Triton would dequantize through shared memory.
-            for first_byte in tl.static_range(0, 64, 32):
-                packed = tl.load(packed_ptr + ((k_step * N + rows) * 64 + first_byte + offsets))
-                for half in tl.static_range(2):
-                    w_tile = dequantize_fp4_half(packed, shifts, first_byte, half, weights.has_wide_scales)
-                    channels = k_step * 128 + half * 64 + first_byte + offsets
-                    x_tile = _load_activations(x_ptrs, x_row_mask, channels, K)
-                    step_acc = dot(w_tile, x_tile.to(w_tile.dtype), step_acc)
-            x_scales = tl.load(x.scales_ptr + k_step * x.scale_stride + x_rows, mask=x_mask, other=0.0)
-            acc += step_acc * x_scales[None, :]
-        row_max_exponents = tl.load(locate_matrix(weights.row_max_exponents_ptr, matrix_idx, N, STRIDE_BYTES) + rows)
-        return acc * (exponent_to_scale(row_max_exponents) * 2.0**-6)
-
-    elif QUANT_BLOCK == 0:
+    if QUANT_BLOCK == 0:
         # Float weights.
         BLOCK_K: tl.constexpr = 32 if tl.float32 == X_DTYPE else 64
         w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + rows * K
         for k_start in tl.range(start_k_step * 128, tl.minimum(end_k_step * 128, K), BLOCK_K, num_stages=NUM_STAGES):
             channels = k_start + tl.arange(0, BLOCK_K)[None, :]
             w_tile = _load_weights(w_ptrs, channels, K)
-            x_tile = _load_activations(x_ptrs, x_row_mask, channels, K)
+            x_tile = load_activations(x_ptrs, x_row_mask, channels, K)
             acc = dot(w_tile, x_tile, acc)
         return acc
 
@@ -292,7 +233,7 @@ def matmul_tile(
             for block in tl.static_range(128 // QUANT_BLOCK):
                 channels = k_step * 128 + block * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
                 w_tile = _load_weights(w_ptrs, channels, K)
-                x_tile = _load_activations(x_ptrs, x_row_mask, channels, K)
+                x_tile = load_activations(x_ptrs, x_row_mask, channels, K)
                 term = dot(_upcast_fp8(w_tile, x_tile.dtype), x_tile)
                 term *= _load_block_scale(weights, scale_ptrs, k_step, block) * x_scales
                 if tl.bfloat16 == X_DTYPE and BLOCK_M == 16:

@@ -25,6 +25,7 @@ from rorqual.ops.linear.matmul_loops import (
     choose_matmul_tiles,
     matmul_tile,
 )
+from rorqual.ops.moe.fp4_loop import choose_fp4_tiles, fp4_matmul_tile
 from rorqual.ops.moe.reference import ExpertAssignments, Router
 from rorqual.sizes import cdiv
 
@@ -262,7 +263,10 @@ def _moe_matmul_kernel(
     NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
     x_rows = assignment_ids // ASSIGNMENTS_PER_ROW
     x_mask = tile_rows < tile_size
-    acc = matmul_tile(x, x_rows, x_mask, weights, slot, first_row, 0, NUM_K_STEPS, BLOCK_N, NUM_STAGES)
+    if weights.values_ptr.dtype.element_ty == tl.uint8:
+        acc = fp4_matmul_tile(x, x_rows, x_mask, weights, slot, first_row, BLOCK_N, NUM_STAGES)
+    else:
+        acc = matmul_tile(x, x_rows, x_mask, weights, slot, first_row, 0, NUM_K_STEPS, BLOCK_N, NUM_STAGES)
 
     features = first_row + tl.arange(0, BLOCK_N)[:, None]
     out_ptrs = out_ptr + (assignment_ids[None, :].to(tl.int64) * weights.out_features + features)
@@ -292,9 +296,10 @@ def moe_matmul(
         sm90.moe_matmul(x_args, weight_args, assignments.sorted_ids, tile_list, out, assignments_per_row)
         return out
 
-    tiles = choose_matmul_tiles(
-        x, weights, rows_per_matrix=expected_per_expert, num_matrices=min(expected_assignments, num_experts)
-    )
+    if weights.is_fp4:
+        tiles = choose_fp4_tiles(expected_per_expert, num_matrices=min(expected_assignments, num_experts))
+    else:
+        tiles = choose_matmul_tiles(x, expected_per_expert)
     max_tiles = min(num_assignments, num_assignments // tiles.block_m + num_experts)
     launch(
         _moe_matmul_kernel,

@@ -20,7 +20,8 @@ from rorqual.ops.common.arithmetic import exponent_to_scale
 from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_empty, wait_full
 from rorqual.ops.common.gluon_compat import async_load
 from rorqual.ops.common.launch import SPLIT_SMS, launch, pdl_wait
-from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, dequantize_fp4_half, locate_matrix
+from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, locate_matrix
+from rorqual.ops.moe.fp4_loop import dequantize_fp4_half
 
 MAX_TILE_SIZE = 128 + 64 + 32
 _NUM_STAGES = gl.constexpr(5)
