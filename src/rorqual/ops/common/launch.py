@@ -29,6 +29,31 @@ _MAX_COMPILE_THREADS = 16
 
 # Inside `compile_only`, this collects the kernels of all launches. It is None outside.
 _compiled_kernels: ContextVar[list[Any] | None] = ContextVar("compiled_kernels", default=None)
+_launch_hooks = triton.knobs.runtime.launch_enter_hook
+
+
+class _Variant:
+    """One compiled specialization of a kernel, which is loaded on a device and can be launched directly."""
+
+    __slots__ = ("_compiled", "_globals", "function", "metadata", "run")
+
+    def __init__(self, kernel: Any, compiled: Any) -> None:
+        self._compiled = compiled  # Triton may unload a compiled kernel that nothing refers to.
+        self.run = compiled.run
+        self.function = compiled.function
+        self.metadata = compiled.packed_metadata
+        self._globals = [(scope, name, scope[name]) for (name, _), (_, scope) in kernel.used_global_vals.items()]
+
+    def has_changed_globals(self) -> bool:
+        """Tells whether a global that was compiled into the kernel has been assigned since. Triton reports that."""
+        for scope, name, value in self._globals:  # noqa: SIM110, since a generator would take twice as long.
+            if scope[name] is not value:
+                return True
+        return False
+
+
+# A key holds all that selects a variant: the kernel's binder, its arguments' specialization and the compiler's options.
+_variants: dict[tuple[Any, ...], _Variant] = {}
 
 
 def _serialize_kernel_parsing() -> None:
@@ -60,14 +85,46 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **k
 
     With `pdl` (programmatic dependent launch), a GPU that supports it may start the kernel before the previous one has
     ended. Every kernel must therefore call `pdl_wait`.
+
+    An eager step is bound by the host unless launches are cheap, so only a variant's first launch goes through
+    `JITFunction.run`. Triton's own binder still specializes the arguments of every launch, and so selects the variant.
     """
+    pdl = pdl and current_target().has_pdl
+    is_compiling = _compiled_kernels.get() is not None
+    # Profilers, such as Proton, add launch hooks.
+    if is_compiling or not isinstance(kernel, triton.JITFunction) or _launch_hooks.calls:
+        _run_through_triton(kernel, grid, args, kwargs, pdl)
+        return
+
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    binder = kernel.device_caches[device][-1]  # Each kernel has one for each device.
+    bound_args, specialization, options = binder(*args, **kwargs)
+    key = (binder, pdl, *specialization, *options.items())
+    variant = _variants.get(key)
+    if variant is None or variant.has_changed_globals():
+        _variants[key] = _Variant(kernel, _run_through_triton(kernel, grid, args, kwargs, pdl))
+        return
+
+    grid_x, grid_y, grid_z = (*grid, 1, 1)[:3]
+    stream = driver.get_current_stream(device)
+    # The three `None`s are the launch hooks and their argument.
+    variant.run(
+        grid_x, grid_y, grid_z, stream, variant.function, variant.metadata, None, None, None, *bound_args.values()
+    )
+
+
+def _run_through_triton(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any], pdl: bool
+) -> Any:
+    """Compiles the kernel if necessary, and launches it except inside `compile_only`. Returns the compiled kernel."""
     compiled_kernels = _compiled_kernels.get()
     try:
         compiled = kernel.run(
             *args,
             grid=grid,
             warmup=compiled_kernels is not None,
-            launch_pdl=pdl and current_target().has_pdl,
+            launch_pdl=pdl,
             enable_fp_fusion=True,  # This is Triton's default, but 3.9 warns of a change unless it is explicit.
             **kwargs,
         )
@@ -81,6 +138,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **k
         if future is not None and future.done():
             # Until the result is taken, Triton 3.6 hashes the kernel again for each launch, which adds up to seconds.
             compiled.result()
+    return compiled
 
 
 @triton.jit
