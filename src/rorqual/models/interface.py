@@ -1,6 +1,6 @@
 """The protocols through which the engine uses a model family: `Architecture`, `Model` and `Drafter`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -44,6 +44,20 @@ class ModelOutput(NamedTuple):
     aux_hidden_states: Sequence[Tensor] = ()
 
 
+# A forward pass that pauses between layers. Each `next` launches one layer, and the last one returns the output.
+ForwardPass = Generator[None, None, ModelOutput]
+
+
+def run_to_end(forward_pass: ForwardPass) -> ModelOutput:
+    """Runs the remaining layers of a forward pass."""
+    while True:
+        try:
+            next(forward_pass)
+        except StopIteration as stop:
+            output: ModelOutput = stop.value
+            return output
+
+
 class Model(Protocol):
     """One rank's shard of a model, with its weights loaded."""
 
@@ -56,6 +70,9 @@ class Model(Protocol):
 
         A token's hidden states are valid only if its position is at least its `batch.needed_from`.
         """
+
+    def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
+        """Does what `forward` does, but pauses between layers. Other steps may run during a pause."""
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Maps some rows of `ModelOutput.hidden_states` to [num_rows, vocab_size] float32 logits."""

@@ -14,7 +14,7 @@ from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
 from rorqual.models.deepseek_v4.attention import DeepseekV4Attention
 from rorqual.models.deepseek_v4.config import DeepseekV4Config
-from rorqual.models.interface import ModelOutput
+from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
 from rorqual.models.layers.mhc import load_hyper_connection
 from rorqual.models.layers.rope import RopeCosSin
 from rorqual.ops.mhc import hc_head, hc_post, hc_pre
@@ -52,6 +52,9 @@ class DeepseekV4Model(DeepseekBase):
         self.hc_head = load_hyper_connection(weights, "hc_head", config.hc_eps, config.hc_sinkhorn_iters)
 
     def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
+        return run_to_end(self.iter_forward(batch, aux_hidden_layers))
+
+    def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
         """Runs all layers, and takes the auxiliary hidden states from the outputs of `aux_hidden_layers`.
 
         The hidden states are the whole residual, [num_tokens, hc_mult, hidden_size], because MTP reads every copy.
@@ -62,6 +65,8 @@ class DeepseekV4Model(DeepseekBase):
 
         aux_hidden_states = []
         for layer_idx, layer in enumerate(self.layers):
+            if layer_idx:
+                yield
             residual = layer(residual, cos_sin_by_ratio, batch)
             for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
                 if aux_layer_idx == layer_idx:

@@ -19,7 +19,7 @@ from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
 from rorqual.models.deepseek_v41.attention import DeepseekV41Attention, IndexerResult, KVSource
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, EngramTables
-from rorqual.models.interface import ModelOutput
+from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
 from rorqual.ops.mhc import hc_head, hc_post, hc_pre
 
 
@@ -65,6 +65,9 @@ class DeepseekV41Model(DeepseekBase):
         self.initial_gates = torch.eye(1, config.num_hc_gates, dtype=torch.float32).to(weights.device)
 
     def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
+        return run_to_end(self.iter_forward(batch, aux_hidden_layers))
+
+    def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
         """Runs all layers, and takes the auxiliary hidden states from the inputs of `aux_hidden_layers`.
 
         The hidden states are the LM head's normalized input, [num_tokens, hidden_size]. The rows of tokens that the
@@ -80,6 +83,8 @@ class DeepseekV41Model(DeepseekBase):
 
         aux_hidden_states = []
         for layer_idx, layer in enumerate(self.layers):
+            if layer_idx:
+                yield
             if layer.engram is not None and batch.engram_rows is not None:
                 residual = layer.engram(residual, batch.engram_rows)
             for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
