@@ -18,10 +18,10 @@ class ScriptedDrafts:
     A sequence's seed selects its script. The lookup happens on the device, so a CUDA graph can capture it.
     """
 
-    def __init__(self, monkeypatch, num_speculative_tokens):
+    def __init__(self, monkeypatch, num_speculative_tokens, max_len=MAX_SCRIPT_LEN):
         # The drafts for each seed and for each position of the token that has just been sampled.
         self.draft_ids = torch.zeros(
-            _MAX_NUM_SCRIPTS, MAX_SCRIPT_LEN + 1, num_speculative_tokens, dtype=torch.int32, device=DEVICE
+            _MAX_NUM_SCRIPTS, max_len + 1, num_speculative_tokens, dtype=torch.int32, device=DEVICE
         )
         original_draft = Step.draft
 
@@ -30,7 +30,7 @@ class ScriptedDrafts:
             seq_states = step.seq_states
             sampler = seq_states.sampler
             seeds = sampler.int_params[seq_indices, _SEED_COLUMN]
-            positions = sampler.lengths[seq_indices].clamp(0, MAX_SCRIPT_LEN)
+            positions = sampler.lengths[seq_indices].clamp(0, max_len)
             depths = seq_states.arange[1 : 1 + num_speculative_tokens]
             is_within_limit = depths < (seq_states.max_lengths[seq_indices] - positions)[:, None]
             sampler.next_input_ids[seq_indices, 1:] = self.draft_ids[seeds, positions].where(is_within_limit, NO_TOKEN)
@@ -42,10 +42,10 @@ class ScriptedDrafts:
 
         `count_correct(position)` is the number of correct drafts that follow the token at `position`.
         """
-        num_speculative_tokens = self.draft_ids.shape[2]
-        padded_ids = token_ids + [0] * (MAX_SCRIPT_LEN + 1 + num_speculative_tokens)
+        _, num_positions, num_speculative_tokens = self.draft_ids.shape
+        padded_ids = token_ids + [0] * (num_positions + num_speculative_tokens)
         script = []
-        for position in range(MAX_SCRIPT_LEN + 1):
+        for position in range(num_positions):
             draft_ids = padded_ids[position + 1 : position + 1 + num_speculative_tokens]
             # Flipping the lowest bit makes one draft wrong.
             script.append(

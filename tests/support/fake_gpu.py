@@ -19,6 +19,7 @@ class FakeGPU:
     is_integrated: bool
     total_memory: int
     free_memory: int
+    multi_processor_count: int = 132
 
 
 def make_gpu(name="H100", capability=(9, 0), total_bytes=80 * GIB, free_bytes=None, integrated=False):
