@@ -4,11 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.timing import time_cuda_graph_us
+from rorqual.bench.forward.peak_rates import PeakRates
 
-# The floors assume these rates, which were measured on an H100.
-BYTES_PER_S = 3.0e12
-BF16_FLOPS = 800e12
-FP8_FLOPS = 1500e12
+
+class Work(NamedTuple):
+    """The least that any implementation of a case must move and compute."""
+
+    moved_bytes: float
+    bf16_flops: float = 0
+    fp8_flops: float = 0
+
+    def compute_floor_us(self, rates: PeakRates) -> float:
+        memory_s = self.moved_bytes / rates.bytes_per_s
+        compute_s = self.bf16_flops / rates.flops_per_s + self.fp8_flops / rates.fp8_flops_per_s
+        return max(memory_s, compute_s) * 1e6
 
 
 class Implementation(NamedTuple):
@@ -24,7 +33,7 @@ class Case(NamedTuple):
 
     operation: str
     shape: str
-    floor_s: float
+    work: Work
     # The peers may need several kernels in a row. Each stage maps a peer's name to its kernel for that stage.
     peer_stages: Sequence[dict[str, Implementation]]
     ours: Implementation
@@ -41,7 +50,7 @@ class Comparison(NamedTuple):
 
     operation: str
     shape: str
-    floor_us: float
+    work: Work
     fastest_peers: list[str]  # There is one name for each stage.
     measurements: dict[str, Measurement]  # The keys are the peers' names and "rorqual".
 
@@ -66,7 +75,7 @@ def compare(case: Case) -> Comparison:
     return Comparison(
         operation=case.operation,
         shape=case.shape,
-        floor_us=case.floor_s * 1e6,
+        work=case.work,
         fastest_peers=fastest_peers,
         measurements=measurements,
     )

@@ -13,6 +13,7 @@ from benchmarks.peers.cases import Comparison
 from benchmarks.peers.libraries import find_peers
 from benchmarks.peers.suites import SUITE_GROUPS, run_suites
 from benchmarks.results import Results
+from rorqual.bench.forward.peak_rates import PeakRates, measure_peak_rates
 from rorqual.device.target import query_target
 
 
@@ -40,10 +41,12 @@ def run(args: argparse.Namespace, results: Results) -> None:
         peers_folder = find_peers(args.folder, Path(scratch))
         if not torch.cuda.is_available() or not query_target(0).is_hopper:
             sys.exit("the peers need a Hopper GPU")
-        print(query_target(0).name)
+        rates = measure_peak_rates(torch.device("cuda"), torch.bfloat16)
+        torch.cuda.empty_cache()
+        print(describe_card(rates))
         for group in groups:
             for comparison in run_suites(group, peers_folder, failures):
-                report(comparison, results, failures)
+                report(comparison, rates, results, failures)
                 ratios_by_operation[comparison.operation].append(comparison.ratio)
 
     for operation, ratios in ratios_by_operation.items():
@@ -54,7 +57,14 @@ def run(args: argparse.Namespace, results: Results) -> None:
         sys.exit("\n".join(failures))
 
 
-def report(comparison: Comparison, results: Results, failures: list[str]) -> None:
+def describe_card(rates: PeakRates) -> str:
+    return (
+        f"{query_target(0).name}: the floors use {rates.bytes_per_s / 1e12:.2f} TB/s, "
+        f"{rates.flops_per_s / 1e12:.0f} TFLOP/s in bfloat16 and {rates.fp8_flops_per_s / 1e12:.0f} in FP8"
+    )
+
+
+def report(comparison: Comparison, rates: PeakRates, results: Results, failures: list[str]) -> None:
     case = f"{comparison.operation}: {comparison.shape}"
     for name, measurement in comparison.measurements.items():
         if not measurement.is_correct:
@@ -63,7 +73,7 @@ def report(comparison: Comparison, results: Results, failures: list[str]) -> Non
     ours = comparison.measurements["rorqual"]
     results.add(
         case=case,
-        floor_us=comparison.floor_us,
+        floor_us=comparison.work.compute_floor_us(rates),
         peers_us=comparison.peers_us,
         rorqual_us=ours.time_us,
         ratio=comparison.ratio,
