@@ -194,7 +194,7 @@ def target(request):
 
 def record_launches(monkeypatch):
     """Returns a set to which every later launch adds its kernel's name."""
-    from triton import JITFunction
+    from triton import JITFunction, knobs
 
     names = set()
     run = JITFunction.run
@@ -204,6 +204,8 @@ def record_launches(monkeypatch):
         return run(kernel, *args, **kwargs)
 
     monkeypatch.setattr(JITFunction, "run", record_and_run)
+    # While Triton has a launch hook, no launch bypasses `JITFunction.run`.
+    monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [lambda metadata: None])
     return names
 
 
