@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.batches import build_batch
-from benchmarks.peers.cases import BYTES_PER_S, FP8_FLOPS, Case, Implementation
+from benchmarks.peers.cases import Case, Implementation, Work
 from benchmarks.peers.inputs import (
     NUM_INPUT_SETS,
     PREFILL_TOKENS,
@@ -101,10 +101,10 @@ class IndexerInputs:
             errors.append(float((selected - highest).norm() / highest.norm()))
         return max(errors)
 
-    def compute_floor_s(self) -> float:
+    def count_work(self) -> Work:
         flops = 2 * int(self.num_visible_keys.sum()) * self.queries[0].numel()
         moved_bytes = self.batches[0].pages.nbytes + self.queries.nbytes
-        return max(flops / FP8_FLOPS, moved_bytes / BYTES_PER_S)
+        return Work(moved_bytes, fp8_flops=flops)
 
     def _iter_expected_scores(self) -> Iterator[tuple[int, Tensor]]:
         """Yields each checked row with the float32 scores of the keys that it can see."""
@@ -135,7 +135,7 @@ def prefill_cases(peers: Peers, model: str) -> Iterator[Case]:
         yield Case(
             operation="indexer prefill",
             shape=f"{model}, {seq_len >> 10}K",
-            floor_s=inputs.compute_floor_s(),
+            work=inputs.count_work(),
             peer_stages=[scorers, _build_topk_peers(peers, inputs, score_contiguous())],
             ours=inputs.build_rorqual_implementation(),
         )
@@ -151,7 +151,7 @@ def decode_cases(peers: Peers, model: str) -> Iterator[Case]:
             yield Case(
                 operation="indexer decode",
                 shape=f"{model}, {seq_len >> 10}K, batch {num_seqs}",
-                floor_s=inputs.compute_floor_s(),
+                work=inputs.count_work(),
                 peer_stages=[{"DeepGEMM, paged": scorer}, _build_topk_peers(peers, inputs, scores)],
                 ours=inputs.build_rorqual_implementation(),
             )
