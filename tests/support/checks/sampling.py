@@ -1,0 +1,37 @@
+"""Checks sampling and drafting."""
+
+import torch
+
+from tests.support.checks.common import (
+    check_exact_outputs,
+    clone_tensors,
+)
+
+
+def check_sampler_operation(launcher, reference, first_arg, seq_indices, *args):
+    """Checks an operation of the sampler. It may change its first argument, and the `SamplerState` that comes last."""
+    *other_args, state = args
+    expected_first_arg = first_arg.clone()
+    expected_state = clone_tensors(state)
+    expected = reference(expected_first_arg, seq_indices, *other_args, expected_state)
+    actual = launcher(first_arg, seq_indices, *other_args, state)
+
+    is_real_seq = state.lengths[seq_indices] >= 0  # The logits of padding are arbitrary.
+    assert torch.equal(actual[is_real_seq], expected[is_real_seq])
+    torch.testing.assert_close(first_arg, expected_first_arg, equal_nan=True, atol=0, rtol=0)
+
+    for tensor, expected_tensor in zip(state, expected_state, strict=True):
+        if tensor is not None:
+            # A division may round the float16 draft logits the other way. All padding shares the last row.
+            rtol = 1e-3 if tensor.dtype == torch.float16 else 0
+            torch.testing.assert_close(tensor[:-1], expected_tensor[:-1], equal_nan=True, atol=0, rtol=rtol)
+    return actual
+
+
+CHECKS = {
+    "accept_tokens": check_sampler_operation,
+    "ngram_propose": check_exact_outputs,
+    "sample": check_sampler_operation,
+    "sample_drafts": check_sampler_operation,
+}
+STATELESS_OPERATIONS = set()
