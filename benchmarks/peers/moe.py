@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import silu
 
-from benchmarks.peers.cases import BYTES_PER_S, FP8_FLOPS, Case, Implementation
+from benchmarks.peers.cases import Case, Implementation, Work
 from benchmarks.peers.inputs import NUM_INPUT_SETS, PREFILL_TOKENS, compute_max_row_error, select_checked_rows
 from benchmarks.peers.libraries import Peers
 from rorqual.ops.common.formats import dequantize_fp4, unpack_nibbles
@@ -92,12 +92,12 @@ def cases(peers: Peers, model: str) -> Iterator[Case]:
 
         weights_per_expert = 3 * hidden_size * intermediate_size
         num_used_experts = mean(len(inputs.topk_indices.unique()) for inputs in input_sets)
-        compute_s = 2 * TOP_K * num_tokens * weights_per_expert / FP8_FLOPS
-        memory_s = num_used_experts * weights_per_expert * BYTES_PER_FP4_WEIGHT / BYTES_PER_S
+        flops = 2 * TOP_K * num_tokens * weights_per_expert
+        moved_bytes = num_used_experts * weights_per_expert * BYTES_PER_FP4_WEIGHT
         yield Case(
             operation="experts prefill" if is_prefill else "experts decode",
             shape=f"{model}, {num_tokens} tokens",
-            floor_s=max(compute_s, memory_s),
+            work=Work(moved_bytes, fp8_flops=flops),
             peer_stages=[peer_implementations],
             ours=Implementation(our_calls, compute_our_error, MAX_FP8_ERROR),
         )
