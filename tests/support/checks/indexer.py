@@ -1,9 +1,11 @@
 """Checks the compressors, the indexer's scores and top-k."""
 
+from functools import partial
+
 import torch
 
-from rorqual.ops.kv_records import decode_records
-from tests.support.checks.common import assert_written_records_close, record_tolerance, with_cloned_pages
+from rorqual.ops.kv_records import decode_records, read_records, write_records
+from tests.support.checks.common import record_tolerance, with_cloned_pages
 from tests.support.tolerances import FP8_TENSOR_CORE_TOLERANCE, assert_rows_close
 
 
@@ -15,26 +17,26 @@ def assert_scores_close(scores, expected, num_keys, top_k, is_fp8):
     assert_rows_close(scores.where(is_read, 0), expected.where(is_read, 0), tolerance)
 
 
-def check_compress(launcher, reference, projected, compressor, cos_sin, batch):
+def check_compress(launcher, reference, projected, compressors, cos_sin, batch, out):
     expected_batch = with_cloned_pages(batch)
-    expected = reference(projected, compressor, cos_sin, expected_batch)
-    actual = launcher(projected, compressor, cos_sin, batch)
-    assert_rows_close(actual, expected)
+    expected_out = None if out is None else torch.empty_like(out)
+    reference(projected, compressors, cos_sin, expected_batch, expected_out)
+    launcher(projected, compressors, cos_sin, batch, out)
+    if out is not None:
+        assert_rows_close(out, expected_out)
 
-    region = compressor.entry_region
-    compress_ratio = compressor.compress_ratio
-    rope_dim = 2 * cos_sin.shape[1]
+    compress_ratio = compressors[0].compress_ratio
     completes_entry = (batch.positions >= 0) & (batch.positions % compress_ratio == compress_ratio - 1)
-    assert_written_records_close(
-        batch,
-        expected_batch,
-        region,
-        seq_indices=batch.seq_indices[completes_entry],
-        record_indices=batch.positions[completes_entry] // compress_ratio,
-        decode=lambda records: decode_records(records, rope_dim, region, compressor.dtype),
-        tolerance=record_tolerance(region, compressor.dtype),
-    )
-    return actual
+    seq_indices = batch.seq_indices[completes_entry]
+    entry_indices = batch.positions[completes_entry] // compress_ratio
+    for compressor in compressors if len(seq_indices) else []:
+        region = compressor.entry_region
+        records = read_records(batch, region, seq_indices, entry_indices)
+        expected_records = read_records(expected_batch, region, seq_indices, entry_indices)
+        decode = partial(decode_records, rope_dim=2 * cos_sin.shape[1], region=region, dtype=compressor.dtype)
+        assert_rows_close(decode(records), decode(expected_records), record_tolerance(region, compressor.dtype))
+        write_records(expected_batch, region, seq_indices, entry_indices, records)
+    assert torch.equal(batch.pages, expected_batch.pages)
 
 
 def check_prepare_indexer_queries(launcher, reference, q, head_weights, cos_sin, indexer):

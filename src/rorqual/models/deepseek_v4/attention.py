@@ -1,7 +1,5 @@
 """DeepSeek V4's attention, with its compressors and indexer."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,6 @@ from rorqual.models.layers.attention import LatentAttention
 from rorqual.models.layers.rope import RopeCosSin
 from rorqual.ops.compressor import CompressorParams, PoolingParams, compress
 from rorqual.ops.indexer import IndexerParams, indexer_topk, prepare_indexer_queries
-from rorqual.ops.kv_records import write_ring
 from rorqual.ops.linear import linear
 
 
@@ -110,17 +107,7 @@ class DeepseekV4Attention:
         projected = linear(x, self.compressor_proj, torch.float32)
 
         # Every context-parallel rank keeps the whole cache, so each compresses all the tokens.
-        all_projected = batch.cp_all_gather(projected)
-        unsharded_batch = batch.unsharded
-        tasks = [
-            SideStreamTask(partial(compress, all_projected, compressor, cos_sin.entry, unsharded_batch), len(x))
-            for compressor in self.compressors
-        ]
-        for task in tasks:
-            task.join()
-
-        # An entry that a later chunk completes will pool the projections of this chunk's last tokens.
-        write_ring(all_projected.view(torch.uint8), self.compressor_state, unsharded_batch)
+        compress(batch.cp_all_gather(projected), self.compressors, cos_sin.entry, batch.unsharded)
         return projected
 
     def _run_indexer(

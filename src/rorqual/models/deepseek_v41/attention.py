@@ -23,7 +23,6 @@ from rorqual.models.layers.attention import LatentAttention
 from rorqual.models.layers.rope import RopeCosSin
 from rorqual.ops.compressor import CompressorParams, PoolingParams, compress
 from rorqual.ops.indexer import CandidateBlocks, IndexerParams, indexer_topk, prepare_indexer_queries
-from rorqual.ops.kv_records import write_ring
 from rorqual.ops.linear import linear
 
 
@@ -84,23 +83,25 @@ class KVSource:
             dtype=weights.dtype,
         )
 
+    def start(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch, bounded_replay: bool) -> SideStreamTask[None]:
+        """Starts to write the entries and keys that this batch completes. `x` is [num_tokens, hidden_size]."""
+        # Under context parallelism the compressors need an all-gather, which must not run on a side stream.
+        is_sharded = batch.cp_info is not None
+        return SideStreamTask(lambda: self(x, cos_sin, batch, bounded_replay), x.shape[0], inline=is_sharded)
+
     def __call__(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch, bounded_replay: bool) -> None:
-        """Writes the entries and keys that this batch completes. `x` is [num_tokens, hidden_size]."""
         # Every context-parallel rank keeps the whole cache, so each compresses all the tokens.
-        projected = batch.cp_all_gather(linear(x, self.compressor_proj, torch.float32))
-        batch = batch.unsharded
+        unsharded = batch.unsharded
         if bounded_replay:
             # A replayed token becomes padding here, so that it does not overwrite the entry that is cached for it.
-            batch = replace(batch, positions=batch.positions.where(batch.is_replayed == 0, -1))
+            unsharded = replace(unsharded, positions=unsharded.positions.where(unsharded.is_replayed == 0, -1))
+        projected = batch.cp_all_gather(linear(x, self.compressor_proj, torch.float32))
 
-        unrotated_entries = compress(projected, self.entry_compressor, cos_sin.entry, batch)
+        compressor = self.entry_compressor
+        unrotated_entries = projected.new_empty(len(projected), len(compressor.norm.weight), dtype=compressor.dtype)
+        compress(projected, [compressor], cos_sin.entry, unsharded, unrotated_entries)
         keys = linear(unrotated_entries, self.indexer_wk, torch.float32)
-        compress(keys, self.key_compressor, cos_sin.entry, batch)
-
-        # An entry that a later chunk completes will pool the projections of this chunk's last tokens.
-        pooling = self.entry_compressor.pooling
-        if pooling is not None:
-            write_ring(projected.view(torch.uint8), pooling.compressor_state, batch)
+        compress(keys, [self.key_compressor], cos_sin.entry, unsharded)
 
 
 class DeepseekV41Attention:
@@ -131,24 +132,49 @@ class DeepseekV41Attention:
             self.indexer_wq_b = weights.load_linear(f"{prefix}.indexer.wq_b")
             self.indexer_weights_proj = weights.load_linear(f"{prefix}.indexer.weights_proj")
 
-    def __call__(self, x: Tensor, indexer_result: IndexerResult, cos_sin: RopeCosSin, batch: Batch) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        indexer_result: IndexerResult,
+        cos_sin: RopeCosSin,
+        batch: Batch,
+        kv_task: SideStreamTask[None] | None = None,
+    ) -> Tensor:
         """Attends and updates the sliding window. `x` and the result are [num_tokens, hidden_size].
 
-        An index source updates `indexer_result`, and any other layer reuses it.
+        An index source updates `indexer_result`, and any other layer reuses it. In a KV source layer, `kv_task` is the
+        result of `KVSource.start`, which this call joins.
         """
-        num_tokens = len(x)
+        num_tokens = x.shape[0]
+
+        def reuse_selection(_: object) -> SideStreamTask[Tensor | None]:
+            if kv_task is not None:
+                kv_task.join()
+            topk_indices = indexer_result.topk_indices if self.compress_ratio else None
+            return SideStreamTask(lambda: topk_indices, num_tokens, inline=True)
+
+        if self.indexer is None:
+            return self.latent_attention(x, reuse_selection, cos_sin.token, batch)
+
+        weights_task = SideStreamTask(lambda: linear(x, self.indexer_weights_proj, torch.float32), num_tokens)
 
         def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
-            if self.indexer is None:
-                topk_indices = indexer_result.topk_indices if self.compress_ratio else None
-                return SideStreamTask(lambda: topk_indices, num_tokens, inline=True)
             queries = linear(q_lora, self.indexer_wq_b, precise=True).view(num_tokens, self.config.index_n_heads, -1)
-            return SideStreamTask(lambda: self._run_indexer(x, queries, indexer_result, cos_sin, batch), num_tokens)
+            return SideStreamTask(
+                lambda: self._run_indexer(queries, weights_task.join(), kv_task, indexer_result, cos_sin, batch),
+                num_tokens,
+            )
 
         return self.latent_attention(x, start_indexer, cos_sin.token, batch)
 
     def _run_indexer(
-        self, x: Tensor, queries: Tensor, indexer_result: IndexerResult, cos_sin: RopeCosSin, batch: Batch
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        kv_task: SideStreamTask[None] | None,
+        indexer_result: IndexerResult,
+        cos_sin: RopeCosSin,
+        batch: Batch,
     ) -> Tensor:
         """Selects entries for the [num_tokens, index_n_heads, index_head_dim] queries.
 
@@ -158,12 +184,13 @@ class DeepseekV41Attention:
         candidates = indexer_result.candidates
         candidates_out = None
         if self.is_candidate_source:
-            block_indices = torch.empty(len(x), self.config.candidate_topk_blocks, dtype=torch.int32, device=x.device)
+            block_indices = queries.new_empty(len(queries), self.config.candidate_topk_blocks, dtype=torch.int32)
             candidates_out = CandidateBlocks(block_indices, self.config.candidate_block_size)
             indexer_result.candidates = candidates_out
 
-        head_weights = linear(x, self.indexer_weights_proj, torch.float32)
         queries, head_weights = prepare_indexer_queries(queries, head_weights, cos_sin.token, self.indexer)
+        if kv_task is not None:
+            kv_task.join()
         topk_indices = indexer_topk(queries, head_weights, self.indexer, batch, candidates, candidates_out)
         indexer_result.topk_indices = topk_indices
         return topk_indices

@@ -5,6 +5,7 @@ compressed entry, which is a weighted mean of the group's values. The weights ar
 taken separately for each channel. The entry is then normalized, rotated by RoPE, quantized and cached.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.kv_cache.region import CacheRegion
 from rorqual.ops.common.dispatch import operation
-from rorqual.ops.kv_records import encode_records, hadamard_transform, read_records, write_records
+from rorqual.ops.kv_records import encode_records, hadamard_transform, read_records, write_records, write_ring
 from rorqual.ops.norm import RMSNorm, apply_rms_norm
 from rorqual.ops.rope import apply_rope
 
@@ -46,43 +47,55 @@ class CompressorParams(NamedTuple):
 
 
 @operation
-def compress(projected: Tensor, compressor: CompressorParams, cos_sin: Tensor, batch: Batch) -> Tensor:
-    """Writes a compressed entry to the cache for each token that completes a group.
+def compress(
+    projected: Tensor, compressors: Sequence[CompressorParams], cos_sin: Tensor, batch: Batch, out: Tensor | None = None
+) -> None:
+    """Writes each compressor's entry to the cache for each token that completes a group.
+
+    If the compressors pool, the last projections of each chunk are then saved in the compressor state, for the entries
+    that later chunks complete.
 
     Args:
         projected: [num_tokens, num_columns]. Each token's projection, which must be float32 if it is to be pooled.
-        compressor: The compressor to run.
+        compressors: One or two compressors. They have the same ratio, dtype, state and number of halves.
         cos_sin: [num_tokens, rope_dim // 2, 2] float32. An entry is rotated to its group's first position, so each
             row is for the position `compress_ratio - 1` before its token.
         batch: The step's tokens, unsharded.
-
-    Returns:
-        [num_tokens, head_dim] in `compressor.dtype`: the normalized entries before RoPE. The row of a token that does
-        not complete a group is zero.
+        out: [num_tokens, head_dim] in the model's dtype. If it is given, it receives the first compressor's normalized
+            entries before RoPE. The row of a token that does not complete a group is zero.
     """
-    compress_ratio = compressor.compress_ratio
-    head_dim = len(compressor.norm.weight)
-    rope_dim = 2 * cos_sin.shape[1]
-    out = projected.new_zeros(len(projected), head_dim, dtype=compressor.dtype)
-
+    compress_ratio = compressors[0].compress_ratio
     completes_group = (batch.positions >= 0) & (batch.positions % compress_ratio == compress_ratio - 1)
     last_tokens = completes_group.nonzero()[:, 0]
-    if not len(last_tokens):
-        return out
+    if out is not None:
+        out.zero_()
+    if len(last_tokens):
+        entries = [_write_entries(projected, compressor, cos_sin, last_tokens, batch) for compressor in compressors]
+        if out is not None:
+            out[last_tokens] = entries[0]
 
+    pooling = compressors[0].pooling
+    if pooling is not None:
+        write_ring(projected.view(torch.uint8), pooling.compressor_state, batch)
+
+
+def _write_entries(
+    projected: Tensor, compressor: CompressorParams, cos_sin: Tensor, last_tokens: Tensor, batch: Batch
+) -> Tensor:
+    """Caches the entries of the groups that end at `last_tokens`, [num_entries] int64, and returns them before RoPE."""
     if compressor.pooling is None:
         pooled = projected[last_tokens]
     else:
         pooled = _gated_pool(projected, compressor.pooling, last_tokens, batch)
-    out[last_tokens] = apply_rms_norm(pooled.to(compressor.dtype), compressor.norm)
+    normalized = apply_rms_norm(pooled.to(compressor.dtype), compressor.norm)
 
-    entries = apply_rope(out[last_tokens], cos_sin[last_tokens])
+    entries = apply_rope(normalized, cos_sin[last_tokens])
     if compressor.use_hadamard:
         entries = hadamard_transform(entries)
-    records = encode_records(entries, rope_dim, compressor.entry_region)
-    entry_indices = batch.positions[last_tokens] // compress_ratio
+    records = encode_records(entries, 2 * cos_sin.shape[1], compressor.entry_region)
+    entry_indices = batch.positions[last_tokens] // compressor.compress_ratio
     write_records(batch, compressor.entry_region, batch.seq_indices[last_tokens], entry_indices, records)
-    return out
+    return normalized
 
 
 def _gated_pool(projected: Tensor, pooling: PoolingParams, last_tokens: Tensor, batch: Batch) -> Tensor:
