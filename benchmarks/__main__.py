@@ -13,6 +13,8 @@ JOBS = {
     "peers": "peers.main",
     "indexer-prefill": "indexer_prefill",
     "scheduler": "scheduler",
+    "prompt-stall": "prompt_stall",
+    "engram": "engram",
     "http-streams": "http_streams",
     "noisy-neighbors": "noisy_neighbors",
     "grammar-masks": "grammar_masks",

@@ -182,6 +182,11 @@ class EngineConfig:
     async_scheduling: bool | None = _option(
         None, "Schedule the next step while the current one runs. Default: on for a GPU, and off for a CPU."
     )
+    max_prefill_stall_ms: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = _option(
+        None,
+        "A prefill that would delay other requests' tokens for longer than this pauses between layers, so that they "
+        "can decode. With 0 it never pauses. Default: 150 on a GPU, and 0 on a CPU.",
+    )
     enforce_eager: bool = _option(False, "Run without CUDA graphs.")
     cudagraph_capture_sizes: tuple[PositiveInt32, ...] | None = _option(
         None, "Batch sizes, in tokens, for which to capture CUDA graphs in addition to the default sizes."

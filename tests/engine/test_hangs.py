@@ -92,7 +92,8 @@ def test_a_step_that_reads_a_slow_disk_may_take_longer_than_the_timeout(v41, tp_
     core = start_engine(v41)
     [expected] = generate(core, [prompt], max_tokens=1)
     engram_tables = core.runner.prefetcher.host_embedding
-    num_rows = len(prompt) * len(engram_tables.tables) * engram_tables.hasher.primes.shape[1]
+    num_tables = sum(map(len, engram_tables.tables_by_layer))
+    num_rows = len(prompt) * num_tables * engram_tables.hasher.primes.shape[1]
 
     seconds_per_row = 2 * LONGER_THAN_TIMEOUT_S / num_rows
     env = os.environ | build_fault_env("slow_tables", rank) | {"FAULT_ROW_S": str(seconds_per_row)}
@@ -188,7 +189,7 @@ def test_an_engine_in_this_process_detects_a_hung_worker(deepseek, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_closing_ends_the_workers_and_every_thread(v41):
+def test_closing_ends_the_workers_and_every_thread(v41, monkeypatch):
     # torch never ends its own thread pools, so a first engine starts them.
     first_core = start_engine(v41, device="cpu")
     generate(first_core, [[5, 6]], max_tokens=2)
@@ -197,7 +198,7 @@ def test_closing_ends_the_workers_and_every_thread(v41):
     earlier_threads = set(threading.enumerate())  # Other tests leave engines open.
 
     core = start_engine(v41, tensor_parallel_size=2, device="cpu")
-    core.runner.prefetcher.host_embedding._is_cold = True  # This makes Engram gather its rows on threads.
+    monkeypatch.setattr("rorqual.models.deepseek_v41.engram_tables._MIN_THREADED_ROWS", 0)
     generate(core, [random_prompt(40)], max_tokens=2)
     [worker] = find_worker_processes()
     core.close()

@@ -19,9 +19,10 @@ from rorqual.engine.executor import connection
 from rorqual.engine.messages import Heartbeat
 from rorqual.engine.watchdog import HANG_TIMEOUT_S, TICK_S, ActivityTracker, DeviceProbe, Watchdog
 from rorqual.errors import ConfigError
-from rorqual.models.deepseek_v41 import engram
+from rorqual.models.deepseek_v41 import engram_tables
 from rorqual.ops.linear import LinearWeight
 from rorqual.ops.linear.reference import linear
+from rorqual.scheduler.output import ScheduledChunk
 from tests.support.driving import generate, random_prompt, start_engine
 
 
@@ -51,7 +52,7 @@ class SimulatedRank:
 @pytest.fixture
 def rank(monkeypatch):
     clock = SimpleNamespace(now=0.0, num_page_faults=0)
-    for module in (heartbeat, watchdog, engram):
+    for module in (heartbeat, watchdog, engram_tables):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(heartbeat, "count_major_page_faults", lambda: clock.num_page_faults)
     return SimulatedRank(clock)
@@ -172,19 +173,20 @@ def test_capturing_a_cuda_graph_records_no_events():
 
 
 def test_engram_records_progress_while_it_reads_a_slow_disk(rank, monkeypatch):
-    real_gather = engram._gather
+    real_gather = engram_tables._gather
 
     def slow_gather(table, rows, out):
         rank.wait(rows.size / 10)
         real_gather(table, rows, out)
 
-    monkeypatch.setattr(engram, "_gather", slow_gather)
+    monkeypatch.setattr(engram_tables, "_gather", slow_gather)
     rng = np.random.default_rng(0)
     table = rng.integers(0, 256, (1000, 8), np.uint8)
     rows = rng.integers(0, 1000, (101, 24))
     out = np.zeros((101, 24 * 8), np.uint8)
+    mapped_table = engram_tables.MappedTable(table, torch.uint8, byte_range=slice(None))
     with rank.activity:
-        engram._gather_in_slices(table, rows, out)
+        engram_tables._gather_in_slices([mapped_table], rows, out, is_cold=True)
 
     assert rank.clock.now > 10 * HANG_TIMEOUT_S
     assert not rank.reported_hangs
@@ -257,11 +259,8 @@ def test_a_silent_engine_core_is_killed_only_after_all_its_reports_have_been_rea
 
 
 def start_engram_threads(runner):
-    engram_tables = runner.prefetcher.host_embedding
-    engram_tables._is_cold = True  # Cold tables are always gathered on threads.
-    token_ids = np.ones((4, 1 + engram_tables.history_len), np.int64)
-    out = np.zeros((4, engram_tables.bytes_per_token), np.uint8)
-    engram_tables(token_ids, out)
+    long_prompt = ScheduledChunk(seq_idx=0, end=8192, token_ids=[1] * 8192)
+    runner.prefetcher.fetch_in_background([long_prompt]).result()
 
 
 def test_closing_ends_the_engram_threads(v41):

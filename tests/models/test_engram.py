@@ -14,7 +14,7 @@ from rorqual.checkpoint.reader import CheckpointReader
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.errors import CheckpointError, RequestError
 from rorqual.models.config_file import read_architecture
-from rorqual.models.deepseek_v41 import engram
+from rorqual.models.deepseek_v41 import engram_tables
 from rorqual.models.deepseek_v41.hashing import NgramHasher
 from tests.support.checkpoints import QUANTIZED_V41, write_config
 from tests.support.driving import generate, random_prompt, start_engine
@@ -73,19 +73,21 @@ def test_the_released_tables_are_read_from_their_file_without_being_loaded(tmp_p
     rss_before = psutil.Process().memory_info().rss
     reader = CheckpointReader(tmp_path, lambda name: True)
     check_headers(manifest, reader.headers)
-    monkeypatch.setattr(engram, "read_token_map", lambda path, config: token_map)
+    monkeypatch.setattr(engram_tables, "read_token_map", lambda path, config: token_map)
     weights = WeightLoader(manifest, reader.read, torch.device("cpu"), torch.bfloat16, reader)
-    tables = engram.EngramTables(RELEASED, weights)
+    tables = engram_tables.EngramTables(RELEASED, weights)
 
-    def assert_gathers(num_tokens, use_threads):
-        tables._is_cold = use_threads
+    def assert_gathers(num_tokens, is_cold):
+        tables._is_cold = is_cold
         out = np.zeros((num_tokens, tables.bytes_per_token), np.uint8)
-        tables(ngrams[:num_tokens], out)
+        assert list(tables.iter_gather(ngrams[:num_tokens], out)) == [0, 1]
         assert (out == expected[:num_tokens]).all()
 
-    assert_gathers(5, use_threads=False)
-    assert_gathers(5, use_threads=True)
-    assert_gathers(1, use_threads=True)
+    assert_gathers(5, is_cold=False)
+    assert_gathers(5, is_cold=True)
+    assert_gathers(1, is_cold=True)
+    monkeypatch.setattr(engram_tables, "_MIN_THREADED_ROWS", 0)
+    assert_gathers(5, is_cold=False)
     assert psutil.Process().memory_info().rss - rss_before < 64 << 20
 
 
@@ -101,8 +103,8 @@ def test_dummy_tables_of_the_released_size_are_small_and_need_no_tokenizer(tmp_p
     [generation] = generate(core, [random_prompt(400)], 3)
 
     assert generation.logprobs.isfinite().all()
-    tables = core.runner.step.model.host_embedding.tables
-    assert sum(table.data.nbytes for table in tables.values()) < 4 << 20
+    tables_by_layer = core.runner.step.model.host_embedding.tables_by_layer
+    assert sum(table.data.nbytes for tables in tables_by_layer for table in tables) < 4 << 20
 
 
 @pytest.mark.parametrize(

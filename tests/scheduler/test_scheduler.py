@@ -21,6 +21,7 @@ SIMULATION_OPTIONS = {
     "snapshot_interval": st.sampled_from([4, 12, 1000]),
     "num_speculative_tokens": st.sampled_from([0, 0, 1, 3, 6]),
     "late_probability": st.sampled_from([0, 0, 0.3]),
+    "num_sliced_layers": st.sampled_from([0, 0, 1, 7]),
 }
 
 
@@ -95,7 +96,11 @@ class RandomTraffic(RuleBasedStateMachine):
     def check_pages(self):
         scheduler = self.simulation.scheduler
         pool = scheduler.kv_cache_manager.pool
-        assert pool.ref_counts == Counter(page for seq in scheduler.running for page in seq.page_table)
+        prefill = scheduler.sliced_prefill
+        # Resetting the prefix cache replaces the pool in which a sliced prefill holds its pages.
+        prefill_pages = prefill.held_pages if prefill and prefill._pool is pool else []
+        seq_pages = [page for seq in scheduler.running for page in seq.page_table]
+        assert pool.ref_counts == Counter(seq_pages + prefill_pages)
 
         # Every page is in exactly one state.
         evictable_pages = pool.entry_by_page.keys() - pool.ref_counts.keys()
@@ -107,7 +112,7 @@ class RandomTraffic(RuleBasedStateMachine):
         assert entries == pool.eviction_queue._tickets.keys()
         entry_by_page = {page: entry for entry in entries for page in [*entry.ring_pages, *entry.token_pages]}
         assert pool.entry_by_page == entry_by_page
-        assert not any(page in pool.ref_counts for entry in entries for page in entry.ring_pages)
+        assert {page for entry in entries for page in entry.ring_pages}.isdisjoint(seq_pages)
 
     @invariant()
     def check_followers(self):

@@ -7,10 +7,10 @@ import torch
 
 from rorqual.ops.common import dispatch
 from rorqual.ops.common.formats import Fp8Activations
-from tests.support.checks import attention, indexer, linear, moe, residual, sampling
+from tests.support.checks import attention, engram, indexer, linear, moe, residual, sampling
 from tests.support.checks.common import check_outputs
 
-_CHECK_MODULES = (attention, indexer, linear, moe, residual, sampling)
+_CHECK_MODULES = (attention, engram, indexer, linear, moe, residual, sampling)
 CHECKS = {name: check for module in _CHECK_MODULES for name, check in module.CHECKS.items()}
 STATELESS_OPERATIONS = {name for module in _CHECK_MODULES for name in module.STATELESS_OPERATIONS}
 

@@ -10,8 +10,9 @@ from collections import deque
 from rorqual.kv_cache.layout import FullCacheSpec, RecordSpec, RingCacheSpec, build_layout
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
-from rorqual.scheduler.output import ChunkOutput
+from rorqual.scheduler.output import ChunkOutput, SliceTiming
 from rorqual.scheduler.scheduler import Scheduler
+from rorqual.scheduler.slice_planner import SlicePlanner
 
 # The number of earlier tokens that a sliding window layer reads.
 WINDOW = 3
@@ -32,6 +33,8 @@ _RECORD = RecordSpec(16)
 _WRONG_DRAFT = "wrong draft"
 _DRAFTER_TOKEN = "drafter token"
 _MAX_STEPS = 50_000
+# The simulated runner reports this time for each layer of a slice, and no pause.
+LAYER_TIME_S = 0.01
 
 
 def next_token(prefix):
@@ -39,10 +42,18 @@ def next_token(prefix):
     return hash(tuple(prefix)) % 3
 
 
+class AlwaysSlice(SlicePlanner):
+    """Slices even the few tokens of a simulated prefill."""
+
+    def should_slice(self, size):
+        return True
+
+
 class Simulation:
     """A step loop around the real scheduler and a `SimulatedRunner`.
 
     `late_probability` is the chance that a sequence is paused in a step, and also that a decode's bitmasks are late.
+    With `num_sliced_layers`, the model has that many layers, and every prefill beside a stream is sliced.
     """
 
     def __init__(
@@ -57,6 +68,7 @@ class Simulation:
         snapshot_interval=8,
         num_speculative_tokens=0,
         late_probability=0,
+        num_sliced_layers=0,
     ):
         # A decode that runs twice needs a ring slot for the token itself, in addition to the window before it.
         ring_spec = RingCacheSpec(_RECORD, window_len=WINDOW + 1 if late_probability else WINDOW)
@@ -80,12 +92,14 @@ class Simulation:
             max_num_batched_tokens=token_budget,
             decoder_reach=2 * WINDOW if model == "skip" else 0,
             num_speculative_tokens=num_speculative_tokens,
+            slice_planner=AlwaysSlice(num_sliced_layers, max_stall_s=6 * LAYER_TIME_S) if num_sliced_layers else None,
         )
 
         self.async_scheduling = async_scheduling
         self.late_probability = late_probability
         self.rng = random.Random(0)
         self.num_steps = 0
+        self.last_step = None  # The scheduler's latest output.
         self.overflowing_seq_ids = set()  # These sequences' next logits are not finite.
         # These three are keyed by sequence id.
         self.output_token_ids = {}
@@ -110,15 +124,20 @@ class Simulation:
         for seq in seqs:
             seq.is_paused = self.is_late()
 
-        scheduler_output = self.scheduler.schedule()
+        scheduler_output = self.scheduler.schedule(is_preparing_prefill=self.is_slow_to_prepare())
+        self.last_step = scheduler_output
         if scheduler_output is not None:
-            self._steps_in_flight.append(self._runner.execute(scheduler_output))
+            layer_slice = scheduler_output.layer_slice
+            timing = layer_slice and SliceTiming([LAYER_TIME_S] * (layer_slice.end - layer_slice.start))
+            self._steps_in_flight.append((self._runner.execute(scheduler_output), timing))
         elif seqs and not self._steps_in_flight:
             assert any(seq.is_paused for seq in seqs), "the scheduler has stalled"
 
-        max_in_flight = 1 if self.async_scheduling and scheduler_output is not None else 0
-        if len(self._steps_in_flight) > max_in_flight:
-            for output in self.scheduler.commit(self._steps_in_flight.popleft()):
+        max_in_flight = 0
+        if self.async_scheduling and scheduler_output is not None:
+            max_in_flight = 2 if self.scheduler.sliced_prefill and not scheduler_output.layer_slice else 1
+        while len(self._steps_in_flight) > max_in_flight:
+            for output in self.scheduler.commit(*self._steps_in_flight.popleft()):
                 self.output_token_ids[output.seq_id] += output.new_token_ids
                 self.num_cached_tokens[output.seq_id] = output.num_cached_tokens
                 if output.finish_reason:
@@ -127,9 +146,12 @@ class Simulation:
 
     def drain(self):
         """Runs steps until every sequence has finished."""
-        while self.scheduler.sequences or self._steps_in_flight:
+        while self.scheduler.sequences or self.scheduler.sliced_prefill or self._steps_in_flight:
             assert self.num_steps < _MAX_STEPS
             self.step()
+
+    def is_slow_to_prepare(self):
+        return self.scheduler.sliced_prefill is not None and self.late_probability > 0 and self.rng.random() < 0.3
 
     def is_late(self):
         return self.late_probability > 0 and self.rng.random() < self.late_probability
@@ -149,11 +171,21 @@ class SimulatedRunner:
         self._computed_tokens = {}
         self._last_sampled_token = {}
         self._max_computed_len = {}
+        # These describe the sliced prefill that has begun, if any.
+        self._sliced_chunks = []
+        self._next_layer = 0
+        self._is_ending_sliced_prefill = False
 
     def execute(self, scheduler_output):
-        """Returns a `ChunkOutput` for each chunk."""
+        """Returns a `ChunkOutput` for each chunk.
+
+        A sliced prefill runs whole in its last slice. That shows if anything reads its pages early, or overwrites them.
+        """
         chunks = scheduler_output.chunks
-        assert 0 < sum(chunk.num_tokens for chunk in chunks) <= self._scheduler.max_num_batched_tokens
+        self._check_slicing(scheduler_output)
+        num_tokens = sum(chunk.num_tokens for chunk in chunks)
+        assert num_tokens <= self._scheduler.max_num_batched_tokens
+        assert num_tokens or scheduler_output.layer_slice
         for admitted in scheduler_output.admitted_seqs:
             self._computed_tokens[admitted.seq_idx] = list(admitted.token_ids[: admitted.num_computed_tokens])
             self._page_tables[admitted.seq_idx] = {}
@@ -172,6 +204,29 @@ class SimulatedRunner:
             chunk_outputs.append(chunk_output)
         self._copy_pages(scheduler_output.page_copies_after)
         return chunk_outputs
+
+    def _check_slicing(self, scheduler_output):
+        """Checks that a prefill's slices cover its layers in order, with only others' decodes in between."""
+        chunks = scheduler_output.chunks
+        layer_slice = scheduler_output.layer_slice
+        self._is_ending_sliced_prefill = bool(layer_slice and chunks)
+        if self._sliced_chunks:
+            assert not scheduler_output.admitted_seqs
+        if layer_slice is None:
+            if self._sliced_chunks:
+                assert all(chunk.token_ids is None for chunk in chunks)
+                assert {chunk.seq_idx for chunk in chunks}.isdisjoint(chunk.seq_idx for chunk in self._sliced_chunks)
+            return
+
+        assert bool(layer_slice.new_chunks) != bool(self._sliced_chunks)
+        assert layer_slice.start == self._next_layer
+        self._sliced_chunks = self._sliced_chunks or layer_slice.new_chunks
+        self._next_layer = layer_slice.end
+        if chunks:
+            assert chunks == self._sliced_chunks
+            assert layer_slice.end == self._scheduler.slice_planner.num_layers
+            self._sliced_chunks = []
+            self._next_layer = 0
 
     def _prefill(self, chunk):
         is_output_correct = [self._forward(chunk, token) for token in chunk.token_ids]
@@ -268,7 +323,9 @@ class SimulatedRunner:
         """Writes the record for a token at the sequence's next position."""
         computed_tokens = self._computed_tokens[seq_idx]
         page, offset = self._locate(region_name, seq_idx, len(computed_tokens))
-        assert self._scheduler.kv_cache_manager.pool.ref_counts[page] == 1, "a sequence wrote to a shared page"
+        num_holders = self._scheduler.kv_cache_manager.pool.ref_counts.get(page, 0)
+        # A sliced prefill runs to its end even if its sequence has been aborted.
+        assert num_holders == 1 or (num_holders == 0 and self._is_ending_sliced_prefill), "the page is not its own"
         record = (region_name, [*computed_tokens, token]) if is_correct else None
         self._pages.setdefault(page, {})[offset] = record
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rorqual.batch.context_parallel import CPIndices
 from rorqual.batch.host_metadata import HostMetadata
+from rorqual.device.host_signal import HostSignal
 from rorqual.parallel.group import Group
 
 # The fields of `Batch` that a shard or a reduced batch takes unchanged for each of its tokens.
@@ -111,6 +112,8 @@ class Batch:
     page_table: Tensor
     # [workspace_floats] float32. Scratch memory for temporaries that grow with the context, such as indexer scores.
     workspace: Tensor
+    # This is set if the host writes `engram_rows` while the step runs. Its parts are the Engram layers.
+    engram_signal: HostSignal | None = None
     # This is set if the batch is one context-parallel rank's shard.
     cp_info: CPShardInfo | None = None
     # This is set if `drop_unneeded` has removed tokens. In a shard it is None, and the `unsharded` batch has it.

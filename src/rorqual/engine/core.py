@@ -21,8 +21,9 @@ from rorqual.runner.model_runner import ModelRunner, PendingOutput
 from rorqual.runner.startup import load_runner, warm_up_runner
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, NewSequence, SchedulerStats
-from rorqual.scheduler.output import GrammarBitmasks
+from rorqual.scheduler.output import GrammarBitmasks, SchedulerOutput
 from rorqual.scheduler.scheduler import Scheduler
+from rorqual.scheduler.slice_planner import SlicePlanner
 
 
 class EngineCore:
@@ -71,12 +72,20 @@ class EngineCore:
             prefix_match_unit=resolved_config.prefix_match_unit,
             bounded_replay_len=resolved_config.bounded_replay_len,
         )
+        slice_planner = None
+        if resolved_config.max_prefill_stall_s:
+            slice_planner = SlicePlanner(
+                num_layers=loader.architecture.num_hidden_layers,
+                max_stall_s=resolved_config.max_prefill_stall_s,
+                has_offloaded_experts=self.runner.expert_cache is not None,
+            )
         self.scheduler = Scheduler(
             kv_cache_manager,
             max_num_seqs=resolved_config.max_num_seqs,
             max_num_batched_tokens=resolved_config.max_num_batched_tokens,
             decoder_reach=loader.architecture.decoder_reach,
             num_speculative_tokens=resolved_config.num_speculative_tokens,
+            slice_planner=slice_planner,
         )
         self.limits = EngineLimits(
             vocab_size=loader.architecture.vocab_size,
@@ -127,7 +136,7 @@ class EngineCore:
 
     def has_work(self) -> bool:
         """Returns whether any sequence is unfinished, or any step is still in flight."""
-        return bool(self.scheduler.sequences or self._pending_outputs)
+        return bool(self.scheduler.sequences or self.scheduler.sliced_prefill or self._pending_outputs)
 
     def step(self) -> list[EngineCoreOutput]:
         """Schedules and launches one step, and returns the outputs that it committed.
@@ -136,7 +145,7 @@ class EngineCore:
         device works.
         """
         outputs = self.structured_output_manager.prepare_step()
-        scheduler_output = self.scheduler.schedule()
+        scheduler_output = self.scheduler.schedule(self.runner.is_preparing_prefill)
         constrained_seqs = {}
         if scheduler_output is not None:
             constrained_seqs = self.structured_output_manager.find_constrained_seqs(scheduler_output)
@@ -144,20 +153,26 @@ class EngineCore:
         def get_bitmasks() -> GrammarBitmasks:
             """Returns this step's bitmasks. The runner calls it between the forward pass and sampling."""
             # The bitmasks depend on the previous step's tokens, so that step is committed first.
-            outputs.extend(self._commit_oldest_step(max_in_flight=0))
+            outputs.extend(self._commit_steps(max_in_flight=0))
             return self._collect_and_broadcast_bitmasks(constrained_seqs)
 
         with self.executor.supervise():
             if scheduler_output is None:
                 if not self._pending_outputs and not outputs:
                     self.structured_output_manager.wait_for_any_job()
-                return outputs + self._commit_oldest_step(max_in_flight=0)
+                return outputs + self._commit_steps(max_in_flight=0)
 
             self.executor.broadcast(messages.ExecuteModel(scheduler_output, needs_bitmasks=bool(constrained_seqs)))
             pending_output = self.runner.launch(scheduler_output, get_bitmasks if constrained_seqs else None)
             self._pending_outputs.append(pending_output)
-            max_in_flight = 1 if self.resolved_config.async_scheduling else 0
-            return outputs + self._commit_oldest_step(max_in_flight)
+            return outputs + self._commit_steps(self._count_steps_to_keep_in_flight(scheduler_output))
+
+    def _count_steps_to_keep_in_flight(self, launched: SchedulerOutput) -> int:
+        if not self.resolved_config.async_scheduling:
+            return 0
+        # A decode is too short to hide the launch of the slice after it, so that overlaps the slice before it too.
+        is_between_slices = launched.layer_slice is None and self.scheduler.sliced_prefill is not None
+        return 2 if is_between_slices else 1
 
     def _collect_and_broadcast_bitmasks(self, constrained_seqs: dict[int, int]) -> GrammarBitmasks:
         # Without a mask timeout this wait can be long, and the watchdog must not take it for a hang.
@@ -166,13 +181,14 @@ class EngineCore:
         self.executor.broadcast(messages.SampleTokens(bitmasks))
         return bitmasks
 
-    def _commit_oldest_step(self, max_in_flight: int) -> list[EngineCoreOutput]:
-        """Waits for the oldest step and commits it, if more than `max_in_flight` steps are in flight."""
-        if len(self._pending_outputs) <= max_in_flight:
-            return []
-        chunk_outputs = self._pending_outputs.popleft().get_outputs()
-        outputs = self.scheduler.commit(chunk_outputs)
-        self.structured_output_manager.advance(outputs)
+    def _commit_steps(self, max_in_flight: int) -> list[EngineCoreOutput]:
+        """Waits for the oldest steps and commits them, until at most `max_in_flight` are left."""
+        outputs = []
+        while len(self._pending_outputs) > max_in_flight:
+            pending_output = self._pending_outputs.popleft()
+            step_outputs = self.scheduler.commit(pending_output.get_outputs(), pending_output.get_slice_timing())
+            self.structured_output_manager.advance(step_outputs)
+            outputs += step_outputs
         return outputs
 
     def get_scheduler_stats(self) -> SchedulerStats:

@@ -1,8 +1,8 @@
 """The protocols through which the engine uses a model family: `Architecture`, `Model` and `Drafter`."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,8 @@ from rorqual.config import EngineConfig, SpeculativeConfig
 from rorqual.kv_cache.layout import CacheSpecs, KVCacheLayout
 from rorqual.parallel.rank import ParallelRank
 
+T = TypeVar("T")
+
 # Takes [num_seqs, vocab_size] float32 logits and the draft's depth, which is 0 for the first draft. Returns the sampled
 # tokens as [num_seqs] int32.
 DraftSampler = Callable[[Tensor, int], Tensor]
@@ -24,10 +26,12 @@ class HostEmbedding(Protocol):
 
     history_len: int  # How many tokens before a token affect its rows.
     bytes_per_token: int
+    num_layers: int  # The number of layers that have a table.
 
-    def __call__(self, ngrams: np.ndarray, out: np.ndarray) -> None:
+    def iter_gather(self, ngrams: np.ndarray, out: np.ndarray) -> Iterator[int]:
         """Gathers each token's rows into `out`, [num_tokens, bytes_per_token] uint8, for `Batch.engram_rows`.
 
+        It yields 0 when the first layer's rows are written, and so on. Two threads may gather at once.
         `ngrams` is [num_tokens, 1 + history_len] integer token ids, newest first, with -1 before a sequence's start.
         """
 
@@ -48,13 +52,13 @@ class ModelOutput(NamedTuple):
 ForwardPass = Generator[None, None, ModelOutput]
 
 
-def run_to_end(forward_pass: ForwardPass) -> ModelOutput:
+def run_to_end(forward_pass: Generator[None, None, T]) -> T:
     """Runs the remaining layers of a forward pass."""
     while True:
         try:
             next(forward_pass)
         except StopIteration as stop:
-            output: ModelOutput = stop.value
+            output: T = stop.value
             return output
 
 

@@ -23,6 +23,7 @@ from rorqual.batch.host_metadata import TILE_TOKENS
 from rorqual.device.side_streams import enable_side_streams
 from rorqual.device.transfer import pack_int32, to_pinned, upload
 from rorqual.runner.capture_sizes import CaptureSizes
+from rorqual.runner.engram_feed import EngramFeed
 from rorqual.runner.inputs import (
     ForwardInputs,
     InputArrays,
@@ -116,8 +117,9 @@ class CudaGraphManager:
     All graphs write to the same output buffers, so a step's outputs are valid only until the next replay.
     """
 
-    def __init__(self, step: Step, capture_sizes: CaptureSizes) -> None:
+    def __init__(self, step: Step, capture_sizes: CaptureSizes, engram_feed: EngramFeed | None = None) -> None:
         self.step = step
+        self.engram_feed = engram_feed  # If there is one, decodes read their Engram rows from it.
         self.capture_sizes = capture_sizes
         self.device = step.seq_states.device
         self.padding_idx = step.seq_states.padding_idx
@@ -272,7 +274,9 @@ class CudaGraphManager:
         descriptor = BatchDescriptor(
             max_seq_len=self.step.kv_cache.max_model_len, max_query_len=self.decode_query_len, is_decode=True
         )
-        self._decode_hidden_states = self.step.forward(inputs, descriptor, self._slice_engram_rows(inputs))
+        feed = self.engram_feed
+        engram_rows = feed.rows[: len(inputs.seq_indices)] if feed else self._slice_engram_rows(inputs)
+        self._decode_hidden_states = self.step.forward(inputs, descriptor, engram_rows, feed.signal if feed else None)
 
     def _decode_sample(self, inputs: SamplingInputs[Tensor], _: ForwardInputs[Tensor]) -> None:
         assert self._decode_hidden_states is not None

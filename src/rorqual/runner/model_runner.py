@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from rorqual.offload.experts.cache import ExpertCache
 from rorqual.ops.kv_records import copy_pages
 from rorqual.ops.sampling import NO_TOKEN, NOT_FINITE
 from rorqual.parallel.mesh import Mesh
+from rorqual.runner.engram_feed import EngramFeed
 from rorqual.runner.graphs import ApplyBitmasks, CudaGraphManager
 from rorqual.runner.inputs import (
     ForwardInputs,
@@ -39,10 +41,18 @@ from rorqual.runner.inputs import (
 from rorqual.runner.logprobs import LogprobsTensors, compute_prompt_logprobs, compute_sample_logprobs, trim_top_logprobs
 from rorqual.runner.prefetch import EngramPrefetcher, SampledTokens
 from rorqual.runner.resolved_config import ResolvedConfig
+from rorqual.runner.sliced_pass import SlicedPass, SliceTimestamps
 from rorqual.runner.states import SequenceStates
 from rorqual.runner.step import Step, StepOutputs
 from rorqual.scheduler.messages import ExpertCacheStats
-from rorqual.scheduler.output import ChunkOutput, GrammarBitmasks, ScheduledChunk, SchedulerOutput
+from rorqual.scheduler.output import (
+    ChunkOutput,
+    GrammarBitmasks,
+    LayerSlice,
+    ScheduledChunk,
+    SchedulerOutput,
+    SliceTiming,
+)
 
 # The advice in the error for each kind of allocation that can fail.
 _STEP_ADVICE = "lower max_num_batched_tokens or max_num_seqs, or free memory with a lower kv_cache_memory_bytes"
@@ -60,6 +70,23 @@ class PendingOutput:
     # For each chunk, consecutive slices that cover its prompt logprobs.
     prompt_logprobs: list[list[LogprobsTensors]]
     has_structured_output: bool
+    slice_timestamps: SliceTimestamps | None = None  # They are set if the step is a slice of a prefill.
+
+    @classmethod
+    def for_unfinished_pass(cls, slice_timestamps: SliceTimestamps) -> "PendingOutput":
+        """Returns the results of a slice that is not its prefill's last, and so has no chunks."""
+        sampled = SampledTokens(chunks=[], token_ids=torch.empty(0), next_input_ids=None, copy_done=None)
+        return cls(
+            sampled=sampled,
+            logprobs=[],
+            prompt_logprobs=[],
+            has_structured_output=False,
+            slice_timestamps=slice_timestamps,
+        )
+
+    def get_slice_timing(self) -> SliceTiming | None:
+        """Waits for the step and returns its timing, if it is a slice."""
+        return self.slice_timestamps.read() if self.slice_timestamps else None
 
     @explain_oom("a step's logprobs", _LOGPROBS_ADVICE)
     def get_outputs(self) -> list[ChunkOutput]:
@@ -136,6 +163,7 @@ class ModelRunner:
                 pin_memory=self.device.type == "cuda",
             )
         self.graphs: CudaGraphManager | None = None
+        self._sliced_pass: SlicedPass | None = None  # The prefill whose last slice has not been launched, if any.
 
         # The keys are "full", "piecewise" and "eager".
         self.num_steps_by_mode: Counter[str] = Counter()
@@ -157,7 +185,9 @@ class ModelRunner:
             if self.resolved_config.capture_sizes.decode:
                 set_startup_stage("capturing CUDA graphs")
                 with explain_oom("the CUDA graphs", _GRAPHS_ADVICE):
-                    self.graphs = CudaGraphManager(self.step, self.resolved_config.capture_sizes)
+                    self.graphs = CudaGraphManager(
+                        self.step, self.resolved_config.capture_sizes, self._create_engram_feed()
+                    )
 
     def warm_up(self) -> None:
         """Runs a dummy batch at each power-of-two size, so that every kernel variant compiles before serving starts."""
@@ -188,7 +218,13 @@ class ModelRunner:
         with self.inference_context(), explain_oom("a step's activations", _STEP_ADVICE):
             self.update_states(scheduler_output)
             chunks = scheduler_output.chunks
-            mode = self.graphs.select_mode(chunks) if self.graphs else "eager"
+            slice_timestamps = None
+            if scheduler_output.layer_slice:
+                slice_timestamps = self._run_slice(scheduler_output.layer_slice)
+                if not chunks:
+                    return PendingOutput.for_unfinished_pass(slice_timestamps)
+
+            mode = self.graphs.select_mode(chunks) if self.graphs and not slice_timestamps else "eager"
             if mode == "eager":
                 chunks = self.trim_absent_drafts(chunks)
             if get_bitmasks:
@@ -216,7 +252,13 @@ class ModelRunner:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             has_structured_output=get_bitmasks is not None,
+            slice_timestamps=slice_timestamps,
         )
+
+    @property
+    def is_preparing_prefill(self) -> bool:
+        """Whether launching a sliced prefill's first layers now would block the host."""
+        return self._sliced_pass is not None and not self._sliced_pass.is_ready
 
     def update_states(self, scheduler_output: SchedulerOutput) -> None:
         """Applies what precedes a step's chunks: admissions, page table updates and page copies."""
@@ -234,11 +276,20 @@ class ModelRunner:
         """Runs the step function on the chunks, eagerly if `mode` is "eager" and otherwise in CUDA graphs."""
         if self.graphs and mode != "eager":
             self._count_indexer_path(chunks, use_gathered_indexer=False)
+            if self.graphs.engram_feed and is_decode_only(chunks):
+                return self._replay_with_engram_feed(chunks, apply_bitmasks)
             return self.graphs.replay(chunks, lambda: self.fetch_engram_rows(chunks), apply_bitmasks)
 
-        forward_inputs, sampling_inputs, descriptor, engram_rows = self.prepare_inputs(chunks)
-        self._count_indexer_path(chunks, descriptor.use_gathered_indexer)
-        hidden_states = self.step.forward(forward_inputs, descriptor, engram_rows)
+        if self._sliced_pass and not is_decode_only(chunks):
+            # This is the last slice, so the forward pass has run.
+            hidden_states = self._sliced_pass.hidden_states
+            assert hidden_states is not None
+            sampling_inputs = self._sliced_pass.sampling_inputs
+            self._sliced_pass = None
+        else:
+            forward_inputs, sampling_inputs, descriptor, engram_rows = self.prepare_inputs(chunks)
+            self._count_indexer_path(chunks, descriptor.use_gathered_indexer)
+            hidden_states = self.step.forward(forward_inputs, descriptor, engram_rows)
         updated_chunks = apply_bitmasks() if apply_bitmasks else None
         if updated_chunks:
             padding_idx = self.step.seq_states.padding_idx
@@ -249,11 +300,7 @@ class ModelRunner:
         self, chunks: list[ScheduledChunk]
     ) -> tuple[ForwardInputs[Tensor], SamplingInputs[Tensor], BatchDescriptor, Tensor | None]:
         """Returns an unpadded step's forward inputs, sampling inputs, descriptor and Engram rows, on the device."""
-        padding_idx = self.step.seq_states.padding_idx
-        decode_query_len = 1 + self.resolved_config.num_speculative_tokens
-        forward_inputs, sampling_inputs = self._upload_inputs(
-            prepare_forward_inputs(chunks, padding_idx, decode_query_len), prepare_sampling_inputs(chunks, padding_idx)
-        )
+        forward_inputs, sampling_inputs = self._upload_step_inputs(chunks)
         engram_rows = self.fetch_engram_rows(chunks)
         if engram_rows is not None:
             engram_rows = engram_rows.to(self.device, non_blocking=True)
@@ -297,6 +344,52 @@ class ModelRunner:
         with torch.inference_mode(), torch.cuda.device(device_idx):
             yield
 
+    def _create_engram_feed(self) -> EngramFeed | None:
+        # If a launch blocked until its graph had ended, the host could never publish in time.
+        if self.prefetcher is None or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            return None
+        max_num_tokens = self.resolved_config.max_num_seqs * (1 + self.resolved_config.num_speculative_tokens)
+        return EngramFeed(self.prefetcher.host_embedding, max_num_tokens, self.device, self.mesh.control_group)
+
+    def _replay_with_engram_feed(
+        self, decodes: list[ScheduledChunk], apply_bitmasks: ApplyBitmasks | None
+    ) -> StepOutputs:
+        """Runs a step of decodes, whose Engram rows are gathered once its forward graph has been launched."""
+        graphs = self.graphs
+        prefetcher = self.prefetcher
+        assert graphs is not None
+        assert prefetcher is not None
+        feed = graphs.engram_feed
+        assert feed is not None
+
+        def after_forward() -> list[ScheduledChunk] | None:
+            if not feed.publish(prefetcher.iter_fetch_decodes(decodes, feed.host_rows)):
+                # The cache is addressed by position, so the second pass overwrites all that the first one wrote.
+                self.step.seq_states.rollback([chunk.seq_idx for chunk in decodes])
+                forward_stage, *_ = graphs.load_inputs(decodes, lambda: None)
+                forward_stage.replay()
+            return apply_bitmasks() if apply_bitmasks else None
+
+        feed.start_step()
+        return graphs.replay(decodes, lambda: None, after_forward)
+
+    def _run_slice(self, layer_slice: LayerSlice) -> SliceTimestamps:
+        chunks = layer_slice.new_chunks
+        if chunks:
+            forward_inputs, sampling_inputs = self._upload_step_inputs(chunks)
+            descriptor = build_exact_descriptor(chunks, self.resolved_config)
+            self._count_indexer_path(chunks, descriptor.use_gathered_indexer)
+            self._sliced_pass = SlicedPass(
+                step=self.step,
+                forward_inputs=forward_inputs,
+                sampling_inputs=sampling_inputs,
+                descriptor=descriptor,
+                engram_rows=self.prefetcher.fetch_in_background(chunks) if self.prefetcher else None,
+                expert_cache=self.expert_cache,
+            )
+        assert self._sliced_pass is not None
+        return self._sliced_pass.run(layer_slice)
+
     def _run_dummy_step(self, chunks: list[ScheduledChunk], use_gathered_indexer: bool = False) -> None:
         forward_inputs, sampling_inputs, descriptor, engram_rows = self.prepare_inputs(chunks)
         assert descriptor.host_metadata is not None
@@ -336,6 +429,14 @@ class ModelRunner:
         outputs = self.run(chunks, mode, apply_bitmasks)
         seq_states.clear_bitmasks()
         return updated_chunks, outputs
+
+    def _upload_step_inputs(self, chunks: list[ScheduledChunk]) -> list[Any]:
+        """Returns an unpadded step's forward inputs and sampling inputs, on the device."""
+        padding_idx = self.step.seq_states.padding_idx
+        decode_query_len = 1 + self.resolved_config.num_speculative_tokens
+        return self._upload_inputs(
+            prepare_forward_inputs(chunks, padding_idx, decode_query_len), prepare_sampling_inputs(chunks, padding_idx)
+        )
 
     def _upload_inputs(self, *inputs: InputArrays) -> list[Any]:
         """Returns the same named tuples with their arrays on the device, after a single copy."""

@@ -29,6 +29,9 @@ _DEFAULT_MAX_NUM_SEQS_GPU = 256
 _DEFAULT_MAX_NUM_SEQS_CPU = 64
 _DEFAULT_MAX_NUM_BATCHED_TOKENS_GPU = 8192
 _DEFAULT_MAX_NUM_BATCHED_TOKENS_CPU = 512
+# A CPU's results depend on the batch, so by default its batches must not depend on measured times.
+_DEFAULT_MAX_PREFILL_STALL_MS_GPU = 150
+_DEFAULT_MAX_PREFILL_STALL_MS_CPU = 0
 _DEFAULT_SWA_BLOCK_SIZE = 64
 _DEFAULT_PREFIX_MATCH_UNIT = 32
 
@@ -48,6 +51,7 @@ class ResolvedConfig:
     max_num_batched_tokens: int
     max_logprobs: int
     async_scheduling: bool
+    max_prefill_stall_s: float  # It is 0 if prefills are never sliced.
     num_speculative_tokens: int
     drafter_shape: DrafterShape | None  # It is None unless the checkpoint's drafter is used.
     use_probabilistic_drafts: bool
@@ -102,6 +106,10 @@ def resolve_config(
         compress_ratio, head_dim = architecture.indexer_shape
         indexer_plan = IndexerPlan.from_config(config, compress_ratio, head_dim)
 
+    max_prefill_stall_ms = config.max_prefill_stall_ms
+    if max_prefill_stall_ms is None:
+        max_prefill_stall_ms = _DEFAULT_MAX_PREFILL_STALL_MS_GPU if on_gpu else _DEFAULT_MAX_PREFILL_STALL_MS_CPU
+
     return ResolvedConfig(
         device=device,
         dtype=dtype,
@@ -114,6 +122,7 @@ def resolve_config(
         max_num_batched_tokens=max_num_batched_tokens,
         max_logprobs=min(config.max_logprobs, architecture.vocab_size),
         async_scheduling=on_gpu if config.async_scheduling is None else config.async_scheduling,
+        max_prefill_stall_s=max_prefill_stall_ms / 1000,
         num_speculative_tokens=num_speculative_tokens,
         drafter_shape=drafter_shape,
         use_probabilistic_drafts=bool(speculation and speculation.samples_drafts),

@@ -3,6 +3,7 @@
 It never waits for the GPU, so a CUDA graph can wrap it. Plain decoding is the case of zero drafts.
 """
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from rorqual.batch.batch import Batch, BatchDescriptor
+from rorqual.device.host_signal import HostSignal
 from rorqual.kv_cache.cache import KVCache
-from rorqual.models.interface import Drafter, Model
+from rorqual.models.interface import Drafter, Model, run_to_end
 from rorqual.ops.sampling import NO_TOKEN, accept_tokens, sample, sample_drafts
 from rorqual.parallel.group import Group
 from rorqual.runner.inputs import TOKEN_ON_DEVICE, ForwardInputs, SamplingInputs
@@ -39,11 +41,28 @@ class Step:
     seq_states: SequenceStates
     cp_group: Group
 
-    def forward(self, inputs: ForwardInputs[Tensor], descriptor: BatchDescriptor, engram_rows: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        inputs: ForwardInputs[Tensor],
+        descriptor: BatchDescriptor,
+        engram_rows: Tensor | None,
+        engram_signal: HostSignal | None = None,
+    ) -> Tensor:
         """Runs the model, advances the sequences' lengths, and returns the hidden states of every token.
 
-        `engram_rows` is [num_tokens, bytes_per_token] uint8, or None for a model without Engram.
+        `engram_rows` is [num_tokens, bytes_per_token] uint8, or None for a model without Engram. With an
+        `engram_signal`, the host writes them after the launch.
         """
+        return run_to_end(self.iter_forward(inputs, descriptor, engram_rows, engram_signal))
+
+    def iter_forward(
+        self,
+        inputs: ForwardInputs[Tensor],
+        descriptor: BatchDescriptor,
+        engram_rows: Tensor | None,
+        engram_signal: HostSignal | None = None,
+    ) -> Generator[None, None, Tensor]:
+        """Does what `forward` does, but pauses between layers. Steps of other sequences may run during a pause."""
         sampler = self.seq_states.sampler
         device_token_ids = sampler.next_input_ids.flatten().index_select(0, inputs.next_input_offsets)
         token_ids = device_token_ids.where(inputs.token_ids == TOKEN_ON_DEVICE, inputs.token_ids)
@@ -66,13 +85,14 @@ class Step:
             tile_indices=inputs.tile_indices,
             tile_starts=inputs.tile_starts,
             engram_rows=engram_rows,
+            engram_signal=engram_signal,
             descriptor=descriptor,
             pages=self.kv_cache.pages,
             page_table=self.kv_cache.page_table,
             workspace=self.kv_cache.workspace,
         )
         aux_hidden_layers = self.drafter.aux_hidden_layers if self.drafter else ()
-        model_output = self.model.forward(batch.cp_shard(self.cp_group), aux_hidden_layers)
+        model_output = yield from self.model.iter_forward(batch.cp_shard(self.cp_group), aux_hidden_layers)
         if self.drafter:
             self.drafter.observe(model_output, batch)
 

@@ -1,7 +1,8 @@
 """Gives KV cache pages to sequences, and starts each from the longest prefix that the cache can restore exactly.
 
 Steps run in the order in which they were scheduled. A page may therefore be indexed as soon as the step that writes it
-has been scheduled, and reallocated as soon as the last step that reads it has been scheduled.
+has been scheduled, and reallocated as soon as the last step that reads it has been scheduled. `sliced_prefill.py`
+explains why that stays safe when decodes overtake a prefill.
 
 `prefix_cache_config.py` defines units, hits, token pages, ring pages and snapshots. `retention.py` defines values,
 anchors and forks, and `waiting.py` defines followers.

@@ -52,6 +52,14 @@ class ScheduledChunk(msgspec.Struct, frozen=True, array_like=True):
         return 1 + self.max_num_drafts if self.needs_sampling else 0
 
 
+class LayerSlice(msgspec.Struct, frozen=True, array_like=True):
+    """The layers that one step runs of a sliced prefill, which `sliced_prefill.py` explains."""
+
+    start: int
+    end: int
+    new_chunks: list[ScheduledChunk] = []  # The first slice, and no other, has the prefill's chunks here.
+
+
 class SchedulerOutput(msgspec.Struct, frozen=True, array_like=True):
     """Everything that a model runner needs for one step. The runner applies the fields in the order listed.
 
@@ -66,6 +74,23 @@ class SchedulerOutput(msgspec.Struct, frozen=True, array_like=True):
     chunks: list[ScheduledChunk] = []
     # These copies run after the forward pass, and take snapshots of ring pages.
     page_copies_after: list[tuple[int, int]] = []
+    # If this is set, the step runs only some layers of the forward pass. It has `chunks` only if it ends that pass.
+    layer_slice: LayerSlice | None = None
+
+    def extend(self, other: "SchedulerOutput") -> None:
+        """Adds another step's work to this step. Neither may be a slice."""
+        self.admitted_seqs.extend(other.admitted_seqs)
+        self.page_table_updates.extend(other.page_table_updates)
+        self.page_copies_before.extend(other.page_copies_before)
+        self.chunks.extend(other.chunks)
+        self.page_copies_after.extend(other.page_copies_after)
+
+
+class SliceTiming(msgspec.Struct, frozen=True, array_like=True):
+    """The times that rank 0's device took for one `LayerSlice`."""
+
+    layer_times_s: list[float]
+    pause_s: float | None = None  # The time since the previous layer ended. It is None before the first layer.
 
 
 class GrammarBitmasks(msgspec.Struct, frozen=True, array_like=True):

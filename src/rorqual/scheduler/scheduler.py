@@ -4,11 +4,14 @@ A step first gives one token, and its drafts, to every sequence that is decoding
 chunks of prefills, for which waiting sequences are admitted. When a decode needs a page and none is available, the
 youngest running sequence is preempted, and later resumes from whatever is still cached.
 
+Prefill chunks that would stall the decodes for too long run apart from them, in the slices of `sliced_prefill.py`.
+
 `prefix_cache_config.py` defines hits, rings and snapshots, and `waiting.py` defines leaders and followers.
 """
 
 from bisect import insort
 from collections import deque
+from collections.abc import Container
 from itertools import count
 from operator import attrgetter
 
@@ -16,8 +19,10 @@ from rorqual.heartbeat import record_progress
 from rorqual.scheduler.admission import AdmissionPolicy
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineCoreOutput, FinishReason, NewSequence, SchedulerStats, SpecDecodeStats
-from rorqual.scheduler.output import AdmittedSequence, ChunkOutput, ScheduledChunk, SchedulerOutput
+from rorqual.scheduler.output import AdmittedSequence, ChunkOutput, ScheduledChunk, SchedulerOutput, SliceTiming
 from rorqual.scheduler.sequence import NO_SEQ_IDX, Sequence
+from rorqual.scheduler.slice_planner import PrefillSize, SlicePlanner
+from rorqual.scheduler.sliced_prefill import SlicedPrefill
 from rorqual.scheduler.waiting import MAX_ADMISSION_CANDIDATES, WaitingQueue, by_arrival
 from rorqual.sizes import cdiv
 
@@ -37,7 +42,7 @@ class Scheduler:
 
     `decoder_reach` is zero unless the model's last layers can skip prefill tokens, as V4.1's decoder layers do. Those
     layers then run only on that many tokens before each position where their state is needed, which is the end of a
-    prefill or a snapshot.
+    prefill or a snapshot. Without a `slice_planner`, every step runs all layers.
     """
 
     def __init__(
@@ -47,6 +52,7 @@ class Scheduler:
         max_num_batched_tokens: int,
         decoder_reach: int = 0,
         num_speculative_tokens: int = 0,
+        slice_planner: SlicePlanner | None = None,
     ) -> None:
         # Every running sequence must be able to decode in every step.
         assert max_num_seqs * (1 + num_speculative_tokens) <= max_num_batched_tokens
@@ -54,6 +60,7 @@ class Scheduler:
         self.max_num_batched_tokens = max_num_batched_tokens
         self.decoder_reach = decoder_reach
         self.num_speculative_tokens = num_speculative_tokens
+        self.slice_planner = slice_planner
         self._cache_config = kv_cache_manager.config
         self._tokens_per_decode = 1 + num_speculative_tokens
 
@@ -67,6 +74,8 @@ class Scheduler:
         self._arrival_counter = count()
         # Each uncommitted step is a list of (sequence, its `epoch` when the step was scheduled, its chunk).
         self._steps_in_flight: deque[list[tuple[Sequence, int, ScheduledChunk]]] = deque()
+        self.sliced_prefill: SlicedPrefill | None = None
+        self._are_decodes_due = False  # Whether layers of `sliced_prefill` have run since the last decodes.
 
         # The id and the number of cached tokens of each sequence that the last step admitted for the first time.
         self.newly_admitted: list[tuple[int, int]] = []
@@ -133,41 +142,29 @@ class Scheduler:
             steps=self._num_steps,
         )
 
-    def schedule(self) -> SchedulerOutput | None:
-        """Returns the next step, or None if no sequence can run now."""
-        scheduler_output = SchedulerOutput()
+    def schedule(self, is_preparing_prefill: bool = False) -> SchedulerOutput | None:
+        """Returns the next step, or None if no sequence can run now.
+
+        Set `is_preparing_prefill` while the runner is still preparing a sliced prefill's inputs. Decodes then go first.
+        """
         self.newly_admitted = []
-        if self.running and self._cache_config.keeps_snapshots:
-            self._waiting_queue.pin_hits()
-        displaced = self._admission_policy.limit_overtaking(self._num_steps, self._preempt)
-
-        num_earlier_preemptions = self._num_preemptions
-        decode_seqs = self._schedule_decodes(scheduler_output)
-        # If a decode had to preempt a sequence, the cache is too full to admit another.
-        may_admit = self._num_preemptions == num_earlier_preemptions
-        prefill_seqs = self._schedule_prefills(scheduler_output, displaced, may_admit)
-        scheduled_seqs = decode_seqs + prefill_seqs
-
-        self.kv_cache_manager.finish_step(scheduled_seqs)
-        for seq in prefill_seqs:
-            if seq.followers:
-                self._waiting_queue.release_followers(seq, self._get_prefilling())
-        if not scheduled_seqs:
-            return None
-
-        chunks = scheduler_output.chunks
-        self._steps_in_flight.append(
-            [(seq, seq.epoch, chunk) for seq, chunk in zip(scheduled_seqs, chunks, strict=True)]
-        )
-        self._num_steps += 1
-        self.total_scheduled_tokens += sum(chunk.num_tokens for chunk in chunks)
+        scheduler_output = None
+        if self.sliced_prefill is None or self._are_decodes_due or is_preparing_prefill:
+            self._are_decodes_due = False
+            scheduler_output = self._schedule_step()
+        if scheduler_output is None and self.sliced_prefill:
+            return self._schedule_slice(self.sliced_prefill)
         return scheduler_output
 
-    def commit(self, chunk_outputs: list[ChunkOutput]) -> list[EngineCoreOutput]:
+    def commit(
+        self, chunk_outputs: list[ChunkOutput], slice_timing: SliceTiming | None = None
+    ) -> list[EngineCoreOutput]:
         """Applies the runner's outputs for the oldest step in flight, like `update_from_output` in vLLM.
 
-        Returns an output for each sequence that got new tokens or failed.
+        A slice must come with its timing. Returns an output for each sequence that got new tokens or failed.
         """
+        if slice_timing and self.slice_planner:
+            self.slice_planner.record(slice_timing)
         outputs = []
         for (seq, epoch, chunk), chunk_output in zip(self._steps_in_flight.popleft(), chunk_outputs, strict=True):
             if epoch != seq.epoch:  # The sequence has finished or been preempted since this step was scheduled.
@@ -187,6 +184,72 @@ class Scheduler:
                 seq.num_pending_steps -= 1
         return outputs
 
+    def _schedule_step(self) -> SchedulerOutput | None:
+        """Returns a step that runs all layers, or None if it would be empty. Its prefills may be left to slices."""
+        if self.running and self._cache_config.keeps_snapshots:
+            self._waiting_queue.pin_hits()
+        displaced = None
+        if self.sliced_prefill is None:
+            displaced = self._admission_policy.limit_overtaking(self._num_steps, self._preempt)
+
+        scheduler_output = SchedulerOutput()
+        num_earlier_preemptions = self._num_preemptions
+        decode_seqs = self._schedule_decodes(scheduler_output)
+        prefill_step = SchedulerOutput()
+        prefill_seqs = []
+        if self.sliced_prefill is None:
+            token_budget = self.max_num_batched_tokens - len(decode_seqs) * self._tokens_per_decode
+            # If a decode had to preempt a sequence, the cache is too full to admit another.
+            may_admit = self._num_preemptions == num_earlier_preemptions
+            prefill_seqs = self._schedule_prefills(prefill_step, token_budget, displaced, may_admit)
+
+        scheduled_seqs = decode_seqs
+        if prefill_seqs and not self._try_slice(prefill_step, prefill_seqs):
+            scheduler_output.extend(prefill_step)
+            scheduled_seqs = decode_seqs + prefill_seqs
+
+        self.kv_cache_manager.finish_step(decode_seqs + prefill_seqs)
+        for seq in prefill_seqs:
+            if seq.followers:
+                self._waiting_queue.release_followers(seq, self._get_prefilling())
+        if not scheduled_seqs:
+            return None
+        self._add_step_in_flight({seq: seq.epoch for seq in scheduled_seqs}, scheduler_output.chunks)
+        return scheduler_output
+
+    def _try_slice(self, prefill_step: SchedulerOutput, prefill_seqs: list[Sequence]) -> bool:
+        """Makes the step a sliced prefill if it would stall a stream for too long. Returns whether it did."""
+        planner = self.slice_planner
+        if planner is None or not self._has_streams(set(prefill_seqs)):
+            return False
+        size = PrefillSize.from_chunks(prefill_step.chunks, self.decoder_reach)
+        if not planner.should_slice(size):
+            return False
+        planner.start_prefill(size)
+        self.sliced_prefill = SlicedPrefill(prefill_step, prefill_seqs, self.kv_cache_manager.pool, planner)
+        return True
+
+    def _schedule_slice(self, prefill: SlicedPrefill) -> SchedulerOutput:
+        self._are_decodes_due = prefill.has_started
+        scheduler_output = prefill.take_slice(self._has_streams(prefill.epochs))
+        if scheduler_output.chunks:
+            self.sliced_prefill = None
+            self._add_step_in_flight(prefill.epochs, scheduler_output.chunks)
+        else:
+            self._steps_in_flight.append([])
+        return scheduler_output
+
+    def _add_step_in_flight(self, epochs: dict[Sequence, int], chunks: list[ScheduledChunk]) -> None:
+        self._steps_in_flight.append(
+            [(seq, epoch, chunk) for (seq, epoch), chunk in zip(epochs.items(), chunks, strict=True)]
+        )
+        self._num_steps += 1
+        self.total_scheduled_tokens += sum(chunk.num_tokens for chunk in chunks)
+
+    def _has_streams(self, prefill_seqs: Container[Sequence]) -> bool:
+        """Returns whether any sequence other than these is past its prefill, and so waits for its next token."""
+        return any(seq.num_scheduled_tokens >= seq.prefill_end and seq not in prefill_seqs for seq in self.running)
+
     def _get_prefilling(self) -> list[Sequence]:
         """Returns the running sequences whose prefill is not fully scheduled."""
         return [seq for seq in self.running if seq.num_scheduled_tokens < seq.prefill_end]
@@ -194,9 +257,10 @@ class Scheduler:
     def _schedule_decodes(self, scheduler_output: SchedulerOutput) -> list[Sequence]:
         """Adds a chunk for each running sequence that can decode, oldest first, and returns those sequences."""
         manager = self.kv_cache_manager
+        sliced_seqs = self.sliced_prefill.epochs if self.sliced_prefill else {}
         decode_seqs = []
         for seq in list(self.running):
-            is_prefilling = seq.num_scheduled_tokens < seq.prefill_end
+            is_prefilling = seq.num_scheduled_tokens < seq.prefill_end or seq in sliced_seqs
             is_last_token_in_flight = seq.num_output_tokens + seq.num_pending_steps >= seq.sampling_params.max_tokens
             # An earlier iteration may have preempted this sequence.
             if is_prefilling or is_last_token_in_flight or seq.is_paused or not seq.is_running:
@@ -223,9 +287,10 @@ class Scheduler:
         return decode_seqs
 
     def _allocate_or_preempt(self, seq: Sequence, num_tokens: int, scheduler_output: SchedulerOutput) -> bool:
-        """Gives a running sequence pages for `num_tokens` in all. Returns False if it was itself preempted instead.
+        """Gives a running sequence pages for `num_tokens` in all. Returns False if it must wait, or was preempted.
 
-        Only the youngest sequence is ever preempted, so the oldest always finishes.
+        Only the youngest sequence is ever preempted, so the oldest always finishes. None is preempted during a sliced
+        prefill, which would hold on to its pages anyway.
         """
         manager = self.kv_cache_manager
         while not manager.allocate_slots(seq, num_tokens, scheduler_output):
@@ -235,15 +300,17 @@ class Scheduler:
             if manager.max_pinned_len > 0 and (is_unpinning_cheaper or len(self.running) == 1):
                 manager.unpin_snapshots()
                 continue
+            if self.sliced_prefill:
+                return False
             self._preempt(youngest)
             if youngest is seq:
                 return False
         return True
 
     def _schedule_prefills(
-        self, scheduler_output: SchedulerOutput, displaced: Sequence | None, may_admit: bool
+        self, scheduler_output: SchedulerOutput, token_budget: int, displaced: Sequence | None, may_admit: bool
     ) -> list[Sequence]:
-        """Divides the rest of the token budget among prefills, admits sequences for them, and returns those scheduled.
+        """Divides the token budget among prefills, admits sequences for them, and returns those scheduled.
 
         Half of the budget goes to the oldest prompt, and the rest to the prompts with the fewest tokens left, so that
         neither a long prompt nor a short one can starve. `displaced` is explained in `admission.py`.
@@ -262,7 +329,6 @@ class Scheduler:
         # The priority sequence may appear a second time, and then gets more than its half.
         ordered_seqs = [priority_seq, *sorted(candidates, key=attrgetter("num_prefill_tokens_left"))]
 
-        token_budget = self.max_num_batched_tokens - len(scheduler_output.chunks) * self._tokens_per_decode
         num_tokens_by_seq: dict[Sequence, int] = {}
         admitted: list[Sequence] = []
         num_admitted_tokens = 0

@@ -31,15 +31,15 @@ def spin_with_gil():
 
 
 def slow_down_engram_tables(seconds_per_row):
-    from rorqual.models.deepseek_v41 import engram
+    from rorqual.models.deepseek_v41 import engram_tables
 
-    real_gather = engram._gather
+    real_gather = engram_tables._gather
 
     def slow_gather(table, rows, out):
         time.sleep(rows.size * seconds_per_row)
         real_gather(table, rows, out)
 
-    engram._gather = slow_gather
+    engram_tables._gather = slow_gather
 
 
 HANGS = {"deadlock": deadlock, "spin": spin, "spin_with_gil": spin_with_gil}

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
@@ -174,7 +173,10 @@ class ServedStep:
         graphs = self._runner.graphs
         if eager and graphs and self.graph_mode != "eager":
             # This runs the functions that the graphs captured, on the same padded inputs.
-            for stage in graphs.load_inputs(chunks, partial(self._runner.fetch_engram_rows, chunks)):
+            engram_rows = self._runner.fetch_engram_rows(chunks)
+            if graphs.engram_feed and engram_rows is not None and is_decode_only(chunks):
+                graphs.engram_feed.rows[: len(engram_rows)] = engram_rows
+            for stage in graphs.load_inputs(chunks, lambda: engram_rows):
                 stage.work()
             outputs = graphs.get_outputs(chunks)
         else:

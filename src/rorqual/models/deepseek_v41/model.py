@@ -18,7 +18,8 @@ from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
 from rorqual.models.deepseek_v41.attention import DeepseekV41Attention, IndexerResult, KVSource
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
-from rorqual.models.deepseek_v41.engram import Engram, EngramTables
+from rorqual.models.deepseek_v41.engram import Engram, EngramPass
+from rorqual.models.deepseek_v41.engram_tables import EngramTables
 from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
 from rorqual.ops.mhc import hc_head, hc_post, hc_pre
 
@@ -26,18 +27,8 @@ from rorqual.ops.mhc import hc_head, hc_post, hc_pre
 class DeepseekV41Layer(DeepseekLayerBase):
     """The parts of one layer. The model's `forward` calls them, since it may drop tokens in the middle of a layer."""
 
-    def __init__(
-        self,
-        config: DeepseekV41Config,
-        weights: WeightLoader,
-        layout: KVCacheLayout,
-        engram_tables: EngramTables | None,
-        layer_idx: int,
-    ) -> None:
+    def __init__(self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
         super().__init__(config, weights, layer_idx)
-        self.engram = None
-        if engram_tables is not None and layer_idx in config.engram_layers:
-            self.engram = Engram(config, weights, engram_tables, layer_idx)
         self.kv_source = None
         if layer_idx in config.kv_source_layer_ids:
             self.kv_source = KVSource(config, weights, layout, layer_idx)
@@ -55,9 +46,12 @@ class DeepseekV41Model(DeepseekBase):
         super().__init__(config, weights)
         self.bounded_replay = bounded_replay
         self.host_embedding = EngramTables(config, weights) if config.engram_layers else None
+        self.engrams: dict[int, Engram] = {}  # The key is the layer's index.
+        if self.host_embedding:
+            for layer_idx in sorted(config.engram_layers):
+                self.engrams[layer_idx] = Engram(config, weights, self.host_embedding, layer_idx)
         self.layers = [
-            DeepseekV41Layer(config, weights, layout, self.host_embedding, layer_idx)
-            for layer_idx in range(config.num_hidden_layers)
+            DeepseekV41Layer(config, weights, layout, layer_idx) for layer_idx in range(config.num_hidden_layers)
         ]
 
         # [1, num_hc_gates] float32. A sublayer reads the residual with the mHC gates of the sublayer before it. The
@@ -74,6 +68,7 @@ class DeepseekV41Model(DeepseekBase):
         decoder skipped hold arbitrary values.
         """
         self.prefetch_experts(batch)
+        engram_pass = EngramPass(self.engrams, batch)
         num_unsharded_tokens = len(batch.unsharded.token_ids)
         first_decoder_layer = self.config.first_decoder_layer
         residual = self.embed_residual(batch.token_ids)
@@ -85,8 +80,8 @@ class DeepseekV41Model(DeepseekBase):
         for layer_idx, layer in enumerate(self.layers):
             if layer_idx:
                 yield
-            if layer.engram is not None and batch.engram_rows is not None:
-                residual = layer.engram(residual, batch.engram_rows)
+            if layer_idx in self.engrams:
+                residual = engram_pass.add_to(residual, layer_idx, batch)
             for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
                 if aux_layer_idx == layer_idx:
                     aux_hidden_states.append(batch.restore_all_tokens(residual.mean(1)))

@@ -5,8 +5,9 @@ layer's resident slots, and then the staging buffers. Each layer has a buffer of
 Transfers run on their own CUDA stream, beside the step.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -41,6 +42,9 @@ class ExpertCache:
         self.transfer_stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
         self._counter_stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
         self.is_warming_up = False
+        # `defer_prefetches` sets these: the layers that must not prefetch, and the prefetches that they have put off.
+        self.deferred_layers: set[CachedLayer] = set()
+        self.deferred_prefetches: list[Callable[[], None]] = []
 
         self.layers: dict[str, CachedLayer] = {}
         num_resident_slots = sum(allocation.num_resident)
@@ -67,6 +71,23 @@ class ExpertCache:
         with torch.cuda.stream(self._counter_stream):
             hits, misses, num_moved, num_bulk_copied = self.counters.tolist()
         return hits, misses, (num_moved + num_bulk_copied) * self.allocation.expert_bytes
+
+    @contextmanager
+    def defer_prefetches(self, first_layer_idx: int) -> Iterator[list[Callable[[], None]]]:
+        """Puts off the prefetches of the model's layers from this one on, and yields the list that collects them.
+
+        A forward pass that pauses before that layer calls them when it resumes. The steps that run during the pause
+        use the staging buffers and swap experts, which would spoil what had been fetched.
+        """
+        for name, layer in self.layers.items():
+            prefix, layer_idx, *_ = name.split(".")
+            if prefix == "layers" and int(layer_idx) >= first_layer_idx:
+                self.deferred_layers.add(layer)
+        try:
+            yield self.deferred_prefetches
+        finally:
+            self.deferred_layers = set()
+            self.deferred_prefetches = []
 
     @contextmanager
     def warm_up_mode(self) -> Iterator[None]:
@@ -145,6 +166,9 @@ class CachedLayer:
         assert router is not None
         self._prefetch_kind = None
         if not len(self.staging_buffer):
+            return
+        if self in self.cache.deferred_layers:
+            self.cache.deferred_prefetches.append(partial(self.prefetch, batch))
             return
 
         num_tokens = len(batch.seq_indices)

@@ -1,5 +1,5 @@
-"""The gate through which V4.1's Engram adds its n-gram embeddings to the residual."""
+"""The operations through which V4.1's Engram receives its n-gram embeddings, and adds them to the residual."""
 
-from rorqual.ops.engram.reference import engram_gate
+from rorqual.ops.engram.reference import engram_gate, unpack_embeddings, wait_for_host
 
-__all__ = ["engram_gate"]
+__all__ = ["engram_gate", "unpack_embeddings", "wait_for_host"]

@@ -1,10 +1,31 @@
-"""The reference implementation of Engram's gate."""
+"""The reference implementations of Engram's operations."""
 
 import torch
 from torch import Tensor
 
 from rorqual.ops.common.dispatch import operation
+from rorqual.ops.common.formats import dequantize_fp8
 from rorqual.ops.norm import inverse_rms
+
+
+@operation
+def wait_for_host(awaited: Tensor, published: Tensor, part_idx: int) -> None:
+    """Holds up the stream until a part of a `HostSignal` is ready, or for at most `HOST_WAIT_TIMEOUT_S`.
+
+    A CPU has nobody to wait for, because the thread that runs the step is also the one that publishes.
+    """
+
+
+@operation
+def unpack_embeddings(out: Tensor, values: Tensor, exponents: Tensor | None) -> Tensor:
+    """Converts the rows that the host has gathered to the model's dtype. On a GPU, they may be in pinned memory.
+
+    Args:
+        out: [num_tokens, width] in the model's dtype, which is filled and returned.
+        values: [num_tokens, width] float8_e4m3fn, or any float dtype without `exponents`. Rows need not be adjacent.
+        exponents: [num_tokens, num_groups] uint8, the biased exponent of each group's scale. Likewise for its rows.
+    """
+    return out.copy_(values if exponents is None else dequantize_fp8(values, exponents))
 
 
 @operation

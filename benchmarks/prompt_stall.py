@@ -1,0 +1,72 @@
+"""Measures how much a long prompt delays other streams' tokens, and how much of its own speed it keeps beside them.
+
+The engine runs in this process, without HTTP. The first row is the first prompt that the engine slices, for which it
+has no measured times yet. Add `--max-prefill-stall-ms 0` to see prompts that never pause.
+"""
+
+import argparse
+import time
+from contextlib import closing
+
+import numpy as np
+
+from benchmarks.results import Results
+from benchmarks.timed_engine import TimedEngine, start_core
+from rorqual.cli.flags import add_engine_flags
+
+STREAM_PROMPT_LEN = 32
+NUM_QUIET_GAPS = 16  # The gaps from which a stream's usual gap is taken, before the prompt arrives.
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    parser.add_argument("--prompt-lens", type=int, nargs="+", default=[8192, 32768, 2000, 500])
+    parser.add_argument("--num-streams", type=int, nargs="+", default=[1, 8])
+
+
+def run(args: argparse.Namespace, results: Results) -> None:
+    with closing(start_core(args)) as core:
+        measure(TimedEngine(core), args.prompt_lens, args.num_streams, results)
+
+
+def measure(engine: TimedEngine, prompt_lens: list[int], stream_counts: list[int], results: Results) -> None:
+    time_prompt_s(engine, prompt_lens[0])  # The first prompt pays for allocations.
+    alone_s_by_len: dict[int, float] = {}
+    for num_streams in stream_counts:
+        for prompt_len in prompt_lens:
+            if prompt_len not in alone_s_by_len:
+                alone_s_by_len[prompt_len] = time_prompt_s(engine, prompt_len)
+            measure_beside_streams(engine, prompt_len, num_streams, alone_s_by_len[prompt_len], results)
+
+
+def time_prompt_s(engine: TimedEngine, prompt_len: int) -> float:
+    """Returns the time from a new prompt's arrival to its first token."""
+    prompt = engine.make_prompt(prompt_len)
+    start_s = time.perf_counter()
+    times_s = engine.token_times_s[engine.add(prompt, max_tokens=1)]
+    engine.step_until(lambda: times_s)
+    return times_s[0] - start_s
+
+
+def measure_beside_streams(
+    engine: TimedEngine, prompt_len: int, num_streams: int, alone_s: float, results: Results
+) -> None:
+    *_, stream = [engine.add(engine.make_prompt(STREAM_PROMPT_LEN)) for _ in range(num_streams)]
+    usual_gap_ms = float(np.median(engine.measure_gaps_ms(stream, NUM_QUIET_GAPS)))
+
+    times_s = engine.token_times_s[stream]
+    last_before_prompt = len(times_s) - 1
+    beside_s = time_prompt_s(engine, prompt_len)
+    engine.measure_gaps_ms(stream, 1)  # The gap in which the prompt ends is only complete after it.
+    gaps_ms = np.diff(times_s[last_before_prompt:]) * 1e3
+    engine.abort_all()
+
+    results.add(
+        case=f"{prompt_len} tokens beside {num_streams} streams",
+        usual_gap_ms=usual_gap_ms,
+        max_added_ms=float(gaps_ms.max()) - usual_gap_ms,
+        alone_ms=alone_s * 1e3,
+        beside_ms=beside_s * 1e3,
+        speed_kept=alone_s / beside_s,
+        details={"gaps_ms": gaps_ms.round(1).tolist()},
+    )
