@@ -67,8 +67,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, results: Results) -> None:
     with closing(start_core(args)) as core, tempfile.TemporaryDirectory(dir=args.table_folder) as folder:
         tables = core.runner.step.model.host_embedding
-        if not isinstance(tables, EngramTables):
-            sys.exit("this benchmark needs a model with Engram layers")
+        if not isinstance(tables, EngramTables) or core.runner.graphs is None:
+            sys.exit("this benchmark needs a model with Engram layers, and a GPU with CUDA graphs")
         files = move_tables_to_files(tables, Path(folder), args.table_bytes)
         engine = TimedEngine(core)
         for num_streams in args.num_streams:
