@@ -23,6 +23,7 @@ from tests.support import checkpoints
 from tests.support.drafts import assert_same_generations, run_requests, start_engine_with_scripted_drafts
 from tests.support.driving import EngineDriver, generate, random_prompt, start_engine, start_engine_with_graphs
 from tests.support.tokenizers import EOS, VOCAB_SIZE, write_deepseek_tokenizer
+from tests.support.variants import slow
 
 # The Llama has more logits than the tokenizer has tokens, and their number is not a multiple of a bitmask's word.
 LLAMA_VOCAB_SIZE = VOCAB_SIZE + 14
@@ -278,6 +279,32 @@ def test_drafts_graphs_and_late_bitmasks_change_no_output(
     assert set(core.stats().steps) == {"full", "piecewise"}
     if has_late_bitmasks:
         assert thread_pool.num_late_bitmasks > 5
+
+
+@pytest.mark.parametrize(("model", "has_late_bitmasks"), [slow("llama", False), ("llama", True), slow("v41", True)])
+def test_sliced_prefills_change_no_output(monkeypatch, models, get_baseline, model, has_late_bitmasks):
+    """Each prompt pauses after every layer. Its last slice needs bitmasks, and so do the decodes before it."""
+    monkeypatch.setattr("rorqual.scheduler.slice_planner._MAX_UNSLICED_TOKENS", 0)
+    folder, method = models[model]
+    requests = build_mixed_requests(model)
+    expected = get_baseline(model)
+    rules = [lambda position: position % (NUM_SPECULATIVE_TOKENS + 1)] * len(requests)
+    options = engine_options(
+        model,
+        async_scheduling=True,
+        max_num_seqs=10,
+        max_num_batched_tokens=100,
+        max_prefill_stall_ms=1e-6,
+        mask_timeout_s=SERVER_MASK_TIMEOUT_S if has_late_bitmasks else None,
+    )
+    core = start_engine_with_scripted_drafts(
+        monkeypatch, folder, method, NUM_SPECULATIVE_TOKENS, requests, expected, rules, **options
+    )
+    if has_late_bitmasks:
+        DelayingThreadPool(core)
+
+    assert_same_generations(run_requests(core, requests), expected)
+    assert core.stats().steps["eager"] >= 3  # Only a sliced prefill of so few tokens runs without a graph.
 
 
 @pytest.mark.parametrize(("has_drafts", "has_late_bitmasks"), [(False, True), (True, False), (True, True)])

@@ -129,16 +129,7 @@ def estimate_step_bytes(
     """Returns an upper bound on what a step of this size allocates."""
     drafter_shape = resolved_config.drafter_shape
     num_speculative_tokens = resolved_config.num_speculative_tokens
-    dtype_bytes = resolved_config.dtype.itemsize
-    bytes_per_token = architecture.scratch_bytes_per_token(dtype_bytes)
-
-    activation_bytes = num_tokens * bytes_per_token
-    if drafter_shape:
-        # Room for three copies covers the auxiliary hidden states, their concatenation and the matmul's temporaries.
-        activation_bytes += 3 * num_tokens * drafter_shape.aux_hidden_size * dtype_bytes
-        # The drafter runs after the model has freed its scratch. Each of its tokens is allowed twice the usual amount.
-        drafter_bytes = 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token
-        activation_bytes = max(activation_bytes, drafter_bytes)
+    activation_bytes = _estimate_activation_bytes(architecture, resolved_config, num_tokens, num_seqs)
 
     # Beside the logits there is first the sampler's copy of them, and then, once that is freed, the drafter's logits.
     num_samples = min(num_tokens, num_seqs * (1 + num_speculative_tokens))
@@ -201,6 +192,12 @@ def estimate_scratch_bytes(architecture: Architecture, resolved_config: Resolved
     logprobs_bytes += 16 * (resolved_config.max_logprobs + 2) * max_num_tokens
     step_bytes = estimate_step_bytes(architecture, resolved_config, max_num_tokens, resolved_config.max_num_seqs)
     step_bytes += logprobs_bytes
+    # A paused prefill keeps its activations while decodes run. Only decodes in graphs have a memory pool of their own.
+    has_graphs = resolved_config.device.type == "cuda" and resolved_config.capture_sizes.decode
+    if resolved_config.max_prefill_stall_s and not has_graphs:
+        max_num_seqs = resolved_config.max_num_seqs
+        num_decode_tokens = max_num_seqs * (1 + resolved_config.num_speculative_tokens)
+        step_bytes += _estimate_activation_bytes(architecture, resolved_config, num_decode_tokens, max_num_seqs)
 
     if resolved_config.device.type == "cpu":
         return table_bytes + indexer_bytes + step_bytes + _REFERENCE_SCRATCH_BYTES
@@ -266,6 +263,24 @@ def plan_memory(
     return MemoryPlan(
         max_model_len=min(max_model_len, max_fitting_len), num_pages=num_pages, scratch_bytes=scratch_bytes
     )
+
+
+def _estimate_activation_bytes(
+    architecture: Architecture, resolved_config: ResolvedConfig, num_tokens: int, num_seqs: int
+) -> int:
+    """Returns an upper bound on the activations that the model or the drafter holds at any time in a step."""
+    drafter_shape = resolved_config.drafter_shape
+    dtype_bytes = resolved_config.dtype.itemsize
+    bytes_per_token = architecture.scratch_bytes_per_token(dtype_bytes)
+    model_bytes = num_tokens * bytes_per_token
+    if not drafter_shape:
+        return model_bytes
+
+    # Room for three copies covers the auxiliary hidden states, their concatenation and the matmul's temporaries.
+    model_bytes += 3 * num_tokens * drafter_shape.aux_hidden_size * dtype_bytes
+    # The drafter runs after the model has freed its scratch. Each of its tokens is allowed twice the usual amount.
+    drafter_bytes = 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token
+    return max(model_bytes, drafter_bytes)
 
 
 def _estimate_table_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:

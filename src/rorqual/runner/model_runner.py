@@ -184,10 +184,17 @@ class ModelRunner:
 
             if self.resolved_config.capture_sizes.decode:
                 set_startup_stage("capturing CUDA graphs")
-                with explain_oom("the CUDA graphs", _GRAPHS_ADVICE):
-                    self.graphs = CudaGraphManager(
-                        self.step, self.resolved_config.capture_sizes, self._create_engram_feed()
-                    )
+                self.capture_graphs()
+
+    @explain_oom("the CUDA graphs", _GRAPHS_ADVICE)
+    def capture_graphs(self) -> None:
+        engram_feed = None
+        # If a launch blocked until its graph had ended, the host could never publish the rows in time.
+        if self.prefetcher and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1":
+            max_num_tokens = self.resolved_config.max_num_seqs * (1 + self.resolved_config.num_speculative_tokens)
+            host_embedding = self.prefetcher.host_embedding
+            engram_feed = EngramFeed(host_embedding, max_num_tokens, self.device, self.mesh.control_group)
+        self.graphs = CudaGraphManager(self.step, self.resolved_config.capture_sizes, engram_feed)
 
     def warm_up(self) -> None:
         """Runs a dummy batch at each power-of-two size, so that every kernel variant compiles before serving starts."""
@@ -343,13 +350,6 @@ class ModelRunner:
         device_idx = self.device.index if self.device.type == "cuda" else -1
         with torch.inference_mode(), torch.cuda.device(device_idx):
             yield
-
-    def _create_engram_feed(self) -> EngramFeed | None:
-        # If a launch blocked until its graph had ended, the host could never publish in time.
-        if self.prefetcher is None or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
-            return None
-        max_num_tokens = self.resolved_config.max_num_seqs * (1 + self.resolved_config.num_speculative_tokens)
-        return EngramFeed(self.prefetcher.host_embedding, max_num_tokens, self.device, self.mesh.control_group)
 
     def _replay_with_engram_feed(
         self, decodes: list[ScheduledChunk], apply_bitmasks: ApplyBitmasks | None

@@ -14,7 +14,8 @@ from rorqual.scheduler.output import ScheduledChunk, SliceTiming
 
 # A slice aims to last this many times as long as the decode between two slices, so that prompts keep most of the GPU.
 _SLICE_TO_PAUSE_RATIO = 5
-# Its aim stays between these fractions of the limit on a stall. The upper one leaves room for a wrong estimate.
+# It aims for at least the first of these fractions of the limit on a stall. It is never planned to exceed the second,
+# which leaves room for a wrong estimate.
 _MIN_SLICE_FRACTION = 0.4
 _MAX_SLICE_FRACTION = 0.85
 
@@ -104,10 +105,12 @@ class SlicePlanner:
             estimates_s = [max(profile.layer_times_s, default=0.0)] * self.num_layers
             max_end = min(first_layer + len(profile.layer_times_s) - 1, max_end)
 
-        budget_s = max(_SLICE_TO_PAUSE_RATIO * self._pause_s, _MIN_SLICE_FRACTION * self._max_stall_s)
-        budget_s = min(budget_s, _MAX_SLICE_FRACTION * self._max_stall_s)
+        aim_s = max(_SLICE_TO_PAUSE_RATIO * self._pause_s, _MIN_SLICE_FRACTION * self._max_stall_s)
+        limit_s = _MAX_SLICE_FRACTION * self._max_stall_s
         end = first_layer + 1
-        while end < max_end and sum(estimates_s[first_layer : end + 1]) <= budget_s:
+        slice_s = estimates_s[first_layer]
+        while end < max_end and slice_s < aim_s and slice_s + estimates_s[end] <= limit_s:
+            slice_s += estimates_s[end]
             end += 1
         return end
 

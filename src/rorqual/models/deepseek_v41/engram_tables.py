@@ -19,6 +19,10 @@ from rorqual.sizes import cdiv, round_up
 
 _NUM_THREADS = 32  # Each thread waits for one page fault at a time, and an SSD needs many reads in flight.
 _MIN_THREADED_ROWS = 16384  # For fewer rows, threads cost more than they save.
+# Asking for a page that is in memory takes about a thirtieth of the time that it saves for one that is not. Tables are
+# therefore *cold* if the disk was read for at least one row in this many.
+_MAX_ROWS_PER_COLD_READ = 32
+_BLOCKS_PER_PAGE = mmap.PAGESIZE // 512  # The operating system counts reads in blocks.
 _ALIGNMENT_BYTES = 16  # Each table's part of a token's bytes starts at a multiple of this, for the kernel's loads.
 
 # A gather reports progress to the watchdog after each slice of rows. Slices grow while they are quick.
@@ -72,7 +76,7 @@ class EngramTables:
 
         self._thread_pool = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="rorqual-engram")
         self._num_disk_reads = _count_disk_reads()
-        self._is_cold = False  # Whether the process read a disk during the last gather, or just before it.
+        self._is_cold = False  # Whether the last gather found the tables cold.
 
     def iter_gather(self, ngrams: np.ndarray, out: np.ndarray) -> Iterator[int]:
         row_indices = self.hasher(ngrams)  # [num_tokens, num_engram_layers, num_hashes]
@@ -86,7 +90,7 @@ class EngramTables:
             yield engram_idx
 
         num_disk_reads = _count_disk_reads()
-        self._is_cold = num_disk_reads > self._num_disk_reads
+        self._is_cold = (num_disk_reads - self._num_disk_reads) * _MAX_ROWS_PER_COLD_READ >= row_indices.size
         self._num_disk_reads = num_disk_reads
 
     def close(self) -> None:
@@ -105,9 +109,9 @@ class EngramTables:
 
 
 def _count_disk_reads() -> int:
-    """Returns a number that grows when this process reads a disk. Pages that were asked for cause no major fault."""
+    """Returns about the number of pages that this process has read. Those that it asked for cause no major fault."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_majflt + usage.ru_inblock
+    return usage.ru_majflt + usage.ru_inblock // _BLOCKS_PER_PAGE
 
 
 def _gather_in_slices(tables: list[MappedTable], row_indices: np.ndarray, out: np.ndarray, is_cold: bool) -> None:
