@@ -75,12 +75,21 @@ def query_target(device: torch.device | int) -> Target:
         name=properties.name,
         is_nvidia=not torch.version.hip,
         is_integrated=bool(properties.is_integrated),
+        num_sms=properties.multi_processor_count,
     )
 
 
 def query_gpu_uuid(device: torch.device | int) -> str:
     """Returns an identifier that is equal in two processes exactly when they use the same GPU."""
     return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def can_access_gpu(device: torch.device, gpu_uuid: str) -> bool:
+    """Tells whether kernels on `device` can address the memory of a GPU, which this process must be able to see."""
+    for index in range(torch.cuda.device_count()):
+        if query_gpu_uuid(index) == gpu_uuid:
+            return index == device.index or torch.cuda.can_device_access_peer(device.index, index)
+    return False
 
 
 def current_target() -> Target:

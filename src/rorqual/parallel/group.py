@@ -1,6 +1,7 @@
 """A process group and its collectives.
 
 Every rank of a group gets the same bits from a collective, so the values that ranks compute separately stay equal.
+Models sum through `ops.collectives`, which also fixes the order of the terms.
 """
 
 import threading
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 
 from rorqual.heartbeat import waiting_for_ranks
+from rorqual.parallel.symmetric_memory import SymmetricBuffers
 
+DEFAULT_TIMEOUT = timedelta(minutes=10)
 _POLL_INTERVAL = timedelta(seconds=0.5)
 
 
@@ -24,6 +27,9 @@ class Group:
     rank: int = 0
     size: int = 1
     backend: Any = None  # A ProcessGroupGloo or ProcessGroupNCCL, or None for a single rank.
+    store: Any = None  # The torch.distributed store through which the ranks met.
+    timeout: timedelta = DEFAULT_TIMEOUT  # The longest that a collective waits for another rank.
+    symmetric_buffers: SymmetricBuffers | None = None  # Start-up sets it where the GPUs allow.
     _aborted: bool = False
     _pending_work: Any = None  # The gloo collective that is being waited for, or whose wait was aborted.
 
@@ -32,7 +38,7 @@ class Group:
         return _is_nccl(self.backend)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums `x` over the ranks in place, and returns it."""
+        """Sums `x` over the ranks in place, and returns it. The backend chooses the order of the terms."""
         if self.backend is not None:
             self._wait(self.backend.allreduce([x]))
         return x
@@ -47,6 +53,14 @@ class Group:
         else:
             self._wait(self.backend.allgather([list(out)], [x.contiguous()]))
         return out.flatten(0, 1)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends row `i` of a contiguous [size, n] tensor to rank `i`, and returns the received rows in rank order."""
+        if self.backend is None:
+            return x
+        out = torch.empty_like(x)
+        self._wait(self.backend.alltoall_base(out, x, [], []))  # Without lists of sizes, the rows are equally long.
+        return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Sums the ranks' [size * n, ...] tensors, and returns this rank's [n, ...] of the sum. It may overwrite x."""
@@ -63,6 +77,8 @@ class Group:
         if backend is None or self._aborted:
             return
         self._aborted = True
+        if self.symmetric_buffers is not None:
+            self.symmetric_buffers.abort()
         if _is_nccl(backend):
             backend.abort()
 
@@ -73,6 +89,7 @@ class Group:
             # A rank on another machine is stopped or unreachable. Dropping the backend here would wait for it.
             threading.Thread(target=_keep_backend_alive, args=(self.backend, self._pending_work), daemon=True).start()
         self.backend = None
+        self.store = None
         self._pending_work = None
 
     def _wait(self, work: Any) -> None:

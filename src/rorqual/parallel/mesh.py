@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from rorqual.device.target import query_gpu_uuid
-from rorqual.parallel.group import Group
+from rorqual.parallel.group import DEFAULT_TIMEOUT, Group
 from rorqual.parallel.rank import ParallelRank, Shard
 from rorqual.parallel.rendezvous import Rendezvous
 
@@ -22,7 +22,6 @@ distributed: Any = torch.distributed
 
 # An engine's watchdog detects hangs, so its collectives wait almost without limit for a slow or suspended rank.
 TIMEOUT_WITH_WATCHDOG = timedelta(days=14)
-_DEFAULT_TIMEOUT = timedelta(minutes=10)
 # Ranks load and compile at their own pace.
 _STARTUP_TIMEOUT = timedelta(hours=2)
 
@@ -57,6 +56,12 @@ class Mesh(NamedTuple):
         """Waits until every process has called it."""
         self.all_gather_object(None)
 
+    def check_health(self) -> None:
+        """Raises `EngineError` if a sum through symmetric memory has failed. It does not wait for the device."""
+        for group in (self.tp_group, self.world_group):
+            if group.symmetric_buffers is not None:
+                group.symmetric_buffers.check_health()
+
     def abort(self) -> None:
         """Ends every wait for a rank that has died or hangs."""
         for group in self._list_groups():
@@ -87,7 +92,7 @@ def init_mesh(
     rendezvous: Rendezvous,
     store: Any,
     device: torch.device,
-    timeout: timedelta = _DEFAULT_TIMEOUT,
+    timeout: timedelta = DEFAULT_TIMEOUT,
 ) -> Mesh:
     """Creates the process groups. Every process must call it.
 
@@ -108,7 +113,8 @@ def init_mesh(
     control_group = create_group("control", all_processes, _STARTUP_TIMEOUT, use_nccl=False)
 
     on_gpu = device.type == "cuda"
-    device_id = query_gpu_uuid(device) if on_gpu else socket.gethostname()
+    # To NCCL, ranks with different values of NCCL_HOSTID are on different machines, even if they share a GPU.
+    device_id = query_gpu_uuid(device) + os.environ.get("NCCL_HOSTID", "") if on_gpu else socket.gethostname()
     device_ids = Mesh(control_group=control_group).all_gather_object(device_id)
     ranks_per_device = max(Counter(device_ids).values())
     # NCCL refuses two ranks on one GPU.
@@ -140,7 +146,7 @@ def create_nccl_group(
     size: int,
     device: torch.device,
     is_single_node: bool,
-    timeout: timedelta = _DEFAULT_TIMEOUT,
+    timeout: timedelta = DEFAULT_TIMEOUT,
 ) -> Group:
     """Creates and connects an NCCL group. On a single node it listens on loopback, unless the user chose otherwise."""
     options = distributed.ProcessGroupNCCL.Options()
@@ -150,9 +156,11 @@ def create_nccl_group(
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     try:
         with torch.cuda.device(device):
-            group = Group(rank, size, distributed.ProcessGroupNCCL(store, rank, size, options))
+            backend = distributed.ProcessGroupNCCL(store, rank, size, options)
+            group = Group(rank=rank, size=size, backend=backend, store=store, timeout=timeout)
             # NCCL connects on first use, which must not happen inside a step.
             group.all_reduce(torch.zeros(1, device=device))
+            group.all_to_all(torch.zeros(size, 1, device=device))
             torch.cuda.synchronize()
     finally:
         if use_loopback:
@@ -163,9 +171,11 @@ def create_nccl_group(
 def _create_gloo_group(store: Any, rank: int, size: int, is_single_node: bool, timeout: timedelta) -> Group:
     """Creates a gloo group. On a single node it listens on loopback."""
     gloo = distributed.ProcessGroupGloo
-    if not is_single_node:
-        return Group(rank, size, gloo(store, rank, size, timeout))
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    options._timeout = timeout
-    return Group(rank, size, gloo(store, rank, size, options))
+    if is_single_node:
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timeout
+        backend = gloo(store, rank, size, options)
+    else:
+        backend = gloo(store, rank, size, timeout)
+    return Group(rank=rank, size=size, backend=backend, store=store, timeout=timeout)

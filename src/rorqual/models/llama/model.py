@@ -11,6 +11,7 @@ from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
 from rorqual.models.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from rorqual.models.llama.config import LlamaConfig
+from rorqual.ops.collectives import all_reduce
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.linear import LinearWeight, linear
 from rorqual.ops.moe import swiglu
@@ -66,11 +67,11 @@ class LlamaLayer:
         q = batch.cp_select(qkv)[:, : self.num_heads]
         x = paged_attention(q, self.sliding_window, self.kv_region, batch)
         x = self.o_proj(x.flatten(1))
-        residual.add_(self.tp_group.all_reduce(x))
+        residual.add_(all_reduce(x, self.tp_group))
 
         x = rms_norm(residual, self.post_attention_layernorm)
         x = self.down_proj(swiglu(self.gate_up_proj(x)))
-        return residual.add_(self.tp_group.all_reduce(x))
+        return residual.add_(all_reduce(x, self.tp_group))
 
 
 class LlamaModel:
