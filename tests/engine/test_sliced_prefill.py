@@ -1,9 +1,13 @@
 """Tests prompts that pause between layers, so that other requests can decode."""
 
+import threading
+from itertools import count
+
 import pytest
 import torch
 
 from rorqual.errors import ConfigError
+from rorqual.models.deepseek_v41 import engram_tables
 from rorqual.offload.experts.cache import _BULK_COPY_COUNTER
 from tests.support.checkpoints import speculative_options
 from tests.support.drafts import assert_same_generations
@@ -180,6 +184,32 @@ def test_a_reset_of_the_cache_during_a_pause_preempts_both_requests(family):
 
     assert_matches_baseline(family, STREAM_PROMPT, stream)
     assert_matches_baseline(family, PROMPT, generation)
+
+
+def test_streams_go_on_while_a_prompts_engram_rows_come_from_a_slow_disk(v41, monkeypatch):
+    """The prompt's layers are far below the limit, so only the disk can be the reason to slice it."""
+    core = start_engine(v41, **SLICED | {"max_prefill_stall_ms": 1e6})
+    disk_reads = count(step=10**6)
+    monkeypatch.setattr(engram_tables, "_count_disk_reads", lambda: next(disk_reads))
+    driver, stream = start_stream(core)
+
+    original_gather = engram_tables._gather
+    disk_done = threading.Event()
+
+    def gather(*args):
+        if threading.current_thread() is not threading.main_thread():
+            assert disk_done.wait(timeout=60)
+        original_gather(*args)
+
+    monkeypatch.setattr(engram_tables, "_gather", gather)
+    generation = driver.add(PROMPT, max_tokens=2)
+    while len(stream.tokens) < STREAM_LEN // 2:
+        driver.step()
+    assert core.runner.is_preparing_prefill
+    disk_done.set()
+    driver.finish()
+    assert_matches_baseline(v41, STREAM_PROMPT, stream)
+    assert_matches_baseline(v41, PROMPT, generation)
 
 
 @pytest.mark.parametrize(("model", "num_cached_layers"), [slow("deepseek", 1.5), ("v41", 3.2)])

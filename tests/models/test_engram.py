@@ -78,7 +78,7 @@ def test_the_released_tables_are_read_from_their_file_without_being_loaded(tmp_p
     tables = engram_tables.EngramTables(RELEASED, weights)
 
     def assert_gathers(num_tokens, is_cold):
-        tables._is_cold = is_cold
+        tables.is_cold = is_cold
         out = np.zeros((num_tokens, tables.bytes_per_token), np.uint8)
         assert list(tables.iter_gather(ngrams[:num_tokens], out)) == [0, 1]
         assert (out == expected[:num_tokens]).all()

@@ -145,6 +145,8 @@ class EngineCore:
         device works.
         """
         outputs = self.structured_output_manager.prepare_step()
+        if self.scheduler.slice_planner and self.runner.prefetcher:
+            self.scheduler.slice_planner.has_slow_inputs = self.runner.prefetcher.host_embedding.is_cold
         scheduler_output = self.scheduler.schedule(self.runner.is_preparing_prefill)
         constrained_seqs = {}
         if scheduler_output is not None:

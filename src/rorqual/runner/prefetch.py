@@ -129,12 +129,13 @@ class EngramPrefetcher:
         all_token_ids = np.empty((len(decodes), history_len + self.next_input_ids.shape[1]), np.int64)
         rows, depths = np.nonzero(np.arange(self.next_input_ids.shape[1]) < query_lens[:, None])
         ngram_offsets = rows[:, None] * all_token_ids.shape[1] + self._ngram_columns[depths]
-        history_offsets = seq_indices[:, None] * self.recent_token_ids.shape[1] + np.arange(history_len)
+        seq_column = seq_indices[:, None]
+        history_offsets = seq_column * self.recent_token_ids.shape[1] + np.arange(history_len)
         out = out[: len(rows)]
 
         self.read_pending_steps()
         # Each accepted draft moves a sequence's history forward by one column.
-        history = self.recent_token_ids.take(history_offsets + self.num_accepted_drafts.take(seq_indices)[:, None])
+        history = self.recent_token_ids.take(history_offsets + self.num_accepted_drafts[seq_column])
         all_token_ids[:, :history_len] = history
         all_token_ids[:, history_len:] = self.next_input_ids.take(seq_indices, axis=0)
         yield from self.host_embedding.iter_gather(all_token_ids.take(ngram_offsets), out)

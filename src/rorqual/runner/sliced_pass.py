@@ -7,7 +7,7 @@ free for the other steps.
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -87,14 +87,16 @@ class SlicedPass:
         timestamps = SliceTimestamps([Timestamp(self._device)], self._previous_layer_end)
 
         cache = self._expert_cache
-        with cache.defer_prefetches(layer_slice.end) if cache else nullcontext([]) as deferred_prefetches:
-            for prefetch in self._deferred_prefetches:
+        earlier_prefetches = self._deferred_prefetches
+        with ExitStack() as stack:
+            if cache:
+                self._deferred_prefetches = stack.enter_context(cache.defer_prefetches(layer_slice.end))
+            for prefetch in earlier_prefetches:
                 prefetch()
             for _ in range(layer_slice.start, layer_slice.end):
                 self._run_next_layer()
                 self._previous_layer_end = Timestamp(self._device)
                 timestamps.layer_bounds.append(self._previous_layer_end)
-        self._deferred_prefetches = deferred_prefetches
         return timestamps
 
     def _run_next_layer(self) -> None:

@@ -71,6 +71,8 @@ class SlicePlanner:
 
     def __init__(self, num_layers: int, max_stall_s: float, has_offloaded_experts: bool = False) -> None:
         self.num_layers = num_layers
+        # The engine sets this while Engram reads a disk. Only a sliced prefill gathers its rows in the background.
+        self.has_slow_inputs = False
         self._max_stall_s = max_stall_s
         self._has_offloaded_experts = has_offloaded_experts
         self._profiles: dict[tuple[int, ...], _Profile] = {}  # The latest complete profile of each size class.
@@ -82,6 +84,8 @@ class SlicePlanner:
         """Returns whether running a prefill in one step might stall the decodes for too long."""
         if size.num_tokens <= _MAX_UNSLICED_TOKENS:
             return False
+        if self.has_slow_inputs:
+            return True
         estimates_s = self._estimate_layer_times(size)
         if estimates_s is not None:
             estimate_s = sum(estimates_s)

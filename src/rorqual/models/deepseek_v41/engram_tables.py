@@ -76,7 +76,7 @@ class EngramTables:
 
         self._thread_pool = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="rorqual-engram")
         self._num_disk_reads = _count_disk_reads()
-        self._is_cold = False  # Whether the last gather found the tables cold.
+        self.is_cold = False  # Whether the last gather found the tables cold.
 
     def iter_gather(self, ngrams: np.ndarray, out: np.ndarray) -> Iterator[int]:
         row_indices = self.hasher(ngrams)  # [num_tokens, num_engram_layers, num_hashes]
@@ -86,11 +86,11 @@ class EngramTables:
             if row_indices.size >= _MIN_THREADED_ROWS:
                 self._gather_on_threads(tables, layer_indices, out)
             else:
-                _gather_in_slices(tables, layer_indices, out, self._is_cold)
+                _gather_in_slices(tables, layer_indices, out, self.is_cold)
             yield engram_idx
 
         num_disk_reads = _count_disk_reads()
-        self._is_cold = (num_disk_reads - self._num_disk_reads) * _MAX_ROWS_PER_COLD_READ >= row_indices.size
+        self.is_cold = (num_disk_reads - self._num_disk_reads) * _MAX_ROWS_PER_COLD_READ >= row_indices.size
         self._num_disk_reads = num_disk_reads
 
     def close(self) -> None:
