@@ -145,7 +145,8 @@ def _run_through_triton(
 def pdl_wait() -> None:
     """Waits until the previous kernel's results are visible, and then lets the next kernel start.
 
-    Before this call, a program may only read weights. It must not read activations or write global memory.
+    Before this call, a program may only read weights and the batch's metadata, which the kernel just before it never
+    writes. It must not read activations or write global memory.
     """
     if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
         gdc_wait()
