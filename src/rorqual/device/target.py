@@ -51,6 +51,11 @@ class Target:
         return self.compute_capability >= (10, 0)
 
     @property
+    def has_tcgen05(self) -> bool:
+        """Tells whether the tensor cores have the instructions of data-center Blackwell GPUs."""
+        return self.compute_capability[0] in (10, 11)
+
+    @property
     def has_pdl(self) -> bool:
         """Tells whether a kernel can start before the previous one has ended (programmatic dependent launch)."""
         return self.compute_capability >= (9, 0)

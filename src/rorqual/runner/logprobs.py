@@ -3,11 +3,13 @@
 They are those of the model's own distribution, before bias, penalties and temperature.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rorqual.device.transfer import upload
 from rorqual.models.interface import Model
@@ -16,6 +18,7 @@ from rorqual.scheduler.output import ScheduledChunk
 
 # Logprobs are computed for this many rows of logits at a time, which bounds their scratch memory.
 LOGPROBS_SLICE_ROWS = 128
+_ROW_ALIGNMENT = 4  # So many float32 values fill one of torch's vector loads.
 
 
 class LogprobsTensors(NamedTuple):
@@ -82,7 +85,7 @@ def compute_logprobs(logits: Tensor, token_ids: Tensor, num_logprobs: int) -> Lo
 
     `logits` is [num_tokens, vocab_size] float32, and `token_ids` is [num_tokens] int32 or int64.
     """
-    logprobs = logits.log_softmax(1)
+    logprobs = _log_softmax(logits)
     token_logprobs = logprobs.gather(1, token_ids[:, None].long())
     top = logprobs.topk(min(num_logprobs, logits.shape[1]))
     ranks = (logprobs > token_logprobs).sum(1) + 1
@@ -93,6 +96,18 @@ def compute_logprobs(logits: Tensor, token_ids: Tensor, num_logprobs: int) -> Lo
         top_token_ids=top.indices.to("cpu", non_blocking=True),
         top_logprobs=top.values.to("cpu", non_blocking=True),
     )
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Computes `log_softmax` over [num_tokens, vocab_size] float32, with the same bits for a row in any batch.
+
+    On a GPU, the order of torch's sum depends on the alignment of the row's address, so all rows are aligned first.
+    """
+    vocab_size = logits.shape[1]
+    if vocab_size % _ROW_ALIGNMENT == 0:
+        return logits.log_softmax(1)
+    padded_logits = pad(logits, (0, -vocab_size % _ROW_ALIGNMENT), value=-math.inf)
+    return padded_logits.log_softmax(1)[:, :vocab_size]
 
 
 def trim_top_logprobs(entry: TokenLogprobs, num_logprobs: int) -> TokenLogprobs:

@@ -1,4 +1,10 @@
-"""Triton kernels for Llama's attention. The functions of the same names in `reference` document the launchers."""
+"""Triton kernels for Llama's attention. The functions of the same names in `reference` document the launchers.
+
+A token's output has the same bits in any batch. Its keys are taken in blocks that start at multiples of the block size,
+a block that it cannot see changes nothing, and no sum's order depends on the number of rows in a program.
+"""
+
+import math
 
 import triton
 import triton.language as tl
@@ -6,6 +12,7 @@ from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.batch.host_metadata import TILE_TOKENS
+from rorqual.device.target import current_target
 from rorqual.kv_cache.region import CacheRegion
 from rorqual.ops.common.arithmetic import dot
 from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
@@ -13,6 +20,7 @@ from rorqual.ops.kv_records.kernels import RegionView, as_pointer, build_region_
 from rorqual.sizes import cdiv
 
 _ROPE_BLOCK_HEADS = 16
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -47,8 +55,8 @@ def _rope_and_cache_kernel(
     cos_ptrs = cos_sin_ptr + token * HEAD_DIM + 2 * pairs
     cos = tl.where(has_rope, tl.load(cos_ptrs, mask=pairs < NUM_PAIRS), 1.0)
     sin = tl.where(has_rope, tl.load(cos_ptrs + 1, mask=pairs < NUM_PAIRS), 0.0)
-    rotated1 = x1 * cos - x2 * sin
-    rotated2 = x1 * sin + x2 * cos
+    rotated1 = tl.fma(x1, cos, -(x2 * sin))
+    rotated2 = tl.fma(x1, sin, x2 * cos)
 
     # In a small block, several threads hold the same element, and they must all read it before any overwrites it.
     tl.debug_barrier()
@@ -80,6 +88,22 @@ def rope_and_cache(qkv: Tensor, num_heads: int, cos_sin: Tensor, region: CacheRe
         BLOCK_HEADS=_ROPE_BLOCK_HEADS,
         BLOCK_PAIRS=next_power_of_2(head_dim // 2),
     )
+
+
+@triton.constexpr_function
+def _log2(power_of_2: int) -> int:
+    return power_of_2.bit_length() - 1
+
+
+@triton.jit
+def _sum_rows(x: tl.tensor) -> tl.tensor:
+    """Sums each row of [num_rows, width] float32 values, by adding its halves until one column is left.
+
+    The order of `tl.sum` over more than two values would follow the tensor's layout, which changes with `num_rows`.
+    """
+    for _ in tl.static_range(_log2(x.shape[1])):
+        x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1)
+    return x
 
 
 @triton.jit
@@ -125,10 +149,11 @@ def _paged_attention_kernel(
     last_position = tl.max(positions)
 
     max_logit = tl.full((BLOCK_M,), -1e30, tl.float32)  # It is finite, so that a fully masked row gives no NaN.
-    exp_sum = tl.zeros((BLOCK_M,), tl.float32)
+    exp_sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)  # Each column of a block has a sum of its own until the end.
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     first_position = tl.min(tl.where(positions >= 0, positions, last_position))
-    for start in range(tl.maximum(first_position - SLIDING_WINDOW + 1, 0), last_position + 1, BLOCK_N):
+    first_block = tl.maximum(first_position - SLIDING_WINDOW + 1, 0) // BLOCK_N
+    for start in range(first_block * BLOCK_N, last_position + 1, BLOCK_N):
         # Positions beyond the last token read that token's record again, since unwritten slots may hold NaN.
         key_positions = start + tl.arange(0, BLOCK_N)
         record_indices = tl.minimum(key_positions, last_position)
@@ -136,22 +161,22 @@ def _paged_attention_kernel(
         k_ptrs = as_pointer(data_ptrs, dtype)[:, None] + kv_head * HEAD_DIM + channels
         k = tl.load(k_ptrs, mask=channels < HEAD_DIM, other=0.0)
 
-        logits = dot(q, k.T) * HEAD_DIM**-0.5
+        logits = dot(q, k.T) * (HEAD_DIM**-0.5 * _LOG2_E)  # They are in base 2.
         is_visible = (key_positions[None, :] <= positions) & (key_positions[None, :] > positions - SLIDING_WINDOW)
         logits = tl.where(is_visible, logits, -float("inf"))
 
         new_max_logit = tl.maximum(max_logit, tl.max(logits, 1))
-        rescale = tl.exp(max_logit - new_max_logit)
-        probs = tl.exp(logits - new_max_logit[:, None])
+        rescale = tl.exp2(max_logit - new_max_logit)[:, None]
+        probs = tl.exp2(logits - new_max_logit[:, None])
         max_logit = new_max_logit
-        exp_sum = exp_sum * rescale + tl.sum(probs, 1)
+        exp_sums = tl.fma(exp_sums, rescale, probs)
 
         v = tl.load(k_ptrs + NUM_KV_HEADS * HEAD_DIM, mask=channels < HEAD_DIM, other=0.0)
-        acc = dot(probs.to(dtype), v, acc * rescale[:, None])
+        acc = dot(probs.to(dtype), v, acc * rescale)
 
     # A padding token attends to nothing, so its sum is zero.
     out_ptrs = out_ptr + (tokens * NUM_KV_HEADS * QUERIES_PER_KV + heads) * HEAD_DIM + channels
-    out = acc / tl.maximum(exp_sum, 1e-30)[:, None]
+    out = acc / tl.maximum(_sum_rows(exp_sums), 1e-30)
     tl.store(out_ptrs, out, mask=(rows < num_rows) & (channels < HEAD_DIM))
 
 
@@ -164,7 +189,10 @@ def paged_attention(q: Tensor, sliding_window: int, region: CacheRegion, batch: 
 
     # Float32 and wide heads take smaller blocks and a shorter pipeline, in order to fit in shared memory.
     use_small_blocks = q.itemsize == 4 or head_dim > 128
-    block_m = 16 if max_tile_len == 1 or use_small_blocks else 64
+    # Only 64 rows reach the newer tensor core instructions. Hopper's give the same bits as the older ones, but that
+    # has not been measured for tcgen05.
+    use_decode_blocks = max_tile_len == 1 and not current_target().has_tcgen05
+    block_m = 16 if use_decode_blocks or use_small_blocks else 64
 
     out = q.new_empty(q.shape)
     launch(
