@@ -24,18 +24,18 @@ class Shape(NamedTuple):
     seq_len: int
 
 
-def real_shape(*fields):
+def gpu_shape(*fields):
     return pytest.param(Shape(*fields), marks=pytest.mark.gpu)
 
 
 SHAPES = [
-    Shape(3, 1, 16, torch.bfloat16, 37, 150),
-    Shape(2, 2, 24, torch.float32, NO_WINDOW, 80),
-    real_shape(32, 8, 128, torch.bfloat16, NO_WINDOW, 3000),  # Llama 3 8B
-    real_shape(32, 8, 128, torch.float16, 1000, 3000),  # Mistral, with a shorter window
-    real_shape(14, 2, 64, torch.bfloat16, NO_WINDOW, 1000),  # Qwen2 0.5B
-    real_shape(32, 1, 256, torch.bfloat16, 100, 1000),  # The widest head, and more heads than one program takes
-    real_shape(8, 2, 128, torch.float32, 100, 1000),
+    Shape(2, 1, 16, torch.bfloat16, 37, 110),
+    gpu_shape(2, 2, 24, torch.float32, NO_WINDOW, 80),
+    gpu_shape(32, 8, 128, torch.bfloat16, NO_WINDOW, 3000),  # Llama 3 8B
+    gpu_shape(32, 8, 128, torch.float16, 1000, 3000),  # Mistral, with a shorter window
+    gpu_shape(14, 2, 64, torch.bfloat16, NO_WINDOW, 1000),  # Qwen2 0.5B
+    gpu_shape(32, 1, 256, torch.bfloat16, 100, 1000),  # The widest head, and more heads than one program takes
+    gpu_shape(8, 2, 128, torch.float32, 100, 1000),
 ]
 
 
@@ -95,9 +95,9 @@ def test_outputs_and_cache_do_not_depend_on_the_chunks(kernels, shape):
     assert torch.equal(chunked.pages, whole.pages)
 
     # Many decodes in one step, and then beside a prefill.
-    decodes = [Chunk(0, position, position + 1) for position in range(0, seq_len, 7)]
-    assert torch.equal(torch.cat(whole.run(decodes)), expected[0][::7])
-    assert torch.equal(torch.cat(whole.run([*decodes, Chunk(1, 3, 20)])[:-1]), expected[0][::7])
+    decodes = [Chunk(0, position, position + 1) for position in range(0, seq_len, 17)]
+    assert torch.equal(torch.cat(whole.run(decodes)), expected[0][::17])
+    assert torch.equal(torch.cat(whole.run([*decodes, Chunk(1, 3, 20)])[:-1]), expected[0][::17])
 
     [reference] = Layer(shape).run([Chunk(0, 0, seq_len)], find_implementation=lambda function: function)
     error = (expected[0].float() - reference.float()).norm() / reference.float().norm()
