@@ -1,12 +1,14 @@
 """Measures how much a long prompt delays other streams' tokens, and how much of its own speed it keeps beside them.
 
 The engine runs in this process, without HTTP. The first row is the first prompt that the engine slices, for which it
-has no measured times yet. Add `--max-prefill-stall-ms 0` to see prompts that never pause.
+has no measured times yet. The last rows show what the pauses cost a busy server, in a burst of prompts that all
+arrive at once.
 """
 
 import argparse
 import time
 from contextlib import closing
+from unittest.mock import patch
 
 import numpy as np
 
@@ -22,11 +24,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
     parser.add_argument("--prompt-lens", type=int, nargs="+", default=[8192, 32768, 2000, 500])
     parser.add_argument("--num-streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--burst-prompts", type=int, default=32, help="each has the first of --prompt-lens tokens")
+    parser.add_argument("--burst-output-len", type=int, default=1024)
 
 
 def run(args: argparse.Namespace, results: Results) -> None:
     with closing(start_core(args)) as core:
-        measure(TimedEngine(core), args.prompt_lens, args.num_streams, results)
+        engine = TimedEngine(core)
+        measure(engine, args.prompt_lens, args.num_streams, results)
+        measure_burst(engine, args.burst_prompts, args.prompt_lens[0], args.burst_output_len, results)
 
 
 def measure(engine: TimedEngine, prompt_lens: list[int], stream_counts: list[int], results: Results) -> None:
@@ -70,3 +76,21 @@ def measure_beside_streams(
         speed_kept=alone_s / beside_s,
         details={"gaps_ms": gaps_ms.round(1).tolist()},
     )
+
+
+def measure_burst(engine: TimedEngine, num_prompts: int, prompt_len: int, output_len: int, results: Results) -> None:
+    scheduler = engine.core.scheduler
+    for case, slice_planner in (("sliced", scheduler.slice_planner), ("not sliced", None)):
+        prompts = [engine.make_prompt(prompt_len) for _ in range(num_prompts)]
+        start_s = time.perf_counter()
+        seq_ids = [engine.add(prompt, output_len) for prompt in prompts]
+        with patch.object(scheduler, "slice_planner", slice_planner):
+            engine.step_until(lambda: not engine.core.has_work())
+
+        times_by_seq = [np.array(engine.token_times_s[seq_id]) - start_s for seq_id in seq_ids]
+        results.add(
+            case=f"burst of {num_prompts}, {case}",
+            duration_s=float(max(times_s[-1] for times_s in times_by_seq)),
+            median_ttft_s=float(np.median([times_s[0] for times_s in times_by_seq])),
+            max_gap_ms=float(max(np.diff(times_s).max(initial=0) for times_s in times_by_seq)) * 1e3,
+        )

@@ -184,6 +184,12 @@ def test_non_finite_logits_fail_only_their_own_request(llm, folder, async_schedu
     assert get_token_ids([healthy_output]) == get_token_ids(llm.generate("hello", GREEDY))
 
 
+def test_prompts_pause_between_layers_only_on_request(llm, folder):
+    assert llm.config.max_prefill_stall_ms == 0
+    with LLM(folder, max_prefill_stall_ms=80, **OPTIONS) as pausing_llm:
+        assert pausing_llm.config.max_prefill_stall_ms == 80
+
+
 def test_dummy_weights_need_only_the_config(folder, tmp_path):
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     with LLM(tmp_path, load_format="dummy", **OPTIONS) as llm:

@@ -327,6 +327,9 @@ def _build_engine_config(model: str | PathLike[str], options: Mapping[str, Any])
 
     engine_options = {name: value for name, value in options.items() if name in field_names}
     compat_options = {name: value for name, value in options.items() if name not in field_names}
+    # No token is shown before the batch ends, so pausing a prompt for the others' sake would only cost throughput.
+    if engine_options.get("max_prefill_stall_ms") is None:
+        engine_options["max_prefill_stall_ms"] = 0
     config = EngineConfig(model=str(model), **engine_options)
     return compat.apply_compat_options(config, compat_options, format_name=str)
 

@@ -222,6 +222,7 @@ class ModelRunner:
 
         A step with structured output calls `get_bitmasks` once its forward pass is queued.
         """
+        self.mesh.check_health()
         with self.inference_context(), explain_oom("a step's activations", _STEP_ADVICE):
             self.update_states(scheduler_output)
             chunks = scheduler_output.chunks

@@ -46,7 +46,6 @@ def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelR
     """Plans memory, loads the weights, and allocates the KV cache. All ranks call it, and make the same plan."""
     loader.check_ranks_agree(mesh)
 
-    set_startup_stage("planning memory")
     architecture = loader.architecture
     device = find_device(config.device, architecture, mesh.rendezvous)
     on_gpu = device.type == "cuda"
@@ -55,6 +54,13 @@ def load_runner(config: EngineConfig, loader: ModelLoader, mesh: Mesh) -> ModelR
         config = replace(config, enforce_eager=True)
     resolved_config = resolve_config(config, architecture, loader.checkpoint_dtype, device, mesh.rendezvous.rank)
 
+    if mesh.uses_nccl:
+        from rorqual.ops.collectives.startup import enable_symmetric_memory  # The CPU path needs no Triton.
+
+        set_startup_stage("checking the sums across ranks")
+        enable_symmetric_memory(mesh, device, resolved_config.dtype)
+
+    set_startup_stage("planning memory")
     memory = _measure_memory(config, loader, mesh, device)
     dtype_bytes = resolved_config.dtype.itemsize
     all_weight_bytes = max(mesh.all_gather_object(count_resident_bytes(loader.manifest, dtype_bytes)))
