@@ -232,6 +232,12 @@ def test_without_graphs(subject):
     core.close()
 
 
+def test_with_a_prompt_that_yields_after_every_layer(subject):
+    core = subject.start_engine(max_num_seqs=8, max_prefill_stall_ms=1e-6)
+    assert_same_bits(subject.run(start_crowd(core, 3)), subject.alone)
+    core.close()
+
+
 def test_through_the_expert_cache(subject):
     if not subject.model.config["model_type"].startswith("deepseek"):
         pytest.skip("the model has no experts")

@@ -25,7 +25,7 @@ def patch_interpreter():
     """Applies all the patches, once in each process."""
     _remove_overhead()
     interpreter._convert_float = _cast_with_torch
-    _compute_dots_in_float32()
+    _compute_dots_in_float64()
     _allow_tensors_as_loop_bounds()
 
 
@@ -37,18 +37,22 @@ def _cast_with_torch(data, source_type, target_type, rounding_mode):
     return values.to(target_dtype).view(bits_dtype).numpy().reshape(np.shape(data))
 
 
-def _compute_dots_in_float32():
-    """Converts the operands of `tl.dot` to float32. NumPy has no bfloat16, so it would multiply their raw bits."""
-    create_dot = interpreter.InterpreterBuilder.create_dot
+def _compute_dots_in_float64():
+    """Computes `tl.dot` in float64, and rounds once.
 
-    def to_float32(handle):
+    NumPy has no bfloat16, so it would multiply the raw bits. In float32, a row's result would depend on its place in
+    the tile, which it does not on a GPU.
+    """
+
+    def to_float64(handle):
         bits = _cast_with_torch(handle.data, handle.dtype.scalar, tl.float32, rounding_mode=None)
-        return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
+        return bits.view(np.float32).astype(np.float64)
 
-    def create_float32_dot(builder, a, b, *args):
-        return create_dot(builder, to_float32(a), to_float32(b), *args)
+    def create_float64_dot(builder, a, b, accumulator, *args):
+        total = np.matmul(to_float64(a), to_float64(b)) + accumulator.data
+        return interpreter.TensorHandle(total.astype(accumulator.data.dtype), accumulator.dtype.scalar)
 
-    interpreter.InterpreterBuilder.create_dot = create_float32_dot
+    interpreter.InterpreterBuilder.create_dot = create_float64_dot
 
 
 def _allow_tensors_as_loop_bounds():
