@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.peers.cases import BYTES_PER_S, FP8_FLOPS, Case, Implementation
+from benchmarks.peers.cases import Case, Implementation, Work
 from benchmarks.peers.inputs import NUM_INPUT_SETS, PREFILL_TOKENS, compute_max_row_error, select_checked_rows
 from benchmarks.peers.libraries import Peers
 from rorqual.ops.linear import LinearWeight, linear, quantize_activations
@@ -45,7 +45,7 @@ def _build_case(peers: Peers, out_features: int, in_features: int, num_tokens: i
     return Case(
         operation="FP8 matmul",
         shape=f"{out_features} x {in_features}, {num_tokens} tokens",
-        floor_s=max(2 * num_tokens * num_values / FP8_FLOPS, num_values / BYTES_PER_S),
+        work=Work(moved_bytes=num_values, fp8_flops=2 * num_tokens * num_values),
         peer_stages=[{"DeepGEMM": peer}],
         ours=ours,
     )
