@@ -21,10 +21,17 @@ def check_quantize_activations(launcher, reference, x, group_size):
     return check_outputs(launcher, reference, x, group_size, tolerance=tolerance)
 
 
-def check_linear_fp32_out(launcher, reference, x, weight):
-    actual = launcher(x, weight)
-    assert_rows_close(actual, matmul_in_float64(x, weight.values).float())
+def check_float_linear(launcher, reference, x, weight, dtype):
+    actual = launcher(x, weight, dtype)
+    assert_rows_close(actual, matmul_in_float64(x, weight.values).to(dtype))
     return actual
+
+
+def check_grouped_linear(launcher, reference, x, weights):
+    tolerance = FLOAT_TOLERANCES[x.dtype]
+    if isinstance(x, Fp8Activations):
+        tolerance = max(tolerance, FP8_TENSOR_CORE_TOLERANCE)
+    return check_outputs(launcher, reference, x, weights, tolerance=tolerance)
 
 
 def check_fp8_linear(launcher, reference, x, weight, precise):
@@ -43,8 +50,9 @@ def check_fp8_linear(launcher, reference, x, weight, precise):
 
 CHECKS = {
     "fp8_linear": check_fp8_linear,
-    "linear_fp32_out": check_linear_fp32_out,
+    "float_linear": check_float_linear,
+    "grouped_linear": check_grouped_linear,
     "quantize_activations": check_quantize_activations,
     "round_to_fp8": check_exact_outputs,
 }
-STATELESS_OPERATIONS = {"fp8_linear", "grouped_linear", "quantize_activations", "round_to_fp8"}
+STATELESS_OPERATIONS = {"float_linear", "fp8_linear", "grouped_linear", "quantize_activations", "round_to_fp8"}

@@ -17,16 +17,13 @@ from torch.nn.functional import ScalingType, pad, scaled_mm
 from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
+from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, pdl_wait
+from rorqual.ops.linear import portable
 from rorqual.ops.linear.matmul_loops import (
     ACTIVATION_GROUP_SIZE,
     ActivationArgs,
-    WeightArgs,
     allocate_fp8_activations,
     build_activation_args,
-    build_weight_args,
-    choose_matmul_tiles,
-    matmul_tile,
 )
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
@@ -43,11 +40,6 @@ _MIN_CUBLAS_GEMV_BYTES = 64 << 20  # From this size on, cuBLAS reads float weigh
 _MIN_CUBLAS_FP8_TOKENS = 128
 _MIN_DEQUANTIZE_TOKENS = 512
 _MAX_DEQUANTIZED_BYTES = 128 << 20  # The memory plan reserves this much for one matmul.
-
-# Split-K applies only to long rows, and leaves each split a minimum number of input channels.
-_MAX_UNSPLIT_FEATURES = 2048
-_MIN_SPLIT_FEATURES = 512
-_MAX_SPLITS = 8
 
 
 @triton.jit
@@ -127,7 +119,39 @@ def round_to_fp8(x: Tensor, group_size: int) -> Tensor:
     return out
 
 
-def linear_fp32_out(x: Tensor, weight: LinearWeight) -> Tensor:
+@triton.jit
+def _dequantize_activations_kernel(
+    x: ActivationArgs,  # [num_tokens, WIDTH] FP8
+    out_ptr: tl.tensor,  # [num_tokens, WIDTH] float
+    WIDTH: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+) -> None:
+    """Each program converts BLOCK_GROUPS groups of one token. The grid is (num_tokens, group blocks)."""
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
+    channels = groups * 128 + tl.arange(0, 128)[None, :]
+    values = tl.load(x.values_ptr + token * WIDTH + channels, mask=channels < WIDTH)
+    scales = tl.load(x.scales_ptr + groups * x.scale_stride + token, mask=groups * 128 < WIDTH)
+    tl.store(out_ptr + token * WIDTH + channels, values.to(tl.float32) * scales, mask=channels < WIDTH)
+
+
+def _dequantize_activations(x: Fp8Activations) -> Tensor:
+    """Converts FP8 activations back to their original dtype, for the 16-bit tensor cores."""
+    num_tokens, width = x.shape
+    out = torch.empty_like(x.values, dtype=x.dtype)
+    num_groups = cdiv(width, ACTIVATION_GROUP_SIZE)
+    block_groups = next_power_of_2(num_groups, maximum=_VALUES_PER_PROGRAM // ACTIVATION_GROUP_SIZE)
+    grid = (num_tokens, cdiv(num_groups, block_groups))
+    launch(_dequantize_activations_kernel, grid, build_activation_args(x), out, WIDTH=width, BLOCK_GROUPS=block_groups)
+    return out
+
+
+def float_linear(x: Tensor, weight: LinearWeight, dtype: torch.dtype) -> Tensor:
+    if not current_target().is_hopper or x.dtype == torch.float32:
+        return portable.matmul(x.contiguous(), weight, dtype)
+    if dtype == x.dtype:
+        return torch.mm(x, weight.values.T)
     if _use_gemv(x, weight) and weight.values.nbytes < _MIN_CUBLAS_GEMV_BYTES:
         return _gemv(x, weight.split_rows(1), torch.float32)
     return torch.mm(x, weight.values.T, out_dtype=torch.float32)
@@ -142,22 +166,29 @@ def fp8_linear(x: Tensor | Fp8Activations, weight: LinearWeight, precise: bool) 
         rounded = round_to_fp8(x, weight.block_size)
         return grouped_linear(rounded[:, None], weight.split_rows(1))
 
-    assert not precise
+    if precise:
+        assert isinstance(x, Fp8Activations)
+        return grouped_linear(_dequantize_activations(x), weight.split_rows(1))
     if isinstance(x, Tensor):
         x = quantize_activations(x, weight.block_size)
     suits_cublas = weight.block_size == 128 and _use_cublas(x, weight, _MIN_CUBLAS_FP8_TOKENS)
     if suits_cublas and current_target().has_cublas_block_scaling:
         return _cublas_fp8_matmul(x, weight)
-    return _triton_matmul(x, weight.split_rows(1))
+    return portable.matmul(x, weight, x.dtype)
 
 
-def grouped_linear(x: Tensor, weights: LinearWeight) -> Tensor:
+def grouped_linear(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
+    if isinstance(x, Fp8Activations):
+        if weights.values.shape[-1] % ACTIVATION_GROUP_SIZE == 0:
+            return portable.matmul(x, weights, x.dtype)
+        x = _dequantize_activations(x)
+    x = x.view(len(x), len(weights.values), -1)
     if _use_gemv(x, weights):
         return _gemv(x, weights, x.dtype)
 
     dequantized_bytes = weights.values.numel() * torch.bfloat16.itemsize
     if not _use_cublas(x, weights, _MIN_DEQUANTIZE_TOKENS) or dequantized_bytes > _MAX_DEQUANTIZED_BYTES:
-        return _triton_matmul(x, weights)
+        return portable.matmul(x, weights, x.dtype)
 
     num_tokens, num_groups, _ = x.shape
     out = x.new_empty(num_tokens, num_groups, weights.out_features)
@@ -177,7 +208,12 @@ def _gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype,
 
 def _use_cublas(x: Tensor | Fp8Activations, weights: LinearWeight, min_tokens: int) -> bool:
     has_whole_blocks = weights.out_features % 128 == 0 and weights.values.shape[-1] % 128 == 0
-    return next_power_of_2(x.shape[0]) >= min_tokens and x.dtype == torch.bfloat16 and has_whole_blocks
+    return (
+        next_power_of_2(x.shape[0]) >= min_tokens
+        and x.dtype == torch.bfloat16
+        and has_whole_blocks
+        and current_target().is_hopper
+    )
 
 
 def _cublas_fp8_matmul(x: Fp8Activations, weight: LinearWeight) -> Tensor:
@@ -239,114 +275,4 @@ def _dequantize(weights: LinearWeight, dtype: torch.dtype) -> Tensor:
         IN_FEATURES=in_features,
         QUANT_BLOCK=weights.block_size,
     )
-    return out
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _grouped_matmul_kernel(
-    x: ActivationArgs,  # [num_tokens, NUM_GROUPS, in_features] float or FP8
-    weights: WeightArgs,  # [NUM_GROUPS, out_features, in_features] float or FP8
-    out_ptr: tl.tensor,  # [num_splits, num_tokens, NUM_GROUPS, out_features], float32 if there are several splits
-    num_tokens: int,
-    NUM_GROUPS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-) -> None:
-    """Each program computes BLOCK_M tokens by BLOCK_N output features of one group, over one split of the k-steps.
-
-    The grid is (feature tiles, token tiles, num_splits * NUM_GROUPS).
-    """
-    # After the swizzle, neighboring programs share both operands, which keeps those in L2.
-    m_tile, n_tile = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
-    first_row = n_tile * BLOCK_N
-    group = tl.program_id(2) % NUM_GROUPS
-    split = tl.program_id(2) // NUM_GROUPS
-    tokens = m_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    x_rows = tokens * NUM_GROUPS + group
-
-    NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
-    num_splits = tl.num_programs(2) // NUM_GROUPS
-    k_steps_per_split = tl.cdiv(NUM_K_STEPS, num_splits)
-    start_k_step = split * k_steps_per_split
-    end_k_step = tl.minimum((split + 1) * k_steps_per_split, NUM_K_STEPS)
-
-    pdl_wait()
-    x_mask = tokens < num_tokens
-    acc = matmul_tile(x, x_rows, x_mask, weights, group, first_row, start_k_step, end_k_step, BLOCK_N, NUM_STAGES)
-
-    features = first_row + tl.arange(0, BLOCK_N)[:, None]
-    out_rows = split * num_tokens * NUM_GROUPS + x_rows[None, :]
-    out_ptrs = out_ptr + (out_rows.to(tl.int64) * weights.out_features + features)
-    tl.store(out_ptrs, acc, mask=(tokens[None, :] < num_tokens) & (features < weights.out_features))
-
-
-@triton.jit(do_not_specialize=["num_splits"])
-def _sum_splits_kernel(
-    partials_ptr: tl.tensor,  # [num_splits, numel] float32
-    out_ptr: tl.tensor,  # [numel] float
-    numel: int,
-    num_splits: int,
-    MAX_SPLITS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    """Each program adds the split-K partial sums of BLOCK_SIZE outputs, in order. The grid is (output blocks,)."""
-    pdl_wait()
-    offsets = tl.program_id(0) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    first_ptrs = partials_ptr + offsets
-    total = tl.load(first_ptrs, mask=offsets < numel)
-    for split in tl.static_range(1, MAX_SPLITS):
-        split_ptrs = partials_ptr + split * numel + offsets
-        total += tl.load(split_ptrs, mask=(offsets < numel) & (split < num_splits), other=0.0)
-    tl.store(out_ptr + offsets, total, mask=offsets < numel)
-
-
-def _choose_num_splits(num_tiles: int, in_features: int) -> int:
-    """Splits the input channels so that a small batch gets up to two programs for each SM."""
-    if in_features <= _MAX_UNSPLIT_FEATURES:
-        return 1
-    num_splits = min(2 * SPLIT_SMS // num_tiles, in_features // _MIN_SPLIT_FEATURES, _MAX_SPLITS)
-    return max(num_splits, 1)
-
-
-def _triton_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
-    """Multiplies `x` by a stack of float or FP8 matrices. The result is [num_tokens, num_groups * out_features]."""
-    num_groups, out_features, in_features = weights.values.shape
-    num_tokens = x.shape[0]
-    x_args = build_activation_args(x)
-
-    token_bucket = next_power_of_2(num_tokens)
-    tiles = choose_matmul_tiles(x, rows_per_matrix=token_bucket)
-    num_n_tiles = cdiv(out_features, tiles.block_n)
-    num_splits = _choose_num_splits(num_n_tiles * cdiv(token_bucket, tiles.block_m) * num_groups, in_features)
-
-    out: Tensor = x_args.values_ptr.new_empty(num_tokens, num_groups * out_features, dtype=x.dtype)
-    partials = out if num_splits == 1 else out.new_empty(num_splits, *out.shape, dtype=torch.float32)
-    launch(
-        _grouped_matmul_kernel,
-        (num_n_tiles, cdiv(num_tokens, tiles.block_m), num_groups * num_splits),
-        x_args,
-        build_weight_args(weights, in_features),
-        partials,
-        num_tokens,
-        NUM_GROUPS=num_groups,
-        BLOCK_N=tiles.block_n,
-        BLOCK_M=tiles.block_m,
-        NUM_STAGES=tiles.num_stages,
-        num_warps=tiles.num_warps,
-    )
-
-    if num_splits > 1:
-        block_size = 512
-        grid = (cdiv(out.numel(), block_size),)
-        launch(
-            _sum_splits_kernel,
-            grid,
-            partials,
-            out,
-            out.numel(),
-            num_splits,
-            MAX_SPLITS=_MAX_SPLITS,
-            BLOCK_SIZE=block_size,
-        )
     return out

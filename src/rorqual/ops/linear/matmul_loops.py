@@ -95,7 +95,7 @@ def build_activation_args(x: Tensor | Fp8Activations) -> ActivationArgs:
 def allocate_fp8_activations(like: Tensor, width: int) -> Fp8Activations:
     """Allocates a kernel's [len(like), width] FP8 output, which takes its device and original dtype from `like`.
 
-    Both tensors are views of a multiple of 16 rows, which cuBLAS needs, and which keeps the scales' stride aligned.
+    Both tensors are views of a multiple of 16 rows, which keeps the scales' stride aligned for TMA.
     """
     num_rows = len(like)
     num_padded_rows = round_up(num_rows, 16)
@@ -136,7 +136,8 @@ def locate_matrix(
 
 
 @triton.jit
-def _upcast_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def upcast_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts e4m3 values to a wider float type, which is exact."""
     if dtype == tl.bfloat16 and not IS_INTERPRETED:
         return tl.inline_asm_elementwise(_FP8_TO_BFLOAT16_ASM, "=r,=r,r", [x], dtype=tl.bfloat16, is_pure=True, pack=4)
     else:
@@ -187,11 +188,13 @@ def matmul_tile(
     end_k_step: tl.tensor,
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
+    NUM_GROUPS: tl.constexpr = 1,
 ) -> tl.tensor:
     """Multiplies BLOCK_N rows of one matrix, from `first_row`, by some rows of `x`, over a range of k-steps.
 
     `x_rows` is [BLOCK_M] int32, and rows whose `x_mask` is false are not read. The result is [BLOCK_N, BLOCK_M]
-    float32. Float weights need floats, and FP8 weights take either.
+    float32. Float weights need floats, and FP8 weights take either. A row of `x` is NUM_GROUPS times as long as
+    one of the weights.
     """
     X_DTYPE: tl.constexpr = x.values_ptr.dtype.element_ty
     BLOCK_M: tl.constexpr = x_rows.shape[0]
@@ -201,7 +204,7 @@ def matmul_tile(
     STRIDE_BYTES: tl.constexpr = weights.matrix_stride_bytes
 
     rows = first_row + tl.arange(0, BLOCK_N)[:, None]
-    x_ptrs = x.values_ptr + x_rows.to(tl.int64)[:, None] * K
+    x_ptrs = x.values_ptr + x_rows.to(tl.int64)[:, None] * (NUM_GROUPS * K)
     x_row_mask = x_mask[:, None]
     if N % BLOCK_N != 0:  # Rows past the end repeat the last row, and the caller does not store them.
         rows = tl.minimum(rows, N - 1)
@@ -219,13 +222,13 @@ def matmul_tile(
         return acc
 
     else:
-        # FP8 weights. Each quantization block has its own dot, whose result is scaled and added in float32.
+        # FP8 weights. Each quantization block has its own dot, whose result is scaled and added in float32. Scales are
+        # powers of two, so the sum is the same whether or not the compiler fuses the multiplication with it.
         SCALES_PER_ROW: tl.constexpr = K // QUANT_BLOCK
         w_ptrs = locate_matrix(weights.values_ptr, matrix_idx, N * K, STRIDE_BYTES) + rows * K
         scale_ptrs = locate_matrix(weights.scales_ptr, matrix_idx, N // QUANT_BLOCK * SCALES_PER_ROW, STRIDE_BYTES)
         scale_row = first_row if QUANT_BLOCK >= BLOCK_N else rows  # A tile within one block needs one scalar scale.
         scale_ptrs += scale_row // QUANT_BLOCK * SCALES_PER_ROW
-        compensation = tl.zeros_like(acc)
         for k_step in tl.range(start_k_step, end_k_step, num_stages=NUM_STAGES):
             x_scales = 1.0
             if tl.float8e4nv == X_DTYPE:
@@ -234,12 +237,7 @@ def matmul_tile(
                 channels = k_step * 128 + block * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
                 w_tile = _load_weights(w_ptrs, channels, K)
                 x_tile = load_activations(x_ptrs, x_row_mask, channels, K)
-                term = dot(_upcast_fp8(w_tile, x_tile.dtype), x_tile)
+                term = dot(upcast_fp8(w_tile, x_tile.dtype), x_tile)
                 term *= _load_block_scale(weights, scale_ptrs, k_step, block) * x_scales
-                if tl.bfloat16 == X_DTYPE and BLOCK_M == 16:
-                    # These terms are nearly exact, and a tile this small has time for Kahan summation. With it, fewer
-                    # results round to the wrong bfloat16 value.
-                    term -= compensation
-                    compensation = (acc + term) - acc - term
                 acc += term
         return acc

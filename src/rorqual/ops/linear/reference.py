@@ -42,10 +42,7 @@ def linear(
         with _allow_slow_matmul(x, weight.out_features):
             out: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed)
         return out.mul_(weight.scale)
-    if dtype in (None, x.dtype):
-        with _allow_slow_matmul(x, weight.out_features):
-            return torch.mm(x, weight.values.T)
-    return linear_fp32_out(x, weight)
+    return float_linear(x, weight, dtype or x.dtype)
 
 
 def _allow_slow_matmul(x: Tensor, out_features: int) -> AbstractContextManager[None]:
@@ -58,9 +55,15 @@ def _allow_slow_matmul(x: Tensor, out_features: int) -> AbstractContextManager[N
 
 
 @operation
-def linear_fp32_out(x: Tensor, weight: LinearWeight) -> Tensor:
-    """Multiplies [num_tokens, in_features] by a float weight, and returns [num_tokens, out_features] float32."""
-    return weight.matmul(x)
+def float_linear(x: Tensor, weight: LinearWeight, dtype: torch.dtype) -> Tensor:
+    """Multiplies [num_tokens, in_features] by a float weight of the same dtype.
+
+    The result is [num_tokens, out_features] in `dtype`, which is float32 or the dtype of `x`.
+    """
+    if dtype != x.dtype:
+        return weight.matmul(x)
+    with _allow_slow_matmul(x, weight.out_features):
+        return torch.mm(x, weight.values.T)
 
 
 @operation
@@ -90,11 +93,18 @@ def fp8_linear(x: Tensor | Fp8Activations, weight: LinearWeight, precise: bool) 
 
 
 @operation
-def grouped_linear(x: Tensor, weights: LinearWeight) -> Tensor:
+def grouped_linear(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
     """Multiplies each group of a token's channels by its own float or FP8 matrix, without quantizing the activations.
 
-    `x` is [num_tokens, num_groups, in_features], and `weights` is a stack of [num_groups, out_features, in_features].
-    The result is [num_tokens, num_groups * out_features] in the dtype of `x`.
+    Args:
+        x: [num_tokens, num_groups, in_features], or the same with its last two dimensions flattened. FP8 activations
+            need FP8 weights, and use the FP8 tensor cores.
+        weights: A stack of [num_groups, out_features, in_features].
+
+    Returns:
+        [num_tokens, num_groups * out_features] in the dtype of `x`.
     """
-    outputs = [weights.select(group).matmul(x[:, group]) for group in range(x.shape[1])]
+    num_groups, _, in_features = weights.values.shape
+    groups = x.float().reshape(-1, num_groups, in_features)
+    outputs = [weights.select(group).matmul(groups[:, group]) for group in range(num_groups)]
     return torch.cat(outputs, 1).to(x.dtype)
