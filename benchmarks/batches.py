@@ -46,7 +46,7 @@ def build_batch(
         )
 
     chunks = [ScheduledChunk(seq_idx, seq_len, [0] * query_len) for seq_idx in range(num_seqs)]
-    host_inputs = prepare_forward_inputs(chunks, padding_idx=-1, decode_query_len=1)
+    host_inputs = prepare_forward_inputs(chunks, padding_idx=-1)
     inputs = ForwardInputs(*upload_packed(host_inputs, pages.device))
     return Batch(
         token_ids=inputs.token_ids,

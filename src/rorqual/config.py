@@ -32,7 +32,6 @@ _DEFAULT_NUM_SPECULATIVE_TOKENS = {"mtp": 1, "dspark": 5}
 IGNORED_SPECULATIVE_KEYS: dict[str, Any] = {
     "rejection_sample_method": Literal["standard", "block", "strict", "probabilistic"],
     "acceptance_method": Literal["rejection_sampler"],
-    "enable_adaptive_verification": bool,
     "num_speculative_tokens_per_batch_size": list[tuple[int, int, int]],
     "disable_by_batch_size": PositiveInt32,
     "max_model_len": PositiveInt32,
@@ -87,6 +86,8 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     draft_sample_method: Literal["probabilistic", "greedy"] = "probabilistic"
     # DSpark drops a draft token whose chance of being reached and accepted, by its confidence head, is below this.
     min_confidence: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
+    # If true, `num_speculative_tokens` is a maximum, and each step drafts as many tokens as pay off at its load.
+    enable_adaptive_verification: bool = True
 
     def __post_init__(self) -> None:
         for key, method in _METHOD_BY_KEY.items():
@@ -254,6 +255,12 @@ class EngineConfig:
         if not self.speculative_config:
             return None
         return _parse_speculative_config(self.speculative_config, self.model)
+
+    @property
+    def has_adaptive_drafts(self) -> bool:
+        """True if the number of drafts follows the measured step times, and so may differ between two runs."""
+        speculation = self.speculation
+        return speculation is not None and speculation.enable_adaptive_verification
 
 
 def _validate_option(name: str, value: Any, annotation: Any) -> Any:

@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 from rorqual.models.deepseek_v41 import attention
+from rorqual.models.drafters import dspark, mtp
 from rorqual.models.drafters.dspark import DSparkDrafter
 from rorqual.models.layers import moe
+from rorqual.ops.sampling import sample_drafts, sample_markov_drafts
 from rorqual.runner import step
 from tests.support.checkpoints import speculative_options
 from tests.support.driving import DEVICE, generate, poison_cache, start_engine
@@ -45,9 +47,9 @@ class DraftRecorder:
             self.confidence[self._current_rows] = confidence
             return confidence
 
-        self._original_sample_drafts = step.sample_drafts
         monkeypatch.setattr(step, "sample", self._sample)
-        monkeypatch.setattr(step, "sample_drafts", self._sample_drafts)
+        monkeypatch.setattr(mtp, "sample_drafts", self._sample_drafts)
+        monkeypatch.setattr(dspark, "sample_markov_drafts", self._sample_markov_drafts)
         monkeypatch.setattr(DSparkDrafter, "compute_confidence", recorded_compute_confidence)
 
     def _sample(self, logits, seq_indices, draft_depths, sampler):
@@ -55,9 +57,21 @@ class DraftRecorder:
         return self._forced_tokens[positions.clamp_min(0)]
 
     def _sample_drafts(self, logits, seq_indices, depth, sampler):
+        return self._record(logits, sample_drafts(logits, seq_indices, depth, sampler), seq_indices, depth, sampler)
+
+    def _sample_markov_drafts(self, base_logits, seq_indices, first_ids, markov, sampler):
+        """The operation returns only its drafts, so the logits that are recorded with them are computed here."""
+        sampled_ids = sample_markov_drafts(base_logits, seq_indices, first_ids, markov, sampler)
+        token_ids = [first_ids]
+        for depth, logits in enumerate(base_logits.unbind(1)):
+            logits = logits + markov.embeddings[token_ids[-1]].float() @ markov.projection.float().T
+            token_ids.append(self._record(logits, sampled_ids[:, depth], seq_indices, depth, sampler))
+        return torch.stack(token_ids[1:], dim=1)
+
+    def _record(self, logits, draft_ids, seq_indices, depth, sampler):
+        """Records the drafts at one depth, and returns them with the forced drafts in their place."""
         rows = (sampler.lengths[seq_indices] - 1).clamp_min(-1) % self.num_rows
         self._current_rows = rows
-        draft_ids = self._original_sample_drafts(logits, seq_indices, depth, sampler)
         self.logits[rows, depth] = logits
         self.draft_ids[rows, depth] = draft_ids
 

@@ -104,7 +104,7 @@ ONE_DRAFTED_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_
 DRAFTERS = {
     "ngram": (LLAMA, "ngram_propose"),
     "mtp": (DEEPSEEK | MTP | ONE_DRAFTED_LAYER, "sample_drafts"),
-    "dspark": (DEEPSEEK | DSPARK | ONE_DRAFTED_LAYER, "sample_drafts"),
+    "dspark": (DEEPSEEK | DSPARK | ONE_DRAFTED_LAYER, "sample_markov_drafts"),
 }
 
 

@@ -147,8 +147,13 @@ DSPARK_V41 = DSPARK | {
 
 
 def speculative_options(method, num_speculative_tokens, **settings):
-    """Returns the engine options for speculative decoding. `settings` are further keys of `speculative_config`."""
-    return {"speculative_config": {"method": method, "num_speculative_tokens": num_speculative_tokens, **settings}}
+    """Returns the engine options for speculative decoding. `settings` are further keys of `speculative_config`.
+
+    By default every step has all its drafts, so that a test does not depend on the clock.
+    """
+    defaults = {"enable_adaptive_verification": False}
+    speculative_config = {"method": method, "num_speculative_tokens": num_speculative_tokens} | defaults | settings
+    return {"speculative_config": speculative_config}
 
 
 def meta_tensor(spec):

@@ -2,8 +2,8 @@
 
 import torch
 
-from rorqual.ops.sampling import NO_TOKEN, IntParams
-from rorqual.runner.step import Step
+from rorqual.ops.sampling import IntParams
+from rorqual.runner import step
 from tests.support.checkpoints import speculative_options
 from tests.support.driving import DEVICE, EngineDriver, poison_cache, start_engine_with_graphs
 
@@ -23,19 +23,15 @@ class ScriptedDrafts:
         self.draft_ids = torch.zeros(
             _MAX_NUM_SCRIPTS, max_len + 1, num_speculative_tokens, dtype=torch.int32, device=DEVICE
         )
-        original_draft = Step.draft
+        original_store_drafts = step.store_drafts
 
-        def draft_from_script(step, hidden_states, seq_indices):
-            original_draft(step, hidden_states, seq_indices)
-            seq_states = step.seq_states
-            sampler = seq_states.sampler
+        def store_scripted_drafts(draft_ids, seq_indices, sampler):
             seeds = sampler.int_params[seq_indices, _SEED_COLUMN]
             positions = sampler.lengths[seq_indices].clamp(0, max_len)
-            depths = seq_states.arange[1 : 1 + num_speculative_tokens]
-            is_within_limit = depths < (seq_states.max_lengths[seq_indices] - positions)[:, None]
-            sampler.next_input_ids[seq_indices, 1:] = self.draft_ids[seeds, positions].where(is_within_limit, NO_TOKEN)
+            num_drafts = draft_ids.shape[1]
+            original_store_drafts(self.draft_ids[seeds, positions, :num_drafts], seq_indices, sampler)
 
-        monkeypatch.setattr(Step, "draft", draft_from_script)
+        monkeypatch.setattr(step, "store_drafts", store_scripted_drafts)
 
     def write(self, seed, token_ids, count_correct):
         """Scripts a sequence whose prompt and output are `token_ids`.

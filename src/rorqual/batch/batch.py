@@ -5,7 +5,6 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from rorqual.batch.context_parallel import CPIndices
@@ -280,33 +279,4 @@ class Batch:
             tile_indices=tile_indices,
             tile_starts=tile_starts,
             descriptor=self.descriptor._replace(host_metadata=metadata),
-        )
-
-    def expand_for_drafts(self, token_ids: Tensor) -> "Batch":
-        """Expands a batch of one token per sequence, so that each token becomes a chunk that starts at its position.
-
-        `token_ids` is [num_seqs, query_len] int32. Each chunk becomes one tile.
-        """
-        num_seqs, query_len = token_ids.shape
-        arange = torch.arange(num_seqs * query_len + 1, dtype=torch.int32, device=token_ids.device)
-        token_indices = arange[:-1]
-        chunk_indices = token_indices // query_len
-        tokens_before = token_indices % query_len
-        first_positions = self.positions.index_select(0, chunk_indices)
-        zeros = torch.zeros_like(chunk_indices)
-        return replace(
-            self,
-            token_ids=token_ids.flatten(),
-            positions=(first_positions + tokens_before).where(first_positions >= 0, -1),
-            seq_indices=self.seq_indices.index_select(0, chunk_indices),
-            tokens_before=tokens_before,
-            tokens_after=query_len - 1 - tokens_before,
-            window_start=zeros,
-            needed_from=zeros,
-            is_replayed=zeros,
-            next_token_ids=zeros,
-            unsharded_indices=token_indices,
-            tile_indices=chunk_indices,
-            tile_starts=arange[: num_seqs + 1] * query_len,
-            descriptor=self.descriptor._replace(max_query_len=query_len),
         )

@@ -19,6 +19,7 @@ from rorqual.models.loader import ModelLoader
 from rorqual.runner.memory import release_freed_memory
 from rorqual.runner.model_runner import ModelRunner, PendingOutput
 from rorqual.runner.startup import load_runner, warm_up_runner
+from rorqual.scheduler.draft_length import DraftLengthPolicy
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineCoreOutput, EngineLimits, EngineStats, NewSequence, SchedulerStats
 from rorqual.scheduler.output import GrammarBitmasks, SchedulerOutput
@@ -79,6 +80,9 @@ class EngineCore:
                 max_stall_s=resolved_config.max_prefill_stall_s,
                 has_offloaded_experts=self.runner.expert_cache is not None,
             )
+        draft_length_policy = None
+        if config.has_adaptive_drafts:
+            draft_length_policy = DraftLengthPolicy(resolved_config.num_speculative_tokens)
         self.scheduler = Scheduler(
             kv_cache_manager,
             max_num_seqs=resolved_config.max_num_seqs,
@@ -86,6 +90,7 @@ class EngineCore:
             decoder_reach=loader.architecture.decoder_reach,
             num_speculative_tokens=resolved_config.num_speculative_tokens,
             slice_planner=slice_planner,
+            draft_length_policy=draft_length_policy,
         )
         self.limits = EngineLimits(
             vocab_size=loader.architecture.vocab_size,

@@ -47,10 +47,14 @@ class Request:
 class InputProcessor:
     """Creates requests, and gives each of their sequences an id and a seed. It is thread-safe."""
 
-    def __init__(self, limits: EngineLimits, tokenizer: Tokenizer | None, seed: int) -> None:
+    def __init__(
+        self, limits: EngineLimits, tokenizer: Tokenizer | None, seed: int, is_draft_invariant: bool = False
+    ) -> None:
+        """With `is_draft_invariant`, no request's tokens depend on drafts. Otherwise only seeded requests' do not."""
         self.limits = limits
         self._tokenizer = tokenizer
         self._seed = seed
+        self._is_draft_invariant = is_draft_invariant
         self._seq_ids = itertools.count()
         self._eos_token_ids = set(limits.merge_eos_token_ids(tokenizer.eos_token_id if tokenizer else None))
         self._constraints_builder = ConstraintsBuilder(tokenizer, limits.vocab_size, self._eos_token_ids)
@@ -165,7 +169,7 @@ class InputProcessor:
         return EngineSamplingParams(
             max_tokens=params.max_tokens or self.limits.max_model_len,
             min_tokens=params.min_tokens,
-            is_draft_invariant=_has_seed(params),
+            is_draft_invariant=self._is_draft_invariant or _has_seed(params),
             temperature=0.0 if is_greedy else params.temperature,
             top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
             top_p=params.top_p,

@@ -103,7 +103,13 @@ class LLM:
         # If start-up fails, the stack closes whatever has started. Otherwise the finalizer takes over its callbacks.
         with ExitStack() as cleanup:
             core = cleanup.enter_context(closing(EngineCore(self.config, folder)))
-            self._input_processor = InputProcessor(core.limits, self._prompt_encoder.tokenizer, self.config.seed)
+            # A program must repeat from the engine's seed, even if the clock chooses how many drafts are verified.
+            self._input_processor = InputProcessor(
+                core.limits,
+                self._prompt_encoder.tokenizer,
+                self.config.seed,
+                is_draft_invariant=self.config.has_adaptive_drafts,
+            )
             cleanup.callback(self._input_processor.close)
             self._core: EngineCore | None = core
             self._finalizer = weakref.finalize(self, cleanup.pop_all().close)

@@ -1,6 +1,6 @@
 """The protocols through which the engine uses a model family: `Architecture`, `Model` and `Drafter`."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
@@ -12,13 +12,10 @@ from rorqual.checkpoint.manifest import Manifest, TensorHeader, TensorSpec
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.config import EngineConfig, SpeculativeConfig
 from rorqual.kv_cache.layout import CacheSpecs, KVCacheLayout
+from rorqual.models.drafters.context import DraftContext
 from rorqual.parallel.rank import ParallelRank
 
 T = TypeVar("T")
-
-# Takes [num_seqs, vocab_size] float32 logits and the draft's depth, which is 0 for the first draft. Returns the sampled
-# tokens as [num_seqs] int32.
-DraftSampler = Callable[[Tensor, int], Tensor]
 
 
 class HostEmbedding(Protocol):
@@ -92,14 +89,20 @@ class Drafter(Protocol):
     def aux_hidden_layers(self) -> Sequence[int]:
         """The model's layers whose hidden states `observe` needs."""
 
+    @property
+    def needs_next_token(self) -> bool:
+        """Whether a position's cache record depends on the token after it.
+
+        `propose` then completes the last record, so it is called after every sampling, even for no drafts.
+        """
+
     def observe(self, output: ModelOutput, batch: Batch) -> None:
         """Updates the drafter's cache with the tokens that the model has just run."""
 
-    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
-        """Returns the drafts as [num_seqs, num_speculative_tokens] int32. A shorter row is padded with `NO_TOKEN`.
+    def propose(self, hidden_states: Tensor, context: DraftContext) -> Tensor:
+        """Returns the drafts as [num_seqs, num_drafts] int32. A shorter row is padded with `NO_TOKEN`.
 
-        `batch` holds the one token that each sequence has just sampled, and `hidden_states` holds the rows of the
-        model's output from which those tokens were sampled.
+        `hidden_states` holds the row of the model's output from which each sequence has just sampled.
         """
 
 

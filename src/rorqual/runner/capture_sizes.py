@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rorqual.config import EngineConfig
+from rorqual.scheduler.draft_length import list_draft_lengths
 from rorqual.sizes import cdiv
 
 # The default token limit of a graph that holds a prefill. A larger step gains little from a graph, because the GPU
@@ -13,13 +14,28 @@ MAX_MIXED_TOKENS = 2048
 REDUCED_MAX_MIXED_TOKENS = 512
 # Four sizes between one power of two and the next keep the padding under a quarter.
 _SIZES_PER_DOUBLING = 4
+# Absent drafts read no experts, so a few cost little. Fewer drafts get graphs of their own if that saves this many.
+_MIN_SAVED_PADDING = 64
 
 
 class CaptureSizes(NamedTuple):
-    """The sizes of the CUDA graphs, in ascending order. Both tuples are empty if no graph is captured."""
+    """The sizes of the CUDA graphs, in ascending order. `decode` and `mixed` are empty if no graph is captured."""
 
     decode: tuple[int, ...] = ()  # The numbers of sequences, for steps that only decode.
     mixed: tuple[int, ...] = ()  # The numbers of tokens, for steps that hold a prefill.
+    draft_lengths: tuple[int, ...] = (0,)  # The numbers of drafts that a step may propose or verify.
+
+    def list_query_lens(self, num_seqs: int) -> list[int]:
+        """Returns the numbers of tokens for each sequence, in ascending order, of the graphs of one decode size.
+
+        A step without drafts always has its own graph, so that it runs as it would without speculation.
+        """
+        query_lens = [1 + self.draft_lengths[-1]]
+        for query_len in (1 + length for length in reversed(self.draft_lengths[:-1])):
+            saves_padding = num_seqs * (query_lens[0] - query_len) >= _MIN_SAVED_PADDING
+            if query_len == 1 or (saves_padding and query_len.bit_count() == 1):
+                query_lens.insert(0, query_len)
+        return query_lens
 
 
 def compute_capture_sizes(
@@ -48,7 +64,11 @@ def compute_capture_sizes(
     default_max_tokens = REDUCED_MAX_MIXED_TOKENS if is_reduced else MAX_MIXED_TOKENS
     max_mixed_tokens = min(max([default_max_tokens, *extra_sizes]), max_num_batched_tokens)
     mixed_sizes = list_sizes_up_to(max_mixed_tokens, extra_sizes=extra_sizes, max_default_size=max_capture_size)
-    return CaptureSizes(decode=decode_sizes, mixed=mixed_sizes)
+
+    draft_lengths: tuple[int, ...] = (num_speculative_tokens,)
+    if config.has_adaptive_drafts:
+        draft_lengths = list_draft_lengths(num_speculative_tokens)
+    return CaptureSizes(decode=decode_sizes, mixed=mixed_sizes, draft_lengths=draft_lengths)
 
 
 def list_sizes_up_to(

@@ -1,120 +1,57 @@
 """Captures the step function in CUDA graphs, and replays them.
 
-A step replays two graphs: the forward pass, and then sampling with drafting. Grammar bitmasks arrive between the two.
-The mode of a step decides how its graphs are chosen:
+A step replays up to three graphs: the forward pass, sampling, and the drafter. Grammar bitmasks arrive between the
+first two. The drafter's graph is chosen by the numbers of sequences and of drafts, and the others by the step's mode:
 
-- "full": every chunk is a decode, and the number of sequences chooses both graphs.
+- "full": every chunk is a decode, and the numbers of sequences and of drafts to verify choose both graphs.
 - "piecewise": the step is small and "mixed", which means that it holds a prefill. Its number of tokens chooses the
-  first graph, and the number of sequences that sample chooses the second. Unlike in vLLM, attention is in the graph.
+  first graph, and its samples choose the second. Unlike in vLLM, attention is in the graph.
 - "eager": the step has too many tokens for a graph.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from rorqual.batch.batch import BatchDescriptor
 from rorqual.batch.host_metadata import TILE_TOKENS
-from rorqual.device.side_streams import enable_side_streams
-from rorqual.device.transfer import pack_int32, to_pinned, upload
+from rorqual.device.transfer import upload_packed
 from rorqual.runner.capture_sizes import CaptureSizes
 from rorqual.runner.engram_feed import EngramFeed
+from rorqual.runner.graph_capture import CapturedGraphs, Stage, graph_capture
 from rorqual.runner.inputs import (
     ForwardInputs,
     InputArrays,
     SamplingInputs,
-    flatten_inputs,
+    count_next_drafts,
     is_decode_only,
     prepare_forward_inputs,
     prepare_sampling_inputs,
-    unflatten_inputs,
 )
-from rorqual.runner.step import Step, StepOutputs
+from rorqual.runner.step import Predictions, Samples, Step, StepOutputs
 from rorqual.scheduler.output import ScheduledChunk
-
-# A function that queues work on the GPU.
-Work = Callable[[], None]
 
 # Sets the grammar bitmasks between a step's forward pass and its sampling. If some bitmasks are late, it returns the
 # step's chunks again, with `needs_sampling` cleared for those sequences. Otherwise it returns None.
 ApplyBitmasks = Callable[[], list[ScheduledChunk] | None]
 
 
-@contextmanager
-def graph_capture() -> Iterator[Callable[[Work], Work]]:
-    """Yields a function that runs some work once, captures it, and returns the graph's replay.
+class _DecodeShape(NamedTuple):
+    """The size of a graph that decodes or samples."""
 
-    All graphs that are captured inside the context share one memory pool. The largest graph must come first.
-    """
-    pool = torch.cuda.graph_pool_handle()
-    graphs: list[torch.cuda.CUDAGraph] = []
-
-    def capture(work: Work) -> Work:
-        # Libraries set themselves up on first use, which a capture forbids.
-        work()
-        if not graphs:
-            # The first graph needs the most memory, and a capture cannot reclaim what the allocator has cached.
-            torch.cuda.empty_cache()
-
-        graph = torch.cuda.CUDAGraph()
-        graphs.append(graph)
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
-        return graph.replay
-
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()), enable_side_streams():
-        yield capture
-    torch.cuda.synchronize()
-    # No other stream can use the blocks that the allocator has cached for the capture's stream.
-    torch.cuda.empty_cache()
-
-
-class Stage(NamedTuple):
-    """One CUDA graph: the work that it captured, bound to its static inputs, and its replay."""
-
-    work: Work
-    replay: Work
-
-
-class CapturedGraphs:
-    """The CUDA graphs for one capture size, with the static int32 buffer that holds their inputs."""
-
-    def __init__(
-        self,
-        functions: Sequence[Callable[..., None]],
-        inputs: Sequence[InputArrays],
-        capture: Callable[[Work], Work],
-        device: torch.device,
-    ) -> None:
-        """Captures one graph of each function, whose arguments are the `inputs` as views of the buffer."""
-        packed, sections = pack_int32(flatten_inputs(inputs))
-        self.buffer = upload(packed, device)
-        static_inputs = unflatten_inputs((self.buffer[section] for section in sections), like=inputs)
-
-        self.stages: list[Stage] = []
-        for function in functions:
-            work = partial(function, *static_inputs)
-            self.stages.append(Stage(work, capture(work)))
-
-    def load(self, inputs: Sequence[InputArrays]) -> None:
-        """Copies new inputs into the buffer. Each array must be as long as it was at the capture."""
-        packed, _ = pack_int32(flatten_inputs(inputs))
-        self.buffer.copy_(to_pinned(packed, self.buffer.device), non_blocking=True)
+    num_seqs: int
+    query_len: int  # The tokens of each sequence: one, and its drafts.
 
 
 class CudaGraphManager:
     """Captures the graphs of every capture size, and pads each step to the smallest graphs that hold it.
 
-    All graphs write to the same output buffers, so a step's outputs are valid only until the next replay.
+    The graphs share their memory, so a step's outputs are valid only until the next replay.
     """
 
     def __init__(self, step: Step, capture_sizes: CaptureSizes, engram_feed: EngramFeed | None = None) -> None:
@@ -123,35 +60,28 @@ class CudaGraphManager:
         self.capture_sizes = capture_sizes
         self.device = step.seq_states.device
         self.padding_idx = step.seq_states.padding_idx
-        self.decode_query_len = 1 + step.seq_states.num_speculative_tokens
 
-        vocab_size = step.seq_states.sampler.logit_bias.shape[1]
-        max_num_samples = capture_sizes.decode[-1] * self.decode_query_len
+        max_num_samples = capture_sizes.decode[-1] * (1 + step.seq_states.num_speculative_tokens)
         max_num_tokens = max(max_num_samples, capture_sizes.mixed[-1])
-        self.logits = torch.empty(max_num_samples, vocab_size, dtype=torch.float32, device=self.device)
-        self.token_ids = torch.empty(max_num_samples, dtype=torch.int32, device=self.device)
         self.engram_rows: Tensor | None = None  # [max_num_tokens, bytes_per_token] uint8, if the model has Engram.
         if step.model.host_embedding:
             bytes_per_token = step.model.host_embedding.bytes_per_token
             self.engram_rows = torch.zeros(max_num_tokens, bytes_per_token, dtype=torch.uint8, device=self.device)
         # [max_mixed_tokens, ...] in the model's dtype. Each mixed forward graph writes it, for any sampling graph.
         self.hidden_states: Tensor | None = None
-        # A decode's hidden states need no such buffer, since the sampling graph of the same size always runs next.
-        self._decode_hidden_states: Tensor | None = None
+        # A decode's results need no such buffer, since the sampling graph of the same size always runs next.
+        self._predictions: Predictions | None = None
 
-        # No more sequences can sample in a piecewise step than it has tokens.
-        num_sampling_sizes = bisect_left(capture_sizes.decode, capture_sizes.mixed[-1]) + 1
-        sampling_sizes = capture_sizes.decode[:num_sampling_sizes]
-        with graph_capture() as capture:
-            self.decode_graphs = self._capture_all(
-                capture, capture_sizes.decode, self._pad_decode_inputs, [self._decode_forward, self._decode_sample]
-            )
-            self.forward_graphs = self._capture_all(
-                capture, capture_sizes.mixed, self._pad_forward_inputs, [self._mixed_forward]
-            )
-            self.sampling_graphs = self._capture_all(
-                capture, sampling_sizes, self._pad_sampling_inputs, [self._mixed_sample]
-            )
+        self._query_lens = {num_seqs: capture_sizes.list_query_lens(num_seqs) for num_seqs in capture_sizes.decode}
+        self.decode_graphs: dict[_DecodeShape, CapturedGraphs] = {}
+        self.forward_graphs: dict[int, CapturedGraphs] = {}
+        self.sampling_graphs: dict[_DecodeShape, CapturedGraphs] = {}
+        self._capture_model_graphs()
+
+        # The keys are the numbers of sequences and of drafts.
+        self.draft_stages: dict[tuple[int, int], Stage] = {}
+        if step.drafter:
+            self._capture_draft_graphs()
 
     def select_mode(self, chunks: list[ScheduledChunk]) -> str:
         """Returns "full", "piecewise" or "eager"."""
@@ -160,10 +90,18 @@ class CudaGraphManager:
         num_tokens = sum(chunk.num_tokens for chunk in chunks)
         return "piecewise" if num_tokens <= self.capture_sizes.mixed[-1] else "eager"
 
+    def pad_drafts(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
+        """Gives each chunk of a "full" step as many tokens as its graph has. Absent drafts become padding."""
+        num_drafts = self._select_shape(chunks).query_len - 1
+        if all(chunk.max_num_drafts == num_drafts for chunk in chunks):
+            return chunks
+        return [replace(chunk, max_num_drafts=num_drafts) for chunk in chunks]
+
     def count_padded_tokens(self, chunks: list[ScheduledChunk]) -> int:
         """Returns the number of tokens that the step's forward pass runs, padding included."""
         if is_decode_only(chunks):
-            return _round_up_to_capture_size(self.capture_sizes.decode, len(chunks)) * self.decode_query_len
+            shape = self._select_shape(chunks)
+            return shape.num_seqs * shape.query_len
         num_tokens = sum(chunk.num_tokens for chunk in chunks)
         if num_tokens > self.capture_sizes.mixed[-1]:
             return num_tokens
@@ -174,29 +112,46 @@ class CudaGraphManager:
         chunks: list[ScheduledChunk],
         fetch_engram_rows: Callable[[], Tensor | None],
         apply_bitmasks: ApplyBitmasks | None = None,
+        eager: bool = False,
     ) -> StepOutputs:
-        """Runs a full or piecewise step."""
-        for stage_idx, stage in enumerate(self.load_inputs(chunks, fetch_engram_rows)):
-            is_sampling_stage = stage_idx > 0
-            if is_sampling_stage and apply_bitmasks:
-                updated_chunks = apply_bitmasks()
-                if updated_chunks:
-                    # The same graph runs, with padding in place of the sequences whose bitmasks are late.
-                    self._load_sampling_graphs(updated_chunks, self._select_sampling_size(chunks))
-                    chunks = updated_chunks
-            stage.replay()
-        return self.get_outputs(chunks)
+        """Runs a full or piecewise step. With `eager`, the captured functions run in place of their graphs."""
+        forward_stage, *sampling_stages = self.load_inputs(chunks, fetch_engram_rows)
+        predictions = forward_stage.run(eager)
+        hidden_states = predictions.hidden_states if is_decode_only(chunks) else self.hidden_states
+        assert hidden_states is not None
+        num_drafts = count_next_drafts(chunks)
+
+        updated_chunks = apply_bitmasks() if apply_bitmasks and sampling_stages else None
+        if updated_chunks or not sampling_stages:
+            # A bitmask is seldom late, so a step in which some decodes sample nothing has no graph.
+            arrays = prepare_sampling_inputs(updated_chunks or chunks, self.padding_idx)
+            inputs = SamplingInputs._make(upload_packed(arrays, self.device))
+            return self.step.sample_and_draft(hidden_states, inputs, num_drafts)
+
+        samples: Samples = sampling_stages[0].run(eager)
+        if self.step.runs_drafter(num_drafts):
+            self._load_draft_inputs(chunks, samples, num_drafts).run(eager)
+        num_samples = sum(chunk.num_samples for chunk in chunks)
+        return StepOutputs(
+            hidden_states=None if is_decode_only(chunks) else hidden_states,
+            logits=samples.logits[:num_samples],
+            token_ids=samples.token_ids[:num_samples],
+        )
 
     def load_inputs(self, chunks: list[ScheduledChunk], fetch_engram_rows: Callable[[], Tensor | None]) -> list[Stage]:
-        """Copies a step's inputs into the static buffers, and returns the stages that run the step, in order."""
-        stages: list[Stage] = []
-        if not is_decode_only(chunks):
+        """Copies a step's inputs into the static buffers. Returns its forward stage and any sampling stage."""
+        if is_decode_only(chunks):
+            shape = self._select_shape(chunks)
+            self.decode_graphs[shape].load(self._pad_decode_inputs(chunks, shape))
+            stages = self.decode_graphs[shape].stages
+        else:
             num_tokens = self.count_padded_tokens(chunks)
-            forward_graphs = self.forward_graphs[num_tokens]
-            forward_graphs.load(self._pad_forward_inputs(chunks, num_tokens))
-            stages += forward_graphs.stages
-        if any(chunk.needs_sampling for chunk in chunks):
-            stages += self._load_sampling_graphs(chunks, self._select_sampling_size(chunks)).stages
+            self.forward_graphs[num_tokens].load(self._pad_forward_inputs(chunks, num_tokens))
+            stages = self.forward_graphs[num_tokens].stages
+            if any(chunk.needs_sampling for chunk in chunks):
+                shape = self._select_shape(chunks)
+                self.sampling_graphs[shape].load(self._pad_sampling_inputs(chunks, shape))
+                stages = stages + self.sampling_graphs[shape].stages
 
         # The Engram rows come last, since fetching them may wait for the previous step.
         if self.engram_rows is not None:
@@ -205,54 +160,66 @@ class CudaGraphManager:
                 self.engram_rows[: len(engram_rows)].copy_(engram_rows, non_blocking=True)
         return stages
 
-    def get_outputs(self, chunks: list[ScheduledChunk]) -> StepOutputs:
-        """Returns the views of the output buffers that the stages of these chunks fill."""
-        num_samples = sum(chunk.num_samples for chunk in chunks)
-        return StepOutputs(
-            hidden_states=None if is_decode_only(chunks) else self.hidden_states,
-            logits=self.logits[:num_samples],
-            token_ids=self.token_ids[:num_samples],
-        )
+    def _capture_model_graphs(self) -> None:
+        """Captures on inputs that are all padding. The largest size comes first, and the others fit in its memory."""
+        sizes = self.capture_sizes
+        shapes = [
+            _DecodeShape(num_seqs, query_len)
+            for num_seqs in reversed(sizes.decode)
+            for query_len in reversed(self._query_lens[num_seqs])
+        ]
+        # No more sequences can sample in a piecewise step than it has tokens.
+        max_sampling_size = _round_up_to_capture_size(sizes.decode, min(sizes.mixed[-1], sizes.decode[-1]))
 
-    def _capture_all(
-        self,
-        capture: Callable[[Work], Work],
-        sizes: Sequence[int],
-        pad_inputs: Callable[[list[ScheduledChunk], int], Sequence[InputArrays]],
-        functions: Sequence[Callable[..., None]],
-    ) -> dict[int, CapturedGraphs]:
-        """Captures the functions at each size, on inputs that are all padding.
+        with graph_capture() as capture:
+            capture_graphs = partial(CapturedGraphs, capture=capture, device=self.device)
+            for shape in shapes:
+                functions = [partial(self._decode_forward, shape.query_len), self._decode_sample]
+                self.decode_graphs[shape] = capture_graphs(functions, self._pad_decode_inputs([], shape))
+                self._predictions = None
+            for size in reversed(sizes.mixed):
+                self.forward_graphs[size] = capture_graphs([self._mixed_forward], self._pad_forward_inputs([], size))
+            for shape in shapes:
+                if shape.num_seqs <= max_sampling_size:
+                    inputs = self._pad_sampling_inputs([], shape)
+                    self.sampling_graphs[shape] = capture_graphs([self._mixed_sample], inputs)
 
-        The largest size comes first, so that the others fit in the memory that it frees.
-        """
-        graphs = {}
-        for size in reversed(sizes):
-            padding_inputs = pad_inputs([], size)
-            graphs[size] = CapturedGraphs(functions, padding_inputs, capture=capture, device=self.device)
-        return graphs
+    def _capture_draft_graphs(self) -> None:
+        """The drafter's graphs have a memory pool of their own, so that they overwrite none of the step's outputs."""
+        sizes = self.capture_sizes
+        assert self.hidden_states is not None
+        max_num_seqs = sizes.decode[-1]
+        self._draft_hidden_states = self.hidden_states.new_zeros(max_num_seqs, *self.hidden_states.shape[1:])
+        self._draft_seq_indices = torch.full((max_num_seqs,), self.padding_idx, dtype=torch.int32, device=self.device)
 
-    def _select_sampling_size(self, chunks: list[ScheduledChunk]) -> int:
-        num_sampling_chunks = sum(chunk.needs_sampling for chunk in chunks)
-        return _round_up_to_capture_size(self.capture_sizes.decode, num_sampling_chunks)
+        draft_lengths = [num_drafts for num_drafts in sizes.draft_lengths if self.step.runs_drafter(num_drafts)]
+        with graph_capture() as capture:
+            for num_seqs in reversed(sizes.decode):
+                inputs = (self._draft_hidden_states[:num_seqs], self._draft_seq_indices[:num_seqs])
+                for num_drafts in reversed(draft_lengths):
+                    work = partial(self.step.draft, *inputs, num_drafts)
+                    self.draft_stages[num_seqs, num_drafts] = Stage(work, capture(work))
 
-    def _load_sampling_graphs(self, chunks: list[ScheduledChunk], num_seqs: int) -> CapturedGraphs:
-        """Loads the inputs of the graphs that sample for `num_seqs` sequences, and returns those graphs.
+    def _select_shape(self, chunks: list[ScheduledChunk]) -> _DecodeShape:
+        """Returns the smallest shape that holds the samples of these chunks."""
+        num_seqs = _round_up_to_capture_size(self.capture_sizes.decode, sum(chunk.needs_sampling for chunk in chunks))
+        query_len = 1 + max(chunk.max_num_drafts for chunk in chunks)
+        return _DecodeShape(num_seqs, _round_up_to_capture_size(self._query_lens[num_seqs], query_len))
 
-        In a decode-only step, the forward graph shares their input buffer, so it is loaded and returned too.
-        """
-        if is_decode_only(chunks):
-            graphs = self.decode_graphs[num_seqs]
-            graphs.load(self._pad_decode_inputs(chunks, num_seqs))
-        else:
-            graphs = self.sampling_graphs[num_seqs]
-            graphs.load(self._pad_sampling_inputs(chunks, num_seqs))
-        return graphs
+    def _load_draft_inputs(self, chunks: list[ScheduledChunk], samples: Samples, num_drafts: int) -> Stage:
+        """Copies the sequences that have just sampled into the drafter's buffers, and returns the drafter's stage."""
+        shape = self._select_shape(chunks)
+        graphs = self.decode_graphs[shape] if is_decode_only(chunks) else self.sampling_graphs[shape]
+        sampling_inputs: SamplingInputs[Tensor] = graphs.static_inputs[0]
+        self._draft_seq_indices[: shape.num_seqs] = sampling_inputs.chunk_seq_indices
+        hidden_states = self._draft_hidden_states[: shape.num_seqs]
+        torch.index_select(samples.hidden_states, 0, samples.last_indices, out=hidden_states)
+        return self.draft_stages[shape.num_seqs, num_drafts]
 
-    def _pad_decode_inputs(self, chunks: list[ScheduledChunk], num_seqs: int) -> list[InputArrays]:
-        padding = ScheduledChunk(self.padding_idx, end=self.decode_query_len, max_num_drafts=self.decode_query_len - 1)
-        chunks = chunks + [padding] * (num_seqs - len(chunks))
-        [sampling_inputs] = self._pad_sampling_inputs(chunks, num_seqs)
-        return [sampling_inputs, prepare_forward_inputs(chunks, self.padding_idx, self.decode_query_len)]
+    def _pad_decode_inputs(self, chunks: list[ScheduledChunk], shape: _DecodeShape) -> list[InputArrays]:
+        padding = ScheduledChunk(self.padding_idx, end=shape.query_len, max_num_drafts=shape.query_len - 1)
+        chunks = chunks + [padding] * (shape.num_seqs - len(chunks))
+        return [*self._pad_sampling_inputs(chunks, shape), prepare_forward_inputs(chunks, self.padding_idx)]
 
     def _pad_forward_inputs(self, chunks: list[ScheduledChunk], num_tokens: int) -> list[InputArrays]:
         num_padding_tokens = num_tokens - sum(chunk.num_tokens for chunk in chunks)
@@ -262,25 +229,30 @@ class CudaGraphManager:
         # Every chunk, including the chunk of padding, can end in a tile of fewer than `TILE_TOKENS` tokens.
         max_num_chunks = self.capture_sizes.decode[-1] + 1
         max_num_tiles = min(num_tokens, max_num_chunks + num_tokens // TILE_TOKENS)
-        return [prepare_forward_inputs(chunks, self.padding_idx, self.decode_query_len, min_num_tiles=max_num_tiles)]
+        return [prepare_forward_inputs(chunks, self.padding_idx, min_num_tiles=max_num_tiles)]
 
-    def _pad_sampling_inputs(self, chunks: list[ScheduledChunk], num_seqs: int) -> list[InputArrays]:
-        num_samples = num_seqs * self.decode_query_len
-        return [prepare_sampling_inputs(chunks, self.padding_idx, min_num_chunks=num_seqs, min_num_samples=num_samples)]
-
-    # The next four methods are what the graphs capture.
-
-    def _decode_forward(self, _: SamplingInputs[Tensor], inputs: ForwardInputs[Tensor]) -> None:
-        descriptor = BatchDescriptor(
-            max_seq_len=self.step.kv_cache.max_model_len, max_query_len=self.decode_query_len, is_decode=True
+    def _pad_sampling_inputs(self, chunks: list[ScheduledChunk], shape: _DecodeShape) -> list[InputArrays]:
+        num_samples = shape.num_seqs * shape.query_len
+        inputs = prepare_sampling_inputs(
+            chunks, self.padding_idx, min_num_chunks=shape.num_seqs, min_num_samples=num_samples
         )
+        return [inputs]
+
+    # The next four methods are what the model's graphs capture.
+
+    def _decode_forward(self, query_len: int, _: SamplingInputs[Tensor], inputs: ForwardInputs[Tensor]) -> Predictions:
+        descriptor = BatchDescriptor(
+            max_seq_len=self.step.kv_cache.max_model_len, max_query_len=query_len, is_decode=True
+        )
+        self._predictions = None  # This frees the previous logits before the new ones are allocated.
         feed = self.engram_feed
         engram_rows = feed.rows[: len(inputs.seq_indices)] if feed else self._slice_engram_rows(inputs)
-        self._decode_hidden_states = self.step.forward(inputs, descriptor, engram_rows, feed.signal if feed else None)
+        self._predictions = self.step.forward_decodes(inputs, descriptor, engram_rows, feed.signal if feed else None)
+        return self._predictions
 
-    def _decode_sample(self, inputs: SamplingInputs[Tensor], _: ForwardInputs[Tensor]) -> None:
-        assert self._decode_hidden_states is not None
-        self._store_outputs(self.step.sample_and_draft(self._decode_hidden_states, inputs))
+    def _decode_sample(self, inputs: SamplingInputs[Tensor], _: ForwardInputs[Tensor]) -> Samples:
+        assert self._predictions is not None
+        return self.step.sample(self._predictions, inputs)
 
     def _mixed_forward(self, inputs: ForwardInputs[Tensor]) -> None:
         num_tokens = len(inputs.seq_indices)
@@ -291,16 +263,12 @@ class CudaGraphManager:
             self.hidden_states = torch.empty_like(hidden_states)
         self.hidden_states[: len(hidden_states)] = hidden_states
 
-    def _mixed_sample(self, inputs: SamplingInputs[Tensor]) -> None:
+    def _mixed_sample(self, inputs: SamplingInputs[Tensor]) -> Samples:
         assert self.hidden_states is not None
-        self._store_outputs(self.step.sample_and_draft(self.hidden_states, inputs))
+        return self.step.sample(self.step.predict(self.hidden_states, inputs), inputs)
 
     def _slice_engram_rows(self, inputs: ForwardInputs[Tensor]) -> Tensor | None:
         return None if self.engram_rows is None else self.engram_rows[: len(inputs.seq_indices)]
-
-    def _store_outputs(self, outputs: StepOutputs) -> None:
-        self.logits[: len(outputs.logits)] = outputs.logits
-        self.token_ids[: len(outputs.token_ids)] = outputs.token_ids
 
 
 def _round_up_to_capture_size(capture_sizes: Sequence[int], size: int) -> int:

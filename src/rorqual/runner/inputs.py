@@ -13,12 +13,10 @@ from torch import Tensor
 from rorqual.batch.batch import BatchDescriptor
 from rorqual.batch.host_metadata import HostMetadata, compute_tiling
 from rorqual.ops.sampling import NO_TOKEN
+from rorqual.ops.step_tokens import TOKEN_ON_DEVICE
 from rorqual.parallel.rank import assign_cp_ranks
 from rorqual.runner.resolved_config import ResolvedConfig
 from rorqual.scheduler.output import ScheduledChunk
-
-# Stands for a decode's token, which the previous step sampled or drafted and the host may not have seen yet.
-TOKEN_ON_DEVICE = -2
 
 # A NumPy array on the host, or the int32 tensor that it becomes on the device.
 ArrayT = TypeVar("ArrayT")
@@ -29,9 +27,8 @@ class ForwardInputs(NamedTuple, Generic[ArrayT]):
 
     # A prompt's token, TOKEN_ON_DEVICE for a decode, or NO_TOKEN for padding.
     token_ids: ArrayT
-    # Where to find a TOKEN_ON_DEVICE token in the flattened `SamplerState.next_input_ids`.
-    next_input_offsets: ArrayT
-    # 1 if the token lengthens its sequence for certain. It is 0 for padding and for drafts, which may be rejected.
+    # What a chunk adds to its sequence's length for certain, at its last token. Drafts may be rejected, so a decode
+    # adds 1. It is 0 for other tokens and for padding.
     length_increments: ArrayT
 
     # `Batch` describes these fields, which it takes unchanged.
@@ -70,12 +67,9 @@ InputArrays = ForwardInputs[np.ndarray] | SamplingInputs[np.ndarray]
 
 
 def prepare_forward_inputs(
-    chunks: Sequence[ScheduledChunk], padding_idx: int, decode_query_len: int, min_num_tiles: int = 0
+    chunks: Sequence[ScheduledChunk], padding_idx: int, min_num_tiles: int = 0
 ) -> ForwardInputs[np.ndarray]:
-    """Lays the chunks' tokens end to end, and appends empty tiles until there are `min_num_tiles`.
-
-    `decode_query_len` is 1 + num_speculative_tokens, the width of `SamplerState.next_input_ids`.
-    """
+    """Lays the chunks' tokens end to end, and appends empty tiles until there are `min_num_tiles`."""
     # One table holds every per-chunk value, so that a single `repeat` expands them all to tokens.
     table_rows = [
         (
@@ -102,16 +96,15 @@ def prepare_forward_inputs(
 
     tokens_before, tile_indices, tile_starts = compute_tiling(chunk_lens)
     num_empty_tiles = min_num_tiles + 1 - len(tile_starts)
-    draft_depths = np.where(is_prefill, 0, tokens_before)
+    tokens_after = query_lens - 1 - tokens_before
     prefill_positions = seq_lens - query_lens + tokens_before
 
     return ForwardInputs(
         token_ids=token_ids,
-        next_input_offsets=seq_indices * decode_query_len + draft_depths,
-        length_increments=~is_padding & (draft_depths == 0),
+        length_increments=np.where(is_prefill, query_lens, 1) * (~is_padding & (tokens_after == 0)),
         seq_indices=seq_indices,
         tokens_before=tokens_before,
-        tokens_after=query_lens - 1 - tokens_before,
+        tokens_after=tokens_after,
         window_start=replay_starts,
         needed_from=needed_from,
         is_replayed=is_prefill & (prefill_positions < replay_ends),
@@ -169,6 +162,11 @@ def unflatten_inputs(tensors: Iterable[Tensor], like: Sequence[Any]) -> list[Any
 
 def is_decode_only(chunks: Sequence[ScheduledChunk]) -> bool:
     return all(chunk.token_ids is None for chunk in chunks)
+
+
+def count_next_drafts(chunks: Sequence[ScheduledChunk]) -> int:
+    """Returns the number of drafts that a step proposes for each sequence that samples."""
+    return max(chunk.num_next_drafts for chunk in chunks)
 
 
 def build_exact_descriptor(chunks: Sequence[ScheduledChunk], resolved_config: ResolvedConfig) -> BatchDescriptor:

@@ -146,7 +146,7 @@ def estimate_step_bytes(
 
 
 def estimate_graph_bytes(architecture: Architecture, resolved_config: ResolvedConfig) -> int:
-    """Returns the memory of the CUDA graphs: their shared pool, their output buffers, and what the driver keeps."""
+    """Returns the memory of the CUDA graphs: their pools, their output buffer, and what the driver keeps."""
     decode_sizes = resolved_config.capture_sizes.decode
     mixed_sizes = resolved_config.capture_sizes.mixed
     if resolved_config.device.type != "cuda" or not decode_sizes:
@@ -158,21 +158,24 @@ def estimate_graph_bytes(architecture: Architecture, resolved_config: ResolvedCo
     max_num_tokens = max(max_num_samples, max_mixed_tokens)
     pool_bytes = _add_allocator_slack(estimate_step_bytes(architecture, resolved_config, max_num_tokens, max_num_seqs))
 
-    logits_bytes = torch.float32.itemsize * architecture.vocab_size * max_num_samples
     # An eighth of a token's scratch is allowed for its final hidden states.
     hidden_states_bytes = max_mixed_tokens * architecture.scratch_bytes_per_token(resolved_config.dtype.itemsize) // 8
 
-    num_drafter_layers = 0
-    if resolved_config.drafter_shape:
-        num_passes = cdiv(resolved_config.num_speculative_tokens, resolved_config.drafter_shape.tokens_per_pass)
-        num_drafter_layers = resolved_config.drafter_shape.num_layers * num_passes
-    # Each size has a forward graph. Each decode size also has up to two sampling graphs, which run the drafter. The
-    # kernels outside any layer count as one more layer in a forward graph, and as three in a pair of sampling graphs.
-    num_forward_layers = (len(decode_sizes) + len(mixed_sizes)) * (architecture.num_hidden_layers + 1)
-    num_sampling_layers = len(decode_sizes) * (2 * num_drafter_layers + 3)
-    driver_bytes = (num_forward_layers + num_sampling_layers) * _GRAPH_LAYER_BYTES
+    # The kernels outside any layer count as one more layer in a forward graph or a drafter's graph. Each shape of a
+    # decode also has up to two sampling graphs, which count as one layer together.
+    capture_sizes = resolved_config.capture_sizes
+    num_decode_shapes = sum(len(capture_sizes.list_query_lens(num_seqs)) for num_seqs in decode_sizes)
+    num_layers = (num_decode_shapes + len(mixed_sizes)) * (architecture.num_hidden_layers + 1) + num_decode_shapes
+    drafter_shape = resolved_config.drafter_shape
+    if resolved_config.num_speculative_tokens:
+        num_layers += len(decode_sizes) * len(capture_sizes.draft_lengths)
+    if drafter_shape:
+        num_passes = sum(cdiv(num_drafts, drafter_shape.tokens_per_pass) for num_drafts in capture_sizes.draft_lengths)
+        num_layers += len(decode_sizes) * num_passes * drafter_shape.num_layers
 
-    return pool_bytes + logits_bytes + hidden_states_bytes + driver_bytes
+    # The drafter's graphs have a pool of their own.
+    pool_bytes += _add_allocator_slack(_estimate_drafter_bytes(architecture, resolved_config, max_num_seqs))
+    return pool_bytes + hidden_states_bytes + num_layers * _GRAPH_LAYER_BYTES
 
 
 def estimate_scratch_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:
@@ -281,6 +284,19 @@ def _estimate_activation_bytes(
     # The drafter runs after the model has freed its scratch. Each of its tokens is allowed twice the usual amount.
     drafter_bytes = 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token
     return max(model_bytes, drafter_bytes)
+
+
+def _estimate_drafter_bytes(architecture: Architecture, resolved_config: ResolvedConfig, num_seqs: int) -> int:
+    """Returns an upper bound on what a drafter's pass allocates, with the allowances of `estimate_step_bytes`."""
+    drafter_shape = resolved_config.drafter_shape
+    if drafter_shape is None:
+        return 0
+    bytes_per_token = architecture.scratch_bytes_per_token(resolved_config.dtype.itemsize)
+    num_logits_rows = num_seqs * (min(resolved_config.num_speculative_tokens, drafter_shape.tokens_per_pass) + 1)
+    if resolved_config.parallel_rank.tp.num_ranks > 1:
+        num_logits_rows *= 3
+    logits_bytes = torch.float32.itemsize * architecture.vocab_size * num_logits_rows
+    return 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token + logits_bytes + _MATMUL_SCRATCH_BYTES
 
 
 def _estimate_table_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:

@@ -32,6 +32,7 @@ from rorqual.runner.inputs import (
     InputArrays,
     SamplingInputs,
     build_exact_descriptor,
+    count_next_drafts,
     flatten_inputs,
     is_decode_only,
     prepare_forward_inputs,
@@ -235,6 +236,8 @@ class ModelRunner:
             mode = self.graphs.select_mode(chunks) if self.graphs and not slice_timestamps else "eager"
             if mode == "eager":
                 chunks = self.trim_absent_drafts(chunks)
+            elif self.graphs and mode == "full":
+                chunks = self.graphs.pad_drafts(chunks)
             if get_bitmasks:
                 chunks, outputs = self._run_with_bitmasks(chunks, mode, get_bitmasks)
             else:
@@ -302,7 +305,7 @@ class ModelRunner:
         if updated_chunks:
             padding_idx = self.step.seq_states.padding_idx
             [sampling_inputs] = self._upload_inputs(prepare_sampling_inputs(updated_chunks, padding_idx))
-        return self.step.sample_and_draft(hidden_states, sampling_inputs)
+        return self.step.sample_and_draft(hidden_states, sampling_inputs, count_next_drafts(chunks))
 
     def prepare_inputs(
         self, chunks: list[ScheduledChunk]
@@ -398,7 +401,7 @@ class ModelRunner:
         host_metadata = dataclasses.replace(descriptor.host_metadata, cp_ranks=None)
         descriptor = descriptor._replace(host_metadata=host_metadata, use_gathered_indexer=use_gathered_indexer)
         hidden_states = self.step.forward(forward_inputs, descriptor, engram_rows)
-        self.step.sample_and_draft(hidden_states, sampling_inputs)
+        self.step.sample_and_draft(hidden_states, sampling_inputs, self.resolved_config.num_speculative_tokens)
 
     def _run_with_bitmasks(
         self, chunks: list[ScheduledChunk], mode: str, get_bitmasks: Callable[[], GrammarBitmasks]
@@ -434,9 +437,8 @@ class ModelRunner:
     def _upload_step_inputs(self, chunks: list[ScheduledChunk]) -> list[Any]:
         """Returns an unpadded step's forward inputs and sampling inputs, on the device."""
         padding_idx = self.step.seq_states.padding_idx
-        decode_query_len = 1 + self.resolved_config.num_speculative_tokens
         return self._upload_inputs(
-            prepare_forward_inputs(chunks, padding_idx, decode_query_len), prepare_sampling_inputs(chunks, padding_idx)
+            prepare_forward_inputs(chunks, padding_idx), prepare_sampling_inputs(chunks, padding_idx)
         )
 
     def _upload_inputs(self, *inputs: InputArrays) -> list[Any]:

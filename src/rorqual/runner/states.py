@@ -47,22 +47,19 @@ class SequenceStates:
         decode_query_len = 1 + num_speculative_tokens
         max_num_samples = max_num_seqs * decode_query_len
 
-        # [num_rows] int32. The limit on a sequence's length. Its last output token is never run, so it does not count.
-        self.max_lengths = torch.full((num_rows,), -1, dtype=torch.int32, device=device)
-        # The step takes slices of this tensor, which saves a kernel launch for each range that it needs.
-        self.arange = torch.arange(max(num_rows, decode_query_len), dtype=torch.int32, device=device)
-
         draft_logits = None
         if use_probabilistic_drafts:
             draft_logits = torch.empty(num_rows, num_speculative_tokens, vocab_size, dtype=torch.float16, device=device)
         self.sampler = SamplerState(
-            lengths=torch.full_like(self.max_lengths, -1),
+            lengths=torch.full((num_rows,), -1, dtype=torch.int32, device=device),
+            max_lengths=torch.full((num_rows,), -1, dtype=torch.int32, device=device),
             next_input_ids=torch.full((num_rows, decode_query_len), NO_TOKEN, dtype=torch.int32, device=device),
             float_params=torch.zeros(num_rows, len(FloatParams._fields), dtype=torch.float32, device=device),
             int_params=torch.zeros(num_rows, len(IntParams._fields), dtype=torch.int64, device=device),
             token_history=torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device),
             logit_bias=torch.empty(num_rows, vocab_size, dtype=torch.float32, device=device),
             draft_logits=draft_logits,
+            draft_maxima=torch.zeros(num_rows, num_speculative_tokens, dtype=torch.int64, device=device),
             bitmask_ranges=torch.zeros(num_rows, 2, dtype=torch.int32, device=device),
             bitmasks=torch.zeros(max_num_samples, cdiv(vocab_size, 32), dtype=torch.int32, device=device),
         )
@@ -103,7 +100,7 @@ class SequenceStates:
         seq_indices = index_column[:, 0]
         lengths, max_lengths = length_columns.int().T
         self.sampler.lengths[seq_indices] = lengths
-        self.max_lengths[seq_indices] = max_lengths
+        self.sampler.max_lengths[seq_indices] = max_lengths
         self.sampler.next_input_ids.index_fill_(0, seq_indices, NO_TOKEN)
         self.sampler.int_params[seq_indices] = param_columns
 

@@ -39,6 +39,7 @@ class ScheduledChunk(msgspec.Struct, frozen=True, array_like=True):
     # For prompt logprobs, the token that follows each of the chunk's tokens. The prompt's last token has none.
     prompt_target_ids: list[int] = []
     max_num_drafts: int = 0  # The maximum number of draft tokens that a decode verifies.
+    num_next_drafts: int = 0  # The number of drafts to propose after sampling. All chunks of a step have the same.
     next_prompt_token_id: int = 0  # The token that follows a prefill chunk that does not sample. A drafter needs it.
 
     @property

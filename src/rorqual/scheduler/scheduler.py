@@ -17,6 +17,7 @@ from operator import attrgetter
 
 from rorqual.heartbeat import record_progress
 from rorqual.scheduler.admission import AdmissionPolicy
+from rorqual.scheduler.draft_length import DraftLengthPolicy
 from rorqual.scheduler.kv_cache_manager import KVCacheManager
 from rorqual.scheduler.messages import EngineCoreOutput, FinishReason, NewSequence, SchedulerStats, SpecDecodeStats
 from rorqual.scheduler.output import AdmittedSequence, ChunkOutput, ScheduledChunk, SchedulerOutput, SliceTiming
@@ -42,7 +43,8 @@ class Scheduler:
 
     `decoder_reach` is zero unless the model's last layers can skip prefill tokens, as V4.1's decoder layers do. Those
     layers then run only on that many tokens before each position where their state is needed, which is the end of a
-    prefill or a snapshot. Without a `slice_planner`, every step runs all layers.
+    prefill or a snapshot. Without a `slice_planner`, every step runs all layers. Without a `draft_length_policy`,
+    every step has `num_speculative_tokens` drafts. Pages and the token budget are reserved for that many either way.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Scheduler:
         decoder_reach: int = 0,
         num_speculative_tokens: int = 0,
         slice_planner: SlicePlanner | None = None,
+        draft_length_policy: DraftLengthPolicy | None = None,
     ) -> None:
         # Every running sequence must be able to decode in every step.
         assert max_num_seqs * (1 + num_speculative_tokens) <= max_num_batched_tokens
@@ -61,6 +64,7 @@ class Scheduler:
         self.decoder_reach = decoder_reach
         self.num_speculative_tokens = num_speculative_tokens
         self.slice_planner = slice_planner
+        self.draft_length_policy = draft_length_policy
         self._cache_config = kv_cache_manager.config
         self._tokens_per_decode = 1 + num_speculative_tokens
 
@@ -165,6 +169,8 @@ class Scheduler:
         """
         if slice_timing and self.slice_planner:
             self.slice_planner.record(slice_timing)
+        if self.draft_length_policy:
+            self.draft_length_policy.record(chunk_outputs)
         outputs = []
         for (seq, epoch, chunk), chunk_output in zip(self._steps_in_flight.popleft(), chunk_outputs, strict=True):
             if epoch != seq.epoch:  # The sequence has finished or been preempted since this step was scheduled.
@@ -236,15 +242,22 @@ class Scheduler:
             self.sliced_prefill = None
             self._add_step_in_flight(prefill.epochs, scheduler_output.chunks)
         else:
+            self._choose_draft_lengths(scheduler_output.chunks)
             self._steps_in_flight.append([])
         return scheduler_output
 
     def _add_step_in_flight(self, epochs: dict[Sequence, int], chunks: list[ScheduledChunk]) -> None:
+        self._choose_draft_lengths(chunks)
         self._steps_in_flight.append(
             [(seq, epoch, chunk) for (seq, epoch), chunk in zip(epochs.items(), chunks, strict=True)]
         )
         self._num_steps += 1
         self.total_scheduled_tokens += sum(chunk.num_tokens for chunk in chunks)
+
+    def _choose_draft_lengths(self, chunks: list[ScheduledChunk]) -> None:
+        """Lowers the chunks' numbers of drafts in place. The policy must see every step, even one without chunks."""
+        if self.draft_length_policy:
+            chunks[:] = self.draft_length_policy.plan(chunks, len(self.running))
 
     def _has_streams(self, prefill_seqs: Container[Sequence]) -> bool:
         """Returns whether any sequence other than these is past its prefill, and so waits for its next token."""
@@ -276,6 +289,7 @@ class Scheduler:
                 end=end,
                 num_logprobs=seq.sampling_params.logprobs,
                 max_num_drafts=self.num_speculative_tokens,
+                num_next_drafts=self.num_speculative_tokens,
             )
             scheduler_output.chunks.append(chunk)
             decode_seqs.append(seq)
@@ -436,6 +450,7 @@ class Scheduler:
             num_logprobs=seq.sampling_params.logprobs if is_last_chunk else None,
             num_prompt_logprobs=seq.sampling_params.prompt_logprobs,
             prompt_target_ids=seq.get_token_ids(start + 1, end + 1).tolist() if seq.needs_prompt_logprobs else [],
+            num_next_drafts=self.num_speculative_tokens,
             next_prompt_token_id=0 if is_last_chunk else seq.get_token_ids(end, end + 1)[0],
         )
         scheduler_output.chunks.append(chunk)

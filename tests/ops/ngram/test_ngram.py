@@ -35,8 +35,7 @@ def propose(request):
     return find_launcher(reference)
 
 
-def propose_by_brute_force(token_ids, params):
-    num_draft_tokens = params.num_speculative_tokens
+def propose_by_brute_force(token_ids, num_draft_tokens, params):
     max_match_len = min(params.prompt_lookup_max, len(token_ids) - 1)
     for match_len in range(max_match_len, params.prompt_lookup_min - 1, -1):
         for end in range(len(token_ids) - 1, match_len - 1, -1):
@@ -82,8 +81,8 @@ def build_batch(sequences):
     )
 
 
-@pytest.mark.parametrize(("lookup_min", "lookup_max", "num_speculative_tokens"), [(1, 3, 4), (2, 5, 3), (4, 4, 1)])
-def test_the_latest_of_the_longest_matches_is_continued(propose, lookup_min, lookup_max, num_speculative_tokens):
+@pytest.mark.parametrize(("lookup_min", "lookup_max", "num_drafts"), [(1, 3, 4), (2, 5, 3), (4, 4, 1)])
+def test_the_latest_of_the_longest_matches_is_continued(propose, lookup_min, lookup_max, num_drafts):
     rng = random.Random(0)
     sequences = []
     for _ in range(24):
@@ -97,8 +96,7 @@ def test_the_latest_of_the_longest_matches_is_continued(propose, lookup_min, loo
         token_region=TOKEN_REGION,
         prompt_lookup_min=lookup_min,
         prompt_lookup_max=lookup_max,
-        num_speculative_tokens=num_speculative_tokens,
     )
     batch = build_batch(sequences)
-    draft_ids = propose(batch.token_ids, params, batch)
-    assert draft_ids.tolist() == [propose_by_brute_force(token_ids, params) for token_ids in sequences]
+    draft_ids = propose(batch.token_ids, num_drafts, params, batch)
+    assert draft_ids.tolist() == [propose_by_brute_force(token_ids, num_drafts, params) for token_ids in sequences]

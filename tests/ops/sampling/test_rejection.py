@@ -85,10 +85,11 @@ def run_speculation(
     input_ids = state.next_input_ids[:num_seqs]
     input_ids[:, 0] = 0
 
-    seq_indices = seq_states.arange[:num_seqs]
+    arange = torch.arange(num_seqs + 1, dtype=torch.int32, device=DEVICE)
+    seq_indices = arange[:-1]
     sample_seq_indices = seq_indices.repeat_interleave(DECODE_QUERY_LEN)
     draft_depths = torch.arange(DECODE_QUERY_LEN, dtype=torch.int32, device=DEVICE).repeat(num_seqs)
-    sample_starts = seq_states.arange[: num_seqs + 1] * DECODE_QUERY_LEN
+    sample_starts = arange * DECODE_QUERY_LEN
 
     outputs = [[] for _ in range(num_seqs)]
     num_accepted_drafts = 0

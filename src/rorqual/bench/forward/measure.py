@@ -1,8 +1,8 @@
 """Loads a model runner once, and measures one case after another on it."""
 
+import dataclasses
 import logging
 import time
-from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -78,7 +78,7 @@ class ForwardBenchmark:
         self.sampling_params = replace(EngineSamplingParams(max_tokens=1, seed=config.seed), **self.sampling_values)
 
         # The routing must be installed after the weights are loaded and before any graph is captured.
-        self.runner = load_runner(config, loader, mesh)
+        self.runner = load_runner(_fix_draft_length(config), loader, mesh)
         self.routing = SyntheticRouting(
             self.runner, options.routing, has_random_weights=config.load_format == "dummy", seed=config.seed
         )
@@ -155,7 +155,7 @@ class ForwardBenchmark:
         median_us = rank_result["latency_us"]["median"]
         return {
             "case": case.name,
-            "requests": [asdict(request) for request in case.requests],
+            "requests": [dataclasses.asdict(request) for request in case.requests],
             "median_us": median_us,
             "sampling_params": self.sampling_values,
             "ranks": self.mesh.all_gather_object(rank_result),
@@ -298,6 +298,14 @@ class ForwardBenchmark:
             )
         if not rank_result["finite"]:
             logger.warning("Case %s gave NaN or infinity, so its time may not be typical", quote(case.name))
+
+
+def _fix_draft_length(config: EngineConfig) -> EngineConfig:
+    """A case runs with the configured number of drafts, so the graphs for smaller numbers need not be captured."""
+    if not config.speculative_config:
+        return config
+    speculative_config = config.speculative_config | {"enable_adaptive_verification": False}
+    return dataclasses.replace(config, speculative_config=speculative_config)
 
 
 def _time_replays(batch: SyntheticBatch, step: TimedStep, num_replays: int) -> list[float]:

@@ -11,6 +11,10 @@ import torch
 from rorqual.device.target import query_target
 
 _NUM_ATTEMPTS = 4  # Each rate is the best of this many measurements.
+# Every buffer is larger than its device's caches. On a fast GPU, only a large one hides the gaps between launches.
+_CPU_BUFFER_BYTES = 64 << 20
+_SMALL_GPU_BUFFER_BYTES = 128 << 20
+_LARGE_GPU_BUFFER_BYTES = 1 << 30
 
 
 class PeakRates(NamedTuple):
@@ -25,18 +29,20 @@ def measure_peak_rates(device: torch.device, dtype: torch.dtype) -> PeakRates:
     on_gpu = device.type == "cuda"
     measure_rate = partial(_measure_rate, on_gpu=on_gpu)
 
-    # The buffers are larger than the device's caches.
-    num_values = (32 if on_gpu else 16) << 20
+    num_values = _choose_buffer_bytes(device) // torch.float32.itemsize
     source, destination = torch.rand(2, num_values, device=device)
     copy_rate = measure_rate(2 * source.nbytes, partial(destination.copy_, source))  # A copy both reads and writes.
     read_rate = measure_rate(source.nbytes, source.sum)
     bytes_per_s = max(copy_rate, read_rate)
 
     # The reference implementations multiply in float32 whatever the model's dtype, so the faster of the two counts.
-    size = 4096 if on_gpu else 512
+    size = 512
+    if on_gpu:
+        size = 8192 if num_values * torch.float32.itemsize == _LARGE_GPU_BUFFER_BYTES else 4096
     flops = 2 * size**3
     fp32_matrix = source[: size * size].view(size, size) - 0.5
-    matrices = [fp32_matrix, fp32_matrix.to(dtype)]
+    # A GPU's 16-bit rate is always the higher one.
+    matrices = [fp32_matrix.to(dtype)] if on_gpu else [fp32_matrix, fp32_matrix.to(dtype)]
     flops_per_s = max(measure_rate(flops, partial(torch.mm, matrix, matrix.T)) for matrix in matrices)
 
     fp8_flops_per_s = flops_per_s
@@ -46,6 +52,14 @@ def measure_peak_rates(device: torch.device, dtype: torch.dtype) -> PeakRates:
         fp8_matmul = partial(torch._scaled_mm, fp8_matrix, fp8_matrix.T, scale, scale, out_dtype=torch.bfloat16)
         fp8_flops_per_s = max(measure_rate(flops, fp8_matmul), flops_per_s)
     return PeakRates(bytes_per_s, flops_per_s, fp8_flops_per_s)
+
+
+def _choose_buffer_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _CPU_BUFFER_BYTES
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    # There are two buffers, and the matrices need less than a third. The fourth is a margin.
+    return _LARGE_GPU_BUFFER_BYTES if free_bytes >= 4 * _LARGE_GPU_BUFFER_BYTES else _SMALL_GPU_BUFFER_BYTES
 
 
 def _measure_rate(amount: int, call: Callable[[], object], on_gpu: bool) -> float:

@@ -128,17 +128,18 @@ class SyntheticBatch:
         # Under bounded replay, a prefix hit starts before the end of its prefix.
         start = request.prefix_len if request.is_decode else request.kv_len - num_tokens
         token_ids = self._rng.integers(self._vocab_size, size=request.kv_len).tolist()
-        max_decode_len = 1 + self._sizer.num_speculative_tokens
+        num_drafts = self._sizer.num_speculative_tokens
         sequence = AdmittedSequence(
             seq_idx=seq_idx,
             num_computed_tokens=start,
             token_ids=token_ids,
             prompt_len=request.kv_len,
-            sampling_params=replace(self._sampling_params, seed=seq_idx, max_tokens=max_decode_len + 1),
+            sampling_params=replace(self._sampling_params, seed=seq_idx, max_tokens=num_drafts + 2),
         )
         _admit(self._setup_output, sequence, page_table)
         if request.is_decode:
-            self.scheduler_output.chunks.append(ScheduledChunk(seq_idx, request.kv_len, max_num_drafts=num_tokens - 1))
+            chunk = ScheduledChunk(seq_idx, request.kv_len, max_num_drafts=num_tokens - 1, num_next_drafts=num_drafts)
+            self.scheduler_output.chunks.append(chunk)
             return
 
         # A server admits a prompt in the step that runs its first chunk, so that work is part of the timed step.
@@ -155,6 +156,7 @@ class SyntheticBatch:
             token_ids=token_ids[start:],
             needed_from=needed_from,
             bounded_replay_range=(start, request.prefix_len) if start < request.prefix_len else (0, 0),
+            num_next_drafts=num_drafts,
         )
         self.scheduler_output.chunks.append(chunk)
 

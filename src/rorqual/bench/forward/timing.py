@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rorqual.bench.forward.options import ForwardOptions
 from rorqual.bench.forward.synthetic_batch import ReplayInputs, SyntheticBatch
-from rorqual.runner.graphs import graph_capture
-from rorqual.runner.inputs import is_decode_only
+from rorqual.runner.graph_capture import graph_capture
+from rorqual.runner.inputs import count_next_drafts, is_decode_only
 from rorqual.runner.model_runner import PendingOutput
 
 
@@ -119,15 +119,27 @@ class ExactStep:
     def _run_eagerly(self) -> None:
         self._outputs = None  # This frees the previous run's outputs before the new ones are allocated.
         sampling_inputs = self._sampling_inputs
-        hidden_states = self._step.forward(self._inputs, self._descriptor, self._engram_rows)
+        step = self._step
+        num_drafts = count_next_drafts(self._batch.chunks)
+        if self._runs_sampler and self._descriptor.is_decode:
+            # This is what a server's decode graphs run.
+            predictions = step.forward_decodes(self._inputs, self._descriptor, self._engram_rows)
+            samples = step.sample(predictions, sampling_inputs)
+            if step.drafter:
+                last_hidden_states = samples.hidden_states.index_select(0, samples.last_indices)
+                step.draft(last_hidden_states, sampling_inputs.chunk_seq_indices, num_drafts)
+            self._outputs = (samples.hidden_states, samples.token_ids)
+            return
+
+        hidden_states = step.forward(self._inputs, self._descriptor, self._engram_rows)
         token_ids = None
         if self._runs_sampler:
-            token_ids = self._step.sample_and_draft(hidden_states, sampling_inputs).token_ids
-        elif self._step.drafter:
+            token_ids = step.sample_and_draft(hidden_states, sampling_inputs, num_drafts).token_ids
+        elif step.drafter:
             # Without the sampler, the drafter starts from each chunk's last token, as if every draft were accepted.
             last_sample_indices = sampling_inputs.sample_starts[1:] - 1
             last_token_indices = sampling_inputs.logits_indices.index_select(0, last_sample_indices)
-            self._step.draft(hidden_states.index_select(0, last_token_indices), sampling_inputs.chunk_seq_indices)
+            step.draft(hidden_states.index_select(0, last_token_indices), sampling_inputs.chunk_seq_indices, num_drafts)
         self._outputs = (hidden_states, token_ids)
 
     def _time_by_wall_clock(self, inputs: ReplayInputs) -> float:
@@ -171,16 +183,12 @@ class ServedStep:
         self._batch.restore()
         chunks = self._batch.chunks
         graphs = self._runner.graphs
+        outputs = self._runner.run(chunks, self.graph_mode)
         if eager and graphs and self.graph_mode != "eager":
-            # This runs the functions that the graphs captured, on the same padded inputs.
-            engram_rows = self._runner.fetch_engram_rows(chunks)
-            if graphs.engram_feed and engram_rows is not None and is_decode_only(chunks):
-                graphs.engram_feed.rows[: len(engram_rows)] = engram_rows
-            for stage in graphs.load_inputs(chunks, lambda: engram_rows):
-                stage.work()
-            outputs = graphs.get_outputs(chunks)
-        else:
-            outputs = self._runner.run(chunks, self.graph_mode)
+            # The functions that the graphs captured run on the same padded inputs, and on the Engram rows that the
+            # replay above has left in place.
+            self._batch.restore()
+            outputs = graphs.replay(chunks, lambda: None, eager=True)
         return StepResult(
             values=outputs.logits[self._is_real_sample],
             token_ids=outputs.token_ids[self._is_real_sample],

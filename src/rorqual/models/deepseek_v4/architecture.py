@@ -102,5 +102,5 @@ class DeepseekV4(DeepseekV4Config):
         self, model: Any, weights: WeightLoader, layout: KVCacheLayout, speculation: SpeculativeConfig
     ) -> Drafter:
         if speculation.method == "mtp":
-            return MTPDrafter(model, weights, layout, speculation.num_speculative_tokens)
+            return MTPDrafter(model, weights, layout)
         return DSparkDrafter(model, weights, layout, speculation)

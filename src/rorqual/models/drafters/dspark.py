@@ -11,13 +11,14 @@ from rorqual.config import SpeculativeConfig
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase
 from rorqual.models.deepseek.sizes import build_attention_sizes
+from rorqual.models.drafters.context import DraftContext
 from rorqual.models.drafters.draft_layer import DraftLayer
-from rorqual.models.interface import DraftSampler, ModelOutput
+from rorqual.models.interface import ModelOutput
 from rorqual.models.layers.mhc import load_hyper_connection
 from rorqual.ops.linear import linear
 from rorqual.ops.mhc import hc_head, hc_pre
 from rorqual.ops.norm import rms_norm
-from rorqual.ops.sampling import NO_TOKEN
+from rorqual.ops.sampling import NO_TOKEN, MarkovHead, sample_markov_drafts
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class DSparkDrafter:
     Each row of that chunk gives the base logits of one draft. A low-rank Markov head then adds a term that depends on
     the token before the draft, so only that head and sampling run once per draft.
     """
+
+    needs_next_token = False
 
     def __init__(
         self,
@@ -46,7 +49,6 @@ class DSparkDrafter:
         self.config = config
         self.target = target
         self.initial_gates = initial_gates
-        self.num_speculative_tokens = speculation.num_speculative_tokens
         self.min_confidence = speculation.min_confidence
 
         # An override of `num_hidden_layers` may have dropped some of the layers that DSpark reads.
@@ -77,9 +79,10 @@ class DSparkDrafter:
             self.hc_head = load_hyper_connection(weights, f"{prefix}.hc_head", config.hc_eps, config.hc_sinkhorn_iters)
         self.norm = weights.load_norm(f"{prefix}.norm", config.rms_norm_eps)
         embed_name, head_name = config.markov_weight_names
-        # [vocab_size, dspark_markov_rank] in the model's dtype
-        self.markov_embed = weights.load_tensor(f"{prefix}.markov_head.{embed_name}.weight", weights.dtype)
-        self.markov_head = weights.load_linear(f"{prefix}.markov_head.{head_name}")
+        self.markov_head = MarkovHead(
+            embeddings=weights.load_tensor(f"{prefix}.markov_head.{embed_name}.weight", weights.dtype),
+            projection=weights.load_tensor(f"{prefix}.markov_head.{head_name}.weight", weights.dtype),
+        )
         # [hidden_size + dspark_markov_rank] float32
         self.confidence_head = weights.load_tensor(f"{prefix}.confidence_head.proj.weight")[0]
 
@@ -91,13 +94,12 @@ class DSparkDrafter:
         for layer in self.layers:
             layer.attn.write_window(context, cos_sin, batch)
 
-    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
+    def propose(self, hidden_states: Tensor, context: DraftContext) -> Tensor:
         """Drafts for each sequence, and replaces the drafts that fall below `min_confidence` with `NO_TOKEN`."""
         num_seqs = len(hidden_states)
-        sampled_ids = batch.token_ids
-        chunk_ids = sampled_ids.new_full((num_seqs, self.config.dspark_block_size), self.config.dspark_noise_token_id)
-        chunk_ids[:, 0] = sampled_ids
-        residual, gates = self._run_layers(batch.expand_for_drafts(chunk_ids))
+        block_size = self.config.dspark_block_size
+        batch = context.build_batch(block_size, filler_id=self.config.dspark_noise_token_id)
+        residual, gates = self._run_layers(batch)
 
         if self.hc_head is None:
             x = hc_head(residual, gates, self.norm)
@@ -106,21 +108,18 @@ class DSparkDrafter:
             x, gates_task = hc_pre(residual, self.hc_head, self.norm)
             gates = gates_task.join()
 
-        # The rows are ordered by depth first, so that each depth's logits are contiguous.
-        x = x.view(num_seqs, -1, self.config.hidden_size)[:, : self.num_speculative_tokens]
-        x = x.transpose(0, 1).flatten(0, 1).contiguous()
-        token_ids_by_depth = [sampled_ids]
-        for depth, base_logits in enumerate(self.target.head(x).split(num_seqs)):
-            previous_embeddings = self.markov_embed.index_select(0, token_ids_by_depth[-1])
-            logits = linear(previous_embeddings, self.markov_head, torch.float32).add_(base_logits)
-            token_ids_by_depth.append(sample(logits, depth))
-        token_ids = torch.stack(token_ids_by_depth, dim=1)  # [num_seqs, 1 + num_speculative_tokens]
-        draft_ids = token_ids[:, 1:]
+        x = x.view(num_seqs, block_size, -1)[:, : context.num_drafts].flatten(0, 1).contiguous()
+        base_logits = self.target.head(x).view(num_seqs, context.num_drafts, -1)
+        sampled_ids = batch.token_ids[::block_size]
+        draft_ids = sample_markov_drafts(
+            base_logits, context.seq_indices, sampled_ids, self.markov_head, context.sampler
+        )
         if not self.min_confidence:
             return draft_ids
 
         # A draft's confidence depends only on earlier tokens, so dropping drafts by it keeps sampling exact.
-        confidence_logits = self.compute_confidence(residual, gates, token_ids[:, :-1])
+        previous_ids = torch.cat((sampled_ids[:, None], draft_ids[:, :-1]), dim=1)
+        confidence_logits = self.compute_confidence(residual, gates, previous_ids)
         acceptance_probs = confidence_logits.sigmoid().cumprod(dim=1)
         return draft_ids.where(acceptance_probs >= self.min_confidence, NO_TOKEN)
 
@@ -141,14 +140,14 @@ class DSparkDrafter:
         Args:
             residual: [num_seqs * dspark_block_size, hc_mult, hidden_size], after the last layer.
             gates: [num_seqs * dspark_block_size, at least hc_mult] float32, with which the LM head reads the residual.
-            previous_ids: [num_seqs, num_speculative_tokens] int32, the token before each draft.
+            previous_ids: [num_seqs, num_drafts] int32, the token before each draft.
 
         Returns:
-            [num_seqs, num_speculative_tokens] float32.
+            [num_seqs, num_drafts] float32.
         """
         # This is the LM head's input before its norm.
         pre_gates = gates[:, : self.config.hc_mult, None]
         x = (pre_gates * residual).sum(dim=1).to(residual.dtype)
-        x = x.view(len(previous_ids), -1, self.config.hidden_size)[:, : self.num_speculative_tokens]
-        features = torch.cat((x, self.markov_embed[previous_ids]), dim=2)
+        x = x.view(len(previous_ids), -1, self.config.hidden_size)[:, : previous_ids.shape[1]]
+        features = torch.cat((x, self.markov_head.embeddings[previous_ids]), dim=2)
         return (features.float() * self.confidence_head).sum(dim=2)

@@ -1,7 +1,5 @@
 """Multi-token prediction (MTP), the drafter of DeepSeek V4's first release, which runs one pass for each draft."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -10,12 +8,14 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase
 from rorqual.models.deepseek.sizes import build_attention_sizes
+from rorqual.models.drafters.context import DraftContext
 from rorqual.models.drafters.draft_layer import DraftLayer
-from rorqual.models.interface import DraftSampler, ModelOutput
+from rorqual.models.interface import ModelOutput
 from rorqual.models.layers.mhc import load_hyper_connection
 from rorqual.ops.linear import linear
 from rorqual.ops.mhc import hc_head
 from rorqual.ops.norm import rms_norm
+from rorqual.ops.sampling import sample_drafts
 
 
 class MTPDrafter:
@@ -25,13 +25,11 @@ class MTPDrafter:
     """
 
     aux_hidden_layers = ()
+    needs_next_token = True
 
-    def __init__(
-        self, target: DeepseekBase, weights: WeightLoader, layout: KVCacheLayout, num_speculative_tokens: int
-    ) -> None:
+    def __init__(self, target: DeepseekBase, weights: WeightLoader, layout: KVCacheLayout) -> None:
         config = target.config
         self.target = target
-        self.num_speculative_tokens = num_speculative_tokens
 
         attention_sizes = build_attention_sizes(config, config.num_hidden_layers)
         self.layers = [DraftLayer(config, weights, layout, attention_sizes, draft_layer_idx=0)]
@@ -47,28 +45,39 @@ class MTPDrafter:
 
         The token after the last position may not be sampled yet, so `propose` writes that position's record again.
         """
-        [layer] = self.layers
+        if batch.descriptor.is_decode and batch.descriptor.max_query_len == 1:
+            return  # Every position is its sequence's last.
         next_token_ids = batch.token_ids.roll(-1).where(batch.tokens_after > 0, batch.next_token_ids)
-        x = hc_head(self._combine_inputs(output.hidden_states, next_token_ids), layer.hc_attn, layer.attn_norm)
-        cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
-        layer.attn.write_window(x, cos_sin, batch)
+        self._write_window(output.hidden_states, next_token_ids, batch)
 
-    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
+    def propose(self, hidden_states: Tensor, context: DraftContext) -> Tensor:
+        # The layer runs one position before its input token.
+        batch = context.build_batch(position_offset=-1)
+        if context.num_drafts == 0:
+            self._write_window(hidden_states, batch.token_ids, batch)
+            return batch.token_ids.new_empty(len(hidden_states), 0)
+
         [layer] = self.layers
         residual = hidden_states
         token_ids = batch.token_ids
         draft_ids = []
-        for depth in range(self.num_speculative_tokens):
-            # The layer runs one position before its input token. Padding stays at -1.
-            positions = (batch.positions + (depth - 1)).where(batch.positions >= 0, -1)
-            cos_sin = self.target.rope.compute_window_cos_sin(positions)
+        for depth in range(context.num_drafts):
+            if depth:
+                batch = context.build_batch(position_offset=depth - 1)
+            cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
             residual = self._combine_inputs(residual, token_ids)
-            residual, _ = layer(residual, None, cos_sin, replace(batch, positions=positions))
+            residual, _ = layer(residual, None, cos_sin, batch)
 
             logits = self.target.head(hc_head(residual, self.hc_head, self.norm))
-            token_ids = sample(logits, depth)
+            token_ids = sample_drafts(logits, context.seq_indices, depth, context.sampler)
             draft_ids.append(token_ids)
         return torch.stack(draft_ids, dim=1)
+
+    def _write_window(self, residual: Tensor, next_token_ids: Tensor, batch: Batch) -> None:
+        [layer] = self.layers
+        x = hc_head(self._combine_inputs(residual, next_token_ids), layer.hc_attn, layer.attn_norm)
+        cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
+        layer.attn.write_window(x, cos_sin, batch)
 
     def _combine_inputs(self, residual: Tensor, next_token_ids: Tensor) -> Tensor:
         """Returns the layer's input: each copy of the residual, projected, plus the next token's projected embedding.

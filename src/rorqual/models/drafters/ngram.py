@@ -7,7 +7,8 @@ from rorqual.batch.batch import Batch
 from rorqual.config import SpeculativeConfig
 from rorqual.kv_cache.layout import CacheSpecs, FullCacheSpec, KVCacheLayout, build_record_spec
 from rorqual.kv_cache.region import RecordFormat
-from rorqual.models.interface import DraftSampler, ModelOutput
+from rorqual.models.drafters.context import DraftContext
+from rorqual.models.interface import ModelOutput
 from rorqual.ops.kv_records import write_ring
 from rorqual.ops.ngram import NgramParams, ngram_propose
 
@@ -20,6 +21,7 @@ class NgramDrafter:
     """Finds a sequence's last few tokens earlier in the same sequence, and drafts the tokens that followed them."""
 
     aux_hidden_layers = ()
+    needs_next_token = False
 
     def __init__(self, layout: KVCacheLayout, speculation: SpeculativeConfig) -> None:
         prompt_lookup_min, prompt_lookup_max = speculation.ngram_range
@@ -27,7 +29,6 @@ class NgramDrafter:
             token_region=layout.regions["tokens"],
             prompt_lookup_min=prompt_lookup_min,
             prompt_lookup_max=prompt_lookup_max,
-            num_speculative_tokens=speculation.num_speculative_tokens,
         )
 
     def observe(self, output: ModelOutput, batch: Batch) -> None:
@@ -35,5 +36,6 @@ class NgramDrafter:
         records = batch.token_ids[:, None].view(torch.uint8)
         write_ring(records, self.ngram.token_region, batch)
 
-    def propose(self, hidden_states: Tensor, batch: Batch, sample: DraftSampler) -> Tensor:
-        return ngram_propose(batch.token_ids, self.ngram, batch)
+    def propose(self, hidden_states: Tensor, context: DraftContext) -> Tensor:
+        batch = context.build_batch()
+        return ngram_propose(batch.token_ids, context.num_drafts, self.ngram, batch)

@@ -13,6 +13,8 @@ from rorqual.ops.sampling import NO_TOKEN
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 # The number of positions that a program compares at once.
 _SEARCH_BLOCK = 8192
+# One variant of the kernel serves every number of drafts up to this.
+_MIN_BLOCK_DEPTHS = 64
 
 
 @triton.jit
@@ -22,16 +24,16 @@ def _load_token(token_region: RegionView, seq_idx: tl.tensor, position: tl.tenso
     return tl.load(as_pointer(address, tl.int32), mask, _NO_TOKEN)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_drafts"])
 def _ngram_propose_kernel(
     token_ids_ptr: tl.tensor,  # [num_seqs] int32
     token_region: RegionView,
     seq_indices_ptr: tl.tensor,  # [num_seqs] int32
     positions_ptr: tl.tensor,  # [num_seqs] int32
-    draft_ids_ptr: tl.tensor,  # [num_seqs, NUM_SPECULATIVE_TOKENS] int32
+    draft_ids_ptr: tl.tensor,  # [num_seqs, num_drafts] int32
+    num_drafts: int,
     PROMPT_LOOKUP_MIN: tl.constexpr,
     PROMPT_LOOKUP_MAX: tl.constexpr,
-    NUM_SPECULATIVE_TOKENS: tl.constexpr,
     BLOCK_DEPTHS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -69,17 +71,17 @@ def _ngram_propose_kernel(
     # A continuation that reaches the end of the sequence starts over. The sequence's last token is not cached yet.
     depths = tl.arange(0, BLOCK_DEPTHS)
     source_positions = best_end + 1 + depths % (position - best_end)
-    has_draft = (depths < NUM_SPECULATIVE_TOKENS) & (best_len >= PROMPT_LOOKUP_MIN)
+    has_draft = (depths < num_drafts) & (best_len >= PROMPT_LOOKUP_MIN)
     is_cached = source_positions < position
     cached_ids = _load_token(token_region, seq_idx, source_positions, has_draft & is_cached)
     draft_ids = tl.where(is_cached, cached_ids, last_token_id)
-    out_ptrs = draft_ids_ptr + token * NUM_SPECULATIVE_TOKENS + depths
-    tl.store(out_ptrs, tl.where(has_draft, draft_ids, _NO_TOKEN), depths < NUM_SPECULATIVE_TOKENS)
+    out_ptrs = draft_ids_ptr + token * num_drafts + depths
+    tl.store(out_ptrs, tl.where(has_draft, draft_ids, _NO_TOKEN), depths < num_drafts)
 
 
-def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tensor:
+def ngram_propose(token_ids: Tensor, num_drafts: int, params: NgramParams, batch: Batch) -> Tensor:
     num_seqs = len(token_ids)
-    draft_ids = token_ids.new_empty(num_seqs, params.num_speculative_tokens)
+    draft_ids = token_ids.new_empty(num_seqs, num_drafts)
     launch(
         _ngram_propose_kernel,
         (num_seqs,),
@@ -88,10 +90,10 @@ def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tenso
         batch.seq_indices,
         batch.positions,
         draft_ids,
+        num_drafts,
         PROMPT_LOOKUP_MIN=params.prompt_lookup_min,
         PROMPT_LOOKUP_MAX=params.prompt_lookup_max,
-        NUM_SPECULATIVE_TOKENS=params.num_speculative_tokens,
-        BLOCK_DEPTHS=next_power_of_2(params.num_speculative_tokens),
+        BLOCK_DEPTHS=next_power_of_2(num_drafts, minimum=_MIN_BLOCK_DEPTHS),
         BLOCK_N=_SEARCH_BLOCK,
         num_warps=16,
     )

@@ -19,11 +19,10 @@ class NgramParams(NamedTuple):
     token_region: CacheRegion  # It holds each sequence's token ids, up to but excluding the token in the batch.
     prompt_lookup_min: int
     prompt_lookup_max: int
-    num_speculative_tokens: int
 
 
 @operation
-def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tensor:
+def ngram_propose(token_ids: Tensor, num_drafts: int, params: NgramParams, batch: Batch) -> Tensor:
     """Finds the longest earlier match of each sequence's last tokens, and proposes the tokens that followed it.
 
     Of equally long matches, the latest wins. A continuation that reaches the end of the sequence starts over, as the
@@ -33,9 +32,9 @@ def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tenso
         token_ids: [num_seqs] int32. The last token of each sequence, which is also its only token in the batch.
 
     Returns:
-        [num_seqs, num_speculative_tokens] int32. A sequence without a long enough match gets NO_TOKEN.
+        [num_seqs, num_drafts] int32. A sequence without a long enough match gets NO_TOKEN.
     """
-    draft_ids = torch.full((len(token_ids), params.num_speculative_tokens), NO_TOKEN, dtype=torch.int32)
+    draft_ids = torch.full((len(token_ids), num_drafts), NO_TOKEN, dtype=torch.int32)
     for tile in batch.tiles:
         position = tile.first_position
         earlier_positions = torch.arange(position, device=token_ids.device)
@@ -55,5 +54,5 @@ def ngram_propose(token_ids: Tensor, params: NgramParams, batch: Batch) -> Tenso
 
         if match_len >= params.prompt_lookup_min:
             continuation = seq_token_ids[match_ends[-1] + 1 :]
-            draft_ids[tile.tokens] = torch.from_numpy(np.resize(continuation, params.num_speculative_tokens))
+            draft_ids[tile.tokens] = torch.from_numpy(np.resize(continuation, num_drafts))
     return draft_ids.to(token_ids.device)

@@ -1,6 +1,6 @@
-"""Samples tokens, verifies drafts by rejection sampling, and commits the accepted tokens."""
+"""Samples tokens and drafts, verifies the drafts by rejection sampling, and commits the accepted tokens."""
 
-from rorqual.ops.sampling.reference import accept_tokens, sample, sample_drafts
+from rorqual.ops.sampling.reference import accept_tokens, sample, sample_drafts, sample_markov_drafts
 from rorqual.ops.sampling.state import (
     GENERATED,
     IN_PROMPT,
@@ -9,6 +9,7 @@ from rorqual.ops.sampling.state import (
     STOP_TOKEN,
     FloatParams,
     IntParams,
+    MarkovHead,
     SamplerState,
     min_p_to_cutoff,
 )
@@ -21,9 +22,11 @@ __all__ = [
     "STOP_TOKEN",
     "FloatParams",
     "IntParams",
+    "MarkovHead",
     "SamplerState",
     "accept_tokens",
     "min_p_to_cutoff",
     "sample",
     "sample_drafts",
+    "sample_markov_drafts",
 ]

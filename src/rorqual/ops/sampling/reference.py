@@ -9,7 +9,8 @@ accepted with probability p / q, and is otherwise replaced by a sample from max(
 distributed as p. For a draft that was chosen greedily, this is the same as sampling from p and comparing.
 
 The token that rejection sampling gives depends on the drafts. A sequence that is `is_draft_invariant` therefore always
-samples from p and compares. Its drafter uses the target's noise, so nearly as many drafts are accepted.
+samples from p and compares, so its tokens are the same however many drafts a step verifies. Its drafter uses the
+target's noise, so nearly as many drafts are accepted.
 """
 
 import math
@@ -25,6 +26,7 @@ from rorqual.ops.sampling.state import (
     ACCEPTANCE_NOISE,
     DRAFT_NOISE,
     GENERATED,
+    MAX_DRAFT_LOGIT,
     MIN_RECOVERY_FRACTION,
     MIN_SCALED_LOGIT,
     MIN_TEMPERATURE,
@@ -35,6 +37,7 @@ from rorqual.ops.sampling.state import (
     TARGET_NOISE,
     FloatParams,
     IntParams,
+    MarkovHead,
     SamplerState,
 )
 
@@ -92,7 +95,7 @@ def sample(logits: Tensor, seq_indices: Tensor, draft_depths: Tensor, state: Sam
 
             draft_id = draft_ids[depth] if depth < len(draft_ids) else NO_TOKEN
             if state.draft_logits is not None and draft_id >= 0 and not int_params.is_draft_invariant:
-                draft_logits = state.draft_logits[seq_idx, depth].float()
+                draft_logits = _scale_logits(state.draft_logits[seq_idx, depth].float(), float_params.temperature)
                 row = _rejection_sample(row, draft_logits, draft_id, int_params.seed, position)
             row = row + _gumbel_noise(int_params.seed, TARGET_NOISE, position, len(row)).to(row.device)
         token_ids.append(_argmax(row))
@@ -112,23 +115,29 @@ def sample_drafts(logits: Tensor, seq_indices: Tensor, depth: int, state: Sample
     Returns:
         [num_seqs] int32
     """
-    token_ids = []
-    for row, seq_idx in zip(logits, seq_indices.tolist(), strict=True):
-        record_progress()
-        row = row.nan_to_num(-torch.inf)
-        temperature = FloatParams._make(state.float_params[seq_idx].tolist()).temperature
-        if state.draft_logits is not None and temperature:
-            scaled = _scale_logits(row, temperature)
-            state.draft_logits[seq_idx, depth] = scaled.nan_to_num(MIN_SCALED_LOGIT).clamp_min(MIN_SCALED_LOGIT)
+    return _sample_drafts(logits, seq_indices, depth, state)
 
-            int_params = IntParams._make(state.int_params[seq_idx].tolist())
-            key = TARGET_NOISE if int_params.is_draft_invariant else DRAFT_NOISE
-            position = int(state.lengths[seq_idx]) + 1 + depth
-            noise = _gumbel_noise(int_params.seed, key, position, len(row))
-            # The draft comes from the stored float16 logits, so that verification sees its exact distribution.
-            row = state.draft_logits[seq_idx, depth].float() + noise.to(row.device)
-        token_ids.append(_argmax(row))
-    return torch.tensor(token_ids, dtype=torch.int32, device=logits.device)
+
+@operation
+def sample_markov_drafts(
+    base_logits: Tensor, seq_indices: Tensor, first_ids: Tensor, markov: MarkovHead, state: SamplerState
+) -> Tensor:
+    """Samples all drafts in turn, as `sample_drafts` does, after adding to each one's logits the Markov head's term.
+
+    Args:
+        base_logits: [num_seqs, num_drafts, vocab_size] float32
+        seq_indices: [num_seqs] int32
+        first_ids: [num_seqs] int32, with any stride. The token before each sequence's first draft.
+
+    Returns:
+        [num_seqs, num_drafts] int32
+    """
+    projection = markov.projection.float()
+    token_ids_by_depth = [first_ids]
+    for depth, logits in enumerate(base_logits.unbind(1)):
+        embeddings = markov.embeddings.index_select(0, token_ids_by_depth[-1]).float()
+        token_ids_by_depth.append(_sample_drafts(logits + embeddings @ projection.T, seq_indices, depth, state))
+    return torch.stack(token_ids_by_depth[1:], dim=1)
 
 
 @operation
@@ -136,7 +145,8 @@ def accept_tokens(token_ids: Tensor, seq_indices: Tensor, sample_starts: Tensor,
     """Commits each sequence's samples, up to and including the first that differs from its draft.
 
     In `token_ids`, each later sample becomes REJECTED, or NO_TOKEN if no draft preceded it. A sequence that sampled
-    NOT_FINITE continues from token 0, so that its next step is harmless until the host ends it.
+    NOT_FINITE continues from token 0, so that its next step is harmless until the host ends it. The sequences are left
+    without drafts.
 
     Args:
         token_ids: [num_samples] int32, from `sample`.
@@ -165,6 +175,7 @@ def accept_tokens(token_ids: Tensor, seq_indices: Tensor, sample_starts: Tensor,
         if IntParams._make(int_row).needs_penalties:
             for token_id in sampled_ids[: num_accepted + 1]:
                 state.token_history[seq_idx, max(token_id, 0)] += GENERATED
+        state.next_input_ids[seq_idx] = NO_TOKEN
         state.next_input_ids[seq_idx, 0] = max(sampled_ids[num_accepted], 0)
         # The forward pass has already counted the token that preceded the drafts.
         state.lengths[seq_idx] += num_accepted
@@ -172,6 +183,26 @@ def accept_tokens(token_ids: Tensor, seq_indices: Tensor, sample_starts: Tensor,
 
     token_ids.copy_(token_ids.new_tensor(all_sampled_ids))
     return token_ids.new_tensor(last_indices)
+
+
+def _sample_drafts(logits: Tensor, seq_indices: Tensor, depth: int, state: SamplerState) -> Tensor:
+    token_ids = []
+    for row, seq_idx in zip(logits, seq_indices.tolist(), strict=True):
+        record_progress()
+        row = row.nan_to_num(-torch.inf)
+        temperature = FloatParams._make(state.float_params[seq_idx].tolist()).temperature
+        if state.draft_logits is not None and temperature:
+            state.draft_logits[seq_idx, depth] = row.clamp(-MAX_DRAFT_LOGIT, MAX_DRAFT_LOGIT)
+
+            int_params = IntParams._make(state.int_params[seq_idx].tolist())
+            key = TARGET_NOISE if int_params.is_draft_invariant else DRAFT_NOISE + depth
+            position = int(state.lengths[seq_idx]) + 1 + depth
+            noise = _gumbel_noise(int_params.seed, key, position, len(row))
+            # The draft comes from the stored float16 logits, so that verification sees its exact distribution. Scaling
+            # the noise instead of the logits needs no maximum.
+            row = state.draft_logits[seq_idx, depth].float() + temperature * noise.to(row.device)
+        token_ids.append(_argmax(row))
+    return torch.tensor(token_ids, dtype=torch.int32, device=logits.device)
 
 
 def _argmax(logits: Tensor) -> int:

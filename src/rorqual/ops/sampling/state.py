@@ -21,8 +21,11 @@ MIN_SCALED_LOGIT = -64.0
 MIN_TEMPERATURE = 1e-30
 # After a rejection, each token keeps at least this fraction of p, in case rounding leaves nothing of max(p - q, 0).
 MIN_RECOVERY_FRACTION = 1e-9
+# Stored draft logits are clamped to this magnitude, so that float32 still resolves the noise that is added to them.
+MAX_DRAFT_LOGIT = 256.0
 
-# These keys select independent streams of noise for the same seed and position.
+# These keys select independent streams of noise for the same seed and position. A draft adds its depth to
+# DRAFT_NOISE. A position that is drafted again then gets new noise, on which no earlier step can have depended.
 TARGET_NOISE = 0
 DRAFT_NOISE = 0x3C6EF372
 ACCEPTANCE_NOISE = 0x5BE0CD19
@@ -54,6 +57,8 @@ class SamplerState(NamedTuple):
 
     # [num_rows] int32. The position of the next token to be sampled.
     lengths: Tensor
+    # [num_rows] int32. The limit on a sequence's length. Its last output token is never run, so it does not count.
+    max_lengths: Tensor
     # [num_rows, 1 + num_speculative_tokens] int32. The last sampled token, then its drafts, and then NO_TOKEN.
     next_input_ids: Tensor
     # [num_rows, 6] float32. The columns are those of `FloatParams`.
@@ -65,13 +70,23 @@ class SamplerState(NamedTuple):
     token_history: Tensor
     # [num_rows, vocab_size] float32
     logit_bias: Tensor
-    # [num_rows, num_speculative_tokens, vocab_size] float16. The drafter's scaled logits, which are log q plus a
-    # constant. It is None if drafts are chosen greedily.
+    # [num_rows, num_speculative_tokens, vocab_size] float16. The logits from which the drafts were sampled, before the
+    # temperature. It is None if drafts are chosen greedily.
     draft_logits: Tensor | None
+    # [num_rows, num_speculative_tokens] int64. Scratch in which the kernels that sample drafts collect their maxima. It
+    # is all zeros between operations.
+    draft_maxima: Tensor
     # [num_rows, 2] int32. The index of the sequence's first bitmask, and how many of its samples have a bitmask.
     bitmask_ranges: Tensor
     # [max_num_samples, cdiv(vocab_size, 32)] int32. A set bit allows its token.
     bitmasks: Tensor
+
+
+class MarkovHead(NamedTuple):
+    """A low-rank term of a draft's logits, `projection @ embeddings[token]`, for the token before the draft."""
+
+    embeddings: Tensor  # [vocab_size, rank] in the model's dtype
+    projection: Tensor  # [vocab_size, rank] in the model's dtype
 
 
 def min_p_to_cutoff(min_p: float) -> float:

@@ -1,0 +1,110 @@
+"""What the sampling kernels share: the columns of `SamplerState`'s tables, the noise, and the blocks' winners."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from rorqual.ops.common.arithmetic import log1p
+from rorqual.ops.sampling.state import TARGET_NOISE, FloatParams, IntParams
+
+# A kernel can read a global only if it is a constexpr.
+FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+TARGET_NOISE_KEY = tl.constexpr(TARGET_NOISE)
+
+# The columns of `SamplerState.float_params`.
+NUM_FLOAT_PARAMS = tl.constexpr(len(FloatParams._fields))
+TEMPERATURE = tl.constexpr(FloatParams._fields.index("temperature"))
+TOP_P = tl.constexpr(FloatParams._fields.index("top_p"))
+LOG_MIN_P = tl.constexpr(FloatParams._fields.index("log_min_p"))
+REPETITION_PENALTY = tl.constexpr(FloatParams._fields.index("repetition_penalty"))
+PRESENCE_PENALTY = tl.constexpr(FloatParams._fields.index("presence_penalty"))
+FREQUENCY_PENALTY = tl.constexpr(FloatParams._fields.index("frequency_penalty"))
+
+# The columns of `SamplerState.int_params`.
+NUM_INT_PARAMS = tl.constexpr(len(IntParams._fields))
+SEED = tl.constexpr(IntParams._fields.index("seed"))
+TOP_K = tl.constexpr(IntParams._fields.index("top_k"))
+FIRST_STOP_POSITION = tl.constexpr(IntParams._fields.index("first_stop_position"))
+NEEDS_PENALTIES = tl.constexpr(IntParams._fields.index("needs_penalties"))
+IS_DRAFT_INVARIANT = tl.constexpr(IntParams._fields.index("is_draft_invariant"))
+
+
+class BlockWinners(NamedTuple):
+    """The largest logit and the winner of each block of the vocabulary. The tensors are [num_samples, NUM_BLOCKS]."""
+
+    max_logits_ptr: tl.tensor  # float32. It is +inf if a logit of the block was not finite.
+    token_ids_ptr: tl.tensor  # int32
+    logits_ptr: tl.tensor  # float32
+    noise_ptr: tl.tensor  # float32
+    NUM_BLOCKS: tl.constexpr
+    PADDED_NUM_BLOCKS: tl.constexpr  # NUM_BLOCKS, rounded up to a power of two.
+    BLOCK_V: tl.constexpr
+    VOCAB_SIZE: tl.constexpr
+
+
+@triton.jit
+def _mix_bits(x: tl.tensor) -> tl.tensor:
+    """Applies MurmurHash3's 32-bit finalizer."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def uniform_noise(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    """Hashes (seed, key, position, token id) to a float32 strictly between 0 and 1, exactly as the reference does."""
+    seed_hash = _mix_bits(seed.to(tl.uint32) + 0x9E3779B9)
+    inner_hash = _mix_bits(seed_hash ^ position.to(tl.uint32)) ^ tl.cast(key, tl.uint32)
+    outer_hash = _mix_bits(_mix_bits((seed >> 32).to(tl.uint32) + 0x7F4A7C15) + inner_hash)
+    bits = _mix_bits(_mix_bits(token_ids.to(tl.uint32) ^ inner_hash) + outer_hash)
+    return tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+@triton.jit
+def gumbel_noise(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    return -tl.log(-log1p(-uniform_noise(seed, key, position, token_ids)))
+
+
+@triton.jit
+def nan_to_num(logits: tl.tensor) -> tl.tensor:
+    """Clamps infinities to the finite range, and turns NaN into -inf, like torch's `nan_to_num(-inf)`."""
+    return tl.where(logits == logits, tl.minimum(tl.maximum(logits, -FLOAT32_MAX), FLOAT32_MAX), -float("inf"))
+
+
+@triton.jit
+def find_winner(scores: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    """Returns the token with the largest score. A tie goes to the lowest id, and a NaN counts as -inf."""
+    scores = tl.where(scores == scores, scores, -float("inf"))
+    return tl.min(tl.where(scores == tl.max(scores), token_ids, 2**31 - 1))
+
+
+@triton.jit
+def locate_block(winners: BlockWinners) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the offset and the token ids of this program's block, in a grid of (num_samples, NUM_BLOCKS).
+
+    The last block may reach beyond the vocabulary.
+    """
+    offset = tl.program_id(0) * winners.NUM_BLOCKS + tl.program_id(1)
+    return offset, tl.program_id(1) * winners.BLOCK_V + tl.arange(0, winners.BLOCK_V)
+
+
+@triton.jit
+def locate_blocks(winners: BlockWinners) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the offsets of all blocks of this program's sample, and a mask. The last block is repeated as padding."""
+    blocks = tl.arange(0, winners.PADDED_NUM_BLOCKS)
+    offsets = tl.program_id(0) * winners.NUM_BLOCKS + tl.minimum(blocks, winners.NUM_BLOCKS - 1)
+    return offsets, blocks < winners.NUM_BLOCKS
+
+
+@triton.jit
+def store_block_winner(winners: BlockWinners, logits: tl.tensor, scaled_logits: tl.tensor, noise: tl.tensor) -> None:
+    """Stores the token of this program's block that has the largest scaled logit plus noise."""
+    offset, token_ids = locate_block(winners)
+    is_winner = token_ids == find_winner(scaled_logits + noise, token_ids)
+    # The winner's own thread stores it, which saves reducing its logit and its noise.
+    offsets = tl.broadcast_to(offset, token_ids.shape)
+    tl.store(winners.token_ids_ptr + offsets, token_ids, is_winner)
+    tl.store(winners.logits_ptr + offsets, logits, is_winner)
+    tl.store(winners.noise_ptr + offsets, noise, is_winner)

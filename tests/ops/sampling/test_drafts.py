@@ -1,0 +1,103 @@
+"""Checks the operations that sample drafts against their references."""
+
+import pytest
+import torch
+
+from rorqual.ops.common.dispatch import find_launcher
+from rorqual.ops.sampling import MarkovHead, sample, sample_drafts, sample_markov_drafts
+from rorqual.runner.states import SequenceStates
+from rorqual.scheduler.messages import EngineSamplingParams
+from rorqual.scheduler.output import AdmittedSequence
+from tests.support.checks.sampling import check_sampler_operation
+from tests.support.driving import DEVICE
+
+NUM_SPECULATIVE_TOKENS = 4
+# Greedy sequences, seeded ones and ones for rejection sampling take turns.
+OPTIONS = [
+    {"temperature": 1.0},
+    {},
+    {"temperature": 0.6, "is_draft_invariant": True},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 1.2, "top_k": 20, "min_p": 0.05},
+]
+
+
+def start_sequences(num_seqs, vocab_size, use_probabilistic_drafts=True):
+    """Returns the sequences' indices, in another order than that of their rows, and their state."""
+    seq_states = SequenceStates(
+        max_num_seqs=num_seqs,
+        vocab_size=vocab_size,
+        device=torch.device(DEVICE),
+        num_speculative_tokens=NUM_SPECULATIVE_TOKENS,
+        use_probabilistic_drafts=use_probabilistic_drafts,
+    )
+    admitted_seqs = [
+        AdmittedSequence(
+            seq_idx=seq_idx,
+            num_computed_tokens=seq_idx,
+            token_ids=[0],
+            prompt_len=1,
+            sampling_params=EngineSamplingParams(max_tokens=999, seed=seq_idx, **OPTIONS[seq_idx % len(OPTIONS)]),
+        )
+        for seq_idx in range(num_seqs)
+    ]
+    seq_states.admit(admitted_seqs)
+    return torch.arange(num_seqs, dtype=torch.int32, device=DEVICE).flip(0), seq_states.sampler
+
+
+def check_kernel(operation, *args):
+    return check_sampler_operation(find_launcher(operation.__wrapped__), operation.__wrapped__, *args)
+
+
+@pytest.mark.parametrize(
+    ("num_seqs", "vocab_size", "rank", "dtype", "use_probabilistic_drafts"),
+    [
+        (1, 300, 32, torch.bfloat16, True),
+        (3, 130, 8, torch.float32, False),
+        (19, 100, 24, torch.float16, True),
+        pytest.param(1, 129_280, 256, torch.bfloat16, True, marks=pytest.mark.gpu),
+        pytest.param(37, 129_280, 512, torch.bfloat16, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_each_markov_draft_follows_the_one_before(kernels, num_seqs, vocab_size, rank, dtype, use_probabilistic_drafts):
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(2, vocab_size, rank, generator=generator) / rank**0.25
+    markov = MarkovHead(*weights.to(DEVICE, dtype))
+    seq_indices, state = start_sequences(num_seqs, vocab_size, use_probabilistic_drafts)
+    first_ids = torch.randint(vocab_size, (num_seqs, 5), dtype=torch.int32, generator=generator).to(DEVICE)[:, 0]
+
+    # The second call also shows that the first left its scratch clean.
+    for num_drafts, offset in ((NUM_SPECULATIVE_TOKENS, 0), (2, -20)):
+        base_logits = torch.randn(num_seqs, num_drafts, vocab_size, generator=generator).to(DEVICE) + offset
+        check_kernel(sample_markov_drafts, base_logits, seq_indices, first_ids, markov, state)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [0.0, -1e30, torch.inf, -torch.inf, torch.nan])
+def test_a_draft_is_a_token_whatever_its_logits(kernels, value):
+    vocab_size = 1500
+    seq_indices, state = start_sequences(len(OPTIONS), vocab_size)
+    logits = torch.full((len(OPTIONS), vocab_size), value, device=DEVICE)
+    draft_ids = find_launcher(sample_drafts.__wrapped__)(logits, seq_indices, 1, state)
+    assert 0 <= draft_ids.min() <= draft_ids.max() < vocab_size
+
+
+def test_the_kernel_samples_the_same_drafts_as_the_reference(kernels):
+    vocab_size = 2500
+    seq_indices, state = start_sequences(6, vocab_size)
+    # Rounding makes the greedy sequences' logits tie.
+    logits = torch.randn(6, vocab_size, generator=torch.Generator().manual_seed(0)).round().to(DEVICE)
+    check_kernel(sample_drafts, logits, seq_indices, 2, state)
+
+
+@pytest.mark.parametrize(("num_seqs", "vocab_size"), [(15, 2500), pytest.param(60, 129_280, marks=pytest.mark.gpu)])
+def test_the_kernels_verify_drafts_as_the_reference_does(kernels, num_seqs, vocab_size):
+    """The vocabulary spans several blocks."""
+    seq_indices, state = start_sequences(num_seqs, vocab_size)
+    logits, errors = torch.randn(2, num_seqs, vocab_size, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    draft_ids = sample_drafts(3 * logits + errors, seq_indices, 0, state)
+    state.next_input_ids[seq_indices, 1] = draft_ids
+    state.lengths.add_(1)
+
+    token_ids = check_kernel(sample, 3 * logits, seq_indices, torch.zeros_like(seq_indices), state)
+    assert 0 < (token_ids == draft_ids).sum() < num_seqs
