@@ -15,6 +15,7 @@ JOBS = {
     "scheduler": "scheduler",
     "prompt-stall": "prompt_stall",
     "engram": "engram",
+    "speculation": "speculation",
     "http-streams": "http_streams",
     "noisy-neighbors": "noisy_neighbors",
     "grammar-masks": "grammar_masks",
