@@ -183,8 +183,10 @@ def apply_rope(x: tl.tensor, cos_sin: tl.tuple, sign: tl.constexpr = 1) -> tl.te
     cos = cos_sin[0]
     sin = cos_sin[1] * sign
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    rotated_even = even * cos - odd * sin
-    rotated_odd = even * sin + odd * cos
+    # The compiler would be free to fuse either product with the sum, and could choose differently in each kernel.
+    cos = tl.broadcast_to(cos, even.shape)
+    rotated_even = tl.fma(even, cos, odd * (sin * -1))
+    rotated_odd = tl.fma(odd, cos, even * sin)
     return tl.reshape(tl.join(rotated_even, rotated_odd), x.shape)
 
 

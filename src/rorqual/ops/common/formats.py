@@ -11,6 +11,7 @@ bits of an e2m1 value, which are the sign and then the index of the magnitude in
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,6 +94,13 @@ class Fp8Activations:
         """Dequantizes to [num_tokens, width] float32."""
         channel_scales = self.scales.T.repeat_interleave(self.group_size, 1)
         return self.values.float() * channel_scales[:, : self.shape[1]]
+
+
+class LinearInput(NamedTuple):
+    """Activations in both of the forms that matmuls take, from a kernel that has quantized them on the way."""
+
+    values: Tensor  # [num_tokens, width] in the model's dtype
+    fp8: Fp8Activations | None  # It is quantized from `values`, after those are rounded.
 
 
 def _to_fp4_codes(values: Tensor) -> Tensor:
