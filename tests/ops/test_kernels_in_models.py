@@ -37,7 +37,7 @@ LLAMA_OPERATIONS = {"accept_tokens", "paged_attention", "rms_norm", "rope_and_ca
 DEEPSEEK_OPERATIONS = {
     "compress",
     "copy_pages",
-    "encode_window_records",
+    "encode_latents",
     "gather_keys",
     "group_by_expert",
     "grouped_linear",
@@ -47,7 +47,6 @@ DEEPSEEK_OPERATIONS = {
     "moe_combine",
     "moe_matmul",
     "prepare_indexer_queries",
-    "rms_norm",
     "route",
     "sample",
     "score_gathered",

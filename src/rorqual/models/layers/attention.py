@@ -9,9 +9,9 @@ from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.region import CacheRegion
-from rorqual.ops.kv_records import encode_window_records, write_ring
+from rorqual.ops.collectives import all_reduce
+from rorqual.ops.kv_records import LatentParams, encode_latents, write_ring
 from rorqual.ops.linear import grouped_linear, linear, round_to_fp8
-from rorqual.ops.norm import rms_norm
 from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
 
 # Takes the normalized low-rank queries, [num_tokens, q_lora_rank], and starts a task that overlaps the `wq_b` matmul.
@@ -51,11 +51,15 @@ class LatentAttention:
         self.tp_group = weights.mesh.tp_group
 
         self.wq_a_wkv = weights.load_linear(f"{prefix}.wq_a", f"{prefix}.wkv")
-        self.q_norm = weights.load_norm(f"{prefix}.q_norm", sizes.rms_norm_eps)
-        self.kv_norm = weights.load_norm(f"{prefix}.kv_norm", sizes.rms_norm_eps)
         self.wq_b = weights.load_linear(f"{prefix}.wq_b")
         self.wo_a = weights.load_linear(f"{prefix}.wo_a", num_groups=sizes.o_groups).split_rows(sizes.o_groups)
         self.wo_b = weights.load_linear(f"{prefix}.wo_b")
+        self.latent_params = LatentParams(
+            q_norm=weights.load_norm(f"{prefix}.q_norm", sizes.rms_norm_eps),
+            q_fp8_group_size=0 if self.wq_b.scales is None else self.wq_b.block_size,
+            kv_norm=weights.load_norm(f"{prefix}.kv_norm", sizes.rms_norm_eps),
+            window_region=window_region,
+        )
         self.params = SparseAttentionParams(
             sinks=weights.load_tensor(f"{prefix}.attn_sink"),
             q_norm_eps=sizes.rms_norm_eps if sizes.has_query_head_norm else None,
@@ -73,37 +77,38 @@ class LatentAttention:
         """
         sizes = self.sizes
         window_region = self.params.window_region
-        num_tokens = len(x)
+        num_tokens = x.shape[0]
+
+        # Only draft tokens attend without a causal mask, and nothing reads their records again. The end of a long chunk
+        # replaces records that its start attends to, so the ring can be written before attention only in a short one.
+        max_short_chunk_len = window_region.ring_len - sizes.sliding_window + 1
+        is_short = batch.descriptor.max_query_len <= max_short_chunk_len and batch.cp_info is None
+        writes_ring_before = sizes.is_causal and is_short
+        writes_ring_after = sizes.is_causal and not is_short
 
         q_kv = linear(x, self.wq_a_wkv, precise=True)  # [num_tokens, q_lora_rank + head_dim]
-        new_records = encode_window_records(q_kv[:, sizes.q_lora_rank :], self.kv_norm, cos_sin, window_region)
+        q_lora, new_records = encode_latents(q_kv, cos_sin, self.latent_params, batch, writes_ring_before)
+        assert q_lora is not None
         new_records = batch.cp_all_gather(new_records)
-        q_lora = rms_norm(q_kv[:, : sizes.q_lora_rank], self.q_norm)
 
-        indexer_task = start_indexer(q_lora) if start_indexer else None
-        q = linear(q_lora, self.wq_b).view(num_tokens, sizes.num_heads, -1)
+        indexer_task = start_indexer(q_lora.values) if start_indexer else None
+        q = linear(q_lora.fp8 or q_lora.values, self.wq_b).view(num_tokens, sizes.num_heads, -1)
         topk_indices = indexer_task.join() if indexer_task else None
         output = sparse_attention(q, new_records, topk_indices, cos_sin, self.params, batch)
         del q  # The memory plan has room for only two tensors of this size.
 
-        def write_new_records() -> None:
-            # Only draft tokens attend without a causal mask, and nothing reads their records again.
-            if sizes.is_causal:
-                write_ring(new_records, window_region, batch.unsharded)
-
-        # The ring is written after attention, because a long chunk overwrites records that its first tokens read.
-        write_task = SideStreamTask(write_new_records, num_tokens)
+        write_task = None
+        if writes_ring_after:
+            write_task = SideStreamTask(lambda: write_ring(new_records, window_region, batch.unsharded), num_tokens)
         if sizes.output_fp8_group_size:
             output = round_to_fp8(output, sizes.output_fp8_group_size)
         output = grouped_linear(output.view(num_tokens, sizes.o_groups, -1), self.wo_a)
         output = linear(output, self.wo_b)
-        write_task.join()
-        return self.tp_group.all_reduce(output)
+        if write_task:
+            write_task.join()
+        return all_reduce(output, self.tp_group)
 
     def write_window(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> None:
         """Adds the tokens to the sliding window without attending. The shapes are those of `__call__`."""
-        window_region = self.params.window_region
-        wkv = self.wq_a_wkv.drop_first_rows(self.sizes.q_lora_rank)
-        kv = linear(x, wkv, precise=True)
-        new_records = encode_window_records(kv, self.kv_norm, cos_sin, window_region)
-        write_ring(new_records, window_region, batch)
+        kv = linear(x, self.wq_a_wkv.drop_first_rows(self.sizes.q_lora_rank), precise=True)
+        encode_latents(kv, cos_sin, self.latent_params._replace(q_norm=None), batch, True)

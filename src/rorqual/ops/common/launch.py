@@ -153,6 +153,16 @@ def pdl_wait() -> None:
         gdc_launch_dependents()
 
 
+@triton.jit
+def pdl_launch_next() -> None:
+    """Lets the next kernel start before this one has called `pdl_wait`, which it must still do.
+
+    The next kernel then also overlaps the previous one, so it must read nothing but weights before its own wait.
+    """
+    if not IS_INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
     """Makes the launches inside the block compile their kernels in parallel, without running them.

@@ -14,18 +14,25 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.common.arithmetic import (
+    apply_rope,
     exponent_to_scale,
     fp4_bits_to_float,
-    load_and_apply_rope,
+    load_cos_sin,
     quantize_fp4,
     quantize_fp8,
     quantize_nvfp4,
     round_to_dtype,
 )
-from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_wait
-from rorqual.ops.kv_records.reference import record_stride
-from rorqual.ops.norm import RMSNorm
-from rorqual.ops.norm.kernels import apply_rms_norm
+from rorqual.ops.common.formats import LinearInput
+from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_launch_next, pdl_wait
+from rorqual.ops.kv_records.reference import LatentParams, record_stride
+from rorqual.ops.linear.kernels import store_fp8
+from rorqual.ops.linear.matmul_loops import (
+    ACTIVATION_GROUP_SIZE,
+    ActivationArgs,
+    allocate_fp8_activations,
+    build_activation_args,
+)
 from rorqual.sizes import cdiv
 
 # A kernel can read a global only if it is a constexpr, so these mirror `RecordFormat`.
@@ -34,6 +41,7 @@ FP8_BF16_ROPE = tl.constexpr(int(RecordFormat.FP8_BF16_ROPE))
 FP8 = tl.constexpr(int(RecordFormat.FP8))
 NVFP4 = tl.constexpr(int(RecordFormat.NVFP4))
 
+_FP8_GROUP_SIZE = tl.constexpr(ACTIVATION_GROUP_SIZE)
 _COPY_BLOCK_BYTES = 32 * 1024
 
 
@@ -111,15 +119,6 @@ def _get_group_size(format: int) -> int:
     if format == NVFP4:
         return 16
     return 32
-
-
-@triton.jit
-def apply_rope_to_vector(
-    x: tl.tensor, cos_sin_ptr: tl.tensor, ROPE_DIM: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    """Applies RoPE to one vector, [head_dim] float32. The result is rounded to `dtype`, but stays float32."""
-    rotated = load_and_apply_rope(x[None, :], cos_sin_ptr, ROPE_DIM)
-    return tl.reshape(round_to_dtype(rotated, dtype), x.shape)
 
 
 @triton.jit
@@ -215,53 +214,126 @@ def load_channels(
         return tl.reshape(values.to(dtype), (NUM_RECORDS, BLOCK_D))
 
 
+class _RingTokens(NamedTuple):
+    """The fields of `Batch` that place each token in its ring. All are [num_tokens] int32."""
+
+    seq_indices_ptr: tl.tensor
+    positions_ptr: tl.tensor
+    tokens_after_ptr: tl.tensor
+
+
 @triton.jit
-def _encode_window_records_kernel(
-    x_ptr: tl.tensor,  # [num_tokens, HEAD_DIM] in the model's dtype
+def _locate_in_ring(
+    region: RegionView, tokens: _RingTokens, token: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns whether a token's record is written to the ring, and the pointers to its data and its scales there.
+
+    It is not written if the token is padding, or if a later token of its chunk takes the same slot.
+    """
+    MAX_WRITTEN_PER_CHUNK: tl.constexpr = region.ring_len if region.ring_len else 2**31 - 1
+    position = tl.load(tokens.positions_ptr + token)
+    is_written = (position >= 0) & (tl.load(tokens.tokens_after_ptr + token) < MAX_WRITTEN_PER_CHUNK)
+    data_ptr, scales_ptr = locate_records(region, tl.load(tokens.seq_indices_ptr + token), position, mask=is_written)
+    return is_written, data_ptr, scales_ptr
+
+
+@triton.jit
+def _normalize(x: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """Applies an RMS norm to one float32 vector, which must be zero beyond WIDTH."""
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+
+
+@triton.jit(do_not_specialize=["writes_ring"])
+def _encode_latents_kernel(
+    x_ptr: tl.tensor,  # [num_tokens, Q_RANK + HEAD_DIM] in the model's dtype
     x_stride: int,
-    norm_weight_ptr: tl.tensor,  # [HEAD_DIM] float32
-    norm_eps: float,
     cos_sin_ptr: tl.tensor,  # [num_tokens, ROPE_DIM // 2, 2] float32
-    out_ptr: tl.tensor,  # [num_tokens, out_stride] uint8
-    out_stride: int,
+    kv_norm_ptr: tl.tensor,  # [HEAD_DIM] float32
+    kv_norm_eps: float,
+    records_ptr: tl.tensor,  # [num_tokens, records_stride] uint8
+    records_stride: int,
+    region: RegionView,
+    tokens: _RingTokens,
+    writes_ring: int,
+    q_norm_ptr: tl.tensor | None,  # [Q_RANK] float32
+    q_norm_eps: float | None,
+    q_ptr: tl.tensor | None,  # [num_tokens, Q_RANK] in the model's dtype
+    q_fp8: ActivationArgs | None,  # [num_tokens, Q_RANK] FP8
+    Q_RANK: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
-    DATA_BYTES: tl.constexpr,
-    FORMAT: tl.constexpr,
 ) -> None:
-    """Each program normalizes one token's latent KV vector, applies RoPE, and encodes it. The grid is (num_tokens,)."""
-    pdl_wait()
+    """The grid is (num_tokens, 2), or (num_tokens, 1) without queries.
+
+    A token's first program encodes its record, and the second normalizes its query.
+    """
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
+    x_ptr += token * x_stride
+    if q_ptr is not None:
+        pdl_launch_next()  # The next kernel is a matmul with the queries, which starts by loading its weights.
 
-    latent = tl.load(x_ptr + token * x_stride + tl.arange(0, HEAD_DIM)).to(tl.float32)
-    latent = round_to_dtype(apply_rms_norm(latent, norm_weight_ptr, norm_eps, HEAD_DIM), dtype)
-    latent = apply_rope_to_vector(latent, cos_sin_ptr + token * ROPE_DIM, ROPE_DIM, dtype)
+    if tl.program_id(1) == 0:
+        is_written, ring_data_ptr, ring_scales_ptr = _locate_in_ring(region, tokens, token)
+        channels = tl.arange(0, HEAD_DIM)
+        weight = tl.load(kv_norm_ptr + channels)
+        pdl_wait()
+        latent = tl.load(x_ptr + Q_RANK + channels).to(tl.float32)
+        cos_sin = load_cos_sin(cos_sin_ptr + token * ROPE_DIM, HEAD_DIM, ROPE_DIM)
+        tl.debug_barrier()  # Without a barrier, the compiler delays the last loads until their values are needed.
+        latent = round_to_dtype(_normalize(latent, weight, kv_norm_eps, HEAD_DIM), dtype)
+        latent = tl.reshape(round_to_dtype(apply_rope(latent[None, :], cos_sin), dtype), (HEAD_DIM,))
 
-    record_ptr = out_ptr + token * out_stride
-    store_record(latent, record_ptr, record_ptr + DATA_BYTES, ROPE_DIM, FORMAT, dtype)
+        record_ptr = records_ptr + token * records_stride
+        store_record(latent, record_ptr, record_ptr + region.data_bytes, ROPE_DIM, region.format, dtype)
+        if is_written & (writes_ring != 0):
+            store_record(latent, ring_data_ptr, ring_scales_ptr, ROPE_DIM, region.format, dtype)
+    elif q_ptr is not None:
+        q_channels = tl.arange(0, BLOCK_Q)
+        q_weight = tl.load(q_norm_ptr + q_channels, mask=q_channels < Q_RANK, other=0.0)
+        pdl_wait()
+        q = tl.load(x_ptr + q_channels, mask=q_channels < Q_RANK, other=0.0).to(tl.float32)
+        q = round_to_dtype(_normalize(q, q_weight, q_norm_eps, Q_RANK), dtype)
+        tl.store(q_ptr + token * Q_RANK + q_channels, q, mask=q_channels < Q_RANK)
+        if q_fp8 is not None:
+            groups = tl.reshape(q, (BLOCK_Q // _FP8_GROUP_SIZE, _FP8_GROUP_SIZE))
+            store_fp8(groups, q_fp8, token, 0, Q_RANK)
 
 
-def encode_window_records(x: Tensor, norm: RMSNorm, cos_sin: Tensor, region: CacheRegion) -> Tensor:
-    num_tokens, head_dim = x.shape
-    out = x.new_empty(num_tokens, record_stride(region), dtype=torch.uint8)
+def encode_latents(
+    x: Tensor, cos_sin: Tensor, layer: LatentParams, batch: Batch, writes_ring: bool
+) -> tuple[LinearInput | None, Tensor]:
+    num_tokens, width = x.shape
+    head_dim = len(layer.kv_norm.weight)
+    q_rank = width - head_dim
+    records = x.new_empty(num_tokens, record_stride(layer.window_region), dtype=torch.uint8)
+    q = x.new_empty(num_tokens, q_rank) if layer.q_norm else None
+    q_fp8 = allocate_fp8_activations(x, q_rank) if layer.q_norm and layer.q_fp8_group_size else None
     launch(
-        _encode_window_records_kernel,
-        (num_tokens,),
+        _encode_latents_kernel,
+        (num_tokens, 2 if layer.q_norm else 1),
         x,
         x.stride(0),
-        norm.weight,
-        norm.eps,
         cos_sin,
-        out,
-        out.stride(0),
+        layer.kv_norm.weight,
+        layer.kv_norm.eps,
+        records,
+        records.stride(0),
+        build_region_view(layer.window_region, batch),
+        _RingTokens(batch.seq_indices, batch.positions, batch.tokens_after),
+        int(writes_ring),
+        layer.q_norm.weight if layer.q_norm else None,
+        layer.q_norm.eps if layer.q_norm else None,
+        q,
+        build_activation_args(q_fp8) if q_fp8 else None,
+        Q_RANK=q_rank,
+        BLOCK_Q=next_power_of_2(q_rank, minimum=ACTIVATION_GROUP_SIZE),
         HEAD_DIM=head_dim,
         ROPE_DIM=2 * cos_sin.shape[1],
-        DATA_BYTES=region.data_bytes,
-        FORMAT=int(region.format),
-        num_warps=1,
+        num_warps=2,
     )
-    return out
+    return None if q is None else LinearInput(q, q_fp8), records
 
 
 @triton.jit
@@ -269,22 +341,14 @@ def _write_ring_kernel(
     records_ptr: tl.tensor,  # [num_tokens, records_stride] uint8
     records_stride: int,
     region: RegionView,
-    seq_indices_ptr: tl.tensor,  # [num_tokens] int32
-    positions_ptr: tl.tensor,  # [num_tokens] int32
-    tokens_after_ptr: tl.tensor,  # [num_tokens] int32
+    tokens: _RingTokens,
     BLOCK_BYTES: tl.constexpr,
 ) -> None:
-    """Each program copies one token's record to the cache. The grid is (num_tokens,).
-
-    A token is skipped if it is padding, or if a later token of its chunk takes the same slot of the ring.
-    """
+    """Each program copies one token's record to the cache. The grid is (num_tokens,)."""
     pdl_wait()
-    MAX_WRITTEN_PER_CHUNK: tl.constexpr = region.ring_len if region.ring_len else 2**31 - 1
     token = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions_ptr + token)
-    if (position >= 0) & (tl.load(tokens_after_ptr + token) < MAX_WRITTEN_PER_CHUNK):
-        seq_idx = tl.load(seq_indices_ptr + token)
-        data_ptr, scales_ptr = locate_records(region, seq_idx, position, mask=True)
+    is_written, data_ptr, scales_ptr = _locate_in_ring(region, tokens, token)
+    if is_written:
         record_ptr = records_ptr + token * records_stride
 
         offsets = tl.arange(0, BLOCK_BYTES)
@@ -304,9 +368,7 @@ def write_ring(records: Tensor, region: CacheRegion, batch: Batch) -> None:
         records,
         records.stride(0),
         build_region_view(region, batch),
-        batch.seq_indices,
-        batch.positions,
-        batch.tokens_after,
+        _RingTokens(batch.seq_indices, batch.positions, batch.tokens_after),
         BLOCK_BYTES=next_power_of_2(region.data_bytes),
     )
 

@@ -4,6 +4,8 @@ Outside the cache, an encoded record is a row of bytes that holds its data and t
 stands for `data_bytes + scale_bytes`.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,6 +15,7 @@ from rorqual.kv_cache.layout import ALIGNMENT
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.common import formats
 from rorqual.ops.common.dispatch import operation
+from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.norm import RMSNorm, apply_rms_norm
 from rorqual.ops.rope import apply_rope
 from rorqual.sizes import round_up
@@ -78,29 +81,49 @@ def decode_records(records: Tensor, rope_dim: int, region: CacheRegion, dtype: t
 
 
 def record_stride(region: CacheRegion) -> int:
-    """Returns the bytes in a row of `encode_window_records`. Rows are padded so that each one is aligned."""
+    """Returns the bytes in a row of `encode_latents`'s records. Rows are padded so that each one is aligned."""
     return round_up(region.data_bytes + region.scale_bytes, ALIGNMENT)
 
 
-@operation
-def encode_window_records(x: Tensor, norm: RMSNorm, cos_sin: Tensor, region: CacheRegion) -> Tensor:
-    """Normalizes each token's latent KV vector, applies RoPE, and encodes it as a sliding-window record.
+class LatentParams(NamedTuple):
+    """How an attention layer turns the result of its first matmul into low-rank queries and sliding-window records."""
 
-    The cache is not written. Attention first reads the new records from the result, and `write_ring` then stores them.
+    q_norm: RMSNorm | None  # It is None if the matmul has no queries.
+    q_fp8_group_size: int  # The number of channels per scale if the queries are also quantized to FP8, or else 0.
+    kv_norm: RMSNorm
+    window_region: CacheRegion
+
+
+@operation
+def encode_latents(
+    x: Tensor, cos_sin: Tensor, layer: LatentParams, batch: Batch, writes_ring: bool
+) -> tuple[LinearInput | None, Tensor]:
+    """Normalizes each token's low-rank query and latent KV vector, and encodes the latter, with RoPE, as a record.
 
     Args:
-        x: [num_tokens, head_dim] in the model's dtype.
-        norm: The norm of the latent KV vectors.
+        x: [num_tokens, q_lora_rank + head_dim] in the model's dtype, or [num_tokens, head_dim] without queries.
         cos_sin: [num_tokens, rope_dim // 2, 2] float32.
-        region: The layer's sliding window, which determines the format.
+        layer: The layer's settings.
+        batch: The step's tokens.
+        writes_ring: Whether to do the work of `write_ring` too. Attention reads the new records from the result either
+            way, so this is safe if no token of the step still needs the records that they replace.
 
     Returns:
-        [num_tokens, record_stride] uint8.
+        The [num_tokens, q_lora_rank] queries, if there are any, and the records as [num_tokens, record_stride] uint8.
     """
-    rope_dim = 2 * cos_sin.shape[1]
-    latents = apply_rope(apply_rms_norm(x, norm), cos_sin)
-    records = encode_records(latents, rope_dim, region)
-    return pad(records, (0, record_stride(region) - records.shape[1]))
+    region = layer.window_region
+    head_dim = len(layer.kv_norm.weight)
+    latents = apply_rope(apply_rms_norm(x[:, -head_dim:], layer.kv_norm), cos_sin)
+    records = encode_records(latents, 2 * cos_sin.shape[1], region)
+    records = pad(records, (0, record_stride(region) - records.shape[1]))
+    if writes_ring:
+        _write_ring(records, region, batch)
+
+    if layer.q_norm is None:
+        return None, records
+    q = apply_rms_norm(x[:, :-head_dim], layer.q_norm)
+    q_fp8 = Fp8Activations.quantize(q, layer.q_fp8_group_size) if layer.q_fp8_group_size else None
+    return LinearInput(q, q_fp8), records
 
 
 def get_region_views(pages: Tensor, region: CacheRegion) -> tuple[Tensor, Tensor]:
@@ -161,6 +184,10 @@ def write_ring(records: Tensor, region: CacheRegion, batch: Batch) -> None:
 
     `records` is [num_tokens, at least record_bytes] uint8.
     """
+    _write_ring(records, region, batch)
+
+
+def _write_ring(records: Tensor, region: CacheRegion, batch: Batch) -> None:
     max_written_per_chunk = region.ring_len or len(records)
     is_written = (batch.positions >= 0) & (batch.tokens_after < max_written_per_chunk)
     write_records(batch, region, batch.seq_indices[is_written], batch.positions[is_written], records[is_written])
