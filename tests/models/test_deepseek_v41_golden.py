@@ -9,7 +9,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.torch import load_file
 
-from rorqual.models.deepseek_v41 import attention, model
+from rorqual.models.deepseek_v41 import attention
+from rorqual.models.deepseek_v41.engram import EngramPass
 from rorqual.models.layers import moe
 from rorqual.ops.common import formats
 from rorqual.ops.kv_records import decode_records, read_records
@@ -29,7 +30,6 @@ NUM_LAYERS = 12
 FIRST_DECODER_LAYER = 6
 SLIDING_WINDOW = 32
 ROPE_DIM = 32
-HC_MULT = 4
 MAX_NGRAM_SIZE = 4
 RATIO_BY_KV_SOURCE = {2: 2, 4: 2, 6: 1}
 INDEX_SOURCES = (2, 4, 6, 8, 10)
@@ -98,7 +98,6 @@ def start_recorded_engine(folder, mode, monkeypatch, replacements=None, **option
     recorder = ActivationRecorder(replacements)
     recorder.wrap_layers(layers)
     original_indexer_topk = attention.indexer_topk
-    original_hc_post = model.hc_post
 
     def recorded_indexer_topk(*args):
         topk_indices = recorder.record("topk", original_indexer_topk(*args))
@@ -107,17 +106,10 @@ def start_recorded_engine(folder, mode, monkeypatch, replacements=None, **option
             recorder.record("candidate_blocks", candidates_out.block_indices)
         return topk_indices
 
-    def recorded_hc_post(residual, sublayer_out, gates):
-        # Each layer calls this twice. The second call, after the MoE, overwrites what the first recorded.
-        recorder.record("pre_mix", gates[:, :HC_MULT])
-        return recorder.record("stream", original_hc_post(residual, sublayer_out, gates))
-
     # Engram runs before its layer's attention, so its output is recorded under the layer before.
-    for layer in layers:
-        if layer.engram is not None:
-            layer.engram = recorder.wrap_output(layer.engram, "next_engram_out")
+    monkeypatch.setattr(EngramPass, "add_to", recorder.wrap_output(EngramPass.add_to, "next_engram_out"))
     monkeypatch.setattr(attention, "indexer_topk", recorded_indexer_topk)
-    monkeypatch.setattr(model, "hc_post", recorded_hc_post)
+    recorder.patch_residual(monkeypatch, "stream", "pre_mix")
     monkeypatch.setattr(moe, "route", recorder.wrap_router(moe.route))
     return core, recorder
 

@@ -31,7 +31,7 @@ def run_and_record(folder, mode, monkeypatch, replacements=None, **options):
     deepseek = core.runner.step.model
     recorder = ActivationRecorder(replacements)
     recorder.wrap_layers(deepseek.layers)
-    deepseek.layers = [recorder.wrap_output(layer, "hidden") for layer in deepseek.layers]
+    recorder.patch_residual(monkeypatch, "hidden")
     monkeypatch.setattr(attention, "indexer_topk", recorder.wrap_output(attention.indexer_topk, "index_topk"))
     monkeypatch.setattr(moe, "route", recorder.wrap_router(moe.route))
 

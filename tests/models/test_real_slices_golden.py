@@ -16,11 +16,10 @@ from rorqual.kv_cache.layout import build_layout
 from rorqual.models.config_file import read_architecture
 from rorqual.models.deepseek.sizes import build_rope_sizes
 from rorqual.models.deepseek_v4.config import CSA_RATIO
-from rorqual.models.layers.mhc import load_hyper_connection
+from rorqual.models.layers.mhc import Residual, load_hyper_connection
 from rorqual.models.layers.rope import RotaryEmbedding
 from rorqual.ops.kv_records import decode_records, encode_records, hadamard_transform
 from rorqual.ops.linear import linear, quantize_activations
-from rorqual.ops.mhc import hc_post, hc_pre
 from rorqual.ops.moe import Router, group_by_expert, moe_matmul, route, swiglu
 from rorqual.ops.norm import RMSNorm, rms_norm
 from rorqual.ops.rope import apply_rope
@@ -199,14 +198,15 @@ def test_a_hyper_connection_reads_and_writes_the_residual(slices, device):
     weights = build_weight_loader(tensors, device)
     hc_attn = load_hyper_connection(weights, "hc_attn", CONFIG.hc_eps, CONFIG.hc_sinkhorn_iters)
 
-    x, gates_task = hc_pre(slices["mhc.streams"], hc_attn, build_weightless_norm(CONFIG.hidden_size, device))
-    residual = hc_post(slices["mhc.streams"], slices["mhc.branch"], gates_task.join())
+    residual = Residual(slices["mhc.streams"])
+    x = residual.read(hc_attn, build_weightless_norm(CONFIG.hidden_size, device)).values
+    residual.write(slices["mhc.branch"])
 
-    # The file has the sublayer's input before its norm, which `hc_pre` includes.
+    # The file has the sublayer's input before its norm, which `read` includes.
     expected_x = torch.rms_norm(slices["mhc.expected_read"].float(), [CONFIG.hidden_size], eps=CONFIG.rms_norm_eps)
     max_differing_fraction = 0.002
     assert (x != expected_x.bfloat16()).float().mean() <= max_differing_fraction
-    assert (residual != slices["mhc.expected_streams"]).float().mean() <= max_differing_fraction
+    assert (residual.get_copies() != slices["mhc.expected_streams"]).float().mean() <= max_differing_fraction
 
 
 def round_through_cache(vectors, region_name):

@@ -41,10 +41,9 @@ DEEPSEEK_OPERATIONS = {
     "gather_keys",
     "group_by_expert",
     "grouped_linear",
-    "hc_collapse",
     "hc_gates",
     "hc_post",
-    "moe_combine",
+    "hc_pre",
     "moe_matmul",
     "prepare_indexer_queries",
     "route",
@@ -56,7 +55,7 @@ DEEPSEEK_OPERATIONS = {
     "topk",
     "write_ring",
 }
-QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear", "quantize_activations"}
+QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear"}
 if DEVICE == "cuda":
     QUANTIZED_OPERATIONS.add("linear_fp32_out")  # Triton's interpreter cannot run its launcher.
 V41_OPERATIONS = {"engram_gate", "score_blocks"}

@@ -6,6 +6,10 @@ from collections import defaultdict
 import pytest
 import torch
 
+from rorqual.batch.batch import Batch
+from rorqual.models.layers.mhc import Residual
+from rorqual.ops.mhc import ExpertOutputs, SublayerInput, SublayerOutput, hc_post
+from rorqual.ops.moe import moe_combine
 from tests.support.driving import EngineDriver, random_prompt
 
 # Each mode is a way to split one sequence into steps, and maps to the `max_num_batched_tokens` that it needs.
@@ -154,11 +158,32 @@ class ActivationRecorder:
 
         def recorded_sublayer(x, *args):
             self.layer_idx = layer_idx
-            self.batch = args[-1]
-            x = self.record(f"{name}_in", x)
-            return self.record(f"{name}_out", sublayer(x, *args))
+            self.batch = next(arg for arg in args if isinstance(arg, Batch))
+            output = sublayer(self._record_input(f"{name}_in", x), *args)
+            self.record(f"{name}_out", moe_combine(*output) if isinstance(output, ExpertOutputs) else output)
+            return output
 
         return recorded_sublayer
+
+    def _record_input(self, name, x):
+        if not isinstance(x, SublayerInput):
+            return self.record(name, x)
+        self.record(name, x.values)
+        # Without its FP8 form, a sublayer quantizes the replaced values.
+        return x._replace(fp8=None) if f"layers.{self.layer_idx}.{name}" in self.replacements else x
+
+    def patch_residual(self, monkeypatch, copies_name, pre_gates_name="pre_gates"):
+        """Records the residual and the pre gates after each sublayer. The MoE's overwrite those of attention."""
+        original_write = Residual.write
+
+        def recorded_write(residual, output):
+            copies = residual.get_copies()
+            gates = residual.get_gates()
+            self.record(pre_gates_name, gates[:, : copies.shape[1]])
+            self.record(copies_name, hc_post(copies, SublayerOutput(output, gates)))
+            original_write(residual, output)
+
+        monkeypatch.setattr(Residual, "write", recorded_write)
 
     def wrap_router(self, route):
         """Returns `route` with each token's experts recorded as `expert_ids`, in ascending order."""
@@ -186,12 +211,12 @@ class ActivationRecorder:
         """Gives each of V4.1's KV sources the same replaced input as its layer's attention, which runs after it."""
         for layer_idx, layer in enumerate(layers):
             if layer.kv_source is not None:
-                layer.kv_source = self._wrap_kv_source(layer.kv_source, layer_idx)
+                layer.kv_source.start = self._wrap_kv_source(layer.kv_source.start, layer_idx)
 
-    def _wrap_kv_source(self, kv_source, layer_idx):
-        def recorded_kv_source(x, cos_sin, batch, bounded_replay):
+    def _wrap_kv_source(self, start, layer_idx):
+        def recorded_start(x, cos_sin, batch, bounded_replay):
             self.layer_idx = layer_idx
             self.batch = batch
-            kv_source(self.record("attn_in", x), cos_sin, batch, bounded_replay)
+            return start(self.record("attn_in", x), cos_sin, batch, bounded_replay)
 
-        return recorded_kv_source
+        return recorded_start

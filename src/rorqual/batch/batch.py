@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rorqual.batch.context_parallel import CPIndices
 from rorqual.batch.host_metadata import HostMetadata
@@ -69,6 +71,19 @@ class KeptTokens(NamedTuple):
     num_original_tokens: int
 
 
+class TokenSelection(NamedTuple):
+    """Some of a batch's tokens."""
+
+    indices: Tensor  # [num_selected] int32
+    token_range: slice | None = None  # This is set if the host knows that the tokens are consecutive.
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Selects rows of [num_tokens, ...], as a view if they are consecutive and the view is aligned to 16 bytes."""
+        if self.token_range is not None and x.stride(0) * x.itemsize % 16 == 0:
+            return x[self.token_range]
+        return x.index_select(0, self.indices)
+
+
 @dataclass(frozen=True)
 class Batch:
     """The chunks of one step, concatenated. A chunk is the tokens of one sequence in that step.
@@ -117,7 +132,8 @@ class Batch:
     cp_info: CPShardInfo | None = None
     # This is set if `drop_unneeded` has removed tokens. In a shard it is None, and the `unsharded` batch has it.
     kept_tokens: KeptTokens | None = None
-    _num_visible_by_ratio: dict[int, Tensor] = field(default_factory=dict, init=False)
+    # This holds the results of `count_visible_entries` that are known already.
+    num_visible_by_ratio: dict[int, Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def tiles(self) -> list[TokenTile]:
@@ -157,9 +173,9 @@ class Batch:
 
     def count_visible_entries(self, compress_ratio: int) -> Tensor:
         """Returns [num_tokens] int32: the number of compressed entries that are complete at each token's position."""
-        if compress_ratio not in self._num_visible_by_ratio:
-            self._num_visible_by_ratio[compress_ratio] = (self.positions + 1) // compress_ratio
-        return self._num_visible_by_ratio[compress_ratio]
+        if compress_ratio not in self.num_visible_by_ratio:
+            self.num_visible_by_ratio[compress_ratio] = (self.positions + 1) // compress_ratio
+        return self.num_visible_by_ratio[compress_ratio]
 
     def cp_shard(self, cp_group: Group) -> "Batch":
         """Returns this context-parallel rank's tokens, or the batch itself if the step is not sharded.
@@ -172,7 +188,7 @@ class Batch:
 
         shard_metadata, indices = metadata.cp_shard(cp_group.rank, cp_group.size, self.seq_indices.device)
         shard = self._select_tokens(
-            indices.local_to_token.clamp_min(0),
+            TokenSelection(indices.local_to_token.clamp_min(0)),
             shard_metadata,
             tile_indices=indices.tile_indices,
             tile_starts=indices.tile_starts,
@@ -212,16 +228,16 @@ class Batch:
         restored = x.new_zeros(kept_tokens.num_original_tokens, *x.shape[1:])
         return restored.index_put_((kept_tokens.original_indices,), x)
 
-    def drop_unneeded(self, lookback: int) -> tuple["Batch", Tensor | None]:
+    def drop_unneeded(self, lookback: int) -> tuple["Batch", TokenSelection | None]:
         """Drops the tokens that are more than `lookback` positions before `needed_from`.
 
         V4.1 calls this before each layer of its decoder, where earlier tokens affect no output that is needed. The
         remaining tokens attend to their sliding windows as if the dropped tokens did not exist.
 
         Returns:
-            The reduced batch, and [num_kept_tokens] int32: the index in this batch of each token that it kept. The
-            indices are None if no row was removed. That includes a batch without host metadata: its shape is fixed by
-            a CUDA graph, so the unneeded tokens become padding instead.
+            The reduced batch, and the tokens of this batch that it kept. The selection is None if no row was removed.
+            That includes a batch without host metadata: its shape is fixed by a CUDA graph, so the unneeded tokens
+            become padding instead.
         """
         metadata = self.descriptor.host_metadata
         if self.descriptor.is_decode or (metadata is not None and metadata.needed_from.max() <= lookback):
@@ -241,9 +257,10 @@ class Batch:
         else:
             original_indices = self.kept_tokens.original_indices[kept_indices]
             kept_tokens = KeptTokens(original_indices, self.kept_tokens.num_original_tokens)
+        selection = TokenSelection(kept_indices, indices.kept_range)
 
         reduced = replace(self, window_start=window_start)._select_tokens(
-            kept_indices, reduced_metadata, tile_indices=indices.tile_indices, tile_starts=indices.tile_starts
+            selection, reduced_metadata, tile_indices=indices.tile_indices, tile_starts=indices.tile_starts
         )
         reduced = replace(
             reduced,
@@ -251,31 +268,36 @@ class Batch:
             unsharded_indices=indices.unsharded_indices,
             kept_tokens=kept_tokens,
         )
-        return reduced, kept_indices
+        return reduced, selection
 
-    def _drop_unneeded_from_shard(self, cp_info: CPShardInfo, lookback: int) -> tuple["Batch", Tensor | None]:
+    def _drop_unneeded_from_shard(self, cp_info: CPShardInfo, lookback: int) -> tuple["Batch", TokenSelection | None]:
         """Reduces the unsharded batch and shards it again. Each token stays on its rank, so no rows are exchanged."""
-        unsharded, kept_indices = cp_info.unsharded.drop_unneeded(lookback)
-        if kept_indices is None or not len(kept_indices):
-            return unsharded, kept_indices
+        unsharded, selection = cp_info.unsharded.drop_unneeded(lookback)
+        if selection is None or not len(selection.indices):
+            return unsharded, selection
 
         shard = unsharded.cp_shard(cp_info.cp_group)
-        old_unsharded_indices = kept_indices[shard.unsharded_indices]
+        old_unsharded_indices = selection.indices[shard.unsharded_indices]
         old_gathered_indices = cp_info.indices.token_to_gathered[old_unsharded_indices]
         old_shard_len = len(self.seq_indices)
-        return shard, old_gathered_indices % old_shard_len
+        return shard, TokenSelection(old_gathered_indices % old_shard_len)
 
     def _select_tokens(
-        self, token_indices: Tensor, metadata: HostMetadata, tile_indices: Tensor, tile_starts: Tensor
+        self, selection: TokenSelection, metadata: HostMetadata, tile_indices: Tensor, tile_starts: Tensor
     ) -> "Batch":
-        """Returns a batch of the tokens at `token_indices`, [num_selected] int32, with the given metadata and tiles."""
-        selected = {name: getattr(self, name).index_select(0, token_indices) for name in _PER_TOKEN_FIELDS}
-        engram_rows = None if self.engram_rows is None else self.engram_rows.index_select(0, token_indices)
+        """Returns a batch of the selected tokens, with the given metadata and tiles."""
+        # One gather serves all fields. Padding aligns each row to 16 bytes, as kernels are compiled to expect.
+        num_selected = len(selection.indices)
+        padded_indices = pad(selection.indices, (0, -num_selected % 4))
+        fields = torch.stack([getattr(self, name) for name in _PER_TOKEN_FIELDS])
+        rows = fields.index_select(1, padded_indices)[:, :num_selected]
+        selected: dict[str, Any] = dict(zip(_PER_TOKEN_FIELDS, rows, strict=True))
+        engram_rows = None if self.engram_rows is None else selection.apply(self.engram_rows)
         return replace(
             self,
             **selected,
             engram_rows=engram_rows,
-            unsharded_indices=token_indices,
+            unsharded_indices=selection.indices,
             tile_indices=tile_indices,
             tile_starts=tile_starts,
             descriptor=self.descriptor._replace(host_metadata=metadata),

@@ -45,6 +45,7 @@ def compute_tiling(query_lens: np.ndarray) -> Tiling:
 class ReducedBatchIndices(NamedTuple):
     """The index tensors of a batch from which the first tokens of some chunks have been dropped."""
 
+    kept_range: slice | None  # The kept tokens in the batch before the drop, if they are consecutive.
     # [num_kept_tokens] int32. Each kept token's index in the batch before the drop.
     kept_indices: Tensor
     # The remaining tensors become the reduced batch's fields of the same names.
@@ -122,7 +123,9 @@ class HostMetadata:
                 tiling.tile_indices,
                 tiling.tile_starts,
             )
-            return metadata, ReducedBatchIndices._make(upload_packed(arrays, device))
+            is_consecutive = len(kept_indices) > 0 and kept_indices[-1] - kept_indices[0] == len(kept_indices) - 1
+            kept_range = slice(int(kept_indices[0]), int(kept_indices[-1]) + 1) if is_consecutive else None
+            return metadata, ReducedBatchIndices(kept_range, *upload_packed(arrays, device))
 
         return self._memoize(("drop_unneeded", lookback), compute)
 

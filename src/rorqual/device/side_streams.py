@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 _MAX_TOKENS = 512  # Larger steps run on one stream.
-_NUM_STREAMS = 5  # A layer has at most four tasks in flight, and Engram has one that spans layers.
+_NUM_STREAMS = 6  # A layer has at most five tasks in flight, and Engram has one that spans layers.
 
 T = TypeVar("T")
 

@@ -24,6 +24,7 @@ class HostEmbedding(Protocol):
     history_len: int  # How many tokens before a token affect its rows.
     bytes_per_token: int
     num_layers: int  # The number of layers that have a table.
+    is_cold: bool  # Whether the last gather had to read many of its rows from a disk.
 
     def iter_gather(self, ngrams: np.ndarray, out: np.ndarray) -> Iterator[int]:
         """Gathers each token's rows into `out`, [num_tokens, bytes_per_token] uint8, for `Batch.engram_rows`.
@@ -41,8 +42,8 @@ class ModelOutput(NamedTuple):
 
     # [num_tokens, ...], the input of `compute_logits`. The other dimensions depend on the family.
     hidden_states: Tensor
-    # For each layer that the drafter reads, [num_tokens, hidden_size]: the mean of the residual's copies.
-    aux_hidden_states: Sequence[Tensor] = ()
+    # [num_tokens, num_aux_layers * hidden_size], the mean of the residual's copies at the layers that a drafter reads.
+    aux_hidden_states: Tensor | None = None
 
 
 # A forward pass that pauses between layers. Each `next` launches one layer, and the last one returns the output.
@@ -66,14 +67,12 @@ class Model(Protocol):
     def host_embedding(self) -> HostEmbedding | None:
         """The tables whose rows the host must gather before each forward pass, if the model has any."""
 
-    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
+    def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
         """Runs the layers and updates the KV cache, without ever waiting for the GPU.
 
-        A token's hidden states are valid only if its position is at least its `batch.needed_from`.
+        It pauses between layers, and other steps may run during a pause. A token's hidden states are valid only if its
+        position is at least its `batch.needed_from`.
         """
-
-    def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
-        """Does what `forward` does, but pauses between layers. Other steps may run during a pause."""
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Maps some rows of `ModelOutput.hidden_states` to [num_rows, vocab_size] float32 logits."""

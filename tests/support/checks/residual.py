@@ -1,4 +1,77 @@
-"""Checks the operations on the residual: mHC, norms and Engram."""
+"""Checks the operations on the residual: mHC, norms and Engram, and the RoPE tables."""
 
-CHECKS = {}
-STATELESS_OPERATIONS = {"engram_gate", "hc_collapse", "hc_gates", "hc_post", "rms_norm"}
+import torch
+from torch.nn.functional import pad
+
+from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.mhc import hc_post
+from tests.support.checks.common import matmul_in_float64
+from tests.support.tolerances import assert_rows_close
+
+
+def assert_projections_close(projections, residual, hc):
+    num_gates = len(hc.base)
+    flat_residual = residual.flatten(1)
+    weight = hc.projection.values.double().unflatten(0, (-1, num_gates)).sum(0)
+    totals = projections[:, :, : num_gates + 1].sum(1)
+    assert_rows_close(totals[:, :num_gates], matmul_in_float64(flat_residual, weight).float())
+    assert_rows_close(totals[:, num_gates:], flat_residual.double().square().sum(1, keepdim=True).float())
+
+
+def check_hc_project(launcher, reference, residual, hc):
+    projections = launcher(residual, hc)
+    assert_projections_close(projections, residual, hc)
+    return projections
+
+
+def check_hc_pre(launcher, reference, residual, previous_output, hc, norm, pre_gates, fp8_group_size):
+    """Checks each result against the kernel's own earlier ones, so that no flipped rounding carries over."""
+    new_residual, x, projections = launcher(residual, previous_output, hc, norm, pre_gates, fp8_group_size)
+    expected_residual = residual if previous_output is None else hc_post.__wrapped__(residual, previous_output)
+    assert_rows_close(new_residual, expected_residual)
+
+    if projections is not None:
+        assert_projections_close(projections, new_residual, hc)
+
+    _, expected_x, _ = reference(new_residual, None, hc, norm, pre_gates, fp8_group_size)
+    assert_rows_close(x.values, expected_x.values)
+    assert (x.fp8 is None) == (expected_x.fp8 is None)
+    if x.fp8 is not None:
+        hidden_size = residual.shape[2]
+        group_size = hidden_size if fp8_group_size > 128 else 128
+        expected_fp8 = Fp8Activations.quantize(pad(x.values, (0, -hidden_size % group_size)), group_size)
+        assert torch.equal(x.fp8.float(), expected_fp8.float()[:, :hidden_size])
+        assert torch.equal(x.fp8.scales, expected_fp8.scales.expand_as(x.fp8.scales))
+    return new_residual, x, projections
+
+
+def check_hc_mean(launcher, reference, residual, out):
+    expected = reference(residual, out.new_empty(out.shape))
+    assert_rows_close(launcher(residual, out), expected)
+    return out
+
+
+def check_rope_tables(launcher, reference, positions, inv_freq, compress_ratios):
+    cos_sin, num_entries = launcher(positions, inv_freq, compress_ratios)
+    expected_cos_sin, expected_num_entries = reference(positions, inv_freq, compress_ratios)
+    assert_rows_close(cos_sin, expected_cos_sin)
+    assert torch.equal(num_entries, expected_num_entries)
+    return cos_sin, num_entries
+
+
+CHECKS = {
+    "rope_tables": check_rope_tables,
+    "hc_mean": check_hc_mean,
+    "hc_pre": check_hc_pre,
+    "hc_project": check_hc_project,
+}
+STATELESS_OPERATIONS = {
+    "engram_gate",
+    "hc_collapse",
+    "hc_gates",
+    "hc_mean",
+    "hc_post",
+    "hc_pre",
+    "hc_project",
+    "rms_norm",
+}

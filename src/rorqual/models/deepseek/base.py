@@ -7,7 +7,7 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.models.deepseek.sizes import build_moe_sizes, build_rope_sizes
 from rorqual.models.layers.embedding import ParallelLMHead, VocabParallelEmbedding
-from rorqual.models.layers.mhc import load_hyper_connection
+from rorqual.models.layers.mhc import Residual, load_hyper_connection
 from rorqual.models.layers.moe import MoE
 from rorqual.models.layers.rope import RotaryEmbedding
 
@@ -34,8 +34,8 @@ class DeepseekBase:
             self.cached_layers[0].prefetch(batch.unsharded)
 
     def embed_residual(self, token_ids: Tensor) -> Tensor:
-        """Returns the first residual, [num_tokens, hc_mult, hidden_size], whose copies all equal the embedding."""
-        return self.embed(token_ids)[:, None].repeat(1, self.config.hc_mult, 1)
+        """Returns the first residual, [num_tokens, hc_mult, hidden_size], as a view that repeats the embedding."""
+        return self.embed(token_ids)[:, None].expand(-1, self.config.hc_mult, -1)
 
 
 class DeepseekLayerBase:
@@ -49,3 +49,13 @@ class DeepseekLayerBase:
         self.hc_ffn = load_hyper_connection(weights, f"{prefix}.hc_ffn", config.hc_eps, config.hc_sinkhorn_iters)
         self.ffn_norm = weights.load_norm(f"{prefix}.ffn_norm", config.rms_norm_eps)
         self.ffn = MoE(build_moe_sizes(config, layer_idx, weights.mesh.parallel_rank), weights, f"{prefix}.ffn")
+        self.ffn_fp8_group_size = self.ffn.input_fp8_group_size
+
+    def read_attn_input(self, residual: Residual) -> Tensor:
+        """Returns attention's normalized [num_tokens, hidden_size] input."""
+        return residual.read(self.hc_attn, self.attn_norm).values
+
+    def run_ffn(self, residual: Residual, batch: Batch) -> None:
+        """Runs the MoE inside its hyper-connection."""
+        x = residual.read(self.hc_ffn, self.ffn_norm, self.ffn_fp8_group_size)
+        residual.write(self.ffn(x, batch))

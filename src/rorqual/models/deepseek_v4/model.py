@@ -14,10 +14,8 @@ from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
 from rorqual.models.deepseek_v4.attention import DeepseekV4Attention
 from rorqual.models.deepseek_v4.config import DeepseekV4Config
-from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
-from rorqual.models.layers.mhc import load_hyper_connection
-from rorqual.models.layers.rope import RopeCosSin
-from rorqual.ops.mhc import hc_head, hc_post, hc_pre
+from rorqual.models.interface import ForwardPass, ModelOutput
+from rorqual.models.layers.mhc import AuxHiddenStates, Residual, hc_head, load_hyper_connection
 
 
 class DeepseekV4Layer(DeepseekLayerBase):
@@ -26,17 +24,6 @@ class DeepseekV4Layer(DeepseekLayerBase):
     def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
         super().__init__(config, weights, layer_idx)
         self.attn = DeepseekV4Attention(config, weights, layout, layer_idx)
-
-    def __call__(self, residual: Tensor, cos_sin_by_ratio: dict[int, RopeCosSin], batch: Batch) -> Tensor:
-        """Returns the next residual, [num_tokens, hc_mult, hidden_size]."""
-        # Only `hc_post` needs the gates, so they are computed while the sublayer runs.
-        x, gates_task = hc_pre(residual, self.hc_attn, self.attn_norm)
-        x = self.attn(x, cos_sin_by_ratio[self.compress_ratio], batch)
-        residual = hc_post(residual, x, gates_task.join())
-
-        x, gates_task = hc_pre(residual, self.hc_ffn, self.ffn_norm)
-        x = self.ffn(x, batch)
-        return hc_post(residual, x, gates_task.join())
 
 
 class DeepseekV4Model(DeepseekBase):
@@ -51,27 +38,26 @@ class DeepseekV4Model(DeepseekBase):
         ]
         self.hc_head = load_hyper_connection(weights, "hc_head", config.hc_eps, config.hc_sinkhorn_iters)
 
-    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
-        return run_to_end(self.iter_forward(batch, aux_hidden_layers))
-
     def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
         """Runs all layers, and takes the auxiliary hidden states from the outputs of `aux_hidden_layers`.
 
         The hidden states are the whole residual, [num_tokens, hc_mult, hidden_size], because MTP reads every copy.
         """
         self.prefetch_experts(batch)
-        residual = self.embed_residual(batch.token_ids)
+        residual = Residual(self.embed_residual(batch.token_ids))
+        aux_hidden_states = AuxHiddenStates(aux_hidden_layers, batch, residual.get_copies())
         cos_sin_by_ratio = self.rope(batch)
 
-        aux_hidden_states = []
         for layer_idx, layer in enumerate(self.layers):
             if layer_idx:
                 yield
-            residual = layer(residual, cos_sin_by_ratio, batch)
-            for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
-                if aux_layer_idx == layer_idx:
-                    aux_hidden_states.append(batch.restore_all_tokens(residual.mean(1)))
-        return ModelOutput(batch.restore_all_tokens(residual), aux_hidden_states)
+            x = layer.read_attn_input(residual)
+            aux_hidden_states.record(layer_idx - 1, residual, batch)  # The read has added the previous layer's output.
+            residual.write(layer.attn(x, cos_sin_by_ratio[layer.compress_ratio], batch))
+            layer.run_ffn(residual, batch)
+
+        aux_hidden_states.record(len(self.layers) - 1, residual, batch)
+        return ModelOutput(batch.restore_all_tokens(residual.get_copies()), aux_hidden_states.values)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.head(hc_head(hidden_states, self.hc_head, self.norm))

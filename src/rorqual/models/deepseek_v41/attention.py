@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rorqual.batch.batch import Batch
+from rorqual.batch.batch import Batch, TokenSelection
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.layout import KVCacheLayout
@@ -33,12 +33,12 @@ class IndexerResult:
     topk_indices: Tensor | None = None  # [num_tokens, index_topk] int32, from the latest index source.
     candidates: CandidateBlocks | None = None  # This is None until the candidate source has run.
 
-    def select_tokens(self, token_indices: Tensor) -> None:
+    def select_tokens(self, selection: TokenSelection) -> None:
         """Keeps only the rows of the given tokens, after the batch has dropped the others."""
         if self.topk_indices is not None:
-            self.topk_indices = self.topk_indices.index_select(0, token_indices)
+            self.topk_indices = selection.apply(self.topk_indices)
         if self.candidates is not None:
-            block_indices = self.candidates.block_indices.index_select(0, token_indices)
+            block_indices = selection.apply(self.candidates.block_indices)
             self.candidates = self.candidates._replace(block_indices=block_indices)
 
 

@@ -20,12 +20,12 @@ from rorqual.models.deepseek_v41.attention import DeepseekV41Attention, IndexerR
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.deepseek_v41.engram import Engram, EngramPass
 from rorqual.models.deepseek_v41.engram_tables import EngramTables
-from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
-from rorqual.ops.mhc import hc_head, hc_post, hc_pre
+from rorqual.models.interface import ForwardPass, ModelOutput
+from rorqual.models.layers.mhc import AuxHiddenStates, Residual
 
 
 class DeepseekV41Layer(DeepseekLayerBase):
-    """The parts of one layer. The model's `forward` calls them, since it may drop tokens in the middle of a layer."""
+    """The parts of one layer. The model calls them, since it may drop tokens in the middle of a layer."""
 
     def __init__(self, config: DeepseekV41Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
         super().__init__(config, weights, layer_idx)
@@ -58,9 +58,6 @@ class DeepseekV41Model(DeepseekBase):
         # first sublayer uses these gates, which select copy 0 alone.
         self.initial_gates = torch.eye(1, config.num_hc_gates, dtype=torch.float32).to(weights.device)
 
-    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
-        return run_to_end(self.iter_forward(batch, aux_hidden_layers))
-
     def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
         """Runs all layers, and takes the auxiliary hidden states from the inputs of `aux_hidden_layers`.
 
@@ -71,57 +68,49 @@ class DeepseekV41Model(DeepseekBase):
         engram_pass = EngramPass(self.engrams, batch)
         num_unsharded_tokens = len(batch.unsharded.token_ids)
         first_decoder_layer = self.config.first_decoder_layer
-        residual = self.embed_residual(batch.token_ids)
-        gates = self.initial_gates.repeat(len(residual), 1)
+        residual = Residual(self.embed_residual(batch.token_ids), self.initial_gates)
+        aux_hidden_states = AuxHiddenStates(aux_hidden_layers, batch, residual.get_copies())
         cos_sin_by_ratio = self.rope(batch)
         indexer_result = IndexerResult()
 
-        aux_hidden_states = []
         for layer_idx, layer in enumerate(self.layers):
             if layer_idx:
                 yield
             if layer_idx in self.engrams:
-                residual = engram_pass.add_to(residual, layer_idx, batch)
-            for aux_layer_idx in aux_hidden_layers:  # A layer may be listed more than once.
-                if aux_layer_idx == layer_idx:
-                    aux_hidden_states.append(batch.restore_all_tokens(residual.mean(1)))
+                residual.set_copies(engram_pass.add_to(residual.get_copies().contiguous(), layer_idx, batch))
+            x = layer.read_attn_input(residual)
+            aux_hidden_states.record(layer_idx, residual, batch)
 
             # A KV source compresses every token, including those that are dropped below.
-            x, gates_task = hc_pre(residual, layer.hc_attn, layer.attn_norm, gates)
+            kv_task = None
             if layer.kv_source is not None:
-                layer.kv_source(x, cos_sin_by_ratio[layer.compress_ratio], batch, self.bounded_replay)
+                kv_task = layer.kv_source.start(x, cos_sin_by_ratio[layer.compress_ratio], batch, self.bounded_replay)
 
             # Each decoder layer drops the tokens that can no longer affect a needed output.
-            kept_indices = None
+            kept = None
             if layer_idx >= first_decoder_layer:
                 lookback = self.config.compute_lookback(layer_idx, self.bounded_replay)
-                batch, kept_indices = batch.drop_unneeded(lookback)
-            if kept_indices is not None:
-                gates = gates_task.join()
-                if len(kept_indices) == 0:
-                    for cached_layer in self.cached_layers:
-                        cached_layer.skip()
-                    zeros = x.new_zeros(num_unsharded_tokens, self.config.hidden_size)
-                    return ModelOutput(zeros, [zeros] * len(aux_hidden_layers))
-                residual = residual.index_select(0, kept_indices)
-                x = x.index_select(0, kept_indices)
-                gates = gates.index_select(0, kept_indices)
+                batch, kept = batch.drop_unneeded(lookback)
+            if kept is not None:
+                residual.select_tokens(kept)
+                if len(kept.indices) == 0:
+                    if kv_task is not None:
+                        kv_task.join()
+                    return self._skip_decoder(x.new_zeros(num_unsharded_tokens, x.shape[1]), len(aux_hidden_layers))
+                x = kept.apply(x)
                 cos_sin_by_ratio = self.rope(batch)
-                indexer_result.select_tokens(kept_indices)
+                indexer_result.select_tokens(kept)
 
-            # Unless tokens were dropped, the gates are computed while attention runs.
-            x = layer.attn(x, indexer_result, cos_sin_by_ratio[layer.compress_ratio], batch)
-            if kept_indices is None:
-                gates = gates_task.join()
-            residual = hc_post(residual, x, gates)
+            residual.write(layer.attn(x, indexer_result, cos_sin_by_ratio[layer.compress_ratio], batch, kv_task))
+            layer.run_ffn(residual, batch)
 
-            x, gates_task = hc_pre(residual, layer.hc_ffn, layer.ffn_norm, gates)
-            x = layer.ffn(x, batch)
-            gates = gates_task.join()
-            residual = hc_post(residual, x, gates)
+        return ModelOutput(batch.restore_all_tokens(residual.collapse(self.norm)), aux_hidden_states.values)
 
-        hidden_states = hc_head(residual, gates, self.norm)
-        return ModelOutput(batch.restore_all_tokens(hidden_states), aux_hidden_states)
+    def _skip_decoder(self, zeros: Tensor, num_aux_layers: int) -> ModelOutput:
+        """Ends a pass in which no token is needed any more. `zeros` is [num_tokens, hidden_size]."""
+        for cached_layer in self.cached_layers:
+            cached_layer.skip()
+        return ModelOutput(zeros, zeros.repeat(1, num_aux_layers) if num_aux_layers else None)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.head(hidden_states)

@@ -8,7 +8,7 @@ from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekLayerBase
 from rorqual.models.deepseek.config import DeepseekConfig
 from rorqual.models.layers.attention import AttentionSizes, LatentAttention
-from rorqual.ops.mhc import hc_post, hc_pre
+from rorqual.models.layers.mhc import Residual
 
 
 class DraftLayer(DeepseekLayerBase):
@@ -27,22 +27,8 @@ class DraftLayer(DeepseekLayerBase):
         window_region = layout.regions[f"{layer_idx}.window"]
         self.attn = LatentAttention(attention_sizes, weights, f"mtp.{draft_layer_idx}.attn", window_region)
 
-    def __call__(
-        self, residual: Tensor, previous_gates: Tensor | None, cos_sin: Tensor, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the next residual, [num_tokens, hc_mult, hidden_size], and the MoE's mHC gates.
-
-        Gates are [num_tokens, num_hc_gates] float32. With `previous_gates`, each sublayer reads the residual with the
-        gates of the sublayer before it, as in V4.1. Without them it reads with its own, as in V4.
-        """
-        x, gates_task = hc_pre(residual, self.hc_attn, self.attn_norm, previous_gates)
-        x = self.attn(x, None, cos_sin, batch)
-        gates = gates_task.join()
-        residual = hc_post(residual, x, gates)
-
-        if previous_gates is not None:
-            previous_gates = gates
-        x, gates_task = hc_pre(residual, self.hc_ffn, self.ffn_norm, previous_gates)
-        x = self.ffn(x, batch)
-        gates = gates_task.join()
-        return hc_post(residual, x, gates), gates
+    def __call__(self, residual: Residual, cos_sin: Tensor, batch: Batch) -> None:
+        """Runs attention and the MoE, which both write to the residual."""
+        x = self.read_attn_input(residual)
+        residual.write(self.attn(x, None, cos_sin, batch))
+        self.run_ffn(residual, batch)

@@ -14,9 +14,8 @@ from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.drafters.context import DraftContext
 from rorqual.models.drafters.draft_layer import DraftLayer
 from rorqual.models.interface import ModelOutput
-from rorqual.models.layers.mhc import load_hyper_connection
+from rorqual.models.layers.mhc import Residual, load_hyper_connection
 from rorqual.ops.linear import linear
-from rorqual.ops.mhc import hc_head, hc_pre
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.sampling import NO_TOKEN, MarkovHead, sample_markov_drafts
 
@@ -88,7 +87,8 @@ class DSparkDrafter:
 
     def observe(self, output: ModelOutput, batch: Batch) -> None:
         """Writes every layer's sliding window from the target model's auxiliary hidden states. No layer runs."""
-        context = linear(torch.cat(list(output.aux_hidden_states), dim=1), self.main_proj)
+        assert output.aux_hidden_states is not None
+        context = linear(output.aux_hidden_states, self.main_proj)
         context = rms_norm(context, self.main_norm)
         cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
         for layer in self.layers:
@@ -99,14 +99,9 @@ class DSparkDrafter:
         num_seqs = len(hidden_states)
         block_size = self.config.dspark_block_size
         batch = context.build_batch(block_size, filler_id=self.config.dspark_noise_token_id)
-        residual, gates = self._run_layers(batch)
-
-        if self.hc_head is None:
-            x = hc_head(residual, gates, self.norm)
-        else:
-            # Unlike `hc_head`, `hc_pre` also returns the gates, which the confidence head needs.
-            x, gates_task = hc_pre(residual, self.hc_head, self.norm)
-            gates = gates_task.join()
+        residual = self._run_layers(batch)
+        x = residual.collapse(self.norm) if self.hc_head is None else residual.read(self.hc_head, self.norm).values
+        gates = residual.get_gates()
 
         x = x.view(num_seqs, block_size, -1)[:, : context.num_drafts].flatten(0, 1).contiguous()
         base_logits = self.target.head(x).view(num_seqs, context.num_drafts, -1)
@@ -119,20 +114,17 @@ class DSparkDrafter:
 
         # A draft's confidence depends only on earlier tokens, so dropping drafts by it keeps sampling exact.
         previous_ids = torch.cat((sampled_ids[:, None], draft_ids[:, :-1]), dim=1)
-        confidence_logits = self.compute_confidence(residual, gates, previous_ids)
+        confidence_logits = self.compute_confidence(residual.get_copies(), gates, previous_ids)
         acceptance_probs = confidence_logits.sigmoid().cumprod(dim=1)
         return draft_ids.where(acceptance_probs >= self.min_confidence, NO_TOKEN)
 
-    def _run_layers(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Returns the final residual and the last sublayer's gates, for a batch of one chunk per sequence."""
-        residual = self.target.embed_residual(batch.token_ids)
-        previous_gates = None if self.initial_gates is None else self.initial_gates.repeat(len(residual), 1)
+    def _run_layers(self, batch: Batch) -> Residual:
+        """Returns the final residual, for a batch of one chunk per sequence."""
+        residual = Residual(self.target.embed_residual(batch.token_ids), self.initial_gates)
         cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
         for layer in self.layers:
-            residual, gates = layer(residual, previous_gates, cos_sin, batch)
-            if previous_gates is not None:
-                previous_gates = gates
-        return residual, gates
+            layer(residual, cos_sin, batch)
+        return residual
 
     def compute_confidence(self, residual: Tensor, gates: Tensor, previous_ids: Tensor) -> Tensor:
         """Returns the logit of the probability that each draft is accepted, given that those before it are.

@@ -11,9 +11,8 @@ from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.drafters.context import DraftContext
 from rorqual.models.drafters.draft_layer import DraftLayer
 from rorqual.models.interface import ModelOutput
-from rorqual.models.layers.mhc import load_hyper_connection
+from rorqual.models.layers.mhc import Residual, hc_head, load_hyper_connection
 from rorqual.ops.linear import linear
-from rorqual.ops.mhc import hc_head
 from rorqual.ops.norm import rms_norm
 from rorqual.ops.sampling import sample_drafts
 
@@ -58,17 +57,17 @@ class MTPDrafter:
             return batch.token_ids.new_empty(len(hidden_states), 0)
 
         [layer] = self.layers
-        residual = hidden_states
         token_ids = batch.token_ids
         draft_ids = []
         for depth in range(context.num_drafts):
             if depth:
                 batch = context.build_batch(position_offset=depth - 1)
             cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
-            residual = self._combine_inputs(residual, token_ids)
-            residual, _ = layer(residual, None, cos_sin, batch)
+            residual = Residual(self._combine_inputs(hidden_states, token_ids))
+            layer(residual, cos_sin, batch)
+            hidden_states = residual.get_copies()
 
-            logits = self.target.head(hc_head(residual, self.hc_head, self.norm))
+            logits = self.target.head(hc_head(hidden_states, self.hc_head, self.norm))
             token_ids = sample_drafts(logits, context.seq_indices, depth, context.sampler)
             draft_ids.append(token_ids)
         return torch.stack(draft_ids, dim=1)

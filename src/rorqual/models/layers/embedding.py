@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rorqual.ops.collectives import all_reduce
 from rorqual.ops.linear import CpuFp16Weight, LinearWeight, linear
 from rorqual.parallel.group import Group
 
@@ -26,7 +27,7 @@ class VocabParallelEmbedding:
         embeddings = self.weight.index_select(0, clamped_ids)
         is_outside_range = clamped_ids != local_ids
         embeddings.masked_fill_(is_outside_range[:, None], 0)
-        return self.tp_group.all_reduce(embeddings)
+        return all_reduce(embeddings, self.tp_group)
 
 
 class ParallelLMHead:

@@ -10,6 +10,7 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.linear import LinearWeight, linear, quantize_activations
+from rorqual.ops.mhc import ExpertOutputs, SublayerInput
 from rorqual.ops.moe import Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
 
 # Up to this many tokens, the routed experts all start at once and need the whole GPU, so they wait for the shared
@@ -57,6 +58,7 @@ class MoE:
 
         stacks, self.cached_layer = weights.load_experts(prefix, sizes.local_experts, ("w1", "w3"), ("w2",))
         self.w13, self.w2 = stacks  # They are shaped as in `SharedExpert`, with a leading axis of experts or slots.
+        self.input_fp8_group_size = 0 if self.w13.scales is None else sizes.fp8_block_size
         if self.cached_layer:
             self.cached_layer.router = self.router
 
@@ -69,9 +71,19 @@ class MoE:
                 w2=weights.load_linear(f"{shared_prefix}.w2"),
             )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """Returns the weighted sum of each token's experts. `x` and the result are [num_tokens, hidden_size]."""
-        partial_sums = self._run_local_experts(batch.cp_all_gather(x), batch.unsharded)
+    def __call__(self, x: SublayerInput, batch: Batch) -> Tensor | ExpertOutputs:
+        """Returns the weighted sum of each token's experts. `x` and the result are [num_tokens, hidden_size].
+
+        A single rank leaves the sum to the kernel that adds it to the residual.
+        """
+        if batch.cp_info is not None:
+            x = SublayerInput(batch.cp_all_gather(x.values), fp8=None)
+        outputs = self._run_local_experts(x.values, x.fp8, batch.unsharded)
+        if self.mesh.world_group.size == 1:
+            return outputs
+
+        assert outputs.shared is not None
+        partial_sums = moe_combine(outputs.routed, outputs.shared, outputs.topk_indices)
         if batch.cp_info is None:
             return self.mesh.world_group.all_reduce(partial_sums)
 
@@ -80,10 +92,12 @@ class MoE:
         partial_sums = self.mesh.cp_group.reduce_scatter(sums_in_rank_order)
         return self.mesh.tp_group.all_reduce(partial_sums)
 
-    def _run_local_experts(self, x: Tensor, batch: Batch) -> Tensor:
-        """Returns this rank's term of the output, for all tokens of the unsharded batch."""
+    def _run_local_experts(self, x: Tensor, x_fp8: Fp8Activations | None, batch: Batch) -> ExpertOutputs:
+        """Returns this rank's terms of the output, for all tokens of the unsharded batch."""
         num_tokens = len(x)
-        expert_input = x if self.w13.scales is None else quantize_activations(x, self.fp8_block_size)
+        if x_fp8 is None and self.input_fp8_group_size:
+            x_fp8 = quantize_activations(x, self.input_fp8_group_size)
+        expert_input = x if x_fp8 is None else x_fp8
         shared_task = SideStreamTask(lambda: self._run_shared_expert(x, expert_input), num_tokens)
 
         topk_indices, topk_weights = route(linear(x, self.gate, torch.float32), self.router, batch)
@@ -106,7 +120,7 @@ class MoE:
             )
             routed_output = moe_matmul(intermediate, self.w2, pass_assignments, routed_output)
         assert routed_output is not None
-        return moe_combine(routed_output, shared_task.join(), topk_indices)
+        return ExpertOutputs(routed_output, shared_task.join(), topk_indices)
 
     def _run_shared_expert(self, x: Tensor, quantized_x: Tensor | Fp8Activations) -> Tensor:
         """Runs the shared expert. If its weights are quantized, it reuses the routed experts' input."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rorqual.batch.batch import Batch
-from rorqual.ops.rope import compute_inv_freq, compute_yarn_inv_freq, rope_cos_sin
+from rorqual.ops.rope import compute_inv_freq, compute_yarn_inv_freq, rope_tables
 
 
 class YarnScaling(NamedTuple):
@@ -55,15 +55,17 @@ class RotaryEmbedding:
         # Ratio 1 is always included, because its entries start at the tokens' own positions.
         self.compress_ratios = sorted({1, *sizes.compress_ratios} - {0})
         inv_freqs = [window_inv_freq] + [compress_inv_freq] * len(self.compress_ratios)
-        offsets = [0] + [ratio - 1 for ratio in self.compress_ratios]
-        self.inv_freq = torch.stack(inv_freqs)[:, None].to(device)  # [num_tables, 1, rope_dim / 2] float32
-        self.position_offsets = torch.tensor(offsets, dtype=torch.int32)[:, None].to(device)  # [num_tables, 1] int32
-        self.magnitude = torch.ones((), dtype=torch.float32, device=device)
+        self.inv_freq = torch.stack(inv_freqs).to(device)  # [num_tables, rope_dim / 2] float32
+        self.table_ratios = torch.tensor([1, *self.compress_ratios], dtype=torch.int32).to(device)  # [num_tables] int32
 
     def __call__(self, batch: Batch) -> dict[int, RopeCosSin]:
-        """Returns the batch's cosines and sines for each compress ratio. Ratio 0 stands for window-only layers."""
-        positions = batch.unsharded.positions - self.position_offsets
-        window_table, *entry_tables = rope_cos_sin(positions, self.inv_freq, self.magnitude)
+        """Returns the batch's cosines and sines for each compress ratio. Ratio 0 stands for window-only layers.
+
+        The same kernel counts each token's entries, which are left in the batch for `count_visible_entries`.
+        """
+        cos_sin, num_entries = rope_tables(batch.unsharded.positions, self.inv_freq, self.table_ratios)
+        batch.unsharded.num_visible_by_ratio.update(zip(self.compress_ratios, num_entries[1:], strict=True))
+        window_table, *entry_tables = cos_sin
         window_table = batch.cp_select(window_table)
         token_table = batch.cp_select(entry_tables[0])
 
@@ -74,4 +76,5 @@ class RotaryEmbedding:
 
     def compute_window_cos_sin(self, positions: Tensor) -> Tensor:
         """Maps [num_tokens] int32 positions to a window-only layer's [num_tokens, rope_dim / 2, 2] float32 table."""
-        return rope_cos_sin(positions, self.inv_freq[0], self.magnitude)
+        cos_sin, _ = rope_tables(positions, self.inv_freq[:1], self.table_ratios[:1])
+        return cos_sin[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.kv_cache.layout import KVCacheLayout
-from rorqual.models.interface import ForwardPass, ModelOutput, run_to_end
+from rorqual.models.interface import ForwardPass, ModelOutput
 from rorqual.models.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from rorqual.models.llama.config import LlamaConfig
 from rorqual.ops.collectives import all_reduce
@@ -96,9 +96,6 @@ class LlamaModel:
             self.lm_head = ParallelLMHead(LinearWeight(self.embed.weight), tp_group)
         else:
             self.lm_head = ParallelLMHead(weights.load_prepacked_linear(table_names[-1]), tp_group)
-
-    def forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ModelOutput:
-        return run_to_end(self.iter_forward(batch, aux_hidden_layers))
 
     def iter_forward(self, batch: Batch, aux_hidden_layers: Sequence[int] = ()) -> ForwardPass:
         """Runs all layers. The hidden states are the residual before the final norm, [num_tokens, hidden_size]."""

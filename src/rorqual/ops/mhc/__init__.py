@@ -1,5 +1,29 @@
 """Manifold-constrained hyper-connections (mHC), which replace the plain residual connection in DeepSeek V4 and V4.1."""
 
-from rorqual.ops.mhc.reference import HyperConnection, hc_head, hc_post, hc_pre, split_fp32_weight
+from rorqual.ops.mhc.reference import (
+    ExpertOutputs,
+    HyperConnection,
+    SublayerInput,
+    SublayerOutput,
+    build_hyper_connection,
+    hc_collapse,
+    hc_gates,
+    hc_mean,
+    hc_post,
+    hc_pre,
+    hc_project,
+)
 
-__all__ = ["HyperConnection", "hc_head", "hc_post", "hc_pre", "split_fp32_weight"]
+__all__ = [
+    "ExpertOutputs",
+    "HyperConnection",
+    "SublayerInput",
+    "SublayerOutput",
+    "build_hyper_connection",
+    "hc_collapse",
+    "hc_gates",
+    "hc_mean",
+    "hc_post",
+    "hc_pre",
+    "hc_project",
+]

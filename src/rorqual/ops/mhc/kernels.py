@@ -1,210 +1,358 @@
-"""The Triton kernels and launchers of mHC. `reference.py` describes the pre, post and comb gates."""
+"""The portable kernels and the launchers of mHC. `reference.py` describes the pre, post and comb gates.
 
-from typing import Any
+`hc_pre` adds the output, projects the residual, and collapses it, each in its own kernel. Hopper's kernels in `sm90.py`
+do the first two in one pass. If the pre gates are given they also collapse, which leaves only the norm.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.arithmetic import round_to_dtype
-from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
-from rorqual.ops.mhc.reference import HyperConnection
+from rorqual.device.target import current_target
+from rorqual.ops.common.arithmetic import dot, exponent_to_scale, quantize_fp8, round_to_dtype
+from rorqual.ops.common.launch import cached_constexpr, import_sm90_kernels, launch, next_power_of_2, pdl_wait
+from rorqual.ops.linear.matmul_loops import ActivationArgs, allocate_fp8_activations, build_activation_args
+from rorqual.ops.mhc.arithmetic import (
+    OutputArgs,
+    ResidualArgs,
+    add_output,
+    build_output_args,
+    build_residual_args,
+    collapse,
+    load_copies,
+    load_gates,
+    load_output,
+    store_copies,
+    sum_pairwise,
+)
+from rorqual.ops.mhc.reference import FP8_GROUP_SIZE, HyperConnection, SublayerInput, SublayerOutput
 from rorqual.ops.norm import RMSNorm
-from rorqual.ops.norm.kernels import choose_norm_warps
 from rorqual.sizes import cdiv
 
-# These replace the results of `_build_gate_args` when a kernel is given the previous sublayer's gates.
-_NO_GATE_ARGS: dict[str, Any] = {
-    "projected_ptr": None,
-    "base_ptr": None,
-    "scale_ptr": None,
-    "hc_eps": None,
-    "NUM_GATES": 0,
-    "NUM_PIECES": 0,
-}
+_CHANNELS_PER_TERM = 1024  # A term of the portable projections covers this many channels of one copy.
+TUNE = {"hopper": True, "block_m": 128, "k2_warps": 4, "k2_vec": 8, "early": False}
 
 
-@triton.jit
-def _sum_pieces(projected_ptrs: tl.tensor, NUM_GATES: tl.constexpr, NUM_PIECES: tl.constexpr) -> tl.tensor:
-    """Adds up the projections by the pieces of a split float32 weight, given pointers into the first piece."""
-    total = tl.load(projected_ptrs)
-    for piece in tl.static_range(1, NUM_PIECES):
-        total += tl.load(projected_ptrs + piece * NUM_GATES)
-    return total
+class _GateArgs(NamedTuple):
+    """The result of `hc_project`, and the parameters that turn it into gates."""
+
+    projections_ptr: tl.tensor  # [num_tokens, num_terms, num_columns] float32
+    base_ptr: tl.tensor  # [num_gates] float32
+    scale_ptr: tl.tensor  # [1 or 3] float32
+    hc_eps: float
+    norm_eps: float
+    num_terms: tl.constexpr
+    block_terms: tl.constexpr  # This is `num_terms` rounded up to a power of two.
+    num_columns: tl.constexpr
+    num_gates: tl.constexpr
+    residual_size: tl.constexpr
 
 
-@triton.jit
-def _compute_logits(
-    projected_ptr: tl.tensor,
-    gate_indices: tl.tensor,
-    scale: tl.tensor,
-    base_ptr: tl.tensor,
+def _build_gate_args(projections: Tensor, hc: HyperConnection, norm_eps: float) -> _GateArgs:
+    _, num_terms, num_columns = projections.shape
+    return _GateArgs(
+        projections_ptr=projections,
+        base_ptr=hc.base,
+        scale_ptr=hc.scale,
+        hc_eps=hc.eps,
+        norm_eps=norm_eps,
+        num_terms=cached_constexpr(num_terms),
+        block_terms=cached_constexpr(next_power_of_2(num_terms)),
+        num_columns=cached_constexpr(num_columns),
+        num_gates=cached_constexpr(hc.base.shape[0]),
+        residual_size=cached_constexpr(hc.projection.values.shape[1]),
+    )
+
+
+def hc_pre(
+    residual: Tensor,
+    previous_output: SublayerOutput | None,
+    hc: HyperConnection,
+    norm: RMSNorm,
+    pre_gates: Tensor | None,
+    fp8_group_size: int,
+) -> tuple[Tensor, SublayerInput, Tensor | None]:
+    """Widens smaller FP8 groups to 128 channels. `Fp8Activations` explains why that is harmless."""
+    collapsed = None
+    if _use_sm90(residual):
+        sm90 = import_sm90_kernels("mhc")
+        if previous_output is not None and not sm90.can_add(previous_output):
+            residual = hc_post(residual, previous_output)
+            previous_output = None
+        residual, projections, collapsed = sm90.update_and_project(residual, previous_output, hc, pre_gates)
+    else:
+        if previous_output is not None:
+            residual = hc_post(residual, previous_output)
+        projections = hc_project(residual, hc) if pre_gates is None else None
+
+    if collapsed is not None:
+        x = _collapse(collapsed, None, norm, fp8_group_size)
+    elif pre_gates is not None:
+        x = _collapse(residual, pre_gates, norm, fp8_group_size)
+    else:
+        x = _collapse(residual, _build_gate_args(projections, hc, norm.eps), norm, fp8_group_size)
+    if TUNE.get("side"):
+        projections = None
+    return residual, x, projections
+
+
+def _use_sm90(residual: Tensor) -> bool:
+    _, hc_mult, hidden_size = residual.shape
+    is_released_shape = hc_mult == 4 and hidden_size % 128 == 0 and residual.dtype == torch.bfloat16
+    return TUNE["hopper"] and is_released_shape and current_target().is_hopper
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _hc_project_kernel(
+    residual: ResidualArgs,
+    weight_ptr: tl.tensor,  # [NUM_PIECES, NUM_GATES, hc_mult, hidden_size] in the model's dtype
+    out_ptr: tl.tensor,  # [num_tokens, num_terms, NUM_COLUMNS] float32
+    num_tokens: int,
     NUM_GATES: tl.constexpr,
     NUM_PIECES: tl.constexpr,
-) -> tl.tensor:
-    """Returns one token's float32 logits for the gates at `gate_indices`."""
-    return _sum_pieces(projected_ptr + gate_indices, NUM_GATES, NUM_PIECES) * scale + tl.load(base_ptr + gate_indices)
+    NUM_COLUMNS: tl.constexpr,
+    CHANNELS_PER_TERM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each program computes one term of the projections of BLOCK_M tokens. The grid is (token tiles, num_terms)."""
+    WIDTH: tl.constexpr = residual.hidden_size
+    term = tl.program_id(1)
+    copy_idx = term % residual.hc_mult
+    first_channel = term // residual.hc_mult * CHANNELS_PER_TERM
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = tl.arange(0, NUM_COLUMNS)[None, :]
+    x_ptrs = residual.values_ptr + tokens * residual.token_stride + copy_idx * residual.copy_stride
+    weight_ptrs = weight_ptr + (columns * residual.hc_mult + copy_idx) * WIDTH
+
+    pdl_wait()
+    products = tl.zeros((BLOCK_M, NUM_COLUMNS), tl.float32)
+    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    for offset in range(0, min(CHANNELS_PER_TERM, WIDTH), BLOCK_K):
+        channels = first_channel + offset + tl.arange(0, BLOCK_K)
+        x = tl.load(x_ptrs + channels[None, :], mask=(tokens < num_tokens) & (channels[None, :] < WIDTH), other=0.0)
+        squares = tl.fma(x.to(tl.float32), x.to(tl.float32), squares)
+        weight_mask = (columns < NUM_GATES) & (channels[:, None] < WIDTH)
+        for piece in tl.static_range(NUM_PIECES):
+            piece_ptrs = weight_ptrs + piece * NUM_GATES * residual.hc_mult * WIDTH + channels[:, None]
+            products = dot(x, tl.load(piece_ptrs, mask=weight_mask, other=0.0), products)
+
+    out_ptrs = out_ptr + (tokens * tl.num_programs(1) + term) * NUM_COLUMNS + columns
+    tl.store(out_ptrs, tl.where(columns < NUM_GATES, products, sum_pairwise(squares)), mask=tokens < num_tokens)
+
+
+def hc_project(residual: Tensor, hc: HyperConnection) -> Tensor:
+    if _use_sm90(residual):
+        projections: Tensor = import_sm90_kernels("mhc").update_and_project(residual, None, hc, None, True)[1]
+        return projections
+
+    num_tokens, hc_mult, hidden_size = residual.shape
+    num_gates = hc.base.shape[0]
+    num_terms = hc_mult * cdiv(hidden_size, _CHANNELS_PER_TERM)
+    num_columns = next_power_of_2(num_gates + 1, minimum=16)
+    out = residual.new_empty(num_tokens, num_terms, num_columns, dtype=torch.float32)
+
+    # A larger tile reads the weights less often. Float32 and more copies leave no room for one.
+    is_narrow = hc_mult <= 4 and residual.dtype != torch.float32
+    block_m = TUNE["block_m"] if is_narrow and num_tokens > 512 else 16
+    launch(
+        _hc_project_kernel,
+        (cdiv(num_tokens, block_m), num_terms),
+        build_residual_args(residual),
+        hc.projection.values,
+        out,
+        num_tokens,
+        NUM_GATES=num_gates,
+        NUM_PIECES=hc.projection.values.shape[0] // num_gates,
+        NUM_COLUMNS=num_columns,
+        CHANNELS_PER_TERM=_CHANNELS_PER_TERM,
+        BLOCK_M=block_m,
+        BLOCK_K=64 if is_narrow else 32,
+        num_stages=6 if is_narrow and block_m == 16 else 3,
+        num_warps=8 if block_m == 128 else 4,
+    )
+    return out
 
 
 @triton.jit
 def _hc_collapse_kernel(
-    residual_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] in the model's dtype
-    projected_ptr: tl.tensor | None,  # [num_tokens, NUM_PIECES, NUM_GATES] float32
-    base_ptr: tl.tensor | None,  # [NUM_GATES] float32
-    scale_ptr: tl.tensor | None,  # [1 or 3] float32
-    hc_eps: float | None,
-    NUM_GATES: tl.constexpr,
-    NUM_PIECES: tl.constexpr,
-    previous_gates_ptr: tl.tensor | None,  # [num_tokens, HC_MULT * (HC_MULT + 2)] float32
-    norm_weight_ptr: tl.tensor,  # [HIDDEN_SIZE] float32
+    residual: ResidualArgs,
+    pre_gates_ptr: tl.tensor | None,  # [num_tokens, at least hc_mult] float32
+    pre_gates_stride: int,
+    gate: _GateArgs | None,
+    norm_weight_ptr: tl.tensor,  # [hidden_size] float32
     norm_eps: float,
-    out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] in the model's dtype
-    inv_rms_ptr: tl.tensor,  # [num_tokens, 1] float32
-    HC_MULT: tl.constexpr,
-    HIDDEN_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    out_ptr: tl.tensor,  # [num_tokens, hidden_size] in the model's dtype
+    fp8_out: ActivationArgs | None,  # [num_tokens, hidden_size] FP8
+    HAS_TOKEN_SCALE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each program collapses and normalizes one token's residual. The grid is (num_tokens,).
 
-    If `previous_gates_ptr` is given, the six arguments before it are unused.
+    The pre gates are given, or are computed from `gate`. With neither, the residual is one copy that is collapsed
+    already. The channels are a tuple of [BLOCK_GROUPS, 128] blocks, which avoids padding them to a power of two.
     """
-    token = tl.program_id(0).to(tl.int64)
-    channels = tl.arange(0, BLOCK_SIZE)
-    norm_weight_ptrs = norm_weight_ptr + channels
-    norm_weight = tl.load(norm_weight_ptrs, mask=channels < HIDDEN_SIZE, other=0.0)
+    WIDTH: tl.constexpr = residual.hidden_size
+    BLOCK_SIZE: tl.constexpr = BLOCK_GROUPS * 128
+    NUM_BLOCKS: tl.constexpr = (WIDTH + BLOCK_SIZE - 1) // BLOCK_SIZE
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+    # The last tokens come first, because the previous kernel has just left them in L2.
+    token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+    block_groups = tl.arange(0, BLOCK_GROUPS)[:, None]
+    block_channels = block_groups * 128 + tl.arange(0, 128)[None, :]
+    norm_weights: tl.tuple = ()
+    for block in tl.static_range(NUM_BLOCKS):
+        channels = block * BLOCK_SIZE + block_channels
+        norm_weights += (tl.load(norm_weight_ptr + channels, mask=channels < WIDTH, other=0.0),)
+    if gate is not None:
+        scale = tl.load(gate.scale_ptr)
+        bases = load_gates(gate.base_ptr, residual.hc_mult)
 
     pdl_wait()
-    copies: tl.tuple = ()
-    for i in tl.static_range(HC_MULT):
-        copy_ptrs = residual_ptr + (token * HC_MULT + i) * HIDDEN_SIZE + channels
-        copies += (tl.load(copy_ptrs, mask=channels < HIDDEN_SIZE, other=0.0),)
+    if gate is not None:
+        terms = tl.arange(0, gate.block_terms)
+        term_ptrs = gate.projections_ptr + (token * gate.num_terms + terms) * gate.num_columns
+        projections: tl.tuple = ()
+        for i in tl.static_range(residual.hc_mult):
+            projections += (tl.load(term_ptrs + i, mask=terms < gate.num_terms, other=0.0),)
+        residual_squares = tl.load(term_ptrs + gate.num_gates, mask=terms < gate.num_terms, other=0.0)
+    elif pre_gates_ptr is not None:
+        pre_gates = load_gates(pre_gates_ptr + token * pre_gates_stride, residual.hc_mult)
+    copies_by_block: tl.tuple = ()
+    for block in tl.static_range(NUM_BLOCKS):
+        channels = block * BLOCK_SIZE + block_channels
+        copies_by_block += (load_copies(residual, token, channels, channels < WIDTH),)
 
-    # The gates' inputs are loaded before the first reduction, which these loads would otherwise wait for.
+    if gate is not None:
+        scale *= tl.rsqrt(tl.sum(residual_squares) / gate.residual_size + gate.norm_eps)
+        pre_gates = ()
+        for i in tl.static_range(residual.hc_mult):
+            pre_gates += (tl.sigmoid(tl.fma(tl.sum(projections[i]), scale, bases[i])) + gate.hc_eps,)
+
     squares = 0.0
-    logits: tl.tuple = ()
-    bases: tl.tuple = ()
-    previous_pre: tl.tuple = ()
-    for i in tl.static_range(HC_MULT):
-        squares += copies[i].to(tl.float32) * copies[i].to(tl.float32)
-        if previous_gates_ptr is None:
-            projection = _sum_pieces(projected_ptr + token * NUM_PIECES * NUM_GATES + i, NUM_GATES, NUM_PIECES)
-            logits += (projection * tl.load(scale_ptr),)
-            bases += (tl.load(base_ptr + i),)
-        else:
-            previous_pre += (tl.load(previous_gates_ptr + token * HC_MULT * (HC_MULT + 2) + i),)
-    inv_rms = tl.rsqrt(tl.sum(squares) / (HC_MULT * HIDDEN_SIZE) + norm_eps)
+    magnitudes = 0.0
+    weighted: tl.tuple = ()
+    for block in tl.static_range(NUM_BLOCKS):
+        copies = copies_by_block[block]
+        collapsed = (copies[0] if gate is None and pre_gates_ptr is None else collapse(copies, pre_gates)).to(
+            tl.float32
+        )
+        squares = tl.fma(collapsed, collapsed, squares)
+        weighted += (collapsed * norm_weights[block],)
+        magnitudes = tl.maximum(magnitudes, tl.abs(weighted[block]))
 
-    collapsed = 0.0
-    for i in tl.static_range(HC_MULT):
-        pre = tl.sigmoid(logits[i] * inv_rms + bases[i]) + hc_eps if previous_gates_ptr is None else previous_pre[i]
-        collapsed += pre * copies[i].to(tl.float32)
+    if HAS_TOKEN_SCALE:
+        total, token_amax = tl.reduce((tl.ravel(squares), tl.ravel(magnitudes)), 0, _combine_sum_and_max)
+    else:
+        total = tl.sum(tl.ravel(squares))
+    inv_rms = tl.rsqrt(tl.fma(total, 1 / WIDTH, norm_eps))
 
-    collapsed = round_to_dtype(collapsed, out_ptr.dtype.element_ty)
-    collapsed *= tl.rsqrt(tl.sum(collapsed * collapsed) / HIDDEN_SIZE + norm_eps)
-    tl.store(out_ptr + token * HIDDEN_SIZE + channels, collapsed * norm_weight, mask=channels < HIDDEN_SIZE)
-    tl.store(inv_rms_ptr + token, inv_rms)
+    for block in tl.static_range(NUM_BLOCKS):
+        channels = block * BLOCK_SIZE + block_channels
+        x = round_to_dtype(weighted[block] * inv_rms, DTYPE)
+        tl.store(out_ptr + token * WIDTH + channels, x, mask=channels < WIDTH)
+        if fp8_out is not None:
+            # Rounding keeps the order of magnitudes, so this is exactly the largest one in `x`.
+            amax = token_amax if HAS_TOKEN_SCALE else tl.max(tl.abs(weighted[block]), 1, keep_dims=True)
+            _, exponents = quantize_fp8(tl.broadcast_to(round_to_dtype(amax * inv_rms, DTYPE), BLOCK_GROUPS, 1))
+            values = (x * exponent_to_scale(2 * 127 - exponents)).to(tl.float8e4nv)
+            tl.store(fp8_out.values_ptr + token * WIDTH + channels, values, mask=channels < WIDTH)
+            groups = block * BLOCK_GROUPS + block_groups
+            scale_ptrs = fp8_out.scales_ptr + groups * fp8_out.scale_stride + token
+            tl.store(scale_ptrs, exponent_to_scale(exponents), mask=groups * 128 < WIDTH)
 
 
-def hc_collapse(
-    residual: Tensor,
-    projected: Tensor | None,
-    hc: HyperConnection | None,
-    norm: RMSNorm,
-    previous_gates: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    num_tokens, hc_mult, hidden_size = residual.shape
-    out = residual.new_empty(num_tokens, hidden_size)
-    inv_rms = residual.new_empty(num_tokens, 1, dtype=torch.float32)
-    block_size = next_power_of_2(hidden_size)
-    gate_args = _NO_GATE_ARGS if projected is None or hc is None else _build_gate_args(projected, hc)
+@triton.jit
+def _combine_sum_and_max(
+    left_sum: tl.tensor, left_max: tl.tensor, right_sum: tl.tensor, right_max: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return left_sum + right_sum, tl.maximum(left_max, right_max)
+
+
+def _collapse(residual: Tensor, gates: Tensor | _GateArgs | None, norm: RMSNorm, fp8_group_size: int) -> SublayerInput:
+    """Launches `_hc_collapse_kernel`, whose tiles must not depend on the batch, since they order its sums."""
+    num_tokens, _, hidden_size = residual.shape
+    values = residual.new_empty(num_tokens, hidden_size)
+    fp8 = allocate_fp8_activations(values, hidden_size) if fp8_group_size else None
+    pre_gates = gates if isinstance(gates, Tensor) else None
+    num_warps = TUNE["k2_warps"]
     launch(
         _hc_collapse_kernel,
         (num_tokens,),
-        residual,
-        **gate_args,
-        previous_gates_ptr=previous_gates,
-        norm_weight_ptr=norm.weight,
-        norm_eps=norm.eps,
-        out_ptr=out,
-        inv_rms_ptr=inv_rms,
-        HC_MULT=hc_mult,
-        HIDDEN_SIZE=hidden_size,
-        BLOCK_SIZE=block_size,
-        num_warps=choose_norm_warps(block_size),
+        build_residual_args(residual),
+        pre_gates,
+        0 if pre_gates is None else pre_gates.stride(0),
+        gates if pre_gates is None else None,
+        norm.weight,
+        norm.eps,
+        values,
+        None if fp8 is None else build_activation_args(fp8),
+        HAS_TOKEN_SCALE=fp8_group_size > FP8_GROUP_SIZE,
+        BLOCK_GROUPS=num_warps * TUNE["k2_vec"] // 4,
+        EARLY=TUNE["early"],
+        num_warps=num_warps,
     )
-    return out, inv_rms
+    return SublayerInput(values, fp8)
 
 
-def _build_gate_args(projected: Tensor, hc: HyperConnection) -> dict[str, Any]:
-    """Returns the keyword arguments from which a kernel computes gate logits."""
-    num_gates = len(hc.base)
-    return {
-        "projected_ptr": projected,
-        "base_ptr": hc.base,
-        "scale_ptr": hc.scale,
-        "hc_eps": hc.eps,
-        "NUM_GATES": num_gates,
-        "NUM_PIECES": projected.shape[1] // num_gates,
-    }
+def hc_collapse(residual: Tensor, gates: Tensor, norm: RMSNorm) -> Tensor:
+    return _collapse(residual, gates, norm, fp8_group_size=0).values
 
 
 @triton.jit
 def _hc_gates_kernel(
-    projected_ptr: tl.tensor,  # [num_tokens, NUM_PIECES, NUM_GATES] float32
-    base_ptr: tl.tensor,  # [NUM_GATES] float32
-    scale_ptr: tl.tensor,  # [1 or 3] float32
-    hc_eps: float,
-    NUM_GATES: tl.constexpr,
-    NUM_PIECES: tl.constexpr,
-    inv_rms_ptr: tl.tensor,  # [num_tokens, 1] float32
-    out_ptr: tl.tensor,  # [num_tokens, NUM_GATES] float32
+    gate: _GateArgs,
+    out_ptr: tl.tensor,  # [num_tokens, num_gates] float32
     HC_MULT: tl.constexpr,
     SINKHORN_ITERS: tl.constexpr,
 ) -> None:
     """Each program computes all gates of one token. The grid is (num_tokens,)."""
-    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    copy_indices = tl.arange(0, HC_MULT)
-    projected_ptr += token * NUM_PIECES * NUM_GATES
-    out_ptr += token * NUM_GATES
-    inv_rms = tl.load(inv_rms_ptr + token)
+    columns = tl.arange(0, gate.num_columns)
+    is_gate = columns < gate.num_gates
+    kinds = tl.minimum(columns // HC_MULT, 2)  # 0 is pre, 1 is post, and 2 is comb.
+    scales = tl.load(gate.scale_ptr + kinds, mask=is_gate, other=0.0)
+    bases = tl.load(gate.base_ptr + columns, mask=is_gate, other=0.0)
 
-    pre_scale = inv_rms * tl.load(scale_ptr)
-    pre_logits = _compute_logits(projected_ptr, copy_indices, pre_scale, base_ptr, NUM_GATES, NUM_PIECES)
-    tl.store(out_ptr + copy_indices, tl.sigmoid(pre_logits) + hc_eps)
+    pdl_wait()
+    terms = tl.arange(0, gate.block_terms)[:, None]
+    term_ptrs = gate.projections_ptr + (token * gate.num_terms + terms) * gate.num_columns + columns[None, :]
+    totals = tl.sum(tl.load(term_ptrs, mask=terms < gate.num_terms, other=0.0), 0)
+    squares = tl.sum(tl.where(columns == gate.num_gates, totals, 0.0))
+    logits = totals * (scales * tl.rsqrt(squares / gate.residual_size + gate.norm_eps)) + bases
 
-    if NUM_GATES > HC_MULT:
-        post_indices = HC_MULT + copy_indices
-        post_scale = inv_rms * tl.load(scale_ptr + 1)
-        post_logits = _compute_logits(projected_ptr, post_indices, post_scale, base_ptr, NUM_GATES, NUM_PIECES)
-        tl.store(out_ptr + HC_MULT + copy_indices, 2 * tl.sigmoid(post_logits))
+    out_ptr += token * gate.num_gates
+    sigmoids = tl.sigmoid(logits)
+    tl.store(out_ptr + columns, tl.where(kinds == 0, sigmoids + gate.hc_eps, 2 * sigmoids), mask=is_gate & (kinds < 2))
 
-        cells = HC_MULT * copy_indices[:, None] + copy_indices[None, :]
-        comb_indices = 2 * HC_MULT + cells
-        comb_scale = inv_rms * tl.load(scale_ptr + 2)
-        comb_logits = _compute_logits(projected_ptr, comb_indices, comb_scale, base_ptr, NUM_GATES, NUM_PIECES)
-
+    if gate.num_gates > HC_MULT:
+        cells = 2 * HC_MULT + tl.arange(0, HC_MULT * HC_MULT)
+        comb_logits = tl.reshape(tl.gather(logits, cells, 0), (HC_MULT, HC_MULT))
         # Sinkhorn's iterations normalize rows and columns in turn, starting with a softmax over each row.
         comb = tl.exp(comb_logits - tl.max(comb_logits, 1, keep_dims=True))
-        comb = comb / tl.sum(comb, 1, keep_dims=True) + hc_eps
-        comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
+        comb = comb / tl.sum(comb, 1, keep_dims=True) + gate.hc_eps
+        comb /= tl.sum(comb, 0, keep_dims=True) + gate.hc_eps
         for _ in range(SINKHORN_ITERS - 1):
-            comb /= tl.sum(comb, 1, keep_dims=True) + hc_eps
-            comb /= tl.sum(comb, 0, keep_dims=True) + hc_eps
-        tl.store(out_ptr + 2 * HC_MULT + cells, comb)
+            comb /= tl.sum(comb, 1, keep_dims=True) + gate.hc_eps
+            comb /= tl.sum(comb, 0, keep_dims=True) + gate.hc_eps
+        tl.store(out_ptr + cells, tl.ravel(comb))
 
 
-def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: int) -> Tensor:
-    num_tokens = len(projected)
-    out = projected.new_empty(num_tokens, len(hc.base))
+def hc_gates(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
+    num_tokens = projections.shape[0]
+    out = projections.new_empty(num_tokens, hc.base.shape[0])
     launch(
         _hc_gates_kernel,
         (num_tokens,),
-        **_build_gate_args(projected, hc),
-        inv_rms_ptr=inv_rms,
-        out_ptr=out,
-        HC_MULT=hc_mult,
+        _build_gate_args(projections, hc, norm_eps),
+        out,
+        HC_MULT=hc.hc_mult,
         SINKHORN_ITERS=hc.sinkhorn_iters,
         num_warps=1,
     )
@@ -213,51 +361,59 @@ def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: i
 
 @triton.jit
 def _hc_post_kernel(
-    residual_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] in the model's dtype
-    sublayer_out_ptr: tl.tensor,  # [num_tokens, HIDDEN_SIZE] in the model's dtype
-    gates_ptr: tl.tensor,  # [num_tokens, HC_MULT * (HC_MULT + 2)] float32
-    out_ptr: tl.tensor,  # [num_tokens, HC_MULT, HIDDEN_SIZE] in the model's dtype
-    HC_MULT: tl.constexpr,
-    HIDDEN_SIZE: tl.constexpr,
+    residual: ResidualArgs,
+    output: OutputArgs,
+    out_ptr: tl.tensor,  # [num_tokens, hc_mult, hidden_size] in the model's dtype
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """Each program computes BLOCK_SIZE channels of all copies of one token.
 
     The grid is (num_tokens, channel blocks).
     """
+    HC_MULT: tl.constexpr = residual.hc_mult
+    WIDTH: tl.constexpr = residual.hidden_size
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    copy_indices = tl.arange(0, HC_MULT)[:, None]
-    channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
-
-    # This skips the token's pre gates. Its post gates come next, followed by one row of comb for each source copy.
-    gates_ptr += token * HC_MULT * (HC_MULT + 2) + HC_MULT
-    post = tl.load(gates_ptr + copy_indices)
-    sublayer_out_ptrs = sublayer_out_ptr + token * HIDDEN_SIZE + channels
-    sublayer_out = tl.load(sublayer_out_ptrs, mask=channels < HIDDEN_SIZE)
-    total = post * sublayer_out.to(tl.float32)
-    for source in tl.static_range(HC_MULT):
-        source_ptrs = residual_ptr + (token * HC_MULT + source) * HIDDEN_SIZE + channels
-        source_values = tl.load(source_ptrs, mask=channels < HIDDEN_SIZE).to(tl.float32)
-        comb_row = tl.load(gates_ptr + (source + 1) * HC_MULT + copy_indices)
-        total += comb_row * source_values
-    tl.store(out_ptr + (token * HC_MULT + copy_indices) * HIDDEN_SIZE + channels, total, mask=channels < HIDDEN_SIZE)
+    channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    mask = channels < WIDTH
+    copies = load_copies(residual, token, channels, mask)
+    gates = load_gates(output.gates_ptr + token * HC_MULT * (HC_MULT + 2) + HC_MULT, HC_MULT * (HC_MULT + 1))
+    copies = add_output(copies, load_output(output, token, channels, mask, WIDTH), gates)
+    store_copies(copies, out_ptr, token, channels, mask, WIDTH)
 
 
-def hc_post(residual: Tensor, sublayer_out: Tensor, gates: Tensor) -> Tensor:
-    num_tokens, hc_mult, hidden_size = residual.shape
-    out = torch.empty_like(residual)
-    max_block_size = 1024 if next_power_of_2(num_tokens) > 32 else 256  # Few tokens need more programs to fill the GPU.
+def hc_post(residual: Tensor, output: SublayerOutput) -> Tensor:
+    num_tokens, _, hidden_size = residual.shape
+    out = residual.new_empty(residual.shape)
+    max_block_size = 1024 if num_tokens > 32 else 256  # Few tokens need more programs to fill the GPU.
     block_size = next_power_of_2(hidden_size, maximum=max_block_size)
-    launch(
-        _hc_post_kernel,
-        (num_tokens, cdiv(hidden_size, block_size)),
-        residual,
-        sublayer_out,
-        gates,
-        out,
-        HC_MULT=hc_mult,
-        HIDDEN_SIZE=hidden_size,
-        BLOCK_SIZE=block_size,
-    )
+    grid = (num_tokens, cdiv(hidden_size, block_size))
+    launch(_hc_post_kernel, grid, build_residual_args(residual), build_output_args(output), out, BLOCK_SIZE=block_size)
+    return out
+
+
+@triton.jit
+def _hc_mean_kernel(
+    residual: ResidualArgs,
+    out_ptr: tl.tensor,  # [num_tokens, hidden_size] in the model's dtype
+    out_stride: int,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Each program averages BLOCK_SIZE channels of one token. The grid is (num_tokens, channel blocks)."""
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    mask = channels < residual.hidden_size
+    copies = load_copies(residual, token, channels, mask)
+    total = copies[0].to(tl.float32)
+    for i in tl.static_range(1, residual.hc_mult):
+        total += copies[i].to(tl.float32)
+    tl.store(out_ptr + token * out_stride + channels, total * (1 / residual.hc_mult), mask=mask)
+
+
+def hc_mean(residual: Tensor, out: Tensor) -> Tensor:
+    num_tokens, _, hidden_size = residual.shape
+    block_size = next_power_of_2(hidden_size, maximum=1024)
+    grid = (num_tokens, cdiv(hidden_size, block_size))
+    launch(_hc_mean_kernel, grid, build_residual_args(residual), out, out.stride(0), BLOCK_SIZE=block_size)
     return out

@@ -1,4 +1,4 @@
-"""The mHC functions that models call, and the reference implementations of the operations behind them.
+"""The parameters of mHC, and the reference implementations of its operations.
 
 The residual holds `hc_mult` copies of each token's hidden state. Around each sublayer, a projection of the residual
 gives every token three kinds of gates, which lie in this order in a [num_tokens, num_gates] float32 tensor:
@@ -6,18 +6,26 @@ gives every token three kinds of gates, which lie in this order in a [num_tokens
     pre    hc_mult weights, which collapse the copies into the sublayer's input.
     post   hc_mult weights, with which the sublayer's output is added to each copy.
     comb   A doubly stochastic [hc_mult, hc_mult] matrix that mixes the copies. Its row is the source copy.
+
+A residual is [num_tokens, hc_mult, hidden_size] in the model's dtype. Only its channels must be contiguous, so the
+first residual can be an expanded view of the embeddings.
 """
 
+from dataclasses import replace
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rorqual.device.side_streams import SideStreamTask
 from rorqual.ops.common.dispatch import operation
-from rorqual.ops.linear import LinearWeight, linear
-from rorqual.ops.norm import RMSNorm, apply_rms_norm, inverse_rms
+from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.linear import LinearWeight
+from rorqual.ops.norm import RMSNorm, apply_rms_norm
+from rorqual.sizes import cdiv
+
+FP8_GROUP_SIZE = 128  # The kernels store one FP8 scale for this many channels.
 
 _NUM_BFLOAT16_PIECES = 3  # Each piece holds 8 of a float32's 24 significant bits.
 
@@ -28,18 +36,43 @@ class HyperConnection(NamedTuple):
     `num_gates` is hc_mult * (hc_mult + 2), or only hc_mult for the head, which has no post or comb gates.
     """
 
-    projection: LinearWeight  # [num_pieces * num_gates, hc_mult * hidden_size], from `split_fp32_weight`
+    projection: LinearWeight  # [num_pieces * num_gates, hc_mult * hidden_size]. The pieces sum to the float32 weight.
     base: Tensor  # [num_gates] float32, the bias of each gate's logit
     scale: Tensor  # [3] float32 (or [1] for the head), the factor of the logits of each kind of gate
+    hc_mult: int
     eps: float
     sinkhorn_iters: int
 
 
-def split_fp32_weight(weight: Tensor, dtype: torch.dtype) -> LinearWeight:
-    """Splits a float32 [num_gates, in_features] weight into pieces of `dtype` that sum to it, and concatenates them.
+class ExpertOutputs(NamedTuple):
+    """An MoE's output before its experts are added up. Both outputs have the model's dtype."""
 
-    With three bfloat16 pieces, the tensor cores multiply a bfloat16 residual by the weight with float32 precision.
-    A float32 model needs only one piece.
+    routed: Tensor  # [num_tokens * top_k, hidden_size]
+    shared: Tensor | None  # [num_tokens, hidden_size]
+    topk_indices: Tensor  # [num_tokens, top_k] int32. Where it is -1, the row of `routed` is arbitrary and is left out.
+
+
+class SublayerOutput(NamedTuple):
+    """A sublayer's output, and the gates with which it is added to the residual."""
+
+    values: Tensor | ExpertOutputs  # [num_tokens, hidden_size] in the model's dtype
+    gates: Tensor  # [num_tokens, num_gates] float32
+
+
+class SublayerInput(NamedTuple):
+    """A sublayer's normalized input, in the forms that its matmuls take."""
+
+    values: Tensor  # [num_tokens, hidden_size] in the model's dtype
+    fp8: Fp8Activations | None  # It is quantized from `values`, after those are rounded.
+
+
+def build_hyper_connection(
+    weight: Tensor, base: Tensor, scale: Tensor, dtype: torch.dtype, eps: float, sinkhorn_iters: int
+) -> HyperConnection:
+    """Prepares a float32 [num_gates, hc_mult * hidden_size] weight for a residual of `dtype`.
+
+    The weight is split into pieces of `dtype`. With three bfloat16 pieces, the tensor cores multiply a bfloat16
+    residual by the weight with float32 precision. A float32 model needs only one piece.
     """
     num_pieces = 1 if dtype == torch.float32 else _NUM_BFLOAT16_PIECES
     pieces = []
@@ -47,92 +80,92 @@ def split_fp32_weight(weight: Tensor, dtype: torch.dtype) -> LinearWeight:
     for _ in range(num_pieces):
         pieces.append(remainder.to(dtype))
         remainder = remainder - pieces[-1]
-    return LinearWeight(torch.cat(pieces))
+
+    num_gates = len(base)
+    is_head = len(scale) == 1
+    return HyperConnection(
+        projection=LinearWeight(torch.cat(pieces)),
+        base=base,
+        scale=scale,
+        hc_mult=num_gates if is_head else isqrt(num_gates),
+        eps=eps,
+        sinkhorn_iters=sinkhorn_iters,
+    )
 
 
+@operation
 def hc_pre(
-    residual: Tensor, hc: HyperConnection, norm: RMSNorm, previous_gates: Tensor | None = None
-) -> tuple[Tensor, SideStreamTask[Tensor]]:
-    """Collapses the residual into a sublayer's normalized input, and starts computing the sublayer's gates.
+    residual: Tensor,
+    previous_output: SublayerOutput | None,
+    hc: HyperConnection,
+    norm: RMSNorm,
+    pre_gates: Tensor | None,
+    fp8_group_size: int,
+) -> tuple[Tensor, SublayerInput, Tensor | None]:
+    """Does everything between two sublayers: adds the output of one to the residual, and computes the next one's input.
 
     Args:
-        residual: [num_tokens, hc_mult, hidden_size] in the model's dtype.
-        hc: The sublayer's hyper-connection.
-        norm: The sublayer's input norm.
-        previous_gates: [num_tokens, num_gates] float32. V4.1 collapses with the previous sublayer's pre gates instead
-            of this sublayer's own.
+        residual: The residual that the previous sublayer read.
+        previous_output: That sublayer's output, or None if the residual already includes it.
+        hc: The next sublayer's hyper-connection.
+        norm: Its input norm.
+        pre_gates: [num_tokens, at least hc_mult] float32, whose rows may be strided. V4.1 collapses the residual with
+            the previous sublayer's pre gates. If this is None, the next sublayer's own are used.
+        fp8_group_size: Unless it is 0, the input is also quantized to FP8. If it is over 128, each token has a single
+            scale, which is repeated for each group of 128 channels.
 
     Returns:
-        The [num_tokens, hidden_size] input, and a task that yields the [num_tokens, num_gates] float32 gates. Only
-        `hc_post` needs the gates, so they are computed on a side stream while the sublayer runs.
+        The new residual, the sublayer's input, and the result of `hc_project` for the new residual. The last is None if
+        it is better computed off the critical path.
     """
-    projected = _project(residual, hc) if previous_gates is None else None
-    x, inv_rms = hc_collapse(residual, projected, hc, norm, previous_gates)
+    if previous_output is not None:
+        residual = _add_output(residual, previous_output)
 
-    def compute_gates() -> Tensor:
-        own_projected = _project(residual, hc) if projected is None else projected
-        return hc_gates(own_projected, inv_rms, hc, residual.shape[1])
-
-    return x, SideStreamTask(compute_gates, len(residual))
-
-
-def hc_head(residual: Tensor, hc_or_gates: HyperConnection | Tensor, norm: RMSNorm) -> Tensor:
-    """Collapses a [num_tokens, hc_mult, hidden_size] residual for the last time, and normalizes the result.
-
-    The pre gates come from the head's own hyper-connection, or from the last sublayer's [num_tokens, num_gates] gates.
-    """
-    if isinstance(hc_or_gates, Tensor):
-        x, _ = hc_collapse(residual, projected=None, hc=None, norm=norm, previous_gates=hc_or_gates)
-    else:
-        x, _ = hc_collapse(residual, _project(residual, hc_or_gates), hc_or_gates, norm, previous_gates=None)
-    return x
-
-
-def _project(residual: Tensor, hc: HyperConnection) -> Tensor:
-    """Returns the [num_tokens, num_pieces * num_gates] float32 projection of the unnormalized residual."""
-    return linear(residual.flatten(1), hc.projection, torch.float32)
+    projections = _project(residual, hc)
+    if pre_gates is None:
+        pre_gates = _compute_pre_gates(_compute_logits(projections, hc, norm.eps), hc)
+    x = _collapse(residual, pre_gates, norm)
+    fp8 = _quantize(x, fp8_group_size) if fp8_group_size else None
+    return residual, SublayerInput(x, fp8), projections
 
 
 @operation
-def hc_collapse(
-    residual: Tensor,
-    projected: Tensor | None,
-    hc: HyperConnection | None,
-    norm: RMSNorm,
-    previous_gates: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Sums the residual's copies, weighted by the pre gates, and normalizes the sum.
+def hc_project(residual: Tensor, hc: HyperConnection) -> Tensor:
+    """Returns the projections for `hc_gates`, as [num_tokens, num_terms, more than num_gates] float32.
 
-    The pre gates are those of `previous_gates` if it is given, and otherwise come from `projected` and `hc`. Returns
-    the [num_tokens, hidden_size] result, and the [num_tokens, 1] float32 inverse RMS of each token's whole residual.
+    Summed over the terms, they hold the product of the unnormalized residual with each gate's weights, followed by the
+    residual's sum of squares. Any further columns are arbitrary.
     """
-    hc_mult = residual.shape[1]
-    inv_rms = inverse_rms(residual.flatten(1), norm.eps)
-    if previous_gates is None:
-        assert projected is not None
-        assert hc is not None
-        pre = _compute_pre_gates(_compute_logits(projected, inv_rms, hc), hc, hc_mult)
-    else:
-        pre = previous_gates[:, :hc_mult]
-
-    collapsed = (pre[:, :, None] * residual).sum(1).to(residual.dtype)
-    return apply_rms_norm(collapsed, norm), inv_rms
-
-
-def _compute_logits(projected: Tensor, inv_rms: Tensor, hc: HyperConnection) -> Tensor:
-    """Adds up the projection's pieces and applies the RMS normalization, giving [num_tokens, num_gates] float32."""
-    return projected.view(len(projected), -1, len(hc.base)).sum(1) * inv_rms
-
-
-def _compute_pre_gates(logits: Tensor, hc: HyperConnection, hc_mult: int) -> Tensor:
-    return torch.sigmoid(logits[:, :hc_mult] * hc.scale[0] + hc.base[:hc_mult]) + hc.eps
+    return _project(residual, hc)
 
 
 @operation
-def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: int) -> Tensor:
-    """Computes all [num_tokens, num_gates] float32 gates from the results of `_project` and `hc_collapse`."""
-    logits = _compute_logits(projected, inv_rms, hc)
-    pre = _compute_pre_gates(logits, hc, hc_mult)
+def hc_post(residual: Tensor, output: SublayerOutput) -> Tensor:
+    """Mixes the residual's copies by the comb gates, and adds a sublayer's output to each by the post gates.
+
+    The result has the same bits as the residual that `hc_pre` returns.
+    """
+    return _add_output(residual, output)
+
+
+@operation
+def hc_collapse(residual: Tensor, gates: Tensor, norm: RMSNorm) -> Tensor:
+    """Sums the residual's copies by the pre gates, and returns the normalized [num_tokens, hidden_size] sum."""
+    return _collapse(residual, gates, norm)
+
+
+@operation
+def hc_mean(residual: Tensor, out: Tensor) -> Tensor:
+    """Writes the mean of the residual's copies to [num_tokens, hidden_size] `out`, whose rows may be strided."""
+    return out.copy_(residual.mean(1))
+
+
+@operation
+def hc_gates(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
+    """Computes all [num_tokens, num_gates] float32 gates from the result of `hc_project`."""
+    hc_mult = hc.hc_mult
+    logits = _compute_logits(projections, hc, norm_eps)
+    pre = _compute_pre_gates(logits, hc)
     if len(hc.base) == hc_mult:
         return pre
 
@@ -145,6 +178,58 @@ def hc_gates(projected: Tensor, inv_rms: Tensor, hc: HyperConnection, hc_mult: i
     return torch.cat((pre, post, comb.flatten(1)), 1)
 
 
+def _add_output(residual: Tensor, output: SublayerOutput) -> Tensor:
+    hc_mult = residual.shape[1]
+    values = _sum_experts(output.values) if isinstance(output.values, ExpertOutputs) else output.values
+    post = output.gates[:, hc_mult : 2 * hc_mult, None]
+    comb = output.gates[:, 2 * hc_mult :].view(-1, hc_mult, hc_mult)
+    mixed = comb.transpose(1, 2) @ residual.float()
+    return (post * values[:, None] + mixed).to(residual.dtype)
+
+
+def _sum_experts(outputs: ExpertOutputs) -> Tensor:
+    """Adds each token's experts in float32, and rounds the [num_tokens, hidden_size] sum once."""
+    routed = outputs.routed.view(*outputs.topk_indices.shape, -1).float()
+    total = routed.where(outputs.topk_indices[..., None] >= 0, 0).sum(1)
+    if outputs.shared is not None:
+        total += outputs.shared
+    return total.to(outputs.routed.dtype)
+
+
+def _project(residual: Tensor, hc: HyperConnection) -> Tensor:
+    flat_residual = residual.flatten(1).float()
+    products = hc.projection.matmul(flat_residual).view(len(residual), -1, len(hc.base)).sum(1)
+    squares = flat_residual.square().sum(1, keepdim=True)
+    return torch.cat((products, squares), 1)[:, None]
+
+
+def _collapse(residual: Tensor, gates: Tensor, norm: RMSNorm) -> Tensor:
+    pre = gates[:, : residual.shape[1], None]
+    collapsed = (pre * residual).sum(1).to(residual.dtype)
+    return apply_rms_norm(collapsed, norm)
+
+
+def _quantize(x: Tensor, group_size: int) -> Fp8Activations:
+    if group_size <= FP8_GROUP_SIZE:
+        return Fp8Activations.quantize(x, group_size)
+    hidden_size = x.shape[1]
+    x_fp8 = Fp8Activations.quantize(x, hidden_size)
+    return replace(x_fp8, scales=x_fp8.scales.repeat(cdiv(hidden_size, FP8_GROUP_SIZE), 1), group_size=FP8_GROUP_SIZE)
+
+
+def _compute_logits(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
+    """Returns the projections of the RMS-normalized residual, as [num_tokens, num_gates] float32."""
+    num_gates = len(hc.base)
+    residual_size = hc.projection.values.shape[1]
+    totals = projections.sum(1)
+    inv_rms = torch.rsqrt(totals[:, num_gates, None] / residual_size + norm_eps)
+    return totals[:, :num_gates] * inv_rms
+
+
+def _compute_pre_gates(logits: Tensor, hc: HyperConnection) -> Tensor:
+    return torch.sigmoid(logits[:, : hc.hc_mult] * hc.scale[0] + hc.base[: hc.hc_mult]) + hc.eps
+
+
 def _sinkhorn(logits: Tensor, num_iters: int, eps: float) -> Tensor:
     """Makes [num_tokens, hc_mult, hc_mult] float32 logits doubly stochastic, by normalizing rows and columns."""
     # The softmax is the first normalization of the rows. On so few values, NumPy is several times faster than torch.
@@ -154,17 +239,3 @@ def _sinkhorn(logits: Tensor, num_iters: int, eps: float) -> Tensor:
         comb /= np.add.reduce(comb, axis=2, keepdims=True) + eps
         comb /= np.add.reduce(comb, axis=1, keepdims=True) + eps
     return torch.from_numpy(comb).to(logits.device)
-
-
-@operation
-def hc_post(residual: Tensor, sublayer_out: Tensor, gates: Tensor) -> Tensor:
-    """Mixes the residual's copies by the comb gates, and adds a sublayer's output to each by the post gates.
-
-    `residual` and the result are [num_tokens, hc_mult, hidden_size], and `sublayer_out` is [num_tokens, hidden_size],
-    in the model's dtype. `gates` is [num_tokens, num_gates] float32.
-    """
-    hc_mult = residual.shape[1]
-    post = gates[:, hc_mult : 2 * hc_mult, None]
-    comb = gates[:, 2 * hc_mult :].view(-1, hc_mult, hc_mult)
-    mixed = comb.transpose(1, 2) @ residual.float()
-    return (post * sublayer_out[:, None] + mixed).to(residual.dtype)

@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from rorqual.ops.common.dispatch import operation
+
 
 def compute_inv_freq(rope_dim: int, theta: float) -> Tensor:
     """Returns [rope_dim // 2] float32: the angle, in radians per position, by which each pair of channels rotates."""
@@ -56,6 +58,26 @@ def rope_cos_sin(positions: Tensor, inv_freq: Tensor, magnitude: Tensor) -> Tens
     """
     angles = positions[..., None] * inv_freq
     return torch.view_as_real(torch.polar(magnitude, angles))
+
+
+@operation
+def rope_tables(positions: Tensor, inv_freq: Tensor, compress_ratios: Tensor) -> tuple[Tensor, Tensor]:
+    """Computes everything that DeepSeek's layers derive from a step's positions, for several compress ratios at once.
+
+    Args:
+        positions: [num_tokens] int32.
+        inv_freq: [num_tables, rope_dim // 2] float32.
+        compress_ratios: [num_tables] int32, the tokens per entry. At ratio 1, a token's entry is the token itself.
+
+    Returns:
+        cos_sin: [num_tables, num_tokens, rope_dim // 2, 2] float32, at the first position of the entry that each token
+            would end.
+        num_entries: [num_tables, num_tokens] int32, the entries that are complete at each token.
+    """
+    lengths = positions + 1
+    ratios = compress_ratios[:, None]
+    cos_sin = rope_cos_sin(lengths - ratios, inv_freq[:, None], magnitude=inv_freq.new_ones(()))
+    return cos_sin, lengths // ratios
 
 
 def apply_rope(x: Tensor, cos_sin: Tensor, inverse: bool = False) -> Tensor:

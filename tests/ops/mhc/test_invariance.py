@@ -1,0 +1,76 @@
+"""mHC gives a token the same bits in a batch of any size, at any place in it, and however its work is divided."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rorqual.device.target import Target, current_target, use_target
+from rorqual.ops.mhc import SublayerOutput, hc_post
+from rorqual.ops.moe import moe_combine
+from tests.support.mhc import Boundary, launcher_of, run_kernels, select_tokens
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+# These lie on both sides of each of the launchers' thresholds.
+BATCH_SIZES = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 512, 513)
+NUM_TOKENS = 2100
+
+RELEASED_BOUNDARIES = [
+    Boundary(4096, has_output=False),
+    Boundary(4096, fp8_group_size=4096),
+    Boundary(4096, top_k=6, fp8_group_size=128),
+    Boundary(4096, has_output=False, is_head=True),
+    Boundary(5120, has_pre_gates=True, fp8_group_size=5120),
+    Boundary(5120, has_pre_gates=True, top_k=6),
+    Boundary(7168, top_k=6),
+    Boundary(4096, dtype=torch.float16, top_k=6),
+    Boundary(4096, dtype=torch.float32),
+]
+
+
+def assert_same_rows(args, all_results, tokens):
+    for name, result in run_kernels(select_tokens(args, tokens)).items():
+        assert torch.equal(result, all_results[name][tokens]), f"{name} of tokens {tokens}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["native", "portable"])
+@pytest.mark.parametrize("boundary", RELEASED_BOUNDARIES, ids=str)
+def test_a_token_has_the_same_bits_in_any_batch_at_released_widths(boundary, target):
+    args = boundary.build_args(NUM_TOKENS)
+    with use_target(Target((8, 9)) if target == "portable" else current_target()):
+        all_results = run_kernels(args)
+        for batch_size in BATCH_SIZES:
+            assert_same_rows(args, all_results, slice(7, 7 + batch_size))
+
+
+@pytest.mark.gpu
+def test_the_number_of_sms_changes_no_bit():
+    args = Boundary(4096, top_k=6).build_args(300)
+    all_results = run_kernels(args)
+    with use_target(replace(current_target(), num_sms=3)):
+        assert_same_rows(args, all_results, slice(None))
+
+
+@pytest.mark.parametrize(
+    "boundary", [Boundary(256, top_k=2, fp8_group_size=256), Boundary(256, has_pre_gates=True)], ids=str
+)
+def test_a_token_has_the_same_bits_in_small_batches(boundary):
+    args = boundary.build_args(9)
+    all_results = run_kernels(args)
+    for tokens in (slice(8, 9), slice(2, 5)):
+        assert_same_rows(args, all_results, tokens)
+
+
+@pytest.mark.parametrize("num_tokens", [2, pytest.param(100, marks=pytest.mark.gpu)])
+def test_adding_the_output_separately_changes_no_bit(num_tokens):
+    """A model does that before Engram and for a drafter, and several ranks add their experts up beforehand."""
+    args = Boundary(256, top_k=3).build_args(num_tokens)
+    residual, output, *other_args = args
+    all_results = run_kernels(args)
+
+    summed_output = SublayerOutput(launcher_of(moe_combine)(*output.values), output.gates)
+    for separate_output in (output, summed_output):
+        new_residual = launcher_of(hc_post)(residual, separate_output)
+        assert_same_rows((new_residual, None, *other_args), all_results, slice(None))
