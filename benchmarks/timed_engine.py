@@ -1,6 +1,7 @@
 """Runs a real engine core in this process, and notes the time at which it returns each token."""
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from itertools import count
@@ -16,7 +17,9 @@ from rorqual.scheduler.messages import EngineSamplingParams, NewSequence
 def start_core(args: argparse.Namespace) -> EngineCore:
     """Starts the engine that the flags of `add_engine_flags` describe."""
     config = build_engine_config(args)
-    return EngineCore(config, resolve_model(config))
+    core = EngineCore(config, resolve_model(config))
+    gc.freeze()  # A server's engine core process does this too.
+    return core
 
 
 class TimedEngine:

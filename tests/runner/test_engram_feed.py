@@ -15,7 +15,15 @@ from rorqual.runner import engram_feed, graphs
 from rorqual.runner.engram_feed import EngramFeed
 from tests.support.checkpoints import speculative_options
 from tests.support.drafts import assert_same_generations
-from tests.support.driving import DEVICE, EngineDriver, generate, poison_cache, random_prompt, start_engine
+from tests.support.driving import (
+    DEVICE,
+    EngineDriver,
+    _emulate_capture,
+    generate,
+    poison_cache,
+    random_prompt,
+    start_engine,
+)
 from tests.support.variants import slow
 
 PROMPTS = [random_prompt(5), random_prompt(70, seed=1)]
@@ -28,7 +36,7 @@ def start_with_feed(monkeypatch):
         core = start_engine(folder, **OPTIONS | options)
         runner = core.runner
         if DEVICE == "cpu":
-            monkeypatch.setattr(graphs, "graph_capture", lambda: nullcontext(lambda work: work() or work))
+            monkeypatch.setattr(graphs, "graph_capture", lambda: nullcontext(_emulate_capture))
             with runner.inference_context():
                 runner.capture_graphs()
         assert runner.graphs.engram_feed

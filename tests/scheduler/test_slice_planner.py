@@ -87,7 +87,8 @@ def test_one_slow_chunk_is_forgotten_after_the_next():
         (measure_size(500), False, False),
         (measure_size(500, context_len=10**6), False, True),
         (measure_size(500), True, True),
-        (measure_size(64), True, False),
+        (measure_size(64, context_len=10**6), False, False),
+        (measure_size(16), True, True),
     ],
 )
 @pytest.mark.parametrize("is_measured", [False, True])
@@ -96,6 +97,13 @@ def test_only_a_slow_prefill_is_sliced(size, has_offloaded_experts, is_sliced, i
     if is_measured:
         run_prefill(planner, measure_size(), [0.009] * 43)
     assert planner.should_slice(size) == is_sliced
+
+
+def test_with_offloaded_experts_a_short_prompt_that_proves_quick_vouches_only_for_its_own_size():
+    planner = create_planner([0.011] * 43, has_offloaded_experts=True)
+    run_prefill(planner, measure_size(16), [0.001] * 43)
+    assert not planner.should_slice(measure_size(20))
+    assert planner.should_slice(measure_size(64))
 
 
 def test_a_chunk_that_proves_quick_is_no_longer_sliced():

@@ -43,6 +43,25 @@ def test_the_remaining_layers_run_at_once_when_the_last_stream_ends():
     assert (layer_slice.start, layer_slice.end) == (1, NUM_LAYERS)
 
 
+@pytest.mark.parametrize("next_prompt_len", [2, 9])
+def test_no_other_prefill_delays_the_decodes_that_follow_a_last_slice(next_prompt_len):
+    """The short prompt is quick enough to share a step with decodes, but not with those that have just waited."""
+    simulation = start_sliced_prefill()
+    seq_id = simulation.add([2] * next_prompt_len, max_tokens=1)
+    list_steps_of_prefill(simulation)
+    simulation.step()
+    assert all(chunk.token_ids is None for chunk in simulation.last_step.chunks)
+    simulation.drain()
+    assert simulation.output_token_ids[seq_id]
+
+
+def test_a_sliced_prefill_has_the_whole_token_budget():
+    simulation = start_sliced_prefill(token_budget=len(PROMPT))
+    list_steps_of_prefill(simulation)
+    [chunk] = simulation.last_step.chunks
+    assert chunk.token_ids == PROMPT
+
+
 def test_decodes_go_on_while_the_runner_prepares_the_prefill():
     simulation = start_sliced_prefill()
     simulation.is_slow_to_prepare = lambda: True

@@ -42,18 +42,18 @@ def next_token(prefix):
     return hash(tuple(prefix)) % 3
 
 
-class AlwaysSlice(SlicePlanner):
-    """Slices even the few tokens of a simulated prefill."""
+class SmallScaleSlicePlanner(SlicePlanner):
+    """Slices even the few tokens of a simulated prefill, and leaves only the very shortest beside the decodes."""
 
     def should_slice(self, size):
-        return True
+        return size.num_tokens > 2
 
 
 class Simulation:
     """A step loop around the real scheduler and a `SimulatedRunner`.
 
     `late_probability` is the chance that a sequence is paused in a step, and also that a decode's bitmasks are late.
-    With `num_sliced_layers`, the model has that many layers, and every prefill beside a stream is sliced.
+    With `num_sliced_layers`, the model has that many layers, and most prefills beside a stream are sliced.
     """
 
     def __init__(
@@ -86,13 +86,14 @@ class Simulation:
         )
         tokens_per_decode = 1 + num_speculative_tokens
         token_budget = max(token_budget, tokens_per_decode)
+        slice_planner = SmallScaleSlicePlanner(num_sliced_layers, 6 * LAYER_TIME_S) if num_sliced_layers else None
         self.scheduler = Scheduler(
             kv_cache_manager,
             max_num_seqs=min(max_num_seqs, token_budget // tokens_per_decode),
             max_num_batched_tokens=token_budget,
             decoder_reach=2 * WINDOW if model == "skip" else 0,
             num_speculative_tokens=num_speculative_tokens,
-            slice_planner=AlwaysSlice(num_sliced_layers, max_stall_s=6 * LAYER_TIME_S) if num_sliced_layers else None,
+            slice_planner=slice_planner,
         )
 
         self.async_scheduling = async_scheduling

@@ -5,6 +5,7 @@ the frontend closes. The main thread runs the step loop, and three other threads
 report failures.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -79,6 +80,8 @@ def _start_engine(channel: socket.socket, start: messages.StartEngine, ready: th
     if core.resolved_config.device.type == "cuda":
         heartbeat.set_startup_stage("preparing structured output")
         core.structured_output_manager.warm_up()
+    # A full garbage collection would otherwise walk all of torch's and Triton's objects, and stall every stream.
+    gc.freeze()
     return core
 
 

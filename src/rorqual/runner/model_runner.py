@@ -375,7 +375,9 @@ class ModelRunner:
             return apply_bitmasks() if apply_bitmasks else None
 
         feed.start_step()
-        return graphs.replay(decodes, lambda: None, after_forward)
+        outputs = graphs.replay(decodes, lambda: None, after_forward)
+        assert feed.has_published
+        return outputs
 
     def _run_slice(self, layer_slice: LayerSlice) -> SliceTimestamps:
         chunks = layer_slice.new_chunks

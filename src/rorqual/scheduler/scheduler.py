@@ -79,7 +79,7 @@ class Scheduler:
         # Each uncommitted step is a list of (sequence, its `epoch` when the step was scheduled, its chunk).
         self._steps_in_flight: deque[list[tuple[Sequence, int, ScheduledChunk]]] = deque()
         self.sliced_prefill: SlicedPrefill | None = None
-        self._are_decodes_due = False  # Whether layers of `sliced_prefill` have run since the last decodes.
+        self._are_decodes_due = False  # Whether the last step was a slice with layers.
 
         # The id and the number of cached tokens of each sequence that the last step admitted for the first time.
         self.newly_admitted: list[tuple[int, int]] = []
@@ -154,8 +154,8 @@ class Scheduler:
         self.newly_admitted = []
         scheduler_output = None
         if self.sliced_prefill is None or self._are_decodes_due or is_preparing_prefill:
-            self._are_decodes_due = False
             scheduler_output = self._schedule_step()
+            self._are_decodes_due = False
         if scheduler_output is None and self.sliced_prefill:
             return self._schedule_slice(self.sliced_prefill)
         return scheduler_output
@@ -204,13 +204,12 @@ class Scheduler:
         prefill_step = SchedulerOutput()
         prefill_seqs = []
         if self.sliced_prefill is None:
-            token_budget = self.max_num_batched_tokens - len(decode_seqs) * self._tokens_per_decode
             # If a decode had to preempt a sequence, the cache is too full to admit another.
             may_admit = self._num_preemptions == num_earlier_preemptions
-            prefill_seqs = self._schedule_prefills(prefill_step, token_budget, displaced, may_admit)
+            prefill_seqs = self._schedule_prefills(prefill_step, len(decode_seqs), displaced, may_admit)
 
         scheduled_seqs = decode_seqs
-        if prefill_seqs and not self._try_slice(prefill_step, prefill_seqs):
+        if prefill_seqs and not self._try_slice(prefill_step, prefill_seqs, len(decode_seqs)):
             scheduler_output.extend(prefill_step)
             scheduled_seqs = decode_seqs + prefill_seqs
 
@@ -223,17 +222,32 @@ class Scheduler:
         self._add_step_in_flight({seq: seq.epoch for seq in scheduled_seqs}, scheduler_output.chunks)
         return scheduler_output
 
-    def _try_slice(self, prefill_step: SchedulerOutput, prefill_seqs: list[Sequence]) -> bool:
+    def _try_slice(self, prefill_step: SchedulerOutput, prefill_seqs: list[Sequence], num_decodes: int) -> bool:
         """Makes the step a sliced prefill if it would stall a stream for too long. Returns whether it did."""
         planner = self.slice_planner
         if planner is None or not self._has_streams(set(prefill_seqs)):
             return False
         size = PrefillSize.from_chunks(prefill_step.chunks, self.decoder_reach)
-        if not planner.should_slice(size):
+        if size.num_tokens <= self._count_tokens_beside_decodes(num_decodes) and not planner.should_slice(size):
             return False
         planner.start_prefill(size)
         self.sliced_prefill = SlicedPrefill(prefill_step, prefill_seqs, self.kv_cache_manager.pool, planner)
         return True
+
+    def _count_tokens_beside_decodes(self, num_decodes: int) -> int:
+        """Returns the number of prefill tokens that may share a step with this many decodes."""
+        # After a slice, the streams have waited long enough.
+        if num_decodes and self._are_decodes_due:
+            return 0
+        return self.max_num_batched_tokens - num_decodes * self._tokens_per_decode
+
+    def _choose_prefill_budget(self, candidates: list[Sequence], num_decodes: int) -> int:
+        """Returns the tokens to divide among these prompts. A sliced prefill need not leave room for the decodes."""
+        if self.slice_planner and num_decodes:
+            num_tokens = min(sum(seq.num_prefill_tokens_left for seq in candidates), self.max_num_batched_tokens)
+            if self.slice_planner.will_slice(num_tokens):
+                return self.max_num_batched_tokens
+        return self._count_tokens_beside_decodes(num_decodes)
 
     def _schedule_slice(self, prefill: SlicedPrefill) -> SchedulerOutput:
         self._are_decodes_due = prefill.has_started
@@ -322,7 +336,7 @@ class Scheduler:
         return True
 
     def _schedule_prefills(
-        self, scheduler_output: SchedulerOutput, token_budget: int, displaced: Sequence | None, may_admit: bool
+        self, scheduler_output: SchedulerOutput, num_decodes: int, displaced: Sequence | None, may_admit: bool
     ) -> list[Sequence]:
         """Divides the token budget among prefills, admits sequences for them, and returns those scheduled.
 
@@ -340,6 +354,7 @@ class Scheduler:
             priority_seq = policy.select_priority_prompt(candidates, self._num_steps)
         else:
             return []
+        token_budget = self._choose_prefill_budget(candidates or [priority_seq], num_decodes)
         # The priority sequence may appear a second time, and then gets more than its half.
         ordered_seqs = [priority_seq, *sorted(candidates, key=attrgetter("num_prefill_tokens_left"))]
 

@@ -19,7 +19,7 @@ _SLICE_TO_PAUSE_RATIO = 5
 _MIN_SLICE_FRACTION = 0.4
 _MAX_SLICE_FRACTION = 0.85
 
-# A prefill of this many tokens takes about as long as a batch of decodes, and is never sliced.
+# With all experts on the GPU, a prefill of this many tokens takes about as long as a batch of decodes.
 _MAX_UNSLICED_TOKENS = 64
 # Without a profile, a token that has no context is assumed to take this long, about twice V4-Flash's time on an H100.
 _UNMEASURED_TOKEN_TIME_S = 125e-6
@@ -82,9 +82,10 @@ class SlicePlanner:
 
     def should_slice(self, size: PrefillSize) -> bool:
         """Returns whether running a prefill in one step might stall the decodes for too long."""
-        if size.num_tokens <= _MAX_UNSLICED_TOKENS:
+        is_short = size.num_tokens <= _MAX_UNSLICED_TOKENS
+        if is_short and not self._has_offloaded_experts:
             return False
-        if self.has_slow_inputs:
+        if self.has_slow_inputs and not is_short:
             return True
         estimates_s = self._estimate_layer_times(size)
         if estimates_s is not None:
@@ -94,6 +95,10 @@ class SlicePlanner:
         else:
             estimate_s = size.num_tokens * size.context_weight * _UNMEASURED_TOKEN_TIME_S
         return estimate_s > _MAX_SLICE_FRACTION * self._max_stall_s
+
+    def will_slice(self, num_tokens: int) -> bool:
+        """Returns whether even the quickest prefill of this many tokens should be sliced."""
+        return self.should_slice(PrefillSize(num_tokens, num_decoder_tokens=0, context_weight=1.0))
 
     def start_prefill(self, size: PrefillSize) -> None:
         self._open_profiles.append(_Profile(size))

@@ -4,6 +4,7 @@ A worker loads its shard of the model and executes the steps that rank 0 sends. 
 rank 0 ends. Modules that import torch are imported late, so that the connection is watched during that slow import.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -139,6 +140,7 @@ class _Worker:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
+        gc.freeze()  # As on rank 0, full garbage collections must not stall the steps.
         self._activity.has_backlog = lambda: not self._connection.inbox.empty()
         if self._torchrun:
             self._connection.finish_startup()
