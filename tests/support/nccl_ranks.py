@@ -1,11 +1,13 @@
 """The ranks of `tests/ops/collectives/test_nccl.py`. A spawned process must be able to import their function."""
 
 import os
-from itertools import cycle
+from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 
+from rorqual.engine.executor import executor
 from rorqual.ops.collectives import all_reduce, reduce_scatter
 from rorqual.parallel.symmetric_memory import MAX_SUM_BYTES
 from rorqual.runner.graphs import graph_capture
@@ -14,23 +16,32 @@ from tests.support.ranks import join_mesh, random_terms, sum_in_order
 WIDTH = 4096
 DTYPE = torch.bfloat16
 DEVICE = torch.device("cuda:0")
+_REPOSITORY_ROOT = Path(__file__).parents[2]
 
 
-def join_mesh_on_a_shared_gpu(rank, store_path, tp_size, cp_size):
-    """Returns a mesh with NCCL and symmetric memory. Both refuse ranks that share a GPU, unless told otherwise."""
+def share_gpu(monkeypatch):
+    """Lets this process use NCCL and symmetric memory with ranks on the same GPU, which both refuse by default."""
     from rorqual.ops.collectives import startup
 
-    os.environ["NCCL_HOSTID"] = f"host-{rank}"
-    os.environ["NCCL_IB_DISABLE"] = "1"
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    mesh = join_mesh(rank, store_path, tp_size, cp_size, DEVICE)
-    # Timings mean nothing here, so the backend always seems the slower.
-    with patch.object(startup, "_time_sums", side_effect=cycle([2.0, 1.0])):
-        startup.enable_symmetric_memory(mesh, DEVICE, DTYPE)
+    monkeypatch.setenv("NCCL_HOSTID", f"host-{os.getpid()}")
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    # Timings mean nothing here, so symmetric memory takes every sum that fits.
+    monkeypatch.setattr(startup, "_find_max_sum_bytes", lambda *_: MAX_SUM_BYTES)
+
+
+def share_gpu_with_workers(monkeypatch):
+    """Applies `share_gpu` to this process, and to the workers of the engines that it starts."""
+    share_gpu(monkeypatch)
+    preamble = f"import pytest, {__name__}; {__name__}.share_gpu(pytest.MonkeyPatch()); "
+    monkeypatch.setattr(executor, "_WORKER_BOOTSTRAP", preamble + executor._WORKER_BOOTSTRAP)
+    monkeypatch.setenv("PYTHONPATH", str(_REPOSITORY_ROOT), prepend=os.pathsep)
+
+
+def assert_uses_symmetric_memory(mesh):
     assert mesh.uses_nccl
-    assert mesh.world_group.symmetric_buffers is not None
-    assert mesh.tp_group.symmetric_buffers is not None
-    return mesh
+    assert mesh.world_group.symmetric_buffers.epochs[0] > 0
+    assert mesh.tp_group.symmetric_buffers.epochs[0] > 0
 
 
 def check_sums(mesh):
@@ -68,7 +79,12 @@ def check_sums(mesh):
 
 
 def run_rank(rank, store_path, tp_size, cp_size):
-    mesh = join_mesh_on_a_shared_gpu(rank, store_path, tp_size, cp_size)
+    from rorqual.ops.collectives.startup import enable_symmetric_memory
+
+    share_gpu(pytest.MonkeyPatch())
+    mesh = join_mesh(rank, store_path, tp_size, cp_size, DEVICE)
+    enable_symmetric_memory(mesh, DEVICE, DTYPE)
+    assert_uses_symmetric_memory(mesh)
     check_sums(mesh)
     mesh.barrier()
     mesh.close()

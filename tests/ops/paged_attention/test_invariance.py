@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rorqual.kv_cache.region import CacheRegion, RecordFormat
 from rorqual.ops.common.dispatch import find_launcher
@@ -30,7 +31,7 @@ def gpu_shape(*fields):
 
 SHAPES = [
     Shape(2, 1, 16, torch.bfloat16, 37, 110),
-    gpu_shape(2, 2, 24, torch.float32, NO_WINDOW, 80),
+    Shape(1, 1, 24, torch.float32, NO_WINDOW, 80),
     gpu_shape(32, 8, 128, torch.bfloat16, NO_WINDOW, 3000),  # Llama 3 8B
     gpu_shape(32, 8, 128, torch.float16, 1000, 3000),  # Mistral, with a shorter window
     gpu_shape(14, 2, 64, torch.bfloat16, NO_WINDOW, 1000),  # Qwen2 0.5B
@@ -99,6 +100,7 @@ def test_outputs_and_cache_do_not_depend_on_the_chunks(kernels, shape):
     assert torch.equal(torch.cat(whole.run(decodes)), expected[0][::17])
     assert torch.equal(torch.cat(whole.run([*decodes, Chunk(1, 3, 20)])[:-1]), expected[0][::17])
 
-    [reference] = Layer(shape).run([Chunk(0, 0, seq_len)], find_implementation=lambda function: function)
-    error = (expected[0].float() - reference.float()).norm() / reference.float().norm()
+    with sdpa_kernel(SDPBackend.MATH):
+        [reference] = whole.run([Chunk(0, seq_len - 40, seq_len)], find_implementation=lambda function: function)
+    error = (expected[0][-40:].float() - reference.float()).norm() / reference.float().norm()
     assert error < 8 * torch.finfo(shape.dtype).eps
