@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.topk import topk
+from rorqual.ops.topk import Scores, topk
 from tests.support.driving import DEVICE
 
 reference_topk = topk.__wrapped__
 
 
 def build_difficult_rows(row_len):
-    """Returns [9, row_len] float32 scores, in which each row is difficult for the kernel in a different way."""
+    """Returns [11, row_len] float32 scores, in which each row is difficult for the kernel in a different way."""
     columns = torch.arange(row_len)
     noise = torch.randn(row_len, generator=torch.Generator().manual_seed(0))
     in_few_blocks = (columns % 512 < 64).float()
@@ -24,6 +24,8 @@ def build_difficult_rows(row_len):
         -noise.abs(),
         in_few_blocks * columns + noise,  # The best scores are concentrated in a few blocks.
         in_few_blocks,
+        noise + 1000,  # All scores share their leading bits.
+        noise - 3.2,  # The highest scores have both signs.
         (noise * 12).exp().where(columns != 3, torch.inf),  # Outliers defeat the interpolating search.
     ]
     return torch.stack(rows)
@@ -34,7 +36,10 @@ def run_topk(implementation, scores, num_scores, top_k):
     num_rows = len(scores)
     num_scores_per_row = torch.full((num_rows,), num_scores, dtype=torch.int32, device=DEVICE)
     topk_indices = torch.empty(num_rows, top_k, dtype=torch.int32, device=DEVICE)
-    implementation(scores, num_scores_per_row, topk_indices)
+    # As in the kernels, the maxima ignore NaN.
+    with_maxima = Scores.allocate_maxima(scores.where(~scores.isnan(), -torch.inf))
+    with_maxima.update_maxima(slice(None), num_scores_per_row)
+    implementation(Scores(scores, with_maxima.maxima), num_scores_per_row, topk_indices)
     return topk_indices.tolist()
 
 
@@ -50,17 +55,22 @@ def select_by_sorting(row, top_k):
     [
         (12, 912, 1),
         pytest.param(512, 300_000, 1, marks=pytest.mark.gpu),
-        pytest.param(2048, 140_000, 30, marks=pytest.mark.gpu),  # 270 rows take the large-batch path.
+        # More than 256 rows take the large-batch path, which has a variant for short rows.
+        pytest.param(2048, 140_000, 24, marks=pytest.mark.gpu),
+        pytest.param(512, 4096, 24, marks=pytest.mark.gpu),
     ],
 )
 def test_selection_is_exact_and_ties_go_to_the_lowest_index(kernels, top_k, row_len, num_copies):
     kernel_topk = find_launcher(reference_topk)
 
-    # These are the lengths at which the kernel's pyramid of maxima changes its shape.
-    for num_scores in (0, top_k, top_k + 1, 4 * top_k + 1, 8 * top_k, 8 * top_k + 1, row_len - 3):
+    # These are the lengths at which the kernels' pyramids of maxima change their shapes.
+    factors = (1, 2, 4, 8, 16, 32, 64, 128) if top_k > 12 else (1, 4, 8)
+    lengths = [factor * top_k + extra for factor in factors for extra in (0, 1)]
+    for num_scores in (0, *(length for length in lengths if length <= row_len), row_len - 3):
         scores = build_difficult_rows(row_len).to(DEVICE)
         expected = [select_by_sorting(row, top_k) for row in scores[:, :num_scores].tolist()]
-        scores[:, num_scores:] = torch.nan
+        scores[:, num_scores::2] = torch.nan
+        scores[:, num_scores + 1 :: 2] = torch.inf
 
         assert run_topk(reference_topk, scores, num_scores, top_k) == expected
         assert run_topk(kernel_topk, scores.repeat(num_copies, 1), num_scores, top_k) == expected * num_copies

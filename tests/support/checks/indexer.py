@@ -5,16 +5,31 @@ from functools import partial
 import torch
 
 from rorqual.ops.kv_records import decode_records, read_records, write_records
+from rorqual.ops.topk.reference import SCORES_PER_MAXIMUM, Scores
 from tests.support.checks.common import record_tolerance, with_cloned_pages
 from tests.support.tolerances import FP8_TENSOR_CORE_TOLERANCE, assert_rows_close
 
 
+def zeros_like(scores):
+    return Scores(torch.zeros_like(scores.values), torch.zeros_like(scores.maxima))
+
+
+def assert_maxima_are_right(scores, num_scores):
+    """Asserts that the maxima are exactly those of the scores themselves. A row with 0 scores is ignored."""
+    expected = Scores(scores.values, torch.zeros_like(scores.maxima))
+    expected.update_maxima(slice(None), num_scores)
+    first_columns = SCORES_PER_MAXIMUM * torch.arange(scores.maxima.shape[1], device=num_scores.device)
+    is_read = first_columns < num_scores[:, None]
+    assert torch.equal(scores.maxima[is_read], expected.maxima[is_read])
+
+
 def assert_scores_close(scores, expected, num_keys, top_k, is_fp8):
     """Compares the indexer's scores that top-k reads: the first `num_keys` of each row that has more than `top_k`."""
-    columns = torch.arange(scores.shape[1], device=scores.device)
-    is_read = (columns < num_keys[:, None]) & (num_keys[:, None] > top_k)
+    num_read = num_keys.where(num_keys > top_k, 0)
+    is_read = torch.arange(scores.shape[1], device=num_keys.device) < num_read[:, None]
     tolerance = FP8_TENSOR_CORE_TOLERANCE if is_fp8 else None
-    assert_rows_close(scores.where(is_read, 0), expected.where(is_read, 0), tolerance)
+    assert_rows_close(scores.values.where(is_read, 0), expected.values.where(is_read, 0), tolerance)
+    assert_maxima_are_right(scores, num_read)
 
 
 def check_compress(launcher, reference, projected, compressors, cos_sin, batch, out):
@@ -52,11 +67,14 @@ def check_prepare_indexer_queries(launcher, reference, q, head_weights, cos_sin,
     return actual
 
 
-def check_score_paged(launcher, reference, scores, q, head_weights, num_keys, candidates, indexer, batch, first_token):
-    expected = torch.zeros_like(scores)
-    reference(expected, q, head_weights, num_keys, candidates, indexer, batch, first_token)
-    launcher(scores, q, head_weights, num_keys, candidates, indexer, batch, first_token)
-    keys_per_row = num_keys[first_token : first_token + len(scores)]
+def check_score_paged(launcher, reference, scores, q, head_weights, candidates, indexer, batch, first_token):
+    expected = zeros_like(scores)
+    reference(expected, q, head_weights, candidates, indexer, batch, first_token)
+    launcher(scores, q, head_weights, candidates, indexer, batch, first_token)
+    num_keys = batch.count_visible_entries(indexer.compress_ratio)
+    if candidates is not None:
+        num_keys = candidates.count_candidates(num_keys)
+    keys_per_row = num_keys[first_token : first_token + scores.shape[0]]
     assert_scores_close(scores, expected, keys_per_row, indexer.top_k, is_fp8=indexer.key_region.scale_bytes > 0)
 
 
@@ -70,28 +88,30 @@ def check_gather_keys(launcher, reference, q, gather_group, indexer, batch):
 
 
 def check_score_gathered(launcher, reference, scores, q, head_weights, key_starts, num_keys, keys, top_k):
-    expected = torch.zeros_like(scores)
+    expected = zeros_like(scores)
     reference(expected, q, head_weights, key_starts, num_keys, keys, top_k)
     launcher(scores, q, head_weights, key_starts, num_keys, keys, top_k)
     assert_scores_close(scores, expected, num_keys, top_k, is_fp8=q.itemsize == 1)
 
 
 def check_score_blocks(launcher, reference, scores, num_scores, block_size):
+    # A row with too few keys is not scored, so its maxima need not be those of its scores.
+    scores.values.nan_to_num_()
+    scores.update_maxima(slice(None), num_scores)
     block_scores, num_blocks = launcher(scores, num_scores, block_size)
     expected_scores, expected_num_blocks = reference(scores, num_scores, block_size)
     assert torch.equal(num_blocks, expected_num_blocks)
 
-    blocks = torch.arange(block_scores.shape[1], device=block_scores.device)
-    # Tests fill the workspace with NaN, which stays in a row that has too few keys to be scored.
-    is_read = (blocks < num_blocks[:, None]) & ~expected_scores.isnan()
-    assert torch.equal(block_scores[is_read], expected_scores[is_read])
+    is_read = torch.arange(block_scores.shape[1], device=num_blocks.device) < num_blocks[:, None]
+    assert torch.equal(block_scores.values[is_read], expected_scores.values[is_read])
+    assert_maxima_are_right(block_scores, num_blocks)
     return block_scores, num_blocks
 
 
-def check_topk(launcher, reference, scores, num_scores, topk_indices):
+def check_topk(launcher, reference, scores, num_scores, topk_indices, candidates):
     expected = torch.empty_like(topk_indices)
-    reference(scores, num_scores, expected)
-    launcher(scores, num_scores, topk_indices)
+    reference(scores, num_scores, expected, candidates)
+    launcher(scores, num_scores, topk_indices, candidates)
     assert torch.equal(topk_indices, expected)
 
 

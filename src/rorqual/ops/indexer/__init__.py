@@ -1,7 +1,8 @@
 """DeepSeek's indexer, which selects the compressed entries that each token attends to."""
 
-from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams, prepare_indexer_queries
+from rorqual.ops.indexer.reference import IndexerParams, prepare_indexer_queries
 from rorqual.ops.indexer.selection import indexer_topk, max_gathered_keys, score_row_len
+from rorqual.ops.topk import CandidateBlocks
 
 __all__ = [
     "CandidateBlocks",

@@ -26,17 +26,27 @@ from rorqual.ops.common.arithmetic import (
     round_to_fp4,
 )
 from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
-from rorqual.ops.indexer.reference import CandidateBlocks, GatheredKeys, IndexerParams
+from rorqual.ops.indexer.reference import GatheredKeys, IndexerParams
 from rorqual.ops.indexer.scoring import (
     FP8_SCALE_RATIO,
     GROUP_SIZE,
     ScoreConfig,
     choose_score_config,
+    count_scored_keys,
     load_keys,
     load_queries,
     score_keys,
 )
 from rorqual.ops.kv_records.kernels import RegionView, build_region_view
+from rorqual.ops.topk import CandidateBlocks, Scores
+from rorqual.ops.topk.rows import (
+    CandidateShape,
+    ScoresView,
+    build_candidate_shape,
+    build_scores_view,
+    store_scores,
+    to_entry_indices,
+)
 from rorqual.sizes import cdiv
 
 _TILE_TOKENS = tl.constexpr(TILE_TOKENS)
@@ -135,17 +145,16 @@ def prepare_indexer_queries(
 
 @triton.jit(do_not_specialize=["first_token"])
 def _score_decode_kernel(
-    scores_ptr: tl.tensor,  # [num_rows, scores_stride] float32
-    scores_stride: int,
+    scores: ScoresView,
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn or the model's dtype
     head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
     key_region: RegionView,
     seq_indices_ptr: tl.tensor,  # [num_tokens] int32
-    num_keys_ptr: tl.tensor,  # [num_tokens] int32
+    positions_ptr: tl.tensor,  # [num_tokens] int32
     first_token: int,
-    candidate_blocks_ptr: tl.tensor | None,  # [num_tokens, NUM_CANDIDATE_BLOCKS] int32
-    NUM_CANDIDATE_BLOCKS: tl.constexpr,
-    CANDIDATE_BLOCK_SIZE: tl.constexpr,
+    COMPRESS_RATIO: tl.constexpr,
+    candidate_shape: CandidateShape,
+    candidate_blocks_ptr: tl.tensor | None,  # [num_tokens, MAX_BLOCKS] int32
     config: ScoreConfig,
 ) -> None:
     """Each program scores one split of one token's keys.
@@ -153,41 +162,36 @@ def _score_decode_kernel(
     The grid is (num_rows, num_splits), and the programs of one token stride over its blocks of keys.
     """
     pdl_wait()
-    token = first_token + tl.program_id(0).to(tl.int64)
-    num_keys = tl.load(num_keys_ptr + token)
+    row = tl.program_id(0).to(tl.int64)
+    token = first_token + row
+    num_keys = count_scored_keys(tl.load(positions_ptr + token), COMPRESS_RATIO, candidate_shape, config.TOP_K)
     seq_idx = tl.load(seq_indices_ptr + token)
-    if num_keys <= config.TOP_K or tl.program_id(1) * config.BLOCK_N >= num_keys:
+    if tl.program_id(1) * config.BLOCK_N >= num_keys:
         return
 
     q_ptr += token * config.NUM_HEADS * config.HEAD_DIM
     head_weights_ptr += token * config.NUM_HEADS
     q, head_weights = load_queries(q_ptr, head_weights_ptr, 0, config)
-    scores_ptr += tl.program_id(0).to(tl.int64) * scores_stride
 
     for start in range(tl.program_id(1) * config.BLOCK_N, num_keys, tl.num_programs(1) * config.BLOCK_N):
         columns = start + tl.arange(0, config.BLOCK_N)
         key_indices = tl.minimum(columns, num_keys - 1)  # Columns beyond the last key read that key again.
-        if candidate_blocks_ptr is not None:
-            # The columns count candidates, so they are converted to the indices of entries.
-            blocks = tl.load(candidate_blocks_ptr + token * NUM_CANDIDATE_BLOCKS + key_indices // CANDIDATE_BLOCK_SIZE)
-            key_indices = blocks * CANDIDATE_BLOCK_SIZE + key_indices % CANDIDATE_BLOCK_SIZE
+        key_indices = to_entry_indices(key_indices, candidate_blocks_ptr, token, candidate_shape)
         keys, key_scales = load_keys(key_region, seq_idx, key_indices, config.HEAD_DIM, q_ptr.dtype.element_ty)
-
-        score_ptrs = scores_ptr + columns[:, None]
-        scores = score_keys(keys, q, head_weights, config) * key_scales
-        tl.store(score_ptrs, scores, mask=columns[:, None] < num_keys)
+        store_scores(scores, score_keys(keys, q, head_weights, config) * key_scales, row, start, num_keys)
 
 
 @triton.jit(do_not_specialize=["first_token", "num_rows"])
 def _score_tiles_kernel(
-    scores_ptr: tl.tensor,  # [num_rows, scores_stride] float32
-    scores_stride: int,
+    scores: ScoresView,
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn or the model's dtype
     head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
     key_region: RegionView,
     seq_indices_ptr: tl.tensor,  # [num_tokens] int32
-    num_keys_ptr: tl.tensor,  # [num_tokens] int32
+    positions_ptr: tl.tensor,  # [num_tokens] int32
     first_token: int,
+    COMPRESS_RATIO: tl.constexpr,
+    candidate_shape: CandidateShape,
     num_rows: int,
     tile_indices_ptr: tl.tensor,  # [num_tokens] int32
     tile_starts_ptr: tl.tensor,  # [num_tiles + 1] int32
@@ -208,16 +212,18 @@ def _score_tiles_kernel(
     # The first and the last tile may extend beyond the rows of `scores`, and are clipped.
     tile_start = tl.maximum(tl.load(tile_starts_ptr), first_token)
     tile_len = tl.minimum(tl.load(tile_starts_ptr + 1), first_token + num_rows) - tile_start
-    num_keys_ptrs = num_keys_ptr + tile_start + tl.arange(0, _TILE_TOKENS)
-    max_keys = tl.max(tl.load(num_keys_ptrs, mask=tl.arange(0, _TILE_TOKENS) < tile_len, other=0))
+    positions_ptr += tile_start
+    tile_offsets = tl.arange(0, _TILE_TOKENS)
+    last_position = tl.max(tl.load(positions_ptr + tile_offsets, mask=tile_offsets < tile_len, other=-1))
+    max_keys = count_scored_keys(last_position, COMPRESS_RATIO, candidate_shape, config.TOP_K)
 
     split = tl.program_id(0) // num_tiles
     num_splits = tl.cdiv(tl.num_programs(0) - tl.program_id(0) % num_tiles, num_tiles)
-    if max_keys <= config.TOP_K or split * config.BLOCK_N >= max_keys:
+    if split * config.BLOCK_N >= max_keys:
         return
 
     seq_idx = tl.load(seq_indices_ptr + tile_start)
-    scores_ptr += (tile_start - first_token).to(tl.int64) * scores_stride
+    first_row = (tile_start - first_token).to(tl.int64)
     q_ptr += tile_start.to(tl.int64) * config.NUM_HEADS * config.HEAD_DIM
     head_weights_ptr += tile_start.to(tl.int64) * config.NUM_HEADS
 
@@ -234,17 +240,24 @@ def _score_tiles_kernel(
                 tile_len - 1 - token_offset,
                 config,
             )
-            rows = token_offset + tl.arange(0, config.BLOCK_T)[None, :]
-            in_bounds = (columns[:, None] < max_keys) & (rows < tile_len)
-            score_ptrs = scores_ptr + rows * scores_stride + columns[:, None]
-            tl.store(score_ptrs, score_keys(keys, q, head_weights, config) * key_scales, mask=in_bounds)
+            offsets = token_offset + tl.arange(0, config.BLOCK_T)[None, :]
+            positions = tl.load(positions_ptr + offsets, mask=offsets < tile_len, other=-1)
+            num_keys = count_scored_keys(positions, COMPRESS_RATIO, candidate_shape, config.TOP_K)
+            values = score_keys(keys, q, head_weights, config) * key_scales
+            store_scores(scores, values, first_row + offsets, start, num_keys)
+
+
+def _fits_sm90_kernels(q: Tensor) -> bool:
+    """Returns whether Hopper's kernels score these prepared queries. They then do so on every path."""
+    _, num_heads, head_dim = q.shape
+    is_quantized = q.dtype == torch.float8_e4m3fn
+    return is_quantized and head_dim == 128 and num_heads in (32, 64) and current_target().is_hopper
 
 
 def score_paged(
-    scores: Tensor,
+    scores: Scores,
     q: Tensor,
     head_weights: Tensor,
-    num_keys: Tensor,
     candidates: CandidateBlocks | None,
     indexer: IndexerParams,
     batch: Batch,
@@ -254,27 +267,25 @@ def score_paged(
 
     A CUDA graph's grid must serve every context length, so programs stride over the keys and do not take a block each.
     """
-    num_rows, row_len = scores.shape
-    num_tokens, num_heads, head_dim = q.shape
-    tokens_share_keys = candidates is None and batch.descriptor.max_query_len != 1
-
-    fits_sm90_kernel = indexer.key_region.format == RecordFormat.MXFP4 and head_dim == 128 and num_heads in (32, 64)
-    if not tokens_share_keys and fits_sm90_kernel and current_target().is_hopper:
-        sm90 = import_sm90_kernels("indexer")
-        sm90.score_decode(scores, q, head_weights, num_keys, candidates, indexer, batch, first_token)
+    if _fits_sm90_kernels(q):
+        import_sm90_kernels("indexer").score_paged(scores, q, head_weights, candidates, indexer, batch, first_token)
         return
 
+    num_rows, row_len = scores.shape
+    num_tokens = q.shape[0]
+    tokens_share_keys = candidates is None and batch.descriptor.max_query_len != 1
     config = choose_score_config(q, indexer.top_k, tokens_share_keys)
     max_splits = cdiv(row_len, config.BLOCK_N.value)
     common_args = (
-        scores,
-        scores.stride(0),
+        build_scores_view(scores),
         q,
         head_weights,
         build_region_view(indexer.key_region, batch),
         batch.seq_indices,
-        num_keys,
+        batch.positions,
         first_token,
+        indexer.compress_ratio,
+        build_candidate_shape(candidates),
     )
     if tokens_share_keys:
         max_tiles = min(num_rows, len(batch.tile_starts) - 1)
@@ -287,8 +298,6 @@ def score_paged(
             (num_rows, min(max_splits, cdiv(_TARGET_PROGRAMS, num_rows))),
             *common_args,
             candidate_blocks_ptr=None if candidates is None else candidates.block_indices,
-            NUM_CANDIDATE_BLOCKS=0 if candidates is None else candidates.block_indices.shape[1],
-            CANDIDATE_BLOCK_SIZE=0 if candidates is None else candidates.block_size,
             config=config,
             num_stages=1,
         )
@@ -346,8 +355,7 @@ def gather_keys(q: Tensor, group: GatherGroup, indexer: IndexerParams, batch: Ba
     do_not_specialize_on_alignment=["head_weights_ptr", "key_starts_ptr", "num_keys_ptr"],
 )
 def _score_gathered_kernel(
-    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
-    scores_stride: int,
+    scores: ScoresView,
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn or the model's dtype
     head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
     key_starts_ptr: tl.tensor,  # [num_tokens] int32
@@ -376,7 +384,7 @@ def _score_gathered_kernel(
     q, head_weights = load_queries(
         q_ptr + head_offset * config.HEAD_DIM, head_weights_ptr + head_offset, num_tokens - 1 - first_token, config
     )
-    row_ptrs = scores_ptr + tokens[None, :].to(tl.int64) * scores_stride
+    rows = tokens[None, :].to(tl.int64)
 
     # The tokens may belong to different sequences. Each iteration scores the tokens of one sequence.
     while tl.max(num_pending) > 0:
@@ -391,13 +399,13 @@ def _score_gathered_kernel(
             offsets = tl.arange(0, config.BLOCK_N)[:, None]
             block_ptr = keys_ptr + (first_key + start).to(tl.int64) * config.HEAD_DIM
             keys = tl.load(block_ptr + (offsets * config.HEAD_DIM + channels[None, :]))
-            scores = score_keys(keys, q, head_weights, config) * tl.load(key_scales_ptr + (first_key + start) + offsets)
-            score_ptrs = row_ptrs + start + offsets
-            tl.store(score_ptrs, scores, mask=offsets < seq_num_keys[None, :] - start)
+            key_scales = tl.load(key_scales_ptr + (first_key + start) + offsets)
+            values = score_keys(keys, q, head_weights, config) * key_scales
+            store_scores(scores, values, rows, start, seq_num_keys[None, :])
 
 
 def score_gathered(
-    scores: Tensor,
+    scores: Scores,
     q: Tensor,
     head_weights: Tensor,
     key_starts: Tensor,
@@ -405,7 +413,11 @@ def score_gathered(
     keys: GatheredKeys,
     top_k: int,
 ) -> None:
-    num_tokens = len(q)
+    if _fits_sm90_kernels(q):
+        import_sm90_kernels("indexer").score_gathered(scores, q, head_weights, key_starts, num_keys, keys, top_k)
+        return
+
+    num_tokens = q.shape[0]
     config = choose_score_config(q, top_k, tokens_share_keys=True)
     num_token_blocks = cdiv(num_tokens, config.BLOCK_T.value)
     max_splits = cdiv(scores.shape[1], _MIN_BLOCKS_PER_SPLIT * config.BLOCK_N.value)
@@ -413,8 +425,7 @@ def score_gathered(
     launch(
         _score_gathered_kernel,
         (num_token_blocks, num_splits),
-        scores,
-        scores.stride(0),
+        build_scores_view(scores),
         q,
         head_weights,
         key_starts,

@@ -21,6 +21,7 @@ from rorqual.ops.common.dispatch import operation
 from rorqual.ops.common.formats import dequantize_fp4, exponents_to_scales, quantize_fp4
 from rorqual.ops.kv_records import decode_records, hadamard_transform, read_records
 from rorqual.ops.rope import apply_rope
+from rorqual.ops.topk import CandidateBlocks, Scores
 
 # Queries and keys are quantized to FP4 (e2m1) with a scale for each group of channels, but they are multiplied on FP8
 # (e4m3) tensor cores with one scale for the whole vector. That scale is 2^-6 times the largest group scale. FP8 can
@@ -38,37 +39,6 @@ class IndexerParams(NamedTuple):
     compress_ratio: int  # The number of tokens per key.
     top_k: int
     use_hadamard: bool  # If true, queries and keys go through the Hadamard transform before they are quantized.
-
-
-class CandidateBlocks(NamedTuple):
-    """The blocks of compressed entries that one V4.1 layer selects for each token. Later indexers score only these.
-
-    A token's candidates are the entries of its blocks, numbered consecutively from 0.
-    """
-
-    # [num_tokens, max_blocks] int32. A row ascends, ends with the block of the newest entry, and is padded with -1.
-    block_indices: Tensor
-    block_size: int  # The number of entries in a block.
-
-    @property
-    def max_candidates(self) -> int:
-        return self.block_indices.shape[1] * self.block_size
-
-    def count_candidates(self, num_visible: Tensor) -> Tensor:
-        """Returns each token's number of candidates, from its number of visible entries. Both are [num_tokens] int32.
-
-        Only the newest block can be partly filled.
-        """
-        num_in_older_blocks = self.max_candidates - self.block_size
-        return num_visible.minimum(num_in_older_blocks + (num_visible - 1) % self.block_size + 1)
-
-    def to_entry_indices(self, candidate_indices: Tensor) -> Tensor:
-        """Converts [num_tokens, n] int indices of candidates into indices of entries. An index of -1 stays -1."""
-        max_blocks = self.block_indices.shape[1]
-        columns = (candidate_indices // self.block_size).clamp(0, max_blocks - 1).long()
-        block_indices = self.block_indices.gather(1, columns)
-        entry_indices = block_indices * self.block_size + candidate_indices % self.block_size
-        return entry_indices.where(candidate_indices >= 0, -1)
 
 
 class GatheredKeys(NamedTuple):
@@ -120,10 +90,9 @@ def _score_keys(q: Tensor, head_weights: Tensor, keys: Tensor) -> Tensor:
 
 @operation
 def score_paged(
-    scores: Tensor,
+    scores: Scores,
     q: Tensor,
     head_weights: Tensor,
-    num_keys: Tensor,
     candidates: CandidateBlocks | None,
     indexer: IndexerParams,
     batch: Batch,
@@ -132,39 +101,42 @@ def score_paged(
     """Scores some consecutive tokens of the batch, reading their keys through the page table.
 
     Args:
-        scores: [num_rows, row_len] float32. Row `i` receives the scores of token `first_token + i`, in its first
-            `num_keys` columns. A token with at most `top_k` keys selects them all, so its row may be left unwritten.
+        scores: Row `i` receives the scores of the entries that token `first_token + i` can see. A token with at most
+            `top_k` keys selects them all, so its row may be left unwritten.
         q: [num_tokens, num_heads, head_dim], from `prepare_indexer_queries`.
         head_weights: [num_tokens, num_heads] float32, from `prepare_indexer_queries`.
-        num_keys: [num_tokens] int32. The number of keys to score for each token.
         candidates: If this is given, column `j` holds the score of a token's candidate `j`, and not of entry `j`.
         indexer: The layer's indexer.
         batch: The step's tokens.
         first_token: The batch index of the token in the first row of `scores`.
     """
     region = indexer.key_region
+    num_keys = batch.count_visible_entries(indexer.compress_ratio)
+    if candidates is not None:
+        num_keys = candidates.count_candidates(num_keys)
     # The tokens of a tile share their keys, unless each has its own candidates.
     tokens_per_iteration = TILE_TOKENS if candidates is None else 1
 
     for tile in batch.tiles:
         tile_start = max(tile.tokens.start, first_token)
-        tile_end = min(tile.tokens.stop, first_token + len(scores))
+        tile_end = min(tile.tokens.stop, first_token + len(scores.values))
         for start in range(tile_start, tile_end, tokens_per_iteration):
             end = min(start + tokens_per_iteration, tile_end)
             max_keys = int(num_keys[end - 1])
             if max_keys <= indexer.top_k:
                 continue
 
+            rows = slice(start - first_token, end - first_token)
             for key_start in range(0, max_keys, _KEYS_PER_ITERATION):
                 key_end = min(key_start + _KEYS_PER_ITERATION, max_keys)
-                entry_indices = torch.arange(key_start, key_end, device=scores.device)
+                entry_indices = torch.arange(key_start, key_end, device=q.device)
                 if candidates is not None:
-                    token_candidates = CandidateBlocks(candidates.block_indices[start:end], candidates.block_size)
+                    token_candidates = candidates.slice_tokens(start, end)
                     entry_indices = token_candidates.to_entry_indices(entry_indices[None])[0]
                 records = read_records(batch, region, tile.seq_idx, entry_indices)
                 keys = decode_records(records, rope_dim=0, region=region, dtype=q.dtype)
-                rows = slice(start - first_token, end - first_token)
-                scores[rows, key_start:key_end] = _score_keys(q[start:end], head_weights[start:end], keys)
+                scores.values[rows, key_start:key_end] = _score_keys(q[start:end], head_weights[start:end], keys)
+            scores.update_maxima(rows, num_keys[start:end])
 
 
 @operation
@@ -192,7 +164,7 @@ def gather_keys(q: Tensor, group: GatherGroup, indexer: IndexerParams, batch: Ba
 
 @operation
 def score_gathered(
-    scores: Tensor,
+    scores: Scores,
     q: Tensor,
     head_weights: Tensor,
     key_starts: Tensor,
@@ -203,7 +175,7 @@ def score_gathered(
     """Scores each token against its range of the gathered keys.
 
     Args:
-        scores: [num_tokens, row_len] float32. Each row receives its token's scores in its first `num_keys` columns.
+        scores: Each row receives its token's scores in its first `num_keys` columns.
         q: [num_tokens, num_heads, head_dim], from `prepare_indexer_queries`.
         head_weights: [num_tokens, num_heads] float32, from `prepare_indexer_queries`.
         key_starts: [at least num_tokens] int32. The index in `keys` of each token's first key.
@@ -222,4 +194,5 @@ def score_gathered(
                 end = min(start + _KEYS_PER_ITERATION, max_keys)
                 key_rows = slice(first_key + start, first_key + end)
                 dequantized_keys = keys.values[key_rows].float() * keys.scales[key_rows, None]
-                scores[tokens, start:end] = _score_keys(tile_q, head_weights[tokens], dequantized_keys)
+                scores.values[tokens, start:end] = _score_keys(tile_q, head_weights[tokens], dequantized_keys)
+            scores.update_maxima(tokens, num_keys[tokens])

@@ -1,7 +1,13 @@
 """The Triton device functions that the indexer's scoring kernels share.
 
-One matmul multiplies [BLOCK_N, head_dim] keys with the heads of BLOCK_T tokens. The paged and the gathered prefill
-kernels use these functions with the same `ScoreConfig`, so they sum in the same order and give the same bits.
+One matmul multiplies [BLOCK_N, head_dim] keys with the heads of BLOCK_T tokens, and each head becomes a column of its
+result. A score's bits must not depend on BLOCK_T, so the order of the sum over heads is written out:
+
+* Head `h` belongs to chain `h // 2 % 4`. A chain adds its weighted heads one after the other, with fused multiply-adds.
+* The score is `(chain 0 + chain 1) + (chain 2 + chain 3)`.
+
+The tensor cores divide every eight columns among four threads, two to each. With one token, a thread therefore holds
+one chain. With more, `locate_columns` orders the columns so that a thread holds two or four chains of a single token.
 """
 
 from typing import NamedTuple
@@ -15,6 +21,7 @@ from rorqual.ops.common.formats import FP4_GROUP_SIZE
 from rorqual.ops.common.launch import cached_constexpr, next_power_of_2
 from rorqual.ops.indexer.reference import FP4_IN_FP8_SHIFT
 from rorqual.ops.kv_records.kernels import RegionView, as_pointer, locate_records
+from rorqual.ops.topk.rows import CandidateShape, count_candidates
 
 # The number of FP4 channels that share a scale.
 GROUP_SIZE = tl.constexpr(FP4_GROUP_SIZE)
@@ -84,6 +91,75 @@ def load_keys(
 
 
 @triton.jit
+def count_scored_keys(
+    positions: tl.tensor, COMPRESS_RATIO: tl.constexpr, candidate_shape: CandidateShape, TOP_K: tl.constexpr
+) -> tl.tensor:
+    """Returns the number of keys to score for tokens at these positions. It is 0 if a token selects all its keys."""
+    num_visible = ((positions + 1).to(tl.uint32) // COMPRESS_RATIO).to(tl.int32)
+    num_keys = count_candidates(num_visible, candidate_shape)
+    return tl.where(num_keys > TOP_K, num_keys, 0)
+
+
+@triton.jit
+def locate_columns(columns: tl.tensor, BLOCK_T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the token and the head of each column of a matmul. BLOCK_T is 1, 2 or 4."""
+    THREADS_PER_TOKEN: tl.constexpr = 4 // BLOCK_T
+    threads = columns // 2 % 4
+    chains = threads % THREADS_PER_TOKEN * BLOCK_T + columns // 8 % BLOCK_T
+    heads = columns // (8 * BLOCK_T) * 8 + 2 * chains + columns % 2
+    return threads // THREADS_PER_TOKEN, heads
+
+
+@triton.jit
+def _split_columns(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _add_to_chains(totals: tl.tensor | None, x: tl.tensor, weights: tl.tensor, CHAIN_LEN: tl.constexpr) -> tl.tensor:
+    """Adds each CHAIN_LEN consecutive columns of `x * weights` to one column of `totals`, one at a time."""
+    if CHAIN_LEN > 1:
+        even_x, odd_x = _split_columns(x)
+        even_weights, odd_weights = _split_columns(weights)
+        after_even = _add_to_chains(totals, even_x, even_weights, CHAIN_LEN // 2)
+        new_totals = _add_to_chains(after_even, odd_x, odd_weights, CHAIN_LEN // 2)
+    elif totals is None:
+        new_totals = x * weights
+    else:
+        new_totals = tl.fma(x, weights, totals)
+    return new_totals
+
+
+@triton.jit
+def _make_chains_consecutive(x: tl.tensor, NUM_CHAINS: tl.constexpr) -> tl.tensor:
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // (2 * NUM_CHAINS), NUM_CHAINS, 2))
+    return tl.reshape(tl.permute(pairs, (0, 2, 3, 1)), x.shape)
+
+
+@triton.jit
+def sum_within_threads(head_scores: tl.tensor, head_weights: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tensor:
+    """Sums [num_keys, num_columns] head scores with their [num_columns] weights, as far as each thread can alone.
+
+    The result is [num_keys, 4] float32. Each token has 4 / BLOCK_T consecutive columns, which are still to be summed.
+    """
+    NUM_KEYS: tl.constexpr = head_scores.shape[0]
+    NUM_CHAINS: tl.constexpr = 4 * BLOCK_T
+    weights, head_scores = tl.broadcast(head_weights[None, :], head_scores)
+    sums = _add_to_chains(
+        None,
+        _make_chains_consecutive(head_scores, NUM_CHAINS),
+        _make_chains_consecutive(weights, NUM_CHAINS),
+        CHAIN_LEN=head_scores.shape[1] // NUM_CHAINS,
+    )
+    # A sum of two values has no order that the compiler could choose.
+    if BLOCK_T == 4:
+        sums = tl.sum(tl.sum(tl.reshape(sums, (NUM_KEYS, 2, 2, 4)), 2), 1)
+    elif BLOCK_T == 2:
+        sums = tl.sum(tl.reshape(sums, (NUM_KEYS, 2, 4)), 1)
+    return sums
+
+
+@triton.jit
 def load_queries(
     q_ptr: tl.tensor, head_weights_ptr: tl.tensor, last_token: tl.tensor, config: ScoreConfig
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -91,16 +167,9 @@ def load_queries(
 
     The pointers are those of the first token, and `last_token` counts from it. Tokens beyond `last_token` repeat it.
     Heads beyond NUM_HEADS have zero weight.
-
-    Each head becomes a column of the matmul's result. The tensor cores divide every eight columns among four threads,
-    so the tokens are interleaved within each eight columns. A thread then holds heads of a single token, and can sum
-    them in its own registers.
     """
-    HEADS_PER_8_COLUMNS: tl.constexpr = 8 // config.BLOCK_T
-    columns = tl.arange(0, config.BLOCK_T * config.BLOCK_H)
-    heads = columns // 8 * HEADS_PER_8_COLUMNS + columns % HEADS_PER_8_COLUMNS
-    tokens = tl.minimum(columns % 8 // HEADS_PER_8_COLUMNS, last_token)
-    q_rows = tokens * config.NUM_HEADS + tl.minimum(heads, config.NUM_HEADS - 1)
+    tokens, heads = locate_columns(tl.arange(0, config.BLOCK_T * config.BLOCK_H), config.BLOCK_T)
+    q_rows = tl.minimum(tokens, last_token) * config.NUM_HEADS + tl.minimum(heads, config.NUM_HEADS - 1)
 
     q = tl.load(q_ptr + q_rows[:, None] * config.HEAD_DIM + tl.arange(0, config.HEAD_DIM)[None, :])
     head_weights = tl.where(heads < config.NUM_HEADS, tl.load(head_weights_ptr + q_rows), 0.0)
@@ -113,8 +182,9 @@ def score_keys(keys: tl.tensor, q: tl.tensor, head_weights: tl.tensor, config: S
 
     The result is [BLOCK_N, BLOCK_T] float32, and does not yet include the keys' scales.
     """
-    NUM_COLUMNS: tl.constexpr = head_weights.shape[0]
-    head_scores = tl.maximum(dot(keys, q.T), 0.0) * head_weights[None, :]
-    # Axis 2 is the token, and axes 1 and 3 together are the head.
-    head_scores = tl.reshape(head_scores, (config.BLOCK_N, NUM_COLUMNS // 8, config.BLOCK_T, 8 // config.BLOCK_T))
-    return tl.sum(tl.sum(head_scores, 1), 2)
+    scores = sum_within_threads(tl.maximum(dot(keys, q.T), 0.0), head_weights, config.BLOCK_T)
+    if config.BLOCK_T <= 2:
+        scores = tl.sum(tl.reshape(scores, (config.BLOCK_N, 2, 2)), 2)
+    if config.BLOCK_T == 1:
+        scores = tl.sum(scores, 1, keep_dims=True)
+    return scores

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.batch.host_metadata import TILE_TOKENS, GatherGroup
-from rorqual.ops.indexer.reference import CandidateBlocks, IndexerParams, gather_keys, score_gathered, score_paged
-from rorqual.ops.topk import ROW_ALIGNMENT, score_blocks, topk
+from rorqual.ops.indexer.reference import IndexerParams, gather_keys, score_gathered, score_paged
+from rorqual.ops.topk import ROW_ALIGNMENT, CandidateBlocks, Scores, score_blocks, topk
 from rorqual.sizes import round_up
 
 # A gather group may always hold this many keys, so that many short prefills can share one.
@@ -65,7 +65,6 @@ def indexer_topk(
     if candidates is not None and candidates.max_candidates >= max_seq_len // indexer.compress_ratio:
         candidates = None
     if candidates is not None:
-        num_keys = candidates.count_candidates(num_keys)
         row_len = round_up(candidates.max_candidates, ROW_ALIGNMENT)
 
     # A context-parallel shard may end with padding, which is not scored.
@@ -81,11 +80,11 @@ def indexer_topk(
     slab_len = _choose_slab_len(len(batch.workspace), row_len, num_real_tokens)
     for slab_start in range(0, num_real_tokens, slab_len):
         slab_end = min(slab_start + slab_len, num_real_tokens)
-        scores = batch.workspace[: (slab_end - slab_start) * row_len].view(-1, row_len)
+        scores = Scores.allocate_maxima(batch.workspace[: (slab_end - slab_start) * row_len].view(-1, row_len))
 
         if slab_start < num_paged_tokens:
-            paged_scores = scores[: num_paged_tokens - slab_start]
-            score_paged(paged_scores, q, head_weights, num_keys, candidates, indexer, batch, slab_start)
+            paged_scores = scores.slice_rows(0, num_paged_tokens - slab_start)
+            score_paged(paged_scores, q, head_weights, candidates, indexer, batch, slab_start)
 
         for group in groups:
             start = max(slab_start, group.tokens.start)
@@ -96,7 +95,7 @@ def indexer_topk(
             if start == group.tokens.start:
                 gathered_keys = gather_keys(q, group, indexer, batch)
             score_gathered(
-                scores[start - slab_start : end - slab_start],
+                scores.slice_rows(start - slab_start, end - slab_start),
                 q[start:end],
                 head_weights[start:end],
                 group.key_starts[start - group.tokens.start :],
@@ -106,12 +105,15 @@ def indexer_topk(
             )
 
         slab_num_keys = num_keys[slab_start:slab_end]
-        topk(scores, slab_num_keys, topk_indices[slab_start:slab_end])
+        slab_candidates = None if candidates is None else candidates.slice_tokens(slab_start, slab_end)
+        topk(scores, slab_num_keys, topk_indices[slab_start:slab_end], slab_candidates)
         if candidates_out is not None:
             block_scores, num_blocks = score_blocks(scores, slab_num_keys, candidates_out.block_size)
             topk(block_scores, num_blocks, candidates_out.block_indices[slab_start:slab_end])
 
-    return topk_indices if candidates is None else candidates.to_entry_indices(topk_indices)
+        del scores  # The next slab's maxima reuse the memory.
+
+    return topk_indices
 
 
 def _plan_gather_groups(indexer: IndexerParams, batch: Batch) -> list[GatherGroup]:

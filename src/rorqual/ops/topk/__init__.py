@@ -1,5 +1,5 @@
 """Exact top-k selection over rows of indexer scores, with ties going to the lowest index."""
 
-from rorqual.ops.topk.reference import ROW_ALIGNMENT, score_blocks, topk
+from rorqual.ops.topk.reference import ROW_ALIGNMENT, CandidateBlocks, Scores, score_blocks, topk
 
-__all__ = ["ROW_ALIGNMENT", "score_blocks", "topk"]
+__all__ = ["ROW_ALIGNMENT", "CandidateBlocks", "Scores", "score_blocks", "topk"]

@@ -2,7 +2,7 @@
 
 Divide a row into blocks of 8 scores. Its k highest scores all lie in the k blocks with the highest maxima, and that
 holds with ties too. The kernel therefore builds a pyramid over each row: level 0 is the scores, and each higher level
-holds the block maxima of the level below, until a level has at most 8 * k values.
+holds the block maxima of the level below, until a level has at most 8 * k values. Level 1 comes with the scores.
 
 It then searches from the top down. The k values that it selects at one level name the k blocks to search at the next.
 No level has more than 8 * k candidates, so they fit in registers. The candidates are not sorted: the kernel finds a
@@ -14,14 +14,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
-from rorqual.ops.topk.reference import ROW_ALIGNMENT
+from rorqual.device.target import current_target
+from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, pdl_wait
+from rorqual.ops.topk.reference import ROW_ALIGNMENT, CandidateBlocks, Scores
+from rorqual.ops.topk.rows import (
+    FAN_IN,
+    CandidateShape,
+    ScoresView,
+    build_candidate_shape,
+    build_scores_view,
+    count_candidates,
+    locate_level,
+    store_scores,
+    to_entry_indices,
+)
 from rorqual.sizes import cdiv, round_up
 
-# The number of values of one level of the pyramid that have one maximum in the level above.
-_FAN_IN = tl.constexpr(8)
-# Each level starts at a multiple of this many floats.
-_LEVEL_ALIGNMENT = tl.constexpr(16)
 _FLOAT32_MIN = tl.constexpr(torch.finfo(torch.float32).min)
 _FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 # After this many probes, the search for a threshold only bisects, so that it ends whatever the scores are.
@@ -30,22 +38,22 @@ _MAX_INTERPOLATED_PROBES = tl.constexpr(24)
 _TRITON_VERSION = tuple(int(number) for number in triton.__version__.split(".")[:2])
 _CAN_REORDER = tl.constexpr(_TRITON_VERSION < (3, 9))
 
-# With at most this many rows, one program per row would leave most of the GPU idle.
+# With at most this many rows, the GPU has room for more warps in each row's program.
 _MAX_SMALL_BATCH_ROWS = 256
-_MAXIMA_PER_ITERATION = 512  # `_block_maxima_kernel` computes this many maxima at a time.
-_SCORES_PER_ITERATION = 4096  # `_score_blocks_kernel` loads this many scores at a time.
+_MAX_SM90_TOP_K = 2048  # Hopper's kernel has a thread for every two selected scores.
+_VALUES_PER_ITERATION = 2048  # `_score_blocks_kernel` loads this many values at a time.
 _MAX_SCORE_BLOCKS_SPLITS = 8
 
 
 @triton.jit(do_not_specialize_on_alignment=["num_scores_ptr"])
 def _score_blocks_kernel(
-    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
-    scores_stride: int,
+    values_ptr: tl.tensor,  # [num_tokens, values_stride] float32. These are the scores, or their maxima.
+    values_stride: int,
     num_scores_ptr: tl.tensor,  # [num_tokens] int32
-    block_scores_ptr: tl.tensor,  # [num_tokens, block_scores_stride] float32
-    block_scores_stride: int,
+    block_scores: ScoresView,
     num_blocks_ptr: tl.tensor,  # [num_tokens] int32
     ENTRIES_PER_BLOCK: tl.constexpr,
+    VALUES_PER_BLOCK: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Each program scores some of one token's candidate blocks, BLOCK_N of them at a time.
@@ -59,34 +67,36 @@ def _score_blocks_kernel(
 
     for start in range(tl.program_id(1) * BLOCK_N, num_blocks, tl.num_programs(1) * BLOCK_N):
         blocks = start + tl.arange(0, BLOCK_N)[:, None]
-        block_ptrs = scores_ptr + token * scores_stride + blocks * ENTRIES_PER_BLOCK
-        score_ptrs = block_ptrs + tl.arange(0, ENTRIES_PER_BLOCK)[None, :]
+        block_ptrs = values_ptr + token * values_stride + blocks * VALUES_PER_BLOCK
+        value_ptrs = block_ptrs + tl.arange(0, VALUES_PER_BLOCK)[None, :]
         # The newest block scores infinity. It is the only one that can be partly filled, and it is never loaded.
         is_older_block = blocks < num_blocks - 1
-        scores = tl.load(score_ptrs, mask=is_older_block)
-        block_scores = tl.where(is_older_block, tl.max(scores, 1, keep_dims=True), float("inf"))
-        out_ptrs = block_scores_ptr + token * block_scores_stride + blocks
-        tl.store(out_ptrs, block_scores, mask=blocks < num_blocks)
+        values = tl.load(value_ptrs, mask=is_older_block)
+        highest_values = tl.where(is_older_block, tl.max(values, 1, keep_dims=True), float("inf"))
+        store_scores(block_scores, highest_values, token, start, num_blocks)
 
 
-def score_blocks(scores: Tensor, num_scores: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+def score_blocks(scores: Scores, num_scores: Tensor, block_size: int) -> tuple[Scores, Tensor]:
     num_tokens, row_len = scores.shape
     max_blocks = round_up(cdiv(row_len, block_size), ROW_ALIGNMENT)
-    block_scores = scores.new_empty(num_tokens, max_blocks)
-    num_blocks = num_scores.new_empty(len(num_scores))
+    block_scores = Scores.allocate_maxima(scores.values.new_empty(num_tokens, max_blocks))
+    num_blocks = num_scores.new_empty(num_tokens)
 
-    block_n = _SCORES_PER_ITERATION // block_size
+    values, values_per_block = scores.values, block_size
+    if block_size >= FAN_IN.value:
+        values, values_per_block = scores.maxima, block_size // FAN_IN.value
+    block_n = max(_VALUES_PER_ITERATION // values_per_block, FAN_IN.value)
     num_splits = min(cdiv(max_blocks, block_n), _MAX_SCORE_BLOCKS_SPLITS)
     launch(
         _score_blocks_kernel,
         (num_tokens, num_splits),
-        scores,
-        scores.stride(0),
+        values,
+        values.stride(0),
         num_scores,
-        block_scores,
-        block_scores.stride(0),
+        build_scores_view(block_scores),
         num_blocks,
         ENTRIES_PER_BLOCK=block_size,
+        VALUES_PER_BLOCK=values_per_block,
         BLOCK_N=block_n,
     )
     return block_scores, num_blocks
@@ -236,102 +246,46 @@ def _select_from_blocks(
 
 
 @triton.jit
-def _locate_level(
-    scores_ptr: tl.tensor, maxima_ptr: tl.tensor, num_scores: tl.tensor, level: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a pointer to one level of a row's pyramid, and the level's length.
-
-    Level 0 is the row of scores. The higher levels follow one another in the row of maxima.
-    """
-    level_len = num_scores
-    offset = 0
-    for lower_level in range(level):
-        offset += tl.where(lower_level > 0, tl.cdiv(level_len, _LEVEL_ALIGNMENT) * _LEVEL_ALIGNMENT, 0)
-        level_len = tl.cdiv(level_len, _FAN_IN)
-    return tl.multiple_of(tl.where(level > 0, maxima_ptr + offset, scores_ptr), 16), level_len
-
-
-@triton.jit
 def _store_maxima(level_ptr: tl.tensor, level_len: tl.tensor, maxima_ptr: tl.tensor, BLOCK_N: tl.constexpr) -> None:
-    """Stores the block maxima of one level, BLOCK_N at a time. Programs along the grid's second axis share the work.
+    """Stores the block maxima of one level, BLOCK_N at a time.
 
     Only the last block can be partly filled. It is handled separately, so that the loads in the loop need no mask.
     """
-    offsets = tl.arange(0, _FAN_IN)
-    last_block = (level_len - 1) // _FAN_IN
+    offsets = tl.arange(0, FAN_IN)
+    last_block = (level_len - 1) // FAN_IN
     last_maximum_ptr = maxima_ptr + last_block
-    last_value_ptrs = level_ptr + last_block * _FAN_IN + offsets
-    last_values = tl.load(last_value_ptrs, mask=last_block * _FAN_IN + offsets < level_len, other=-float("inf"))
+    last_value_ptrs = level_ptr + last_block * FAN_IN + offsets
+    last_values = tl.load(last_value_ptrs, mask=last_block * FAN_IN + offsets < level_len, other=-float("inf"))
     tl.store(last_maximum_ptr, tl.max(last_values))
 
-    for start in range(tl.program_id(1) * BLOCK_N, last_block, tl.num_programs(1) * BLOCK_N):
+    for start in range(0, last_block, BLOCK_N):
         blocks = start + tl.arange(0, BLOCK_N)[:, None]
-        values = tl.load(level_ptr + tl.minimum(blocks, last_block) * _FAN_IN + offsets[None, :])
+        values = tl.load(level_ptr + tl.minimum(blocks, last_block) * FAN_IN + offsets[None, :])
         maximum_ptrs = maxima_ptr + blocks
         maxima = tl.max(values, 1, keep_dims=True)
         tl.store(maximum_ptrs, maxima, mask=blocks < last_block)
 
 
-@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr"])
-def _block_maxima_kernel(
-    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
-    scores_stride: int,
-    num_scores_ptr: tl.tensor,  # [num_tokens] int32
-    maxima_ptr: tl.tensor,  # [num_tokens, maxima_stride] float32
-    maxima_stride: int,
-    TOP_K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Each program builds a part of level 1 of one row's pyramid, if the row is long enough to need that level.
-
-    The grid is (num_tokens, num_splits), and the programs of one token stride over its row.
-    """
-    pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
-    num_scores = tl.load(num_scores_ptr + token)
-    if num_scores > _FAN_IN * TOP_K:
-        _store_maxima(scores_ptr + token * scores_stride, num_scores, maxima_ptr + token * maxima_stride, BLOCK_N)
-
-
-@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr", "topk_indices_ptr"])
-def _topk_kernel(
-    scores_ptr: tl.tensor,  # [num_tokens, scores_stride] float32
-    scores_stride: int,
-    num_scores_ptr: tl.tensor,  # [num_tokens] int32
-    topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
-    maxima_ptr: tl.tensor,  # [num_tokens, maxima_stride] float32
-    maxima_stride: int,
+@triton.jit
+def _select_from_pyramid(
+    scores_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    num_scores: tl.tensor,
+    topk_indices_ptr: tl.tensor,
     TOP_K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    NUM_PREBUILT_LEVELS: tl.constexpr,
 ) -> None:
-    """Each program builds and searches the pyramid of one row. The grid is (num_tokens,).
-
-    BLOCK_K is TOP_K rounded up to a power of two. NUM_PREBUILT_LEVELS is 1 if `_block_maxima_kernel` has run, and
-    otherwise 0. The output row also passes each level's selection to the next level.
-    """
-    pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
+    """Builds and searches the pyramid of one row. The output row also passes each level's selection to the next."""
     offsets = tl.arange(0, BLOCK_K)
-    scores_ptr += token * scores_stride
-    topk_indices_ptr += token * TOP_K
-    maxima_ptr += token * maxima_stride
-    num_scores = tl.load(num_scores_ptr + token)
-    if num_scores <= TOP_K:
-        out_ptrs = topk_indices_ptr + offsets
-        all_indices = tl.where(offsets < num_scores, offsets, -1)
-        tl.store(out_ptrs, all_indices, mask=offsets < TOP_K)
-        return
-
     # Add levels until TOP_K blocks cover the top one.
     level_ptr = scores_ptr
     level_len = num_scores
     top_level = 0
-    while level_len > _FAN_IN * TOP_K:
+    while level_len > FAN_IN * TOP_K:
         top_level += 1
-        upper_level_ptr, upper_level_len = _locate_level(scores_ptr, maxima_ptr, num_scores, top_level)
-        if top_level > NUM_PREBUILT_LEVELS:
+        upper_level_ptr, upper_level_len = locate_level(scores_ptr, maxima_ptr, num_scores, top_level)
+        if top_level > 1:
             _store_maxima(level_ptr, level_len, upper_level_ptr, BLOCK_N)
         tl.debug_barrier()  # The next level is built from maxima that other threads have stored.
         level_ptr = upper_level_ptr
@@ -340,48 +294,66 @@ def _topk_kernel(
     # If blocks of half the length cover the top level, it is searched with half as many candidates.
     lower_bound = tl.full((), _FLOAT32_MIN, tl.float32)
     level = top_level
-    if level_len <= _FAN_IN // 2 * TOP_K:
+    if level_len <= FAN_IN // 2 * TOP_K:
         lower_bound = _select_from_blocks(
-            level_ptr, offsets, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=_FAN_IN // 2
+            level_ptr, offsets, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=FAN_IN // 2
         )
         level = top_level - 1
 
     # At the top level every block is a candidate. Below it, the candidates are the blocks that were just selected.
     while level >= 0:
-        level_ptr, level_len = _locate_level(scores_ptr, maxima_ptr, num_scores, level)
+        level_ptr, level_len = locate_level(scores_ptr, maxima_ptr, num_scores, level)
         tl.debug_barrier()  # Other threads have stored the selection of the level above.
         is_top_level = level == top_level
         selection_ptrs = topk_indices_ptr + offsets
         selected_blocks = tl.load(selection_ptrs, mask=(offsets < TOP_K) & (level < top_level))
         blocks = tl.where(is_top_level, offsets, selected_blocks)
         lower_bound = _select_from_blocks(
-            level_ptr, blocks, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=_FAN_IN
+            level_ptr, blocks, level_len, lower_bound, topk_indices_ptr, TOP_K, BLOCK_LEN=FAN_IN
         )
         level -= 1
 
 
-def topk(scores: Tensor, num_scores: Tensor, topk_indices: Tensor) -> None:
-    num_tokens, top_k = topk_indices.shape
-    row_len = scores.shape[1]
-    # The levels above the scores take 1/8 + 1/64 + ... < 1/7 of a row, and each is padded for alignment.
-    maxima = scores.new_empty(num_tokens, round_up(row_len // 7 + 128, _LEVEL_ALIGNMENT.value))
+@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr", "topk_indices_ptr", "candidate_blocks_ptr"])
+def _topk_kernel(
+    scores: ScoresView,
+    num_scores_ptr: tl.tensor,  # [num_tokens] int32
+    topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
+    candidate_blocks_ptr: tl.tensor | None,  # [num_tokens, MAX_BLOCKS] int32
+    candidate_shape: CandidateShape,
+    TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Each program selects from one row. The grid is (num_tokens,). BLOCK_K is TOP_K rounded up to a power of two."""
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK_K)
+    topk_indices_ptr += token * TOP_K
+    num_scores = count_candidates(tl.load(num_scores_ptr + token), candidate_shape)
+    if num_scores <= TOP_K:
+        # The candidates are then all of the entries.
+        all_indices = tl.where(offsets < num_scores, offsets, -1)
+        tl.store(topk_indices_ptr + offsets, all_indices, mask=offsets < TOP_K)
+        return
 
-    # To fill the GPU, a small batch builds level 1 with many programs per row, and searches with more warps.
+    scores_ptr = scores.values_ptr + token * scores.values_stride
+    maxima_ptr = scores.maxima_ptr + token * scores.maxima_stride
+    _select_from_pyramid(scores_ptr, maxima_ptr, num_scores, topk_indices_ptr, TOP_K, BLOCK_K, BLOCK_N)
+    if candidate_blocks_ptr is not None:
+        tl.debug_barrier()  # Other threads have stored the selection.
+        columns = tl.load(topk_indices_ptr + offsets, mask=offsets < TOP_K, other=0)
+        entry_indices = to_entry_indices(columns, candidate_blocks_ptr, token, candidate_shape)
+        tl.debug_barrier()  # With a small TOP_K, several warps have read the same columns.
+        tl.store(topk_indices_ptr + offsets, entry_indices, mask=offsets < TOP_K)
+
+
+def topk(scores: Scores, num_scores: Tensor, topk_indices: Tensor, candidates: CandidateBlocks | None = None) -> None:
+    num_tokens, top_k = topk_indices.shape
     is_small_batch = num_tokens <= _MAX_SMALL_BATCH_ROWS
-    if is_small_batch:
-        max_splits = cdiv(row_len, _FAN_IN.value * _MAXIMA_PER_ITERATION)
-        num_splits = min(max_splits, cdiv(4 * SPLIT_SMS, num_tokens))
-        launch(
-            _block_maxima_kernel,
-            (num_tokens, num_splits),
-            scores,
-            scores.stride(0),
-            num_scores,
-            maxima,
-            maxima.stride(0),
-            TOP_K=top_k,
-            BLOCK_N=_MAXIMA_PER_ITERATION,
-        )
+    if current_target().is_hopper and top_k <= _MAX_SM90_TOP_K:
+        import_sm90_kernels("topk").topk(scores, num_scores, topk_indices, candidates, is_small_batch)
+        return
 
     block_k = next_power_of_2(top_k)
     blocks_per_warp = 64 if is_small_batch else 128
@@ -389,15 +361,13 @@ def topk(scores: Tensor, num_scores: Tensor, topk_indices: Tensor) -> None:
     launch(
         _topk_kernel,
         (num_tokens,),
-        scores,
-        scores.stride(0),
+        build_scores_view(scores),
         num_scores,
         topk_indices,
-        maxima,
-        maxima.stride(0),
+        None if candidates is None else candidates.block_indices,
+        build_candidate_shape(candidates),
         TOP_K=top_k,
         BLOCK_K=block_k,
         BLOCK_N=256 * num_warps,
-        NUM_PREBUILT_LEVELS=1 if is_small_batch else 0,
         num_warps=num_warps,
     )
