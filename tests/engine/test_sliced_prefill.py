@@ -191,15 +191,17 @@ def test_streams_go_on_while_a_prompts_engram_rows_come_from_a_slow_disk(v41, mo
     core = start_engine(v41, **SLICED | {"max_prefill_stall_ms": 1e6})
     disk_reads = count(step=10**6)
     monkeypatch.setattr(engram_tables, "_count_disk_reads", lambda: next(disk_reads))
+    monkeypatch.setattr(engram_tables, "_MIN_THREADED_ROWS", 0)  # Even the decodes would like to use the threads.
     driver, stream = start_stream(core)
 
     original_gather = engram_tables._gather
     disk_done = threading.Event()
 
-    def gather(*args):
-        if threading.current_thread() is not threading.main_thread():
+    def gather(table, row_indices, out):
+        is_prompt = len(row_indices) > 1
+        if is_prompt:
             assert disk_done.wait(timeout=60)
-        original_gather(*args)
+        original_gather(table, row_indices, out)
 
     monkeypatch.setattr(engram_tables, "_gather", gather)
     generation = driver.add(PROMPT, max_tokens=2)

@@ -56,7 +56,11 @@ def delay_gathers(monkeypatch, core, before_gather):
     monkeypatch.setattr(tables, "iter_gather", iter_gather)
 
 
-@pytest.mark.parametrize("options", [slow({}), speculative_options("dspark", 3)], ids=["plain", "dspark"])
+@pytest.mark.parametrize(
+    "options",
+    [slow({}), slow(speculative_options("ngram", 2)), speculative_options("dspark", 3)],
+    ids=["plain", "ngram", "dspark"],
+)
 def test_repeating_every_pass_changes_no_output(monkeypatch, start_with_feed, drafted, options):
     folder, _ = drafted["v41-dspark"]
     monkeypatch.setattr(engram_feed, "_MAX_TIMELY_DELAY_S", 0)

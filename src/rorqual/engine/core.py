@@ -17,7 +17,8 @@ from rorqual.engine.structured_output import StructuredOutputManager
 from rorqual.errors import EngineError, explain_oom
 from rorqual.models.loader import ModelLoader
 from rorqual.runner.memory import release_freed_memory
-from rorqual.runner.model_runner import ModelRunner, PendingOutput
+from rorqual.runner.model_runner import ModelRunner
+from rorqual.runner.pending_output import PendingOutput
 from rorqual.runner.startup import load_runner, warm_up_runner
 from rorqual.scheduler.draft_length import DraftLengthPolicy
 from rorqual.scheduler.kv_cache_manager import KVCacheManager

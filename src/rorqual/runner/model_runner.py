@@ -1,13 +1,10 @@
-"""Runs the scheduler's outputs on the device, and reads their results back."""
+"""Runs the scheduler's outputs on the device."""
 
 import dataclasses
-import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -23,7 +20,6 @@ from rorqual.kv_cache.cache import KVCache
 from rorqual.models.interface import Drafter, Model
 from rorqual.offload.experts.cache import ExpertCache
 from rorqual.ops.kv_records import copy_pages
-from rorqual.ops.sampling import NO_TOKEN, NOT_FINITE
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner.engram_feed import EngramFeed
 from rorqual.runner.graphs import ApplyBitmasks, CudaGraphManager
@@ -39,7 +35,8 @@ from rorqual.runner.inputs import (
     prepare_sampling_inputs,
     unflatten_inputs,
 )
-from rorqual.runner.logprobs import LogprobsTensors, compute_prompt_logprobs, compute_sample_logprobs, trim_top_logprobs
+from rorqual.runner.logprobs import compute_prompt_logprobs, compute_sample_logprobs
+from rorqual.runner.pending_output import LOGPROBS_ADVICE, PendingOutput
 from rorqual.runner.prefetch import EngramPrefetcher, SampledTokens
 from rorqual.runner.resolved_config import ResolvedConfig
 from rorqual.runner.sliced_pass import SlicedPass, SliceTimestamps
@@ -47,86 +44,15 @@ from rorqual.runner.states import SequenceStates
 from rorqual.runner.step import Step, StepOutputs
 from rorqual.scheduler.messages import ExpertCacheStats
 from rorqual.scheduler.output import (
-    ChunkOutput,
     GrammarBitmasks,
     LayerSlice,
     ScheduledChunk,
     SchedulerOutput,
-    SliceTiming,
 )
 
 # The advice in the error for each kind of allocation that can fail.
 _STEP_ADVICE = "lower max_num_batched_tokens or max_num_seqs, or free memory with a lower kv_cache_memory_bytes"
-_LOGPROBS_ADVICE = "ask for fewer logprobs, or lower max_logprobs or max_num_batched_tokens"
 _GRAPHS_ADVICE = "lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
-
-
-@dataclass(frozen=True)
-class PendingOutput:
-    """The results of a launched step, which may still be running on the GPU."""
-
-    sampled: SampledTokens
-    # Consecutive slices that cover the samples of all chunks that ask for logprobs.
-    logprobs: list[LogprobsTensors]
-    # For each chunk, consecutive slices that cover its prompt logprobs.
-    prompt_logprobs: list[list[LogprobsTensors]]
-    has_structured_output: bool
-    slice_timestamps: SliceTimestamps | None = None  # They are set if the step is a slice of a prefill.
-
-    @classmethod
-    def for_unfinished_pass(cls, slice_timestamps: SliceTimestamps) -> "PendingOutput":
-        """Returns the results of a slice that is not its prefill's last, and so has no chunks."""
-        sampled = SampledTokens(chunks=[], token_ids=torch.empty(0), next_input_ids=None, copy_done=None)
-        return cls(
-            sampled=sampled,
-            logprobs=[],
-            prompt_logprobs=[],
-            has_structured_output=False,
-            slice_timestamps=slice_timestamps,
-        )
-
-    def get_slice_timing(self) -> SliceTiming | None:
-        """Waits for the step and returns its timing, if it is a slice."""
-        return self.slice_timestamps.read() if self.slice_timestamps else None
-
-    @explain_oom("a step's logprobs", _LOGPROBS_ADVICE)
-    def get_outputs(self) -> list[ChunkOutput]:
-        """Waits for the step, and returns one output for each of its chunks."""
-        sampled = self.sampled
-        sampled.wait()
-        remaining_token_ids = iter(sampled.token_ids.tolist())
-        remaining_logprobs = (entry for tensors in self.logprobs for entry in tensors.to_list())
-        # A grammar needs the new drafts, to compute the next step's bitmasks.
-        next_input_ids = None
-        if self.has_structured_output and sampled.next_input_ids is not None:
-            next_input_ids = sampled.next_input_ids.tolist()
-
-        outputs = []
-        for chunk, prompt_slices in zip(sampled.chunks, self.prompt_logprobs, strict=True):
-            sampled_ids = list(islice(remaining_token_ids, chunk.num_samples))
-            accepted_ids = [token_id for token_id in sampled_ids if token_id >= 0]
-
-            logprobs = None
-            if chunk.num_logprobs is not None:
-                entries = list(islice(remaining_logprobs, chunk.num_samples))
-                logprobs = [trim_top_logprobs(entry, chunk.num_logprobs) for entry in entries[: len(accepted_ids)]]
-            prompt_logprobs = [entry for tensors in prompt_slices for entry in tensors.to_list()]
-            is_prompt_finite = all(math.isfinite(entry.logprob) for entry in prompt_logprobs)
-
-            draft_token_ids = []
-            if next_input_ids:
-                draft_token_ids = list(takewhile(lambda token_id: token_id >= 0, next_input_ids[chunk.seq_idx][1:]))
-
-            output = ChunkOutput(
-                token_ids=accepted_ids,
-                logprobs=logprobs,
-                prompt_logprobs=prompt_logprobs,
-                num_verified_drafts=chunk.max_num_drafts - sampled_ids.count(NO_TOKEN),
-                draft_token_ids=draft_token_ids,
-                has_nonfinite_logits=NOT_FINITE in sampled_ids or not is_prompt_finite,
-            )
-            outputs.append(output)
-        return outputs
 
 
 class ModelRunner:
@@ -250,7 +176,7 @@ class ModelRunner:
             next_input_ids = None
             if (self.prefetcher or get_bitmasks) and self.resolved_config.num_speculative_tokens:
                 next_input_ids = self.step.seq_states.sampler.next_input_ids.to("cpu", non_blocking=True, copy=True)
-            with explain_oom("a step's logprobs", _LOGPROBS_ADVICE):
+            with explain_oom("a step's logprobs", LOGPROBS_ADVICE):
                 logprobs = compute_sample_logprobs(chunks, outputs.logits, outputs.token_ids)
                 prompt_logprobs = compute_prompt_logprobs(chunks, outputs.hidden_states, self.step.model)
             copy_done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
@@ -292,7 +218,7 @@ class ModelRunner:
             return self.graphs.replay(chunks, lambda: self.fetch_engram_rows(chunks), apply_bitmasks)
 
         if self._sliced_pass and not is_decode_only(chunks):
-            # This is the last slice, so the forward pass has run.
+            # Only decodes run during a pause, so these are the chunks of the last slice, whose layers have been queued.
             hidden_states = self._sliced_pass.hidden_states
             assert hidden_states is not None
             sampling_inputs = self._sliced_pass.sampling_inputs

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import resource
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -75,6 +76,7 @@ class EngramTables:
                 self.bytes_per_token = round_up(end, _ALIGNMENT_BYTES)
 
         self._thread_pool = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="rorqual-engram")
+        self._thread_pool_lock = threading.Lock()
         self._num_disk_reads = _count_disk_reads()
         self.is_cold = False  # Whether the last gather found the tables cold.
 
@@ -83,8 +85,12 @@ class EngramTables:
         for engram_idx, tables in enumerate(self.tables_by_layer):
             # Only a random table is shorter than the hash's range, so real indices never wrap around.
             layer_indices = row_indices[:, engram_idx] % len(tables[0].data)
-            if row_indices.size >= _MIN_THREADED_ROWS:
-                self._gather_on_threads(tables, layer_indices, out)
+            # A large batch of decodes must not queue behind a prompt, whose gather can take seconds.
+            if row_indices.size >= _MIN_THREADED_ROWS and self._thread_pool_lock.acquire(blocking=False):
+                try:
+                    self._gather_on_threads(tables, layer_indices, out)
+                finally:
+                    self._thread_pool_lock.release()
             else:
                 _gather_in_slices(tables, layer_indices, out, self.is_cold)
             yield engram_idx
