@@ -182,8 +182,8 @@ def estimate_scratch_bytes(architecture: Architecture, resolved_config: Resolved
     """Returns an upper bound on all device memory other than the weights and the KV cache's pages."""
     table_bytes = _estimate_table_bytes(architecture, resolved_config, max_model_len)
 
-    # Each of the indexer's scores takes 4 bytes, and 1 more is allowed for the scores of candidate blocks.
-    indexer_bytes = 5 * count_workspace_floats(resolved_config, max_model_len)
+    # Each of the indexer's scores takes 4 bytes. Another 1.25 cover their maxima, and the scores of candidate blocks.
+    indexer_bytes = count_workspace_floats(resolved_config, max_model_len) * 21 // 4
     if resolved_config.indexer_plan:
         bytes_per_value = 1 if architecture.is_quantized else resolved_config.dtype.itemsize
         indexer_bytes += resolved_config.indexer_plan.gathered_key_bytes(max_model_len, bytes_per_value)
