@@ -130,6 +130,15 @@ def test_the_kernels_sample_the_same_tokens_as_the_reference(kernels, vocab_size
     assert len(set(token_ids)) > 9
 
 
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"top_k": 5, "top_p": 0.7}])
+def test_top_k_finds_tokens_that_share_an_offset_in_the_kernels_tiles(kernels, options):
+    logits = torch.linspace(-9, -8, 33_000)
+    logits[7::8192] = torch.tensor([0.3, 0.0, 0.4, 0.1, 0.2])
+    options_by_seq = [options | {"temperature": 1.0, "seed": seed} for seed in range(4)]
+    token_ids = sample_tokens(find_launcher(reference_sample), logits, options_by_seq)
+    assert token_ids == sample_tokens(reference_sample, logits, options_by_seq)
+
+
 def test_penalties_bias_and_min_tokens_change_the_greedy_token(sampler):
     logits = torch.tensor([4.0, 3.9, 3.5, 3.0, -1.0])
     cases = [

@@ -1,17 +1,20 @@
 """What the sampling kernels share: the columns of `SamplerState`'s tables, the noise, and the blocks' winners."""
 
+import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from rorqual.ops.common.arithmetic import log1p
+from rorqual.ops.common.launch import IS_INTERPRETED
 from rorqual.ops.sampling.state import TARGET_NOISE, FloatParams, IntParams
 
 # A kernel can read a global only if it is a constexpr.
 FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 TARGET_NOISE_KEY = tl.constexpr(TARGET_NOISE)
+_LN_2 = tl.constexpr(math.log(2))
+_MAX_SERIES_ARGUMENT = tl.constexpr(1 / 8)
 
 # The columns of `SamplerState.float_params`.
 NUM_FLOAT_PARAMS = tl.constexpr(len(FloatParams._fields))
@@ -63,8 +66,25 @@ def uniform_noise(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token_id
 
 
 @triton.jit
+def _fast_log(x: tl.tensor) -> tl.tensor:
+    """Computes the logarithm of a normal float32 in two instructions, with an absolute error of 2e-7 near 1."""
+    if IS_INTERPRETED:
+        return tl.log(x)
+    else:
+        log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+        return log2 * _LN_2
+
+
+@triton.jit
 def gumbel_noise(seed: tl.tensor, key: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
-    return -tl.log(-log1p(-uniform_noise(seed, key, position, token_ids)))
+    """Returns -log(-log(1 - u)) for the uniform noise u, to within 1e-5. Sampling is bound by this arithmetic."""
+    uniform = uniform_noise(seed, key, position, token_ids)
+    # Small uniforms give the largest noise. For them, a series is more accurate than the logarithm of a rounded 1 - u.
+    series = uniform * (1 / 6) + 1 / 5
+    for power in tl.static_range(4, 0, -1):
+        series = series * uniform + 1 / power
+    exponential = tl.where(uniform < _MAX_SERIES_ARGUMENT, series * uniform, -_fast_log(1 - uniform))
+    return -_fast_log(exponential)
 
 
 @triton.jit

@@ -35,7 +35,7 @@ _MAX_BLOCK_TOKENS = 1024
 # Several programs with tiles of this size fit on an SM, so some load weights while the others sample.
 _PROJECTION_TILE_BYTES = 32 << 10
 _MAX_MARKOV_BLOCK_TOKENS = 64
-_MAX_MARKOV_BLOCK_SEQS = 16
+_MAX_MARKOV_BLOCK_SEQS = 32
 _MIN_DOT_DEPTH = 16
 _COLLECT_BLOCK = 128
 
@@ -242,6 +242,6 @@ def sample_markov_drafts(
             RANK=rank,
             BLOCK_RANK=block_rank,
             BLOCK_V=block_size,
-            BLOCK_SEQS=next_power_of_2(num_seqs, maximum=_MAX_MARKOV_BLOCK_SEQS),
+            BLOCK_SEQS=next_power_of_2(num_seqs, maximum=min(tile_tokens, _MAX_MARKOV_BLOCK_SEQS)),
         )
     return _collect_drafts(seq_indices, num_drafts, state)

@@ -1,7 +1,7 @@
 """Applies min-p, top-k and top-p, within the one program that finishes a sample.
 
 The token that wins without the filters usually passes them, and is then also the winner among the tokens that they
-keep. One scan of the row shows that, whereas finding the cutoff takes about twenty. If the winner fails, so does every
+keep. One scan of the row shows that, whereas finding the cutoff can take twenty. If the winner fails, so does every
 token that is no more likely, and the next candidate is the winner among the rest.
 """
 
@@ -16,6 +16,7 @@ from rorqual.ops.sampling.device_functions import TARGET_NOISE_KEY, find_winner,
 # One program scans a whole row, so its tile is as large as its registers allow.
 _MAX_SCAN_TOKENS = 8192
 _SCAN_TOKENS_PER_WARP = 512
+_SCAN_STAGES = tl.constexpr(3)
 # Computing the noise takes more registers.
 _MAX_DRAW_TOKENS = tl.constexpr(2048)
 
@@ -25,7 +26,7 @@ class LogitsRow(NamedTuple):
 
     logits_ptr: tl.tensor  # [VOCAB_SIZE] float32
     max_logit: tl.tensor
-    temperature: tl.tensor
+    inverse_temperature: tl.tensor
     seed: tl.tensor
     position: tl.tensor
 
@@ -37,10 +38,16 @@ def choose_scan_tile(vocab_size: int) -> dict[str, int]:
 
 
 @triton.jit
+def scale_logits(row: LogitsRow, logits: tl.tensor) -> tl.tensor:
+    """Whatever is compared with a cutoff must come from here, so that it has the same rounding."""
+    return (logits - row.max_logit) * row.inverse_temperature
+
+
+@triton.jit
 def _load_tile(row: LogitsRow, token_ids: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns these tokens' logits and scaled logits, which are -inf beyond the vocabulary."""
     logits = tl.load(row.logits_ptr + token_ids, token_ids < VOCAB_SIZE, -float("inf"))
-    return logits, (logits - row.max_logit) / row.temperature
+    return logits, scale_logits(row, logits)
 
 
 @triton.jit
@@ -51,7 +58,7 @@ def _measure_above(
     count = tl.zeros((BLOCK_V,), tl.int32)
     mass_above = tl.zeros((BLOCK_V,), tl.float32)
     kept_mass = tl.zeros((BLOCK_V,), tl.float32)
-    for start in range(0, VOCAB_SIZE, BLOCK_V):
+    for start in tl.range(0, VOCAB_SIZE, BLOCK_V, num_stages=_SCAN_STAGES):
         logits, scaled = _load_tile(row, start + tl.arange(0, BLOCK_V), VOCAB_SIZE)
         mass = tl.where(scaled >= cutoff, tl.exp(scaled), 0.0)
         count += (logits > logit).to(tl.int32)
@@ -61,7 +68,21 @@ def _measure_above(
 
 
 @triton.jit
-def scan_row(
+def sum_mass(row: LogitsRow, cutoff: tl.tensor, VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tensor:
+    """Returns the sum of the exponentials of the scaled logits that `cutoff` keeps."""
+    return _scan_row(row, cutoff, True, VOCAB_SIZE, BLOCK_V)[0]
+
+
+@triton.jit
+def _compare(scaled: tl.tensor, threshold: tl.tensor, SUM_MASS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns each value's part in the three results of `_scan_row`."""
+    is_above = scaled >= threshold
+    weights = tl.where(is_above, tl.exp(scaled) if SUM_MASS else 1.0, 0.0)
+    return weights, tl.where(is_above, scaled, 0.0), tl.where(is_above, -float("inf"), scaled)
+
+
+@triton.jit
+def _scan_row(
     row: LogitsRow, threshold: tl.tensor, SUM_MASS: tl.constexpr, VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Compares a whole row's scaled logits with a threshold.
@@ -72,12 +93,34 @@ def scan_row(
     total = tl.zeros((BLOCK_V,), tl.float32)
     lowest_above = tl.zeros((BLOCK_V,), tl.float32)
     highest_below = tl.full((BLOCK_V,), -float("inf"), tl.float32)
-    for start in range(0, VOCAB_SIZE, BLOCK_V):
+    for start in tl.range(0, VOCAB_SIZE, BLOCK_V, num_stages=_SCAN_STAGES):
         scaled = _load_tile(row, start + tl.arange(0, BLOCK_V), VOCAB_SIZE)[1]
-        total += tl.where(scaled >= threshold, tl.exp(scaled) if SUM_MASS else 1.0, 0.0)
-        lowest_above = tl.where(scaled >= threshold, tl.minimum(lowest_above, scaled), lowest_above)
-        highest_below = tl.where(scaled < threshold, tl.maximum(highest_below, scaled), highest_below)
+        weights, above, below = _compare(scaled, threshold, SUM_MASS)
+        total += weights
+        lowest_above = tl.minimum(lowest_above, above)
+        highest_below = tl.maximum(highest_below, below)
     return tl.sum(total), tl.min(lowest_above), tl.max(highest_below)
+
+
+@triton.jit
+def _gather_largest(row: LogitsRow, VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the two largest scaled logits at each offset of a tile, [BLOCK_V, 2], and the largest of all others."""
+    first = tl.full((BLOCK_V,), -float("inf"), tl.float32)
+    second = first
+    third = first
+    for start in tl.range(0, VOCAB_SIZE, BLOCK_V, num_stages=_SCAN_STAGES):
+        scaled = _load_tile(row, start + tl.arange(0, BLOCK_V), VOCAB_SIZE)[1]
+        third = tl.maximum(third, tl.minimum(second, scaled))
+        second = tl.maximum(second, tl.minimum(first, scaled))
+        first = tl.maximum(first, scaled)
+    return tl.join(first, second), tl.max(third)
+
+
+@triton.jit
+def _choose_threshold(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    middle = (low + high) / 2
+    # Between two adjacent floats, the middle can round down to `low`.
+    return tl.where(middle > low, middle, high)
 
 
 @triton.jit
@@ -91,14 +134,20 @@ def find_cutoff(
 ) -> tl.tensor:
     """Bisects [low, 0] for the highest cutoff at which the count or mass of the kept logits reaches `target`.
 
-    Each scan moves a bound to a value that occurs in the row, so few scans are needed.
+    Each round moves a bound to a value that occurs in the row, so few rounds are needed. The first loop needs no scans,
+    and serves while the threshold is above all logits that do not fit in registers. That is usually to the end, if at
+    most a few hundred tokens are kept.
     """
+    largest, highest_unseen = _gather_largest(row, VOCAB_SIZE, BLOCK_V)
     high = tl.zeros((), tl.float32)
+    while tl.maximum(low, highest_unseen) < high:
+        weights, above, below = _compare(largest, _choose_threshold(tl.maximum(low, highest_unseen), high), SUM_MASS)
+        reaches_target = tl.sum(tl.sum(weights, 1)) >= target
+        low = tl.where(reaches_target, tl.min(tl.min(above, 1)), low)
+        high = tl.where(reaches_target, high, tl.maximum(tl.max(tl.max(below, 1)), highest_unseen))
+
     while low < high:
-        middle = (low + high) / 2
-        # Between two adjacent floats, the middle can round down to `low`.
-        threshold = tl.where(middle > low, middle, high)
-        total, lowest_above, highest_below = scan_row(row, threshold, SUM_MASS, VOCAB_SIZE, BLOCK_V)
+        total, lowest_above, highest_below = _scan_row(row, _choose_threshold(low, high), SUM_MASS, VOCAB_SIZE, BLOCK_V)
         low = tl.where(total >= target, lowest_above, low)
         high = tl.where(total >= target, high, highest_below)
     return low
@@ -149,7 +198,7 @@ def apply_filters(
             cutoff = find_cutoff(row, cutoff, top_k.to(tl.float32), False, VOCAB_SIZE, BLOCK_V)
             top_k = tl.zeros_like(top_k)
         else:
-            is_kept = ((logit - row.max_logit) / row.temperature >= cutoff) & ((share_above < top_p) | (top_p >= 1))
+            is_kept = (scale_logits(row, logit) >= cutoff) & ((share_above < top_p) | (top_p >= 1))
             if not is_kept:
                 token_id = _draw_above(row, logit, cutoff, VOCAB_SIZE, min(BLOCK_V, _MAX_DRAW_TOKENS))
                 logit = tl.load(row.logits_ptr + token_id)

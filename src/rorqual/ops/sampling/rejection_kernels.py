@@ -29,7 +29,7 @@ from rorqual.ops.sampling.device_functions import (
     store_block_winner,
     uniform_noise,
 )
-from rorqual.ops.sampling.filter_kernels import LogitsRow, choose_scan_tile, find_cutoff, scan_row
+from rorqual.ops.sampling.filter_kernels import LogitsRow, choose_scan_tile, find_cutoff, scale_logits, sum_mass
 from rorqual.ops.sampling.state import (
     ACCEPTANCE_NOISE,
     MIN_RECOVERY_FRACTION,
@@ -113,6 +113,17 @@ def _load_sample(samples: _Samples, VOCAB_SIZE: tl.constexpr) -> _Sample:
 
 
 @triton.jit
+def _build_row(sample: _Sample, max_logit: tl.tensor) -> LogitsRow:
+    return LogitsRow(
+        logits_ptr=sample.logits_ptr,
+        max_logit=max_logit,
+        inverse_temperature=1 / sample.temperature,
+        seed=sample.seed,
+        position=sample.position,
+    )
+
+
+@triton.jit
 def _weigh(logits: tl.tensor, max_logit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """Returns the exponentials of the scaled logits. A logit of -inf has weight 0, even if `max_logit` is -inf too."""
     return tl.where(logits > -float("inf"), tl.exp((logits - max_logit) / temperature), 0.0)
@@ -146,24 +157,17 @@ def _apply_cutoffs(
     sample: _Sample, max_logit: tl.tensor, mass: tl.tensor, VOCAB_SIZE: tl.constexpr, BLOCK_V: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the lowest scaled logit that the filters keep, and what they leave of all tokens' `mass`."""
-    row = LogitsRow(
-        logits_ptr=sample.logits_ptr,
-        max_logit=max_logit,
-        temperature=sample.temperature,
-        seed=sample.seed,
-        position=sample.position,
-    )
+    row = _build_row(sample, max_logit)
     cutoff = tl.maximum(tl.load(sample.float_params_ptr + LOG_MIN_P), _MIN_SCALED_LOGIT)
     top_k = tl.load(sample.int_params_ptr + TOP_K)
     top_p = tl.load(sample.float_params_ptr + TOP_P)
     if top_k > 0:
         cutoff = find_cutoff(row, cutoff, top_k.to(tl.float32), False, VOCAB_SIZE, BLOCK_V)
     if cutoff > _MIN_SCALED_LOGIT:
-        mass = scan_row(row, cutoff, True, VOCAB_SIZE, BLOCK_V)[0]
+        mass = sum_mass(row, cutoff, VOCAB_SIZE, BLOCK_V)
     if top_p < 1:
-        # The most likely token has a mass of 1, and is often enough alone.
-        cutoff = find_cutoff(row, tl.where(top_p * mass <= 1, 0.0, cutoff), top_p * mass, True, VOCAB_SIZE, BLOCK_V)
-        mass = scan_row(row, cutoff, True, VOCAB_SIZE, BLOCK_V)[0]
+        cutoff = find_cutoff(row, cutoff, top_p * mass, True, VOCAB_SIZE, BLOCK_V)
+        mass = sum_mass(row, cutoff, VOCAB_SIZE, BLOCK_V)
     return cutoff, mass
 
 
@@ -197,7 +201,7 @@ def _verify_draft_kernel(
 
         # For any token, log(q / p) is its scaled draft logit - its scaled logit + log_mass_ratio.
         log_mass_ratio = tl.log(target_mass / draft_mass)
-        scaled = (tl.load(sample.logits_ptr + sample.draft_id) - max_logit) / sample.temperature
+        scaled = scale_logits(_build_row(sample, max_logit), tl.load(sample.logits_ptr + sample.draft_id))
         draft_logit = tl.load(sample.draft_logits_ptr + sample.draft_id).to(tl.float32)
         q_over_p = tl.exp((draft_logit - max_draft_logit) / sample.temperature - scaled + log_mass_ratio)
         uniform = uniform_noise(sample.seed, _ACCEPTANCE_NOISE, sample.position, tl.zeros((), tl.int32))
@@ -230,7 +234,7 @@ def _resample_blocks_kernel(
         stats_ptr += tl.program_id(0) * _NUM_STATS
         logits = tl.load(sample.logits_ptr + token_ids, in_vocab, -float("inf"))
         draft_logits = tl.load(sample.draft_logits_ptr + token_ids, in_vocab, 0.0).to(tl.float32)
-        scaled = (logits - tl.load(stats_ptr + _MAX_LOGIT)) / sample.temperature
+        scaled = scale_logits(_build_row(sample, tl.load(stats_ptr + _MAX_LOGIT)), logits)
         scaled_drafts = (draft_logits - tl.load(stats_ptr + _MAX_DRAFT_LOGIT)) / sample.temperature
 
         # max(p - q, 0) is p * max(1 - q / p, 0). The second factor and the filters become part of the noise.

@@ -204,7 +204,7 @@ def _finish_sample_kernel(
         row = LogitsRow(
             logits_ptr=processed_logits_ptr + sample_idx * VOCAB_SIZE,
             max_logit=max_logit,
-            temperature=tl.maximum(temperature, _MIN_TEMPERATURE),
+            inverse_temperature=1 / tl.maximum(temperature, _MIN_TEMPERATURE),
             seed=tl.load(int_params_ptr + SEED),
             position=tl.load(lengths_ptr + seq_idx) + tl.load(draft_depths_ptr + sample_idx),
         )
