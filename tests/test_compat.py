@@ -182,7 +182,7 @@ def test_llm_generates_with_vllms_keywords(tmp_path):
     "keys",
     [
         V41_SPECULATIVE_CONFIG,
-        {"rejection_sample_method": "standard", "enable_adaptive_verification": False, "enforce_eager": True},
+        {"rejection_sample_method": "standard", "enforce_eager": True},
         {"model": "v4", "draft_tensor_parallel_size": 1, "num_speculative_tokens_per_batch_size": [[1, 8, 5]]},
         {"synthetic_acceptance_length": None},
     ],
@@ -200,7 +200,8 @@ def test_speculative_keys_that_cannot_change_the_output_are_ignored(keys):
         ("rejection_sample_method", "fly", "'fly' is not supported.*changes the output"),
         ("rejection_sample_method", "new", "'new' is invalid"),
         ("synthetic_acceptance_length", 3.51, "changes the output"),
-        ("enable_adaptive_verification", "yes", "is invalid"),
+        ("parallel_drafting", "yes", "is invalid"),
+        ("enable_adaptive_verification", "yes", ""),
         ("model", "another/drafter", "comes from the served checkpoint"),
         ("unheard_of", 1, ""),
     ],

@@ -186,7 +186,7 @@ class EngineConfig:
     max_prefill_stall_ms: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = _option(
         None,
         "A prefill that would delay other requests' tokens for longer than this pauses between layers, so that they "
-        "can decode. With 0 it never pauses. Default: 150 on a GPU, and 0 on a CPU.",
+        "can decode. With 0 it never pauses. Default: 150 in a server on a GPU, and otherwise 0.",
     )
     enforce_eager: bool = _option(False, "Run without CUDA graphs.")
     cudagraph_capture_sizes: tuple[PositiveInt32, ...] | None = _option(

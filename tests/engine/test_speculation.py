@@ -13,8 +13,13 @@ from rorqual import LLM, SamplingParams
 from rorqual.errors import ConfigError
 from rorqual.ops.kv_records import get_region_views
 from tests.support.checkpoints import speculative_options
-from tests.support.drafts import assert_same_generations, run_requests, start_engine_with_scripted_drafts
-from tests.support.driving import DEVICE, generate, poison_cache, random_prompt, start_engine
+from tests.support.drafts import (
+    assert_same_generations,
+    cycle_draft_lengths,
+    run_requests,
+    start_engine_with_scripted_drafts,
+)
+from tests.support.driving import DEVICE, generate, poison_cache, random_prompt, start_engine, start_engine_with_graphs
 from tests.support.variants import combine, slow
 
 # DeepSeek V4's smallest compression group has this many tokens.
@@ -239,6 +244,65 @@ def test_a_seeded_request_gets_the_same_tokens_with_and_without_speculation(draf
         return [completion.token_ids for completion in output.outputs]
 
     assert generate_token_ids({"method": "deepseek_mtp"}) == generate_token_ids(None)
+
+
+@pytest.mark.parametrize("model", ["llama-ngram", slow("v4-mtp"), "v41-dspark"])
+def test_a_changing_number_of_drafts_changes_no_output(monkeypatch, drafted, model):
+    """Steps have graphs of their own width or are padded to a wider one, and prefills come between them."""
+    monkeypatch.setattr("rorqual.runner.capture_sizes._MIN_SAVED_PADDING", 6)
+    folder, method = drafted[model]
+    options = {
+        "max_num_seqs": 3,
+        "max_num_batched_tokens": 24,
+        "max_cudagraph_capture_size": 6,
+        "async_scheduling": True,
+    }
+    sampling = {"temperature": 0.8, "is_draft_invariant": True, "frequency_penalty": 0.5}
+    requests = [(random_prompt(9 + 7 * index, index), {"max_tokens": 30 - 3 * index} | sampling) for index in range(4)]
+    expected = run_requests(start_engine(folder, enforce_eager=True, **options), requests)
+
+    cycle_draft_lengths(monkeypatch, [5, 0, 0, 1, 3, 2, 0, 5, 5, 1])
+    rules = [lambda position: position % 6] * len(requests)
+    core = start_engine_with_scripted_drafts(
+        monkeypatch, folder, method, 5, requests, expected, rules, is_adaptive=True, **options
+    )
+    assert_same_generations(run_requests(core, requests), expected)
+    assert core.stats().speculation.accepted[3] > 0
+    assert {shape.query_len for shape in core.runner.graphs.decode_graphs} == {1, 2, 4, 6}
+
+
+@pytest.mark.parametrize("model", ["v4-mtp", "v4-dspark"])
+def test_steps_without_drafts_keep_the_drafters_window_complete(monkeypatch, drafted, model):
+    folder, method = drafted[model]
+    requests = [(random_prompt(9 + 11 * seed, seed), {"max_tokens": 8}) for seed in range(2)]
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 12, "max_cudagraph_capture_size": 1}
+
+    def run_and_read_states(core):
+        states = record_final_states(poison_cache(core))
+        run_requests(core, requests)
+        return states
+
+    expected_states = run_and_read_states(start_engine(folder, **options, **speculative_options(method, 1)))
+    cycle_draft_lengths(monkeypatch, [0])
+    core = start_engine_with_graphs(
+        folder, **options, **speculative_options(method, 1, enable_adaptive_verification=True)
+    )
+    torch.testing.assert_close(run_and_read_states(core), expected_states, atol=1e-3, rtol=1e-3)
+    assert core.stats().speculation.drafted == 0
+
+
+def test_an_unseeded_program_repeats_whatever_the_number_of_drafts(monkeypatch, drafted):
+    folder, _ = drafted["v4-mtp"]
+
+    def generate_token_ids(draft_lengths):
+        cycle_draft_lengths(monkeypatch, draft_lengths)
+        speculative_config = {"method": "mtp", "num_speculative_tokens": 2}
+        options = {"kv_cache_memory_bytes": "16M", "max_num_seqs": 1, "max_model_len": 64}
+        llm = LLM(folder, skip_tokenizer_init=True, speculative_config=speculative_config, **options)
+        [output] = llm.generate([5, 6], SamplingParams(max_tokens=12, ignore_eos=True))
+        return output.outputs[0].token_ids
+
+    assert generate_token_ids([2, 1]) == generate_token_ids([0])
 
 
 def test_the_ngram_drafter_finds_matches_in_a_cached_prefix(llama):

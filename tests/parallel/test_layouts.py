@@ -18,6 +18,7 @@ from rorqual.models.loader import ModelLoader
 from rorqual.parallel.mesh import Mesh, create_nccl_group
 from rorqual.runner.startup import load_runner
 from tests.support.checkpoints import speculative_options, write_llama
+from tests.support.drafts import assert_same_generations, cycle_draft_lengths
 from tests.support.driving import SHARED_DEVICE, EngineDriver, generate, random_prompt, start_engine
 
 
@@ -184,6 +185,22 @@ def test_ranks_match_the_golden_logits_and_a_single_rank(request, model_name, la
     assert actual.spec_decode_stats == expected.spec_decode_stats
     # In some step, both drafts were accepted.
     assert actual.spec_decode_stats.accepted[1]
+
+
+def test_ranks_follow_the_number_of_drafts_that_rank_0_chooses(drafted, monkeypatch):
+    """The workers are other processes, so the patched choice reaches them only through the scheduler's outputs."""
+    folder, method = drafted["v4-mtp"]
+    prompts = [random_prompt(20), random_prompt(9, seed=1)]
+    expected_generations = generate(start_engine(folder), prompts, max_tokens=10)
+
+    cycle_draft_lengths(monkeypatch, [2, 0, 0, 1])
+    options = speculative_options(method, 2, enable_adaptive_verification=True)
+    core = start_engine(folder, **options, **Layout(tp_size=2).options)
+    generations = generate(core, prompts, max_tokens=10)
+    num_drafted = core.stats().speculation.drafted
+    core.close()
+    assert_same_generations(generations, expected_generations)
+    assert num_drafted > 0
 
 
 def test_a_llama_with_biases_and_fewer_kv_heads_than_ranks(tmp_path):

@@ -1,9 +1,12 @@
 """Scripts the drafts of speculative decoding, since a model with random weights accepts almost none."""
 
+from itertools import cycle
+
 import torch
 
 from rorqual.ops.sampling import IntParams
 from rorqual.runner import step
+from rorqual.scheduler.draft_length import DraftLengthPolicy
 from tests.support.checkpoints import speculative_options
 from tests.support.driving import DEVICE, EngineDriver, poison_cache, start_engine_with_graphs
 
@@ -53,6 +56,16 @@ class ScriptedDrafts:
         self.draft_ids[seed] = torch.tensor(script)
 
 
+def cycle_draft_lengths(monkeypatch, lengths):
+    """Makes adaptive engines take these numbers of drafts in turn, one for each step, whatever the clock says."""
+    next_lengths = cycle(lengths)
+
+    def choose(policy, num_seqs):
+        policy._num_drafts = next(next_lengths)
+
+    monkeypatch.setattr(DraftLengthPolicy, "_choose", choose)
+
+
 def run_requests(core, requests):
     """Runs (prompt, options) pairs together to their end. Each request's seed is its index."""
     driver = EngineDriver(core)
@@ -69,7 +82,7 @@ def assert_same_generations(generations, expected_generations):
 
 
 def start_engine_with_scripted_drafts(
-    monkeypatch, folder, method, num_speculative_tokens, requests, expected, rules, **options
+    monkeypatch, folder, method, num_speculative_tokens, requests, expected, rules, is_adaptive=False, **options
 ):
     """Starts an engine with graphs, whose drafts for the `requests` come from their `expected` generations.
 
@@ -81,5 +94,7 @@ def start_engine_with_scripted_drafts(
 
     # Scripted drafts do not follow the drafter's distribution, so they must be verified as greedy drafts.
     draft_settings = {} if method == "ngram" else {"draft_sample_method": "greedy"}
-    speculation = speculative_options(method, num_speculative_tokens, **draft_settings)
+    speculation = speculative_options(
+        method, num_speculative_tokens, enable_adaptive_verification=is_adaptive, **draft_settings
+    )
     return poison_cache(start_engine_with_graphs(folder, **speculation, **options))

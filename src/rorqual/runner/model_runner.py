@@ -140,6 +140,9 @@ class ModelRunner:
             if num_tokens < 2 * max_num_seqs:
                 single_token = ScheduledChunk(padding_idx, end=max_model_len, token_ids=[0])
                 self._run_dummy_step([single_token] * min(num_tokens, max_num_seqs))
+                if num_drafts := self.resolved_config.num_speculative_tokens:
+                    decode = ScheduledChunk(padding_idx, end=max_model_len, max_num_drafts=num_drafts)
+                    self._run_dummy_step([decode] * min(num_tokens, max_num_seqs))
         self._copy_pages([(0, 0)])
 
     def launch(

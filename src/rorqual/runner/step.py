@@ -89,7 +89,7 @@ class Step:
         writes the `engram_rows` after the launch.
         """
         batch = self._start_batch(inputs, descriptor, engram_rows, engram_signal)
-        model_output = self.model.forward(batch, self._aux_hidden_layers)
+        model_output = run_to_end(self.model.iter_forward(batch, self._aux_hidden_layers))
         hidden_states = model_output.hidden_states
         drafter = self.drafter
         if drafter is None:

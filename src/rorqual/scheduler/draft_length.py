@@ -12,6 +12,7 @@ Only rank 0 runs this. A choice depends on earlier steps alone, so it cannot bia
 
 import math
 import time
+from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _ALLOWANCE = 0.008
 _INITIAL_BALANCE = 1.0
 # This carries drafting through a run of bad luck, and is the most that is lost when drafts stop being accepted.
 _MAX_BALANCE = 6.0
+# A timed step with drafts is charged this much more, so that an error in the plain time cannot hide a steady loss.
+_TIMING_MARGIN = 0.03
 
 # A step verifies the drafts of the step before, so a choice must hold for two steps to show its whole cost in one.
 _STEPS_PER_CHOICE = 2
@@ -35,7 +38,10 @@ _EXPLORATION_INTERVAL = 12
 # The time of a plain step drifts as contexts grow, so it is measured again after this many steps.
 _PLAIN_TIME_LIFETIME = 256
 # Drafts that pay are suspended for that measurement at most once in this many steps, however often the load changes.
-_MIN_SUSPENSION_INTERVAL = 48
+# Only a load that is new need not wait.
+_MIN_SUSPENSION_INTERVAL = 128
+# A suspension ends after this many steps, even if prefills have kept its steps from being timed.
+_MAX_SUSPENSION_LEN = 10
 # The first run of a graph is slow, and the host may stall, so one time alone is not trusted.
 _MIN_PLAIN_TIMES = 2
 _MAX_PLAIN_TIMES = 5
@@ -110,16 +116,25 @@ class _DraftCosts:
         mean.count = min(mean.count + 1, _COST_MEMORY)
         mean.value += (cost - mean.value) / mean.count
 
+    def find_longest_known(self, num_seqs: int) -> int:
+        """Returns the most drafts whose cost has been measured at the nearest batch size, or 0."""
+        return max(self._find_nearest(num_seqs), default=0)
+
     def estimate(self, num_seqs: int, num_drafts: int) -> float:
         """Returns the cost, which is scaled from the nearest batch size and length if it has not been measured."""
         if num_drafts == 0:
             return 0.0
-        if not self._costs:
+        costs_by_length = self._find_nearest(num_seqs)
+        if not costs_by_length:
             return self._guess(num_drafts)
-        size_class = _classify(num_seqs, _COST_CLASSES_PER_DOUBLING)
-        costs_by_length = self._costs[min(self._costs, key=lambda other: abs(other - size_class))]
         length = min(costs_by_length, key=lambda other: abs(other - num_drafts))
         return max(costs_by_length[length].value, 0.0) * self._guess(num_drafts) / self._guess(length)
+
+    def _find_nearest(self, num_seqs: int) -> dict[int, _RunningMean]:
+        if not self._costs:
+            return {}
+        size_class = _classify(num_seqs, _COST_CLASSES_PER_DOUBLING)
+        return self._costs[min(self._costs, key=lambda other: abs(other - size_class))]
 
     @staticmethod
     def _guess(num_drafts: int) -> float:
@@ -171,11 +186,11 @@ class DraftLengthPolicy:
         self._num_drafts = 0  # The latest choice.
         self._num_steps = 0  # Only steps that sample are counted.
         self._next_choice_step = 0
-        self._last_suspension_step = 0
+        self._suspension_start = 0
+        self._suspended_classes: set[int] = set()
         self._num_drafting_choices = 0
 
         self._steps_in_flight: deque[_PlannedStep] = deque()
-        self._follows_decodes = False
         self._last_commit_s = -math.inf
 
     def plan(self, chunks: list[ScheduledChunk], num_running_seqs: int) -> list[ScheduledChunk]:
@@ -190,8 +205,7 @@ class DraftLengthPolicy:
             self._num_steps += 1
         num_proposed = self._num_drafts if num_sampling else 0
 
-        # A slice of a prefill has no chunks. Launching a prefill may delay the commits before it, and it takes as long
-        # as many decodes, so the steps on both sides of it are not timed either.
+        # A slice of a prefill has no chunks. Launching a prefill may delay the commits of the steps before it.
         is_decode_only = 0 < num_decodes == len(chunks)
         if not is_decode_only:
             for earlier_step in self._steps_in_flight:
@@ -202,10 +216,9 @@ class DraftLengthPolicy:
             num_verified=num_verified,
             num_proposed=num_proposed,
             start_s=self._clock(),
-            is_timed=is_decode_only and self._follows_decodes,
+            is_timed=is_decode_only,
         )
         self._steps_in_flight.append(step)
-        self._follows_decodes = is_decode_only
         return [
             replace(chunk, max_num_drafts=min(chunk.max_num_drafts, num_verified), num_next_drafts=num_proposed)
             for chunk in chunks
@@ -244,33 +257,39 @@ class DraftLengthPolicy:
         cost = min(time_s / plain_s - 1, num_drafts + 1)
         if step.num_verified == step.num_proposed:
             self._costs.record(step.num_seqs, num_drafts, cost)
-        return cost
+        return cost + _TIMING_MARGIN
 
     def _choose(self, num_seqs: int) -> None:
-        num_steps = _STEPS_PER_CHOICE
-        lacks_plain_time = self._get_plain_times(num_seqs).estimate(self._num_steps) is None
-        if self._balance <= 0:
-            self._num_drafts = 0
-        elif lacks_plain_time and self._num_steps >= self._last_suspension_step + _MIN_SUSPENSION_INTERVAL:
-            self._num_drafts = 0
-            self._last_suspension_step = self._num_steps
-            # The first of these steps still verifies drafts.
-            num_steps = 1 + _MIN_PLAIN_TIMES
-        else:
-            self._num_drafts = self._select_length(num_seqs)
-        self._next_choice_step = self._num_steps + num_steps
+        is_plain = self._suspend_for_plain_time(num_seqs) or self._balance <= 0
+        self._num_drafts = 0 if is_plain else self._select_length(num_seqs)
+        self._next_choice_step = self._num_steps + (1 if is_plain else _STEPS_PER_CHOICE)
+
+    def _suspend_for_plain_time(self, num_seqs: int) -> bool:
+        """Returns whether the next step should go without drafts, because the time of a plain step is not known."""
+        if self._get_plain_times(num_seqs).estimate(self._num_steps) is not None:
+            return False
+        steps_since_start = self._num_steps - self._suspension_start
+        cost_class = _classify(num_seqs, _COST_CLASSES_PER_DOUBLING)
+        if steps_since_start >= _MIN_SUSPENSION_INTERVAL or cost_class not in self._suspended_classes:
+            self._suspension_start = self._num_steps
+            self._suspended_classes.add(cost_class)
+            return True
+        return steps_since_start < _MAX_SUSPENSION_LEN
 
     def _select_length(self, num_seqs: int) -> int:
         """Returns the length above 0 that promises the most tokens per second, or at times a neighbor of it."""
+        # Many drafts may cost several steps, so the length climbs only one place beyond those that have been timed.
+        num_candidates = bisect_right(self._lengths, self._costs.find_longest_known(num_seqs)) + 1
+        lengths = self._lengths[:num_candidates]
         gains = self._acceptance.estimate_gains()
-        speedups = [(1 + gains[length]) / (1 + self._costs.estimate(num_seqs, length)) for length in self._lengths]
+        speedups = [(1 + gains[length]) / (1 + self._costs.estimate(num_seqs, length)) for length in lengths]
         index = speedups.index(max(speedups))
 
         self._num_drafting_choices += 1
         num_explorations, remainder = divmod(self._num_drafting_choices, _EXPLORATION_INTERVAL)
         if remainder == 0:
             index += 1 if num_explorations % 2 else -1
-        return self._lengths[min(max(index, 0), len(self._lengths) - 1)]
+        return lengths[min(max(index, 0), len(lengths) - 1)]
 
     def _get_plain_times(self, num_seqs: int) -> _PlainTimes:
         return self._plain_times[_classify(num_seqs, _PLAIN_CLASSES_PER_DOUBLING)]

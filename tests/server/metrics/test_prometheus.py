@@ -27,11 +27,12 @@ from tests.support.servers import (
 
 
 def test_steps_are_counted_by_graph_mode_and_drafts_by_position(llama):
+    speculative_config = {"method": "ngram", "num_speculative_tokens": 3, "enable_adaptive_verification": False}
     flags = [
         "--skip-tokenizer-init",
         *("--device", DEVICE),
         *("--kv-cache-memory-bytes", "8M"),
-        *("--speculative-config", json.dumps({"method": "ngram", "num_speculative_tokens": 3})),
+        *("--speculative-config", json.dumps(speculative_config)),
         *("--api-key", "k"),
     ]
     with run_server(llama, *flags, key="k") as server:

@@ -14,7 +14,7 @@ from rorqual.bench.forward.options import ForwardOptions
 from rorqual.bench.forward.synthetic_batch import ReplayInputs, SyntheticBatch
 from rorqual.runner.graph_capture import graph_capture
 from rorqual.runner.inputs import count_next_drafts, is_decode_only
-from rorqual.runner.model_runner import PendingOutput
+from rorqual.runner.pending_output import PendingOutput
 
 
 class StepResult(NamedTuple):
