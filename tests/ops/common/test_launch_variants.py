@@ -15,9 +15,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 from triton.experimental.gluon import language as gl  # noqa: E402
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # noqa: E402
 
 from rorqual.device.target import Target, use_target  # noqa: E402
+from rorqual.ops.common.descriptors import TensorDescriptor  # noqa: E402
 from rorqual.ops.common.launch import launch  # noqa: E402
 from tests.support.offline import OfflineDriver  # noqa: E402
 
@@ -123,3 +123,9 @@ def test_a_profiler_sees_every_launch(kernel, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [Mock()])
     launch(kernel, (1,), None, 2, 2)
     assert kernel.run.call_count == 2
+
+
+def test_a_descriptor_is_checked_before_its_variant_compiles(kernel):
+    descriptor = TensorDescriptor.from_tensor(torch.empty(64, 64), [24, 32], gl.NVMMASharedLayout(128, 32, rank=2))
+    with pytest.raises(ValueError, match="power of 2"):
+        launch(kernel, (1,), descriptor, 2, 2)

@@ -19,6 +19,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rorqual.device.target import current_target
 from rorqual.errors import ConfigError
+from rorqual.ops.common.descriptors import TensorDescriptor
 
 # Grids are sized for the SMs of an H100. This is a constant, so that every GPU splits a sum the same way.
 SPLIT_SMS = 132
@@ -118,6 +119,10 @@ def _run_through_triton(
     kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any], pdl: bool
 ) -> Any:
     """Compiles the kernel if necessary, and launches it except inside `compile_only`. Returns the compiled kernel."""
+    for arg in args:
+        if isinstance(arg, TensorDescriptor):
+            arg.check()
+
     compiled_kernels = _compiled_kernels.get()
     try:
         compiled = kernel.run(
