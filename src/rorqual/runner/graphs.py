@@ -129,7 +129,8 @@ class CudaGraphManager:
             return self.step.sample_and_draft(hidden_states, inputs, num_drafts)
 
         samples: Samples = sampling_stages[0].run(eager)
-        if self.step.runs_drafter(num_drafts):
+        is_plain_decode = is_decode_only(chunks) and chunks[0].max_num_drafts == 0
+        if num_drafts or (self.step.runs_drafter(num_drafts) and not is_plain_decode):
             self._load_draft_inputs(chunks, samples, num_drafts).run(eager)
         num_samples = sum(chunk.num_samples for chunk in chunks)
         return StepOutputs(
@@ -252,7 +253,11 @@ class CudaGraphManager:
 
     def _decode_sample(self, inputs: SamplingInputs[Tensor], _: ForwardInputs[Tensor]) -> Samples:
         assert self._predictions is not None
-        return self.step.sample(self._predictions, inputs)
+        samples = self.step.sample(self._predictions, inputs)
+        if self.step.runs_drafter(num_drafts=0) and len(inputs.seq_indices) == len(inputs.chunk_seq_indices):
+            # While drafts do not pay, every step does this. Here it needs neither a graph nor inputs of its own.
+            self.step.draft(samples.hidden_states, inputs.chunk_seq_indices, num_drafts=0)
+        return samples
 
     def _mixed_forward(self, inputs: ForwardInputs[Tensor]) -> None:
         num_tokens = len(inputs.seq_indices)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
+from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase
 from rorqual.models.deepseek.sizes import build_attention_sizes
@@ -62,8 +63,8 @@ class MTPDrafter:
         for depth in range(context.num_drafts):
             if depth:
                 batch = context.build_batch(position_offset=depth - 1)
-            cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
-            residual = Residual(self._combine_inputs(hidden_states, token_ids))
+            copies, cos_sin = self._prepare_inputs(hidden_states, token_ids, batch)
+            residual = Residual(copies)
             layer(residual, cos_sin, batch)
             hidden_states = residual.get_copies()
 
@@ -74,15 +75,21 @@ class MTPDrafter:
 
     def _write_window(self, residual: Tensor, next_token_ids: Tensor, batch: Batch) -> None:
         [layer] = self.layers
-        x = hc_head(self._combine_inputs(residual, next_token_ids), layer.hc_attn, layer.attn_norm)
-        cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
-        layer.attn.write_window(x, cos_sin, batch)
+        copies, cos_sin = self._prepare_inputs(residual, next_token_ids, batch)
+        layer.attn.write_window(hc_head(copies, layer.hc_attn, layer.attn_norm), cos_sin, batch)
 
-    def _combine_inputs(self, residual: Tensor, next_token_ids: Tensor) -> Tensor:
-        """Returns the layer's input: each copy of the residual, projected, plus the next token's projected embedding.
+    def _prepare_inputs(self, residual: Tensor, next_token_ids: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the layer's input, and its RoPE table. `next_token_ids` is [num_tokens] int32.
 
-        `residual` and the result are [num_tokens, hc_mult, hidden_size], and `next_token_ids` is [num_tokens] int32.
+        `residual` and the input are [num_tokens, hc_mult, hidden_size]. The input is each copy of the residual,
+        projected, plus the next token's projected embedding.
         """
+
+        def project_residual() -> tuple[Tensor, Tensor]:
+            projected = linear(rms_norm(residual.flatten(0, 1), self.hnorm), self.h_proj)
+            return projected.view_as(residual), self.target.rope.compute_window_cos_sin(batch.positions)
+
+        task = SideStreamTask(project_residual, len(residual))
         projected_embedding = linear(rms_norm(self.target.embed(next_token_ids), self.enorm), self.e_proj)
-        projected_residual = linear(rms_norm(residual.flatten(0, 1), self.hnorm), self.h_proj)
-        return projected_residual.view_as(residual).add_(projected_embedding[:, None])
+        projected_residual, cos_sin = task.join()
+        return projected_residual.add_(projected_embedding[:, None]), cos_sin
