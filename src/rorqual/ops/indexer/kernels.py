@@ -1,10 +1,12 @@
 """Triton kernels for the indexer. The functions of the same names in `reference` document the launchers.
 
-There are three scoring kernels:
+There are three portable scoring kernels, which give the same bits:
 
 * `_score_decode_kernel` is for tokens that share their keys with no other token.
 * `_score_tiles_kernel` is the paged path of a prefill. It dequantizes each key once for each tile of tokens.
 * `_score_gathered_kernel` is the gathered path of a prefill, whose keys `gather_keys` has already dequantized.
+
+With FP4 keys and the released models' heads, Hopper runs the two kernels of `sm90` instead.
 """
 
 import torch
@@ -15,21 +17,10 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.batch.host_metadata import TILE_TOKENS, GatherGroup
 from rorqual.device.target import current_target
-from rorqual.kv_cache.region import RecordFormat
-from rorqual.ops.common.arithmetic import (
-    dot,
-    exponent_to_scale,
-    hadamard_signs,
-    load_and_apply_rope,
-    rescale_fp4_to_fp8,
-    round_to_dtype,
-    round_to_fp4,
-)
-from rorqual.ops.common.launch import SPLIT_SMS, import_sm90_kernels, launch, next_power_of_2, pdl_wait
+from rorqual.ops.common.launch import import_sm90_kernels, launch, pdl_wait
+from rorqual.ops.indexer.queries import prepare_indexer_queries
 from rorqual.ops.indexer.reference import GatheredKeys, IndexerParams
 from rorqual.ops.indexer.scoring import (
-    FP8_SCALE_RATIO,
-    GROUP_SIZE,
     ScoreConfig,
     choose_score_config,
     count_scored_keys,
@@ -49,98 +40,17 @@ from rorqual.ops.topk.rows import (
 )
 from rorqual.sizes import cdiv
 
+__all__ = ["gather_keys", "prepare_indexer_queries", "score_gathered", "score_paged"]
+
 _TILE_TOKENS = tl.constexpr(TILE_TOKENS)
 
-# The scoring kernels split each token's keys until the grid has about this many programs.
-_TARGET_PROGRAMS = 16 * SPLIT_SMS
-_TARGET_PROGRAMS_LARGE_BATCH = 64 * SPLIT_SMS
+# The scoring kernels split each token's keys until the grid has about this many programs for each SM.
+_PROGRAMS_PER_SM = 16
+_PROGRAMS_PER_SM_LARGE_BATCH = 64
 _MAX_SMALL_BATCH_TOKENS = 512
 # The gathered kernel makes at most one split for this many blocks of keys.
 _MIN_BLOCKS_PER_SPLIT = 16
 _GATHER_BLOCK_N = 64
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _prepare_indexer_queries_kernel(
-    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] in the model's dtype
-    q_stride: int,
-    head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
-    head_weights_stride: int,
-    cos_sin_ptr: tl.tensor,  # [num_tokens, ROPE_DIM // 2, 2] float32
-    out_q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] float8_e4m3fn if QUANTIZE, or else the model's dtype
-    out_head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS] float32
-    num_tokens: int,
-    NUM_HEADS: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ROPE_DIM: tl.constexpr,
-    QUANTIZE: tl.constexpr,
-    USE_HADAMARD: tl.constexpr,
-) -> None:
-    """Each program prepares BLOCK_H query heads of each of its tokens.
-
-    The grid is (num_token_programs, cdiv(NUM_HEADS, BLOCK_H)). Programs stride over the tokens, so that each builds the
-    Hadamard matrix once for many tokens.
-    """
-    dtype: tl.constexpr = q_ptr.dtype.element_ty
-    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    channels = tl.arange(0, HEAD_DIM)[None, :]
-    if USE_HADAMARD:
-        signs = hadamard_signs(HEAD_DIM).to(dtype)
-    pdl_wait()
-
-    for i in range(tl.program_id(0), num_tokens, tl.num_programs(0)):
-        token = tl.cast(i, tl.int64)
-        weight_ptrs = head_weights_ptr + token * head_weights_stride + heads
-        head_mask = heads < NUM_HEADS
-        head_weights = round_to_dtype(tl.load(weight_ptrs, mask=head_mask, other=0.0).to(tl.float32), dtype)
-        head_weights = round_to_dtype(head_weights * (NUM_HEADS * HEAD_DIM) ** -0.5, dtype)
-
-        q = tl.load(q_ptr + token * q_stride + heads * HEAD_DIM + channels, mask=head_mask, other=0.0).to(tl.float32)
-        q = load_and_apply_rope(q, cos_sin_ptr + token * ROPE_DIM, ROPE_DIM).to(dtype)
-        if USE_HADAMARD:
-            q = (dot(q, signs) * HEAD_DIM**-0.5).to(dtype)
-        if QUANTIZE:
-            groups = tl.reshape(q.to(tl.float32), (BLOCK_H, HEAD_DIM // GROUP_SIZE, GROUP_SIZE))
-            fp4_values, exponents = round_to_fp4(groups)
-            max_exponents = tl.max(exponents, 1)
-            q = tl.reshape(rescale_fp4_to_fp8(fp4_values, exponents, max_exponents[:, None, :]), (BLOCK_H, HEAD_DIM))
-            head_weights *= exponent_to_scale(max_exponents) * FP8_SCALE_RATIO
-
-        tl.store(out_q_ptr + (token * NUM_HEADS + heads) * HEAD_DIM + channels, q, mask=head_mask)
-        tl.store(out_head_weights_ptr + token * NUM_HEADS + heads, head_weights, mask=head_mask)
-
-
-def prepare_indexer_queries(
-    q: Tensor, head_weights: Tensor, cos_sin: Tensor, indexer: IndexerParams
-) -> tuple[Tensor, Tensor]:
-    num_tokens, num_heads, head_dim = q.shape
-    is_quantized = indexer.key_region.format != RecordFormat.PLAIN
-    out_q = q.new_empty(q.shape, dtype=torch.float8_e4m3fn if is_quantized else q.dtype)
-    out_head_weights = head_weights.new_empty(head_weights.shape, dtype=torch.float32)
-
-    # A small batch takes fewer heads per program, so that it has more programs. So do float32 queries.
-    max_block_h = 64 if q.itemsize == 2 and next_power_of_2(num_tokens) > 32 else 16
-    block_h = next_power_of_2(num_heads, minimum=16, maximum=max_block_h)
-    launch(
-        _prepare_indexer_queries_kernel,
-        (min(num_tokens, 4 * SPLIT_SMS), cdiv(num_heads, block_h)),
-        q,
-        q.stride(0),
-        head_weights,
-        head_weights.stride(0),
-        cos_sin,
-        out_q,
-        out_head_weights,
-        num_tokens,
-        NUM_HEADS=num_heads,
-        BLOCK_H=block_h,
-        HEAD_DIM=head_dim,
-        ROPE_DIM=2 * cos_sin.shape[1],
-        QUANTIZE=is_quantized,
-        USE_HADAMARD=indexer.use_hadamard,
-    )
-    return out_q, out_head_weights
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -276,6 +186,7 @@ def score_paged(
     tokens_share_keys = candidates is None and batch.descriptor.max_query_len != 1
     config = choose_score_config(q, indexer.top_k, tokens_share_keys)
     max_splits = cdiv(row_len, config.BLOCK_N.value)
+    num_sms = current_target().num_sms
     common_args = (
         build_scores_view(scores),
         q,
@@ -289,13 +200,13 @@ def score_paged(
     )
     if tokens_share_keys:
         max_tiles = min(num_rows, len(batch.tile_starts) - 1)
-        target_programs = _TARGET_PROGRAMS if num_tokens <= _MAX_SMALL_BATCH_TOKENS else _TARGET_PROGRAMS_LARGE_BATCH
-        grid = (max_tiles * min(max_splits, cdiv(target_programs, max_tiles)),)
+        programs_per_sm = _PROGRAMS_PER_SM if num_tokens <= _MAX_SMALL_BATCH_TOKENS else _PROGRAMS_PER_SM_LARGE_BATCH
+        grid = (max_tiles * min(max_splits, cdiv(programs_per_sm * num_sms, max_tiles)),)
         launch(_score_tiles_kernel, grid, *common_args, num_rows, batch.tile_indices, batch.tile_starts, config)
     else:
         launch(
             _score_decode_kernel,
-            (num_rows, min(max_splits, cdiv(_TARGET_PROGRAMS, num_rows))),
+            (num_rows, min(max_splits, cdiv(_PROGRAMS_PER_SM * num_sms, num_rows))),
             *common_args,
             candidate_blocks_ptr=None if candidates is None else candidates.block_indices,
             config=config,
@@ -421,7 +332,7 @@ def score_gathered(
     config = choose_score_config(q, top_k, tokens_share_keys=True)
     num_token_blocks = cdiv(num_tokens, config.BLOCK_T.value)
     max_splits = cdiv(scores.shape[1], _MIN_BLOCKS_PER_SPLIT * config.BLOCK_N.value)
-    num_splits = min(cdiv(_TARGET_PROGRAMS, num_token_blocks), max_splits)
+    num_splits = min(cdiv(_PROGRAMS_PER_SM * current_target().num_sms, num_token_blocks), max_splits)
     launch(
         _score_gathered_kernel,
         (num_token_blocks, num_splits),
