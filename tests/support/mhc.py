@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.mhc import ExpertOutputs, SublayerOutput, build_hyper_connection, hc_gates, hc_pre, hc_project
+from rorqual.ops.mhc import ExpertOutputs, Projections, build_hyper_connection, hc_gates, hc_pre
 from rorqual.ops.norm import RMSNorm
 from tests.support.driving import DEVICE
 
@@ -19,7 +19,7 @@ class Boundary(NamedTuple):
     has_output: bool = True  # Without one, the residual is an expanded view, as it is before the first layer.
     top_k: int = 0
     has_shared_expert: bool = True
-    has_pre_gates: bool = False
+    reads_with_own_gates: bool = True
     is_head: bool = False
     fp8_group_size: int = 0
 
@@ -43,38 +43,43 @@ class Boundary(NamedTuple):
         scale = randn(1 if self.is_head else 3)
         hc = build_hyper_connection(weight, randn(num_gates), scale, self.dtype, eps=1e-6, sinkhorn_iters=3)
         norm = RMSNorm(1 + randn(self.hidden_size) / 4, eps=1e-6)
-        gates = randn(num_tokens, all_gates).sigmoid()
+        previous_terms = randn(num_tokens, 3, 2 ** all_gates.bit_length())
+        previous_terms[:, :, -1] = residual_size
+        previous_hc = hc._replace(base=randn(all_gates), scale=randn(3))
+        gates = Projections(previous_terms, previous_hc, norm.eps)
 
         # Real activations have a few channels that are far larger than the rest.
         channel_scales = (randn(self.hidden_size) * 1.5).exp()
         residual = (randn(num_tokens, self.hc_mult, self.hidden_size) * channel_scales).to(self.dtype)
-        values = randn(num_tokens, self.hidden_size).to(self.dtype)
+        output = randn(num_tokens, self.hidden_size).to(self.dtype)
         if self.top_k:
             topk_indices = (randn(num_tokens, self.top_k) * 3 + 1).int().clamp_min(-1)
             routed = randn(num_tokens * self.top_k, self.hidden_size).to(self.dtype)
             routed[topk_indices.flatten() < 0] = torch.nan
-            values = ExpertOutputs(routed, values if self.has_shared_expert else None, topk_indices)
+            output = ExpertOutputs(routed, output if self.has_shared_expert else None, topk_indices)
 
-        output = SublayerOutput(values, gates)
         if not self.has_output:
             residual = residual[:, :1].expand_as(residual)
             output = None
-        return residual, output, hc, norm, gates if self.has_pre_gates else None, self.fp8_group_size
+            gates = None if self.reads_with_own_gates else randn(1, all_gates).expand(num_tokens, -1)
+        return residual, output, gates, hc, norm, self.reads_with_own_gates, self.fp8_group_size
 
 
 def select_tokens(args, tokens):
     """Returns the arguments of `hc_pre` for a slice of the tokens."""
-    residual, output, hc, norm, pre_gates, fp8_group_size = args
-    if output is not None:
-        values = output.values
-        if isinstance(values, ExpertOutputs):
-            routed = values.routed.unflatten(0, values.topk_indices.shape)[tokens].flatten(0, 1)
-            shared = None if values.shared is None else values.shared[tokens]
-            values = ExpertOutputs(routed, shared, values.topk_indices[tokens].clone())
-        else:
-            values = values[tokens]
-        output = SublayerOutput(values, output.gates[tokens])
-    return residual[tokens], output, hc, norm, None if pre_gates is None else pre_gates[tokens], fp8_group_size
+    residual, output, gates, *options = args
+    if isinstance(output, ExpertOutputs):
+        routed = output.routed.unflatten(0, output.topk_indices.shape)[tokens].flatten(0, 1)
+        shared = None if output.shared is None else output.shared[tokens]
+        output = ExpertOutputs(routed, shared, output.topk_indices[tokens].clone())
+    elif output is not None:
+        output = output[tokens]
+
+    if isinstance(gates, Projections):
+        gates = gates._replace(terms=gates.terms[tokens])
+    elif gates is not None:
+        gates = gates[tokens]
+    return residual[tokens], output, gates, *options
 
 
 def launcher_of(operation):
@@ -83,11 +88,8 @@ def launcher_of(operation):
 
 def run_kernels(args):
     """Returns everything that the kernels compute between two sublayers, by name, with one row for each token."""
-    _, _, hc, norm, _, _ = args
     residual, x, projections = launcher_of(hc_pre)(*args)
-    if projections is None:
-        projections = launcher_of(hc_project)(residual, hc)
-    results = {"residual": residual, "x": x.values, "gates": launcher_of(hc_gates)(projections, hc, norm.eps)}
+    results = {"residual": residual, "x": x.values, "gates": launcher_of(hc_gates)(projections)}
     if x.fp8 is not None:
         results |= {"fp8 values": x.fp8.values.view(torch.uint8), "fp8 scales": x.fp8.scales.T}
     return results

@@ -8,7 +8,8 @@ import torch
 
 from rorqual.batch.batch import Batch
 from rorqual.models.layers.mhc import Residual
-from rorqual.ops.mhc import ExpertOutputs, SublayerInput, SublayerOutput, hc_post
+from rorqual.ops.common.formats import LinearInput
+from rorqual.ops.mhc import ExpertOutputs, hc_post
 from rorqual.ops.moe import moe_combine
 from tests.support.driving import EngineDriver, random_prompt
 
@@ -166,7 +167,7 @@ class ActivationRecorder:
         return recorded_sublayer
 
     def _record_input(self, name, x):
-        if not isinstance(x, SublayerInput):
+        if not isinstance(x, LinearInput):
             return self.record(name, x)
         self.record(name, x.values)
         # Without its FP8 form, a sublayer quantizes the replaced values.
@@ -180,7 +181,7 @@ class ActivationRecorder:
             copies = residual.get_copies()
             gates = residual.get_gates()
             self.record(pre_gates_name, gates[:, : copies.shape[1]])
-            self.record(copies_name, hc_post(copies, SublayerOutput(output, gates)))
+            self.record(copies_name, hc_post(copies, output, gates))
             original_write(residual, output)
 
         monkeypatch.setattr(Residual, "write", recorded_write)

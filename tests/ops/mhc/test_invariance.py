@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rorqual.device.target import Target, current_target, use_target
-from rorqual.ops.mhc import SublayerOutput, hc_post
+from rorqual.ops.mhc import hc_gates, hc_post
 from rorqual.ops.moe import moe_combine
 from tests.support.mhc import Boundary, launcher_of, run_kernels, select_tokens
 
@@ -21,8 +21,8 @@ RELEASED_BOUNDARIES = [
     Boundary(4096, fp8_group_size=4096),
     Boundary(4096, top_k=6, fp8_group_size=128),
     Boundary(4096, has_output=False, is_head=True),
-    Boundary(5120, has_pre_gates=True, fp8_group_size=5120),
-    Boundary(5120, has_pre_gates=True, top_k=6),
+    Boundary(5120, reads_with_own_gates=False, fp8_group_size=5120),
+    Boundary(5120, reads_with_own_gates=False, top_k=6),
     Boundary(7168, top_k=6),
     Boundary(4096, dtype=torch.float16, top_k=6),
     Boundary(4096, dtype=torch.float32),
@@ -54,7 +54,7 @@ def test_the_number_of_sms_changes_no_bit():
 
 
 @pytest.mark.parametrize(
-    "boundary", [Boundary(256, top_k=2, fp8_group_size=256), Boundary(256, has_pre_gates=True)], ids=str
+    "boundary", [Boundary(256, top_k=2, fp8_group_size=256), Boundary(256, reads_with_own_gates=False)], ids=str
 )
 def test_a_token_has_the_same_bits_in_small_batches(boundary):
     args = boundary.build_args(9)
@@ -67,10 +67,11 @@ def test_a_token_has_the_same_bits_in_small_batches(boundary):
 def test_adding_the_output_separately_changes_no_bit(num_tokens):
     """A model does that before Engram and for a drafter, and several ranks add their experts up beforehand."""
     args = Boundary(256, top_k=3).build_args(num_tokens)
-    residual, output, *other_args = args
+    residual, output, projections, *options = args
     all_results = run_kernels(args)
 
-    summed_output = SublayerOutput(launcher_of(moe_combine)(*output.values), output.gates)
-    for separate_output in (output, summed_output):
-        new_residual = launcher_of(hc_post)(residual, separate_output)
-        assert_same_rows((new_residual, None, *other_args), all_results, slice(None))
+    gates = launcher_of(hc_gates)(projections)
+    assert_same_rows((residual, output, gates, *options), all_results, slice(None))
+    for separate_output in (output, launcher_of(moe_combine)(*output)):
+        new_residual = launcher_of(hc_post)(residual, separate_output, gates)
+        assert_same_rows((new_residual, None, gates, *options), all_results, slice(None))

@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from rorqual.ops.mhc import hc_gates, hc_pre, hc_project
+from rorqual.ops.mhc import hc_gates, hc_pre
 from tests.support.checks.common import check_outputs
-from tests.support.checks.residual import check_hc_pre, check_hc_project
+from tests.support.checks.residual import check_hc_pre
 from tests.support.mhc import Boundary, launcher_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 BOUNDARIES = [
     Boundary(256, top_k=3, has_shared_expert=False, fp8_group_size=256),
-    Boundary(128, top_k=9, has_pre_gates=True, fp8_group_size=128),
+    Boundary(128, top_k=9, reads_with_own_gates=False, fp8_group_size=128),
     Boundary(384, has_output=False, is_head=True),
-    Boundary(128, has_output=False, has_pre_gates=True),
+    Boundary(128, has_output=False, reads_with_own_gates=False),
     Boundary(1120, hc_mult=2, dtype=torch.float16, fp8_group_size=32),
     Boundary(64, hc_mult=8, dtype=torch.float32),
 ]
@@ -24,7 +24,5 @@ BOUNDARIES = [
 @pytest.mark.parametrize("boundary", BOUNDARIES, ids=str)
 def test_the_kernels_match_the_references(boundary, num_tokens):
     args = boundary.build_args(num_tokens)
-    _, _, hc, norm, _, _ = args
-    residual, _, _ = check_hc_pre(launcher_of(hc_pre), hc_pre.__wrapped__, *args)
-    projections = check_hc_project(launcher_of(hc_project), hc_project.__wrapped__, residual, hc)
-    check_outputs(launcher_of(hc_gates), hc_gates.__wrapped__, projections, hc, norm.eps)
+    _, _, projections = check_hc_pre(launcher_of(hc_pre), hc_pre.__wrapped__, *args)
+    check_outputs(launcher_of(hc_gates), hc_gates.__wrapped__, projections)

@@ -4,36 +4,43 @@ import torch
 from torch.nn.functional import pad
 
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.mhc import hc_post
-from tests.support.checks.common import matmul_in_float64
+from rorqual.ops.mhc import Projections
+from tests.support.checks.common import check_outputs, matmul_in_float64
 from tests.support.tolerances import assert_rows_close
 
 
-def assert_projections_close(projections, residual, hc):
-    num_gates = len(hc.base)
+def assert_projections_close(projections, residual):
+    num_gates = len(projections.hc.base)
     flat_residual = residual.flatten(1)
-    weight = hc.projection.values.double().unflatten(0, (-1, num_gates)).sum(0)
-    totals = projections[:, :, : num_gates + 1].sum(1)
+    weight = projections.hc.projection.values.double().unflatten(0, (-1, num_gates)).sum(0)
+    totals = projections.terms.sum(1)
     assert_rows_close(totals[:, :num_gates], matmul_in_float64(flat_residual, weight).float())
-    assert_rows_close(totals[:, num_gates:], flat_residual.double().square().sum(1, keepdim=True).float())
+    assert_rows_close(totals[:, -1:], flat_residual.double().square().sum(1, keepdim=True).float())
 
 
-def check_hc_project(launcher, reference, residual, hc):
-    projections = launcher(residual, hc)
-    assert_projections_close(projections, residual, hc)
-    return projections
+def with_padded_columns(projections):
+    """Pads the reference's projections to the power of two that kernels expect, with the squares still last."""
+    terms = projections.terms
+    num_columns = terms.shape[2]
+    padded = pad(terms, (0, 2 ** (num_columns - 1).bit_length() - num_columns), mode="replicate")
+    return projections._replace(terms=padded)
 
 
-def check_hc_pre(launcher, reference, residual, previous_output, hc, norm, pre_gates, fp8_group_size):
+def check_hc_gates(launcher, reference, projections):
+    return check_outputs(launcher, reference, with_padded_columns(projections))
+
+
+def check_hc_pre(launcher, reference, residual, output, gates, hc, norm, reads_with_own_gates, fp8_group_size):
     """Checks each result against the kernel's own earlier ones, so that no flipped rounding carries over."""
-    new_residual, x, projections = launcher(residual, previous_output, hc, norm, pre_gates, fp8_group_size)
-    expected_residual = residual if previous_output is None else hc_post.__wrapped__(residual, previous_output)
+    options = (hc, norm, reads_with_own_gates, fp8_group_size)
+    if isinstance(gates, Projections):
+        gates = with_padded_columns(gates)
+    new_residual, x, projections = launcher(residual, output, gates, *options)
+    expected_residual, _, _ = reference(residual, output, gates, *options)
     assert_rows_close(new_residual, expected_residual)
+    assert_projections_close(projections, new_residual)
 
-    if projections is not None:
-        assert_projections_close(projections, new_residual, hc)
-
-    _, expected_x, _ = reference(new_residual, None, hc, norm, pre_gates, fp8_group_size)
+    _, expected_x, _ = reference(new_residual, None, gates, *options)
     assert_rows_close(x.values, expected_x.values)
     assert (x.fp8 is None) == (expected_x.fp8 is None)
     if x.fp8 is not None:
@@ -63,7 +70,7 @@ CHECKS = {
     "rope_tables": check_rope_tables,
     "hc_mean": check_hc_mean,
     "hc_pre": check_hc_pre,
-    "hc_project": check_hc_project,
+    "hc_gates": check_hc_gates,
 }
 STATELESS_OPERATIONS = {
     "engram_gate",
@@ -72,6 +79,5 @@ STATELESS_OPERATIONS = {
     "hc_mean",
     "hc_post",
     "hc_pre",
-    "hc_project",
     "rms_norm",
 }

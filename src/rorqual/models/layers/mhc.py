@@ -6,19 +6,17 @@ from torch import Tensor
 
 from rorqual.batch.batch import Batch, TokenSelection
 from rorqual.checkpoint.weights import WeightLoader
-from rorqual.device.side_streams import SideStreamTask
+from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.mhc import (
     ExpertOutputs,
     HyperConnection,
-    SublayerInput,
-    SublayerOutput,
+    Projections,
     build_hyper_connection,
     hc_collapse,
     hc_gates,
     hc_mean,
     hc_post,
     hc_pre,
-    hc_project,
 )
 from rorqual.ops.norm import RMSNorm
 
@@ -33,7 +31,7 @@ def load_hyper_connection(weights: WeightLoader, prefix: str, eps: float, sinkho
 
 def hc_head(copies: Tensor, hc: HyperConnection, norm: RMSNorm) -> Tensor:
     """Collapses [num_tokens, hc_mult, hidden_size] with the pre gates of `hc`, and normalizes the result."""
-    _, x, _ = hc_pre(copies, previous_output=None, hc=hc, norm=norm, pre_gates=None, fp8_group_size=0)
+    _, x, _ = hc_pre(copies, output=None, gates=None, hc=hc, norm=norm, reads_with_own_gates=True, fp8_group_size=0)
     return x.values
 
 
@@ -51,39 +49,34 @@ class Residual:
         """
         self._copies = copies
         self._reads_with_own_gates = initial_gates is None
-        self._gates = None if initial_gates is None else initial_gates.expand(len(copies), -1)
-        self._gates_task: SideStreamTask[Tensor] | None = None
-        self._deferred_output: SublayerOutput | None = None
+        self._gates: Tensor | Projections | None = None  # These belong to the sublayer that read last.
+        if initial_gates is not None:
+            self._gates = initial_gates.expand(len(copies), -1)
+        self._deferred_output: Tensor | ExpertOutputs | None = None
 
-    def read(self, hc: HyperConnection, norm: RMSNorm, fp8_group_size: int = 0) -> SublayerInput:
-        """Returns a sublayer's normalized input. Its gates are computed on a side stream while the sublayer runs."""
-        pre_gates = None if self._reads_with_own_gates else self.get_gates()
-        copies, x, projections = hc_pre(self._copies, self._deferred_output, hc, norm, pre_gates, fp8_group_size)
-        self._copies = copies
+    def read(self, hc: HyperConnection, norm: RMSNorm, fp8_group_size: int = 0) -> LinearInput:
+        """Returns a sublayer's normalized [num_tokens, hidden_size] input. `hc_pre` describes `fp8_group_size`."""
+        self._copies, x, self._gates = hc_pre(
+            self._copies, self._deferred_output, self._gates, hc, norm, self._reads_with_own_gates, fp8_group_size
+        )
         self._deferred_output = None
-
-        def compute_gates() -> Tensor:
-            return hc_gates(hc_project(copies, hc) if projections is None else projections, hc, norm.eps)
-
-        self._gates_task = SideStreamTask(compute_gates, len(copies))
         return x
 
     def write(self, output: Tensor | ExpertOutputs) -> None:
         """Adds the [num_tokens, hidden_size] output of the sublayer that read last."""
-        self._deferred_output = SublayerOutput(output, self.get_gates())
+        self._deferred_output = output
 
     def get_gates(self) -> Tensor:
         """Returns the [num_tokens, num_hc_gates] float32 gates of the sublayer that read last."""
-        if self._gates_task is not None:
-            self._gates = self._gates_task.join()
-            self._gates_task = None
+        if isinstance(self._gates, Projections):
+            self._gates = hc_gates(self._gates)
         assert self._gates is not None
         return self._gates
 
     def get_copies(self) -> Tensor:
         """Returns [num_tokens, hc_mult, hidden_size]. Between a write and the next read, this takes an extra pass."""
         if self._deferred_output is not None:
-            self._copies = hc_post(self._copies, self._deferred_output)
+            self._copies = hc_post(self._copies, self._deferred_output, self.get_gates())
             self._deferred_output = None
         return self._copies
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
-from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.linear import LinearWeight, linear, quantize_activations
-from rorqual.ops.mhc import ExpertOutputs, SublayerInput
+from rorqual.ops.mhc import ExpertOutputs
 from rorqual.ops.moe import Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
 
 # Up to this many tokens, the routed experts all start at once and need the whole GPU, so they wait for the shared
@@ -71,13 +71,13 @@ class MoE:
                 w2=weights.load_linear(f"{shared_prefix}.w2"),
             )
 
-    def __call__(self, x: SublayerInput, batch: Batch) -> Tensor | ExpertOutputs:
+    def __call__(self, x: LinearInput, batch: Batch) -> Tensor | ExpertOutputs:
         """Returns the weighted sum of each token's experts. `x` and the result are [num_tokens, hidden_size].
 
         A single rank leaves the sum to the kernel that adds it to the residual.
         """
         if batch.cp_info is not None:
-            x = SublayerInput(batch.cp_all_gather(x.values), fp8=None)
+            x = LinearInput(batch.cp_all_gather(x.values), fp8=None)
         outputs = self._run_local_experts(x.values, x.fp8, batch.unsharded)
         if self.mesh.world_group.size == 1:
             return outputs

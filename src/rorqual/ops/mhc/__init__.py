@@ -3,27 +3,23 @@
 from rorqual.ops.mhc.reference import (
     ExpertOutputs,
     HyperConnection,
-    SublayerInput,
-    SublayerOutput,
+    Projections,
     build_hyper_connection,
     hc_collapse,
     hc_gates,
     hc_mean,
     hc_post,
     hc_pre,
-    hc_project,
 )
 
 __all__ = [
     "ExpertOutputs",
     "HyperConnection",
-    "SublayerInput",
-    "SublayerOutput",
+    "Projections",
     "build_hyper_connection",
     "hc_collapse",
     "hc_gates",
     "hc_mean",
     "hc_post",
     "hc_pre",
-    "hc_project",
 ]

@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.common.arithmetic import round_to_dtype
-from rorqual.ops.common.launch import cached_constexpr
-from rorqual.ops.mhc.reference import ExpertOutputs, SublayerOutput
+from rorqual.ops.common.launch import cached_constexpr, next_power_of_2
+from rorqual.ops.mhc.reference import ExpertOutputs, Projections
 
 
 class ResidualArgs(NamedTuple):
@@ -29,14 +29,30 @@ class ResidualArgs(NamedTuple):
 
 
 class OutputArgs(NamedTuple):
-    """A `SublayerOutput` as a kernel argument. `gates_ptr` stands in for any tensor that is absent."""
+    """A sublayer's output as a kernel argument. Another tensor stands in for any that is absent."""
 
-    gates_ptr: tl.tensor  # [num_tokens, hc_mult * (hc_mult + 2)] float32
     dense_ptr: tl.tensor  # [num_tokens, hidden_size], the whole output or the shared expert's
     routed_ptr: tl.tensor  # [num_tokens * top_k, hidden_size]
     topk_indices_ptr: tl.tensor  # [num_tokens, top_k] int32
     has_dense: tl.constexpr
     top_k: tl.constexpr  # It is 0 if there are no routed experts to add.
+
+
+class ProjectionArgs(NamedTuple):
+    """`Projections` as a kernel argument."""
+
+    terms_ptr: tl.tensor  # [num_tokens, num_terms, num_columns] float32
+    base_ptr: tl.tensor  # [num_gates] float32
+    scale_ptr: tl.tensor  # [1 or 3] float32
+    hc_eps: float
+    norm_eps: float
+    num_terms: tl.constexpr
+    block_terms: tl.constexpr  # This is `num_terms` rounded up to a power of two.
+    num_columns: tl.constexpr
+    num_gates: tl.constexpr
+    hc_mult: tl.constexpr
+    residual_size: tl.constexpr
+    sinkhorn_iters: tl.constexpr
 
 
 def build_residual_args(residual: Tensor) -> ResidualArgs:
@@ -52,22 +68,50 @@ def build_residual_args(residual: Tensor) -> ResidualArgs:
     )
 
 
-def build_output_args(output: SublayerOutput) -> OutputArgs:
-    values, gates = output
-    if isinstance(values, ExpertOutputs):
-        routed, dense, topk_indices = values
+def build_output_args(output: Tensor | ExpertOutputs) -> OutputArgs:
+    if isinstance(output, ExpertOutputs):
+        routed, dense, topk_indices = output
         top_k = topk_indices.shape[1]
     else:
-        routed, dense, topk_indices = gates, values, gates
+        routed = dense = topk_indices = output
         top_k = 0
     return OutputArgs(
-        gates_ptr=gates,
-        dense_ptr=gates if dense is None else dense,
+        dense_ptr=routed if dense is None else dense,
         routed_ptr=routed,
         topk_indices_ptr=topk_indices,
         has_dense=cached_constexpr(dense is not None),
         top_k=cached_constexpr(top_k),
     )
+
+
+def build_projection_args(projections: Projections) -> ProjectionArgs:
+    terms, hc, norm_eps = projections
+    _, num_terms, num_columns = terms.shape
+    return ProjectionArgs(
+        terms_ptr=terms,
+        base_ptr=hc.base,
+        scale_ptr=hc.scale,
+        hc_eps=hc.eps,
+        norm_eps=norm_eps,
+        num_terms=cached_constexpr(num_terms),
+        block_terms=cached_constexpr(next_power_of_2(num_terms)),
+        num_columns=cached_constexpr(num_columns),
+        num_gates=cached_constexpr(hc.base.shape[0]),
+        hc_mult=cached_constexpr(hc.hc_mult),
+        residual_size=cached_constexpr(hc.projection.values.shape[1]),
+        sinkhorn_iters=cached_constexpr(hc.sinkhorn_iters),
+    )
+
+
+@triton.jit
+def unbind(x: tl.tensor) -> tl.tuple:
+    """Splits [num_rows, width] into a tuple of its [num_rows] columns. In Gluon, each thread must hold whole rows."""
+    if x.shape[1] == 2:
+        columns = tl.split(x)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+        columns = unbind(left) + unbind(right)
+    return columns
 
 
 @triton.jit
@@ -146,16 +190,25 @@ def load_gates(first_ptrs: tl.tensor, num_gates: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def add_output(copies: tl.tuple, output: tl.tensor, gates: tl.tuple) -> tl.tuple:
-    """Returns the next residual's copies. `gates` holds the post gates, and then the comb gates."""
+def mix_copies(copies: tl.tuple, gates: tl.tuple) -> tl.tuple:
+    """Mixes the copies by the comb gates, which gives the float32 part of the next residual that needs no output."""
     HC_MULT: tl.constexpr = len(copies)
-    new_copies: tl.tuple = ()
+    mixed: tl.tuple = ()
     for i in tl.static_range(HC_MULT):
-        total = gates[HC_MULT + i] * copies[0].to(tl.float32)
+        total = gates[2 * HC_MULT + i] * copies[0].to(tl.float32)
         for source in tl.static_range(1, HC_MULT):
-            total = tl.fma(gates[(source + 1) * HC_MULT + i], copies[source].to(tl.float32), total)
-        new_copies += (tl.fma(gates[i], output, total).to(copies[0].dtype),)
-    return new_copies
+            total = tl.fma(gates[(2 + source) * HC_MULT + i], copies[source].to(tl.float32), total)
+        mixed += (total,)
+    return mixed
+
+
+@triton.jit
+def add_output(mixed: tl.tuple, output: tl.tensor, gates: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
+    """Adds a float32 output to the result of `mix_copies` by the post gates, which gives the next residual."""
+    copies: tl.tuple = ()
+    for i in tl.static_range(len(mixed)):
+        copies += (tl.fma(gates[len(mixed) + i], output, mixed[i]).to(dtype),)
+    return copies
 
 
 @triton.jit

@@ -4,8 +4,6 @@
 do the first two in one pass. If the pre gates are given they also collapse, which leaves only the norm.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,89 +11,64 @@ from torch import Tensor
 
 from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import dot, exponent_to_scale, quantize_fp8, round_to_dtype
-from rorqual.ops.common.launch import cached_constexpr, import_sm90_kernels, launch, next_power_of_2, pdl_wait
+from rorqual.ops.common.formats import LinearInput
+from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs, allocate_fp8_activations, build_activation_args
 from rorqual.ops.mhc.arithmetic import (
     OutputArgs,
+    ProjectionArgs,
     ResidualArgs,
     add_output,
     build_output_args,
+    build_projection_args,
     build_residual_args,
     collapse,
     load_copies,
     load_gates,
     load_output,
+    mix_copies,
     store_copies,
     sum_pairwise,
+    unbind,
 )
-from rorqual.ops.mhc.reference import FP8_GROUP_SIZE, HyperConnection, SublayerInput, SublayerOutput
+from rorqual.ops.mhc.gates import compute_gates, sum_terms
+from rorqual.ops.mhc.reference import FP8_GROUP_SIZE, ExpertOutputs, HyperConnection, Projections
 from rorqual.ops.norm import RMSNorm
 from rorqual.sizes import cdiv
 
-_CHANNELS_PER_TERM = 1024  # A term of the portable projections covers this many channels of one copy.
-TUNE = {"hopper": True, "block_m": 128, "k2_warps": 4, "k2_vec": 8, "early": False}
-
-
-class _GateArgs(NamedTuple):
-    """The result of `hc_project`, and the parameters that turn it into gates."""
-
-    projections_ptr: tl.tensor  # [num_tokens, num_terms, num_columns] float32
-    base_ptr: tl.tensor  # [num_gates] float32
-    scale_ptr: tl.tensor  # [1 or 3] float32
-    hc_eps: float
-    norm_eps: float
-    num_terms: tl.constexpr
-    block_terms: tl.constexpr  # This is `num_terms` rounded up to a power of two.
-    num_columns: tl.constexpr
-    num_gates: tl.constexpr
-    residual_size: tl.constexpr
-
-
-def _build_gate_args(projections: Tensor, hc: HyperConnection, norm_eps: float) -> _GateArgs:
-    _, num_terms, num_columns = projections.shape
-    return _GateArgs(
-        projections_ptr=projections,
-        base_ptr=hc.base,
-        scale_ptr=hc.scale,
-        hc_eps=hc.eps,
-        norm_eps=norm_eps,
-        num_terms=cached_constexpr(num_terms),
-        block_terms=cached_constexpr(next_power_of_2(num_terms)),
-        num_columns=cached_constexpr(num_columns),
-        num_gates=cached_constexpr(hc.base.shape[0]),
-        residual_size=cached_constexpr(hc.projection.values.shape[1]),
-    )
+_CHANNELS_PER_TERM = 512  # A term of the portable projections covers this many channels of one copy.
+TUNE = {"hopper": True, "block_m": 64, "split": 8, "k2_warps": 4, "k2_vec": 8, "early": False}
 
 
 def hc_pre(
     residual: Tensor,
-    previous_output: SublayerOutput | None,
+    output: Tensor | ExpertOutputs | None,
+    gates: Tensor | Projections | None,
     hc: HyperConnection,
     norm: RMSNorm,
-    pre_gates: Tensor | None,
+    reads_with_own_gates: bool,
     fp8_group_size: int,
-) -> tuple[Tensor, SublayerInput, Tensor | None]:
+) -> tuple[Tensor, LinearInput, Projections]:
     """Widens smaller FP8 groups to 128 channels. `Fp8Activations` explains why that is harmless."""
-    collapsed = None
-    if _use_sm90(residual):
-        sm90 = import_sm90_kernels("mhc")
-        if previous_output is not None and not sm90.can_add(previous_output):
-            residual = hc_post(residual, previous_output)
-            previous_output = None
-        residual, projections, collapsed = sm90.update_and_project(residual, previous_output, hc, pre_gates)
-    else:
-        if previous_output is not None:
-            residual = hc_post(residual, previous_output)
-        projections = hc_project(residual, hc) if pre_gates is None else None
+    sm90 = import_sm90_kernels("mhc") if _use_sm90(residual) else None
+    if isinstance(gates, Projections) and not (sm90 and sm90.can_compute_gates(residual, output)):
+        gates = hc_gates(gates)
+    if output is not None and not (sm90 and sm90.can_add(residual, output)):
+        assert isinstance(gates, Tensor)
+        residual = hc_post(residual, output, gates)
+        output = None
 
+    collapsed = None
+    if sm90:
+        residual, terms, collapsed = sm90.update_and_project(residual, output, gates, hc, not reads_with_own_gates)
+    else:
+        terms = _project(residual, hc)
+
+    projections = Projections(terms, hc, norm.eps)
     if collapsed is not None:
         x = _collapse(collapsed, None, norm, fp8_group_size)
-    elif pre_gates is not None:
-        x = _collapse(residual, pre_gates, norm, fp8_group_size)
     else:
-        x = _collapse(residual, _build_gate_args(projections, hc, norm.eps), norm, fp8_group_size)
-    if TUNE.get("side"):
-        projections = None
+        x = _collapse(residual, projections if reads_with_own_gates else gates, norm, fp8_group_size)
     return residual, x, projections
 
 
@@ -144,11 +117,8 @@ def _hc_project_kernel(
     tl.store(out_ptrs, tl.where(columns < NUM_GATES, products, sum_pairwise(squares)), mask=tokens < num_tokens)
 
 
-def hc_project(residual: Tensor, hc: HyperConnection) -> Tensor:
-    if _use_sm90(residual):
-        projections: Tensor = import_sm90_kernels("mhc").update_and_project(residual, None, hc, None, True)[1]
-        return projections
-
+def _project(residual: Tensor, hc: HyperConnection) -> Tensor:
+    """Launches `_hc_project_kernel`, and returns the terms of the projections."""
     num_tokens, hc_mult, hidden_size = residual.shape
     num_gates = hc.base.shape[0]
     num_terms = hc_mult * cdiv(hidden_size, _CHANNELS_PER_TERM)
@@ -180,16 +150,15 @@ def hc_project(residual: Tensor, hc: HyperConnection) -> Tensor:
 @triton.jit
 def _hc_collapse_kernel(
     residual: ResidualArgs,
-    pre_gates_ptr: tl.tensor | None,  # [num_tokens, at least hc_mult] float32
-    pre_gates_stride: int,
-    gate: _GateArgs | None,
+    gates_ptr: tl.tensor | None,  # [num_tokens, num_gates] float32
+    gates_stride: int,
+    gate: ProjectionArgs | None,
     norm_weight_ptr: tl.tensor,  # [hidden_size] float32
     norm_eps: float,
     out_ptr: tl.tensor,  # [num_tokens, hidden_size] in the model's dtype
     fp8_out: ActivationArgs | None,  # [num_tokens, hidden_size] FP8
     HAS_TOKEN_SCALE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Each program collapses and normalizes one token's residual. The grid is (num_tokens,).
 
@@ -199,9 +168,6 @@ def _hc_collapse_kernel(
     WIDTH: tl.constexpr = residual.hidden_size
     BLOCK_SIZE: tl.constexpr = BLOCK_GROUPS * 128
     NUM_BLOCKS: tl.constexpr = (WIDTH + BLOCK_SIZE - 1) // BLOCK_SIZE
-    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
-    if EARLY:
-        tl.extra.cuda.gdc_launch_dependents()
     # The last tokens come first, because the previous kernel has just left them in L2.
     token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     block_groups = tl.arange(0, BLOCK_GROUPS)[:, None]
@@ -217,13 +183,13 @@ def _hc_collapse_kernel(
     pdl_wait()
     if gate is not None:
         terms = tl.arange(0, gate.block_terms)
-        term_ptrs = gate.projections_ptr + (token * gate.num_terms + terms) * gate.num_columns
+        term_ptrs = gate.terms_ptr + (token * gate.num_terms + terms) * gate.num_columns
         projections: tl.tuple = ()
         for i in tl.static_range(residual.hc_mult):
             projections += (tl.load(term_ptrs + i, mask=terms < gate.num_terms, other=0.0),)
-        residual_squares = tl.load(term_ptrs + gate.num_gates, mask=terms < gate.num_terms, other=0.0)
-    elif pre_gates_ptr is not None:
-        pre_gates = load_gates(pre_gates_ptr + token * pre_gates_stride, residual.hc_mult)
+        residual_squares = tl.load(term_ptrs + gate.num_columns - 1, mask=terms < gate.num_terms, other=0.0)
+    elif gates_ptr is not None:
+        pre_gates = load_gates(gates_ptr + token * gates_stride, residual.hc_mult)
     copies_by_block: tl.tuple = ()
     for block in tl.static_range(NUM_BLOCKS):
         channels = block * BLOCK_SIZE + block_channels
@@ -240,9 +206,7 @@ def _hc_collapse_kernel(
     weighted: tl.tuple = ()
     for block in tl.static_range(NUM_BLOCKS):
         copies = copies_by_block[block]
-        collapsed = (copies[0] if gate is None and pre_gates_ptr is None else collapse(copies, pre_gates)).to(
-            tl.float32
-        )
+        collapsed = (copies[0] if gate is None and gates_ptr is None else collapse(copies, pre_gates)).to(tl.float32)
         squares = tl.fma(collapsed, collapsed, squares)
         weighted += (collapsed * norm_weights[block],)
         magnitudes = tl.maximum(magnitudes, tl.abs(weighted[block]))
@@ -254,18 +218,35 @@ def _hc_collapse_kernel(
     inv_rms = tl.rsqrt(tl.fma(total, 1 / WIDTH, norm_eps))
 
     for block in tl.static_range(NUM_BLOCKS):
-        channels = block * BLOCK_SIZE + block_channels
-        x = round_to_dtype(weighted[block] * inv_rms, DTYPE)
-        tl.store(out_ptr + token * WIDTH + channels, x, mask=channels < WIDTH)
-        if fp8_out is not None:
-            # Rounding keeps the order of magnitudes, so this is exactly the largest one in `x`.
+        if tl.num_programs(1) == 1 or tl.program_id(1) == block:
             amax = token_amax if HAS_TOKEN_SCALE else tl.max(tl.abs(weighted[block]), 1, keep_dims=True)
-            _, exponents = quantize_fp8(tl.broadcast_to(round_to_dtype(amax * inv_rms, DTYPE), BLOCK_GROUPS, 1))
-            values = (x * exponent_to_scale(2 * 127 - exponents)).to(tl.float8e4nv)
-            tl.store(fp8_out.values_ptr + token * WIDTH + channels, values, mask=channels < WIDTH)
             groups = block * BLOCK_GROUPS + block_groups
-            scale_ptrs = fp8_out.scales_ptr + groups * fp8_out.scale_stride + token
-            tl.store(scale_ptrs, exponent_to_scale(exponents), mask=groups * 128 < WIDTH)
+            _store_input(weighted[block], inv_rms, amax, out_ptr, fp8_out, token, groups, WIDTH)
+
+
+@triton.jit
+def _store_input(
+    weighted: tl.tensor,  # [num_groups, 128] float32, the collapsed residual times the norm's weights
+    inv_rms: tl.tensor,
+    amax: tl.tensor,  # The largest magnitude of `weighted` that shares an FP8 scale with each group.
+    out_ptr: tl.tensor,
+    fp8_out: ActivationArgs | None,
+    token: tl.tensor,
+    groups: tl.tensor,  # [num_groups, 1] int32
+    WIDTH: tl.constexpr,
+) -> None:
+    """Normalizes some channels of a sublayer's input, and stores them in each of its forms."""
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    channels = groups * 128 + tl.arange(0, 128)[None, :]
+    x = round_to_dtype(weighted * inv_rms, DTYPE)
+    tl.store(out_ptr + token * WIDTH + channels, x, mask=channels < WIDTH)
+    if fp8_out is not None:
+        # Rounding keeps the order of magnitudes, so this is exactly the largest one in `x`.
+        _, exponents = quantize_fp8(tl.broadcast_to(round_to_dtype(amax * inv_rms, DTYPE), groups.shape))
+        values = (x * exponent_to_scale(2 * 127 - exponents)).to(tl.float8e4nv)
+        tl.store(fp8_out.values_ptr + token * WIDTH + channels, values, mask=channels < WIDTH)
+        scale_ptrs = fp8_out.scales_ptr + groups * fp8_out.scale_stride + token
+        tl.store(scale_ptrs, exponent_to_scale(exponents), mask=groups * 128 < WIDTH)
 
 
 @triton.jit
@@ -275,7 +256,7 @@ def _combine_sum_and_max(
     return left_sum + right_sum, tl.maximum(left_max, right_max)
 
 
-def _collapse(residual: Tensor, gates: Tensor | _GateArgs | None, norm: RMSNorm, fp8_group_size: int) -> SublayerInput:
+def _collapse(residual: Tensor, gates: Tensor | Projections | None, norm: RMSNorm, fp8_group_size: int) -> LinearInput:
     """Launches `_hc_collapse_kernel`, whose tiles must not depend on the batch, since they order its sums."""
     num_tokens, _, hidden_size = residual.shape
     values = residual.new_empty(num_tokens, hidden_size)
@@ -284,78 +265,53 @@ def _collapse(residual: Tensor, gates: Tensor | _GateArgs | None, norm: RMSNorm,
     num_warps = TUNE["k2_warps"]
     launch(
         _hc_collapse_kernel,
-        (num_tokens,),
+        (num_tokens, cdiv(hidden_size, 32 * num_warps * TUNE["k2_vec"]) if num_tokens <= TUNE["split"] else 1),
         build_residual_args(residual),
         pre_gates,
         0 if pre_gates is None else pre_gates.stride(0),
-        gates if pre_gates is None else None,
+        build_projection_args(gates) if isinstance(gates, Projections) else None,
         norm.weight,
         norm.eps,
         values,
         None if fp8 is None else build_activation_args(fp8),
         HAS_TOKEN_SCALE=fp8_group_size > FP8_GROUP_SIZE,
         BLOCK_GROUPS=num_warps * TUNE["k2_vec"] // 4,
-        EARLY=TUNE["early"],
         num_warps=num_warps,
     )
-    return SublayerInput(values, fp8)
+    return LinearInput(values, fp8)
 
 
 def hc_collapse(residual: Tensor, gates: Tensor, norm: RMSNorm) -> Tensor:
     return _collapse(residual, gates, norm, fp8_group_size=0).values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tokens"])
 def _hc_gates_kernel(
-    gate: _GateArgs,
+    projections: ProjectionArgs,
     out_ptr: tl.tensor,  # [num_tokens, num_gates] float32
-    HC_MULT: tl.constexpr,
-    SINKHORN_ITERS: tl.constexpr,
+    num_tokens: int,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    """Each program computes all gates of one token. The grid is (num_tokens,)."""
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, gate.num_columns)
-    is_gate = columns < gate.num_gates
-    kinds = tl.minimum(columns // HC_MULT, 2)  # 0 is pre, 1 is post, and 2 is comb.
-    scales = tl.load(gate.scale_ptr + kinds, mask=is_gate, other=0.0)
-    bases = tl.load(gate.base_ptr + columns, mask=is_gate, other=0.0)
+    """Each program computes all gates of BLOCK_M tokens. The grid is (token tiles,)."""
+    NUM_COLUMNS: tl.constexpr = projections.num_columns
+    first_token = tl.program_id(0).to(tl.int64) * BLOCK_M
+    indices = tl.arange(0, BLOCK_M * NUM_COLUMNS)[:, None]
+    index_tokens = tl.minimum(first_token + indices // NUM_COLUMNS, num_tokens - 1)
 
     pdl_wait()
-    terms = tl.arange(0, gate.block_terms)[:, None]
-    term_ptrs = gate.projections_ptr + (token * gate.num_terms + terms) * gate.num_columns + columns[None, :]
-    totals = tl.sum(tl.load(term_ptrs, mask=terms < gate.num_terms, other=0.0), 0)
-    squares = tl.sum(tl.where(columns == gate.num_gates, totals, 0.0))
-    logits = totals * (scales * tl.rsqrt(squares / gate.residual_size + gate.norm_eps)) + bases
-
-    out_ptr += token * gate.num_gates
-    sigmoids = tl.sigmoid(logits)
-    tl.store(out_ptr + columns, tl.where(kinds == 0, sigmoids + gate.hc_eps, 2 * sigmoids), mask=is_gate & (kinds < 2))
-
-    if gate.num_gates > HC_MULT:
-        cells = 2 * HC_MULT + tl.arange(0, HC_MULT * HC_MULT)
-        comb_logits = tl.reshape(tl.gather(logits, cells, 0), (HC_MULT, HC_MULT))
-        # Sinkhorn's iterations normalize rows and columns in turn, starting with a softmax over each row.
-        comb = tl.exp(comb_logits - tl.max(comb_logits, 1, keep_dims=True))
-        comb = comb / tl.sum(comb, 1, keep_dims=True) + gate.hc_eps
-        comb /= tl.sum(comb, 0, keep_dims=True) + gate.hc_eps
-        for _ in range(SINKHORN_ITERS - 1):
-            comb /= tl.sum(comb, 1, keep_dims=True) + gate.hc_eps
-            comb /= tl.sum(comb, 0, keep_dims=True) + gate.hc_eps
-        tl.store(out_ptr + cells, tl.ravel(comb))
+    totals = sum_terms(projections, index_tokens, indices % NUM_COLUMNS, tl.arange(0, projections.block_terms)[None, :])
+    gates = compute_gates(unbind(tl.reshape(totals, (BLOCK_M, NUM_COLUMNS))), projections)
+    tokens = first_token + tl.arange(0, BLOCK_M)
+    for i in tl.static_range(projections.num_gates):
+        tl.store(out_ptr + tokens * projections.num_gates + i, gates[i], mask=tokens < num_tokens)
 
 
-def hc_gates(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
-    num_tokens = projections.shape[0]
-    out = projections.new_empty(num_tokens, hc.base.shape[0])
-    launch(
-        _hc_gates_kernel,
-        (num_tokens,),
-        _build_gate_args(projections, hc, norm_eps),
-        out,
-        HC_MULT=hc.hc_mult,
-        SINKHORN_ITERS=hc.sinkhorn_iters,
-        num_warps=1,
-    )
+def hc_gates(projections: Projections) -> Tensor:
+    num_tokens = projections.terms.shape[0]
+    out = projections.terms.new_empty(num_tokens, projections.hc.base.shape[0])
+    block_m = TUNE.get("gates_m", 4)
+    grid = (cdiv(num_tokens, block_m),)
+    launch(_hc_gates_kernel, grid, build_projection_args(projections), out, num_tokens, BLOCK_M=block_m, num_warps=1)
     return out
 
 
@@ -363,6 +319,8 @@ def hc_gates(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tenso
 def _hc_post_kernel(
     residual: ResidualArgs,
     output: OutputArgs,
+    gates_ptr: tl.tensor,  # [num_tokens, num_gates] float32
+    gates_stride: int,
     out_ptr: tl.tensor,  # [num_tokens, hc_mult, hidden_size] in the model's dtype
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -377,18 +335,28 @@ def _hc_post_kernel(
     channels = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     mask = channels < WIDTH
     copies = load_copies(residual, token, channels, mask)
-    gates = load_gates(output.gates_ptr + token * HC_MULT * (HC_MULT + 2) + HC_MULT, HC_MULT * (HC_MULT + 1))
-    copies = add_output(copies, load_output(output, token, channels, mask, WIDTH), gates)
+    gates = load_gates(gates_ptr + token * gates_stride, HC_MULT * (HC_MULT + 2))
+    values = load_output(output, token, channels, mask, WIDTH)
+    copies = add_output(mix_copies(copies, gates), values, gates, out_ptr.dtype.element_ty)
     store_copies(copies, out_ptr, token, channels, mask, WIDTH)
 
 
-def hc_post(residual: Tensor, output: SublayerOutput) -> Tensor:
+def hc_post(residual: Tensor, output: Tensor | ExpertOutputs, gates: Tensor) -> Tensor:
     num_tokens, _, hidden_size = residual.shape
     out = residual.new_empty(residual.shape)
     max_block_size = 1024 if num_tokens > 32 else 256  # Few tokens need more programs to fill the GPU.
     block_size = next_power_of_2(hidden_size, maximum=max_block_size)
     grid = (num_tokens, cdiv(hidden_size, block_size))
-    launch(_hc_post_kernel, grid, build_residual_args(residual), build_output_args(output), out, BLOCK_SIZE=block_size)
+    launch(
+        _hc_post_kernel,
+        grid,
+        build_residual_args(residual),
+        build_output_args(output),
+        gates,
+        gates.stride(0),
+        out,
+        BLOCK_SIZE=block_size,
+    )
     return out
 
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from rorqual.ops.common.dispatch import operation
-from rorqual.ops.common.formats import Fp8Activations
+from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.linear import LinearWeight
 from rorqual.ops.norm import RMSNorm, apply_rms_norm
 from rorqual.sizes import cdiv
@@ -52,18 +52,22 @@ class ExpertOutputs(NamedTuple):
     topk_indices: Tensor  # [num_tokens, top_k] int32. Where it is -1, the row of `routed` is arbitrary and is left out.
 
 
-class SublayerOutput(NamedTuple):
-    """A sublayer's output, and the gates with which it is added to the residual."""
+class Projections(NamedTuple):
+    """A sublayer's gates before `hc_gates` has computed them. A kernel that needs them can do that while it waits."""
 
-    values: Tensor | ExpertOutputs  # [num_tokens, hidden_size] in the model's dtype
-    gates: Tensor  # [num_tokens, num_gates] float32
+    # [num_tokens, num_terms, more than num_gates] float32. Summed over the terms, the first columns hold the product of
+    # the unnormalized residual with each gate's weights, and the last column holds the residual's sum of squares.
+    terms: Tensor
+    hc: HyperConnection
+    norm_eps: float
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.terms.is_cpu
 
-class SublayerInput(NamedTuple):
-    """A sublayer's normalized input, in the forms that its matmuls take."""
-
-    values: Tensor  # [num_tokens, hidden_size] in the model's dtype
-    fp8: Fp8Activations | None  # It is quantized from `values`, after those are rounded.
+    @property
+    def shape(self) -> torch.Size:
+        return self.terms.shape
 
 
 def build_hyper_connection(
@@ -96,56 +100,50 @@ def build_hyper_connection(
 @operation
 def hc_pre(
     residual: Tensor,
-    previous_output: SublayerOutput | None,
+    output: Tensor | ExpertOutputs | None,
+    gates: Tensor | Projections | None,
     hc: HyperConnection,
     norm: RMSNorm,
-    pre_gates: Tensor | None,
+    reads_with_own_gates: bool,
     fp8_group_size: int,
-) -> tuple[Tensor, SublayerInput, Tensor | None]:
+) -> tuple[Tensor, LinearInput, Projections]:
     """Does everything between two sublayers: adds the output of one to the residual, and computes the next one's input.
 
     Args:
         residual: The residual that the previous sublayer read.
-        previous_output: That sublayer's output, or None if the residual already includes it.
+        output: That sublayer's [num_tokens, hidden_size] output, or None if the residual already includes it.
+        gates: That sublayer's gates, whose rows may be strided. They may be None if they are not used. `Projections`
+            must come from the same call as `residual`, because kernels may read both before they wait.
         hc: The next sublayer's hyper-connection.
         norm: Its input norm.
-        pre_gates: [num_tokens, at least hc_mult] float32, whose rows may be strided. V4.1 collapses the residual with
-            the previous sublayer's pre gates. If this is None, the next sublayer's own are used.
+        reads_with_own_gates: Whether the pre gates come from `hc`, as in V4, or from `gates`, as in V4.1.
         fp8_group_size: Unless it is 0, the input is also quantized to FP8. If it is over 128, each token has a single
             scale, which is repeated for each group of 128 channels.
 
     Returns:
-        The new residual, the sublayer's input, and the result of `hc_project` for the new residual. The last is None if
-        it is better computed off the critical path.
+        The new residual, and the next sublayer's [num_tokens, hidden_size] input and gates.
     """
-    if previous_output is not None:
-        residual = _add_output(residual, previous_output)
+    if isinstance(gates, Projections):
+        gates = _compute_gates(gates)
+    if output is not None:
+        assert gates is not None
+        residual = _add_output(residual, output, gates)
 
-    projections = _project(residual, hc)
-    if pre_gates is None:
-        pre_gates = _compute_pre_gates(_compute_logits(projections, hc, norm.eps), hc)
+    projections = Projections(_project(residual, hc), hc, norm.eps)
+    pre_gates = _compute_pre_gates(_compute_logits(projections), hc) if reads_with_own_gates else gates
+    assert pre_gates is not None
     x = _collapse(residual, pre_gates, norm)
     fp8 = _quantize(x, fp8_group_size) if fp8_group_size else None
-    return residual, SublayerInput(x, fp8), projections
+    return residual, LinearInput(x, fp8), projections
 
 
 @operation
-def hc_project(residual: Tensor, hc: HyperConnection) -> Tensor:
-    """Returns the projections for `hc_gates`, as [num_tokens, num_terms, more than num_gates] float32.
-
-    Summed over the terms, they hold the product of the unnormalized residual with each gate's weights, followed by the
-    residual's sum of squares. Any further columns are arbitrary.
-    """
-    return _project(residual, hc)
-
-
-@operation
-def hc_post(residual: Tensor, output: SublayerOutput) -> Tensor:
+def hc_post(residual: Tensor, output: Tensor | ExpertOutputs, gates: Tensor) -> Tensor:
     """Mixes the residual's copies by the comb gates, and adds a sublayer's output to each by the post gates.
 
     The result has the same bits as the residual that `hc_pre` returns.
     """
-    return _add_output(residual, output)
+    return _add_output(residual, output, gates)
 
 
 @operation
@@ -161,10 +159,15 @@ def hc_mean(residual: Tensor, out: Tensor) -> Tensor:
 
 
 @operation
-def hc_gates(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
-    """Computes all [num_tokens, num_gates] float32 gates from the result of `hc_project`."""
+def hc_gates(projections: Projections) -> Tensor:
+    """Computes all [num_tokens, num_gates] float32 gates."""
+    return _compute_gates(projections)
+
+
+def _compute_gates(projections: Projections) -> Tensor:
+    hc = projections.hc
     hc_mult = hc.hc_mult
-    logits = _compute_logits(projections, hc, norm_eps)
+    logits = _compute_logits(projections)
     pre = _compute_pre_gates(logits, hc)
     if len(hc.base) == hc_mult:
         return pre
@@ -178,11 +181,11 @@ def hc_gates(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tenso
     return torch.cat((pre, post, comb.flatten(1)), 1)
 
 
-def _add_output(residual: Tensor, output: SublayerOutput) -> Tensor:
+def _add_output(residual: Tensor, output: Tensor | ExpertOutputs, gates: Tensor) -> Tensor:
     hc_mult = residual.shape[1]
-    values = _sum_experts(output.values) if isinstance(output.values, ExpertOutputs) else output.values
-    post = output.gates[:, hc_mult : 2 * hc_mult, None]
-    comb = output.gates[:, 2 * hc_mult :].view(-1, hc_mult, hc_mult)
+    values = _sum_experts(output) if isinstance(output, ExpertOutputs) else output
+    post = gates[:, hc_mult : 2 * hc_mult, None]
+    comb = gates[:, 2 * hc_mult :].view(-1, hc_mult, hc_mult)
     mixed = comb.transpose(1, 2) @ residual.float()
     return (post * values[:, None] + mixed).to(residual.dtype)
 
@@ -217,13 +220,13 @@ def _quantize(x: Tensor, group_size: int) -> Fp8Activations:
     return replace(x_fp8, scales=x_fp8.scales.repeat(cdiv(hidden_size, FP8_GROUP_SIZE), 1), group_size=FP8_GROUP_SIZE)
 
 
-def _compute_logits(projections: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
+def _compute_logits(projections: Projections) -> Tensor:
     """Returns the projections of the RMS-normalized residual, as [num_tokens, num_gates] float32."""
-    num_gates = len(hc.base)
+    terms, hc, norm_eps = projections
     residual_size = hc.projection.values.shape[1]
-    totals = projections.sum(1)
-    inv_rms = torch.rsqrt(totals[:, num_gates, None] / residual_size + norm_eps)
-    return totals[:, :num_gates] * inv_rms
+    totals = terms.sum(1)
+    inv_rms = torch.rsqrt(totals[:, -1:] / residual_size + norm_eps)
+    return totals[:, : len(hc.base)] * inv_rms
 
 
 def _compute_pre_gates(logits: Tensor, hc: HyperConnection) -> Tensor:
