@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rorqual.batch.context_parallel import CPIndices
-from rorqual.batch.host_metadata import HostMetadata
+from rorqual.batch.host_metadata import HostMetadata, ReducedBatchIndices
 from rorqual.device.host_signal import HostSignal
 from rorqual.parallel.group import Group
 
@@ -250,16 +250,29 @@ class Batch:
             positions = self.positions.where(self.positions >= window_start, -1)
             return replace(self, window_start=window_start, positions=positions), None
 
-        reduced_metadata, indices = metadata.drop_unneeded(lookback, window_start.device)
+        return replace(self, window_start=window_start)._reduce(*metadata.drop_unneeded(lookback, window_start.device))
+
+    def keep_chunk_ends(self, max_len: int) -> tuple["Batch", TokenSelection | None]:
+        """Keeps the last `max_len` tokens of each chunk of an unsharded batch, which are all that a ring retains.
+
+        The results are those of `drop_unneeded`. A batch without host metadata keeps all of its tokens.
+        """
+        metadata = self.descriptor.host_metadata
+        if metadata is None or self.descriptor.max_query_len <= max_len:
+            return self, None
+        return self._reduce(*metadata.keep_chunk_ends(max_len, self.positions.device))
+
+    def _reduce(self, reduced_metadata: HostMetadata, indices: ReducedBatchIndices) -> tuple["Batch", TokenSelection]:
+        """Drops the first tokens of some chunks, as the host has planned it."""
         kept_indices = indices.kept_indices
         if self.kept_tokens is None:
-            kept_tokens = KeptTokens(kept_indices, len(window_start))
+            kept_tokens = KeptTokens(kept_indices, len(self.positions))
         else:
             original_indices = self.kept_tokens.original_indices[kept_indices]
             kept_tokens = KeptTokens(original_indices, self.kept_tokens.num_original_tokens)
         selection = TokenSelection(kept_indices, indices.kept_range)
 
-        reduced = replace(self, window_start=window_start)._select_tokens(
+        reduced = self._select_tokens(
             selection, reduced_metadata, tile_indices=indices.tile_indices, tile_starts=indices.tile_starts
         )
         reduced = replace(

@@ -108,26 +108,37 @@ class HostMetadata:
         def compute() -> tuple[HostMetadata, ReducedBatchIndices]:
             first_positions = (self.seq_lens - self.query_lens).clip(0)
             num_dropped = (self.needed_from - lookback - first_positions).clip(0, self.query_lens)
-            query_lens = self.query_lens - num_dropped
-
-            tiling = compute_tiling(query_lens)
-            first_kept = self.query_lens.cumsum() - query_lens
-            kept_indices = first_kept.repeat(query_lens) + tiling.tokens_before
-
-            cp_ranks = None if self.cp_ranks is None else self.cp_ranks[kept_indices]
-            metadata = replace(self, query_lens=query_lens, cp_ranks=cp_ranks)
-            arrays = (
-                kept_indices,
-                np.arange(len(kept_indices)),
-                tiling.tokens_before,
-                tiling.tile_indices,
-                tiling.tile_starts,
-            )
-            is_consecutive = len(kept_indices) > 0 and kept_indices[-1] - kept_indices[0] == len(kept_indices) - 1
-            kept_range = slice(int(kept_indices[0]), int(kept_indices[-1]) + 1) if is_consecutive else None
-            return metadata, ReducedBatchIndices(kept_range, *upload_packed(arrays, device))
+            return self._drop_first_tokens(num_dropped, device)
 
         return self._memoize(("drop_unneeded", lookback), compute)
+
+    def keep_chunk_ends(self, max_len: int, device: torch.device) -> tuple["HostMetadata", ReducedBatchIndices]:
+        """Describes the batch with only the last `max_len` tokens of each chunk."""
+        num_dropped = (self.query_lens - max_len).clip(0)
+        return self._memoize(("keep_chunk_ends", max_len), lambda: self._drop_first_tokens(num_dropped, device))
+
+    def _drop_first_tokens(
+        self, num_dropped: np.ndarray, device: torch.device
+    ) -> tuple["HostMetadata", ReducedBatchIndices]:
+        """Describes the batch without the first tokens of each chunk. `num_dropped` is [num_chunks] int."""
+        query_lens = self.query_lens - num_dropped
+
+        tiling = compute_tiling(query_lens)
+        first_kept = self.query_lens.cumsum() - query_lens
+        kept_indices = first_kept.repeat(query_lens) + tiling.tokens_before
+
+        cp_ranks = None if self.cp_ranks is None else self.cp_ranks[kept_indices]
+        metadata = replace(self, query_lens=query_lens, cp_ranks=cp_ranks)
+        arrays = (
+            kept_indices,
+            np.arange(len(kept_indices)),
+            tiling.tokens_before,
+            tiling.tile_indices,
+            tiling.tile_starts,
+        )
+        is_consecutive = len(kept_indices) > 0 and kept_indices[-1] - kept_indices[0] == len(kept_indices) - 1
+        kept_range = slice(int(kept_indices[0]), int(kept_indices[-1]) + 1) if is_consecutive else None
+        return metadata, ReducedBatchIndices(kept_range, *upload_packed(arrays, device))
 
     def cp_shard(self, cp_rank: int, cp_size: int, device: torch.device) -> tuple["HostMetadata", CPIndices]:
         """Describes one context-parallel rank's shard, which is padded to the length of the longest shard."""
