@@ -34,7 +34,7 @@ class Mesh(NamedTuple):
     tp_group: Group = Group()
     cp_group: Group = Group()
     world_group: Group = Group()  # All ranks of the model, between which the routed experts are divided.
-    control_group: Group = Group()  # All processes, on CPUs and with a long timeout. It is not used inside a step.
+    control_group: Group = Group()  # All processes, on CPUs and with a long timeout. The model does not use it.
     ranks_per_device: int = 1  # The largest number of processes that share one device.
 
     @property
