@@ -27,11 +27,19 @@ def check_float_linear(launcher, reference, x, weight, dtype):
     return actual
 
 
-def check_grouped_linear(launcher, reference, x, weights):
+def check_grouped_linear(launcher, reference, x, weights, fp8_group_size):
     tolerance = FLOAT_TOLERANCES[x.dtype]
     if isinstance(x, Fp8Activations):
         tolerance = max(tolerance, FP8_TENSOR_CORE_TOLERANCE)
-    return check_outputs(launcher, reference, x, weights, tolerance=tolerance)
+    actual = check_outputs(launcher, reference, x, weights, 0, tolerance=tolerance)
+    if not fp8_group_size:
+        return actual
+
+    # A result that rounds the other way moves its FP8 value by a large step, so the launcher's floats are quantized.
+    quantized = launcher(x, weights, fp8_group_size)
+    tolerance = EXACT if fp8_group_size == 128 else LARGER_GROUP_TOLERANCE
+    assert_rows_close(quantized, Fp8Activations.quantize(actual, fp8_group_size), tolerance)
+    return quantized
 
 
 def check_fp8_linear(launcher, reference, x, weight, precise):

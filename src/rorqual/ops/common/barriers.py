@@ -22,20 +22,27 @@ def allocate_mbarriers(num_stages: gl.constexpr, num_arrivals: gl.constexpr) -> 
 
 
 @gluon.jit
+def _find_stage(
+    mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor
+) -> tuple[gl.shared_memory_descriptor, gl.tensor]:
+    """Returns an iteration's mbarrier and its phase. Unsigned division takes fewer instructions."""
+    unsigned = gl.to_tensor(iteration).to(gl.uint32)
+    stage = (unsigned % mbarriers.shape[0]).to(gl.int32)
+    phase = (unsigned // mbarriers.shape[0]).to(gl.int32) & 1
+    return mbarriers.index(stage), phase
+
+
+@gluon.jit
 def wait_full(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
     """Waits until the producer has filled this iteration's stage."""
-    NUM_STAGES: gl.constexpr = mbarriers.shape[0]
-    stage_mbarrier = mbarriers.index(iteration % NUM_STAGES)
-    phase = (iteration // NUM_STAGES) & 1
+    stage_mbarrier, phase = _find_stage(mbarriers, iteration)
     mbarrier.wait(stage_mbarrier, phase)
 
 
 @gluon.jit
 def wait_empty(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
     """Waits until the consumer has released this iteration's stage. A stage's first use does not wait."""
-    NUM_STAGES: gl.constexpr = mbarriers.shape[0]
-    stage_mbarrier = mbarriers.index(iteration % NUM_STAGES)
-    phase = (iteration // NUM_STAGES) & 1
+    stage_mbarrier, phase = _find_stage(mbarriers, iteration)
     mbarrier.wait(stage_mbarrier, phase ^ 1)
 
 
@@ -43,7 +50,8 @@ def wait_empty(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> 
 def arrive(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
     """Arrives once on this iteration's mbarrier, after every warp of the calling group has reached this point."""
     sync_warps()
-    mbarrier.arrive(mbarriers.index(iteration % mbarriers.shape[0]))
+    stage_mbarrier, _ = _find_stage(mbarriers, iteration)
+    mbarrier.arrive(stage_mbarrier)
 
 
 @gluon.jit

@@ -136,6 +136,8 @@ def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype
     num_parallel_splits = num_splits if is_parallel else 1
 
     out = weights.values.new_empty(num_tokens, num_rows, dtype=dtype)
+    if num_tokens == 0:
+        return out
     partials = out if num_parallel_splits == 1 else out.new_empty(num_splits, *out.shape, dtype=torch.float32)
     launch(
         _grouped_matmul_kernel,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rorqual.heartbeat import assume_progress, record_progress
 from rorqual.ops.common.dispatch import operation
-from rorqual.ops.common.formats import Fp8Activations, dequantize_fp8, quantize_fp8
+from rorqual.ops.common.formats import Fp8Activations, LinearInput, dequantize_fp8, quantize_fp8
 from rorqual.ops.linear.weight import CpuFp16Weight, LinearWeight
 
 _MIN_CPU_FLOPS = 1e9  # One CPU core reaches this rate in a dtype that it has no instructions for.
@@ -15,7 +15,7 @@ _LONG_MATMUL_S = 10  # The watchdog is told in advance of a matmul that may take
 
 
 def linear(
-    x: Tensor | Fp8Activations,
+    x: Tensor | Fp8Activations | LinearInput,
     weight: LinearWeight | CpuFp16Weight,
     dtype: torch.dtype | None = None,
     precise: bool = False,
@@ -23,7 +23,8 @@ def linear(
     """Computes `x @ weight.T`.
 
     Args:
-        x: [num_tokens, in_features]. FP8 weights take FP8 activations, so floats are quantized for them first.
+        x: [num_tokens, in_features]. FP8 weights take FP8 activations, so floats are quantized for them first,
+            unless a `LinearInput` has them in the weight's groups already.
         weight: A float or FP8 matrix of [out_features, in_features].
         dtype: `torch.float32` keeps the float32 sums of a matmul with 16-bit weights. By default, the result has the
             dtype of `x`.
@@ -34,6 +35,9 @@ def linear(
     Returns:
         [num_tokens, out_features].
     """
+    if isinstance(x, LinearInput):
+        block_size = weight.block_size if isinstance(weight, LinearWeight) else 0
+        x = x.fp8 if x.fp8 is not None and x.fp8.group_size == block_size else x.values
     if isinstance(weight, LinearWeight) and weight.scales is not None:
         return fp8_linear(x, weight, precise)
 
@@ -93,18 +97,23 @@ def fp8_linear(x: Tensor | Fp8Activations, weight: LinearWeight, precise: bool) 
 
 
 @operation
-def grouped_linear(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor:
+def grouped_linear(
+    x: Tensor | Fp8Activations, weights: LinearWeight, fp8_group_size: int = 0
+) -> Tensor | Fp8Activations:
     """Multiplies each group of a token's channels by its own float or FP8 matrix, without quantizing the activations.
 
     Args:
         x: [num_tokens, num_groups, in_features], or the same with its last two dimensions flattened. FP8 activations
             need FP8 weights, and use the FP8 tensor cores.
         weights: A stack of [num_groups, out_features, in_features].
+        fp8_group_size: Unless it is 0, the result is quantized as by `quantize_activations`. Its next reader must then
+            be a matmul, which may start early to load its weights.
 
     Returns:
-        [num_tokens, num_groups * out_features] in the dtype of `x`.
+        [num_tokens, num_groups * out_features], rounded to the dtype of `x`.
     """
     num_groups, _, in_features = weights.values.shape
     groups = x.float().reshape(-1, num_groups, in_features)
     outputs = [weights.select(group).matmul(groups[:, group]) for group in range(num_groups)]
-    return torch.cat(outputs, 1).to(x.dtype)
+    out = torch.cat(outputs, 1).to(x.dtype)
+    return Fp8Activations.quantize(out, fp8_group_size) if fp8_group_size else out

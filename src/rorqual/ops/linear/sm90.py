@@ -1,153 +1,208 @@
-"""Hopper's GEMV, which multiplies a few tokens by float or FP8 weights, one token at a time.
+"""Chooses among Hopper's three matmul kernels, and their tiles.
 
-It uses no tensor cores and no split-K, so its sums are float32 throughout. A program loads all of its weights into
-registers while the previous kernel is still running. Neighboring programs take the same rows for different tokens, so
-only the first reads them from memory, and the others read them from L2.
+All three compute the same sums, so no choice in this file changes a bit of the result. The tensor cores sum each k-step
+of 128 channels from zero, in order. That "term" is multiplied by its scales, and the terms are added in order in
+float32. Scales are powers of two, so it does not matter whether they are applied to a term or to its operands.
+
+The choices depend on the number of tokens only once that is rounded up to a power of two, so that a few warm-up steps
+compile every variant.
 """
 
-import torch
-from torch import Tensor
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
+from functools import cache
+from typing import NamedTuple
 
-from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rorqual.device.target import current_target
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.launch import SPLIT_SMS, launch, next_power_of_2, pdl_wait
-from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, build_activation_args, build_weight_args
+from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
+from rorqual.ops.linear import sm90_few_tokens, sm90_large_tiles, sm90_small_tiles
+from rorqual.ops.linear.activations import dequantize_activations, quantize_for_matmul, round_to_fp8
+from rorqual.ops.linear.matmul_loops import allocate_fp8_activations
+from rorqual.ops.linear.sm90_small_tiles import Tiles
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
-# These sizes are in bytes of weights.
-_BYTES_PER_WARP = 8 << 10
-_MIN_BYTES_PER_PROGRAM = 2 * _BYTES_PER_WARP
-_MAX_BYTES_PER_PROGRAM = 64 << 10
-_BYTES_PER_WARP_LOAD = 32 * 16  # Each of a warp's threads loads 16 bytes at once.
+_MAX_FEW_TOKENS = 4
+_MAX_FEW_TOKENS_WEIGHT_BYTES = 24 << 20
+_FEW_TOKENS_PROGRAM_BYTES = 64 << 10
+_MAX_SHARED_BYTES = 200 << 10
+_DECODE_SHARED_BYTES = 120 << 10
+_MAX_DECODE_TOKENS = 32
+_MIN_DEQUANTIZE_TOKENS = 2048
+_MAX_DEQUANTIZED_BYTES = 128 << 20  # The memory plan reserves this much for one matmul.
 
 
-@gluon.constexpr_function
-def _weight_layout(block_k: int, element_bits: int, num_warps: int) -> gl.BlockedLayout:
-    """Returns the register layout of a [BLOCK_N, BLOCK_K] tile, in which a thread has 16 bytes of each of its rows.
+class _Problem(NamedTuple):
+    """Everything that the choice of a kernel depends on."""
 
-    Threads spread along a row first, so that few threads need the same activations.
-    """
-    elements_per_thread = 128 // element_bits
-    threads_per_row = block_k // elements_per_thread
-    lanes_per_row = min(threads_per_row, 32)
-    warps_per_row = max(threads_per_row // 32, 1)
-    return gl.BlockedLayout(
-        size_per_thread=[1, elements_per_thread],
-        threads_per_warp=[32 // lanes_per_row, lanes_per_row],
-        warps_per_cta=[num_warps // warps_per_row, warps_per_row],
-        order=[1, 0],
+    token_bucket: int  # The number of tokens, rounded up to a power of two.
+    num_groups: int
+    out_features: int
+    num_k_steps: int
+    x_itemsize: int  # The bytes of an activation on the tensor cores.
+    w_itemsize: int
+    num_sms: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.num_groups * self.out_features * self.num_k_steps * 128 * self.w_itemsize
+
+    def count_tiles(self, block_n: int, block_m: int) -> int:
+        return self.num_groups * cdiv(self.out_features, block_n) * cdiv(self.token_bucket, block_m)
+
+
+def _describe_problem(num_tokens: int, weights: LinearWeight, x_itemsize: int) -> _Problem:
+    *stack_shape, out_features, in_features = weights.values.shape
+    return _Problem(
+        token_bucket=next_power_of_2(num_tokens),
+        num_groups=stack_shape[0] if stack_shape else 1,
+        out_features=out_features,
+        num_k_steps=in_features // 128,
+        x_itemsize=x_itemsize,
+        w_itemsize=weights.values.itemsize,
+        num_sms=current_target().num_sms,
     )
 
 
-@gluon.jit
-def _gemv_sm90_kernel(
-    x: ActivationArgs,  # [num_tokens, NUM_GROUPS, in_features] float or FP8
-    weights: WeightArgs,  # [NUM_GROUPS, out_features, in_features] float or FP8
-    out_ptr: gl.tensor,  # [num_tokens, NUM_GROUPS * out_features] float
-    NUM_GROUPS: gl.constexpr,
-    ROUND_INPUT: gl.constexpr,
-    BLOCK_N: gl.constexpr,
-    BLOCK_K: gl.constexpr,
-) -> None:
-    """Each program computes BLOCK_N outputs of one token.
+@cache
+def _choose_few_tokens_tiles(problem: _Problem) -> tuple[int, int] | None:
+    """Returns the features and the tokens of a tile of `sm90_few_tokens`, or None if that kernel does not suit."""
+    if problem.x_itemsize != 2 or problem.num_groups > 1 or problem.token_bucket > 2 * _MAX_FEW_TOKENS:
+        return None
+    if problem.weight_bytes > _MAX_FEW_TOKENS_WEIGHT_BYTES:
+        return None
+    block_m = min(problem.token_bucket, _MAX_FEW_TOKENS)
+    row_bytes = problem.num_k_steps * 128 * problem.w_itemsize
+    smallest = 16 // problem.w_itemsize
+    block_n = next((size for size in (32, 16) if size * row_bytes <= _FEW_TOKENS_PROGRAM_BYTES), smallest)
+    shared_bytes = sm90_few_tokens.count_shared_bytes(problem.num_k_steps, problem.w_itemsize, block_n, block_m)
+    if problem.out_features % block_n or shared_bytes > _MAX_SHARED_BYTES:
+        return None
+    return block_n, block_m
 
-    The grid is (row tiles * num_tokens,), with tokens innermost.
-    """
-    K: gl.constexpr = weights.in_features
-    LAYOUT: gl.constexpr = _weight_layout(
-        BLOCK_K, weights.values_ptr.dtype.element_ty.primitive_bitwidth, gl.num_warps()
+
+@cache
+def _suits_large_tiles(problem: _Problem) -> bool:
+    if problem.num_k_steps < sm90_large_tiles.MIN_K_STEPS:
+        return False
+    if problem.out_features % (sm90_large_tiles.BLOCK_N if problem.num_groups > 1 else 16):
+        return False
+    can_dequantize = (
+        problem.token_bucket >= _MIN_DEQUANTIZE_TOKENS and 2 * problem.weight_bytes <= _MAX_DEQUANTIZED_BYTES
     )
-    ELEMENTS_PER_THREAD: gl.constexpr = LAYOUT.size_per_thread[1]
-
-    num_tokens = gl.num_programs(0) // (NUM_GROUPS * weights.out_features // BLOCK_N)
-    token = gl.program_id(0) % num_tokens
-    first_row = gl.program_id(0) // num_tokens * BLOCK_N  # Rows are counted through the whole stack.
-    channels = gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
-    rows = gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT))
-
-    # The weights do not depend on the previous kernel, so they are loaded before the wait.
-    w_ptrs = weights.values_ptr + first_row.to(gl.int64) * K + rows[:, None] * K
-    w_tiles: gl.tuple = ()
-    w_scales: gl.tuple = ()
-    for k_start in gl.static_range(0, K, BLOCK_K):
-        w_tiles += (gl.load(w_ptrs + (k_start + channels)[None, :]),)
-        if weights.block_size:  # The program's rows lie in one row of quantization blocks.
-            scale_row_ptr = weights.scales_ptr + first_row // weights.block_size * (K // weights.block_size)
-            w_scales += (gl.load(scale_row_ptr + (k_start + channels) // weights.block_size),)
-
-    pdl_wait()
-    x_ptr = x.values_ptr + (token * NUM_GROUPS + first_row // weights.out_features) * K
-    x_tiles: gl.tuple = ()
-    for k_start in gl.static_range(0, K, BLOCK_K):
-        x_tile = gl.load(x_ptr + k_start + channels).to(gl.float32)
-        if x.values_ptr.dtype.element_ty == gl.float8e4nv:
-            x_tile *= gl.load(x.scales_ptr + (k_start + channels) // 128 * x.scale_stride + token)
-        x_tiles += (x_tile,)
-
-    thread_sums = 0.0
-    for i in gl.static_range(K // BLOCK_K):
-        x_tile = x_tiles[i]
-        if ROUND_INPUT:
-            values, exponents = quantize_fp8(gl.reshape(x_tile, (BLOCK_K // 128, 128)))
-            x_tile = gl.reshape(values.to(gl.float32) * exponent_to_scale(exponents), (BLOCK_K,))
-            x_tile = gl.convert_layout(x_tile, channels.type.layout, assert_trivial=True)
-        if weights.block_size:
-            x_tile *= w_scales[i]
-        products = w_tiles[i].to(gl.float32) * x_tile[None, :]
-        # Each thread adds only its own products here, so threads exchange values just once, at the end.
-        products = gl.reshape(products, (BLOCK_N, BLOCK_K // ELEMENTS_PER_THREAD, ELEMENTS_PER_THREAD))
-        thread_sums += gl.sum(products, 2)
-
-    out_ptr += token * NUM_GROUPS * weights.out_features + first_row
-    gl.store(out_ptr + rows, gl.convert_layout(gl.sum(thread_sums, 1), rows.type.layout))
+    if problem.w_itemsize < problem.x_itemsize and not can_dequantize:
+        return False
+    num_tiles = problem.count_tiles(sm90_large_tiles.BLOCK_N, sm90_large_tiles.BLOCK_M)
+    return problem.token_bucket >= sm90_large_tiles.BLOCK_M and num_tiles > 0.6 * problem.num_sms
 
 
-def gemv(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype, round_input: bool = False) -> Tensor:
-    """Multiplies each group of a token's channels by its own matrix, like `grouped_linear`.
+def _estimate_cycles(problem: _Problem, block_m: int, num_consumers: int, fold: int) -> float:
+    block_n = 64 * num_consumers // fold
+    loading = 128 * (block_n * problem.w_itemsize + block_m * problem.x_itemsize) / 40
+    multiplying = 2.4 * num_consumers * block_m * problem.x_itemsize
+    if problem.w_itemsize < problem.x_itemsize:
+        multiplying += 250 * num_consumers / fold
+    num_waves = cdiv(problem.count_tiles(block_n, block_m), problem.num_sms)
+    return num_waves * max(loading, multiplying + 100 / fold)
 
-    `x` is [num_tokens, num_groups, in_features], and `weights` is a stack of [num_groups, out_features, in_features].
-    The result is [num_tokens, num_groups * out_features] in `dtype`. With `round_input`, float activations are first
-    rounded to FP8, with one scale for every 128 channels.
-    """
-    num_groups, out_features, in_features = weights.values.shape
-    num_tokens = x.shape[0]
-    itemsize = weights.values.itemsize
-    row_bytes = in_features * itemsize
 
-    # Aim for one program on each SM, as long as each still has work for a few warps.
-    program_bytes = min(max(weights.values.nbytes // SPLIT_SMS, _MIN_BYTES_PER_PROGRAM), _MAX_BYTES_PER_PROGRAM)
-    # A program's number of rows is a power of two that divides `out_features` and fits in one quantization block.
-    block_n = min(_previous_power_of_2(program_bytes // row_bytes), _largest_power_of_2_factor(out_features))
-    if weights.block_size:
-        block_n = min(block_n, weights.block_size)
-    num_warps = next_power_of_2(cdiv(block_n * row_bytes, _BYTES_PER_WARP), maximum=16)
-    block_k = min(_largest_power_of_2_factor(in_features), num_warps * _BYTES_PER_WARP_LOAD // itemsize)
+@cache
+def _choose_small_tiles(problem: _Problem) -> Tiles:
+    shapes = [(block_m, num_consumers, 1) for num_consumers in (1, 2) for block_m in (128, 64, 32, 16, 8)]
+    if problem.num_k_steps % 2 == 0 and problem.out_features % 8 == 0:
+        shapes += [(block_m, 1, 2) for block_m in (32, 16, 8)]
+    block_m, num_consumers, fold = min(shapes, key=lambda shape: _estimate_cycles(problem, *shape))
+    if problem.token_bucket <= 8 and problem.x_itemsize == 1 and problem.count_tiles(64, 8) > 3 * problem.num_sms:
+        stage_matmuls = 2 - problem.num_k_steps % 2
+        return Tiles(
+            block_m=8,
+            num_consumers=1,
+            fold=1,
+            stage_matmuls=stage_matmuls,
+            num_stages=4 // stage_matmuls,
+            programs_per_sm=4,
+        )
 
-    out = weights.values.new_empty(num_tokens, num_groups * out_features, dtype=dtype)
-    if isinstance(x, Tensor):
-        x = x.contiguous()
-    launch(
-        _gemv_sm90_kernel,
-        (out.numel() // block_n,),
-        build_activation_args(x),
-        build_weight_args(weights, in_features),
-        out,
-        NUM_GROUPS=num_groups,
-        ROUND_INPUT=round_input,
-        BLOCK_N=block_n,
-        BLOCK_K=block_k,
-        num_warps=num_warps,
+    matmul_bytes = 128 * (64 * num_consumers * problem.w_itemsize + fold * block_m * problem.x_itemsize)
+    is_decode = problem.token_bucket <= _MAX_DECODE_TOKENS
+    budget = _DECODE_SHARED_BYTES if is_decode else _MAX_SHARED_BYTES
+    num_matmuls = max((budget - (16 << 10) * (fold == 2)) // matmul_bytes, 3)
+    max_stage_matmuls = min(num_matmuls // 3, 128 // (block_m * fold), 4 // fold)
+    stage_matmuls = next((n for n in (4, 2) if n <= max_stage_matmuls and problem.num_k_steps % (n * fold) == 0), 1)
+    return Tiles(
+        block_m=block_m,
+        num_consumers=num_consumers,
+        fold=fold,
+        stage_matmuls=stage_matmuls,
+        num_stages=num_matmuls // stage_matmuls,
     )
+
+
+def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype) -> Tensor:
+    """Multiplies `x` by a 16-bit or FP8 matrix, or by a stack of them. See `kernels._matmul`."""
+    problem = _describe_problem(x.shape[0], weights, x.itemsize if isinstance(x, Tensor) else 1)
+    out = weights.values.new_empty(x.shape[0], problem.num_groups * problem.out_features, dtype=dtype)
+    if tile := _choose_few_tokens_tiles(problem):
+        sm90_few_tokens.matmul(x, weights, out, *tile, round_input=False)
+    elif _suits_large_tiles(problem):
+        sm90_large_tiles.matmul(x, _convert_weights(weights, x), out)
+    else:
+        sm90_small_tiles.matmul(x, weights, out, _choose_small_tiles(problem))
     return out
 
 
-def _previous_power_of_2(size: int) -> int:
-    """Rounds down to a power of two, which is at least 1."""
-    return 1 << max(size.bit_length() - 1, 0)
+def precise_matmul(x: Tensor | Fp8Activations, weight: LinearWeight) -> Tensor:
+    """Multiplies activations, rounded to FP8, by an FP8 matrix on the 16-bit tensor cores."""
+    if tile := _choose_few_tokens_tiles(_describe_problem(x.shape[0], weight, x_itemsize=2)):
+        out = weight.values.new_empty(x.shape[0], weight.out_features, dtype=x.dtype)
+        sm90_few_tokens.matmul(x, weight, out, *tile, round_input=isinstance(x, Tensor))
+        return out
+    rounded = round_to_fp8(x, 128) if isinstance(x, Tensor) else dequantize_activations(x)
+    return matmul(rounded, weight, x.dtype)
 
 
-def _largest_power_of_2_factor(size: int) -> int:
-    return size & -size
+def quantized_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Fp8Activations:
+    """Multiplies like `matmul`, and quantizes the result for the next matmul."""
+    problem = _describe_problem(x.shape[0], weights, x.itemsize if isinstance(x, Tensor) else 1)
+    has_whole_tiles = problem.out_features % sm90_large_tiles.BLOCK_N == 0
+    if not (_suits_large_tiles(problem) and has_whole_tiles and x.dtype == torch.bfloat16):
+        return quantize_for_matmul(matmul(x, weights, x.dtype))
+    like = x if isinstance(x, Tensor) else x.values.view(x.dtype)
+    out = allocate_fp8_activations(like, problem.num_groups * problem.out_features)
+    sm90_large_tiles.matmul(x, _convert_weights(weights, x), out)
+    return out
+
+
+@triton.jit
+def _dequantize_kernel(
+    values_ptr: tl.tensor,  # [num_rows, IN_FEATURES] float8_e4m3fn
+    scales_ptr: tl.tensor,  # [num_rows / 128, IN_FEATURES / 128] float32
+    out_ptr: tl.tensor,  # [num_rows, IN_FEATURES] 16-bit
+    IN_FEATURES: tl.constexpr,
+) -> None:
+    """Each program dequantizes 32 rows by 128 columns of FP8 weights. The grid is (k-steps, row tiles)."""
+    rows = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
+    columns = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
+    offsets = rows * IN_FEATURES + columns
+    scale = tl.load(scales_ptr + tl.program_id(1) // 4 * (IN_FEATURES // 128) + tl.program_id(0))
+    values = tl.load(values_ptr + offsets)
+    pdl_wait()
+    tl.store(out_ptr + offsets, values.to(tl.float32) * scale)
+
+
+def _convert_weights(weights: LinearWeight, x: Tensor | Fp8Activations) -> LinearWeight:
+    """Returns the weights in the format of `x`.
+
+    Converting FP8 weights inside the matmul would repeat the work for every tile of tokens, and slow the tensor cores.
+    """
+    if weights.scales is None or isinstance(x, Fp8Activations):
+        return weights
+    out = torch.empty_like(weights.values, dtype=x.dtype)
+    in_features = out.shape[-1]
+    grid = (in_features // 128, out.numel() // in_features // 32)
+    launch(_dequantize_kernel, grid, weights.values, weights.scales, out, IN_FEATURES=in_features)
+    return LinearWeight(out)
