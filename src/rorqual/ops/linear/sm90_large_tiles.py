@@ -21,11 +21,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.common.barriers import allocate_mbarriers, arrive, sync_warps, wait_empty, wait_full
+from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.gluon_compat import reinterpret, tma_async_load
 from rorqual.ops.common.launch import cached_constexpr, launch, pdl_wait

@@ -23,11 +23,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_wait
 
 from rorqual.device.target import current_target
 from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_empty, wait_full
+from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.gluon_compat import async_load, reinterpret, tma_async_load
 from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_launch_next
