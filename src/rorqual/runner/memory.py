@@ -31,7 +31,7 @@ _CPU_CACHE_BYTES = 4 << 30
 _REFERENCE_SCRATCH_BYTES = 256 << 20
 # A matmul takes this much for its partial sums if the batch is small, or for its dequantized weights if it is large.
 _MATMUL_SCRATCH_BYTES = 128 << 20
-# Kernel code and cuBLAS take this much outside torch's allocator.
+# Kernel code takes at most this much outside torch's allocator.
 _DRIVER_BYTES = 768 << 20
 # The driver keeps this much, outside torch's allocator, for each layer in each CUDA graph.
 _GRAPH_LAYER_BYTES = 320 << 10

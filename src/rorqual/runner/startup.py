@@ -180,10 +180,6 @@ def _log_model(config: EngineConfig, architecture: Architecture, resolved_config
     implementation = "torch operations"
     if resolved_config.device.type == "cuda":
         target = query_target(resolved_config.device)
-        if target.is_hopper and architecture.is_quantized and not target.has_cublas_block_scaling:
-            logger.warning(
-                "Slower prefill: torch is built for CUDA %s, and cuBLAS's FP8 needs 12.9", target.cuda_version
-            )
         kernels = "Triton kernels for Hopper" if target.is_hopper else "portable Triton kernels"
         sizes = resolved_config.capture_sizes
         graphs = "no CUDA graphs"
