@@ -8,7 +8,6 @@ import torch
 
 from rorqual.batch.batch import Batch
 from rorqual.models.layers.mhc import Residual
-from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.mhc import ExpertOutputs, hc_post
 from rorqual.ops.moe import moe_combine
 from tests.support.driving import EngineDriver, random_prompt
@@ -167,8 +166,6 @@ class ActivationRecorder:
         return recorded_sublayer
 
     def _record_input(self, name, x):
-        if not isinstance(x, LinearInput):
-            return self.record(name, x)
         self.record(name, x.values)
         # Without its FP8 form, a sublayer quantizes the replaced values.
         return x._replace(fp8=None) if f"layers.{self.layer_idx}.{name}" in self.replacements else x

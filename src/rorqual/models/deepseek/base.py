@@ -10,6 +10,7 @@ from rorqual.models.layers.embedding import ParallelLMHead, VocabParallelEmbeddi
 from rorqual.models.layers.mhc import Residual, load_hyper_connection
 from rorqual.models.layers.moe import MoE
 from rorqual.models.layers.rope import RotaryEmbedding
+from rorqual.ops.common.formats import LinearInput
 
 
 class DeepseekBase:
@@ -41,6 +42,8 @@ class DeepseekBase:
 class DeepseekLayerBase:
     """A layer's hyper-connections, norms and MoE. A subclass adds the attention, as `attn`."""
 
+    attn_fp8_group_size: int
+
     def __init__(self, config: DeepseekConfig, weights: WeightLoader, layer_idx: int) -> None:
         prefix = config.get_layer_prefix(layer_idx)
         self.compress_ratio = config.get_compress_ratio(layer_idx)
@@ -51,9 +54,9 @@ class DeepseekLayerBase:
         self.ffn = MoE(build_moe_sizes(config, layer_idx, weights.mesh.parallel_rank), weights, f"{prefix}.ffn")
         self.ffn_fp8_group_size = self.ffn.input_fp8_group_size
 
-    def read_attn_input(self, residual: Residual) -> Tensor:
+    def read_attn_input(self, residual: Residual) -> LinearInput:
         """Returns attention's normalized [num_tokens, hidden_size] input."""
-        return residual.read(self.hc_attn, self.attn_norm).values
+        return residual.read(self.hc_attn, self.attn_norm, self.attn_fp8_group_size)
 
     def run_ffn(self, residual: Residual, batch: Batch) -> None:
         """Runs the MoE inside its hyper-connection."""

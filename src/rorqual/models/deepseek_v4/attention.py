@@ -11,6 +11,7 @@ from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.deepseek_v4.config import CSA_RATIO, DeepseekV4Config
 from rorqual.models.layers.attention import LatentAttention
 from rorqual.models.layers.rope import RopeCosSin
+from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.compressor import CompressorParams, PoolingParams, compress
 from rorqual.ops.indexer import IndexerParams, indexer_topk, prepare_indexer_queries
 from rorqual.ops.linear import linear
@@ -86,19 +87,20 @@ class DeepseekV4Attention:
             projection_names.append(f"{prefix}.indexer.weights_proj")
         self.compressor_proj = weights.load_linear(*projection_names)
 
-    def __call__(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch) -> Tensor:
+    def __call__(self, x: LinearInput, cos_sin: RopeCosSin, batch: Batch) -> Tensor:
         """Attends and updates the cache. `x` and the result are [num_tokens, hidden_size]."""
         if not self.compress_ratio:
             return self.latent_attention(x, None, cos_sin.token, batch)
 
+        num_tokens = x.values.shape[0]
         # Under context parallelism the compressors need an all-gather, which must not run on a side stream.
         is_sharded = batch.cp_info is not None
-        compress_task = SideStreamTask(lambda: self._compress(x, cos_sin, batch), len(x), inline=is_sharded)
+        compress_task = SideStreamTask(lambda: self._compress(x.values, cos_sin, batch), num_tokens, inline=is_sharded)
 
         def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
             # An HCA layer selects nothing, but its attention must still wait for the new entries.
             queries = linear(q_lora, self.indexer_wq_b, precise=True) if self.has_indexer else None
-            return SideStreamTask(lambda: self._run_indexer(queries, compress_task.join(), cos_sin, batch), len(x))
+            return SideStreamTask(lambda: self._run_indexer(queries, compress_task.join(), cos_sin, batch), num_tokens)
 
         return self.latent_attention(x, start_indexer, cos_sin.token, batch)
 

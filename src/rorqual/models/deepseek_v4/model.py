@@ -24,6 +24,7 @@ class DeepseekV4Layer(DeepseekLayerBase):
     def __init__(self, config: DeepseekV4Config, weights: WeightLoader, layout: KVCacheLayout, layer_idx: int) -> None:
         super().__init__(config, weights, layer_idx)
         self.attn = DeepseekV4Attention(config, weights, layout, layer_idx)
+        self.attn_fp8_group_size = self.attn.latent_attention.input_fp8_group_size
 
 
 class DeepseekV4Model(DeepseekBase):

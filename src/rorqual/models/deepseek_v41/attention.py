@@ -21,6 +21,7 @@ from rorqual.models.deepseek.sizes import build_attention_sizes
 from rorqual.models.deepseek_v41.config import DeepseekV41Config
 from rorqual.models.layers.attention import LatentAttention
 from rorqual.models.layers.rope import RopeCosSin
+from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.compressor import CompressorParams, PoolingParams, compress
 from rorqual.ops.indexer import CandidateBlocks, IndexerParams, indexer_topk, prepare_indexer_queries
 from rorqual.ops.linear import linear
@@ -134,7 +135,7 @@ class DeepseekV41Attention:
 
     def __call__(
         self,
-        x: Tensor,
+        x: LinearInput,
         indexer_result: IndexerResult,
         cos_sin: RopeCosSin,
         batch: Batch,
@@ -145,7 +146,7 @@ class DeepseekV41Attention:
         An index source updates `indexer_result`, and any other layer reuses it. In a KV source layer, `kv_task` is the
         result of `KVSource.start`, which this call joins.
         """
-        num_tokens = x.shape[0]
+        num_tokens = x.values.shape[0]
 
         def reuse_selection(_: object) -> SideStreamTask[Tensor | None]:
             if kv_task is not None:
@@ -156,7 +157,7 @@ class DeepseekV41Attention:
         if self.indexer is None:
             return self.latent_attention(x, reuse_selection, cos_sin.token, batch)
 
-        weights_task = SideStreamTask(lambda: linear(x, self.indexer_weights_proj, torch.float32), num_tokens)
+        weights_task = SideStreamTask(lambda: linear(x.values, self.indexer_weights_proj, torch.float32), num_tokens)
 
         def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
             queries = linear(q_lora, self.indexer_wq_b, precise=True).view(num_tokens, self.config.index_n_heads, -1)

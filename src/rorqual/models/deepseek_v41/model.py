@@ -22,6 +22,7 @@ from rorqual.models.deepseek_v41.engram import Engram, EngramPass
 from rorqual.models.deepseek_v41.engram_tables import EngramTables
 from rorqual.models.interface import ForwardPass, ModelOutput
 from rorqual.models.layers.mhc import AuxHiddenStates, Residual
+from rorqual.ops.common.formats import LinearInput
 
 
 class DeepseekV41Layer(DeepseekLayerBase):
@@ -33,6 +34,7 @@ class DeepseekV41Layer(DeepseekLayerBase):
         if layer_idx in config.kv_source_layer_ids:
             self.kv_source = KVSource(config, weights, layout, layer_idx)
         self.attn = DeepseekV41Attention(config, weights, layout, layer_idx)
+        self.attn_fp8_group_size = self.attn.latent_attention.input_fp8_group_size
 
 
 class DeepseekV41Model(DeepseekBase):
@@ -84,7 +86,8 @@ class DeepseekV41Model(DeepseekBase):
             # A KV source compresses every token, including those that are dropped below.
             kv_task = None
             if layer.kv_source is not None:
-                kv_task = layer.kv_source.start(x, cos_sin_by_ratio[layer.compress_ratio], batch, self.bounded_replay)
+                cos_sin = cos_sin_by_ratio[layer.compress_ratio]
+                kv_task = layer.kv_source.start(x.values, cos_sin, batch, self.bounded_replay)
 
             # Each decoder layer drops the tokens that can no longer affect a needed output.
             kept = None
@@ -96,8 +99,9 @@ class DeepseekV41Model(DeepseekBase):
                 if len(kept.indices) == 0:
                     if kv_task is not None:
                         kv_task.join()
-                    return self._skip_decoder(x.new_zeros(num_unsharded_tokens, x.shape[1]), len(aux_hidden_layers))
-                x = kept.apply(x)
+                    zeros = x.values.new_zeros(num_unsharded_tokens, self.config.hidden_size)
+                    return self._skip_decoder(zeros, len(aux_hidden_layers))
+                x = LinearInput(kept.apply(x.values), fp8=None)  # Quantizing again is as cheap as moving the scales.
                 cos_sin_by_ratio = self.rope(batch)
                 indexer_result.select_tokens(kept)
 

@@ -26,6 +26,7 @@ class DraftLayer(DeepseekLayerBase):
         super().__init__(config, weights, layer_idx)
         window_region = layout.regions[f"{layer_idx}.window"]
         self.attn = LatentAttention(attention_sizes, weights, f"mtp.{draft_layer_idx}.attn", window_region)
+        self.attn_fp8_group_size = self.attn.input_fp8_group_size
 
     def __call__(self, residual: Residual, cos_sin: Tensor, batch: Batch) -> None:
         """Runs attention and the MoE, which both write to the residual."""

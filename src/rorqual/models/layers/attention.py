@@ -10,6 +10,7 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.region import CacheRegion
 from rorqual.ops.collectives import all_reduce
+from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.kv_records import LatentParams, encode_latents, write_ring
 from rorqual.ops.linear import grouped_linear, linear, round_to_fp8
 from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
@@ -51,6 +52,8 @@ class LatentAttention:
         self.tp_group = weights.mesh.tp_group
 
         self.wq_a_wkv = weights.load_linear(f"{prefix}.wq_a", f"{prefix}.wkv")
+        # `linear` uses an FP8 form of the input only if it has the weights' groups, and the kernels make groups of 128.
+        self.input_fp8_group_size = 128 if self.wq_a_wkv.block_size == 128 else 0
         self.wq_b = weights.load_linear(f"{prefix}.wq_b")
         self.wo_a = weights.load_linear(f"{prefix}.wo_a", num_groups=sizes.o_groups).split_rows(sizes.o_groups)
         self.wo_b = weights.load_linear(f"{prefix}.wo_b")
@@ -70,14 +73,14 @@ class LatentAttention:
             is_causal=sizes.is_causal,
         )
 
-    def __call__(self, x: Tensor, start_indexer: StartIndexer | None, cos_sin: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: LinearInput, start_indexer: StartIndexer | None, cos_sin: Tensor, batch: Batch) -> Tensor:
         """Attends, and then adds the tokens to the sliding window.
 
         `x` and the result are [num_tokens, hidden_size]. `cos_sin` is [num_tokens, rope_dim / 2, 2] float32.
         """
         sizes = self.sizes
         window_region = self.params.window_region
-        num_tokens = x.shape[0]
+        num_tokens = x.values.shape[0]
 
         # Only draft tokens attend without a causal mask, and nothing reads their records again. The end of a long chunk
         # replaces records that its start attends to, so the ring can be written before attention only in a short one.
