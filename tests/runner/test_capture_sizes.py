@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from itertools import pairwise
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,3 +77,20 @@ def test_every_configuration_recorded_from_vllm_is_covered():
             extra_sizes=graph_options.get("cudagraph_capture_sizes"),
             max_capture_size=graph_options.get("max_cudagraph_capture_size"),
         )
+
+
+@pytest.mark.parametrize(
+    ("num_drafts", "is_adaptive", "num_seqs", "expected"),
+    [
+        (5, False, 256, [6]),
+        (5, True, 1, [1, 6]),
+        (5, True, 16, [1, 2, 6]),
+        (5, True, 256, [1, 2, 4, 6]),
+        (1, True, 256, [1, 2]),
+        (64, True, 4, [1, 16, 32, 65]),
+    ],
+)
+def test_fewer_drafts_get_their_own_graphs_where_that_saves_much_padding(num_drafts, is_adaptive, num_seqs, expected):
+    config = EngineConfig(**speculative_options("ngram", num_drafts, enable_adaptive_verification=is_adaptive))
+    resolved_config = resolve_config(config, read_architecture(LLAMA), "bfloat16", torch.device("cuda"))
+    assert resolved_config.capture_sizes.list_query_lens(num_seqs) == expected

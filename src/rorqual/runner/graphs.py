@@ -125,7 +125,7 @@ class CudaGraphManager:
         if updated_chunks or not sampling_stages:
             # A bitmask is seldom late, so a step in which some decodes sample nothing has no graph.
             arrays = prepare_sampling_inputs(updated_chunks or chunks, self.padding_idx)
-            inputs = SamplingInputs._make(upload_packed(arrays, self.device))
+            inputs: SamplingInputs[Tensor] = SamplingInputs._make(upload_packed(arrays, self.device))
             return self.step.sample_and_draft(hidden_states, inputs, num_drafts)
 
         samples: Samples = sampling_stages[0].run(eager)
@@ -175,8 +175,9 @@ class CudaGraphManager:
         with graph_capture() as capture:
             capture_graphs = partial(CapturedGraphs, capture=capture, device=self.device)
             for shape in shapes:
-                functions = [partial(self._decode_forward, shape.query_len), self._decode_sample]
-                self.decode_graphs[shape] = capture_graphs(functions, self._pad_decode_inputs([], shape))
+                forward = partial(self._decode_forward, shape.query_len)
+                inputs = self._pad_decode_inputs([], shape)
+                self.decode_graphs[shape] = capture_graphs([forward, self._decode_sample], inputs)
                 self._predictions = None
             for size in reversed(sizes.mixed):
                 self.forward_graphs[size] = capture_graphs([self._mixed_forward], self._pad_forward_inputs([], size))

@@ -5,7 +5,7 @@ keep. One scan of the row shows that, whereas finding the cutoff can take twenty
 token that is no more likely, and the next candidate is the winner among the rest.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ class LogitsRow(NamedTuple):
     position: tl.tensor
 
 
-def choose_scan_tile(vocab_size: int) -> dict[str, int]:
+def choose_scan_tile(vocab_size: int) -> dict[str, Any]:
     """Returns the launch options of a kernel that scans rows."""
     block_size = next_power_of_2(vocab_size, maximum=_MAX_SCAN_TOKENS)
     return {"BLOCK_V": block_size, "num_warps": max(block_size // _SCAN_TOKENS_PER_WARP, 1)}
