@@ -88,9 +88,9 @@ class KVSource:
         """Starts to write the entries and keys that this batch completes. `x` is [num_tokens, hidden_size]."""
         # Under context parallelism the compressors need an all-gather, which must not run on a side stream.
         is_sharded = batch.cp_info is not None
-        return SideStreamTask(lambda: self(x, cos_sin, batch, bounded_replay), x.shape[0], inline=is_sharded)
+        return SideStreamTask(lambda: self._compress(x, cos_sin, batch, bounded_replay), x.shape[0], inline=is_sharded)
 
-    def __call__(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch, bounded_replay: bool) -> None:
+    def _compress(self, x: Tensor, cos_sin: RopeCosSin, batch: Batch, bounded_replay: bool) -> None:
         # Every context-parallel rank keeps the whole cache, so each compresses all the tokens.
         unsharded = batch.unsharded
         if bounded_replay:

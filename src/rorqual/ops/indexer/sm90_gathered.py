@@ -14,10 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.device.target import current_target
 from rorqual.ops.common.barriers import allocate_mbarriers, sync_warps, wait_full
+from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.gluon_compat import tma_async_load
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.common.warps import shuffle_xor
