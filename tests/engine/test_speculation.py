@@ -291,6 +291,22 @@ def test_steps_without_drafts_keep_the_drafters_window_complete(monkeypatch, dra
     assert core.stats().speculation.drafted == 0
 
 
+@pytest.mark.parametrize("model", ["v4-mtp", "v4-dspark"])
+def test_chunks_longer_than_the_ring_fill_the_drafters_window_as_short_ones_do(drafted, model):
+    folder, method = drafted[model]
+    requests = [(random_prompt(150 + 30 * seed, seed), {"max_tokens": 1}) for seed in range(2)]
+    options = speculative_options(method, 1) | {"swa_block_size": 32, "enforce_eager": True}
+
+    def read_states(max_num_batched_tokens):
+        core = poison_cache(start_engine(folder, max_num_batched_tokens=max_num_batched_tokens, **options))
+        assert core.runner.step.drafter.layers[0].attn.params.window_region.ring_len < 150
+        states = record_final_states(core)
+        run_requests(core, requests)
+        return states
+
+    torch.testing.assert_close(read_states(512), read_states(40), atol=1e-3, rtol=1e-3)
+
+
 def test_an_unseeded_program_repeats_whatever_the_number_of_drafts(monkeypatch, drafted):
     folder, _ = drafted["v4-mtp"]
 

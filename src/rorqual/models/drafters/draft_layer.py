@@ -28,6 +28,15 @@ class DraftLayer(DeepseekLayerBase):
         self.attn = LatentAttention(attention_sizes, weights, f"mtp.{draft_layer_idx}.attn", window_region)
         self.attn_fp8_group_size = self.attn.input_fp8_group_size
 
+    def select_cached_tokens(self, x: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+        """Drops from `x` and its batch the start of each long chunk, which the window's ring would not keep."""
+        ring_len = self.attn.params.window_region.ring_len
+        # The warm-up's steps with a short context thus keep all their tokens, and compile the kernels for every size.
+        if batch.descriptor.max_seq_len <= ring_len:
+            return x, batch
+        batch, selection = batch.keep_chunk_ends(ring_len)
+        return x if selection is None else selection.apply(x), batch
+
     def __call__(self, residual: Residual, cos_sin: Tensor, batch: Batch) -> None:
         """Runs attention and the MoE, which both write to the residual."""
         x = self.read_attn_input(residual)

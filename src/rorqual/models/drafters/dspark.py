@@ -88,7 +88,8 @@ class DSparkDrafter:
     def observe(self, output: ModelOutput, batch: Batch) -> None:
         """Writes every layer's sliding window from the target model's auxiliary hidden states. No layer runs."""
         assert output.aux_hidden_states is not None
-        context = linear(output.aux_hidden_states, self.main_proj)
+        aux_hidden_states, batch = self.layers[0].select_cached_tokens(output.aux_hidden_states, batch)
+        context = linear(aux_hidden_states, self.main_proj)
         context = rms_norm(context, self.main_norm)
         cos_sin = self.target.rope.compute_window_cos_sin(batch.positions)
         for layer in self.layers:

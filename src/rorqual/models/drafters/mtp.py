@@ -47,8 +47,9 @@ class MTPDrafter:
         """
         if batch.descriptor.is_decode and batch.descriptor.max_query_len == 1:
             return  # Every position is its sequence's last.
+        hidden_states, batch = self.layers[0].select_cached_tokens(output.hidden_states, batch)
         next_token_ids = batch.token_ids.roll(-1).where(batch.tokens_after > 0, batch.next_token_ids)
-        self._write_window(output.hidden_states, next_token_ids, batch)
+        self._write_window(hidden_states, next_token_ids, batch)
 
     def propose(self, hidden_states: Tensor, context: DraftContext) -> Tensor:
         # The layer runs one position before its input token.
