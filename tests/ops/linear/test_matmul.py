@@ -21,6 +21,7 @@ from rorqual.ops.linear.reference import fp8_linear
 from rorqual.ops.moe import group_by_expert, moe_matmul
 from tests.support.checkpoints import QUANTIZED, write_deepseek
 from tests.support.driving import DEVICE, start_engine
+from tests.support.matrices import random_fp8_weight
 from tests.support.tolerances import Tolerance, assert_rows_close
 
 
@@ -40,13 +41,6 @@ def run_launcher(operation, *args, **kwargs):
 
 def assert_launcher_matches_reference(operation, *args, **kwargs):
     assert_rows_close(run_launcher(operation, *args, **kwargs), operation.__wrapped__(*args, **kwargs))
-
-
-def random_fp8_weight(out_features, in_features, block_size):
-    """Returns an FP8 matrix whose blocks have scales from 2^-3 to 1."""
-    scales = torch.randint(-3, 1, (out_features // block_size, in_features // block_size)).float().exp2()
-    values = (torch.randn(out_features, in_features) * 80).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return LinearWeight(values.to(DEVICE), scales.to(DEVICE))
 
 
 @pytest.mark.parametrize("max_shift", [FP4_MAX_SCALE_SHIFT, FP4_MAX_SCALE_SHIFT + 9])
