@@ -18,8 +18,8 @@ from benchmarks.peers.cases import Case, Implementation, Work
 from benchmarks.peers.inputs import NUM_INPUT_SETS, PREFILL_TOKENS, compute_max_row_error, select_checked_rows
 from benchmarks.peers.libraries import Peers
 from rorqual.ops.common.formats import dequantize_fp4, unpack_nibbles
-from rorqual.ops.linear import LinearWeight, quantize_activations, repack_fp4_weight, stack_weights
-from rorqual.ops.moe import group_by_expert, moe_combine, moe_matmul, swiglu
+from rorqual.ops.linear import LinearWeight, repack_fp4_weight, stack_weights
+from rorqual.ops.moe import group_by_expert, moe_combine, moe_matmul, quantize_rows, swiglu
 from rorqual.sizes import cdiv
 
 
@@ -141,8 +141,8 @@ def _build_error_function(w13: StoredExperts, w2: StoredExperts, inputs: MoEInpu
 def _run_rorqual(w13: LinearWeight, w2: LinearWeight, inputs: MoEInputs) -> Tensor:
     """Runs rorqual's kernels. They also add a shared expert's output, for which the input stands in."""
     assignments = group_by_expert(inputs.topk_indices, len(w13.values))
-    gate_up = moe_matmul(quantize_activations(inputs.x, FP8_GROUP_SIZE), w13, assignments)
-    hidden = swiglu(gate_up, 0.0, inputs.topk_weights, fp8_group_size=FP8_GROUP_SIZE)
+    gate_up = moe_matmul(quantize_rows(inputs.x), w13, assignments)
+    hidden = swiglu(gate_up, 0.0, inputs.topk_weights, fp8_group_size=w13.out_features // 2)
     return moe_combine(moe_matmul(hidden, w2, assignments), inputs.x, inputs.topk_indices)
 
 

@@ -19,8 +19,8 @@ from rorqual.models.deepseek_v4.config import CSA_RATIO
 from rorqual.models.layers.mhc import Residual, load_hyper_connection
 from rorqual.models.layers.rope import RotaryEmbedding
 from rorqual.ops.kv_records import decode_records, encode_records, hadamard_transform
-from rorqual.ops.linear import linear, quantize_activations
-from rorqual.ops.moe import Router, group_by_expert, moe_matmul, route, swiglu
+from rorqual.ops.linear import linear
+from rorqual.ops.moe import Router, group_by_expert, moe_matmul, quantize_rows, route, swiglu
 from rorqual.ops.norm import RMSNorm, rms_norm
 from rorqual.ops.rope import apply_rope
 from tests.support.recording import relative_errors
@@ -131,7 +131,7 @@ def test_a_query_head_is_projected_normalized_and_rotated(slices, device):
 def test_an_fp4_expert(slices, device):
     w2 = load_fp4_expert(pad_rows(slices["fp4.weight"]), pad_rows(slices["fp4.scale"]), device)
     topk_indices = torch.zeros(1, 1, dtype=torch.int32, device=device)
-    x = quantize_activations(slices["fp4.input"], CONFIG.fp8_block_size)
+    x = quantize_rows(slices["fp4.input"])
     output = moe_matmul(x, w2, group_by_expert(topk_indices, 1))
     assert_matches(output[:, :NUM_SLICED_ROWS], slices["fp4.expected"])
 
@@ -155,7 +155,7 @@ def test_swiglu_applies_the_routing_weight_before_it_rounds(slices):
 
 
 def run_router(x, gate_weight, batch, bias=None, hash_table=None):
-    """Returns a token's experts and their weights, each [1, top_k]."""
+    """Returns one token's `Routing`."""
     # The file keeps only the columns in which the input is not zero, so zeros restore the real size.
     padding = (0, CONFIG.hidden_size - x.shape[1])
     gate = build_weight_loader({"gate.weight": pad(gate_weight, padding)}, x.device).load_linear("gate")
@@ -174,7 +174,7 @@ def test_the_router_selects_by_biased_scores_and_weighs_by_unbiased_ones(slices,
     # The sixth expert leads the seventh by far less than bfloat16 resolves, so the loader must keep float32.
     bias = build_weight_loader(slices, device).load_tensor("router.bias")
     batch = build_one_token_batch(device)
-    topk_indices, topk_weights = run_router(slices["router.input"], slices["router.weight"], batch, bias=bias)
+    topk_indices, topk_weights, _ = run_router(slices["router.input"], slices["router.weight"], batch, bias=bias)
 
     assert topk_indices.tolist() == slices["router.expected_ids"].tolist()
     torch.testing.assert_close(topk_weights, slices["router.expected_weights"], atol=1e-6, rtol=0)
@@ -185,7 +185,7 @@ def test_the_hash_router_selects_by_token_id(slices, device):
     hash_table = torch.zeros(CONFIG.vocab_size, CONFIG.num_experts_per_tok, dtype=torch.int32, device=device)
     hash_table[token_id] = slices["hash_router.tid2eid"][0]
     batch = build_one_token_batch(device, token_id=token_id)
-    topk_indices, topk_weights = run_router(
+    topk_indices, topk_weights, _ = run_router(
         slices["router.input"], slices["hash_router.weight"], batch, hash_table=hash_table
     )
 

@@ -187,10 +187,10 @@ class ActivationRecorder:
         """Returns `route` with each token's experts recorded as `expert_ids`, in ascending order."""
 
         def recorded_route(logits, router, batch):
-            topk_indices, topk_weights = route(logits, router, batch)
-            expert_ids = self.record("expert_ids", topk_indices.sort().values)
+            routing = route(logits, router, batch)
+            expert_ids = self.record("expert_ids", routing.topk_indices.sort().values)
             if f"layers.{self.layer_idx}.expert_ids" not in self.replacements:
-                return topk_indices, topk_weights
+                return routing
 
             # The replaced experts need their own weights. Hash routing gives them, if a token's id is its index.
             token_indices = torch.arange(len(expert_ids), dtype=torch.int32, device=expert_ids.device)

@@ -2,7 +2,9 @@
 
 import torch
 
+from rorqual.ops.moe import group_by_expert
 from tests.support.checks.common import (
+    check_exact_outputs,
     check_outputs,
     clone_tensors,
 )
@@ -14,9 +16,20 @@ def check_swiglu(launcher, reference, gate_up, limit, topk_weights, fp8_group_si
     return check_outputs(launcher, reference, gate_up, limit, topk_weights, fp8_group_size, tolerance=tolerance)
 
 
+def assert_grouped(assignments, topk_indices, num_experts):
+    expected = group_by_expert.__wrapped__(topk_indices, num_experts)
+    num_listed = int(expected.expert_offsets[-1])
+    assert torch.equal(assignments.expert_offsets, expected.expert_offsets)
+    assert torch.equal(assignments.sorted_ids[:num_listed], expected.sorted_ids[:num_listed])
+    assert assignments.work_counter.item() == 0
+
+
 def check_route(launcher, reference, logits, router, batch):
-    topk_indices, topk_weights = launcher(logits, router, batch)
-    expected_indices, expected_weights = reference(logits, router, batch)
+    routing = launcher(logits, router, batch)
+    topk_indices, topk_weights, assignments = routing
+    assert_grouped(assignments, topk_indices, len(router.local_experts))
+
+    expected_indices, expected_weights, _ = reference(logits, router, batch)
     is_same = (topk_indices == expected_indices).all(1)
     assert_rows_close(topk_weights[is_same], expected_weights[is_same])
 
@@ -25,15 +38,12 @@ def check_route(launcher, reference, logits, router, batch):
         chosen_scores = scores.gather(1, topk_indices[~is_same].long())
         expected_scores = scores.gather(1, expected_indices[~is_same].long())
         assert_rows_close(chosen_scores, expected_scores, Tolerance(worst=1e-6, mean=1e-6))
-    return topk_indices, topk_weights
+    return routing
 
 
 def check_group_by_expert(launcher, reference, topk_indices, num_experts):
     actual = launcher(topk_indices, num_experts)
-    expected = reference(topk_indices, num_experts)
-    num_listed = int(expected.expert_offsets[-1])
-    assert torch.equal(actual.expert_offsets, expected.expert_offsets)
-    assert torch.equal(actual.sorted_ids[:num_listed], expected.sorted_ids[:num_listed])
+    assert_grouped(actual, topk_indices, num_experts)
     return actual
 
 
@@ -72,7 +82,8 @@ CHECKS = {
     "moe_matmul": check_moe_matmul,
     "move_experts": check_move_experts,
     "plan_expert_moves": check_plan_expert_moves,
+    "quantize_rows": check_exact_outputs,
     "route": check_route,
     "swiglu": check_swiglu,
 }
-STATELESS_OPERATIONS = {"moe_combine", "moe_matmul", "swiglu"}
+STATELESS_OPERATIONS = {"moe_combine", "moe_matmul", "quantize_rows", "swiglu"}

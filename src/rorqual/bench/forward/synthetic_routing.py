@@ -12,7 +12,7 @@ from rorqual.errors import BenchError
 from rorqual.models.layers import moe
 from rorqual.models.layers.moe import MoE
 from rorqual.ops.expert_moves import USAGE_DECAY_ASSIGNMENTS
-from rorqual.ops.moe import Router, route
+from rorqual.ops.moe import Router, Routing, route
 from rorqual.runner.model_runner import ModelRunner
 from rorqual.sizes import round_up
 
@@ -33,10 +33,10 @@ def record_routing(layers: list[MoE]) -> Iterator[list[list[Tensor]]]:
     recorded: list[list[Tensor]] = [[] for _ in layers]
     recorded_by_router = {id(layer.router): choices for layer, choices in zip(layers, recorded, strict=True)}
 
-    def route_and_record(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-        topk_indices, topk_weights = route(logits, router, batch)
-        recorded_by_router[id(router)].append(topk_indices)
-        return topk_indices, topk_weights
+    def route_and_record(logits: Tensor, router: Router, batch: Batch) -> Routing:
+        routing = route(logits, router, batch)
+        recorded_by_router[id(router)].append(routing.topk_indices)
+        return routing
 
     # The layers call `route` through their module, so replacing it there needs no hook in the model.
     vars(moe)["route"] = route_and_record

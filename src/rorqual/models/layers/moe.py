@@ -1,5 +1,6 @@
 """The mixture-of-experts layer: a router, the routed experts and one shared expert."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,11 @@ from torch import Tensor
 from rorqual.batch.batch import Batch
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
+from rorqual.ops.collectives import all_reduce, reduce_scatter
 from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.linear import LinearWeight, linear, quantize_activations
 from rorqual.ops.mhc import ExpertOutputs
-from rorqual.ops.moe import Router, group_by_expert, moe_combine, moe_matmul, route, swiglu
-
-# Up to this many tokens, the routed experts all start at once and need the whole GPU, so they wait for the shared
-# expert to finish.
-_MAX_TOKENS_WITHOUT_OVERLAP = 4
+from rorqual.ops.moe import Router, moe_combine, moe_matmul, quantize_rows, route, swiglu
 
 
 class MoESizes(NamedTuple):
@@ -26,7 +24,7 @@ class MoESizes(NamedTuple):
     local_experts: range  # The routed experts that this rank holds, whole or as a slice of each.
     routed_scaling_factor: float
     swiglu_limit: float  # SwiGLU's inputs are clamped to this magnitude, unless it is 0.
-    fp8_block_size: int  # Channels per scale when activations are quantized for FP8 or FP4 weights.
+    fp8_block_size: int  # Channels per scale when activations are quantized for FP8 weights.
 
 
 class SharedExpert(NamedTuple):
@@ -36,12 +34,18 @@ class SharedExpert(NamedTuple):
     w2: LinearWeight  # [hidden_size, intermediate_size]: the down projection.
 
 
+def _choose_fp8_group_size(weights: LinearWeight, in_features: int, sizes: MoESizes) -> int:
+    """Returns how many channels of the routed experts' input share an FP8 scale, or 0 if it stays in floats."""
+    if weights.scales is None:
+        return 0
+    return in_features if weights.is_fp4 else sizes.fp8_block_size
+
+
 class MoE:
     """A mixture of experts. Every rank runs all the tokens through its shard of the experts."""
 
     def __init__(self, sizes: MoESizes, weights: WeightLoader, prefix: str) -> None:
         self.swiglu_limit = sizes.swiglu_limit
-        self.fp8_block_size = sizes.fp8_block_size
         self.mesh = weights.mesh
 
         # A hash-routed layer looks up its experts by token id, and uses the gate only for their weights.
@@ -58,7 +62,8 @@ class MoE:
 
         stacks, self.cached_layer = weights.load_experts(prefix, sizes.local_experts, ("w1", "w3"), ("w2",))
         self.w13, self.w2 = stacks  # They are shaped as in `SharedExpert`, with a leading axis of experts or slots.
-        self.input_fp8_group_size = 0 if self.w13.scales is None else sizes.fp8_block_size
+        self.input_fp8_group_size = _choose_fp8_group_size(self.w13, self.w2.out_features, sizes)
+        self.intermediate_fp8_group_size = _choose_fp8_group_size(self.w2, self.w13.out_features // 2, sizes)
         if self.cached_layer:
             self.cached_layer.router = self.router
 
@@ -85,48 +90,47 @@ class MoE:
         assert outputs.shared is not None
         partial_sums = moe_combine(outputs.routed, outputs.shared, outputs.topk_indices)
         if batch.cp_info is None:
-            return self.mesh.world_group.all_reduce(partial_sums)
+            return all_reduce(partial_sums, self.mesh.world_group)
 
         # Under context parallelism, a rank needs the sums for its own tokens only.
         sums_in_rank_order = partial_sums.index_select(0, batch.cp_info.indices.gathered_to_token)
-        partial_sums = self.mesh.cp_group.reduce_scatter(sums_in_rank_order)
-        return self.mesh.tp_group.all_reduce(partial_sums)
+        return reduce_scatter(sums_in_rank_order, self.mesh)
 
     def _run_local_experts(self, x: Tensor, x_fp8: Fp8Activations | None, batch: Batch) -> ExpertOutputs:
         """Returns this rank's terms of the output, for all tokens of the unsharded batch."""
-        num_tokens = len(x)
-        if x_fp8 is None and self.input_fp8_group_size:
-            x_fp8 = quantize_activations(x, self.input_fp8_group_size)
-        expert_input = x if x_fp8 is None else x_fp8
-        shared_task = SideStreamTask(lambda: self._run_shared_expert(x, expert_input), num_tokens)
-
-        topk_indices, topk_weights = route(linear(x, self.gate, torch.float32), self.router, batch)
-        num_local_experts = len(self.router.local_experts)
-        ep_size = self.router.num_experts // num_local_experts
-        assignments = group_by_expert(topk_indices, num_local_experts)._replace(ep_size=ep_size)
-        if num_tokens <= _MAX_TOKENS_WITHOUT_OVERLAP:
-            shared_task.join()
+        expert_input = self._prepare_routed_input(x, x_fp8)
+        shared_task = SideStreamTask(lambda: self._run_shared_expert(x, x_fp8), len(x))
+        topk_indices, topk_weights, assignments = route(linear(x, self.gate, torch.float32), self.router, batch)
 
         # With an expert cache, the experts on the GPU can run in a first pass while the others are copied there.
         passes = self.cached_layer.iter_passes(assignments, batch) if self.cached_layer else [assignments]
-        w2_fp8_group_size = 0 if self.w2.scales is None else self.fp8_block_size
         routed_output = None  # [num_tokens * top_k, hidden_size]
         for pass_assignments in passes:
             intermediate = swiglu(
                 moe_matmul(expert_input, self.w13, pass_assignments),
                 self.swiglu_limit,
                 topk_weights,
-                fp8_group_size=w2_fp8_group_size,
+                fp8_group_size=self.intermediate_fp8_group_size,
             )
             routed_output = moe_matmul(intermediate, self.w2, pass_assignments, routed_output)
         assert routed_output is not None
         return ExpertOutputs(routed_output, shared_task.join(), topk_indices)
 
-    def _run_shared_expert(self, x: Tensor, quantized_x: Tensor | Fp8Activations) -> Tensor:
-        """Runs the shared expert. If its weights are quantized, it reuses the routed experts' input."""
+    def _prepare_routed_input(self, x: Tensor, x_fp8: Fp8Activations | None) -> Tensor | Fp8Activations:
+        """Returns the routed experts' input. `x_fp8` is `x` quantized in groups of `input_fp8_group_size`, if known."""
+        if not self.input_fp8_group_size:
+            return x
+        if not self.w13.is_fp4:
+            return quantize_activations(x, self.input_fp8_group_size) if x_fp8 is None else x_fp8
+        if x_fp8 is None:
+            return quantize_rows(x)
+        # A row's one scale is repeated for each group, which is the form that the shared expert takes.
+        return replace(x_fp8, scales=x_fp8.scales[:1], group_size=x.shape[1])
+
+    def _run_shared_expert(self, x: Tensor, x_fp8: Fp8Activations | None) -> Tensor:
         if self.shared_expert is None:
             return torch.zeros_like(x)
         w13, w2 = self.shared_expert
-        expert_input = x if w13.scales is None else quantized_x
+        expert_input = x if w13.scales is None or x_fp8 is None else x_fp8
         intermediate = swiglu(linear(expert_input, w13), self.swiglu_limit, fp8_group_size=w2.block_size)
         return linear(intermediate, w2)

@@ -183,12 +183,13 @@ class CachedLayer:
             with self._on_transfer_stream():
                 # A hash router's choice of experts does not depend on its logits.
                 dummy_logits = self.staging_buffer.new_zeros(num_tokens, router.num_experts, dtype=torch.float32)
-                topk_indices, _ = route(dummy_logits, router, batch)
-                self.fetch(topk_indices)
+                self._fetch_assigned(route(dummy_logits, router, batch).assignments)
 
     def fetch(self, topk_indices: Tensor) -> None:
         """Moves the missing experts among `topk_indices`, which is [num_tokens, top_k] int32, to the device."""
-        assignments = group_by_expert(topk_indices, len(self.residency.locations))
+        self._fetch_assigned(group_by_expert(topk_indices, len(self.residency.locations)))
+
+    def _fetch_assigned(self, assignments: ExpertAssignments) -> None:
         self._plan_moves(assignments, is_all_staged=False)
         move_experts(self.cache.slots, self.host_buffer, self.residency)
 

@@ -1,12 +1,15 @@
 """The layout of an FP4 `LinearWeight`, and the conversions to and from it.
 
-values: [num_tiles, out_features, 64] uint8, for tiles of 128 input channels. In a row of a tile, the 32-bit
-    word w holds channels 4w to 4w + 3 and then 64 + 4w to 64 + 4w + 3, so that a kernel unpacks it without a
-    shuffle.
+values: [num_tiles, out_features, 64] uint8, for tiles of 128 input channels. Each 32 bytes hold a pair of quantization
+    groups, in an order that kernels unpack without a shuffle. The 32-bit word w has the magnitudes of channels 4w to
+    4w + 3 of the first group in its low half, and those of the second group in its high half. Bits 3 and 7 of its byte
+    j are the two signs of channel 4w + j, so each sign is in the byte that its e4m3 value will fill.
 scales: [num_tiles, out_features] int32. Byte g is the "shift" of the tile's group g: the group's scale is the
     row's largest scale divided by 2^shift.
 row_max_exponents: [out_features] uint8, the e8m0 exponent of each row's largest scale.
 """
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -18,6 +21,16 @@ from rorqual.ops.common.formats import FP4_GROUP_SIZE, dequantize_fp4, unpack_ni
 FP4_TILE_SIZE = 128
 # Kernels convert an FP4 value to e4m3 as value * 2^(6 - shift), which is a normal number up to this shift.
 FP4_MAX_SCALE_SHIFT = 11
+
+# These exchanges of bits, each a mask and a distance, interleave a word's signs. In reverse order they restore them.
+_SIGN_SWAPS = ((0x00008800, 8), (0x00800080, 4))
+
+
+def _swap_bits(words: Tensor, swaps: Iterable[tuple[int, int]]) -> None:
+    """Exchanges, in place, the bits of int32 `words` under each mask with those that lie its distance above them."""
+    for mask, distance in swaps:
+        differences = (words >> distance).bitwise_xor_(words).bitwise_and_(mask)
+        words ^= differences.mul_(1 + (1 << distance))
 
 
 def repack_fp4_tensors(packed: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,15 +47,18 @@ def repack_fp4_tensors(packed: Tensor, exponents: Tensor) -> tuple[Tensor, Tenso
     row_max_exponents = (exponents * is_nonzero).amax(1)
     shifts = (row_max_exponents[:, None] - exponents) * is_nonzero
 
-    halves = packed.view(torch.int16).view(out_features, -1, 2, 16)  # Each int16 holds four codes.
-    words = halves.permute(1, 0, 3, 2).contiguous()  # [num_tiles, out_features, 16, 2]
-    return words.flatten(2).view(torch.uint8), shifts.view(torch.int32).T.contiguous(), row_max_exponents
+    # Each int16 holds four codes. The axes are the row, the tile, its pair of groups, the group, and its channels.
+    halves = packed.view(torch.int16).view(out_features, -1, 2, 2, 8)
+    words = halves.permute(1, 0, 2, 4, 3).flatten(2).contiguous().view(torch.int32)  # [num_tiles, out_features, 16]
+    _swap_bits(words, _SIGN_SWAPS)
+    return words.view(torch.uint8), shifts.view(torch.int32).T.contiguous(), row_max_exponents
 
 
 def dequantize_fp4_tensors(values: Tensor, scales: Tensor, row_max_exponents: Tensor) -> Tensor:
     """Returns a single matrix as [out_features, in_features] float32, with its padding."""
-    # Each int16 holds four codes, and the two of a word belong to the two halves of the tile.
-    words = values.view(torch.int16).unflatten(2, (-1, 2))  # [num_tiles, out_features, 16, 2]
-    packed = words.permute(1, 0, 3, 2).flatten(1).view(torch.uint8)  # [out_features, in_features / 2]
+    words = values.view(torch.int32).clone()
+    _swap_bits(words, reversed(_SIGN_SWAPS))
+    halves = words.view(torch.int16).unflatten(2, (2, 8, 2))  # The last axes are the pair, its word, and the group.
+    packed = halves.permute(1, 0, 2, 4, 3).flatten(1).view(torch.uint8)  # [out_features, in_features / 2]
     shifts = scales.T.flatten().view(torch.uint8).view(len(row_max_exponents), -1)
     return dequantize_fp4(unpack_nibbles(packed), row_max_exponents[:, None] - shifts)

@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.batch.batch import Batch
 from rorqual.device.target import current_target
-from rorqual.ops.common.arithmetic import log1p, round_to_dtype
+from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8, round_to_dtype
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear import LinearWeight
@@ -26,158 +25,11 @@ from rorqual.ops.linear.matmul_loops import (
     matmul_tile,
 )
 from rorqual.ops.moe.fp4_loop import choose_fp4_tiles, fp4_matmul_tile
-from rorqual.ops.moe.reference import ExpertAssignments, Router
-from rorqual.sizes import cdiv
+from rorqual.ops.moe.reference import ExpertAssignments
+from rorqual.ops.moe.routing import group_by_expert, route
+from rorqual.sizes import cdiv, round_up
 
-_MIN_SM90_ASSIGNMENTS = 32  # Hopper's own kernel takes over when an expert has about this many assignments.
-
-
-@triton.jit
-def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
-    """Computes the router's scores. As in torch, softplus is the identity above 20."""
-    softplus = tl.where(logits > 20, logits, log1p(tl.exp(tl.minimum(logits, 20.0))))
-    return tl.sqrt_rn(softplus)
-
-
-@triton.jit
-def _route_kernel(
-    logits_ptr: tl.tensor,  # [num_tokens, NUM_EXPERTS] float32
-    bias_ptr: tl.tensor | None,  # [NUM_EXPERTS] float32
-    hash_table_ptr: tl.tensor | None,  # [vocab_size, TOP_K] int32
-    forced_ptr: tl.tensor | None,  # [num_tokens, TOP_K] int32
-    routed_scaling_factor: float,
-    token_ids_ptr: tl.tensor,  # [num_tokens] int32
-    positions_ptr: tl.tensor,  # [num_tokens] int32
-    topk_indices_ptr: tl.tensor,  # [num_tokens, TOP_K] int32
-    topk_weights_ptr: tl.tensor,  # [num_tokens, TOP_K] float32
-    FIRST_LOCAL_EXPERT: tl.constexpr,
-    NUM_LOCAL_EXPERTS: tl.constexpr,
-    NUM_EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr,
-) -> None:
-    """Each program chooses the experts of one token, and computes their weights. The grid is (num_tokens,)."""
-    pdl_wait()
-    token = tl.program_id(0).to(tl.int64)
-    topk_columns = tl.arange(0, BLOCK_TOP_K)
-    logits_ptr += token * NUM_EXPERTS
-
-    if hash_table_ptr is None:
-        experts = tl.arange(0, BLOCK_EXPERTS)
-        logit_ptrs = logits_ptr + experts
-        scores = _sqrt_softplus(tl.load(logit_ptrs, mask=experts < NUM_EXPERTS, other=0.0))
-        scores += tl.load(bias_ptr + experts, mask=experts < NUM_EXPERTS, other=0.0)
-        scores = tl.where(scores > -1e30, scores, -1e30)  # This replaces NaN, so that only valid experts are chosen.
-        scores = tl.where(experts < NUM_EXPERTS, scores, -float("inf"))
-        topk_indices = tl.zeros((BLOCK_TOP_K,), tl.int32)
-        for i in tl.static_range(TOP_K):
-            best = tl.argmax(scores, 0, tie_break_left=True)
-            topk_indices = tl.where(topk_columns == i, best, topk_indices)
-            scores = tl.where(experts == best, -float("inf"), scores)
-    else:
-        token_id = tl.load(token_ids_ptr + token)
-        hash_ptrs = hash_table_ptr + token_id * TOP_K + topk_columns
-        topk_indices = tl.load(hash_ptrs, mask=topk_columns < TOP_K, other=0)
-
-    assignment_ids = token * TOP_K + topk_columns
-    if forced_ptr is not None:
-        # Deriving zeros from the real choice keeps the compiler from removing it, since a benchmark must time it.
-        zeros = tl.minimum(topk_indices, 0)
-        forced_ptrs = forced_ptr + assignment_ids
-        topk_indices = zeros + tl.load(forced_ptrs, mask=topk_columns < TOP_K, other=0)
-
-    topk_scores = tl.where(topk_columns < TOP_K, _sqrt_softplus(tl.load(logits_ptr + topk_indices)), 0.0)
-    topk_weights_ptrs = topk_weights_ptr + assignment_ids
-    topk_weights = topk_scores / tl.maximum(tl.sum(topk_scores), 1e-30) * routed_scaling_factor
-    tl.store(topk_weights_ptrs, topk_weights, mask=topk_columns < TOP_K)
-
-    local_indices = topk_indices - FIRST_LOCAL_EXPERT
-    is_real_token = tl.load(positions_ptr + token) >= 0
-    is_computed_here = is_real_token & (local_indices >= 0) & (local_indices < NUM_LOCAL_EXPERTS)
-    tl.store(
-        topk_indices_ptr + assignment_ids, tl.where(is_computed_here, local_indices, -1), mask=topk_columns < TOP_K
-    )
-
-
-def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-    num_tokens, num_experts = logits.shape
-    topk_indices = logits.new_empty(num_tokens, router.top_k, dtype=torch.int32)
-    topk_weights = logits.new_empty(num_tokens, router.top_k)
-    launch(
-        _route_kernel,
-        (num_tokens,),
-        logits,
-        router.bias,
-        router.hash_table,
-        router.forced,
-        router.routed_scaling_factor,
-        batch.token_ids,
-        batch.positions,
-        topk_indices,
-        topk_weights,
-        FIRST_LOCAL_EXPERT=router.local_experts.start,
-        NUM_LOCAL_EXPERTS=len(router.local_experts),
-        NUM_EXPERTS=num_experts,
-        TOP_K=router.top_k,
-        BLOCK_EXPERTS=next_power_of_2(num_experts),
-        BLOCK_TOP_K=next_power_of_2(router.top_k),
-        num_warps=1,
-    )
-    return topk_indices, topk_weights
-
-
-@triton.jit(do_not_specialize=["num_assignments"])
-def _group_by_expert_kernel(
-    topk_indices_ptr: tl.tensor,  # [num_assignments] int32
-    num_assignments: int,
-    sorted_ids_ptr: tl.tensor,  # [num_assignments] int32
-    expert_offsets_ptr: tl.tensor,  # [num_experts + 1] int32
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    """Each program scans all assignments for those of one expert. The grid is (num_experts + 1,).
-
-    This needs no atomics, so the order is deterministic. The last program only writes the total.
-    """
-    pdl_wait()
-    own_expert = tl.program_id(0)
-    block_offsets = tl.arange(0, BLOCK_SIZE)
-
-    # The first pass counts the assignments to lower experts, which gives this expert's offset.
-    lower_counts = tl.zeros((BLOCK_SIZE,), tl.int32)
-    for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + block_offsets
-        experts = tl.load(expert_ptrs, mask=start + block_offsets < num_assignments, other=-1)
-        lower_counts += (experts >= 0) & (experts < own_expert)
-    offset = tl.sum(lower_counts)
-    tl.store(expert_offsets_ptr + own_expert, offset)
-
-    for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + block_offsets
-        experts = tl.load(expert_ptrs, mask=start + block_offsets < num_assignments, other=-1)
-        matches = (experts == own_expert).to(tl.int32)
-        out_ptrs = sorted_ids_ptr + offset + tl.cumsum(matches, 0) - 1
-        tl.store(out_ptrs, start + block_offsets, mask=matches != 0)
-        offset += tl.sum(matches)
-
-
-def group_by_expert(topk_indices: Tensor, num_experts: int) -> ExpertAssignments:
-    num_tokens = len(topk_indices)
-    num_assignments = topk_indices.numel()
-    sorted_ids = topk_indices.new_empty(num_assignments)
-    expert_offsets = topk_indices.new_empty(num_experts + 1)
-    is_small = next_power_of_2(num_tokens) <= 256
-    launch(
-        _group_by_expert_kernel,
-        (num_experts + 1,),
-        topk_indices,
-        num_assignments,
-        sorted_ids,
-        expert_offsets,
-        BLOCK_SIZE=512 if is_small else 4096,
-        num_warps=2 if is_small else 8,
-    )
-    return ExpertAssignments(sorted_ids=sorted_ids, expert_offsets=expert_offsets, num_tokens=num_tokens)
+__all__ = ["group_by_expert", "moe_combine", "moe_matmul", "quantize_rows", "route", "swiglu"]
 
 
 @triton.jit
@@ -215,22 +67,6 @@ def _find_tile(
     tile_start = (packed >> 32).to(tl.int32)
     tile_size = packed.to(tl.int32) & 0xFF
     return slot, tile_start, tile_size
-
-
-@triton.jit
-def _list_tiles_kernel(
-    expert_offsets_ptr: tl.tensor,  # [NUM_EXPERTS + 1] int32
-    slot_map_ptr: tl.tensor | None,  # [NUM_EXPERTS] int32
-    tiles_ptr: tl.tensor,  # [max_tiles, 3] int32
-    NUM_EXPERTS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> None:
-    """Each program stores the three results of `_find_tile` for one tile. The grid is (max_tiles,)."""
-    pdl_wait()
-    tile = _find_tile(expert_offsets_ptr, slot_map_ptr, tl.program_id(0), NUM_EXPERTS, BLOCK_EXPERTS, BLOCK_M)
-    for field in tl.static_range(3):
-        tl.store(tiles_ptr + 3 * tl.program_id(0) + field, tile[field])
 
 
 @triton.jit
@@ -290,10 +126,11 @@ def moe_matmul(
     expected_assignments = cdiv(next_power_of_2(assignments.num_tokens) * top_k, assignments.ep_size)
     expected_per_expert = next_power_of_2(cdiv(expected_assignments, num_experts))
 
-    if expected_per_expert >= _MIN_SM90_ASSIGNMENTS and _supports_sm90(x, weights):
+    if weights.is_fp4:
+        assert isinstance(x, Fp8Activations) and len(x.scales) == 1, "FP4 experts need one scale for each row"
+    if _supports_sm90(x, weights):
         sm90 = import_sm90_kernels("moe")
-        tile_list = _list_tiles(assignments, sm90.MAX_TILE_SIZE)
-        sm90.moe_matmul(x_args, weight_args, assignments.sorted_ids, tile_list, out, assignments_per_row)
+        sm90.moe_matmul(x_args, weight_args, assignments, out, expected_per_expert)
         return out
 
     if weights.is_fp4:
@@ -324,34 +161,59 @@ def moe_matmul(
 
 
 def _supports_sm90(x: Tensor | Fp8Activations, weights: LinearWeight) -> bool:
-    """Returns whether Hopper's own kernel can run this matmul."""
+    """Returns whether Hopper's own kernel can run this matmul. That must not depend on the batch."""
     return (
         current_target().is_hopper
         and weights.is_fp4
         and not weights.has_wide_scales
-        and weights.out_features % 128 == 0
+        and weights.out_features % 64 == 0
+        and weights.out_features >= 128
         and x.shape[1] % 128 == 0
         and x.dtype == torch.bfloat16
     )
 
 
-def _list_tiles(assignments: ExpertAssignments, max_tile_size: int) -> Tensor:
-    """Returns the [max_tiles, 3] int32 results of `_find_tile`. The last tile is always empty, and marks the end."""
-    num_experts = len(assignments.expert_offsets) - 1
-    max_tiles = len(assignments.sorted_ids) // max_tile_size + num_experts + 1
-    tile_list = assignments.sorted_ids.new_empty(max_tiles, 3)
-    launch(
-        _list_tiles_kernel,
-        (max_tiles,),
-        assignments.expert_offsets,
-        assignments.slot_map,
-        tile_list,
-        NUM_EXPERTS=num_experts,
-        BLOCK_EXPERTS=next_power_of_2(num_experts),
-        BLOCK_M=max_tile_size,
-        num_warps=1,
+@triton.jit
+def _store_fp8_row(x: tl.tensor, out: ActivationArgs, row: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Quantizes one whole row of float32 values, padded with zeros to any shape, and stores it and its one scale."""
+    channels = tl.arange(0, x.numel)
+    values, exponent = quantize_fp8(tl.reshape(x, (x.numel,)))
+    tl.store(out.values_ptr + row * WIDTH + channels, values, mask=channels < WIDTH)
+    tl.store(out.scales_ptr + row + tl.arange(0, 1), exponent_to_scale(exponent))
+
+
+def _allocate_fp8_rows(like: Tensor, width: int) -> Fp8Activations:
+    """Allocates [len(like), width] FP8 values with one scale for each row, for floats of the dtype of `like`."""
+    return Fp8Activations(
+        values=like.new_empty(len(like), width, dtype=torch.float8_e4m3fn),
+        scales=like.new_empty(1, round_up(len(like), 16), dtype=torch.float32)[:, : len(like)],
+        group_size=width,
+        dtype=like.dtype,
     )
-    return tile_list
+
+
+@triton.jit
+def _quantize_rows_kernel(
+    x_ptr: tl.tensor,  # [num_rows, WIDTH] float
+    out: ActivationArgs,  # [num_rows, WIDTH] FP8
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Each program quantizes one row. The grid is (num_rows,)."""
+    pdl_wait()
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK_SIZE)
+    x = tl.load(x_ptr + row * WIDTH + channels, mask=channels < WIDTH, other=0.0)
+    _store_fp8_row(x.to(tl.float32), out, row, WIDTH)
+
+
+def quantize_rows(x: Tensor) -> Fp8Activations:
+    assert x.is_contiguous()
+    num_rows, width = x.shape
+    out = _allocate_fp8_rows(x, width)
+    block_size = next_power_of_2(width)
+    launch(_quantize_rows_kernel, (num_rows,), x, build_activation_args(out), WIDTH=width, BLOCK_SIZE=block_size)
+    return out
 
 
 @triton.jit
@@ -361,6 +223,7 @@ def _swiglu_kernel(
     out: ActivationArgs,  # [num_rows, WIDTH] float or FP8
     LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
+    HAS_ROW_SCALES: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ) -> None:
     """Each program computes BLOCK_GROUPS groups of 128 channels of one row. The grid is (num_rows, group blocks)."""
@@ -380,7 +243,9 @@ def _swiglu_kernel(
     if topk_weights_ptr is not None:
         hidden *= tl.load(topk_weights_ptr + row)
 
-    if out.values_ptr.dtype.element_ty == tl.float8e4nv:
+    if HAS_ROW_SCALES:
+        _store_fp8_row(round_to_dtype(hidden, gate_up_ptr.dtype.element_ty), out, row, WIDTH)
+    elif out.values_ptr.dtype.element_ty == tl.float8e4nv:
         store_fp8(round_to_dtype(hidden, gate_up_ptr.dtype.element_ty), out, row, first_group, WIDTH)
     else:
         tl.store(out.values_ptr + row * WIDTH + channels, hidden, mask=channels < WIDTH)
@@ -391,9 +256,17 @@ def swiglu(
 ) -> Tensor | Fp8Activations:
     num_rows = len(gate_up)
     width = gate_up.shape[1] // 2
-    out = allocate_fp8_activations(gate_up, width) if fp8_group_size else gate_up.new_empty(num_rows, width)
     num_groups = cdiv(width, ACTIVATION_GROUP_SIZE)
     block_groups = next_power_of_2(num_groups, maximum=16)
+    has_row_scales = fp8_group_size == width and num_groups > 1
+    out: Tensor | Fp8Activations
+    if has_row_scales:
+        out = _allocate_fp8_rows(gate_up, width)
+        block_groups = next_power_of_2(num_groups)
+    elif fp8_group_size:
+        out = allocate_fp8_activations(gate_up, width)
+    else:
+        out = gate_up.new_empty(num_rows, width)
     launch(
         _swiglu_kernel,
         (num_rows, cdiv(num_groups, block_groups)),
@@ -402,6 +275,7 @@ def swiglu(
         build_activation_args(out),
         LIMIT=limit,
         WIDTH=width,
+        HAS_ROW_SCALES=has_row_scales,
         BLOCK_GROUPS=block_groups,
     )
     return out

@@ -36,6 +36,9 @@ class ExpertAssignments(NamedTuple):
     # `expert_offsets[-1]` on are arbitrary.
     sorted_ids: Tensor
     expert_offsets: Tensor  # [num_local_experts + 1] int32, where each expert's assignments start in `sorted_ids`
+    # [1] int32, from which the programs of a persistent kernel draw their work. It is 0 between launches, so matmuls
+    # with the same assignments must not run at the same time.
+    work_counter: Tensor
     num_tokens: int
     ep_size: int = 1  # The assignments are spread over this many ranks, which affects only the choice of tiles.
     # [at least num_local_experts] int32, each expert's index in the stacked weights, or -1 to skip that expert. If it
@@ -43,14 +46,17 @@ class ExpertAssignments(NamedTuple):
     slot_map: Tensor | None = None
 
 
-@operation
-def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Chooses each token's experts from [num_tokens, num_experts] float32 logits.
+class Routing(NamedTuple):
+    """The experts that a step's tokens have chosen."""
 
-    Returns:
-        topk_indices: [num_tokens, top_k] int32 local experts. It is -1 for padding and for another rank's expert.
-        topk_weights: [num_tokens, top_k] float32.
-    """
+    topk_indices: Tensor  # [num_tokens, top_k] int32 local experts. It is -1 for padding and for another rank's expert.
+    topk_weights: Tensor  # [num_tokens, top_k] float32
+    assignments: ExpertAssignments
+
+
+@operation
+def route(logits: Tensor, router: Router, batch: Batch) -> Routing:
+    """Chooses each token's experts from [num_tokens, num_experts] float32 logits, and groups the assignments."""
     scores = softplus(logits).sqrt()
     if router.hash_table is None:
         assert router.bias is not None
@@ -66,7 +72,11 @@ def route(logits: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]
     local_indices = topk_indices.int() - router.local_experts.start
     is_real_token = batch.positions[:, None] >= 0
     is_local = (local_indices >= 0) & (local_indices < len(router.local_experts))
-    return local_indices.where(is_real_token & is_local, -1), topk_weights
+    local_indices = local_indices.where(is_real_token & is_local, -1)
+
+    assignments = group_by_expert(local_indices, len(router.local_experts))
+    ep_size = router.num_experts // len(router.local_experts)
+    return Routing(local_indices, topk_weights, assignments._replace(ep_size=ep_size))
 
 
 @operation
@@ -76,8 +86,20 @@ def group_by_expert(topk_indices: Tensor, num_experts: int) -> ExpertAssignments
     sorted_experts, sorted_ids = experts.where(experts >= 0, num_experts).sort(stable=True)  # Expert -1 sorts last.
     expert_offsets = torch.searchsorted(sorted_experts, torch.arange(num_experts + 1, device=experts.device))
     return ExpertAssignments(
-        sorted_ids=sorted_ids.int(), expert_offsets=expert_offsets.int(), num_tokens=len(topk_indices)
+        sorted_ids=sorted_ids.int(),
+        expert_offsets=expert_offsets.int(),
+        work_counter=topk_indices.new_zeros(1),
+        num_tokens=len(topk_indices),
     )
+
+
+@operation
+def quantize_rows(x: Tensor) -> Fp8Activations:
+    """Quantizes contiguous [num_tokens, width] floats to FP8 with one scale for each row, as FP4 experts need.
+
+    The scale is a power of two, so only values under 2^-14 of their row's largest round differently than in a group.
+    """
+    return Fp8Activations.quantize(x, x.shape[1])
 
 
 @operation
@@ -88,6 +110,7 @@ def moe_matmul(
 
     Args:
         x: [num_tokens, in_features] for the first projection, or [num_assignments, in_features] for the second.
+            For FP4 weights it is FP8, with one scale for each row.
         weights: A stack of [out_features, in_features] matrices.
         assignments: The result of `group_by_expert`, possibly with a `slot_map`.
         out: The result of an earlier call, to which this one adds the rows of other experts.
@@ -121,7 +144,8 @@ def swiglu(
         gate_up: [num_rows, 2 * intermediate_size] float, with the gate in the first half of each row.
         limit: Unless it is 0, the gate is clamped to at most `limit`, and `up` to between `-limit` and `limit`.
         topk_weights: float32, with one element for each row, which scales the row before it is rounded.
-        fp8_group_size: Unless it is 0, the result is quantized to FP8 for the next matmul.
+        fp8_group_size: Unless it is 0, the result is quantized to FP8 for the next matmul. With
+            `intermediate_size`, each row has one scale.
 
     Returns:
         [num_rows, intermediate_size] in the dtype of `gate_up`, or quantized from that dtype.
