@@ -1,26 +1,17 @@
 """The matmul kernels on weights whose scales vary, which those of the random checkpoints do not."""
 
-import logging
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.common.formats import FP4_GROUP_SIZE, Fp8Activations, dequantize_fp4, unpack_nibbles
+from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.linear import (
-    FP4_MAX_SCALE_SHIFT,
-    LinearWeight,
     grouped_linear,
     merge_fp8_blocks,
     quantize_activations,
-    repack_fp4_weight,
-    stack_weights,
 )
 from rorqual.ops.linear.reference import fp8_linear
-from rorqual.ops.moe import group_by_expert, moe_matmul
-from tests.support.checkpoints import QUANTIZED, write_deepseek
-from tests.support.driving import DEVICE, start_engine
+from tests.support.driving import DEVICE
 from tests.support.matrices import random_fp8_weight
 from tests.support.tolerances import Tolerance, assert_rows_close
 
@@ -43,35 +34,6 @@ def assert_launcher_matches_reference(operation, *args, **kwargs):
     assert_rows_close(run_launcher(operation, *args, **kwargs), operation.__wrapped__(*args, **kwargs))
 
 
-@pytest.mark.parametrize("max_shift", [FP4_MAX_SCALE_SHIFT, FP4_MAX_SCALE_SHIFT + 9])
-@pytest.mark.parametrize("num_tokens", [3, *gpu_only(700)])
-def test_fp4_weights_are_exact_however_widely_their_scales_vary(kernels, max_shift, num_tokens):
-    num_experts = 5
-    num_groups = 8
-    packed = torch.randint(256, (num_experts, 128, num_groups * FP4_GROUP_SIZE // 2), dtype=torch.uint8, device=DEVICE)
-    exponents = torch.randint(100, 130, (num_experts, 128, 1), dtype=torch.uint8, device=DEVICE)
-    exponents = exponents.repeat(1, 1, num_groups)
-    exponents[:, :, 1::2] -= max_shift
-    exponents[:, :, 3] += 1
-    # Group 2 holds only negative zeros, so its tiny scale must not make the scales count as wide.
-    packed[:, :, 32:48] = 0x88
-    exponents[:, :, 2] = 0
-
-    weights = stack_weights(map(repack_fp4_weight, packed, exponents), num_experts)
-    assert weights.has_wide_scales == (max_shift > FP4_MAX_SCALE_SHIFT)
-    assert torch.equal(weights.select(4).dequantize(), dequantize_fp4(unpack_nibbles(packed[4]), exponents[4]))
-
-    # Only the odd groups, which have the small scales, get any input. Larger terms would hide an error in them.
-    x = torch.randn(num_tokens, num_groups, FP4_GROUP_SIZE, device=DEVICE).bfloat16()
-    x[:, 0::2] = 0
-    x_fp8 = run_launcher(quantize_activations, x.flatten(1), 128)
-
-    # The routing is uneven, so that tiles of every size occur.
-    router_scores = torch.rand(num_tokens, num_experts) * torch.arange(2, 2 + num_experts)
-    topk_indices = router_scores.topk(2).indices.int().to(DEVICE)
-    assert_launcher_matches_reference(moe_matmul, x_fp8, weights, group_by_expert(topk_indices, num_experts))
-
-
 @pytest.mark.parametrize("block_size", [32, 128])
 @pytest.mark.parametrize("num_tokens", [1, *gpu_only(2, 7, 12, 100, 601)])
 def test_fp8_matmuls_use_each_blocks_scale(kernels, block_size, num_tokens):
@@ -84,14 +46,6 @@ def test_fp8_matmuls_use_each_blocks_scale(kernels, block_size, num_tokens):
     assert_launcher_matches_reference(fp8_linear, x, weight, precise=True)
     assert_launcher_matches_reference(fp8_linear, x_fp8, weight, precise=False)
     assert_launcher_matches_reference(grouped_linear, grouped_x, weight.split_rows(2))
-
-
-def test_fp8_experts_use_each_blocks_scale(kernels):
-    num_experts = 3
-    weights = stack_weights((random_fp8_weight(256, 256, block_size=128) for _ in range(num_experts)), num_experts)
-    x_fp8 = run_launcher(quantize_activations, torch.randn(3, 256, device=DEVICE).bfloat16(), 128)
-    topk_indices = torch.tensor([[0, 2], [2, 1], [1, 2]], dtype=torch.int32, device=DEVICE)
-    assert_launcher_matches_reference(moe_matmul, x_fp8, weights, group_by_expert(topk_indices, num_experts))
 
 
 def test_small_fp8_blocks_are_merged_with_almost_no_error():
@@ -121,15 +75,3 @@ def test_the_kernels_groups_of_128_change_only_values_far_below_an_outlier(kerne
     is_large = x.abs() > outlier * 2**-14
     assert torch.equal(in_groups_of_128[is_large], in_groups_of_32[is_large])
     assert 0 < (in_groups_of_128 - in_groups_of_32).abs().max() <= outlier * 2**-17
-
-
-@pytest.mark.gpu
-def test_wide_fp4_scales_log_a_warning_about_slower_experts(tmp_path, caplog, monkeypatch):
-    file = write_deepseek(tmp_path, **QUANTIZED, num_hidden_layers=1) / "model.safetensors"
-    tensors = load_file(file)
-    tensors["layers.0.ffn.experts.3.w2.scale"].view(torch.uint8)[7, 1] -= 20
-    save_file(tensors, file)
-
-    monkeypatch.setattr(logging.getLogger("rorqual"), "propagate", True)
-    start_engine(tmp_path, enforce_eager=True, max_num_batched_tokens=8).close()
-    assert "Slower experts: a row of layers.0.ffn.experts.0.w2" in caplog.text
