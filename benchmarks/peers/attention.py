@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
 from benchmarks.batches import build_batch
-from benchmarks.peers.cases import BF16_FLOPS, BYTES_PER_S, Case, Implementation
+from benchmarks.peers.cases import Case, Implementation, Work
 from benchmarks.peers.inputs import (
     NUM_INPUT_SETS,
     PREFILL_TOKENS,
@@ -123,10 +123,10 @@ class AttentionInputs:
         probabilities = torch.cat((logits, sink_logits), dim=2).softmax(dim=2)
         return compute_max_row_error(output[rows], probabilities[..., :-1] @ keys)
 
-    def compute_floor_s(self, key_bytes: int) -> float:
+    def count_work(self, key_bytes: int) -> Work:
         flops = 4 * self.key_indices.numel() * NUM_HEADS * HEAD_DIM
         moved_bytes = key_bytes + 2 * self.queries.nbytes
-        return max(flops / BF16_FLOPS, moved_bytes / BYTES_PER_S)
+        return Work(moved_bytes, bf16_flops=flops)
 
 
 def prefill_cases(peers: Peers) -> Iterator[Case]:
@@ -136,7 +136,7 @@ def prefill_cases(peers: Peers) -> Iterator[Case]:
         yield Case(
             operation="attention prefill",
             shape=f"{num_entries >> 10}K entries",
-            floor_s=inputs.compute_floor_s(inputs.records.nbytes),
+            work=inputs.count_work(inputs.records.nbytes),
             peer_stages=[{"FlashMLA": peer}],
             ours=Implementation([inputs.run_rorqual], inputs.compute_error, MAX_ERROR),
         )
@@ -150,7 +150,7 @@ def decode_cases(peers: Peers) -> Iterator[Case]:
         yield Case(
             operation="attention decode",
             shape=f"batch {num_seqs}",
-            floor_s=first.compute_floor_s(first.key_indices.numel() * RECORD_BYTES),
+            work=first.count_work(first.key_indices.numel() * RECORD_BYTES),
             peer_stages=[{"FlashMLA": Implementation(peer_calls, first.compute_error, MAX_ERROR)}],
             ours=Implementation([inputs.run_rorqual for inputs in input_sets], first.compute_error, MAX_ERROR),
         )
