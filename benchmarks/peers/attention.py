@@ -115,7 +115,7 @@ class AttentionInputs:
         )
 
     def compute_error(self, output: Tensor) -> float:
-        """Compares a [num_tokens, NUM_HEADS, HEAD_DIM] output with attention in float32."""
+        """Compares an output, which has NUM_HEADS * HEAD_DIM values for each token, with attention in float32."""
         rows = select_checked_rows(len(self.queries))
         keys = self.keys[self.key_indices[rows]].float()
         logits = self.queries[rows].float() @ keys.mT * SOFTMAX_SCALE

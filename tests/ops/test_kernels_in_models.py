@@ -59,7 +59,7 @@ QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear"}
 if DEVICE == "cuda":
     QUANTIZED_OPERATIONS.add("linear_fp32_out")  # Triton's interpreter cannot run its launcher.
 V41_OPERATIONS = {"engram_gate", "score_blocks"}
-QUANTIZED_V41_OPERATIONS = QUANTIZED_OPERATIONS | V41_OPERATIONS | {"round_to_fp8"}
+QUANTIZED_V41_OPERATIONS = QUANTIZED_OPERATIONS | V41_OPERATIONS
 
 # The checker copies the whole KV cache for each operation that writes it, so the cache is small.
 SMALL_OPTIONS = {"load_format": "dummy", "prefix_match_unit": 4, "max_num_seqs": 2, "kv_cache_memory_bytes": 6 << 20}

@@ -9,6 +9,12 @@ from tests.support.checks.common import assert_written_records_close, record_tol
 from tests.support.tolerances import FLOAT_TOLERANCES, assert_rows_close
 
 
+def assert_quantized_from(fp8, values):
+    width = values.shape[1]
+    expected = Fp8Activations.quantize(pad(values, (0, -width % fp8.group_size)), fp8.group_size)
+    assert torch.equal(fp8.float(), expected.float()[:, :width])
+
+
 def check_encode_latents(launcher, reference, x, cos_sin, layer, batch, writes_ring):
     region = layer.window_region
     expected_batch = with_cloned_pages(batch)
@@ -28,10 +34,21 @@ def check_encode_latents(launcher, reference, x, cos_sin, layer, batch, writes_r
     if layer.q_norm:
         assert_rows_close(q.values, expected_q.values)
     if layer.q_norm and layer.q_fp8_group_size:
-        padded = pad(q.values, (0, -q.values.shape[1] % q.fp8.group_size))
-        expected_fp8 = Fp8Activations.quantize(padded, q.fp8.group_size).float()[:, : q.values.shape[1]]
-        assert torch.equal(q.fp8.float(), expected_fp8)
+        assert_quantized_from(q.fp8, q.values)
     return q, records
+
+
+def check_sparse_attention(launcher, reference, q, new_records, topk_indices, cos_sin, layer, batch):
+    """Compares each head with the reference, and checks that an FP8 output is the float output, quantized."""
+    float_args = (q, new_records, topk_indices, cos_sin, layer._replace(output_fp8_group_size=0), batch)
+    out = launcher(*float_args)
+    assert_rows_close(out.view(q.shape), reference(*float_args).view(q.shape))
+    if not layer.output_fp8_group_size:
+        return out
+
+    fp8_out = launcher(q, new_records, topk_indices, cos_sin, layer, batch)
+    assert_quantized_from(fp8_out, out)
+    return fp8_out
 
 
 def check_write_ring(launcher, reference, records, region, batch):
@@ -71,6 +88,7 @@ CHECKS = {
     "copy_pages": check_copy_pages,
     "encode_latents": check_encode_latents,
     "rope_and_cache": check_rope_and_cache,
+    "sparse_attention": check_sparse_attention,
     "write_ring": check_write_ring,
 }
 STATELESS_OPERATIONS = set()

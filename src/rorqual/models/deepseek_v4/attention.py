@@ -97,7 +97,7 @@ class DeepseekV4Attention:
         is_sharded = batch.cp_info is not None
         compress_task = SideStreamTask(lambda: self._compress(x.values, cos_sin, batch), num_tokens, inline=is_sharded)
 
-        def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
+        def start_indexer(q_lora: LinearInput) -> SideStreamTask[Tensor | None]:
             # An HCA layer selects nothing, but its attention must still wait for the new entries.
             queries = linear(q_lora, self.indexer_wq_b, precise=True) if self.has_indexer else None
             return SideStreamTask(lambda: self._run_indexer(queries, compress_task.join(), cos_sin, batch), num_tokens)

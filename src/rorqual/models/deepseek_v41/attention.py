@@ -159,7 +159,7 @@ class DeepseekV41Attention:
 
         weights_task = SideStreamTask(lambda: linear(x.values, self.indexer_weights_proj, torch.float32), num_tokens)
 
-        def start_indexer(q_lora: Tensor) -> SideStreamTask[Tensor | None]:
+        def start_indexer(q_lora: LinearInput) -> SideStreamTask[Tensor | None]:
             queries = linear(q_lora, self.indexer_wq_b, precise=True).view(num_tokens, self.config.index_n_heads, -1)
             return SideStreamTask(
                 lambda: self._run_indexer(queries, weights_task.join(), kv_task, indexer_result, cos_sin, batch),

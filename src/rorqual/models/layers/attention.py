@@ -10,14 +10,14 @@ from rorqual.checkpoint.weights import WeightLoader
 from rorqual.device.side_streams import SideStreamTask
 from rorqual.kv_cache.region import CacheRegion
 from rorqual.ops.collectives import all_reduce
-from rorqual.ops.common.formats import LinearInput
+from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.kv_records import LatentParams, encode_latents, write_ring
-from rorqual.ops.linear import grouped_linear, linear, round_to_fp8
+from rorqual.ops.linear import grouped_linear, linear
 from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
 
 # Takes the normalized low-rank queries, [num_tokens, q_lora_rank], and starts a task that overlaps the `wq_b` matmul.
 # The task yields the entries to attend to, as [num_tokens, index_topk] int32, or None for all the visible ones.
-StartIndexer = Callable[[Tensor], SideStreamTask[Tensor | None]]
+StartIndexer = Callable[[LinearInput], SideStreamTask[Tensor | None]]
 
 
 class AttentionSizes(NamedTuple):
@@ -71,6 +71,7 @@ class LatentAttention:
             compress_ratio=sizes.compress_ratio,
             entry_region=entry_region,
             is_causal=sizes.is_causal,
+            output_fp8_group_size=sizes.output_fp8_group_size,
         )
 
     def __call__(self, x: LinearInput, start_indexer: StartIndexer | None, cos_sin: Tensor, batch: Batch) -> Tensor:
@@ -94,18 +95,19 @@ class LatentAttention:
         assert q_lora is not None
         new_records = batch.cp_all_gather(new_records)
 
-        indexer_task = start_indexer(q_lora.values) if start_indexer else None
-        q = linear(q_lora.fp8 or q_lora.values, self.wq_b).view(num_tokens, sizes.num_heads, -1)
+        indexer_task = start_indexer(q_lora) if start_indexer else None
+        q = linear(q_lora, self.wq_b).view(num_tokens, sizes.num_heads, -1)
         topk_indices = indexer_task.join() if indexer_task else None
-        output = sparse_attention(q, new_records, topk_indices, cos_sin, self.params, batch)
+        heads = sparse_attention(q, new_records, topk_indices, cos_sin, self.params, batch)
         del q  # The memory plan has room for only two tensors of this size.
 
         write_task = None
         if writes_ring_after:
             write_task = SideStreamTask(lambda: write_ring(new_records, window_region, batch.unsharded), num_tokens)
-        if sizes.output_fp8_group_size:
-            output = round_to_fp8(output, sizes.output_fp8_group_size)
-        output = grouped_linear(output.view(num_tokens, sizes.o_groups, -1), self.wo_a)
+        if isinstance(heads, Fp8Activations) and self.wo_a.scales is None:
+            heads = heads.float().to(heads.dtype)  # This checkpoint has left `wo_a` unquantized.
+        output = grouped_linear(heads, self.wo_a)
+        del heads
         output = linear(output, self.wo_b)
         if write_task:
             write_task.join()

@@ -3,8 +3,6 @@
 A token's keys are processed in blocks of BLOCK_N: first the blocks of its sliding window, oldest key first, and then
 the blocks of its compressed entries. The last block of each kind may be partly filled. Its unused rows read a valid
 record again and are masked in the softmax, because unwritten cache bytes may decode to NaN.
-
-When there are few tokens, the blocks of each token are divided into splits, which different programs compute.
 """
 
 from typing import NamedTuple
@@ -46,7 +44,7 @@ class KeySources(NamedTuple):
 
 
 class KeySpan(NamedTuple):
-    """One token's keys, and the range of their blocks that one split covers. Every field is an integer scalar."""
+    """One token's keys. Every field is an integer scalar."""
 
     token: tl.tensor
     seq_idx: tl.tensor
@@ -56,8 +54,7 @@ class KeySpan(NamedTuple):
     num_window_keys: tl.tensor
     num_entries: tl.tensor
     num_window_blocks: tl.tensor
-    first_block: tl.tensor
-    end_block: tl.tensor
+    num_blocks: tl.tensor
 
 
 def build_key_sources(
@@ -84,10 +81,8 @@ def build_key_sources(
 
 
 @triton.jit
-def find_key_span(
-    sources: KeySources, token: tl.tensor, split: tl.tensor, num_splits: tl.tensor, BLOCK_N: tl.constexpr
-) -> KeySpan:
-    """Counts a token's keys, and finds the blocks of one split. A padding token has no keys."""
+def find_key_span(sources: KeySources, token: tl.tensor, BLOCK_N: tl.constexpr) -> KeySpan:
+    """Counts a token's keys and their blocks. A padding token has no keys."""
     newest_position = tl.load(sources.positions_ptr + token)
     seq_idx = tl.load(sources.seq_indices_ptr + token)
     newest_record_idx = tl.load(sources.unsharded_indices_ptr + token)
@@ -107,7 +102,6 @@ def find_key_span(
         num_entries = tl.minimum(num_entries, sources.top_k)
 
     num_window_blocks = (num_window_keys + BLOCK_N - 1) // BLOCK_N
-    num_blocks = num_window_blocks + (num_entries + BLOCK_N - 1) // BLOCK_N
     return KeySpan(
         token=token,
         seq_idx=seq_idx,
@@ -117,8 +111,7 @@ def find_key_span(
         num_window_keys=num_window_keys,
         num_entries=num_entries,
         num_window_blocks=num_window_blocks,
-        first_block=split * num_blocks // num_splits,
-        end_block=(split + 1) * num_blocks // num_splits,
+        num_blocks=num_window_blocks + (num_entries + BLOCK_N - 1) // BLOCK_N,
     )
 
 
@@ -161,3 +154,14 @@ def load_entry_indices(sources: KeySources, span: KeySpan, key_indices: tl.tenso
         topk_ptrs = sources.topk_indices_ptr + span.token.to(tl.int64) * sources.top_k + entry_indices
         entry_indices = tl.load(topk_ptrs, mask=entry_indices >= 0, other=-1)
     return entry_indices
+
+
+@triton.jit
+def locate_entries(sources: KeySources, span: KeySpan, key_indices: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns uint8 pointers to the data and the scales of the entries that `load_entry_indices` finds.
+
+    If the token has no entries, they point to a record that can be loaded, but holds arbitrary bytes.
+    """
+    entry_indices = load_entry_indices(sources, span, key_indices)
+    data_ptrs, scales_ptrs = locate_records(sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0)
+    return data_ptrs, scales_ptrs

@@ -14,6 +14,7 @@ from rorqual.batch.batch import Batch, TokenTile
 from rorqual.heartbeat import record_progress
 from rorqual.kv_cache.region import CacheRegion
 from rorqual.ops.common.dispatch import operation
+from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.kv_records import decode_records, read_records
 from rorqual.ops.norm import inverse_rms
 from rorqual.ops.rope import apply_rope
@@ -33,6 +34,8 @@ class SparseAttentionParams(NamedTuple):
     entry_region: CacheRegion | None
     # If this is false, every token of a chunk attends to the same keys as the chunk's last token.
     is_causal: bool = True
+    # The number of channels per scale if the output is quantized to FP8, or 0 if it is not.
+    output_fp8_group_size: int = 0
 
 
 @operation
@@ -43,7 +46,7 @@ def sparse_attention(
     cos_sin: Tensor,
     layer: SparseAttentionParams,
     batch: Batch,
-) -> Tensor:
+) -> Tensor | Fp8Activations:
     """Normalizes the queries and applies RoPE to them, computes attention, and applies inverse RoPE to the result.
 
     Args:
@@ -57,7 +60,7 @@ def sparse_attention(
         batch: The step's tokens.
 
     Returns:
-        A tensor with the shape and dtype of `q`.
+        [num_tokens, num_heads * head_dim] in the dtype of `q`, or in FP8 if the layer asks for that.
     """
     rope_dim = 2 * cos_sin.shape[1]
     out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
@@ -78,7 +81,8 @@ def sparse_attention(
 
         keys = [decode_records(records, rope_dim, region, q.dtype) for records, region in sections if len(records)]
         out[tile.tokens] = _attend(q[tile.tokens], torch.cat(keys), mask, cos_sin[tile.tokens], layer)
-    return out
+    out = out.flatten(1)
+    return Fp8Activations.quantize(out, layer.output_fp8_group_size) if layer.output_fp8_group_size else out
 
 
 def _read_window(

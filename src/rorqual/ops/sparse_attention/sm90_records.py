@@ -1,7 +1,7 @@
-"""Gluon device functions that load a block of 64 quantized keys and dequantize it to bfloat16 in registers.
+"""Gluon device functions that load quantized keys and dequantize them to bfloat16 in registers.
 
-A warpgroup of 128 threads handles the block, with four threads for each record. A record is loaded as 32-bit words, and
-is dequantized in eight segments of 64 channels.
+A record is loaded as 32-bit words by four or eight threads, and is dequantized in eight segments of 64 channels. The
+layout of the records' addresses, which comes from `record_layout`, decides which threads those are.
 
 No floating-point conversion instruction is used. If the bits of an FP8 (e4m3) value are shifted into the fields of a
 bfloat16, the result is 2^-120 times that value, because the exponent biases differ. For FP4 (e2m1) it is 2^-126 times
@@ -15,16 +15,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rorqual.ops.kv_records.kernels import FP8_BF16_ROPE, NVFP4, RegionView, as_pointer
+from rorqual.ops.sparse_attention.sm90_layouts import HEAD_DIM
 
-BLOCK_N = gl.constexpr(64)  # The number of keys in a block.
-HEAD_DIM = gl.constexpr(512)
 SEGMENT_DIM = gl.constexpr(64)
 NUM_SEGMENTS = gl.constexpr(HEAD_DIM.value // SEGMENT_DIM.value)
 KEY_EXPONENT_SHIFT = gl.constexpr(32)
 
 # The last segment holds the RoPE channels.
 _ROPE_SEGMENT = gl.constexpr(NUM_SEGMENTS.value - 1)
-_THREADS_PER_RECORD = gl.constexpr(4)
 
 # The number of words in one segment, by the format of its values.
 _FP4_WORDS = gl.constexpr(8)
@@ -73,65 +71,62 @@ _SCALE_BF16_ASM = gl.constexpr("{ .reg .b32 bits; mul.rn.bf16x2 bits, $2, $3; mo
 
 
 @gluon.constexpr_function
-def _word_layout(words_per_thread: int) -> gl.BlockedLayout:
-    """Returns the layout of [BLOCK_N, num_words] in which each of a record's four threads holds consecutive words."""
-    return gl.BlockedLayout(
-        size_per_thread=[1, words_per_thread], threads_per_warp=[8, 4], warps_per_cta=[4, 1], order=[1, 0]
-    )
+def record_layout(threads_per_record: int, num_warps: int) -> gl.SliceLayout:
+    """Returns the layout of a vector with one element per record. All of a record's threads hold its element."""
+    threads_per_warp = [32 // threads_per_record, threads_per_record]
+    return gl.SliceLayout(1, gl.BlockedLayout([1, 1], threads_per_warp, [num_warps, 1], order=[1, 0]))
 
 
-# The layout of a vector with one element per record, such as the records' addresses. All four threads hold the element.
-RECORD_LAYOUT = gl.constexpr(gl.SliceLayout(1, _word_layout(1)))
+@gluon.constexpr_function
+def _word_layout(records: gl.SliceLayout, words_per_thread: int) -> gl.BlockedLayout:
+    """Returns the layout of [num_records, num_words] in which each of a record's threads holds consecutive words."""
+    parent = records.parent
+    return gl.BlockedLayout([1, words_per_thread], parent.threads_per_warp, parent.warps_per_cta, order=[1, 0])
+
+
+@gluon.constexpr_function
+def _split_among_threads(records: gl.SliceLayout, num_words: int) -> int:
+    """Returns how many of a record's `num_words` words each of its threads holds."""
+    words_per_thread: int = num_words // records.parent.threads_per_warp[1]
+    return words_per_thread
+
+
+@gluon.constexpr_function
+def _count_segment_words(format: int, is_rope: bool) -> int:
+    """Returns the number of words in a segment of a record. `is_rope` tells whether it is the last segment."""
+    if format == NVFP4:
+        return _FP4_WORDS
+    return _BF16_WORDS if format == FP8_BF16_ROPE and is_rope else _FP8_WORDS
 
 
 @gluon.jit
 def _load_words(byte_ptrs: gl.tensor, NUM_WORDS: gl.constexpr, WORDS_PER_THREAD: gl.constexpr) -> gl.tensor:
-    """Loads [BLOCK_N, NUM_WORDS] int32 from [BLOCK_N] pointers, with vector loads of up to 16 bytes."""
-    layout: gl.constexpr = _word_layout(WORDS_PER_THREAD)
+    """Loads [num_records, NUM_WORDS] int32 from [num_records] pointers, with vector loads of up to 16 bytes."""
+    layout: gl.constexpr = _word_layout(byte_ptrs.type.layout, WORDS_PER_THREAD)
     word_ptrs = gl.multiple_of(as_pointer(byte_ptrs, gl.int32), min(4 * WORDS_PER_THREAD, 16))
     word_ptrs = gl.convert_layout(word_ptrs, gl.SliceLayout(1, layout), assert_trivial=True)
     return gl.load(word_ptrs[:, None] + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout))[None, :])
 
 
 @gluon.jit
-def _load_segment(data_ptrs: gl.tensor, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
-    """Loads the words of one segment of each record, as [BLOCK_N, num_words] int32."""
-    QUANTIZED_WORDS: gl.constexpr = _FP4_WORDS if region.format == NVFP4 else _FP8_WORDS
-    IS_BF16: gl.constexpr = region.format == FP8_BF16_ROPE and SEGMENT == _ROPE_SEGMENT
-    NUM_WORDS: gl.constexpr = _BF16_WORDS if IS_BF16 else QUANTIZED_WORDS
-    return _load_words(data_ptrs + 4 * QUANTIZED_WORDS * SEGMENT, NUM_WORDS, NUM_WORDS // _THREADS_PER_RECORD)
+def _load_values(data_ptrs: gl.tensor, segment: gl.tensor, IS_ROPE: gl.constexpr, region: RegionView) -> gl.tensor:
+    """Loads the values of one segment of each record, as [num_records, num_words] int32."""
+    NUM_WORDS: gl.constexpr = _count_segment_words(region.format, IS_ROPE)
+    segment_ptrs = data_ptrs + 4 * _count_segment_words(region.format, False) * segment
+    return _load_words(segment_ptrs, NUM_WORDS, _split_among_threads(data_ptrs.type.layout, NUM_WORDS))
 
 
 @gluon.jit
-def load_records(data_ptrs: gl.tensor, scales_ptrs: gl.tensor, region: RegionView) -> gl.tuple:
-    """Issues the loads of a block of records, from [BLOCK_N] pointers. Nothing waits for them until they are used.
+def _spread_scales(word: gl.tensor, first_byte: gl.tensor, packed: gl.tensor, region: RegionView) -> gl.tensor:
+    """Returns the scale byte for each of a segment's words, in the shape of `packed`.
 
-    The result is a tuple of [BLOCK_N, num_words] int32 tensors: first the scales, and then each segment. All four of a
-    record's threads get all of its scales.
+    `word` is [num_records] int32, and holds the segment's scales from `first_byte` on.
     """
-    NUM_SCALE_WORDS: gl.constexpr = region.scale_bytes // 4
-    words: gl.tuple = (_load_words(scales_ptrs, NUM_SCALE_WORDS, NUM_SCALE_WORDS),)
-    for segment in gl.static_range(NUM_SEGMENTS):
-        words += (_load_segment(data_ptrs, segment, region),)
-    return words
-
-
-@gluon.jit
-def _select_scales(scale_words: gl.tensor, SEGMENT: gl.constexpr, NUM_WORDS: gl.constexpr) -> gl.tensor:
-    """Returns the scale byte for each of a segment's words, as [BLOCK_N, NUM_WORDS] int32."""
-    layout: gl.constexpr = _word_layout(NUM_WORDS // _THREADS_PER_RECORD)
-    NUM_SCALE_WORDS: gl.constexpr = scale_words.shape[1]
-    GROUPS_PER_SEGMENT: gl.constexpr = 4 * NUM_SCALE_WORDS // NUM_SEGMENTS
-    FIRST_GROUP: gl.constexpr = SEGMENT * GROUPS_PER_SEGMENT
-
-    # One word holds all of the segment's scales. A tensor cannot be indexed, so a masked sum selects that word. This
-    # compiles to a choice among the thread's own registers.
-    word_indices = gl.arange(0, NUM_SCALE_WORDS, gl.SliceLayout(0, scale_words.type.layout))
-    word = gl.sum(gl.where(word_indices[None, :] == FIRST_GROUP // 4, scale_words, 0), 1)
+    layout: gl.constexpr = packed.type.layout
+    NUM_WORDS: gl.constexpr = packed.shape[1]
+    WORDS_PER_GROUP: gl.constexpr = NUM_WORDS * NUM_SEGMENTS // region.scale_bytes
     word = gl.convert_layout(word, gl.SliceLayout(1, layout), assert_trivial=True)
-
-    WORDS_PER_GROUP: gl.constexpr = NUM_WORDS // GROUPS_PER_SEGMENT
-    byte_indices = FIRST_GROUP % 4 + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout)) // WORDS_PER_GROUP
+    byte_indices = first_byte + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout)) // WORDS_PER_GROUP
     return (word[:, None] >> (8 * byte_indices[None, :])) & 0xFF
 
 
@@ -142,23 +137,25 @@ def _interleave4(x0: gl.tensor, x1: gl.tensor, x2: gl.tensor, x3: gl.tensor) -> 
 
 
 @gluon.jit
-def dequantize_segment(words: gl.tuple, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
-    """Dequantizes one segment of the result of `load_records` into [BLOCK_N, SEGMENT_DIM] bfloat16.
+def _dequantize(packed: gl.tensor, scale_word: gl.tensor, segment: gl.tensor, region: RegionView) -> gl.tensor:
+    """Dequantizes the words of one segment into [num_records, SEGMENT_DIM] bfloat16.
 
-    The values are 2^KEY_EXPONENT_SHIFT times too small. In each branch, `x[i]` holds value `i` of every word.
+    `scale_word` is [num_records] int32, and is the aligned word that holds the segment's scales. The values come out
+    2^KEY_EXPONENT_SHIFT times too small. In each branch, `x[i]` holds value `i` of every word.
     """
-    scale_words = words[0]
-    packed = words[1 + SEGMENT]
-    if region.format == NVFP4:
+    NUM_WORDS: gl.constexpr = packed.shape[1]
+    first_scale_byte = segment * (region.scale_bytes // NUM_SEGMENTS) % 4
+    if NUM_WORDS == _FP4_WORDS:
         # The scales are FP8 values, and are converted to float32 by shifting their bits too.
-        scales = (_select_scales(scale_words, SEGMENT, _FP4_WORDS) << 20).to(gl.float32, bitcast=True) * 2.0**120
+        scale_bytes = _spread_scales(scale_word, first_scale_byte, packed, region)
+        scales = (scale_bytes << 20).to(gl.float32, bitcast=True) * 2.0**120
         bf16_factors = (scales * 2.0 ** (126 - KEY_EXPONENT_SHIFT)).to(gl.int32, bitcast=True) >> 16
         factors = bf16_factors * 0x0001_0001  # This copies each factor into both halves of its word.
         x = gl.inline_asm_elementwise(
             _DEQUANTIZE_FP4_ASM, "=h," * 8 + "r,r", [packed, factors], dtype=(gl.bfloat16,) * 8, is_pure=True, pack=1
         )
         values = gl.join(_interleave4(x[0], x[2], x[4], x[6]), _interleave4(x[1], x[3], x[5], x[7]))
-    elif region.format == FP8_BF16_ROPE and SEGMENT == _ROPE_SEGMENT:
+    elif NUM_WORDS == _BF16_WORDS:
         # These channels are bfloat16 already, but must be scaled down like the others.
         factors = gl.full_like(packed, (127 - KEY_EXPONENT_SHIFT) * _EXPONENT_TO_BF16X2)
         x = gl.inline_asm_elementwise(
@@ -167,10 +164,64 @@ def dequantize_segment(words: gl.tuple, SEGMENT: gl.constexpr, region: RegionVie
         values = gl.join(x[0], x[1])
     else:
         # The scales are biased exponents.
-        exponents = _select_scales(scale_words, SEGMENT, _FP8_WORDS) + (120 - KEY_EXPONENT_SHIFT)
+        exponents = _spread_scales(scale_word, first_scale_byte, packed, region) + (120 - KEY_EXPONENT_SHIFT)
         factors = exponents * _EXPONENT_TO_BF16X2
         x = gl.inline_asm_elementwise(
             _DEQUANTIZE_FP8_ASM, "=h," * 4 + "r,r", [packed, factors], dtype=(gl.bfloat16,) * 4, is_pure=True, pack=1
         )
         values = _interleave4(x[0], x[1], x[2], x[3])
-    return gl.reshape(values, (BLOCK_N, SEGMENT_DIM))
+    return gl.reshape(values, (packed.shape[0], SEGMENT_DIM))
+
+
+@gluon.jit
+def load_records(data_ptrs: gl.tensor, scales_ptrs: gl.tensor, region: RegionView) -> gl.tuple:
+    """Issues the loads of whole records, from [num_records] pointers. Nothing waits for them until they are used.
+
+    The result is a tuple of [num_records, num_words] int32 tensors: first the scales, and then each segment. All of a
+    record's threads get all of its scales.
+    """
+    NUM_SCALE_WORDS: gl.constexpr = region.scale_bytes // 4
+    words: gl.tuple = (_load_words(scales_ptrs, NUM_SCALE_WORDS, NUM_SCALE_WORDS),)
+    for segment in gl.static_range(NUM_SEGMENTS):
+        words += (_load_values(data_ptrs, segment, segment == _ROPE_SEGMENT, region),)
+    return words
+
+
+@gluon.jit
+def dequantize_segment(words: gl.tuple, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
+    """Dequantizes one segment of the result of `load_records` into [num_records, SEGMENT_DIM] bfloat16."""
+    # One word holds all of the segment's scales. A tensor cannot be indexed, so a masked sum selects that word. This
+    # compiles to a choice among the thread's own registers.
+    scale_words = words[0]
+    NUM_SCALE_WORDS: gl.constexpr = scale_words.shape[1]
+    word_indices = gl.arange(0, NUM_SCALE_WORDS, gl.SliceLayout(0, scale_words.type.layout))
+    is_selected = word_indices[None, :] == SEGMENT * NUM_SCALE_WORDS // NUM_SEGMENTS
+    scale_word = gl.sum(gl.where(is_selected, scale_words, 0), 1)
+    return _dequantize(words[1 + SEGMENT], scale_word, SEGMENT, region)
+
+
+@gluon.jit
+def load_slice(
+    data_ptrs: gl.tensor, scales_ptrs: gl.tensor, slice_idx: gl.tensor, IS_LAST: gl.constexpr, region: RegionView
+) -> gl.tuple:
+    """Issues the loads of one slice of the records, which is the SLICE_DIM channels of two segments.
+
+    IS_LAST tells whether the slice has the RoPE channels. The result holds the words of the two segments, and then the
+    [num_records] words with the scales of each.
+    """
+    NUM_SCALE_WORDS: gl.constexpr = region.scale_bytes // 4
+    low = _load_values(data_ptrs, 2 * slice_idx, False, region)
+    high = _load_values(data_ptrs, 2 * slice_idx + 1, IS_LAST, region)
+    word_ptrs = as_pointer(scales_ptrs, gl.int32) + 2 * slice_idx * NUM_SCALE_WORDS // NUM_SEGMENTS
+    low_scales = gl.load(word_ptrs)
+    high_scales = gl.load(word_ptrs + 1) if NUM_SCALE_WORDS == NUM_SEGMENTS else low_scales
+    return low, high, low_scales, high_scales
+
+
+@gluon.jit
+def dequantize_slice(words: gl.tuple, slice_idx: gl.tensor, region: RegionView) -> tuple[gl.tensor, gl.tensor]:
+    """Dequantizes the result of `load_slice` into two tensors of [num_records, SEGMENT_DIM] bfloat16."""
+    low, high, low_scales, high_scales = words
+    return _dequantize(low, low_scales, 2 * slice_idx, region), _dequantize(
+        high, high_scales, 2 * slice_idx + 1, region
+    )

@@ -1,0 +1,231 @@
+"""Hopper's sparse attention for many tokens: one persistent, warp-specialized Gluon kernel.
+
+Each SM runs one program, which loops over work items. An item is 64 heads of one token. The program has four warpgroups
+of 128 threads, and two buffers for blocks of 64 keys:
+
+* Each of two softmax warpgroups owns one buffer, and takes every second block. It fills the buffer, multiplies the
+  queries with the keys, and writes the block's probabilities to shared memory. While one of them loads keys or computes
+  exponentials, the tensor cores work for the other.
+* Two output warpgroups multiply the probabilities with the keys, which are also the values. The float32 accumulator of
+  [64, 512] is too large for one warpgroup's registers, so each of them has half of the channels.
+
+The softmax warpgroup with an item's last block loads and prepares the next item's queries, since the other one has that
+item's first block. Mbarriers pass the buffers between the warpgroups:
+
+    mbarrier      who arrives                                         who waits
+    q_full        the TMA copy of an item's queries                   the warpgroup that prepares them
+    q_ready       the warpgroup that has prepared them                both softmax warpgroups
+    q_empty       the warpgroup without the item's last block         the warpgroup with it
+    probs_full    a softmax warpgroup                                 both output warpgroups
+    keys_empty    both output warpgroups, for each half of a buffer   the buffer's softmax warpgroup
+
+The probabilities need no "empty" barrier, because they are written only after their buffer of keys has been refilled.
+Shared memory holds the queries (64 KiB), two blocks of keys (128 KiB) and two blocks of probabilities (16 KiB).
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from rorqual.batch.batch import Batch
+from rorqual.device.target import current_target
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_full
+from rorqual.ops.common.launch import launch, pdl_wait
+from rorqual.ops.linear.matmul_loops import ActivationArgs
+from rorqual.ops.sparse_attention.key_spans import (
+    KeySources,
+    find_key_span,
+)
+from rorqual.ops.sparse_attention.reference import SparseAttentionParams
+from rorqual.ops.sparse_attention.sm90_key_table import (
+    fill_key_table,
+    plan_key_table,
+)
+from rorqual.ops.sparse_attention.sm90_layouts import (
+    BLOCK_H,
+    BLOCK_N,
+    HEAD_DIM,
+    LOGITS_LAYOUT,
+    NUM_SLICES,
+    OPERAND_LAYOUT,
+    SLICE_DIM,
+    VECTOR_LAYOUT,
+    result_layout,
+)
+from rorqual.ops.sparse_attention.sm90_output import HeadArgs, load_cos_sin, store_slice
+from rorqual.ops.sparse_attention.sm90_softmax import (
+    add_block,
+    compute_normalizer,
+    start_softmax,
+)
+from rorqual.ops.sparse_attention.sm90_softmax_warpgroups import Buffers, Program, get_token_and_head, softmax_warpgroup
+from rorqual.sizes import cdiv
+
+_ACC_LAYOUT = gl.constexpr(result_layout(SLICE_DIM.value, 4))
+_Q_TMA_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+
+
+@gluon.jit
+def _count_blocks(program: Program, item: gl.tensor) -> gl.tensor:
+    """Returns the number of blocks of keys that an item has. An item past the end counts as the last one."""
+    token, _ = get_token_and_head(program, gl.minimum(item, program.end_item - 1))
+    return find_key_span(program.sources, token, BLOCK_N).num_blocks
+
+
+@gluon.jit
+def _output_warpgroup(program: Program, out: ActivationArgs, LOW_SLICE: gl.constexpr) -> None:
+    """Accumulates probabilities times values for one slice in each half of the channels, and stores the outputs."""
+    HIGH_SLICE: gl.constexpr = LOW_SLICE + NUM_SLICES // 2
+    per_head: gl.constexpr = gl.SliceLayout(1, _ACC_LAYOUT)
+    buffers = program.buffers
+    first_iteration = 0
+    num_blocks = _count_blocks(program, program.start_item + gl.program_id(0))
+    for item in range(program.start_item + gl.program_id(0), program.end_item, gl.num_programs(0)):
+        token, first_head = get_token_and_head(program, item)
+        heads = first_head + gl.arange(0, BLOCK_H, per_head)
+        sinks = gl.load(program.args.sinks_ptr + heads, mask=heads < program.args.num_heads, other=0.0)
+        state = start_softmax(BLOCK_H, per_head)
+        acc_low = gl.zeros((BLOCK_H, SLICE_DIM), gl.float32, _ACC_LAYOUT)
+        acc_high = gl.zeros((BLOCK_H, SLICE_DIM), gl.float32, _ACC_LAYOUT)
+
+        for block in range(num_blocks):
+            iteration = first_iteration + block
+            wait_full(buffers.probs_full, iteration)
+            probs_smem = buffers.probs.index(iteration & 1)
+            values_smem = buffers.keys.index(iteration & 1)
+            block_max = buffers.block_max.index(iteration & 1).load(per_head)
+            block_sum = buffers.block_sum.index(iteration & 1).load(per_head)
+            state, rescale = add_block(state, block_max, block_sum)
+
+            # The second accumulator is rescaled while the first one's matmul runs.
+            values_low = values_smem.slice(LOW_SLICE * SLICE_DIM, SLICE_DIM, dim=1)
+            pending_low = warpgroup_mma(probs_smem, values_low, acc_low * rescale[:, None], is_async=True)
+            values_high = values_smem.slice(HIGH_SLICE * SLICE_DIM, SLICE_DIM, dim=1)
+            pending_high = warpgroup_mma(probs_smem, values_high, acc_high * rescale[:, None], is_async=True)
+            pending_low = warpgroup_mma_wait(1, deps=[pending_low])
+            arrive(buffers.keys_empty[0], iteration)
+            acc_low, acc_high = warpgroup_mma_wait(0, deps=[pending_low, pending_high])
+            arrive(buffers.keys_empty[1], iteration)
+
+        # Triton 3.6 would drop a carried `num_blocks` whose only use is as a loop's bound.
+        first_iteration += num_blocks
+        normalizer = compute_normalizer(state, sinks)[:, None]
+        low = (acc_low * normalizer).to(gl.bfloat16)
+        high = (acc_high * normalizer).to(gl.bfloat16)
+        num_blocks = _count_blocks(program, item + gl.num_programs(0))
+        cos_sin = load_cos_sin(program.args, token, LOGITS_LAYOUT) if HIGH_SLICE == NUM_SLICES - 1 else None
+        store_slice(low, None, out, token, first_head, LOW_SLICE, program.args.num_heads)
+        store_slice(high, cos_sin, out, token, first_head, HIGH_SLICE, program.args.num_heads)
+
+
+@gluon.jit
+def _run_warpgroups(
+    program: Program,
+    q_ptr: gl.tensor,
+    out: ActivationArgs,
+    key_table_ptr: gl.tensor | None,
+    base_rows_ptr: gl.tensor | None,
+) -> None:
+    # The first warpgroup runs on the kernel's own four warps, and gets the registers that the others leave.
+    gl.warp_specialize(
+        [
+            (softmax_warpgroup, (program, q_ptr, key_table_ptr, base_rows_ptr, 0)),
+            (softmax_warpgroup, (program, q_ptr, key_table_ptr, base_rows_ptr, 1)),
+            (_output_warpgroup, (program, out, 0)),
+            (_output_warpgroup, (program, out, 1)),
+        ],
+        worker_num_warps=[4, 4, 4],
+        worker_num_regs=[96, 160, 160],
+    )
+
+
+@gluon.jit(do_not_specialize=["start_item", "end_item"])
+def _sparse_attention_sm90_kernel(
+    q_desc: tma.tensor_descriptor,  # The TMA descriptor of the queries.
+    q_ptr: gl.tensor,  # [num_tokens, num_heads, HEAD_DIM] bfloat16
+    sources: KeySources,
+    args: HeadArgs,
+    out: ActivationArgs,  # [num_tokens, num_heads * HEAD_DIM] bfloat16 or FP8
+    key_table_ptr: gl.tensor | None,  # [num_rows, HEAD_DIM] bfloat16
+    base_rows_ptr: gl.tensor | None,  # [num_tokens] int32
+    start_item: int,
+    end_item: int,
+) -> None:
+    """Programs take the work items in [start_item, end_item) round-robin. The grid has at most one program per SM."""
+    buffers = Buffers(
+        q=gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, HEAD_DIM], OPERAND_LAYOUT),
+        logit_scale=gl.allocate_shared_memory(gl.float32, [BLOCK_H], VECTOR_LAYOUT),
+        keys=gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK_N, HEAD_DIM], OPERAND_LAYOUT),
+        probs=gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK_H, BLOCK_N], OPERAND_LAYOUT),
+        block_max=gl.allocate_shared_memory(gl.float32, [2, BLOCK_H], VECTOR_LAYOUT),
+        block_sum=gl.allocate_shared_memory(gl.float32, [2, BLOCK_H], VECTOR_LAYOUT),
+        q_full=allocate_mbarriers(1, 1),
+        q_ready=allocate_mbarriers(1, 1),
+        q_empty=allocate_mbarriers(1, 1),
+        probs_full=allocate_mbarriers(2, 1),
+        keys_empty=(allocate_mbarriers(2, 2), allocate_mbarriers(2, 2)),
+    )
+    fence_async_shared()  # The mbarriers must be initialized before TMA uses one.
+    pdl_wait()
+    # The tuple is built inside the call, because assigning it to a name would turn its constexprs into tensors.
+    _run_warpgroups(
+        Program(
+            q_desc=q_desc,
+            sources=sources,
+            args=args,
+            start_item=start_item,
+            end_item=end_item,
+            buffers=buffers,
+            items_per_token=(args.num_heads + BLOCK_H - 1) // BLOCK_H,
+        ),
+        q_ptr,
+        out,
+        key_table_ptr,
+        base_rows_ptr,
+    )
+
+
+def launch_one_stage(
+    q: Tensor, sources: KeySources, args: HeadArgs, out: ActivationArgs, layer: SparseAttentionParams, batch: Batch
+) -> None:
+    """Computes the attention of all tokens. If the prefills use the key table, the decodes are launched apart."""
+    num_tokens, num_heads, _ = q.shape
+    items_per_token = cdiv(num_heads, BLOCK_H.value)
+    q_desc = TensorDescriptor.from_tensor(q, [1, BLOCK_H.value, HEAD_DIM.value], _Q_TMA_LAYOUT)
+
+    def launch_tokens(start: int, end: int, key_table: Tensor | None = None, base_rows: Tensor | None = None) -> None:
+        if start >= end:
+            return
+        start_item = start * items_per_token
+        end_item = end * items_per_token
+        launch(
+            _sparse_attention_sm90_kernel,
+            (min(end_item - start_item, current_target().num_sms),),
+            q_desc,
+            q,
+            sources,
+            args,
+            out,
+            key_table,
+            base_rows,
+            start_item,
+            end_item,
+            maxnreg=128,  # The program's 512 threads then take all of an SM's registers.
+        )
+
+    plan = plan_key_table(layer, batch)
+    if plan is None:
+        launch_tokens(0, num_tokens)
+        return
+
+    key_table = batch.workspace.view(q.dtype)
+    fill_key_table(key_table, sources, plan)
+    launch_tokens(0, plan.first_prefill_token)
+    launch_tokens(plan.first_prefill_token, num_tokens, key_table, plan.base_rows)

@@ -1,0 +1,135 @@
+"""The arithmetic of the softmax, which all of Hopper's attention kernels share so that they give the same bits.
+
+A block's probabilities are relative to that block's own largest logit, and not to a running maximum as in
+FlashAttention. They therefore depend on no other block, and any program can compute them. The accumulator makes up for
+this: before a block is added, it is rescaled from the previous block's maximum to the new one's, which may be lower.
+
+Logits are in units of log2, so that the exponentials are `exp2`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from rorqual.ops.common.barriers import sync_warps
+from rorqual.ops.common.gluon_compat import reinterpret
+from rorqual.ops.sparse_attention.key_spans import INITIAL_MAX_LOGIT, LOG2_E
+from rorqual.ops.sparse_attention.sm90_layouts import (
+    BLOCK_H,
+    BLOCK_N,
+    HEAD_DIM,
+    LOGITS_LAYOUT,
+    NOPE_DIM,
+    OPERAND_LAYOUT,
+    ROPE_DIM,
+    ROW_LAYOUT,
+)
+from rorqual.ops.sparse_attention.sm90_output import apply_rope
+from rorqual.ops.sparse_attention.sm90_records import KEY_EXPONENT_SHIFT
+
+# The dequantized keys are too small by this factor.
+_KEY_CORRECTION = gl.constexpr(2.0**KEY_EXPONENT_SHIFT.value)
+# A block whose maximum is further below the running maximum than this counts as if it were only this far below, so that
+# rescaling cannot overflow. Its keys then weigh up to 2^-40 of the heaviest key, which float32 sums do not resolve.
+_MAX_LOGIT_DROP = gl.constexpr(40.0)
+
+
+class SoftmaxState(NamedTuple):
+    """The running state of the softmax. Each field is [num_heads] float32."""
+
+    max_logit: gl.tensor
+    base_logit: gl.tensor  # The accumulator and `exp_sum` are relative to this.
+    exp_sum: gl.tensor
+
+
+@gluon.jit
+def start_softmax(NUM_HEADS: gl.constexpr, layout: gl.constexpr) -> SoftmaxState:
+    """Returns the state before the first block."""
+    lowest = gl.full((NUM_HEADS,), INITIAL_MAX_LOGIT, gl.float32, layout)
+    return SoftmaxState(max_logit=lowest, base_logit=lowest, exp_sum=gl.zeros_like(lowest))
+
+
+@gluon.jit
+def add_block(state: SoftmaxState, block_max: gl.tensor, block_sum: gl.tensor) -> tuple[SoftmaxState, gl.tensor]:
+    """Returns the state after a block, and the factor that the accumulator needs before the block is added to it."""
+    max_logit = gl.maximum(state.max_logit, block_max)
+    base_logit = gl.maximum(block_max, max_logit - _MAX_LOGIT_DROP)
+    rescale = gl.exp2(state.base_logit - base_logit)
+    exp_sum = gl.fma(state.exp_sum, rescale, block_sum)
+    return SoftmaxState(max_logit=max_logit, base_logit=base_logit, exp_sum=exp_sum), rescale
+
+
+@gluon.jit
+def compute_normalizer(state: SoftmaxState, sinks: gl.tensor) -> gl.tensor:
+    """Returns the factor that turns the accumulator into the output. It is 0 for a token without keys."""
+    sink_logits = gl.fma(sinks, gl.full_like(sinks, LOG2_E), -state.base_logit)
+    return _KEY_CORRECTION / (state.exp_sum + gl.exp2(sink_logits))
+
+
+@gluon.jit
+def opaque_zero(counter: gl.tensor) -> gl.tensor:
+    """Returns 0 in a way that the compiler cannot see through, given a loop's counter.
+
+    It would otherwise hoist all addresses in a fixed buffer out of the loop, such as a matmul's 32 WGMMA descriptors,
+    and run out of registers.
+    """
+    return counter >> 30
+
+
+@gluon.jit
+def make_opaque_alias(q_smem: gl.shared_memory_descriptor, counter: gl.tensor) -> gl.shared_memory_descriptor:
+    """Returns the same shared memory, at an address that depends on `opaque_zero`."""
+    return reinterpret(q_smem, gl.bfloat16, [1, BLOCK_H, HEAD_DIM], OPERAND_LAYOUT).index(opaque_zero(counter))
+
+
+@gluon.jit
+def prepare_queries(
+    q_smem: gl.shared_memory_descriptor, cos_sin: gl.tensor, token: gl.tensor, Q_NORM_EPS: gl.constexpr
+) -> gl.tensor:
+    """Applies RoPE to the queries in place, and returns the factor for each head's logits as [BLOCK_H] float32.
+
+    The queries' norm has no weight, so it can scale the logits instead of the queries. The fastest way to get the sums
+    of squares is to compute `q @ q.T` on the tensor cores, and to take its diagonal.
+    """
+    q_rope_smem = q_smem.slice(NOPE_DIM, ROPE_DIM, dim=1)
+    q_rope_smem.store(apply_rope(q_rope_smem.load(ROW_LAYOUT), cos_sin, SIGN=1))
+    fence_async_shared()  # This makes the stores visible to WGMMA's asynchronous reads.
+    sync_warps()
+
+    per_head: gl.constexpr = gl.SliceLayout(1, LOGITS_LAYOUT)
+    logit_scale = gl.full((BLOCK_H,), HEAD_DIM**-0.5 * LOG2_E * _KEY_CORRECTION, gl.float32, per_head)
+    if Q_NORM_EPS > 0:
+        q_alias = make_opaque_alias(q_smem, token)
+        gram = gl.zeros((BLOCK_H, BLOCK_H), gl.float32, LOGITS_LAYOUT)
+        gram = warpgroup_mma(q_alias, q_alias.permute((1, 0)), gram, use_acc=False)
+        rows = gl.arange(0, BLOCK_H, per_head)[:, None]
+        columns = gl.arange(0, BLOCK_H, gl.SliceLayout(0, LOGITS_LAYOUT))[None, :]
+        sum_of_squares = gl.sum(gl.where(rows == columns, gram, 0.0), 1)
+        # Dividing by a power of two is exact, so it does not matter whether the compiler fuses it with the addition.
+        logit_scale *= gl.rsqrt(sum_of_squares * (1 / HEAD_DIM) + Q_NORM_EPS)
+    return logit_scale
+
+
+@gluon.jit
+def compute_logits(q_smem: gl.shared_memory_descriptor, keys_smem: gl.shared_memory_descriptor) -> gl.tensor:
+    """Multiplies the queries with a block of keys, into unscaled [BLOCK_H, BLOCK_N] float32 logits."""
+    fence_async_shared()  # This makes the producer's stores visible to WGMMA's asynchronous reads.
+    logits = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, LOGITS_LAYOUT)
+    return warpgroup_mma(q_smem, keys_smem.permute((1, 0)), logits, use_acc=False)
+
+
+@gluon.jit
+def compute_probs(
+    logits: gl.tensor, logit_scale: gl.tensor, num_valid_keys: gl.tensor
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Returns a block's [BLOCK_H, BLOCK_N] bfloat16 probabilities, and each head's largest logit and their sum."""
+    if num_valid_keys < BLOCK_N:
+        key_offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LOGITS_LAYOUT))
+        logits = gl.where(key_offsets[None, :] < num_valid_keys, logits, -float("inf"))
+    block_max = gl.max(logits, 1) * logit_scale
+    scales = logit_scale[:, None].broadcast_to(BLOCK_H, BLOCK_N)
+    offsets = (-block_max)[:, None].broadcast_to(BLOCK_H, BLOCK_N)
+    probs = gl.exp2(gl.fma(logits, scales, offsets))
+    return probs.to(gl.bfloat16), block_max, gl.sum(probs, 1)
