@@ -75,7 +75,7 @@ class LatentAttention:
         )
 
     def __call__(self, x: LinearInput, start_indexer: StartIndexer | None, cos_sin: Tensor, batch: Batch) -> Tensor:
-        """Attends, and then adds the tokens to the sliding window.
+        """Attends, and adds the tokens to the sliding window.
 
         `x` and the result are [num_tokens, hidden_size]. `cos_sin` is [num_tokens, rope_dim / 2, 2] float32.
         """
@@ -106,7 +106,7 @@ class LatentAttention:
             write_task = SideStreamTask(lambda: write_ring(new_records, window_region, batch.unsharded), num_tokens)
         if isinstance(heads, Fp8Activations) and self.wo_a.scales is None:
             heads = heads.float().to(heads.dtype)  # This checkpoint has left `wo_a` unquantized.
-        output = grouped_linear(heads, self.wo_a)
+        output = grouped_linear(heads, self.wo_a, fp8_group_size=self.wo_b.block_size)
         del heads
         output = linear(output, self.wo_b)
         if write_task:

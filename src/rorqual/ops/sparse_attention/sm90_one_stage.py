@@ -32,11 +32,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.batch.batch import Batch
 from rorqual.device.target import current_target
 from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_full
+from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs
 from rorqual.ops.sparse_attention.key_spans import (
