@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.prompt_stall import measure_beside_streams, time_prompt_s
 from benchmarks.results import Results
 from benchmarks.timed_engine import TimedEngine, start_core
 from rorqual.cli.flags import add_engine_flags, parse_size_flag
@@ -45,6 +46,10 @@ class TableFile:
 
     def map_pages(self) -> None:
         """Touches every page, as a server will have done after it has run for a while."""
+        # The mapping does not read ahead, so it would take an evicted file in one page at a time.
+        self._file.seek(0)
+        while self._file.read(1 << 24):
+            pass
         self.table.data.ravel()[:: mmap.PAGESIZE].max()
 
     def unmap_pages(self) -> None:
@@ -120,7 +125,7 @@ def measure_decodes(
 
 
 def measure_prompt(engine: TimedEngine, files: list[TableFile], results: Results) -> None:
-    """Times the gather for one full chunk of a prompt, first from the disk and then again from memory."""
+    """Times the gather for one full chunk, from the disk and then from memory, and a cold prompt beside a stream."""
     prefetcher = engine.core.runner.prefetcher
     assert prefetcher is not None
     num_tokens = engine.core.resolved_config.max_num_batched_tokens
@@ -131,3 +136,10 @@ def measure_prompt(engine: TimedEngine, files: list[TableFile], results: Results
         start_s = time.perf_counter()
         prefetcher.fetch([chunk])
         results.add(case=f"prompt of {num_tokens}, {case}", gather_ms=(time.perf_counter() - start_s) * 1e3)
+
+    for file in files:
+        file.evict()
+    alone_s = time_prompt_s(engine, num_tokens)
+    for file in files:
+        file.evict()
+    measure_beside_streams(engine, num_tokens, num_streams=1, alone_s=alone_s, results=results)
