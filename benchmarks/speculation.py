@@ -133,6 +133,7 @@ def synthetic_routing(mode: str) -> Iterator[None]:
     def route_and_warm_up(runner: ModelRunner) -> None:
         config = runner.resolved_config
         routing = SyntheticRouting(runner, mode, has_random_weights=True, seed=0)
+        routing.start_case("speculation")  # The model's layers then route alike with and without a drafter.
         routing.apply(routing.sample(config.max_num_batched_tokens, config.max_num_seqs))
         warm_up_runner(runner)
 

@@ -35,6 +35,7 @@ class Costs(NamedTuple):
 COSTS = {
     "cheap": Costs(drafter=0.01, per_draft=0.03),
     "dspark": Costs(drafter=0.2, per_draft=0.16),
+    "large-drafter": Costs(drafter=0.85, per_draft=0.08),  # One draft loses even with good acceptance.
     "middling-batch": Costs(drafter=0.15, per_draft=0.4),
     "offloaded": Costs(drafter=0.1, per_draft=0.9),
 }

@@ -24,9 +24,11 @@ from rorqual.scheduler.output import ChunkOutput, ScheduledChunk
 
 # Each step adds this much to the balance, so this is the share of the time that useless drafts take.
 _ALLOWANCE = 0.008
-_INITIAL_BALANCE = 1.0
-# This carries drafting through a run of bad luck, and is the most that is lost when drafts stop being accepted.
-_MAX_BALANCE = 6.0
+# This carries drafting through a run of bad luck. With the debt, it is the most that is lost when acceptance collapses.
+_MAX_BALANCE = 4.0
+# Drafting may go this far into debt while the estimates promise this speed-up. A few drafts may lose where more gain.
+_MAX_DEBT = 2.0
+_MIN_PROMISED_SPEEDUP = 1.05
 # A timed step with drafts is charged this much more, so that an error in the plain time cannot hide a steady loss.
 _TIMING_MARGIN = 0.03
 
@@ -181,7 +183,7 @@ class DraftLengthPolicy:
         self._acceptance = _AcceptanceRates(max_num_drafts)
         self._costs = _DraftCosts()
         self._plain_times: defaultdict[int, _PlainTimes] = defaultdict(_PlainTimes)
-        self._balance = _INITIAL_BALANCE
+        self._balance = _ALLOWANCE
 
         self._num_drafts = 0  # The latest choice.
         self._num_steps = 0  # Only steps that sample are counted.
@@ -260,9 +262,13 @@ class DraftLengthPolicy:
         return cost + _TIMING_MARGIN
 
     def _choose(self, num_seqs: int) -> None:
-        is_plain = self._suspend_for_plain_time(num_seqs) or self._balance <= 0
-        self._num_drafts = 0 if is_plain else self._select_length(num_seqs)
-        self._next_choice_step = self._num_steps + (1 if is_plain else _STEPS_PER_CHOICE)
+        self._num_drafts = 0
+        if not self._suspend_for_plain_time(num_seqs) and self._balance > -_MAX_DEBT:
+            speedups = self._estimate_speedups(num_seqs)
+            is_promising = max(speedups) >= _MIN_PROMISED_SPEEDUP and self._costs.find_longest_known(num_seqs) > 0
+            if self._balance > 0 or is_promising:
+                self._num_drafts = self._select_length(speedups)
+        self._next_choice_step = self._num_steps + (_STEPS_PER_CHOICE if self._num_drafts else 1)
 
     def _suspend_for_plain_time(self, num_seqs: int) -> bool:
         """Returns whether the next step should go without drafts, because the time of a plain step is not known."""
@@ -276,20 +282,24 @@ class DraftLengthPolicy:
             return True
         return steps_since_start < _MAX_SUSPENSION_LEN
 
-    def _select_length(self, num_seqs: int) -> int:
-        """Returns the length above 0 that promises the most tokens per second, or at times a neighbor of it."""
+    def _estimate_speedups(self, num_seqs: int) -> list[float]:
+        """Returns the speed-ups over plain steps that the first few of `_lengths` promise."""
         # Many drafts may cost several steps, so the length climbs only one place beyond those that have been timed.
         num_candidates = bisect_right(self._lengths, self._costs.find_longest_known(num_seqs)) + 1
-        lengths = self._lengths[:num_candidates]
         gains = self._acceptance.estimate_gains()
-        speedups = [(1 + gains[length]) / (1 + self._costs.estimate(num_seqs, length)) for length in lengths]
-        index = speedups.index(max(speedups))
+        return [
+            (1 + gains[length]) / (1 + self._costs.estimate(num_seqs, length))
+            for length in self._lengths[:num_candidates]
+        ]
 
+    def _select_length(self, speedups: list[float]) -> int:
+        """Returns the length with the best speed-up, or at times a neighbor of it."""
+        index = speedups.index(max(speedups))
         self._num_drafting_choices += 1
         num_explorations, remainder = divmod(self._num_drafting_choices, _EXPLORATION_INTERVAL)
         if remainder == 0:
             index += 1 if num_explorations % 2 else -1
-        return lengths[min(max(index, 0), len(lengths) - 1)]
+        return self._lengths[min(max(index, 0), len(speedups) - 1)]
 
     def _get_plain_times(self, num_seqs: int) -> _PlainTimes:
         return self._plain_times[_classify(num_seqs, _PLAIN_CLASSES_PER_DOUBLING)]
