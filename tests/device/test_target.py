@@ -1,14 +1,15 @@
 """The capabilities of each GPU architecture, and the choice of the target that launchers see."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from rorqual.device.target import INTERPRETER, Target, current_target, query_target, use_target
+from rorqual.device.target import INTERPRETER, Target, can_access_gpu, current_target, query_target, use_target
 from tests.support.fake_gpu import fake_gpus, make_gpu
 
-FEATURES = ("is_hopper", "has_fp8", "has_fp4", "has_pdl", "has_cublas_block_scaling")
+FEATURES = ("is_hopper", "has_fp8", "has_fp4", "has_tcgen05", "has_pdl")
 
 
 @pytest.mark.parametrize(
@@ -17,26 +18,33 @@ FEATURES = ("is_hopper", "has_fp8", "has_fp4", "has_pdl", "has_cublas_block_scal
         ((8, 0), 163, set()),
         ((8, 6), 99, set()),
         ((8, 9), 99, {"has_fp8"}),
-        ((9, 0), 227, {"is_hopper", "has_fp8", "has_pdl", "has_cublas_block_scaling"}),
-        ((10, 0), 227, {"has_fp8", "has_fp4", "has_pdl"}),
+        ((9, 0), 227, {"is_hopper", "has_fp8", "has_pdl"}),
+        ((10, 0), 227, {"has_fp8", "has_fp4", "has_tcgen05", "has_pdl"}),
         ((12, 0), 99, {"has_fp8", "has_fp4", "has_pdl"}),
     ],
 )
 def test_capabilities_follow_the_architecture(capability, shared_memory_kib, features):
-    target = Target(capability, cuda_version="13.0")
+    target = Target(capability)
     assert target.shared_memory_bytes == shared_memory_kib * 1024
     assert {name for name in FEATURES if getattr(target, name)} == features
-
-
-@pytest.mark.parametrize(("cuda_version", "expected"), [("12.8", False), ("12.9", True), ("12.10", True), (None, True)])
-def test_cublas_block_scaling_needs_cuda_12_9(cuda_version, expected):
-    assert Target((9, 0), cuda_version=cuda_version).has_cublas_block_scaling == expected
 
 
 def test_each_gpu_is_queried_by_its_index(monkeypatch):
     fake_gpus(monkeypatch, make_gpu(), make_gpu("GB10", (12, 1), integrated=True))
     assert query_target(0) == Target((9, 0), name="H100")
     assert query_target(torch.device("cuda", 1)) == Target((12, 1), name="GB10", is_integrated=True)
+
+
+def test_the_number_of_sms_is_the_devices_own(monkeypatch):
+    fake_gpus(monkeypatch, dataclasses.replace(make_gpu(), multi_processor_count=48))
+    assert query_target(0).num_sms == 48
+
+
+def test_a_gpu_can_access_itself_and_its_visible_peers(monkeypatch):
+    fake_gpus(monkeypatch, *[SimpleNamespace(uuid=f"gpu-{index}") for index in range(3)])
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda device, peer: (device, peer) == (1, 2))
+    accessible = [can_access_gpu(torch.device("cuda", 1), f"gpu-{index}") for index in range(4)]
+    assert accessible == [False, True, True, False]
 
 
 def test_a_rocm_build_of_torch_means_another_vendor(monkeypatch):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.models.loader import ModelLoader
+from rorqual.ops.collectives import reduce_scatter
 from rorqual.parallel.mesh import Mesh, create_nccl_group
 from rorqual.runner.startup import load_runner
 from tests.support.checkpoints import speculative_options, write_llama
@@ -274,6 +275,6 @@ def test_cuda_graphs_capture_nccl_collectives(drafted, monkeypatch):
     assert set(core.runner.num_steps_by_mode) == {"full", "piecewise"}
 
     x = torch.arange(6.0, device="cuda").view(3, 2)
-    assert torch.equal(group.reduce_scatter(x), x)
+    assert torch.equal(reduce_scatter(x, mesh), x)
     core.close()
     mesh.abort()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
@@ -12,8 +11,6 @@ MIN_FP8_CAPABILITY = (8, 9)
 # The limit on the shared memory of one program (thread block), by compute capability. Other GPUs get the default.
 _SHARED_MEMORY_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227, (11, 0): 227}
 _DEFAULT_SHARED_MEMORY_KIB = 99
-
-_MIN_BLOCK_SCALING_CUDA = (12, 9)
 
 _H100_SMS = 132
 
@@ -28,7 +25,6 @@ class Target:
     is_integrated: bool = False  # An integrated GPU shares the host's memory.
     # Launchers size their grids with this. It may decide which program computes a sum, but never the sum's order.
     num_sms: int = _H100_SMS
-    cuda_version: str | None = torch.version.cuda  # It is None in a build of torch without CUDA.
 
     @property
     def is_hopper(self) -> bool:
@@ -59,11 +55,6 @@ class Target:
     def has_pdl(self) -> bool:
         """Tells whether a kernel can start before the previous one has ended (programmatic dependent launch)."""
         return self.compute_capability >= (9, 0)
-
-    @property
-    def has_cublas_block_scaling(self) -> bool:
-        """Tells whether cuBLAS multiplies FP8 matrices that have one scale for each 128 x 128 block."""
-        return self.is_hopper and _supports_block_scaling(self.cuda_version)
 
 
 # Triton's interpreter runs the portable kernels on a CPU, and has none of the optional features.
@@ -120,11 +111,3 @@ def use_target(target: Target) -> Iterator[None]:
         yield
     finally:
         _current_target = previous
-
-
-@cache
-def _supports_block_scaling(cuda_version: str | None) -> bool:
-    # A build of torch without CUDA only compiles kernels and never calls cuBLAS, so it acts as a recent version.
-    if cuda_version is None:
-        return True
-    return tuple(map(int, cuda_version.split("."))) >= _MIN_BLOCK_SCALING_CUDA

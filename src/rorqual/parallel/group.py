@@ -62,14 +62,6 @@ class Group:
         self._wait(self.backend.alltoall_base(out, x, [], []))  # Without lists of sizes, the rows are equally long.
         return out
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        """Sums the ranks' [size * n, ...] tensors, and returns this rank's [n, ...] of the sum. It may overwrite x."""
-        if not self.uses_nccl:
-            return self.all_reduce(x).chunk(self.size)[self.rank]
-        out = torch.empty_like(x[: len(x) // self.size])
-        self.backend._reduce_scatter_base(out, x).wait()
-        return out
-
     def abort(self) -> None:
         """Makes the collective in progress fail. Any thread may call it."""
         # Another thread may close the group meanwhile, so the attribute is read only once.

@@ -21,8 +21,6 @@ from rorqual.device.target import current_target
 from rorqual.errors import ConfigError
 from rorqual.ops.common.descriptors import TensorDescriptor
 
-# Grids are sized for the SMs of an H100. This is a constant, so that every GPU splits a sum the same way.
-SPLIT_SMS = 132
 # Triton's interpreter runs neither inline assembly nor Gluon.
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
