@@ -1,73 +1,16 @@
-"""Builds routed experts with random weights, and runs them through the launchers as the MoE layer does."""
+"""Sizes an expert cache for a test's checkpoint."""
 
-from typing import NamedTuple
-
-import torch
-
-from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.common.formats import FP4_GROUP_SIZE
-from rorqual.ops.linear import LinearWeight, quantize_activations, repack_fp4_weight, stack_weights
-from rorqual.ops.moe import group_by_expert, moe_matmul, quantize_rows, swiglu
-from tests.support.driving import DEVICE
-
-SWIGLU_LIMIT = 10.0
-FP8_BLOCK_SIZE = 128
+from rorqual.checkpoint.routed_experts import find_cacheable_layers
+from rorqual.config import EngineConfig
+from rorqual.models.loader import ModelLoader
 
 
-class Experts(NamedTuple):
-    w13: LinearWeight
-    w2: LinearWeight
+def expert_cache_options(folder, num_layers, float_bytes=4, **options):
+    """Returns the engine options with an expert cache that holds as many experts as `num_layers` layers have.
 
-
-def run_launcher(operation, *args, **kwargs):
-    """Runs an operation's launcher, even on CPU tensors."""
-    return find_launcher(operation.__wrapped__)(*args, **kwargs)
-
-
-def random_matrix(weight_format, out_features, in_features, dtype):
-    """Returns a matrix in the format "fp4", "wide fp4", "fp8" or "float", whose scales vary."""
-    if weight_format == "float":
-        return LinearWeight((torch.randn(out_features, in_features, device=DEVICE) / in_features**0.5).to(dtype))
-    if weight_format == "fp8":
-        values = (torch.randn(out_features, in_features, device=DEVICE) * 80).clamp(-448, 448)
-        scales_shape = (out_features // FP8_BLOCK_SIZE, in_features // FP8_BLOCK_SIZE)
-        scales = torch.randint(-13, -10, scales_shape, device=DEVICE).float().exp2()
-        return LinearWeight(values.to(torch.float8_e4m3fn), scales)
-
-    packed = torch.randint(256, (out_features, in_features // 2), dtype=torch.uint8, device=DEVICE)
-    min_exponent = 100 if weight_format == "wide fp4" else 118
-    exponents_shape = (out_features, in_features // FP4_GROUP_SIZE)
-    exponents = torch.randint(min_exponent, 122, exponents_shape, dtype=torch.uint8, device=DEVICE)
-    return repack_fp4_weight(packed, exponents)
-
-
-def random_experts(weight_format, num_experts, hidden_size, intermediate_size, dtype):
-    def random_stack(out_features, in_features):
-        matrices = (random_matrix(weight_format, out_features, in_features, dtype) for _ in range(num_experts))
-        return stack_weights(matrices, num_experts)
-
-    return Experts(random_stack(2 * intermediate_size, hidden_size), random_stack(hidden_size, intermediate_size))
-
-
-def run_experts(experts, x, topk_indices, topk_weights, slot_maps=(None,)):
-    """Returns each assignment's [num_tokens, top_k, hidden_size] output, after one pass for each slot map."""
-    w13, w2 = experts
-    if w13.is_fp4:
-        expert_input = run_launcher(quantize_rows, x)
-        fp8_group_size = w13.out_features // 2
-    elif w13.scales is not None:
-        expert_input = run_launcher(quantize_activations, x, FP8_BLOCK_SIZE)
-        fp8_group_size = FP8_BLOCK_SIZE
-    else:
-        expert_input = x
-        fp8_group_size = 0
-
-    num_experts = len(w13.values if slot_maps[0] is None else slot_maps[0])
-    assignments = run_launcher(group_by_expert, topk_indices, num_experts)
-    out = None
-    for slot_map in slot_maps:
-        pass_assignments = assignments._replace(slot_map=slot_map)
-        gate_up = run_launcher(moe_matmul, expert_input, w13, pass_assignments)
-        hidden = run_launcher(swiglu, gate_up, SWIGLU_LIMIT, topk_weights, fp8_group_size)
-        out = run_launcher(moe_matmul, hidden, w2, pass_assignments, out)
-    return out.view(*topk_indices.shape, -1)
+    The number may be fractional, and 1 is the smallest that the engine accepts.
+    """
+    loader = ModelLoader(EngineConfig(model=str(folder), **options), folder)
+    largest_layer = max(find_cacheable_layers(loader.manifest, float_bytes), key=lambda layer: layer.num_experts)
+    num_slots = int(num_layers * largest_layer.num_experts)
+    return options | {"expert_cache_bytes": num_slots * largest_layer.expert_bytes}

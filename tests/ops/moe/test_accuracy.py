@@ -13,7 +13,7 @@ from rorqual.ops.common.formats import FP4_GROUP_SIZE, Fp8Activations
 from rorqual.ops.linear import repack_fp4_weight, stack_weights
 from rorqual.ops.moe import swiglu
 from tests.support.driving import DEVICE
-from tests.support.experts import SWIGLU_LIMIT, Experts, run_experts
+from tests.support.random_experts import SWIGLU_LIMIT, Experts, run_experts
 
 pytestmark = [pytest.mark.external, pytest.mark.gpu]
 

@@ -12,7 +12,7 @@ from rorqual.device.target import Target, current_target, use_target
 from rorqual.offload.experts.cache import _view_slots_as_weights
 from rorqual.ops.moe import Router, route
 from tests.support.driving import DEVICE
-from tests.support.experts import Experts, random_experts, run_experts, run_launcher
+from tests.support.random_experts import Experts, random_experts, run_experts, run_launcher
 
 TOP_K = 2
 

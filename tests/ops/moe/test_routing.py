@@ -9,7 +9,7 @@ from rorqual.ops.common.dispatch import find_launcher
 from rorqual.ops.moe import Router, route
 from tests.support.checks.moe import check_route
 from tests.support.driving import DEVICE
-from tests.support.experts import run_launcher
+from tests.support.random_experts import run_launcher
 
 NUM_EXPERTS = 160
 TOP_K = 6

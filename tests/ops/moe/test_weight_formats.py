@@ -11,7 +11,7 @@ from rorqual.ops.linear import FP4_MAX_SCALE_SHIFT, quantize_activations, repack
 from rorqual.ops.moe import group_by_expert, moe_matmul, quantize_rows
 from tests.support.checkpoints import QUANTIZED, write_deepseek
 from tests.support.driving import DEVICE, start_engine
-from tests.support.experts import random_matrix, run_launcher
+from tests.support.random_experts import random_matrix, run_launcher
 from tests.support.tolerances import assert_rows_close
 
 
