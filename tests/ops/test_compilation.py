@@ -244,6 +244,11 @@ PDL_CASES = {
     "a store first": ([STORE, WAIT], True),
     "an atomic first": (["%0 = tt.atomic_rmw add, relaxed, gpu, %out, %x", WAIT], True),
     "a wait in a branch": (["scf.if %condition {", f"  {WAIT}", "}", STORE], True),
+    "a wait in each partition": (
+        ["default {", f"  {WAIT}", f"  {STORE}", "}", "partition0() {", f"  {WAIT}", "}"],
+        False,
+    ),
+    "a wait in another partition": (["default {", f"  {WAIT}", "}", "partition0() {", f"  {STORE}", "}"], True),
     "no wait": ([STORE], True),
 }
 

@@ -13,17 +13,28 @@ _FUNCTION_BODY_INDENT = 4
 def stores_before_pdl_wait(ttgir):
     """Returns whether a kernel may write global memory before it has waited, given its TritonGPU IR.
 
-    The IR is used instead of the PTX because its control flow is structured: if the wait is in no branch or loop, then
-    everything that follows it in the text also runs after it. A wait in a branch or a loop may be skipped, and does not
-    count.
+    The IR is used instead of the PTX because its control flow is structured. A wait covers the rest of its region, such
+    as a branch, a loop's body or a warp-specialized partition, and the regions nested there.
     """
+    wait_indent = None  # The indentation of the wait that covers this line, if any does.
+    is_wait_in_entry_block = False
     in_entry_block = True
     for line in ttgir.splitlines():
-        if _GLOBAL_STORE.search(line):
+        text = line.lstrip()
+        indent = len(line) - len(text)
+        if text.startswith("^bb"):
+            # An early return makes such blocks. Only the entry block runs before all of them.
+            if indent < _FUNCTION_BODY_INDENT:
+                in_entry_block = False
+                if not is_wait_in_entry_block:
+                    wait_indent = None
+            continue
+
+        if wait_indent is not None and indent < wait_indent:
+            wait_indent = None
+        if wait_indent is None and _WAIT.search(line):
+            wait_indent = indent
+            is_wait_in_entry_block = in_entry_block
+        if wait_indent is None and _GLOBAL_STORE.search(line):
             return True
-        indent = len(line) - len(line.lstrip())
-        if indent < _FUNCTION_BODY_INDENT and line.lstrip().startswith("^bb"):  # An early return makes such blocks.
-            in_entry_block = False
-        if _WAIT.search(line) and indent == _FUNCTION_BODY_INDENT and in_entry_block:
-            return False
     return False
