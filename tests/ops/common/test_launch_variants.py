@@ -69,60 +69,93 @@ def kernel(driver, launches):
         yield kernel
 
 
-def list_operands():
-    """Returns arguments that differ in each way that Triton specializes on."""
+INTEGERS = [0, 1, 2, 8, 16, 17, 256, -1, -16, 2**31 - 1, 2**31, -(2**31), -(2**31) - 16, 2**63 - 16, 2**63]
+
+
+def list_arguments():
+    """Returns arguments that differ in each way that Triton specializes on, and in ways that it might."""
     floats = torch.empty(64, 64)
-    tensors = [floats, floats.flatten()[1:], floats.half()]
-    tuples = [
-        Operand(tensor, width) for tensor in tensors[:2] for width in (16, 17, tl.constexpr(16), tl.constexpr(17))
-    ]
+    tensors = [floats.flatten()[offset:] for offset in (0, 1, 2, 4, 8)] + [floats.half(), floats.int(), floats[:0]]
+    constants = [tl.constexpr(value) for value in (16, 17, "16", None, tl.float16, tl.float32)]
     descriptors = [
-        TensorDescriptor.from_tensor(floats, [num_rows, 32], gl.NVMMASharedLayout(swizzle_bytes, 32, rank=2))
+        TensorDescriptor(base, shape, [64, 1], [num_rows, 32], gl.NVMMASharedLayout(swizzle_bytes, 32, rank=2), padding)
+        for base, padding in [(floats, "zero"), (floats, "nan"), (floats.int(), "zero")]
+        for shape in ([64, 64], [1, 33])
         for num_rows in (8, 16)
         for swizzle_bytes in (64, 128)
     ]
-    return [None, *tensors, *tuples, *descriptors]
+    other_types = [triton.reinterpret(tensor, tl.int32) for tensor in tensors[:2]]
+    fields = [None, True, False, 0.5, 1.0, *INTEGERS, *tensors, *constants, *other_types]
+    tuples = [make(tensors[0], field) for field in fields for make in (Operand, lambda *both: (both[0], both[1:]))]
+    return [*fields, *descriptors, *tuples, (tensors[0], 16), ()]
 
 
-def test_every_launch_matches_tritons_own(kernel, driver, launches):
+def launch_both_ways(kernel, grid, *args, pdl=True, **kwargs):
+    launch(kernel, grid, *args, pdl=pdl, **kwargs)
+    triton.JITFunction.run(kernel, *args, grid=grid, warmup=False, launch_pdl=pdl, enable_fp_fusion=True, **kwargs)
+
+
+@pytest.mark.parametrize("position", ["x", "num_tokens"])
+def test_every_kind_of_argument_selects_tritons_variant(kernel, launches, position):
+    for argument in list_arguments() * 3:
+        launch_both_ways(kernel, (1,), **({"x": None, "size": 2, "num_tokens": 2} | {position: argument}))
+        assert launches[-2].variant is launches[-1].variant, argument
+
+
+def test_every_form_of_call_matches_tritons_launch(kernel, driver, launches):
     rng = random.Random(0)
-    operands = list_operands()
-    num_launches = 2000
-    for _ in range(num_launches):
-        args = (rng.choice(operands), rng.choice([1, 16, 17, 1 << 31, 0.5]))
-        kwargs = {"num_tokens": rng.choice([1, 16, 17]), **rng.choice([{}, {"BLOCK": 32}, {"num_warps": 8}])}
+    arguments = [None, 17, Operand(torch.empty(4), tl.constexpr(3))]
+    for _ in range(500):
+        items = [(name, rng.choice(arguments)) for name in ("x", "size", "num_tokens")]
+        items += rng.choice([[], [("BLOCK", 32)], [("BLOCK", 64)]])
+        num_positional = rng.randint(2, len(items))
+        keyword_items = items[num_positional:] + rng.choice([[], [("num_warps", 2)], [("num_warps", 8)]])
+        rng.shuffle(keyword_items)
+        args = [value for _, value in items[:num_positional]]
+        driver.get_current_stream = lambda device: len(launches) // 2
+
         grid = (2, 3, 4)[: rng.randint(1, 3)]
         pdl = rng.choice([False, True])
-        driver.get_current_stream = Mock(return_value=rng.randrange(3))
 
-        launch(kernel, grid, *args, pdl=pdl, **kwargs)
-        triton.JITFunction.run(kernel, *args, grid=grid, warmup=False, launch_pdl=pdl, enable_fp_fusion=True, **kwargs)
-        assert launches[-2] == launches[-1]
+        for _ in range(3):
+            kernel.run.reset_mock()
+            launch_both_ways(kernel, grid, *args, pdl=pdl, **dict(keyword_items))
+            assert launches[-2] == launches[-1]
+        assert not kernel.run.called
 
-    # Only each variant's first launch went through Triton.
-    assert kernel.run.call_count == len({entry.variant for entry in launches}) < num_launches / 2
+
+def test_triton_reports_a_missing_argument(kernel):
+    for _ in range(2):
+        with pytest.raises(TypeError, match="num_tokens"):
+            launch(kernel, (1,), None, 2)
+
+
+def launch_until_direct(kernel):
+    for _ in range(3):
+        kernel.run.reset_mock()
+        launch(kernel, (1,), None, 2, 2)
+    assert not kernel.run.called
 
 
 def test_each_device_has_its_own_variants(kernel, driver, launches):
-    for device in (0, 1, 0):
-        driver.get_current_device = Mock(return_value=device)
-        launch(kernel, (1,), None, 2, 2)
-    assert launches[0].variant is launches[2].variant
-    assert launches[0].variant is not launches[1].variant
+    launch_until_direct(kernel)
+    driver.get_current_device = lambda: 1
+    launch_until_direct(kernel)
+    assert launches[0].variant is not launches[-1].variant
 
 
 def test_a_changed_global_is_still_an_error(kernel, monkeypatch):
-    launch(kernel, (1,), None, 2, 2)
+    launch_until_direct(kernel)
     monkeypatch.setitem(globals(), "LIMIT", tl.constexpr(8))
     with pytest.raises(RuntimeError, match="LIMIT has changed"):
         launch(kernel, (1,), None, 2, 2)
 
 
 def test_a_profiler_sees_every_launch(kernel, monkeypatch):
-    launch(kernel, (1,), None, 2, 2)
+    launch_until_direct(kernel)
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [Mock()])
     launch(kernel, (1,), None, 2, 2)
-    assert kernel.run.call_count == 2
+    assert kernel.run.called
 
 
 def test_a_descriptor_is_checked_before_its_variant_compiles(kernel):

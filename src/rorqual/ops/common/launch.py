@@ -20,6 +20,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from rorqual.device.target import current_target
 from rorqual.errors import ConfigError
 from rorqual.ops.common.descriptors import TensorDescriptor
+from rorqual.ops.common.specialization import Binder, build_binder
 
 # Triton's interpreter runs neither inline assembly nor Gluon.
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -51,7 +52,9 @@ class _Variant:
         return False
 
 
-# A key holds all that selects a variant: the kernel's binder, its arguments' specialization and the compiler's options.
+# The key of a binder is the form of a call: the kernel, the device, the keywords and the arguments' types.
+_binders: dict[tuple[Any, ...], Binder] = {}
+# The key of a variant is the binder, whether the launch uses PDL, and the specialization that the binder has found.
 _variants: dict[tuple[Any, ...], _Variant] = {}
 
 
@@ -85,8 +88,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **k
     With `pdl` (programmatic dependent launch), a GPU that supports it may start the kernel before the previous one has
     ended. Every kernel must therefore call `pdl_wait`.
 
-    An eager step is bound by the host unless launches are cheap, so only a variant's first launch goes through
-    `JITFunction.run`. Triton's own binder still specializes the arguments of every launch, and so selects the variant.
+    An eager step is bound by the host unless launches are cheap, so a launch goes through `JITFunction.run` only if its
+    arguments' specialization is new. Later launches with that specialization go straight to the variant that it chose.
     """
     pdl = pdl and current_target().has_pdl
     is_compiling = _compiled_kernels.get() is not None
@@ -97,9 +100,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **k
 
     driver = triton.runtime.driver.active
     device = driver.get_current_device()
-    binder = kernel.device_caches[device][-1]  # Each kernel has one for each device.
-    bound_args, specialization, options = binder(*args, **kwargs)
-    key = (binder, pdl, *specialization, *options.items())
+    values = (*args, *kwargs.values())
+    # Triton's binder only identifies the kernel and the device here. Hashing the kernel itself would be slow.
+    call_form = (kernel.device_caches[device][-1], *kwargs, *map(type, values))
+    binder = _binders.get(call_form)
+    if binder is None:
+        _run_through_triton(kernel, grid, args, kwargs, pdl)  # Triton reports missing and unknown arguments.
+        _binders[call_form] = build_binder(kernel, list(kwargs), list(map(type, values)))
+        return
+
+    specialization, values = binder(*values)
+    key = (binder, pdl, specialization)
     variant = _variants.get(key)
     if variant is None or variant.has_changed_globals():
         _variants[key] = _Variant(kernel, _run_through_triton(kernel, grid, args, kwargs, pdl))
@@ -108,9 +119,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **k
     grid_x, grid_y, grid_z = (*grid, 1, 1)[:3]
     stream = driver.get_current_stream(device)
     # The three `None`s are the launch hooks and their argument.
-    variant.run(
-        grid_x, grid_y, grid_z, stream, variant.function, variant.metadata, None, None, None, *bound_args.values()
-    )
+    variant.run(grid_x, grid_y, grid_z, stream, variant.function, variant.metadata, None, None, None, *values)
 
 
 def _run_through_triton(
