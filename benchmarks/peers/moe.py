@@ -19,7 +19,7 @@ from benchmarks.peers.inputs import NUM_INPUT_SETS, PREFILL_TOKENS, compute_max_
 from benchmarks.peers.libraries import Peers
 from rorqual.ops.common.formats import dequantize_fp4, unpack_nibbles
 from rorqual.ops.linear import LinearWeight, repack_fp4_weight, stack_weights
-from rorqual.ops.moe import group_by_expert, moe_combine, moe_matmul, quantize_rows, swiglu
+from rorqual.ops.moe import group_by_expert, moe_combine, moe_down, moe_matmul, quantize_rows
 from rorqual.sizes import cdiv
 
 
@@ -142,8 +142,10 @@ def _run_rorqual(w13: LinearWeight, w2: LinearWeight, inputs: MoEInputs) -> Tens
     """Runs rorqual's kernels. They also add a shared expert's output, for which the input stands in."""
     assignments = group_by_expert(inputs.topk_indices, len(w13.values))
     gate_up = moe_matmul(quantize_rows(inputs.x), w13, assignments)
-    hidden = swiglu(gate_up, 0.0, inputs.topk_weights, fp8_group_size=w13.out_features // 2)
-    return moe_combine(moe_matmul(hidden, w2, assignments), inputs.x, inputs.topk_indices)
+    expert_outputs = moe_down(
+        gate_up, w2, assignments, inputs.topk_weights, limit=0.0, fp8_group_size=w13.out_features // 2
+    )
+    return moe_combine(expert_outputs, inputs.x, inputs.topk_indices)
 
 
 class HummingMoE:

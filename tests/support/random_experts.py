@@ -7,7 +7,7 @@ import torch
 from rorqual.ops.common.dispatch import find_launcher
 from rorqual.ops.common.formats import FP4_GROUP_SIZE
 from rorqual.ops.linear import LinearWeight, quantize_activations, repack_fp4_weight, stack_weights
-from rorqual.ops.moe import group_by_expert, moe_matmul, quantize_rows, swiglu
+from rorqual.ops.moe import group_by_expert, moe_down, moe_matmul, quantize_rows
 from tests.support.driving import DEVICE
 
 SWIGLU_LIMIT = 10.0
@@ -68,6 +68,5 @@ def run_experts(experts, x, topk_indices, topk_weights, slot_maps=(None,)):
     for slot_map in slot_maps:
         pass_assignments = assignments._replace(slot_map=slot_map)
         gate_up = run_launcher(moe_matmul, expert_input, w13, pass_assignments)
-        hidden = run_launcher(swiglu, gate_up, SWIGLU_LIMIT, topk_weights, fp8_group_size)
-        out = run_launcher(moe_matmul, hidden, w2, pass_assignments, out)
+        out = run_launcher(moe_down, gate_up, w2, pass_assignments, topk_weights, SWIGLU_LIMIT, fp8_group_size, out)
     return out.view(*topk_indices.shape, -1)

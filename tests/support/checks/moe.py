@@ -47,13 +47,21 @@ def check_group_by_expert(launcher, reference, topk_indices, num_experts):
     return actual
 
 
-def check_moe_matmul(launcher, reference, x, weights, assignments, out):
-    expected = reference(x, weights, assignments, None if out is None else out.clone())
-    actual = launcher(x, weights, assignments, out)
+def check_moe_matmul(launcher, reference, x, weights, assignments):
+    expected = reference(x, weights, assignments)
+    return compare_defined_rows(launcher(x, weights, assignments), expected, assignments, has_earlier_pass=False)
 
+
+def check_moe_down(launcher, reference, gate_up, weights, assignments, topk_weights, limit, fp8_group_size, out):
+    args = (gate_up, weights, assignments, topk_weights, limit, fp8_group_size)
+    expected = reference(*args, None if out is None else out.clone())
+    return compare_defined_rows(launcher(*args, out), expected, assignments, has_earlier_pass=out is not None)
+
+
+def compare_defined_rows(actual, expected, assignments, has_earlier_pass):
     offsets = assignments.expert_offsets
     defined_rows = assignments.sorted_ids[: int(offsets[-1])]
-    if assignments.slot_map is not None and out is None:  # The rows of skipped experts are arbitrary.
+    if assignments.slot_map is not None and not has_earlier_pass:  # The rows of skipped experts are arbitrary.
         slots = assignments.slot_map[: len(offsets) - 1].repeat_interleave(offsets.diff())
         defined_rows = defined_rows[slots >= 0]
     assert_rows_close(actual[defined_rows], expected[defined_rows])
@@ -79,6 +87,7 @@ def check_move_experts(launcher, reference, device_experts, host_experts, reside
 
 CHECKS = {
     "group_by_expert": check_group_by_expert,
+    "moe_down": check_moe_down,
     "moe_matmul": check_moe_matmul,
     "move_experts": check_move_experts,
     "plan_expert_moves": check_plan_expert_moves,
@@ -86,4 +95,4 @@ CHECKS = {
     "route": check_route,
     "swiglu": check_swiglu,
 }
-STATELESS_OPERATIONS = {"moe_combine", "moe_matmul", "quantize_rows", "swiglu"}
+STATELESS_OPERATIONS = {"moe_combine", "moe_down", "moe_matmul", "quantize_rows", "swiglu"}

@@ -9,27 +9,24 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.device.target import current_target
-from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8, round_to_dtype
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear import LinearWeight
-from rorqual.ops.linear.kernels import store_fp8
 from rorqual.ops.linear.matmul_loops import (
-    ACTIVATION_GROUP_SIZE,
     ActivationArgs,
     WeightArgs,
-    allocate_fp8_activations,
     build_activation_args,
     build_weight_args,
     choose_matmul_tiles,
     matmul_tile,
 )
+from rorqual.ops.moe.activations import quantize_rows, sorted_swiglu, swiglu
 from rorqual.ops.moe.fp4_loop import choose_fp4_tiles, fp4_matmul_tile
 from rorqual.ops.moe.reference import ExpertAssignments
 from rorqual.ops.moe.routing import group_by_expert, route
-from rorqual.sizes import cdiv, round_up
+from rorqual.sizes import cdiv
 
-__all__ = ["group_by_expert", "moe_combine", "moe_matmul", "quantize_rows", "route", "swiglu"]
+__all__ = ["group_by_expert", "moe_combine", "moe_down", "moe_matmul", "quantize_rows", "route", "swiglu"]
 
 
 @triton.jit
@@ -71,13 +68,14 @@ def _find_tile(
 
 @triton.jit
 def _moe_matmul_kernel(
-    x: ActivationArgs,  # [num_assignments / ASSIGNMENTS_PER_ROW, in_features] float or FP8
+    x: ActivationArgs,  # [num_tokens, in_features] float or FP8, or a row for each sorted id if IS_DOWN
     weights: WeightArgs,  # [num_slots, out_features, in_features] float, FP8 or FP4
     sorted_ids_ptr: tl.tensor,  # [num_assignments] int32
     expert_offsets_ptr: tl.tensor,  # [NUM_EXPERTS + 1] int32
     slot_map_ptr: tl.tensor | None,  # [NUM_EXPERTS] int32
     out_ptr: tl.tensor,  # [num_assignments, out_features] in the model's dtype
-    ASSIGNMENTS_PER_ROW: tl.constexpr,
+    IS_DOWN: tl.constexpr,
+    TOP_K: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -97,7 +95,7 @@ def _moe_matmul_kernel(
     assignment_ptrs = sorted_ids_ptr + tile_start + tile_rows
     assignment_ids = tl.load(assignment_ptrs, mask=tile_rows < tile_size, other=0)
     NUM_K_STEPS: tl.constexpr = (weights.in_features + 127) // 128
-    x_rows = assignment_ids // ASSIGNMENTS_PER_ROW
+    x_rows = tile_start + tile_rows if IS_DOWN else assignment_ids // TOP_K
     x_mask = tile_rows < tile_size
     if weights.values_ptr.dtype.element_ty == tl.uint8:
         acc = fp4_matmul_tile(x, x_rows, x_mask, weights, slot, first_row, BLOCK_N, NUM_STAGES)
@@ -109,30 +107,41 @@ def _moe_matmul_kernel(
     tl.store(out_ptrs, acc, mask=(tile_rows[None, :] < tile_size) & (features < weights.out_features))
 
 
-def moe_matmul(
-    x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments, out: Tensor | None = None
+def moe_matmul(x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments) -> Tensor:
+    return _multiply(x, weights, assignments, out=None, is_down=False)
+
+
+def moe_down(
+    gate_up: Tensor,
+    weights: LinearWeight,
+    assignments: ExpertAssignments,
+    topk_weights: Tensor,
+    limit: float,
+    fp8_group_size: int,
+    out: Tensor | None = None,
 ) -> Tensor:
-    num_assignments = len(assignments.sorted_ids)
-    num_experts = len(assignments.expert_offsets) - 1
-    num_rows, in_features = x.shape
-    assignments_per_row = num_assignments // num_rows
+    hidden = sorted_swiglu(gate_up, limit, topk_weights, fp8_group_size, assignments)
+    return _multiply(hidden, weights, assignments, out, is_down=True)
+
+
+def _multiply(
+    x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments, out: Tensor | None, is_down: bool
+) -> Tensor:
+    """Runs either projection. `x` has a row for each token, or comes from `sorted_swiglu` if `is_down`."""
+    num_assignments = assignments.sorted_ids.shape[0]
+    num_experts = assignments.expert_offsets.shape[0] - 1
     if out is None:
         out = assignments.sorted_ids.new_empty(num_assignments, weights.out_features, dtype=x.dtype)
-    x_args = build_activation_args(x)
-    weight_args = build_weight_args(weights, in_features)
-
-    # Kernels and tiles are chosen for evenly routed tokens, whose number is rounded up to a power of two.
-    top_k = num_assignments // assignments.num_tokens
-    expected_assignments = cdiv(next_power_of_2(assignments.num_tokens) * top_k, assignments.ep_size)
-    expected_per_expert = next_power_of_2(cdiv(expected_assignments, num_experts))
-
     if weights.is_fp4:
-        assert isinstance(x, Fp8Activations) and len(x.scales) == 1, "FP4 experts need one scale for each row"
+        assert isinstance(x, Fp8Activations) and x.scales.shape[0] == 1, "FP4 experts need one scale for each row"
+
+    # Tiles are chosen for evenly routed tokens, whose number is rounded up to a power of two.
+    expected_assignments = cdiv(next_power_of_2(assignments.num_tokens) * assignments.top_k, assignments.ep_size)
     if _supports_sm90(x, weights):
-        sm90 = import_sm90_kernels("moe")
-        sm90.moe_matmul(x_args, weight_args, assignments, out, expected_per_expert)
+        import_sm90_kernels("moe").moe_matmul(x, weights, assignments, out, expected_assignments, is_down)
         return out
 
+    expected_per_expert = next_power_of_2(cdiv(expected_assignments, num_experts))
     if weights.is_fp4:
         tiles = choose_fp4_tiles(expected_per_expert, num_matrices=min(expected_assignments, num_experts))
     else:
@@ -141,13 +150,14 @@ def moe_matmul(
     launch(
         _moe_matmul_kernel,
         (cdiv(weights.out_features, tiles.block_n), max_tiles),
-        x_args,
-        weight_args,
+        build_activation_args(x),
+        build_weight_args(weights, x.shape[1]),
         assignments.sorted_ids,
         assignments.expert_offsets,
         assignments.slot_map,
         out,
-        ASSIGNMENTS_PER_ROW=assignments_per_row,
+        IS_DOWN=is_down,
+        TOP_K=assignments.top_k,
         NUM_EXPERTS=num_experts,
         BLOCK_EXPERTS=next_power_of_2(num_experts),
         BLOCK_N=tiles.block_n,
@@ -155,7 +165,7 @@ def moe_matmul(
         NUM_STAGES=tiles.num_stages,
         num_warps=tiles.num_warps,
         # If the first projection started early, beside the shared expert, its programs would all land on a few SMs.
-        pdl=assignments_per_row == 1,
+        pdl=is_down,
     )
     return out
 
@@ -171,114 +181,6 @@ def _supports_sm90(x: Tensor | Fp8Activations, weights: LinearWeight) -> bool:
         and x.shape[1] % 128 == 0
         and x.dtype == torch.bfloat16
     )
-
-
-@triton.jit
-def _store_fp8_row(x: tl.tensor, out: ActivationArgs, row: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """Quantizes one whole row of float32 values, padded with zeros to any shape, and stores it and its one scale."""
-    channels = tl.arange(0, x.numel)
-    values, exponent = quantize_fp8(tl.reshape(x, (x.numel,)))
-    tl.store(out.values_ptr + row * WIDTH + channels, values, mask=channels < WIDTH)
-    tl.store(out.scales_ptr + row + tl.arange(0, 1), exponent_to_scale(exponent))
-
-
-def _allocate_fp8_rows(like: Tensor, width: int) -> Fp8Activations:
-    """Allocates [len(like), width] FP8 values with one scale for each row, for floats of the dtype of `like`."""
-    return Fp8Activations(
-        values=like.new_empty(len(like), width, dtype=torch.float8_e4m3fn),
-        scales=like.new_empty(1, round_up(len(like), 16), dtype=torch.float32)[:, : len(like)],
-        group_size=width,
-        dtype=like.dtype,
-    )
-
-
-@triton.jit
-def _quantize_rows_kernel(
-    x_ptr: tl.tensor,  # [num_rows, WIDTH] float
-    out: ActivationArgs,  # [num_rows, WIDTH] FP8
-    WIDTH: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    """Each program quantizes one row. The grid is (num_rows,)."""
-    pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
-    channels = tl.arange(0, BLOCK_SIZE)
-    x = tl.load(x_ptr + row * WIDTH + channels, mask=channels < WIDTH, other=0.0)
-    _store_fp8_row(x.to(tl.float32), out, row, WIDTH)
-
-
-def quantize_rows(x: Tensor) -> Fp8Activations:
-    assert x.is_contiguous()
-    num_rows, width = x.shape
-    out = _allocate_fp8_rows(x, width)
-    block_size = next_power_of_2(width)
-    launch(_quantize_rows_kernel, (num_rows,), x, build_activation_args(out), WIDTH=width, BLOCK_SIZE=block_size)
-    return out
-
-
-@triton.jit
-def _swiglu_kernel(
-    gate_up_ptr: tl.tensor,  # [num_rows, 2 * WIDTH] in the model's dtype
-    topk_weights_ptr: tl.tensor | None,  # [num_rows] float32
-    out: ActivationArgs,  # [num_rows, WIDTH] float or FP8
-    LIMIT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HAS_ROW_SCALES: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-) -> None:
-    """Each program computes BLOCK_GROUPS groups of 128 channels of one row. The grid is (num_rows, group blocks)."""
-    pdl_wait()
-    row = tl.program_id(0).to(tl.int64)
-    first_group = tl.program_id(1) * BLOCK_GROUPS
-    channels = (first_group + tl.arange(0, BLOCK_GROUPS)[:, None]) * 128 + tl.arange(0, 128)[None, :]
-    gate_ptrs = gate_up_ptr + 2 * row * WIDTH + channels
-    gate = tl.load(gate_ptrs, mask=channels < WIDTH, other=0.0).to(tl.float32)
-    up_ptrs = gate_up_ptr + (2 * row + 1) * WIDTH + channels
-    up = tl.load(up_ptrs, mask=channels < WIDTH, other=0.0).to(tl.float32)
-
-    if LIMIT > 0:
-        gate = tl.minimum(gate, LIMIT)
-        up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
-    hidden = gate * tl.sigmoid(gate) * up
-    if topk_weights_ptr is not None:
-        hidden *= tl.load(topk_weights_ptr + row)
-
-    if HAS_ROW_SCALES:
-        _store_fp8_row(round_to_dtype(hidden, gate_up_ptr.dtype.element_ty), out, row, WIDTH)
-    elif out.values_ptr.dtype.element_ty == tl.float8e4nv:
-        store_fp8(round_to_dtype(hidden, gate_up_ptr.dtype.element_ty), out, row, first_group, WIDTH)
-    else:
-        tl.store(out.values_ptr + row * WIDTH + channels, hidden, mask=channels < WIDTH)
-
-
-def swiglu(
-    gate_up: Tensor, limit: float = 0.0, topk_weights: Tensor | None = None, fp8_group_size: int = 0
-) -> Tensor | Fp8Activations:
-    num_rows = len(gate_up)
-    width = gate_up.shape[1] // 2
-    num_groups = cdiv(width, ACTIVATION_GROUP_SIZE)
-    block_groups = next_power_of_2(num_groups, maximum=16)
-    has_row_scales = fp8_group_size == width and num_groups > 1
-    out: Tensor | Fp8Activations
-    if has_row_scales:
-        out = _allocate_fp8_rows(gate_up, width)
-        block_groups = next_power_of_2(num_groups)
-    elif fp8_group_size:
-        out = allocate_fp8_activations(gate_up, width)
-    else:
-        out = gate_up.new_empty(num_rows, width)
-    launch(
-        _swiglu_kernel,
-        (num_rows, cdiv(num_groups, block_groups)),
-        gate_up,
-        topk_weights,
-        build_activation_args(out),
-        LIMIT=limit,
-        WIDTH=width,
-        HAS_ROW_SCALES=has_row_scales,
-        BLOCK_GROUPS=block_groups,
-    )
-    return out
 
 
 @triton.jit

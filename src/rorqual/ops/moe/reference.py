@@ -45,6 +45,10 @@ class ExpertAssignments(NamedTuple):
     # is None, the weights are in order of expert.
     slot_map: Tensor | None = None
 
+    @property
+    def top_k(self) -> int:
+        return self.sorted_ids.shape[0] // self.num_tokens
+
 
 class Routing(NamedTuple):
     """The experts that a step's tokens have chosen."""
@@ -103,22 +107,52 @@ def quantize_rows(x: Tensor) -> Fp8Activations:
 
 
 @operation
-def moe_matmul(
-    x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments, out: Tensor | None = None
-) -> Tensor:
-    """Multiplies each assignment's input by its expert's matrix.
+def moe_matmul(x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments) -> Tensor:
+    """Multiplies each assignment's token by its expert's matrix.
 
     Args:
-        x: [num_tokens, in_features] for the first projection, or [num_assignments, in_features] for the second.
-            For FP4 weights it is FP8, with one scale for each row.
+        x: [num_tokens, in_features]. For FP4 weights it is FP8, with one scale for each row.
         weights: A stack of [out_features, in_features] matrices.
         assignments: The result of `group_by_expert`, possibly with a `slot_map`.
+
+    Returns:
+        [num_assignments, out_features] in the dtype of `x`. Rows of expert -1 and of skipped experts are arbitrary.
+    """
+    return _multiply_by_experts(x, weights, assignments, out=None)
+
+
+@operation
+def moe_down(
+    gate_up: Tensor,
+    weights: LinearWeight,
+    assignments: ExpertAssignments,
+    topk_weights: Tensor,
+    limit: float,
+    fp8_group_size: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Applies `swiglu` to each assignment's row, and multiplies the result by its expert's down projection.
+
+    Args:
+        gate_up: The result of `moe_matmul` with the same `assignments`. Kernels rely on that to start early.
+        weights: A stack of [hidden_size, intermediate_size] matrices.
+        assignments: The result of `group_by_expert`, possibly with a `slot_map`.
+        topk_weights: [num_tokens, top_k] float32.
+        limit: See `swiglu`.
+        fp8_group_size: See `swiglu`. FP4 weights need `intermediate_size`, and float weights 0.
         out: The result of an earlier call, to which this one adds the rows of other experts.
 
     Returns:
-        [num_assignments, out_features] in the dtype of `x`. Rows of expert -1 and of skipped experts keep their values
-        in `out`, and are arbitrary without it.
+        [num_assignments, hidden_size] in the dtype of `gate_up`. Rows of expert -1 and of skipped experts keep their
+        values in `out`, and are arbitrary without it.
     """
+    return _multiply_by_experts(swiglu(gate_up, limit, topk_weights, fp8_group_size), weights, assignments, out)
+
+
+def _multiply_by_experts(
+    x: Tensor | Fp8Activations, weights: LinearWeight, assignments: ExpertAssignments, out: Tensor | None
+) -> Tensor:
+    """Computes either projection. `x` has a row for each token, or one for each assignment."""
     inputs = x.float()
     num_assignments = len(assignments.sorted_ids)
     if out is None:

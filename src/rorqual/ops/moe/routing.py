@@ -14,7 +14,7 @@ from rorqual.ops.moe.reference import ExpertAssignments, Router, Routing
 
 # Up to this many tokens, one program routes them all and then groups their assignments, which saves a launch.
 _MAX_TOKENS_GROUPED_BY_ROUTER = 8
-# A token's scores are held in chunks of this many experts, which is what one warp loads at once.
+# A token's scores are held in chunks of this many experts, so that 384 need no padding.
 _CHUNK_EXPERTS = tl.constexpr(128)
 _CHOSEN = tl.constexpr(-(2**31))  # This key is below that of any score.
 
@@ -133,24 +133,24 @@ def _route_kernel(
     BLOCK_LOCAL_EXPERTS: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
 ) -> None:
-    """Each warp chooses the experts of one token, and computes their weights. The grid is (token blocks,)."""
+    """Each program chooses and weighs the experts of BLOCK_TOKENS tokens. The grid is (token blocks,)."""
     biases: tl.tuple = ()
     if bias_ptr is not None:
         for first_expert in tl.static_range(0, NUM_EXPERTS, _CHUNK_EXPERTS):
             experts = tl.arange(0, _CHUNK_EXPERTS)[None, :] + first_expert
             biases += (tl.load(bias_ptr + experts, mask=experts < NUM_EXPERTS, other=0.0),)
 
-    pdl_wait()
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     topk_columns = tl.arange(0, BLOCK_TOP_K)[None, :]
     mask = (tokens < num_tokens) & (topk_columns < TOP_K)
-    tokens = tl.minimum(tokens, num_tokens - 1)  # Warps past the end repeat the last token, and store nothing.
+    tokens = tl.minimum(tokens, num_tokens - 1)  # Rows past the end repeat the last token, and store nothing.
     assignment_ids = tokens * TOP_K + topk_columns
     logit_ptrs = logits_ptr + tokens * NUM_EXPERTS
     is_real_token = tl.load(positions_ptr + tokens) >= 0
     if forced_ptr is not None:
         forced_indices = tl.load(forced_ptr + assignment_ids, mask=mask, other=0)
 
+    pdl_wait()
     if hash_table_ptr is None:
         topk_indices = _choose_experts(logit_ptrs, biases, NUM_EXPERTS, TOP_K, BLOCK_TOP_K)
     else:
@@ -206,7 +206,8 @@ def route(logits: Tensor, router: Router, batch: Batch) -> Routing:
         BLOCK_TOKENS=block_tokens,
         BLOCK_LOCAL_EXPERTS=next_power_of_2(num_local_experts),
         BLOCK_TOP_K=next_power_of_2(router.top_k),
-        num_warps=block_tokens,
+        # A decode waits for this kernel's code to arrive from memory, and more warps make the code shorter.
+        num_warps=min(4 * block_tokens, 16) if is_grouped else 1,
     )
     assignments = assignments or group_by_expert(topk_indices, num_local_experts)
     return Routing(topk_indices, topk_weights, assignments._replace(ep_size=num_experts // num_local_experts))

@@ -18,33 +18,35 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rorqual.device.target import current_target
 from rorqual.ops.common.descriptors import TensorDescriptor
+from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2
-from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs
+from rorqual.ops.linear import LinearWeight
+from rorqual.ops.linear.matmul_loops import ActivationArgs, WeightArgs, build_activation_args, build_weight_args
+from rorqual.ops.moe.activations import sort_rows
 from rorqual.ops.moe.reference import ExpertAssignments
 from rorqual.ops.moe.sm90_consumer import run_consumer
 from rorqual.ops.moe.sm90_loaders import run_weight_loader, run_x_loader
 from rorqual.ops.moe.sm90_pipeline import (
     BLOCK_ROWS,
     SWIZZLED_LAYOUT,
-    X_LOADER_WARPS,
     Tiling,
     allocate_item_ring,
     allocate_pipeline,
 )
 from rorqual.ops.moe.sm90_scheduler import AssignmentArgs, run_scheduler
+from rorqual.sizes import cdiv
 
-# With few assignments for each expert, the kernel streams weights. Small items spread them evenly over the SMs.
+# With at most about one assignment for each expert, the kernel streams weights. This leaves half of an SM's registers
+# and almost half of its shared memory to the kernels beside it.
 _SMALL_TILING = Tiling(
-    tile_sizes=(16,),
-    num_consumers=2,
+    tile_sizes=(8,),
+    num_consumers=3,
     blocks_per_consumer=1,
     k_steps_per_stage=2,
     num_stages=4,
-    consumer_registers=96,
-    loader_registers=48,
-    programs_per_sm=2,
+    consumer_registers=72,
+    loader_registers=40,
 )
-_MAX_SMALL_ASSIGNMENTS = 1
 # Four consumers hide each other's latencies while the tensor cores and the memory are both busy.
 _MEDIUM_TILING = Tiling(
     tile_sizes=(16, 32, 64),
@@ -55,7 +57,7 @@ _MEDIUM_TILING = Tiling(
     consumer_registers=104,
     loader_registers=64,
 )
-_MAX_MEDIUM_ASSIGNMENTS = 32
+_MAX_MEDIUM_ASSIGNMENTS = 32  # This is for each expert.
 # The accumulators fill the registers, so that operands are read from L2 and converted as seldom as possible.
 _LARGE_TILING = Tiling(
     tile_sizes=(32, 64, 96, 128, 160, 192),
@@ -65,12 +67,13 @@ _LARGE_TILING = Tiling(
     num_stages=5,
     consumer_registers=240,
     loader_registers=24,
+    uses_tma_for_x=True,
 )
 
 
 @gluon.constexpr_function
 def _list_worker_warps(tiling: Tiling) -> tuple[int, ...]:
-    return (4,) * (tiling.num_consumers - 1) + (X_LOADER_WARPS.value, 1, 1)
+    return (4,) * (tiling.num_consumers - 1) + (tiling.x_loader_warps, 1, 1)
 
 
 @gluon.constexpr_function
@@ -80,14 +83,15 @@ def _list_worker_registers(tiling: Tiling) -> tuple[int, ...]:
 
 @gluon.jit
 def _moe_matmul_sm90_kernel(
-    x: ActivationArgs,  # [num_assignments / assignments_per_row, in_features] FP8, with one scale for each row
+    x: ActivationArgs,  # [num_tokens or num_assignments, in_features] FP8, with one scale for each row
+    x_desc: tma.tensor_descriptor | None,  # Its values again, if TMA copies them
     weights: WeightArgs,  # [num_slots, out_features, in_features] FP4
     packed_desc: tma.tensor_descriptor,  # The weights' values again, as [num_lines, 128] uint8
     assignments: AssignmentArgs,
     out_ptr: gl.tensor,  # [num_assignments, out_features] bfloat16
     TILING: gl.constexpr,
 ) -> None:
-    """Programs draw work items until none are left. The grid is (programs_per_sm * num_sms,)."""
+    """Programs draw work items until none are left. The grid is (num_sms,)."""
     items = allocate_item_ring(TILING)
     pipeline = allocate_pipeline(TILING)
     # The first consumer is the default partition, and the other partitions are the workers.
@@ -96,7 +100,20 @@ def _moe_matmul_sm90_kernel(
             [
                 (run_consumer, (items, pipeline, weights, out_ptr, TILING, 0)),
                 (run_consumer, (items, pipeline, weights, out_ptr, TILING, 1)),
-                (run_x_loader, (items, pipeline, x, weights.in_features, TILING)),
+                (run_x_loader, (items, pipeline, x, x_desc, weights.in_features, TILING)),
+                (run_weight_loader, (items, pipeline, weights, packed_desc, TILING)),
+                (run_scheduler, (items, assignments, weights.out_features, TILING)),
+            ],
+            _list_worker_warps(TILING),
+            _list_worker_registers(TILING),
+        )
+    elif TILING.num_consumers == 3:
+        gl.warp_specialize(
+            [
+                (run_consumer, (items, pipeline, weights, out_ptr, TILING, 0)),
+                (run_consumer, (items, pipeline, weights, out_ptr, TILING, 1)),
+                (run_consumer, (items, pipeline, weights, out_ptr, TILING, 2)),
+                (run_x_loader, (items, pipeline, x, x_desc, weights.in_features, TILING)),
                 (run_weight_loader, (items, pipeline, weights, packed_desc, TILING)),
                 (run_scheduler, (items, assignments, weights.out_features, TILING)),
             ],
@@ -110,7 +127,7 @@ def _moe_matmul_sm90_kernel(
                 (run_consumer, (items, pipeline, weights, out_ptr, TILING, 1)),
                 (run_consumer, (items, pipeline, weights, out_ptr, TILING, 2)),
                 (run_consumer, (items, pipeline, weights, out_ptr, TILING, 3)),
-                (run_x_loader, (items, pipeline, x, weights.in_features, TILING)),
+                (run_x_loader, (items, pipeline, x, x_desc, weights.in_features, TILING)),
                 (run_weight_loader, (items, pipeline, weights, packed_desc, TILING)),
                 (run_scheduler, (items, assignments, weights.out_features, TILING)),
             ],
@@ -120,10 +137,17 @@ def _moe_matmul_sm90_kernel(
 
 
 @cache
-def _choose_tiling(out_features: int, in_features: int, expected_per_expert: int) -> Tiling:
-    if expected_per_expert <= _MAX_SMALL_ASSIGNMENTS:
+def _choose_tiling(
+    out_features: int, in_features: int, expected_assignments: int, num_experts: int, num_sms: int
+) -> Tiling:
+    if expected_assignments <= num_experts:
         tiling = _SMALL_TILING
-    elif expected_per_expert <= _MAX_MEDIUM_ASSIGNMENTS:
+        # Items that run at the same time end together, so a few more items than SMs take twice as long.
+        wider = replace(tiling, num_consumers=4, loader_registers=32)
+        num_items = expected_assignments * cdiv(out_features, tiling.item_rows)
+        if num_items > num_sms >= expected_assignments * cdiv(out_features, wider.item_rows):
+            tiling = wider
+    elif expected_assignments <= _MAX_MEDIUM_ASSIGNMENTS * num_experts:
         tiling = _MEDIUM_TILING
     else:
         tiling = _LARGE_TILING
@@ -143,15 +167,24 @@ def _describe_values(values: Tensor) -> TensorDescriptor:
 
 
 def moe_matmul(
-    x: ActivationArgs,
-    weights: WeightArgs,
+    x: Fp8Activations,
+    weights: LinearWeight,
     assignments: ExpertAssignments,
     out: Tensor,
-    expected_per_expert: int,
+    expected_assignments: int,
+    is_down: bool,
 ) -> None:
-    """Writes the rows of `out` for the assignments whose experts are not skipped."""
-    tiling = _choose_tiling(weights.out_features.value, weights.in_features.value, expected_per_expert)
-    num_experts = len(assignments.expert_offsets) - 1
+    """Writes the rows of `out` for the assignments whose experts are not skipped. See `kernels._multiply`."""
+    in_features = x.shape[1]
+    num_experts = assignments.expert_offsets.shape[0] - 1
+    num_sms = current_target().num_sms
+    tiling = _choose_tiling(weights.out_features, in_features, expected_assignments, num_experts, num_sms)
+
+    x_desc = None
+    if tiling.uses_tma_for_x:
+        x = x if is_down else sort_rows(x, assignments)
+        x_desc = TensorDescriptor.from_tensor(x.values, [tiling.tile_sizes[0], 128], SWIZZLED_LAYOUT.value)
+
     assignment_args = AssignmentArgs(
         sorted_ids_ptr=assignments.sorted_ids,
         expert_offsets_ptr=assignments.expert_offsets,
@@ -160,14 +193,16 @@ def moe_matmul(
         has_slot_map=cached_constexpr(assignments.slot_map is not None),
         num_experts=cached_constexpr(num_experts),
         block_experts=cached_constexpr(next_power_of_2(num_experts)),
-        assignments_per_row=cached_constexpr(len(out) // len(x.values_ptr)),
+        top_k=cached_constexpr(assignments.top_k),
+        is_down=cached_constexpr(is_down),
     )
     launch(
         _moe_matmul_sm90_kernel,
-        (tiling.programs_per_sm * current_target().num_sms,),
-        x,
-        weights,
-        _describe_values(weights.values_ptr),
+        (num_sms,),
+        build_activation_args(x),
+        x_desc,
+        build_weight_args(weights, in_features),
+        _describe_values(weights.values),
         assignment_args,
         out,
         TILING=tiling,

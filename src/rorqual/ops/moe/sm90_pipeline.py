@@ -15,7 +15,6 @@ from rorqual.ops.common.barriers import allocate_mbarriers
 from rorqual.ops.common.launch import next_power_of_2
 
 BLOCK_ROWS = gl.constexpr(64)  # One wgmma takes this many rows of weights.
-X_LOADER_WARPS = gl.constexpr(2)
 _NUM_ITEMS_IN_FLIGHT = gl.constexpr(2)
 SWIZZLED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 _PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -32,7 +31,8 @@ class Tiling:
     num_stages: int
     consumer_registers: int
     loader_registers: int  # The loaders and the scheduler share one warpgroup.
-    programs_per_sm: int = 1
+    # TMA copies activations that are sorted by expert. That frees the ALUs, but the first projection must sort them.
+    uses_tma_for_x: bool = False
 
     @property
     def item_blocks(self) -> int:
@@ -46,6 +46,10 @@ class Tiling:
     @property
     def padded_item_rows(self) -> int:
         return next_power_of_2(self.item_rows)
+
+    @property
+    def x_loader_warps(self) -> int:
+        return 1 if self.uses_tma_for_x else 2
 
     @property
     def mean_registers(self) -> int:
@@ -66,6 +70,7 @@ class WorkItem(NamedTuple):
 
     slot: gl.tensor  # This is the expert's index in the stacked weights.
     first_block: gl.tensor  # The rows start at this block of BLOCK_ROWS.
+    start: gl.tensor  # This is the tile's offset in `sorted_ids`.
     size: gl.tensor  # The tile has this many assignments. It is 0 after a program's last item.
 
 
@@ -119,6 +124,7 @@ def allocate_item_ring(TILING: gl.constexpr) -> ItemRing:
         fields=WorkItem(
             slot=gl.allocate_shared_memory(gl.int32, [NUM_ENTRIES, 1], _PLAIN_LAYOUT),
             first_block=gl.allocate_shared_memory(gl.int32, [NUM_ENTRIES, 1], _PLAIN_LAYOUT),
+            start=gl.allocate_shared_memory(gl.int32, [NUM_ENTRIES, 1], _PLAIN_LAYOUT),
             size=gl.allocate_shared_memory(gl.int32, [NUM_ENTRIES, 1], _PLAIN_LAYOUT),
         ),
         assignment_ids=gl.allocate_shared_memory(gl.int32, [NUM_ENTRIES, TILING.padded_tile_size], _PLAIN_LAYOUT),
@@ -136,6 +142,9 @@ def allocate_pipeline(TILING: gl.constexpr) -> Pipeline:
     NUM_STAGES: gl.constexpr = TILING.num_stages
     NUM_BUFFERS: gl.constexpr = NUM_STAGES * TILING.k_steps_per_stage
     MAX_SIZE: gl.constexpr = TILING.max_tile_size
+    # Each thread of the loaders arrives when its copies are done, and a loader that uses TMA also announces its bytes.
+    NUM_LOADER_THREADS: gl.constexpr = 32 * (1 + TILING.x_loader_warps)
+    NUM_TMA_LOADERS: gl.constexpr = 2 if TILING.uses_tma_for_x else 1
 
     x: gl.tuple = ()
     for subtile in gl.static_range(count_subtiles(MAX_SIZE)):
@@ -148,8 +157,7 @@ def allocate_pipeline(TILING: gl.constexpr) -> Pipeline:
         x=x,
         packed=gl.allocate_shared_memory(gl.uint8, [NUM_BUFFERS * TILING.item_blocks, 32, 128], SWIZZLED_LAYOUT),
         shifts=gl.allocate_shared_memory(gl.int32, [NUM_BUFFERS, TILING.padded_item_rows], _PLAIN_LAYOUT),
-        # Each thread of both loaders arrives when its copies are done, and one more arrival announces TMA's bytes.
-        full_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=32 * (X_LOADER_WARPS + 1) + 1),
+        full_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=NUM_LOADER_THREADS + NUM_TMA_LOADERS),
         empty_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=TILING.num_consumers),
     )
 

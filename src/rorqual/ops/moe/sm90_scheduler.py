@@ -24,7 +24,9 @@ class AssignmentArgs(NamedTuple):
     has_slot_map: gl.constexpr
     num_experts: gl.constexpr
     block_experts: gl.constexpr  # This is `num_experts`, rounded up to a power of two.
-    assignments_per_row: gl.constexpr  # Each row of the activations is the input of this many assignments.
+    top_k: gl.constexpr
+    # The down projection's input has a row for each sorted id, and its assignments may be read before `pdl_wait`.
+    is_down: gl.constexpr
 
 
 @gluon.jit
@@ -98,7 +100,9 @@ def run_scheduler(
     NUM_BLOCKS: gl.constexpr = OUT_FEATURES // BLOCK_ROWS
     ITEM_BLOCKS: gl.constexpr = TILING.item_blocks
     ITEMS_PER_TILE: gl.constexpr = (NUM_BLOCKS + ITEM_BLOCKS - 1) // ITEM_BLOCKS
-    pdl_wait()
+    IS_X_SORTED: gl.constexpr = assignments.is_down or TILING.uses_tma_for_x
+    if not assignments.is_down:
+        pdl_wait()
     tile_ends = _count_tiles(assignments, TILING)
     num_items = gl.max(tile_ends, 0) * ITEMS_PER_TILE
 
@@ -110,18 +114,20 @@ def run_scheduler(
         first_block = gl.minimum(item_idx % ITEMS_PER_TILE * ITEM_BLOCKS, NUM_BLOCKS - ITEM_BLOCKS)
         _store_field(items.fields.slot, entry, slot)
         _store_field(items.fields.first_block, entry, first_block)
+        _store_field(items.fields.start, entry, start)
         _store_field(items.fields.size, entry, size)
         _publish(items.found_mbarriers, entry)
 
         offsets = gl.arange(0, TILING.padded_tile_size, _LAYOUT)
         assignment_ids = gl.load(assignments.sorted_ids_ptr + start + offsets, mask=offsets < size, other=-1)
         items.assignment_ids.index(entry).store(assignment_ids)
-        x_rows = gl.where(offsets < size, assignment_ids // assignments.assignments_per_row, -1)
-        items.x_rows.index(entry).store(x_rows)
+        x_rows = start + offsets if IS_X_SORTED else assignment_ids // assignments.top_k
+        items.x_rows.index(entry).store(gl.where(offsets < size, x_rows, -1))
         _publish(items.listed_mbarriers, entry)
 
         count += 1
         entry = wait_for_turn(items.done_mbarriers, count, IS_WRITER=True)
+        pdl_wait()
         item_idx = _draw_item(assignments.work_counter_ptr, num_items)
 
     _store_field(items.fields.size, entry, 0)
