@@ -1,8 +1,7 @@
 """Tests that a greedy request gives the same output every time, even when the indexer's scores are tied.
 
-A request that runs alone must repeat bit for bit. A request that is batched with others must repeat its tokens, but its
-logprobs only have to be close. The kernels are not batch-invariant: the size of a batch decides the order of their
-floating-point sums. Once they are batch-invariant, the bits must be equal in every case.
+A request that runs alone must repeat bit for bit, and so must a batched one on a GPU. On a CPU, BLAS orders its sums by
+the size of the batch, so there a batched request must repeat its tokens, but its logprobs only have to be close.
 """
 
 import random
@@ -13,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from rorqual.ops.common import dispatch
 from tests.support.checkpoints import DEEPSEEK, write_deepseek
-from tests.support.driving import EngineDriver, random_prompt, start_engine
+from tests.support.driving import DEVICE, EngineDriver, random_prompt, start_engine
 
 INDEX_TOPK = DEEPSEEK["index_topk"]
 
@@ -37,8 +36,8 @@ def record_topk_selections(monkeypatch):
     def select_with_recording(reference, first_argument):
         implementation = select_implementation(reference, first_argument)
 
-        def recording_topk(scores, num_entries, topk_indices):
-            implementation(scores, num_entries, topk_indices)
+        def recording_topk(scores, num_entries, topk_indices, *args):
+            implementation(scores, num_entries, topk_indices, *args)
             sorted_indices = topk_indices[num_entries > INDEX_TOPK].sort().values
             selections.update(tuple(row) for row in sorted_indices.tolist())
 
@@ -75,7 +74,9 @@ def test_a_greedy_request_repeats_alone_or_batched_and_cold_or_cached(monkeypatc
         assert (generation.num_cached_tokens > 0) == is_cached
         assert generation.tokens == first_cold.tokens
         torch.testing.assert_close(generation.logprobs, first_cold.logprobs, atol=1e-3, rtol=0)
-        if not is_batched:
+        if DEVICE == "cuda":
+            assert torch.equal(generation.logprobs, first_cold.logprobs)
+        elif not is_batched:
             assert torch.equal(generation.logprobs, first_by_is_cached[is_cached].logprobs)
 
     # Ties always go to the lowest indices.
