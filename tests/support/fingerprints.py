@@ -72,11 +72,12 @@ def assert_same_bits(actual, expected):
         differing = (actual.records[name] != records).any(1).nonzero().flatten().tolist()
         if differing:
             differences.append(f"{name}: {len(differing)} of {len(records)} records, from {differing[0]}")
-    assert differences == []
+    assert not differences, "\n".join(["These caches differ:", *differences])
 
     num_entries = min(len(actual.logprob_entries), len(expected.logprob_entries))
     entry_pairs = zip(actual.logprob_entries[-num_entries:], expected.logprob_entries[-num_entries:], strict=True)
-    assert [index for index, (entry, other) in enumerate(entry_pairs) if entry != other] == []
+    differing = [index for index, (entry, other) in enumerate(entry_pairs) if entry != other]
+    assert not differing, f"Of the last {num_entries} logprobs, these differ: {differing}"
 
     num_tokens = min(len(actual.tokens), len(expected.tokens))
     assert actual.tokens[-num_tokens:] == expected.tokens[-num_tokens:]
