@@ -35,6 +35,7 @@ from rorqual.ops.topk.rows import (
     ScoresView,
     build_candidate_shape,
     build_scores_view,
+    store_maxima,
     store_scores,
     to_entry_indices,
 )
@@ -51,6 +52,9 @@ _MAX_SMALL_BATCH_TOKENS = 512
 # The gathered kernel makes at most one split for this many blocks of keys.
 _MIN_BLOCKS_PER_SPLIT = 16
 _GATHER_BLOCK_N = 64
+# To find the maxima, the paged kernel reads back this many rows at a time, and the gathered one this many columns.
+_MAXIMA_ROWS = tl.constexpr(32)
+_MAXIMA_COLUMNS = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -122,10 +126,9 @@ def _score_tiles_kernel(
     # The first and the last tile may extend beyond the rows of `scores`, and are clipped.
     tile_start = tl.maximum(tl.load(tile_starts_ptr), first_token)
     tile_len = tl.minimum(tl.load(tile_starts_ptr + 1), first_token + num_rows) - tile_start
-    positions_ptr += tile_start
     tile_offsets = tl.arange(0, _TILE_TOKENS)
-    last_position = tl.max(tl.load(positions_ptr + tile_offsets, mask=tile_offsets < tile_len, other=-1))
-    max_keys = count_scored_keys(last_position, COMPRESS_RATIO, candidate_shape, config.TOP_K)
+    positions = tl.load(positions_ptr + tile_start + tile_offsets, mask=tile_offsets < tile_len, other=-1)
+    max_keys = tl.max(count_scored_keys(positions, COMPRESS_RATIO, candidate_shape, config.TOP_K))
 
     split = tl.program_id(0) // num_tiles
     num_splits = tl.cdiv(tl.num_programs(0) - tl.program_id(0) % num_tiles, num_tiles)
@@ -134,6 +137,7 @@ def _score_tiles_kernel(
 
     seq_idx = tl.load(seq_indices_ptr + tile_start)
     first_row = (tile_start - first_token).to(tl.int64)
+    scores_ptr = scores.values_ptr + first_row * scores.values_stride
     q_ptr += tile_start.to(tl.int64) * config.NUM_HEADS * config.HEAD_DIM
     head_weights_ptr += tile_start.to(tl.int64) * config.NUM_HEADS
 
@@ -150,11 +154,17 @@ def _score_tiles_kernel(
                 tile_len - 1 - token_offset,
                 config,
             )
-            offsets = token_offset + tl.arange(0, config.BLOCK_T)[None, :]
-            positions = tl.load(positions_ptr + offsets, mask=offsets < tile_len, other=-1)
-            num_keys = count_scored_keys(positions, COMPRESS_RATIO, candidate_shape, config.TOP_K)
-            values = score_keys(keys, q, head_weights, config) * key_scales
-            store_scores(scores, values, first_row + offsets, start, num_keys)
+            rows = token_offset + tl.arange(0, config.BLOCK_T)[None, :]
+            in_bounds = (columns[:, None] < max_keys) & (rows < tile_len)
+            score_ptrs = scores_ptr + rows * scores.values_stride + columns[:, None]
+            tl.store(score_ptrs, score_keys(keys, q, head_weights, config) * key_scales, mask=in_bounds)
+
+        tl.debug_barrier()
+        for first_offset in range(0, tile_len, _MAXIMA_ROWS):
+            offsets = first_offset + tl.arange(0, _MAXIMA_ROWS)
+            row_positions = tl.load(positions_ptr + tile_start + offsets, mask=offsets < tile_len, other=-1)
+            num_keys = count_scored_keys(row_positions, COMPRESS_RATIO, candidate_shape, config.TOP_K)
+            store_maxima(scores, first_row + offsets, start, num_keys, config.BLOCK_N)
 
 
 def _fits_sm90_kernels(q: Tensor) -> bool:
@@ -295,7 +305,7 @@ def _score_gathered_kernel(
     q, head_weights = load_queries(
         q_ptr + head_offset * config.HEAD_DIM, head_weights_ptr + head_offset, num_tokens - 1 - first_token, config
     )
-    rows = tokens[None, :].to(tl.int64)
+    row_ptrs = scores.values_ptr + tokens[None, :].to(tl.int64) * scores.values_stride
 
     # The tokens may belong to different sequences. Each iteration scores the tokens of one sequence.
     while tl.max(num_pending) > 0:
@@ -312,7 +322,11 @@ def _score_gathered_kernel(
             keys = tl.load(block_ptr + (offsets * config.HEAD_DIM + channels[None, :]))
             key_scales = tl.load(key_scales_ptr + (first_key + start) + offsets)
             values = score_keys(keys, q, head_weights, config) * key_scales
-            store_scores(scores, values, rows, start, seq_num_keys[None, :])
+            tl.store(row_ptrs + start + offsets, values, mask=offsets < seq_num_keys[None, :] - start)
+
+        tl.debug_barrier()
+        for start in range(tl.program_id(1) * split_len, split_end, _MAXIMA_COLUMNS):
+            store_maxima(scores, tokens.to(tl.int64), start, tl.minimum(seq_num_keys, split_end), _MAXIMA_COLUMNS)
 
 
 def score_gathered(

@@ -126,6 +126,12 @@ def _estimate_costs(inputs: _Inputs, rows: _Rows, groups: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
+def _get_block_cost(inputs: _Inputs, rows: _Rows) -> gl.tensor:
+    """Returns the cost of one block for a whole group, if the group is one run."""
+    return rows.group_len + 1 if inputs.MAX_GROUP_LEN > 1 else rows.group_len
+
+
+@gluon.jit
 def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return a + b
 
@@ -144,7 +150,9 @@ def _find_share(inputs: _Inputs, rows: _Rows) -> tuple[gl.tensor, gl.tensor, gl.
         total_costs += _estimate_costs(inputs, rows, start + offsets)
     total_cost = gl.sum(total_costs, 0)
 
-    max_share = gl.cdiv(total_cost, gl.num_programs(0))
+    # In a batch of whole chunks that are equally long, a share is a whole number of blocks.
+    block_cost = _get_block_cost(inputs, rows)
+    max_share = gl.cdiv(total_cost, gl.num_programs(0) * block_cost) * block_cost
     skipped = gl.program_id(0) * max_share
     share = gl.minimum(max_share, total_cost - skipped)
     EXIT_ASM: gl.constexpr = "{ .reg .pred p; setp.le.s32 p, $1, 0; @p exit; }"
@@ -300,6 +308,12 @@ def _find_single_run(inputs: _Inputs, rows: _Rows, row: gl.tensor, skipped: gl.t
 
 
 @gluon.jit
+def _scale(count: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """Multiplies an int32 by a float32, and rounds to the nearest int32."""
+    return gl.fma(count.to(gl.float32), factor, 0.5).to(gl.int32)
+
+
+@gluon.jit
 def _score_group(
     scores: ScoresView,
     inputs: _Inputs,
@@ -326,13 +340,13 @@ def _score_group(
         # The next program's first block is computed exactly as this program's end is, so no block is left out.
         num_blocks = _count_blocks(max_keys)
         blocks_per_cost = num_blocks.to(gl.float32) / cost
-        end_block = gl.where(skipped + share < cost, ((skipped + share) * blocks_per_cost).to(gl.int32), num_blocks)
+        end_block = gl.where(skipped + share < cost, _scale(skipped + share, blocks_per_cost), num_blocks)
         run = _Run(
             first_row=first_row + start,
             num_rows=gl.max(gl.where(run_num_keys > 0, lanes + 1, 0), 0) - start,
             seq_idx=seq_idx,
             max_keys=max_keys,
-            first_block=(skipped * blocks_per_cost).to(gl.int32),
+            first_block=_scale(skipped, blocks_per_cost),
             end_block=end_block,
         )
         if run.first_block < run.end_block:
@@ -360,9 +374,11 @@ def _score_paged_sm90_kernel(
     rows = _Rows(first_token, num_rows, group_len if inputs.MAX_GROUP_LEN > 1 else gl.to_tensor(1))
     group, skipped, share = _find_share(inputs, rows)
     tables = build_tables()
-    if inputs.MAX_GROUP_LEN == 1:
-        # An earlier layer has written the candidate blocks, so they too may be read before the wait.
-        _prefetch_run(inputs, rows, _find_single_run(inputs, rows, group, skipped, share))
+    # The prefetch takes a group to be one run, since a wrong guess does no harm. An earlier layer has written the
+    # candidate blocks, so they too may be read before the wait.
+    block_cost = _get_block_cost(inputs, rows)
+    first_run = _find_single_run(inputs, rows, group * rows.group_len, skipped // block_cost, share // block_cost)
+    _prefetch_run(inputs, rows, first_run)
     pdl_wait()
 
     while share > 0:
