@@ -103,7 +103,7 @@ class AttentionInputs:
             seq_len=seq_len,
             pages=pages,
             page_table=page_table,
-            workspace=torch.empty(WORKSPACE_FLOATS) if query_len > 1 else None,
+            workspace=torch.empty(WORKSPACE_FLOATS if query_len > 1 else 0),
         )
         new_records = self.records[:, -query_len:].flatten(0, 1)
         self.new_records = pad(new_records, (0, record_stride(RECORD_REGION) - RECORD_BYTES))

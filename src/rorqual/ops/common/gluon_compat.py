@@ -18,4 +18,5 @@ def _get_renamed(owner: Any, name: str, old_name: str) -> Any:
 barrier = _get_renamed(gl, "barrier", "thread_barrier")
 async_load = _get_renamed(async_copy, "async_load", "async_copy_global_to_shared")
 tma_async_load = _get_renamed(tma, "async_load", "async_copy_global_to_shared")
+tma_async_store = _get_renamed(tma, "async_store", "async_copy_shared_to_global")
 reinterpret = _get_renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")

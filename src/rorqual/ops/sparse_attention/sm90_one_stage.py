@@ -14,7 +14,8 @@ item's first block. Mbarriers pass the buffers between the warpgroups:
 
     mbarrier      who arrives                                         who waits
     q_full        the TMA copy of an item's queries                   the warpgroup that prepares them
-    q_ready       the warpgroup that has prepared them                both softmax warpgroups
+    q_ready       that warpgroup, once it has applied RoPE            both softmax warpgroups
+    scale_full    that warpgroup, once it has found the norms         both softmax warpgroups
     q_empty       the warpgroup without the item's last block         the warpgroup with it
     probs_full    a softmax warpgroup                                 both output warpgroups
     keys_empty    both output warpgroups, for each half of a buffer   the buffer's softmax warpgroup
@@ -168,6 +169,7 @@ def _sparse_attention_sm90_kernel(
         block_sum=gl.allocate_shared_memory(gl.float32, [2, BLOCK_H], VECTOR_LAYOUT),
         q_full=allocate_mbarriers(1, 1),
         q_ready=allocate_mbarriers(1, 1),
+        scale_full=allocate_mbarriers(1, 1),
         q_empty=allocate_mbarriers(1, 1),
         probs_full=allocate_mbarriers(2, 1),
         keys_empty=(allocate_mbarriers(2, 2), allocate_mbarriers(2, 2)),

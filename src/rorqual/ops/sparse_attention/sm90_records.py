@@ -198,30 +198,3 @@ def dequantize_segment(words: gl.tuple, SEGMENT: gl.constexpr, region: RegionVie
     is_selected = word_indices[None, :] == SEGMENT * NUM_SCALE_WORDS // NUM_SEGMENTS
     scale_word = gl.sum(gl.where(is_selected, scale_words, 0), 1)
     return _dequantize(words[1 + SEGMENT], scale_word, SEGMENT, region)
-
-
-@gluon.jit
-def load_slice(
-    data_ptrs: gl.tensor, scales_ptrs: gl.tensor, slice_idx: gl.tensor, IS_LAST: gl.constexpr, region: RegionView
-) -> gl.tuple:
-    """Issues the loads of one slice of the records, which is the SLICE_DIM channels of two segments.
-
-    IS_LAST tells whether the slice has the RoPE channels. The result holds the words of the two segments, and then the
-    [num_records] words with the scales of each.
-    """
-    NUM_SCALE_WORDS: gl.constexpr = region.scale_bytes // 4
-    low = _load_values(data_ptrs, 2 * slice_idx, False, region)
-    high = _load_values(data_ptrs, 2 * slice_idx + 1, IS_LAST, region)
-    word_ptrs = as_pointer(scales_ptrs, gl.int32) + 2 * slice_idx * NUM_SCALE_WORDS // NUM_SEGMENTS
-    low_scales = gl.load(word_ptrs)
-    high_scales = gl.load(word_ptrs + 1) if NUM_SCALE_WORDS == NUM_SEGMENTS else low_scales
-    return low, high, low_scales, high_scales
-
-
-@gluon.jit
-def dequantize_slice(words: gl.tuple, slice_idx: gl.tensor, region: RegionView) -> tuple[gl.tensor, gl.tensor]:
-    """Dequantizes the result of `load_slice` into two tensors of [num_records, SEGMENT_DIM] bfloat16."""
-    low, high, low_scales, high_scales = words
-    return _dequantize(low, low_scales, 2 * slice_idx, region), _dequantize(
-        high, high_scales, 2 * slice_idx + 1, region
-    )

@@ -69,39 +69,40 @@ def compute_normalizer(state: SoftmaxState, sinks: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def opaque_zero(counter: gl.tensor) -> gl.tensor:
-    """Returns 0 in a way that the compiler cannot see through, given a loop's counter.
+def opaque_zero() -> gl.tensor:
+    """Returns 0 in a way that the compiler cannot see through.
 
     It would otherwise hoist all addresses in a fixed buffer out of the loop, such as a matmul's 32 WGMMA descriptors,
     and run out of registers.
     """
-    return counter >> 30
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def make_opaque_alias(q_smem: gl.shared_memory_descriptor, counter: gl.tensor) -> gl.shared_memory_descriptor:
+def make_opaque_alias(q_smem: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """Returns the same shared memory, at an address that depends on `opaque_zero`."""
-    return reinterpret(q_smem, gl.bfloat16, [1, BLOCK_H, HEAD_DIM], OPERAND_LAYOUT).index(opaque_zero(counter))
+    return reinterpret(q_smem, gl.bfloat16, [1, BLOCK_H, HEAD_DIM], OPERAND_LAYOUT).index(opaque_zero())
 
 
 @gluon.jit
-def prepare_queries(
-    q_smem: gl.shared_memory_descriptor, cos_sin: gl.tensor, token: gl.tensor, Q_NORM_EPS: gl.constexpr
-) -> gl.tensor:
-    """Applies RoPE to the queries in place, and returns the factor for each head's logits as [BLOCK_H] float32.
+def rotate_queries(q_smem: gl.shared_memory_descriptor, cos_sin: gl.tensor) -> None:
+    """Applies RoPE to the queries in place. WGMMA can read them after the next barrier."""
+    q_rope_smem = q_smem.slice(NOPE_DIM, ROPE_DIM, dim=1)
+    q_rope_smem.store(apply_rope(q_rope_smem.load(ROW_LAYOUT), cos_sin, SIGN=1))
+    fence_async_shared()
+
+
+@gluon.jit
+def compute_logit_scale(q_smem: gl.shared_memory_descriptor, Q_NORM_EPS: gl.constexpr) -> gl.tensor:
+    """Returns the factor for each head's logits as [BLOCK_H] float32, from the rotated queries.
 
     The queries' norm has no weight, so it can scale the logits instead of the queries. The fastest way to get the sums
     of squares is to compute `q @ q.T` on the tensor cores, and to take its diagonal.
     """
-    q_rope_smem = q_smem.slice(NOPE_DIM, ROPE_DIM, dim=1)
-    q_rope_smem.store(apply_rope(q_rope_smem.load(ROW_LAYOUT), cos_sin, SIGN=1))
-    fence_async_shared()  # This makes the stores visible to WGMMA's asynchronous reads.
-    sync_warps()
-
     per_head: gl.constexpr = gl.SliceLayout(1, LOGITS_LAYOUT)
     logit_scale = gl.full((BLOCK_H,), HEAD_DIM**-0.5 * LOG2_E * _KEY_CORRECTION, gl.float32, per_head)
     if Q_NORM_EPS > 0:
-        q_alias = make_opaque_alias(q_smem, token)
+        q_alias = make_opaque_alias(q_smem)
         gram = gl.zeros((BLOCK_H, BLOCK_H), gl.float32, LOGITS_LAYOUT)
         gram = warpgroup_mma(q_alias, q_alias.permute((1, 0)), gram, use_acc=False)
         rows = gl.arange(0, BLOCK_H, per_head)[:, None]
@@ -113,19 +114,12 @@ def prepare_queries(
 
 
 @gluon.jit
-def compute_logits(q_smem: gl.shared_memory_descriptor, keys_smem: gl.shared_memory_descriptor) -> gl.tensor:
-    """Multiplies the queries with a block of keys, into unscaled [BLOCK_H, BLOCK_N] float32 logits."""
-    fence_async_shared()  # This makes the producer's stores visible to WGMMA's asynchronous reads.
-    logits = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, LOGITS_LAYOUT)
-    return warpgroup_mma(q_smem, keys_smem.permute((1, 0)), logits, use_acc=False)
-
-
-@gluon.jit
 def compute_probs(
     logits: gl.tensor, logit_scale: gl.tensor, num_valid_keys: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Returns a block's [BLOCK_H, BLOCK_N] bfloat16 probabilities, and each head's largest logit and their sum."""
     if num_valid_keys < BLOCK_N:
+        sync_warps()  # This keeps the compiler from replacing the branch with selects, which every block would pay for.
         key_offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(0, LOGITS_LAYOUT))
         logits = gl.where(key_offsets[None, :] < num_valid_keys, logits, -float("inf"))
     block_max = gl.max(logits, 1) * logit_scale

@@ -32,6 +32,7 @@ from rorqual.ops.sparse_attention.key_spans import (
 from rorqual.ops.sparse_attention.sm90_key_table import find_table_rows
 from rorqual.ops.sparse_attention.sm90_layouts import BLOCK_H, BLOCK_N, HEAD_DIM, LOGITS_LAYOUT, ROW_BYTES, ROW_LAYOUT
 from rorqual.ops.sparse_attention.sm90_output import HeadArgs, load_cos_sin
+from rorqual.ops.sparse_attention.sm90_prefetch import prefetch_bulk, prefetch_token
 from rorqual.ops.sparse_attention.sm90_records import (
     NUM_SEGMENTS,
     SEGMENT_DIM,
@@ -39,18 +40,17 @@ from rorqual.ops.sparse_attention.sm90_records import (
     load_records,
     record_layout,
 )
-from rorqual.ops.sparse_attention.sm90_softmax import compute_probs, make_opaque_alias, opaque_zero, prepare_queries
+from rorqual.ops.sparse_attention.sm90_softmax import (
+    compute_logit_scale,
+    compute_probs,
+    make_opaque_alias,
+    opaque_zero,
+    rotate_queries,
+)
 
 # A buffer of keys is released and refilled in two halves, so that the loads of one overlap the matmuls of the other.
 _HALF_DIM = gl.constexpr(HEAD_DIM.value // 2)
 _RECORD_LAYOUT = gl.constexpr(record_layout(4, 4))
-
-# Thread 0 of the program prefetches the $2 bytes at address $1 into the L2 cache.
-_PREFETCH_L2_ASM = gl.constexpr("""{
-    .reg .pred first; .reg .b32 thread;
-    mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;
-    @first cp.async.bulk.prefetch.L2.global [$1], $2;
-}""")
 
 
 class Buffers(NamedTuple):
@@ -66,6 +66,7 @@ class Buffers(NamedTuple):
     # The rest are mbarriers. Those of the queries have one phase for each item.
     q_full: gl.shared_memory_descriptor
     q_ready: gl.shared_memory_descriptor
+    scale_full: gl.shared_memory_descriptor
     q_empty: gl.shared_memory_descriptor
     probs_full: gl.shared_memory_descriptor
     keys_empty: tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]  # For each half of the channels.
@@ -112,26 +113,33 @@ def _start_query_load(program: Program, item_idx: gl.tensor) -> None:
 
 
 @gluon.jit
-def _prefetch_queries(program: Program, q_ptr: gl.tensor, item_idx: gl.tensor) -> None:
-    """Prefetches an item's queries into L2. Shared memory has no room for them until the previous item has ended."""
+def _prefetch_item(program: Program, q_ptr: gl.tensor, item_idx: gl.tensor) -> None:
+    """Prefetches an item's inputs into L2. Its queries fit in shared memory only after the item before has ended."""
     if item_idx < program.end_item:
         token, first_head = get_token_and_head(program, item_idx)
         first_head_ptr = q_ptr + (token.to(gl.int64) * program.args.num_heads + first_head) * HEAD_DIM
         num_bytes = gl.minimum(program.args.num_heads - first_head, BLOCK_H) * ROW_BYTES
-        gl.inline_asm_elementwise(
-            _PREFETCH_L2_ASM, "=r,l,r", [first_head_ptr, num_bytes], dtype=gl.int32, is_pure=False, pack=1
-        )
+        prefetch_bulk(first_head_ptr, num_bytes)
+        prefetch_token(program.sources, program.args, token)
 
 
 @gluon.jit
-def _prepare_queries(program: Program, item: _Item) -> None:
-    """Applies RoPE to an item's queries and finds their norms, if this warpgroup does not have the item's block 0."""
-    buffers = program.buffers
+def _rotate_queries(program: Program, item: _Item) -> None:
+    """Applies RoPE to an item's queries, if this warpgroup does not have the item's block 0."""
     if item.first_block == 1:
         cos_sin = load_cos_sin(program.args, item.span.token, ROW_LAYOUT)
-        wait_full(buffers.q_full, item.num_items_done)
-        buffers.logit_scale.store(prepare_queries(buffers.q, cos_sin, item.span.token, program.args.q_norm_eps))
-        arrive(buffers.q_ready, item.num_items_done)
+        wait_full(program.buffers.q_full, item.num_items_done)
+        rotate_queries(program.buffers.q, cos_sin)
+        arrive(program.buffers.q_ready, item.num_items_done)
+
+
+@gluon.jit
+def _share_logit_scale(program: Program, item: _Item, block: gl.tensor) -> None:
+    """Finds the queries' norms if `block` is 1. This overlaps the other warpgroup's matmul for block 0."""
+    if program.args.q_norm_eps > 0 and block == 1:
+        logit_scale = compute_logit_scale(program.buffers.q, program.args.q_norm_eps)
+        program.buffers.logit_scale.store(logit_scale)
+        arrive(program.buffers.scale_full, item.num_items_done)
 
 
 @gluon.jit
@@ -149,13 +157,17 @@ def _release_queries(program: Program, item: _Item) -> None:
 def _finish_block(program: Program, item: _Item, block: gl.tensor, pending: gl.tensor, WARPGROUP: gl.constexpr) -> None:
     """Waits for a block's logits, and passes their probabilities to the output warpgroups."""
     buffers = program.buffers
-    logit_scale = buffers.logit_scale.load(gl.SliceLayout(1, LOGITS_LAYOUT))
+    if program.args.q_norm_eps > 0:
+        wait_full(buffers.scale_full, item.num_items_done)
+        logit_scale = buffers.logit_scale.load(gl.SliceLayout(1, LOGITS_LAYOUT))
+    else:
+        logit_scale = compute_logit_scale(buffers.q, Q_NORM_EPS=0)
     logits = warpgroup_mma_wait(0, deps=[pending])
     if block + 2 >= item.span.num_blocks:
         _release_queries(program, item)
 
     probs, block_max, block_sum = compute_probs(logits, logit_scale, count_valid_keys(item.span, block, BLOCK_N))
-    buffers.probs.index(WARPGROUP + opaque_zero(block)).store(probs)
+    buffers.probs.index(WARPGROUP + opaque_zero()).store(probs)
     buffers.block_max.index(WARPGROUP).store(block_max)
     buffers.block_sum.index(WARPGROUP).store(block_sum)
     fence_async_shared()
@@ -169,11 +181,11 @@ def _score_table_blocks(
     """Computes the probabilities of this warpgroup's blocks of an item, whose keys it copies from the key table."""
     buffers = program.buffers
     base_row = gl.load(base_rows_ptr + item.span.token)
-    _prepare_queries(program, item)
+    _rotate_queries(program, item)
 
     channels = gl.arange(0, _HALF_DIM, gl.SliceLayout(0, ROW_LAYOUT))[None, :]
     for block in range(item.first_block, item.span.num_blocks, 2):
-        keys_smem = buffers.keys.index(WARPGROUP + opaque_zero(block))
+        keys_smem = buffers.keys.index(WARPGROUP + opaque_zero())
         rows = find_table_rows(program.sources, item.span, base_row, block)
         key_ptrs = (key_table_ptr + rows.to(gl.int64) * HEAD_DIM)[:, None] + channels
         for half in gl.static_range(2):
@@ -181,8 +193,9 @@ def _score_table_blocks(
             async_load(keys_smem.slice(half * _HALF_DIM, _HALF_DIM, dim=1), key_ptrs + half * _HALF_DIM)
             async_copy.commit_group()
 
+        _share_logit_scale(program, item, block)
         wait_full(buffers.q_ready, item.num_items_done)
-        q_smem = make_opaque_alias(buffers.q, block)
+        q_smem = make_opaque_alias(buffers.q)
         pending = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, LOGITS_LAYOUT)
         for half in gl.static_range(2):
             async_copy.wait_group(1 - half)
@@ -245,11 +258,11 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
     first_entry_indices = _load_block_indices(program.sources, span, item.first_block)
     entry_indices = _load_block_indices(program.sources, span, item.first_block + 2)
     ptrs = _locate_block(program.sources, span, item.first_block, first_entry_indices)
-    _prepare_queries(program, item)
+    _rotate_queries(program, item)
 
     HAS_TWO_FORMATS: gl.constexpr = program.sources.entry_region.format != program.sources.window_region.format
     for block in range(item.first_block, span.num_blocks, 2):
-        keys_smem = buffers.keys.index(WARPGROUP + opaque_zero(block))
+        keys_smem = buffers.keys.index(WARPGROUP + opaque_zero())
         if HAS_TWO_FORMATS and block >= span.num_window_blocks:
             ptrs = _dequantize_block(program, item, block, keys_smem, ptrs, entry_indices, program.sources.entry_region)
         else:
@@ -257,11 +270,12 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
                 program, item, block, keys_smem, ptrs, entry_indices, program.sources.window_region
             )
 
+        _share_logit_scale(program, item, block)
         wait_full(buffers.q_ready, item.num_items_done)
         fence_async_shared()
         sync_warps()
         entry_indices = _load_block_indices(program.sources, span, block + 4)  # The fence would have waited for this.
-        q_smem = make_opaque_alias(buffers.q, block)
+        q_smem = make_opaque_alias(buffers.q)
         logits = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, LOGITS_LAYOUT)
         pending = warpgroup_mma(q_smem, keys_smem.permute((1, 0)), logits, use_acc=False, is_async=True)
         _finish_block(program, item, block, pending, WARPGROUP)
@@ -292,7 +306,7 @@ def softmax_warpgroup(
             first_block=(iteration + WARPGROUP) & 1,
         )
         if WARPGROUP == 0:
-            _prefetch_queries(program, q_ptr, item_idx + gl.num_programs(0))
+            _prefetch_item(program, q_ptr, item_idx + gl.num_programs(0))
 
         if key_table_ptr is None:
             _score_cached_blocks(program, item, WARPGROUP)
@@ -300,6 +314,7 @@ def softmax_warpgroup(
             _score_table_blocks(program, item, key_table_ptr, base_rows_ptr, WARPGROUP)
         if item.first_block >= item.span.num_blocks:
             # A warpgroup without blocks must still follow every phase of the queries' mbarriers.
+            _share_logit_scale(program, item, item.first_block)
             wait_full(program.buffers.q_ready, num_items_done)
             _release_queries(program, item)
         iteration += item.span.num_blocks
