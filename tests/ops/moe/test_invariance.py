@@ -34,6 +34,8 @@ SHAPES = [
     on_gpu("v4", "fp4", 4096, 2048),
     on_gpu("v4.1", "fp4", 5120, 2304),
     on_gpu("odd k-steps", "fp4", 896, 384),
+    on_gpu("tensor parallel", "fp4", 4096, 256),
+    on_gpu("narrow", "fp4", 128, 128),
     on_gpu("padded", "fp4", 512, 288),
     on_gpu("portable", "fp4", 4096, 2048, is_portable=True),
     on_gpu("wide scales", "wide fp4", 512, 256),

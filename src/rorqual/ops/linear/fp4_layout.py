@@ -10,12 +10,13 @@ row_max_exponents: [out_features] uint8, the e8m0 exponent of each row's largest
 """
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rorqual.ops.common.formats import FP4_GROUP_SIZE, dequantize_fp4, unpack_nibbles
+from rorqual.ops.common.formats import FP4_GROUP_SIZE, dequantize_fp4, exponents_to_scales, unpack_nibbles
 
 # The input channels of an FP4 matrix are stored in tiles of this size, and zeros pad the last tile.
 FP4_TILE_SIZE = 128
@@ -60,5 +61,16 @@ def dequantize_fp4_tensors(values: Tensor, scales: Tensor, row_max_exponents: Te
     _swap_bits(words, reversed(_SIGN_SWAPS))
     halves = words.view(torch.int16).unflatten(2, (2, 8, 2))  # The last axes are the pair, its word, and the group.
     packed = halves.permute(1, 0, 2, 4, 3).flatten(1).view(torch.uint8)  # [out_features, in_features / 2]
+    unscaled = _tabulate_bytes(values.device).index_select(0, packed.flatten().int()).view(torch.float32)
+
     shifts = scales.T.flatten().view(torch.uint8).view(len(row_max_exponents), -1)
-    return dequantize_fp4(unpack_nibbles(packed), row_max_exponents[:, None] - shifts)
+    group_scales = exponents_to_scales(row_max_exponents[:, None] - shifts)
+    return unscaled.view(*shifts.shape, FP4_GROUP_SIZE).mul_(group_scales[..., None]).flatten(1)
+
+
+@cache
+def _tabulate_bytes(device: torch.device) -> Tensor:
+    """Returns the two float32 values of each byte of FP4 codes as one int64, so that a single lookup copies both."""
+    codes = unpack_nibbles(torch.arange(256, dtype=torch.uint8, device=device))
+    unit_exponents = codes.new_full((len(codes) // FP4_GROUP_SIZE,), 127)
+    return dequantize_fp4(codes, unit_exponents).view(torch.int64)

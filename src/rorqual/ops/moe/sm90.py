@@ -38,7 +38,7 @@ from rorqual.sizes import cdiv
 
 # With at most about one assignment for each expert, the kernel streams weights. This leaves half of an SM's registers
 # and almost half of its shared memory to the kernels beside it.
-_SMALL_TILING = Tiling(
+_THREE_BLOCK_TILING = Tiling(
     tile_sizes=(8,),
     num_consumers=3,
     blocks_per_consumer=1,
@@ -47,6 +47,9 @@ _SMALL_TILING = Tiling(
     consumer_registers=72,
     loader_registers=40,
 )
+# One token has about one item for each SM, so the launcher picks the size of item that spreads them more evenly.
+_SMALL_TILINGS = (_THREE_BLOCK_TILING, replace(_THREE_BLOCK_TILING, num_consumers=4, loader_registers=32))
+
 # Four consumers hide each other's latencies while the tensor cores and the memory are both busy.
 _MEDIUM_TILING = Tiling(
     tile_sizes=(16, 32, 64),
@@ -58,6 +61,7 @@ _MEDIUM_TILING = Tiling(
     loader_registers=64,
 )
 _MAX_MEDIUM_ASSIGNMENTS = 32  # This is for each expert.
+
 # The accumulators fill the registers, so that operands are read from L2 and converted as seldom as possible.
 _LARGE_TILING = Tiling(
     tile_sizes=(32, 64, 96, 128, 160, 192),
@@ -69,6 +73,12 @@ _LARGE_TILING = Tiling(
     loader_registers=24,
     uses_tma_for_x=True,
 )
+
+# A draw waits for global memory twice, which this much work hides. Short items are therefore drawn several at a time,
+# as long as enough draws remain to balance the SMs.
+_K_STEPS_PER_DRAW = 16
+_MIN_DRAWS_PER_SM = 4
+_MAX_ITEMS_IN_FLIGHT = 4  # More would not fit in shared memory beside the large tiles.
 
 
 @gluon.constexpr_function
@@ -136,27 +146,43 @@ def _moe_matmul_sm90_kernel(
         )
 
 
+def _count_items(tiling: Tiling, out_features: int, num_tiles: int) -> int:
+    return num_tiles * cdiv(out_features, tiling.item_rows)
+
+
 @cache
 def _choose_tiling(
     out_features: int, in_features: int, expected_assignments: int, num_experts: int, num_sms: int
 ) -> Tiling:
+    num_tiles = min(expected_assignments, num_experts)
+
+    def count_blocks_on_busiest_sm(tiling: Tiling) -> int:
+        return cdiv(_count_items(tiling, out_features, num_tiles), num_sms) * tiling.item_blocks
+
     if expected_assignments <= num_experts:
-        tiling = _SMALL_TILING
-        # Items that run at the same time end together, so a few more items than SMs take twice as long.
-        wider = replace(tiling, num_consumers=4, loader_registers=32)
-        num_items = expected_assignments * cdiv(out_features, tiling.item_rows)
-        if num_items > num_sms >= expected_assignments * cdiv(out_features, wider.item_rows):
-            tiling = wider
+        tiling = min(_SMALL_TILINGS, key=count_blocks_on_busiest_sm)
     elif expected_assignments <= _MAX_MEDIUM_ASSIGNMENTS * num_experts:
         tiling = _MEDIUM_TILING
     else:
         tiling = _LARGE_TILING
 
+    # The rest adapts the tiling to narrow matrices, such as the slices of tensor parallelism.
     if out_features < tiling.item_rows:
-        tiling = replace(tiling, num_consumers=2, blocks_per_consumer=1, consumer_registers=232, loader_registers=40)
-    if in_features // 128 % tiling.k_steps_per_stage:
-        tiling = replace(tiling, k_steps_per_stage=1, num_stages=tiling.num_stages * tiling.k_steps_per_stage)
-    return tiling
+        tiling = replace(tiling, num_consumers=2, blocks_per_consumer=1, consumer_registers=160, loader_registers=40)
+    num_k_steps = in_features // 128
+    num_buffers = tiling.num_stages * tiling.k_steps_per_stage
+    if num_k_steps % tiling.k_steps_per_stage:
+        tiling = replace(tiling, k_steps_per_stage=1, num_stages=num_buffers)
+
+    draws_for_balance = _MIN_DRAWS_PER_SM * num_sms
+    items_per_draw = min(
+        _K_STEPS_PER_DRAW // num_k_steps, _count_items(tiling, out_features, num_tiles) // draws_for_balance
+    )
+    return replace(
+        tiling,
+        items_in_flight=min(cdiv(num_buffers, num_k_steps) + 1, _MAX_ITEMS_IN_FLIGHT),
+        items_per_draw=max(items_per_draw, 1),
+    )
 
 
 def _describe_values(values: Tensor) -> TensorDescriptor:

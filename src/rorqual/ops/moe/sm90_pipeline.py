@@ -15,7 +15,6 @@ from rorqual.ops.common.barriers import allocate_mbarriers
 from rorqual.ops.common.launch import next_power_of_2
 
 BLOCK_ROWS = gl.constexpr(64)  # One wgmma takes this many rows of weights.
-_NUM_ITEMS_IN_FLIGHT = gl.constexpr(2)
 SWIZZLED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 _PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -33,6 +32,8 @@ class Tiling:
     loader_registers: int  # The loaders and the scheduler share one warpgroup.
     # TMA copies activations that are sorted by expert. That frees the ALUs, but the first projection must sort them.
     uses_tma_for_x: bool = False
+    items_in_flight: int = 2  # These are the entries of the ring of work items.
+    items_per_draw: int = 1  # The scheduler takes this many consecutive items of a tile at a time.
 
     @property
     def item_blocks(self) -> int:
@@ -41,7 +42,7 @@ class Tiling:
     @property
     def item_rows(self) -> int:
         """The rows of weights in one work item."""
-        return self.item_blocks * BLOCK_ROWS.value
+        return self.item_blocks * int(BLOCK_ROWS.value)
 
     @property
     def padded_item_rows(self) -> int:
@@ -114,12 +115,12 @@ def subtile_size(tile_size: int, subtile: int) -> int:
 
 @gluon.constexpr_function
 def subtile_start(tile_size: int, subtile: int) -> int:
-    return tile_size & -2 * subtile_size(tile_size, subtile)
+    return sum(subtile_size(tile_size, earlier) for earlier in range(subtile))
 
 
 @gluon.jit
 def allocate_item_ring(TILING: gl.constexpr) -> ItemRing:
-    NUM_ENTRIES: gl.constexpr = _NUM_ITEMS_IN_FLIGHT
+    NUM_ENTRIES: gl.constexpr = TILING.items_in_flight
     return ItemRing(
         fields=WorkItem(
             slot=gl.allocate_shared_memory(gl.int32, [NUM_ENTRIES, 1], _PLAIN_LAYOUT),

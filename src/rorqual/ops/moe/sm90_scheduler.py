@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from rorqual.ops.common.barriers import sync_warps
 from rorqual.ops.common.launch import pdl_wait
-from rorqual.ops.moe.sm90_pipeline import BLOCK_ROWS, ItemRing, wait_for_turn
+from rorqual.ops.moe.sm90_pipeline import BLOCK_ROWS, ItemRing, WorkItem, wait_for_turn
 
 _LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
@@ -67,14 +67,14 @@ def _find_tile(
 
 
 @gluon.jit
-def _draw_item(work_counter_ptr: gl.tensor, num_items: gl.tensor) -> gl.tensor:
-    """Returns the index of the next item that no program has taken. Program `i` takes item `i` without drawing.
+def _draw(work_counter_ptr: gl.tensor, num_draws: gl.tensor) -> gl.tensor:
+    """Returns the index of the next draw that no program has taken. Program `i` starts with draw `i` without asking.
 
-    A program draws once after each of its items, so the last draw is known. It resets the counter for the next launch.
+    A program asks once after each draw, so the last request is known. It resets the counter for the next launch.
     """
-    num_earlier_draws = gl.atomic_add(work_counter_ptr, 1, sem="relaxed")
-    gl.store(work_counter_ptr, 0, mask=num_earlier_draws == num_items - 1)
-    return gl.num_programs(0) + num_earlier_draws
+    num_earlier_requests = gl.atomic_add(work_counter_ptr, 1, sem="relaxed")
+    gl.store(work_counter_ptr, 0, mask=num_earlier_requests == num_draws - 1)
+    return gl.num_programs(0) + num_earlier_requests
 
 
 @gluon.jit
@@ -89,46 +89,57 @@ def _publish(mbarriers: gl.shared_memory_descriptor, entry: gl.tensor) -> None:
 
 
 @gluon.jit
+def _publish_item(
+    items: ItemRing, entry: gl.tensor, item: WorkItem, assignments: AssignmentArgs, TILING: gl.constexpr
+) -> None:
+    """Writes an item to the ring. Its weights can be fetched while its assignments are still being read."""
+    _store_field(items.fields.slot, entry, item.slot)
+    _store_field(items.fields.first_block, entry, item.first_block)
+    _store_field(items.fields.start, entry, item.start)
+    _store_field(items.fields.size, entry, item.size)
+    _publish(items.found_mbarriers, entry)
+
+    IS_X_SORTED: gl.constexpr = assignments.is_down or TILING.uses_tma_for_x
+    offsets = gl.arange(0, TILING.padded_tile_size, _LAYOUT)
+    is_in_tile = offsets < item.size
+    assignment_ids = gl.load(assignments.sorted_ids_ptr + item.start + offsets, mask=is_in_tile, other=-1)
+    items.assignment_ids.index(entry).store(assignment_ids)
+    x_rows = item.start + offsets if IS_X_SORTED else assignment_ids // assignments.top_k
+    items.x_rows.index(entry).store(gl.where(is_in_tile, x_rows, -1))
+    _publish(items.listed_mbarriers, entry)
+
+
+@gluon.jit
 def run_scheduler(
     items: ItemRing, assignments: AssignmentArgs, OUT_FEATURES: gl.constexpr, TILING: gl.constexpr
 ) -> None:
     """Publishes items until none are left, and then an empty one.
 
-    Consecutive items have the same tile, which keeps its activations in L2. If the items' rows do not divide the
+    Consecutive draws have the same tile, which keeps its activations in L2. If the items' rows do not divide the
     matrix, a tile's last item overlaps the one before it, and both store the same results there.
     """
     NUM_BLOCKS: gl.constexpr = OUT_FEATURES // BLOCK_ROWS
     ITEM_BLOCKS: gl.constexpr = TILING.item_blocks
-    ITEMS_PER_TILE: gl.constexpr = (NUM_BLOCKS + ITEM_BLOCKS - 1) // ITEM_BLOCKS
-    IS_X_SORTED: gl.constexpr = assignments.is_down or TILING.uses_tma_for_x
+    DRAW_BLOCKS: gl.constexpr = TILING.items_per_draw * ITEM_BLOCKS
+    DRAWS_PER_TILE: gl.constexpr = (NUM_BLOCKS + DRAW_BLOCKS - 1) // DRAW_BLOCKS
     if not assignments.is_down:
         pdl_wait()
     tile_ends = _count_tiles(assignments, TILING)
-    num_items = gl.max(tile_ends, 0) * ITEMS_PER_TILE
+    num_draws = gl.max(tile_ends, 0) * DRAWS_PER_TILE
 
     count = gl.to_tensor(0)
     entry = count
-    item_idx = gl.program_id(0)
-    while item_idx < num_items:
-        slot, start, size = _find_tile(assignments, tile_ends, item_idx // ITEMS_PER_TILE, TILING)
-        first_block = gl.minimum(item_idx % ITEMS_PER_TILE * ITEM_BLOCKS, NUM_BLOCKS - ITEM_BLOCKS)
-        _store_field(items.fields.slot, entry, slot)
-        _store_field(items.fields.first_block, entry, first_block)
-        _store_field(items.fields.start, entry, start)
-        _store_field(items.fields.size, entry, size)
-        _publish(items.found_mbarriers, entry)
-
-        offsets = gl.arange(0, TILING.padded_tile_size, _LAYOUT)
-        assignment_ids = gl.load(assignments.sorted_ids_ptr + start + offsets, mask=offsets < size, other=-1)
-        items.assignment_ids.index(entry).store(assignment_ids)
-        x_rows = start + offsets if IS_X_SORTED else assignment_ids // assignments.top_k
-        items.x_rows.index(entry).store(gl.where(offsets < size, x_rows, -1))
-        _publish(items.listed_mbarriers, entry)
-
-        count += 1
-        entry = wait_for_turn(items.done_mbarriers, count, IS_WRITER=True)
+    draw = gl.program_id(0)
+    while draw < num_draws:
+        slot, start, size = _find_tile(assignments, tile_ends, draw // DRAWS_PER_TILE, TILING)
+        first_block = draw % DRAWS_PER_TILE * DRAW_BLOCKS
+        for block in range(first_block, gl.minimum(first_block + DRAW_BLOCKS, NUM_BLOCKS), ITEM_BLOCKS):
+            item = WorkItem(slot=slot, first_block=gl.minimum(block, NUM_BLOCKS - ITEM_BLOCKS), start=start, size=size)
+            _publish_item(items, entry, item, assignments, TILING)
+            count += 1
+            entry = wait_for_turn(items.done_mbarriers, count, IS_WRITER=True)
         pdl_wait()
-        item_idx = _draw_item(assignments.work_counter_ptr, num_items)
+        draw = _draw(assignments.work_counter_ptr, num_draws)
 
     _store_field(items.fields.size, entry, 0)
     _publish(items.found_mbarriers, entry)
