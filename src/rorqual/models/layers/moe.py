@@ -81,7 +81,8 @@ class MoE:
 
         A single rank leaves the sum to the kernel that adds it to the residual.
         """
-        if batch.cp_info is not None:
+        if self.mesh.cp_group.size > 1:
+            # Unsharded steps also quantize anew, so that a token has the same bits in both kinds of step.
             x = LinearInput(batch.cp_all_gather(x.values), fp8=None)
         outputs = self._run_local_experts(x.values, x.fp8, batch.unsharded)
         if self.mesh.world_group.size == 1:
