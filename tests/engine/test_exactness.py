@@ -77,11 +77,10 @@ def test_the_indexer_reads_no_stale_scores_when_uneven_hits_share_a_small_worksp
     def select_with_recording(reference, first_argument):
         implementation = select_implementation(reference, first_argument)
 
-        def recording_topk(scores, *arguments):
-            implementation(scores, *arguments)
-            topk_indices = arguments[-1]
+        def recording_topk(scores, num_scores, topk_indices, candidates):
+            implementation(scores, num_scores, topk_indices, candidates)
             indices_by_call.append(topk_indices.tolist())
-            scores.fill_(torch.nan)
+            scores.values.fill_(torch.nan)
 
         return recording_topk if reference.__name__ == "topk" else implementation
 

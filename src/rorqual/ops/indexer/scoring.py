@@ -112,7 +112,8 @@ def locate_columns(columns: tl.tensor, BLOCK_T: tl.constexpr) -> tuple[tl.tensor
 
 @triton.jit
 def _split_columns(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return even, odd
 
 
 @triton.jit

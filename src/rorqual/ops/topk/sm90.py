@@ -108,7 +108,7 @@ def _write_list(indices: gl.tuple, bitmask: gl.tensor, num_before: gl.tensor, sh
         num_in_earlier_runs = count_bits(bitmask & ((1 << start) - 1)) if start else 0
         addresses += (shared + SEARCH_SHARED_BYTES + 4 * (num_before + num_in_earlier_runs),)
     for offset in gl.static_range(RUN_LEN):
-        next_addresses = ()
+        next_addresses: gl.tuple = ()
         for run in gl.static_range(len(addresses)):
             is_listed = get_bit(bitmask, run * RUN_LEN + offset)
             next_addresses += (append_shared(addresses[run], indices[run * RUN_LEN + offset], is_listed),)
