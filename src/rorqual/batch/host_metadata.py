@@ -66,21 +66,6 @@ class GatherGroup(NamedTuple):
     key_starts: Tensor  # [num_group_tokens] int32. The first key in the buffer of each token's sequence.
 
 
-class KeyTablePlan(NamedTuple):
-    """The layout of the key table, into which Hopper's attention dequantizes every key that the prefills can see.
-
-    Each prefill has a range of rows around its base row. Compressed entry `i` is in row `base - 1 - i`, and the
-    sliding-window keys are in rows `base` and up, oldest first. One number per token therefore locates both kinds.
-    """
-
-    first_prefill_token: int  # The batch index of the first token that uses the table.
-    num_rows: int
-    max_entries: int  # The most compressed entries that one prefill has.
-    max_window_rows: int  # The most sliding-window rows that one prefill has.
-    last_token_indices: Tensor  # [num_prefills] int32. The batch index of each prefill's last token.
-    base_rows: Tensor  # [num_tokens] int32. The base row of each token's sequence. It is 0 for decodes and padding.
-
-
 @dataclass(frozen=True)
 class HostMetadata:
     """The lengths of a step's chunks, held on the host so that planning never waits for the device.
@@ -212,53 +197,6 @@ class HostMetadata:
             cu_num_keys=device_cu_num_keys,
             key_starts=device_key_starts,
         )
-
-    def plan_key_table(
-        self,
-        unsharded_query_lens: np.ndarray,
-        compress_ratio: int,
-        sliding_window: int,
-        num_tokens: int,
-        device: torch.device,
-    ) -> KeyTablePlan | None:
-        """Lays out the key table for the prefills that have tokens in this batch, or returns None if there are none.
-
-        Args:
-            unsharded_query_lens: [num_chunks] int. The chunks' lengths over all context-parallel ranks, since a
-                rank's tokens also attend to the tokens of other ranks.
-            compress_ratio: The number of tokens per compressed entry, or 0 if the layer has no entries.
-            sliding_window: The number of recent tokens that a query attends to.
-            num_tokens: The length of this batch, including a shard's padding.
-            device: The device that receives the plan's tensors.
-        """
-
-        def compute() -> KeyTablePlan | None:
-            chunk_indices, first_token = self._find_prefills()
-            if not len(chunk_indices):
-                return None
-
-            if compress_ratio:
-                num_entries = self.seq_lens[chunk_indices] // compress_ratio
-            else:
-                num_entries = np.zeros_like(chunk_indices)
-            num_window_rows = unsharded_query_lens[chunk_indices] + sliding_window
-            end_rows = (num_entries + num_window_rows).cumsum()
-
-            prefill_base_rows = (end_rows - num_window_rows).repeat(self.query_lens[chunk_indices])
-            num_padding = num_tokens - self.query_lens.sum()
-            base_rows = np.pad(prefill_base_rows, (first_token, num_padding))
-            last_token_indices = self.query_lens.cumsum()[chunk_indices] - 1
-            device_last_token_indices, device_base_rows = upload_packed((last_token_indices, base_rows), device)
-            return KeyTablePlan(
-                first_prefill_token=first_token,
-                num_rows=int(end_rows[-1]),
-                max_entries=int(num_entries.max()),
-                max_window_rows=int(num_window_rows.max()),
-                last_token_indices=device_last_token_indices,
-                base_rows=device_base_rows,
-            )
-
-        return self._memoize(("key_table", compress_ratio), compute)
 
     def _find_prefills(self) -> tuple[np.ndarray, int]:
         """Returns the chunk indices of the prefills that have tokens in this batch, and their first token's index."""

@@ -1,41 +1,15 @@
 """Tests that a token's attention has the same bits in any chunk and any batch, on every path of the launcher."""
 
-from dataclasses import replace
-from typing import NamedTuple
-
 import pytest
 import torch
-from torch.nn.functional import pad
 
 from rorqual.device.target import Target, current_target, use_target
-from rorqual.kv_cache.layout import FullCacheSpec, RingCacheSpec, build_layout, build_record_spec
 from rorqual.kv_cache.region import RecordFormat
-from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.kv_records import encode_records, write_records
-from rorqual.ops.kv_records.reference import record_stride
-from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
-from tests.support.checks.attention import check_sparse_attention
-from tests.support.chunks import Chunk, build_batch, build_random_cache
+from tests.support.chunks import Chunk
 from tests.support.driving import DEVICE
+from tests.support.sparse_attention import V41, Layer, Shape
 
-NUM_DISTINCT_QUERIES = 37
 GRAPH_MAX_SEQ_LEN = 8192
-
-
-class Shape(NamedTuple):
-    seq_len: int
-    compress_ratio: int
-    top_k: int = 0
-    num_heads: int = 64
-    head_dim: int = 512
-    rope_dim: int = 64
-    sliding_window: int = 128
-    window_format: RecordFormat = RecordFormat.FP8_BF16_ROPE
-    entry_format: RecordFormat = RecordFormat.FP8_BF16_ROPE
-    q_norm_eps: float | None = 1e-6
-    output_fp8_group_size: int = 0
-    dtype: torch.dtype = torch.bfloat16
-    is_causal: bool = True
 
 
 SMALL = Shape(
@@ -48,15 +22,6 @@ SMALL = Shape(
     window_format=RecordFormat.PLAIN,
     entry_format=RecordFormat.PLAIN,
     dtype=torch.float32,
-)
-V41 = Shape(
-    seq_len=1300,
-    compress_ratio=2,
-    top_k=512,
-    window_format=RecordFormat.FP8,
-    entry_format=RecordFormat.NVFP4,
-    q_norm_eps=None,
-    output_fp8_group_size=32,
 )
 RELEASED_SHAPES = {
     "window": Shape(seq_len=1200, compress_ratio=0),
@@ -82,85 +47,6 @@ def target(request, kernels):
     """Runs this GPU's own kernels for the parameter "native", and those of sm_89 for "portable"."""
     with use_target(Target((8, 9)) if request.param == "portable" else current_target()):
         yield
-
-
-class Layer:
-    """One layer's random inputs for every position of a sequence, and a way to attend with any chunks of it."""
-
-    def __init__(self, shape):
-        torch.manual_seed(0)
-        self.shape = shape
-        ratio = shape.compress_ratio
-
-        def build_record(format):
-            return build_record_spec(format, shape.head_dim, shape.rope_dim, shape.dtype.itemsize)
-
-        specs = {
-            "window": RingCacheSpec(build_record(shape.window_format), shape.sliding_window),
-            "entries": FullCacheSpec(build_record(shape.entry_format), ratio or 1),
-        }
-        self.layout = build_layout(specs, block_size=256, max_rewind=0)
-        self.params = SparseAttentionParams(
-            sinks=torch.randn(shape.num_heads, device=DEVICE),
-            q_norm_eps=shape.q_norm_eps,
-            sliding_window=shape.sliding_window,
-            window_region=self.layout.regions["window"],
-            compress_ratio=ratio,
-            entry_region=self.layout.regions["entries"] if ratio else None,
-            is_causal=shape.is_causal,
-            output_fp8_group_size=shape.output_fp8_group_size,
-        )
-
-        def build_records(name):
-            region = self.layout.regions[name]
-            vectors = torch.randn(shape.seq_len, shape.head_dim, device=DEVICE).to(shape.dtype)
-            records = encode_records(vectors, shape.rope_dim, region)
-            return pad(records, (0, record_stride(region) - records.shape[1]))
-
-        self.window_records = build_records("window")
-        self.entry_records = build_records("entries")
-        # Without the queries' norm, the last heads have blocks whose logits are hundreds apart.
-        head_scales = torch.logspace(0, 2.5, shape.num_heads, device=DEVICE)[:, None]
-        queries = torch.randn(NUM_DISTINCT_QUERIES, shape.num_heads, shape.head_dim, device=DEVICE)
-        self.queries = (queries * head_scales).to(shape.dtype)
-        angles = torch.randn(shape.seq_len, shape.rope_dim // 2, device=DEVICE)
-        self.cos_sin = torch.stack((angles.cos(), angles.sin()), -1)
-
-        self.topk_indices = None
-        if shape.top_k:
-            num_entries = torch.arange(1, shape.seq_len + 1, device=DEVICE)[:, None] // ratio
-            is_visible = torch.arange(shape.seq_len, device=DEVICE) < num_entries
-            scores, indices = torch.rand(is_visible.shape, device=DEVICE).where(is_visible, -1).topk(shape.top_k)
-            self.topk_indices = indices.where(scores >= 0, -1).int()
-
-    def build_args(self, chunks, **batch_options):
-        """Returns the arguments of `sparse_attention`. Each chunk has its own copy of the sequence in the cache."""
-        chunks = [chunk._replace(seq_idx=seq_idx) for seq_idx, chunk in enumerate(chunks)]
-        pages, page_table = build_random_cache(self.layout, len(chunks), self.shape.seq_len + 16)
-        batch = build_batch(chunks, pages.fill_(0xFF), page_table, **batch_options)
-        for seq_idx, start, end, _ in chunks:
-            in_ring = torch.arange(max(start - self.shape.sliding_window, 0), start, device=DEVICE)
-            write_records(batch, self.params.window_region, seq_idx, in_ring, self.window_records[in_ring])
-            if self.params.entry_region:
-                entries = torch.arange(end // self.shape.compress_ratio, device=DEVICE)
-                write_records(batch, self.params.entry_region, seq_idx, entries, self.entry_records[entries])
-
-        positions = batch.positions
-        topk_indices = None if self.topk_indices is None else self.topk_indices[positions]
-        q = self.queries[positions % NUM_DISTINCT_QUERIES]
-        return q, self.window_records[positions], topk_indices, self.cos_sin[positions], self.params, batch
-
-    def attend(self, chunks, workspace_rows=0, num_sms=None, **batch_options):
-        """Returns the output's bits, with a row for each token. Hopper uses a key table if it has enough rows."""
-        workspace = torch.full((workspace_rows, self.shape.head_dim // 2), torch.nan, device=DEVICE).flatten()
-        args = self.build_args(chunks, workspace=workspace, **batch_options)
-        with use_target(replace(current_target(), num_sms=num_sms or current_target().num_sms)):
-            return find_launcher(sparse_attention.__wrapped__)(*args).float().view(torch.int32)
-
-    def check(self, chunks):
-        reference = sparse_attention.__wrapped__
-        args = self.build_args(chunks, workspace=torch.empty(0, device=DEVICE))
-        check_sparse_attention(find_launcher(reference), reference, *args)
 
 
 def list_sample_positions(shape):

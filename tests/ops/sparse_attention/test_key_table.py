@@ -1,62 +1,75 @@
-"""Tests of the layout of the key table, into which Hopper's attention dequantizes the keys of a step's prefills."""
+"""Tests of the key table, into which Hopper's attention dequantizes the keys of a step's prefills."""
 
-import numpy as np
+from dataclasses import replace
+
+import pytest
 import torch
 
-from rorqual.batch.host_metadata import HostMetadata
+from rorqual.device.target import current_target
+from rorqual.parallel.group import Group
 from rorqual.parallel.rank import assign_cp_ranks
+from tests.support.chunks import Chunk
+from tests.support.driving import DEVICE
+from tests.support.sparse_attention import V41, Layer, launch_for_bits
 
-CPU = torch.device("cpu")
-COMPRESS_RATIO = 4
-SLIDING_WINDOW = 10
+pytestmark = pytest.mark.gpu
 
-# The step has one decode and then three prefills. The prefills have 10, 5 and 2 compressed entries. They get 16, 11 and
-# 13 window rows, which is the query length plus the sliding window.
-SEQ_LENS = np.array([900, 40, 21, 9])
-QUERY_LENS = np.array([1, 6, 1, 3])
-
-
-def build_metadata(seq_lens, query_lens, cp_ranks=None):
-    """Describes a step whose first chunk is its only decode."""
-    return HostMetadata(
-        seq_indices=np.arange(len(seq_lens)),
-        seq_lens=seq_lens,
-        query_lens=query_lens,
-        needed_from=np.zeros_like(seq_lens),
-        num_decodes=1,
-        cp_ranks=cp_ranks,
-    )
+SHAPE = V41._replace(seq_len=1000, num_heads=8, top_k=64)
+WORKSPACE_ROWS = 4096
+# With 40 tokens in the step, each owns 64 rows.
+CHUNKS = [
+    Chunk(0, 200, 201),  # A decode has more keys than rows.
+    Chunk(0, 300, 312),  # It needs 139 rows for its window and 156 for its entries.
+    Chunk(0, 996, 1000),  # It needs 131 and 500, and has only 256.
+    Chunk(0, 0, 20),
+    Chunk(0, 5, 5, num_padding=3),
+]
 
 
-def test_each_prefill_has_its_entries_below_its_window_rows():
-    metadata = build_metadata(SEQ_LENS, QUERY_LENS)
-
-    plan = metadata.plan_key_table(QUERY_LENS, COMPRESS_RATIO, SLIDING_WINDOW, num_tokens=11, device=CPU)
-
-    assert plan.first_prefill_token == 1
-    assert plan.num_rows == (10 + 16) + (5 + 11) + (2 + 13)
-    assert plan.max_entries == 10
-    assert plan.max_window_rows == 16
-    assert plan.last_token_indices.tolist() == [6, 7, 10]
-    assert plan.base_rows.tolist() == [0] + [10] * 6 + [31] + [44] * 3
+@pytest.fixture
+def layer(kernels, monkeypatch):
+    """Returns a layer, and makes even a small step take the one-stage kernel with a table."""
+    if not current_target().is_hopper:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr("rorqual.ops.sparse_attention.sm90._MIN_SMS_PER_ITEM_FOR_TWO_STAGES", 1000)
+    monkeypatch.setattr("rorqual.ops.sparse_attention.sm90_key_table._MIN_TOKENS", 1)
+    return Layer(SHAPE)
 
 
-def test_a_cp_shard_has_rows_for_other_ranks_tokens_but_not_for_prefills_that_it_lacks():
-    metadata = build_metadata(SEQ_LENS, QUERY_LENS, cp_ranks=assign_cp_ranks(QUERY_LENS, 2, "interleave"))
-    shard_metadata, _ = metadata.cp_shard(cp_rank=0, cp_size=2, device=CPU)
-    assert shard_metadata.query_lens.tolist() == [1, 3, 0, 2]
-
-    # The shard's six tokens are followed by one of padding.
-    plan = shard_metadata.plan_key_table(QUERY_LENS, COMPRESS_RATIO, SLIDING_WINDOW, num_tokens=7, device=CPU)
-
-    assert plan.first_prefill_token == 1
-    assert plan.num_rows == (10 + 16) + (2 + 13)
-    assert plan.last_token_indices.tolist() == [3, 5]
-    assert plan.base_rows.tolist() == [0, 10, 10, 10, 28, 28, 0]
+def build_args(layer, workspace_rows):
+    workspace = torch.full((workspace_rows * 256,), torch.nan, device=DEVICE)
+    return layer.build_args(CHUNKS, workspace=workspace, num_decodes=1)
 
 
-def test_a_step_of_only_decodes_has_no_table():
-    query_lens = np.array([1])
-    metadata = build_metadata(np.array([900]), query_lens)
+def test_a_chunk_gets_its_tokens_rows_if_its_keys_fit(layer):
+    from rorqual.ops.sparse_attention.key_spans import build_key_sources
+    from rorqual.ops.sparse_attention.sm90_key_table import fill_key_table
 
-    assert metadata.plan_key_table(query_lens, COMPRESS_RATIO, SLIDING_WINDOW, num_tokens=1, device=CPU) is None
+    _, new_records, topk_indices, _, params, batch = build_args(layer, WORKSPACE_ROWS)
+    table = fill_key_table(build_key_sources(new_records, topk_indices, params, batch), params, batch)
+
+    assert table.base_rows_ptr.tolist() == [-1] + [1 * 64 + 156] * 12 + [-1] * 4 + [17 * 64 + 10] * 20 + [-1] * 3
+
+
+def test_the_table_changes_no_bit_when_a_chunks_first_tokens_have_become_padding(layer):
+    def attend(workspace_rows):
+        *args, batch = build_args(layer, workspace_rows)
+        window_start = batch.window_start.where(batch.seq_indices != 1, 304)
+        positions = batch.positions.where(batch.positions >= window_start, -1)
+        return launch_for_bits(*args, replace(batch, window_start=window_start, positions=positions))
+
+    assert torch.equal(attend(WORKSPACE_ROWS), attend(0))
+
+
+def test_a_context_parallel_shard_gets_the_bits_of_the_whole_batch(layer):
+    expected = launch_for_bits(*build_args(layer, 0))
+    q, new_records, topk_indices, cos_sin, params, batch = build_args(layer, WORKSPACE_ROWS)
+    metadata = batch.descriptor.host_metadata
+    metadata = replace(metadata, cp_ranks=assign_cp_ranks(metadata.query_lens, 2, "interleave"))
+    shard = replace(batch, descriptor=batch.descriptor._replace(host_metadata=metadata)).cp_shard(Group(rank=1, size=2))
+
+    rows = shard.unsharded_indices
+    out = launch_for_bits(q[rows], new_records, topk_indices[rows], cos_sin[rows], params, shard)
+
+    is_real = shard.positions >= 0
+    assert torch.equal(out[is_real], expected[rows[is_real]])

@@ -1,20 +1,28 @@
 """The key table, which holds a step's keys in bfloat16 for `sm90_one_stage`.
 
 The tokens of a prefill read the same records many times, so `fill_key_table` first dequantizes each of those records
-once. The attention kernel then only copies rows. `KeyTablePlan` describes the table's layout.
+once. The attention kernel then only copies rows.
+
+The table is laid out on the device, so that it also works in a CUDA graph. Every token of the unsharded batch owns the
+same number of rows. A chunk uses the table if its keys fit in its tokens' rows, which excludes decodes and short chunks
+of long sequences. Its compressed entry `i` is in row `base_row - 1 - i`, and its sliding-window keys are in rows
+`base_row` and up, oldest first. One number therefore locates both kinds.
 """
 
-from torch import Tensor
+from typing import NamedTuple
+
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rorqual.batch.batch import Batch
-from rorqual.batch.host_metadata import KeyTablePlan
+from rorqual.device.target import current_target
 from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 from rorqual.ops.kv_records.kernels import RegionView, locate_records
 from rorqual.ops.sparse_attention.key_spans import (
     KeySources,
     KeySpan,
+    build_key_sources,
     find_key_span,
     load_entry_indices,
     locate_window_keys,
@@ -30,10 +38,19 @@ from rorqual.ops.sparse_attention.sm90_records import (
 )
 from rorqual.sizes import cdiv
 
-# A smaller batch, after its size is rounded up to a power of two, does not use the key table.
-_MIN_KEY_TABLE_TOKENS = 1024
-# With more rows than this for each prefill token, filling the key table takes longer than it saves.
-_MAX_KEY_TABLE_ROWS_PER_TOKEN = 64
+# A smaller batch, after its size is rounded up to a power of two, saves less than the launch that fills the table.
+_MIN_TOKENS = 512
+# With more rows than this for each token that attends, filling the table takes longer than it saves.
+_MAX_ROWS_PER_TOKEN = 64
+_TOKENS_PER_PROGRAM = gl.constexpr(16)
+_PROGRAMS_PER_SM = 4
+
+
+class KeyTable(NamedTuple):
+    """The key table, bundled as one kernel argument."""
+
+    rows_ptr: gl.tensor  # [num_rows, HEAD_DIM] bfloat16
+    base_rows_ptr: gl.tensor  # [num_unsharded_tokens] int32. It is -1 if the token's chunk does not use the table.
 
 
 @gluon.jit
@@ -70,96 +87,104 @@ def _store_table_rows(row_ptrs: gl.tensor, row_mask: gl.tensor, words: gl.tuple,
         gl.store(segment_ptrs, values, mask=row_mask[:, None])
 
 
-@gluon.jit(do_not_specialize=["num_window_blocks"])
-def _fill_key_table_sm90_kernel(
-    sources: KeySources,
-    key_table_ptr: gl.tensor,  # [num_rows, HEAD_DIM] bfloat16
-    base_rows_ptr: gl.tensor,  # [num_tokens] int32
-    last_token_indices_ptr: gl.tensor,  # [num_prefills] int32
-    num_window_blocks: int,
-) -> None:
-    """Each program dequantizes one block of one prefill's keys into the key table.
+@gluon.jit
+def _count_entry_rows(sources: KeySources, span: KeySpan) -> gl.tensor:
+    """Returns the number of entries that a token can see, whether or not it selects them."""
+    return (span.newest_position + 1) // sources.compress_ratio if sources.compress_ratio else span.num_entries
 
-    The grid is (num_window_blocks + number of entry blocks, num_prefills), sized for the longest prefill.
+
+@gluon.jit
+def _fill_block(sources: KeySources, span: KeySpan, base_row_ptr: gl.tensor, block: gl.tensor) -> None:
+    """Dequantizes one block of a chunk's rows, given the span of its last token. The window's blocks come first."""
+    key_offsets = gl.arange(0, BLOCK_N, record_layout(4, 4))
+    num_window_rows = _count_window_rows(sources, span)
+    num_window_blocks = gl.cdiv(num_window_rows, BLOCK_N)
+    if block < num_window_blocks:
+        # This is the last token's span, with its window extended to cover the windows of the whole chunk.
+        chunk_span = KeySpan(
+            token=span.token,
+            seq_idx=span.seq_idx,
+            newest_position=span.newest_position,
+            newest_record_idx=span.newest_record_idx,
+            num_older_in_chunk=span.num_older_in_chunk,
+            num_window_keys=num_window_rows,
+            num_entries=0,
+            num_window_blocks=0,
+            num_blocks=0,
+        )
+        rows = block * BLOCK_N + key_offsets
+        data_ptrs, scales_ptrs = locate_window_keys(sources, chunk_span, rows)
+        words = load_records(data_ptrs, scales_ptrs, sources.window_region)
+        _store_table_rows(base_row_ptr + rows * HEAD_DIM, rows < num_window_rows, words, sources.window_region)
+    elif sources.compress_ratio:
+        entry_indices = (block - num_window_blocks) * BLOCK_N + key_offsets
+        num_entries = _count_entry_rows(sources, span)
+        valid_indices = gl.minimum(entry_indices, num_entries - 1)
+        data_ptrs, scales_ptrs = locate_records(sources.entry_region, span.seq_idx, valid_indices, mask=True)
+        entry_words = load_records(data_ptrs, scales_ptrs, sources.entry_region)
+        row_ptrs = base_row_ptr - (entry_indices + 1).to(gl.int64) * HEAD_DIM
+        _store_table_rows(row_ptrs, entry_indices < num_entries, entry_words, sources.entry_region)
+
+
+@gluon.jit
+def _place_chunk(sources: KeySources, token: gl.tensor, rows_per_token: gl.tensor) -> gl.tuple:
+    """Places the chunk of a token, or of each of a vector of tokens.
+
+    Returns the span of the chunk's last token, its base row or -1, and the block that the token must fill or -1.
+    """
+    num_later_tokens = gl.load(sources.tokens_after_ptr + token)
+    span = find_key_span(sources, token + num_later_tokens, BLOCK_N)
+    num_window_rows = _count_window_rows(sources, span)
+    num_entries = _count_entry_rows(sources, span)
+    num_blocks = gl.cdiv(num_window_rows, BLOCK_N) + gl.cdiv(num_entries, BLOCK_N)
+
+    # The tokens before the window's start are padding. So is the last token if the count is not positive.
+    window_start = gl.load(sources.window_start_ptr + span.token)
+    num_tokens = gl.minimum(span.num_older_in_chunk + 1, span.newest_position + 1 - window_start)
+    fits = (
+        (num_tokens > 0) & (num_window_rows + num_entries <= rows_per_token * num_tokens) & (num_blocks <= num_tokens)
+    )
+    base_row = (span.token - span.num_older_in_chunk) * rows_per_token + num_entries
+    return span, gl.where(fits, base_row, -1), gl.where(fits & (num_later_tokens < num_blocks), num_later_tokens, -1)
+
+
+@gluon.jit(do_not_specialize=["num_tokens", "rows_per_token"])
+def _fill_key_table_sm90_kernel(sources: KeySources, table: KeyTable, num_tokens: int, rows_per_token: int) -> None:
+    """Programs take the unsharded tokens round-robin, up to _TOKENS_PER_PROGRAM each.
+
+    Every token gets its base row. The last tokens of a chunk also fill one of its blocks each.
     """
     pdl_wait()
-    last_token = gl.load(last_token_indices_ptr + gl.program_id(1))
-    span = find_key_span(sources, last_token, BLOCK_N)
-    base_row_ptr = key_table_ptr + gl.load(base_rows_ptr + span.token).to(gl.int64) * HEAD_DIM
-    block = gl.program_id(0)
-    key_offsets = gl.arange(0, BLOCK_N, record_layout(4, 4))
+    turns = gl.arange(0, _TOKENS_PER_PROGRAM, gl.BlockedLayout([1], [32], [4], order=[0]))
+    tokens = gl.program_id(0) + turns * gl.num_programs(0)
+    _, base_rows, blocks = _place_chunk(sources, gl.minimum(tokens, num_tokens - 1), rows_per_token)
+    gl.store(table.base_rows_ptr + tokens, base_rows, mask=tokens < num_tokens)
 
-    if block < num_window_blocks:
-        rows = block * BLOCK_N + key_offsets
-        num_rows = _count_window_rows(sources, span)
-        if block * BLOCK_N < num_rows:
-            # This is the last token's span, with its window extended to cover the windows of the whole chunk.
-            chunk_span = KeySpan(
-                token=span.token,
-                seq_idx=span.seq_idx,
-                newest_position=span.newest_position,
-                newest_record_idx=span.newest_record_idx,
-                num_older_in_chunk=span.num_older_in_chunk,
-                num_window_keys=num_rows,
-                num_entries=0,
-                num_window_blocks=0,
-                num_blocks=0,
-            )
-            row_ptrs = base_row_ptr + rows * HEAD_DIM
-            row_mask = rows < num_rows
-            data_ptrs, scales_ptrs = locate_window_keys(sources, chunk_span, rows)
-            words = load_records(data_ptrs, scales_ptrs, sources.window_region)
-            _store_table_rows(row_ptrs, row_mask, words, sources.window_region)
-    elif sources.compress_ratio:
-        first_entry = (block - num_window_blocks) * BLOCK_N
-        entry_indices = first_entry + key_offsets
-        num_entries = (span.newest_position + 1) // sources.compress_ratio
-        if first_entry < num_entries:
-            valid_indices = gl.minimum(entry_indices, num_entries - 1)
-            data_ptrs, scales_ptrs = locate_records(sources.entry_region, span.seq_idx, valid_indices, mask=True)
-            words = load_records(data_ptrs, scales_ptrs, sources.entry_region)
-            row_ptrs = base_row_ptr - (entry_indices + 1).to(gl.int64) * HEAD_DIM
-            _store_table_rows(row_ptrs, entry_indices < num_entries, words, sources.entry_region)
+    has_block_bits = gl.sum(gl.where((tokens < num_tokens) & (blocks >= 0), 1 << turns, 0), 0)
+    for turn in range(_TOKENS_PER_PROGRAM):
+        if (has_block_bits >> turn) & 1:
+            span, base_row, block = _place_chunk(sources, gl.program_id(0) + turn * gl.num_programs(0), rows_per_token)
+            _fill_block(sources, span, table.rows_ptr + base_row.to(gl.int64) * HEAD_DIM, block)
 
 
-def plan_key_table(layer: SparseAttentionParams, batch: Batch) -> KeyTablePlan | None:
-    """Returns the layout of the key table, or None if the table would not save time or would not fit in the workspace.
-
-    The conditions round the batch size up to a power of two, as the warm-up does. The warm-up therefore compiles the
-    kernel with a table for every batch size that may use one.
-    """
-    metadata = batch.descriptor.host_metadata
-    unsharded_metadata = batch.unsharded.descriptor.host_metadata
-    if metadata is None or unsharded_metadata is None or not layer.is_causal:
+def fill_key_table(sources: KeySources, layer: SparseAttentionParams, batch: Batch) -> KeyTable | None:
+    """Fills a table in the workspace with the keys of the chunks that gain from it, or returns None if none could."""
+    num_tokens = batch.positions.shape[0]
+    if batch.descriptor.is_decode or not layer.is_causal or next_power_of_2(num_tokens) < _MIN_TOKENS:
         return None
-    num_tokens = len(batch.seq_indices)
-    padded_tokens = next_power_of_2(num_tokens)
-    if padded_tokens < _MIN_KEY_TABLE_TOKENS:
+    # The warm-up rounds sizes up in the same way, so it compiles the kernels for every size that may use a table.
+    num_workspace_rows = batch.workspace.nbytes // ROW_BYTES.value
+    if num_workspace_rows < 2 * next_power_of_2(num_tokens):
         return None
 
-    plan = metadata.plan_key_table(
-        unsharded_query_lens=unsharded_metadata.query_lens,
-        compress_ratio=layer.compress_ratio,
-        sliding_window=layer.sliding_window,
-        num_tokens=num_tokens,
-        device=batch.seq_indices.device,
+    num_unsharded_tokens = batch.unsharded.positions.shape[0]
+    if batch.cp_info is not None:
+        sources = build_key_sources(sources.new_records_ptr, None, layer, batch.unsharded)
+    table = KeyTable(batch.workspace.view(torch.bfloat16), batch.positions.new_empty(num_unsharded_tokens))
+    rows_per_token = min(_MAX_ROWS_PER_TOKEN * num_tokens, num_workspace_rows) // num_unsharded_tokens
+    num_programs = max(
+        cdiv(num_unsharded_tokens, _TOKENS_PER_PROGRAM.value),
+        min(num_unsharded_tokens, _PROGRAMS_PER_SM * current_target().num_sms),
     )
-    if plan is None or plan.num_rows > _MAX_KEY_TABLE_ROWS_PER_TOKEN * (num_tokens - plan.first_prefill_token):
-        return None
-    required_bytes = max(plan.num_rows, 2 * padded_tokens) * ROW_BYTES.value
-    return plan if required_bytes <= batch.workspace.nbytes else None
-
-
-def fill_key_table(key_table: Tensor, sources: KeySources, plan: KeyTablePlan) -> None:
-    """Dequantizes every key that the prefills can see into `key_table`, a flat bfloat16 tensor."""
-    num_window_blocks = cdiv(plan.max_window_rows, BLOCK_N.value)
-    num_entry_blocks = cdiv(plan.max_entries, BLOCK_N.value)
-    launch(
-        _fill_key_table_sm90_kernel,
-        (num_window_blocks + num_entry_blocks, len(plan.last_token_indices)),
-        sources,
-        key_table,
-        plan.base_rows,
-        plan.last_token_indices,
-        num_window_blocks,
-    )
+    launch(_fill_key_table_sm90_kernel, (num_programs,), sources, table, num_unsharded_tokens, rows_per_token)
+    return table

@@ -46,8 +46,8 @@ from rorqual.ops.sparse_attention.key_spans import (
 )
 from rorqual.ops.sparse_attention.reference import SparseAttentionParams
 from rorqual.ops.sparse_attention.sm90_key_table import (
+    KeyTable,
     fill_key_table,
-    plan_key_table,
 )
 from rorqual.ops.sparse_attention.sm90_layouts import (
     BLOCK_H,
@@ -76,7 +76,7 @@ _Q_TMA_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16
 @gluon.jit
 def _count_blocks(program: Program, item: gl.tensor) -> gl.tensor:
     """Returns the number of blocks of keys that an item has. An item past the end counts as the last one."""
-    token, _ = get_token_and_head(program, gl.minimum(item, program.end_item - 1))
+    token, _ = get_token_and_head(program, gl.minimum(item, program.num_items - 1))
     return find_key_span(program.sources, token, BLOCK_N).num_blocks
 
 
@@ -87,8 +87,8 @@ def _output_warpgroup(program: Program, out: ActivationArgs, LOW_SLICE: gl.const
     per_head: gl.constexpr = gl.SliceLayout(1, _ACC_LAYOUT)
     buffers = program.buffers
     first_iteration = 0
-    num_blocks = _count_blocks(program, program.start_item + gl.program_id(0))
-    for item in range(program.start_item + gl.program_id(0), program.end_item, gl.num_programs(0)):
+    num_blocks = _count_blocks(program, gl.program_id(0))
+    for item in range(gl.program_id(0), program.num_items, gl.num_programs(0)):
         token, first_head = get_token_and_head(program, item)
         heads = first_head + gl.arange(0, BLOCK_H, per_head)
         sinks = gl.load(program.args.sinks_ptr + heads, mask=heads < program.args.num_heads, other=0.0)
@@ -127,18 +127,12 @@ def _output_warpgroup(program: Program, out: ActivationArgs, LOW_SLICE: gl.const
 
 
 @gluon.jit
-def _run_warpgroups(
-    program: Program,
-    q_ptr: gl.tensor,
-    out: ActivationArgs,
-    key_table_ptr: gl.tensor | None,
-    base_rows_ptr: gl.tensor | None,
-) -> None:
+def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: ActivationArgs, key_table: KeyTable | None) -> None:
     # The first warpgroup runs on the kernel's own four warps, and gets the registers that the others leave.
     gl.warp_specialize(
         [
-            (softmax_warpgroup, (program, q_ptr, key_table_ptr, base_rows_ptr, 0)),
-            (softmax_warpgroup, (program, q_ptr, key_table_ptr, base_rows_ptr, 1)),
+            (softmax_warpgroup, (program, q_ptr, key_table, 0)),
+            (softmax_warpgroup, (program, q_ptr, key_table, 1)),
             (_output_warpgroup, (program, out, 0)),
             (_output_warpgroup, (program, out, 1)),
         ],
@@ -147,19 +141,17 @@ def _run_warpgroups(
     )
 
 
-@gluon.jit(do_not_specialize=["start_item", "end_item"])
+@gluon.jit(do_not_specialize=["num_items"])
 def _sparse_attention_sm90_kernel(
     q_desc: tma.tensor_descriptor,  # The TMA descriptor of the queries.
     q_ptr: gl.tensor,  # [num_tokens, num_heads, HEAD_DIM] bfloat16
     sources: KeySources,
     args: HeadArgs,
     out: ActivationArgs,  # [num_tokens, num_heads * HEAD_DIM] bfloat16 or FP8
-    key_table_ptr: gl.tensor | None,  # [num_rows, HEAD_DIM] bfloat16
-    base_rows_ptr: gl.tensor | None,  # [num_tokens] int32
-    start_item: int,
-    end_item: int,
+    key_table: KeyTable | None,
+    num_items: int,
 ) -> None:
-    """Programs take the work items in [start_item, end_item) round-robin. The grid has at most one program per SM."""
+    """Programs take the work items round-robin. The grid has at most one program per SM."""
     buffers = Buffers(
         q=gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, HEAD_DIM], OPERAND_LAYOUT),
         logit_scale=gl.allocate_shared_memory(gl.float32, [BLOCK_H], VECTOR_LAYOUT),
@@ -182,52 +174,32 @@ def _sparse_attention_sm90_kernel(
             q_desc=q_desc,
             sources=sources,
             args=args,
-            start_item=start_item,
-            end_item=end_item,
+            num_items=num_items,
             buffers=buffers,
             items_per_token=(args.num_heads + BLOCK_H - 1) // BLOCK_H,
         ),
         q_ptr,
         out,
-        key_table_ptr,
-        base_rows_ptr,
+        key_table,
     )
 
 
 def launch_one_stage(
     q: Tensor, sources: KeySources, args: HeadArgs, out: ActivationArgs, layer: SparseAttentionParams, batch: Batch
 ) -> None:
-    """Computes the attention of all tokens. If the prefills use the key table, the decodes are launched apart."""
+    """Computes the attention of all tokens of `q`."""
     num_tokens, num_heads, _ = q.shape
-    items_per_token = cdiv(num_heads, BLOCK_H.value)
-    q_desc = TensorDescriptor.from_tensor(q, [1, BLOCK_H.value, HEAD_DIM.value], _Q_TMA_LAYOUT)
-
-    def launch_tokens(start: int, end: int, key_table: Tensor | None = None, base_rows: Tensor | None = None) -> None:
-        if start >= end:
-            return
-        start_item = start * items_per_token
-        end_item = end * items_per_token
-        launch(
-            _sparse_attention_sm90_kernel,
-            (min(end_item - start_item, current_target().num_sms),),
-            q_desc,
-            q,
-            sources,
-            args,
-            out,
-            key_table,
-            base_rows,
-            start_item,
-            end_item,
-            maxnreg=128,  # The program's 512 threads then take all of an SM's registers.
-        )
-
-    plan = plan_key_table(layer, batch)
-    if plan is None:
-        launch_tokens(0, num_tokens)
-        return
-
-    key_table = batch.workspace.view(q.dtype)
-    fill_key_table(key_table, sources, plan)
-    launch_tokens(0, plan.first_prefill_token)
-    launch_tokens(plan.first_prefill_token, num_tokens, key_table, plan.base_rows)
+    num_items = num_tokens * cdiv(num_heads, BLOCK_H.value)
+    key_table = fill_key_table(sources, layer, batch)
+    launch(
+        _sparse_attention_sm90_kernel,
+        (min(num_items, current_target().num_sms),),
+        TensorDescriptor.from_tensor(q, [1, BLOCK_H.value, HEAD_DIM.value], _Q_TMA_LAYOUT),
+        q,
+        sources,
+        args,
+        out,
+        key_table,
+        num_items,
+        maxnreg=128,  # The program's 512 threads then take all of an SM's registers.
+    )

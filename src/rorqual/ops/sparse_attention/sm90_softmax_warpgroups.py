@@ -29,7 +29,7 @@ from rorqual.ops.sparse_attention.key_spans import (
     load_entry_indices,
     locate_window_keys,
 )
-from rorqual.ops.sparse_attention.sm90_key_table import find_table_rows
+from rorqual.ops.sparse_attention.sm90_key_table import KeyTable, find_table_rows
 from rorqual.ops.sparse_attention.sm90_layouts import BLOCK_H, BLOCK_N, HEAD_DIM, LOGITS_LAYOUT, ROW_BYTES, ROW_LAYOUT
 from rorqual.ops.sparse_attention.sm90_output import HeadArgs, load_cos_sin
 from rorqual.ops.sparse_attention.sm90_prefetch import prefetch_bulk, prefetch_token
@@ -73,14 +73,13 @@ class Buffers(NamedTuple):
 
 
 class Program(NamedTuple):
-    """What all of a program's warpgroups share. Programs take the items in [start_item, end_item) round-robin."""
+    """What all of a program's warpgroups share. Programs take the items round-robin."""
 
     q_desc: tma.tensor_descriptor
     sources: KeySources
     args: HeadArgs
     buffers: Buffers
-    start_item: gl.tensor
-    end_item: gl.tensor
+    num_items: gl.tensor
     # Triton 3.6 forgets the constexprs of nested tuples unless a constexpr follows them.
     items_per_token: gl.constexpr
 
@@ -104,7 +103,7 @@ def get_token_and_head(program: Program, item_idx: gl.tensor) -> tuple[gl.tensor
 @gluon.jit
 def _start_query_load(program: Program, item_idx: gl.tensor) -> None:
     """Starts the TMA copy of an item's queries to shared memory, unless the program has run out of items."""
-    if item_idx < program.end_item:
+    if item_idx < program.num_items:
         token, first_head = get_token_and_head(program, item_idx)
         q_full = program.buffers.q_full.index(0)
         mbarrier.expect(q_full, BLOCK_H * ROW_BYTES)
@@ -115,7 +114,7 @@ def _start_query_load(program: Program, item_idx: gl.tensor) -> None:
 @gluon.jit
 def _prefetch_item(program: Program, q_ptr: gl.tensor, item_idx: gl.tensor) -> None:
     """Prefetches an item's inputs into L2. Its queries fit in shared memory only after the item before has ended."""
-    if item_idx < program.end_item:
+    if item_idx < program.num_items:
         token, first_head = get_token_and_head(program, item_idx)
         first_head_ptr = q_ptr + (token.to(gl.int64) * program.args.num_heads + first_head) * HEAD_DIM
         num_bytes = gl.minimum(program.args.num_heads - first_head, BLOCK_H) * ROW_BYTES
@@ -176,11 +175,10 @@ def _finish_block(program: Program, item: _Item, block: gl.tensor, pending: gl.t
 
 @gluon.jit
 def _score_table_blocks(
-    program: Program, item: _Item, key_table_ptr: gl.tensor, base_rows_ptr: gl.tensor, WARPGROUP: gl.constexpr
+    program: Program, item: _Item, key_table_ptr: gl.tensor, base_row: gl.tensor, WARPGROUP: gl.constexpr
 ) -> None:
     """Computes the probabilities of this warpgroup's blocks of an item, whose keys it copies from the key table."""
     buffers = program.buffers
-    base_row = gl.load(base_rows_ptr + item.span.token)
     _rotate_queries(program, item)
 
     channels = gl.arange(0, _HALF_DIM, gl.SliceLayout(0, ROW_LAYOUT))[None, :]
@@ -285,18 +283,16 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
 def softmax_warpgroup(
     program: Program,
     q_ptr: gl.tensor,
-    key_table_ptr: gl.tensor | None,
-    base_rows_ptr: gl.tensor | None,
+    key_table: KeyTable | None,
     WARPGROUP: gl.constexpr,
 ) -> None:
     """Loads every second block of keys, and converts it into probabilities for the output warpgroups."""
-    first_item = program.start_item + gl.program_id(0)
     if WARPGROUP == 1:
-        _start_query_load(program, first_item)
+        _start_query_load(program, gl.program_id(0))
 
     iteration = 0
     num_items_done = 0
-    for item_idx in range(first_item, program.end_item, gl.num_programs(0)):
+    for item_idx in range(gl.program_id(0), program.num_items, gl.num_programs(0)):
         token, _ = get_token_and_head(program, item_idx)
         item = _Item(
             item_idx=item_idx,
@@ -308,10 +304,14 @@ def softmax_warpgroup(
         if WARPGROUP == 0:
             _prefetch_item(program, q_ptr, item_idx + gl.num_programs(0))
 
-        if key_table_ptr is None:
+        if key_table is None:
             _score_cached_blocks(program, item, WARPGROUP)
         else:
-            _score_table_blocks(program, item, key_table_ptr, base_rows_ptr, WARPGROUP)
+            base_row = gl.load(key_table.base_rows_ptr + item.span.newest_record_idx)
+            if base_row >= 0:
+                _score_table_blocks(program, item, key_table.rows_ptr, base_row, WARPGROUP)
+            else:
+                _score_cached_blocks(program, item, WARPGROUP)
         if item.first_block >= item.span.num_blocks:
             # A warpgroup without blocks must still follow every phase of the queries' mbarriers.
             _share_logit_scale(program, item, item.first_block)
