@@ -93,7 +93,7 @@ class Layer:
         self.q = q.to(DEVICE)
         self.head_weights = torch.randn(self.MAX_QUERY_LEN, shape.num_heads).to(DEVICE)
 
-    def select(self, monkeypatch, chunks, candidates=None, rows_per_slab=None, **options):
+    def select(self, monkeypatch, chunks, candidates=None, candidates_out=None, rows_per_slab=None, **options):
         """Returns the scores and the selection of each real token, by its sequence and position."""
         row_len = score_row_len(options.get("graph_max_seq_len") or self.shape.seq_len + 16, COMPRESS_RATIO)
         num_tokens = sum(len(chunk.positions) for chunk in chunks)
@@ -113,7 +113,7 @@ class Layer:
         with monkeypatch.context() as context:
             context.setattr(selection, "topk", recording_topk)
             q = self.q[rows].to(self.shape.dtype)
-            topk_indices = indexer_topk(q, self.head_weights[rows], self.indexer, batch, candidates)
+            topk_indices = indexer_topk(q, self.head_weights[rows], self.indexer, batch, candidates, candidates_out)
 
         num_keys = batch.count_visible_entries(COMPRESS_RATIO)
         if candidates is not None:
@@ -166,6 +166,38 @@ def test_every_path_gives_the_same_scores_and_selection(launchers, target, monke
     with use_target(replace(current_target(), num_sms=1)):
         assert_same_results(layer.select(monkeypatch, last_tokens(9)), expected, "one SM")
         assert_same_results(layer.select(monkeypatch, last_tokens(1), num_decodes=3), expected, "decodes on one SM")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("query_len", [1, 9])
+def test_a_large_ragged_batch_gives_each_token_its_own_result(launchers, monkeypatch, query_len):
+    """Hopper's paged kernel plans 128 groups of tokens at a time, and top-k has variants for over 256 rows."""
+    layer = Layer(Shape(num_heads=32, head_dim=128, top_k=64, seq_len=700))
+    chunks = [Chunk(seq_idx, end - query_len, end) for seq_idx, end in enumerate((700, 100, 300))]
+    expected = layer.select(monkeypatch, chunks, gathered=True)
+
+    for options in ({}, {"graph_max_seq_len": 2100}):
+        assert_same_results(layer.select(monkeypatch, chunks * 90, **options), expected, options)
+
+
+@pytest.mark.parametrize(("shape", "target"), CASES, indirect=["target"])
+def test_candidate_blocks_do_not_depend_on_the_path(launchers, target, monkeypatch, shape):
+    layer = Layer(shape)
+    max_blocks = shape.top_k // CANDIDATE_BLOCK_SIZE + 2
+
+    def select_blocks(query_len, **options):
+        block_indices = torch.empty(query_len, max_blocks, dtype=torch.int32, device=DEVICE)
+        chunk = Chunk(0, shape.seq_len - query_len, shape.seq_len)
+        layer.select(
+            monkeypatch, [chunk], candidates_out=CandidateBlocks(block_indices, CANDIDATE_BLOCK_SIZE), **options
+        )
+        return block_indices[-1].tolist()
+
+    with monkeypatch.context() as context:
+        KernelChecker(context)
+        expected = select_blocks(9, gathered=True)
+    assert select_blocks(9) == expected
+    assert select_blocks(1, num_decodes=1, graph_max_seq_len=3 * shape.seq_len) == expected
 
 
 @pytest.mark.parametrize(("shape", "target"), CASES, indirect=["target"])
