@@ -230,7 +230,10 @@ def _log_options(config: EngineConfig, resolved_config: ResolvedConfig, mesh: Me
         )
     if config.speculation:
         logger.info(
-            "Speculation: %s, with %d drafts a step", config.speculation.method, resolved_config.num_speculative_tokens
+            "Speculation: %s, with %s%d drafts a step",
+            config.speculation.method,
+            "up to " if config.has_adaptive_drafts else "",
+            resolved_config.num_speculative_tokens,
         )
     if config.max_num_seqs and resolved_config.max_num_seqs < config.max_num_seqs:
         logger.warning("max_num_batched_tokens lets only %d sequences decode at once", resolved_config.max_num_seqs)
