@@ -15,19 +15,14 @@ from tests.support.checkpoints import (
     DEEPSEEK,
     DSPARK,
     LLAMA,
+    MTP,
     QUANTIZED,
     QUANTIZED_V41,
     THREE_LAYERS,
     speculative_options,
     write_config,
 )
-from tests.support.kernels import (
-    DRAFTER_KERNELS,
-    EXPERT_CACHE_KERNELS,
-    LLAMA_ONLY_KERNELS,
-    V41_ONLY_KERNELS,
-    find_kernels,
-)
+from tests.support.kernels import ALL_KERNELS, HOPPER_KERNELS
 from tests.support.pdl import stores_before_pdl_wait
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -94,14 +89,9 @@ FLASH_HEADS = QUANTIZED | {
     "moe_intermediate_size": 256,
     "n_routed_experts": 24,
 }
-V4_CONFIG = {
-    **DEEPSEEK,
-    **FLASH_HEADS,
-    **DSPARK,
-    "num_hidden_layers": 1,
-    "compress_ratios": [4, 0],
-    "dspark_target_layer_ids": [0],
-}
+V4_CONFIG = DEEPSEEK | FLASH_HEADS | {"num_hidden_layers": 1}
+V4_DSPARK_CONFIG = V4_CONFIG | DSPARK | {"compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
+V4_MTP_CONFIG = V4_CONFIG | MTP | {"compress_ratios": [128, 0]}
 V41_CONFIG = {
     **QUANTIZED_V41,
     **FLASH_HEADS,
@@ -117,26 +107,31 @@ LLAMA_CONFIG = LLAMA | {"head_dim": 128}
 
 def small_engine(folder, config, **options):
     """Writes a config, and returns the options of an engine that serves it."""
-    defaults = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "max_num_seqs": 4}
+    defaults = {"dtype": "bfloat16", "max_num_batched_tokens": 2048, "max_num_seqs": 4}
     return {"model": str(write_config(folder, config)), **defaults, **options}
 
 
 @pytest.fixture
 def small_engines(tmp_path):
-    """The options of three engines that together launch every kernel."""
+    """The options of four engines that together launch every kernel."""
     return [
-        small_engine(tmp_path / "v4", V4_CONFIG, expert_cache_bytes="6M", **speculative_options("dspark", 3)),
+        small_engine(tmp_path / "v4", V4_DSPARK_CONFIG, expert_cache_bytes="6M", **speculative_options("dspark", 3)),
+        small_engine(
+            tmp_path / "v4-ranks",
+            V4_MTP_CONFIG,
+            prefill_context_parallel_size=4,
+            enable_expert_parallel=True,
+            **speculative_options("mtp", 3),
+        ),
         small_engine(tmp_path / "v4.1", V41_CONFIG),
         small_engine(tmp_path / "llama", LLAMA_CONFIG, **speculative_options("ngram", 3)),
     ]
 
 
-def compile_offline(arch, engines, largest_tiles=False):
+def compile_offline(arch, engines, *flags):
     """Returns a description of each kernel variant that the engines launch. See `tests.support.offline`."""
     command = [sys.executable, "-W", "error::UserWarning"]  # Users would see Triton's warnings at each start.
-    command += ["-m", "tests.support.offline", str(arch), json.dumps(engines)]
-    if largest_tiles:
-        command.append("--largest-tiles")
+    command += ["-m", "tests.support.offline", str(arch), json.dumps(engines), *flags]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
     return [json.loads(line) for line in output.splitlines()]
@@ -150,8 +145,7 @@ def assert_variants_can_run(variants, target):
     """Asserts that each variant fits in shared memory, and waits before its first store if it can start early."""
     assert [variant for variant in variants if variant["shared_bytes"] > target.shared_memory_bytes] == []
     assert [variant for variant in variants if variant["has_pdl_wait"] != target.has_pdl] == []
-    if target.has_pdl:
-        assert [variant for variant in variants if variant["stores_before_pdl_wait"]] == []
+    assert [variant for variant in variants if variant["starts_early"] and variant["stores_before_pdl_wait"]] == []
 
 
 def find_stack_ceilings(arch):
@@ -186,27 +180,33 @@ def test_a_llamas_kernels_compile_for_hopper(tmp_path):
     """This is a quick form of `test_every_kernel_compiles_and_fits`, with one model and one token in a step."""
     engine = small_engine(tmp_path, LLAMA_CONFIG, max_num_batched_tokens=1, max_num_seqs=1)
     variants = compile_offline(90, [engine])
-    assert kernel_names(variants) >= LLAMA_ONLY_KERNELS | {"_rms_norm_kernel", "_swiglu_kernel"}
+    assert kernel_names(variants) >= {"_rope_and_cache_kernel", "_paged_attention_kernel", "_rms_norm_kernel"}
     assert_variants_can_run(variants, TARGETS[90])
     assert_spills_are_bounded(variants, 90)
+
+
+def test_the_small_engines_launch_every_kernel(small_engines):
+    """Otherwise the tests below would miss a kernel, and a server would compile it only when it is first needed."""
+    on_hopper = kernel_names(compile_offline(90, small_engines, "--sample", "--names-only"))
+    elsewhere = kernel_names(compile_offline(89, small_engines, "--sample", "--names-only"))
+    assert on_hopper | elsewhere == ALL_KERNELS
+    assert elsewhere.isdisjoint(HOPPER_KERNELS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_compiles_and_fits(small_engines, arch):
-    """Every variant is compiled for Hopper. For other GPUs, a separate test compiles the matmuls' smaller tiles."""
-    target = TARGETS[arch]
-    variants = compile_offline(arch, small_engines, largest_tiles=not target.is_hopper)
-    assert kernel_names(variants) == find_kernels(target)
-    assert_variants_can_run(variants, target)
+    """Each setting of each kernel is compiled once. `test_every_variant_compiles_and_fits` has their combinations."""
+    variants = compile_offline(arch, small_engines, "--sample")
+    assert_variants_can_run(variants, TARGETS[arch])
     assert_spills_are_bounded(variants, arch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [89, 120])
-def test_every_tile_of_the_portable_kernels_compiles_and_fits(small_engines, arch):
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_variant_compiles_and_fits(small_engines, arch):
     variants = compile_offline(arch, small_engines)
-    assert kernel_names(variants) == find_kernels(TARGETS[arch])
     assert_variants_can_run(variants, TARGETS[arch])
     assert_spills_are_bounded(variants, arch)
 
@@ -215,22 +215,16 @@ def test_every_tile_of_the_portable_kernels_compiles_and_fits(small_engines, arc
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("model", ["v4-flash", "v4-pro", "v4.1-flash"])
 def test_the_released_models_kernels_compile_and_fit(released, arch, model):
-    unused_kernels = LLAMA_ONLY_KERNELS | DRAFTER_KERNELS | EXPERT_CACHE_KERNELS
-    if model == "v4.1-flash":
-        layers = THREE_LAYERS
-    else:
-        layers = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
-        unused_kernels |= V41_ONLY_KERNELS
-
+    v4_layers = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
     engine = {
         "model": str(released / model),
-        "hf_overrides": layers,
+        "hf_overrides": THREE_LAYERS if model == "v4.1-flash" else v4_layers,
         "dtype": "bfloat16",
         "max_num_batched_tokens": 8192,
         "max_num_seqs": 256,
     }
     variants = compile_offline(arch, [engine])
-    assert kernel_names(variants) == find_kernels(TARGETS[arch]) - unused_kernels
+    assert kernel_names(variants) & HOPPER_KERNELS == (HOPPER_KERNELS if TARGETS[arch].is_hopper else set())
     assert_variants_can_run(variants, TARGETS[arch])
 
 

@@ -1,5 +1,6 @@
 """Compares every kernel with its reference implementation, on the tensors that real steps give it."""
 
+from contextlib import closing
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -20,6 +21,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.driving import (
     DEVICE,
+    SHARED_DEVICE,
     EngineDriver,
     generate,
     poison_cache,
@@ -29,37 +31,40 @@ from tests.support.driving import (
 )
 from tests.support.experts import expert_cache_options
 from tests.support.kernel_checker import KernelChecker
-from tests.support.kernels import HOPPER_KERNELS, HOPPER_PREFILL_KERNELS, PORTABLE_KERNELS
+from tests.support.kernels import ALL_OPERATIONS, HOPPER_KERNELS
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
-LLAMA_OPERATIONS = {"accept_tokens", "paged_attention", "rms_norm", "rope_and_cache", "sample", "swiglu"}
-DEEPSEEK_OPERATIONS = {
+STEP_OPERATIONS = {"accept_tokens", "advance_sequences", "copy_pages", "sample", "swiglu"}
+LLAMA_OPERATIONS = STEP_OPERATIONS | {"paged_attention", "rms_norm", "rope_and_cache"}
+DEEPSEEK_OPERATIONS = STEP_OPERATIONS | {
     "compress",
-    "copy_pages",
     "encode_latents",
+    "float_linear",
     "gather_keys",
     "group_by_expert",
     "grouped_linear",
     "hc_gates",
     "hc_post",
     "hc_pre",
+    "moe_down",
     "moe_matmul",
     "prepare_indexer_queries",
+    "rope_tables",
     "route",
-    "sample",
     "score_gathered",
     "score_paged",
     "sparse_attention",
-    "swiglu",
     "topk",
     "write_ring",
 }
 QUANTIZED_OPERATIONS = DEEPSEEK_OPERATIONS | {"fp8_linear"}
-if DEVICE == "cuda":
-    QUANTIZED_OPERATIONS.add("linear_fp32_out")  # Triton's interpreter cannot run its launcher.
-V41_OPERATIONS = {"engram_gate", "score_blocks"}
+V41_OPERATIONS = {"engram_gate", "hc_collapse", "score_blocks", "unpack_embeddings"}
 QUANTIZED_V41_OPERATIONS = QUANTIZED_OPERATIONS | V41_OPERATIONS
+DRAFTER_OPERATIONS = {"build_draft_chunks", "store_drafts"}
+MULTI_RANK_OPERATIONS = {"moe_combine", "quantize_activations", "quantize_rows", "sum_ranks"}
+# The checker cannot see these. Only other launchers call the first, and only CUDA graphs the second.
+SEPARATELY_TESTED_OPERATIONS = {"round_to_fp8", "wait_for_host"}
 
 # The checker copies the whole KV cache for each operation that writes it, so the cache is small.
 SMALL_OPTIONS = {"load_format": "dummy", "prefix_match_unit": 4, "max_num_seqs": 2, "kv_cache_memory_bytes": 6 << 20}
@@ -98,11 +103,11 @@ SMALL_MODELS = {
 }
 
 ONE_DRAFTED_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "dspark_target_layer_ids": [0]}
-# Each method has a model's config, and the operation with which it drafts.
+# Each method has a model's config, and the operations with which it drafts.
 DRAFTERS = {
-    "ngram": (LLAMA, "ngram_propose"),
-    "mtp": (DEEPSEEK | MTP | ONE_DRAFTED_LAYER, "sample_drafts"),
-    "dspark": (DEEPSEEK | DSPARK | ONE_DRAFTED_LAYER, "sample_markov_drafts"),
+    "ngram": (LLAMA, {"ngram_propose"}),
+    "mtp": (DEEPSEEK | MTP | ONE_DRAFTED_LAYER, {"sample_drafts"}),
+    "dspark": (DEEPSEEK | DSPARK | ONE_DRAFTED_LAYER, {"hc_mean", "sample_markov_drafts"}),
 }
 
 
@@ -140,7 +145,7 @@ def check_small_model(model, folder, monkeypatch, skip_repeats):
 
 def check_drafter(method, folder, monkeypatch, skip_repeats):
     """Checks steps that are padded as for CUDA graphs. The last ones reach `max_tokens`, so some drafts are padding."""
-    config, operation = DRAFTERS[method]
+    config, operations = DRAFTERS[method]
     core = start_engine_with_graphs(
         write_config(folder, config),
         dtype="float32",
@@ -148,7 +153,14 @@ def check_drafter(method, folder, monkeypatch, skip_repeats):
         **SMALL_OPTIONS,
         **speculative_options(method, 2),
     )
-    assert operation in check_mixed_traffic(core, monkeypatch, 62, 4, skip_repeats)
+    assert check_mixed_traffic(core, monkeypatch, 62, 4, skip_repeats) >= operations | DRAFTER_OPERATIONS
+
+
+def test_every_operation_is_expected_in_some_model():
+    expected = DRAFTER_OPERATIONS | MULTI_RANK_OPERATIONS | SEPARATELY_TESTED_OPERATIONS
+    expected = expected.union(*(model.operations for model in SMALL_MODELS.values()))
+    expected = expected.union(*(operations for _, operations in DRAFTERS.values()))
+    assert expected == ALL_OPERATIONS
 
 
 @pytest.mark.parametrize(
@@ -178,8 +190,32 @@ def test_every_call_in_a_drafters_padded_steps(monkeypatch, tmp_path, method):
     check_drafter(method, tmp_path, monkeypatch, skip_repeats=False)
 
 
+@pytest.mark.slow
+def test_each_kernel_variant_on_a_context_parallel_rank(monkeypatch, tmp_path):
+    """Only rank 0 is checked."""
+    core = start_engine(
+        write_config(tmp_path, DEEPSEEK | QUANTIZED | {"num_hidden_layers": 1}),
+        dtype="bfloat16",
+        device=SHARED_DEVICE,
+        enforce_eager=True,
+        prefill_context_parallel_size=2,
+        enable_expert_parallel=True,
+        **SMALL_OPTIONS,
+    )
+    with closing(core):
+        assert check_mixed_traffic(core, monkeypatch, 62, 4, skip_repeats=True) >= MULTI_RANK_OPERATIONS
+
+
 RELEASED_OPTIONS = {"load_format": "dummy", "max_model_len": 32768, "max_num_batched_tokens": 2048, "max_num_seqs": 2}
 RELEASED_PREFIX_LEN = 20_000 - 43
+# Steps of at least so many tokens must launch these kernels. Hopper's other kernels must run in every test below.
+MIN_TOKENS_BY_KERNEL = {
+    "_dequantize_kernel": 2048,
+    "_fill_key_table_sm90_kernel": 1024,
+    "_hc_update_sm90_kernel": 1024,
+    "_large_tiles_sm90_kernel": 1024,
+    "_sparse_attention_sm90_kernel": 1024,
+}
 
 
 @pytest.fixture
@@ -222,13 +258,11 @@ def check_released_widths(core, monkeypatch, new_len, operations):
 
     launched = record_launches(monkeypatch)
     assert check_mixed_traffic(core, monkeypatch, RELEASED_PREFIX_LEN, new_len) >= operations
-    if not current_target().is_hopper:
-        assert launched >= PORTABLE_KERNELS
-        assert launched.isdisjoint(HOPPER_KERNELS)
-    elif new_len > 1024:
-        assert launched >= HOPPER_KERNELS
+    if current_target().is_hopper:
+        tokens_per_rank = 2 * new_len // core.runner.mesh.cp_group.size
+        assert launched >= {name for name in HOPPER_KERNELS if tokens_per_rank >= MIN_TOKENS_BY_KERNEL.get(name, 0)}
     else:
-        assert launched >= HOPPER_KERNELS - HOPPER_PREFILL_KERNELS
+        assert launched.isdisjoint(HOPPER_KERNELS)
     core.close()
 
 
@@ -292,7 +326,7 @@ def test_v41_at_released_widths(monkeypatch, released, new_len, use_drafter, tar
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model", "cp_strategy"), [("v4-flash", "interleave"), ("v4.1-flash", "zigzag")])
 def test_a_context_parallel_rank_at_released_widths(monkeypatch, released, model, cp_strategy):
-    """Each rank gets over 512 tokens, so attention first fills its key table. Only rank 0 is checked."""
+    """Each rank gets 1,024 tokens, so attention first fills its key table. Only rank 0 is checked."""
     layers = THREE_LAYERS if model == "v4.1-flash" else V4_TWO_LAYERS
     core = start_engine(
         released / model,

@@ -30,8 +30,6 @@ class KernelChecker:
 
     def _select_implementation(self, reference, first_arg):
         name = reference.__name__
-        if name == "linear_fp32_out" and first_arg.is_cpu:
-            return reference  # Its launcher needs cuBLAS or Gluon, so it is neither checked nor counted.
 
         def check_call(*args, **kwargs):
             bound = inspect.signature(reference).bind(*args, **kwargs)

@@ -7,14 +7,14 @@ Each model is built on torch's meta device and warmed up. One line of JSON is pr
 
 import argparse
 import json
+import math
 import re
 import subprocess
 import tempfile
-from collections import Counter
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from typing import NamedTuple
+from unittest.mock import Mock, patch
 
 import torch
 import triton
@@ -28,8 +28,11 @@ from rorqual.kv_cache.cache import KVCache
 from rorqual.models.loader import ModelLoader
 from rorqual.offload.experts.cache import ExpertCache
 from rorqual.offload.experts.slots import allocate_expert_slots
-from rorqual.ops.common.launch import compile_only
+from rorqual.ops.common.launch import compile_only, launch
+from rorqual.ops.engram import wait_for_host
+from rorqual.parallel.group import Group
 from rorqual.parallel.mesh import Mesh
+from rorqual.parallel.symmetric_memory import BUFFER_BYTES, SymmetricBuffers
 from rorqual.runner.memory import count_workspace_floats
 from rorqual.runner.model_runner import ModelRunner
 from rorqual.runner.resolved_config import resolve_config
@@ -38,8 +41,8 @@ from tests.support.pdl import stores_before_pdl_wait
 
 META = torch.device("meta")
 NUM_PAGES = 64
-# Only these kernels choose among many tiles. The variants of the others differ in formats and head sizes.
-MATMUL_KERNELS = {"_grouped_matmul_kernel", "_moe_matmul_kernel"}
+# A constant of 5 or more is taken for a size. A smaller one may select a format or a path through the kernel.
+_SIZE_PATTERN = re.compile(r"\b(\d{2,}|[5-9])\b")
 
 
 class OfflineDriver:
@@ -61,8 +64,28 @@ class OfflineDriver:
         return None
 
 
+def build_meta_mesh(parallel_rank):
+    """Returns a mesh whose collectives move nothing. Its sums use symmetric memory up to 1 MiB, and NCCL above that."""
+
+    def build_group(shard):
+        if shard.num_ranks == 1:
+            return Group()
+        group = Group(rank=shard.rank, size=shard.num_ranks, backend=Mock(**{"name.return_value": "nccl"}))
+        buffers = [torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=META)] * shard.num_ranks
+        group.symmetric_buffers = SymmetricBuffers(buffers, shard.rank, group.timeout)
+        group.symmetric_buffers.max_sum_bytes = 1 << 20
+        return group
+
+    return Mesh(
+        parallel_rank=parallel_rank,
+        tp_group=build_group(parallel_rank.tp),
+        cp_group=build_group(parallel_rank.cp),
+        world_group=build_group(parallel_rank.world),
+    )
+
+
 def build_meta_runner(**options):
-    """Builds the `ModelRunner` of an engine with these options, with all its tensors on the meta device."""
+    """Builds rank 0's `ModelRunner` of an engine with these options, with all its tensors on the meta device."""
     config = EngineConfig(load_format="dummy", device="cpu", **options)
     loader = ModelLoader(config, Path(config.model))
     architecture = loader.architecture
@@ -70,6 +93,7 @@ def build_meta_runner(**options):
     resolved = resolve_config(config, architecture, loader.checkpoint_dtype, torch.device("cpu"))
     resolved = replace(resolved, device=META)
 
+    mesh = build_meta_mesh(loader.parallel_rank)
     expert_cache = None
     if config.expert_cache_bytes:
         layers = find_cacheable_layers(manifest, resolved.dtype.itemsize)
@@ -79,6 +103,7 @@ def build_meta_runner(**options):
         read_tensor=lambda name: meta_tensor(manifest[name]),
         device=META,
         dtype=resolved.dtype,
+        mesh=mesh,
         expert_cache=expert_cache,
     )
     model = architecture.build_model(weights, resolved.layout)
@@ -93,29 +118,76 @@ def build_meta_runner(**options):
         kv_cache=kv_cache,
         vocab_size=architecture.vocab_size,
         resolved_config=resolved,
-        mesh=Mesh(),
+        mesh=mesh,
     )
 
 
-def skip_smaller_matmul_tiles():
-    """Returns a context in which a matmul compiles only if its tile is the largest so far for its operands' formats.
+class Variant(NamedTuple):
+    """A launch that stands for one variant of a kernel."""
 
-    The largest tile needs the most shared memory. Warm-up starts with the largest batch, so that tile comes early.
+    kernel: triton.JITFunction
+    args: tuple
+    kwargs: dict
+    # Each parameter's name with its type or its constant value, and each of the compiler's options with its value.
+    settings: frozenset
+    pointer_types: tuple
+    tile_size: int  # The product of the constants that are named BLOCK_*.
+
+
+def list_variants(engines):
+    """Returns each variant that the engines launch, without compiling any."""
+    variants = {}
+
+    def record_launch(kernel, *args, grid, warmup, **kwargs):
+        values, specialization, options = kernel.device_caches[0][-1](*args, **kwargs)
+        settings = frozenset([*zip(values, map(str, specialization), strict=True), *options.items()])
+        variants[kernel.fn, settings] = Variant(
+            kernel=kernel,
+            args=args,
+            kwargs=kwargs,
+            settings=settings,
+            pointer_types=tuple(re.findall(r"(?:\*|tensordesc<)(\w+)", str(specialization))),
+            tile_size=math.prod(value for name, value in values.items() if name.startswith("BLOCK_") and value),
+        )
+
+    with patch.object(triton.JITFunction, "run", record_launch), compile_only():
+        for options in engines:
+            runner = build_meta_runner(**options)
+            runner.warm_up()
+            if runner.prefetcher:  # Only a CUDA graph waits for Engram's rows, so the warm-up does not.
+                counters = torch.empty(2, dtype=torch.int64, device=META)
+                wait_for_host(counters, counters, 0)
+    return list(variants.values())
+
+
+def sample_variants(variants):
+    """Keeps only enough variants that each kernel has each value of each setting once, apart from sizes.
+
+    The largest tile needs the most shared memory and registers, so it is kept for each combination of formats.
     """
-    run = triton.JITFunction.run
-    max_tile_sizes = Counter()
+    covered = set()
+    sample = []
+    for variant in sorted(variants, key=lambda variant: -variant.tile_size):
+        # Splitting the text makes each field of a tuple a setting of its own.
+        settings = [
+            (name, *field)
+            for name, value in variant.settings
+            for field in enumerate(_SIZE_PATTERN.sub("size", str(value)).split(","))
+        ]
+        traits = {(variant.kernel.fn, trait) for trait in (*settings, variant.pointer_types)}
+        if not traits <= covered:
+            covered |= traits
+            sample.append(variant)
+    return sample
 
-    def run_unless_smaller(kernel, *args, **kwargs):
-        if kernel.__name__ in MATMUL_KERNELS:
-            x, weights = args[:2]
-            formats = (kernel.__name__, x.values_ptr.dtype, weights.values_ptr.dtype, weights.block_size.value)
-            tile_size = kwargs["BLOCK_M"] * kwargs["BLOCK_N"]
-            if tile_size <= max_tile_sizes[formats]:
-                return None
-            max_tile_sizes[formats] = tile_size
-        return run(kernel, *args, **kwargs)
 
-    return patch.object(triton.JITFunction, "run", run_unless_smaller)
+def compile_variants(variants):
+    with compile_only() as kernels:
+        for variant in variants:
+            kwargs = variant.kwargs.copy()
+            del kwargs["enable_fp_fusion"]
+            launch(variant.kernel, (1,), *variant.args, pdl=kwargs.pop("launch_pdl"), **kwargs)
+    return kernels
 
 
 def describe_kernel(kernel):
@@ -131,6 +203,7 @@ def describe_kernel(kernel):
         "num_registers": int(num_registers),
         "stack_bytes": int(stack_bytes),
         "shared_bytes": kernel.metadata.shared,
+        "starts_early": kernel.metadata.launch_pdl,
         "has_pdl_wait": "griddepcontrol.wait" in kernel.asm["ptx"],
         "stores_before_pdl_wait": stores_before_pdl_wait(kernel.asm["ttgir"]),
     }
@@ -140,19 +213,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("arch", type=int, help="the compute capability without its dot, such as 90")
     parser.add_argument("engines", type=json.loads, help="a JSON list that holds each engine's options")
-    parser.add_argument("--largest-tiles", action="store_true", help="skip the matmuls' smaller tiles")
+    parser.add_argument("--sample", action="store_true", help="compile each setting of a kernel, not each combination")
+    parser.add_argument("--names-only", action="store_true", help="print each variant's name, and compile nothing")
     args = parser.parse_args()
 
     triton.runtime.driver.set_active(OfflineDriver(args.arch))
-    target = Target(divmod(args.arch, 10))
-    tile_filter = skip_smaller_matmul_tiles() if args.largest_tiles else nullcontext()
-    with use_target(target), tile_filter, compile_only() as kernels:
-        for options in args.engines:
-            build_meta_runner(**options).warm_up()
-
-    for kernel in kernels:
-        if kernel is not None:  # A skipped launch has no kernel.
-            print(json.dumps(describe_kernel(kernel)))
+    with use_target(Target(divmod(args.arch, 10))):
+        variants = list_variants(args.engines)
+        if args.sample:
+            variants = sample_variants(variants)
+        if args.names_only:
+            descriptions = [{"name": variant.kernel.__name__} for variant in variants]
+        else:
+            descriptions = map(describe_kernel, compile_variants(variants))
+    for description in descriptions:
+        print(json.dumps(description))
 
 
 if __name__ == "__main__":
