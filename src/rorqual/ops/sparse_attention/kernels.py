@@ -13,7 +13,7 @@ have RoPE, and the first `nope_dim` channels do not.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -326,7 +326,7 @@ def _launch_portable_attention(q: Tensor, sources: KeySources, cos_sin: Tensor, 
         max_splits = min(max_splits, cdiv(layer.sliding_window, block_n) + cdiv(sources.top_k.value, block_n))
     num_head_blocks = cdiv(num_heads, _BLOCK_H)
     num_programs = min(max(current_target().num_sms // (next_power_of_2(num_tokens) * num_head_blocks), 1), max_splits)
-    sizes = {
+    sizes: dict[str, Any] = {
         "NUM_HEADS": num_heads,
         "HEAD_DIM": head_dim,
         "ROPE_DIM": rope_dim,

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma, warpgroup_mma
 
 from rorqual.ops.common.barriers import allocate_mbarriers, arrive, sync_warps, wait_empty, wait_full
-from rorqual.ops.common.gluon_compat import async_load, reinterpret, tma_async_store
+from rorqual.ops.common.gluon_compat import async_load, tma_async_store
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.kv_records.kernels import RegionView, locate_records
 from rorqual.ops.sparse_attention.key_spans import (
@@ -24,10 +24,8 @@ from rorqual.ops.sparse_attention.sm90_layouts import (
     BLOCK_N,
     HEAD_DIM,
     LOGITS_LAYOUT,
-    NUM_SLICES,
     OPERAND_LAYOUT,
     ROW_LAYOUT,
-    SLICE_DIM,
 )
 from rorqual.ops.sparse_attention.sm90_output import HeadArgs, load_cos_sin
 from rorqual.ops.sparse_attention.sm90_prefetch import prefetch_page_table, prefetch_token
@@ -50,6 +48,7 @@ class _KeyBuffers(NamedTuple):
     keys: gl.shared_memory_descriptor  # [2, BLOCK_N, HEAD_DIM] bfloat16
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+    out_desc: tma.tensor_descriptor  # The keys' destination in global memory.
 
 
 class _Split(NamedTuple):
@@ -59,16 +58,25 @@ class _Split(NamedTuple):
     first_block: gl.tensor
     end_block: gl.tensor
     first_head: gl.tensor
+    key_blocks_before: gl.tensor  # The number of blocks of keys that precede the token's in the output.
 
 
 @gluon.jit
-def _fill_key_buffer(buffers: _KeyBuffers, iteration: gl.tensor, words: gl.tuple, region: RegionView) -> None:
-    """Waits for the iteration's buffer to be free, dequantizes the loaded records into it, and marks it as full."""
+def _fill_key_buffer(
+    split: _Split, buffers: _KeyBuffers, block: gl.tensor, words: gl.tuple, region: RegionView
+) -> None:
+    """Dequantizes a block's loaded records into its buffer, and starts to copy them from there for the second stage."""
+    iteration = block - split.first_block
+    tma.store_wait(1)  # The copy of the buffer's previous block must have ended.
     wait_empty(buffers.empty, iteration)
+    sync_warps()
+    keys_smem = buffers.keys.index(iteration & 1)
     for segment in gl.static_range(NUM_SEGMENTS):
-        segment_smem = buffers.keys.index(iteration & 1).slice(SEGMENT_DIM * segment, SEGMENT_DIM, dim=1)
-        segment_smem.store(dequantize_segment(words, segment, region))
+        keys_smem.slice(SEGMENT_DIM * segment, SEGMENT_DIM, dim=1).store(dequantize_segment(words, segment, region))
+    fence_async_shared()  # This makes the stores visible to TMA and to WGMMA.
     arrive(buffers.full, iteration)
+    if split.first_head == 0:
+        tma_async_store(buffers.out_desc, [(split.key_blocks_before + block) * BLOCK_N, 0], keys_smem)
 
 
 @gluon.jit
@@ -88,7 +96,7 @@ def _producer_warps(sources: KeySources, split: _Split, buffers: _KeyBuffers) ->
     for block in range(split.first_block, gl.minimum(split.end_block, span.num_window_blocks)):
         window_data_ptrs, window_scales_ptrs = locate_window_keys(sources, span, block * BLOCK_N + key_offsets)
         window_words = load_records(window_data_ptrs, window_scales_ptrs, sources.window_region)
-        _fill_key_buffer(buffers, block - split.first_block, window_words, sources.window_region)
+        _fill_key_buffer(split, buffers, block, window_words, sources.window_region)
 
     if sources.compress_ratio:
         ptrs = locate_records(sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0)
@@ -98,8 +106,8 @@ def _producer_warps(sources: KeySources, split: _Split, buffers: _KeyBuffers) ->
             entry_words = load_records(ptrs[0], ptrs[1], sources.entry_region)
             ptrs = locate_records(sources.entry_region, span.seq_idx, entry_indices, mask=entry_indices >= 0)
             entry_indices = load_entry_indices(sources, span, (entry_block + 2) * BLOCK_N + key_offsets)
-            iteration = span.num_window_blocks + entry_block - split.first_block
-            _fill_key_buffer(buffers, iteration, entry_words, sources.entry_region)
+            _fill_key_buffer(split, buffers, span.num_window_blocks + entry_block, entry_words, sources.entry_region)
+    tma.store_wait(0)
 
 
 @gluon.jit
@@ -109,12 +117,10 @@ def _softmax_warpgroup(
     split: _Split,
     q_smem: gl.shared_memory_descriptor,
     buffers: _KeyBuffers,
-    keys_desc: tma.tensor_descriptor,
     probs_ptr: gl.tensor,
     stats_ptr: gl.tensor,
-    max_blocks: gl.tensor,
 ) -> None:
-    """Loads the queries, and stores each block's keys and probabilities. The pointers are those of its token."""
+    """Loads the queries, and stores each block's probabilities. The pointers are those of its token."""
     token = split.span.token
     cos_sin = load_cos_sin(args, token, ROW_LAYOUT)
     head_offsets = gl.arange(0, BLOCK_H, gl.SliceLayout(1, ROW_LAYOUT))[:, None]
@@ -128,27 +134,20 @@ def _softmax_warpgroup(
     sync_warps()
     logit_scale = compute_logit_scale(q_smem, args.q_norm_eps)
 
-    slices_smem = reinterpret(buffers.keys, gl.bfloat16, [2 * NUM_SLICES, BLOCK_N, SLICE_DIM], OPERAND_LAYOUT)
     probs_offsets = head_offsets * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW_LAYOUT))[None, :]
     stats_offsets = gl.arange(0, BLOCK_H, gl.SliceLayout(1, LOGITS_LAYOUT))
     for block in range(split.first_block, split.end_block):
         iteration = block - split.first_block
         wait_full(buffers.full, iteration)
-        fence_async_shared()  # This makes the producers' stores visible to TMA and to WGMMA.
-        if split.first_head == 0:
-            for slice_idx in gl.static_range(NUM_SLICES):
-                slice_smem = slices_smem.index((iteration & 1) * NUM_SLICES + slice_idx)
-                tma_async_store(keys_desc, [(token * max_blocks + block) * BLOCK_N, slice_idx * SLICE_DIM], slice_smem)
-
         logits = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, LOGITS_LAYOUT)
         logits = warpgroup_mma(q_smem, buffers.keys.index(iteration & 1).permute((1, 0)), logits, use_acc=False)
+        arrive(buffers.empty, iteration)
+
         probs, block_max, block_sum = compute_probs(logits, logit_scale, count_valid_keys(split.span, block, BLOCK_N))
         gl.store(probs_ptr + block * (BLOCK_H * BLOCK_N) + probs_offsets, gl.convert_layout(probs, ROW_LAYOUT))
         stats_ptrs = stats_ptr + block * (2 * BLOCK_H) + stats_offsets
         gl.store(stats_ptrs, block_max)
         gl.store(stats_ptrs + BLOCK_H, block_sum)
-        tma.store_wait(0)
-        arrive(buffers.empty, iteration)
 
 
 @gluon.jit(do_not_specialize=["max_blocks"])
@@ -175,12 +174,14 @@ def _attention_probs_sm90_kernel(
         first_block=gl.program_id(0) * span.num_blocks // gl.num_programs(0),
         end_block=(gl.program_id(0) + 1) * span.num_blocks // gl.num_programs(0),
         first_head=gl.program_id(1) * BLOCK_H,
+        key_blocks_before=token * max_blocks,
     )
     q_smem = gl.allocate_shared_memory(gl.bfloat16, [BLOCK_H, HEAD_DIM], OPERAND_LAYOUT)
     buffers = _KeyBuffers(
         keys=gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK_N, HEAD_DIM], OPERAND_LAYOUT),
         full=allocate_mbarriers(2, 1),
         empty=allocate_mbarriers(2, 1),
+        out_desc=keys_desc,
     )
     num_blocks_before = (token * gl.num_programs(1) + gl.program_id(1)).to(gl.int64) * max_blocks
     q_ptr += token.to(gl.int64) * q_stride
@@ -194,7 +195,7 @@ def _attention_probs_sm90_kernel(
                 (_producer_warps, (sources, split, buffers)),
                 (
                     _softmax_warpgroup,
-                    (q_ptr, args, split, q_smem, buffers, keys_desc, probs_ptr, stats_ptr, max_blocks),
+                    (q_ptr, args, split, q_smem, buffers, probs_ptr, stats_ptr),
                 ),
             ],
             worker_num_warps=[4],

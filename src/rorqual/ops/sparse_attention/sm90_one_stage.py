@@ -24,6 +24,8 @@ The probabilities need no "empty" barrier, because they are written only after t
 Shared memory holds the queries (64 KiB), two blocks of keys (128 KiB) and two blocks of probabilities (16 KiB).
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -36,8 +38,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from rorqual.batch.batch import Batch
 from rorqual.device.target import current_target
-from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_full
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, sync_warps, wait_full
 from rorqual.ops.common.descriptors import TensorDescriptor
+from rorqual.ops.common.gluon_compat import tma_async_store
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs
 from rorqual.ops.sparse_attention.key_spans import (
@@ -56,11 +59,13 @@ from rorqual.ops.sparse_attention.sm90_layouts import (
     LOGITS_LAYOUT,
     NUM_SLICES,
     OPERAND_LAYOUT,
+    ROPE_DIM,
     SLICE_DIM,
     VECTOR_LAYOUT,
     result_layout,
 )
-from rorqual.ops.sparse_attention.sm90_output import HeadArgs, load_cos_sin, store_slice
+from rorqual.ops.sparse_attention.sm90_output import HeadArgs, finish_slice
+from rorqual.ops.sparse_attention.sm90_prefetch import prefetch_entries
 from rorqual.ops.sparse_attention.sm90_softmax import (
     add_block,
     compute_normalizer,
@@ -70,7 +75,15 @@ from rorqual.ops.sparse_attention.sm90_softmax_warpgroups import Buffers, Progra
 from rorqual.sizes import cdiv
 
 _ACC_LAYOUT = gl.constexpr(result_layout(SLICE_DIM.value, 4))
-_Q_TMA_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+_ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], order=[0]))
+_SWIZZLE_BYTES = 128
+# The layouts of [1, BLOCK_H, num_channels] in shared memory, by the bytes of an element.
+_TMA_LAYOUTS = {size: gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=8 * size, rank=3) for size in (1, 2)}
+
+
+class _Output(NamedTuple):
+    args: ActivationArgs
+    desc: tma.tensor_descriptor  # The TMA descriptor of its values.
 
 
 @gluon.jit
@@ -81,17 +94,58 @@ def _count_blocks(program: Program, item: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _output_warpgroup(program: Program, out: ActivationArgs, LOW_SLICE: gl.constexpr) -> None:
+def _store_slice(
+    program: Program,
+    out: _Output,
+    item: gl.tensor,
+    values: gl.tensor,
+    cos_sin: gl.tensor | None,
+    SLICE: gl.constexpr,
+) -> None:
+    """Stores one slice of an item's output. `values` and `cos_sin` are the arguments of `finish_slice`.
+
+    TMA does the stores, because ordinary ones would hold up the next item's loads of keys.
+    """
+    token, first_head = get_token_and_head(program, item)
+    pieces = finish_slice(values, cos_sin, program.args, out.args, token, first_head, SLICE)
+    PIECE_DIM: gl.constexpr = SLICE_DIM // len(pieces)
+    staging = program.buffers.output.index(SLICE % 2)
+    for piece in gl.static_range(len(pieces)):
+        tma.store_wait(0)
+        sync_warps()
+        staging.store(gl.reshape(pieces[piece], (1, BLOCK_H, PIECE_DIM)))
+        fence_async_shared()
+        sync_warps()
+        tma_async_store(out.desc, [token, first_head, SLICE * SLICE_DIM + piece * PIECE_DIM], staging)
+
+
+@gluon.jit
+def _prefetch_first_item(program: Program, WARPGROUP: gl.constexpr) -> None:
+    """Prefetches the entries of the program's first item, which in a decode is usually its only one."""
+    token, _ = get_token_and_head(program, gl.program_id(0))
+    span = find_key_span(program.sources, token, BLOCK_N)
+    for first_entry in range(128 * WARPGROUP, gl.minimum(span.num_entries, 512), 256):
+        prefetch_entries(program.sources, span, first_entry)
+
+
+@gluon.jit
+def _output_warpgroup(program: Program, out: _Output, LOW_SLICE: gl.constexpr) -> None:
     """Accumulates probabilities times values for one slice in each half of the channels, and stores the outputs."""
     HIGH_SLICE: gl.constexpr = LOW_SLICE + NUM_SLICES // 2
     per_head: gl.constexpr = gl.SliceLayout(1, _ACC_LAYOUT)
     buffers = program.buffers
+    if program.sources.compress_ratio:
+        _prefetch_first_item(program, LOW_SLICE)
     first_iteration = 0
     num_blocks = _count_blocks(program, gl.program_id(0))
     for item in range(gl.program_id(0), program.num_items, gl.num_programs(0)):
         token, first_head = get_token_and_head(program, item)
         heads = first_head + gl.arange(0, BLOCK_H, per_head)
         sinks = gl.load(program.args.sinks_ptr + heads, mask=heads < program.args.num_heads, other=0.0)
+        # A load in the epilogue would queue behind the next item's. Until then, these take one register each.
+        cos_sin_ptrs = program.args.cos_sin_ptr + token * ROPE_DIM + gl.arange(0, ROPE_DIM, _ONE_PER_THREAD)
+        cos_sin = gl.load(cos_sin_ptrs) if HIGH_SLICE == NUM_SLICES - 1 else None
+        next_num_blocks = _count_blocks(program, item + gl.num_programs(0))
         state = start_softmax(BLOCK_H, per_head)
         acc_low = gl.zeros((BLOCK_H, SLICE_DIM), gl.float32, _ACC_LAYOUT)
         acc_high = gl.zeros((BLOCK_H, SLICE_DIM), gl.float32, _ACC_LAYOUT)
@@ -120,14 +174,19 @@ def _output_warpgroup(program: Program, out: ActivationArgs, LOW_SLICE: gl.const
         normalizer = compute_normalizer(state, sinks)[:, None]
         low = (acc_low * normalizer).to(gl.bfloat16)
         high = (acc_high * normalizer).to(gl.bfloat16)
-        num_blocks = _count_blocks(program, item + gl.num_programs(0))
-        cos_sin = load_cos_sin(program.args, token, LOGITS_LAYOUT) if HIGH_SLICE == NUM_SLICES - 1 else None
-        store_slice(low, None, out, token, first_head, LOW_SLICE, program.args.num_heads)
-        store_slice(high, cos_sin, out, token, first_head, HIGH_SLICE, program.args.num_heads)
+        num_blocks = next_num_blocks
+        _store_slice(program, out, item, low, None, LOW_SLICE)
+        if HIGH_SLICE == NUM_SLICES - 1:
+            _store_slice(
+                program, out, item, high, gl.convert_layout(cos_sin, gl.SliceLayout(0, LOGITS_LAYOUT)), HIGH_SLICE
+            )
+        else:
+            _store_slice(program, out, item, high, None, HIGH_SLICE)
+    tma.store_wait(0)
 
 
 @gluon.jit
-def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: ActivationArgs, key_table: KeyTable | None) -> None:
+def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: _Output, key_table: KeyTable | None) -> None:
     # The first warpgroup runs on the kernel's own four warps, and gets the registers that the others leave.
     gl.warp_specialize(
         [
@@ -148,6 +207,7 @@ def _sparse_attention_sm90_kernel(
     sources: KeySources,
     args: HeadArgs,
     out: ActivationArgs,  # [num_tokens, num_heads * HEAD_DIM] bfloat16 or FP8
+    out_desc: tma.tensor_descriptor,  # The TMA descriptor of its values.
     key_table: KeyTable | None,
     num_items: int,
 ) -> None:
@@ -159,6 +219,7 @@ def _sparse_attention_sm90_kernel(
         probs=gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK_H, BLOCK_N], OPERAND_LAYOUT),
         block_max=gl.allocate_shared_memory(gl.float32, [2, BLOCK_H], VECTOR_LAYOUT),
         block_sum=gl.allocate_shared_memory(gl.float32, [2, BLOCK_H], VECTOR_LAYOUT),
+        output=gl.allocate_shared_memory(out_desc.dtype, [2, 1, BLOCK_H, out_desc.block_shape[2]], out_desc.layout),
         q_full=allocate_mbarriers(1, 1),
         q_ready=allocate_mbarriers(1, 1),
         scale_full=allocate_mbarriers(1, 1),
@@ -179,7 +240,7 @@ def _sparse_attention_sm90_kernel(
             items_per_token=(args.num_heads + BLOCK_H - 1) // BLOCK_H,
         ),
         q_ptr,
-        out,
+        _Output(out, out_desc),
         key_table,
     )
 
@@ -188,17 +249,22 @@ def launch_one_stage(
     q: Tensor, sources: KeySources, args: HeadArgs, out: ActivationArgs, layer: SparseAttentionParams, batch: Batch
 ) -> None:
     """Computes the attention of all tokens of `q`."""
-    num_tokens, num_heads, _ = q.shape
+    num_tokens, num_heads, head_dim = q.shape
+    out_values = out.values_ptr
+    out_block = [1, BLOCK_H.value, _SWIZZLE_BYTES // out_values.itemsize]
     num_items = num_tokens * cdiv(num_heads, BLOCK_H.value)
     key_table = fill_key_table(sources, layer, batch)
     launch(
         _sparse_attention_sm90_kernel,
         (min(num_items, current_target().num_sms),),
-        TensorDescriptor.from_tensor(q, [1, BLOCK_H.value, HEAD_DIM.value], _Q_TMA_LAYOUT),
+        TensorDescriptor.from_tensor(q, [1, BLOCK_H.value, HEAD_DIM.value], _TMA_LAYOUTS[q.itemsize]),
         q,
         sources,
         args,
         out,
+        TensorDescriptor(
+            out_values, q.shape, (num_heads * head_dim, head_dim, 1), out_block, _TMA_LAYOUTS[out_values.itemsize]
+        ),
         key_table,
         num_items,
         maxnreg=128,  # The program's 512 threads then take all of an SM's registers.

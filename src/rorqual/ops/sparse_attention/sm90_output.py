@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
 from rorqual.ops.linear.matmul_loops import ActivationArgs
-from rorqual.ops.sparse_attention.sm90_layouts import HEAD_DIM, NUM_SLICES, ROPE_DIM, SLICE_DIM, row_layout
+from rorqual.ops.sparse_attention.sm90_layouts import NUM_SLICES, ROPE_DIM
 
 
 class HeadArgs(NamedTuple):
@@ -42,52 +42,35 @@ def apply_rope(x: gl.tensor, cos_sin: gl.tensor, SIGN: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _split_halves(values: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Splits [num_heads, SLICE_DIM] into its first and its last ROPE_DIM channels."""
-    low, high = gl.split(gl.permute(gl.reshape(values, (values.shape[0], 2, ROPE_DIM)), (0, 2, 1)))
-    return low, high
-
-
-@gluon.jit
-def _store_rows(values: gl.tensor, out_ptr: gl.tensor, first_head: gl.tensor, NUM_HEADS: gl.constexpr) -> None:
-    """Stores rows of 128 bytes, one for each head from `first_head` on. `out_ptr` points into the token's head 0."""
-    layout: gl.constexpr = row_layout(gl.num_warps(), values.dtype.primitive_bitwidth // 8)
-    heads = first_head + gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
-    channels = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
-    gl.store(out_ptr + heads * HEAD_DIM + channels, gl.convert_layout(values, layout), mask=heads < NUM_HEADS)
-
-
-@gluon.jit
-def store_slice(
+def finish_slice(
     values: gl.tensor,
     cos_sin: gl.tensor | None,
+    args: HeadArgs,
     out: ActivationArgs,
     token: gl.tensor,
     first_head: gl.tensor,
     slice_idx: gl.tensor,
-    NUM_HEADS: gl.constexpr,
-) -> None:
-    """Stores [num_heads, SLICE_DIM] bfloat16 as one slice of a token's output, and quantizes it if the output is FP8.
+) -> gl.tuple:
+    """Turns normalized [num_heads, SLICE_DIM] bfloat16 into one slice of a token's output, and stores its FP8 scales.
 
-    `cos_sin` is given for the last slice, whose RoPE channels are rotated back.
+    `cos_sin` is given for the last slice, whose RoPE channels are rotated back. The caller stores the result, which is
+    pieces with rows of 128 bytes: two in bfloat16, or one in FP8.
     """
-    out_ptr = out.values_ptr + token.to(gl.int64) * (NUM_HEADS * HEAD_DIM) + slice_idx * SLICE_DIM
-    low, high = _split_halves(values)
+    NUM_HEADS: gl.constexpr = values.shape[0]
+    low, high = gl.split(gl.permute(gl.reshape(values, (NUM_HEADS, 2, ROPE_DIM)), (0, 2, 1)))
     if cos_sin is not None:
         high = apply_rope(high, cos_sin, SIGN=-1)
 
-    if out_ptr.dtype.element_ty == gl.bfloat16:
-        _store_rows(low, out_ptr, first_head, NUM_HEADS)
-        _store_rows(high, out_ptr + ROPE_DIM, first_head, NUM_HEADS)
+    if out.values_ptr.dtype.element_ty == gl.bfloat16:
+        return low, high
     else:
         rotated = gl.reshape(gl.permute(gl.join(low, high), (0, 2, 1)), values.shape)
         rotated = gl.convert_layout(rotated, values.type.layout, assert_trivial=True)
         quantized, exponents = quantize_fp8(rotated.to(gl.float32))
-        _store_rows(quantized, out_ptr, first_head, NUM_HEADS)
 
         # With its axis of size 1, a thread would hold each scale many times, and would store every copy.
         scales = exponent_to_scale(gl.max(exponents, 1))
-        heads = first_head + gl.arange(0, values.shape[0], scales.type.layout)
+        heads = first_head + gl.arange(0, NUM_HEADS, scales.type.layout)
         groups = (heads * NUM_SLICES + slice_idx).to(gl.int64)
-        scale_ptrs = out.scales_ptr + groups * out.scale_stride + token
-        gl.store(scale_ptrs, scales, mask=heads < NUM_HEADS)
+        gl.store(out.scales_ptr + groups * out.scale_stride + token, scales, mask=heads < args.num_heads)
+        return (quantized,)

@@ -95,8 +95,8 @@ def _split_among_threads(records: gl.SliceLayout, num_words: int) -> int:
 def _count_segment_words(format: int, is_rope: bool) -> int:
     """Returns the number of words in a segment of a record. `is_rope` tells whether it is the last segment."""
     if format == NVFP4:
-        return _FP4_WORDS
-    return _BF16_WORDS if format == FP8_BF16_ROPE and is_rope else _FP8_WORDS
+        return int(_FP4_WORDS.value)
+    return int(_BF16_WORDS.value if format == FP8_BF16_ROPE and is_rope else _FP8_WORDS.value)
 
 
 @gluon.jit

@@ -54,7 +54,7 @@ _RECORD_LAYOUT = gl.constexpr(record_layout(4, 4))
 
 
 class Buffers(NamedTuple):
-    """The program's shared memory. A leading axis of 2 has one element for each softmax warpgroup."""
+    """The program's shared memory. A leading axis of 2 has one element for each warpgroup of a kind."""
 
     q: gl.shared_memory_descriptor  # [BLOCK_H, HEAD_DIM] bfloat16
     logit_scale: gl.shared_memory_descriptor  # [BLOCK_H] float32
@@ -63,6 +63,7 @@ class Buffers(NamedTuple):
     probs: gl.shared_memory_descriptor  # [2, BLOCK_H, BLOCK_N] bfloat16
     block_max: gl.shared_memory_descriptor  # [2, BLOCK_H] float32
     block_sum: gl.shared_memory_descriptor  # [2, BLOCK_H] float32
+    output: gl.shared_memory_descriptor  # [2, 1, BLOCK_H, 128 bytes]. Each output warpgroup stages its stores here.
     # The rest are mbarriers. Those of the queries have one phase for each item.
     q_full: gl.shared_memory_descriptor
     q_ready: gl.shared_memory_descriptor
@@ -123,22 +124,17 @@ def _prefetch_item(program: Program, q_ptr: gl.tensor, item_idx: gl.tensor) -> N
 
 
 @gluon.jit
-def _rotate_queries(program: Program, item: _Item) -> None:
-    """Applies RoPE to an item's queries, if this warpgroup does not have the item's block 0."""
+def _prepare_queries(program: Program, item: _Item) -> None:
+    """Applies RoPE to an item's queries and finds their norms, if this warpgroup does not have the item's block 0."""
+    buffers = program.buffers
     if item.first_block == 1:
         cos_sin = load_cos_sin(program.args, item.span.token, ROW_LAYOUT)
-        wait_full(program.buffers.q_full, item.num_items_done)
-        rotate_queries(program.buffers.q, cos_sin)
-        arrive(program.buffers.q_ready, item.num_items_done)
-
-
-@gluon.jit
-def _share_logit_scale(program: Program, item: _Item, block: gl.tensor) -> None:
-    """Finds the queries' norms if `block` is 1. This overlaps the other warpgroup's matmul for block 0."""
-    if program.args.q_norm_eps > 0 and block == 1:
-        logit_scale = compute_logit_scale(program.buffers.q, program.args.q_norm_eps)
-        program.buffers.logit_scale.store(logit_scale)
-        arrive(program.buffers.scale_full, item.num_items_done)
+        wait_full(buffers.q_full, item.num_items_done)
+        rotate_queries(buffers.q, cos_sin)
+        arrive(buffers.q_ready, item.num_items_done)
+        if program.args.q_norm_eps > 0:
+            buffers.logit_scale.store(compute_logit_scale(buffers.q, program.args.q_norm_eps))
+            arrive(buffers.scale_full, item.num_items_done)
 
 
 @gluon.jit
@@ -179,7 +175,7 @@ def _score_table_blocks(
 ) -> None:
     """Computes the probabilities of this warpgroup's blocks of an item, whose keys it copies from the key table."""
     buffers = program.buffers
-    _rotate_queries(program, item)
+    _prepare_queries(program, item)
 
     channels = gl.arange(0, _HALF_DIM, gl.SliceLayout(0, ROW_LAYOUT))[None, :]
     for block in range(item.first_block, item.span.num_blocks, 2):
@@ -191,7 +187,6 @@ def _score_table_blocks(
             async_load(keys_smem.slice(half * _HALF_DIM, _HALF_DIM, dim=1), key_ptrs + half * _HALF_DIM)
             async_copy.commit_group()
 
-        _share_logit_scale(program, item, block)
         wait_full(buffers.q_ready, item.num_items_done)
         q_smem = make_opaque_alias(buffers.q)
         pending = gl.zeros((BLOCK_H, BLOCK_N), gl.float32, LOGITS_LAYOUT)
@@ -256,7 +251,7 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
     first_entry_indices = _load_block_indices(program.sources, span, item.first_block)
     entry_indices = _load_block_indices(program.sources, span, item.first_block + 2)
     ptrs = _locate_block(program.sources, span, item.first_block, first_entry_indices)
-    _rotate_queries(program, item)
+    _prepare_queries(program, item)
 
     HAS_TWO_FORMATS: gl.constexpr = program.sources.entry_region.format != program.sources.window_region.format
     for block in range(item.first_block, span.num_blocks, 2):
@@ -268,7 +263,6 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
                 program, item, block, keys_smem, ptrs, entry_indices, program.sources.window_region
             )
 
-        _share_logit_scale(program, item, block)
         wait_full(buffers.q_ready, item.num_items_done)
         fence_async_shared()
         sync_warps()
@@ -314,7 +308,6 @@ def softmax_warpgroup(
                 _score_cached_blocks(program, item, WARPGROUP)
         if item.first_block >= item.span.num_blocks:
             # A warpgroup without blocks must still follow every phase of the queries' mbarriers.
-            _share_logit_scale(program, item, item.first_block)
             wait_full(program.buffers.q_ready, num_items_done)
             _release_queries(program, item)
         iteration += item.span.num_blocks

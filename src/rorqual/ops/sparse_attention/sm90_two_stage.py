@@ -40,7 +40,7 @@ from rorqual.ops.sparse_attention.sm90_layouts import (
     result_layout,
     row_layout,
 )
-from rorqual.ops.sparse_attention.sm90_output import HeadArgs, load_cos_sin, store_slice
+from rorqual.ops.sparse_attention.sm90_output import HeadArgs, finish_slice, load_cos_sin
 from rorqual.ops.sparse_attention.sm90_softmax import add_block, compute_normalizer, start_softmax
 from rorqual.sizes import cdiv
 
@@ -143,6 +143,24 @@ def _load_rescale(buffers: _Buffers, block: gl.tensor, layout: gl.constexpr) -> 
 
 
 @gluon.jit
+def _store_slice(
+    values: gl.tensor, cos_sin: gl.tensor | None, args: HeadArgs, out: ActivationArgs, first_head: gl.tensor
+) -> None:
+    """Stores the program's slice of the output. The first two arguments are those of `finish_slice`."""
+    slice_idx = gl.program_id(0)
+    token = gl.program_id(2)
+    pieces = finish_slice(values, cos_sin, args, out, token, first_head, slice_idx)
+
+    PIECE_DIM: gl.constexpr = SLICE_DIM // len(pieces)
+    layout: gl.constexpr = row_layout(_NUM_WARPS, element_bytes=len(pieces))
+    heads = first_head + gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
+    channels = slice_idx * SLICE_DIM + gl.arange(0, PIECE_DIM, gl.SliceLayout(0, layout))[None, :]
+    out_ptrs = out.values_ptr + (token * args.num_heads + heads) * HEAD_DIM + channels
+    for piece in gl.static_range(len(pieces)):
+        gl.store(out_ptrs + piece * PIECE_DIM, gl.convert_layout(pieces[piece], layout), mask=heads < args.num_heads)
+
+
+@gluon.jit
 def _output_warpgroups(
     args: HeadArgs, buffers: _Buffers, out: ActivationArgs, first_head: gl.tensor, num_blocks: gl.tensor
 ) -> None:
@@ -153,10 +171,8 @@ def _output_warpgroups(
     NUM_HEADS: gl.constexpr = buffers.probs.shape[1]
     acc_layout: gl.constexpr = result_layout(NUM_HEADS, _NUM_WARPS)
     per_head: gl.constexpr = gl.SliceLayout(0, acc_layout)
-    slice_idx = gl.program_id(0)
-    token = gl.program_id(2)
     # The first stage has waited for the kernels before it, so only its own results cannot be read yet.
-    cos_sin = load_cos_sin(args, token, row_layout(_NUM_WARPS))
+    cos_sin = load_cos_sin(args, gl.program_id(2), row_layout(_NUM_WARPS))
     pdl_wait()
 
     acc = gl.zeros((SLICE_DIM, NUM_HEADS), gl.float32, acc_layout)
@@ -174,10 +190,10 @@ def _output_warpgroups(
     wait_full(buffers.normalizer_full, 0)
     result = (acc * buffers.normalizer.load(per_head)[None, :]).to(gl.bfloat16)
     result = gl.convert_layout(gl.permute(result, (1, 0)), row_layout(_NUM_WARPS))
-    if slice_idx == NUM_SLICES - 1:
-        store_slice(result, cos_sin, out, token, first_head, slice_idx, args.num_heads)
+    if gl.program_id(0) == NUM_SLICES - 1:
+        _store_slice(result, cos_sin, args, out, first_head)
     else:
-        store_slice(result, None, out, token, first_head, slice_idx, args.num_heads)
+        _store_slice(result, None, args, out, first_head)
 
 
 @gluon.jit(do_not_specialize=["max_blocks"])
@@ -234,7 +250,8 @@ def _attention_output_sm90_kernel(
 
 def count_scratch_bytes(num_tokens: int, num_heads: int, max_blocks: int) -> int:
     """Returns the size of the first stage's results, if no token has more than `max_blocks` blocks of keys."""
-    return num_tokens * max_blocks * (_KEYS_BYTES + cdiv(num_heads, BLOCK_H.value) * (_PROBS_BYTES + _STATS_BYTES))
+    block_bytes: int = _KEYS_BYTES + cdiv(num_heads, BLOCK_H.value) * (_PROBS_BYTES + _STATS_BYTES)
+    return num_tokens * max_blocks * block_bytes
 
 
 def launch_two_stages(
@@ -260,12 +277,14 @@ def launch_two_stages(
         layout = _STATS_LAYOUT if base is stats else OPERAND_LAYOUT.value
         return TensorDescriptor(base, [num_rows, width], [width, 1], block, layout)
 
+    whole_keys_desc = describe(keys, num_key_blocks * BLOCK_N.value, HEAD_DIM.value, [BLOCK_N.value, HEAD_DIM.value])
     keys_desc = describe(keys, num_key_blocks * BLOCK_N.value, HEAD_DIM.value, [BLOCK_N.value, SLICE_DIM.value])
     probs_desc = describe(probs, num_probs_blocks * BLOCK_H.value, BLOCK_N.value, [program_heads, BLOCK_N.value])
     stats_desc = describe(stats, num_probs_blocks * 2, BLOCK_H.value, [2, program_heads])
 
     num_splits = min(max(num_sms // (num_tokens * num_head_blocks), 1), max_blocks, _MAX_SPLITS)
-    launch_first_stage(q, sources, args, keys_desc, probs, stats, max_blocks, (num_splits, num_head_blocks, num_tokens))
+    grid = (num_splits, num_head_blocks, num_tokens)
+    launch_first_stage(q, sources, args, whole_keys_desc, probs, stats, max_blocks, grid)
     launch(
         _attention_output_sm90_kernel,
         (NUM_SLICES.value, cdiv(num_heads, program_heads), num_tokens),
