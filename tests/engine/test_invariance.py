@@ -216,7 +216,9 @@ def test_with_drafts(subject, monkeypatch):
     """Steps accept from none to all of their drafts."""
     token_ids = subject.prompt + subject.alone.tokens
     script = ScriptedDrafts(monkeypatch, NUM_DRAFTS, max_len=len(token_ids))
-    script.write(0, token_ids, count_correct=lambda position: position * 7 // 3 % (NUM_DRAFTS + 1))
+    # Each cycle of ten positions takes four steps, which accept 3, 0, 2 and 1 drafts.
+    num_correct = {0: 3, 4: 0, 5: 2, 8: 1}
+    script.write(0, token_ids, count_correct=lambda position: num_correct.get((position - len(subject.prompt)) % 10, 0))
     method = subject.model.drafter
     settings = {} if method == "ngram" else {"draft_sample_method": "greedy"}
     core = subject.start_engine(max_num_seqs=2, **speculative_options(method, NUM_DRAFTS, **settings))

@@ -39,7 +39,7 @@ def take_fingerprint(driver, generation, prompt_len, cache_specs, before_step=la
         driver.step()
         if sequence.seq_idx != NO_SEQ_IDX:
             seq_idx = sequence.seq_idx
-    assert generation.finish_reason == "length"
+    assert generation.finish_reason == "length", generation.error
     assert seq_idx != NO_SEQ_IDX
 
     # The last token is sampled but never run.
