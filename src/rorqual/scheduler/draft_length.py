@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from rorqual.scheduler.output import ChunkOutput, ScheduledChunk
 
 # Each step adds this much to the balance, so this is the share of the time that useless drafts take.
-_ALLOWANCE = 0.008
+_ALLOWANCE = 0.006
 # This carries drafting through a run of bad luck. With the debt, it is the most that is lost when acceptance collapses.
 _MAX_BALANCE = 4.0
 # Drafting may go this far into debt while the estimates promise this speed-up. A few drafts may lose where more gain.

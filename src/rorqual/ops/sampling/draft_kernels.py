@@ -148,7 +148,9 @@ def _sample_markov_draft_kernel(
     The grid is (num_blocks,).
     """
     VOCAB_SIZE: tl.constexpr = state.VOCAB_SIZE
-    token_ids = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
+    # Successive drafts go through the weights in opposite directions, so each starts with those that are in L2.
+    block_idx = tl.where(depth % 2 == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))
+    token_ids = block_idx * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     in_vocab = token_ids < VOCAB_SIZE
     channels = tl.arange(0, BLOCK_RANK)
     projection_ptrs = projection_ptr + token_ids.to(tl.int64) * RANK + channels[None, :]
