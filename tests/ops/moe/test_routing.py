@@ -6,15 +6,17 @@ import pytest
 import torch
 
 from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.moe import Router, route
-from tests.support.checks.moe import check_route
+from rorqual.ops.moe import Router, group_by_expert, route
+from tests.support.checks.moe import assert_grouped, check_route
 from tests.support.driving import DEVICE
 from tests.support.random_experts import run_launcher
 
 NUM_EXPERTS = 160
 TOP_K = 6
 
-pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.parametrize("num_tokens", [3, 9])]
+pytestmark = pytest.mark.usefixtures("kernels")
+# The router groups the assignments of up to 8 tokens itself.
+with_either_grouping = pytest.mark.parametrize("num_tokens", [3, 9])
 
 
 def build_router(local_experts=range(NUM_EXPERTS), bias=0.0):
@@ -33,6 +35,7 @@ def build_batch(num_tokens):
     return SimpleNamespace(token_ids=tokens, positions=tokens.clone())
 
 
+@with_either_grouping
 def test_padding_and_other_ranks_experts_are_left_out_of_the_groups(num_tokens):
     torch.manual_seed(0)
     logits = torch.randn(num_tokens, NUM_EXPERTS, device=DEVICE)
@@ -45,8 +48,17 @@ def test_padding_and_other_ranks_experts_are_left_out_of_the_groups(num_tokens):
     assert routing.assignments.ep_size == 2
 
 
+@with_either_grouping
 @pytest.mark.parametrize("logit", [0.5, float("nan"), float("inf")])
 def test_equal_scores_select_the_lowest_experts(num_tokens, logit):
     logits = torch.full((num_tokens, NUM_EXPERTS), logit, device=DEVICE)
     routing = run_launcher(route, logits, build_router(), build_batch(num_tokens))
     assert routing.topk_indices.tolist() == [list(range(TOP_K))] * num_tokens
+
+
+@pytest.mark.parametrize("num_tokens", [1, 171, 256, 257, 2048, 2049])
+def test_assignments_are_grouped_in_order_across_whole_and_partial_blocks(num_tokens):
+    torch.manual_seed(0)
+    num_experts = 3
+    topk_indices = torch.randint(-1, num_experts, (num_tokens, TOP_K), dtype=torch.int32, device=DEVICE)
+    assert_grouped(run_launcher(group_by_expert, topk_indices, num_experts), topk_indices, num_experts)

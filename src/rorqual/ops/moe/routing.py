@@ -213,36 +213,59 @@ def route(logits: Tensor, router: Router, batch: Batch) -> Routing:
     return Routing(topk_indices, topk_weights, assignments._replace(ep_size=num_experts // num_local_experts))
 
 
+@triton.jit
+def _load_quad(topk_indices_ptr: tl.tensor, first_ids: tl.tensor, is_whole: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Loads the [len(first_ids), 4] experts of four assignments from each of `first_ids`, and -1 from `end` on."""
+    assignment_ids = first_ids[:, None] + tl.arange(0, 4)[None, :]
+    if is_whole:  # Without a mask, each four are one load.
+        experts = tl.load(topk_indices_ptr + assignment_ids)
+    else:
+        experts = tl.load(topk_indices_ptr + assignment_ids, mask=assignment_ids < end, other=-1)
+    return experts
+
+
 @triton.jit(do_not_specialize=["num_assignments"])
 def _group_by_expert_kernel(
     topk_indices_ptr: tl.tensor,  # [num_assignments] int32
     num_assignments: int,
     out: _AssignmentPtrs,
-    BLOCK_SIZE: tl.constexpr,
+    NUM_THREADS: tl.constexpr,
+    RUN_LENGTH: tl.constexpr,
 ) -> None:
     """Each program scans all assignments for those of one expert. The grid is (num_experts,).
 
-    This needs no atomics, so the order is deterministic.
+    This needs no atomics, so the order is deterministic. Each thread takes a run of consecutive assignments at a time.
     """
     pdl_wait()
     own_expert = tl.program_id(0)
-    block_offsets = tl.arange(0, BLOCK_SIZE)
+    BLOCK_SIZE: tl.constexpr = NUM_THREADS * RUN_LENGTH
+    threads = tl.arange(0, NUM_THREADS)
 
     # The first pass counts the assignments to lower experts, which gives this expert's offset.
-    lower_counts = tl.zeros((BLOCK_SIZE,), tl.int32)
+    lower_counts = tl.zeros((NUM_THREADS, 4), tl.int32)
     for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + block_offsets
-        experts = tl.load(expert_ptrs, mask=start + block_offsets < num_assignments, other=-1)
-        lower_counts += (experts >= 0) & (experts < own_expert)
+        is_whole = start + BLOCK_SIZE <= num_assignments
+        for quad in tl.static_range(RUN_LENGTH // 4):
+            first_ids = start + 4 * (threads + quad * NUM_THREADS)
+            experts = _load_quad(topk_indices_ptr, first_ids, is_whole, num_assignments)
+            lower_counts += (experts >= 0) & (experts < own_expert)
     offset = tl.sum(lower_counts)
 
     for start in range(0, num_assignments, BLOCK_SIZE):
-        expert_ptrs = topk_indices_ptr + start + block_offsets
-        experts = tl.load(expert_ptrs, mask=start + block_offsets < num_assignments, other=-1)
-        matches = (experts == own_expert).to(tl.int32)
-        out_ptrs = out.sorted_ids_ptr + offset + tl.cumsum(matches, 0) - 1
-        tl.store(out_ptrs, start + block_offsets, mask=matches != 0)
-        offset += tl.sum(matches)
+        is_whole = start + BLOCK_SIZE <= num_assignments
+        run_starts = start + threads * RUN_LENGTH
+        matches = tl.zeros((NUM_THREADS,), tl.int32)  # Bit i stands for the run's assignment i.
+        counts = tl.zeros((NUM_THREADS,), tl.int32)
+        for quad in tl.static_range(RUN_LENGTH // 4):
+            is_match = _load_quad(topk_indices_ptr, run_starts + 4 * quad, is_whole, num_assignments) == own_expert
+            matches += tl.sum(tl.where(is_match, 1 << (tl.arange(0, 4)[None, :] + 4 * quad), 0), 1)
+            counts += tl.sum(is_match.to(tl.int32), 1)
+        out_ptrs = out.sorted_ids_ptr + offset + tl.cumsum(counts, 0) - counts
+        offset += tl.sum(counts)
+        for i in tl.static_range(RUN_LENGTH):
+            bit = (matches >> i) & 1
+            tl.store(out_ptrs, run_starts + i, mask=bit != 0)
+            out_ptrs += bit
 
     tl.store(out.expert_offsets_ptr + own_expert + 1, offset)
     if own_expert == 0:
@@ -259,8 +282,9 @@ def group_by_expert(topk_indices: Tensor, num_experts: int) -> ExpertAssignments
         topk_indices,
         topk_indices.numel(),
         _build_assignment_ptrs(assignments),
-        BLOCK_SIZE=512 if is_small else 4096,
-        num_warps=2 if is_small else 8,
+        NUM_THREADS=128 if is_small else 256,
+        RUN_LENGTH=8 if is_small else 16,
+        num_warps=4 if is_small else 8,
     )
     return assignments
 

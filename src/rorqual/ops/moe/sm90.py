@@ -36,10 +36,10 @@ from rorqual.ops.moe.sm90_pipeline import (
 from rorqual.ops.moe.sm90_scheduler import AssignmentArgs, run_scheduler
 from rorqual.sizes import cdiv
 
-# With at most about one assignment for each expert, the kernel streams weights. This leaves half of an SM's registers
-# and almost half of its shared memory to the kernels beside it.
+# With few assignments for each expert, the kernel streams weights. This leaves half of an SM's registers and about 40%
+# of its shared memory to the kernels beside it.
 _THREE_BLOCK_TILING = Tiling(
-    tile_sizes=(8,),
+    tile_sizes=(16,),
     num_consumers=3,
     blocks_per_consumer=1,
     k_steps_per_stage=2,
@@ -49,6 +49,9 @@ _THREE_BLOCK_TILING = Tiling(
 )
 # One token has about one item for each SM, so the launcher picks the size of item that spreads them more evenly.
 _SMALL_TILINGS = (_THREE_BLOCK_TILING, replace(_THREE_BLOCK_TILING, num_consumers=4, loader_registers=32))
+_MAX_SMALL_ASSIGNMENTS = 4  # This is for each expert.
+# Up to this many assignments in all, tiles of 8 are seldom full, and they leave more room for the shared expert.
+_MAX_TINY_TOTAL_ASSIGNMENTS = 48
 
 # Four consumers hide each other's latencies while the tensor cores and the memory are both busy.
 _MEDIUM_TILING = Tiling(
@@ -159,8 +162,10 @@ def _choose_tiling(
     def count_blocks_on_busiest_sm(tiling: Tiling) -> int:
         return cdiv(_count_items(tiling, out_features, num_tiles), num_sms) * tiling.item_blocks
 
-    if expected_assignments <= num_experts:
+    if expected_assignments <= _MAX_SMALL_ASSIGNMENTS * num_experts:
         tiling = min(_SMALL_TILINGS, key=count_blocks_on_busiest_sm)
+        if expected_assignments <= _MAX_TINY_TOTAL_ASSIGNMENTS:
+            tiling = replace(tiling, tile_sizes=(8,))
     elif expected_assignments <= _MAX_MEDIUM_ASSIGNMENTS * num_experts:
         tiling = _MEDIUM_TILING
     else:
