@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from statistics import fmean
 from typing import NamedTuple
 
 import pytest
@@ -128,7 +129,9 @@ def test_a_short_run_with_no_accepted_draft_loses_little(costs):
 @pytest.mark.parametrize("survival_rates", [GOOD, PERFECT], ids=["good", "perfect"])
 @pytest.mark.parametrize(("num_seqs", "is_async"), [(1, True), (1, False), (12, True), (range(8, 16), True)])
 def test_drafts_that_pay_come_close_to_the_best_fixed_length(costs, survival_rates, num_seqs, is_async):
-    speedup = Simulation(COSTS[costs], is_async).run(1500, num_seqs, survival_rates)
+    # One stream's first few drafts may be unlucky, which delays the next try, so it is averaged over several runs.
+    simulations = [Simulation(COSTS[costs], is_async, seed=seed) for seed in range(3 if num_seqs == 1 else 1)]
+    speedup = fmean(simulation.run(1500, num_seqs, survival_rates) for simulation in simulations)
     assert speedup > 0.92 * COSTS[costs].best_speedup(survival_rates)
 
 

@@ -11,7 +11,7 @@ from tests.support.sampler import start_sequences
 # The Markov kernel's tile grows with the batch up to 32 sequences, and then repeats.
 SIZES = [
     pytest.param(1100, 16, (1, 2, 5), id="small"),
-    pytest.param(129_280, 256, (1, 2, 3, 5, 9, 17, 32, 33, 130), id="released", marks=pytest.mark.gpu),
+    pytest.param(129_280, 256, (1, 2, 8, 9, 32, 33, 130), id="released", marks=pytest.mark.gpu),
 ]
 
 

@@ -35,7 +35,8 @@ _MAX_BLOCK_TOKENS = 1024
 # Several programs with tiles of this size fit on an SM, so some load weights while the others sample.
 _PROJECTION_TILE_BYTES = 32 << 10
 _MAX_MARKOV_BLOCK_TOKENS = 64
-_MAX_MARKOV_BLOCK_SEQS = 32
+# Each size is a variant to compile. A padded sequence costs as much as a real one, about a microsecond.
+_MARKOV_BLOCK_SEQS = (1, 8, 32)
 _MIN_DOT_DEPTH = 16
 _COLLECT_BLOCK = 128
 
@@ -227,6 +228,7 @@ def sample_markov_drafts(
     block_rank = next_power_of_2(rank, minimum=_MIN_DOT_DEPTH)
     tile_tokens = max(_PROJECTION_TILE_BYTES // (block_rank * markov.projection.itemsize), 1)
     block_size = min(tile_tokens, _MAX_MARKOV_BLOCK_TOKENS)
+    block_seqs = next((size for size in _MARKOV_BLOCK_SEQS if size >= num_seqs), _MARKOV_BLOCK_SEQS[-1])
     draft_state = _build_draft_state(seq_indices, state)
     for depth in range(num_drafts):
         launch(
@@ -244,6 +246,6 @@ def sample_markov_drafts(
             RANK=rank,
             BLOCK_RANK=block_rank,
             BLOCK_V=block_size,
-            BLOCK_SEQS=next_power_of_2(num_seqs, maximum=min(tile_tokens, _MAX_MARKOV_BLOCK_SEQS)),
+            BLOCK_SEQS=min(block_seqs, tile_tokens),
         )
     return _collect_drafts(seq_indices, num_drafts, state)
