@@ -56,7 +56,7 @@ class Matmul(NamedTuple):
     def assert_is_right(self, x, weight, actual):
         """Compares with float64, since equal bits could also be equally wrong."""
         if self.kind in ("fp8", "precise", "grouped_fp8"):
-            x = launchers.round_to_fp8(x, self.block_size)
+            x = launchers.round_to_fp8(x, 128 if self.kind == "grouped_fp8" else self.block_size)
         stack = weight if self.kind.startswith("grouped") else weight.split_rows(1)
         groups = x.double().chunk(self.num_groups, dim=1)
         expected = [group @ stack.select(index).dequantize().double().T for index, group in enumerate(groups)]
@@ -93,10 +93,12 @@ RELEASED_MATMULS = [
 ODD_MATMULS = [
     Matmul("fp8", 384, 384),
     Matmul("fp8", 256, 128),
-    Matmul("precise", 384, 1152, dtype=torch.float16),
+    Matmul("precise", 384, 1152),
+    Matmul("grouped_fp8", 160, 256, num_groups=2, block_size=32),
+    Matmul("precise", 288, 512, block_size=32),
     Matmul("grouped", 256, 256, num_groups=2),
     Matmul("grouped_fp8", 128, 512, num_groups=3),
-    Matmul("fp32_out", 272, 256),
+    Matmul("fp32_out", 272, 256, dtype=torch.float16),
     Matmul("float", 101, 384),
 ]
 # The portable kernel splits these.
@@ -147,23 +149,24 @@ def test_the_number_of_sms_changes_no_bit(matmul):
 
 
 @pytest.mark.parametrize("precise", [False, True])
-@pytest.mark.parametrize("num_tokens", [2, pytest.param(40, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("num_tokens", [1, pytest.param(40, marks=pytest.mark.gpu)])
 def test_quantizing_the_input_beforehand_changes_no_bit(num_tokens, precise):
-    x, weight = Matmul("fp8", 128, 384).build_inputs(num_tokens)
+    x, weight = Matmul("fp8", 128, 512).build_inputs(num_tokens)
     quantized = launchers.quantize_activations(x, 128)
     assert torch.equal(launchers.fp8_linear(quantized, weight, precise), launchers.fp8_linear(x, weight, precise))
 
 
 @pytest.mark.parametrize("kind", ["grouped", "grouped_fp8"])
 @pytest.mark.parametrize("num_tokens", [2, pytest.param(1030, marks=pytest.mark.gpu)])
-def test_quantizing_the_result_in_the_matmul_changes_no_bit(num_tokens, kind):
+def test_quantizing_the_result_for_the_next_matmul_changes_no_bit(num_tokens, kind):
     x, weights = Matmul(kind, 256, 256, num_groups=2).build_inputs(num_tokens)
+    next_weight = random_fp8_weight(128, 512, block_size=128)
     if kind == "grouped_fp8":
         x = launchers.quantize_activations(x, 128)
-    with with_sms(3):
-        actual = launchers.grouped_linear(x, weights, fp8_group_size=128)
-    expected = launchers.quantize_activations(launchers.grouped_linear(x, weights), 128)
-    assert torch.equal(actual.float(), expected.float())
+    with with_sms(4):
+        hidden = launchers.grouped_linear(x, weights, fp8_group_size=128)
+    expected = launchers.fp8_linear(launchers.grouped_linear(x, weights), next_weight, precise=False)
+    assert torch.equal(launchers.fp8_linear(hidden, next_weight, precise=False), expected)
 
 
 @pytest.mark.parametrize("matmul", [Matmul("float", 128, 128), Matmul("fp32_out", 128, 128)], ids=str)

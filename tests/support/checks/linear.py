@@ -36,10 +36,10 @@ def check_grouped_linear(launcher, reference, x, weights, fp8_group_size):
         return actual
 
     # A result that rounds the other way moves its FP8 value by a large step, so the launcher's floats are quantized.
-    quantized = launcher(x, weights, fp8_group_size)
-    tolerance = EXACT if fp8_group_size == 128 else LARGER_GROUP_TOLERANCE
-    assert_rows_close(quantized, Fp8Activations.quantize(actual, fp8_group_size), tolerance)
-    return quantized
+    result = launcher(x, weights, fp8_group_size)
+    is_quantized = isinstance(result, Fp8Activations)
+    assert_rows_close(result, Fp8Activations.quantize(actual, fp8_group_size) if is_quantized else actual, EXACT)
+    return result
 
 
 def check_fp8_linear(launcher, reference, x, weight, precise):

@@ -22,27 +22,32 @@ def allocate_mbarriers(num_stages: gl.constexpr, num_arrivals: gl.constexpr) -> 
 
 
 @gluon.jit
-def _find_stage(
+def find_stage(iteration: gl.tensor, num_stages: gl.constexpr) -> gl.tensor:
+    """Returns the stage of an iteration. Unsigned division takes fewer instructions."""
+    return (gl.to_tensor(iteration).to(gl.uint32) % num_stages).to(gl.int32)
+
+
+@gluon.jit
+def _find_mbarrier(
     mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor
 ) -> tuple[gl.shared_memory_descriptor, gl.tensor]:
-    """Returns an iteration's mbarrier and its phase. Unsigned division takes fewer instructions."""
-    unsigned = gl.to_tensor(iteration).to(gl.uint32)
-    stage = (unsigned % mbarriers.shape[0]).to(gl.int32)
-    phase = (unsigned // mbarriers.shape[0]).to(gl.int32) & 1
-    return mbarriers.index(stage), phase
+    """Returns an iteration's mbarrier and its phase."""
+    NUM_STAGES: gl.constexpr = mbarriers.shape[0]
+    phase = (gl.to_tensor(iteration).to(gl.uint32) // NUM_STAGES).to(gl.int32) & 1
+    return mbarriers.index(find_stage(iteration, NUM_STAGES)), phase
 
 
 @gluon.jit
 def wait_full(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
     """Waits until the producer has filled this iteration's stage."""
-    stage_mbarrier, phase = _find_stage(mbarriers, iteration)
+    stage_mbarrier, phase = _find_mbarrier(mbarriers, iteration)
     mbarrier.wait(stage_mbarrier, phase)
 
 
 @gluon.jit
 def wait_empty(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
     """Waits until the consumer has released this iteration's stage. A stage's first use does not wait."""
-    stage_mbarrier, phase = _find_stage(mbarriers, iteration)
+    stage_mbarrier, phase = _find_mbarrier(mbarriers, iteration)
     mbarrier.wait(stage_mbarrier, phase ^ 1)
 
 
@@ -50,7 +55,7 @@ def wait_empty(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> 
 def arrive(mbarriers: gl.shared_memory_descriptor, iteration: gl.tensor) -> None:
     """Arrives once on this iteration's mbarrier, after every warp of the calling group has reached this point."""
     sync_warps()
-    stage_mbarrier, _ = _find_stage(mbarriers, iteration)
+    stage_mbarrier, _ = _find_mbarrier(mbarriers, iteration)
     mbarrier.arrive(stage_mbarrier)
 
 

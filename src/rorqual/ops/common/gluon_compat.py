@@ -14,7 +14,7 @@ def _get_renamed(owner: Any, name: str, old_name: str) -> Any:
     return getattr(owner, name if hasattr(owner, name) else old_name)
 
 
-# The new names arrived in Triton 3.7 (`barrier`), 3.8 (both loads) and 3.9 (`reinterpret`).
+# The new names arrived in Triton 3.7 (`barrier`), 3.8 (the loads and the store) and 3.9 (`reinterpret`).
 barrier = _get_renamed(gl, "barrier", "thread_barrier")
 async_load = _get_renamed(async_copy, "async_load", "async_copy_global_to_shared")
 tma_async_load = _get_renamed(tma, "async_load", "async_copy_global_to_shared")

@@ -39,28 +39,37 @@ def fp8_linear(x: Tensor | Fp8Activations, weight: LinearWeight, precise: bool) 
         x = x.contiguous()
         if weight.block_size != ACTIVATION_GROUP_SIZE:  # Values that are rounded in smaller groups must stay floats.
             return _matmul(round_to_fp8(x, weight.block_size), weight, x.dtype)
-    if not precise:
-        return _matmul(quantize_for_matmul(x) if isinstance(x, Tensor) else x, weight, x.dtype)
+    elif not precise:
+        return _matmul(_prepare_fp8_input(x, weight), weight, x.dtype)
 
+    out: Tensor
     if sm90 := _find_sm90_kernels(x, weight):
-        out: Tensor = sm90.precise_matmul(x, weight)
-        return out
-    rounded = round_to_fp8(x, ACTIVATION_GROUP_SIZE) if isinstance(x, Tensor) else dequantize_activations(x)
-    return _matmul(rounded, weight, x.dtype)
+        out = sm90.precise_matmul(x, weight) if precise else sm90.quantize_and_matmul(x, weight)
+    elif isinstance(x, Fp8Activations):
+        out = _matmul(dequantize_activations(x), weight, x.dtype)
+    else:
+        out = _matmul(round_to_fp8(x, ACTIVATION_GROUP_SIZE) if precise else quantize_for_matmul(x), weight, x.dtype)
+    return out
 
 
 def grouped_linear(
     x: Tensor | Fp8Activations, weights: LinearWeight, fp8_group_size: int = 0
 ) -> Tensor | Fp8Activations:
-    if isinstance(x, Tensor):
-        x = x.contiguous()
-    elif weights.values.shape[-1] % ACTIVATION_GROUP_SIZE:  # A matrix's k-steps would straddle the groups of scales.
-        x = dequantize_activations(x)
-    if not fp8_group_size:
-        return _matmul(x, weights, x.dtype)
-
+    x = x.contiguous() if isinstance(x, Tensor) else _prepare_fp8_input(x, weights)
     sm90 = _find_sm90_kernels(x, weights)
-    return sm90.quantized_matmul(x, weights) if sm90 else quantize_for_matmul(_matmul(x, weights, x.dtype))
+    if sm90 and fp8_group_size == ACTIVATION_GROUP_SIZE:
+        out: Tensor | Fp8Activations = sm90.matmul_for_fp8_matmul(x, weights)
+        return out
+    return _matmul(x, weights, x.dtype)
+
+
+def _prepare_fp8_input(x: Fp8Activations, weights: LinearWeight) -> Tensor | Fp8Activations:
+    """Converts FP8 activations back to floats if the kernels cannot multiply them by these weights as they are."""
+    # In a stack, the k-steps of a matrix must not straddle the activations' groups.
+    straddles_groups = x.shape[1] != weights.values.shape[-1] and weights.values.shape[-1] % ACTIVATION_GROUP_SIZE
+    # Hopper's kernels apply the scales of smaller blocks to the weights, which needs 16 bits.
+    needs_16_bits = weights.block_size != ACTIVATION_GROUP_SIZE and _find_sm90_kernels(x, weights)
+    return dequantize_activations(x) if straddles_groups or needs_16_bits else x
 
 
 def _matmul(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype) -> Tensor:
@@ -75,7 +84,10 @@ def _matmul(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtyp
 
 def _find_sm90_kernels(x: Tensor | Fp8Activations, weights: LinearWeight) -> Any:
     """Returns the module `sm90` if it runs this matmul, or else None. That is the same for any number of tokens."""
-    has_whole_k_steps = weights.values.shape[-1] % 128 == 0 and weights.block_size in (0, 128)
-    is_supported = current_target().is_hopper and x.dtype != torch.float32 and has_whole_k_steps
+    if weights.scales is None:
+        has_format = x.dtype != torch.float32
+    else:
+        has_format = x.dtype == torch.bfloat16 and weights.block_size in (32, 128)
+    is_supported = current_target().is_hopper and has_format and weights.values.shape[-1] % 128 == 0
     # An empty batch has nothing for TMA to describe, while the portable launcher returns an empty result.
     return import_sm90_kernels("linear") if is_supported and x.shape[0] else None

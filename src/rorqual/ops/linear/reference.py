@@ -106,8 +106,8 @@ def grouped_linear(
         x: [num_tokens, num_groups, in_features], or the same with its last two dimensions flattened. FP8 activations
             need FP8 weights, and use the FP8 tensor cores.
         weights: A stack of [num_groups, out_features, in_features].
-        fp8_group_size: Unless it is 0, the result is quantized as by `quantize_activations`. Its next reader must then
-            be a matmul, which may start early to load its weights.
+        fp8_group_size: Unless it is 0, the result is only for `linear` with FP8 weights in blocks of this size. A
+            kernel may then quantize it already, if that is cheaper than leaving it to `linear`.
 
     Returns:
         [num_tokens, num_groups * out_features], rounded to the dtype of `x`.
@@ -115,5 +115,4 @@ def grouped_linear(
     num_groups, _, in_features = weights.values.shape
     groups = x.float().reshape(-1, num_groups, in_features)
     outputs = [weights.select(group).matmul(groups[:, group]) for group in range(num_groups)]
-    out = torch.cat(outputs, 1).to(x.dtype)
-    return Fp8Activations.quantize(out, fp8_group_size) if fp8_group_size else out
+    return torch.cat(outputs, 1).to(x.dtype)

@@ -26,14 +26,67 @@ from rorqual.ops.linear.sm90_small_tiles import Tiles
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
-_MAX_FEW_TOKENS = 4
-_MAX_FEW_TOKENS_WEIGHT_BYTES = 24 << 20
-_FEW_TOKENS_PROGRAM_BYTES = 64 << 10
-_MAX_SHARED_BYTES = 200 << 10
-_DECODE_SHARED_BYTES = 120 << 10
-_MAX_DECODE_TOKENS = 32
-_MIN_DEQUANTIZE_TOKENS = 2048
+# About how many nanoseconds an H200's SM takes for one k-step of a tile whose operands are in L2, by the tile's output
+# features and tokens. The outer key is the bytes of an activation and of a weight.
+_STEP_NS = {
+    (1, 1): {
+        (256, 128): 690,
+        (128, 128): 415,
+        (128, 64): 290,
+        (128, 32): 210,
+        (64, 64): 195,
+        (64, 32): 120,
+        (64, 16): 110,
+        (64, 8): 100,
+        (32, 32): 105,
+        (32, 16): 85,
+        (32, 8): 80,
+        (32, 4): 75,
+    },
+    (2, 1): {
+        (128, 128): 825,
+        (128, 64): 500,
+        (64, 128): 545,
+        (64, 64): 330,
+        (64, 32): 220,
+        (64, 16): 215,
+        (64, 8): 210,
+        (64, 1): 205,
+        (32, 32): 155,
+        (32, 16): 130,
+        (32, 8): 125,
+    },
+    (2, 2): {
+        (256, 128): 1310,
+        (128, 128): 680,
+        (128, 64): 500,
+        (64, 64): 330,
+        (64, 32): 260,
+        (64, 16): 210,
+        (64, 8): 190,
+        (32, 32): 160,
+        (32, 16): 125,
+        (32, 8): 120,
+    },
+}
+_TILE_NS = 300  # A tile takes about this much besides its k-steps.
+_DEQUANTIZE_BYTES_PER_NS = 1200  # This counts FP8 weights.
 _MAX_DEQUANTIZED_BYTES = 128 << 20  # The memory plan reserves this much for one matmul.
+
+# `sm90_few_tokens` reads the weights again for each tile of tokens, and reads a large matrix slower than a pipeline.
+_MAX_FEW_TOKENS = 8
+_FEW_TOKENS_BLOCK_M = 4
+_MAX_FEW_TOKENS_BYTES = 28 << 20  # All its programs together read at most this much.
+_FEW_TOKENS_PROGRAM_BYTES = 64 << 10  # A program takes about this many bytes of weights.
+
+# Up to this many tokens, a program leaves half of its SM's shared memory, so that the next kernel can start beside it.
+_MAX_DECODE_TOKENS = 32
+_DECODE_SHARED_BYTES = 120 << 10
+_MAX_SHARED_BYTES = 192 << 10  # This leaves room for the scales, and for transposing the result.
+_MAX_QUANTIZED_K_STEPS = 64  # A token that is quantized inside the matmul takes 512 bytes for each k-step.
+# A matmul that feeds another lets that one start when it has this many stages left to request. Any earlier, the two
+# would only compete for memory, and memory would then be idle between them.
+_LAUNCH_LEAD = 1
 
 
 class _Problem(NamedTuple):
@@ -44,8 +97,12 @@ class _Problem(NamedTuple):
     out_features: int
     num_k_steps: int
     x_itemsize: int  # The bytes of an activation on the tensor cores.
-    w_itemsize: int
+    w_block_size: int  # The side of the weights' quantization blocks, or 0 if they have 16 bits.
     num_sms: int
+
+    @property
+    def w_itemsize(self) -> int:
+        return 1 if self.w_block_size else 2
 
     @property
     def weight_bytes(self) -> int:
@@ -53,6 +110,10 @@ class _Problem(NamedTuple):
 
     def count_tiles(self, block_n: int, block_m: int) -> int:
         return self.num_groups * cdiv(self.out_features, block_n) * cdiv(self.token_bucket, block_m)
+
+    def estimate_ns(self, block_n: int, block_m: int) -> int:
+        step_ns = _STEP_NS[self.x_itemsize, self.w_itemsize][block_n, block_m]
+        return cdiv(self.count_tiles(block_n, block_m), self.num_sms) * (self.num_k_steps * step_ns + _TILE_NS)
 
 
 def _describe_problem(num_tokens: int, weights: LinearWeight, x_itemsize: int) -> _Problem:
@@ -63,101 +124,121 @@ def _describe_problem(num_tokens: int, weights: LinearWeight, x_itemsize: int) -
         out_features=out_features,
         num_k_steps=in_features // 128,
         x_itemsize=x_itemsize,
-        w_itemsize=weights.values.itemsize,
+        w_block_size=weights.block_size,
         num_sms=current_target().num_sms,
     )
 
 
 @cache
-def _choose_few_tokens_tiles(problem: _Problem) -> tuple[int, int] | None:
+def _choose_few_tokens_tile(problem: _Problem) -> tuple[int, int] | None:
     """Returns the features and the tokens of a tile of `sm90_few_tokens`, or None if that kernel does not suit."""
-    if problem.x_itemsize != 2 or problem.num_groups > 1 or problem.token_bucket > 2 * _MAX_FEW_TOKENS:
+    if problem.x_itemsize != 2 or problem.num_groups > 1 or problem.w_block_size == 32:
         return None
-    if problem.weight_bytes > _MAX_FEW_TOKENS_WEIGHT_BYTES:
-        return None
-    block_m = min(problem.token_bucket, _MAX_FEW_TOKENS)
+    block_m = min(problem.token_bucket, _FEW_TOKENS_BLOCK_M)
     row_bytes = problem.num_k_steps * 128 * problem.w_itemsize
-    smallest = 16 // problem.w_itemsize
-    block_n = next((size for size in (32, 16) if size * row_bytes <= _FEW_TOKENS_PROGRAM_BYTES), smallest)
-    shared_bytes = sm90_few_tokens.count_shared_bytes(problem.num_k_steps, problem.w_itemsize, block_n, block_m)
-    if problem.out_features % block_n or shared_bytes > _MAX_SHARED_BYTES:
+    min_block_n = 16 if problem.w_block_size else 8
+    block_n = next((size for size in (32, 16) if size * row_bytes <= _FEW_TOKENS_PROGRAM_BYTES), min_block_n)
+
+    program_bytes = sm90_few_tokens.count_shared_bytes(problem.num_k_steps, problem.w_itemsize, block_n, block_m)
+    total_bytes = program_bytes * problem.count_tiles(block_n, block_m)
+    fits = program_bytes <= _MAX_SHARED_BYTES and total_bytes <= _MAX_FEW_TOKENS_BYTES
+    if problem.token_bucket > _MAX_FEW_TOKENS or problem.out_features % block_n or not fits:
         return None
     return block_n, block_m
 
 
+def _find_small_tile(problem: _Problem) -> tuple[int, int]:
+    """Returns the features and the tokens of the fastest tile of `sm90_small_tiles`."""
+    can_fold = problem.num_k_steps % 2 == 0 and problem.out_features % 8 == 0 and problem.w_block_size != 32
+    tiles = [
+        (block_n, block_m)
+        for block_n, block_m in _STEP_NS[problem.x_itemsize, problem.w_itemsize]
+        if (block_n > 32 or can_fold)
+        and (block_m > 1 or problem.w_block_size == 128)
+        and (block_m < sm90_large_tiles.BLOCK_M or problem.w_itemsize < problem.x_itemsize)
+    ]
+    return min(tiles, key=lambda tile: problem.estimate_ns(*tile))
+
+
 @cache
-def _suits_large_tiles(problem: _Problem) -> bool:
-    if problem.num_k_steps < sm90_large_tiles.MIN_K_STEPS:
-        return False
-    if problem.out_features % (sm90_large_tiles.BLOCK_N if problem.num_groups > 1 else 16):
-        return False
-    can_dequantize = (
-        problem.token_bucket >= _MIN_DEQUANTIZE_TOKENS and 2 * problem.weight_bytes <= _MAX_DEQUANTIZED_BYTES
-    )
-    if problem.w_itemsize < problem.x_itemsize and not can_dequantize:
-        return False
-    num_tiles = problem.count_tiles(sm90_large_tiles.BLOCK_N, sm90_large_tiles.BLOCK_M)
-    return problem.token_bucket >= sm90_large_tiles.BLOCK_M and num_tiles > 0.6 * problem.num_sms
-
-
-def _estimate_cycles(problem: _Problem, block_m: int, num_consumers: int, fold: int) -> float:
-    block_n = 64 * num_consumers // fold
-    loading = 128 * (block_n * problem.w_itemsize + block_m * problem.x_itemsize) / 40
-    multiplying = 2.4 * num_consumers * block_m * problem.x_itemsize
+def _choose_large_block_n(problem: _Problem) -> int:
+    """Returns the features of a tile of `sm90_large_tiles`, or 0 if that kernel is slower or cannot run this matmul."""
+    small_tiles_ns = problem.estimate_ns(*_find_small_tile(problem))
+    dequantize_ns = 0
     if problem.w_itemsize < problem.x_itemsize:
-        multiplying += 250 * num_consumers / fold
-    num_waves = cdiv(problem.count_tiles(block_n, block_m), problem.num_sms)
-    return num_waves * max(loading, multiplying + 100 / fold)
+        dequantize_ns = problem.weight_bytes // _DEQUANTIZE_BYTES_PER_NS
+        problem = problem._replace(w_block_size=0)
+        if problem.weight_bytes > _MAX_DEQUANTIZED_BYTES:
+            return 0
+
+    # TMA stores rows of whole 16 bytes, and a tile must not reach into the next group's columns.
+    sizes = [size for size in (256, 128) if problem.out_features % (size if problem.num_groups > 1 else 16) == 0]
+    if not sizes or problem.num_k_steps < sm90_large_tiles.MIN_K_STEPS:
+        return 0
+    large_tiles_ns, block_n = min((problem.estimate_ns(size, sm90_large_tiles.BLOCK_M), size) for size in sizes)
+    return block_n if large_tiles_ns + dequantize_ns < small_tiles_ns else 0
 
 
 @cache
 def _choose_small_tiles(problem: _Problem) -> Tiles:
-    shapes = [(block_m, num_consumers, 1) for num_consumers in (1, 2) for block_m in (128, 64, 32, 16, 8)]
-    if problem.num_k_steps % 2 == 0 and problem.out_features % 8 == 0:
-        shapes += [(block_m, 1, 2) for block_m in (32, 16, 8)]
-    block_m, num_consumers, fold = min(shapes, key=lambda shape: _estimate_cycles(problem, *shape))
+    """Chooses a tile of `sm90_small_tiles`, and fills the shared memory that it may use with stages."""
+    block_n, block_m = _find_small_tile(problem)
+    tiles = Tiles(block_n=block_n, block_m=block_m, stage_matmuls=1, num_stages=1)
     if problem.token_bucket <= 8 and problem.x_itemsize == 1 and problem.count_tiles(64, 8) > 3 * problem.num_sms:
-        stage_matmuls = 2 - problem.num_k_steps % 2
-        return Tiles(
-            block_m=8,
-            num_consumers=1,
-            fold=1,
-            stage_matmuls=stage_matmuls,
-            num_stages=4 // stage_matmuls,
-            programs_per_sm=4,
-        )
+        # Many short rows are read fastest by several small programs on each SM.
+        tiles = Tiles(block_n=64, block_m=8, stage_matmuls=1, num_stages=1, programs_per_sm=4)
 
-    matmul_bytes = 128 * (64 * num_consumers * problem.w_itemsize + fold * block_m * problem.x_itemsize)
-    is_decode = problem.token_bucket <= _MAX_DECODE_TOKENS
-    budget = _DECODE_SHARED_BYTES if is_decode else _MAX_SHARED_BYTES
-    num_matmuls = max((budget - (16 << 10) * (fold == 2)) // matmul_bytes, 3)
-    max_stage_matmuls = min(num_matmuls // 3, 128 // (block_m * fold), 4 // fold)
-    stage_matmuls = next((n for n in (4, 2) if n <= max_stage_matmuls and problem.num_k_steps % (n * fold) == 0), 1)
-    return Tiles(
-        block_m=block_m,
-        num_consumers=num_consumers,
-        fold=fold,
-        stage_matmuls=stage_matmuls,
-        num_stages=num_matmuls // stage_matmuls,
+    shared_bytes = _DECODE_SHARED_BYTES if problem.token_bucket <= _MAX_DECODE_TOKENS else _MAX_SHARED_BYTES
+    matmul_bytes = 128 * tiles.fold * (tiles.block_n * problem.w_itemsize + tiles.block_m * problem.x_itemsize)
+    num_matmuls = max(shared_bytes // tiles.programs_per_sm // matmul_bytes, 4)
+    # A longer stage has fewer waits. Its terms must fit in registers, and at least two stages in shared memory.
+    max_stage_matmuls = min(
+        max(num_matmuls // 3, 2), 128 // (tiles.block_m * tiles.fold), 4 // (tiles.fold * tiles.num_consumers)
     )
+    stage_matmuls = next(
+        size for size in (4, 2, 1) if size <= max_stage_matmuls and problem.num_k_steps % (size * tiles.fold) == 0
+    )
+    return tiles._replace(stage_matmuls=stage_matmuls, num_stages=num_matmuls // stage_matmuls)
+
+
+@cache
+def _choose_quantizing_tiles(problem: _Problem) -> Tiles | None:
+    """Returns tiles with which `sm90_small_tiles` quantizes its own input, or None if another kernel should do that.
+
+    Every program repeats that work, which pays for a single token and a single wave.
+    """
+    tiles = _choose_small_tiles(problem)
+    has_one_wave = problem.count_tiles(tiles.block_n, tiles.block_m) <= problem.num_sms
+    if problem.token_bucket > 1 or tiles.fold == 1 or not has_one_wave or problem.num_k_steps > _MAX_QUANTIZED_K_STEPS:
+        return None
+    return tiles._replace(num_stages=tiles.num_stages - 1)  # The token needs that room.
 
 
 def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, dtype: torch.dtype) -> Tensor:
     """Multiplies `x` by a 16-bit or FP8 matrix, or by a stack of them. See `kernels._matmul`."""
     problem = _describe_problem(x.shape[0], weights, x.itemsize if isinstance(x, Tensor) else 1)
     out = weights.values.new_empty(x.shape[0], problem.num_groups * problem.out_features, dtype=dtype)
-    if tile := _choose_few_tokens_tiles(problem):
+    if tile := _choose_few_tokens_tile(problem):
         sm90_few_tokens.matmul(x, weights, out, *tile, round_input=False)
-    elif _suits_large_tiles(problem):
-        sm90_large_tiles.matmul(x, _convert_weights(weights, x), out)
+    elif block_n := _choose_large_block_n(problem):
+        sm90_large_tiles.matmul(x, _convert_weights(weights, x), out, block_n)
     else:
         sm90_small_tiles.matmul(x, weights, out, _choose_small_tiles(problem))
     return out
 
 
+def quantize_and_matmul(x: Tensor, weight: LinearWeight) -> Tensor:
+    """Quantizes float activations, and multiplies them by an FP8 matrix on the FP8 tensor cores."""
+    if tiles := _choose_quantizing_tiles(_describe_problem(x.shape[0], weight, x_itemsize=1)):
+        out = x.new_empty(1, weight.out_features)
+        sm90_small_tiles.matmul(x, weight, out, tiles, quantize_input=True)
+        return out
+    return matmul(quantize_for_matmul(x), weight, x.dtype)
+
+
 def precise_matmul(x: Tensor | Fp8Activations, weight: LinearWeight) -> Tensor:
     """Multiplies activations, rounded to FP8, by an FP8 matrix on the 16-bit tensor cores."""
-    if tile := _choose_few_tokens_tiles(_describe_problem(x.shape[0], weight, x_itemsize=2)):
+    if tile := _choose_few_tokens_tile(_describe_problem(x.shape[0], weight, x_itemsize=2)):
         out = weight.values.new_empty(x.shape[0], weight.out_features, dtype=x.dtype)
         sm90_few_tokens.matmul(x, weight, out, *tile, round_input=isinstance(x, Tensor))
         return out
@@ -165,33 +246,39 @@ def precise_matmul(x: Tensor | Fp8Activations, weight: LinearWeight) -> Tensor:
     return matmul(rounded, weight, x.dtype)
 
 
-def quantized_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Fp8Activations:
-    """Multiplies like `matmul`, and quantizes the result for the next matmul."""
+def matmul_for_fp8_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> Tensor | Fp8Activations:
+    """Multiplies like `matmul`, for an FP8 matmul that follows. Large tiles quantize their result on the way."""
     problem = _describe_problem(x.shape[0], weights, x.itemsize if isinstance(x, Tensor) else 1)
-    has_whole_tiles = problem.out_features % sm90_large_tiles.BLOCK_N == 0
-    if not (_suits_large_tiles(problem) and has_whole_tiles and x.dtype == torch.bfloat16):
-        return quantize_for_matmul(matmul(x, weights, x.dtype))
-    like = x if isinstance(x, Tensor) else x.values.view(x.dtype)
-    out = allocate_fp8_activations(like, problem.num_groups * problem.out_features)
-    sm90_large_tiles.matmul(x, _convert_weights(weights, x), out)
-    return out
+    num_rows = problem.num_groups * problem.out_features
+    block_n = _choose_large_block_n(problem)
+    if not block_n:
+        out = weights.values.new_empty(x.shape[0], num_rows, dtype=x.dtype)
+        sm90_small_tiles.matmul(x, weights, out, _choose_small_tiles(problem), _LAUNCH_LEAD)
+        return out
+    if num_rows % block_n or x.dtype != torch.bfloat16:
+        return matmul(x, weights, x.dtype)
+    quantized = allocate_fp8_activations(x if isinstance(x, Tensor) else x.values.view(x.dtype), num_rows)
+    sm90_large_tiles.matmul(x, _convert_weights(weights, x), quantized, block_n)
+    return quantized
 
 
 @triton.jit
 def _dequantize_kernel(
     values_ptr: tl.tensor,  # [num_rows, IN_FEATURES] float8_e4m3fn
-    scales_ptr: tl.tensor,  # [num_rows / 128, IN_FEATURES / 128] float32
-    out_ptr: tl.tensor,  # [num_rows, IN_FEATURES] 16-bit
+    scales_ptr: tl.tensor,  # [num_rows / BLOCK_SIZE, IN_FEATURES / BLOCK_SIZE] float32
+    out_ptr: tl.tensor,  # [num_rows, IN_FEATURES] bfloat16
     IN_FEATURES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """Each program dequantizes 32 rows by 128 columns of FP8 weights. The grid is (k-steps, row tiles)."""
     rows = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
     columns = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
     offsets = rows * IN_FEATURES + columns
-    scale = tl.load(scales_ptr + tl.program_id(1) // 4 * (IN_FEATURES // 128) + tl.program_id(0))
+    scale_row = tl.program_id(1) * 32 // BLOCK_SIZE
+    scales = tl.load(scales_ptr + scale_row * (IN_FEATURES // BLOCK_SIZE) + columns // BLOCK_SIZE)
     values = tl.load(values_ptr + offsets)
     pdl_wait()
-    tl.store(out_ptr + offsets, values.to(tl.float32) * scale)
+    tl.store(out_ptr + offsets, values.to(tl.float32) * scales)
 
 
 def _convert_weights(weights: LinearWeight, x: Tensor | Fp8Activations) -> LinearWeight:
@@ -204,5 +291,13 @@ def _convert_weights(weights: LinearWeight, x: Tensor | Fp8Activations) -> Linea
     out = torch.empty_like(weights.values, dtype=x.dtype)
     in_features = out.shape[-1]
     grid = (in_features // 128, out.numel() // in_features // 32)
-    launch(_dequantize_kernel, grid, weights.values, weights.scales, out, IN_FEATURES=in_features)
+    launch(
+        _dequantize_kernel,
+        grid,
+        weights.values,
+        weights.scales,
+        out,
+        IN_FEATURES=in_features,
+        BLOCK_SIZE=weights.block_size,
+    )
     return LinearWeight(out)

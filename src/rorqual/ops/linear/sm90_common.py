@@ -1,4 +1,4 @@
-"""What Hopper's two pipelined matmul kernels share: the order of their tiles, and the step that adds a term."""
+"""What Hopper's matmul kernels share: the order of their tiles, layouts, and the step that adds a term."""
 
 from functools import cache
 from typing import NamedTuple
@@ -79,3 +79,13 @@ def add_term(acc: gl.tensor, term: gl.tensor, scales: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [term, scales, acc], dtype=gl.float32, is_pure=False, pack=1
     )
+
+
+@gluon.jit
+def interleave_channels(tile: gl.tensor) -> gl.tensor:
+    """Reorders each 16 channels, so that a thread with four consecutive ones holds a fragment of `mma.sync`.
+
+    No value moves. One instruction sums those 16 channels, and their order within it does not change its result.
+    """
+    pairs = gl.reshape(tile, (tile.numel // 16, 4, 2, 2))
+    return gl.reshape(gl.permute(pairs, (0, 2, 1, 3)), tile.shape)

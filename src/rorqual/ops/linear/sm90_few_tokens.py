@@ -22,6 +22,7 @@ from rorqual.ops.linear.matmul_loops import (
     build_weight_args,
     upcast_fp8,
 )
+from rorqual.ops.linear.sm90_common import interleave_channels
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv, round_up
 
@@ -58,16 +59,6 @@ def _chunk_indices(NUM_ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.ten
     rows = gl.arange(0, NUM_ROWS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
     channels = gl.arange(0, 128, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
     return steps, rows, channels
-
-
-@gluon.jit
-def _interleave_channels(chunk: gl.tensor) -> gl.tensor:
-    """Reorders each 16 channels, so that a thread with four consecutive ones holds a fragment of the tensor cores.
-
-    No value moves. One instruction sums those 16 channels, and their order within it does not change its result.
-    """
-    pairs = gl.reshape(chunk, (chunk.shape[0], chunk.shape[1], 8, 4, 2, 2))
-    return gl.reshape(gl.permute(pairs, (0, 1, 2, 4, 3, 5)), chunk.shape)
 
 
 @gluon.jit
@@ -124,7 +115,7 @@ def _few_tokens_sm90_kernel(
     NUM_CHUNKS: gl.constexpr = (K + _CHUNK_CHANNELS - 1) // _CHUNK_CHANNELS
     W_DTYPE: gl.constexpr = weights.values_ptr.dtype.element_ty
     IS_FP8: gl.constexpr = gl.float8e4nv == W_DTYPE
-    DTYPE: gl.constexpr = out_ptr.dtype.element_ty if IS_FP8 else W_DTYPE
+    DTYPE: gl.constexpr = gl.bfloat16 if IS_FP8 else W_DTYPE
     COPY_WIDTH: gl.constexpr = 16 if IS_FP8 else 8  # A thread copies 16 bytes at once,
     FRAGMENT_WIDTH: gl.constexpr = COPY_WIDTH // 4  # and reads them back 4 at a time.
     first_token = gl.program_id(0) * BLOCK_M
@@ -156,8 +147,8 @@ def _few_tokens_sm90_kernel(
         w_chunk = w_smem.index(chunk).load(gl.DotOperandLayout(0, _MMA_LAYOUT, FRAGMENT_WIDTH))
         x_chunk = x_smem.index(chunk).load(_chunk_layout(FRAGMENT_WIDTH, 4))
         if IS_FP8:
-            w_chunk = _interleave_channels(upcast_fp8(w_chunk, DTYPE))
-            x_chunk = _interleave_channels(x_chunk)
+            w_chunk = interleave_channels(upcast_fp8(w_chunk, DTYPE))
+            x_chunk = interleave_channels(x_chunk)
         w_chunk = gl.convert_layout(w_chunk, gl.DotOperandLayout(0, _MMA_LAYOUT, 2), assert_trivial=True)
         x_chunk = gl.permute(x_chunk, (0, 2, 1))
         x_chunk = gl.convert_layout(x_chunk, gl.DotOperandLayout(1, _MMA_LAYOUT, 2), assert_trivial=True)
@@ -191,7 +182,7 @@ def count_shared_bytes(num_k_steps: int, w_itemsize: int, block_n: int, block_m:
 def matmul(
     x: Tensor | Fp8Activations, weight: LinearWeight, out: Tensor, block_n: int, block_m: int, round_input: bool
 ) -> None:
-    """Writes the product with a single matrix to `out`, which has the dtype of `x` if the weight is FP8.
+    """Writes the product with a single matrix to `out`. An FP8 weight is multiplied in bfloat16.
 
     `block_n` is 8, 16 or 32, and divides the matrix's rows. `block_m` is 1, 2, 4 or 8. With `round_input`, float
     activations are first rounded to FP8, with one scale for every 128 channels.

@@ -1,7 +1,7 @@
-"""Hopper's matmul for large batches, with tiles of 128 tokens by 256 output features.
+"""Hopper's matmul for large batches, with tiles of 128 tokens by 128 or 256 output features.
 
 Both operands are FP8, or both have 16 bits. One warp copies them to shared memory with TMA. Each of two consumer
-warpgroups takes 64 of the tokens, and the two halves of the features in turn: while one warpgroup adds a term to its
+warpgroups takes 64 of the tokens, and one "panel" of 128 features at a time: while one warpgroup adds a term to its
 sums, the other one's term is on the tensor cores. Whatever else a consumer does, it does while its own term is running.
 
 The tokens are the tensor cores' left operand, so that a thread needs the scales of only two of them.
@@ -24,10 +24,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from rorqual.device.target import current_target
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8
-from rorqual.ops.common.barriers import allocate_mbarriers, arrive, sync_warps, wait_empty, wait_full
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, find_stage, sync_warps, wait_empty, wait_full
 from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.gluon_compat import reinterpret, tma_async_load
+from rorqual.ops.common.gluon_compat import reinterpret, tma_async_load, tma_async_store
 from rorqual.ops.common.launch import cached_constexpr, launch, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs, build_activation_args
 from rorqual.ops.linear.sm90_common import (
@@ -45,11 +45,8 @@ from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
 BLOCK_M = 128
-BLOCK_N = 256
 MIN_K_STEPS = 2  # A tile's first and last k-steps have their own code.
 
-# A stage holds 128 bytes of each row, which is a k-step of FP8 values or half a k-step of 16-bit ones.
-_NUM_STAGES = gl.constexpr(4)
 _X_SCALES_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
 _X_SCALES_SMEM_LAYOUT = gl.constexpr(_X_SCALES_LAYOUT)
 
@@ -57,22 +54,30 @@ _X_SCALES_SMEM_LAYOUT = gl.constexpr(_X_SCALES_LAYOUT)
 class _Buffers(NamedTuple):
     """The shared memory of a program."""
 
-    x: gl.shared_memory_descriptor  # [_NUM_STAGES, BLOCK_M, 128 bytes]
-    w: gl.shared_memory_descriptor  # [_NUM_STAGES, BLOCK_N, 128 bytes]
-    x_scales: gl.shared_memory_descriptor  # [_NUM_STAGES, 1, BLOCK_M] float32
+    x: gl.shared_memory_descriptor  # [num_stages, BLOCK_M, 128 bytes]
+    w: gl.shared_memory_descriptor  # [num_stages, block_n, 128 bytes]
+    x_scales: gl.shared_memory_descriptor  # [num_stages, 1, BLOCK_M] float32
     out: gl.shared_memory_descriptor  # [2, 64, up to 256 bytes], one for each consumer
     full_mbarriers: gl.shared_memory_descriptor
     empty_mbarriers: gl.shared_memory_descriptor
 
 
 class _Output(NamedTuple):
-    """Where a consumer stores one half of a tile."""
+    """Where a consumer stores one panel of a tile."""
 
     desc: tma.tensor_descriptor
     args: ActivationArgs  # Only an FP8 output uses it, for its scales.
     num_tokens: gl.tensor
     first_token: gl.tensor
     first_column: gl.tensor
+
+
+@gluon.constexpr_function
+def _count_stages(block_n: int, dtype: gl.dtype) -> int:
+    """Returns as many stages as fit. Each has 128 bytes of a row: a k-step in FP8, or half of one in 16 bits."""
+    if block_n == 256:
+        return 4
+    return 5 if dtype == gl.float8e4nv else 6
 
 
 @gluon.jit
@@ -94,7 +99,7 @@ def _run_producer(
         group, first_feature, first_token = locate_tile(shape, num_tokens, index)
         first_row = group * shape.out_features + first_feature
         for channel in range(0, shape.num_k_steps * 128, STAGE_CHANNELS):
-            stage = iteration % _NUM_STAGES
+            stage = find_stage(iteration, buffers.x.shape[0])
             full = buffers.full_mbarriers.index(stage)
             x_channel = group * shape.num_k_steps * 128 + channel
             wait_empty(buffers.empty_mbarriers, iteration)
@@ -116,11 +121,11 @@ def _store_block(
     smem.store(values)
     fence_async_shared()
     sync_warps()
-    tma.async_copy_shared_to_global(out.desc, [out.first_token, out.first_column + column_offset], smem)
+    tma_async_store(out.desc, [out.first_token, out.first_column + column_offset], smem)
 
 
 @gluon.jit
-def _store_half(acc: gl.tensor, out: _Output, smem: gl.shared_memory_descriptor) -> None:
+def _store_panel(acc: gl.tensor, out: _Output, smem: gl.shared_memory_descriptor) -> None:
     """Converts [64, 128] float32 sums to the output's format, and stores them."""
     if smem.dtype == gl.float32:
         left, right = gl.split(gl.permute(gl.reshape(acc, (64, 2, 64)), (0, 2, 1)))
@@ -144,27 +149,37 @@ def _start_matmul(
     buffers: _Buffers,
     iteration: gl.tensor,
     CONSUMER: gl.constexpr,
-    HALF: gl.constexpr,
+    PANEL: gl.constexpr,
 ) -> gl.tensor:
-    """Starts the product of one stage for one half of the features, in the registers of `term`."""
-    stage = iteration & (_NUM_STAGES - 1)
+    """Starts the product of one stage for one panel, in the registers of `term`."""
+    stage = find_stage(iteration, buffers.x.shape[0])
     x = buffers.x.index(stage).slice(64 * CONSUMER, 64)
-    w = buffers.w.index(stage).slice(128 * HALF, 128)
+    w = buffers.w.index(stage).slice(128 * PANEL, 128)
     return warpgroup_mma(x, w.permute((1, 0)), term, use_acc=adds_to_term, is_async=True)
 
 
 @gluon.jit
+def _load_x_scales(buffers: _Buffers, iteration: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
+    """Loads the scales of a consumer's tokens, as [64, 1] float32."""
+    NUM_STAGES: gl.constexpr = buffers.x.shape[0]
+    rows = reinterpret(buffers.x_scales, gl.float32, [2 * NUM_STAGES, 64], PLAIN_SMEM_LAYOUT)
+    row = rows.index(2 * find_stage(iteration, NUM_STAGES) + CONSUMER)
+    return row.load(gl.SliceLayout(1, acc_layout(128, gl.float8e4nv)))[:, None]
+
+
+@gluon.jit
 def _load_w_scales(w_scale_ptrs: gl.tuple, k_step: gl.tensor, buffers: _Buffers) -> gl.tuple:
-    """Loads the weights' scale for each half of a tile."""
-    if buffers.w.dtype == gl.float8e4nv:
-        return gl.load(w_scale_ptrs[0] + k_step), gl.load(w_scale_ptrs[1] + k_step)
-    else:
-        return 1.0, 1.0
+    """Loads the weights' scale for each panel of a tile."""
+    scales: gl.tuple = ()
+    for panel in gl.static_range(len(w_scale_ptrs)):
+        scales += (gl.load(w_scale_ptrs[panel] + k_step) if buffers.w.dtype == gl.float8e4nv else 1.0,)
+    return scales
 
 
 @gluon.jit
 def _run_k_step(
-    registers: gl.tuple,
+    sums: gl.tuple,
+    term: gl.tensor,
     w_scales: gl.tuple,
     out: _Output,
     has_output: gl.tensor,
@@ -173,51 +188,50 @@ def _run_k_step(
     CONSUMER: gl.constexpr,
     IS_FIRST: gl.constexpr = False,
     IS_LAST: gl.constexpr = False,
-) -> gl.tuple:
-    """Adds one k-step's terms to both halves of a tile. `registers` holds their sums, and then the previous term.
+) -> tuple[gl.tuple, gl.tensor]:
+    """Adds one k-step's term to the `sums` of each panel. Returns them, and the last term, whose registers are reused.
 
-    A tile's last k-step stores its left half at `out`. Its right half waits for the first k-step of the next tile.
+    A panel is stored at `out` while the next term is running. For a tile's last panel, that is in the next tile's
+    first k-step, which takes the old sums and starts new ones.
     """
     IS_FP8: gl.constexpr = buffers.x.dtype == gl.float8e4nv
-    left, right, term = registers
+    LAST_PANEL: gl.constexpr = len(sums) - 1
     last_iteration = iteration if IS_FP8 else iteration + 1
     # With a constant here, the assembler would give each term new registers, and then spill the sums.
     runtime_false = gl.num_programs(1) > 1
+    x_scales = 1.0
 
     if IS_FIRST:
         wait_full(buffers.full_mbarriers, iteration)
-    term = _start_matmul(term, runtime_false, buffers, iteration, CONSUMER, HALF=0)
-    if not IS_FIRST:
-        arrive(buffers.empty_mbarriers, iteration - 1)
-    x_scales = 1.0
-    if IS_FP8:
-        rows = reinterpret(buffers.x_scales, gl.float32, [2 * _NUM_STAGES, 64], PLAIN_SMEM_LAYOUT)
-        row = rows.index(2 * (iteration & (_NUM_STAGES - 1)) + CONSUMER)
-        x_scales = row.load(gl.SliceLayout(1, left.type.layout))[:, None]
-    else:
-        wait_full(buffers.full_mbarriers, last_iteration)
-        term = _start_matmul(term, True, buffers, last_iteration, CONSUMER, HALF=0)
-    if IS_FIRST:
-        if has_output:
-            _store_half(right, out, buffers.out.index(CONSUMER))
-        left = gl.zeros_like(left)
-        right = gl.zeros_like(right)
-    term = warpgroup_mma_wait(0, deps=[term])
-    left = add_term(left, term, x_scales * w_scales[0])
+    new_sums: gl.tuple = ()
+    for panel in gl.static_range(LAST_PANEL + 1):
+        term = _start_matmul(term, runtime_false, buffers, iteration, CONSUMER, panel)
+        if panel == 0:
+            if not IS_FIRST:
+                arrive(buffers.empty_mbarriers, iteration - 1)
+            if IS_FP8:
+                x_scales = _load_x_scales(buffers, iteration, CONSUMER)
+            else:
+                wait_full(buffers.full_mbarriers, last_iteration)
+        if not IS_FP8:
+            term = _start_matmul(term, True, buffers, last_iteration, CONSUMER, panel)
+            if panel == LAST_PANEL:
+                term = warpgroup_mma_wait(1, deps=[term])
+                arrive(buffers.empty_mbarriers, iteration)
 
-    term = _start_matmul(term, runtime_false, buffers, iteration, CONSUMER, HALF=1)
-    if not IS_FP8:
-        term = _start_matmul(term, True, buffers, last_iteration, CONSUMER, HALF=1)
-        term = warpgroup_mma_wait(1, deps=[term])
-        arrive(buffers.empty_mbarriers, iteration)
-    if IS_LAST:
-        _store_half(left, out, buffers.out.index(CONSUMER))
-    else:
-        wait_full(buffers.full_mbarriers, last_iteration + 1)
-    term = warpgroup_mma_wait(0, deps=[term])
-    if IS_LAST:  # Otherwise, the next k-step releases the stage once it has started its own matmul.
-        arrive(buffers.empty_mbarriers, last_iteration)
-    return left, add_term(right, term, x_scales * w_scales[1]), term
+        if IS_FIRST and panel == 0:  # noqa: SIM102, since only the outer condition is a constant.
+            if has_output:
+                _store_panel(sums[LAST_PANEL], out, buffers.out.index(CONSUMER))
+        if IS_LAST and panel == 1:
+            _store_panel(new_sums[0], out, buffers.out.index(CONSUMER))
+        if not IS_LAST and panel == LAST_PANEL:
+            wait_full(buffers.full_mbarriers, last_iteration + 1)
+
+        term = warpgroup_mma_wait(0, deps=[term])
+        if IS_LAST and panel == LAST_PANEL:  # Otherwise, the next k-step releases the stage once its term is running.
+            arrive(buffers.empty_mbarriers, last_iteration)
+        new_sums += (add_term(gl.zeros_like(term) if IS_FIRST else sums[panel], term, x_scales * w_scales[panel]),)
+    return new_sums, term
 
 
 @gluon.jit
@@ -233,42 +247,41 @@ def _run_consumer(
     """Multiplies and stores 64 of the tokens of each of this program's tiles."""
     STAGES_PER_STEP: gl.constexpr = 128 // buffers.x.shape[2]
     NUM_K_STEPS: gl.constexpr = shape.num_k_steps
+    NUM_PANELS: gl.constexpr = shape.block_n // 128
     LAST_SCALE_ROW: gl.constexpr = shape.num_groups * shape.out_features // 128 - 1
 
     zeros = gl.zeros((64, 128), gl.float32, acc_layout(128, buffers.x.dtype))
-    right = zeros
+    sums = (zeros, zeros)[:NUM_PANELS]
     token = 0
     column = 0
     iteration = 0
     for index in range(count_own_tiles(shape, num_tokens)):
-        previous_right_half = _Output(out_desc, out_args, num_tokens, token, column + 128)
+        previous = _Output(out_desc, out_args, num_tokens, token, column + shape.block_n - 128)
         group, first_feature, first_token = locate_tile(shape, num_tokens, index)
         token = first_token + 64 * CONSUMER
         column = group * shape.out_features + first_feature
-        left_half = _Output(out_desc, out_args, num_tokens, token, column)
-        w_scale_ptrs = (
-            w_scales_ptr + column // 128 * NUM_K_STEPS,
-            w_scales_ptr + gl.minimum(column // 128 + 1, LAST_SCALE_ROW) * NUM_K_STEPS,
-        )
+        out = _Output(out_desc, out_args, num_tokens, token, column)
+        w_scale_ptrs: gl.tuple = ()
+        for panel in gl.static_range(NUM_PANELS):
+            w_scale_ptrs += (w_scales_ptr + gl.minimum(column // 128 + panel, LAST_SCALE_ROW) * NUM_K_STEPS,)
 
         # The weights' scales are loaded a k-step ahead.
         w_scales = _load_w_scales(w_scale_ptrs, 0, buffers)
         next_w_scales = _load_w_scales(w_scale_ptrs, 1, buffers)
-        registers = (zeros, right, zeros)
-        registers = _run_k_step(
-            registers, w_scales, previous_right_half, index > 0, buffers, iteration, CONSUMER, IS_FIRST=True
+        sums, term = _run_k_step(
+            sums, zeros, w_scales, previous, index > 0, buffers, iteration, CONSUMER, IS_FIRST=True
         )
         for k_step in range(1, NUM_K_STEPS - 1):
             iteration += STAGES_PER_STEP
             w_scales = next_w_scales
             next_w_scales = _load_w_scales(w_scale_ptrs, k_step + 1, buffers)
-            registers = _run_k_step(registers, w_scales, left_half, False, buffers, iteration, CONSUMER)
+            sums, term = _run_k_step(sums, term, w_scales, out, False, buffers, iteration, CONSUMER)
         iteration += STAGES_PER_STEP
-        registers = _run_k_step(registers, next_w_scales, left_half, True, buffers, iteration, CONSUMER, IS_LAST=True)
+        sums, term = _run_k_step(sums, term, next_w_scales, out, True, buffers, iteration, CONSUMER, IS_LAST=True)
         iteration += STAGES_PER_STEP
-        right = registers[1]
 
-    _store_half(right, _Output(out_desc, out_args, num_tokens, token, column + 128), buffers.out.index(CONSUMER))
+    last = _Output(out_desc, out_args, num_tokens, token, column + shape.block_n - 128)
+    _store_panel(sums[NUM_PANELS - 1], last, buffers.out.index(CONSUMER))
     tma.store_wait(0)
 
 
@@ -284,13 +297,14 @@ def _large_tiles_sm90_kernel(
     num_tokens: int,
 ) -> None:
     """Programs take the tiles round-robin. The grid is (num_programs,), with at most one for each SM."""
+    NUM_STAGES: gl.constexpr = _count_stages(shape.block_n, x_desc.dtype)
     buffers = _Buffers(
-        x=allocate_blocks(x_desc, _NUM_STAGES),
-        w=allocate_blocks(w_desc, _NUM_STAGES),
+        x=allocate_blocks(x_desc, NUM_STAGES),
+        w=allocate_blocks(w_desc, NUM_STAGES),
         out=allocate_blocks(out_desc, 2),
-        x_scales=gl.allocate_shared_memory(gl.float32, [_NUM_STAGES, 1, shape.block_m], _X_SCALES_SMEM_LAYOUT),
-        full_mbarriers=allocate_mbarriers(_NUM_STAGES, num_arrivals=1),
-        empty_mbarriers=allocate_mbarriers(_NUM_STAGES, num_arrivals=2),
+        x_scales=gl.allocate_shared_memory(gl.float32, [NUM_STAGES, 1, shape.block_m], _X_SCALES_SMEM_LAYOUT),
+        full_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=1),
+        empty_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=2),
     )
     pdl_wait()
     gl.warp_specialize(
@@ -306,13 +320,13 @@ def _large_tiles_sm90_kernel(
 
 
 @cache
-def _build_shape(num_groups: int, out_features: int, in_features: int) -> MatmulShape:
-    band_tiles = choose_band_tiles(cdiv(out_features, BLOCK_N), BLOCK_N)
-    sizes = (num_groups, out_features, in_features // 128, band_tiles, BLOCK_N, BLOCK_M)
+def _build_shape(num_groups: int, out_features: int, in_features: int, block_n: int) -> MatmulShape:
+    band_tiles = choose_band_tiles(cdiv(out_features, block_n), block_n)
+    sizes = (num_groups, out_features, in_features // 128, band_tiles, block_n, BLOCK_M)
     return MatmulShape(*map(cached_constexpr, sizes))
 
 
-def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor | Fp8Activations) -> None:
+def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor | Fp8Activations, block_n: int) -> None:
     """Writes the product to `out`. In a stack of several matrices, each must be a whole number of tiles."""
     *_, out_features, in_features = weights.values.shape
     num_tokens, num_rows = out.shape
@@ -326,23 +340,22 @@ def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor | Fp8A
     x_width = num_groups * in_features
     x_desc = TensorDescriptor(x_values, [num_tokens, x_width], [x_width, 1], [BLOCK_M, stage_channels], layout)
     w_desc = TensorDescriptor(
-        weights.values, [num_rows, in_features], [in_features, 1], [BLOCK_N, stage_channels], layout
+        weights.values, [num_rows, in_features], [in_features, 1], [block_n, stage_channels], layout
     )
     out_block = [64, 64 if out_values.dtype == torch.float32 else 128]
     out_desc = TensorDescriptor.from_tensor(out_values, out_block, swizzled_layout(out_values.itemsize))
 
-    num_tiles = cdiv(num_rows, BLOCK_N) * cdiv(num_tokens, BLOCK_M)
+    num_tiles = cdiv(num_rows, block_n) * cdiv(num_tokens, BLOCK_M)
     launch(
         _large_tiles_sm90_kernel,
         (min(num_tiles, current_target().num_sms),),
         x_desc,
-        # A tensor stands in for the scales that 16-bit operands lack.
-        x if isinstance(x, Tensor) else TensorDescriptor.from_tensor(x.scales, [1, BLOCK_M], _X_SCALES_LAYOUT),
+        None if isinstance(x, Tensor) else TensorDescriptor.from_tensor(x.scales, [1, BLOCK_M], _X_SCALES_LAYOUT),
         w_desc,
         weights.values if weights.scales is None else weights.scales,
         out_desc,
         out_args,
-        _build_shape(num_groups, out_features, in_features),
+        _build_shape(num_groups, out_features, in_features, block_n),
         num_tokens,
         maxnreg=168,  # This is the mean over the three warpgroups, which then redistribute their registers.
     )

@@ -26,11 +26,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_wait
 
 from rorqual.device.target import current_target
-from rorqual.ops.common.barriers import allocate_mbarriers, arrive, wait_empty, wait_full
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, find_stage, wait_empty, wait_full
 from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.gluon_compat import async_load, reinterpret, tma_async_load
 from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_launch_next
+from rorqual.ops.linear.matmul_loops import ActivationArgs, build_activation_args
 from rorqual.ops.linear.sm90_common import (
     PLAIN_SMEM_LAYOUT,
     MatmulShape,
@@ -42,22 +43,23 @@ from rorqual.ops.linear.sm90_common import (
     locate_tile,
     swizzled_layout,
 )
+from rorqual.ops.linear.sm90_small_operands import (
+    CHUNK_STEPS,
+    MMA_SYNC_LAYOUT,
+    apply_block_scales,
+    load_as_bfloat16,
+    multiply_one_token,
+    quantize_token,
+)
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv, round_up
 
-# Converts two e4m3 values to bfloat16, like `matmul_loops.upcast_fp8`. A thread's weights come in pairs here.
-_FP8_PAIR_TO_BFLOAT16_ASM = gl.constexpr("""{
-    .reg .b32 pair, factor, zero;
-    mov.b32 factor, 0x7B807B80;
-    mov.b32 zero, 0x80008000;
-    cvt.u32.u16 pair, $1;
-    prmt.b32 pair, pair, 0, 0x9180;
-    shl.b32 pair, pair, 4;
-    and.b32 pair, pair, 0x87F087F0;
-    fma.rn.bf16x2 $0, pair, factor, zero;
-}""")
-
 _PRODUCER_REGISTERS = gl.constexpr(40)
+_BASE_REGISTERS = 56  # A consumer needs these besides its tiles.
+_MAX_CONSUMER_REGISTERS = 232
+_WHOLE_PROGRAM = 1 << 30  # No program has this many stages.
+
+_ONE_TOKEN_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
 _WARP_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 # A consumer stores [64 features, tokens] in this layout, with 8 consecutive features to a thread.
 _OUT_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
@@ -66,16 +68,20 @@ _OUT_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 class Tiles(NamedTuple):
     """The tiles and the pipeline of one launch. None of them changes the result."""
 
+    block_n: int  # The output features of a tile: 32 if it is folded, or else 64 for each consumer.
     block_m: int  # The tokens of a tile.
-    num_consumers: int
-    fold: int  # The k-steps in one matmul of a consumer, which is 2 if the tile is folded.
     stage_matmuls: int  # A stage holds this many matmuls of each consumer. Its k-steps must divide those of a row.
     num_stages: int
     programs_per_sm: int = 1
 
     @property
-    def block_n(self) -> int:
-        return 64 * self.num_consumers // self.fold
+    def num_consumers(self) -> int:
+        return cdiv(self.block_n, 64)
+
+    @property
+    def fold(self) -> int:
+        """The k-steps in one matmul of a consumer."""
+        return cdiv(64, self.block_n)
 
 
 class _Pipeline(NamedTuple):
@@ -87,22 +93,24 @@ class _Pipeline(NamedTuple):
     num_stages: gl.constexpr
     padded_stage_steps: gl.constexpr  # The k-steps for which a stage has room for scales, which is a power of two.
     consumer_registers: gl.constexpr
+    w_block_size: gl.constexpr  # The side of the weights' quantization blocks, or 0.
+    # Unless this is 0, the consumer quantizes a single token of this many chunks, and the stages hold only weights.
+    num_token_chunks: gl.constexpr
 
 
-class _Scales(NamedTuple):
-    """The scales of FP8 operands. A tensor stands in for those that an operand lacks."""
+class _Pointers(NamedTuple):
+    """The inputs that are read without TMA. A tensor stands in for any that a format lacks."""
 
-    w_ptr: gl.tensor  # [num_groups * out_features / 128, num_k_steps] float32
-    x_ptr: gl.tensor  # [num_groups * num_k_steps, num_tokens] float32
-    x_stride: int
+    x: ActivationArgs  # Its scales are [num_groups * num_k_steps, num_tokens].
+    w_scales_ptr: gl.tensor  # [num_groups * out_features / w_block_size, in_features / w_block_size] float32
 
 
 class _Buffers(NamedTuple):
     """The shared memory of a program. Once reshaped, a block of `w` has 64 rows of 128 channels."""
 
     w: gl.shared_memory_descriptor  # [num_stages * stage_matmuls * num_consumers, a block of `w_desc`]
-    x: gl.shared_memory_descriptor  # [num_stages * stage_matmuls, fold, block_m, 128]
-    w_scales: gl.shared_memory_descriptor  # [num_stages, 32] float32, one for each k-step
+    x: gl.shared_memory_descriptor  # [num_stages * stage_matmuls, block_m, fold, 128]
+    w_scales: gl.shared_memory_descriptor  # [num_stages, 32] float32, for each k-step or each block of 32 x 32
     x_scales: gl.shared_memory_descriptor  # [num_stages, padded_stage_steps * block_m] float32
     full_mbarriers: gl.shared_memory_descriptor
     empty_mbarriers: gl.shared_memory_descriptor
@@ -111,7 +119,7 @@ class _Buffers(NamedTuple):
 @gluon.jit
 def _copy_weights(
     w_desc: tma.tensor_descriptor,
-    scales: _Scales,
+    w_scales_ptr: gl.tensor,
     shape: MatmulShape,
     pipeline: _Pipeline,
     buffers: _Buffers,
@@ -120,29 +128,41 @@ def _copy_weights(
     first_step: gl.tensor,
 ) -> None:
     """Starts to fill a stage. `first_row` counts through the whole stack."""
-    stage = iteration % pipeline.num_stages
-    full = buffers.full_mbarriers.index(stage)
+    NUM_CONSUMERS: gl.constexpr = pipeline.num_consumers
     X_BYTES: gl.constexpr = pipeline.fold * shape.block_m * 128 * buffers.x.dtype.primitive_bitwidth // 8
-    mbarrier.expect(full, pipeline.stage_matmuls * (pipeline.num_consumers * w_desc.block_type.nbytes + X_BYTES))
+    MATMUL_BYTES: gl.constexpr = NUM_CONSUMERS * w_desc.block_type.nbytes + (
+        0 if pipeline.num_token_chunks else X_BYTES
+    )
+    stage = find_stage(iteration, pipeline.num_stages)
+    full = buffers.full_mbarriers.index(stage)
+    mbarrier.expect(full, pipeline.stage_matmuls * MATMUL_BYTES)
     for i in gl.static_range(pipeline.stage_matmuls):
         step = first_step + i * pipeline.fold
-        for consumer in gl.static_range(pipeline.num_consumers):
-            smem = buffers.w.index((stage * pipeline.stage_matmuls + i) * pipeline.num_consumers + consumer)
+        for consumer in gl.static_range(NUM_CONSUMERS):
+            smem = buffers.w.index((stage * pipeline.stage_matmuls + i) * NUM_CONSUMERS + consumer)
             if pipeline.fold == 1:
                 tma_async_load(w_desc, [first_row + 64 * consumer, 128 * step], full, smem)
             else:
-                tma_async_load(w_desc, [first_row // 8 + 4 * consumer, step, 0, 0], full, smem)
+                tma_async_load(w_desc, [first_row // 8, step, 0, 0], full, smem)
 
-    if buffers.w.dtype == gl.float8e4nv:  # A tile lies within one row of quantization blocks.
-        steps = gl.arange(0, 32, _WARP_LAYOUT)
-        scale_ptrs = scales.w_ptr + (first_row // 128 * shape.num_k_steps + first_step) + steps
-        async_load(buffers.w_scales.index(stage), scale_ptrs, steps < pipeline.stage_matmuls * pipeline.fold)
+    lanes = gl.arange(0, 32, _WARP_LAYOUT)
+    if pipeline.w_block_size == 128:  # A tile lies within one row of blocks.
+        scale_ptrs = w_scales_ptr + (first_row // 128 * shape.num_k_steps + first_step) + lanes
+        async_load(buffers.w_scales.index(stage), scale_ptrs, lanes < pipeline.stage_matmuls * pipeline.fold)
+    elif pipeline.w_block_size == 32:  # The scales are stored as [k-step, row of blocks, 4].
+        steps = lanes // (8 * NUM_CONSUMERS)
+        rows = first_row // 32 + lanes // 4 % (2 * NUM_CONSUMERS)
+        mask = (steps < pipeline.stage_matmuls) & (rows < shape.num_groups * shape.out_features // 32)
+        scale_ptrs = w_scales_ptr + ((rows * shape.num_k_steps + first_step + steps) * 4 + lanes % 4)
+        async_load(buffers.w_scales.index(stage), scale_ptrs, mask)
+    if pipeline.num_token_chunks:
+        async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
 def _copy_activations(
     x_desc: tma.tensor_descriptor,
-    scales: _Scales,
+    x: ActivationArgs,
     num_tokens: gl.tensor,
     pipeline: _Pipeline,
     buffers: _Buffers,
@@ -151,36 +171,38 @@ def _copy_activations(
     first_step: gl.tensor,
 ) -> None:
     """Finishes filling a stage. `first_step` counts through all groups."""
-    BLOCK_M: gl.constexpr = buffers.x.shape[2]
-    stage = iteration % pipeline.num_stages
+    BLOCK_M: gl.constexpr = buffers.x.shape[1]
+    stage = find_stage(iteration, pipeline.num_stages)
     full = buffers.full_mbarriers.index(stage)
     for i in gl.static_range(pipeline.stage_matmuls):
         smem = buffers.x.index(stage * pipeline.stage_matmuls + i)
-        tma_async_load(x_desc, [first_step + i * pipeline.fold, first_token, 0], full, smem)
+        tma_async_load(x_desc, [first_token, first_step + i * pipeline.fold, 0], full, smem)
 
     if buffers.x.dtype == gl.float8e4nv:
         offsets = gl.arange(0, pipeline.padded_stage_steps * BLOCK_M, _WARP_LAYOUT)
         steps = offsets // BLOCK_M
         tokens = first_token + offsets % BLOCK_M
         mask = (steps < pipeline.stage_matmuls * pipeline.fold) & (tokens < num_tokens)
-        async_load(buffers.x_scales.index(stage), scales.x_ptr + (first_step + steps) * scales.x_stride + tokens, mask)
-    if buffers.w.dtype == gl.float8e4nv:
+        async_load(buffers.x_scales.index(stage), x.scales_ptr + (first_step + steps) * x.scale_stride + tokens, mask)
+    if pipeline.w_block_size:
         async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
 def _run_producer(
-    x_desc: tma.tensor_descriptor,
+    x_desc: tma.tensor_descriptor | None,
     w_desc: tma.tensor_descriptor,
-    scales: _Scales,
+    pointers: _Pointers,
     shape: MatmulShape,
     num_tokens: gl.tensor,
+    launch_lead: gl.tensor,
     pipeline: _Pipeline,
     buffers: _Buffers,
 ) -> None:
     """Copies the operands of each of this program's tiles."""
     STAGE_STEPS: gl.constexpr = pipeline.stage_matmuls * pipeline.fold
     num_tiles = count_own_tiles(shape, num_tokens)
+    launch_iteration = gl.maximum(num_tiles * (shape.num_k_steps // STAGE_STEPS) - 1 - launch_lead, 0)
 
     # The weights do not depend on the previous kernel, so those of the first iterations are copied before the wait.
     iteration = 0
@@ -190,7 +212,7 @@ def _run_producer(
         first_row = group * shape.out_features + first_feature
         end_step = gl.minimum(shape.num_k_steps, (pipeline.num_stages - iteration) * STAGE_STEPS)
         for step in range(0, end_step, STAGE_STEPS):
-            _copy_weights(w_desc, scales, shape, pipeline, buffers, iteration, first_row, step)
+            _copy_weights(w_desc, pointers.w_scales_ptr, shape, pipeline, buffers, iteration, first_row, step)
             iteration += 1
         index += 1
 
@@ -202,12 +224,13 @@ def _run_producer(
         for step in range(0, shape.num_k_steps, STAGE_STEPS):
             if iteration >= pipeline.num_stages:
                 wait_empty(buffers.empty_mbarriers, iteration)
-                _copy_weights(w_desc, scales, shape, pipeline, buffers, iteration, first_row, step)
-            x_step = group * shape.num_k_steps + step
-            _copy_activations(x_desc, scales, num_tokens, pipeline, buffers, iteration, first_token, x_step)
+                _copy_weights(w_desc, pointers.w_scales_ptr, shape, pipeline, buffers, iteration, first_row, step)
+            if x_desc is not None:
+                x_step = group * shape.num_k_steps + step
+                _copy_activations(x_desc, pointers.x, num_tokens, pipeline, buffers, iteration, first_token, x_step)
+            if iteration == launch_iteration:
+                pdl_launch_next()
             iteration += 1
-    # Any earlier, the next kernel's copies would only compete with these. Now they keep memory busy between the two.
-    pdl_launch_next()
 
 
 @gluon.jit
@@ -218,42 +241,47 @@ def _unfold(tile: gl.tensor, FOLD: gl.constexpr) -> gl.tuple:
     else:
         BLOCK_M: gl.constexpr = tile.shape[1] // 2
         # The last two axes become the k-step of the weights and that of the tokens.
-        first, second = gl.split(gl.permute(gl.reshape(tile, (4, 2, 8, 2, BLOCK_M)), (0, 2, 4, 1, 3)))
+        first, second = gl.split(gl.permute(gl.reshape(tile, (4, 2, 8, BLOCK_M, 2)), (0, 2, 3, 1, 4)))
         return gl.reshape(gl.split(first)[0], (32, BLOCK_M)), gl.reshape(gl.split(second)[1], (32, BLOCK_M))
 
 
 @gluon.jit
 def _start_matmul(
-    zeros: gl.tensor, pipeline: _Pipeline, buffers: _Buffers, slot: gl.tensor, CONSUMER: gl.constexpr
+    zeros: gl.tensor,
+    pipeline: _Pipeline,
+    buffers: _Buffers,
+    stage: gl.tensor,
+    BLOCK: gl.constexpr,
+    x_slot: gl.tensor,
 ) -> gl.tensor:
-    """Starts one of a stage's matmuls, whose result has the shape and layout of `zeros`."""
-    x = buffers.x.index(slot).reshape([zeros.shape[1], 128])
-    w = buffers.w.index(slot * pipeline.num_consumers + CONSUMER)
-    if pipeline.fold == 2:
-        w = w.reshape([64, 128])
-    if buffers.w.dtype != buffers.x.dtype:
-        w = w.load(gl.DotOperandLayout(0, zeros.type.layout, 2))
-        if buffers.x.dtype == gl.bfloat16:
-            w = gl.inline_asm_elementwise(_FP8_PAIR_TO_BFLOAT16_ASM, "=r,h", [w], gl.bfloat16, is_pure=True, pack=2)
-        else:
-            w = w.to(buffers.x.dtype)
-    return warpgroup_mma(w, x.permute((1, 0)), zeros, use_acc=False, is_async=True)
+    """Starts the product of one of a stage's blocks of weights. Its result has the shape and layout of `zeros`."""
+    w = buffers.w.index(stage * pipeline.stage_matmuls * pipeline.num_consumers + BLOCK).reshape([64, 128])
+    x = buffers.x.index(x_slot).reshape([zeros.shape[1], 128])
+    LAYOUT: gl.constexpr = zeros.type.layout
+    if zeros.shape[1] == 1:
+        return multiply_one_token(w, x)
+    else:
+        if w.dtype != x.dtype:
+            w = load_as_bfloat16(w, LAYOUT)
+        if pipeline.w_block_size == 32:
+            w = apply_block_scales(w, buffers.w_scales, 4 * stage + BLOCK)
+        return warpgroup_mma(w, x.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _load_scales(
-    acc: gl.tensor, pipeline: _Pipeline, buffers: _Buffers, stage: gl.tensor, step: gl.constexpr
+    acc: gl.tensor, pipeline: _Pipeline, buffers: _Buffers, w_step: gl.tensor, x_step: gl.tensor
 ) -> gl.tensor:
-    """Returns the product of the operands' scales for one k-step of a stage, which broadcasts to `acc`."""
+    """Returns the factor of one k-step's term, which broadcasts to `acc`. The steps index the buffers of scales."""
     LAYOUT: gl.constexpr = gl.SliceLayout(0, acc.type.layout)
     scales = 1.0
-    if buffers.w.dtype == gl.float8e4nv:
+    if pipeline.w_block_size == 128:
         w_scales = reinterpret(buffers.w_scales, gl.float32, [pipeline.num_stages * 32, 1], PLAIN_SMEM_LAYOUT)
-        scales = w_scales.index(stage * 32 + step).load(LAYOUT)[None, :]
+        scales = w_scales.index(w_step).load(LAYOUT)[None, :]
     if buffers.x.dtype == gl.float8e4nv:
-        NUM_ROWS: gl.constexpr = pipeline.num_stages * pipeline.padded_stage_steps
+        NUM_ROWS: gl.constexpr = buffers.x_scales.shape[0] * buffers.x_scales.shape[1] // acc.shape[1]
         x_scales = reinterpret(buffers.x_scales, gl.float32, [NUM_ROWS, acc.shape[1]], PLAIN_SMEM_LAYOUT)
-        scales *= x_scales.index(stage * pipeline.padded_stage_steps + step).load(LAYOUT)[None, :]
+        scales *= x_scales.index(x_step).load(LAYOUT)[None, :]
     return scales
 
 
@@ -281,6 +309,7 @@ def _store_tile(
 
 @gluon.jit
 def _run_consumer(
+    x_ptr: gl.tensor,
     out_ptr: gl.tensor,
     shape: MatmulShape,
     num_tokens: gl.tensor,
@@ -291,60 +320,80 @@ def _run_consumer(
     """Multiplies and stores this consumer's features of each of this program's tiles."""
     FOLD: gl.constexpr = pipeline.fold
     NUM_MATMULS: gl.constexpr = pipeline.stage_matmuls
-    zeros = gl.zeros((64, FOLD * shape.block_m), gl.float32, acc_layout(FOLD * shape.block_m, buffers.x.dtype))
+    COLUMNS: gl.constexpr = FOLD * shape.block_m
+    zeros = gl.zeros(
+        (64, COLUMNS), gl.float32, MMA_SYNC_LAYOUT if COLUMNS == 1 else acc_layout(COLUMNS, buffers.x.dtype)
+    )
 
     gdc_wait()
+    if pipeline.num_token_chunks:
+        quantize_token(x_ptr, shape.num_k_steps, buffers.x, buffers.x_scales)
+
     iteration = 0
     for index in range(count_own_tiles(shape, num_tokens)):
         group, first_feature, first_token = locate_tile(shape, num_tokens, index)
         acc = _unfold(zeros, FOLD)[0]
-        for _ in range(0, shape.num_k_steps, NUM_MATMULS * FOLD):
-            stage = iteration % pipeline.num_stages
+        for first_matmul in range(0, shape.num_k_steps // FOLD, NUM_MATMULS):
+            stage = find_stage(iteration, pipeline.num_stages)
+            x_slot = first_matmul if pipeline.num_token_chunks else stage * NUM_MATMULS
+            x_step = first_matmul * FOLD if pipeline.num_token_chunks else stage * pipeline.padded_stage_steps
+
             wait_full(buffers.full_mbarriers, iteration)
             results: gl.tuple = ()
             for i in gl.static_range(NUM_MATMULS):
-                results += (_start_matmul(zeros, pipeline, buffers, stage * NUM_MATMULS + i, CONSUMER),)
+                results += (
+                    _start_matmul(zeros, pipeline, buffers, stage, i * pipeline.num_consumers + CONSUMER, x_slot + i),
+                )
             scales: gl.tuple = ()
             for step in gl.static_range(NUM_MATMULS * FOLD):
-                scales += (_load_scales(acc, pipeline, buffers, stage, step),)
+                scales += (_load_scales(acc, pipeline, buffers, 32 * stage + step, x_step + step),)
             for i in gl.static_range(NUM_MATMULS):
-                terms = _unfold(warpgroup_mma_wait(NUM_MATMULS - 1 - i, deps=[results[i]]), FOLD)
+                result = results[i] if COLUMNS == 1 else warpgroup_mma_wait(NUM_MATMULS - 1 - i, deps=[results[i]])
+                terms = _unfold(result, FOLD)
                 for step in gl.static_range(FOLD):
                     acc = add_term(acc, terms[step], scales[i * FOLD + step])
             arrive(buffers.empty_mbarriers, iteration)
             iteration += 1
-        _store_tile(acc, out_ptr, shape, num_tokens, group, first_feature + CONSUMER * 64 // FOLD, first_token)
+        _store_tile(acc, out_ptr, shape, num_tokens, group, first_feature + 64 * CONSUMER, first_token)
 
 
-@gluon.jit(do_not_specialize=["num_tokens"])
+@gluon.jit(do_not_specialize=["num_tokens", "launch_lead"])
 def _small_tiles_sm90_kernel(
-    x_desc: tma.tensor_descriptor,  # [num_groups * num_k_steps, num_tokens, 128] FP8 or 16-bit
+    x_desc: tma.tensor_descriptor | None,  # [num_tokens, num_groups * num_k_steps, 128] FP8 or 16-bit
     w_desc: tma.tensor_descriptor,  # [num_groups * out_features, in_features] FP8 or 16-bit. See `_describe_weights`.
-    scales: _Scales,
+    pointers: _Pointers,
     out_ptr: gl.tensor,  # [num_tokens, num_groups * out_features] float
     shape: MatmulShape,
     num_tokens: int,
+    launch_lead: int,  # The next kernel may start once all but this many of a program's stages have been requested.
     pipeline: _Pipeline,
 ) -> None:
     """Programs take the tiles round-robin. The grid is (num_programs,)."""
     NUM_STAGES: gl.constexpr = pipeline.num_stages
-    NUM_SLOTS: gl.constexpr = NUM_STAGES * pipeline.stage_matmuls
-    NUM_W_SLOTS: gl.constexpr = NUM_SLOTS * pipeline.num_consumers
-    NUM_X_SCALES: gl.constexpr = pipeline.padded_stage_steps * shape.block_m
+    NUM_CHUNKS: gl.constexpr = pipeline.num_token_chunks
+    if NUM_CHUNKS:
+        X_LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 8, rank=3)
+        x_smem = gl.allocate_shared_memory(gl.float8e4nv, [NUM_CHUNKS * CHUNK_STEPS // 2, 4, 2, 128], X_LAYOUT)
+        x_scales_smem = gl.allocate_shared_memory(gl.float32, [NUM_CHUNKS, CHUNK_STEPS * 4], PLAIN_SMEM_LAYOUT)
+    else:
+        NUM_X_SCALES: gl.constexpr = pipeline.padded_stage_steps * shape.block_m
+        x_smem = allocate_blocks(x_desc, NUM_STAGES * pipeline.stage_matmuls)
+        x_scales_smem = gl.allocate_shared_memory(gl.float32, [NUM_STAGES, NUM_X_SCALES], PLAIN_SMEM_LAYOUT)
     buffers = _Buffers(
-        w=allocate_blocks(w_desc, NUM_W_SLOTS),
-        x=allocate_blocks(x_desc, NUM_SLOTS),
+        w=allocate_blocks(w_desc, NUM_STAGES * pipeline.stage_matmuls * pipeline.num_consumers),
+        x=x_smem,
         w_scales=gl.allocate_shared_memory(gl.float32, [NUM_STAGES, 32], PLAIN_SMEM_LAYOUT),
-        x_scales=gl.allocate_shared_memory(gl.float32, [NUM_STAGES, NUM_X_SCALES], PLAIN_SMEM_LAYOUT),
+        x_scales=x_scales_smem,
         # The producer arrives once for TMA, and each of its threads once more if it has copied scales.
-        full_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=33 if w_desc.dtype == gl.float8e4nv else 1),
+        full_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=33 if pipeline.w_block_size else 1),
         empty_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=pipeline.num_consumers),
     )
+    x_ptr = pointers.x.values_ptr
     if pipeline.num_consumers == 1:
         gl.warp_specialize(
             [
-                (_run_consumer, (out_ptr, shape, num_tokens, pipeline, buffers, 0)),
-                (_run_producer, (x_desc, w_desc, scales, shape, num_tokens, pipeline, buffers)),
+                (_run_consumer, (x_ptr, out_ptr, shape, num_tokens, pipeline, buffers, 0)),
+                (_run_producer, (x_desc, w_desc, pointers, shape, num_tokens, launch_lead, pipeline, buffers)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[_PRODUCER_REGISTERS],
@@ -352,9 +401,9 @@ def _small_tiles_sm90_kernel(
     else:
         gl.warp_specialize(
             [
-                (_run_consumer, (out_ptr, shape, num_tokens, pipeline, buffers, 0)),
-                (_run_consumer, (out_ptr, shape, num_tokens, pipeline, buffers, 1)),
-                (_run_producer, (x_desc, w_desc, scales, shape, num_tokens, pipeline, buffers)),
+                (_run_consumer, (x_ptr, out_ptr, shape, num_tokens, pipeline, buffers, 0)),
+                (_run_consumer, (x_ptr, out_ptr, shape, num_tokens, pipeline, buffers, 1)),
+                (_run_producer, (x_desc, w_desc, pointers, shape, num_tokens, launch_lead, pipeline, buffers)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[pipeline.consumer_registers, _PRODUCER_REGISTERS],
@@ -373,19 +422,30 @@ def _describe_weights(values: Tensor, num_rows: int, fold: int) -> TensorDescrip
     return TensorDescriptor(values, shape, strides, block, swizzled_layout(values.itemsize, len(shape)))
 
 
+def _describe_activations(values: Tensor, width: int, tiles: Tiles) -> TensorDescriptor:
+    """Describes the tokens to TMA, with one matmul's as the block."""
+    return TensorDescriptor(
+        base=values,
+        shape=[values.shape[0], width // 128, 128],
+        strides=[width, 128, 1],
+        block_shape=[tiles.block_m, tiles.fold, 128],
+        layout=_ONE_TOKEN_LAYOUT if tiles.block_m == 1 else swizzled_layout(values.itemsize, 3),
+    )
+
+
 @cache
-def _build_pipeline(tiles: Tiles, x_itemsize: int, w_itemsize: int) -> tuple[_Pipeline, int]:
+def _build_pipeline(tiles: Tiles, x_itemsize: int, w_block_size: int, num_token_chunks: int) -> tuple[_Pipeline, int]:
     """Returns the kernel's constants, and the mean of its warpgroups' registers per thread.
 
     A program asks for no more registers than it needs, so that other kernels' programs fit beside it.
     """
     stage_steps = tiles.stage_matmuls * tiles.fold
-    registers = 56 + tiles.block_m * tiles.fold // 2 * (1 + tiles.stage_matmuls)  # These hold the sums and the terms.
-    if w_itemsize < x_itemsize:
-        registers += 32 * tiles.stage_matmuls
+    registers = tiles.block_m * tiles.fold // 2 * (1 + tiles.stage_matmuls)  # These hold the sums and the terms,
     if x_itemsize == 1:
-        registers += tiles.block_m // 4 * stage_steps
-    registers = min(round_up(registers, 8), 232)
+        registers += tiles.block_m // 4 * stage_steps  # these the activations' scales,
+    elif w_block_size:
+        registers += 32 * tiles.stage_matmuls + 8  # and these the converted weights.
+    registers = min(round_up(_BASE_REGISTERS + max(registers, 8 * num_token_chunks), 8), _MAX_CONSUMER_REGISTERS)
     pipeline = _Pipeline(
         num_consumers=cached_constexpr(tiles.num_consumers),
         fold=cached_constexpr(tiles.fold),
@@ -393,40 +453,51 @@ def _build_pipeline(tiles: Tiles, x_itemsize: int, w_itemsize: int) -> tuple[_Pi
         num_stages=cached_constexpr(tiles.num_stages),
         padded_stage_steps=cached_constexpr(next_power_of_2(stage_steps, minimum=32 // tiles.block_m)),
         consumer_registers=cached_constexpr(registers),
+        w_block_size=cached_constexpr(w_block_size),
+        num_token_chunks=cached_constexpr(num_token_chunks),
     )
     total_registers = registers * tiles.num_consumers + _PRODUCER_REGISTERS.value
     return pipeline, round_up(cdiv(total_registers, tiles.num_consumers + 1), 8)
 
 
-def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor, tiles: Tiles) -> None:
-    """Writes the product to `out`. To be folded, a matrix must have a multiple of 8 rows."""
+def matmul(
+    x: Tensor | Fp8Activations,
+    weights: LinearWeight,
+    out: Tensor,
+    tiles: Tiles,
+    launch_lead: int = _WHOLE_PROGRAM,
+    quantize_input: bool = False,
+) -> None:
+    """Writes the product to `out`.
+
+    Args:
+        x: FP8 weights take bfloat16 activations, or FP8 ones if their blocks are 128 x 128.
+        weights: For a folded tile, the rows are a multiple of 8, and the blocks are not 32 x 32.
+        out: [num_tokens, num_groups * out_features] float.
+        tiles: A tile of one token is only for bfloat16 activations and blocks of 128 x 128.
+        launch_lead: The next kernel may start when a program has this many stages left to request.
+        quantize_input: Quantizes `x`, which is one token for one matrix. The tile must be folded, with 4 tokens.
+    """
     *_, out_features, in_features = weights.values.shape
     num_tokens, num_rows = out.shape
     num_groups = num_rows // out_features
-    num_k_steps = in_features // 128
-    w_scales = weights.values if weights.scales is None else weights.scales
-    if isinstance(x, Tensor):
-        x_values, scales = x, _Scales(w_scales, x, 0)
-    else:
-        x_values, scales = x.values, _Scales(w_scales, x.scales, x.scales.stride(0))
-    x_desc = TensorDescriptor(
-        base=x_values,
-        shape=[num_groups * num_k_steps, num_tokens, 128],
-        strides=[128, num_groups * in_features, 1],
-        block_shape=[tiles.fold, tiles.block_m, 128],
-        layout=swizzled_layout(x_values.itemsize, 3),
-    )
-
     num_n_tiles = cdiv(out_features, tiles.block_n)
     shape = MatmulShape(
         num_groups=num_groups,
         out_features=out_features,
-        num_k_steps=num_k_steps,
+        num_k_steps=in_features // 128,
         band_tiles=choose_band_tiles(num_n_tiles, tiles.block_n),
         block_n=cached_constexpr(tiles.block_n),
         block_m=cached_constexpr(tiles.block_m),
     )
-    pipeline, mean_registers = _build_pipeline(tiles, x_values.itemsize, weights.values.itemsize)
+    x_args = build_activation_args(x)
+    if quantize_input:
+        x_desc = None
+        pipeline, mean_registers = _build_pipeline(tiles, 1, 128, cdiv(shape.num_k_steps, CHUNK_STEPS.value))
+    else:
+        x_desc = _describe_activations(x_args.values_ptr, num_groups * in_features, tiles)
+        pipeline, mean_registers = _build_pipeline(tiles, x_args.values_ptr.itemsize, weights.block_size, 0)
+
     num_tiles = num_groups * num_n_tiles * cdiv(num_tokens, tiles.block_m)
     tiles_per_program = cdiv(num_tiles, current_target().num_sms * tiles.programs_per_sm)
     launch(
@@ -434,10 +505,11 @@ def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor, tiles
         (cdiv(num_tiles, tiles_per_program),),
         x_desc,
         _describe_weights(weights.values, num_rows, tiles.fold),
-        scales,
+        _Pointers(x_args, weights.values if weights.scales is None else weights.scales),
         out,
         shape,
         num_tokens,
+        launch_lead,
         pipeline,
         maxnreg=mean_registers,
     )
