@@ -71,8 +71,8 @@ def test_an_experts_output_is_the_same_in_every_batch(shape):
     # Launchers round the number of tokens up to a power of two, so these lie on both sides of every threshold.
     is_small = DEVICE == "cpu"
     num_experts = 3 if is_small else 24
-    max_tokens = 40 if is_small else 4500
-    sizes = [1, 17] if is_small else [size for power in range(13) for size in (2**power, 2**power + 1)]
+    max_tokens = 24 if is_small else 4500
+    sizes = [1, 9] if is_small else [size for power in range(13) for size in (2**power, 2**power + 1)]
     experts, inputs = build_inputs(shape, num_experts, max_tokens)
     expected = run_experts(experts, *inputs)
     assert expected.isfinite().all()
@@ -116,7 +116,7 @@ def test_an_experts_output_does_not_depend_on_the_number_of_sms(num_tokens):
 @pytest.mark.parametrize("is_hash_routed", [False, True])
 @pytest.mark.parametrize(("num_experts", "top_k"), [(6, 2), pytest.param(384, 6, marks=pytest.mark.gpu)])
 def test_a_tokens_routing_is_the_same_in_every_batch(kernels, num_experts, top_k, is_hash_routed):
-    max_tokens = 12
+    max_tokens = 7
     logits = torch.randn(max_tokens, num_experts, device=DEVICE) * 3
     router = Router(
         num_experts=num_experts,
@@ -131,7 +131,7 @@ def test_a_tokens_routing_is_the_same_in_every_batch(kernels, num_experts, top_k
         return run_launcher(route, logits[tokens], router, SimpleNamespace(token_ids=tokens, positions=tokens))
 
     expected = route_tokens(torch.arange(max_tokens, dtype=torch.int32, device=DEVICE))
-    for num_tokens in (1, 2, 3, 8, 9):
+    for num_tokens in (1, 2, 4, 5):
         tokens = torch.randperm(max_tokens, dtype=torch.int32, device=DEVICE)[:num_tokens]
         actual = route_tokens(tokens)
         assert torch.equal(actual.topk_indices, expected.topk_indices[tokens])

@@ -15,8 +15,8 @@ NUM_EXPERTS = 160
 TOP_K = 6
 
 pytestmark = pytest.mark.usefixtures("kernels")
-# The router groups the assignments of up to 8 tokens itself.
-with_either_grouping = pytest.mark.parametrize("num_tokens", [3, 9])
+# The router groups the assignments of up to 4 tokens itself.
+with_either_grouping = pytest.mark.parametrize("num_tokens", [3, 5])
 
 
 def build_router(local_experts=range(NUM_EXPERTS), bias=0.0):

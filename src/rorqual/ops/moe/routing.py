@@ -13,7 +13,7 @@ from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 from rorqual.ops.moe.reference import ExpertAssignments, Router, Routing
 
 # Up to this many tokens, one program routes them all and then groups their assignments, which saves a launch.
-_MAX_TOKENS_GROUPED_BY_ROUTER = 8
+_MAX_TOKENS_GROUPED_BY_ROUTER = 4
 # A token's scores are held in chunks of this many experts, so that 384 need no padding.
 _CHUNK_EXPERTS = tl.constexpr(128)
 _CHOSEN = tl.constexpr(-(2**31))  # This key is below that of any score.
@@ -184,7 +184,7 @@ def route(logits: Tensor, router: Router, batch: Batch) -> Routing:
 
     is_grouped = num_tokens <= _MAX_TOKENS_GROUPED_BY_ROUTER
     assignments = _allocate_assignments(topk_indices, num_local_experts) if is_grouped else None
-    block_tokens = next_power_of_2(num_tokens) if is_grouped else 1
+    block_tokens = _MAX_TOKENS_GROUPED_BY_ROUTER if is_grouped and num_tokens > 1 else 1
     launch(
         _route_kernel,
         (1 if is_grouped else num_tokens,),
@@ -206,8 +206,7 @@ def route(logits: Tensor, router: Router, batch: Batch) -> Routing:
         BLOCK_TOKENS=block_tokens,
         BLOCK_LOCAL_EXPERTS=next_power_of_2(num_local_experts),
         BLOCK_TOP_K=next_power_of_2(router.top_k),
-        # A decode waits for this kernel's code to arrive from memory, and more warps make the code shorter.
-        num_warps=min(4 * block_tokens, 16) if is_grouped else 1,
+        num_warps=4 if is_grouped else 1,
     )
     assignments = assignments or group_by_expert(topk_indices, num_local_experts)
     return Routing(topk_indices, topk_weights, assignments._replace(ep_size=num_experts // num_local_experts))

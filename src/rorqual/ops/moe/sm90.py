@@ -36,10 +36,10 @@ from rorqual.ops.moe.sm90_pipeline import (
 from rorqual.ops.moe.sm90_scheduler import AssignmentArgs, run_scheduler
 from rorqual.sizes import cdiv
 
-# With few assignments for each expert, the kernel streams weights. This leaves half of an SM's registers and about 40%
-# of its shared memory to the kernels beside it.
+# With at most about one assignment for each expert, the kernel streams weights. It takes just over half of an SM's
+# shared memory, which leaves room for the shared expert's kernels but not for a second program of its own.
 _THREE_BLOCK_TILING = Tiling(
-    tile_sizes=(16,),
+    tile_sizes=(8,),
     num_consumers=3,
     blocks_per_consumer=1,
     k_steps_per_stage=2,
@@ -47,11 +47,8 @@ _THREE_BLOCK_TILING = Tiling(
     consumer_registers=72,
     loader_registers=40,
 )
-# One token has about one item for each SM, so the launcher picks the size of item that spreads them more evenly.
-_SMALL_TILINGS = (_THREE_BLOCK_TILING, replace(_THREE_BLOCK_TILING, num_consumers=4, loader_registers=32))
-_MAX_SMALL_ASSIGNMENTS = 4  # This is for each expert.
-# Up to this many assignments in all, tiles of 8 are seldom full, and they leave more room for the shared expert.
-_MAX_TINY_TOTAL_ASSIGNMENTS = 48
+# One token has about one item for each SM, so the launcher picks the size of item that spreads those more evenly.
+_SMALL_TILINGS = (_THREE_BLOCK_TILING, replace(_THREE_BLOCK_TILING, num_consumers=4, num_stages=3, loader_registers=32))
 
 # Four consumers hide each other's latencies while the tensor cores and the memory are both busy.
 _MEDIUM_TILING = Tiling(
@@ -77,10 +74,11 @@ _LARGE_TILING = Tiling(
     uses_tma_for_x=True,
 )
 
-# A draw waits for global memory twice, which this much work hides. Short items are therefore drawn several at a time,
-# as long as enough draws remain to balance the SMs.
-_K_STEPS_PER_DRAW = 16
-_MIN_DRAWS_PER_SM = 4
+# A draw waits for global memory twice, which an item of a few k-steps does not hide. Such items are drawn several at a
+# time, as long as enough draws remain to balance the SMs.
+_MAX_SHORT_K_STEPS = 4
+_SHORT_ITEMS_PER_DRAW = 4
+_MIN_DRAWS_PER_SM = 2
 _MAX_ITEMS_IN_FLIGHT = 4  # More would not fit in shared memory beside the large tiles.
 
 
@@ -107,7 +105,7 @@ def _moe_matmul_sm90_kernel(
     """Programs draw work items until none are left. The grid is (num_sms,)."""
     items = allocate_item_ring(TILING)
     pipeline = allocate_pipeline(TILING)
-    # The first consumer is the default partition, and the other partitions are the workers.
+    # The first consumer is the default partition, and the others are workers. Gluon takes only a literal list.
     if TILING.num_consumers == 2:
         gl.warp_specialize(
             [
@@ -155,17 +153,13 @@ def _count_items(tiling: Tiling, out_features: int, num_tiles: int) -> int:
 
 @cache
 def _choose_tiling(
-    out_features: int, in_features: int, expected_assignments: int, num_experts: int, num_sms: int
+    out_features: int, in_features: int, expected_assignments: int, top_k: int, num_experts: int, num_sms: int
 ) -> Tiling:
-    num_tiles = min(expected_assignments, num_experts)
-
     def count_blocks_on_busiest_sm(tiling: Tiling) -> int:
-        return cdiv(_count_items(tiling, out_features, num_tiles), num_sms) * tiling.item_blocks
+        return cdiv(_count_items(tiling, out_features, num_tiles=top_k), num_sms) * tiling.item_blocks
 
-    if expected_assignments <= _MAX_SMALL_ASSIGNMENTS * num_experts:
+    if expected_assignments <= num_experts:
         tiling = min(_SMALL_TILINGS, key=count_blocks_on_busiest_sm)
-        if expected_assignments <= _MAX_TINY_TOTAL_ASSIGNMENTS:
-            tiling = replace(tiling, tile_sizes=(8,))
     elif expected_assignments <= _MAX_MEDIUM_ASSIGNMENTS * num_experts:
         tiling = _MEDIUM_TILING
     else:
@@ -179,15 +173,10 @@ def _choose_tiling(
     if num_k_steps % tiling.k_steps_per_stage:
         tiling = replace(tiling, k_steps_per_stage=1, num_stages=num_buffers)
 
-    draws_for_balance = _MIN_DRAWS_PER_SM * num_sms
-    items_per_draw = min(
-        _K_STEPS_PER_DRAW // num_k_steps, _count_items(tiling, out_features, num_tiles) // draws_for_balance
-    )
-    return replace(
-        tiling,
-        items_in_flight=min(cdiv(num_buffers, num_k_steps) + 1, _MAX_ITEMS_IN_FLIGHT),
-        items_per_draw=max(items_per_draw, 1),
-    )
+    num_items = _count_items(tiling, out_features, num_tiles=min(expected_assignments, num_experts))
+    if num_k_steps <= _MAX_SHORT_K_STEPS and num_items >= _SHORT_ITEMS_PER_DRAW * _MIN_DRAWS_PER_SM * num_sms:
+        tiling = replace(tiling, items_per_draw=_SHORT_ITEMS_PER_DRAW)
+    return replace(tiling, items_in_flight=min(cdiv(num_buffers, num_k_steps) + 1, _MAX_ITEMS_IN_FLIGHT))
 
 
 def _describe_values(values: Tensor) -> TensorDescriptor:
@@ -209,7 +198,9 @@ def moe_matmul(
     in_features = x.shape[1]
     num_experts = assignments.expert_offsets.shape[0] - 1
     num_sms = current_target().num_sms
-    tiling = _choose_tiling(weights.out_features, in_features, expected_assignments, num_experts, num_sms)
+    tiling = _choose_tiling(
+        weights.out_features, in_features, expected_assignments, assignments.top_k, num_experts, num_sms
+    )
 
     x_desc = None
     if tiling.uses_tma_for_x:
