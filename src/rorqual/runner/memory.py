@@ -137,11 +137,7 @@ def estimate_step_bytes(
     if drafter_shape:
         # A sequence is allowed a row of logits for each draft, and two rows of temporaries.
         num_extra_rows = max(num_samples, num_seqs * (num_speculative_tokens + 2))
-    if resolved_config.parallel_rank.tp.num_ranks > 1:
-        # The shards of the logits are all-gathered, and then copied into vocabulary order.
-        num_extra_rows *= 3
-    logits_bytes = torch.float32.itemsize * architecture.vocab_size * (num_samples + num_extra_rows)
-
+    logits_bytes = _estimate_logits_bytes(architecture, resolved_config, num_samples, num_extra_rows)
     return activation_bytes + logits_bytes + _MATMUL_SCRATCH_BYTES
 
 
@@ -156,7 +152,11 @@ def estimate_graph_bytes(architecture: Architecture, resolved_config: ResolvedCo
     max_mixed_tokens = mixed_sizes[-1]
     max_num_samples = max_num_seqs * (1 + resolved_config.num_speculative_tokens)
     max_num_tokens = max(max_num_samples, max_mixed_tokens)
-    pool_bytes = _add_allocator_slack(estimate_step_bytes(architecture, resolved_config, max_num_tokens, max_num_seqs))
+    # In the model's graphs, the drafter only observes. Its pass has graphs and a pool of its own.
+    model_bytes = _estimate_activation_bytes(architecture, resolved_config, max_num_tokens, num_seqs=0)
+    model_bytes += _estimate_logits_bytes(architecture, resolved_config, max_num_samples, max_num_samples)
+    drafter_bytes = _estimate_drafter_bytes(architecture, resolved_config, max_num_seqs)
+    pool_bytes = _add_allocator_slack(model_bytes + _MATMUL_SCRATCH_BYTES + drafter_bytes)
 
     # An eighth of a token's scratch is allowed for its final hidden states.
     hidden_states_bytes = max_mixed_tokens * architecture.scratch_bytes_per_token(resolved_config.dtype.itemsize) // 8
@@ -173,8 +173,6 @@ def estimate_graph_bytes(architecture: Architecture, resolved_config: ResolvedCo
         num_passes = sum(cdiv(num_drafts, drafter_shape.tokens_per_pass) for num_drafts in capture_sizes.draft_lengths)
         num_layers += len(decode_sizes) * num_passes * drafter_shape.num_layers
 
-    # The drafter's graphs have a pool of their own.
-    pool_bytes += _add_allocator_slack(_estimate_drafter_bytes(architecture, resolved_config, max_num_seqs))
     return pool_bytes + hidden_states_bytes + num_layers * _GRAPH_LAYER_BYTES
 
 
@@ -287,16 +285,24 @@ def _estimate_activation_bytes(
 
 
 def _estimate_drafter_bytes(architecture: Architecture, resolved_config: ResolvedConfig, num_seqs: int) -> int:
-    """Returns an upper bound on what a drafter's pass allocates, with the allowances of `estimate_step_bytes`."""
+    """Returns an upper bound on what a drafter's pass allocates."""
     drafter_shape = resolved_config.drafter_shape
     if drafter_shape is None:
         return 0
-    bytes_per_token = architecture.scratch_bytes_per_token(resolved_config.dtype.itemsize)
+    activation_bytes = _estimate_activation_bytes(architecture, resolved_config, num_tokens=0, num_seqs=num_seqs)
     num_logits_rows = num_seqs * (min(resolved_config.num_speculative_tokens, drafter_shape.tokens_per_pass) + 1)
+    logits_bytes = _estimate_logits_bytes(architecture, resolved_config, num_samples=0, num_extra_rows=num_logits_rows)
+    return activation_bytes + logits_bytes + _MATMUL_SCRATCH_BYTES
+
+
+def _estimate_logits_bytes(
+    architecture: Architecture, resolved_config: ResolvedConfig, num_samples: int, num_extra_rows: int
+) -> int:
+    """Returns the size of a step's logits, and of the temporary rows of logits that exist beside them."""
     if resolved_config.parallel_rank.tp.num_ranks > 1:
-        num_logits_rows *= 3
-    logits_bytes = torch.float32.itemsize * architecture.vocab_size * num_logits_rows
-    return 2 * num_seqs * drafter_shape.tokens_per_pass * bytes_per_token + logits_bytes + _MATMUL_SCRATCH_BYTES
+        # The shards of the logits are all-gathered, and then copied into vocabulary order.
+        num_extra_rows *= 3
+    return torch.float32.itemsize * architecture.vocab_size * (num_samples + num_extra_rows)
 
 
 def _estimate_table_bytes(architecture: Architecture, resolved_config: ResolvedConfig, max_model_len: int) -> int:
