@@ -1,8 +1,7 @@
 """Measures how much a long prompt delays other streams' tokens, and how much of its own speed it keeps beside them.
 
-The engine runs in this process, without HTTP. The first row is the first prompt that the engine slices, for which it
-has no measured times yet. The last rows show what the pauses cost a busy server, in a burst of prompts that all
-arrive at once.
+The engine runs in this process, without HTTP. Each length runs alone first, from which the engine also learns its
+layers' times. The last rows show what the pauses cost a busy server, in a burst of prompts that all arrive at once.
 """
 
 import argparse

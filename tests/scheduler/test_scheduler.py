@@ -143,6 +143,7 @@ class RandomTraffic(RuleBasedStateMachine):
 def test_random_traffic_gives_the_expected_outputs_and_leaks_no_page(monkeypatch, num_examples):
     # These runs are too short to reach the real limit.
     monkeypatch.setattr("rorqual.scheduler.admission.MAX_OVERTAKING_STEPS", 2)
+    monkeypatch.setattr("rorqual.scheduler.slice_planner._MAX_UNMEASURED_TOKENS", 4)
     run_settings = settings(max_examples=num_examples, stateful_step_count=30, derandomize=True, deadline=None)
     run_state_machine_as_test(RandomTraffic, settings=run_settings)
 

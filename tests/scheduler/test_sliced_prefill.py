@@ -62,6 +62,18 @@ def test_a_sliced_prefill_has_the_whole_token_budget():
     assert chunk.token_ids == PROMPT
 
 
+def test_the_first_large_prefill_without_a_stream_is_measured_in_one_slice(monkeypatch):
+    monkeypatch.setattr("rorqual.scheduler.slice_planner._MAX_UNMEASURED_TOKENS", 8)
+    simulation = Simulation(num_sliced_layers=NUM_LAYERS, async_scheduling=True, snapshot_interval=1000)
+    simulation.add([1] * 3 * 16, max_tokens=1)
+    layer_ranges = []
+    for _ in range(4):
+        simulation.step()
+        layer_slice = simulation.last_step.layer_slice
+        layer_ranges.append(layer_slice and (layer_slice.start, layer_slice.end))
+    assert layer_ranges == [(0, 0), (0, NUM_LAYERS), None, None]
+
+
 def test_decodes_go_on_while_the_runner_prepares_the_prefill():
     simulation = start_sliced_prefill()
     simulation.is_slow_to_prepare = lambda: True

@@ -223,12 +223,16 @@ class Scheduler:
         return scheduler_output
 
     def _try_slice(self, prefill_step: SchedulerOutput, prefill_seqs: list[Sequence], num_decodes: int) -> bool:
-        """Makes the step a sliced prefill if it would stall a stream for too long. Returns whether it did."""
+        """Makes the step a sliced prefill if it would stall a stream, or needs measuring. Returns whether it did."""
         planner = self.slice_planner
-        if planner is None or not self._has_streams(set(prefill_seqs)):
+        if planner is None:
             return False
         size = PrefillSize.from_chunks(prefill_step.chunks, self.decoder_reach)
-        if size.num_tokens <= self._count_tokens_beside_decodes(num_decodes) and not planner.should_slice(size):
+        if self._has_streams(set(prefill_seqs)):
+            is_sliced = size.num_tokens > self._count_tokens_beside_decodes(num_decodes) or planner.should_slice(size)
+        else:
+            is_sliced = planner.should_measure(size)
+        if not is_sliced:
             return False
         planner.start_prefill(size)
         self.sliced_prefill = SlicedPrefill(prefill_step, prefill_seqs, self.kv_cache_manager.pool, planner)

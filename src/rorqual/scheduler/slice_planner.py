@@ -21,6 +21,8 @@ _MAX_SLICE_FRACTION = 0.85
 
 # With all experts on the GPU, a prefill of this many tokens takes about as long as a batch of decodes.
 _MAX_UNSLICED_TOKENS = 64
+# Up to this size, a prefill may have a CUDA graph, which is not given up only to measure its layers.
+_MAX_UNMEASURED_TOKENS = 2048
 # Without a profile, a token that has no context is assumed to take this long, about twice V4-Flash's time on an H100.
 _UNMEASURED_TOKEN_TIME_S = 125e-6
 # A token is assumed to cost twice as much with this much context as with none. That is true of an 8B Llama, and
@@ -95,6 +97,14 @@ class SlicePlanner:
         else:
             estimate_s = size.num_tokens * size.context_weight * _UNMEASURED_TOKEN_TIME_S
         return estimate_s > _MAX_SLICE_FRACTION * self._max_stall_s
+
+    def should_measure(self, size: PrefillSize) -> bool:
+        """Returns whether a prefill that delays no stream should run as one long slice, for the sake of its profile.
+
+        That costs next to nothing, and spares the first prefill beside a stream its cautious start.
+        """
+        is_large = size.num_tokens > _MAX_UNMEASURED_TOKENS
+        return is_large and not self._open_profiles and self._estimate_layer_times(size) is None
 
     def will_slice(self, num_tokens: int) -> bool:
         """Returns whether even the quickest prefill of this many tokens should be sliced."""
