@@ -44,7 +44,6 @@ DEEPSEEK_OPERATIONS = STEP_OPERATIONS | {
     "gather_keys",
     "group_by_expert",
     "grouped_linear",
-    "hc_gates",
     "hc_post",
     "hc_pre",
     "moe_down",

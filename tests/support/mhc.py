@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from rorqual.ops.common.dispatch import find_launcher
-from rorqual.ops.mhc import ExpertOutputs, Projections, build_hyper_connection, hc_gates, hc_pre
+from rorqual.ops.mhc import ExpertOutputs, build_hyper_connection, hc_pre
 from rorqual.ops.norm import RMSNorm
 from tests.support.driving import DEVICE
 
@@ -43,10 +43,7 @@ class Boundary(NamedTuple):
         scale = randn(1 if self.is_head else 3)
         hc = build_hyper_connection(weight, randn(num_gates), scale, self.dtype, eps=1e-6, sinkhorn_iters=3)
         norm = RMSNorm(1 + randn(self.hidden_size) / 4, eps=1e-6)
-        previous_terms = randn(num_tokens, 3, 2 ** all_gates.bit_length())
-        previous_terms[:, :, -1] = residual_size
-        previous_hc = hc._replace(base=randn(all_gates), scale=randn(3))
-        gates = Projections(previous_terms, previous_hc, norm.eps)
+        gates = randn(num_tokens, all_gates).sigmoid()
 
         # Real activations have a few channels that are far larger than the rest.
         channel_scales = (randn(self.hidden_size) * 1.5).exp()
@@ -75,11 +72,7 @@ def select_tokens(args, tokens):
     elif output is not None:
         output = output[tokens]
 
-    if isinstance(gates, Projections):
-        gates = gates._replace(terms=gates.terms[tokens])
-    elif gates is not None:
-        gates = gates[tokens]
-    return residual[tokens], output, gates, *options
+    return residual[tokens], output, None if gates is None else gates[tokens], *options
 
 
 def launcher_of(operation):
@@ -88,8 +81,8 @@ def launcher_of(operation):
 
 def run_kernels(args):
     """Returns everything that the kernels compute between two sublayers, by name, with one row for each token."""
-    residual, x, projections = launcher_of(hc_pre)(*args)
-    results = {"residual": residual, "x": x.values, "gates": launcher_of(hc_gates)(projections)}
+    residual, x, gates = launcher_of(hc_pre)(*args)
+    results = {"residual": residual, "x": x.values, "gates": gates}
     if x.fp8 is not None:
         results |= {"fp8 values": x.fp8.values.view(torch.uint8), "fp8 scales": x.fp8.scales.T}
     return results

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from rorqual.device.target import Target, current_target, use_target
-from rorqual.ops.mhc import hc_gates, hc_post
+from rorqual.ops.mhc import hc_post
 from rorqual.ops.moe import moe_combine
 from tests.support.mhc import Boundary, launcher_of, run_kernels, select_tokens
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 # These lie on both sides of each of the launchers' thresholds.
-BATCH_SIZES = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 512, 513)
+BATCH_SIZES = (1, 2, 4, 5, 16, 17, 64, 65, 512, 513)
 NUM_TOKENS = 2100
 
 RELEASED_BOUNDARIES = [
@@ -67,11 +67,9 @@ def test_a_token_has_the_same_bits_in_small_batches(boundary):
 def test_adding_the_output_separately_changes_no_bit(num_tokens):
     """A model does that before Engram and for a drafter, and several ranks add their experts up beforehand."""
     args = Boundary(256, top_k=3).build_args(num_tokens)
-    residual, output, projections, *options = args
+    residual, output, gates, *options = args
     all_results = run_kernels(args)
 
-    gates = launcher_of(hc_gates)(projections)
-    assert_same_rows((residual, output, gates, *options), all_results, slice(None))
     for separate_output in (output, launcher_of(moe_combine)(*output)):
         new_residual = launcher_of(hc_post)(residual, separate_output, gates)
         assert_same_rows((new_residual, None, gates, *options), all_results, slice(None))

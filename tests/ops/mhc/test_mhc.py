@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from rorqual.ops.mhc import hc_gates, hc_pre
-from tests.support.checks.common import check_outputs
+from rorqual.ops.mhc import hc_pre
 from tests.support.checks.residual import check_hc_pre
 from tests.support.mhc import Boundary, launcher_of
 
@@ -23,6 +22,4 @@ BOUNDARIES = [
 @pytest.mark.parametrize("num_tokens", [2, pytest.param(600, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("boundary", BOUNDARIES, ids=str)
 def test_the_kernels_match_the_references(boundary, num_tokens):
-    args = boundary.build_args(num_tokens)
-    _, _, projections = check_hc_pre(launcher_of(hc_pre), hc_pre.__wrapped__, *args)
-    check_outputs(launcher_of(hc_gates), hc_gates.__wrapped__, projections)
+    check_hc_pre(launcher_of(hc_pre), hc_pre.__wrapped__, *boundary.build_args(num_tokens))

@@ -4,43 +4,18 @@ import torch
 from torch.nn.functional import pad
 
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.mhc import Projections
-from tests.support.checks.common import check_outputs, matmul_in_float64
+from rorqual.ops.mhc import hc_post
 from tests.support.tolerances import assert_rows_close
-
-
-def assert_projections_close(projections, residual):
-    num_gates = len(projections.hc.base)
-    flat_residual = residual.flatten(1)
-    weight = projections.hc.projection.values.double().unflatten(0, (-1, num_gates)).sum(0)
-    totals = projections.terms.sum(1)
-    assert_rows_close(totals[:, :num_gates], matmul_in_float64(flat_residual, weight).float())
-    assert_rows_close(totals[:, -1:], flat_residual.double().square().sum(1, keepdim=True).float())
-
-
-def with_padded_columns(projections):
-    """Pads the reference's projections to the power of two that kernels expect, with the squares still last."""
-    terms = projections.terms
-    num_columns = terms.shape[2]
-    padded = pad(terms, (0, 2 ** (num_columns - 1).bit_length() - num_columns), mode="replicate")
-    return projections._replace(terms=padded)
-
-
-def check_hc_gates(launcher, reference, projections):
-    return check_outputs(launcher, reference, with_padded_columns(projections))
 
 
 def check_hc_pre(launcher, reference, residual, output, gates, hc, norm, reads_with_own_gates, fp8_group_size):
     """Checks each result against the kernel's own earlier ones, so that no flipped rounding carries over."""
     options = (hc, norm, reads_with_own_gates, fp8_group_size)
-    if isinstance(gates, Projections):
-        gates = with_padded_columns(gates)
-    new_residual, x, projections = launcher(residual, output, gates, *options)
-    expected_residual, _, _ = reference(residual, output, gates, *options)
-    assert_rows_close(new_residual, expected_residual)
-    assert_projections_close(projections, new_residual)
+    new_residual, x, new_gates = launcher(residual, output, gates, *options)
+    assert_rows_close(new_residual, residual if output is None else hc_post.__wrapped__(residual, output, gates))
 
-    _, expected_x, _ = reference(new_residual, None, gates, *options)
+    _, expected_x, expected_gates = reference(new_residual, None, gates, *options)
+    assert_rows_close(new_gates, expected_gates)
     assert_rows_close(x.values, expected_x.values)
     assert (x.fp8 is None) == (expected_x.fp8 is None)
     if x.fp8 is not None:
@@ -49,7 +24,7 @@ def check_hc_pre(launcher, reference, residual, output, gates, hc, norm, reads_w
         expected_fp8 = Fp8Activations.quantize(pad(x.values, (0, -hidden_size % group_size)), group_size)
         assert torch.equal(x.fp8.float(), expected_fp8.float()[:, :hidden_size])
         assert torch.equal(x.fp8.scales, expected_fp8.scales.expand_as(x.fp8.scales))
-    return new_residual, x, projections
+    return new_residual, x, new_gates
 
 
 def check_hc_mean(launcher, reference, residual, out):
@@ -70,12 +45,10 @@ CHECKS = {
     "rope_tables": check_rope_tables,
     "hc_mean": check_hc_mean,
     "hc_pre": check_hc_pre,
-    "hc_gates": check_hc_gates,
 }
 STATELESS_OPERATIONS = {
     "engram_gate",
     "hc_collapse",
-    "hc_gates",
     "hc_mean",
     "hc_post",
     "hc_pre",

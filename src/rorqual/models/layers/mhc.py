@@ -10,10 +10,8 @@ from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.mhc import (
     ExpertOutputs,
     HyperConnection,
-    Projections,
     build_hyper_connection,
     hc_collapse,
-    hc_gates,
     hc_mean,
     hc_post,
     hc_pre,
@@ -49,9 +47,7 @@ class Residual:
         """
         self._copies = copies
         self._reads_with_own_gates = initial_gates is None
-        self._gates: Tensor | Projections | None = None  # These belong to the sublayer that read last.
-        if initial_gates is not None:
-            self._gates = initial_gates.expand(len(copies), -1)
+        self._gates = None if initial_gates is None else initial_gates.expand(len(copies), -1)
         self._deferred_output: Tensor | ExpertOutputs | None = None
 
     def read(self, hc: HyperConnection, norm: RMSNorm, fp8_group_size: int = 0) -> LinearInput:
@@ -68,8 +64,6 @@ class Residual:
 
     def get_gates(self) -> Tensor:
         """Returns the [num_tokens, num_hc_gates] float32 gates of the sublayer that read last."""
-        if isinstance(self._gates, Projections):
-            self._gates = hc_gates(self._gates)
         assert self._gates is not None
         return self._gates
 

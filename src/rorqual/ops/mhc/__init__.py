@@ -3,10 +3,8 @@
 from rorqual.ops.mhc.reference import (
     ExpertOutputs,
     HyperConnection,
-    Projections,
     build_hyper_connection,
     hc_collapse,
-    hc_gates,
     hc_mean,
     hc_post,
     hc_pre,
@@ -15,10 +13,8 @@ from rorqual.ops.mhc.reference import (
 __all__ = [
     "ExpertOutputs",
     "HyperConnection",
-    "Projections",
     "build_hyper_connection",
     "hc_collapse",
-    "hc_gates",
     "hc_mean",
     "hc_post",
     "hc_pre",

@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.common.arithmetic import round_to_dtype
-from rorqual.ops.common.launch import cached_constexpr, next_power_of_2
-from rorqual.ops.mhc.reference import ExpertOutputs, Projections
+from rorqual.ops.common.launch import cached_constexpr
+from rorqual.ops.mhc.reference import ExpertOutputs
 
 
 class ResidualArgs(NamedTuple):
@@ -36,23 +35,6 @@ class OutputArgs(NamedTuple):
     topk_indices_ptr: tl.tensor  # [num_tokens, top_k] int32
     has_dense: tl.constexpr
     top_k: tl.constexpr  # It is 0 if there are no routed experts to add.
-
-
-class ProjectionArgs(NamedTuple):
-    """`Projections` as a kernel argument."""
-
-    terms_ptr: tl.tensor  # [num_tokens, num_terms, num_columns] float32
-    base_ptr: tl.tensor  # [num_gates] float32
-    scale_ptr: tl.tensor  # [1 or 3] float32
-    hc_eps: float
-    norm_eps: float
-    num_terms: tl.constexpr
-    block_terms: tl.constexpr  # This is `num_terms` rounded up to a power of two.
-    num_columns: tl.constexpr
-    num_gates: tl.constexpr
-    hc_mult: tl.constexpr
-    residual_size: tl.constexpr
-    sinkhorn_iters: tl.constexpr
 
 
 def build_residual_args(residual: Tensor) -> ResidualArgs:
@@ -84,25 +66,6 @@ def build_output_args(output: Tensor | ExpertOutputs) -> OutputArgs:
     )
 
 
-def build_projection_args(projections: Projections) -> ProjectionArgs:
-    terms, hc, norm_eps = projections
-    _, num_terms, num_columns = terms.shape
-    return ProjectionArgs(
-        terms_ptr=terms,
-        base_ptr=hc.base,
-        scale_ptr=hc.scale,
-        hc_eps=hc.eps,
-        norm_eps=norm_eps,
-        num_terms=cached_constexpr(num_terms),
-        block_terms=cached_constexpr(next_power_of_2(num_terms)),
-        num_columns=cached_constexpr(num_columns),
-        num_gates=cached_constexpr(hc.base.shape[0]),
-        hc_mult=cached_constexpr(hc.hc_mult),
-        residual_size=cached_constexpr(hc.projection.values.shape[1]),
-        sinkhorn_iters=cached_constexpr(hc.sinkhorn_iters),
-    )
-
-
 @triton.jit
 def unbind(x: tl.tensor) -> tl.tuple:
     """Splits [num_rows, width] into a tuple of its [num_rows] columns. In Gluon, each thread must hold whole rows."""
@@ -118,8 +81,8 @@ def unbind(x: tl.tensor) -> tl.tuple:
 def sum_pairwise(x: tl.tensor) -> tl.tensor:
     """Sums the rows of a [num_rows, width] float32 tensor as a balanced tree, with neighbors added first.
 
-    A sum of two values has only one order, so the result is the same in every layout. Padding a row with zeros does not
-    change it either, and neither does summing aligned parts of the row first.
+    A sum of two values has only one order, so the result is the same in every layout. It is also the same if
+    aligned parts of a row are summed first.
     """
     NUM_ROWS: tl.constexpr = x.shape[0]
     MAX_LEVELS: tl.constexpr = 16
@@ -150,17 +113,14 @@ def store_copies(
 
 
 @triton.jit
-def sum_experts(routed: tl.tuple, experts: tl.tuple, dense: tl.tensor | None) -> tl.tensor:
-    """Returns a sublayer's output as float32. Routed experts are added in order, then the shared one, and rounded."""
-    if len(routed) == 0:
-        total = dense.to(tl.float32)
-    else:
-        total = 0.0
-        for k in tl.static_range(len(routed)):
-            total = tl.where(experts[k] >= 0, total + routed[k].to(tl.float32), total)
-        if dense is not None:
-            total += dense.to(tl.float32)
-        total = round_to_dtype(total, routed[0].dtype)
+def sum_output(parts: tl.tuple, experts: tl.tuple) -> tl.tensor:
+    """Adds the parts of a sublayer's output in float32, in order. The first ones belong to the routed `experts`."""
+    total = 0.0
+    for k in tl.static_range(len(experts)):
+        total = tl.where(experts[k] >= 0, total + parts[k].to(tl.float32), total)
+    if len(parts) > len(experts):
+        dense = parts[len(experts)].to(tl.float32)
+        total = total + dense if len(experts) else dense
     return total
 
 
@@ -168,16 +128,18 @@ def sum_experts(routed: tl.tuple, experts: tl.tuple, dense: tl.tensor | None) ->
 def load_output(
     output: OutputArgs, tokens: tl.tensor, channels: tl.tensor, mask: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
-    """Loads a sublayer's output as float32, with zeros outside the mask."""
-    routed: tl.tuple = ()
+    """Loads a sublayer's output, with zeros outside the mask. The sum of experts is rounded to the model's dtype."""
+    routed_ptrs = output.routed_ptr + tokens * (output.top_k * width) + channels
+    expert_ptrs = output.topk_indices_ptr + tokens * output.top_k
+    parts: tl.tuple = ()
     experts: tl.tuple = ()
     for k in tl.static_range(output.top_k):
         # A row is loaded even if it is left out, so that this load does not wait for that of the expert's index.
-        rows = tokens * output.top_k + k
-        routed += (tl.load(output.routed_ptr + rows * width + channels, mask=mask, other=0.0),)
-        experts += (tl.load(output.topk_indices_ptr + rows),)
-    dense = tl.load(output.dense_ptr + tokens * width + channels, mask=mask, other=0.0) if output.has_dense else None
-    return sum_experts(routed, experts, dense)
+        parts += (tl.load(routed_ptrs + k * width, mask=mask, other=0.0),)
+        experts += (tl.load(expert_ptrs + k),)
+    if output.has_dense:
+        parts += (tl.load(output.dense_ptr + tokens * width + channels, mask=mask, other=0.0),)
+    return sum_output(parts, experts).to(parts[0].dtype) if output.top_k else parts[0]
 
 
 @triton.jit
@@ -190,25 +152,16 @@ def load_gates(first_ptrs: tl.tensor, num_gates: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def mix_copies(copies: tl.tuple, gates: tl.tuple) -> tl.tuple:
-    """Mixes the copies by the comb gates, which gives the float32 part of the next residual that needs no output."""
+def add_output(copies: tl.tuple, output: tl.tensor, gates: tl.tuple) -> tl.tuple:
+    """Returns the copies of the next residual, in the dtype of `copies`."""
     HC_MULT: tl.constexpr = len(copies)
-    mixed: tl.tuple = ()
+    new_copies: tl.tuple = ()
     for i in tl.static_range(HC_MULT):
         total = gates[2 * HC_MULT + i] * copies[0].to(tl.float32)
         for source in tl.static_range(1, HC_MULT):
             total = tl.fma(gates[(2 + source) * HC_MULT + i], copies[source].to(tl.float32), total)
-        mixed += (total,)
-    return mixed
-
-
-@triton.jit
-def add_output(mixed: tl.tuple, output: tl.tensor, gates: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
-    """Adds a float32 output to the result of `mix_copies` by the post gates, which gives the next residual."""
-    copies: tl.tuple = ()
-    for i in tl.static_range(len(mixed)):
-        copies += (tl.fma(gates[len(mixed) + i], output, mixed[i]).to(dtype),)
-    return copies
+        new_copies += (tl.fma(gates[HC_MULT + i], output.to(tl.float32), total).to(copies[0].dtype),)
+    return new_copies
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from torch import Tensor
 from rorqual.ops.common.dispatch import operation
 from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.linear import LinearWeight
-from rorqual.ops.norm import RMSNorm, apply_rms_norm
+from rorqual.ops.norm import RMSNorm, apply_rms_norm, inverse_rms
 from rorqual.sizes import cdiv
 
 FP8_GROUP_SIZE = 128  # The kernels store one FP8 scale for this many channels.
@@ -50,24 +50,6 @@ class ExpertOutputs(NamedTuple):
     routed: Tensor  # [num_tokens * top_k, hidden_size]
     shared: Tensor | None  # [num_tokens, hidden_size]
     topk_indices: Tensor  # [num_tokens, top_k] int32. Where it is -1, the row of `routed` is arbitrary and is left out.
-
-
-class Projections(NamedTuple):
-    """A sublayer's gates before `hc_gates` has computed them. A kernel that needs them can do that while it waits."""
-
-    # [num_tokens, num_terms, more than num_gates] float32. Summed over the terms, the first columns hold the product of
-    # the unnormalized residual with each gate's weights, and the last column holds the residual's sum of squares.
-    terms: Tensor
-    hc: HyperConnection
-    norm_eps: float
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.terms.is_cpu
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.terms.shape
 
 
 def build_hyper_connection(
@@ -101,19 +83,18 @@ def build_hyper_connection(
 def hc_pre(
     residual: Tensor,
     output: Tensor | ExpertOutputs | None,
-    gates: Tensor | Projections | None,
+    gates: Tensor | None,
     hc: HyperConnection,
     norm: RMSNorm,
     reads_with_own_gates: bool,
     fp8_group_size: int,
-) -> tuple[Tensor, LinearInput, Projections]:
+) -> tuple[Tensor, LinearInput, Tensor]:
     """Does everything between two sublayers: adds the output of one to the residual, and computes the next one's input.
 
     Args:
         residual: The residual that the previous sublayer read.
         output: That sublayer's [num_tokens, hidden_size] output, or None if the residual already includes it.
-        gates: That sublayer's gates, whose rows may be strided. They may be None if they are not used. `Projections`
-            must come from the same call as `residual`, because kernels may read both before they wait.
+        gates: That sublayer's gates, whose rows may be strided. They may be None if they are not used.
         hc: The next sublayer's hyper-connection.
         norm: Its input norm.
         reads_with_own_gates: Whether the pre gates come from `hc`, as in V4, or from `gates`, as in V4.1.
@@ -121,20 +102,18 @@ def hc_pre(
             scale, which is repeated for each group of 128 channels.
 
     Returns:
-        The new residual, and the next sublayer's [num_tokens, hidden_size] input and gates.
+        The new residual, the next sublayer's [num_tokens, hidden_size] input, and its gates.
     """
-    if isinstance(gates, Projections):
-        gates = _compute_gates(gates)
     if output is not None:
         assert gates is not None
         residual = _add_output(residual, output, gates)
 
-    projections = Projections(_project(residual, hc), hc, norm.eps)
-    pre_gates = _compute_pre_gates(_compute_logits(projections), hc) if reads_with_own_gates else gates
+    new_gates = _compute_gates(residual, hc, norm.eps)
+    pre_gates = new_gates if reads_with_own_gates else gates
     assert pre_gates is not None
     x = _collapse(residual, pre_gates, norm)
     fp8 = _quantize(x, fp8_group_size) if fp8_group_size else None
-    return residual, LinearInput(x, fp8), projections
+    return residual, LinearInput(x, fp8), new_gates
 
 
 @operation
@@ -158,17 +137,13 @@ def hc_mean(residual: Tensor, out: Tensor) -> Tensor:
     return out.copy_(residual.mean(1))
 
 
-@operation
-def hc_gates(projections: Projections) -> Tensor:
-    """Computes all [num_tokens, num_gates] float32 gates."""
-    return _compute_gates(projections)
-
-
-def _compute_gates(projections: Projections) -> Tensor:
-    hc = projections.hc
+def _compute_gates(residual: Tensor, hc: HyperConnection, norm_eps: float) -> Tensor:
     hc_mult = hc.hc_mult
-    logits = _compute_logits(projections)
-    pre = _compute_pre_gates(logits, hc)
+    flat_residual = residual.flatten(1).float()
+    products_by_piece = hc.projection.matmul(flat_residual).view(len(residual), -1, len(hc.base))
+    logits = products_by_piece.sum(1) * inverse_rms(flat_residual, norm_eps)
+
+    pre = torch.sigmoid(logits[:, :hc_mult] * hc.scale[0] + hc.base[:hc_mult]) + hc.eps
     if len(hc.base) == hc_mult:
         return pre
 
@@ -199,13 +174,6 @@ def _sum_experts(outputs: ExpertOutputs) -> Tensor:
     return total.to(outputs.routed.dtype)
 
 
-def _project(residual: Tensor, hc: HyperConnection) -> Tensor:
-    flat_residual = residual.flatten(1).float()
-    products = hc.projection.matmul(flat_residual).view(len(residual), -1, len(hc.base)).sum(1)
-    squares = flat_residual.square().sum(1, keepdim=True)
-    return torch.cat((products, squares), 1)[:, None]
-
-
 def _collapse(residual: Tensor, gates: Tensor, norm: RMSNorm) -> Tensor:
     pre = gates[:, : residual.shape[1], None]
     collapsed = (pre * residual).sum(1).to(residual.dtype)
@@ -218,19 +186,6 @@ def _quantize(x: Tensor, group_size: int) -> Fp8Activations:
     hidden_size = x.shape[1]
     x_fp8 = Fp8Activations.quantize(x, hidden_size)
     return replace(x_fp8, scales=x_fp8.scales.repeat(cdiv(hidden_size, FP8_GROUP_SIZE), 1), group_size=FP8_GROUP_SIZE)
-
-
-def _compute_logits(projections: Projections) -> Tensor:
-    """Returns the projections of the RMS-normalized residual, as [num_tokens, num_gates] float32."""
-    terms, hc, norm_eps = projections
-    residual_size = hc.projection.values.shape[1]
-    totals = terms.sum(1)
-    inv_rms = torch.rsqrt(totals[:, -1:] / residual_size + norm_eps)
-    return totals[:, : len(hc.base)] * inv_rms
-
-
-def _compute_pre_gates(logits: Tensor, hc: HyperConnection) -> Tensor:
-    return torch.sigmoid(logits[:, : hc.hc_mult] * hc.scale[0] + hc.base[: hc.hc_mult]) + hc.eps
 
 
 def _sinkhorn(logits: Tensor, num_iters: int, eps: float) -> Tensor:
