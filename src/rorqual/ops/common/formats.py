@@ -64,9 +64,9 @@ def dequantize_fp8(values: Tensor, exponents: Tensor) -> Tensor:
 class Fp8Activations:
     """Activations that are quantized for a matmul with FP8 or FP4 weights.
 
-    The kernels always use groups of 128, whatever size is asked for. Scales are powers of two, so a value rounds as it
-    would in a smaller group, unless it is under 2^-14 of the group's largest. The tensor cores' sums do not resolve
-    such values anyway.
+    Kernels use groups of 128 for FP8 weights, whatever size is asked for, and one group for each row for FP4 weights.
+    Scales are powers of two, so a value rounds as it would in a smaller group, unless it is under 2^-14 of the group's
+    largest. The tensor cores' sums do not resolve such values anyway.
 
     `is_cpu`, `shape`, `dtype` and `float` mirror `Tensor`, so that operations can take either type.
     """

@@ -23,8 +23,10 @@ _PLAIN_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 class Tiling:
     """How the kernel divides its work. None of this affects the order of a sum."""
 
-    tile_sizes: tuple[int, ...]  # A tile of assignments is padded to one of these ascending sizes.
-    num_consumers: int
+    # A tile of assignments is padded to one of these ascending sizes. They are multiples of the first, and the last
+    # has at most two subtiles.
+    tile_sizes: tuple[int, ...]
+    num_consumers: int  # The kernel has code for 2, 3 and 4.
     blocks_per_consumer: int  # Each block is BLOCK_ROWS rows of weights.
     k_steps_per_stage: int
     num_stages: int
