@@ -22,6 +22,17 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 INITIAL_MAX_LOGIT = tl.constexpr(-1e30)
 
 
+class TokenArrays(NamedTuple):
+    """Pointers to the fields of `Batch` that determine a token's keys. All are [num_tokens] int32."""
+
+    unsharded_indices_ptr: tl.tensor
+    seq_indices_ptr: tl.tensor
+    positions_ptr: tl.tensor
+    tokens_before_ptr: tl.tensor
+    tokens_after_ptr: tl.tensor
+    window_start_ptr: tl.tensor
+
+
 class KeySources(NamedTuple):
     """Everything that a kernel needs to find the keys of any token, bundled as one kernel argument."""
 
@@ -30,13 +41,7 @@ class KeySources(NamedTuple):
     topk_indices_ptr: tl.tensor  # [num_tokens, top_k] int32. It is a placeholder if `top_k` is 0.
     window_region: RegionView
     entry_region: RegionView  # It is a placeholder if `compress_ratio` is 0.
-    # These point to the fields of `Batch`, and are all [num_tokens] int32.
-    unsharded_indices_ptr: tl.tensor
-    seq_indices_ptr: tl.tensor
-    positions_ptr: tl.tensor
-    tokens_before_ptr: tl.tensor
-    tokens_after_ptr: tl.tensor
-    window_start_ptr: tl.tensor
+    tokens: TokenArrays
     is_causal: tl.constexpr
     sliding_window: tl.constexpr
     compress_ratio: tl.constexpr
@@ -67,12 +72,14 @@ def build_key_sources(
         topk_indices_ptr=batch.seq_indices if topk_indices is None else topk_indices,
         window_region=build_region_view(layer.window_region, batch),
         entry_region=build_region_view(layer.entry_region or layer.window_region, batch),
-        unsharded_indices_ptr=batch.unsharded_indices,
-        seq_indices_ptr=batch.seq_indices,
-        positions_ptr=batch.positions,
-        tokens_before_ptr=batch.tokens_before,
-        tokens_after_ptr=batch.tokens_after,
-        window_start_ptr=batch.window_start,
+        tokens=TokenArrays(
+            unsharded_indices_ptr=batch.unsharded_indices,
+            seq_indices_ptr=batch.seq_indices,
+            positions_ptr=batch.positions,
+            tokens_before_ptr=batch.tokens_before,
+            tokens_after_ptr=batch.tokens_after,
+            window_start_ptr=batch.window_start,
+        ),
         is_causal=cached_constexpr(layer.is_causal),
         sliding_window=cached_constexpr(layer.sliding_window),
         compress_ratio=cached_constexpr(layer.compress_ratio),
@@ -81,25 +88,36 @@ def build_key_sources(
 
 
 @triton.jit
-def find_key_span(sources: KeySources, token: tl.tensor, BLOCK_N: tl.constexpr) -> KeySpan:
-    """Counts a token's keys and their blocks. A padding token has no keys."""
-    newest_position = tl.load(sources.positions_ptr + token)
-    seq_idx = tl.load(sources.seq_indices_ptr + token)
-    newest_record_idx = tl.load(sources.unsharded_indices_ptr + token)
-    num_older_in_chunk = tl.load(sources.tokens_before_ptr + token)
-    window_start = tl.load(sources.window_start_ptr + token)
-    if not sources.is_causal:
+def count_keys(
+    tokens: TokenArrays,
+    token: tl.tensor,
+    is_causal: int,
+    sliding_window: int,
+    compress_ratio: int,
+    top_k: int,
+    BLOCK_N: tl.constexpr,
+) -> KeySpan:
+    """Counts a token's keys and their blocks. A padding token has no keys.
+
+    The four settings are those of `KeySources`, and may be constexprs or runtime values.
+    """
+    newest_position = tl.load(tokens.positions_ptr + token)
+    seq_idx = tl.load(tokens.seq_indices_ptr + token)
+    newest_record_idx = tl.load(tokens.unsharded_indices_ptr + token)
+    num_older_in_chunk = tl.load(tokens.tokens_before_ptr + token)
+    window_start = tl.load(tokens.window_start_ptr + token)
+    if is_causal == 0:
         # The token attends to the keys of its chunk's last token.
-        num_later_tokens = tl.where(newest_position >= 0, tl.load(sources.tokens_after_ptr + token), 0)
+        num_later_tokens = tl.where(newest_position >= 0, tl.load(tokens.tokens_after_ptr + token), 0)
         newest_record_idx += num_later_tokens
         newest_position += num_later_tokens
         num_older_in_chunk += num_later_tokens
 
-    num_window_keys = tl.minimum(tl.maximum(newest_position + 1 - window_start, 0), sources.sliding_window)
+    num_window_keys = tl.minimum(tl.maximum(newest_position + 1 - window_start, 0), sliding_window)
     # The zero is a tensor, like the span's other fields.
-    num_entries = (newest_position + 1) // sources.compress_ratio if sources.compress_ratio else newest_position * 0
-    if sources.top_k:
-        num_entries = tl.minimum(num_entries, sources.top_k)
+    num_entries = (newest_position + 1) // compress_ratio if compress_ratio > 0 else newest_position * 0
+    if top_k > 0:
+        num_entries = tl.minimum(num_entries, top_k)
 
     num_window_blocks = (num_window_keys + BLOCK_N - 1) // BLOCK_N
     return KeySpan(
@@ -113,6 +131,15 @@ def find_key_span(sources: KeySources, token: tl.tensor, BLOCK_N: tl.constexpr) 
         num_window_blocks=num_window_blocks,
         num_blocks=num_window_blocks + (num_entries + BLOCK_N - 1) // BLOCK_N,
     )
+
+
+@triton.jit
+def find_key_span(sources: KeySources, token: tl.tensor, BLOCK_N: tl.constexpr) -> KeySpan:
+    """Calls `count_keys` with the layer's settings."""
+    span: KeySpan = count_keys(
+        sources.tokens, token, sources.is_causal, sources.sliding_window, sources.compress_ratio, sources.top_k, BLOCK_N
+    )
+    return span
 
 
 @triton.jit

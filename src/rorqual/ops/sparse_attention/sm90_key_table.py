@@ -132,14 +132,14 @@ def _place_chunk(sources: KeySources, token: gl.tensor, rows_per_token: gl.tenso
 
     Returns the span of the chunk's last token, its base row or -1, and the block that the token must fill or -1.
     """
-    num_later_tokens = gl.load(sources.tokens_after_ptr + token)
+    num_later_tokens = gl.load(sources.tokens.tokens_after_ptr + token)
     span = find_key_span(sources, token + num_later_tokens, BLOCK_N)
     num_window_rows = _count_window_rows(sources, span)
     num_entries = _count_entry_rows(sources, span)
     num_blocks = gl.cdiv(num_window_rows, BLOCK_N) + gl.cdiv(num_entries, BLOCK_N)
 
     # The tokens before the window's start are padding. So is the last token if the count is not positive.
-    window_start = gl.load(sources.window_start_ptr + span.token)
+    window_start = gl.load(sources.tokens.window_start_ptr + span.token)
     num_tokens = gl.minimum(span.num_older_in_chunk + 1, span.newest_position + 1 - window_start)
     fits = (
         (num_tokens > 0) & (num_window_rows + num_entries <= rows_per_token * num_tokens) & (num_blocks <= num_tokens)
@@ -172,7 +172,7 @@ def fill_key_table(sources: KeySources, layer: SparseAttentionParams, batch: Bat
     num_tokens = batch.positions.shape[0]
     if batch.descriptor.is_decode or not layer.is_causal or next_power_of_2(num_tokens) < _MIN_TOKENS:
         return None
-    # The warm-up rounds sizes up in the same way, so it compiles the kernels for every size that may use a table.
+    # The warm-up rounds sizes up in the same way, so it compiles the kernel for every size that may use a table.
     num_workspace_rows = batch.workspace.nbytes // ROW_BYTES.value
     if num_workspace_rows < 2 * next_power_of_2(num_tokens):
         return None

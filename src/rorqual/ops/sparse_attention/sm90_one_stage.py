@@ -29,12 +29,7 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from rorqual.batch.batch import Batch
 from rorqual.device.target import current_target
@@ -43,15 +38,9 @@ from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.gluon_compat import tma_async_store
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs
-from rorqual.ops.sparse_attention.key_spans import (
-    KeySources,
-    find_key_span,
-)
+from rorqual.ops.sparse_attention.key_spans import KeySources, find_key_span
 from rorqual.ops.sparse_attention.reference import SparseAttentionParams
-from rorqual.ops.sparse_attention.sm90_key_table import (
-    KeyTable,
-    fill_key_table,
-)
+from rorqual.ops.sparse_attention.sm90_key_table import KeyTable, fill_key_table
 from rorqual.ops.sparse_attention.sm90_layouts import (
     BLOCK_H,
     BLOCK_N,
@@ -66,22 +55,22 @@ from rorqual.ops.sparse_attention.sm90_layouts import (
 )
 from rorqual.ops.sparse_attention.sm90_output import HeadArgs, finish_slice
 from rorqual.ops.sparse_attention.sm90_prefetch import prefetch_entries
-from rorqual.ops.sparse_attention.sm90_softmax import (
-    add_block,
-    compute_normalizer,
-    start_softmax,
-)
+from rorqual.ops.sparse_attention.sm90_softmax import add_block, compute_normalizer, start_softmax
 from rorqual.ops.sparse_attention.sm90_softmax_warpgroups import Buffers, Program, get_token_and_head, softmax_warpgroup
 from rorqual.sizes import cdiv
 
 _ACC_LAYOUT = gl.constexpr(result_layout(SLICE_DIM.value, 4))
 _ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], order=[0]))
+_WARPGROUP_THREADS = gl.constexpr(128)
+_MAX_PREFETCHED_ENTRIES = gl.constexpr(512)  # With this many for each SM, L2 is about full.
 _SWIZZLE_BYTES = 128
 # The layouts of [1, BLOCK_H, num_channels] in shared memory, by the bytes of an element.
 _TMA_LAYOUTS = {size: gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=8 * size, rank=3) for size in (1, 2)}
 
 
 class _Output(NamedTuple):
+    """Where the output goes."""
+
     args: ActivationArgs
     desc: tma.tensor_descriptor  # The TMA descriptor of its values.
 
@@ -107,6 +96,8 @@ def _store_slice(
     TMA does the stores, because ordinary ones would hold up the next item's loads of keys.
     """
     token, first_head = get_token_and_head(program, item)
+    if cos_sin is not None:
+        cos_sin = gl.convert_layout(cos_sin, gl.SliceLayout(0, LOGITS_LAYOUT))
     pieces = finish_slice(values, cos_sin, program.args, out.args, token, first_head, SLICE)
     PIECE_DIM: gl.constexpr = SLICE_DIM // len(pieces)
     staging = program.buffers.output.index(SLICE % 2)
@@ -124,7 +115,8 @@ def _prefetch_first_item(program: Program, WARPGROUP: gl.constexpr) -> None:
     """Prefetches the entries of the program's first item, which in a decode is usually its only one."""
     token, _ = get_token_and_head(program, gl.program_id(0))
     span = find_key_span(program.sources, token, BLOCK_N)
-    for first_entry in range(128 * WARPGROUP, gl.minimum(span.num_entries, 512), 256):
+    end_entry = gl.minimum(span.num_entries, _MAX_PREFETCHED_ENTRIES)
+    for first_entry in range(WARPGROUP * _WARPGROUP_THREADS, end_entry, 2 * _WARPGROUP_THREADS):
         prefetch_entries(program.sources, span, first_entry)
 
 
@@ -134,7 +126,7 @@ def _output_warpgroup(program: Program, out: _Output, LOW_SLICE: gl.constexpr) -
     HIGH_SLICE: gl.constexpr = LOW_SLICE + NUM_SLICES // 2
     per_head: gl.constexpr = gl.SliceLayout(1, _ACC_LAYOUT)
     buffers = program.buffers
-    if program.sources.compress_ratio:
+    if program.sources.compress_ratio and not program.has_key_table:
         _prefetch_first_item(program, LOW_SLICE)
     first_iteration = 0
     num_blocks = _count_blocks(program, gl.program_id(0))
@@ -176,18 +168,13 @@ def _output_warpgroup(program: Program, out: _Output, LOW_SLICE: gl.constexpr) -
         high = (acc_high * normalizer).to(gl.bfloat16)
         num_blocks = next_num_blocks
         _store_slice(program, out, item, low, None, LOW_SLICE)
-        if HIGH_SLICE == NUM_SLICES - 1:
-            _store_slice(
-                program, out, item, high, gl.convert_layout(cos_sin, gl.SliceLayout(0, LOGITS_LAYOUT)), HIGH_SLICE
-            )
-        else:
-            _store_slice(program, out, item, high, None, HIGH_SLICE)
+        _store_slice(program, out, item, high, cos_sin, HIGH_SLICE)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: _Output, key_table: KeyTable | None) -> None:
-    # The first warpgroup runs on the kernel's own four warps, and gets the registers that the others leave.
+def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: _Output, key_table: KeyTable) -> None:
+    """Starts the warpgroups. The first runs on the kernel's own four warps, and gets the remaining registers."""
     gl.warp_specialize(
         [
             (softmax_warpgroup, (program, q_ptr, key_table, 0)),
@@ -200,7 +187,7 @@ def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: _Output, key_table:
     )
 
 
-@gluon.jit(do_not_specialize=["num_items"])
+@gluon.jit(do_not_specialize=["has_key_table", "num_items"])
 def _sparse_attention_sm90_kernel(
     q_desc: tma.tensor_descriptor,  # The TMA descriptor of the queries.
     q_ptr: gl.tensor,  # [num_tokens, num_heads, HEAD_DIM] bfloat16
@@ -208,7 +195,8 @@ def _sparse_attention_sm90_kernel(
     args: HeadArgs,
     out: ActivationArgs,  # [num_tokens, num_heads * HEAD_DIM] bfloat16 or FP8
     out_desc: tma.tensor_descriptor,  # The TMA descriptor of its values.
-    key_table: KeyTable | None,
+    key_table: KeyTable,  # It holds placeholders unless `has_key_table` is 1.
+    has_key_table: int,
     num_items: int,
 ) -> None:
     """Programs take the work items round-robin. The grid has at most one program per SM."""
@@ -236,6 +224,7 @@ def _sparse_attention_sm90_kernel(
             sources=sources,
             args=args,
             num_items=num_items,
+            has_key_table=has_key_table == 1,
             buffers=buffers,
             items_per_token=(args.num_heads + BLOCK_H - 1) // BLOCK_H,
         ),
@@ -252,6 +241,7 @@ def launch_one_stage(
     num_tokens, num_heads, head_dim = q.shape
     out_values = out.values_ptr
     out_block = [1, BLOCK_H.value, _SWIZZLE_BYTES // out_values.itemsize]
+    out_strides = (num_heads * head_dim, head_dim, 1)
     num_items = num_tokens * cdiv(num_heads, BLOCK_H.value)
     key_table = fill_key_table(sources, layer, batch)
     launch(
@@ -262,10 +252,9 @@ def launch_one_stage(
         sources,
         args,
         out,
-        TensorDescriptor(
-            out_values, q.shape, (num_heads * head_dim, head_dim, 1), out_block, _TMA_LAYOUTS[out_values.itemsize]
-        ),
-        key_table,
+        TensorDescriptor(out_values, q.shape, out_strides, out_block, _TMA_LAYOUTS[out_values.itemsize]),
+        key_table or KeyTable(q, batch.positions),
+        int(key_table is not None),
         num_items,
         maxnreg=128,  # The program's 512 threads then take all of an SM's registers.
     )

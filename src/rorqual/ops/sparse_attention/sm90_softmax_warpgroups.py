@@ -81,6 +81,7 @@ class Program(NamedTuple):
     args: HeadArgs
     buffers: Buffers
     num_items: gl.tensor
+    has_key_table: gl.tensor
     # Triton 3.6 forgets the constexprs of nested tuples unless a constexpr follows them.
     items_per_token: gl.constexpr
 
@@ -277,7 +278,7 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
 def softmax_warpgroup(
     program: Program,
     q_ptr: gl.tensor,
-    key_table: KeyTable | None,
+    key_table: KeyTable,
     WARPGROUP: gl.constexpr,
 ) -> None:
     """Loads every second block of keys, and converts it into probabilities for the output warpgroups."""
@@ -298,14 +299,11 @@ def softmax_warpgroup(
         if WARPGROUP == 0:
             _prefetch_item(program, q_ptr, item_idx + gl.num_programs(0))
 
-        if key_table is None:
-            _score_cached_blocks(program, item, WARPGROUP)
+        base_row = gl.load(key_table.base_rows_ptr + item.span.newest_record_idx, mask=program.has_key_table, other=-1)
+        if base_row >= 0:
+            _score_table_blocks(program, item, key_table.rows_ptr, base_row, WARPGROUP)
         else:
-            base_row = gl.load(key_table.base_rows_ptr + item.span.newest_record_idx)
-            if base_row >= 0:
-                _score_table_blocks(program, item, key_table.rows_ptr, base_row, WARPGROUP)
-            else:
-                _score_cached_blocks(program, item, WARPGROUP)
+            _score_cached_blocks(program, item, WARPGROUP)
         if item.first_block >= item.span.num_blocks:
             # A warpgroup without blocks must still follow every phase of the queries' mbarriers.
             wait_full(program.buffers.q_ready, num_items_done)

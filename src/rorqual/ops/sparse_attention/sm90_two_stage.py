@@ -27,7 +27,7 @@ from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.gluon_compat import reinterpret, tma_async_load
 from rorqual.ops.common.launch import launch, next_power_of_2, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs
-from rorqual.ops.sparse_attention.key_spans import KeySources, find_key_span
+from rorqual.ops.sparse_attention.key_spans import KeySources, TokenArrays, count_keys
 from rorqual.ops.sparse_attention.sm90_block_probs import launch_first_stage
 from rorqual.ops.sparse_attention.sm90_layouts import (
     BLOCK_H,
@@ -53,7 +53,8 @@ _STATS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
 # More programs of the first stage for one token would mostly find no keys, and take SMs from the second stage.
 _MAX_SPLITS = 64
 _NUM_WARPS = gl.constexpr(8)
-_MIN_PROGRAM_HEADS = 16
+# A program of the second stage takes this many heads instead of BLOCK_H, as long as all programs run at once.
+_FEW_HEADS = 16
 _NUM_BUFFERS = gl.constexpr(8)  # The blocks that a program of the second stage has in flight.
 _HEADS_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [1], order=[0]))
 
@@ -196,13 +197,17 @@ def _output_warpgroups(
         _store_slice(result, None, args, out, first_head)
 
 
-@gluon.jit(do_not_specialize=["max_blocks"])
+@gluon.jit(do_not_specialize=["max_blocks", "is_causal", "sliding_window", "compress_ratio", "top_k"])
 def _attention_output_sm90_kernel(
     keys_desc: tma.tensor_descriptor,  # The three descriptors are for the results of the first stage.
     probs_desc: tma.tensor_descriptor,
     stats_desc: tma.tensor_descriptor,
     max_blocks: int,
-    key_sources: KeySources,
+    tokens: TokenArrays,
+    is_causal: int,  # These four settings are runtime values, so that all layers share one compiled kernel.
+    sliding_window: int,
+    compress_ratio: int,
+    top_k: int,
     args: HeadArgs,
     out: ActivationArgs,  # [num_tokens, num_heads * HEAD_DIM] bfloat16 or FP8
     PROGRAM_HEADS: gl.constexpr,
@@ -214,7 +219,7 @@ def _attention_output_sm90_kernel(
     NUM_HEAD_BLOCKS: gl.constexpr = (args.num_heads + BLOCK_H - 1) // BLOCK_H
     first_head = gl.program_id(1) * PROGRAM_HEADS
     token = gl.program_id(2)
-    num_blocks = find_key_span(key_sources, token, BLOCK_N).num_blocks
+    num_blocks = count_keys(tokens, token, is_causal, sliding_window, compress_ratio, top_k, BLOCK_N).num_blocks
     sources = _Sources(
         keys_desc=keys_desc,
         probs_desc=probs_desc,
@@ -269,9 +274,8 @@ def launch_two_stages(
     probs = scratch[probs_start:].view(q.dtype)
     stats = scratch[stats_start:]
 
-    # A program of the second stage takes as few heads as let all programs run at once.
-    num_slices = NUM_SLICES.value * next_power_of_2(num_tokens) * next_power_of_2(num_heads)
-    program_heads = next_power_of_2(cdiv(num_slices, num_sms), minimum=_MIN_PROGRAM_HEADS, maximum=BLOCK_H.value)
+    num_small_programs = next_power_of_2(num_tokens) * NUM_SLICES.value * cdiv(num_heads, _FEW_HEADS)
+    program_heads = _FEW_HEADS if num_small_programs <= num_sms else BLOCK_H.value
 
     def describe(base: Tensor, num_rows: int, width: int, block: list[int]) -> TensorDescriptor:
         layout = _STATS_LAYOUT if base is stats else OPERAND_LAYOUT.value
@@ -292,7 +296,11 @@ def launch_two_stages(
         probs_desc,
         stats_desc,
         max_blocks,
-        sources,
+        sources.tokens,
+        int(sources.is_causal.value),
+        sources.sliding_window.value,
+        sources.compress_ratio.value,
+        sources.top_k.value,
         args,
         out,
         PROGRAM_HEADS=program_heads,
