@@ -27,46 +27,35 @@ from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv
 
 # About how many nanoseconds an H200's SM takes for one k-step of a tile whose operands are in L2, by the tile's output
-# features and tokens. The outer key is the bytes of an activation and of a weight.
+# features and tokens. The outer key is the bytes of an activation and of a weight. Each entry is a variant to compile.
 _STEP_NS = {
     (1, 1): {
         (256, 128): 690,
         (128, 128): 415,
         (128, 64): 290,
-        (128, 32): 210,
         (64, 64): 195,
         (64, 32): 120,
-        (64, 16): 110,
         (64, 8): 100,
         (32, 32): 105,
-        (32, 16): 85,
-        (32, 8): 80,
         (32, 4): 75,
     },
     (2, 1): {
         (128, 128): 825,
         (128, 64): 500,
-        (64, 128): 545,
         (64, 64): 330,
         (64, 32): 220,
-        (64, 16): 215,
         (64, 8): 210,
         (64, 1): 205,
-        (32, 32): 155,
         (32, 16): 130,
-        (32, 8): 125,
     },
     (2, 2): {
         (256, 128): 1310,
         (128, 128): 680,
-        (128, 64): 500,
         (64, 64): 330,
         (64, 32): 260,
-        (64, 16): 210,
         (64, 8): 190,
         (32, 32): 160,
         (32, 16): 125,
-        (32, 8): 120,
     },
 }
 _TILE_NS = 300  # A tile takes about this much besides its k-steps.
@@ -79,7 +68,7 @@ _FEW_TOKENS_BLOCK_M = 4
 _MAX_FEW_TOKENS_BYTES = 28 << 20  # All its programs together read at most this much.
 _FEW_TOKENS_PROGRAM_BYTES = 64 << 10  # A program takes about this many bytes of weights.
 
-# Up to this many tokens, a program leaves half of its SM's shared memory, so that the next kernel can start beside it.
+# With a tile of up to this many tokens, a program leaves half of its SM's shared memory for the next kernel.
 _MAX_DECODE_TOKENS = 32
 _DECODE_SHARED_BYTES = 120 << 10
 _MAX_SHARED_BYTES = 192 << 10  # This leaves room for the scales, and for transposing the result.
@@ -134,7 +123,7 @@ def _choose_few_tokens_tile(problem: _Problem) -> tuple[int, int] | None:
     """Returns the features and the tokens of a tile of `sm90_few_tokens`, or None if that kernel does not suit."""
     if problem.x_itemsize != 2 or problem.num_groups > 1 or problem.w_block_size == 32:
         return None
-    block_m = min(problem.token_bucket, _FEW_TOKENS_BLOCK_M)
+    block_m = 1 if problem.token_bucket == 1 else _FEW_TOKENS_BLOCK_M
     row_bytes = problem.num_k_steps * 128 * problem.w_itemsize
     min_block_n = 16 if problem.w_block_size else 8
     block_n = next((size for size in (32, 16) if size * row_bytes <= _FEW_TOKENS_PROGRAM_BYTES), min_block_n)
@@ -188,7 +177,7 @@ def _choose_small_tiles(problem: _Problem) -> Tiles:
         # Many short rows are read fastest by several small programs on each SM.
         tiles = Tiles(block_n=64, block_m=8, stage_matmuls=1, num_stages=1, programs_per_sm=4)
 
-    shared_bytes = _DECODE_SHARED_BYTES if problem.token_bucket <= _MAX_DECODE_TOKENS else _MAX_SHARED_BYTES
+    shared_bytes = _DECODE_SHARED_BYTES if tiles.block_m <= _MAX_DECODE_TOKENS else _MAX_SHARED_BYTES
     matmul_bytes = 128 * tiles.fold * (tiles.block_n * problem.w_itemsize + tiles.block_m * problem.x_itemsize)
     num_matmuls = max(shared_bytes // tiles.programs_per_sm // matmul_bytes, 4)
     # A longer stage has fewer waits. Its terms must fit in registers, and at least two stages in shared memory.

@@ -13,15 +13,20 @@ _MAX_BAND_FEATURES = 2048
 PLAIN_SMEM_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-class MatmulShape(NamedTuple):
-    """The sizes of a stack of matrices, and the tiles that cover its product with a batch."""
+# A kernel takes these sizes without being specialized for them, so that all matrices share its few variants.
+UNSPECIALIZED_SIZES = ("num_tokens", "num_groups", "num_k_steps", "band_tiles")
 
-    num_groups: int
-    out_features: int
-    num_k_steps: int
-    band_tiles: int  # This many tiles side by side make a band. It divides a matrix's number of feature tiles.
-    block_n: gl.constexpr  # The output features of a tile.
-    block_m: gl.constexpr  # The tokens of a tile.
+
+class MatmulShape(NamedTuple):
+    """The sizes of a batch and of a stack of matrices, and the tiles that cover their product."""
+
+    num_tokens: gl.tensor
+    num_groups: gl.tensor
+    out_features: gl.tensor
+    num_k_steps: gl.tensor
+    num_m_tiles: gl.tensor  # The tiles across the tokens,
+    num_n_tiles: gl.tensor  # and across one matrix's output features.
+    band_tiles: gl.tensor  # This many tiles side by side make a band. It divides `num_n_tiles`.
 
 
 @cache
@@ -49,25 +54,38 @@ def allocate_blocks(desc: tma.tensor_descriptor, num_blocks: gl.constexpr) -> gl
 
 
 @gluon.jit
-def count_own_tiles(shape: MatmulShape, num_tokens: gl.tensor) -> gl.tensor:
+def _divide(dividend: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the quotient and the remainder of two numbers that are not negative, which takes fewer instructions."""
+    quotient = (dividend.to(gl.uint32) // divisor.to(gl.uint32)).to(gl.int32)
+    return quotient, dividend - quotient * divisor
+
+
+@gluon.jit
+def count_own_tiles(shape: MatmulShape) -> gl.tensor:
     """Returns this program's number of tiles. The programs take the tiles round-robin."""
-    num_n_tiles = (shape.out_features + shape.block_n - 1) // shape.block_n
-    num_tiles = gl.cdiv(num_tokens, shape.block_m) * (shape.num_groups * num_n_tiles)
+    num_tiles = shape.num_m_tiles * shape.num_groups * shape.num_n_tiles
     return gl.cdiv(num_tiles - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
-def locate_tile(shape: MatmulShape, num_tokens: gl.tensor, index: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Returns the group of one of this program's tiles, its first feature within the group, and its first token.
+def locate_in_stack(shape: MatmulShape, index: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the indices of one of this program's tiles: across the features of all groups, and across the tokens.
 
     Consecutive tiles cross a band, and then move on to the next tokens.
     """
-    num_n_tiles = (shape.out_features + shape.block_n - 1) // shape.block_n
-    num_m_tiles = gl.cdiv(num_tokens, shape.block_m)
-    tile = gl.program_id(0) + index * gl.num_programs(0)
-    band_row = tile // shape.band_tiles
-    n_tile = band_row // num_m_tiles * shape.band_tiles + tile % shape.band_tiles  # This counts through all groups.
-    return n_tile // num_n_tiles, n_tile % num_n_tiles * shape.block_n, band_row % num_m_tiles * shape.block_m
+    band_row, band_column = _divide(gl.program_id(0) + index * gl.num_programs(0), shape.band_tiles)
+    band, m_tile = _divide(band_row, shape.num_m_tiles)
+    return band * shape.band_tiles + band_column, m_tile
+
+
+@gluon.jit
+def locate_tile(
+    shape: MatmulShape, index: gl.tensor, BLOCK_N: gl.constexpr, BLOCK_M: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Returns the group of one of this program's tiles, its first feature within the group, and its first token."""
+    stack_tile, m_tile = locate_in_stack(shape, index)
+    group, n_tile = _divide(stack_tile, shape.num_n_tiles)
+    return group, n_tile * BLOCK_N, m_tile * BLOCK_M
 
 
 @gluon.jit

@@ -17,9 +17,7 @@ from rorqual.ops.common.gluon_compat import async_load, barrier, reinterpret
 from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.linear.matmul_loops import (
     ActivationArgs,
-    WeightArgs,
     build_activation_args,
-    build_weight_args,
     upcast_fp8,
 )
 from rorqual.ops.linear.sm90_common import interleave_channels
@@ -99,21 +97,23 @@ def _stage_activations(
         x_smem.index(chunk).store(converted[chunk])
 
 
-@gluon.jit(do_not_specialize=["num_tokens"])
+@gluon.jit(do_not_specialize=["num_tokens", "out_features"])
 def _few_tokens_sm90_kernel(
-    x: ActivationArgs,  # [num_tokens, in_features] 16-bit or FP8
-    weights: WeightArgs,  # [out_features, in_features] 16-bit or FP8
+    x: ActivationArgs,  # [num_tokens, K] 16-bit or FP8
+    w_ptr: gl.tensor,  # [out_features, K] 16-bit or FP8
+    w_scales_ptr: gl.tensor | None,  # [out_features / 128, K / 128] float32
     out_ptr: gl.tensor,  # [num_tokens, out_features] float
     num_tokens: int,
+    out_features: int,
+    K: gl.constexpr,
     ROUND_INPUT: gl.constexpr,
     BLOCK_N: gl.constexpr,
     BLOCK_M: gl.constexpr,
 ) -> None:
     """Each program computes BLOCK_M tokens by BLOCK_N output features. The grid is (token tiles, feature tiles)."""
-    K: gl.constexpr = weights.in_features
     NUM_K_STEPS: gl.constexpr = K // 128
     NUM_CHUNKS: gl.constexpr = (K + _CHUNK_CHANNELS - 1) // _CHUNK_CHANNELS
-    W_DTYPE: gl.constexpr = weights.values_ptr.dtype.element_ty
+    W_DTYPE: gl.constexpr = w_ptr.dtype.element_ty
     IS_FP8: gl.constexpr = gl.float8e4nv == W_DTYPE
     DTYPE: gl.constexpr = gl.bfloat16 if IS_FP8 else W_DTYPE
     COPY_WIDTH: gl.constexpr = 16 if IS_FP8 else 8  # A thread copies 16 bytes at once,
@@ -124,7 +124,7 @@ def _few_tokens_sm90_kernel(
     W_SMEM_LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(COPY_WIDTH, 1, 8, [2, 1, 0])
     w_smem = gl.allocate_shared_memory(W_DTYPE, [NUM_CHUNKS, _NUM_WARPS, BLOCK_N, 128], W_SMEM_LAYOUT)
     steps, rows, channels = _chunk_indices(BLOCK_N, _chunk_layout(COPY_WIDTH, 128 // COPY_WIDTH))
-    w_ptrs = weights.values_ptr + first_row.to(gl.int64) * K + (rows * K + steps * 128 + channels)
+    w_ptrs = w_ptr + first_row.to(gl.int64) * K + (rows * K + steps * 128 + channels)
     for chunk in gl.static_range(NUM_CHUNKS):
         async_load(w_smem.index(chunk), w_ptrs + chunk * _CHUNK_CHANNELS, steps < NUM_K_STEPS - chunk * _NUM_WARPS)
     async_copy.commit_group()
@@ -133,7 +133,7 @@ def _few_tokens_sm90_kernel(
         scale_steps, _, _ = _chunk_indices(BLOCK_N, _MMA_LAYOUT)
         for chunk in gl.static_range(NUM_CHUNKS):
             k_steps = gl.minimum(chunk * _NUM_WARPS + scale_steps, NUM_K_STEPS - 1)
-            w_scales += (gl.load(weights.scales_ptr + first_row // 128 * NUM_K_STEPS + k_steps),)
+            w_scales += (gl.load(w_scales_ptr + first_row // 128 * NUM_K_STEPS + k_steps),)
 
     pdl_wait()
     X_SMEM_LAYOUT: gl.constexpr = _x_smem_layout(BLOCK_M, FRAGMENT_WIDTH)
@@ -170,7 +170,7 @@ def _few_tokens_sm90_kernel(
 
     tokens = first_token + gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUT_LAYOUT))[:, None]
     features = first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT_LAYOUT))[None, :]
-    gl.store(out_ptr + (tokens * weights.out_features + features), acc, mask=tokens < num_tokens)
+    gl.store(out_ptr + (tokens * out_features + features), acc, mask=tokens < num_tokens)
 
 
 def count_shared_bytes(num_k_steps: int, w_itemsize: int, block_n: int, block_m: int) -> int:
@@ -184,7 +184,7 @@ def matmul(
 ) -> None:
     """Writes the product with a single matrix to `out`. An FP8 weight is multiplied in bfloat16.
 
-    `block_n` is 8, 16 or 32, and divides the matrix's rows. `block_m` is 1, 2, 4 or 8. With `round_input`, float
+    `block_n` is 8, 16 or 32, and divides the matrix's rows. `block_m` is 1 or 4. With `round_input`, float
     activations are first rounded to FP8, with one scale for every 128 channels.
     """
     num_tokens, out_features = out.shape
@@ -192,9 +192,12 @@ def matmul(
         _few_tokens_sm90_kernel,
         (cdiv(num_tokens, block_m), out_features // block_n),
         build_activation_args(x),
-        build_weight_args(weight, weight.values.shape[-1]),
+        weight.values,
+        weight.scales,
         out,
         num_tokens,
+        out_features,
+        K=weight.values.shape[-1],
         ROUND_INPUT=round_input,
         BLOCK_N=block_n,
         BLOCK_M=block_m,

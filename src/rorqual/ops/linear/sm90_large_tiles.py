@@ -7,7 +7,6 @@ sums, the other one's term is on the tensor cores. Whatever else a consumer does
 The tokens are the tensor cores' left operand, so that a thread needs the scales of only two of them.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -28,16 +27,18 @@ from rorqual.ops.common.barriers import allocate_mbarriers, arrive, find_stage, 
 from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.gluon_compat import reinterpret, tma_async_load, tma_async_store
-from rorqual.ops.common.launch import cached_constexpr, launch, pdl_wait
+from rorqual.ops.common.launch import launch, pdl_wait
 from rorqual.ops.linear.matmul_loops import ActivationArgs, build_activation_args
 from rorqual.ops.linear.sm90_common import (
     PLAIN_SMEM_LAYOUT,
+    UNSPECIALIZED_SIZES,
     MatmulShape,
     acc_layout,
     add_term,
     allocate_blocks,
     choose_band_tiles,
     count_own_tiles,
+    locate_in_stack,
     locate_tile,
     swizzled_layout,
 )
@@ -86,17 +87,18 @@ def _run_producer(
     x_scales_desc: tma.tensor_descriptor,
     w_desc: tma.tensor_descriptor,
     shape: MatmulShape,
-    num_tokens: gl.tensor,
     buffers: _Buffers,
 ) -> None:
     """Copies the operands of each of this program's tiles."""
     IS_FP8: gl.constexpr = buffers.x.dtype == gl.float8e4nv
+    BLOCK_M: gl.constexpr = buffers.x.shape[1]
+    BLOCK_N: gl.constexpr = buffers.w.shape[1]
     STAGE_CHANNELS: gl.constexpr = buffers.x.shape[2]
-    STAGE_BYTES: gl.constexpr = (shape.block_m + shape.block_n) * 128 + (4 * shape.block_m if IS_FP8 else 0)
+    STAGE_BYTES: gl.constexpr = (BLOCK_M + BLOCK_N) * 128 + (4 * BLOCK_M if IS_FP8 else 0)
 
     iteration = 0
-    for index in range(count_own_tiles(shape, num_tokens)):
-        group, first_feature, first_token = locate_tile(shape, num_tokens, index)
+    for index in range(count_own_tiles(shape)):
+        group, first_feature, first_token = locate_tile(shape, index, BLOCK_N, BLOCK_M)
         first_row = group * shape.out_features + first_feature
         for channel in range(0, shape.num_k_steps * 128, STAGE_CHANNELS):
             stage = find_stage(iteration, buffers.x.shape[0])
@@ -240,30 +242,29 @@ def _run_consumer(
     out_desc: tma.tensor_descriptor,
     out_args: ActivationArgs,
     shape: MatmulShape,
-    num_tokens: gl.tensor,
     buffers: _Buffers,
     CONSUMER: gl.constexpr,
 ) -> None:
     """Multiplies and stores 64 of the tokens of each of this program's tiles."""
+    BLOCK_N: gl.constexpr = buffers.w.shape[1]
     STAGES_PER_STEP: gl.constexpr = 128 // buffers.x.shape[2]
-    NUM_K_STEPS: gl.constexpr = shape.num_k_steps
-    NUM_PANELS: gl.constexpr = shape.block_n // 128
-    LAST_SCALE_ROW: gl.constexpr = shape.num_groups * shape.out_features // 128 - 1
+    NUM_PANELS: gl.constexpr = BLOCK_N // 128
+    last_scale_row = shape.num_groups * shape.out_features // 128 - 1
 
     zeros = gl.zeros((64, 128), gl.float32, acc_layout(128, buffers.x.dtype))
     sums = (zeros, zeros)[:NUM_PANELS]
     token = 0
     column = 0
     iteration = 0
-    for index in range(count_own_tiles(shape, num_tokens)):
-        previous = _Output(out_desc, out_args, num_tokens, token, column + shape.block_n - 128)
-        group, first_feature, first_token = locate_tile(shape, num_tokens, index)
-        token = first_token + 64 * CONSUMER
-        column = group * shape.out_features + first_feature
-        out = _Output(out_desc, out_args, num_tokens, token, column)
+    for index in range(count_own_tiles(shape)):
+        previous = _Output(out_desc, out_args, shape.num_tokens, token, column + BLOCK_N - 128)
+        stack_tile, m_tile = locate_in_stack(shape, index)
+        token = 64 * (2 * m_tile + CONSUMER)
+        column = stack_tile * BLOCK_N
+        out = _Output(out_desc, out_args, shape.num_tokens, token, column)
         w_scale_ptrs: gl.tuple = ()
         for panel in gl.static_range(NUM_PANELS):
-            w_scale_ptrs += (w_scales_ptr + gl.minimum(column // 128 + panel, LAST_SCALE_ROW) * NUM_K_STEPS,)
+            w_scale_ptrs += (w_scales_ptr + gl.minimum(column // 128 + panel, last_scale_row) * shape.num_k_steps,)
 
         # The weights' scales are loaded a k-step ahead.
         w_scales = _load_w_scales(w_scale_ptrs, 0, buffers)
@@ -271,7 +272,7 @@ def _run_consumer(
         sums, term = _run_k_step(
             sums, zeros, w_scales, previous, index > 0, buffers, iteration, CONSUMER, IS_FIRST=True
         )
-        for k_step in range(1, NUM_K_STEPS - 1):
+        for k_step in range(1, shape.num_k_steps - 1):
             iteration += STAGES_PER_STEP
             w_scales = next_w_scales
             next_w_scales = _load_w_scales(w_scale_ptrs, k_step + 1, buffers)
@@ -280,12 +281,12 @@ def _run_consumer(
         sums, term = _run_k_step(sums, term, next_w_scales, out, True, buffers, iteration, CONSUMER, IS_LAST=True)
         iteration += STAGES_PER_STEP
 
-    last = _Output(out_desc, out_args, num_tokens, token, column + shape.block_n - 128)
+    last = _Output(out_desc, out_args, shape.num_tokens, token, column + BLOCK_N - 128)
     _store_panel(sums[NUM_PANELS - 1], last, buffers.out.index(CONSUMER))
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["num_tokens"])
+@gluon.jit(do_not_specialize=UNSPECIALIZED_SIZES)
 def _large_tiles_sm90_kernel(
     x_desc: tma.tensor_descriptor,  # [num_tokens, num_groups * in_features] FP8 or 16-bit
     x_scales_desc: tma.tensor_descriptor,  # [num_groups * num_k_steps, num_tokens] float32, for FP8
@@ -293,37 +294,44 @@ def _large_tiles_sm90_kernel(
     w_scales_ptr: gl.tensor,  # [num_groups * out_features / 128, num_k_steps] float32, for FP8
     out_desc: tma.tensor_descriptor,  # [num_tokens, num_groups * out_features] float or FP8
     out_args: ActivationArgs,  # The same output.
-    shape: MatmulShape,  # All its fields are constants.
     num_tokens: int,
+    num_groups: int,
+    out_features: int,
+    num_k_steps: int,
+    band_tiles: int,
+    BLOCK_N: gl.constexpr,
+    BLOCK_M: gl.constexpr,
 ) -> None:
     """Programs take the tiles round-robin. The grid is (num_programs,), with at most one for each SM."""
-    NUM_STAGES: gl.constexpr = _count_stages(shape.block_n, x_desc.dtype)
+    shape = MatmulShape(
+        num_tokens=num_tokens,
+        num_groups=num_groups,
+        out_features=out_features,
+        num_k_steps=num_k_steps,
+        num_m_tiles=gl.cdiv(num_tokens, BLOCK_M),
+        num_n_tiles=gl.cdiv(out_features, BLOCK_N),
+        band_tiles=band_tiles,
+    )
+    NUM_STAGES: gl.constexpr = _count_stages(BLOCK_N, x_desc.dtype)
     buffers = _Buffers(
         x=allocate_blocks(x_desc, NUM_STAGES),
         w=allocate_blocks(w_desc, NUM_STAGES),
         out=allocate_blocks(out_desc, 2),
-        x_scales=gl.allocate_shared_memory(gl.float32, [NUM_STAGES, 1, shape.block_m], _X_SCALES_SMEM_LAYOUT),
+        x_scales=gl.allocate_shared_memory(gl.float32, [NUM_STAGES, 1, BLOCK_M], _X_SCALES_SMEM_LAYOUT),
         full_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=1),
         empty_mbarriers=allocate_mbarriers(NUM_STAGES, num_arrivals=2),
     )
     pdl_wait()
     gl.warp_specialize(
         [
-            (_run_consumer, (w_scales_ptr, out_desc, out_args, shape, num_tokens, buffers, 0)),
-            (_run_consumer, (w_scales_ptr, out_desc, out_args, shape, num_tokens, buffers, 1)),
-            (_run_producer, (x_desc, x_scales_desc, w_desc, shape, num_tokens, buffers)),
+            (_run_consumer, (w_scales_ptr, out_desc, out_args, shape, buffers, 0)),
+            (_run_consumer, (w_scales_ptr, out_desc, out_args, shape, buffers, 1)),
+            (_run_producer, (x_desc, x_scales_desc, w_desc, shape, buffers)),
         ],
         # The lists describe the last two groups of warps. The first consumer gets the remaining 240 registers.
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],
     )
-
-
-@cache
-def _build_shape(num_groups: int, out_features: int, in_features: int, block_n: int) -> MatmulShape:
-    band_tiles = choose_band_tiles(cdiv(out_features, block_n), block_n)
-    sizes = (num_groups, out_features, in_features // 128, band_tiles, block_n, BLOCK_M)
-    return MatmulShape(*map(cached_constexpr, sizes))
 
 
 def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor | Fp8Activations, block_n: int) -> None:
@@ -355,7 +363,12 @@ def matmul(x: Tensor | Fp8Activations, weights: LinearWeight, out: Tensor | Fp8A
         weights.values if weights.scales is None else weights.scales,
         out_desc,
         out_args,
-        _build_shape(num_groups, out_features, in_features, block_n),
         num_tokens,
+        num_groups,
+        out_features,
+        in_features // 128,
+        choose_band_tiles(cdiv(out_features, block_n), block_n),
+        BLOCK_N=block_n,
+        BLOCK_M=BLOCK_M,
         maxnreg=168,  # This is the mean over the three warpgroups, which then redistribute their registers.
     )

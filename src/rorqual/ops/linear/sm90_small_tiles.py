@@ -34,6 +34,7 @@ from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2,
 from rorqual.ops.linear.matmul_loops import ActivationArgs, build_activation_args
 from rorqual.ops.linear.sm90_common import (
     PLAIN_SMEM_LAYOUT,
+    UNSPECIALIZED_SIZES,
     MatmulShape,
     acc_layout,
     add_term,
@@ -87,6 +88,8 @@ class Tiles(NamedTuple):
 class _Pipeline(NamedTuple):
     """The kernel's constants."""
 
+    block_n: gl.constexpr
+    block_m: gl.constexpr
     num_consumers: gl.constexpr
     fold: gl.constexpr
     stage_matmuls: gl.constexpr
@@ -129,7 +132,7 @@ def _copy_weights(
 ) -> None:
     """Starts to fill a stage. `first_row` counts through the whole stack."""
     NUM_CONSUMERS: gl.constexpr = pipeline.num_consumers
-    X_BYTES: gl.constexpr = pipeline.fold * shape.block_m * 128 * buffers.x.dtype.primitive_bitwidth // 8
+    X_BYTES: gl.constexpr = pipeline.fold * pipeline.block_m * 128 * buffers.x.dtype.primitive_bitwidth // 8
     MATMUL_BYTES: gl.constexpr = NUM_CONSUMERS * w_desc.block_type.nbytes + (
         0 if pipeline.num_token_chunks else X_BYTES
     )
@@ -194,21 +197,20 @@ def _run_producer(
     w_desc: tma.tensor_descriptor,
     pointers: _Pointers,
     shape: MatmulShape,
-    num_tokens: gl.tensor,
     launch_lead: gl.tensor,
     pipeline: _Pipeline,
     buffers: _Buffers,
 ) -> None:
     """Copies the operands of each of this program's tiles."""
     STAGE_STEPS: gl.constexpr = pipeline.stage_matmuls * pipeline.fold
-    num_tiles = count_own_tiles(shape, num_tokens)
+    num_tiles = count_own_tiles(shape)
     launch_iteration = gl.maximum(num_tiles * (shape.num_k_steps // STAGE_STEPS) - 1 - launch_lead, 0)
 
     # The weights do not depend on the previous kernel, so those of the first iterations are copied before the wait.
     iteration = 0
     index = 0
     while iteration < pipeline.num_stages and index < num_tiles:
-        group, first_feature, _ = locate_tile(shape, num_tokens, index)
+        group, first_feature, _ = locate_tile(shape, index, pipeline.block_n, pipeline.block_m)
         first_row = group * shape.out_features + first_feature
         end_step = gl.minimum(shape.num_k_steps, (pipeline.num_stages - iteration) * STAGE_STEPS)
         for step in range(0, end_step, STAGE_STEPS):
@@ -219,7 +221,7 @@ def _run_producer(
     gdc_wait()
     iteration = 0
     for index in range(num_tiles):
-        group, first_feature, first_token = locate_tile(shape, num_tokens, index)
+        group, first_feature, first_token = locate_tile(shape, index, pipeline.block_n, pipeline.block_m)
         first_row = group * shape.out_features + first_feature
         for step in range(0, shape.num_k_steps, STAGE_STEPS):
             if iteration >= pipeline.num_stages:
@@ -227,7 +229,9 @@ def _run_producer(
                 _copy_weights(w_desc, pointers.w_scales_ptr, shape, pipeline, buffers, iteration, first_row, step)
             if x_desc is not None:
                 x_step = group * shape.num_k_steps + step
-                _copy_activations(x_desc, pointers.x, num_tokens, pipeline, buffers, iteration, first_token, x_step)
+                _copy_activations(
+                    x_desc, pointers.x, shape.num_tokens, pipeline, buffers, iteration, first_token, x_step
+                )
             if iteration == launch_iteration:
                 pdl_launch_next()
             iteration += 1
@@ -290,7 +294,6 @@ def _store_tile(
     acc: gl.tensor,
     out_ptr: gl.tensor,
     shape: MatmulShape,
-    num_tokens: gl.tensor,
     group: gl.tensor,
     first_feature: gl.tensor,
     first_token: gl.tensor,
@@ -303,7 +306,7 @@ def _store_tile(
     tokens = gl.arange(0, acc.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
     row_stride = shape.num_groups * shape.out_features
     out_ptr += first_token.to(gl.int64) * row_stride + (group * shape.out_features + first_feature)
-    mask = (tokens < num_tokens - first_token) & (features < shape.out_features - first_feature)
+    mask = (tokens < shape.num_tokens - first_token) & (features < shape.out_features - first_feature)
     gl.store(out_ptr + (tokens * row_stride + features), values, mask=mask)
 
 
@@ -312,7 +315,6 @@ def _run_consumer(
     x_ptr: gl.tensor,
     out_ptr: gl.tensor,
     shape: MatmulShape,
-    num_tokens: gl.tensor,
     pipeline: _Pipeline,
     buffers: _Buffers,
     CONSUMER: gl.constexpr,
@@ -320,7 +322,7 @@ def _run_consumer(
     """Multiplies and stores this consumer's features of each of this program's tiles."""
     FOLD: gl.constexpr = pipeline.fold
     NUM_MATMULS: gl.constexpr = pipeline.stage_matmuls
-    COLUMNS: gl.constexpr = FOLD * shape.block_m
+    COLUMNS: gl.constexpr = FOLD * pipeline.block_m
     zeros = gl.zeros(
         (64, COLUMNS), gl.float32, MMA_SYNC_LAYOUT if COLUMNS == 1 else acc_layout(COLUMNS, buffers.x.dtype)
     )
@@ -330,8 +332,8 @@ def _run_consumer(
         quantize_token(x_ptr, shape.num_k_steps, buffers.x, buffers.x_scales)
 
     iteration = 0
-    for index in range(count_own_tiles(shape, num_tokens)):
-        group, first_feature, first_token = locate_tile(shape, num_tokens, index)
+    for index in range(count_own_tiles(shape)):
+        group, first_feature, first_token = locate_tile(shape, index, pipeline.block_n, pipeline.block_m)
         acc = _unfold(zeros, FOLD)[0]
         for first_matmul in range(0, shape.num_k_steps // FOLD, NUM_MATMULS):
             stage = find_stage(iteration, pipeline.num_stages)
@@ -354,21 +356,33 @@ def _run_consumer(
                     acc = add_term(acc, terms[step], scales[i * FOLD + step])
             arrive(buffers.empty_mbarriers, iteration)
             iteration += 1
-        _store_tile(acc, out_ptr, shape, num_tokens, group, first_feature + 64 * CONSUMER, first_token)
+        _store_tile(acc, out_ptr, shape, group, first_feature + 64 * CONSUMER, first_token)
 
 
-@gluon.jit(do_not_specialize=["num_tokens", "launch_lead"])
+@gluon.jit(do_not_specialize=[*UNSPECIALIZED_SIZES, "launch_lead"])
 def _small_tiles_sm90_kernel(
     x_desc: tma.tensor_descriptor | None,  # [num_tokens, num_groups * num_k_steps, 128] FP8 or 16-bit
     w_desc: tma.tensor_descriptor,  # [num_groups * out_features, in_features] FP8 or 16-bit. See `_describe_weights`.
     pointers: _Pointers,
     out_ptr: gl.tensor,  # [num_tokens, num_groups * out_features] float
-    shape: MatmulShape,
     num_tokens: int,
+    num_groups: int,
+    out_features: int,
+    num_k_steps: int,
+    band_tiles: int,
     launch_lead: int,  # The next kernel may start once all but this many of a program's stages have been requested.
     pipeline: _Pipeline,
 ) -> None:
     """Programs take the tiles round-robin. The grid is (num_programs,)."""
+    shape = MatmulShape(
+        num_tokens=num_tokens,
+        num_groups=num_groups,
+        out_features=out_features,
+        num_k_steps=num_k_steps,
+        num_m_tiles=gl.cdiv(num_tokens, pipeline.block_m),
+        num_n_tiles=gl.cdiv(out_features, pipeline.block_n),
+        band_tiles=band_tiles,
+    )
     NUM_STAGES: gl.constexpr = pipeline.num_stages
     NUM_CHUNKS: gl.constexpr = pipeline.num_token_chunks
     if NUM_CHUNKS:
@@ -376,7 +390,7 @@ def _small_tiles_sm90_kernel(
         x_smem = gl.allocate_shared_memory(gl.float8e4nv, [NUM_CHUNKS * CHUNK_STEPS // 2, 4, 2, 128], X_LAYOUT)
         x_scales_smem = gl.allocate_shared_memory(gl.float32, [NUM_CHUNKS, CHUNK_STEPS * 4], PLAIN_SMEM_LAYOUT)
     else:
-        NUM_X_SCALES: gl.constexpr = pipeline.padded_stage_steps * shape.block_m
+        NUM_X_SCALES: gl.constexpr = pipeline.padded_stage_steps * pipeline.block_m
         x_smem = allocate_blocks(x_desc, NUM_STAGES * pipeline.stage_matmuls)
         x_scales_smem = gl.allocate_shared_memory(gl.float32, [NUM_STAGES, NUM_X_SCALES], PLAIN_SMEM_LAYOUT)
     buffers = _Buffers(
@@ -392,8 +406,8 @@ def _small_tiles_sm90_kernel(
     if pipeline.num_consumers == 1:
         gl.warp_specialize(
             [
-                (_run_consumer, (x_ptr, out_ptr, shape, num_tokens, pipeline, buffers, 0)),
-                (_run_producer, (x_desc, w_desc, pointers, shape, num_tokens, launch_lead, pipeline, buffers)),
+                (_run_consumer, (x_ptr, out_ptr, shape, pipeline, buffers, 0)),
+                (_run_producer, (x_desc, w_desc, pointers, shape, launch_lead, pipeline, buffers)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[_PRODUCER_REGISTERS],
@@ -401,9 +415,9 @@ def _small_tiles_sm90_kernel(
     else:
         gl.warp_specialize(
             [
-                (_run_consumer, (x_ptr, out_ptr, shape, num_tokens, pipeline, buffers, 0)),
-                (_run_consumer, (x_ptr, out_ptr, shape, num_tokens, pipeline, buffers, 1)),
-                (_run_producer, (x_desc, w_desc, pointers, shape, num_tokens, launch_lead, pipeline, buffers)),
+                (_run_consumer, (x_ptr, out_ptr, shape, pipeline, buffers, 0)),
+                (_run_consumer, (x_ptr, out_ptr, shape, pipeline, buffers, 1)),
+                (_run_producer, (x_desc, w_desc, pointers, shape, launch_lead, pipeline, buffers)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[pipeline.consumer_registers, _PRODUCER_REGISTERS],
@@ -447,6 +461,8 @@ def _build_pipeline(tiles: Tiles, x_itemsize: int, w_block_size: int, num_token_
         registers += 32 * tiles.stage_matmuls + 8  # and these the converted weights.
     registers = min(round_up(_BASE_REGISTERS + max(registers, 8 * num_token_chunks), 8), _MAX_CONSUMER_REGISTERS)
     pipeline = _Pipeline(
+        block_n=cached_constexpr(tiles.block_n),
+        block_m=cached_constexpr(tiles.block_m),
         num_consumers=cached_constexpr(tiles.num_consumers),
         fold=cached_constexpr(tiles.fold),
         stage_matmuls=cached_constexpr(tiles.stage_matmuls),
@@ -482,18 +498,11 @@ def matmul(
     num_tokens, num_rows = out.shape
     num_groups = num_rows // out_features
     num_n_tiles = cdiv(out_features, tiles.block_n)
-    shape = MatmulShape(
-        num_groups=num_groups,
-        out_features=out_features,
-        num_k_steps=in_features // 128,
-        band_tiles=choose_band_tiles(num_n_tiles, tiles.block_n),
-        block_n=cached_constexpr(tiles.block_n),
-        block_m=cached_constexpr(tiles.block_m),
-    )
+    num_k_steps = in_features // 128
     x_args = build_activation_args(x)
     if quantize_input:
         x_desc = None
-        pipeline, mean_registers = _build_pipeline(tiles, 1, 128, cdiv(shape.num_k_steps, CHUNK_STEPS.value))
+        pipeline, mean_registers = _build_pipeline(tiles, 1, 128, cdiv(num_k_steps, CHUNK_STEPS.value))
     else:
         x_desc = _describe_activations(x_args.values_ptr, num_groups * in_features, tiles)
         pipeline, mean_registers = _build_pipeline(tiles, x_args.values_ptr.itemsize, weights.block_size, 0)
@@ -507,8 +516,11 @@ def matmul(
         _describe_weights(weights.values, num_rows, tiles.fold),
         _Pointers(x_args, weights.values if weights.scales is None else weights.scales),
         out,
-        shape,
         num_tokens,
+        num_groups,
+        out_features,
+        num_k_steps,
+        choose_band_tiles(num_n_tiles, tiles.block_n),
         launch_lead,
         pipeline,
         maxnreg=mean_registers,
