@@ -83,6 +83,12 @@ class TokenSelection(NamedTuple):
             return x[self.token_range]
         return x.index_select(0, self.indices)
 
+    def apply_to_columns(self, x: Tensor) -> Tensor:
+        """Selects columns of [num_rows, num_tokens]. Rows are padded to a multiple of 16, as kernels expect."""
+        num_selected = self.indices.shape[0]
+        padded_indices = pad(self.indices, (0, -num_selected % 16))
+        return x.index_select(1, padded_indices)[:, :num_selected]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -299,12 +305,8 @@ class Batch:
         self, selection: TokenSelection, metadata: HostMetadata, tile_indices: Tensor, tile_starts: Tensor
     ) -> "Batch":
         """Returns a batch of the selected tokens, with the given metadata and tiles."""
-        # One gather serves all fields. Padding aligns each row to 16 bytes, as kernels are compiled to expect.
-        num_selected = len(selection.indices)
-        padded_indices = pad(selection.indices, (0, -num_selected % 4))
-        fields = torch.stack([getattr(self, name) for name in _PER_TOKEN_FIELDS])
-        rows = fields.index_select(1, padded_indices)[:, :num_selected]
-        selected: dict[str, Any] = dict(zip(_PER_TOKEN_FIELDS, rows, strict=True))
+        fields = torch.stack([getattr(self, name) for name in _PER_TOKEN_FIELDS])  # One gather then serves them all.
+        selected: dict[str, Any] = dict(zip(_PER_TOKEN_FIELDS, selection.apply_to_columns(fields), strict=True))
         engram_rows = None if self.engram_rows is None else selection.apply(self.engram_rows)
         return replace(
             self,

@@ -8,11 +8,12 @@ sliding window, so a prefill drops most of its tokens before them.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from rorqual.batch.batch import Batch
+from rorqual.batch.batch import Batch, TokenSelection
 from rorqual.checkpoint.weights import WeightLoader
 from rorqual.kv_cache.layout import KVCacheLayout
 from rorqual.models.deepseek.base import DeepseekBase, DeepseekLayerBase
@@ -35,6 +36,15 @@ class DeepseekV41Layer(DeepseekLayerBase):
             self.kv_source = KVSource(config, weights, layout, layer_idx)
         self.attn = DeepseekV41Attention(config, weights, layout, layer_idx)
         self.attn_fp8_group_size = self.attn.latent_attention.input_fp8_group_size
+
+
+def _select_input(x: LinearInput, selection: TokenSelection) -> LinearInput:
+    """Selects tokens in both forms, so that attention runs the kernels that the warm-up has compiled."""
+    fp8 = x.fp8
+    if fp8 is not None:
+        values = selection.apply(fp8.values.view(torch.uint8)).view(fp8.values.dtype)
+        fp8 = replace(fp8, values=values, scales=selection.apply_to_columns(fp8.scales))
+    return LinearInput(selection.apply(x.values), fp8)
 
 
 class DeepseekV41Model(DeepseekBase):
@@ -101,7 +111,7 @@ class DeepseekV41Model(DeepseekBase):
                         kv_task.join()
                     zeros = x.values.new_zeros(num_unsharded_tokens, self.config.hidden_size)
                     return self._skip_decoder(zeros, len(aux_hidden_layers))
-                x = LinearInput(kept.apply(x.values), fp8=None)  # Quantizing again is as cheap as moving the scales.
+                x = _select_input(x, kept)
                 cos_sin_by_ratio = self.rope(batch)
                 indexer_result.select_tokens(kept)
 
