@@ -68,8 +68,10 @@ _FEW_TOKENS_BLOCK_M = 4
 _MAX_FEW_TOKENS_BYTES = 28 << 20  # All its programs together read at most this much.
 _FEW_TOKENS_PROGRAM_BYTES = 64 << 10  # A program takes about this many bytes of weights.
 
-# With a tile of up to this many tokens, a program leaves half of its SM's shared memory for the next kernel.
+# With a tile of up to this many tokens, a program leaves half of its SM's shared memory for the next kernel,
+# provided that the rest still holds enough matmuls to hide the latency of memory.
 _MAX_DECODE_TOKENS = 32
+_MIN_DECODE_MATMULS = 6
 _DECODE_SHARED_BYTES = 120 << 10
 _MAX_SHARED_BYTES = 192 << 10  # This leaves room for the scales, and for transposing the result.
 _MAX_QUANTIZED_K_STEPS = 64  # A token that is quantized inside the matmul takes 512 bytes for each k-step.
@@ -138,6 +140,7 @@ def _choose_few_tokens_tile(problem: _Problem) -> tuple[int, int] | None:
 
 def _find_small_tile(problem: _Problem) -> tuple[int, int]:
     """Returns the features and the tokens of the fastest tile of `sm90_small_tiles`."""
+    # Tiles of 128 tokens are left to `sm90_large_tiles`, except where they save dequantizing the weights.
     can_fold = problem.num_k_steps % 2 == 0 and problem.out_features % 8 == 0 and problem.w_block_size != 32
     tiles = [
         (block_n, block_m)
@@ -177,8 +180,9 @@ def _choose_small_tiles(problem: _Problem) -> Tiles:
         # Many short rows are read fastest by several small programs on each SM.
         tiles = Tiles(block_n=64, block_m=8, stage_matmuls=1, num_stages=1, programs_per_sm=4)
 
-    shared_bytes = _DECODE_SHARED_BYTES if tiles.block_m <= _MAX_DECODE_TOKENS else _MAX_SHARED_BYTES
     matmul_bytes = 128 * tiles.fold * (tiles.block_n * problem.w_itemsize + tiles.block_m * problem.x_itemsize)
+    shares_sm = tiles.block_m <= _MAX_DECODE_TOKENS and _MIN_DECODE_MATMULS * matmul_bytes <= _DECODE_SHARED_BYTES
+    shared_bytes = _DECODE_SHARED_BYTES if shares_sm else _MAX_SHARED_BYTES
     num_matmuls = max(shared_bytes // tiles.programs_per_sm // matmul_bytes, 4)
     # A longer stage has fewer waits. Its terms must fit in registers, and at least two stages in shared memory.
     max_stage_matmuls = min(
@@ -244,7 +248,7 @@ def matmul_for_fp8_matmul(x: Tensor | Fp8Activations, weights: LinearWeight) -> 
         out = weights.values.new_empty(x.shape[0], num_rows, dtype=x.dtype)
         sm90_small_tiles.matmul(x, weights, out, _choose_small_tiles(problem), _LAUNCH_LEAD)
         return out
-    if num_rows % block_n or x.dtype != torch.bfloat16:
+    if num_rows % block_n or x.dtype != torch.bfloat16:  # The kernel rounds its sums to bfloat16 first.
         return matmul(x, weights, x.dtype)
     quantized = allocate_fp8_activations(x if isinstance(x, Tensor) else x.values.view(x.dtype), num_rows)
     sm90_large_tiles.matmul(x, _convert_weights(weights, x), quantized, block_n)
