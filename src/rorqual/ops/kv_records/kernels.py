@@ -26,7 +26,7 @@ from rorqual.ops.common.arithmetic import (
 from rorqual.ops.common.formats import LinearInput
 from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_launch_next, pdl_wait
 from rorqual.ops.kv_records.reference import LatentParams, record_stride
-from rorqual.ops.linear.kernels import store_fp8
+from rorqual.ops.linear.activations import store_fp8
 from rorqual.ops.linear.matmul_loops import (
     ACTIVATION_GROUP_SIZE,
     ActivationArgs,

@@ -26,7 +26,7 @@ from rorqual.ops.common.arithmetic import apply_rope, dot, load_and_apply_rope, 
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import IS_INTERPRETED, import_sm90_kernels, launch, next_power_of_2, pdl_wait
 from rorqual.ops.kv_records.kernels import load_channels
-from rorqual.ops.linear.kernels import quantize_activations
+from rorqual.ops.linear.activations import quantize_activations
 from rorqual.ops.sparse_attention.key_spans import (
     INITIAL_MAX_LOGIT,
     LOG2_E,
