@@ -10,7 +10,7 @@ from torch import Tensor
 from rorqual.ops.common.arithmetic import exponent_to_scale, quantize_fp8, round_to_dtype
 from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_launch_next, pdl_wait
-from rorqual.ops.linear.kernels import store_fp8
+from rorqual.ops.linear.activations import store_fp8
 from rorqual.ops.linear.matmul_loops import (
     ACTIVATION_GROUP_SIZE,
     ActivationArgs,
