@@ -24,16 +24,22 @@ _SECOND_HALF_ASM = tl.constexpr("""{
     lop3.b32 $0, magnitudes, $1, 0x80808080, 0xF8;
 }""")
 
+# ptxas unrolls the loop over rows this short, and then needs more registers than four warps have for the largest tile.
+_MAX_UNROLLED_FEATURES = 512
 
-def choose_fp4_tiles(rows_per_matrix: int, num_matrices: int) -> MatmulTiles:
+
+def choose_fp4_tiles(rows_per_matrix: int, num_matrices: int, in_features: int) -> MatmulTiles:
     """Chooses the tiles of a matmul in which about `num_matrices` weight matrices are used.
 
     `rows_per_matrix` is the expected number of activation rows for each matrix, rounded up to a power of two.
     """
+    block_n = 64 if num_matrices <= 16 else 128
+    block_m = min(max(rows_per_matrix, 16), 64)
+    would_spill = in_features <= _MAX_UNROLLED_FEATURES and (block_n, block_m) == (128, 64)
     return MatmulTiles(
-        block_n=64 if num_matrices <= 16 else 128,
-        block_m=min(max(rows_per_matrix, 16), 64),
-        num_warps=4,
+        block_n=block_n,
+        block_m=block_m,
+        num_warps=8 if would_spill else 4,
         num_stages=4 if rows_per_matrix <= 16 else 3,
     )
 

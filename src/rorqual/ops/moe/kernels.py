@@ -143,7 +143,7 @@ def _multiply(
 
     expected_per_expert = next_power_of_2(cdiv(expected_assignments, num_experts))
     if weights.is_fp4:
-        tiles = choose_fp4_tiles(expected_per_expert, num_matrices=min(expected_assignments, num_experts))
+        tiles = choose_fp4_tiles(expected_per_expert, min(expected_assignments, num_experts), x.shape[1])
     else:
         tiles = choose_matmul_tiles(x, expected_per_expert)
     max_tiles = min(num_assignments, num_assignments // tiles.block_m + num_experts)
