@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from rorqual.config import EngineConfig
 from rorqual.models.loader import read_architecture
+from rorqual.runner.capture_sizes import list_sizes_up_to
 from rorqual.runner.resolved_config import resolve_config
 from rorqual.sizes import cdiv
 from tests.support.checkpoints import LLAMA, speculative_options
@@ -35,7 +36,7 @@ def assert_every_batch_has_a_graph(
 
     assert resolved_config.max_num_seqs == min(max_num_seqs, max_num_batched_tokens // decode_query_len)
     assert decode_sizes[-1] == resolved_config.max_num_seqs
-    assert mixed_sizes[-1] >= min(resolved_config.max_num_batched_tokens, 2048)
+    assert mixed_sizes[-1] >= min(resolved_config.max_num_batched_tokens, 3072)
 
     for num_tokens in extra_sizes or ():
         if num_tokens <= decode_sizes[-1] * decode_query_len:
@@ -94,3 +95,7 @@ def test_fewer_drafts_get_their_own_graphs_where_that_saves_much_padding(num_dra
     config = EngineConfig(**speculative_options("ngram", num_drafts, enable_adaptive_verification=is_adaptive))
     resolved_config = resolve_config(config, read_architecture(LLAMA), "bfloat16", torch.device("cuda"))
     assert resolved_config.capture_sizes.list_query_lens(num_seqs) == expected
+
+
+def test_the_sizes_that_compete_with_eager_steps_are_close_together():
+    assert list_sizes_up_to(5120)[-13:] == (1792, *range(2048, 3073, 128), 3584, 4096, 5120)

@@ -9,11 +9,15 @@ from rorqual.sizes import cdiv
 
 # The default token limit of a graph that holds a prefill. A larger step gains little from a graph, because the GPU
 # takes longer to run it than the host takes to launch it eagerly.
-MAX_MIXED_TOKENS = 2048
+MAX_MIXED_TOKENS = 3072
 # This lower limit applies where memory is short, and under context parallelism, which only eager steps use.
 REDUCED_MAX_MIXED_TOKENS = 512
 # Four sizes between one power of two and the next keep the padding under a quarter.
 _SIZES_PER_DOUBLING = 4
+# From this size up to the default limit, a graph gains little over an eager step, and that much padding would cancel
+# the gain. The sizes there are closer together.
+_MIN_FINE_SIZE = 2048
+_FINE_SIZE_STEP = 128
 # Absent drafts read no experts, so a few cost little. Fewer drafts get graphs of their own if that saves this many.
 _MIN_SAVED_PADDING = 64
 
@@ -82,6 +86,9 @@ def list_sizes_up_to(
     size = 1
     while size < largest_size and (max_default_size is None or size <= max_default_size):
         sizes.add(size)
-        previous_power_of_2 = 1 << (size.bit_length() - 1)
-        size += max(previous_power_of_2 // _SIZES_PER_DOUBLING, 1)
+        if _MIN_FINE_SIZE <= size < MAX_MIXED_TOKENS:
+            size += _FINE_SIZE_STEP
+        else:
+            previous_power_of_2 = 1 << (size.bit_length() - 1)
+            size += max(previous_power_of_2 // _SIZES_PER_DOUBLING, 1)
     return (*sorted(sizes), largest_size)
