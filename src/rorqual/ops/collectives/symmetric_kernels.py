@@ -144,7 +144,7 @@ def _all_reduce_kernel(
         received_flag_ptrs=own_address.to(tl.pointer_type(tl.int64)) + first_flag + flag_ranks,
         failed_epoch_ptr=failed_epoch_ptr,
         status_ptr=status_ptr,
-        timeout_ns=timeout_ms.to(tl.int64) * 1_000_000,
+        timeout_ns=tl.cast(timeout_ms, tl.int64) * 1_000_000,
     )
     pdl_wait()
 
