@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -77,6 +77,7 @@ if sys.version_info < (3, 11, 8):
     _serialize_kernel_parsing()
 
 
+@cache
 def import_sm90_kernels(operation_name: str) -> Any:
     """Imports an operation's Gluon kernels on first use, since only Hopper needs them."""
     return import_module(f"rorqual.ops.{operation_name}.sm90")
