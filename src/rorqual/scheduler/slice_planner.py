@@ -22,7 +22,7 @@ _MAX_SLICE_FRACTION = 0.85
 # With all experts on the GPU, a prefill of this many tokens takes about as long as a batch of decodes.
 _MAX_UNSLICED_TOKENS = 64
 # Up to this size, a prefill may have a CUDA graph, which is not given up only to measure its layers.
-_MAX_UNMEASURED_TOKENS = 2048
+_MAX_UNMEASURED_TOKENS = 3072
 # Without a profile, a token that has no context is assumed to take this long, about twice V4-Flash's time on an H100.
 _UNMEASURED_TOKEN_TIME_S = 125e-6
 # A token is assumed to cost twice as much with this much context as with none. That is true of an 8B Llama, and
