@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from rorqual.ops.mhc import hc_pre
-from tests.support.checks.residual import check_hc_pre
+from rorqual.ops.mhc import hc_collapse, hc_mean, hc_pre
+from tests.support.checks.common import check_outputs
+from tests.support.checks.residual import check_hc_mean, check_hc_pre
 from tests.support.mhc import Boundary, launcher_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -23,3 +24,9 @@ BOUNDARIES = [
 @pytest.mark.parametrize("boundary", BOUNDARIES, ids=str)
 def test_the_kernels_match_the_references(boundary, num_tokens):
     check_hc_pre(launcher_of(hc_pre), hc_pre.__wrapped__, *boundary.build_args(num_tokens))
+
+
+def test_the_last_collapse_and_the_mean_match_their_references():
+    residual, _, gates, _, norm, _, _ = Boundary(1120).build_args(num_tokens=2)
+    check_outputs(launcher_of(hc_collapse), hc_collapse.__wrapped__, residual, gates, norm)
+    check_hc_mean(launcher_of(hc_mean), hc_mean.__wrapped__, residual, residual.new_empty(2, 2240)[:, 1120:])

@@ -67,11 +67,9 @@ def _hc_collapse_kernel(
     # The last tokens come first, because the previous kernel has just left them in L2.
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     token = program
-    computes_gates = False
     if projections is not None:
         first_token = program // (GATE_TOKENS + 1) * GATE_TOKENS
         token = first_token + program % (GATE_TOKENS + 1) - 1
-        computes_gates = token < first_token
         gate_params = load_gate_params(projections, tl.arange(0, projections.num_columns)[None, :])
     pre_gate_params: tl.tuple = ()
     for i in tl.static_range(residual.hc_mult if USES_OWN_GATES else 0):
@@ -83,7 +81,7 @@ def _hc_collapse_kernel(
         norm_weights += (tl.load(norm_weight_ptr + start + channels, mask=start + channels < WIDTH, other=0.0),)
 
     pdl_wait()
-    if computes_gates:
+    if projections is not None and token < first_token:
         store_gates(projections, gate_params, gates_ptr, first_token + tl.arange(0, GATE_TOKENS), num_tokens)
     else:
         copies_by_block: tl.tuple = ()
