@@ -223,7 +223,7 @@ class EngineConfig:
         "or first copies them into one buffer (gathered).",
     )
     indexer_gather_work: PositiveInt64 = _option(
-        1 << 18, "With indexer_prefill=auto, keys are gathered only if a rank has this many query-key pairs to score."
+        1 << 21, "With indexer_prefill=auto, keys are gathered only if a rank has this many query-key pairs to score."
     )
     indexer_scratch_bytes: PositiveInt64 = _option(512 << 20, "The maximum memory for the indexer's scores.")
     expert_cache_bytes: PositiveInt64 | None = _option(
