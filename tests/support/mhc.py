@@ -86,3 +86,17 @@ def run_kernels(args):
     if x.fp8 is not None:
         results |= {"fp8 values": x.fp8.values.view(torch.uint8), "fp8 scales": x.fp8.scales.T}
     return results
+
+
+def assert_same_rows(args, all_results, tokens):
+    """Asserts that a slice of the tokens, run alone, gets the bits that it has in `all_results`."""
+    for name, result in run_kernels(select_tokens(args, tokens)).items():
+        assert torch.equal(result, all_results[name][tokens]), f"{name} of tokens {tokens}"
+
+
+def assert_same_bits_in_any_batch(boundary):
+    """Compares a large batch with smaller ones, on both sides of each of the launchers' thresholds."""
+    args = boundary.build_args(2100)
+    all_results = run_kernels(args)
+    for batch_size in (1, 2, 4, 5, 16, 17, 64, 65, 512, 513):
+        assert_same_rows(args, all_results, slice(7, 7 + batch_size))

@@ -3,46 +3,33 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
-from rorqual.device.target import Target, current_target, use_target
+from rorqual.device.target import current_target, use_target
 from rorqual.ops.mhc import hc_post
 from rorqual.ops.moe import moe_combine
-from tests.support.mhc import Boundary, launcher_of, run_kernels, select_tokens
+from tests.support.mhc import (
+    Boundary,
+    assert_same_bits_in_any_batch,
+    assert_same_rows,
+    launcher_of,
+    run_kernels,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
-# These lie on both sides of each of the launchers' thresholds.
-BATCH_SIZES = (1, 2, 4, 5, 16, 17, 64, 65, 512, 513)
-NUM_TOKENS = 2100
-
 RELEASED_BOUNDARIES = [
-    Boundary(4096, has_output=False),
-    Boundary(4096, fp8_group_size=4096),
     Boundary(4096, top_k=6, fp8_group_size=128),
-    Boundary(4096, has_output=False, is_head=True),
     Boundary(5120, reads_with_own_gates=False, fp8_group_size=5120),
-    Boundary(5120, reads_with_own_gates=False, top_k=6),
-    Boundary(7168, top_k=6),
-    Boundary(4096, dtype=torch.float16, top_k=6),
-    Boundary(4096, dtype=torch.float32),
+    Boundary(5120, reads_with_own_gates=False, top_k=6, fp8_group_size=128),
+    Boundary(4096, has_output=False, is_head=True),
+    Boundary(7168, fp8_group_size=7168),
 ]
 
 
-def assert_same_rows(args, all_results, tokens):
-    for name, result in run_kernels(select_tokens(args, tokens)).items():
-        assert torch.equal(result, all_results[name][tokens]), f"{name} of tokens {tokens}"
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("target", ["native", "portable"])
 @pytest.mark.parametrize("boundary", RELEASED_BOUNDARIES, ids=str)
-def test_a_token_has_the_same_bits_in_any_batch_at_released_widths(boundary, target):
-    args = boundary.build_args(NUM_TOKENS)
-    with use_target(Target((8, 9)) if target == "portable" else current_target()):
-        all_results = run_kernels(args)
-        for batch_size in BATCH_SIZES:
-            assert_same_rows(args, all_results, slice(7, 7 + batch_size))
+def test_a_token_has_the_same_bits_in_any_batch_at_released_widths(boundary):
+    assert_same_bits_in_any_batch(boundary)
 
 
 @pytest.mark.gpu

@@ -20,8 +20,7 @@ from rorqual.ops.mhc.reference import FP8_GROUP_SIZE
 from rorqual.ops.norm import RMSNorm
 from rorqual.sizes import cdiv
 
-TUNE = {"warps": 4, "early": True}
-_GATE_TOKENS = 4  # A program that computes gates takes this many tokens.
+_GATE_TOKENS = tl.constexpr(4)  # A program that computes gates takes this many tokens.
 # A token's channels are a tuple of blocks of this many FP8 groups, which avoids padding them to a power of two.
 _BLOCK_GROUPS = tl.constexpr(8)
 _GROUP_SIZE = tl.constexpr(FP8_GROUP_SIZE)
@@ -47,10 +46,8 @@ def _hc_collapse_kernel(
     projections: ProjectionArgs | None,
     gates_ptr: tl.tensor | None,  # [num_tokens, num_gates] float32, which is computed from the projections
     num_tokens: int,
-    GATE_TOKENS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    """Each program collapses and normalizes one token, or computes the gates of the next GATE_TOKENS programs' tokens.
+    """Each program collapses and normalizes one token, or computes the gates of its neighbors' tokens.
 
     Sinkhorn's iterations take little longer than the rest. That is cheaper than a side stream for them, whose fork and
     join would each delay a kernel's start. The grid is (num_tokens + gate programs,).
@@ -61,15 +58,14 @@ def _hc_collapse_kernel(
     BLOCK_SIZE: tl.constexpr = _BLOCK_GROUPS * _GROUP_SIZE
     NUM_BLOCKS: tl.constexpr = (WIDTH + BLOCK_SIZE - 1) // BLOCK_SIZE
     USES_OWN_GATES: tl.constexpr = pre_gates_ptr is None and residual.hc_mult > 1
-    if EARLY:
-        pdl_launch_next()  # The sublayer's first matmul can fetch its weights meanwhile.
+    pdl_launch_next()  # The sublayer's first matmul can fetch its weights meanwhile.
 
     # The last tokens come first, because the previous kernel has just left them in L2.
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     token = program
     if projections is not None:
-        first_token = program // (GATE_TOKENS + 1) * GATE_TOKENS
-        token = first_token + program % (GATE_TOKENS + 1) - 1
+        first_token = program // (_GATE_TOKENS + 1) * _GATE_TOKENS
+        token = first_token + program % (_GATE_TOKENS + 1) - 1
         gate_params = load_gate_params(projections, tl.arange(0, projections.num_columns)[None, :])
     pre_gate_params: tl.tuple = ()
     for i in tl.static_range(residual.hc_mult if USES_OWN_GATES else 0):
@@ -82,7 +78,7 @@ def _hc_collapse_kernel(
 
     pdl_wait()
     if projections is not None and token < first_token:
-        store_gates(projections, gate_params, gates_ptr, first_token + tl.arange(0, GATE_TOKENS), num_tokens)
+        store_gates(projections, gate_params, gates_ptr, first_token + tl.arange(0, _GATE_TOKENS), num_tokens)
     else:
         copies_by_block: tl.tuple = ()
         for start in tl.static_range(0, WIDTH, BLOCK_SIZE):
@@ -173,7 +169,7 @@ def launch_collapse(
     num_programs = num_tokens
     if projections is not None:
         gates = residual.new_empty(num_tokens, projections.num_gates.value, dtype=torch.float32)
-        num_programs += cdiv(num_tokens, _GATE_TOKENS)
+        num_programs += cdiv(num_tokens, _GATE_TOKENS.value)
     launch(
         _hc_collapse_kernel,
         (num_programs,),
@@ -186,8 +182,5 @@ def launch_collapse(
         projections,
         gates,
         num_tokens,
-        GATE_TOKENS=_GATE_TOKENS,
-        EARLY=TUNE["early"],
-        num_warps=TUNE["warps"],
     )
     return LinearInput(values, fp8), gates

@@ -30,9 +30,8 @@ from rorqual.ops.mhc.sm90_common import (
 )
 from rorqual.sizes import cdiv
 
-TUNE = {"prefetch": False, "early": True}
-_MAX_BLOCK_GATES = 8
-_BLOCK_TOKENS = 4
+_MAX_BLOCK_GATES = 8  # Their weights take 64 registers, which leaves room for the previous kernel's programs.
+_BLOCK_TOKENS = 4  # A single token has its own variant, with a quarter of the work for each thread.
 _ACC_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # Each warp multiplies one copy.
 _SUM_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
 
@@ -120,8 +119,6 @@ def _hc_update_decode_sm90_kernel(
     NUM_GATES: gl.constexpr,
     BLOCK_GATES: gl.constexpr,
     BLOCK_M: gl.constexpr,
-    PREFETCH: gl.constexpr,
-    EARLY: gl.constexpr,
 ) -> None:
     """Each program updates one slice of BLOCK_M tokens, and projects it for BLOCK_GATES gates.
 
@@ -130,8 +127,9 @@ def _hc_update_decode_sm90_kernel(
     WIDTH: gl.constexpr = residual.hidden_size
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, BLOCK_M], [1, BLOCK_M, 32 // BLOCK_M], [4, 1, 1], [2, 1, 0])
     WEIGHT_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _ACC_LAYOUT, 4)
-    if EARLY and output is not None:
-        # The next kernel does the same. A pass's first boundary does not, so that the batch's metadata is complete.
+    if output is not None:
+        # The next kernel does this too. A pass's first boundary waits first, since later kernels read the batch's
+        # metadata before their own waits.
         pdl_launch_next()
 
     first_channel = gl.program_id(0) * SLICE_SIZE
@@ -143,26 +141,6 @@ def _hc_update_decode_sm90_kernel(
     tokens = gl.minimum(rows, num_tokens - 1)
     channels = first_channel + _arange(4, 0, LAYOUT) * 32 + _arange(32, 2, LAYOUT)
     mask = rows < num_tokens
-    if PREFETCH and output is not None:
-        PREFETCH_LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 4, 8], [4, 1, 1], [2, 1, 0])
-        p_tokens = gl.minimum(first_token + _arange(4, 1, PREFETCH_LAYOUT), num_tokens - 1)
-        sectors = _arange(8, 2, PREFETCH_LAYOUT)
-        p_ptrs = (
-            residual.values_ptr
-            + p_tokens * residual.token_stride
-            + _arange(4, 0, PREFETCH_LAYOUT) * residual.copy_stride
-            + first_channel
-            + 16 * sectors
-        )
-        g_ptrs = gates_ptr + p_tokens * gates_stride + gl.minimum(sectors, 2) * 8
-        gl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; prefetch.global.L2 [$2];",
-            "=r,l,l",
-            [p_ptrs.to(gl.int64), g_ptrs.to(gl.int64)],
-            dtype=gl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
     pdl_wait()
     copies = load_copies(residual, tokens, channels, mask)
@@ -205,7 +183,5 @@ def update_and_project(
         NUM_GATES=num_gates,
         BLOCK_GATES=block_gates,
         BLOCK_M=block_m,
-        PREFETCH=TUNE["prefetch"],
-        EARLY=TUNE["early"],
         maxnreg=168,  # Left to itself, the compiler saves registers by issuing the loads in several batches.
     )

@@ -6,6 +6,7 @@ store it. They pass it on through shared memory to eight more warps, which multi
 
 from typing import NamedTuple
 
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -42,7 +43,8 @@ _TILE_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0]))
 _ACC_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 16, 16]))
 _MAX_TILES_IN_FLIGHT = gl.constexpr(26)  # This is two stages of the most inputs. More loads in flight are no faster.
 _NUM_OPERAND_STAGES = gl.constexpr(2)
-_NUM_REGISTER_COPIES = gl.constexpr(3)  # The weights of this many copies fit in registers.
+# The weights of this many copies fit in registers. Triton 3.9 needs more registers for the rest.
+_NUM_REGISTER_COPIES = gl.constexpr(3 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9) else 2)
 _UPDATE_REGISTERS = gl.constexpr(96)  # The multiplying warps get the other 160 for each thread.
 
 
