@@ -46,6 +46,8 @@ def take_fingerprint(driver, generation, prompt_len, cache_specs, before_step=la
     num_tokens = prompt_len + len(generation.tokens) - 1
     records = {name: _read_cache(core, name, spec, seq_idx, num_tokens) for name, spec in cache_specs.items()}
     driver.finish()
+    errors = [other.error for other in driver.generations.values() if other.error]
+    assert not errors, errors
     return Fingerprint(
         tokens=generation.tokens,
         logprob_entries=generation.logprob_entries,
