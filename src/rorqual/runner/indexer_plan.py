@@ -12,10 +12,11 @@ from rorqual.errors import ConfigError
 from rorqual.ops.indexer import max_gathered_keys, score_row_len
 from rorqual.sizes import format_bytes
 
-# Gathering copies each key so that it is unpacked only once. That pays off from this many queries for each key.
-_MIN_QUERIES_PER_KEY = 8
+# Gathering copies each key so that it is unpacked only once. On Hopper, that loses with 8 queries for each key, and
+# breaks even with about 32.
+_MIN_QUERIES_PER_KEY = 24
 # The threshold is higher if the keys need more than two gather groups, since each group launches its own kernels.
-_MIN_QUERIES_PER_KEY_MANY_GROUPS = 16
+_MIN_QUERIES_PER_KEY_MANY_GROUPS = 64
 _FLOAT32_BYTES = 4
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from rorqual.batch.host_metadata import HostMetadata
+from rorqual.config import EngineConfig
 from rorqual.errors import ConfigError
 from rorqual.ops.indexer import indexer_topk, selection
 from rorqual.parallel.rank import assign_cp_ranks
+from rorqual.runner.indexer_plan import IndexerPlan
 from tests.support.driving import DEVICE, EngineDriver, generate, poison_cache, random_prompt, start_engine
 
 CPU = torch.device("cpu")
@@ -167,6 +169,16 @@ def test_auto_gathers_once_tokens_times_keys_reach_the_threshold(deepseek):
 
     generate(core, [random_prompt(100, seed=100)], max_tokens=2)
     assert core.stats().indexed == {"paged": 1, "gathered": 1}
+
+
+@pytest.mark.parametrize(
+    ("num_seqs", "query_len", "gathers"), [(2, 23, False), (2, 24, True), (3, 63, False), (3, 64, True)]
+)
+def test_auto_gathers_only_with_enough_queries_for_each_key(num_seqs, query_len, gathers):
+    """Each sequence fills a gather group, and more than two groups need more queries."""
+    plan = IndexerPlan.from_config(EngineConfig(), COMPRESS_RATIO, head_dim=128)
+
+    assert plan.should_gather_keys(np.full(num_seqs, query_len), np.full(num_seqs, 1 << 20)) == gathers
 
 
 def test_scratch_too_small_for_one_row_of_scores_is_refused(deepseek):

@@ -152,12 +152,13 @@ def test_every_path_gives_the_same_scores_and_selection(launchers, target, monke
     steps = {
         "paged prefills": (prefills, {}),
         "gathered slabs": (last_tokens(9), {"gathered": True, "rows_per_slab": 11}),
-        "paged slabs": (last_tokens(9), {"rows_per_slab": 11}),
+        "paged slabs": (last_tokens(9), {"rows_per_slab": 19}),
         "one decode": (last_tokens(1)[:1], {"num_decodes": 1}),
         "decodes in a graph": ([Chunk(0, 0, 0, 1), *last_tokens(1)], {"num_decodes": 4, **in_graph}),
         "a few drafts": (last_tokens(4)[:2], {"num_decodes": 2, **in_graph}),
-        "dropped drafts": (last_tokens(2, num_padding=1), {"num_decodes": 3, **in_graph}),
-        "a mixed step": ([*last_tokens(1)[:2], last_tokens(13)[2]], {"num_decodes": 2, "gathered": True}),
+        "many drafts": (last_tokens(6), {"num_decodes": 3, **in_graph}),
+        "dropped drafts": (last_tokens(2, num_padding=4), {"num_decodes": 3, **in_graph}),
+        "a mixed step": ([*last_tokens(1)[:2], last_tokens(17)[2]], {"num_decodes": 2, "gathered": True}),
         "a mixed graph": ([*last_tokens(1)[:2], last_tokens(13, num_padding=5)[2]], in_graph),
         "a short context": ([Chunk(1, unscored_len - 5, unscored_len)], {}),
     }
@@ -196,7 +197,7 @@ def test_candidate_blocks_do_not_depend_on_the_path(launchers, target, monkeypat
     with monkeypatch.context() as context:
         KernelChecker(context)
         expected = select_blocks(9, gathered=True)
-    assert select_blocks(9) == expected
+    assert select_blocks(17) == expected
     assert select_blocks(1, num_decodes=1, graph_max_seq_len=3 * shape.seq_len) == expected
 
 

@@ -36,10 +36,7 @@ def run_topk(implementation, scores, num_scores, top_k):
     num_rows = len(scores)
     num_scores_per_row = torch.full((num_rows,), num_scores, dtype=torch.int32, device=DEVICE)
     topk_indices = torch.empty(num_rows, top_k, dtype=torch.int32, device=DEVICE)
-    # As in the kernels, the maxima ignore NaN.
-    with_maxima = Scores.allocate_maxima(scores.where(~scores.isnan(), -torch.inf))
-    with_maxima.update_maxima(slice(None), num_scores_per_row)
-    implementation(Scores(scores, with_maxima.maxima), num_scores_per_row, topk_indices)
+    implementation(Scores.allocate_maxima(scores), num_scores_per_row, topk_indices)
     return topk_indices.tolist()
 
 

@@ -14,13 +14,18 @@ def zeros_like(scores):
     return Scores(torch.zeros_like(scores.values), torch.zeros_like(scores.maxima))
 
 
+def compute_maxima(values, num_scores):
+    """Returns the maxima of the valid ones of [num_rows, row_len] scores. As in the kernels, they ignore NaN."""
+    is_valid = torch.arange(values.shape[1], device=values.device) < num_scores[:, None]
+    return values.where(is_valid & ~values.isnan(), -torch.inf).unflatten(1, (-1, SCORES_PER_MAXIMUM)).amax(2)
+
+
 def assert_maxima_are_right(scores, num_scores):
-    """Asserts that the maxima are exactly those of the scores themselves. A row with 0 scores is ignored."""
-    expected = Scores(scores.values, torch.zeros_like(scores.maxima))
-    expected.update_maxima(slice(None), num_scores)
-    first_columns = SCORES_PER_MAXIMUM * torch.arange(scores.maxima.shape[1], device=num_scores.device)
-    is_read = first_columns < num_scores[:, None]
-    assert torch.equal(scores.maxima[is_read], expected.maxima[is_read])
+    """Asserts that the maxima, if there are any, are exactly those of the scores themselves."""
+    if scores.has_maxima:
+        expected = compute_maxima(scores.values, num_scores)
+        is_read = SCORES_PER_MAXIMUM * torch.arange(expected.shape[1], device=expected.device) < num_scores[:, None]
+        assert torch.equal(scores.maxima[:, : expected.shape[1]][is_read], expected[is_read])
 
 
 def assert_scores_close(scores, expected, num_keys, top_k, is_fp8):
@@ -70,12 +75,14 @@ def check_prepare_indexer_queries(launcher, reference, q, head_weights, cos_sin,
 def check_score_paged(launcher, reference, scores, q, head_weights, candidates, indexer, batch, first_token):
     expected = zeros_like(scores)
     reference(expected, q, head_weights, candidates, indexer, batch, first_token)
-    launcher(scores, q, head_weights, candidates, indexer, batch, first_token)
+    has_maxima = launcher(scores, q, head_weights, candidates, indexer, batch, first_token)
     num_keys = batch.count_visible_entries(indexer.compress_ratio)
     if candidates is not None:
         num_keys = candidates.count_candidates(num_keys)
     keys_per_row = num_keys[first_token : first_token + scores.shape[0]]
+    scores = scores._replace(has_maxima=has_maxima)
     assert_scores_close(scores, expected, keys_per_row, indexer.top_k, is_fp8=indexer.key_region.scale_bytes > 0)
+    return has_maxima
 
 
 def check_gather_keys(launcher, reference, q, gather_group, indexer, batch):
@@ -90,14 +97,17 @@ def check_gather_keys(launcher, reference, q, gather_group, indexer, batch):
 def check_score_gathered(launcher, reference, scores, q, head_weights, key_starts, num_keys, keys, top_k):
     expected = zeros_like(scores)
     reference(expected, q, head_weights, key_starts, num_keys, keys, top_k)
-    launcher(scores, q, head_weights, key_starts, num_keys, keys, top_k)
+    has_maxima = launcher(scores, q, head_weights, key_starts, num_keys, keys, top_k)
+    scores = scores._replace(has_maxima=has_maxima)
     assert_scores_close(scores, expected, num_keys, top_k, is_fp8=q.itemsize == 1)
+    return has_maxima
 
 
 def check_score_blocks(launcher, reference, scores, num_scores, block_size):
     # A row with too few keys is not scored, so its maxima need not be those of its scores.
     scores.values.nan_to_num_()
-    scores.update_maxima(slice(None), num_scores)
+    maxima = compute_maxima(scores.values, num_scores)
+    scores.maxima[:, : maxima.shape[1]] = maxima
     block_scores, num_blocks = launcher(scores, num_scores, block_size)
     expected_scores, expected_num_blocks = reference(scores, num_scores, block_size)
     assert torch.equal(num_blocks, expected_num_blocks)

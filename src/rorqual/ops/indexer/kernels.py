@@ -35,8 +35,6 @@ from rorqual.ops.topk.rows import (
     ScoresView,
     build_candidate_shape,
     build_scores_view,
-    store_maxima,
-    store_scores,
     to_entry_indices,
 )
 from rorqual.sizes import cdiv
@@ -52,9 +50,6 @@ _MAX_SMALL_BATCH_TOKENS = 512
 # The gathered kernel makes at most one split for this many blocks of keys.
 _MIN_BLOCKS_PER_SPLIT = 16
 _GATHER_BLOCK_N = 64
-# To find the maxima, the paged kernel reads back this many rows at a time, and the gathered one this many columns.
-_MAXIMA_ROWS = tl.constexpr(32)
-_MAXIMA_COLUMNS = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -92,7 +87,9 @@ def _score_decode_kernel(
         key_indices = tl.minimum(columns, num_keys - 1)  # Columns beyond the last key read that key again.
         key_indices = to_entry_indices(key_indices, candidate_blocks_ptr, token, candidate_shape)
         keys, key_scales = load_keys(key_region, seq_idx, key_indices, config.HEAD_DIM, q_ptr.dtype.element_ty)
-        store_scores(scores, score_keys(keys, q, head_weights, config) * key_scales, row, start, num_keys)
+
+        score_ptrs = scores.values_ptr + row * scores.values_stride + columns[:, None]
+        tl.store(score_ptrs, score_keys(keys, q, head_weights, config) * key_scales, mask=columns[:, None] < num_keys)
 
 
 @triton.jit(do_not_specialize=["first_token", "num_rows"])
@@ -159,13 +156,6 @@ def _score_tiles_kernel(
             score_ptrs = scores_ptr + rows * scores.values_stride + columns[:, None]
             tl.store(score_ptrs, score_keys(keys, q, head_weights, config) * key_scales, mask=in_bounds)
 
-        tl.debug_barrier()
-        for first_offset in range(0, tile_len, _MAXIMA_ROWS):
-            offsets = first_offset + tl.arange(0, _MAXIMA_ROWS)
-            row_positions = tl.load(positions_ptr + tile_start + offsets, mask=offsets < tile_len, other=-1)
-            num_keys = count_scored_keys(row_positions, COMPRESS_RATIO, candidate_shape, config.TOP_K)
-            store_maxima(scores, first_row + offsets, start, num_keys, config.BLOCK_N)
-
 
 def _fits_sm90_kernels(q: Tensor) -> bool:
     """Returns whether Hopper's kernels score these prepared queries. They then do so on every path."""
@@ -182,14 +172,14 @@ def score_paged(
     indexer: IndexerParams,
     batch: Batch,
     first_token: int,
-) -> None:
+) -> bool:
     """Launches one of the paged kernels.
 
     A CUDA graph's grid must serve every context length, so programs stride over the keys and do not take a block each.
     """
     if _fits_sm90_kernels(q):
         import_sm90_kernels("indexer").score_paged(scores, q, head_weights, candidates, indexer, batch, first_token)
-        return
+        return True
 
     num_rows, row_len = scores.shape
     num_tokens = q.shape[0]
@@ -222,6 +212,7 @@ def score_paged(
             config=config,
             num_stages=1,
         )
+    return False
 
 
 @triton.jit
@@ -324,10 +315,6 @@ def _score_gathered_kernel(
             values = score_keys(keys, q, head_weights, config) * key_scales
             tl.store(row_ptrs + start + offsets, values, mask=offsets < seq_num_keys[None, :] - start)
 
-        tl.debug_barrier()
-        for start in range(tl.program_id(1) * split_len, split_end, _MAXIMA_COLUMNS):
-            store_maxima(scores, tokens.to(tl.int64), start, tl.minimum(seq_num_keys, split_end), _MAXIMA_COLUMNS)
-
 
 def score_gathered(
     scores: Scores,
@@ -337,10 +324,10 @@ def score_gathered(
     num_keys: Tensor,
     keys: GatheredKeys,
     top_k: int,
-) -> None:
+) -> bool:
     if _fits_sm90_kernels(q):
         import_sm90_kernels("indexer").score_gathered(scores, q, head_weights, key_starts, num_keys, keys, top_k)
-        return
+        return True
 
     num_tokens = q.shape[0]
     config = choose_score_config(q, top_k, tokens_share_keys=True)
@@ -360,3 +347,4 @@ def score_gathered(
         num_tokens,
         config,
     )
+    return False

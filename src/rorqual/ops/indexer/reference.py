@@ -97,7 +97,7 @@ def score_paged(
     indexer: IndexerParams,
     batch: Batch,
     first_token: int,
-) -> None:
+) -> bool:
     """Scores some consecutive tokens of the batch, reading their keys through the page table.
 
     Args:
@@ -109,6 +109,9 @@ def score_paged(
         indexer: The layer's indexer.
         batch: The step's tokens.
         first_token: The batch index of the token in the first row of `scores`.
+
+    Returns:
+        Whether the maxima of the scores have been written too.
     """
     region = indexer.key_region
     num_keys = batch.count_visible_entries(indexer.compress_ratio)
@@ -136,7 +139,7 @@ def score_paged(
                 records = read_records(batch, region, tile.seq_idx, entry_indices)
                 keys = decode_records(records, rope_dim=0, region=region, dtype=q.dtype)
                 scores.values[rows, key_start:key_end] = _score_keys(q[start:end], head_weights[start:end], keys)
-            scores.update_maxima(rows, num_keys[start:end])
+    return False
 
 
 @operation
@@ -171,7 +174,7 @@ def score_gathered(
     num_keys: Tensor,
     keys: GatheredKeys,
     top_k: int,
-) -> None:
+) -> bool:
     """Scores each token against its range of the gathered keys.
 
     Args:
@@ -182,6 +185,9 @@ def score_gathered(
         num_keys: [num_tokens] int32. The number of keys to score for each token.
         keys: The result of `gather_keys`.
         top_k: A token with at most this many keys selects them all, so its row is left unwritten.
+
+    Returns:
+        Whether the maxima of the scores have been written too.
     """
     scored_tokens = (num_keys > top_k).nonzero()[:, 0]
     # The tokens of one sequence have the same first key.
@@ -195,4 +201,4 @@ def score_gathered(
                 key_rows = slice(first_key + start, first_key + end)
                 dequantized_keys = keys.values[key_rows].float() * keys.scales[key_rows, None]
                 scores.values[tokens, start:end] = _score_keys(tile_q, head_weights[tokens], dequantized_keys)
-            scores.update_maxima(tokens, num_keys[tokens])
+    return False

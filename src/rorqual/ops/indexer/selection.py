@@ -82,9 +82,10 @@ def indexer_topk(
         slab_end = min(slab_start + slab_len, num_real_tokens)
         scores = Scores.allocate_maxima(batch.workspace[: (slab_end - slab_start) * row_len].view(-1, row_len))
 
+        has_maxima = True
         if slab_start < num_paged_tokens:
             paged_scores = scores.slice_rows(0, num_paged_tokens - slab_start)
-            score_paged(paged_scores, q, head_weights, candidates, indexer, batch, slab_start)
+            has_maxima &= score_paged(paged_scores, q, head_weights, candidates, indexer, batch, slab_start)
 
         for group in groups:
             start = max(slab_start, group.tokens.start)
@@ -94,7 +95,7 @@ def indexer_topk(
             # A group that began in an earlier slab reuses the keys that were gathered then.
             if start == group.tokens.start:
                 gathered_keys = gather_keys(q, group, indexer, batch)
-            score_gathered(
+            has_maxima &= score_gathered(
                 scores.slice_rows(start - slab_start, end - slab_start),
                 q[start:end],
                 head_weights[start:end],
@@ -104,6 +105,7 @@ def indexer_topk(
                 indexer.top_k,
             )
 
+        scores = scores._replace(has_maxima=has_maxima)
         slab_num_keys = num_keys[slab_start:slab_end]
         slab_candidates = None if candidates is None else candidates.slice_tokens(slab_start, slab_end)
         topk(scores, slab_num_keys, topk_indices[slab_start:slab_end], slab_candidates)

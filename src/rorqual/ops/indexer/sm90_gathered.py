@@ -25,13 +25,13 @@ from rorqual.ops.indexer.reference import GatheredKeys
 from rorqual.ops.indexer.scoring import locate_columns
 from rorqual.ops.indexer.sm90_operands import (
     HEAD_DIM,
-    LANE_LAYOUT,
     RELU_GAIN,
     SHARED_LAYOUT,
     TILE_KEYS,
     acc_layout,
     add_across_pair,
     indices_in_quad,
+    lane_indices,
     load_queries,
     permute_channels,
     quad_indices,
@@ -150,7 +150,7 @@ def _score_gathered_sm90_kernel(
     first_token = (gl.num_programs(0) - 1 - gl.program_id(0)) * (_NUM_MATMULS * BLOCK_T)
     pdl_wait()
 
-    tokens = first_token + gl.arange(0, 32, LANE_LAYOUT)
+    tokens = first_token + lane_indices()
     token_mask = tokens < gl.minimum(num_tokens, first_token + _NUM_MATMULS * BLOCK_T)
     key_starts = gl.load(key_starts_ptr + tokens, mask=token_mask, other=0)
     num_pending = gl.load(num_keys_ptr + tokens, mask=token_mask, other=0)

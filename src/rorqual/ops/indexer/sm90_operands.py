@@ -3,9 +3,9 @@
 The left operand is a tile of 64 keys in registers, and the right one is the queries' heads in shared memory.
 
 A key has 128 channels, in four groups of 32 with a scale each. Four threads, a "quad", share a key, and each holds one
-group. The tensor cores expect another assignment of channels to threads. A dot product does not depend on the order of
-its channels, so the keys stay where they are and the queries' channels are permuted to match. The order does decide
-which products the tensor cores round together, which is why both kernels use it.
+group. The tensor cores expect another assignment of channels to threads, so the keys stay where they are and the
+queries' channels are permuted to match. The order decides which products the tensor cores round together, which is why
+both kernels use the same one.
 """
 
 from triton.experimental import gluon
@@ -21,14 +21,18 @@ RELU_GAIN = gl.constexpr(2.0)
 
 # The layout of [32 quads, 4 threads], with one element in each thread of a warpgroup.
 QUAD_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
-# The layout of [32 lanes], of which every warp has a copy. A reduction over such a tensor needs no barrier.
-LANE_LAYOUT = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 SHARED_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
 
 
 @gluon.constexpr_function
 def acc_layout(num_columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, num_columns, 32])
+
+
+@gluon.jit
+def lane_indices() -> gl.tensor:
+    """Returns [32] int32. Every warp has a copy, so a reduction over such a tensor needs no barrier."""
+    return gl.arange(0, 32, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])))
 
 
 @gluon.jit

@@ -1,9 +1,7 @@
 """Hopper's kernel for the indexer's scores on the paged path: decodes, drafts and prefills, in any mix.
 
-A program is one warpgroup, and all programs are resident at once. The rows of scores are cut into groups of up to eight
-tokens. The tokens of a group that belong to one sequence are a "run", and share each block of keys once it is
-converted. Only the device knows the contexts' lengths, so each program estimates the cost of every group, and takes an
-equal share of the total. A share may begin and end inside a group.
+A program is one warpgroup, and takes a share of the work as `sm90_shares` describes. A group has up to eight tokens.
+Those of its tokens that belong to one sequence are a "run", and use the same block of keys once it is converted.
 """
 
 from typing import NamedTuple
@@ -33,15 +31,16 @@ from rorqual.ops.indexer.sm90_keys import (
 )
 from rorqual.ops.indexer.sm90_operands import (
     HEAD_DIM,
-    LANE_LAYOUT,
     RELU_GAIN,
     SHARED_LAYOUT,
     TILE_KEYS,
     acc_layout,
     add_across_pair,
+    lane_indices,
     load_queries,
     sum_tile,
 )
+from rorqual.ops.indexer.sm90_shares import Share, find_own_blocks, find_share, finish_group
 from rorqual.ops.kv_records.kernels import build_region_view
 from rorqual.ops.topk import CandidateBlocks, Scores
 from rorqual.ops.topk.rows import FAN_IN, ScoresView, build_candidate_shape, build_scores_view
@@ -50,14 +49,13 @@ from rorqual.sizes import cdiv
 # The queries of this many tokens take 64 KiB with 64 heads, which leaves room for three programs on an SM.
 _MAX_GROUP_LEN = 8
 # So few tokens cannot fill the GPU, so it is quicker to score them side by side than to share their keys.
-_MAX_UNGROUPED_ROWS = 8
+_MAX_UNGROUPED_ROWS = 16
 # Launching a program that finds no work takes time too, so a small batch has fewer programs.
 _MAX_PROGRAMS_PER_SM_AND_GROUP = 2
 # A block's page is looked up this many blocks before it is loaded, and it is prefetched to L2 one block after that.
 _LOOKAHEAD = gl.constexpr(2)
 _TOKENS_PER_COPY = gl.constexpr(4)  # The queries of this many tokens are in registers on their way to shared memory.
 
-_NUM_THREADS = gl.constexpr(128)
 _THREAD_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -123,52 +121,6 @@ def _estimate_costs(inputs: _Inputs, rows: _Rows, groups: gl.tensor) -> gl.tenso
         costs += num_blocks
     # Even skipping a group takes time.
     return gl.where(first_rows < rows.num_rows, gl.maximum(costs, 1), 0)
-
-
-@gluon.jit
-def _get_block_cost(inputs: _Inputs, rows: _Rows) -> gl.tensor:
-    """Returns the cost of one block for a whole group, if the group is one run."""
-    return rows.group_len + 1 if inputs.MAX_GROUP_LEN > 1 else rows.group_len
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
-def _find_share(inputs: _Inputs, rows: _Rows) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Returns this program's first group, how much of that group's cost belongs to others, and its share's cost.
-
-    A program without a share exits here. The first program always has one, so the kernel never skips `pdl_wait`.
-    """
-    num_groups = gl.cdiv(rows.num_rows, rows.group_len)
-    offsets = gl.arange(0, _NUM_THREADS, _THREAD_LAYOUT)
-    costs = _estimate_costs(inputs, rows, offsets)
-    total_costs = costs
-    for start in range(_NUM_THREADS, num_groups, _NUM_THREADS):
-        total_costs += _estimate_costs(inputs, rows, start + offsets)
-    total_cost = gl.sum(total_costs, 0)
-
-    # In a batch of whole chunks that are equally long, a share is a whole number of blocks.
-    block_cost = _get_block_cost(inputs, rows)
-    max_share = gl.cdiv(total_cost, gl.num_programs(0) * block_cost) * block_cost
-    skipped = gl.program_id(0) * max_share
-    share = gl.minimum(max_share, total_cost - skipped)
-    EXIT_ASM: gl.constexpr = "{ .reg .pred p; setp.le.s32 p, $1, 0; @p exit; }"
-    gl.inline_asm_elementwise(EXIT_ASM, "=r,r", [share], dtype=gl.int32, is_pure=False, pack=1)
-
-    group = 0
-    is_found = num_groups == 1
-    while not is_found:
-        is_skipped = gl.associative_scan(costs, 0, _add) <= skipped
-        num_skipped = gl.sum(is_skipped.to(gl.int32), 0)
-        skipped -= gl.sum(gl.where(is_skipped, costs, 0), 0)
-        group += num_skipped
-        is_found = num_skipped < _NUM_THREADS
-        if not is_found:
-            costs = _estimate_costs(inputs, rows, group + offsets)
-    return group, skipped, share
 
 
 @gluon.jit
@@ -294,39 +246,27 @@ def _score_run(scores: ScoresView, inputs: _Inputs, rows: _Rows, run: _Run, tabl
 
 
 @gluon.jit
-def _find_single_run(inputs: _Inputs, rows: _Rows, row: gl.tensor, skipped: gl.tensor, share: gl.tensor) -> _Run:
-    """Returns a program's part of a group that has one token, whose cost is its number of blocks."""
+def _find_single_run(
+    inputs: _Inputs, rows: _Rows, row: gl.tensor, first_block: gl.tensor, max_blocks: gl.tensor
+) -> _Run:
+    """Returns a run of one token, with those of the given blocks that it has."""
     num_keys = _count_keys(inputs, rows, row, True)
     return _Run(
         first_row=row,
         num_rows=gl.to_tensor(1),
         seq_idx=_load_seq_indices(inputs, rows, row),
         max_keys=num_keys,
-        first_block=skipped,
-        end_block=gl.minimum(skipped + share, _count_blocks(num_keys)),
+        first_block=first_block,
+        end_block=gl.minimum(first_block + max_blocks, _count_blocks(num_keys)),
     )
 
 
 @gluon.jit
-def _scale(count: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    """Multiplies an int32 by a float32, and rounds to the nearest int32."""
-    return gl.fma(count.to(gl.float32), factor, 0.5).to(gl.int32)
-
-
-@gluon.jit
-def _score_group(
-    scores: ScoresView,
-    inputs: _Inputs,
-    rows: _Rows,
-    group: gl.tensor,
-    skipped: gl.tensor,
-    share: gl.tensor,
-    tables: gl.tuple,
-) -> gl.tensor:
+def _score_group(scores: ScoresView, inputs: _Inputs, rows: _Rows, share: Share, tables: gl.tuple) -> gl.tensor:
     """Scores the same fraction of the blocks of each run of a group, and returns the group's cost."""
-    cost = _estimate_costs(inputs, rows, group)
-    lanes = gl.arange(0, 32, LANE_LAYOUT)
-    first_row = group * rows.group_len
+    cost = _estimate_costs(inputs, rows, share.group)
+    lanes = lane_indices()
+    first_row = share.group * rows.group_len
     num_keys = _count_keys(inputs, rows, first_row + lanes, lanes < rows.group_len)
     seq_indices = _load_seq_indices(inputs, rows, first_row + lanes)
 
@@ -337,16 +277,13 @@ def _score_group(
         num_keys -= run_num_keys
         max_keys = gl.max(run_num_keys, 0)
 
-        # The next program's first block is computed exactly as this program's end is, so no block is left out.
-        num_blocks = _count_blocks(max_keys)
-        blocks_per_cost = num_blocks.to(gl.float32) / cost
-        end_block = gl.where(skipped + share < cost, _scale(skipped + share, blocks_per_cost), num_blocks)
+        first_block, end_block = find_own_blocks(share, cost, _count_blocks(max_keys))
         run = _Run(
             first_row=first_row + start,
             num_rows=gl.max(gl.where(run_num_keys > 0, lanes + 1, 0), 0) - start,
             seq_idx=seq_idx,
             max_keys=max_keys,
-            first_block=_scale(skipped, blocks_per_cost),
+            first_block=first_block,
             end_block=end_block,
         )
         if run.first_block < run.end_block:
@@ -372,26 +309,30 @@ def _score_paged_sm90_kernel(
 ) -> None:
     """Each program scores its share of the groups. The grid has one axis."""
     rows = _Rows(first_token, num_rows, group_len if inputs.MAX_GROUP_LEN > 1 else gl.to_tensor(1))
-    group, skipped, share = _find_share(inputs, rows)
-    tables = build_tables()
+    # In a batch of whole chunks that are equally long, a share is a whole number of blocks.
+    block_cost = rows.group_len + 1 if inputs.MAX_GROUP_LEN > 1 else rows.group_len
+    share = find_share(_estimate_costs, inputs, rows, gl.cdiv(num_rows, rows.group_len), block_cost)
+    # A program without work leaves its SM to other kernels at once.
+    EXIT_ASM: gl.constexpr = "{ .reg .pred p; setp.le.s32 p, $1, 0; @p exit; }"
+    gl.inline_asm_elementwise(EXIT_ASM, "=r,r", [share.cost], dtype=gl.int32, is_pure=False, pack=1)
+
     # The prefetch takes a group to be one run, since a wrong guess does no harm. An earlier layer has written the
     # candidate blocks, so they too may be read before the wait.
-    block_cost = _get_block_cost(inputs, rows)
-    first_run = _find_single_run(inputs, rows, group * rows.group_len, skipped // block_cost, share // block_cost)
+    first_row = share.group * rows.group_len
+    first_run = _find_single_run(inputs, rows, first_row, share.skipped // block_cost, share.cost // block_cost)
     _prefetch_run(inputs, rows, first_run)
+    tables = build_tables()
     pdl_wait()
 
-    while share > 0:
+    while share.cost > 0:
         if inputs.MAX_GROUP_LEN == 1:
-            run = _find_single_run(inputs, rows, group, skipped, share)
+            run = _find_single_run(inputs, rows, share.group, share.skipped, share.cost)
             if run.first_block < run.end_block:
                 _score_run(scores, inputs, rows, run, tables)
             cost = gl.maximum(_count_blocks(run.max_keys), 1)
         else:
-            cost = _score_group(scores, inputs, rows, group, skipped, share, tables)
-        share -= cost - skipped
-        skipped = 0
-        group += 1
+            cost = _score_group(scores, inputs, rows, share, tables)
+        share = finish_group(share, cost)
 
 
 def score_paged(

@@ -2,7 +2,7 @@
 
 Divide a row into blocks of 8 scores. Its k highest scores all lie in the k blocks with the highest maxima, and that
 holds with ties too. The kernel therefore builds a pyramid over each row: level 0 is the scores, and each higher level
-holds the block maxima of the level below, until a level has at most 8 * k values. Level 1 comes with the scores.
+holds the block maxima of the level below, until a level has at most 8 * k values.
 
 It then searches from the top down. The k values that it selects at one level name the k blocks to search at the next.
 No level has more than 8 * k candidates, so they fit in registers. The candidates are not sorted: the kernel finds a
@@ -25,7 +25,6 @@ from rorqual.ops.topk.rows import (
     build_scores_view,
     count_candidates,
     locate_level,
-    store_scores,
     to_entry_indices,
 )
 from rorqual.sizes import cdiv, round_up
@@ -41,6 +40,7 @@ _CAN_REORDER = tl.constexpr(_TRITON_VERSION < (3, 9))
 # With at most this many rows, the GPU has room for more warps in each row's program.
 _MAX_SMALL_BATCH_ROWS = 256
 _MAX_SM90_TOP_K = 2048  # Hopper's kernel has a thread for every two selected scores.
+_MAXIMA_PER_ITERATION = 512  # `_block_maxima_kernel` computes this many maxima at a time.
 _VALUES_PER_ITERATION = 2048  # `_score_blocks_kernel` loads this many values at a time.
 _MAX_SCORE_BLOCKS_SPLITS = 8
 
@@ -73,7 +73,13 @@ def _score_blocks_kernel(
         is_older_block = blocks < num_blocks - 1
         values = tl.load(value_ptrs, mask=is_older_block)
         highest_values = tl.where(is_older_block, tl.max(values, 1, keep_dims=True), float("inf"))
-        store_scores(block_scores, highest_values, token, start, num_blocks)
+        out_ptrs = block_scores.values_ptr + token * block_scores.values_stride + blocks
+        tl.store(out_ptrs, highest_values, mask=blocks < num_blocks)
+
+        maxima = tl.max(tl.reshape(highest_values, (BLOCK_N // FAN_IN, FAN_IN)), 1)
+        columns = start // FAN_IN + tl.arange(0, BLOCK_N // FAN_IN)
+        maximum_ptrs = block_scores.maxima_ptr + token * block_scores.maxima_stride + columns
+        tl.store(maximum_ptrs, maxima, mask=columns * FAN_IN < num_blocks)
 
 
 def score_blocks(scores: Scores, num_scores: Tensor, block_size: int) -> tuple[Scores, Tensor]:
@@ -83,7 +89,7 @@ def score_blocks(scores: Scores, num_scores: Tensor, block_size: int) -> tuple[S
     num_blocks = num_scores.new_empty(num_tokens)
 
     values, values_per_block = scores.values, block_size
-    if block_size >= FAN_IN.value:
+    if scores.has_maxima and block_size >= FAN_IN.value:
         values, values_per_block = scores.maxima, block_size // FAN_IN.value
     block_n = max(_VALUES_PER_ITERATION // values_per_block, FAN_IN.value)
     num_splits = min(cdiv(max_blocks, block_n), _MAX_SCORE_BLOCKS_SPLITS)
@@ -99,7 +105,7 @@ def score_blocks(scores: Scores, num_scores: Tensor, block_size: int) -> tuple[S
         VALUES_PER_BLOCK=values_per_block,
         BLOCK_N=block_n,
     )
-    return block_scores, num_blocks
+    return block_scores._replace(has_maxima=True), num_blocks
 
 
 @triton.jit
@@ -247,7 +253,7 @@ def _select_from_blocks(
 
 @triton.jit
 def _store_maxima(level_ptr: tl.tensor, level_len: tl.tensor, maxima_ptr: tl.tensor, BLOCK_N: tl.constexpr) -> None:
-    """Stores the block maxima of one level, BLOCK_N at a time.
+    """Stores the block maxima of one level, BLOCK_N at a time. Programs along the grid's second axis share the work.
 
     Only the last block can be partly filled. It is handled separately, so that the loads in the loop need no mask.
     """
@@ -258,12 +264,32 @@ def _store_maxima(level_ptr: tl.tensor, level_len: tl.tensor, maxima_ptr: tl.ten
     last_values = tl.load(last_value_ptrs, mask=last_block * FAN_IN + offsets < level_len, other=-float("inf"))
     tl.store(last_maximum_ptr, tl.max(last_values))
 
-    for start in range(0, last_block, BLOCK_N):
+    for start in range(tl.program_id(1) * BLOCK_N, last_block, tl.num_programs(1) * BLOCK_N):
         blocks = start + tl.arange(0, BLOCK_N)[:, None]
         values = tl.load(level_ptr + tl.minimum(blocks, last_block) * FAN_IN + offsets[None, :])
         maximum_ptrs = maxima_ptr + blocks
         maxima = tl.max(values, 1, keep_dims=True)
         tl.store(maximum_ptrs, maxima, mask=blocks < last_block)
+
+
+@triton.jit(do_not_specialize_on_alignment=["num_scores_ptr"])
+def _block_maxima_kernel(
+    scores: ScoresView,
+    num_scores_ptr: tl.tensor,  # [num_tokens] int32
+    candidate_shape: CandidateShape,
+    TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Each program builds a part of level 1 of one row's pyramid, if the row is long enough to need that level.
+
+    The grid is (num_tokens, num_splits), and the programs of one token stride over its row.
+    """
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    num_scores = count_candidates(tl.load(num_scores_ptr + token), candidate_shape)
+    if num_scores > FAN_IN * TOP_K:
+        scores_ptr = scores.values_ptr + token * scores.values_stride
+        _store_maxima(scores_ptr, num_scores, scores.maxima_ptr + token * scores.maxima_stride, BLOCK_N)
 
 
 @triton.jit
@@ -275,6 +301,7 @@ def _select_from_pyramid(
     TOP_K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    HAS_MAXIMA: tl.constexpr,
 ) -> None:
     """Builds and searches the pyramid of one row. The output row also passes each level's selection to the next."""
     offsets = tl.arange(0, BLOCK_K)
@@ -285,7 +312,7 @@ def _select_from_pyramid(
     while level_len > FAN_IN * TOP_K:
         top_level += 1
         upper_level_ptr, upper_level_len = locate_level(scores_ptr, maxima_ptr, num_scores, top_level)
-        if top_level > 1:
+        if top_level > HAS_MAXIMA:
             _store_maxima(level_ptr, level_len, upper_level_ptr, BLOCK_N)
         tl.debug_barrier()  # The next level is built from maxima that other threads have stored.
         level_ptr = upper_level_ptr
@@ -324,6 +351,7 @@ def _topk_kernel(
     TOP_K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    HAS_MAXIMA: tl.constexpr,
 ) -> None:
     """Each program selects from one row. The grid is (num_tokens,). BLOCK_K is TOP_K rounded up to a power of two."""
     pdl_wait()
@@ -339,7 +367,7 @@ def _topk_kernel(
 
     scores_ptr = scores.values_ptr + token * scores.values_stride
     maxima_ptr = scores.maxima_ptr + token * scores.maxima_stride
-    _select_from_pyramid(scores_ptr, maxima_ptr, num_scores, topk_indices_ptr, TOP_K, BLOCK_K, BLOCK_N)
+    _select_from_pyramid(scores_ptr, maxima_ptr, num_scores, topk_indices_ptr, TOP_K, BLOCK_K, BLOCK_N, HAS_MAXIMA)
     if candidate_blocks_ptr is not None:
         tl.debug_barrier()  # Other threads have stored the selection.
         columns = tl.load(topk_indices_ptr + offsets, mask=offsets < TOP_K, other=0)
@@ -348,10 +376,30 @@ def _topk_kernel(
         tl.store(topk_indices_ptr + offsets, entry_indices, mask=offsets < TOP_K)
 
 
+def _build_maxima(scores: Scores, num_scores: Tensor, candidates: CandidateBlocks | None, top_k: int) -> Scores:
+    num_tokens, row_len = scores.shape
+    max_splits = cdiv(row_len, FAN_IN.value * _MAXIMA_PER_ITERATION)
+    num_splits = min(max_splits, cdiv(4 * current_target().num_sms, num_tokens))
+    launch(
+        _block_maxima_kernel,
+        (num_tokens, num_splits),
+        build_scores_view(scores),
+        num_scores,
+        build_candidate_shape(candidates),
+        TOP_K=top_k,
+        BLOCK_N=_MAXIMA_PER_ITERATION,
+    )
+    return scores._replace(has_maxima=True)
+
+
 def topk(scores: Scores, num_scores: Tensor, topk_indices: Tensor, candidates: CandidateBlocks | None = None) -> None:
     num_tokens, top_k = topk_indices.shape
     is_small_batch = num_tokens <= _MAX_SMALL_BATCH_ROWS
-    if current_target().is_hopper and top_k <= _MAX_SM90_TOP_K:
+    fits_sm90_kernel = current_target().is_hopper and top_k <= _MAX_SM90_TOP_K
+    # To fill the GPU, a small batch builds level 1 with many programs per row. Hopper's kernel never builds it.
+    if not scores.has_maxima and (is_small_batch or fits_sm90_kernel):
+        scores = _build_maxima(scores, num_scores, candidates, top_k)
+    if fits_sm90_kernel:
         import_sm90_kernels("topk").topk(scores, num_scores, topk_indices, candidates, is_small_batch)
         return
 
@@ -369,5 +417,6 @@ def topk(scores: Scores, num_scores: Tensor, topk_indices: Tensor, candidates: C
         TOP_K=top_k,
         BLOCK_K=block_k,
         BLOCK_N=256 * num_warps,
+        HAS_MAXIMA=int(scores.has_maxima),
         num_warps=num_warps,
     )

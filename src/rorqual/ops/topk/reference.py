@@ -17,15 +17,16 @@ SCORES_PER_MAXIMUM = 8
 
 
 class Scores(NamedTuple):
-    """Rows of scores, with the maximum of every SCORES_PER_MAXIMUM consecutive valid scores.
+    """Rows of scores, and room for the maximum of every SCORES_PER_MAXIMUM consecutive valid scores.
 
-    The kernels read only those parts of a long row that have the highest maxima. Whatever writes the scores has them
-    in registers, and so writes the maxima too. The length of both tensors' rows is a multiple of ROW_ALIGNMENT.
+    The top-k kernels read only those parts of a long row that have the highest maxima. A kernel that writes scores may
+    write their maxima too, which saves reading the row again. Both tensors' rows are multiples of ROW_ALIGNMENT long.
     """
 
     values: Tensor  # [num_rows, row_len] float32
     # [num_rows, more than row_len / 7] float32. After a row's valid maxima, the kernels keep maxima of those maxima.
     maxima: Tensor
+    has_maxima: bool = False  # This is true once the maxima of all rows that are to be ranked have been written.
 
     @property
     def is_cpu(self) -> bool:
@@ -46,14 +47,7 @@ class Scores(NamedTuple):
     def slice_rows(self, start: int, end: int) -> "Scores":
         if start == 0 and end >= self.values.shape[0]:
             return self
-        return Scores(self.values[start:end], self.maxima[start:end])
-
-    def update_maxima(self, rows: Tensor | slice, num_scores: Tensor) -> None:
-        """Computes the maxima of some rows in torch. `num_scores` is int32, and has an element for each of them."""
-        num_maxima = cdiv(int(num_scores.max()), SCORES_PER_MAXIMUM)
-        columns = torch.arange(num_maxima * SCORES_PER_MAXIMUM, device=num_scores.device)
-        values = self.values[rows, : len(columns)].where(columns < num_scores[:, None], -torch.inf)
-        self.maxima[rows, :num_maxima] = values.unflatten(1, (num_maxima, SCORES_PER_MAXIMUM)).amax(2)
+        return Scores(self.values[start:end], self.maxima[start:end], self.has_maxima)
 
 
 class CandidateBlocks(NamedTuple):
@@ -112,9 +106,7 @@ def score_blocks(scores: Scores, num_scores: Tensor, block_size: int) -> tuple[S
 
     num_blocks = (num_scores + block_size - 1) // block_size
     is_older_block = torch.arange(max_blocks, device=num_scores.device) != num_blocks[:, None] - 1
-    block_scores = Scores.allocate_maxima(highest_scores.where(is_older_block, torch.inf))
-    block_scores.update_maxima(slice(None), num_blocks)
-    return block_scores, num_blocks
+    return Scores.allocate_maxima(highest_scores.where(is_older_block, torch.inf)), num_blocks
 
 
 @operation

@@ -66,42 +66,6 @@ def to_entry_indices(
 
 
 @triton.jit
-def store_scores(
-    scores: ScoresView, values: tl.tensor, row: tl.tensor, first_column: tl.tensor, num_scores: tl.tensor
-) -> None:
-    """Stores the valid ones of [num_columns, 1] float32 values of one row, and their maxima.
-
-    `row` is int64, and `first_column` is a multiple of FAN_IN.
-    """
-    NUM_MAXIMA: tl.constexpr = values.shape[0] // FAN_IN
-    columns = first_column + tl.arange(0, values.shape[0])[:, None]
-    is_valid = columns < num_scores
-    tl.store(scores.values_ptr + row * scores.values_stride + columns, values, mask=is_valid)
-
-    maxima = tl.max(tl.reshape(tl.where(is_valid, values, -float("inf")), (NUM_MAXIMA, FAN_IN)), 1)
-    blocks = first_column // FAN_IN + tl.arange(0, NUM_MAXIMA)
-    tl.store(scores.maxima_ptr + row * scores.maxima_stride + blocks, maxima, mask=blocks * FAN_IN < num_scores)
-
-
-@triton.jit
-def store_maxima(
-    scores: ScoresView, rows: tl.tensor, first_column: tl.tensor, end_columns: tl.tensor, NUM_COLUMNS: tl.constexpr
-) -> None:
-    """Reads back up to NUM_COLUMNS scores of some rows, which this program has stored, and stores their maxima.
-
-    With several tokens in a matmul, that is quicker than exchanging each matmul's results between threads. `rows` is
-    [num_rows] int64, and `end_columns` is [num_rows] int32. `first_column` is a multiple of FAN_IN.
-    """
-    blocks = first_column // FAN_IN + tl.arange(0, NUM_COLUMNS // FAN_IN)[None, :, None]
-    offsets = tl.arange(0, FAN_IN)[None, None, :]
-    rows = rows[:, None, None]
-    num_remaining = end_columns[:, None, None] - blocks * FAN_IN
-    values = tl.load(scores.values_ptr + rows * scores.values_stride + blocks * FAN_IN + offsets, num_remaining > 0)
-    maxima = tl.max(tl.where(offsets < num_remaining, values, -float("inf")), 2, keep_dims=True)
-    tl.store(scores.maxima_ptr + rows * scores.maxima_stride + blocks, maxima, mask=num_remaining > 0)
-
-
-@triton.jit
 def locate_level(
     scores_ptr: tl.tensor, maxima_ptr: tl.tensor, num_scores: tl.tensor, level: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
