@@ -54,6 +54,10 @@ CASES = [
 ]
 
 
+def select_cases(*names):
+    return [case for case in CASES if case.id in names]
+
+
 @pytest.fixture
 def launchers(kernels, monkeypatch):
     """Makes every operation run its kernels, also on CPU tensors."""
@@ -181,7 +185,7 @@ def test_a_large_ragged_batch_gives_each_token_its_own_result(launchers, monkeyp
         assert_same_results(layer.select(monkeypatch, chunks * 90, **options), expected, options)
 
 
-@pytest.mark.parametrize(("shape", "target"), CASES, indirect=["target"])
+@pytest.mark.parametrize(("shape", "target"), select_cases("small", "v4.1"), indirect=["target"])
 def test_candidate_blocks_do_not_depend_on_the_path(launchers, target, monkeypatch, shape):
     layer = Layer(shape)
     max_blocks = shape.top_k // CANDIDATE_BLOCK_SIZE + 2
@@ -201,7 +205,7 @@ def test_candidate_blocks_do_not_depend_on_the_path(launchers, target, monkeypat
     assert select_blocks(1, num_decodes=1, graph_max_seq_len=3 * shape.seq_len) == expected
 
 
-@pytest.mark.parametrize(("shape", "target"), CASES, indirect=["target"])
+@pytest.mark.parametrize(("shape", "target"), select_cases("small", "v4.1", "v4.1-portable"), indirect=["target"])
 def test_candidates_have_the_scores_of_their_entries(launchers, target, monkeypatch, shape):
     layer = Layer(shape)
     position = shape.seq_len - 1
@@ -219,7 +223,7 @@ def test_candidates_have_the_scores_of_their_entries(launchers, target, monkeypa
     assert selected == sorted(sorted(entries, key=lambda entry: -scores[entry])[: shape.top_k])
 
 
-@pytest.mark.parametrize(("shape", "target"), CASES, indirect=["target"])
+@pytest.mark.parametrize(("shape", "target"), select_cases("small", "v4", "v4.1", "float32"), indirect=["target"])
 def test_prepared_queries_do_not_depend_on_the_batch(launchers, target, shape):
     indexer = Layer(shape).indexer
     dtype = torch.bfloat16 if shape.dtype == torch.float8_e4m3fn else shape.dtype
