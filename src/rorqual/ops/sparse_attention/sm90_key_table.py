@@ -39,7 +39,7 @@ from rorqual.ops.sparse_attention.sm90_records import (
 from rorqual.sizes import cdiv
 
 # A smaller batch, after its size is rounded up to a power of two, saves less than the launch that fills the table.
-_MIN_TOKENS = 512
+_MIN_TOKENS = 256
 # With more rows than this for each token that attends, filling the table takes longer than it saves.
 _MAX_ROWS_PER_TOKEN = 64
 _TOKENS_PER_PROGRAM = gl.constexpr(16)

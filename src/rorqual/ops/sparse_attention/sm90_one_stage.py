@@ -54,15 +54,12 @@ from rorqual.ops.sparse_attention.sm90_layouts import (
     result_layout,
 )
 from rorqual.ops.sparse_attention.sm90_output import HeadArgs, finish_slice
-from rorqual.ops.sparse_attention.sm90_prefetch import prefetch_entries
 from rorqual.ops.sparse_attention.sm90_softmax import add_block, compute_normalizer, start_softmax
 from rorqual.ops.sparse_attention.sm90_softmax_warpgroups import Buffers, Program, get_token_and_head, softmax_warpgroup
 from rorqual.sizes import cdiv
 
 _ACC_LAYOUT = gl.constexpr(result_layout(SLICE_DIM.value, 4))
 _ONE_PER_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], order=[0]))
-_WARPGROUP_THREADS = gl.constexpr(128)
-_MAX_PREFETCHED_ENTRIES = gl.constexpr(512)  # With this many for each SM, L2 is about full.
 _SWIZZLE_BYTES = 128
 # The layouts of [1, BLOCK_H, num_channels] in shared memory, by the bytes of an element.
 _TMA_LAYOUTS = {size: gl.NVMMASharedLayout(_SWIZZLE_BYTES, element_bitwidth=8 * size, rank=3) for size in (1, 2)}
@@ -111,23 +108,11 @@ def _store_slice(
 
 
 @gluon.jit
-def _prefetch_first_item(program: Program, WARPGROUP: gl.constexpr) -> None:
-    """Prefetches the entries of the program's first item, which in a decode is usually its only one."""
-    token, _ = get_token_and_head(program, gl.program_id(0))
-    span = find_key_span(program.sources, token, BLOCK_N)
-    end_entry = gl.minimum(span.num_entries, _MAX_PREFETCHED_ENTRIES)
-    for first_entry in range(WARPGROUP * _WARPGROUP_THREADS, end_entry, 2 * _WARPGROUP_THREADS):
-        prefetch_entries(program.sources, span, first_entry)
-
-
-@gluon.jit
 def _output_warpgroup(program: Program, out: _Output, LOW_SLICE: gl.constexpr) -> None:
     """Accumulates probabilities times values for one slice in each half of the channels, and stores the outputs."""
     HIGH_SLICE: gl.constexpr = LOW_SLICE + NUM_SLICES // 2
     per_head: gl.constexpr = gl.SliceLayout(1, _ACC_LAYOUT)
     buffers = program.buffers
-    if program.sources.compress_ratio and not program.has_key_table:
-        _prefetch_first_item(program, LOW_SLICE)
     first_iteration = 0
     num_blocks = _count_blocks(program, gl.program_id(0))
     for item in range(gl.program_id(0), program.num_items, gl.num_programs(0)):
@@ -173,12 +158,12 @@ def _output_warpgroup(program: Program, out: _Output, LOW_SLICE: gl.constexpr) -
 
 
 @gluon.jit
-def _run_warpgroups(program: Program, q_ptr: gl.tensor, out: _Output, key_table: KeyTable) -> None:
+def _run_warpgroups(program: Program, out: _Output, key_table: KeyTable) -> None:
     """Starts the warpgroups. The first runs on the kernel's own four warps, and gets the remaining registers."""
     gl.warp_specialize(
         [
-            (softmax_warpgroup, (program, q_ptr, key_table, 0)),
-            (softmax_warpgroup, (program, q_ptr, key_table, 1)),
+            (softmax_warpgroup, (program, key_table, 0)),
+            (softmax_warpgroup, (program, key_table, 1)),
             (_output_warpgroup, (program, out, 0)),
             (_output_warpgroup, (program, out, 1)),
         ],
@@ -221,6 +206,7 @@ def _sparse_attention_sm90_kernel(
     _run_warpgroups(
         Program(
             q_desc=q_desc,
+            q_ptr=q_ptr,
             sources=sources,
             args=args,
             num_items=num_items,
@@ -228,7 +214,6 @@ def _sparse_attention_sm90_kernel(
             buffers=buffers,
             items_per_token=(args.num_heads + BLOCK_H - 1) // BLOCK_H,
         ),
-        q_ptr,
         _Output(out, out_desc),
         key_table,
     )

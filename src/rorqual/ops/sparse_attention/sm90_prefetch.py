@@ -7,12 +7,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rorqual.ops.kv_records.kernels import as_pointer
-from rorqual.ops.sparse_attention.key_spans import KeySources, KeySpan, locate_entries
+from rorqual.ops.sparse_attention.key_spans import KeySources, KeySpan
 from rorqual.ops.sparse_attention.sm90_layouts import ROPE_DIM
 from rorqual.ops.sparse_attention.sm90_output import HeadArgs
 
 _SECTOR_BYTES = gl.constexpr(32)
-_ENTRY_STRIDE = gl.constexpr(128)
 
 # Thread 0 of the program prefetches the $2 bytes at address $1.
 _BULK_PREFETCH_ASM = gl.constexpr("""{
@@ -56,16 +55,3 @@ def prefetch_page_table(sources: KeySources, span: KeySpan) -> None:
         end_record = sources.entry_region.first_record + span.newest_position // sources.compress_ratio
         num_pages = end_record // sources.entry_region.records_per_page  # The rings' pages come first.
     _prefetch_start(row_ptr, 4 * gl.minimum(num_pages + 1, sources.window_region.page_table_stride))
-
-
-@gluon.jit
-def prefetch_entries(sources: KeySources, span: KeySpan, first_entry: gl.tensor) -> None:
-    """Prefetches some of a token's entries, with one for each thread. This loads its top-k indices."""
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], order=[0])
-    key_indices = first_entry + gl.arange(0, 32 * gl.num_warps(), layout)
-    data_ptrs, scales_ptrs = locate_entries(sources, span, key_indices)
-    num_left = span.num_entries - key_indices
-    gl.inline_asm_elementwise(_PREFETCH_ASM, "=r,l,r", (scales_ptrs, num_left), dtype=gl.int32, is_pure=False, pack=1)
-    for offset in gl.static_range(0, sources.entry_region.data_bytes, _ENTRY_STRIDE):
-        operands = (data_ptrs + offset, num_left)
-        gl.inline_asm_elementwise(_PREFETCH_ASM, "=r,l,r", operands, dtype=gl.int32, is_pure=False, pack=1)

@@ -92,11 +92,12 @@ def _split_among_threads(records: gl.SliceLayout, num_words: int) -> int:
 
 
 @gluon.constexpr_function
-def _count_segment_words(format: int, is_rope: bool) -> int:
-    """Returns the number of words in a segment of a record. `is_rope` tells whether it is the last segment."""
+def _count_segment_words(format: int, segment: int) -> int:
+    """Returns the number of words in a segment of a record."""
     if format == NVFP4:
         return int(_FP4_WORDS.value)
-    return int(_BF16_WORDS.value if format == FP8_BF16_ROPE and is_rope else _FP8_WORDS.value)
+    is_bf16 = format == FP8_BF16_ROPE and segment == _ROPE_SEGMENT
+    return int(_BF16_WORDS.value if is_bf16 else _FP8_WORDS.value)
 
 
 @gluon.jit
@@ -109,24 +110,24 @@ def _load_words(byte_ptrs: gl.tensor, NUM_WORDS: gl.constexpr, WORDS_PER_THREAD:
 
 
 @gluon.jit
-def _load_values(data_ptrs: gl.tensor, segment: gl.tensor, IS_ROPE: gl.constexpr, region: RegionView) -> gl.tensor:
+def _load_values(data_ptrs: gl.tensor, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
     """Loads the values of one segment of each record, as [num_records, num_words] int32."""
-    NUM_WORDS: gl.constexpr = _count_segment_words(region.format, IS_ROPE)
-    segment_ptrs = data_ptrs + 4 * _count_segment_words(region.format, False) * segment
+    NUM_WORDS: gl.constexpr = _count_segment_words(region.format, SEGMENT)
+    segment_ptrs = data_ptrs + 4 * _count_segment_words(region.format, 0) * SEGMENT
     return _load_words(segment_ptrs, NUM_WORDS, _split_among_threads(data_ptrs.type.layout, NUM_WORDS))
 
 
 @gluon.jit
-def _spread_scales(word: gl.tensor, first_byte: gl.tensor, packed: gl.tensor, region: RegionView) -> gl.tensor:
+def _spread_scales(word: gl.tensor, FIRST_BYTE: gl.constexpr, packed: gl.tensor, region: RegionView) -> gl.tensor:
     """Returns the scale byte for each of a segment's words, in the shape of `packed`.
 
-    `word` is [num_records] int32, and holds the segment's scales from `first_byte` on.
+    `word` is [num_records] int32, and holds the segment's scales from FIRST_BYTE on.
     """
     layout: gl.constexpr = packed.type.layout
     NUM_WORDS: gl.constexpr = packed.shape[1]
     WORDS_PER_GROUP: gl.constexpr = NUM_WORDS * NUM_SEGMENTS // region.scale_bytes
     word = gl.convert_layout(word, gl.SliceLayout(1, layout), assert_trivial=True)
-    byte_indices = first_byte + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout)) // WORDS_PER_GROUP
+    byte_indices = FIRST_BYTE + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, layout)) // WORDS_PER_GROUP
     return (word[:, None] >> (8 * byte_indices[None, :])) & 0xFF
 
 
@@ -137,17 +138,17 @@ def _interleave4(x0: gl.tensor, x1: gl.tensor, x2: gl.tensor, x3: gl.tensor) -> 
 
 
 @gluon.jit
-def _dequantize(packed: gl.tensor, scale_word: gl.tensor, segment: gl.tensor, region: RegionView) -> gl.tensor:
+def _dequantize(packed: gl.tensor, scale_word: gl.tensor, SEGMENT: gl.constexpr, region: RegionView) -> gl.tensor:
     """Dequantizes the words of one segment into [num_records, SEGMENT_DIM] bfloat16.
 
     `scale_word` is [num_records] int32, and is the aligned word that holds the segment's scales. The values come out
     2^KEY_EXPONENT_SHIFT times too small. In each branch, `x[i]` holds value `i` of every word.
     """
     NUM_WORDS: gl.constexpr = packed.shape[1]
-    first_scale_byte = segment * (region.scale_bytes // NUM_SEGMENTS) % 4
+    FIRST_SCALE_BYTE: gl.constexpr = SEGMENT * (region.scale_bytes // NUM_SEGMENTS) % 4
     if NUM_WORDS == _FP4_WORDS:
         # The scales are FP8 values, and are converted to float32 by shifting their bits too.
-        scale_bytes = _spread_scales(scale_word, first_scale_byte, packed, region)
+        scale_bytes = _spread_scales(scale_word, FIRST_SCALE_BYTE, packed, region)
         scales = (scale_bytes << 20).to(gl.float32, bitcast=True) * 2.0**120
         bf16_factors = (scales * 2.0 ** (126 - KEY_EXPONENT_SHIFT)).to(gl.int32, bitcast=True) >> 16
         factors = bf16_factors * 0x0001_0001  # This copies each factor into both halves of its word.
@@ -164,7 +165,7 @@ def _dequantize(packed: gl.tensor, scale_word: gl.tensor, segment: gl.tensor, re
         values = gl.join(x[0], x[1])
     else:
         # The scales are biased exponents.
-        exponents = _spread_scales(scale_word, first_scale_byte, packed, region) + (120 - KEY_EXPONENT_SHIFT)
+        exponents = _spread_scales(scale_word, FIRST_SCALE_BYTE, packed, region) + (120 - KEY_EXPONENT_SHIFT)
         factors = exponents * _EXPONENT_TO_BF16X2
         x = gl.inline_asm_elementwise(
             _DEQUANTIZE_FP8_ASM, "=h," * 4 + "r,r", [packed, factors], dtype=(gl.bfloat16,) * 4, is_pure=True, pack=1
@@ -183,7 +184,7 @@ def load_records(data_ptrs: gl.tensor, scales_ptrs: gl.tensor, region: RegionVie
     NUM_SCALE_WORDS: gl.constexpr = region.scale_bytes // 4
     words: gl.tuple = (_load_words(scales_ptrs, NUM_SCALE_WORDS, NUM_SCALE_WORDS),)
     for segment in gl.static_range(NUM_SEGMENTS):
-        words += (_load_values(data_ptrs, segment, segment == _ROPE_SEGMENT, region),)
+        words += (_load_values(data_ptrs, segment, region),)
     return words
 
 

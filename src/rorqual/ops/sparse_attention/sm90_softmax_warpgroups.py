@@ -7,6 +7,7 @@ warpgroup and of the buffers that handle a block.
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -50,6 +51,9 @@ from rorqual.ops.sparse_attention.sm90_softmax import (
 
 # A buffer of keys is released and refilled in two halves, so that the loads of one overlap the matmuls of the other.
 _HALF_DIM = gl.constexpr(HEAD_DIM.value // 2)
+# With a key table, the next queries are prefetched about this many blocks ahead. A large table would evict them if they
+# came earlier.
+_PREFETCH_BLOCKS = gl.constexpr(3)
 _RECORD_LAYOUT = gl.constexpr(record_layout(4, 4))
 
 
@@ -77,6 +81,7 @@ class Program(NamedTuple):
     """What all of a program's warpgroups share. Programs take the items round-robin."""
 
     q_desc: tma.tensor_descriptor
+    q_ptr: gl.tensor
     sources: KeySources
     args: HeadArgs
     buffers: Buffers
@@ -114,14 +119,13 @@ def _start_query_load(program: Program, item_idx: gl.tensor) -> None:
 
 
 @gluon.jit
-def _prefetch_item(program: Program, q_ptr: gl.tensor, item_idx: gl.tensor) -> None:
-    """Prefetches an item's inputs into L2. Its queries fit in shared memory only after the item before has ended."""
+def _prefetch_queries(program: Program, item_idx: gl.tensor) -> None:
+    """Prefetches an item's queries into L2. Shared memory has no room for them until the previous item has ended."""
     if item_idx < program.num_items:
         token, first_head = get_token_and_head(program, item_idx)
-        first_head_ptr = q_ptr + (token.to(gl.int64) * program.args.num_heads + first_head) * HEAD_DIM
+        first_head_ptr = program.q_ptr + (token.to(gl.int64) * program.args.num_heads + first_head) * HEAD_DIM
         num_bytes = gl.minimum(program.args.num_heads - first_head, BLOCK_H) * ROW_BYTES
         prefetch_bulk(first_head_ptr, num_bytes)
-        prefetch_token(program.sources, program.args, token)
 
 
 @gluon.jit
@@ -200,6 +204,10 @@ def _score_table_blocks(
             pending = warpgroup_mma(q_half, keys_half.permute((1, 0)), pending, use_acc=half > 0, is_async=True)
         _finish_block(program, item, block, pending, WARPGROUP)
 
+        num_blocks_left = item.span.num_blocks - 1 - block
+        if WARPGROUP == 0 and (num_blocks_left == _PREFETCH_BLOCKS) | (num_blocks_left == _PREFETCH_BLOCKS - 1):
+            _prefetch_queries(program, item.item_idx + gl.num_programs(0))
+
 
 @gluon.jit
 def _load_block_indices(sources: KeySources, span: KeySpan, block: gl.tensor) -> gl.tensor:
@@ -277,7 +285,6 @@ def _score_cached_blocks(program: Program, item: _Item, WARPGROUP: gl.constexpr)
 @gluon.jit
 def softmax_warpgroup(
     program: Program,
-    q_ptr: gl.tensor,
     key_table: KeyTable,
     WARPGROUP: gl.constexpr,
 ) -> None:
@@ -287,7 +294,8 @@ def softmax_warpgroup(
 
     iteration = 0
     num_items_done = 0
-    for item_idx in range(gl.program_id(0), program.num_items, gl.num_programs(0)):
+    # Hoisting the addresses of both ways to get keys out of this loop would make them spill.
+    for item_idx in tl.range(gl.program_id(0), program.num_items, gl.num_programs(0), disable_licm=True):
         token, _ = get_token_and_head(program, item_idx)
         item = _Item(
             item_idx=item_idx,
@@ -296,10 +304,14 @@ def softmax_warpgroup(
             first_iteration=iteration,
             first_block=(iteration + WARPGROUP) & 1,
         )
-        if WARPGROUP == 0:
-            _prefetch_item(program, q_ptr, item_idx + gl.num_programs(0))
-
         base_row = gl.load(key_table.base_rows_ptr + item.span.newest_record_idx, mask=program.has_key_table, other=-1)
+        if WARPGROUP == 0:
+            next_item_idx = item_idx + gl.num_programs(0)
+            next_token, _ = get_token_and_head(program, gl.minimum(next_item_idx, program.num_items - 1))
+            prefetch_token(program.sources, program.args, next_token)
+            if (base_row < 0) | (item.span.num_blocks <= _PREFETCH_BLOCKS):
+                _prefetch_queries(program, next_item_idx)
+
         if base_row >= 0:
             _score_table_blocks(program, item, key_table.rows_ptr, base_row, WARPGROUP)
         else:
