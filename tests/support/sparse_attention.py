@@ -1,4 +1,4 @@
-"""Random inputs of one sparse attention layer, for tests that attend with different chunks of the same sequence."""
+"""Random inputs of one sparse attention layer, and checks that attend with different chunks of one sequence."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,10 +14,11 @@ from rorqual.ops.kv_records import encode_records, write_records
 from rorqual.ops.kv_records.reference import record_stride
 from rorqual.ops.sparse_attention import SparseAttentionParams, sparse_attention
 from tests.support.checks.attention import check_sparse_attention
-from tests.support.chunks import build_batch, build_random_cache
+from tests.support.chunks import Chunk, build_batch, build_random_cache
 from tests.support.driving import DEVICE
 
 NUM_DISTINCT_QUERIES = 37
+GRAPH_MAX_SEQ_LEN = 8192
 
 
 class Shape(NamedTuple):
@@ -36,6 +37,9 @@ class Shape(NamedTuple):
     is_causal: bool = True
 
 
+CSA = Shape(seq_len=2500, compress_ratio=4, top_k=512)
+# The ratio is lower than a real layer's, so that a short sequence has thousands of entries.
+HCA = Shape(seq_len=2500, compress_ratio=1)
 V41 = Shape(
     seq_len=1300,
     compress_ratio=2,
@@ -129,3 +133,45 @@ class Layer:
         reference = sparse_attention.__wrapped__
         args = self.build_args(chunks, workspace=torch.empty(0, device=DEVICE))
         check_sparse_attention(find_launcher(reference), reference, *args)
+
+
+def list_sample_positions(shape):
+    """Returns positions with one key, with a partial window, with a partial block of entries, and the last."""
+    return [0, shape.sliding_window // 2 + 3, shape.sliding_window + 21, shape.seq_len - 1]
+
+
+def assert_same_bits_on_any_number_of_sms(shape):
+    """Compares a few decodes with the reference, and then with the same tokens in padded chunks of a CUDA graph."""
+    layer = Layer(shape)
+    positions = list_sample_positions(shape)
+    decodes = [Chunk(0, position, position + 1) for position in positions]
+    layer.check(decodes)
+    expected = layer.attend(decodes, num_decodes=len(decodes))
+
+    # Each position now ends a chunk of up to two tokens, which a token of padding follows.
+    chunks = [Chunk(0, max(position - 1, 0), position + 1, num_padding=1) for position in positions]
+    rows = [0, 3, 6, 9]
+    for num_sms in (1, 70, 1000):
+        out = layer.attend(chunks, num_sms=num_sms, graph_max_seq_len=GRAPH_MAX_SEQ_LEN)
+        assert torch.equal(out[rows], expected), num_sms
+        assert not out[[row + 1 for row in rows]].view(torch.float32).any(), num_sms
+
+
+def assert_same_bits_across_thresholds(shape):
+    """Compares a whole prefill with chunks of each power of two and one token more, and with a mixed step."""
+    layer = Layer(shape)
+    seq_len = shape.seq_len
+    expected = layer.attend([Chunk(0, 0, seq_len)], workspace_rows=4 * seq_len)
+    assert torch.equal(layer.attend([Chunk(0, 0, seq_len)]), expected)
+
+    for num_tokens in [2**exponent + extra for exponent in range(10) for extra in (0, 1)]:
+        for start in (0, 100, seq_len - num_tokens):
+            out = layer.attend([Chunk(0, start, start + num_tokens)], workspace_rows=4 * seq_len)
+            assert torch.equal(out, expected[start : start + num_tokens]), (num_tokens, start)
+
+    # The decodes of a step with a key table do not use it.
+    decodes = [Chunk(0, position, position + 1) for position in list_sample_positions(shape)]
+    chunks = [*decodes, Chunk(0, seq_len - 700, seq_len), Chunk(0, 30, 70, num_padding=3)]
+    positions = torch.tensor([position for chunk in chunks for position in chunk.positions], device=DEVICE)
+    out = layer.attend(chunks, workspace_rows=4 * seq_len, num_decodes=len(decodes))
+    assert torch.equal(out[positions >= 0], expected[positions[positions >= 0]])
