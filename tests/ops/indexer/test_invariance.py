@@ -174,6 +174,22 @@ def test_every_path_gives_the_same_scores_and_selection(launchers, target, monke
 
 
 @pytest.mark.gpu
+def test_a_whole_chunk_matches_the_reference_on_a_full_gpu(kernels, monkeypatch):
+    """The keys are those of V4.1's second chunk at ratio 1. Every program then shares its SM, which exposes races."""
+    num_tokens, num_keys = (8192, 16384) if DEVICE == "cuda" else (20, 9000)
+    layer = Layer(Shape(num_heads=32, head_dim=128, top_k=512, seq_len=COMPRESS_RATIO * num_keys))
+    workspace = torch.full((num_tokens * score_row_len(num_keys, 1),), torch.nan, device=DEVICE)
+    chunk = Chunk(0, layer.shape.seq_len - num_tokens, layer.shape.seq_len)
+    batch = build_batch([chunk], layer.pages, layer.page_table, workspace=workspace, gathered=True)
+    rows = batch.positions % layer.MAX_QUERY_LEN
+    checker = KernelChecker(monkeypatch)
+
+    indexer_topk(layer.q[rows].to(layer.shape.dtype), layer.head_weights[rows], layer.indexer, batch)
+
+    assert set(checker.calls) == {"gather_keys", "score_gathered", "topk"}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("query_len", [1, 9])
 def test_a_large_ragged_batch_gives_each_token_its_own_result(launchers, monkeypatch, query_len):
     """Hopper's paged kernel plans 128 groups of tokens at a time, and top-k has variants for over 256 rows."""
