@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rorqual.device.target import Target, current_target, use_target
+from rorqual.ops.common.formats import Fp8Activations
 from rorqual.ops.linear import LinearWeight
 from tests.support.driving import DEVICE
 from tests.support.matrices import random_fp8_weight
@@ -56,7 +57,7 @@ class Matmul(NamedTuple):
     def assert_is_right(self, x, weight, actual):
         """Compares with float64, since equal bits could also be equally wrong."""
         if self.kind in ("fp8", "precise", "grouped_fp8"):
-            x = launchers.round_to_fp8(x, 128 if self.kind == "grouped_fp8" else self.block_size)
+            x = Fp8Activations.quantize(x, 128 if self.kind == "grouped_fp8" else self.block_size).float()
         stack = weight if self.kind.startswith("grouped") else weight.split_rows(1)
         groups = x.double().chunk(self.num_groups, dim=1)
         expected = [group @ stack.select(index).dequantize().double().T for index, group in enumerate(groups)]

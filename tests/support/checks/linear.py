@@ -2,7 +2,6 @@
 
 from rorqual.ops.common.formats import Fp8Activations
 from tests.support.checks.common import (
-    check_exact_outputs,
     check_outputs,
     matmul_in_float64,
 )
@@ -61,6 +60,5 @@ CHECKS = {
     "float_linear": check_float_linear,
     "grouped_linear": check_grouped_linear,
     "quantize_activations": check_quantize_activations,
-    "round_to_fp8": check_exact_outputs,
 }
-STATELESS_OPERATIONS = {"float_linear", "fp8_linear", "grouped_linear", "quantize_activations", "round_to_fp8"}
+STATELESS_OPERATIONS = {"float_linear", "fp8_linear", "grouped_linear", "quantize_activations"}

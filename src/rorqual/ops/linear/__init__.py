@@ -1,7 +1,7 @@
 """Matmuls of activations with float, FP8 or FP4 weights, and the layouts of those weights."""
 
 from rorqual.ops.linear.fp4_layout import FP4_MAX_SCALE_SHIFT, FP4_TILE_SIZE
-from rorqual.ops.linear.reference import grouped_linear, linear, quantize_activations, round_to_fp8
+from rorqual.ops.linear.reference import grouped_linear, linear, quantize_activations
 from rorqual.ops.linear.weight import (
     CpuFp16Weight,
     LinearWeight,
@@ -24,6 +24,5 @@ __all__ = [
     "pack_cpu_fp16_weight",
     "quantize_activations",
     "repack_fp4_weight",
-    "round_to_fp8",
     "stack_weights",
 ]

@@ -102,6 +102,7 @@ def _round_to_fp8_kernel(
 
 
 def round_to_fp8(x: Tensor, group_size: int) -> Tensor:
+    """Quantizes floats to FP8 and back, which gives the values that an FP8 matmul sees. They are exact in bfloat16."""
     assert x.is_contiguous()
     out = torch.empty_like(x)
     launch(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rorqual.heartbeat import assume_progress, record_progress
 from rorqual.ops.common.dispatch import operation
-from rorqual.ops.common.formats import Fp8Activations, LinearInput, dequantize_fp8, quantize_fp8
+from rorqual.ops.common.formats import Fp8Activations, LinearInput
 from rorqual.ops.linear.weight import CpuFp16Weight, LinearWeight
 
 _MIN_CPU_FLOPS = 1e9  # One CPU core reaches this rate in a dtype that it has no instructions for.
@@ -74,16 +74,6 @@ def float_linear(x: Tensor, weight: LinearWeight, dtype: torch.dtype) -> Tensor:
 def quantize_activations(x: Tensor, group_size: int) -> Fp8Activations:
     """Quantizes contiguous [num_tokens, width] floats to FP8, for one or more matmuls."""
     return Fp8Activations.quantize(x, group_size)
-
-
-@operation
-def round_to_fp8(x: Tensor, group_size: int) -> Tensor:
-    """Quantizes contiguous [..., width] floats to FP8 and back, which gives the values that an FP8 matmul sees.
-
-    The result has the shape and dtype of `x`. Those values are exact in bfloat16.
-    """
-    values, exponents = quantize_fp8(x, group_size)
-    return dequantize_fp8(values, exponents).to(x.dtype)
 
 
 @operation

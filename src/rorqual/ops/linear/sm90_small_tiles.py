@@ -17,8 +17,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -26,12 +24,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_wait
 
 from rorqual.device.target import current_target
-from rorqual.ops.common.barriers import allocate_mbarriers, arrive, find_stage, wait_empty, wait_full
+from rorqual.ops.common.barriers import allocate_mbarriers, arrive, find_stage, wait_full
 from rorqual.ops.common.descriptors import TensorDescriptor
 from rorqual.ops.common.formats import Fp8Activations
-from rorqual.ops.common.gluon_compat import async_load, reinterpret, tma_async_load
-from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2, pdl_launch_next
-from rorqual.ops.linear.matmul_loops import ActivationArgs, build_activation_args
+from rorqual.ops.common.gluon_compat import reinterpret
+from rorqual.ops.common.launch import cached_constexpr, launch, next_power_of_2
+from rorqual.ops.linear.matmul_loops import build_activation_args
 from rorqual.ops.linear.sm90_common import (
     PLAIN_SMEM_LAYOUT,
     UNSPECIALIZED_SIZES,
@@ -52,6 +50,7 @@ from rorqual.ops.linear.sm90_small_operands import (
     multiply_one_token,
     quantize_token,
 )
+from rorqual.ops.linear.sm90_small_producer import Buffers, Pipeline, Pointers, run_producer
 from rorqual.ops.linear.weight import LinearWeight
 from rorqual.sizes import cdiv, round_up
 
@@ -61,7 +60,6 @@ _MAX_CONSUMER_REGISTERS = 232
 _WHOLE_PROGRAM = 1 << 30  # No program has this many stages.
 
 _ONE_TOKEN_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=3)
-_WARP_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 # A consumer stores [64 features, tokens] in this layout, with 8 consecutive features to a thread.
 _OUT_LAYOUT = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 
@@ -85,158 +83,6 @@ class Tiles(NamedTuple):
         return cdiv(64, self.block_n)
 
 
-class _Pipeline(NamedTuple):
-    """The kernel's constants."""
-
-    block_n: gl.constexpr
-    block_m: gl.constexpr
-    num_consumers: gl.constexpr
-    fold: gl.constexpr
-    stage_matmuls: gl.constexpr
-    num_stages: gl.constexpr
-    padded_stage_steps: gl.constexpr  # The k-steps for which a stage has room for scales, which is a power of two.
-    consumer_registers: gl.constexpr
-    w_block_size: gl.constexpr  # The side of the weights' quantization blocks, or 0.
-    # Unless this is 0, the consumer quantizes a single token of this many chunks, and the stages hold only weights.
-    num_token_chunks: gl.constexpr
-
-
-class _Pointers(NamedTuple):
-    """The inputs that are read without TMA. A tensor stands in for any that a format lacks."""
-
-    x: ActivationArgs  # Its scales are [num_groups * num_k_steps, num_tokens].
-    w_scales_ptr: gl.tensor  # [num_groups * out_features / w_block_size, in_features / w_block_size] float32
-
-
-class _Buffers(NamedTuple):
-    """The shared memory of a program. Once reshaped, a block of `w` has 64 rows of 128 channels."""
-
-    w: gl.shared_memory_descriptor  # [num_stages * stage_matmuls * num_consumers, a block of `w_desc`]
-    x: gl.shared_memory_descriptor  # [num_stages * stage_matmuls, block_m, fold, 128]
-    w_scales: gl.shared_memory_descriptor  # [num_stages, 32] float32, for each k-step or each block of 32 x 32
-    x_scales: gl.shared_memory_descriptor  # [num_stages, padded_stage_steps * block_m] float32
-    full_mbarriers: gl.shared_memory_descriptor
-    empty_mbarriers: gl.shared_memory_descriptor
-
-
-@gluon.jit
-def _copy_weights(
-    w_desc: tma.tensor_descriptor,
-    w_scales_ptr: gl.tensor,
-    shape: MatmulShape,
-    pipeline: _Pipeline,
-    buffers: _Buffers,
-    iteration: gl.tensor,
-    first_row: gl.tensor,
-    first_step: gl.tensor,
-) -> None:
-    """Starts to fill a stage. `first_row` counts through the whole stack."""
-    NUM_CONSUMERS: gl.constexpr = pipeline.num_consumers
-    X_BYTES: gl.constexpr = pipeline.fold * pipeline.block_m * 128 * buffers.x.dtype.primitive_bitwidth // 8
-    MATMUL_BYTES: gl.constexpr = NUM_CONSUMERS * w_desc.block_type.nbytes + (
-        0 if pipeline.num_token_chunks else X_BYTES
-    )
-    stage = find_stage(iteration, pipeline.num_stages)
-    full = buffers.full_mbarriers.index(stage)
-    mbarrier.expect(full, pipeline.stage_matmuls * MATMUL_BYTES)
-    for i in gl.static_range(pipeline.stage_matmuls):
-        step = first_step + i * pipeline.fold
-        for consumer in gl.static_range(NUM_CONSUMERS):
-            smem = buffers.w.index((stage * pipeline.stage_matmuls + i) * NUM_CONSUMERS + consumer)
-            if pipeline.fold == 1:
-                tma_async_load(w_desc, [first_row + 64 * consumer, 128 * step], full, smem)
-            else:
-                tma_async_load(w_desc, [first_row // 8, step, 0, 0], full, smem)
-
-    lanes = gl.arange(0, 32, _WARP_LAYOUT)
-    if pipeline.w_block_size == 128:  # A tile lies within one row of blocks.
-        scale_ptrs = w_scales_ptr + (first_row // 128 * shape.num_k_steps + first_step) + lanes
-        async_load(buffers.w_scales.index(stage), scale_ptrs, lanes < pipeline.stage_matmuls * pipeline.fold)
-    elif pipeline.w_block_size == 32:  # The scales are stored as [k-step, row of blocks, 4].
-        steps = lanes // (8 * NUM_CONSUMERS)
-        rows = first_row // 32 + lanes // 4 % (2 * NUM_CONSUMERS)
-        mask = (steps < pipeline.stage_matmuls) & (rows < shape.num_groups * shape.out_features // 32)
-        scale_ptrs = w_scales_ptr + ((rows * shape.num_k_steps + first_step + steps) * 4 + lanes % 4)
-        async_load(buffers.w_scales.index(stage), scale_ptrs, mask)
-    if pipeline.num_token_chunks:
-        async_copy.mbarrier_arrive(full, increment_count=False)
-
-
-@gluon.jit
-def _copy_activations(
-    x_desc: tma.tensor_descriptor,
-    x: ActivationArgs,
-    num_tokens: gl.tensor,
-    pipeline: _Pipeline,
-    buffers: _Buffers,
-    iteration: gl.tensor,
-    first_token: gl.tensor,
-    first_step: gl.tensor,
-) -> None:
-    """Finishes filling a stage. `first_step` counts through all groups."""
-    BLOCK_M: gl.constexpr = buffers.x.shape[1]
-    stage = find_stage(iteration, pipeline.num_stages)
-    full = buffers.full_mbarriers.index(stage)
-    for i in gl.static_range(pipeline.stage_matmuls):
-        smem = buffers.x.index(stage * pipeline.stage_matmuls + i)
-        tma_async_load(x_desc, [first_token, first_step + i * pipeline.fold, 0], full, smem)
-
-    if buffers.x.dtype == gl.float8e4nv:
-        offsets = gl.arange(0, pipeline.padded_stage_steps * BLOCK_M, _WARP_LAYOUT)
-        steps = offsets // BLOCK_M
-        tokens = first_token + offsets % BLOCK_M
-        mask = (steps < pipeline.stage_matmuls * pipeline.fold) & (tokens < num_tokens)
-        async_load(buffers.x_scales.index(stage), x.scales_ptr + (first_step + steps) * x.scale_stride + tokens, mask)
-    if pipeline.w_block_size:
-        async_copy.mbarrier_arrive(full, increment_count=False)
-
-
-@gluon.jit
-def _run_producer(
-    x_desc: tma.tensor_descriptor | None,
-    w_desc: tma.tensor_descriptor,
-    pointers: _Pointers,
-    shape: MatmulShape,
-    launch_lead: gl.tensor,
-    pipeline: _Pipeline,
-    buffers: _Buffers,
-) -> None:
-    """Copies the operands of each of this program's tiles."""
-    STAGE_STEPS: gl.constexpr = pipeline.stage_matmuls * pipeline.fold
-    num_tiles = count_own_tiles(shape)
-    launch_iteration = gl.maximum(num_tiles * (shape.num_k_steps // STAGE_STEPS) - 1 - launch_lead, 0)
-
-    # The weights do not depend on the previous kernel, so those of the first iterations are copied before the wait.
-    iteration = 0
-    index = 0
-    while iteration < pipeline.num_stages and index < num_tiles:
-        group, first_feature, _ = locate_tile(shape, index, pipeline.block_n, pipeline.block_m)
-        first_row = group * shape.out_features + first_feature
-        end_step = gl.minimum(shape.num_k_steps, (pipeline.num_stages - iteration) * STAGE_STEPS)
-        for step in range(0, end_step, STAGE_STEPS):
-            _copy_weights(w_desc, pointers.w_scales_ptr, shape, pipeline, buffers, iteration, first_row, step)
-            iteration += 1
-        index += 1
-
-    gdc_wait()
-    iteration = 0
-    for index in range(num_tiles):
-        group, first_feature, first_token = locate_tile(shape, index, pipeline.block_n, pipeline.block_m)
-        first_row = group * shape.out_features + first_feature
-        for step in range(0, shape.num_k_steps, STAGE_STEPS):
-            if iteration >= pipeline.num_stages:
-                wait_empty(buffers.empty_mbarriers, iteration)
-                _copy_weights(w_desc, pointers.w_scales_ptr, shape, pipeline, buffers, iteration, first_row, step)
-            if x_desc is not None:
-                x_step = group * shape.num_k_steps + step
-                _copy_activations(
-                    x_desc, pointers.x, shape.num_tokens, pipeline, buffers, iteration, first_token, x_step
-                )
-            if iteration == launch_iteration:
-                pdl_launch_next()
-            iteration += 1
-
-
 @gluon.jit
 def _unfold(tile: gl.tensor, FOLD: gl.constexpr) -> gl.tuple:
     """Splits the [64, FOLD * block_m] result of a matmul into the [64 / FOLD, block_m] terms of its k-steps."""
@@ -252,8 +98,8 @@ def _unfold(tile: gl.tensor, FOLD: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _start_matmul(
     zeros: gl.tensor,
-    pipeline: _Pipeline,
-    buffers: _Buffers,
+    pipeline: Pipeline,
+    buffers: Buffers,
     stage: gl.tensor,
     BLOCK: gl.constexpr,
     x_slot: gl.tensor,
@@ -274,7 +120,7 @@ def _start_matmul(
 
 @gluon.jit
 def _load_scales(
-    acc: gl.tensor, pipeline: _Pipeline, buffers: _Buffers, w_step: gl.tensor, x_step: gl.tensor
+    acc: gl.tensor, pipeline: Pipeline, buffers: Buffers, w_step: gl.tensor, x_step: gl.tensor
 ) -> gl.tensor:
     """Returns the factor of one k-step's term, which broadcasts to `acc`. The steps index the buffers of scales."""
     LAYOUT: gl.constexpr = gl.SliceLayout(0, acc.type.layout)
@@ -315,8 +161,8 @@ def _run_consumer(
     x_ptr: gl.tensor,
     out_ptr: gl.tensor,
     shape: MatmulShape,
-    pipeline: _Pipeline,
-    buffers: _Buffers,
+    pipeline: Pipeline,
+    buffers: Buffers,
     CONSUMER: gl.constexpr,
 ) -> None:
     """Multiplies and stores this consumer's features of each of this program's tiles."""
@@ -363,7 +209,7 @@ def _run_consumer(
 def _small_tiles_sm90_kernel(
     x_desc: tma.tensor_descriptor | None,  # [num_tokens, num_groups * num_k_steps, 128] FP8 or 16-bit
     w_desc: tma.tensor_descriptor,  # [num_groups * out_features, in_features] FP8 or 16-bit. See `_describe_weights`.
-    pointers: _Pointers,
+    pointers: Pointers,
     out_ptr: gl.tensor,  # [num_tokens, num_groups * out_features] float
     num_tokens: int,
     num_groups: int,
@@ -371,7 +217,7 @@ def _small_tiles_sm90_kernel(
     num_k_steps: int,
     band_tiles: int,
     launch_lead: int,  # The next kernel may start once all but this many of a program's stages have been requested.
-    pipeline: _Pipeline,
+    pipeline: Pipeline,
 ) -> None:
     """Programs take the tiles round-robin. The grid is (num_programs,)."""
     shape = MatmulShape(
@@ -393,7 +239,7 @@ def _small_tiles_sm90_kernel(
         NUM_X_SCALES: gl.constexpr = pipeline.padded_stage_steps * pipeline.block_m
         x_smem = allocate_blocks(x_desc, NUM_STAGES * pipeline.stage_matmuls)
         x_scales_smem = gl.allocate_shared_memory(gl.float32, [NUM_STAGES, NUM_X_SCALES], PLAIN_SMEM_LAYOUT)
-    buffers = _Buffers(
+    buffers = Buffers(
         w=allocate_blocks(w_desc, NUM_STAGES * pipeline.stage_matmuls * pipeline.num_consumers),
         x=x_smem,
         w_scales=gl.allocate_shared_memory(gl.float32, [NUM_STAGES, 32], PLAIN_SMEM_LAYOUT),
@@ -407,7 +253,7 @@ def _small_tiles_sm90_kernel(
         gl.warp_specialize(
             [
                 (_run_consumer, (x_ptr, out_ptr, shape, pipeline, buffers, 0)),
-                (_run_producer, (x_desc, w_desc, pointers, shape, launch_lead, pipeline, buffers)),
+                (run_producer, (x_desc, w_desc, pointers, shape, launch_lead, pipeline, buffers)),
             ],
             worker_num_warps=[1],
             worker_num_regs=[_PRODUCER_REGISTERS],
@@ -417,7 +263,7 @@ def _small_tiles_sm90_kernel(
             [
                 (_run_consumer, (x_ptr, out_ptr, shape, pipeline, buffers, 0)),
                 (_run_consumer, (x_ptr, out_ptr, shape, pipeline, buffers, 1)),
-                (_run_producer, (x_desc, w_desc, pointers, shape, launch_lead, pipeline, buffers)),
+                (run_producer, (x_desc, w_desc, pointers, shape, launch_lead, pipeline, buffers)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[pipeline.consumer_registers, _PRODUCER_REGISTERS],
@@ -448,7 +294,7 @@ def _describe_activations(values: Tensor, width: int, tiles: Tiles) -> TensorDes
 
 
 @cache
-def _build_pipeline(tiles: Tiles, x_itemsize: int, w_block_size: int, num_token_chunks: int) -> tuple[_Pipeline, int]:
+def _build_pipeline(tiles: Tiles, x_itemsize: int, w_block_size: int, num_token_chunks: int) -> tuple[Pipeline, int]:
     """Returns the kernel's constants, and the mean of its warpgroups' registers per thread.
 
     A program asks for no more registers than it needs, so that other kernels' programs fit beside it.
@@ -460,7 +306,7 @@ def _build_pipeline(tiles: Tiles, x_itemsize: int, w_block_size: int, num_token_
     elif w_block_size:
         registers += 32 * tiles.stage_matmuls + 8  # and these the converted weights.
     registers = min(round_up(_BASE_REGISTERS + max(registers, 8 * num_token_chunks), 8), _MAX_CONSUMER_REGISTERS)
-    pipeline = _Pipeline(
+    pipeline = Pipeline(
         block_n=cached_constexpr(tiles.block_n),
         block_m=cached_constexpr(tiles.block_m),
         num_consumers=cached_constexpr(tiles.num_consumers),
@@ -514,7 +360,7 @@ def matmul(
         (cdiv(num_tiles, tiles_per_program),),
         x_desc,
         _describe_weights(weights.values, num_rows, tiles.fold),
-        _Pointers(x_args, weights.values if weights.scales is None else weights.scales),
+        Pointers(x_args, weights.values if weights.scales is None else weights.scales),
         out,
         num_tokens,
         num_groups,
