@@ -62,8 +62,8 @@ V41_OPERATIONS = {"engram_gate", "hc_collapse", "score_blocks", "unpack_embeddin
 QUANTIZED_V41_OPERATIONS = QUANTIZED_OPERATIONS | V41_OPERATIONS
 DRAFTER_OPERATIONS = {"build_draft_chunks", "store_drafts"}
 MULTI_RANK_OPERATIONS = {"moe_combine", "quantize_rows", "sum_ranks"}
-# The checker does not see these. Mostly other launchers call the first two, and only CUDA graphs call the last.
-SEPARATELY_TESTED_OPERATIONS = {"quantize_activations", "round_to_fp8", "wait_for_host"}
+# The checker does not see these. Mostly other launchers call the first, and only CUDA graphs call the second.
+SEPARATELY_TESTED_OPERATIONS = {"quantize_activations", "wait_for_host"}
 
 # The checker copies the whole KV cache for each operation that writes it, so the cache is small.
 SMALL_OPTIONS = {"load_format": "dummy", "prefix_match_unit": 4, "max_num_seqs": 2, "kv_cache_memory_bytes": 6 << 20}

@@ -22,12 +22,11 @@ from rorqual.ops.linear.activations import (
     quantize_activations,
     quantize_for_matmul,
     round_to_fp8,
-    store_fp8,
 )
 from rorqual.ops.linear.matmul_loops import ACTIVATION_GROUP_SIZE
 from rorqual.ops.linear.weight import LinearWeight
 
-__all__ = ["float_linear", "fp8_linear", "grouped_linear", "quantize_activations", "store_fp8"]
+__all__ = ["float_linear", "fp8_linear", "grouped_linear", "quantize_activations"]
 
 
 def float_linear(x: Tensor, weight: LinearWeight, dtype: torch.dtype) -> Tensor:
