@@ -33,6 +33,7 @@ from rorqual.sizes import cdiv
 
 _CHANNELS_PER_TERM = 512  # A term of the portable projections covers this many channels of one copy.
 _MAX_BLOCK_SIZE = 1024  # A program of an elementwise kernel takes at most this many channels.
+_MIN_ASYNC_DOT_ROWS = tl.constexpr(64)  # Hopper and Blackwell multiply tiles of this many rows asynchronously.
 _MAX_SMALL_TILE_TOKENS = 512  # Up to here, the projection needs small tiles to fill the GPU.
 
 
@@ -107,8 +108,14 @@ def _hc_project_kernel(
     squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     for offset in range(0, min(CHANNELS_PER_TERM, WIDTH), BLOCK_K):
         channels = first_channel + offset + tl.arange(0, BLOCK_K)
-        x = tl.load(x_ptrs + channels[None, :], mask=(tokens < num_tokens) & (channels[None, :] < WIDTH), other=0.0)
-        squares = tl.fma(x.to(tl.float32), x.to(tl.float32), squares)
+        x_mask = (tokens < num_tokens) & (channels[None, :] < WIDTH)
+        x = tl.load(x_ptrs + channels[None, :], mask=x_mask, other=0.0)
+        x_to_square = x
+        if BLOCK_M >= _MIN_ASYNC_DOT_ROWS:
+            # If a tile also goes to registers, Triton refills its shared memory while an asynchronous dot still reads
+            # it. So the tile is loaded again, with a cache hint that keeps the compiler from merging the two loads.
+            x_to_square = tl.load(x_ptrs + channels[None, :], mask=x_mask, other=0.0, cache_modifier=".cg")
+        squares = tl.fma(x_to_square.to(tl.float32), x_to_square.to(tl.float32), squares)
         weight_mask = (columns < NUM_GATES) & (channels[:, None] < WIDTH)
         for piece in tl.static_range(NUM_PIECES):
             piece_ptrs = weight_ptrs + piece * NUM_GATES * residual.hc_mult * WIDTH + channels[:, None]
