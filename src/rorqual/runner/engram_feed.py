@@ -46,11 +46,6 @@ class EngramFeed:
         self._step_number = 0
         self._launch_time_s = 0.0
 
-    @property
-    def has_published(self) -> bool:
-        """Whether `publish` has followed the last `start_step`."""
-        return bool(self._published[-1] == self._step_number)
-
     def start_step(self) -> None:
         """Makes the forward pass that is launched next wait for `publish`."""
         self._step_number += 1

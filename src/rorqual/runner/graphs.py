@@ -48,6 +48,13 @@ class _DecodeShape(NamedTuple):
     query_len: int  # The tokens of each sequence: one, and its drafts.
 
 
+class ReplayedForward(NamedTuple):
+    """A step whose forward graph has been launched."""
+
+    hidden_states: Tensor  # [num_padded_tokens, ...] in the model's dtype
+    sampling_stage: Stage | None  # Its inputs are loaded. It is None if no chunk samples.
+
+
 class CudaGraphManager:
     """Captures the graphs of every capture size, and pads each step to the smallest graphs that hold it.
 
@@ -110,25 +117,52 @@ class CudaGraphManager:
     def replay(
         self,
         chunks: list[ScheduledChunk],
-        fetch_engram_rows: Callable[[], Tensor | None],
+        fetch_engram_rows: Callable[[], Tensor | None] | None = None,
         apply_bitmasks: ApplyBitmasks | None = None,
         eager: bool = False,
     ) -> StepOutputs:
         """Runs a full or piecewise step. With `eager`, the captured functions run in place of their graphs."""
-        forward_stage, *sampling_stages = self.load_inputs(chunks, fetch_engram_rows)
+        forward = self.replay_forward(chunks, fetch_engram_rows, eager)
+        return self.replay_sampling(chunks, forward, apply_bitmasks, eager)
+
+    def replay_forward(
+        self,
+        chunks: list[ScheduledChunk],
+        fetch_engram_rows: Callable[[], Tensor | None] | None = None,
+        eager: bool = False,
+    ) -> ReplayedForward:
+        """Runs the first half of `replay`. Decodes that read their Engram rows from the feed need not fetch them."""
+        forward_stage, *sampling_stages = self._load_inputs(chunks)
+        # The Engram rows come last, since fetching them may wait for the previous step.
+        engram_rows = fetch_engram_rows() if fetch_engram_rows else None
+        if engram_rows is not None:
+            assert self.engram_rows is not None
+            self.engram_rows[: len(engram_rows)].copy_(engram_rows, non_blocking=True)
+
         predictions = forward_stage.run(eager)
         hidden_states = predictions.hidden_states if is_decode_only(chunks) else self.hidden_states
         assert hidden_states is not None
+        return ReplayedForward(hidden_states, sampling_stages[0] if sampling_stages else None)
+
+    def replay_sampling(
+        self,
+        chunks: list[ScheduledChunk],
+        forward: ReplayedForward,
+        apply_bitmasks: ApplyBitmasks | None = None,
+        eager: bool = False,
+    ) -> StepOutputs:
+        """Runs the second half of `replay`: it samples from the latest `replay_forward`, and drafts."""
+        hidden_states, sampling_stage = forward
         num_drafts = count_next_drafts(chunks)
 
-        updated_chunks = apply_bitmasks() if apply_bitmasks and sampling_stages else None
-        if updated_chunks or not sampling_stages:
+        updated_chunks = apply_bitmasks() if apply_bitmasks and sampling_stage else None
+        if updated_chunks or not sampling_stage:
             # A bitmask is seldom late, so a step in which some decodes sample nothing has no graph.
             arrays = prepare_sampling_inputs(updated_chunks or chunks, self.padding_idx)
             inputs: SamplingInputs[Tensor] = SamplingInputs._make(upload_packed(arrays, self.device))
             return self.step.sample_and_draft(hidden_states, inputs, num_drafts)
 
-        samples: Samples = sampling_stages[0].run(eager)
+        samples: Samples = sampling_stage.run(eager)
         is_plain_decode = is_decode_only(chunks) and chunks[0].max_num_drafts == 0
         if num_drafts or (self.step.runs_drafter(num_drafts) and not is_plain_decode):
             self._load_draft_inputs(chunks, samples, num_drafts).run(eager)
@@ -139,7 +173,7 @@ class CudaGraphManager:
             token_ids=samples.token_ids[:num_samples],
         )
 
-    def load_inputs(self, chunks: list[ScheduledChunk], fetch_engram_rows: Callable[[], Tensor | None]) -> list[Stage]:
+    def _load_inputs(self, chunks: list[ScheduledChunk]) -> list[Stage]:
         """Copies a step's inputs into the static buffers. Returns its forward stage and any sampling stage."""
         if is_decode_only(chunks):
             shape = self._select_shape(chunks)
@@ -153,12 +187,6 @@ class CudaGraphManager:
                 shape = self._select_shape(chunks)
                 self.sampling_graphs[shape].load(self._pad_sampling_inputs(chunks, shape))
                 stages = stages + self.sampling_graphs[shape].stages
-
-        # The Engram rows come last, since fetching them may wait for the previous step.
-        if self.engram_rows is not None:
-            engram_rows = fetch_engram_rows()
-            if engram_rows is not None:
-                self.engram_rows[: len(engram_rows)].copy_(engram_rows, non_blocking=True)
         return stages
 
     def _capture_model_graphs(self) -> None:

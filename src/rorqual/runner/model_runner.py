@@ -295,18 +295,13 @@ class ModelRunner:
         feed = graphs.engram_feed
         assert feed is not None
 
-        def after_forward() -> list[ScheduledChunk] | None:
-            if not feed.publish(prefetcher.iter_fetch_decodes(decodes, feed.host_rows)):
-                # The cache is addressed by position, so the second pass overwrites all that the first one wrote.
-                self.step.seq_states.rollback([chunk.seq_idx for chunk in decodes])
-                forward_stage, *_ = graphs.load_inputs(decodes, lambda: None)
-                forward_stage.replay()
-            return apply_bitmasks() if apply_bitmasks else None
-
         feed.start_step()
-        outputs = graphs.replay(decodes, lambda: None, after_forward)
-        assert feed.has_published
-        return outputs
+        forward = graphs.replay_forward(decodes)
+        if not feed.publish(prefetcher.iter_fetch_decodes(decodes, feed.host_rows)):
+            # The cache is addressed by position, so the second pass overwrites all that the first one wrote.
+            self.step.seq_states.rollback([chunk.seq_idx for chunk in decodes])
+            forward = graphs.replay_forward(decodes)
+        return graphs.replay_sampling(decodes, forward, apply_bitmasks)
 
     def _run_slice(self, layer_slice: LayerSlice) -> SliceTimestamps:
         chunks = layer_slice.new_chunks

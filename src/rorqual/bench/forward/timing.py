@@ -188,7 +188,7 @@ class ServedStep:
             # The functions that the graphs captured run on the same padded inputs, and on the Engram rows that the
             # replay above has left in place.
             self._batch.restore()
-            outputs = graphs.replay(chunks, lambda: None, eager=True)
+            outputs = graphs.replay(chunks, eager=True)
         return StepResult(
             values=outputs.logits[self._is_real_sample],
             token_ids=outputs.token_ids[self._is_real_sample],
