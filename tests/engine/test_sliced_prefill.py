@@ -1,6 +1,7 @@
 """Tests prompts that pause between layers, so that other requests can decode."""
 
 import threading
+import weakref
 from itertools import count
 
 import pytest
@@ -184,6 +185,19 @@ def test_a_reset_of_the_cache_during_a_pause_preempts_both_requests(family):
 
     assert_matches_baseline(family, STREAM_PROMPT, stream)
     assert_matches_baseline(family, PROMPT, generation)
+
+
+def test_closing_the_engine_during_a_pause_frees_its_cache(v41):
+    core = start_engine(v41, **SLICED)
+    driver, _ = start_stream(core)
+    driver.add(PROMPT)
+    for _ in range(4):
+        driver.step()
+    assert core.scheduler.sliced_prefill
+
+    pages = weakref.ref(core.runner.step.kv_cache.pages)
+    core.close()
+    assert pages() is None
 
 
 def test_streams_go_on_while_a_prompts_engram_rows_come_from_a_slow_disk(v41, monkeypatch):

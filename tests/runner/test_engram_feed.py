@@ -5,6 +5,8 @@ A CPU's emulated graph runs at once, as a GPU's does when its wait times out. On
 
 import time
 from contextlib import nullcontext
+from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -13,8 +15,9 @@ from rorqual.device.host_signal import HOST_WAIT_TIMEOUT_S
 from rorqual.parallel.group import Group
 from rorqual.runner import engram_feed, graphs
 from rorqual.runner.engram_feed import EngramFeed
+from rorqual.scheduler.messages import OutputConstraints
 from tests.support.checkpoints import speculative_options
-from tests.support.drafts import assert_same_generations
+from tests.support.drafts import assert_same_generations, run_requests
 from tests.support.driving import (
     DEVICE,
     EngineDriver,
@@ -24,6 +27,7 @@ from tests.support.driving import (
     random_prompt,
     start_engine,
 )
+from tests.support.late_bitmasks import make_bitmasks_late
 from tests.support.variants import slow
 
 PROMPTS = [random_prompt(5), random_prompt(70, seed=1)]
@@ -67,6 +71,19 @@ def test_repeating_every_pass_changes_no_output(monkeypatch, start_with_feed, dr
     generations = generate(start_with_feed(folder, **options), PROMPTS, max_tokens=8)
     expected = generate(start_engine(folder, enforce_eager=True, **OPTIONS | options), PROMPTS, max_tokens=8)
     assert_same_generations(generations, expected)
+
+
+def test_the_neighbor_of_a_late_bitmask_samples_from_the_repeated_pass(monkeypatch, start_with_feed, v41):
+    """Such a step samples without its graph, from the hidden states that the forward graph has returned."""
+    constraints = OutputConstraints(think_end_id=1, thinking_token_budget=2)
+    requests = [(PROMPTS[0], {"max_tokens": 4, "constraints": constraints}), (PROMPTS[0][1:], {"max_tokens": 6})]
+    monkeypatch.setattr(engram_feed, "_MAX_TIMELY_DELAY_S", 0)
+    core = start_with_feed(v41)
+    late_seq_ids = make_bitmasks_late(core, partial(next, cycle([True, False])))
+    generations = run_requests(core, requests)
+
+    assert late_seq_ids
+    assert_same_generations(generations, run_requests(start_engine(v41, enforce_eager=True, **OPTIONS), requests))
 
 
 @pytest.mark.gpu

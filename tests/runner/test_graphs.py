@@ -46,13 +46,13 @@ def test_graphs_match_eager_steps_at_every_batch_size(request, model, max_captur
     max_num_seqs = 13 if DEVICE == "cuda" else 5
     core = start_engine_with_graphs(folder, max_num_seqs=max_num_seqs, max_cudagraph_capture_size=max_capture_size)
     replayed_batch_sizes = set()
-    original_replay = core.runner.graphs.replay
+    original_replay = core.runner.graphs.replay_forward
 
     def record_replay(chunks, *args):
         replayed_batch_sizes.add(len(chunks))
         return original_replay(chunks, *args)
 
-    core.runner.graphs.replay = record_replay
+    core.runner.graphs.replay_forward = record_replay
     generations = decode_at_every_batch_size(core, max_num_seqs)
 
     eager_core = start_engine(folder, max_num_seqs=max_num_seqs, enforce_eager=True)

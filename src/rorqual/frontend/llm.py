@@ -103,7 +103,7 @@ class LLM:
         # If start-up fails, the stack closes whatever has started. Otherwise the finalizer takes over its callbacks.
         with ExitStack() as cleanup:
             core = cleanup.enter_context(closing(EngineCore(self.config, folder)))
-            # A program must repeat from the engine's seed, even if the clock chooses how many drafts are verified.
+            # The clock chooses how many adaptive drafts are verified, which must not change what the seed samples.
             self._input_processor = InputProcessor(
                 core.limits,
                 self._prompt_encoder.tokenizer,

@@ -163,6 +163,7 @@ class CudaGraphManager:
             return self.step.sample_and_draft(hidden_states, inputs, num_drafts)
 
         samples: Samples = sampling_stage.run(eager)
+        # A plain decode's sampling graph has already done what the drafter must do when it proposes nothing.
         is_plain_decode = is_decode_only(chunks) and chunks[0].max_num_drafts == 0
         if num_drafts or (self.step.runs_drafter(num_drafts) and not is_plain_decode):
             self._load_draft_inputs(chunks, samples, num_drafts).run(eager)

@@ -260,7 +260,8 @@ class Scheduler:
             self.sliced_prefill = None
             self._add_step_in_flight(prefill.epochs, scheduler_output.chunks)
         else:
-            self._choose_draft_lengths(scheduler_output.chunks)
+            # This slice commits nothing, and is not counted among the steps.
+            self._choose_draft_lengths([])
             self._steps_in_flight.append([])
         return scheduler_output
 

@@ -6,7 +6,8 @@ its own, whose `SchedulerOutput` names its layers, so all ranks pause at the sam
 - The first slice has the admissions and no layers. It lets the runner prepare the inputs while decodes go on.
 - The last slice has the chunks and the snapshots, and is committed like any other step.
 
-No sequence is admitted or preempted in between, so nothing reads the prefill's pages before they are written.
+No sequence is admitted in between, so nothing reads the prefill's pages before they are written. No page is allocated
+before the first slice either, so the cached pages from which its admissions copy need not be held.
 """
 
 from rorqual.scheduler.output import LayerSlice, SchedulerOutput
@@ -18,8 +19,8 @@ from rorqual.scheduler.slice_planner import SlicePlanner
 class SlicedPrefill:
     """A scheduled step of prefill chunks whose slices have not all been scheduled.
 
-    It holds every page that the step reads or writes. A sequence may therefore be aborted, or the snapshot evicted,
-    without a decode getting a page that a later slice still uses.
+    It holds every page that the layers read or write, and those of its snapshots. A sequence may therefore be
+    aborted, or a snapshot evicted, without a decode getting a page that a later slice still uses.
     """
 
     def __init__(self, step: SchedulerOutput, seqs: list[Sequence], pool: PagePool, planner: SlicePlanner) -> None:
