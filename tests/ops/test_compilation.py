@@ -38,7 +38,6 @@ MAX_STACK_BYTES = {
             "_grouped_matmul_kernel": 8,
             "_moe_matmul_kernel": 16,
             "_rope_tables_kernel": 32,
-            "_score_tiles_kernel": 24,
             "_sparse_attention_kernel": 40,
         },
         90: {
@@ -47,7 +46,7 @@ MAX_STACK_BYTES = {
             "_rope_tables_kernel": 32,
             "_score_gathered_sm90_kernel": 24,
             "_score_paged_sm90_kernel": 16,
-            "_sparse_attention_sm90_kernel": 80,
+            "_sparse_attention_sm90_kernel": 24,
             "_topk_sm90_kernel": 56,
         },
         120: {"_compress_kernel": 8, "_rope_tables_kernel": 32, "_sparse_attention_kernel": 96},
