@@ -19,7 +19,7 @@ _idle_streams: ContextVar[list[torch.cuda.Stream] | None] = ContextVar("idle_str
 
 @cache
 def _get_side_streams(device_idx: int) -> tuple[torch.cuda.Stream, ...]:
-    """Returns a device's side streams, which are created once because cuBLAS keeps a workspace for every stream.
+    """Returns a device's side streams, which are created once because torch caches free memory for each stream.
 
     They have high priority, so that their short kernels do not queue behind a long one on the main stream.
     """

@@ -7,20 +7,6 @@ number formats. In the quantizers, the last axis of `groups` is one group, and t
 import triton
 import triton.language as tl
 
-# Converts four of the eight FP4 codes in $1 to the four e4m3 bytes of $0. The first `prmt` looks their magnitudes up in
-# the eight bytes of $2 and $6, the second moves their signs to the top of each byte, and `lop3` combines the two.
-_FP4_LOOKUP_ASM = """{{
-    .reg .b32 magnitudes, signs;
-    and.b32 magnitudes, $1, 0x77777777;
-    shr.b32 magnitudes, magnitudes, {shift};
-    prmt.b32 magnitudes, $2, $6, magnitudes;
-    shl.b32 signs, $1, 4;
-    prmt.b32 signs, signs, $1, {order};
-    lop3.b32 $0, magnitudes, signs, 0x80808080, 0xF8;
-}}"""
-_FP4_LOOKUP_FIRST_HALF_ASM = tl.constexpr(_FP4_LOOKUP_ASM.format(shift=0, order=0x5140))
-_FP4_LOOKUP_SECOND_HALF_ASM = tl.constexpr(_FP4_LOOKUP_ASM.format(shift=16, order=0x7362))
-
 
 @triton.jit
 def round_to_dtype(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
@@ -124,33 +110,6 @@ def fp4_bits_to_float(codes: tl.tensor) -> tl.tensor:
     """
     float16_bits = ((codes & 7) << 9) | ((codes & 8) << 12)
     return float16_bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def unpack_fp4_half(packed: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    """Unpacks the first four (`half` 0) or the last four (`half` 1) FP4 codes of every four bytes.
-
-    `packed` is [num_rows, num_bytes] uint8, and the result is [num_rows, num_bytes] int32.
-    """
-    NUM_ROWS: tl.constexpr = packed.shape[0]
-    NUM_WORDS: tl.constexpr = packed.shape[1] // 4
-    words = tl.reshape(packed.to(tl.int32), (NUM_ROWS, NUM_WORDS, 2, 2))  # The last axes are the half and its byte.
-    half_bytes = tl.split(tl.permute(words, (0, 1, 3, 2)))[half]
-    return tl.reshape(tl.join(half_bytes & 15, half_bytes >> 4), packed.shape)
-
-
-@triton.jit
-def lookup_fp4_half(packed: tl.tensor, low_table: tl.tensor, high_table: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    """Converts the codes that `unpack_fp4_half` selects to e4m3 values, by a table lookup in registers.
-
-    The bytes of the int32 `low_table` are the results for magnitude codes 0 to 3, and those of `high_table` for 4 to 7.
-    Each thread must hold whole four-byte words of `packed`.
-    """
-    ASM: tl.constexpr = _FP4_LOOKUP_SECOND_HALF_ASM if half else _FP4_LOOKUP_FIRST_HALF_ASM
-    # Four elements take one register of `packed`, and four registers of each table.
-    return tl.inline_asm_elementwise(
-        ASM, "=r" + ",r" * 9, [packed, low_table, high_table], dtype=tl.float8e4nv, is_pure=True, pack=4
-    )
 
 
 @triton.jit
