@@ -19,6 +19,7 @@ from rorqual.heartbeat import set_startup_stage
 from rorqual.kv_cache.cache import KVCache
 from rorqual.models.interface import Drafter, Model
 from rorqual.offload.experts.cache import ExpertCache
+from rorqual.ops.collectives import reduce_scatter
 from rorqual.ops.kv_records import copy_pages
 from rorqual.parallel.mesh import Mesh
 from rorqual.runner.engram_feed import EngramFeed
@@ -144,6 +145,9 @@ class ModelRunner:
                     decode = ScheduledChunk(padding_idx, end=max_model_len, max_num_drafts=num_drafts)
                     self._run_dummy_step([decode] * min(num_tokens, max_num_seqs))
         self._copy_pages([(0, 0)])
+        if (cp_size := self.mesh.cp_group.size) > 1:
+            # Only a sharded step scatters its sums, and no dummy step is sharded.
+            reduce_scatter(torch.zeros(cp_size, 1, dtype=self.resolved_config.dtype, device=self.device), self.mesh)
 
     def launch(
         self, scheduler_output: SchedulerOutput, get_bitmasks: Callable[[], GrammarBitmasks] | None = None

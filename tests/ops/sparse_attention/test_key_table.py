@@ -42,11 +42,10 @@ def build_args(layer, workspace_rows):
 
 
 def test_a_chunk_gets_its_tokens_rows_if_its_keys_fit(layer):
-    from rorqual.ops.sparse_attention.key_spans import build_key_sources
     from rorqual.ops.sparse_attention.sm90_key_table import fill_key_table
 
-    _, new_records, topk_indices, _, params, batch = build_args(layer, WORKSPACE_ROWS)
-    table = fill_key_table(build_key_sources(new_records, topk_indices, params, batch), params, batch)
+    _, new_records, _, _, params, batch = build_args(layer, WORKSPACE_ROWS)
+    table = fill_key_table(new_records, params, batch)
 
     assert table.base_rows_ptr.tolist() == [-1] + [1 * 64 + 156] * 12 + [-1] * 4 + [17 * 64 + 10] * 20 + [-1] * 3
 

@@ -12,6 +12,7 @@ of long sequences. Its compressed entry `i` is in row `base_row - 1 - i`, and it
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -167,7 +168,7 @@ def _fill_key_table_sm90_kernel(sources: KeySources, table: KeyTable, num_tokens
             _fill_block(sources, span, table.rows_ptr + base_row.to(gl.int64) * HEAD_DIM, block)
 
 
-def fill_key_table(sources: KeySources, layer: SparseAttentionParams, batch: Batch) -> KeyTable | None:
+def fill_key_table(new_records: Tensor, layer: SparseAttentionParams, batch: Batch) -> KeyTable | None:
     """Fills a table in the workspace with the keys of the chunks that gain from it, or returns None if none could."""
     num_tokens = batch.positions.shape[0]
     if batch.descriptor.is_decode or not layer.is_causal or next_power_of_2(num_tokens) < _MIN_TOKENS:
@@ -178,8 +179,8 @@ def fill_key_table(sources: KeySources, layer: SparseAttentionParams, batch: Bat
         return None
 
     num_unsharded_tokens = batch.unsharded.positions.shape[0]
-    if batch.cp_info is not None:
-        sources = build_key_sources(sources.new_records_ptr, None, layer, batch.unsharded)
+    # The table ignores the top-k. Leaving it out gives a sharded step the variant that the warm-up has compiled.
+    sources = build_key_sources(new_records, None, layer, batch.unsharded)
     table = KeyTable(batch.workspace.view(torch.bfloat16), batch.positions.new_empty(num_unsharded_tokens))
     rows_per_token = min(_MAX_ROWS_PER_TOKEN * num_tokens, num_workspace_rows) // num_unsharded_tokens
     num_programs = max(

@@ -228,7 +228,7 @@ def launch_one_stage(
     out_block = [1, BLOCK_H.value, _SWIZZLE_BYTES // out_values.itemsize]
     out_strides = (num_heads * head_dim, head_dim, 1)
     num_items = num_tokens * cdiv(num_heads, BLOCK_H.value)
-    key_table = fill_key_table(sources, layer, batch)
+    key_table = fill_key_table(sources.new_records_ptr, layer, batch)
     launch(
         _sparse_attention_sm90_kernel,
         (min(num_items, current_target().num_sms),),
