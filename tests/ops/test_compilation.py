@@ -59,7 +59,7 @@ MAX_STACK_BYTES = {
             "_rope_tables_kernel": 32,
             "_score_gathered_sm90_kernel": 32,
             "_score_paged_sm90_kernel": 16,
-            "_sparse_attention_sm90_kernel": 152,
+            "_sparse_attention_sm90_kernel": 32,
             "_topk_sm90_kernel": 40,
         },
         120: {
