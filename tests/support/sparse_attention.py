@@ -53,7 +53,18 @@ V41 = Shape(
 
 def launch_for_bits(*args):
     """Runs the kernels of `sparse_attention`, and returns the bits of its output as float32."""
-    return find_launcher(sparse_attention.__wrapped__)(*args).float().view(torch.int32)
+    out = find_launcher(sparse_attention.__wrapped__)(*args).float()
+    assert out.isfinite().all()  # Two results with the same NaN would have equal bits.
+    return out.view(torch.int32)
+
+
+def choose_poison_byte(window_format):
+    """Returns a byte that makes an unwritten window record spoil the output, even if its probability is 0.
+
+    Hopper's kernels convert FP8 by shifting its bits, so they read 0xFF as a finite value. To them, an exponent of 0xA7
+    is an infinite scale. The other formats have channels that are not quantized, in which 0xFF is NaN to every kernel.
+    """
+    return 0xA7 if current_target().is_hopper and window_format == RecordFormat.FP8 else 0xFF
 
 
 class Layer:
@@ -109,7 +120,8 @@ class Layer:
         """Returns the arguments of `sparse_attention`. Each chunk has its own copy of the sequence in the cache."""
         chunks = [chunk._replace(seq_idx=seq_idx) for seq_idx, chunk in enumerate(chunks)]
         pages, page_table = build_random_cache(self.layout, len(chunks), self.shape.seq_len + 16)
-        batch = build_batch(chunks, pages.fill_(0xFF), page_table, **batch_options)
+        pages.fill_(choose_poison_byte(self.shape.window_format))
+        batch = build_batch(chunks, pages, page_table, **batch_options)
         for seq_idx, start, end, _ in chunks:
             in_ring = torch.arange(max(start - self.shape.sliding_window, 0), start, device=DEVICE)
             write_records(batch, self.params.window_region, seq_idx, in_ring, self.window_records[in_ring])
