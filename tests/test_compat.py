@@ -16,6 +16,8 @@ from rorqual.frontend.llm import _build_engine_config
 from tests.support.checkpoints import DEEPSEEK, LLAMA, QUANTIZED, write_config
 from tests.support.servers import write_chat_model
 
+LLM_DEFAULTS = {"max_prefill_stall_ms": 0}  # `LLM` streams nothing, so it never pauses a prefill.
+
 COMMANDS = ["serve", "plan", "bench latency", "bench throughput", "bench forward"]
 V41_SPECULATIVE_CONFIG = {
     "method": "dspark",
@@ -111,18 +113,18 @@ def test_llm_accepts_every_option_in_the_tables():
             keywords[name] = restriction.allowed[-1]
     keywords |= {"tokenizer": Path("v4"), "cpu_offload_gb": 0.0, "hf_token": True, "compilation_config": {"mode": 3}}
 
-    assert _build_engine_config("./v4", keywords) == EngineConfig("./v4")
+    assert _build_engine_config("./v4", keywords) == EngineConfig("./v4", **LLM_DEFAULTS)
 
 
 def test_llm_accepts_none_for_every_option_in_the_tables():
-    assert _build_engine_config("v4", dict.fromkeys(compat.OPTION_NAMES)) == EngineConfig("v4")
+    assert _build_engine_config("v4", dict.fromkeys(compat.OPTION_NAMES)) == EngineConfig("v4", **LLM_DEFAULTS)
 
 
 def test_llm_accepts_the_defaults_in_vllms_signature():
     # Wrappers pass every keyword on, whether or not their caller set it.
     keywords = dict.fromkeys(["pooler_config", "override_pooler_config", "profiler_config", "logits_processors"])
     keywords["disable_async_output_proc"] = False
-    assert _build_engine_config("v4", keywords) == EngineConfig("v4")
+    assert _build_engine_config("v4", keywords) == EngineConfig("v4", **LLM_DEFAULTS)
 
 
 def test_llm_translates_data_parallelism_and_speculative_shorthands():

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
 
 import torch
@@ -13,9 +13,24 @@ from rorqual.parallel.rendezvous import Rendezvous
 
 
 def run_in_threads(work, *arguments_by_rank):
-    """Calls `work` for all ranks at once, like `map`, and returns the list of results."""
-    with ThreadPoolExecutor(len(arguments_by_rank[0])) as pool:
-        return list(pool.map(work, *arguments_by_rank))
+    """Calls `work` for all ranks at once, like `map`, and returns the list of results.
+
+    The first error is raised at once. The other ranks may then wait for that rank forever, so the threads are daemons.
+    """
+
+    def run(future, arguments):
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    futures = []
+    for arguments in zip(*arguments_by_rank, strict=True):
+        futures.append(Future())
+        threading.Thread(target=run, args=(futures[-1], arguments), daemon=True).start()
+    for future in as_completed(futures):
+        future.result()
+    return [future.result() for future in futures]
 
 
 def join_mesh(rank, store_path, tp_size, cp_size=1, device="cpu"):
@@ -73,6 +88,19 @@ def let_interpreted_ranks_run_in_threads(monkeypatch):
     monkeypatch.setattr(symmetric_kernels, "globaltimer", read_clock)
     monkeypatch.setattr(symmetric_kernels, "_load_acquire", lambda ptrs: tl.load(ptrs))
     monkeypatch.setattr(symmetric_kernels, "_store_release", lambda ptrs, value, mask: tl.store(ptrs, value, mask))
+
+    # At a function's first call, the interpreter parses it and patches the language. Neither is thread-safe.
+    lock = threading.RLock()
+
+    def serialize(function):
+        def call_with_lock(*args):
+            with lock:
+                return function(*args)
+
+        return call_with_lock
+
+    monkeypatch.setattr(interpreter, "_patch_lang", serialize(interpreter._patch_lang))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "rewrite", serialize(interpreter.InterpretedFunction.rewrite))
 
     # The interpreter has one current program, and each thread needs its own.
     current = threading.local()
