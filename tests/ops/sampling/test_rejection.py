@@ -12,10 +12,9 @@ import torch
 from rorqual.ops.common.dispatch import find_launcher
 from rorqual.ops.sampling import accept_tokens, reference, sample, sample_drafts
 from rorqual.ops.sampling.reference import _rejection_sample
-from rorqual.runner.states import SequenceStates
 from rorqual.scheduler.messages import EngineSamplingParams
-from rorqual.scheduler.output import AdmittedSequence
 from tests.support.driving import DEVICE, build_bitmask
+from tests.support.sampler import admit_sequences
 
 VOCAB_SIZE = 5
 NUM_SPECULATIVE_TOKENS = 2
@@ -63,24 +62,10 @@ def run_speculation(
     drafter_logits = drafter_logits.to(DEVICE)
     bitmask_after = [build_bitmask(list_allowed_tokens(token_id), VOCAB_SIZE) for token_id in range(VOCAB_SIZE)]
 
-    seq_states = SequenceStates(
-        max_num_seqs=num_seqs,
-        vocab_size=VOCAB_SIZE,
-        device=torch.device(DEVICE),
-        num_speculative_tokens=NUM_SPECULATIVE_TOKENS,
-        use_probabilistic_drafts=use_probabilistic_drafts,
+    sampling_params = [EngineSamplingParams(max_tokens=99, seed=seed, **sampling_options) for seed in range(num_seqs)]
+    seq_states = admit_sequences(
+        sampling_params, [0] * num_seqs, VOCAB_SIZE, NUM_SPECULATIVE_TOKENS, use_probabilistic_drafts
     )
-    admitted_seqs = [
-        AdmittedSequence(
-            seq_idx=seq_idx,
-            num_computed_tokens=0,
-            token_ids=[0],
-            prompt_len=1,
-            sampling_params=EngineSamplingParams(max_tokens=99, seed=seq_idx, **sampling_options),
-        )
-        for seq_idx in range(num_seqs)
-    ]
-    seq_states.admit(admitted_seqs)
     state = seq_states.sampler
     input_ids = state.next_input_ids[:num_seqs]
     input_ids[:, 0] = 0
